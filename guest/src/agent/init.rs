@@ -1,0 +1,93 @@
+//! The way from the initramfs to systemd. There is no udev and no network manager to wait for.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::mount::{MsFlags, mount};
+use nix::sys::reboot::{RebootMode, reboot};
+use slipway_guest::boot::{self, BootConfig};
+
+use crate::{data_disk, tool};
+
+const DRIVERS: [&str; 4] =
+    ["virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
+
+pub fn run() -> Result<Infallible> {
+    println!("slipway-agent: mounting the system disk");
+    attach("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
+    load_early_modules()?;
+    enter_system_disk()?;
+    let config = crate::boot_config()?;
+
+    std::thread::scope(|scope| {
+        let network = scope.spawn(|| start_devices(&config));
+        data_disk::attach(config.data_disk_is_new)?;
+        network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
+    })?;
+
+    println!("slipway-agent: starting systemd");
+    Err(Command::new("/usr/lib/systemd/systemd").exec()).context("cannot start systemd")
+}
+
+pub fn power_off() {
+    nix::unistd::sync();
+    // The console must not lose the last line.
+    let _ = nix::sys::termios::tcdrain(std::io::stderr());
+    let _ = reboot(RebootMode::RB_POWER_OFF);
+}
+
+pub fn attach(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount {source} at {target}"))
+}
+
+fn load_early_modules() -> Result<()> {
+    let mut modules: Vec<_> =
+        fs::read_dir("/modules")?.flatten().map(|entry| entry.path()).collect();
+    modules.sort();
+    for module in modules {
+        finit_module(File::open(&module)?, c"", ModuleInitFlags::empty())
+            .with_context(|| format!("cannot load {}", module.display()))?;
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}
+
+/// Makes the root an overlay: the system disk below, and the host's boot files in memory above.
+fn enter_system_disk() -> Result<()> {
+    attach("/dev/vda", "/system", "erofs", MsFlags::MS_RDONLY, "")
+        .context("the system disk is damaged; delete the image from Slipway's cache")?;
+    fs::create_dir("/work")?;
+    let layers = format!("lowerdir=/system,upperdir=/{},workdir=/work", boot::ROOT_OVERLAY);
+    attach("root", "/new", "overlay", MsFlags::empty(), &layers)?;
+    attach("/dev", "/new/dev", "", MsFlags::MS_MOVE, "")?;
+    let no_programs = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    attach("proc", "/new/proc", "proc", no_programs, "")?;
+    attach("sysfs", "/new/sys", "sysfs", no_programs, "")?;
+    std::env::set_current_dir("/new")?;
+    attach(".", "/", "", MsFlags::MS_MOVE, "")?;
+    nix::unistd::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+fn start_devices(config: &BootConfig) -> Result<()> {
+    tool::run(&[&["modprobe", "--all"], &DRIVERS[..]].concat())?;
+    let BootConfig { address, prefix_length, gateway, .. } = config;
+    let script = format!(
+        "link set lo up\n\
+         address add {address}/{prefix_length} dev eth0\n\
+         link set eth0 up\n\
+         route add default via {gateway}\n"
+    );
+    let mut ip =
+        Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
+    ip.stdin.take().context("no pipe to ip")?.write_all(script.as_bytes())?;
+    ensure!(ip.wait()?.success(), "cannot configure eth0");
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! What the host and the guest agent share: the wire protocol, the boot description, and the
+//! guest contract.
+
+pub mod boot;
+pub mod contract;
+pub mod protocol;

@@ -1,0 +1,136 @@
+//! The agent's wire protocol.
+//!
+//! The host opens one vsock stream for each request, and the guest opens none. A message is a
+//! little-endian `u32` length and that many bytes of JSON. The host sends one [`Hello`]; the agent
+//! answers with [`Reply`] messages. After [`Reply::Connected`] the stream carries plain bytes.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::contract::Check;
+
+/// Changes only when an old peer would misread a message. New requests and fields do not change it.
+pub const VERSION: u32 = 1;
+pub const VSOCK_PORT: u32 = 1024;
+pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello<R = Request> {
+    pub version: u32,
+    pub request: R,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Health,
+    /// Waits for the boot to end, then checks the guest contract.
+    Contract,
+    Connect(Target),
+    /// Runs a program, which is killed if the host goes away.
+    Exec(Command),
+    Shutdown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Unix(String),
+    Tcp(SocketAddr),
+    /// The stream carries datagrams, each after its length as a little-endian `u16`.
+    Udp(SocketAddr),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub argv: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    pub stdin: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Health(Health),
+    Contract(Vec<Check>),
+    Connected,
+    /// One line, without its end.
+    Stdout(String),
+    Stderr(String),
+    Exited(i32),
+    ShuttingDown,
+    Error(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Health {
+    pub engine: EngineState,
+    pub uptime_seconds: u64,
+    /// Sectors read from both disks. It grows while a slow guest is still getting somewhere.
+    pub sectors_read: u64,
+    pub memory_available_bytes: u64,
+    pub disk_available_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EngineState {
+    Starting,
+    Ready,
+    Failed { log: String },
+}
+
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; 4];
+    serde_json::to_writer(&mut bytes, message)?;
+    let prefix = u32::try_from(bytes.len() - 4).unwrap_or(u32::MAX).to_le_bytes();
+    body_length(prefix)?;
+    bytes[..4].copy_from_slice(&prefix);
+    Ok(bytes)
+}
+
+/// The length that `prefix` announces, if it is within the limit.
+pub fn body_length(prefix: [u8; 4]) -> io::Result<usize> {
+    match u32::from_le_bytes(prefix) as usize {
+        length @ ..=MAX_MESSAGE_BYTES => Ok(length),
+        length => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}"),
+        )),
+    }
+}
+
+pub fn write(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&encode(message)?)
+}
+
+pub fn read<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> {
+    let mut prefix = [0; 4];
+    stream.read_exact(&mut prefix)?;
+    let mut body = vec![0; body_length(prefix)?];
+    stream.read_exact(&mut body)?;
+    Ok(serde_json::from_slice(&body)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_one_keeps_its_bytes() {
+        let hello = Hello { version: 1, request: Request::Connect(Target::Unix("/s".into())) };
+        let bytes = b"\x31\0\0\0{\"version\":1,\"request\":{\"connect\":{\"unix\":\"/s\"}}}";
+        assert_eq!(encode(&hello).unwrap(), bytes);
+        assert_eq!(read::<Hello>(&bytes[..]).unwrap(), hello);
+    }
+
+    #[test]
+    fn an_oversized_message_is_refused_from_its_prefix() {
+        let error = read::<Reply>(&[0xff; 4][..]).unwrap_err();
+        assert!(error.to_string().contains("past the limit"));
+        assert!(encode(&Reply::Stdout("x".repeat(MAX_MESSAGE_BYTES))).is_err());
+    }
+}

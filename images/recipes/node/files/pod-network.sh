@@ -1,0 +1,58 @@
+#!/bin/bash
+# Gives this node's pods addresses, and routes to the pods of every other node.
+set -euo pipefail
+export KUBECONFIG=/etc/kubernetes/kubelet.conf
+
+# Asking is costly on a slow host, and it may never succeed if the cluster brings its own network.
+delay=3
+until [[ -f $KUBECONFIG ]] && (: </dev/tcp/127.0.0.1/10248) 2>/dev/null; do sleep 1; done
+until subnets=$(kubectl get configmap -n kube-system slipway-pod-network -o 'jsonpath={.data.podSubnet}'); do
+    sleep "$delay"
+    delay=$((delay < 30 ? delay + 1 : delay))
+done
+
+family() {
+    if [[ $1 == *:* ]]; then echo 6; else echo 4; fi
+}
+
+for subnet in ${subnets//,/ }; do
+    tables=iptables
+    [[ $(family "$subnet") == 4 ]] || tables=ip6tables
+    rule=(POSTROUTING -s "$subnet" ! -d "$subnet" -j MASQUERADE)
+    $tables -w -t nat -C "${rule[@]}" 2>/dev/null || $tables -w -t nat -A "${rule[@]}"
+done
+
+configure_own_pods() {
+    local range ranges='' routes='' default
+    for range in "$@"; do
+        default=0.0.0.0/0
+        [[ $(family "$range") == 4 ]] || default=::/0
+        ranges+="[{\"subnet\": \"$range\"}],"
+        routes+="{\"dst\": \"$default\"},"
+    done
+    mkdir -p /etc/cni/net.d
+    cat >/etc/cni/slipway.new <<END
+{"cniVersion": "0.4.0", "name": "slipway", "plugins": [
+  {"type": "ptp", "mtu": $(</sys/class/net/eth0/mtu), "ipam": {"type": "host-local",
+    "dataDir": "/run/pod-addresses", "ranges": [${ranges%,}], "routes": [${routes%,}]}},
+  {"type": "portmap", "capabilities": {"portMappings": true}}]}
+END
+    mv /etc/cni/slipway.new /etc/cni/net.d/10-slipway.conflist
+}
+
+declare -A known
+kubectl get nodes --watch -o 'jsonpath={.metadata.name};{.spec.podCIDRs[*]};{.status.addresses[?(@.type=="InternalIP")].address}{"\n"}' |
+    while IFS=';' read -r name ranges addresses; do
+        [[ -n $ranges && ${known[$name]:-} != "$ranges$addresses" ]] || continue
+        known[$name]=$ranges$addresses
+        read -ra ranges <<<"$ranges"
+        if [[ $name == "$HOSTNAME" ]]; then
+            configure_own_pods "${ranges[@]}"
+            continue
+        fi
+        for range in "${ranges[@]}"; do
+            for address in $addresses; do
+                [[ $(family "$range") != "$(family "$address")" ]] || ip route replace "$range" via "$address"
+            done
+        done
+    done

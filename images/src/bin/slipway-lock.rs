@@ -1,0 +1,19 @@
+//! The maintainers' tool that brings lock files up to date with Debian's archive.
+
+use std::env;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use slipway_images::{Mirrors, debian};
+
+const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+fn main() -> Result<()> {
+    let recipes: Vec<String> = env::args().skip(1).collect();
+    ensure!(!recipes.is_empty(), "usage: [DEBIAN_KEYRING=FILE] slipway-lock RECIPE.toml...");
+    let keyring = env::var("DEBIAN_KEYRING").unwrap_or_else(|_| DEBIAN_KEYRING.into());
+    let mirror = Mirrors::default().debian;
+    recipes.iter().try_for_each(|recipe| {
+        debian::update_lock(Path::new(recipe), "amd64", &mirror, Path::new(&keyring))
+    })
+}

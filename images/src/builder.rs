@@ -1,0 +1,175 @@
+//! Prepares a builder VM's inputs, and follows its work on the console.
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::archive::TarWriter;
+use crate::cpio::Initramfs;
+use crate::debian::deb::{self, Entry};
+use crate::debian::{Lock, Package};
+use crate::kernel::Kernel;
+use crate::{Cache, Progress, digest};
+
+const INIT: &str = include_str!("../recipes/builder/init.sh");
+const ANNOUNCEMENT: &str = "slipway-builder: ";
+/// The set that the host unpacks, and that can then install the rest.
+const BOOTSTRAP: &str = "base";
+/// Raise this when a change to the code, rather than to a recipe, changes what is built.
+const REVISION: &str = "1";
+const OUTPUT_DISK_BYTES: u64 = 4 << 30;
+const CONSOLE_LINES_ON_FAILURE: usize = 25;
+
+/// A machine with two disks and no network, which powers itself off.
+#[derive(Debug)]
+pub struct BuilderJob {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    /// The first disk, read-only.
+    pub input: PathBuf,
+    /// The second disk.
+    pub output: PathBuf,
+    pub memory_bytes: u64,
+}
+
+/// Runs builder machines on whatever the host offers.
+pub trait BuilderVm {
+    /// Returns when the machine has stopped, having passed on each line of its console.
+    fn run(&self, job: &BuilderJob, on_line: &mut dyn FnMut(&str)) -> Result<()>;
+}
+
+/// A Debian system to install, and the script that then writes it to the output disk.
+pub(crate) struct Installation<'a> {
+    pub lock: &'a Lock,
+    pub sets: &'a [&'a str],
+    pub finish_script: &'a str,
+    pub with_kernel_modules: bool,
+}
+
+impl Installation<'_> {
+    fn all_sets(&self) -> Vec<&str> {
+        [&[BOOTSTRAP, "kernel"], self.sets].concat()
+    }
+
+    pub fn cache_key(&self) -> String {
+        let packages = self.lock.select(&self.all_sets());
+        let hashes = packages.into_iter().map(|package| package.sha256.as_str());
+        digest::cache_key([REVISION, INIT, self.finish_script].into_iter().chain(hashes))
+    }
+
+    /// Builds the system into `output`, a sparse file, and returns the kernel that it ran on.
+    pub fn run(
+        &self,
+        output: &Path,
+        vm: &dyn BuilderVm,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Kernel> {
+        let mut packages = self.lock.fetch(&self.all_sets(), cache, progress)?;
+        packages.retain(|(package, _)| !package.is_in("kernel"));
+        progress.step("Unpacking the packages");
+        let kernel = Kernel::fetch(self.lock, cache, progress)?;
+
+        let scratch = tempfile::tempdir_in(output.parent().context("the output has no parent")?)?;
+        let mut job = BuilderJob {
+            kernel: scratch.path().join("vmlinux"),
+            initramfs: scratch.path().join("initramfs"),
+            input: scratch.path().join("input.tar"),
+            output: output.to_owned(),
+            memory_bytes: 0,
+        };
+        fs::write(&job.kernel, kernel.elf()?)?;
+        write_initramfs(&job.initramfs, &packages, &kernel)?;
+        self.write_input(&job.input, &packages, &kernel, progress)?;
+        File::create(output)?.set_len(OUTPUT_DISK_BYTES)?;
+        // The packages and the installed system are both held in memory.
+        job.memory_bytes =
+            (2 * fs::metadata(&job.input)?.len() + (512 << 20)).next_multiple_of(256 << 20);
+
+        progress.step("Starting the builder machine");
+        follow(vm, &job, packages.len(), progress)?;
+        Ok(kernel)
+    }
+
+    fn write_input(
+        &self,
+        path: &Path,
+        packages: &[(&Package, PathBuf)],
+        kernel: &Kernel,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut input = TarWriter::create(path)?;
+        for (position, (package, file)) in packages.iter().enumerate() {
+            progress.detail(&package.name);
+            let stage = if package.is_in(BOOTSTRAP) { "base" } else { "rest" };
+            let name = format!("build/{stage}/{position:04}_{}.deb", package.name);
+            input.file(&name, 0o644, &deb::decompress(file)?)?;
+        }
+        input.file("build/finish.sh", 0o755, self.finish_script.as_bytes())?;
+        if self.with_kernel_modules {
+            for (name, contents) in &kernel.module_tree {
+                input.file(name, 0o644, contents)?;
+            }
+        }
+        Ok(input.finish()?)
+    }
+}
+
+fn write_initramfs(path: &Path, packages: &[(&Package, PathBuf)], kernel: &Kernel) -> Result<()> {
+    let mut archive = Initramfs::new(BufWriter::with_capacity(1 << 18, File::create(path)?));
+    for (_, file) in packages.iter().filter(|(package, _)| package.is_in(BOOTSTRAP)) {
+        deb::for_each_file(file, |path, mode, entry| {
+            Ok(match entry {
+                Entry::Directory => archive.directory(path, mode),
+                Entry::File { size, contents } => archive.stream(path, mode, size, contents),
+                Entry::Symlink { target } => archive.symlink(path, &target),
+            }?)
+        })?;
+    }
+    for (position, (name, module)) in kernel.modules(&["virtio_blk"])?.iter().enumerate() {
+        archive.file(&format!("build/modules/{position}_{name}.ko"), 0o644, module)?;
+    }
+    // Apart from documentation that licences ask us to keep.
+    let mut filters: Vec<String> =
+        deb::DOCUMENTATION.iter().map(|dir| format!("path-exclude=/{dir}/*\n")).collect();
+    filters.push("path-include=/usr/share/doc/*/copyright\n".into());
+    filters.push("path-include=/usr/share/man/man[1-9]\n".into());
+    archive.file("etc/dpkg/dpkg.cfg.d/slipway", 0o644, filters.concat().as_bytes())?;
+    archive.file("init", 0o755, INIT.as_bytes())?;
+    archive.finish()?;
+    Ok(())
+}
+
+fn follow(
+    vm: &dyn BuilderVm,
+    job: &BuilderJob,
+    package_count: usize,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let mut console: Vec<String> = Vec::new();
+    let (mut configured, mut finished) = (0, false);
+    vm.run(job, &mut |line| {
+        match line.strip_prefix(ANNOUNCEMENT) {
+            Some("done") => finished = true,
+            Some(title) => progress.step(title),
+            None if line.starts_with("Setting up ") => {
+                configured += 1;
+                progress.detail(&format!("{} of {package_count}", package_count.min(configured)));
+            }
+            None if line.starts_with("Unpacking ") => progress.detail(line),
+            None => {}
+        }
+        console.push(line.to_owned());
+    })?;
+    let tail = &console[console.len().saturating_sub(CONSOLE_LINES_ON_FAILURE)..];
+    ensure!(
+        finished,
+        "the builder machine stopped before the image was whole. Check that the host has free disk \
+         space and {} MiB of free memory, then run the command again. Its last console lines:\n  {}",
+        job.memory_bytes >> 20,
+        tail.join("\n  ")
+    );
+    Ok(())
+}

@@ -1,0 +1,97 @@
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::{Mirrors, Progress};
+
+/// Downloads and built images, shared between profiles and between processes.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+    pub(crate) mirrors: Mirrors,
+}
+
+impl Cache {
+    pub fn new(root: impl Into<PathBuf>, mirrors: Mirrors) -> Self {
+        Self { root: root.into(), mirrors }
+    }
+
+    pub(crate) fn directory(&self, name: &str) -> Result<PathBuf> {
+        let path = self.root.join(name);
+        fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(path)
+    }
+
+    /// Waits until no other process works on `name`. The lock ends with the returned file.
+    pub(crate) fn lock(&self, name: &str, progress: &dyn Progress) -> Result<File> {
+        let path = self.directory("locks")?.join(name);
+        let file =
+            File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                progress.step(&format!("Waiting for another Slipway that is preparing {name}"));
+                file.lock()?;
+            }
+            Err(TryLockError::Error(error)) => {
+                return Err(error).with_context(|| format!("cannot lock {}", path.display()));
+            }
+        }
+        Ok(file)
+    }
+
+    /// Returns the directory of the image `name`, calling `build` to fill it if it is missing.
+    /// The directory appears whole or not at all.
+    pub fn entry(
+        &self,
+        name: &str,
+        progress: &dyn Progress,
+        build: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let finished = self.directory("images")?.join(name);
+        if finished.is_dir() {
+            return Ok(finished);
+        }
+        let _lock = self.lock(name, progress)?;
+        if finished.is_dir() {
+            return Ok(finished);
+        }
+        let staging = self.directory("staging")?.join(name);
+        if staging.exists() {
+            fs::remove_dir_all(&staging)?;
+        }
+        fs::create_dir(&staging)?;
+        if let Err(error) = build(&staging) {
+            // On a full disk this gives the room back; the build's own error is the one to tell.
+            let _ = fs::remove_dir_all(&staging);
+            return Err(error);
+        }
+        for entry in fs::read_dir(&staging)? {
+            File::open(entry?.path())?.sync_all()?;
+        }
+        fs::rename(&staging, &finished)?;
+        Ok(finished)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Silent;
+
+    #[test]
+    fn a_failed_build_leaves_nothing_and_a_finished_one_is_reused() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(root.path(), Mirrors::default());
+        let failed = cache.entry("x", &Silent, |dir| {
+            fs::write(dir.join("half"), "")?;
+            anyhow::bail!("interrupted")
+        });
+        assert!(failed.is_err());
+
+        let built = cache.entry("x", &Silent, |dir| Ok(fs::write(dir.join("whole"), "")?)).unwrap();
+        assert!(built.join("whole").exists() && !built.join("half").exists());
+        assert_eq!(cache.entry("x", &Silent, |_| panic!("built twice")).unwrap(), built);
+    }
+}

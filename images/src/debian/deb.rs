@@ -1,0 +1,94 @@
+//! Reads `.deb` files without unpacking them onto the host's file system.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+/// Left out of every image.
+pub(crate) const DOCUMENTATION: [&str; 5] =
+    ["usr/share/doc", "usr/share/info", "usr/share/lintian", "usr/share/locale", "usr/share/man"];
+
+/// One entry of a package's file tree.
+pub enum Entry<'a> {
+    Directory,
+    File {
+        size: u64,
+        contents: &'a mut dyn Read,
+    },
+    /// Hard links are reported as symbolic links to an absolute path.
+    Symlink {
+        target: String,
+    },
+}
+
+/// Calls `visit` with the name (less its compression suffix) and plain contents of each member.
+fn for_each_member(
+    deb: &Path,
+    mut visit: impl FnMut(&str, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
+    let mut archive = ar::Archive::new(BufReader::new(File::open(deb)?));
+    while let Some(member) = archive.next_entry() {
+        let mut member = member?;
+        let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
+        match name.rsplit_once('.') {
+            Some((stem, "xz")) => visit(stem, &mut liblzma::read::XzDecoder::new(member))?,
+            Some((stem, "gz")) => visit(stem, &mut flate2::read::GzDecoder::new(member))?,
+            Some((stem, "zst")) => visit(stem, &mut zstd::Decoder::new(member)?)?,
+            Some((_, "tar")) | None => visit(&name, &mut member)?,
+            Some(_) => bail!("the member {name} has an unknown compression"),
+        }
+    }
+    Ok(())
+}
+
+/// Calls `visit` with the path, mode and contents of all that `deb` installs, but for documentation.
+pub fn for_each_file(
+    deb: &Path,
+    mut visit: impl FnMut(&str, u32, Entry<'_>) -> Result<()>,
+) -> Result<()> {
+    for_each_member(deb, |member, contents| {
+        if member != "data.tar" {
+            return Ok(());
+        }
+        for entry in tar::Archive::new(contents).entries()? {
+            let mut entry = entry?;
+            let path = relative(&entry.path_bytes());
+            if path.is_empty() || DOCUMENTATION.iter().any(|dir| Path::new(&path).starts_with(dir))
+            {
+                continue;
+            }
+            let mode = entry.header().mode()? & 0o7777;
+            let link = entry.link_name_bytes().unwrap_or_default().into_owned();
+            let kind = match entry.header().entry_type() {
+                tar::EntryType::Directory => Entry::Directory,
+                tar::EntryType::Regular => Entry::File { size: entry.size(), contents: &mut entry },
+                tar::EntryType::Symlink => Entry::Symlink { target: String::from_utf8(link)? },
+                tar::EntryType::Link => Entry::Symlink { target: format!("/{}", relative(&link)) },
+                other => bail!("{path} is a {other:?}, which no package should hold"),
+            };
+            visit(&path, mode, kind)?;
+        }
+        Ok(())
+    })
+    .with_context(|| format!("cannot unpack {}", deb.display()))
+}
+
+fn relative(path: &[u8]) -> String {
+    String::from_utf8_lossy(path).trim_start_matches("./").trim_matches('/').to_owned()
+}
+
+/// The same package with no compression. The host unpacks xz far faster than an emulated guest.
+pub(crate) fn decompress(deb: &Path) -> Result<Vec<u8>> {
+    let mut plain = ar::Builder::new(Vec::new());
+    for_each_member(deb, |name, contents| {
+        let mut bytes = Vec::new();
+        io::copy(contents, &mut bytes)?;
+        let mut header = ar::Header::new(name.into(), bytes.len() as u64);
+        header.set_mode(0o100_644);
+        Ok(plain.append(&header, bytes.as_slice())?)
+    })
+    .with_context(|| format!("cannot unpack {}", deb.display()))?;
+    Ok(plain.into_inner()?)
+}

@@ -1,0 +1,108 @@
+//! The guest image: a kernel, a read-only system disk, and what the agent needs to mount it.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufWriter};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::builder::Installation;
+use crate::cpio::Initramfs;
+use crate::debian::Lock;
+use crate::{BuilderVm, Cache, Progress, RecipeFile, recipe_files};
+
+/// What the agent loads before there is a root file system.
+const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
+
+/// Laid over the system disk at each boot, so that a change to them needs no new disk.
+pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
+    "delegate.conf" => "etc/systemd/system/user@.service.d/delegate.conf", 0o644;
+    "journald.conf" => "etc/systemd/journald.conf.d/slipway.conf", 0o644;
+    "kind-engine-shim.sh" => "usr/libexec/slipway/kind/docker", 0o755;
+    "limits.conf" => "etc/security/limits.d/slipway.conf", 0o644;
+    "modules.conf" => "etc/modules-load.d/slipway.conf", 0o644;
+    "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
+    "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;
+    "slipway-ssh@.service" => "etc/systemd/system/slipway-ssh@.service", 0o644;
+    "sshd_config" => "etc/ssh/sshd_config", 0o644;
+    "sudoers" => "etc/sudoers.d/slipway", 0o440;
+    "sysctl.conf" => "etc/sysctl.d/90-slipway.conf", 0o644;
+    "system.conf" => "etc/systemd/system.conf.d/slipway.conf", 0o644;
+    "targets.conf" => "etc/systemd/system/multi-user.target.d/slipway.conf", 0o644;
+};
+
+#[derive(Clone, Debug)]
+pub struct GuestImage {
+    directory: PathBuf,
+}
+
+impl GuestImage {
+    /// The image with the packages of the set `engine`, built unless the cache has it.
+    pub fn ensure(
+        engine: &str,
+        vm: &dyn BuilderVm,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let lock = Lock::built_in()?;
+        let installation = Installation {
+            lock: &lock,
+            sets: &["guest", engine],
+            finish_script: include_str!("../recipes/guest/finish.sh"),
+            with_kernel_modules: true,
+        };
+        let name = format!("guest-{engine}-{}", installation.cache_key());
+        let directory = cache.entry(&name, progress, |directory| {
+            let image = Self { directory: directory.to_owned() };
+            let kernel = installation.run(&image.system_disk(), vm, cache, progress)?;
+            trim_to_file_system(&image.system_disk())?;
+            fs::write(image.kernel(), kernel.elf()?)?;
+            let mut archive = Initramfs::new(BufWriter::new(File::create(image.early_modules())?));
+            for (position, (name, module)) in kernel.modules(&EARLY_MODULES)?.iter().enumerate() {
+                archive.file(&format!("modules/{position:02}_{name}.ko"), 0o644, module)?;
+            }
+            archive.finish()?;
+            Ok(())
+        })?;
+        Ok(Self { directory })
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// An uncompressed ELF kernel with a PVH entry point.
+    pub fn kernel(&self) -> PathBuf {
+        self.directory.join("vmlinux")
+    }
+
+    pub fn system_disk(&self) -> PathBuf {
+        self.directory.join("system.erofs")
+    }
+
+    fn early_modules(&self) -> PathBuf {
+        self.directory.join("modules.cpio")
+    }
+
+    /// Starts an initramfs in `file` with the early modules; the caller adds the agent and its files.
+    pub fn begin_initramfs(&self, mut file: File) -> io::Result<Initramfs<BufWriter<File>>> {
+        // Linux unpacks archives that follow each other as one.
+        io::copy(&mut File::open(self.early_modules())?, &mut file)?;
+        Ok(Initramfs::new(BufWriter::new(file)))
+    }
+}
+
+/// Cuts the builder's output disk down to the EROFS file system on it.
+fn trim_to_file_system(disk: &Path) -> Result<()> {
+    let file = OpenOptions::new().read(true).write(true).open(disk)?;
+    let mut superblock = [0; 40];
+    file.read_exact_at(&mut superblock, 1024)?;
+    let [magic @ .., block_bits] = [0, 1, 2, 3, 12].map(|at| superblock[at]);
+    let blocks = u32::from_le_bytes([36, 37, 38, 39].map(|at| superblock[at]));
+    ensure!(
+        u32::from_le_bytes(magic) == 0xe0f5_e1e2 && block_bits == 12,
+        "the builder machine wrote no file system"
+    );
+    Ok(file.set_len(u64::from(blocks) << block_bits)?)
+}

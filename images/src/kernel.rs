@@ -1,0 +1,91 @@
+//! Takes Debian's kernel package apart, so that no guest spends time on decompression.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::debian::Lock;
+use crate::debian::deb::{self, Entry};
+use crate::{Cache, Progress};
+
+pub struct Kernel {
+    /// The kernel as Debian ships it.
+    pub bz_image: Vec<u8>,
+    /// Everything below `usr/lib/modules`, by path, with the modules decompressed.
+    pub module_tree: BTreeMap<String, Vec<u8>>,
+}
+
+impl Kernel {
+    pub fn fetch(lock: &Lock, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
+        let mut kernel = Self { bz_image: Vec::new(), module_tree: BTreeMap::new() };
+        for (_, file) in lock.fetch(&["kernel"], cache, progress)? {
+            kernel.add_package(&file)?;
+        }
+        ensure!(!kernel.bz_image.is_empty(), "the locked kernel package holds no kernel");
+        Ok(kernel)
+    }
+
+    fn add_package(&mut self, package: &Path) -> Result<()> {
+        deb::for_each_file(package, |path, _, entry| {
+            let Entry::File { contents, .. } = entry else { return Ok(()) };
+            if path.starts_with("boot/vmlinuz-") {
+                contents.read_to_end(&mut self.bz_image)?;
+            } else if path.starts_with("usr/lib/modules/") {
+                let plain_path = path.strip_suffix(".xz");
+                let bytes = self.module_tree.entry(plain_path.unwrap_or(path).into()).or_default();
+                match plain_path {
+                    Some(_) => liblzma::read::XzDecoder::new(contents).read_to_end(bytes)?,
+                    None => contents.read_to_end(bytes)?,
+                };
+            }
+            Ok(())
+        })
+    }
+
+    /// The ELF file inside the bzImage, found as the x86 boot protocol describes.
+    pub fn elf(&self) -> Result<Vec<u8>> {
+        let image = &self.bz_image;
+        let word = |at: usize| -> Option<usize> {
+            Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize)
+        };
+        let payload = || -> Option<&[u8]> {
+            let setup_sectors = usize::from(*image.get(0x1f1)?);
+            image.get((setup_sectors + 1) * 512 + word(0x248)?..)?.get(..word(0x24c)?)
+        };
+        let mut elf = Vec::new();
+        zstd::Decoder::new(payload().context("the kernel's boot header is damaged")?)?
+            .single_frame()
+            .read_to_end(&mut elf)
+            .context("the kernel is not packed with zstd")?;
+        Ok(elf)
+    }
+
+    /// The modules `names` with all that they need, in loading order.
+    pub fn modules<'a>(&'a self, names: &[&'a str]) -> Result<Vec<(&'a str, &'a [u8])>> {
+        let mut ordered = Vec::new();
+        names.iter().try_for_each(|name| self.add_module(name, &mut ordered))?;
+        Ok(ordered)
+    }
+
+    fn add_module<'a>(
+        &'a self,
+        name: &'a str,
+        ordered: &mut Vec<(&'a str, &'a [u8])>,
+    ) -> Result<()> {
+        if ordered.iter().any(|(present, _)| *present == name) {
+            return Ok(());
+        }
+        let suffix = format!("/{name}.ko");
+        let (_, module) = (self.module_tree.iter().find(|(path, _)| path.ends_with(&suffix)))
+            .with_context(|| format!("the kernel has no module {name}"))?;
+        let depends =
+            module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
+        for dependency in str::from_utf8(depends.unwrap_or_default())?.split_terminator(',') {
+            self.add_module(dependency, ordered)?;
+        }
+        ordered.push((name, module));
+        Ok(())
+    }
+}

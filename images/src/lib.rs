@@ -1,0 +1,45 @@
+//! Recipes for Slipway's images, and the code that builds them.
+//!
+//! A build fetches the packages named in a lock file, unpacks the essential ones into an
+//! initramfs, and has a short-lived builder VM install the rest. The caller supplies that VM.
+
+pub mod archive;
+mod builder;
+mod cache;
+pub mod conda;
+pub mod cpio;
+pub mod debian;
+mod digest;
+mod fetch;
+pub mod guest;
+pub mod kernel;
+pub mod node;
+mod progress;
+
+pub use builder::{BuilderJob, BuilderVm};
+pub use cache::Cache;
+pub use fetch::{Artifact, Mirrors};
+pub use progress::{Progress, Silent};
+
+/// A file that a recipe lays into an image.
+#[derive(Clone, Copy, Debug)]
+pub struct RecipeFile {
+    /// Path below the image's root, with no leading slash.
+    pub path: &'static str,
+    pub mode: u32,
+    pub contents: &'static str,
+}
+
+/// Embeds `recipes/<recipe>/files/<name>` for each `name => path, mode` row.
+macro_rules! recipe_files {
+    ($recipe:literal: $($name:literal => $path:literal, $mode:literal;)*) => {
+        &[$($crate::RecipeFile {
+            path: $path,
+            mode: $mode,
+            contents: include_str!(concat!(
+                env!("CARGO_MANIFEST_DIR"), "/recipes/", $recipe, "/files/", $name
+            )),
+        }),*]
+    };
+}
+pub(crate) use recipe_files;

@@ -1,0 +1,81 @@
+//! The images that a node starts with, so that a cluster needs no registry.
+//!
+//! They are named `slipway.local/NAME:node`; the node tags each as its kubeadm expects.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::container::{self, Image, Layer};
+use super::{Binaries, Sources};
+use crate::archive::TarWriter;
+use crate::conda::Programs;
+
+pub const SETS: [&str; 4] = ["busybox", "etcd", "kube-proxy", "pause"];
+pub const ETCD_WRAPPER: &str = include_str!("../../recipes/node/etcd.sh");
+pub const COREDNS_WRAPPER: &str = include_str!("../../recipes/node/coredns.sh");
+
+pub fn write_archive(
+    path: &Path,
+    scratch: &Path,
+    binaries: &Binaries,
+    from: &Sources,
+) -> Result<()> {
+    let layer = |name: &str, fill: &dyn Fn(&mut TarWriter) -> Result<()>| {
+        Layer::write(scratch.join(format!("{name}.tar")), fill)
+    };
+    let packages = |set: &str, tar: &mut TarWriter| -> Result<()> {
+        for directory in ["bin", "sbin", "lib", "lib64"] {
+            tar.symlink(directory, &format!("usr/{directory}"))?;
+        }
+        let files = from.lock.fetch(&[set], from.cache, from.progress)?;
+        // Packages that only an installer would use are left out.
+        let wanted = |name: &str| !["adduser", "passwd", "login.defs"].contains(&name);
+        files.iter().filter(|(p, _)| wanted(&p.name)).try_for_each(|(_, file)| tar.package(file))
+    };
+    let program = |name: &str| {
+        layer(name, &|tar| {
+            tar.copy(&format!("usr/local/bin/{name}"), 0o755, &binaries.path(name, from)?)
+        })
+    };
+    let image = |name: &str, layers: Vec<Layer>, entrypoint: &[&'static str]| {
+        Image::new(format!("slipway.local/{name}:node"), layers, entrypoint.to_vec())
+    };
+
+    let busybox = layer("busybox", &|tar| {
+        packages("busybox", tar)?;
+        tar.directory("tmp", 0o1777)?;
+        Ok(tar.symlink("usr/bin/sh", "busybox")?)
+    })?;
+    let pause = layer("pause", &|tar| packages("pause", tar))?;
+    let etcd = layer("etcd", &|tar| {
+        packages("etcd", tar)?;
+        Ok(tar.file("usr/local/bin/etcd", 0o755, ETCD_WRAPPER.as_bytes())?)
+    })?;
+    let coredns = layer("coredns", &|tar| {
+        let binary = Programs::built_in()?.fetch("coredns", from.cache, from.progress)?;
+        tar.copy("usr/bin/coredns", 0o755, &binary)?;
+        Ok(tar.file("coredns", 0o755, COREDNS_WRAPPER.as_bytes())?)
+    })?;
+    let netfilter = layer("netfilter", &|tar| {
+        packages("kube-proxy", tar)?;
+        for family in ["iptables", "ip6tables"] {
+            for suffix in ["", "-save", "-restore"] {
+                tar.symlink(&format!("usr/sbin/{family}{suffix}"), "xtables-nft-multi")?;
+            }
+        }
+        Ok(())
+    })?;
+
+    let mut images = vec![
+        image("pause", vec![pause], &["/usr/bin/catatonit", "-P"]),
+        image("busybox", vec![busybox.clone()], &["/usr/bin/sh"]),
+        image("etcd", vec![busybox.clone(), etcd], &["etcd"]),
+        image("coredns", vec![busybox, coredns], &["/coredns"]),
+        image("kube-proxy", vec![netfilter, program("kube-proxy")?], &["kube-proxy"]),
+    ];
+    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+        images.push(image(name, vec![program(name)?], &[name]));
+    }
+    container::write_archive(path, &images)
+}

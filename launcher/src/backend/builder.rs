@@ -1,0 +1,44 @@
+//! Runs image builds on a backend.
+
+use anyhow::{Result, bail};
+use slipway_images::{BuilderJob, BuilderVm};
+use slipway_vmm::{Disk, VmConfig};
+
+use super::{Backend, Ending};
+use crate::patience::Patience;
+use crate::{machine, text};
+
+pub struct Builder(pub Backend);
+
+impl BuilderVm for Builder {
+    fn run(&self, job: &BuilderJob, on_line: &mut dyn FnMut(&str)) -> Result<()> {
+        let config = VmConfig {
+            cpus: 2,
+            memory_bytes: job.memory_bytes,
+            kernel: job.kernel.clone(),
+            initramfs: job.initramfs.clone(),
+            command_line: self.0.kernel_command_line(),
+            disks: vec![
+                Disk { path: job.input.clone(), read_only: true },
+                Disk { path: job.output.clone(), read_only: false },
+            ],
+            network: None,
+            vsock: None,
+        };
+        let (patience, mut console) = (Patience::new(self.0), String::new());
+        let ending = self.0.start(&config)?.follow(patience.limit, |line| {
+            console.extend([line, "\n"]);
+            on_line(line);
+        })?;
+        machine::check_free_space(&job.output)?;
+        let cause = match ending {
+            Ending::PoweredOff | Ending::Rebooted => return Ok(()),
+            Ending::Failed(cause) => cause,
+            Ending::Stalled => format!("it {}", patience.complaint()),
+        };
+        bail!(
+            "the builder machine did not finish: {cause}. Its last console lines:\n{}",
+            text::last_lines(&console, 20)
+        )
+    }
+}

@@ -1,0 +1,94 @@
+//! Software emulation. QEMU borrows our network and vsock devices by vhost-user.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+use anyhow::{Context, Result};
+use slipway_vmm::VmConfig;
+use slipway_vmm::virtio::{Device, Net, Vsock, vhost_user};
+
+use super::process::Vm;
+
+pub const PROGRAM: &str = "qemu-system-x86_64";
+
+/// A comma would end the value of one of QEMU's options.
+fn option_value(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
+
+/// Serves `device` at `path`, and returns the option by which QEMU connects to it.
+fn lend(name: &str, device: Box<dyn Device>, path: &Path) -> Result<String> {
+    let _ = fs::remove_file(path);
+    let listener =
+        UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+    thread::spawn(move || {
+        if let Err(error) =
+            listener.accept().and_then(|(socket, _)| vhost_user::serve(device, socket))
+        {
+            eprintln!("a device lent to QEMU has stopped: {error}");
+        }
+    });
+    Ok(format!("socket,id={name},path={}", option_value(path)))
+}
+
+pub fn start(config: &VmConfig) -> Result<Vm> {
+    let mut qemu = Command::new(PROGRAM);
+    qemu.args([
+        "-nodefaults",
+        "-no-user-config",
+        "-no-reboot",
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+    ])
+    .args(["-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram"])
+    // Five-level paging makes every emulated page walk longer.
+    .args(["-accel", "tcg,thread=multi", "-cpu", "max,la57=off,svm=off"])
+    .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
+    .args([
+        "-object",
+        &format!("memory-backend-memfd,id=ram,share=on,size={}", config.memory_bytes),
+    ])
+    .args(["-append", &config.command_line, "-kernel"])
+    .arg(&config.kernel)
+    .arg("-initrd")
+    .arg(&config.initramfs);
+    for (index, disk) in config.disks.iter().enumerate() {
+        let access = if disk.read_only { "readonly=on" } else { "discard=unmap,werror=report" };
+        qemu.args([
+            "-drive",
+            &format!(
+                "if=none,id=disk{index},format=raw,{access},file={}",
+                option_value(&disk.path)
+            ),
+        ]);
+        qemu.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+    }
+    if let Some(vsock) = &config.vsock {
+        let beside = |name: &str| vsock.socket.with_file_name(name);
+        let device = Vsock::listen(vsock)
+            .with_context(|| format!("cannot listen at {}", vsock.socket.display()))?;
+        qemu.args(["-chardev", &lend("vsock", Box::new(device), &beside("vsock.sock"))?]);
+        qemu.args(["-device", "vhost-user-vsock-pci,chardev=vsock"]);
+        if let Some(network) = &config.network {
+            let mac = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+            qemu.args([
+                "-chardev",
+                &lend("net", Box::new(Net::new(network.clone())), &beside("net.sock"))?,
+            ]);
+            qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
+            qemu.args(["-device", &format!("virtio-net-pci,netdev=net,mac={mac},romfile=")]);
+        }
+    }
+    qemu.args([
+        "-device",
+        "virtio-rng-pci",
+        "-device",
+        "virtio-balloon-pci,free-page-reporting=on",
+    ]);
+    Vm::spawn(qemu).with_context(|| format!("cannot run {PROGRAM}"))
+}

@@ -1,0 +1,125 @@
+//! Chooses a backend without running a guest: some KVMs take their host down when one runs.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::{Backend, BackendChoice, qemu};
+
+const INSTALL_QEMU: &str =
+    "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)";
+
+#[derive(Debug)]
+pub struct Selection {
+    pub backend: Backend,
+    /// Set when `auto` has had to settle for emulation: why, and the cure.
+    pub slow_because: Option<String>,
+}
+
+/// Why KVM cannot be used on the system at `root`, and the cure.
+fn kvm_obstacle(root: &Path) -> Option<String> {
+    let cpu = fs::read_to_string(root.join("proc/cpuinfo")).unwrap_or_default();
+    let flags = cpu.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    let has = |flag: &str| flags.split_whitespace().any(|own| own == flag);
+    if root.join("sys/module/kvm_pvm").exists() {
+        return Some(
+            "this host's KVM is PVM, not hardware virtualization; use a host with VT-x or AMD-V"
+                .into(),
+        );
+    }
+    if !has("vmx") && !has("svm") {
+        let cure = if has("hypervisor") {
+            "turn on nested virtualization for this virtual machine"
+        } else {
+            "turn on VT-x or AMD-V in the firmware"
+        };
+        return Some(format!("the CPU offers no hardware virtualization; {cure}"));
+    }
+    let error = File::options().read(true).write(true).open(root.join("dev/kvm")).err()?;
+    Some(match error.kind() {
+        ErrorKind::NotFound => {
+            let module = if has("vmx") { "kvm_intel" } else { "kvm_amd" };
+            format!(
+                "there is no /dev/kvm; run `sudo modprobe {module}`, or in a container pass it `--device /dev/kvm`"
+            )
+        }
+        ErrorKind::PermissionDenied => {
+            "you may not open /dev/kvm; run `sudo usermod -aG kvm $USER`, and log in again".into()
+        }
+        _ => format!("/dev/kvm does not open: {error}; stop any other hypervisor"),
+    })
+}
+
+fn has_qemu() -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .any(|directory| directory.join(qemu::PROGRAM).is_file())
+}
+
+pub fn select(choice: BackendChoice) -> Result<Selection> {
+    decide(choice, kvm_obstacle(Path::new("/")), has_qemu())
+}
+
+fn decide(
+    choice: BackendChoice,
+    kvm_obstacle: Option<String>,
+    has_qemu: bool,
+) -> Result<Selection> {
+    let (backend, slow_because) = match (choice, kvm_obstacle) {
+        (BackendChoice::Vz, _) => {
+            bail!("the vz backend is Apple's, and this is not macOS; use `--backend auto`")
+        }
+        (BackendChoice::Auto | BackendChoice::Kvm, None) => (Backend::Kvm, None),
+        (BackendChoice::Kvm, Some(obstacle)) => {
+            bail!("cannot use KVM: {obstacle}. `--backend qemu` emulates instead, slowly")
+        }
+        (BackendChoice::Qemu, _) if has_qemu => (Backend::Qemu, None),
+        (BackendChoice::Qemu, _) => bail!("{} is not on the PATH; {INSTALL_QEMU}", qemu::PROGRAM),
+        (BackendChoice::Auto, obstacle) if has_qemu => (Backend::Qemu, obstacle),
+        (BackendChoice::Auto, Some(obstacle)) => {
+            bail!("cannot use KVM: {obstacle}. To emulate instead, slowly, {INSTALL_QEMU}")
+        }
+    };
+    Ok(Selection { backend, slow_because })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn obstacle(flags: &str, files: &[&str]) -> Option<String> {
+        let root = tempfile::tempdir().unwrap();
+        for path in files.iter().chain(&["proc/cpuinfo"]).map(|file| root.path().join(file)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("processor\t: 0\nflags\t\t: fpu {flags}\n")).unwrap();
+        }
+        kvm_obstacle(root.path())
+    }
+
+    #[test]
+    fn kvm_needs_hardware_virtualization_and_a_device() {
+        assert_eq!(obstacle("svm", &["dev/kvm"]), None);
+        assert!(obstacle("svm", &["dev/kvm", "sys/module/kvm_pvm"]).unwrap().contains("PVM"));
+        assert!(obstacle("svm_lock hypervisor", &["dev/kvm"]).unwrap().contains("nested"));
+        assert!(obstacle("", &["dev/kvm"]).unwrap().contains("firmware"));
+        assert!(obstacle("vmx", &[]).unwrap().contains("modprobe kvm_intel"));
+    }
+
+    #[test]
+    fn an_unusable_kvm_is_never_chosen() {
+        let broken = || Some("broken".to_owned());
+        let fallback = decide(BackendChoice::Auto, broken(), true).unwrap();
+        assert_eq!((fallback.backend, fallback.slow_because), (Backend::Qemu, broken()));
+        assert!(
+            decide(BackendChoice::Kvm, broken(), true).unwrap_err().to_string().contains("broken")
+        );
+        assert!(
+            decide(BackendChoice::Auto, broken(), false)
+                .unwrap_err()
+                .to_string()
+                .contains("install QEMU")
+        );
+        assert_eq!(decide(BackendChoice::Auto, None, true).unwrap().backend, Backend::Kvm);
+    }
+}

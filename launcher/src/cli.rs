@@ -1,0 +1,233 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::backend::BackendChoice;
+use crate::config::values::{Cpus, DiskSize, ImageName, Memory, Name, Switch, Version, choice};
+use crate::config::{Kubernetes, Settings};
+use crate::engine::Engine;
+use crate::machine::DEFAULT_PROFILE;
+
+/// Docker and kind in a small virtual machine that has all they need
+#[derive(Parser)]
+#[command(name = "slipway", version)]
+pub struct Cli {
+    /// Which machine to act on
+    #[arg(short, long, global = true, env = "SLIPWAY_PROFILE", default_value = DEFAULT_PROFILE, value_name = "NAME")]
+    pub profile: Name,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start the machine, creating it if need be, and point docker and kubectl at it
+    Up(MachineFlags),
+    /// Stop the machine, and put the earlier contexts back
+    Down {
+        /// Cut the power rather than shut down
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Stop the machine and start it again, with any new settings
+    Restart(MachineFlags),
+    /// Remove the machine, with its images, containers, volumes and clusters
+    Delete {
+        /// Do not ask, even on a terminal
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// List all machines
+    List(Format),
+    /// Show the machine's state
+    Status(Format),
+    /// Show the guest's console
+    Logs {
+        /// Go on until the machine stops
+        #[arg(short, long)]
+        follow: bool,
+        /// Show the container engine's log instead
+        #[arg(long, conflicts_with = "follow")]
+        engine: bool,
+    },
+    /// Print the variables that point clients at the machine, for `eval`
+    Env {
+        /// sh or fish [default: from SHELL]
+        #[arg(long)]
+        shell: Option<Shell>,
+    },
+    /// Print a kubeconfig with only this machine's clusters
+    Kubeconfig {
+        /// Print where it is stored instead
+        #[arg(long)]
+        path: bool,
+    },
+    /// Open a shell in the guest, or run a command there
+    Ssh {
+        /// Each word is passed as it is; for shell syntax use `sh -c`
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Print an entry for ~/.ssh/config
+    SshConfig,
+    /// Check this host, or a running guest, for what containers and kind need
+    Doctor {
+        /// Check the running machine instead of the host
+        #[arg(long)]
+        guest: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Manage the machine's Kubernetes clusters
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+    /// Manage guest and node images
+    #[command(subcommand)]
+    Image(ImageCommand),
+    /// Check or show the settings
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    #[command(name = "__supervise", hide = true)]
+    Supervise { directory: PathBuf, config: String },
+    #[command(name = "__ssh-proxy", hide = true)]
+    SshProxy { agent_socket: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Add a cluster to the running machine
+    Create {
+        name: Name,
+        /// The Kubernetes version
+        #[arg(long, value_name = "VERSION")]
+        kubernetes: Option<Version>,
+        #[command(flatten)]
+        nodes: NodeFlags,
+    },
+    /// List the clusters, also those made by your own kind
+    List(Format),
+    /// Remove a cluster with all that is in it
+    Delete { name: Name },
+}
+
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Build the images that `up` would, and print the guest's directory
+    Build(MachineFlags),
+}
+
+#[derive(Subcommand)]
+pub enum ConfigCommand {
+    /// Check the settings that `up` would use
+    Check(MachineFlags),
+    /// Print the settings that `up` would use
+    Show {
+        #[command(flatten)]
+        flags: MachineFlags,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a slipway.yaml that explains every key
+    Template,
+}
+
+choice!(Shell, "a shell", { Sh = "sh", Bash = "bash", Zsh = "zsh", Fish = "fish" });
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct NodeFlags {
+    /// kind's own configuration for the cluster
+    #[arg(long, value_name = "FILE")]
+    kind_config: Option<PathBuf>,
+    /// The nodes' image, or `assembled` for one built here [default: kind's published one]
+    #[arg(long, value_name = "IMAGE")]
+    node_image: Option<ImageName>,
+}
+
+impl NodeFlags {
+    pub fn settings(&self, version: Option<Version>) -> Result<Kubernetes> {
+        let (kind_config, node_image) = (self.kind_config.clone(), self.node_image.clone());
+        let mut settings = Kubernetes {
+            enabled: Some(Switch(true)),
+            version,
+            kind_config,
+            node_image,
+            binaries: None,
+        };
+        settings.anchor_paths(&std::env::current_dir()?)?;
+        Ok(settings)
+    }
+}
+
+/// What `--kubernetes=` may say.
+#[derive(Clone)]
+enum KubernetesFlag {
+    Switch(Switch),
+    Version(Version),
+}
+
+fn kubernetes_flag(text: &str) -> Result<KubernetesFlag, String> {
+    text.parse().map(KubernetesFlag::Switch).or_else(|_| text.parse().map(KubernetesFlag::Version))
+}
+
+/// The machine remembers these, so they need be given only once.
+#[derive(Args)]
+pub struct MachineFlags {
+    /// Run a Kubernetes cluster too
+    #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = kubernetes_flag)]
+    kubernetes: Option<KubernetesFlag>,
+    #[command(flatten)]
+    nodes: NodeFlags,
+    /// The container engine [default: docker]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// [default: the host's, up to 4]
+    #[arg(long, value_name = "N")]
+    cpus: Option<Cpus>,
+    /// Such as 4GiB; a bare number is GiB [default: half the host's, up to 4GiB]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Memory>,
+    /// The size of the sparse data disk [default: 100GiB]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<DiskSize>,
+    /// auto, kvm or qemu [default: auto]
+    #[arg(long)]
+    backend: Option<BackendChoice>,
+    /// The settings file [default: ./slipway.yaml, else the profile's own]
+    #[arg(short, long)]
+    pub file: Option<PathBuf>,
+}
+
+impl MachineFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        let implied = self.nodes.kind_config.is_some() || self.nodes.node_image.is_some();
+        let kubernetes = match &self.kubernetes {
+            Some(KubernetesFlag::Version(version)) => {
+                Some(self.nodes.settings(Some(version.clone()))?)
+            }
+            Some(KubernetesFlag::Switch(enabled)) => {
+                Some(Kubernetes { enabled: Some(enabled.clone()), ..self.nodes.settings(None)? })
+            }
+            None => implied.then(|| self.nodes.settings(None)).transpose()?,
+        };
+        let (cpus, memory, disk) = (self.cpus.clone(), self.memory.clone(), self.disk.clone());
+        Ok(Settings {
+            cpus,
+            memory,
+            disk,
+            backend: self.backend,
+            engine: self.engine,
+            kubernetes,
+            ..Settings::default()
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! Kubernetes clusters, made by kind inside the guest.
+
+mod api;
+mod create;
+mod credentials;
+mod kind_config;
+mod node_image;
+mod ready;
+
+use anyhow::{Context, Result, bail};
+use slipway_images::{Cache, Progress};
+
+pub use self::credentials::Credentials;
+use self::kind_config::KindConfig;
+pub use self::node_image::NodeSource;
+use crate::config::Kubernetes;
+use crate::config::values::{Name, Version};
+use crate::contexts::kube::{Entry, Kubeconfig};
+use crate::engine_api::{Container, EngineApi};
+use crate::machine::{ClusterRecord, Machine, Record};
+use crate::ui::Ui;
+
+/// The cluster that `--kubernetes` makes.
+pub const DEFAULT_NAME: &str = "slipway";
+pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
+
+/// A cluster to make, checked as far as that can be done without a machine.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub name: Name,
+    version: Option<Version>,
+    config: KindConfig,
+    pub source: NodeSource,
+}
+
+impl Plan {
+    pub fn new(name: Name, settings: &Kubernetes, memory_bytes: u64) -> Result<Self> {
+        let config = KindConfig::read(settings.kind_config.as_deref())?;
+        config.check_memory(memory_bytes)?;
+        Ok(Self {
+            name,
+            version: settings.version.clone(),
+            config,
+            source: NodeSource::choose(settings)?,
+        })
+    }
+}
+
+/// Not the load balancer, which has its cluster's label too.
+pub fn is_node(container: &Container) -> bool {
+    matches!(container.label("io.x-k8s.kind.role"), Some("control-plane" | "worker"))
+}
+
+/// Neither part of the name can hold a dot, so no two clusters share one.
+pub fn context_name(machine: &Machine, cluster: &Name) -> String {
+    if cluster.0 == DEFAULT_NAME { machine.name() } else { format!("{}.{cluster}", machine.name()) }
+}
+
+/// The clusters of a running machine, for a command that holds its lock.
+pub struct Clusters<'a> {
+    machine: &'a Machine,
+    record: &'a mut Record,
+    api: EngineApi,
+    ui: &'a Ui,
+}
+
+impl<'a> Clusters<'a> {
+    pub fn new(machine: &'a Machine, record: &'a mut Record, ui: &'a Ui) -> Self {
+        Self {
+            api: EngineApi { agent: machine.agent(), engine: record.spec.engine },
+            machine,
+            record,
+            ui,
+        }
+    }
+
+    pub async fn nodes_of(&self, name: &Name) -> Result<Vec<Container>> {
+        let mut containers = self.api.containers().await?;
+        containers.retain(|container| container.label(CLUSTER_LABEL) == Some(&name.0));
+        Ok(containers)
+    }
+
+    fn remember(&mut self, name: &Name, cluster: Option<ClusterRecord>) -> Result<()> {
+        match cluster {
+            Some(cluster) => self.record.clusters.insert(name.clone(), cluster),
+            None => self.record.clusters.remove(name),
+        };
+        self.record.save(self.machine)
+    }
+
+    /// Makes the planned clusters that are missing, starts all, and hands them to the user's kubectl.
+    pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache) -> Result<()> {
+        for (name, cluster) in self.record.clusters.clone() {
+            if !cluster.is_complete || self.nodes_of(&name).await?.is_empty() {
+                self.delete(&name).await?;
+            }
+        }
+        for plan in plans {
+            if self.nodes_of(&plan.name).await?.is_empty() {
+                self.create(plan, cache).await?;
+            } else {
+                self.adopt(plan).await?;
+            }
+        }
+
+        // The last becomes the current context: the first that was asked for.
+        let mut clusters: Vec<_> = self.record.clusters.iter().collect();
+        clusters.sort_by_key(|(name, _)| {
+            plans.first().map_or(name.0 == DEFAULT_NAME, |plan| plan.name == **name)
+        });
+        let mut entries = Vec::new();
+        for (name, cluster) in clusters {
+            let credentials = self.start_and_wait(name, cluster.has_default_network).await?;
+            entries.push(Entry { name: context_name(self.machine, name), credentials });
+        }
+        if entries.is_empty() {
+            return Ok(());
+        }
+        Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(self.machine, &entries)?;
+        Kubeconfig::of_user()?.add(self.machine, &entries).with_context(|| {
+            format!("the cluster is running, but kubectl does not point to it; `{}` reaches it another way", self.machine.command("env"))
+        })
+    }
+
+    /// Takes a cluster that exists for the planned one, unless it is of another version.
+    async fn adopt(&mut self, plan: &Plan) -> Result<()> {
+        let (name, nodes) = (&plan.name, self.nodes_of(&plan.name).await?);
+        // Published and assembled images both start their tag with the version.
+        let tag = nodes
+            .iter()
+            .find(|node| is_node(node))
+            .and_then(|node| node.image.split('@').next()?.rsplit_once("node:"));
+        if let (Some(wanted), Some((_, tag))) = (&plan.version, tag)
+            && !tag.starts_with(&format!("{}-", wanted.0.replace('+', "_")))
+            && !node_image::satisfies(tag, wanted)
+            && tag.starts_with("v1.")
+        {
+            bail!(
+                "the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it; `{}` removes it with all that is in it",
+                self.machine.command(&format!("cluster delete {name}"))
+            );
+        }
+        if !self.record.clusters.contains_key(name) {
+            self.remember(
+                name,
+                Some(ClusterRecord {
+                    is_complete: true,
+                    has_default_network: plan.config.has_default_network(),
+                }),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub async fn delete(&mut self, name: &Name) -> Result<()> {
+        self.ui.step(&format!("Removing the cluster {name}"));
+        self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
+        self.remember(name, None)?;
+        let mut kubeconfig = Kubeconfig::of_user()?;
+        kubeconfig.files.insert(0, self.machine.kubeconfig());
+        kubeconfig.remove(self.machine, Some(&context_name(self.machine, name)))
+    }
+}

@@ -1,0 +1,114 @@
+//! `cluster`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use slipway_images::Cache;
+
+use crate::cli::{ClusterCommand, Format};
+use crate::cluster::{self, CLUSTER_LABEL, Clusters, DEFAULT_NAME, Plan};
+use crate::engine_api::EngineApi;
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::ui::{self, Ui};
+
+pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> Result<()> {
+    let ui = Ui::new();
+    match command {
+        ClusterCommand::List(format) => {
+            list(machine, &super::running(machine).await?, &format).await
+        }
+        ClusterCommand::Create { name, kubernetes, nodes } => {
+            let _lock = machine.lock(&ui).await?;
+            let mut record = super::running(machine).await?;
+            let plan = Plan::new(name, &nodes.settings(kubernetes)?, record.spec.memory_bytes)?;
+            let (name, cache) =
+                (&plan.name, Cache::new(&paths.cache, record.settings.package_mirrors()));
+            let is_half_made =
+                record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
+            let mut clusters = Clusters::new(machine, &mut record, &ui);
+            ensure!(
+                is_half_made || clusters.nodes_of(name).await?.is_empty(),
+                "there is a cluster {name} already; choose another name, or run `{}`",
+                machine.command(&format!("cluster delete {name}"))
+            );
+            clusters.bring_up(std::slice::from_ref(&plan), &cache).await?;
+            ui.say(&format!(
+                "The cluster is ready, and kubectl points to it as {}.",
+                cluster::context_name(machine, name)
+            ));
+            Ok(())
+        }
+        ClusterCommand::Delete { name } => {
+            let _lock = machine.lock(&ui).await?;
+            let mut record = super::running(machine).await?;
+            let is_remembered = record.clusters.contains_key(&name);
+            if name.0 == DEFAULT_NAME {
+                // Or the next `up` would make it again.
+                record.settings.kubernetes = None;
+            }
+            let mut clusters = Clusters::new(machine, &mut record, &ui);
+            ensure!(
+                is_remembered || !clusters.nodes_of(&name).await?.is_empty(),
+                "there is no cluster {name}; see `{}`",
+                machine.command("cluster list")
+            );
+            clusters.delete(&name).await?;
+            ui.say(&format!("The cluster {name} is deleted."));
+            Ok(())
+        }
+    }
+}
+
+#[derive(Default, Serialize)]
+struct Row {
+    name: String,
+    nodes: usize,
+    running_nodes: usize,
+    image: String,
+    /// Not set for a cluster that the user's own kind has made.
+    context: Option<String>,
+}
+
+async fn list(machine: &Machine, record: &Record, format: &Format) -> Result<()> {
+    let containers =
+        EngineApi { agent: machine.agent(), engine: record.spec.engine }.containers().await?;
+    let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
+    for (name, node) in containers
+        .iter()
+        .filter(|c| cluster::is_node(c))
+        .filter_map(|c| Some((c.label(CLUSTER_LABEL)?, c)))
+    {
+        let context = record
+            .clusters
+            .keys()
+            .find(|own| own.0 == name)
+            .map(|own| cluster::context_name(machine, own));
+        let row = rows.entry(name).or_insert_with(|| Row {
+            name: name.into(),
+            image: node.image.clone(),
+            context,
+            ..Row::default()
+        });
+        row.nodes += 1;
+        row.running_nodes += usize::from(node.state == "running");
+    }
+    if format.json {
+        return ui::print_json(&rows.values().collect::<Vec<_>>());
+    }
+    let cells = |row: Row| {
+        [
+            row.name,
+            format!("{}/{}", row.running_nodes, row.nodes),
+            row.context.unwrap_or("-".into()),
+            row.image,
+        ]
+    };
+    ui::print_table(
+        &[["NAME", "NODES", "CONTEXT", "IMAGE"].map(String::from)]
+            .into_iter()
+            .chain(rows.into_values().map(cells))
+            .collect::<Vec<_>>(),
+    )
+}

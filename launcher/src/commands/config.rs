@@ -1,0 +1,85 @@
+//! `config`, and the reading of settings that `up` shares with it.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::cli::{ConfigCommand, MachineFlags};
+use crate::cluster::{DEFAULT_NAME, Plan};
+use crate::config::values::Name;
+use crate::config::{self, MachineSpec, Settings, Size};
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::{ui, yaml};
+
+/// All that the user has asked for, checked.
+pub struct Wishes {
+    pub file: Option<PathBuf>,
+    pub settings: Settings,
+    pub spec: MachineSpec,
+    pub clusters: Vec<Plan>,
+}
+
+impl Wishes {
+    /// Changes nothing.
+    pub fn gather(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
+        let file = config::file_for(flags.file.as_deref(), &machine.profile, paths);
+        let record = Record::load(machine)?;
+        let remembered = record.as_ref().map(|record| record.settings.clone()).unwrap_or_default();
+        let settings = flags.settings()?.layered(file.as_deref(), remembered)?;
+        let spec = settings.spec();
+        machine.check_disk_size(spec.disk_bytes)?;
+
+        let mut clusters = Vec::new();
+        if let Some(kubernetes) = settings.enabled_kubernetes() {
+            let (name, mut kubernetes) = (Name(DEFAULT_NAME.into()), kubernetes.clone());
+            // The file that a cluster was made from may be long gone.
+            if record.is_some_and(|record| record.clusters.contains_key(&name)) {
+                kubernetes.kind_config.take_if(|path| !path.exists());
+            }
+            clusters.push(Plan::new(name, &kubernetes, spec.memory_bytes)?);
+        }
+        Ok(Self { file, settings, spec, clusters })
+    }
+}
+
+pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<()> {
+    match command {
+        ConfigCommand::Template => ui::print(config::COMMENTED_DEFAULTS),
+        ConfigCommand::Check(flags) => match Wishes::gather(machine, paths, flags)?.file {
+            Some(file) => ui::print(format_args!("{} is valid", file.display())),
+            None => ui::print("There is no settings file; the other settings are valid"),
+        },
+        ConfigCommand::Show { flags, format } => {
+            let Wishes { settings, spec, .. } = Wishes::gather(machine, paths, flags)?;
+            let kubernetes = settings.kubernetes.clone().unwrap_or_default();
+            let sizes = if format.json {
+                [("memory_bytes", json!(spec.memory_bytes)), ("disk_bytes", json!(spec.disk_bytes))]
+            } else {
+                [
+                    ("memory", json!(Size(spec.memory_bytes).to_string())),
+                    ("disk", json!(Size(spec.disk_bytes).to_string())),
+                ]
+            };
+            let [(memory_key, memory), (disk_key, disk)] = sizes;
+            let shown = json!({
+                "cpus": spec.cpus,
+                memory_key: memory,
+                disk_key: disk,
+                "backend": spec.backend,
+                "engine": spec.engine,
+                "dns": spec.dns,
+                "kubernetes": {
+                    "enabled": settings.enabled_kubernetes().is_some(),
+                    "version": kubernetes.version,
+                    "kind_config": kubernetes.kind_config,
+                    "node_image": kubernetes.node_image,
+                    "binaries": kubernetes.binaries,
+                },
+                "mirrors": settings.package_mirrors(),
+            });
+            if format.json { ui::print_json(&shown) } else { ui::print(yaml::to_string(&shown)) }
+        }
+    }
+}

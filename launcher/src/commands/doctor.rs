@@ -1,0 +1,102 @@
+//! `doctor`: the guest contract, held against the user's own host or a running guest.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+use slipway_guest::contract::{self, Check, Host};
+
+use crate::backend::{self, BackendChoice};
+use crate::cli::Format;
+use crate::machine::Machine;
+use crate::{paths, text, ui};
+
+fn this_host() -> Result<Host> {
+    let (uid, home) = (nix::unistd::getuid(), paths::home()?);
+    let user = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);
+    let data =
+        paths::from_environment("XDG_DATA_HOME")?.unwrap_or_else(|| home.join(".local/share"));
+    // The storage of whichever engine this user would be running.
+    let mut candidates = vec![
+        data.join("containers/storage"),
+        data.join("docker"),
+        "/var/lib/docker".into(),
+        "/var/lib/containers/storage".into(),
+    ];
+    candidates.rotate_left(if uid.is_root() { 2 } else { 0 });
+    let storage = candidates
+        .iter()
+        .find_map(|path| path.canonicalize().ok())
+        .unwrap_or_else(|| candidates[0].clone());
+    Ok(Host {
+        root: "/".into(),
+        user: user.unwrap_or_else(|| uid.to_string()),
+        uid: uid.as_raw(),
+        home,
+        storage,
+    })
+}
+
+/// The checks of Slipway's own needs, and whether it can work at all.
+fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
+    let check = |name: &str, found: Result<&str, String>| {
+        // Each of these complaints gives the cause, and then the cure.
+        let (detail, fix) = found.as_ref().map_or_else(
+            |text| text.split_once("; ").unwrap_or((text, text)),
+            |detail| (*detail, ""),
+        );
+        Check {
+            name: name.into(),
+            ok: found.is_ok(),
+            detail: detail.into(),
+            fix: found.is_err().then(|| fix.into()),
+        }
+    };
+    let selection = backend::select(BackendChoice::Auto);
+    let virtualization = match &selection {
+        Ok(selection) => selection.slow_because.as_ref().map_or(Ok("KVM is usable"), |reason| {
+            Err(format!("Slipway will emulate, slowly, because {reason}"))
+        }),
+        Err(error) => Err(error.to_string()),
+    };
+    let sockets = machine
+        .check_socket_paths()
+        .map(|()| "the machine's socket paths are short enough")
+        .map_err(|error| error.to_string());
+    let can_work = selection.is_ok() && sockets.is_ok();
+    (vec![check("virtualization", virtualization), check("socket-paths", sockets)], can_work)
+}
+
+fn print(checks: &[Check]) -> Result<()> {
+    checks.iter().try_for_each(|check| {
+        let fix = check.fix.as_ref().map(|fix| format!("\n      fix: {fix}")).unwrap_or_default();
+        ui::print(text::printable(&format!(
+            "{}  {}: {}{fix}",
+            if check.ok { "ok  " } else { "MISS" },
+            check.name,
+            check.detail
+        )))
+    })
+}
+
+pub async fn run(machine: &Machine, guest: bool, format: &Format) -> Result<ExitCode> {
+    let (checks, can_work) = if guest {
+        super::running(machine).await?;
+        let checks = machine.agent().contract().await?;
+        let holds = checks.iter().all(|check| check.ok);
+        (checks, holds)
+    } else {
+        let (mut checks, can_work) = own_checks(machine);
+        for mut check in contract::check(&this_host()?) {
+            check.fix = check.fix.map(|fix| format!("{fix}. `slipway up` avoids this"));
+            checks.push(check);
+        }
+        (checks, can_work)
+    };
+    if format.json {
+        ui::print_json(&json!({ "checks": checks }))?
+    } else {
+        print(&checks)?
+    }
+    Ok(if can_work { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

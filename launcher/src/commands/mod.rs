@@ -1,0 +1,71 @@
+//! One file for each group of commands.
+
+mod cluster;
+mod config;
+mod connect;
+mod doctor;
+mod down;
+mod logs;
+mod start;
+mod status;
+mod up;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::agent::Agent;
+use crate::cli::{Cli, Command, ImageCommand};
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::supervisor::control::{self, Request};
+use crate::{ssh, supervisor};
+
+pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
+    let paths = Paths::find()?;
+    let machine = &Machine::new(&paths, profile.clone());
+    match command {
+        Command::Up(flags) => up::up(machine, &paths, &flags, false).await?,
+        Command::Restart(flags) => up::up(machine, &paths, &flags, true).await?,
+        Command::Down { force } => down::down(machine, force).await?,
+        Command::Delete { force } => down::delete(machine, force).await?,
+        Command::List(format) => status::list(&paths, &format).await?,
+        Command::Status(format) => status::status(machine, &format).await?,
+        Command::Logs { engine: true, .. } => logs::engine(machine).await?,
+        Command::Logs { follow, .. } => logs::console(machine, follow).await?,
+        Command::Env { shell } => connect::env(machine, shell)?,
+        Command::Kubeconfig { path } => connect::kubeconfig(machine, path)?,
+        Command::SshConfig => connect::ssh_config(machine)?,
+        Command::Ssh { command } => {
+            running(machine).await?;
+            return ssh::run(machine, &command).await.map(ExitCode::from);
+        }
+        Command::Doctor { guest, format } => return doctor::run(machine, guest, &format).await,
+        Command::Cluster(command) => cluster::run(machine, &paths, command).await?,
+        Command::Image(ImageCommand::Build(flags)) => up::build_images(machine, &paths, &flags)?,
+        Command::Config(command) => config::run(machine, &paths, &command)?,
+        Command::Supervise { directory, config } => {
+            supervisor::run(&Machine { profile, directory }, serde_json::from_str(&config)?).await?
+        }
+        Command::SshProxy { agent_socket } => ssh::proxy(&Agent { socket: agent_socket }).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The record of a machine that must exist.
+fn existing(machine: &Machine) -> Result<Record> {
+    Record::load(machine)?.with_context(|| {
+        format!(
+            "there is no machine {}; create it with `{}`",
+            machine.profile,
+            machine.command("up")
+        )
+    })
+}
+
+/// The record of a machine that must be running.
+async fn running(machine: &Machine) -> Result<Record> {
+    let record = existing(machine)?;
+    control::ask(machine, Request::Status).await?;
+    Ok(record)
+}

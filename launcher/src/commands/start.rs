@@ -1,0 +1,129 @@
+//! Starts a machine's supervisor, and follows the boot.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use slipway_guest::protocol::{EngineState, VSOCK_PORT};
+use slipway_images::Progress;
+use slipway_images::guest::GuestImage;
+use slipway_vmm::{Disk, VmConfig, Vsock};
+
+use super::down;
+use crate::machine::{self, Machine, Record, console};
+use crate::patience::Patience;
+use crate::ui::Ui;
+use crate::{files, text};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Before the guest has a vsock driver, a request gets no answer at all.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn launch(machine: &Machine, record: &Record, image: &GuestImage, ui: &Ui) -> Result<Child> {
+    ui.step("Starting the machine");
+    let spec = &record.spec;
+    files::create_private_directory(&machine.directory)?;
+    machine::check_free_space(&machine.directory)?;
+    machine.prepare_data_disk(spec.disk_bytes, !record.has_booted)?;
+    record.save(machine)?;
+    machine::write_initramfs(machine, record, image)?;
+    let _ = fs::remove_file(machine.failure_file());
+
+    let config = VmConfig {
+        cpus: spec.cpus,
+        memory_bytes: spec.memory_bytes,
+        kernel: image.kernel(),
+        initramfs: machine.initramfs(),
+        command_line: record.backend.kernel_command_line(),
+        disks: vec![
+            Disk { path: image.system_disk(), read_only: true },
+            Disk { path: machine.data_disk(), read_only: false },
+        ],
+        network: Some(slipway_net::Config { name_servers: spec.dns.clone() }),
+        vsock: Some(Vsock { socket: machine.agent().socket, guest_port: VSOCK_PORT }),
+    };
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .args(["--profile", &machine.profile.0, "__supervise"])
+        .arg(&machine.directory)
+        .arg(serde_json::to_string(&config)?);
+    command
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(File::create(machine.supervisor_log())?);
+    // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    command.spawn().context("cannot start the supervisor")
+}
+
+fn why_it_stopped(machine: &Machine) -> anyhow::Error {
+    let said = |path| fs::read_to_string(path).ok().filter(|text| !text.is_empty());
+    let told = said(machine.failure_file()).or_else(|| said(machine.supervisor_log()));
+    anyhow!(told.unwrap_or_else(|| console::explain(
+        machine,
+        "the machine stopped before it was ready; run the command again"
+    )))
+}
+
+/// Returns when the engine answers. `supervisor` is set if this command has just started it.
+pub async fn wait_for_engine(
+    machine: &Machine,
+    record: &mut Record,
+    mut supervisor: Option<Child>,
+    ui: &Ui,
+) -> Result<()> {
+    let (agent, mut patience, mut sectors_read) =
+        (machine.agent(), Patience::new(record.backend), None);
+    loop {
+        if let Ok(Ok(health)) = tokio::time::timeout(ANSWER_PATIENCE, agent.health()).await {
+            if !std::mem::replace(&mut record.has_booted, true) {
+                record.save(machine)?;
+            }
+            match health.engine {
+                EngineState::Ready => return Ok(()),
+                EngineState::Starting if sectors_read.is_none() => {
+                    ui.step(&format!("Waiting for {}", record.spec.engine))
+                }
+                EngineState::Starting => {}
+                EngineState::Failed { log } => bail!(
+                    "{} does not start. The machine is left running, so that `{}` can look into it. The engine's last words:\n{}",
+                    record.spec.engine,
+                    machine.command("ssh"),
+                    text::last_lines(&log, 15)
+                ),
+            }
+            sectors_read = Some(health.sectors_read);
+        }
+        let has_stopped = match &mut supervisor {
+            Some(child) => child.try_wait()?.is_some(),
+            None => machine.try_supervisor_lock()?.is_some(),
+        };
+        if has_stopped {
+            machine::check_free_space(&machine.directory)?;
+            return Err(why_it_stopped(machine));
+        }
+        if patience.has_run_out((console::length(machine), sectors_read)) {
+            machine::check_free_space(&machine.directory)?;
+            let stage = if sectors_read.is_some() {
+                "while its engine was starting"
+            } else {
+                "and its agent does not answer"
+            };
+            // A machine that was running before may hold work, so it is not for this command to end.
+            let cure = if supervisor.is_some() {
+                down::stop(machine, true, ui).await?;
+                "It has been stopped; check the host's load and free memory, and run the command again".into()
+            } else {
+                format!("`{}` cuts its power", machine.command("down --force"))
+            };
+            bail!(console::explain(
+                machine,
+                &format!("the guest {} {stage}. {cure}", patience.complaint())
+            ));
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

@@ -1,0 +1,148 @@
+//! `status` and `list`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+use slipway_guest::protocol::{EngineState, Health};
+
+use crate::backend::Backend;
+use crate::cli::Format;
+use crate::config::Size;
+use crate::config::values::{Name, choice};
+use crate::engine::Engine;
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::supervisor::PortStatus;
+use crate::supervisor::control::{self, Request};
+use crate::ui;
+
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+choice!(State, "a state", {
+    Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running", Failed = "failed", Stopping = "stopping",
+});
+
+/// The JSON form is stable: it only ever gains keys.
+#[derive(Serialize)]
+struct Status {
+    profile: Name,
+    state: State,
+    backend: Option<Backend>,
+    engine: Option<Engine>,
+    cpus: Option<u8>,
+    memory_bytes: Option<u64>,
+    disk_bytes: Option<u64>,
+    docker_host: String,
+    kubeconfig: Option<PathBuf>,
+    clusters: Vec<Name>,
+    ports: Vec<PortStatus>,
+    uptime_seconds: Option<u64>,
+    /// Why the engine or the machine has failed.
+    error: Option<String>,
+}
+
+async fn inspect(machine: &Machine) -> Result<Status> {
+    let record = Record::load(machine)?;
+    let supervisor = control::ask(machine, Request::Status).await.ok();
+    let health: Option<Health> = match &supervisor {
+        Some(_) => tokio::time::timeout(ANSWER_PATIENCE, machine.agent().health())
+            .await
+            .ok()
+            .and_then(Result::ok),
+        None => None,
+    };
+    let (state, error) = match (&supervisor, health.as_ref().map(|health| &health.engine)) {
+        (None, _) if record.is_none() => (State::Absent, None),
+        (None, _) => (State::Stopped, std::fs::read_to_string(machine.failure_file()).ok()),
+        (Some(supervisor), _) if supervisor.is_stopping => (State::Stopping, None),
+        (_, Some(EngineState::Ready)) => (State::Running, None),
+        (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
+        (_, _) => (State::Starting, None),
+    };
+    let spec = record.as_ref().map(|record| &record.spec);
+    let clusters: Vec<Name> =
+        record.iter().flat_map(|record| record.clusters.keys().cloned()).collect();
+    Ok(Status {
+        profile: machine.profile.clone(),
+        state,
+        backend: record.as_ref().map(|record| record.backend),
+        engine: spec.map(|spec| spec.engine),
+        cpus: spec.map(|spec| spec.cpus),
+        memory_bytes: spec.map(|spec| spec.memory_bytes),
+        disk_bytes: spec.map(|spec| spec.disk_bytes),
+        docker_host: machine.docker_host(),
+        kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
+        clusters,
+        ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
+        uptime_seconds: health.map(|health| health.uptime_seconds),
+        error,
+    })
+}
+
+const COLUMNS: [&str; 8] =
+    ["profile", "state", "backend", "engine", "cpus", "memory", "disk", "clusters"];
+
+impl Status {
+    fn cells(&self) -> [String; 8] {
+        fn shown(value: Option<impl ToString>) -> String {
+            value.map_or("-".into(), |value| value.to_string())
+        }
+        [
+            self.profile.to_string(),
+            self.state.to_string(),
+            shown(self.backend),
+            shown(self.engine),
+            shown(self.cpus),
+            shown(self.memory_bytes.map(Size)),
+            shown(self.disk_bytes.map(Size)),
+            shown(
+                self.clusters
+                    .iter()
+                    .map(Name::to_string)
+                    .reduce(|all, name| format!("{all},{name}")),
+            ),
+        ]
+    }
+}
+
+pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
+    let status = inspect(machine).await?;
+    if format.json {
+        return ui::print_json(&status);
+    }
+    let mut rows: Vec<(&str, String)> = COLUMNS.into_iter().zip(status.cells()).collect();
+    rows.push(("docker host", status.docker_host));
+    rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));
+    rows.extend(status.ports.iter().map(|PortStatus { address, protocol, error }| {
+        (
+            "port",
+            format!(
+                "{address}/{protocol}{}",
+                error
+                    .as_ref()
+                    .map(|cause| format!(" is not forwarded: {cause}"))
+                    .unwrap_or_default()
+            ),
+        )
+    }));
+    rows.extend(status.error.map(|error| ("error", error)));
+    ui::print_table(&rows.into_iter().map(|(name, value)| [name.into(), value]).collect::<Vec<_>>())
+}
+
+pub async fn list(paths: &Paths, format: &Format) -> Result<()> {
+    let mut machines = Vec::new();
+    for machine in Machine::all(paths) {
+        machines.push(inspect(&machine).await?);
+    }
+    if format.json {
+        return ui::print_json(&machines);
+    }
+    ui::print_table(
+        &[COLUMNS.map(str::to_uppercase)]
+            .into_iter()
+            .chain(machines.iter().map(Status::cells))
+            .collect::<Vec<_>>(),
+    )
+}

@@ -1,0 +1,133 @@
+//! `up`, `restart` and `image build`.
+
+use anyhow::{Context, Result, bail};
+use slipway_images::Cache;
+use slipway_images::guest::GuestImage;
+use slipway_images::node::NodeImage;
+
+use super::config::Wishes;
+use super::{down, start};
+use crate::backend::{self, Backend, BackendChoice, Builder};
+use crate::cli::MachineFlags;
+use crate::cluster::{Clusters, NodeSource};
+use crate::contexts::docker::DockerConfig;
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::supervisor::control::{self, Request};
+use crate::ui::{self, Ui};
+
+fn choose_backend(wishes: &Wishes, ui: &Ui) -> Result<Backend> {
+    let backend::Selection { backend, slow_because } = backend::select(wishes.spec.backend)?;
+    if let Some(reason) = slow_because {
+        ui.say(&format!("note: QEMU will emulate the machine, which is many times slower than KVM, because {reason}."));
+    }
+    Ok(backend)
+}
+
+/// Builds what the cache lacks. This comes before the boot, so that two guests never run at once.
+fn ensure_images(
+    wishes: &Wishes,
+    record: Option<&Record>,
+    backend: Backend,
+    cache: &Cache,
+    ui: &Ui,
+) -> Result<GuestImage> {
+    let image = GuestImage::ensure(wishes.spec.engine.program(), &Builder(backend), cache, ui)
+        .context("cannot build the guest's image")?;
+    for plan in wishes
+        .clusters
+        .iter()
+        .filter(|plan| record.is_none_or(|record| !record.clusters.contains_key(&plan.name)))
+    {
+        if let NodeSource::Assembled(binaries) = &plan.source {
+            NodeImage::ensure(binaries, &Builder(backend), cache, ui)
+                .context("cannot assemble the node image")?;
+        }
+    }
+    Ok(image)
+}
+
+pub fn build_images(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<()> {
+    let (wishes, ui) = (Wishes::gather(machine, paths, flags)?, Ui::new());
+    let cache = Cache::new(&paths.cache, wishes.settings.package_mirrors());
+    let image = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &cache, &ui)?;
+    ui.say("The images are ready.");
+    ui::print(image.directory().display())
+}
+
+fn check_running_matches(machine: &Machine, record: &Record, wishes: &Wishes) -> Result<()> {
+    let mut differences = record.spec.differences(&wishes.spec);
+    let backend = wishes.spec.backend;
+    if backend != BackendChoice::Auto && backend.to_string() != record.backend.to_string() {
+        differences.push("backend");
+    }
+    if !differences.is_empty() {
+        bail!(
+            "the machine is running with another setting of {}; run `{}` with the same flags",
+            differences.join(", "),
+            machine.command("restart")
+        );
+    }
+    Ok(())
+}
+
+pub async fn up(
+    machine: &Machine,
+    paths: &Paths,
+    flags: &MachineFlags,
+    restart: bool,
+) -> Result<()> {
+    // Once before the lock, which is the first thing written, and again for what changed meanwhile.
+    Wishes::gather(machine, paths, flags)?;
+    machine.check_socket_paths()?;
+    let ui = &Ui::new();
+    let _lock = machine.lock(ui).await?;
+    let wishes = Wishes::gather(machine, paths, flags)?;
+    let cache = Cache::new(&paths.cache, wishes.settings.package_mirrors());
+    let is_running =
+        control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
+
+    let (mut record, supervisor) = match Record::load(machine)? {
+        Some(record) if is_running && !restart => {
+            check_running_matches(machine, &record, &wishes)?;
+            (record, None)
+        }
+        old => {
+            let backend = choose_backend(&wishes, ui)?;
+            let image = ensure_images(&wishes, old.as_ref(), backend, &cache, ui)?;
+            down::stop(machine, false, ui).await?;
+            let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
+            (record.spec, record.backend) = (wishes.spec.clone(), backend);
+            record.remember(&wishes.settings, false);
+            let supervisor = start::launch(machine, &record, &image, ui)?;
+            (record, Some(supervisor))
+        }
+    };
+    start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
+
+    DockerConfig::of_user()?.add(machine).with_context(|| {
+        format!(
+            "the machine is running, but docker does not point to it; `{}` reaches it another way",
+            machine.command("env")
+        )
+    })?;
+    Clusters::new(machine, &mut record, ui).bring_up(&wishes.clusters, &cache).await?;
+    if record.remember(&wishes.settings, true) {
+        record.save(machine)?;
+    }
+
+    let clusters =
+        if record.clusters.is_empty() { "docker points" } else { "docker and kubectl point" };
+    ui.say(&format!("{} is running on {}, and {clusters} to it.", machine.name(), record.backend));
+    for variable in ["DOCKER_HOST", "DOCKER_CONTEXT"] {
+        if std::env::var(variable).is_ok_and(|value| {
+            ![String::new(), machine.docker_host(), machine.name()].contains(&value)
+        }) {
+            ui.say(&format!(
+                "warning: {variable} overrides that in this shell; run `eval \"$({})\"`.",
+                machine.command("env")
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+# Slipway's settings. Every key may be left out.
+# Sizes may be written 4, 4G, 4GB or 4 GiB: all are powers of two, and a bare number is GiB.
+
+# From 1 to 64. The default is the host's number, up to 4.
+#cpus: 4
+
+# From 512MiB to the host's memory. The default is half of that, from 1GiB to 4GiB.
+# The guest takes memory only as it uses it, and gives back what it frees.
+#memory: 1GiB
+
+# The data disk, for images, containers and volumes. It is sparse. It can grow, but not shrink.
+#disk: 100GiB
+
+# auto, kvm or qemu. auto takes kvm where there is hardware virtualization, and else emulates.
+#backend: auto
+
+# The container engine.
+#engine: docker
+
+# Name servers to ask. The default is to resolve names as the host does.
+#dns: [192.0.2.53]
+
+# A cluster, made by kind. `kubernetes: true` takes the defaults.
+#kubernetes:
+#  enabled: true
+#  # The default is the newest that this Slipway knows.
+#  version: "1.34"
+#  # kind's own configuration. Paths are relative to this file.
+#  kind_config: kind.yaml
+#  # The default is kind's published image. `assembled` builds one here, and needs no registry.
+#  node_image: assembled
+#  # For `assembled`: Kubernetes binaries of that version, in place of conda-forge's.
+#  binaries: kubernetes/server/bin
+
+# Where packages come from. Each is checked against a locked hash.
+#mirrors:
+#  debian: http://deb.debian.org/debian
+#  debian_snapshot: http://snapshot.debian.org/archive/debian
+#  conda_forge: https://conda.anaconda.org/conda-forge

@@ -1,0 +1,98 @@
+//! From files and flags to one checked [`MachineSpec`].
+
+mod settings;
+mod size;
+pub mod values;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_images::Mirrors;
+
+pub use self::settings::{Kubernetes, Settings};
+pub use self::size::Size;
+use self::values::{Name, Switch, Url};
+use crate::backend::BackendChoice;
+use crate::engine::Engine;
+use crate::paths::Paths;
+
+/// Every setting with its default, and a comment on each.
+pub const COMMENTED_DEFAULTS: &str = include_str!("default.yaml");
+const PROJECT_FILE: &str = "slipway.yaml";
+
+/// What a machine is started with. It cannot change while the machine runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineSpec {
+    pub cpus: u8,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub backend: BackendChoice,
+    pub engine: Engine,
+    pub dns: Vec<SocketAddr>,
+}
+
+fn host_memory() -> u64 {
+    // SAFETY: `sysconf` touches no memory.
+    let (pages, page) =
+        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+    (pages.max(0) as u64 * page.max(0) as u64) >> 20 << 20
+}
+
+/// The file that applies: the one given, else the working directory's, else the profile's.
+pub fn file_for(given: Option<&Path>, profile: &Name, paths: &Paths) -> Option<PathBuf> {
+    let usual = [PROJECT_FILE.into(), paths.config.join(format!("{profile}.yaml"))];
+    given.map(Path::to_owned).or_else(|| usual.into_iter().find(|path: &PathBuf| path.exists()))
+}
+
+impl Settings {
+    /// With `file`, if there is one, over what the machine remembers, and these flags over both.
+    pub fn layered(self, file: Option<&Path>, remembered: Settings) -> Result<Self> {
+        Ok(self.over(file.map(Self::read).transpose()?.unwrap_or_default()).over(remembered))
+    }
+
+    pub fn spec(&self) -> MachineSpec {
+        let host_cpus = std::thread::available_parallelism().map_or(2, usize::from);
+        let half_the_host = (host_memory() / 2) >> 28 << 28;
+        MachineSpec {
+            cpus: self.cpus.as_ref().map_or(host_cpus.min(4) as u8, |cpus| cpus.0),
+            memory_bytes: self
+                .memory
+                .as_ref()
+                .map_or(half_the_host.clamp(1 << 30, 4 << 30), |memory| memory.0.0),
+            disk_bytes: self.disk.as_ref().map_or(100 << 30, |disk| disk.0.0),
+            backend: self.backend.unwrap_or(BackendChoice::Auto),
+            engine: self.engine.unwrap_or(Engine::Docker),
+            dns: self.dns.iter().flatten().map(|server| server.0).collect(),
+        }
+    }
+
+    pub fn enabled_kubernetes(&self) -> Option<&Kubernetes> {
+        self.kubernetes.as_ref().filter(|kubernetes| kubernetes.enabled == Some(Switch(true)))
+    }
+
+    pub fn package_mirrors(&self) -> Mirrors {
+        let (chosen, usual) = (self.mirrors.clone().unwrap_or_default(), Mirrors::default());
+        let pick = |chosen: Option<Url>, usual: String| chosen.map_or(usual, |url| url.0);
+        Mirrors {
+            debian: pick(chosen.debian, usual.debian),
+            debian_snapshot: pick(chosen.debian_snapshot, usual.debian_snapshot),
+            conda_forge: pick(chosen.conda_forge, usual.conda_forge),
+        }
+    }
+}
+
+impl MachineSpec {
+    /// The flags or keys whose values differ in `other`, and so need a restart.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("cpus", self.cpus != other.cpus),
+            ("memory", self.memory_bytes != other.memory_bytes),
+            ("disk", self.disk_bytes != other.disk_bytes),
+            ("engine", self.engine != other.engine),
+            ("dns", self.dns != other.dns),
+        ];
+        changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+}

@@ -1,0 +1,198 @@
+//! The values of settings. Each is checked as it is parsed, so that an error in a file has its line,
+//! and a flag gets the same message.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use serde::de::{self, Deserializer, Visitor};
+
+use super::Size;
+use crate::text;
+
+/// Reads any scalar as text, and parses that.
+pub fn parse_scalar<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
+    from: D,
+    expected: &'static str,
+) -> Result<T, D::Error> {
+    struct Scalar<T>(&'static str, std::marker::PhantomData<T>);
+
+    impl<T: FromStr<Err = String>> Visitor<'_> for Scalar<T> {
+        type Value = T;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str(self.0)
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.trim().parse().map_err(E::custom)
+        }
+    }
+    // Asking for text gets it as written: the version 1.30 must not become the number 1.3.
+    from.deserialize_str(Scalar(expected, std::marker::PhantomData))
+}
+
+/// Stores a type as the text of its `Display` and `FromStr`.
+macro_rules! stored_as_text {
+    ($($name:ty: $expected:literal),* $(,)?) => {$(
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                $crate::config::values::parse_scalar(from, $expected)
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+    )*};
+}
+pub(crate) use stored_as_text;
+
+/// An enum whose values are words, read in any letter case.
+macro_rules! choice {
+    ($(#[$meta:meta])* $name:ident, $expected:literal, { $($variant:ident = $word:literal),* $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($variant),* }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(given: &str) -> Result<Self, String> {
+                match given.to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err($crate::config::values::not_a_choice(given, $expected, &[$($word),*])),
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+                formatter.write_str(match self { $(Self::$variant => $word),* })
+            }
+        }
+
+        $crate::config::values::stored_as_text!($name: $expected);
+    };
+}
+pub(crate) use choice;
+
+pub fn not_a_choice(given: &str, expected: &str, choices: &[&str]) -> String {
+    let nearest = text::nearest(given, choices).unwrap_or_default();
+    format!(
+        "`{given}` is not {expected}; did you mean `{nearest}`? The choices are {}",
+        choices.join(", ")
+    )
+}
+
+/// A checked value that is shown and stored as the one inside it.
+macro_rules! checked {
+    ($(#[$meta:meta])* $name:ident($inner:ty), $expected:literal, $parse:expr) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let parse: fn(&str) -> Result<$inner, String> = $parse;
+                parse(text).map(Self)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+
+        stored_as_text!($name: $expected);
+    };
+}
+
+/// Rounded up to whole MiB.
+fn size_between(text: &str, least: u64, most: u64) -> Result<Size, String> {
+    let Size(bytes) = text.parse()?;
+    if bytes < least {
+        return Err(format!("{text} is too small; the nearest valid size is {}", Size(least)));
+    }
+    if bytes > most {
+        let hint = if text.parse::<f64>().is_ok() {
+            format!(" (a bare number is GiB: did you mean {text}MiB?)")
+        } else {
+            String::new()
+        };
+        return Err(format!("{text} is too large{hint}; the nearest valid size is {}", Size(most)));
+    }
+    Ok(Size(bytes.next_multiple_of(1 << 20)))
+}
+
+checked!(Memory(Size), "a size such as 4GiB", |text| size_between(
+    text,
+    512 << 20,
+    super::host_memory().max(512 << 20)
+));
+checked!(DiskSize(Size), "a size such as 100GiB", |text| size_between(text, 1 << 30, 8 << 40));
+
+checked!(Cpus(u8), "a number of CPUs", |text| match text.parse::<f64>() {
+    Ok(count) if count.fract() == 0.0 && (1.0..=64.0).contains(&count) => Ok(count as u8),
+    Ok(count) if count.is_finite() => {
+        Err(format!(
+            "{text} is not a whole number from 1 to 64; the nearest is {}",
+            count.ceil().clamp(1.0, 64.0)
+        ))
+    }
+    _ => Err(format!("`{text}` is not a number of CPUs; write a whole number from 1 to 64")),
+});
+
+checked!(Switch(bool), "true or false", |text| match text.to_ascii_lowercase().as_str() {
+    "true" | "yes" | "on" => Ok(true),
+    "false" | "no" | "off" => Ok(false),
+    _ => Err(not_a_choice(text, "a switch", &["true", "false"])),
+});
+
+checked!(
+    /// Of a profile or a cluster. It becomes part of paths, host names and contexts.
+    Name(String), "a name", |text| {
+    let name = text.to_ascii_lowercase();
+    let is_valid = (1..=32).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        && name.trim_matches('-') == name;
+    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; use up to 32 letters and digits, with hyphens between them"))
+});
+
+checked!(Url(String), "an http or https URL", |text| {
+    let is_valid = text
+        .parse::<ureq::http::Uri>()
+        .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    is_valid
+        .then(|| text.trim_end_matches('/').into())
+        .ok_or_else(|| format!("`{text}` is not an http:// or https:// URL"))
+});
+
+checked!(NameServer(SocketAddr), "an IP address", |text| {
+    (text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53))))
+        .map_err(|_| format!("`{text}` is not an IP address, with or without a port"))
+});
+
+checked!(
+    /// A Kubernetes version, with its leading `v`.
+    Version(String), "a version such as 1.34", |text| {
+    let bare = text.trim_start_matches(['v', 'V']);
+    let numbers: Vec<&str> = bare.split(['-', '+']).next().unwrap_or_default().split('.').collect();
+    let is_valid = matches!(numbers.len(), 2 | 3)
+        && numbers.iter().all(|number| number.parse::<u16>().is_ok())
+        && bare.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-+".contains(&byte));
+    is_valid.then(|| format!("v{bare}")).ok_or_else(|| format!("`{text}` is not a Kubernetes version; write it like 1.34 or v1.34.3"))
+});
+
+checked!(ImageName(String), "an image's name", |text| {
+    let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte));
+    is_valid
+        .then(|| text.into())
+        .ok_or_else(|| format!("`{text}` is not the name of a container image"))
+});

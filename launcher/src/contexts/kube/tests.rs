@@ -1,0 +1,128 @@
+use std::fs;
+
+use super::*;
+
+const USERS_FILE: &str = "\
+apiVersion: v1
+kind: Config
+current-context: work
+unknown: {kept: [1, 2]}
+clusters:
+- name: work
+  cluster: {server: 'https://work.example', insecure-skip-tls-verify: yes}
+contexts:
+- {name: work, context: {cluster: work, user: work}}
+users:
+- name: work
+  user:
+    exec: {command: login, args: ['no', '007'], env: null}
+";
+
+struct Setting {
+    _root: tempfile::TempDir,
+    path: PathBuf,
+    config: Kubeconfig,
+    machines: [Machine; 2],
+}
+
+fn setting(contents: impl AsRef<[u8]>) -> Setting {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("config");
+    fs::write(&path, contents).unwrap();
+    let machines = ["default", "b"]
+        .map(|name| Machine { profile: name.parse().unwrap(), directory: root.path().join(name) });
+    machines.iter().for_each(|machine| fs::create_dir(&machine.directory).unwrap());
+    Setting {
+        config: Kubeconfig { files: vec![root.path().join("missing"), path.clone()] },
+        path,
+        machines,
+        _root: root,
+    }
+}
+
+impl Setting {
+    fn add(&self, index: usize) -> Result<()> {
+        let credentials = Credentials {
+            address: "127.0.0.1:6443".parse()?,
+            authority: "QQ==".into(),
+            certificate: "Qg==".into(),
+            key: "Qw==".into(),
+        };
+        self.config
+            .add(&self.machines[index], &[Entry { name: self.machines[index].name(), credentials }])
+    }
+
+    fn contents(&self) -> Value {
+        Document::read(&self.path).unwrap().0
+    }
+}
+
+#[test]
+fn the_users_file_comes_back_whichever_machine_stops_first() {
+    for (starts, stops) in
+        [(&[0, 1][..], [0, 1]), (&[0, 1], [1, 0]), (&[0, 0, 1, 0], [0, 1]), (&[0, 1, 0], [1, 0])]
+    {
+        let setting = setting(USERS_FILE);
+        let before = setting.contents();
+        for &index in starts {
+            setting.add(index).unwrap();
+            assert_eq!(setting.contents()[CURRENT], setting.machines[index].name());
+        }
+        stops
+            .iter()
+            .for_each(|&index| setting.config.remove(&setting.machines[index], None).unwrap());
+        assert_eq!(setting.contents(), before);
+        let text = fs::read_to_string(&setting.path).unwrap();
+        assert!(
+            text.contains("insecure-skip-tls-verify: true") && text.contains("- \"no\"\n"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn files_as_people_have_them_are_merged() {
+    let crlf = format!("\u{feff}{}", USERS_FILE.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = crlf.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let json = br#"{"clusters": [{"name": "work"}], "users": null}"#;
+    for (contents, foreign) in [
+        (&b""[..], 0),
+        (b"# nothing\n", 0),
+        (b"clusters: null\n", 0),
+        (json, 1),
+        (crlf.as_bytes(), 1),
+        (&utf16, 1),
+    ] {
+        let setting = setting(contents);
+        setting.add(0).unwrap();
+        assert_eq!(
+            setting.contents()["clusters"][foreign]["cluster"]["server"],
+            "https://127.0.0.1:6443"
+        );
+    }
+}
+
+#[test]
+fn what_cannot_be_merged_is_left_untouched() {
+    for (contents, cause) in [
+        ("clusters: [", "config:"),
+        ("clusters: 3", "not a kubeconfig"),
+        ("users: [{name: slipway, user: {token: secret}}]", "delete-user slipway"),
+    ] {
+        let setting = setting(contents);
+        let error = format!("{:#}", setting.add(0).unwrap_err());
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(fs::read_to_string(&setting.path).unwrap(), contents);
+    }
+}
+
+#[test]
+fn a_second_merge_keeps_the_namespace_that_the_user_set() {
+    let setting = setting("");
+    setting.add(0).unwrap();
+    let mut contents = setting.contents();
+    contents["contexts"][0]["context"]["namespace"] = "mine".into();
+    fs::write(&setting.path, contents.to_string()).unwrap();
+    setting.add(0).unwrap();
+    assert_eq!(setting.contents(), contents);
+}

@@ -1,0 +1,39 @@
+//! A machine's entries in the user's Docker configuration and kubeconfig.
+//!
+//! Each entry carries a mark that names its machine and the context that was current before it. So
+//! we never touch an entry that is not ours, and machines can stop in any order.
+
+pub mod docker;
+pub mod kube;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::machine::Machine;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Mark {
+    /// The machine's directory.
+    machine: String,
+    #[serde(default)]
+    previous: String,
+}
+
+impl Mark {
+    fn new(machine: &Machine, previous: String) -> Self {
+        Self { machine: machine.directory.display().to_string(), previous }
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        Self::deserialize(value).ok()
+    }
+
+    fn is_of(&self, machine: &Machine) -> bool {
+        machine.directory == std::path::Path::new(&self.machine)
+    }
+
+    /// Its machine was removed without `slipway delete`, so the name is free for another.
+    fn is_orphaned(&self) -> bool {
+        !std::path::Path::new(&self.machine).exists()
+    }
+}

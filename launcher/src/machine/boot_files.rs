@@ -1,0 +1,54 @@
+//! The initramfs: the agent, and every file that makes the shared image into this machine.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result};
+use russh::keys::ssh_key::LineEnding;
+use sha2::{Digest, Sha256};
+use slipway_guest::boot::{AGENT_PATH, BootConfig, CONFIG_PATH, ROOT_OVERLAY};
+use slipway_images::guest::{BOOT_FILES, GuestImage};
+use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
+
+use super::{Keys, Machine, Record};
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+
+pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -> Result<()> {
+    let (keys, name) = (Keys::of(machine)?, machine.name());
+    let config = BootConfig {
+        address: GUEST,
+        prefix_length: PREFIX_LENGTH,
+        gateway: GATEWAY,
+        data_disk_is_new: !record.has_booted,
+        engine: record.spec.engine.service(),
+    };
+    let host_key = keys.host.public_key().to_openssh()?;
+    let machine_id: String =
+        Sha256::digest(&host_key)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let generated = [
+        (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
+        ("etc/hostname", 0o644, format!("{name}\n")),
+        ("etc/hosts", 0o644, format!("127.0.0.1 localhost\n::1 localhost\n{GUEST} {name}\n")),
+        ("etc/machine-id", 0o444, format!("{machine_id}\n")),
+        ("etc/resolv.conf", 0o644, format!("nameserver {GATEWAY}\noptions edns0\n")),
+        ("etc/ssh/authorized_keys", 0o644, keys.user.public_key().to_openssh()?),
+        ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
+    ];
+
+    let path = machine.initramfs();
+    let write = || -> std::io::Result<()> {
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let mut archive = image.begin_initramfs(file)?;
+        let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
+        let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
+        for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
+            archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
+        }
+        archive.symlink("init", &format!("{ROOT_OVERLAY}/{AGENT_PATH}"))?;
+        archive.finish().map(drop)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    keys.write_known_hosts(machine)
+}

@@ -1,0 +1,87 @@
+//! `machine.json`: what a machine remembers between runs.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Machine;
+use crate::backend::Backend;
+use crate::config::values::Name;
+use crate::config::{MachineSpec, Settings};
+use crate::files;
+
+/// Covers this file, the rest of the directory, and the layout of the data disk.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    /// What the user chose, without defaults.
+    pub settings: Settings,
+    /// Of the latest start.
+    pub spec: MachineSpec,
+    pub backend: Backend,
+    /// Set once a guest has mounted the data disk, which from then on is never formatted.
+    pub has_booted: bool,
+    pub clusters: BTreeMap<Name, ClusterRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterRecord {
+    /// Not set while it is being made, or if that was interrupted.
+    pub is_complete: bool,
+    /// Without one, nodes are not Ready until the user has installed a pod network.
+    pub has_default_network: bool,
+}
+
+impl Record {
+    pub fn new(backend: Backend, spec: MachineSpec) -> Self {
+        Self {
+            format: FORMAT,
+            settings: Settings::default(),
+            spec,
+            backend,
+            has_booted: false,
+            clusters: BTreeMap::new(),
+        }
+    }
+
+    /// Keeps `settings` for later commands, and returns whether they are new. Those of clusters are
+    /// kept only once these run, or one that cannot be made would fail every later `up`.
+    pub fn remember(&mut self, settings: &Settings, clusters_are_running: bool) -> bool {
+        let mut settings = settings.clone();
+        if !clusters_are_running {
+            settings.kubernetes.clone_from(&self.settings.kubernetes);
+        }
+        std::mem::replace(&mut self.settings, settings) != self.settings
+    }
+
+    /// `None` if the machine has not been created.
+    pub fn load(machine: &Machine) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = machine.record_file();
+        let Some(bytes) = files::read(&path)? else { return Ok(None) };
+        let damaged = || {
+            format!(
+                "{} is damaged; restore it, or start afresh with `{}`",
+                path.display(),
+                machine.command("delete")
+            )
+        };
+        let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        ensure!(
+            format <= FORMAT,
+            "{} has format {format}, from a newer Slipway; upgrade Slipway",
+            path.display()
+        );
+        serde_json::from_slice(&bytes).with_context(damaged)
+    }
+
+    pub fn save(&self, machine: &Machine) -> Result<()> {
+        files::replace(&machine.record_file(), &serde_json::to_vec_pretty(self)?)
+    }
+}

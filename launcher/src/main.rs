@@ -1,0 +1,49 @@
+//! The `slipway` command.
+
+mod agent;
+mod backend;
+mod cli;
+mod cluster;
+mod commands;
+mod config;
+mod contexts;
+mod engine;
+mod engine_api;
+mod error;
+mod files;
+mod machine;
+mod paths;
+mod patience;
+mod ssh;
+mod supervisor;
+mod text;
+mod ui;
+mod yaml;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+fn main() -> ExitCode {
+    // Each forwarded connection takes descriptors, and the usual soft limit is 1,024.
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+    // The VMM's process starts before the parser and the runtime, which it would only carry around.
+    if std::env::args_os().nth(1).is_some_and(|word| word == backend::VMM_ARGUMENT) {
+        return backend::run_vmm_process();
+    }
+    let cli = cli::Cli::parse();
+    let outcome = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Into::into)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(commands::run(cli));
+            // A read of standard input cannot be cancelled, and must not hold up the exit.
+            runtime.shutdown_background();
+            outcome
+        });
+    outcome.unwrap_or_else(|error| error::report(&error))
+}

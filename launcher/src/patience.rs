@@ -1,0 +1,44 @@
+//! Waits that follow progress, not a clock: a slow host is slow, not broken.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
+
+use crate::backend::Backend;
+
+pub const LIMIT_VARIABLE: &str = "SLIPWAY_STALL_SECONDS";
+
+pub struct Patience {
+    pub limit: Duration,
+    state: u64,
+    since: Instant,
+}
+
+impl Patience {
+    pub fn new(backend: Backend) -> Self {
+        let usual = if backend == Backend::Qemu { 300 } else { 120 };
+        let chosen = std::env::var(LIMIT_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
+        Self {
+            limit: Duration::from_secs(chosen.unwrap_or(usual)),
+            state: 0,
+            since: Instant::now(),
+        }
+    }
+
+    /// Whether `state`, which is whatever shows progress, has stood still for too long.
+    pub fn has_run_out(&mut self, state: impl Hash) -> bool {
+        let mut hasher = DefaultHasher::new();
+        state.hash(&mut hasher);
+        if std::mem::replace(&mut self.state, hasher.finish()) != self.state {
+            self.since = Instant::now();
+        }
+        self.since.elapsed() > self.limit
+    }
+
+    /// Completes a sentence about what has stalled.
+    pub fn complaint(&self) -> String {
+        format!(
+            "made no progress for {} s (on a very slow host, raise {LIMIT_VARIABLE})",
+            self.limit.as_secs()
+        )
+    }
+}

@@ -1,0 +1,155 @@
+//! The background process that owns a running machine: its guest, its sockets and its ports.
+
+pub mod control;
+mod datagrams;
+mod forward;
+mod ports;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use slipway_guest::protocol::Target;
+use slipway_vmm::VmConfig;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+
+use self::control::Stop;
+use self::ports::Ports;
+pub use self::ports::{PortStatus, Protocol};
+use crate::backend::{Backend, Ending, Killer};
+use crate::engine_api::EngineApi;
+use crate::machine::console::{self, ConsoleLog};
+use crate::machine::{Machine, Record};
+use crate::patience::Patience;
+use crate::{error, files};
+
+/// The whole life of `slipway __supervise`. A failure is left in a file for the next command.
+pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
+    // Commands take this lock for an instant to see whether it is free.
+    let mut lock = None;
+    for _ in 0..50 {
+        lock = machine.try_supervisor_lock()?;
+        if lock.is_some() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    let _lock = lock.context("the machine has a supervisor already")?;
+
+    let outcome = supervise(machine, config).await;
+    for socket in [machine.docker_socket(), machine.agent().socket, machine.control_socket()] {
+        let _ = fs::remove_file(socket);
+    }
+    if let Err(failure) = &outcome {
+        let _ = files::replace(&machine.failure_file(), error::describe(failure).as_bytes());
+    }
+    outcome
+}
+
+/// The machine's directory keeps others out between the bind and the change of mode.
+fn listen_privately(path: &Path) -> Result<UnixListener> {
+    let _ = fs::remove_file(path);
+    let listener =
+        UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
+    let record = Record::load(machine)?.context("the machine does not exist")?;
+    let api = EngineApi { agent: machine.agent(), engine: record.spec.engine };
+    let (stop, mut stop_wanted) = watch::channel(None);
+    let ports = Arc::new(Ports::new(api.clone()));
+    let engine_socket = Target::Unix(api.engine.service().socket);
+    tokio::spawn(forward::serve_unix(
+        listen_privately(&machine.docker_socket())?,
+        api.agent,
+        engine_socket,
+    ));
+    tokio::spawn(control::serve(
+        listen_privately(&machine.control_socket())?,
+        Arc::clone(&ports),
+        stop.clone(),
+    ));
+    tokio::spawn(ports.follow_engine());
+    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move {
+            signals.recv().await.map(|()| control::ask_to_stop(&stop, Stop::Cleanly))
+        });
+    }
+
+    loop {
+        let (killer, mut ended) = boot(machine, record.backend, config.clone()).await?;
+        let ending = tokio::select! {
+            ending = &mut ended => ending??,
+            _ = stop_wanted.changed() => return shut_down(machine, record.backend, &killer, ended, stop_wanted).await,
+        };
+        match ending {
+            Ending::Rebooted => {}
+            Ending::PoweredOff | Ending::Stalled => return Ok(()),
+            Ending::Failed(cause) => bail!(console::explain(machine, &cause)),
+        }
+    }
+}
+
+type Ended = oneshot::Receiver<Result<Ending>>;
+
+/// Starts the guest on a thread that lives as long as it does.
+async fn boot(machine: &Machine, backend: Backend, config: VmConfig) -> Result<(Killer, Ended)> {
+    let mut log =
+        ConsoleLog::begin(machine.console_log()).context("cannot write the console log")?;
+    let ((started, killer), (ended, ending)) = (oneshot::channel(), oneshot::channel());
+    std::thread::spawn(move || match backend.start(&config) {
+        Ok(vm) => {
+            let _ = started.send(Ok(vm.killer()));
+            let _ = ended.send(vm.follow(Duration::MAX, |line| log.add(line)));
+        }
+        Err(error) => drop(started.send(Err(error))),
+    });
+    Ok((killer.await??, ending))
+}
+
+/// Asks the guest to power off, and waits while it gets anywhere.
+async fn shut_down(
+    machine: &Machine,
+    backend: Backend,
+    killer: &Killer,
+    mut ended: Ended,
+    mut wanted: watch::Receiver<Option<Stop>>,
+) -> Result<()> {
+    let (agent, mut patience) = (machine.agent(), Patience::new(backend));
+    let until_stalled = async {
+        let mut has_asked = false;
+        while !patience.has_run_out((
+            console::length(machine),
+            fs::metadata(machine.data_disk()).and_then(|disk| disk.modified()).ok(),
+        )) {
+            has_asked = has_asked
+                || matches!(
+                    tokio::time::timeout(Duration::from_secs(5), agent.shut_down()).await,
+                    Ok(Ok(()))
+                );
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let was_forced = tokio::select! {
+        _ = &mut ended => return Ok(()),
+        _ = wanted.wait_for(|stop| *stop == Some(Stop::AtOnce)) => true,
+        () = until_stalled => false,
+    };
+    killer.kill();
+    let _ = ended.await;
+    if !was_forced {
+        bail!(console::explain(
+            machine,
+            &format!("the guest's shutdown {}, so its power was cut", patience.complaint())
+        ));
+    }
+    Ok(())
+}

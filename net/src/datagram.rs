@@ -1,0 +1,164 @@
+//! UDP and ping: one connected host socket for each conversation.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, ErrorKind, Read};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use mio::{Interest, Token};
+use smoltcp::wire::Icmpv4DstUnreachable;
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::link::{self, Link};
+use crate::stack::Watcher;
+
+/// At the limit, the conversation that has been silent longest is forgotten.
+const MAX_CONVERSATIONS: usize = 4096;
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Udp,
+    /// The guest's port is the echo's identifier.
+    Echo,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    pub kind: Kind,
+    pub guest: SocketAddrV4,
+    pub remote: SocketAddrV4,
+}
+
+struct Conversation {
+    key: Key,
+    socket: Socket,
+    last_used: Instant,
+    /// The start of the guest's latest packet, to quote if the host reports an error.
+    latest: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(crate) struct Datagrams {
+    conversations: HashMap<Token, Conversation>,
+    tokens: HashMap<Key, Token>,
+    readable: BTreeSet<Token>,
+    next_sweep: Option<Instant>,
+    buffer: Vec<u8>,
+}
+
+pub(crate) fn reason_for(error: &io::Error) -> Icmpv4DstUnreachable {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => Icmpv4DstUnreachable::PortUnreachable,
+        ErrorKind::NetworkUnreachable => Icmpv4DstUnreachable::NetUnreachable,
+        // Also ping on a host whose net.ipv4.ping_group_range leaves the user out.
+        ErrorKind::PermissionDenied => Icmpv4DstUnreachable::CommProhibited,
+        _ => Icmpv4DstUnreachable::HostUnreachable,
+    }
+}
+
+impl Datagrams {
+    /// Sends `payload`, which came in the IP packet `packet`, to `host`.
+    pub fn send(
+        &mut self,
+        key: Key,
+        host: Ipv4Addr,
+        packet: &[u8],
+        payload: &[u8],
+        watcher: &mut Watcher,
+        link: &mut Link,
+    ) {
+        let sent = self.conversation(key, host, watcher).and_then(|conversation| {
+            conversation.last_used = Instant::now();
+            link::quotation(packet).clone_into(&mut conversation.latest);
+            conversation.socket.send(payload)
+        });
+        match sent {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                link.send_unreachable(packet, reason_for(&error))
+            }
+            _ => {}
+        }
+    }
+
+    fn conversation(
+        &mut self,
+        key: Key,
+        host: Ipv4Addr,
+        watcher: &mut Watcher,
+    ) -> io::Result<&mut Conversation> {
+        if !self.tokens.contains_key(&key) {
+            if self.conversations.len() == MAX_CONVERSATIONS {
+                let oldest = self.conversations.values().map(|c| c.last_used).min();
+                self.forget(|conversation| Some(conversation.last_used) == oldest);
+            }
+            let protocol = match key.kind {
+                Kind::Udp => Protocol::UDP,
+                Kind::Echo => Protocol::ICMPV4,
+            };
+            let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
+            socket.set_nonblocking(true)?;
+            socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
+            let token = watcher.watch(&socket, Interest::READABLE)?;
+            let last_used = Instant::now();
+            self.conversations
+                .insert(token, Conversation { key, socket, last_used, latest: Vec::new() });
+            self.tokens.insert(key, token);
+            self.next_sweep.get_or_insert(last_used + IDLE_LIMIT);
+        }
+        self.conversations.get_mut(&self.tokens[&key]).ok_or_else(|| ErrorKind::NotFound.into())
+    }
+
+    fn forget(&mut self, is_stale: impl Fn(&Conversation) -> bool) {
+        for (_, conversation) in
+            self.conversations.extract_if(|_, conversation| is_stale(conversation))
+        {
+            self.tokens.remove(&conversation.key);
+        }
+    }
+
+    pub fn notice(&mut self, token: Token) {
+        if self.conversations.contains_key(&token) {
+            self.readable.insert(token);
+        }
+    }
+
+    pub fn has_waiting_work(&self) -> bool {
+        !self.readable.is_empty()
+    }
+
+    /// Passes replies on, and returns when idle conversations are next looked for.
+    pub fn work(&mut self, link: &mut Link) -> Option<Instant> {
+        // A few from each in turn, so that a flood on one leaves room for the rest.
+        for token in std::mem::take(&mut self.readable) {
+            let Some(conversation) = self.conversations.get_mut(&token) else { continue };
+            self.buffer.resize(1 << 16, 0);
+            if (0..16).all(|_| link.is_busy() || conversation.relay_one(&mut self.buffer, link)) {
+                self.readable.insert(token);
+            }
+        }
+        let now = Instant::now();
+        if self.next_sweep.is_some_and(|due| due <= now) {
+            self.forget(|conversation| now - conversation.last_used >= IDLE_LIMIT);
+            self.next_sweep = (!self.conversations.is_empty()).then_some(now + IDLE_LIMIT);
+        }
+        self.next_sweep
+    }
+}
+
+impl Conversation {
+    /// Returns whether there may be more to read.
+    fn relay_one(&mut self, buffer: &mut [u8], link: &mut Link) -> bool {
+        let Key { kind, guest, remote } = self.key;
+        match (self.socket.read(buffer), kind) {
+            (Err(error), _) if error.kind() == ErrorKind::WouldBlock => return false,
+            (Err(error), _) => link.send_unreachable(&self.latest, reason_for(&error)),
+            (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),
+            (Ok(length), Kind::Echo) => {
+                link.send_echo_reply(*remote.ip(), *guest.ip(), guest.port(), &buffer[..length])
+            }
+        }
+        self.last_used = Instant::now();
+        true
+    }
+}

@@ -1,0 +1,80 @@
+//! The gateway's name server. Looking a name up blocks, so each query has a thread.
+
+mod answer;
+mod upstream;
+
+use std::io;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
+
+use mio::Waker;
+use socket2::Socket;
+
+use self::answer::Transport;
+use crate::Config;
+
+pub(crate) const PORT: u16 = 53;
+/// Further queries are dropped, and the guest asks again.
+const MAX_THREADS: usize = 128;
+const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(30);
+
+struct Shared {
+    name_servers: Vec<SocketAddr>,
+    answers: Sender<(SocketAddrV4, Vec<u8>)>,
+    waker: Waker,
+}
+
+pub(crate) struct Resolver {
+    shared: Arc<Shared>,
+    answers: Receiver<(SocketAddrV4, Vec<u8>)>,
+}
+
+impl Resolver {
+    pub fn new(config: &Config, waker: Waker) -> Self {
+        let (sender, answers) = mpsc::channel();
+        let shared = Shared { name_servers: config.name_servers.clone(), answers: sender, waker };
+        Self { shared: Arc::new(shared), answers }
+    }
+
+    fn spawn(&self, work: impl FnOnce(&Shared) + Send + 'static) -> io::Result<()> {
+        if Arc::strong_count(&self.shared) > MAX_THREADS {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let shared = Arc::clone(&self.shared);
+        thread::Builder::new().name("dns".into()).spawn(move || work(&shared)).map(drop)
+    }
+
+    /// Starts on a query that came by UDP.
+    pub fn ask(&self, client: SocketAddrV4, query: &[u8]) {
+        let query = query.to_vec();
+        let _ = self.spawn(move |shared| {
+            if let Some(answer) = answer::to(&query, Transport::Datagram, &shared.name_servers) {
+                let _ = shared.answers.send((client, answer));
+                let _ = shared.waker.wake();
+            }
+        });
+    }
+
+    pub fn next_answer(&self) -> Option<(SocketAddrV4, Vec<u8>)> {
+        self.answers.try_recv().ok()
+    }
+
+    /// A non-blocking socket whose other end speaks DNS over TCP.
+    pub fn open_stream(&self) -> io::Result<Socket> {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        ours.set_read_timeout(Some(STREAM_IDLE_LIMIT))?;
+        ours.set_write_timeout(Some(STREAM_IDLE_LIMIT))?;
+        self.spawn(move |shared| {
+            while let Ok(query) = upstream::read_message(&ours)
+                && let Some(answer) = answer::to(&query, Transport::Stream, &shared.name_servers)
+                && upstream::write_message(&ours, &answer).is_ok()
+            {}
+        })?;
+        Ok(theirs.into())
+    }
+}

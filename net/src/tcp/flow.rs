@@ -1,0 +1,126 @@
+//! One connection: a smoltcp socket towards the guest, joined to a socket of the host.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddrV4};
+use std::time::Duration;
+
+use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{self, RecvError, SocketBuffer, State};
+use socket2::Socket;
+
+/// Each direction's buffer. Its pages cost memory only once they have been used.
+const BUFFER_BYTES: usize = 256 << 10;
+
+pub(super) struct Flow {
+    pub host: Socket,
+    /// A set of one, so that smoltcp's work for a packet does not grow with the number of flows.
+    pub sockets: SocketSet<'static>,
+    handle: Option<SocketHandle>,
+    /// The guest's SYN, held back until the host's connection is made.
+    pub syn: Option<Vec<u8>>,
+    pub host_readable: bool,
+    pub host_writable: bool,
+    /// Only a slow host is left to serve. smoltcp's timers must not run: they would clear its bytes.
+    pub is_draining: bool,
+    guest_has_finished: bool,
+    host_has_failed: bool,
+}
+
+impl Flow {
+    pub fn new(host: Socket, syn: Vec<u8>) -> Self {
+        Self {
+            host,
+            sockets: SocketSet::new(Vec::new()),
+            handle: None,
+            syn: Some(syn),
+            host_readable: false,
+            host_writable: false,
+            is_draining: false,
+            guest_has_finished: false,
+            host_has_failed: false,
+        }
+    }
+
+    /// Gets ready to accept the guest's SYN for `remote`.
+    pub fn listen(&mut self, remote: SocketAddrV4) {
+        let buffer = || SocketBuffer::new(vec![0; BUFFER_BYTES]);
+        let mut socket = tcp::Socket::new(buffer(), buffer());
+        // The programs at each end have made those choices already.
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        if socket.listen(remote).is_ok() {
+            self.handle = Some(self.sockets.add(socket));
+        }
+    }
+
+    fn guest(&self) -> Option<&tcp::Socket<'static>> {
+        self.handle.map(|handle| self.sockets.get(handle))
+    }
+
+    /// Whether the conversation with the guest is over, though bytes for the host may remain.
+    pub fn guest_is_closed(&self) -> bool {
+        self.guest().is_none_or(|guest| {
+            matches!(guest.state(), State::Closed | State::TimeWait | State::Listen)
+        })
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.guest_is_closed()
+            && (self.host_has_failed || self.guest().is_none_or(|guest| guest.recv_queue() == 0))
+    }
+
+    /// Moves bytes in both directions until something would block.
+    pub fn shuttle(&mut self) {
+        let Some(handle) = self.handle else { return };
+        if self.sockets.get::<tcp::Socket>(handle).state() == State::SynReceived {
+            return;
+        }
+        if self.send_to_host(handle).and_then(|()| self.read_from_host(handle)).is_err() {
+            self.host_has_failed = true;
+            self.sockets.get_mut::<tcp::Socket>(handle).abort();
+        }
+    }
+
+    fn send_to_host(&mut self, handle: SocketHandle) -> io::Result<()> {
+        let guest = self.sockets.get_mut::<tcp::Socket>(handle);
+        while !self.guest_has_finished && (self.host_writable || guest.recv_queue() == 0) {
+            let written = guest.recv(|bytes| {
+                let result = if bytes.is_empty() { Ok(0) } else { (&self.host).write(bytes) };
+                (*result.as_ref().unwrap_or(&0), result)
+            });
+            match written {
+                Ok(Ok(0)) => break,
+                Ok(Ok(_)) => {}
+                Ok(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
+                    self.host_writable = false
+                }
+                Ok(Err(error)) => return Err(error),
+                Err(RecvError::Finished) => {
+                    self.guest_has_finished = true;
+                    // If the host's peer has gone, the next read tells.
+                    let _ = self.host.shutdown(Shutdown::Write);
+                }
+                // The guest has reset the connection, so the host's peer must not see a clean end.
+                Err(RecvError::InvalidState) => return self.host.set_linger(Some(Duration::ZERO)),
+            }
+        }
+        Ok(())
+    }
+
+    fn read_from_host(&mut self, handle: SocketHandle) -> io::Result<()> {
+        let guest = self.sockets.get_mut::<tcp::Socket>(handle);
+        while self.host_readable && guest.can_send() {
+            let read = guest.send(|space| {
+                let result = (&self.host).read(space);
+                (*result.as_ref().unwrap_or(&0), result)
+            });
+            match read.map_err(io::Error::other)? {
+                Ok(0) => guest.close(),
+                Ok(_) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.host_readable = false,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

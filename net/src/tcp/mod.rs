@@ -1,0 +1,232 @@
+//! The guest's outbound TCP. Its handshake completes only once the host's has.
+
+mod flow;
+mod wire;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use mio::event::Event;
+use mio::{Interest, Token};
+use smoltcp::iface::{Config, Interface, PollResult, SocketSet};
+use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket};
+use socket2::{Domain, Socket, Type};
+
+use self::flow::Flow;
+use self::wire::Wire;
+use crate::dns::{self, Resolver};
+use crate::link::Link;
+use crate::stack::Watcher;
+use crate::{GATEWAY, datagram};
+
+/// Further connections are refused.
+const MAX_CONNECTIONS: usize = 8192;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    guest: SocketAddrV4,
+    remote: SocketAddrV4,
+}
+
+struct Entry {
+    key: Key,
+    flow: Flow,
+    deadline: Option<Instant>,
+    is_due: bool,
+}
+
+/// smoltcp's side of every flow, posing as each address that the guest dials.
+struct Endpoint {
+    interface: Interface,
+    epoch: Instant,
+    offload: bool,
+}
+
+pub(crate) struct Connections {
+    endpoint: Endpoint,
+    entries: HashMap<Token, Entry>,
+    tokens: HashMap<Key, Token>,
+    due: VecDeque<Token>,
+    deadlines: BTreeSet<(Instant, Token)>,
+}
+
+impl Endpoint {
+    fn now(&self) -> smoltcp::time::Instant {
+        smoltcp::time::Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
+    }
+
+    fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet<'_>, link: &mut Link) {
+        let mut wire = Wire { incoming: Some(packet), link, offload: self.offload };
+        self.interface.poll_ingress_single(self.now(), &mut wire, sockets);
+    }
+
+    /// Answers as a host with no such socket does.
+    fn reset(&mut self, packet: &[u8], link: &mut Link) {
+        self.deliver(packet, &mut SocketSet::new(Vec::new()), link);
+    }
+
+    fn refuse(&mut self, syn: &[u8], error: &io::Error, link: &mut Link) {
+        match error.kind() {
+            ErrorKind::ConnectionRefused => self.reset(syn, link),
+            _ => link.send_unreachable(syn, datagram::reason_for(error)),
+        }
+    }
+
+    /// Sends what the flow has to send, and returns how soon it must be looked at again.
+    fn transmit(&mut self, sockets: &mut SocketSet<'_>, link: &mut Link) -> Option<Duration> {
+        let (now, mut wire) = (self.now(), Wire { incoming: None, link, offload: self.offload });
+        while self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
+        {
+        }
+        self.interface.poll_delay(now, sockets).map(Duration::from)
+    }
+}
+
+impl Entry {
+    fn mark_due(&mut self, token: Token, due: &mut VecDeque<Token>) {
+        if !std::mem::replace(&mut self.is_due, true) {
+            due.push_back(token);
+        }
+    }
+}
+
+fn dial(address: SocketAddrV4) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+impl Connections {
+    pub fn new(offload: bool) -> Self {
+        let mut config = Config::new(HardwareAddress::Ip);
+        config.random_seed = RandomState::new().hash_one(0);
+        let mut wire = Wire { incoming: None, link: &mut Link::default(), offload };
+        let mut interface = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
+        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GATEWAY.into(), 0)]));
+        interface.set_any_ip(true);
+        Self {
+            endpoint: Endpoint { interface, epoch: Instant::now(), offload },
+            entries: HashMap::new(),
+            tokens: HashMap::new(),
+            due: VecDeque::new(),
+            deadlines: BTreeSet::new(),
+        }
+    }
+
+    /// Takes a segment from the guest. `host` is the host's name for its destination.
+    pub fn receive(
+        &mut self,
+        packet: &Ipv4Packet<&[u8]>,
+        host: Ipv4Addr,
+        resolver: &Resolver,
+        watcher: &mut Watcher,
+        link: &mut Link,
+    ) {
+        let Ok(segment) = TcpPacket::new_checked(packet.payload()) else { return };
+        let bytes = packet.as_ref();
+        let key = Key {
+            guest: SocketAddrV4::new(packet.src_addr(), segment.src_port()),
+            remote: SocketAddrV4::new(packet.dst_addr(), segment.dst_port()),
+        };
+        if let Some((token, entry)) =
+            self.tokens.get(&key).and_then(|t| Some((*t, self.entries.get_mut(t)?)))
+        {
+            if entry.flow.syn.is_none() {
+                self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
+                entry.mark_due(token, &mut self.due);
+            }
+            return;
+        }
+        let opens = segment.syn() && !segment.ack() && !segment.rst();
+        // A SYN is held in memory, and no honest one is longer than the MTU.
+        if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
+            return self.endpoint.reset(bytes, link);
+        }
+        let socket = if key.remote == SocketAddrV4::new(GATEWAY, dns::PORT) {
+            resolver.open_stream()
+        } else {
+            dial(SocketAddrV4::new(host, key.remote.port()))
+        };
+        match socket
+            .and_then(|s| Ok((watcher.watch(&s, Interest::READABLE | Interest::WRITABLE)?, s)))
+        {
+            Ok((token, socket)) => {
+                let flow = Flow::new(socket, bytes.to_vec());
+                self.entries.insert(token, Entry { key, flow, deadline: None, is_due: false });
+                self.tokens.insert(key, token);
+            }
+            Err(error) => self.endpoint.refuse(bytes, &error, link),
+        }
+    }
+
+    pub fn notice(&mut self, event: &Event) {
+        let Some(entry) = self.entries.get_mut(&event.token()) else { return };
+        entry.flow.host_readable |=
+            event.is_readable() || event.is_read_closed() || event.is_error();
+        entry.flow.host_writable |=
+            event.is_writable() || event.is_write_closed() || event.is_error();
+        entry.mark_due(event.token(), &mut self.due);
+    }
+
+    pub fn has_waiting_work(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Serves the flows that are due while the link has room, and returns the next deadline.
+    pub fn work(&mut self, link: &mut Link) -> Option<Instant> {
+        let now = Instant::now();
+        while let Some(&(_, token)) =
+            self.deadlines.first().filter(|(deadline, _)| *deadline <= now)
+        {
+            self.deadlines.pop_first();
+            if let Some(entry) = self.entries.get_mut(&token) {
+                entry.mark_due(token, &mut self.due);
+            }
+        }
+        while !link.is_busy()
+            && let Some(token) = self.due.pop_front()
+        {
+            self.serve(token, link);
+        }
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    fn serve(&mut self, token: Token, link: &mut Link) {
+        let Some(entry) = self.entries.get_mut(&token) else { return };
+        entry.is_due = false;
+        if let Some(deadline) = entry.deadline.take() {
+            self.deadlines.remove(&(deadline, token));
+        }
+        let flow = &mut entry.flow;
+        if let Some(syn) = flow.syn.take() {
+            if let Some(error) = flow.host.take_error().unwrap_or_else(Some) {
+                self.endpoint.refuse(&syn, &error, link);
+            } else {
+                flow.listen(entry.key.remote);
+                self.endpoint.deliver(&syn, &mut flow.sockets, link);
+            }
+        }
+        flow.shuttle();
+        let delay =
+            if flow.is_draining { None } else { self.endpoint.transmit(&mut flow.sockets, link) };
+        if link.is_busy() {
+            entry.mark_due(token, &mut self.due);
+        } else if flow.is_finished() {
+            self.tokens.remove(&entry.key);
+            self.entries.remove(&token);
+        } else if flow.guest_is_closed() {
+            flow.is_draining = true;
+        } else if let Some(delay) = delay {
+            let deadline = Instant::now() + delay;
+            entry.deadline = Some(deadline);
+            self.deadlines.insert((deadline, token));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Presents the link to smoltcp as a device that carries IP packets.
+
+use std::num::NonZeroUsize;
+
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
+use smoltcp::time::Instant;
+use smoltcp::wire::{EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket};
+
+use crate::link::{self, ETHERNET_HEADER, Link, MTU};
+
+pub(super) struct Wire<'a> {
+    pub incoming: Option<&'a [u8]>,
+    pub link: &'a mut Link,
+    pub offload: bool,
+}
+
+pub(super) struct Incoming<'a>(&'a [u8]);
+
+pub(super) struct Outgoing<'a> {
+    link: &'a mut Link,
+    offload: bool,
+    segment_size: Option<u16>,
+}
+
+impl phy::Device for Wire<'_> {
+    type RxToken<'a>
+        = Incoming<'a>
+    where
+        Self: 'a;
+    type TxToken<'a>
+        = Outgoing<'a>
+    where
+        Self: 'a;
+
+    fn receive(&mut self, _: Instant) -> Option<(Incoming<'_>, Outgoing<'_>)> {
+        let packet = self.incoming.take()?;
+        Some((
+            Incoming(packet),
+            Outgoing { link: self.link, offload: self.offload, segment_size: None },
+        ))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<Outgoing<'_>> {
+        (!self.link.is_busy()).then_some(Outgoing {
+            link: self.link,
+            offload: self.offload,
+            segment_size: None,
+        })
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU;
+        capabilities.checksum.ipv4 = Checksum::Tx;
+        capabilities.checksum.tcp = if self.offload { Checksum::None } else { Checksum::Tx };
+        capabilities.segmentation.tcpv4 = NonZeroUsize::new(65_000).filter(|_| self.offload);
+        capabilities
+    }
+}
+
+impl phy::RxToken for Incoming<'_> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(self.0)
+    }
+}
+
+impl phy::TxToken for Outgoing<'_> {
+    fn set_meta(&mut self, meta: PacketMeta) {
+        self.segment_size = meta.segmentation_offload_size.map(u16::from);
+    }
+
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
+        let mut frame = link::blank_frame(EthernetProtocol::Ipv4, length);
+        let result = fill(&mut frame.bytes[ETHERNET_HEADER..]);
+        let mut packet = Ipv4Packet::new_unchecked(&mut frame.bytes[ETHERNET_HEADER..]);
+        if self.offload && packet.next_header() == IpProtocol::Tcp {
+            let sum = pseudo_header_sum(&packet);
+            TcpPacket::new_unchecked(packet.payload_mut()).set_checksum(sum);
+            frame.partial_checksum = true;
+            frame.segment_size = self.segment_size;
+        }
+        self.link.push(frame);
+        result
+    }
+}
+
+fn pseudo_header_sum(packet: &Ipv4Packet<&mut [u8]>) -> u16 {
+    let length = packet.total_len() - u16::from(packet.header_len());
+    let addresses = [packet.src_addr().to_bits(), packet.dst_addr().to_bits()];
+    let mut sum = u32::from(u8::from(IpProtocol::Tcp)) + u32::from(length);
+    sum += addresses.iter().map(|address| (address >> 16) + (address & 0xffff)).sum::<u32>();
+    while sum > 0xffff {
+        sum = (sum >> 16) + (sum & 0xffff);
+    }
+    sum as u16
+}

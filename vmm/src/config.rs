@@ -1,0 +1,33 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// A whole machine. It always has an entropy source and a balloon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub cpus: u8,
+    /// A multiple of 1 MiB.
+    pub memory_bytes: u64,
+    /// An uncompressed ELF kernel with a PVH entry point.
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    pub command_line: String,
+    /// In the order in which the guest finds them.
+    pub disks: Vec<Disk>,
+    pub network: Option<slipway_net::Config>,
+    pub vsock: Option<Vsock>,
+}
+
+/// A raw disk image.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Disk {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
+
+/// Each connection to a Unix socket of the host becomes a stream to one port of the guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vsock {
+    pub socket: PathBuf,
+    pub guest_port: u32,
+}

@@ -1,0 +1,102 @@
+//! One PCI bus. With MSI-X an interrupt costs the guest no exit to user space, as one from
+//! virtio-mmio would.
+
+mod config_space;
+mod msix;
+
+use std::io;
+use std::sync::Mutex;
+
+use vmm_sys_util::eventfd::EventFd;
+
+pub(crate) use self::config_space::{ConfigSpace, Identity};
+pub(crate) use self::msix::{MsixState, MsixTable};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::virtio::VirtioPci;
+
+const SLOTS: usize = 32;
+
+/// An MSI-X message, as the guest has programmed it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    pub address: u64,
+    pub data: u32,
+}
+
+/// What devices need of a hypervisor.
+pub trait Wiring: Send + Sync {
+    /// Makes the guest's writes to `address` signal `event`.
+    fn attach_doorbell(&self, address: u64, event: &EventFd) -> io::Result<()>;
+    fn detach_doorbell(&self, address: u64, event: &EventFd) -> io::Result<()>;
+    /// Returns a new interrupt line, which `event` raises.
+    fn add_interrupt(&self, event: &EventFd) -> io::Result<u32>;
+    fn route_interrupt(&self, line: u32, message: Message) -> io::Result<()>;
+}
+
+/// Slot 0 is the host bridge, which Linux looks for before it believes in a bus.
+pub(crate) struct Bus {
+    bridge: ConfigSpace,
+    devices: Vec<Mutex<VirtioPci>>,
+}
+
+impl Default for Bus {
+    fn default() -> Self {
+        // Red Hat's number for a generic host bridge.
+        let bridge = ConfigSpace::new(&Identity { vendor: 0x1b36, device: 0x0008, class: 0x0600 });
+        Self { bridge, devices: Vec::new() }
+    }
+}
+
+impl Bus {
+    pub fn add(&mut self, device: VirtioPci) -> Result<()> {
+        if self.devices.len() + 1 == SLOTS {
+            return Err(Error::new("add a device", "the PCI bus is full"));
+        }
+        self.devices.push(Mutex::new(device));
+        Ok(())
+    }
+
+    fn device_in(&self, slot: usize) -> Option<&Mutex<VirtioPci>> {
+        self.devices.get(slot.checked_sub(1)?)
+    }
+
+    pub fn read_config(&self, slot: usize, register: usize, data: &mut [u8]) {
+        match self.device_in(slot) {
+            Some(device) => lock(device).read_config(register, data),
+            None if slot == 0 => self.bridge.read(register, data),
+            None => data.fill(0xff),
+        }
+    }
+
+    pub fn write_config(&self, slot: usize, register: usize, data: &[u8]) {
+        if let Some(device) = self.device_in(slot) {
+            lock(device).write_config(register, data);
+        }
+    }
+
+    fn at_address(&self, address: u64, access: impl FnOnce(&mut VirtioPci, usize)) {
+        for device in &self.devices {
+            let mut device = lock(device);
+            if let Some(offset) = device.offset_in_bar(address) {
+                return access(&mut device, offset);
+            }
+        }
+    }
+
+    pub fn read_memory(&self, address: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        self.at_address(address, |device, offset| device.read_bar(offset, data));
+    }
+
+    pub fn write_memory(&self, address: u64, data: &[u8]) {
+        self.at_address(address, |device, offset| device.write_bar(offset, data));
+    }
+}
+
+/// Reads from a block of registers. What lies past its end reads as zero.
+pub(crate) fn read_registers(registers: &[u8], offset: usize, data: &mut [u8]) {
+    for (at, byte) in (offset..).zip(data) {
+        *byte = registers.get(at).copied().unwrap_or(0);
+    }
+}

@@ -1,0 +1,208 @@
+//! A disk, read and written straight from guest memory.
+
+mod request;
+mod threads;
+mod uring;
+
+use std::collections::VecDeque;
+use std::fs::{File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+use self::request::{Geometry, Operation, Request, SECTOR};
+use super::{Description, Device, Queue, bits, has_feature};
+use crate::Disk;
+
+const QUEUE_SIZE: u16 = 256;
+const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
+
+/// Carries out requests without blocking the device's thread.
+trait Engine: Send {
+    /// Readable while there are results to collect.
+    fn descriptor(&self) -> RawFd;
+    /// At most `QUEUE_SIZE` requests are unfinished at once.
+    fn push(&mut self, request: Request);
+    /// Starts what was pushed, and collects results. With `wait`, it blocks until there is one.
+    fn exchange(
+        &mut self,
+        wait: bool,
+        results: &mut Vec<(Request, io::Result<usize>)>,
+    ) -> io::Result<()>;
+}
+
+pub struct Block {
+    file: Arc<File>,
+    geometry: Geometry,
+    io_uring: bool,
+    engine: Option<Box<dyn Engine>>,
+    /// A driver that knows of no flush counts on every write being durable.
+    write_through: bool,
+    in_flight: usize,
+    /// Writes that found the host's disk full. The guest waits for them, and loses nothing.
+    awaiting_room: VecDeque<Request>,
+    next_retry: Option<Instant>,
+}
+
+impl Block {
+    pub fn open(disk: &Disk) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).write(!disk.read_only).open(&disk.path)?;
+        let locked = if disk.read_only { file.try_lock_shared() } else { file.try_lock() };
+        if let Err(TryLockError::WouldBlock) = locked {
+            return Err(io::Error::other("another machine is using it"));
+        }
+        Ok(Self {
+            geometry: Geometry {
+                bytes: file.metadata()?.len() / SECTOR * SECTOR,
+                read_only: disk.read_only,
+            },
+            file: Arc::new(file),
+            io_uring: true,
+            engine: None,
+            write_through: false,
+            in_flight: 0,
+            awaiting_room: VecDeque::new(),
+            next_retry: None,
+        })
+    }
+
+    /// Uses threads, as on a host that forbids io_uring.
+    pub fn without_io_uring(self) -> Self {
+        Self { io_uring: false, ..self }
+    }
+
+    fn submit(&mut self, request: Request) {
+        if let Some(engine) = &mut self.engine {
+            engine.push(request);
+            self.in_flight += 1;
+        }
+    }
+
+    /// Returns whether any request got further.
+    fn collect(&mut self, wait: bool, queue: &mut Queue) -> io::Result<bool> {
+        let mut results = Vec::new();
+        if let Some(engine) = &mut self.engine {
+            engine.exchange(wait, &mut results)?;
+        }
+        self.in_flight -= results.len();
+        let progressed = !results.is_empty();
+        for (request, result) in results {
+            self.settle(request, result, queue);
+        }
+        Ok(progressed)
+    }
+
+    fn settle(&mut self, mut request: Request, result: io::Result<usize>, queue: &mut Queue) {
+        let status = match (result, &mut request.operation) {
+            (Ok(done), Operation::Read(transfer) | Operation::Write(transfer))
+                if done < transfer.buffers.len() =>
+            {
+                if done > 0 {
+                    transfer.advance(done);
+                    return self.submit(request);
+                }
+                VIRTIO_BLK_S_IOERR
+            }
+            (Ok(_), Operation::Write(_)) if self.write_through => {
+                return self.submit(Request { operation: Operation::Flush, ..request });
+            }
+            (Ok(_), _) => VIRTIO_BLK_S_OK,
+            (Err(error), Operation::Write(_))
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                if self.next_retry.is_none() {
+                    eprintln!(
+                        "the host's disk is full; the guest's writes wait until there is room"
+                    );
+                    self.next_retry = Some(Instant::now() + RETRY_WHEN_FULL);
+                }
+                return self.awaiting_room.push_back(request);
+            }
+            // A discard is only a hint.
+            (Err(error), Operation::Discard { .. }) if error.kind() == ErrorKind::Unsupported => {
+                VIRTIO_BLK_S_OK
+            }
+            (Err(_), _) => VIRTIO_BLK_S_IOERR,
+        };
+        request.reply.send(status, queue);
+    }
+
+    fn retry_writes(&mut self) {
+        if self.next_retry.is_some_and(|due| due <= Instant::now()) {
+            self.next_retry =
+                (!self.awaiting_room.is_empty()).then(|| Instant::now() + RETRY_WHEN_FULL);
+            while let Some(request) = self.awaiting_room.pop_front() {
+                self.submit(request);
+            }
+        }
+    }
+}
+
+impl Device for Block {
+    fn describe(&self) -> Description {
+        let mut config = vec![0; 60];
+        config[..8].copy_from_slice(&(self.geometry.bytes / SECTOR).to_le_bytes());
+        // Segments in a request; then sectors, ranges and alignment of a discard.
+        for (at, value) in [(12, u32::from(QUEUE_SIZE) - 2), (36, u32::MAX >> 10), (40, 1), (44, 8)]
+        {
+            config[at..at + 4].copy_from_slice(&value.to_le_bytes());
+        }
+        let access = if self.geometry.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_DISCARD };
+        let features = bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_FLUSH, access]);
+        Description {
+            name: "block",
+            kind: VIRTIO_ID_BLOCK,
+            features,
+            queue_sizes: &[QUEUE_SIZE],
+            config,
+        }
+    }
+
+    fn start(&mut self, features: u64) -> io::Result<Option<RawFd>> {
+        self.write_through = !has_feature(features, VIRTIO_BLK_F_FLUSH);
+        let engine: Box<dyn Engine> =
+            match self.io_uring.then(|| uring::Uring::new(Arc::clone(&self.file))) {
+                Some(Ok(ring)) => Box::new(ring),
+                _ => Box::new(threads::Threads::new(&self.file)?),
+            };
+        Ok(Some(self.engine.insert(engine).descriptor()))
+    }
+
+    fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>> {
+        let queue = &mut queues[0];
+        self.retry_writes();
+        for _ in 0..QUEUE_SIZE {
+            if self.in_flight + self.awaiting_room.len() == usize::from(QUEUE_SIZE) {
+                break;
+            }
+            match queue.pop().map(|chain| Request::parse(&chain, self.geometry)) {
+                Some(Ok(request)) => self.submit(request),
+                Some(Err((reply, status))) => {
+                    reply.send(status, queue);
+                    queue.ring_again();
+                }
+                None => break,
+            }
+        }
+        if self.collect(false, queue)? {
+            // A result may have made room for a request, or left a remainder to start.
+            return Ok(Some(Duration::ZERO));
+        }
+        Ok(self.next_retry.map(|due| due.saturating_duration_since(Instant::now())))
+    }
+
+    fn stop(&mut self, queues: &mut [Queue]) {
+        while self.in_flight > 0 && self.collect(true, &mut queues[0]).is_ok() {}
+        for request in self.awaiting_room.drain(..) {
+            request.reply.send(VIRTIO_BLK_S_IOERR, &mut queues[0]);
+        }
+        (self.engine, self.in_flight, self.next_retry) = (None, 0, None);
+    }
+}

@@ -1,0 +1,98 @@
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{IoUring, Probe, opcode};
+
+use super::request::{Operation, PUNCH_HOLE, Request};
+use super::{Engine, QUEUE_SIZE};
+
+pub struct Uring {
+    ring: IoUring,
+    file: Arc<File>,
+    /// The requests that the kernel has, by the number that it knows each by.
+    slots: Vec<Option<Request>>,
+    free_slots: Vec<usize>,
+}
+
+impl Uring {
+    /// Fails where io_uring is forbidden, or too old to discard.
+    pub fn new(file: Arc<File>) -> io::Result<Self> {
+        let ring = IoUring::new(QUEUE_SIZE.into())?;
+        let mut probe = Probe::new();
+        ring.submitter().register_probe(&mut probe)?;
+        if !probe.is_supported(opcode::Fallocate::CODE) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        Ok(Self { ring, file, slots: Vec::new(), free_slots: Vec::new() })
+    }
+}
+
+impl Engine for Uring {
+    fn descriptor(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+
+    fn push(&mut self, request: Request) {
+        let file = Fd(self.file.as_raw_fd());
+        let entry = match &request.operation {
+            Operation::Read(transfer) => {
+                let pieces = transfer.buffers.pieces();
+                opcode::Readv::new(file, pieces.as_ptr(), pieces.len() as u32)
+                    .offset(transfer.offset)
+                    .build()
+            }
+            Operation::Write(transfer) => {
+                let pieces = transfer.buffers.pieces();
+                opcode::Writev::new(file, pieces.as_ptr(), pieces.len() as u32)
+                    .offset(transfer.offset)
+                    .build()
+            }
+            Operation::Flush => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
+            Operation::Discard { offset, length } => {
+                opcode::Fallocate::new(file, *length).offset(*offset).mode(PUNCH_HOLE).build()
+            }
+        };
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        self.slots[slot] = Some(request);
+        // SAFETY: the list of pieces is on the heap, and the slot keeps it and the guest memory
+        // behind it alive until the result is collected. See also `drop`.
+        let pushed = unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) };
+        assert!(pushed.is_ok(), "the ring has an entry for each unfinished request");
+    }
+
+    fn exchange(
+        &mut self,
+        wait: bool,
+        results: &mut Vec<(Request, io::Result<usize>)>,
+    ) -> io::Result<()> {
+        while wait && self.ring.completion().is_empty() || !self.ring.submission().is_empty() {
+            match self.ring.submit_and_wait(wait.into()) {
+                Err(error) if !matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN)) => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        for completion in self.ring.completion() {
+            let slot = completion.user_data() as usize;
+            let result = usize::try_from(completion.result())
+                .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
+            results.extend(self.slots[slot].take().map(|request| (request, result)));
+            self.free_slots.push(slot);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        // Only a broken ring leaves requests behind. The kernel may still be using their memory.
+        self.slots.drain(..).flatten().for_each(std::mem::forget);
+    }
+}

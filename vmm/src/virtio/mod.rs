@@ -1,0 +1,75 @@
+//! Virtio 1.x devices. Each does all its I/O on a thread of its own, and knows nothing of its
+//! transport.
+
+mod balloon;
+mod block;
+mod buffers;
+mod entropy;
+mod net;
+mod pci;
+mod queue;
+pub mod vhost_user;
+mod vsock;
+mod worker;
+
+use std::io;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+pub use self::balloon::Balloon;
+pub use self::block::Block;
+pub use self::entropy::Entropy;
+pub use self::net::Net;
+pub use self::pci::{BAR_BYTES, VirtioPci, VirtioPciState};
+pub use self::queue::{Interrupt, Queue};
+pub use self::vsock::Vsock;
+
+/// What a driver learns of a device before it starts it.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub name: &'static str,
+    /// The virtio device type.
+    pub kind: u32,
+    /// Without those that every device has.
+    pub features: u64,
+    /// The most descriptors that each queue may have.
+    pub queue_sizes: &'static [u16],
+    pub config: Vec<u8>,
+}
+
+impl Description {
+    fn offered_features(&self) -> u64 {
+        self.features
+            | bits(&[VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC])
+    }
+}
+
+/// A stopped device holds nothing that the guest can see, so a transport's registers and the
+/// guest's memory are its whole state.
+pub trait Device: Send {
+    fn describe(&self) -> Description;
+
+    /// Prepares for a driver that has accepted `features`. Returns a descriptor that is readable
+    /// while the host has work for the device, if there is such work.
+    fn start(&mut self, _features: u64) -> io::Result<Option<RawFd>> {
+        Ok(None)
+    }
+
+    /// Does all that can be done without blocking. Returns how soon it must be called again even if
+    /// nothing happens. A queue that the driver has not set up is always empty.
+    fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>>;
+
+    /// Finishes or gives back every request that it has taken.
+    fn stop(&mut self, _queues: &mut [Queue]) {}
+}
+
+fn bits(positions: &[u32]) -> u64 {
+    positions.iter().map(|position| 1 << position).sum()
+}
+
+fn has_feature(features: u64, position: u32) -> bool {
+    features >> position & 1 != 0
+}

@@ -1,0 +1,104 @@
+//! The thread on which a device works.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+
+use super::{Device, Queue};
+use crate::lock;
+
+const WORK: u64 = 0;
+const STOP: u64 = 1;
+
+/// Locked by its worker for as long as that runs.
+pub(super) type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
+
+pub(super) struct Worker {
+    stop: EventFd,
+    thread: Option<JoinHandle<Vec<Queue>>>,
+}
+
+impl Worker {
+    pub fn start(device: &SharedDevice, features: u64, mut queues: Vec<Queue>) -> io::Result<Self> {
+        let (epoll, stop) = (Epoll::new()?, EventFd::new(EFD_CLOEXEC)?);
+        watch(&epoll, stop.as_raw_fd(), EventSet::IN, STOP)?;
+        for queue in &queues {
+            // Every write is an edge, so the counter never needs reading.
+            watch(
+                &epoll,
+                queue.doorbell.as_raw_fd(),
+                EventSet::IN | EventSet::EDGE_TRIGGERED,
+                WORK,
+            )?;
+        }
+        let (device, name) = (Arc::clone(device), lock(device).describe().name);
+        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+            let mut device = lock(&device);
+            if let Err(error) = work(&mut **device, features, &mut queues, &epoll) {
+                eprintln!("the {name} device has stopped: {error}");
+            }
+            device.stop(&mut queues);
+            queues.iter_mut().for_each(Queue::announce);
+            queues
+        })?;
+        Ok(Self { stop, thread: Some(thread) })
+    }
+
+    /// Returns the queues once the device has let go of guest memory.
+    pub fn stop(&mut self) -> Vec<Queue> {
+        let _ = self.stop.write(1);
+        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+pub(super) fn watch(
+    epoll: &Epoll,
+    descriptor: RawFd,
+    events: EventSet,
+    token: u64,
+) -> io::Result<()> {
+    epoll.ctl(ControlOperation::Add, descriptor, EpollEvent::new(events, token))
+}
+
+/// The events that occur within `timeout_ms`, or none if a signal comes first.
+pub(super) fn wait<'a>(
+    epoll: &Epoll,
+    timeout_ms: i32,
+    events: &'a mut [EpollEvent],
+) -> io::Result<&'a [EpollEvent]> {
+    match epoll.wait(timeout_ms, events) {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(&[]),
+        count => Ok(&events[..count?]),
+    }
+}
+
+fn work(
+    device: &mut dyn Device,
+    features: u64,
+    queues: &mut [Queue],
+    epoll: &Epoll,
+) -> io::Result<()> {
+    if let Some(source) = device.start(features)? {
+        watch(epoll, source, EventSet::IN, WORK)?;
+    }
+    let mut events = [EpollEvent::default(); 8];
+    loop {
+        let timeout = device.process(queues)?;
+        queues.iter_mut().for_each(Queue::announce);
+        let timeout_ms = timeout
+            .map_or(-1, |time| time.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX));
+        if wait(epoll, timeout_ms, &mut events)?.iter().any(|event| event.data() == STOP) {
+            return Ok(());
+        }
+    }
+}
