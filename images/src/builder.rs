@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::archive::TarWriter;
 use crate::cpio::Initramfs;
-use crate::debian::deb::{self, Entry};
+use crate::debian::deb;
 use crate::debian::{Lock, Package};
 use crate::kernel::Kernel;
 use crate::{Cache, Progress, digest};
@@ -120,17 +120,9 @@ impl Installation<'_> {
 fn write_initramfs(path: &Path, packages: &[(&Package, PathBuf)], kernel: &Kernel) -> Result<()> {
     let mut archive = Initramfs::new(BufWriter::with_capacity(1 << 18, File::create(path)?));
     for (_, file) in packages.iter().filter(|(package, _)| package.is_in(BOOTSTRAP)) {
-        deb::for_each_file(file, |path, mode, entry| {
-            Ok(match entry {
-                Entry::Directory => archive.directory(path, mode),
-                Entry::File { size, contents } => archive.stream(path, mode, size, contents),
-                Entry::Symlink { target } => archive.symlink(path, &target),
-            }?)
-        })?;
+        archive.package(file)?;
     }
-    for (position, (name, module)) in kernel.modules(&["virtio_blk"])?.iter().enumerate() {
-        archive.file(&format!("build/modules/{position}_{name}.ko"), 0o644, module)?;
-    }
+    archive.modules("build/modules", &kernel.modules(&["virtio_blk"])?)?;
     // Apart from documentation that licences ask us to keep.
     let mut filters: Vec<String> =
         deb::DOCUMENTATION.iter().map(|dir| format!("path-exclude=/{dir}/*\n")).collect();

@@ -2,6 +2,9 @@
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
+use std::path::Path;
+
+use crate::debian::deb::{self, Entry};
 
 const DIRECTORY: u32 = 0o040_000;
 const REGULAR: u32 = 0o100_000;
@@ -37,6 +40,24 @@ impl<W: Write> Initramfs<W> {
         // A later entry below this path must follow the link, not replace it with a directory.
         self.directories.insert(path.to_owned());
         self.entry(path, SYMLINK | 0o777, target.len() as u64, target.as_bytes())
+    }
+
+    /// Adds a Debian package's files, without running its scripts.
+    pub fn package(&mut self, package: &Path) -> anyhow::Result<()> {
+        deb::for_each_file(package, |path, mode, entry| {
+            Ok(match entry {
+                Entry::Directory => self.directory(path, mode),
+                Entry::File { size, contents } => self.stream(path, mode, size, contents),
+                Entry::Symlink { target } => self.symlink(path, &target),
+            }?)
+        })
+    }
+
+    /// Adds kernel modules under names that sort in the order given.
+    pub fn modules(&mut self, directory: &str, modules: &[(&str, &[u8])]) -> io::Result<()> {
+        modules.iter().enumerate().try_for_each(|(position, (name, module))| {
+            self.file(&format!("{directory}/{position:02}_{name}.ko"), 0o644, module)
+        })
     }
 
     pub fn finish(mut self) -> io::Result<W> {

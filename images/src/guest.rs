@@ -59,9 +59,7 @@ impl GuestImage {
             trim_to_file_system(&image.system_disk())?;
             fs::write(image.kernel(), kernel.elf()?)?;
             let mut archive = Initramfs::new(BufWriter::new(File::create(image.early_modules())?));
-            for (position, (name, module)) in kernel.modules(&EARLY_MODULES)?.iter().enumerate() {
-                archive.file(&format!("modules/{position:02}_{name}.ko"), 0o644, module)?;
-            }
+            archive.modules("modules", &kernel.modules(&EARLY_MODULES)?)?;
             archive.finish()?;
             Ok(())
         })?;

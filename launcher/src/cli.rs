@@ -115,7 +115,7 @@ pub enum ClusterCommand {
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
-    /// Build the images that `up` would, and print the guest's directory
+    /// Build the images that `up` would, and print where they are
     Build(MachineFlags),
 }
 

@@ -1,1 +1,9 @@
+//! The rig of the end-to-end tests and the benchmark.
 
+mod emulated_host;
+mod kit;
+mod sandbox;
+
+pub use emulated_host::{EmulatedHost, has_hardware_kvm};
+pub use kit::{Kit, Options, packages};
+pub use sandbox::{Outcome, Run, Sandbox};

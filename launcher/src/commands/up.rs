@@ -31,7 +31,8 @@ fn ensure_images(
     backend: Backend,
     cache: &Cache,
     ui: &Ui,
-) -> Result<GuestImage> {
+) -> Result<(GuestImage, Vec<NodeImage>)> {
+    let mut nodes = Vec::new();
     let image = GuestImage::ensure(wishes.spec.engine.program(), &Builder(backend), cache, ui)
         .context("cannot build the guest's image")?;
     for plan in wishes
@@ -40,19 +41,20 @@ fn ensure_images(
         .filter(|plan| record.is_none_or(|record| !record.clusters.contains_key(&plan.name)))
     {
         if let NodeSource::Assembled(binaries) = &plan.source {
-            NodeImage::ensure(binaries, &Builder(backend), cache, ui)
-                .context("cannot assemble the node image")?;
+            let node = NodeImage::ensure(binaries, &Builder(backend), cache, ui);
+            nodes.push(node.context("cannot assemble the node image")?);
         }
     }
-    Ok(image)
+    Ok((image, nodes))
 }
 
 pub fn build_images(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<()> {
     let (wishes, ui) = (Wishes::gather(machine, paths, flags)?, Ui::new());
     let cache = Cache::new(&paths.cache, wishes.settings.package_mirrors());
-    let image = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &cache, &ui)?;
+    let (image, nodes) = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &cache, &ui)?;
     ui.say("The images are ready.");
-    ui::print(image.directory().display())
+    ui::print(image.directory().display())?;
+    nodes.iter().try_for_each(|node| ui::print(node.archive.display()))
 }
 
 fn check_running_matches(machine: &Machine, record: &Record, wishes: &Wishes) -> Result<()> {
@@ -94,7 +96,7 @@ pub async fn up(
         }
         old => {
             let backend = choose_backend(&wishes, ui)?;
-            let image = ensure_images(&wishes, old.as_ref(), backend, &cache, ui)?;
+            let (image, _) = ensure_images(&wishes, old.as_ref(), backend, &cache, ui)?;
             down::stop(machine, false, ui).await?;
             let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
             (record.spec, record.backend) = (wishes.spec.clone(), backend);

@@ -1,8 +1,8 @@
 //! Lends a device to another VMM, so that QEMU's guests get the same network and streams.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +15,7 @@ use vhost::vhost_user::message::{
 use vhost::vhost_user::{
     BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut,
 };
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 use vm_memory::{GuestAddress, GuestRegionMmap};
@@ -26,6 +27,10 @@ use crate::{Memory, lock};
 
 /// The front end keeps any further queue, such as vsock's for events, to itself.
 const RINGS: usize = 2;
+/// A message's flags.
+const VERSION_1: u32 = 1;
+const REPLY: u32 = 4;
+const NEEDS_REPLY: u32 = 8;
 
 /// Serves `device` to the front end at the other end of `socket`, until that goes away.
 pub fn serve(device: Box<dyn Device>, socket: UnixStream) -> io::Result<()> {
@@ -38,17 +43,41 @@ pub fn serve(device: Box<dyn Device>, socket: UnixStream) -> io::Result<()> {
         rings: Default::default(),
         worker: None,
     };
-    let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));
+    let mut handler =
+        BackendReqHandler::from_stream(socket.try_clone()?, Arc::new(Mutex::new(backend)));
     loop {
+        let [request, flags] = peek_header(&socket);
         match handler.handle_request() {
-            // QEMU enables the network's rings before it has set any feature.
-            Ok(()) | Err(Error::InactiveFeature(_)) => {}
+            Ok(()) => {}
+            // QEMU enables a network card's rings before it has set any feature. The library then
+            // drops the request, without the acknowledgement that QEMU may be waiting for.
+            Err(Error::InactiveFeature(_)) if flags & NEEDS_REPLY == 0 => {}
+            Err(Error::InactiveFeature(_)) => {
+                (&socket).write_all(
+                    [request, VERSION_1 | REPLY, 8, 0, 0].map(u32::to_ne_bytes).as_flattened(),
+                )?;
+            }
             Err(Error::Disconnected | Error::PartialMessage | Error::SocketBroken(_)) => {
                 return Ok(());
             }
             Err(error) => return Err(io::Error::other(error)),
         }
     }
+}
+
+/// The next message's request and flags, left in the socket. Zeros if there is none.
+fn peek_header(socket: &UnixStream) -> [u32; 2] {
+    let mut header = [0_u32; 2];
+    // SAFETY: the kernel writes at most the size of `header`, in which any bits are valid.
+    unsafe {
+        libc::recv(
+            socket.as_raw_fd(),
+            header.as_mut_ptr().cast(),
+            size_of_val(&header),
+            libc::MSG_PEEK,
+        )
+    };
+    header
 }
 
 /// The front end may replace it while the device runs.
@@ -163,7 +192,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
         // QEMU keeps a network card's configuration itself, and warns if it is offered one.
-        let is_net = self.description.kind == virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+        let is_net = self.description.kind == VIRTIO_ID_NET;
         Ok(if is_net {
             VhostUserProtocolFeatures::empty()
         } else {

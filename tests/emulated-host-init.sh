@@ -1,0 +1,36 @@
+#!/usr/bin/busybox sh
+# shellcheck shell=busybox
+# PID 1 of the emulated host: runs /command as an unprivileged user, and reports its exit code.
+/usr/bin/busybox --install -s /usr/bin
+export PATH=/work/bin:/usr/bin HOME=/work/home TMPDIR=/work/tmp USER=tester TERM=dumb
+mkdir -p /proc /sys /work /small /tmp
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+mkdir /dev/pts
+mount -t devpts devpts /dev/pts
+stty -onlcr
+for module in /modules/*.ko; do
+    insmod "$module"
+done
+mount -t ext4 /dev/vda /work
+mkdir "$HOME" "$TMPDIR"
+chown -R 1000:1000 /work
+
+printf 'root:x:0:0::/:/bin/sh\ntester:x:1000:1000::%s:/bin/sh\n' "$HOME" >/etc/passwd
+printf 'root:x:0:\nkvm:x:36:tester\ntester:x:1000:\n' >/etc/group
+chgrp kvm /dev/kvm
+chmod 660 /dev/kvm
+
+# There is no network card. What tests take for another machine is an address of this one.
+ip link set lo up
+ip address add 192.0.2.10/32 dev lo
+printf '127.0.0.1 localhost\n192.0.2.10 server.test\n' >/etc/hosts
+echo '1000 1000' >/proc/sys/net/ipv4/ping_group_range
+mount -t tmpfs -o size=8m,mode=1777 small /small
+export SLIPWAY_TEST_KIT=/work SLIPWAY_TEST_SERVER=server.test SLIPWAY_TEST_SMALL_DISK=/small
+
+cd "$HOME" || exit
+setsid -c su -p tester -c '. /command'
+echo "emulated-host: exit $?"
+poweroff -f

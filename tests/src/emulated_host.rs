@@ -1,0 +1,153 @@
+//! A host with a real `/dev/kvm`, on a machine that has none: QEMU emulates an AMD processor with
+//! SVM, and a Debian kernel on it loads `kvm_amd`.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use slipway_images::Silent;
+use slipway_images::cpio::Initramfs;
+use slipway_images::kernel::Kernel;
+
+use crate::Kit;
+
+const EXIT_REPORT: &str = "emulated-host: exit ";
+
+/// Whether guests may run on this machine's own KVM. PVM does not count.
+pub fn has_hardware_kvm() -> bool {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && !Path::new("/sys/module/kvm_pvm").exists()
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+pub struct EmulatedHost<'a> {
+    /// Becomes `/work`, whose `bin` is on the path.
+    pub kit: &'a Kit,
+    /// Further sets of `tests/packages.toml` to unpack.
+    pub extra_sets: &'a [&'a str],
+    pub time_limit: Duration,
+}
+
+impl EmulatedHost<'_> {
+    /// Runs `argv` as an unprivileged user, on this process's terminal. Returns its exit code.
+    pub fn run(&self, argv: &[String]) -> Result<u8> {
+        let scratch = tempfile::tempdir_in(self.kit.directory.with_file_name(""))?;
+        let file = |name: &str| scratch.path().join(name);
+        self.write_system(&file("vmlinux"), &file("initramfs"), argv)?;
+        let mut mke2fs = Command::new("mke2fs");
+        mke2fs.env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH")?));
+        mke2fs.args([
+            "-q",
+            "-t",
+            "ext4",
+            "-O",
+            "^has_journal",
+            "-E",
+            "assume_storage_prezeroed=1",
+            "-d",
+        ]);
+        let made = mke2fs
+            .args([&self.kit.directory, &file("disk")])
+            .arg("32G")
+            .stdout(Stdio::null())
+            .status();
+        ensure!(made.context("cannot run mke2fs; install e2fsprogs")?.success(), "mke2fs failed");
+
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args([
+            "-M",
+            "q35",
+            "-accel",
+            "tcg,thread=multi",
+            "-cpu",
+            "max,la57=off",
+            "-smp",
+            "2",
+            "-m",
+            "8G",
+        ])
+        .args([
+            "-nodefaults",
+            "-no-reboot",
+            "-display",
+            "none",
+            "-serial",
+            "stdio",
+            "-device",
+            "virtio-rng-pci",
+        ])
+        .args([
+            "-kernel",
+            "vmlinux",
+            "-initrd",
+            "initramfs",
+            "-append",
+            "console=ttyS0 quiet panic=-1 mitigations=off",
+        ])
+        .args(["-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"])
+        .current_dir(&scratch)
+        .stdout(Stdio::piped());
+        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+        unsafe { qemu.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        let mut qemu =
+            qemu.spawn().context("cannot run qemu-system-x86_64; install qemu-system-x86")?;
+
+        let ((finished, watchdog), limit, pid) =
+            (mpsc::channel::<()>(), self.time_limit, Pid::from_raw(qemu.id() as i32));
+        std::thread::spawn(move || {
+            (watchdog.recv_timeout(limit) == Err(RecvTimeoutError::Timeout))
+                .then(|| kill(pid, Signal::SIGKILL))
+        });
+        let (mut console, mut transcript, mut buffer) =
+            (qemu.stdout.take().context("no console")?, Vec::new(), [0; 4096]);
+        while let count @ 1.. = console.read(&mut buffer)? {
+            transcript.extend_from_slice(&buffer[..count]);
+            std::io::stdout()
+                .write_all(&buffer[..count])
+                .and_then(|()| std::io::stdout().flush())?;
+        }
+        drop(finished);
+        qemu.wait()?;
+        let transcript = String::from_utf8_lossy(&transcript);
+        let code = transcript
+            .rsplit_once(EXIT_REPORT)
+            .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+        code.with_context(|| {
+            format!("the emulated host ended before its command did; its time limit was {limit:?}")
+        })
+    }
+
+    fn write_system(&self, kernel_file: &Path, initramfs: &Path, argv: &[String]) -> Result<()> {
+        let (lock, cache) = crate::packages()?;
+        let kernel = Kernel::fetch(&lock, &cache, &Silent)?;
+        fs::write(kernel_file, kernel.elf()?)?;
+
+        let mut archive = Initramfs::new(BufWriter::new(File::create(initramfs)?));
+        for directory in ["bin", "lib", "lib64"] {
+            archive.symlink(directory, &format!("usr/{directory}"))?;
+        }
+        for (_, package) in
+            lock.fetch(&[&["busybox", "host"], self.extra_sets].concat(), &cache, &Silent)?
+        {
+            archive.package(&package)?;
+        }
+        archive.modules("modules", &kernel.modules(&["virtio_blk", "kvm-amd"])?)?;
+        let words: Vec<String> =
+            argv.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+        archive.file(
+            "command",
+            0o644,
+            format!("export PATH=/work/bin:/usr/bin; exec {}\n", words.join(" ")).as_bytes(),
+        )?;
+        archive.file("init", 0o755, include_bytes!("../emulated-host-init.sh"))?;
+        Ok(archive.finish().map(drop)?)
+    }
+}

@@ -1,0 +1,138 @@
+//! A user's home of a test's own, in which the real programs run.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::Kit;
+
+pub struct Sandbox {
+    home: tempfile::TempDir,
+    programs: PathBuf,
+    cache: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Ways to run a command to its end. They panic with all that it printed.
+pub trait Run {
+    fn feed(&mut self, input: &[u8]) -> Outcome;
+
+    fn outcome(&mut self) -> Outcome {
+        self.feed(b"")
+    }
+
+    /// It must succeed. Returns its trimmed output.
+    #[track_caller]
+    fn text(&mut self) -> String {
+        let outcome = self.outcome();
+        assert_eq!(outcome.code, Some(0), "\n{}{}", outcome.stdout, outcome.stderr);
+        outcome.stdout.trim().into()
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> serde_json::Value {
+        serde_json::from_str(&self.text()).expect("the output is JSON")
+    }
+
+    /// It must exit with `code`, and say each of `words`.
+    #[track_caller]
+    fn fails(&mut self, code: i32, words: &[&str]) {
+        let outcome = self.outcome();
+        let has_all = words.iter().all(|word| outcome.stderr.contains(word));
+        assert!(
+            outcome.code == Some(code) && has_all,
+            "wanted {code} and {words:?}, got {:?}:\n{}",
+            outcome.code,
+            outcome.stderr
+        );
+    }
+}
+
+impl Run for Command {
+    fn feed(&mut self, input: &[u8]) -> Outcome {
+        let child =
+            self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = child.unwrap_or_else(|error| panic!("cannot run {self:?}: {error}"));
+        let mut stdin = child.stdin.take().expect("a pipe");
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input));
+            child.wait_with_output().expect("the child's output")
+        });
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Outcome {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+}
+
+impl Sandbox {
+    pub fn new(kit: &Kit) -> Self {
+        // Every path that Slipway writes must survive these characters.
+        let home =
+            tempfile::Builder::new().prefix("it's 5%,").tempdir().expect("a temporary directory");
+        Self { home, programs: kit.directory.join("bin"), cache: kit.cache() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    /// The first word is the program. It sees none of the real user's settings.
+    pub fn command(&self, argv: &[&str]) -> Command {
+        let search_path =
+            format!("{}:{}", self.programs.display(), std::env::var("PATH").unwrap_or_default());
+        let mut command = Command::new(argv[0]);
+        command.args(&argv[1..]).current_dir(&self.home).env_clear().env("PATH", search_path);
+        command.env("HOME", self.home.path()).env("SLIPWAY_CACHE", &self.cache);
+        command
+    }
+
+    /// A command line whose words hold no spaces.
+    pub fn words(&self, line: &str) -> Command {
+        self.command(&line.split(' ').collect::<Vec<_>>())
+    }
+
+    pub fn shell(&self, script: &str) -> Command {
+        self.command(&["sh", "-ec", script])
+    }
+
+    /// Runs a script as root in the guest.
+    pub fn in_guest(&self, script: &str) -> Command {
+        self.command(&["slipway", "ssh", "--", "sudo", "bash", "-ec", script])
+    }
+
+    /// Waits for something that happens by itself. The limit is there to end a broken run.
+    #[track_caller]
+    pub fn eventually(&self, what: &str, mut has_happened: impl FnMut() -> bool) {
+        let start = Instant::now();
+        while !has_happened() {
+            assert!(start.elapsed() < Duration::from_secs(900), "never happened: {what}");
+            std::thread::sleep(Duration::from_millis(200).max(start.elapsed() / 20));
+        }
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let machines = self.words("slipway list --json").outcome().stdout;
+        for machine in serde_json::from_str::<Vec<serde_json::Value>>(&machines).unwrap_or_default()
+        {
+            self.command(&[
+                "slipway",
+                "delete",
+                "--profile",
+                machine["profile"].as_str().unwrap_or_default(),
+            ])
+            .outcome();
+        }
+    }
+}
