@@ -23,7 +23,8 @@ pub struct Ui {
 
 impl Ui {
     pub fn new() -> Self {
-        let spinner = io::stderr().is_terminal().then(|| {
+        let can_redraw = std::env::var("TERM").is_ok_and(|kind| kind != "dumb");
+        let spinner = (can_redraw && io::stderr().is_terminal()).then(|| {
             let style =
                 ProgressStyle::with_template("{spinner} {prefix} {wide_msg:.dim} {elapsed}");
             ProgressBar::new_spinner()
@@ -38,11 +39,12 @@ impl Ui {
         let write = || drop(writeln!(io::stderr(), "{}", text::printable(message)));
         match &self.spinner {
             Some(spinner) => {
-                let finished = spinner.prefix();
+                // Read first: while it is suspended, the spinner is locked.
+                let (finished, elapsed) = (spinner.prefix(), spinner.elapsed());
                 spinner.set_prefix("");
                 spinner.suspend(|| {
                     if !finished.is_empty() {
-                        let _ = writeln!(io::stderr(), "✓ {finished} ({:.1?})", spinner.elapsed());
+                        let _ = writeln!(io::stderr(), "✓ {finished} ({elapsed:.1?})");
                     }
                     if !message.is_empty() {
                         write();

@@ -1,1 +1,157 @@
-fn main() {}
+//! End-to-end tests, through the real binary and the stock clients.
+//!
+//! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
+//! emulated host. The `kubernetes` tests are long, and run only with `--ignored`.
+
+mod docker;
+mod faults;
+mod kubernetes;
+mod lifecycle;
+mod network;
+mod ssh;
+mod terminal;
+
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
+
+/// A machine that the tests of one backend share, in order. Each leaves it able to come `up`.
+pub struct Rig {
+    pub home: Sandbox,
+    pub backend: &'static str,
+    pub kit: Arc<Kit>,
+}
+
+impl Rig {
+    /// Does nothing if the machine is running with the test image.
+    pub fn up(&self) -> &Sandbox {
+        // Past 4 GiB, so that memory lies on both sides of the devices' window.
+        self.home
+            .words(&format!("slipway up --backend {} --cpus 2 --memory 5GiB", self.backend))
+            .text();
+        if self.home.words("docker images -q busybox").text().is_empty() {
+            self.home.words("docker import").arg(self.kit.busybox_image()).arg("busybox").text();
+        }
+        &self.home
+    }
+}
+
+/// What a test needs beyond a machine.
+#[derive(Clone, Copy, PartialEq)]
+enum Needs {
+    AnyBackend,
+    /// Either it is about our VMM, or nothing in it differs between backends.
+    Kvm,
+    /// What only the emulated host sets up, named by a variable.
+    Variable(&'static str),
+    Time,
+}
+
+type Test = (&'static str, fn(&Rig), Needs);
+
+macro_rules! tests {
+    ($($test:path: $needs:expr,)*) => { &[$((stringify!($test), $test, $needs)),*] };
+}
+
+const TESTS: &[Test] = tests! {
+    lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
+    lifecycle::a_second_up_changes_nothing: Needs::Kvm,
+    docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
+    docker::attach_exec_and_logs_stream: Needs::Kvm,
+    docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
+    network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
+    network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
+    network::published_ports_come_and_go: Needs::Kvm,
+    ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
+    ssh::the_terminal_resizes: Needs::Kvm,
+    ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
+    lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
+    lifecycle::data_survives_down_and_up: Needs::AnyBackend,
+    lifecycle::the_guest_can_reboot: Needs::Kvm,
+    faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
+    faults::a_hang_is_reported_and_ended: Needs::Kvm,
+    faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
+    faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
+    lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
+};
+
+/// Built when the first test asks, so that listing the tests costs nothing.
+#[derive(Clone)]
+struct LazyKit {
+    kit: Arc<OnceLock<Result<Arc<Kit>, String>>>,
+    with_kubernetes: bool,
+}
+
+impl LazyKit {
+    fn get(&self) -> Result<Arc<Kit>, Failed> {
+        let flags: &[&str] =
+            if self.with_kubernetes { &["--node-image", "assembled"] } else { &[] };
+        let prepare = || Kit::prepare(Options { images: &[flags], kubectl: self.with_kubernetes });
+        let kit = self.kit.get_or_init(|| {
+            Kit::given()
+                .map_or_else(prepare, Ok)
+                .map(Arc::new)
+                .map_err(|error| format!("{error:#}"))
+        });
+        Ok(kit.clone()?)
+    }
+}
+
+fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
+    let rig: Arc<OnceLock<Rig>> = Arc::default();
+    let applies = |(_, _, needs): &&Test| {
+        backend == "kvm" || matches!(needs, Needs::AnyBackend | Needs::Time)
+    };
+    let trial = |&(name, test, needs): &Test| {
+        let (rig, kit) = (Arc::clone(&rig), kit.clone());
+        let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none());
+        Trial::test(format!("{backend}::{name}"), move || {
+            let kit = kit.get()?;
+            test(rig.get_or_init(|| Rig { home: Sandbox::new(&kit), backend, kit }));
+            Ok(())
+        })
+        .with_ignored_flag(is_unable || needs == Needs::Time)
+    };
+    TESTS.iter().filter(applies).map(trial).collect()
+}
+
+/// Runs this program again in the emulated host, with the same arguments.
+fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
+    let time_limit = Duration::from_secs(if kit.with_kubernetes { 3 * 3600 } else { 25 * 60 });
+    let kit = kit.get()?;
+    let argv: Vec<String> =
+        [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
+    match (EmulatedHost { kit: &kit, extra_sets: &[], time_limit }).run(&argv)? {
+        0 => Ok(()),
+        _ => Err("a test failed in the emulated host; its output is above".into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    let kit = LazyKit {
+        kit: Arc::default(),
+        with_kubernetes: arguments.ignored || arguments.include_ignored,
+    };
+    let mut all = if Kit::given().is_some() { Vec::new() } else { trials("qemu", &kit) };
+    let kvm = trials("kvm", &kit);
+    if has_hardware_kvm() {
+        all.extend(kvm);
+    } else if let Some(first) = kvm.iter().find(|trial| !arguments.is_filtered_out(trial)) {
+        // One trial stands for all that the filter lets through, so it must get through itself.
+        let name = arguments
+            .filter
+            .as_ref()
+            .map_or("kvm, in the emulated host".into(), |_| first.name().to_owned());
+        let kit = kit.clone();
+        all.push(
+            Trial::test(name, move || in_emulated_host(&kit)).with_ignored_flag(arguments.ignored),
+        );
+    }
+    libtest_mimic::run(&arguments, all).exit_code()
+}

@@ -1,0 +1,75 @@
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use slipway_tests::Run;
+
+use crate::Rig;
+use crate::lifecycle::{machine_file, state, vmm_process};
+
+pub fn a_panic_is_reported_with_the_console(rig: &Rig) {
+    let home = rig.up();
+    home.in_guest("sync; echo c >/proc/sysrq-trigger").outcome();
+    home.eventually("the machine stops", || state(home) == "stopped");
+    let status = home.words("slipway status").text();
+    assert!(
+        status.contains("kernel panicked: sysrq triggered crash")
+            && status.contains("last console lines"),
+        "{status}"
+    );
+}
+
+pub fn a_hang_is_reported_and_ended(rig: &Rig) {
+    let home = &rig.home;
+    home.words("slipway down").text();
+    fs::write(machine_file(home, "console.log"), "").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let has_spoken = || {
+                fs::read_to_string(machine_file(home, "console.log"))
+                    .is_ok_and(|log| log.contains("mounting"))
+            };
+            home.eventually("the guest speaks", has_spoken);
+            let pid =
+                vmm_process(home).unwrap().file_name().unwrap().to_str().unwrap().parse().unwrap();
+            kill(Pid::from_raw(pid), Signal::SIGSTOP).unwrap();
+        });
+        let words = [
+            "no progress for 25 s",
+            "SLIPWAY_STALL_SECONDS",
+            "slipway-agent: mounting the system disk",
+        ];
+        home.words("slipway up").env("SLIPWAY_STALL_SECONDS", "25").fails(1, &words);
+    });
+    assert_eq!(state(home), "stopped");
+}
+
+pub fn a_damaged_data_disk_is_never_formatted(rig: &Rig) {
+    let home = &rig.home;
+    home.words("slipway down").text();
+    let disk = File::options().read(true).write(true).open(machine_file(home, "data.img")).unwrap();
+    let (mut superblock, mut after) = ([0; 1024], [1; 1024]);
+    disk.read_exact_at(&mut superblock, 1024).unwrap();
+    disk.write_all_at(&[0; 1024], 1024).unwrap();
+    home.words("slipway up")
+        .fails(1, &["holds no ext4 file system", "e2fsck", "last console lines"]);
+    disk.read_exact_at(&mut after, 1024).unwrap();
+    assert_eq!(after, [0; 1024]);
+    disk.write_all_at(&superblock, 1024).unwrap();
+}
+
+pub fn a_full_disk_is_named(rig: &Rig) {
+    let small = std::env::var("SLIPWAY_TEST_SMALL_DISK").unwrap();
+    rig.home
+        .words("slipway up")
+        .env("SLIPWAY_HOME", &small)
+        .fails(1, &["The disk is full", "SLIPWAY_HOME"]);
+
+    // And with no room at all, where the very first write fails.
+    assert!(fs::write(Path::new(&small).join("ballast"), vec![1; 16 << 20]).is_err());
+    let mut up = rig.home.words("slipway up");
+    up.env("DOCKER_CONFIG", &small).fails(1, &["The disk is full"]);
+    assert!(!Path::new(&small).join("config.json").exists());
+}

@@ -1,0 +1,58 @@
+use std::fs;
+use std::time::Instant;
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+
+const USERS_KUBECONFIG: &str =
+    "apiVersion: v1\nkind: Config\ncurrent-context: work\ncontexts: [{name: work, context: {}}]\n";
+
+/// Shows its progress, since under emulation it takes many minutes.
+fn up(home: &Sandbox, line: &str) {
+    let start = Instant::now();
+    assert!(home.words(line).status().unwrap().success());
+    println!("`{line}` took {:.0?}", start.elapsed());
+    let nodes = home.words("kubectl get nodes").text();
+    println!("{nodes}");
+    assert!(nodes.contains("slipway-control-plane   Ready"));
+}
+
+pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
+    let home = &rig.home;
+    fs::create_dir_all(home.path(".kube")).unwrap();
+    fs::write(home.path(".kube/config"), USERS_KUBECONFIG).unwrap();
+    fs::write(home.path("kind.yaml"), include_str!("../slow-host.kind.yaml")).unwrap();
+    let settings = format!(
+        "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: kind.yaml}}\n",
+        rig.backend
+    );
+    fs::write(home.path("slipway.yaml"), settings).unwrap();
+
+    up(home, "slipway up --kubernetes");
+    assert_eq!(rig.up().words("docker run --rm busybox echo hello").text(), "hello");
+
+    let look_up = "until busybox nslookup kubernetes.default.svc.cluster.local && busybox nslookup -type=a host.docker.internal.; do busybox sleep 5; done";
+    home.words("kubectl run dns --restart=Never --image=slipway.local/busybox:node -- -c")
+        .arg(look_up)
+        .text();
+    home.eventually("the pod succeeds", || {
+        home.words("kubectl get pod dns -o jsonpath={.status.phase}").outcome().stdout
+            == "Succeeded"
+    });
+    assert!(home.words("kubectl logs dns").text().contains("10.96.0.1"));
+
+    home.words("slipway down").text();
+    assert_eq!(home.words("kubectl config current-context").text(), "work");
+    assert_eq!(home.words("kubectl config get-contexts -o name").text(), "work");
+    up(home, "slipway up");
+    assert_eq!(home.words("kubectl get pods -o name").text(), "pod/dns");
+    assert_eq!(
+        home.shell("slipway kubeconfig >own; kubectl --kubeconfig own config get-contexts -o name")
+            .text(),
+        "slipway"
+    );
+
+    home.words("slipway delete").text();
+    assert_eq!(home.words("kubectl config current-context").text(), "work");
+}

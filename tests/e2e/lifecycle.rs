@@ -1,0 +1,150 @@
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+use crate::terminal::Terminal;
+
+pub fn machine_file(home: &Sandbox, name: &str) -> PathBuf {
+    home.path(".local/share/slipway/machines/default").join(name)
+}
+
+pub fn state(home: &Sandbox) -> serde_json::Value {
+    home.words("slipway status --json").json()["state"].take()
+}
+
+/// The `/proc` directories of the processes that have this home in their arguments.
+pub fn processes(home: &Sandbox) -> Vec<PathBuf> {
+    let needle = home.path("").to_string_lossy().rsplit(',').next().unwrap().to_owned();
+    let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    all.filter(|path| {
+        fs::read_to_string(path.join("cmdline")).is_ok_and(|line| line.contains(&needle))
+    })
+    .collect()
+}
+
+pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
+    processes(home).into_iter().find(|path| {
+        fs::read_to_string(path.join("comm")).is_ok_and(|name| name.trim() == "slipway-vmm")
+    })
+}
+
+fn boot_id(home: &Sandbox) -> String {
+    home.words("slipway ssh -- cat /proc/sys/kernel/random/boot_id").outcome().stdout
+}
+
+pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
+    rig.home.words("docker context create earlier --docker host=unix:///nowhere").text();
+    rig.home.words("docker context use earlier").text();
+    let home = rig.up();
+    let status = home.words("slipway status --json").json();
+    assert_eq!(
+        (status["state"].as_str(), status["backend"].as_str()),
+        (Some("running"), Some(rig.backend))
+    );
+    assert!(home.words("slipway list").text().contains("running"));
+
+    let checks = home.words("slipway doctor --guest --json").json();
+    assert_eq!(
+        checks["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == true).count(),
+        14
+    );
+
+    // The contract's checks read files. This uses what they promise, as an unprivileged user.
+    let rootless_overlay = "mkdir -p o/{lower,upper,work,merged} && unshare -Urm \
+        mount -t overlay -o userxattr,lowerdir=o/lower,upperdir=o/upper,workdir=o/work none o/merged";
+    home.command(&["slipway", "ssh", "--", "bash", "-c", rootless_overlay]).text();
+    let facts = home.in_guest("nproc; awk '/MemTotal/ { print int($2 / 2^20) }' /proc/meminfo; cat /sys/block/vda/ro; \
+         head -c 64 /dev/hwrng | wc -c; systemctl is-system-running").text();
+    assert_eq!(facts, "2\n4\n1\n64\nrunning");
+}
+
+pub fn a_second_up_changes_nothing(rig: &Rig) {
+    let home = rig.up();
+    let before = boot_id(home);
+    let mut terminal = Terminal::run(home.words("slipway up"));
+    terminal.expect("is running on kvm");
+    assert_eq!(terminal.exit_code(), Some(0));
+    home.words("slipway up --cpus 1").fails(1, &["cpus", "slipway restart"]);
+    home.words("slipway up --disk 2").fails(2, &["cannot shrink"]);
+    assert_eq!(boot_id(home), before);
+}
+
+pub fn freed_memory_and_disk_return_to_the_host(rig: &Rig) {
+    let home = rig.up();
+    let vmm = vmm_process(home).expect("the VMM's process");
+    let resident_mib = || {
+        fs::read_to_string(vmm.join("statm"))
+            .unwrap()
+            .split(' ')
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            >> 8
+    };
+    home.in_guest("head -c 400M /dev/zero >/dev/shm/ballast").text();
+    let full = resident_mib();
+    home.in_guest("rm /dev/shm/ballast").text();
+    home.eventually("the memory returns", || resident_mib() + 250 < full);
+
+    let stored_mib = || fs::metadata(machine_file(home, "data.img")).unwrap().blocks() >> 11;
+    home.in_guest("head -c 64M /dev/zero >/srv/ballast; sync").text();
+    let full = stored_mib();
+    assert!(full < 1024, "the data disk is not sparse: {full} MiB");
+    home.in_guest("rm /srv/ballast; sync").text();
+    home.eventually("the disk space returns", || stored_mib() + 48 < full);
+}
+
+pub fn data_survives_down_and_up(rig: &Rig) {
+    let home = rig.up();
+    home.words("docker volume create kept").text();
+    home.in_guest("echo precious >/var/lib/docker/volumes/kept/_data/file").text();
+    let earlier = if home.words("docker context ls -q").text().contains("earlier") {
+        "earlier"
+    } else {
+        "default"
+    };
+
+    home.words("slipway down").text();
+    assert_eq!(state(home), "stopped");
+    assert!(home.words("slipway logs").text().ends_with("reboot: Power down"));
+    assert_eq!(home.words("docker context show").text(), earlier);
+    assert!(!home.words("docker context ls -q").text().contains("slipway"));
+    home.words("slipway ssh -- true").fails(1, &["not running", "slipway up"]);
+
+    // On a terminal, where progress is drawn. The other settings are remembered.
+    let mut terminal = Terminal::run(home.words("slipway up --disk 101GiB"));
+    terminal.expect("✓ Starting the machine");
+    assert_eq!(terminal.exit_code(), Some(0));
+    assert_eq!(
+        home.words("docker run --rm --network none -v kept:/data busybox cat /data/file").text(),
+        "precious"
+    );
+    assert_eq!(
+        home.in_guest("dumpe2fs -h /dev/vdb 2>&1 | awk '/^Block count/ { print $3 / 2^18 }'")
+            .text(),
+        "101"
+    );
+}
+
+pub fn the_guest_can_reboot(rig: &Rig) {
+    let home = rig.up();
+    let before = boot_id(home);
+    home.in_guest("systemctl reboot").outcome();
+    let old_log = || fs::read_to_string(machine_file(home, "console.log.old")).unwrap_or_default();
+    home.eventually("the guest restarts", || old_log().contains("Restarting system"));
+    let after = boot_id(rig.up());
+    assert!(!after.is_empty() && after != before);
+}
+
+pub fn delete_leaves_nothing(rig: &Rig) {
+    let home = &rig.home;
+    home.words("slipway delete").text();
+    assert_eq!(state(home), "absent");
+    assert!(!machine_file(home, "").exists());
+    assert!(!home.words("docker context ls -q").text().contains("slipway"));
+    home.eventually("the processes end", || processes(home).is_empty());
+}
