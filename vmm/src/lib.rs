@@ -21,7 +21,7 @@ pub use memory::Memory;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A panic on one thread already ends the machine, so poisoning adds nothing.
+/// Poisoning is ignored: a panic is reported where its thread is joined.
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Machine;
 use crate::backend::Backend;
-use crate::config::values::Name;
+use crate::config::values::{Memory, Name};
 use crate::config::{MachineSpec, Settings};
 use crate::files;
 
@@ -78,7 +79,12 @@ impl Record {
             "{} has format {format}, from a newer Slipway; upgrade Slipway",
             path.display()
         );
-        serde_json::from_slice(&bytes).with_context(damaged)
+        let mut stored: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+        // Read as a plain size: the host may now have less memory than it had.
+        let memory = stored.pointer_mut("/settings/memory").map(Value::take);
+        let mut record: Self = serde_json::from_value(stored).with_context(damaged)?;
+        record.settings.memory = memory.and_then(|size| size.as_str()?.parse().ok()).map(Memory);
+        Ok(Some(record))
     }
 
     pub fn save(&self, machine: &Machine) -> Result<()> {

@@ -51,7 +51,12 @@ impl Worker {
     /// Returns the queues once the device has let go of guest memory.
     pub fn stop(&mut self) -> Vec<Queue> {
         let _ = self.stop.write(1);
-        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+        match self.thread.take().map(JoinHandle::join) {
+            Some(Ok(queues)) => queues,
+            // A device's bug must not pass for a clean stop.
+            Some(Err(panic)) if !thread::panicking() => std::panic::resume_unwind(panic),
+            _ => Vec::new(),
+        }
     }
 }
 

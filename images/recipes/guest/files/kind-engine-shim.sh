@@ -32,7 +32,8 @@ run_node() {
     [[ $* != *role=external-load-balancer* ]] || return 0
 
     # Ends by itself if the node dies, and kind then reports that.
-    grep -q 'Reached target .*Multi-User System' < <(exec "$engine" logs --follow "$name" 2>&1) || true
+    exec 8< <(exec "$engine" logs --follow "$name" 2>&1)
+    grep -q 'Reached target .*Multi-User System' <&8 || true
     kill $! 2>/dev/null || true
 }
 

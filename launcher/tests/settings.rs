@@ -1,0 +1,180 @@
+//! Settings and bad input, through the real binary. Nothing here starts a guest.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+/// Returns the exit code, and all that was printed.
+fn slipway(home: &Path, arguments: &str) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
+    let output = command
+        .args(arguments.split(' '))
+        .current_dir(home)
+        .env_clear()
+        .env("HOME", home)
+        .output()
+        .unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+fn with_file(contents: impl AsRef<[u8]>, arguments: &str) -> (i32, String) {
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join("slipway.yaml"), contents).unwrap();
+    let outcome = slipway(home.path(), arguments);
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 1, "something was written");
+    outcome
+}
+
+fn shown(contents: impl AsRef<[u8]>, flags: &str) -> Value {
+    let (code, output) = with_file(contents, &format!("config show --json{flags}"));
+    assert_eq!(code, 0, "{output}");
+    serde_json::from_str(&output).unwrap()
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean = "cpus: 2\nmemory: 1.5\ndisk: 4\nbackend: qemu\nkubernetes:\n  version: 1.34\n";
+    let expected = shown(clean, "");
+    assert_eq!(
+        (&expected["cpus"], &expected["memory_bytes"], &expected["disk_bytes"]),
+        (&2.into(), &(3_u64 << 29).into(), &(4_u64 << 30).into())
+    );
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let mut variants: Vec<Vec<u8>> = vec![
+        windows.clone().into(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        clean.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        clean.replace("qemu", "QEMU").replace("2\n", "'2'\n").replace("1.34", "v1.34").into(),
+        format!("---\n{clean}\n...\n").into(),
+    ];
+    variants.extend(
+        ["4G", "4GB", "4GiB", "4 gib", "4096m"]
+            .map(|size| clean.replace("disk: 4", &format!("disk: {size}")).into()),
+    );
+    for variant in variants {
+        assert_eq!(shown(&variant, ""), expected);
+    }
+}
+
+#[test]
+fn flags_win_over_the_file_and_the_template_is_valid_throughout() {
+    assert_eq!(shown("cpus: 2\nkubernetes: true", " --cpus 3 --kubernetes=false")["cpus"], 3);
+    assert_eq!(shown("kubernetes: yes", " --kubernetes=false")["kubernetes"]["enabled"], false);
+
+    let template = with_file("", "config template").1;
+    assert_eq!(shown(&template, ""), shown("", ""));
+    let is_setting =
+        |line: &&str| line.starts_with("#  ") || line.starts_with('#') && !line.starts_with("# ");
+    let names_a_file = |line: &&str| line.contains("kind_config") || line.contains("binaries:");
+    let active: Vec<&str> = template
+        .lines()
+        .filter(is_setting)
+        .filter(|line| !names_a_file(line))
+        .map(|line| &line[1..])
+        .collect();
+    let settings = shown(active.join("\n"), " --memory 2");
+    assert_eq!(settings["kubernetes"]["node_image"], "assembled");
+    assert_eq!(shown(with_file(active.join("\n"), "config show --memory 2").1, ""), settings);
+}
+
+#[test]
+fn a_bad_file_exits_2_with_its_line_and_the_nearest_choice() {
+    let bomb = (1..9).fold("a0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned(), |text, n| {
+        format!("{text}a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9))
+    });
+    let wide = format!("a: &a {}\nb: [{}]", "x".repeat(600_000), "*a, ".repeat(3));
+    for (contents, words) in [
+        ("cpus: 2\nmemroy: 4", &["slipway.yaml:2:1", "`memroy`", "did you mean `memory`?"][..]),
+        ("CPUs: 2", &[":1:1", "did you mean `cpus`?"]),
+        ("kubernetes:\n  kindConfig: x", &[":2:3", "did you mean `kind_config`?"]),
+        ("\ncpus: [2]", &[":2:7", "a number of CPUs"]),
+        ("cpus: many", &[":1:7", "from 1 to 64"]),
+        ("cpus: 0", &[":1:7", "the nearest is 1"]),
+        ("cpus: 1\ncpus: 2", &["duplicate", "cpus"]),
+        ("cpus: 1\nmemory: 4 MB", &[":2:9", "nearest valid size is 512MiB"]),
+        ("memory: 409600", &[":1:9", "did you mean 409600MiB?"]),
+        ("disk: -1", &[":1:7", "not a size"]),
+        ("backend: qemo", &[":1:10", "did you mean `qemu`?"]),
+        ("kubernetes: 1.34", &[":1:13", "a section with keys such as `version`"]),
+        ("kubernetes:\n\tversion: 1.34", &[":2:1", "tab"]),
+        ("kubernetes: {kind_config: missing.yaml}", &["missing.yaml"]),
+        ("- cpus", &[":1:1", "`cpus: 4`"]),
+        (&"#".repeat((1 << 20) + 1), &["larger than the limit of 1 MiB"]),
+        (&"[".repeat(1 << 19), &["nest deeper"]),
+        (&bomb, &["aliases expand past the limit of 1 MiB"]),
+        (&wide, &["aliases expand past the limit of 1 MiB"]),
+    ] {
+        let (code, output) = with_file(contents, "up");
+        assert!(
+            code == 2 && words.iter().all(|word| output.contains(word)),
+            "{:.60}: {code} {output}",
+            contents
+        );
+    }
+    assert!(with_file(b"cpus: \xff", "up").1.contains("save it as UTF-8"));
+}
+
+#[test]
+fn bad_flags_exit_2() {
+    for (arguments, words) in [
+        ("up --memory 4X", "not a size"),
+        ("up --kubernetes=latest", "not a Kubernetes version"),
+        ("up --kubernetes=1.2", "choose one of"),
+        ("up --kubernetes --memory 1", "--memory 2GiB"),
+        ("up -f /dev/zero", "larger than the limit"),
+        ("up --profile ../x", "not a valid name"),
+    ] {
+        let (code, output) = with_file("", arguments);
+        assert!(code == 2 && output.contains(words), "{arguments}: {code} {output}");
+    }
+}
+
+#[test]
+fn a_home_too_long_for_a_socket_is_named_before_anything_is_made() {
+    let home = tempfile::Builder::new().prefix(&"long".repeat(25)).tempdir().unwrap();
+    let (code, output) = slipway(home.path(), "up");
+    assert!(
+        code == 1 && output.contains("allows 107") && output.contains("SLIPWAY_HOME"),
+        "{output}"
+    );
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+    assert_eq!(slipway(home.path(), "doctor --json").0, 1);
+}
+
+#[test]
+fn a_machine_that_does_not_exist_has_a_state_and_a_cure() {
+    let home = tempfile::tempdir().unwrap();
+    let status: Value = serde_json::from_str(&slipway(home.path(), "status --json").1).unwrap();
+    assert!(
+        status["state"] == "absent"
+            && ["backend", "docker_host", "kubeconfig"].iter().all(|key| status.get(key).is_some())
+    );
+    assert_eq!(slipway(home.path(), "list --json"), (0, "[]\n".into()));
+    for command in ["env", "logs", "ssh", "ssh-config", "kubeconfig", "cluster list"] {
+        let (code, output) = slipway(home.path(), &format!("-p Work {command}"));
+        assert!(code == 1 && output.contains("`slipway --profile work up`"), "{command}: {output}");
+    }
+    assert_eq!((slipway(home.path(), "down").0, slipway(home.path(), "delete").0), (0, 0));
+}
+
+#[test]
+fn a_stored_machine_opens_and_a_newer_one_is_refused() {
+    let home = tempfile::tempdir().unwrap();
+    let directory = home.path().join(".local/share/slipway/machines/default");
+    fs::create_dir_all(&directory).unwrap();
+    let format_1 = r#"{"format": 1, "backend": "kvm", "has_booted": true, "clusters": {},
+        "settings": {"cpus": "3", "memory": "60TiB", "kubernetes": null},
+        "spec": {"cpus": 3, "memory_bytes": 65970697666560, "disk_bytes": 1073741824, "backend": "auto", "engine": "docker", "dns": []}}"#;
+    fs::write(directory.join("machine.json"), format_1).unwrap();
+    // It may have been made when the host had more memory.
+    let (code, output) = slipway(home.path(), "config show --memory 1");
+    assert!(code == 0 && output.contains("cpus: 3"), "{output}");
+
+    fs::write(directory.join("machine.json"), r#"{"format": 2}"#).unwrap();
+    assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
+}
