@@ -1,5 +1,5 @@
 #!/usr/bin/busybox sh
-# shellcheck shell=busybox
+# shellcheck shell=dash
 # PID 1 of the emulated host: runs /command as an unprivileged user, and reports its exit code.
 /usr/bin/busybox --install -s /usr/bin
 export PATH=/work/bin:/usr/bin HOME=/work/home TMPDIR=/work/tmp USER=tester TERM=dumb

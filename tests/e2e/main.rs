@@ -1,10 +1,11 @@
 //! End-to-end tests, through the real binary and the stock clients.
 //!
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
-//! emulated host. The `kubernetes` tests are long, and run only with `--ignored`.
+//! emulated host. The `image` and `kubernetes` tests are long, and run only with `--ignored`.
 
 mod docker;
 mod faults;
+mod image;
 mod kubernetes;
 mod lifecycle;
 mod network;
@@ -76,6 +77,7 @@ const TESTS: &[Test] = tests! {
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
 };
 
@@ -83,14 +85,14 @@ const TESTS: &[Test] = tests! {
 #[derive(Clone)]
 struct LazyKit {
     kit: Arc<OnceLock<Result<Arc<Kit>, String>>>,
-    with_kubernetes: bool,
+    for_long_tests: bool,
 }
 
 impl LazyKit {
     fn get(&self) -> Result<Arc<Kit>, Failed> {
-        let flags: &[&str] =
-            if self.with_kubernetes { &["--node-image", "assembled"] } else { &[] };
-        let prepare = || Kit::prepare(Options { images: &[flags], kubectl: self.with_kubernetes });
+        let flags: &[&str] = if self.for_long_tests { &["--node-image", "assembled"] } else { &[] };
+        let prepare =
+            || Kit::prepare(Options { images: &[flags], for_long_tests: self.for_long_tests });
         let kit = self.kit.get_or_init(|| {
             Kit::given()
                 .map_or_else(prepare, Ok)
@@ -121,7 +123,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
 
 /// Runs this program again in the emulated host, with the same arguments.
 fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
-    let time_limit = Duration::from_secs(if kit.with_kubernetes { 3 * 3600 } else { 25 * 60 });
+    let time_limit = Duration::from_secs(if kit.for_long_tests { 3 * 3600 } else { 25 * 60 });
     let kit = kit.get()?;
     let argv: Vec<String> =
         [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
@@ -136,7 +138,7 @@ fn main() -> ExitCode {
     arguments.test_threads = Some(1);
     let kit = LazyKit {
         kit: Arc::default(),
-        with_kubernetes: arguments.ignored || arguments.include_ignored,
+        for_long_tests: arguments.ignored || arguments.include_ignored,
     };
     let mut all = if Kit::given().is_some() { Vec::new() } else { trials("qemu", &kit) };
     let kvm = trials("kvm", &kit);

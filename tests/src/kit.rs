@@ -23,7 +23,8 @@ const KIT_VARIABLE: &str = "SLIPWAY_TEST_KIT";
 pub struct Options<'a> {
     /// For each of these lists of flags, what `slipway image build` builds.
     pub images: &'a [&'a [&'a str]],
-    pub kubectl: bool,
+    /// Adds kubectl, and the packages that the images were built from.
+    pub for_long_tests: bool,
 }
 
 pub struct Kit {
@@ -80,11 +81,16 @@ impl Kit {
             let files = lock.fetch(&[name], &cache, &Silent)?;
             files.iter().try_for_each(|(_, file)| kit.extract_program(file, name))?;
         }
-        if options.kubectl {
+        if options.for_long_tests {
             link(
                 &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
                 &kit.program("kubectl"),
             )?;
+            for (package, file) in
+                Lock::built_in()?.fetch(&["base", "kernel", "guest", "docker"], &cache, &Silent)?
+            {
+                link(&file, &kit.cache().join("downloads").join(&package.sha256))?;
+            }
         }
         kit.write_busybox_image()?;
         options.images.iter().try_for_each(|flags| kit.add_images(flags))?;

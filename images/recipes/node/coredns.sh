@@ -1,5 +1,5 @@
 #!/usr/bin/sh
-# shellcheck shell=busybox
+# shellcheck shell=dash
 # Called as `/coredns -conf FILE`. kubeadm's file tunes the cache with `disable`, which this CoreDNS
 # predates, so drop those lines. The pod's root is read-only.
 busybox grep -v '^ *disable ' "$2" >/dev/shm/Corefile

@@ -1,5 +1,5 @@
 #!/usr/bin/sh
-# shellcheck shell=busybox
+# shellcheck shell=dash
 # kubeadm writes flags for etcd 3.6, and Debian has 3.5, where two of them are still experimental.
 for argument in "$@"; do
     shift

@@ -11,7 +11,7 @@ use super::{Binaries, Sources};
 use crate::archive::TarWriter;
 use crate::conda::Programs;
 
-pub const SETS: [&str; 4] = ["busybox", "etcd", "kube-proxy", "pause"];
+pub const SETS: [&str; 5] = ["busybox", "etcd", "kube-proxy", "libc", "pause"];
 pub const ETCD_WRAPPER: &str = include_str!("../../recipes/node/etcd.sh");
 pub const COREDNS_WRAPPER: &str = include_str!("../../recipes/node/coredns.sh");
 
@@ -47,6 +47,7 @@ pub fn write_archive(
         tar.directory("tmp", 0o1777)?;
         Ok(tar.symlink("usr/bin/sh", "busybox")?)
     })?;
+    let libc = layer("libc", &|tar| packages("libc", tar))?;
     let pause = layer("pause", &|tar| packages("pause", tar))?;
     let etcd = layer("etcd", &|tar| {
         packages("etcd", tar)?;
@@ -71,11 +72,11 @@ pub fn write_archive(
         image("pause", vec![pause], &["/usr/bin/catatonit", "-P"]),
         image("busybox", vec![busybox.clone()], &["/usr/bin/sh"]),
         image("etcd", vec![busybox.clone(), etcd], &["etcd"]),
-        image("coredns", vec![busybox, coredns], &["/coredns"]),
+        image("coredns", vec![libc.clone(), busybox, coredns], &["/coredns"]),
         image("kube-proxy", vec![netfilter, program("kube-proxy")?], &["kube-proxy"]),
     ];
     for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-        images.push(image(name, vec![program(name)?], &[name]));
+        images.push(image(name, vec![libc.clone(), program(name)?], &[name]));
     }
     container::write_archive(path, &images)
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use slipway_tests::{EmulatedHost, Kit, Options};
 
 fn main() -> anyhow::Result<ExitCode> {
-    let kubectl = std::env::var_os("KUBERNETES").is_some();
-    let flags: &[&str] = if kubectl { &["--node-image", "assembled"] } else { &[] };
-    let kit = Kit::prepare(Options { images: &[flags], kubectl })?;
+    let for_long_tests = std::env::var_os("KUBERNETES").is_some();
+    let flags: &[&str] = if for_long_tests { &["--node-image", "assembled"] } else { &[] };
+    let kit = Kit::prepare(Options { images: &[flags], for_long_tests })?;
     let mut argv: Vec<String> = std::env::args().skip(1).collect();
     if argv.is_empty() {
         argv.push("sh".into());

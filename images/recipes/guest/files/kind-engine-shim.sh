@@ -10,17 +10,15 @@ pins=${XDG_STATE_HOME:-$HOME/.local/state}/slipway/node-addresses
 # Prints the number that the node $1 keeps for life.
 pinned_number() {
     mkdir -p "${pins%/*}"
-    (
-        flock 9
-        grep -qxF -- "$1" "$pins" || echo "$1" >&9
-        grep -nxF -- "$1" "$pins" | cut -d: -f1
-    ) 9>>"$pins"
+    exec 9>>"$pins"
+    flock 9
+    grep -qxF -- "$1" "$pins" || echo "$1" >&9
+    grep -nxF -- "$1" "$pins" | cut -d: -f1
 }
 
 run_node() {
-    local name=$3 number subnet pin=()
+    local name=$3 number subnet subnets pin=()
     number=$(($(pinned_number "$name") + 1))
-    local subnets
     subnets=$("$engine" network inspect kind | grep -i '"subnet"' | cut -d'"' -f4)
     if [[ $subnets == *"$prefix.0.0/16"* ]]; then
         pin=(--ip "$prefix.$((number / 256)).$((number % 256))")

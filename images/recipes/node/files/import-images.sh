@@ -3,7 +3,6 @@
 set -euo pipefail
 export CONTAINERD_NAMESPACE=k8s.io
 
-until [[ -S /run/containerd/containerd.sock ]]; do sleep 0.2; done
 # Left packed: a worker never runs most of them.
 ctr --connect-timeout 10m images import --no-unpack /kind/images.tar
 

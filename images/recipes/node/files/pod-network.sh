@@ -5,7 +5,8 @@ export KUBECONFIG=/etc/kubernetes/kubelet.conf
 
 # Asking is costly on a slow host, and it may never succeed if the cluster brings its own network.
 delay=3
-until [[ -f $KUBECONFIG ]] && (: </dev/tcp/127.0.0.1/10248) 2>/dev/null; do sleep 1; done
+# The kubelet has a certificate of its own once the API server has answered it.
+until [[ -e /var/lib/kubelet/pki/kubelet-client-current.pem ]]; do sleep 2; done
 until subnets=$(kubectl get configmap -n kube-system slipway-pod-network -o 'jsonpath={.data.podSubnet}'); do
     sleep "$delay"
     delay=$((delay < 30 ? delay + 1 : delay))
