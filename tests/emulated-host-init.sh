@@ -10,6 +10,7 @@ mount -t devtmpfs devtmpfs /dev
 mkdir /dev/pts
 mount -t devpts devpts /dev/pts
 stty -onlcr
+echo 3 >/proc/sys/kernel/printk
 for module in /modules/*.ko; do
     insmod "$module"
 done

@@ -1,4 +1,4 @@
-# One node, with the time limits that would expire under emulation raised.
+# One node, with the time limits that would expire under emulation raised, and less to do when idle.
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
 kubeadmConfigPatches:
@@ -10,6 +10,10 @@ kubeadmConfigPatches:
       extraArgs: {leader-elect: "false", node-monitor-grace-period: 10m}
     scheduler:
       extraArgs: {leader-elect: "false"}
+  - |
+    kind: InitConfiguration
+    nodeRegistration:
+      kubeletExtraArgs: {housekeeping-interval: 2m}
   - |
     kind: KubeletConfiguration
     runtimeRequestTimeout: 20m

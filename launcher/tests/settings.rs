@@ -103,6 +103,8 @@ fn a_bad_file_exits_2_with_its_line_and_the_nearest_choice() {
         ("kubernetes: 1.34", &[":1:13", "a section with keys such as `version`"]),
         ("kubernetes:\n\tversion: 1.34", &[":2:1", "tab"]),
         ("kubernetes: {kind_config: missing.yaml}", &["missing.yaml"]),
+        ("cpus: 1\nmemory:\u{a0}1\ndisk: 2", &["line 2 has a no-break space"]),
+        ("```yaml\ncpus: 1", &["Markdown fence"]),
         ("- cpus", &[":1:1", "`cpus: 4`"]),
         (&"#".repeat((1 << 20) + 1), &["larger than the limit of 1 MiB"]),
         (&"[".repeat(1 << 19), &["nest deeper"]),
@@ -135,7 +137,7 @@ fn bad_flags_exit_2() {
 }
 
 #[test]
-fn a_home_too_long_for_a_socket_is_named_before_anything_is_made() {
+fn a_home_unfit_for_a_socket_is_named_before_anything_is_made() {
     let home = tempfile::Builder::new().prefix(&"long".repeat(25)).tempdir().unwrap();
     let (code, output) = slipway(home.path(), "up");
     assert!(
@@ -144,6 +146,9 @@ fn a_home_too_long_for_a_socket_is_named_before_anything_is_made() {
     );
     assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
     assert_eq!(slipway(home.path(), "doctor --json").0, 1);
+
+    let home = tempfile::Builder::new().prefix("100%").tempdir().unwrap();
+    assert!(slipway(home.path(), "up").1.contains("as a URL"));
 }
 
 #[test]

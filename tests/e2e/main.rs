@@ -12,6 +12,7 @@ mod network;
 mod ssh;
 mod terminal;
 
+use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -37,6 +38,15 @@ impl Rig {
             self.home.words("docker import").arg(self.kit.busybox_image()).arg("busybox").text();
         }
         &self.home
+    }
+
+    fn last_words(&self) -> String {
+        let journal = self.home.in_guest("journalctl --no-pager -n 40 | cut -c 1-200").outcome();
+        format!(
+            "Console:\n{}\nJournal:\n{}",
+            self.home.words("slipway logs").outcome().stdout,
+            journal.stdout
+        )
     }
 }
 
@@ -72,6 +82,7 @@ const TESTS: &[Test] = tests! {
     lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
     lifecycle::data_survives_down_and_up: Needs::AnyBackend,
     lifecycle::the_guest_can_reboot: Needs::Kvm,
+    faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
     faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
@@ -113,8 +124,11 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none());
         Trial::test(format!("{backend}::{name}"), move || {
             let kit = kit.get()?;
-            test(rig.get_or_init(|| Rig { home: Sandbox::new(&kit), backend, kit }));
-            Ok(())
+            let rig = rig.get_or_init(|| Rig { home: Sandbox::new(&kit), backend, kit });
+            std::panic::catch_unwind(AssertUnwindSafe(|| test(rig))).map_err(|_| {
+                println!("{}", rig.last_words());
+                "see the output above".into()
+            })
         })
         .with_ignored_flag(is_unable || needs == Needs::Time)
     };

@@ -68,7 +68,7 @@ impl EmulatedHost<'_> {
             "-accel",
             "tcg,thread=multi",
             "-cpu",
-            "max,la57=off",
+            "max,erms=off,fsrm=off,la57=off,pku=off,smap=off",
             "-smp",
             "2",
             "-m",
@@ -90,7 +90,7 @@ impl EmulatedHost<'_> {
             "-initrd",
             "initramfs",
             "-append",
-            "console=ttyS0 quiet panic=-1 mitigations=off",
+            "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 tsc=reliable",
         ])
         .args(["-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"])
         .current_dir(&scratch)
@@ -115,13 +115,13 @@ impl EmulatedHost<'_> {
                 .and_then(|()| std::io::stdout().flush())?;
         }
         drop(finished);
-        qemu.wait()?;
+        let status = qemu.wait()?;
         let transcript = String::from_utf8_lossy(&transcript);
         let code = transcript
             .rsplit_once(EXIT_REPORT)
             .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
         code.with_context(|| {
-            format!("the emulated host ended before its command did; its time limit was {limit:?}")
+            format!("the emulated host ended before its command did ({status}); its time limit was {limit:?}")
         })
     }
 

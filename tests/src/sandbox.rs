@@ -78,7 +78,7 @@ impl Sandbox {
     pub fn new(kit: &Kit) -> Self {
         // Every path that Slipway writes must survive these characters.
         let home =
-            tempfile::Builder::new().prefix("it's 5%,").tempdir().expect("a temporary directory");
+            tempfile::Builder::new().prefix("it's $5,").tempdir().expect("a temporary directory");
         Self { home, programs: kit.directory.join("bin"), cache: kit.cache() }
     }
 

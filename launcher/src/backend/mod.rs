@@ -29,8 +29,8 @@ impl Backend {
     pub fn kernel_command_line(self) -> String {
         match self {
             Self::Kvm => KERNEL_ARGUMENTS.into(),
-            // An emulated CPU does not speculate.
-            Self::Qemu => format!("{KERNEL_ARGUMENTS} mitigations=off"),
+            // An emulated CPU does not speculate, and clears memory too slowly to do it twice.
+            Self::Qemu => format!("{KERNEL_ARGUMENTS} mitigations=off init_on_alloc=0"),
         }
     }
 

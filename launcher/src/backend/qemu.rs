@@ -46,8 +46,9 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "stdio",
     ])
     .args(["-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram"])
-    // Five-level paging makes every emulated page walk longer.
-    .args(["-accel", "tcg,thread=multi", "-cpu", "max,la57=off,svm=off"])
+    // These features make an emulated guest slower: it would copy memory a byte at a time, and
+    // walk five levels of page tables.
+    .args(["-accel", "tcg,thread=multi", "-cpu", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"])
     .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",

@@ -25,6 +25,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             let plan = Plan::new(name, &nodes.settings(kubernetes)?, record.spec.memory_bytes)?;
             let (name, cache) =
                 (&plan.name, Cache::new(&paths.cache, record.settings.package_mirrors()));
+            let backend = record.backend;
             let is_half_made =
                 record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
             let mut clusters = Clusters::new(machine, &mut record, &ui);
@@ -33,7 +34,8 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
                 "there is a cluster {name} already; choose another name, or run `{}`",
                 machine.command(&format!("cluster delete {name}"))
             );
-            clusters.bring_up(std::slice::from_ref(&plan), &cache).await?;
+            let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache);
+            super::start::while_alive(machine, backend, creation).await?;
             ui.say(&format!(
                 "The cluster is ready, and kubectl points to it as {}.",
                 cluster::context_name(machine, name)

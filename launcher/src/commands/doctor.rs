@@ -61,7 +61,7 @@ fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
     };
     let sockets = machine
         .check_socket_paths()
-        .map(|()| "the machine's socket paths are short enough")
+        .map(|()| "the machine's socket paths are usable")
         .map_err(|error| error.to_string());
     let can_work = selection.is_ok() && sockets.is_ok();
     (vec![check("virtualization", virtualization), check("socket-paths", sockets)], can_work)

@@ -12,6 +12,7 @@ use slipway_images::guest::GuestImage;
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use super::down;
+use crate::backend::Backend;
 use crate::machine::{self, Machine, Record, console};
 use crate::patience::Patience;
 use crate::ui::Ui;
@@ -54,8 +55,14 @@ pub fn launch(machine: &Machine, record: &Record, image: &GuestImage, ui: &Ui) -
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(File::create(machine.supervisor_log())?);
-    // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(|| {
+            // Whoever waits for a descriptor that we inherited must not wait for the machine's life.
+            libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(nix::unistd::setsid().map(drop)?)
+        });
+    }
     command.spawn().context("cannot start the supervisor")
 }
 
@@ -126,4 +133,44 @@ pub async fn wait_for_engine(
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// Does `work`, which needs the guest, but ends with the cause if that dies or stops answering.
+pub async fn while_alive<T>(
+    machine: &Machine,
+    backend: Backend,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let (agent, patience) = (machine.agent(), Patience::new(backend));
+    let until_silent = async {
+        // Counted rather than timed: `work` may keep this thread to itself for long.
+        let mut silence = Duration::ZERO;
+        while silence <= patience.limit {
+            tokio::time::sleep(ANSWER_PATIENCE).await;
+            silence = match tokio::time::timeout(patience.limit, agent.health()).await {
+                Ok(Ok(_)) => Duration::ZERO,
+                Ok(Err(_)) => silence + ANSWER_PATIENCE,
+                Err(_) => silence + patience.limit,
+            };
+        }
+    };
+    let failure = tokio::select! {
+        outcome = work => match outcome {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        },
+        () = until_silent => {
+            let cure = machine.command("down --force");
+            bail!(console::explain(machine, &format!("the guest {}, and its agent does not answer. `{cure}` cuts its power", patience.complaint())));
+        }
+    };
+    machine::check_free_space(&machine.directory)?;
+    if matches!(tokio::time::timeout(ANSWER_PATIENCE, agent.health()).await, Ok(Err(_))) {
+        // The supervisor needs a moment to write down what happened.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if machine.try_supervisor_lock()?.is_some() {
+            return Err(why_it_stopped(machine));
+        }
+    }
+    Err(failure)
 }

@@ -113,7 +113,9 @@ pub async fn up(
             machine.command("env")
         )
     })?;
-    Clusters::new(machine, &mut record, ui).bring_up(&wishes.clusters, &cache).await?;
+    let backend = record.backend;
+    let mut clusters = Clusters::new(machine, &mut record, ui);
+    start::while_alive(machine, backend, clusters.bring_up(&wishes.clusters, &cache)).await?;
     if record.remember(&wishes.settings, true) {
         record.save(machine)?;
     }

@@ -107,6 +107,12 @@ impl Machine {
              set SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
             socket.display()
         );
+        ensure!(
+            !socket.to_string_lossy().contains(['%', '?', '#']),
+            "Docker's clients read {} as a URL, where %, ? and # are not plain text; \
+             set SLIPWAY_HOME to a directory without them",
+            self.docker_host()
+        );
         Ok(())
     }
 

@@ -51,18 +51,26 @@ impl Problem {
         let mut message = error.to_string();
         if let Some((line, column)) = place {
             message = message.replacen(&format!(" at line {line} column {column}"), "", 1);
-            let indent = source
-                .lines()
-                .nth(line - 1)
-                .unwrap_or_default()
-                .chars()
-                .take_while(|c| c.is_whitespace());
-            if indent.collect::<String>().contains('\t') {
-                message = "this line is indented with a tab, and YAML allows only spaces".into();
-            }
+            message = stray_character(source, line).unwrap_or(message);
         }
         Self { place, message: with_nearest_key(message) }
     }
+}
+
+/// What pasting may have put at or just before the line where the parser gave up.
+fn stray_character(source: &str, line: usize) -> Option<String> {
+    (1..).zip(source.lines()).take(line).skip(line.saturating_sub(2)).find_map(|(number, text)| {
+        let problem = if text[..text.len() - text.trim_start().len()].contains('\t') {
+            "is indented with a tab, and YAML allows only spaces"
+        } else if text.contains(":\u{a0}") || text.starts_with('\u{a0}') {
+            "has a no-break space where YAML needs a plain one; type it again"
+        } else if text.starts_with("```") {
+            "is a Markdown fence; remove it"
+        } else {
+            return None;
+        };
+        Some(format!("line {number} {problem}"))
+    })
 }
 
 /// Rewrites serde's ``unknown field `x`, expected one of `a`, `b` ``.

@@ -166,3 +166,19 @@ fn a_port_that_nobody_listens_at_closes_the_client() {
     guest.send(request.host_port, RESET, 0, b"");
     assert_eq!(read_all(&client), b"");
 }
+
+#[test]
+fn small_packets_are_held_back_before_linux_would_reset_the_stream() {
+    let mut guest = Guest::start();
+    let (mut client, Packet { host_port, .. }) = guest.accept();
+    for _ in 0..256 {
+        client.write_all(b"x").unwrap();
+        assert_eq!(guest.receive().payload, b"x");
+    }
+    client.write_all(b"held").unwrap();
+    let _other = guest.accept();
+    client.write_all(b" back").unwrap();
+    guest.forwarded = 256;
+    guest.send(host_port, CREDIT, 0, b"");
+    assert_eq!(guest.receive().payload, b"held back");
+}

@@ -15,6 +15,9 @@ const BUFFER_BYTES: u32 = 256 << 10;
 /// The most that one read from the host puts into the guest's buffers.
 const BATCH_BYTES: usize = 128 << 10;
 const BATCH_BUFFERS: usize = 32;
+/// Linux resets a stream that has some 450 packets unread, however small they are. It reports its
+/// progress at the latest when it has read them all.
+const MAX_UNREAD_PACKETS: usize = 256;
 const BOTH: u32 = NO_RECEIVE | NO_SEND;
 
 /// What a connection's turn at the receive queue came to.
@@ -52,6 +55,8 @@ pub struct Connection {
     forwarded_as_told: u32,
     owes_credit: bool,
     sent: u32,
+    /// What `sent` was at the end of each packet that the guest may not have read.
+    unread_packets: VecDeque<u32>,
     guest_buffer_bytes: u32,
     guest_forwarded: u32,
     guest_shutdown: u32,
@@ -74,6 +79,7 @@ impl Connection {
             forwarded_as_told: 0,
             owes_credit: false,
             sent: 0,
+            unread_packets: VecDeque::new(),
             guest_buffer_bytes: 0,
             guest_forwarded: 0,
             guest_shutdown: 0,
@@ -89,6 +95,12 @@ impl Connection {
     /// Takes a packet from the guest.
     pub fn receive(&mut self, header: &Header, payload: &Buffers) {
         (self.guest_buffer_bytes, self.guest_forwarded) = (header.buffer_bytes, header.forwarded);
+        let unread_bytes = self.sent.wrapping_sub(header.forwarded);
+        while self
+            .unread_packets
+            .pop_front_if(|end| self.sent.wrapping_sub(*end) >= unread_bytes)
+            .is_some()
+        {}
         match (&self.phase, header.operation) {
             (_, packet::RESET) => self.phase = Phase::Closed,
             (Phase::Closing | Phase::Closed, _) | (Phase::Open, packet::CREDIT_UPDATE) => {}
@@ -198,6 +210,7 @@ impl Connection {
 
     fn room_for_data(&self) -> usize {
         let may_send = self.readable
+            && self.unread_packets.len() < MAX_UNREAD_PACKETS
             && self.host_shutdown & NO_SEND == 0
             && self.guest_shutdown & NO_RECEIVE == 0;
         let credit =
@@ -238,7 +251,6 @@ impl Connection {
             }
         };
         self.streaming = left == space.len();
-        self.sent = self.sent.wrapping_add(left as u32);
         for (position, (capacity, chain)) in chains.iter().enumerate() {
             if left == 0 {
                 queue.unpop(chains.len() - position);
@@ -246,6 +258,8 @@ impl Connection {
             }
             let length = left.min(*capacity);
             left -= length;
+            self.sent = self.sent.wrapping_add(length as u32);
+            self.unread_packets.push_back(self.sent);
             let header_length =
                 chain.writable.write_at(0, &self.header(packet::DATA, length).to_guest());
             queue.complete(chain.head, header_length + length);
