@@ -30,7 +30,7 @@ pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
     fs::write(home.path("slipway.yaml"), settings).unwrap();
 
     up(home, "slipway up --kubernetes");
-    assert_eq!(rig.up().words("docker run --rm busybox echo hello").text(), "hello");
+    assert_eq!(rig.with_test_image().words("docker run --rm busybox echo hello").text(), "hello");
 
     let look_up = "until busybox nslookup kubernetes.default.svc.cluster.local && busybox nslookup -type=a host.docker.internal.; do busybox sleep 5; done";
     home.words("kubectl run dns --restart=Never --image=slipway.local/busybox:node -- -c")

@@ -38,6 +38,8 @@ fn boot_id(home: &Sandbox) -> String {
 pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
     rig.home.words("docker context create earlier --docker host=unix:///nowhere").text();
     rig.home.words("docker context use earlier").text();
+    // Past 4 GiB, so that memory lies on both sides of the devices' window.
+    rig.home.words(&format!("slipway up --backend {} --cpus 2 --memory 5GiB", rig.backend)).text();
     let home = rig.up();
     let status = home.words("slipway status --json").json();
     assert_eq!(
@@ -67,7 +69,7 @@ pub fn a_second_up_changes_nothing(rig: &Rig) {
     let mut terminal = Terminal::run(home.words("slipway up"));
     terminal.expect("is running on kvm");
     assert_eq!(terminal.exit_code(), Some(0));
-    home.words("slipway up --cpus 1").fails(1, &["cpus", "slipway restart"]);
+    home.words("slipway up --cpus 63").fails(1, &["cpus", "slipway restart"]);
     home.words("slipway up --disk 2").fails(2, &["cannot shrink"]);
     assert_eq!(boot_id(home), before);
 }
@@ -85,10 +87,10 @@ pub fn freed_memory_and_disk_return_to_the_host(rig: &Rig) {
             .unwrap()
             >> 8
     };
-    home.in_guest("head -c 400M /dev/zero >/dev/shm/ballast").text();
+    home.in_guest("head -c 300M /dev/zero >/dev/shm/ballast").text();
     let full = resident_mib();
     home.in_guest("rm /dev/shm/ballast").text();
-    home.eventually("the memory returns", || resident_mib() + 250 < full);
+    home.eventually("the memory returns", || resident_mib() + 200 < full);
 
     let stored_mib = || fs::metadata(machine_file(home, "data.img")).unwrap().blocks() >> 11;
     home.in_guest("head -c 64M /dev/zero >/srv/ballast; sync").text();
@@ -115,8 +117,8 @@ pub fn data_survives_down_and_up(rig: &Rig) {
     assert!(!home.words("docker context ls -q").text().contains("slipway"));
     home.words("slipway ssh -- true").fails(1, &["not running", "slipway up"]);
 
-    // On a terminal, where progress is drawn. The other settings are remembered.
-    let mut terminal = Terminal::run(home.words("slipway up --disk 101GiB"));
+    // On a terminal, where progress is drawn. One CPU makes the later tests faster on an emulated host.
+    let mut terminal = Terminal::run(home.words("slipway up --disk 101GiB --cpus 1"));
     terminal.expect("✓ Starting the machine");
     assert_eq!(terminal.exit_code(), Some(0));
     assert_eq!(

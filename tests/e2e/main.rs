@@ -30,10 +30,11 @@ pub struct Rig {
 impl Rig {
     /// Does nothing if the machine is running with the test image.
     pub fn up(&self) -> &Sandbox {
-        // Past 4 GiB, so that memory lies on both sides of the devices' window.
-        self.home
-            .words(&format!("slipway up --backend {} --cpus 2 --memory 5GiB", self.backend))
-            .text();
+        self.home.words(&format!("slipway up --backend {}", self.backend)).text();
+        self.with_test_image()
+    }
+
+    pub fn with_test_image(&self) -> &Sandbox {
         if self.home.words("docker images -q busybox").text().is_empty() {
             self.home.words("docker import").arg(self.kit.busybox_image()).arg("busybox").text();
         }
@@ -70,6 +71,7 @@ macro_rules! tests {
 const TESTS: &[Test] = tests! {
     lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
     lifecycle::a_second_up_changes_nothing: Needs::Kvm,
+    lifecycle::data_survives_down_and_up: Needs::AnyBackend,
     docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
     docker::attach_exec_and_logs_stream: Needs::Kvm,
     docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
@@ -80,13 +82,12 @@ const TESTS: &[Test] = tests! {
     ssh::the_terminal_resizes: Needs::Kvm,
     ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
     lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
-    lifecycle::data_survives_down_and_up: Needs::AnyBackend,
     lifecycle::the_guest_can_reboot: Needs::Kvm,
     faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
+    faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
     faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
-    faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
     image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,

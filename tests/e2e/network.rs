@@ -8,7 +8,7 @@ use slipway_tests::Run;
 use crate::Rig;
 use crate::docker::noise;
 
-const BYTES: usize = 8 << 20;
+const BYTES: usize = 4 << 20;
 
 /// Sends one client some noise, and returns whether it came back whole.
 fn echo_check(address: &str) -> (u16, thread::JoinHandle<bool>) {

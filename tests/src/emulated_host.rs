@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use slipway_images::Silent;
@@ -66,11 +67,11 @@ impl EmulatedHost<'_> {
             "-M",
             "q35",
             "-accel",
-            "tcg,thread=multi",
+            "tcg",
             "-cpu",
             "max,erms=off,fsrm=off,la57=off,pku=off,smap=off",
             "-smp",
-            "2",
+            "1",
             "-m",
             "8G",
         ])
@@ -95,8 +96,16 @@ impl EmulatedHost<'_> {
         .args(["-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"])
         .current_dir(&scratch)
         .stdout(Stdio::piped());
-        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        unsafe { qemu.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        // With its threads on several cores, QEMU 10.0 has let such a host deadlock or reset.
+        let mut one_core = CpuSet::new();
+        one_core.set(sched_getcpu()?)?;
+        // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
+        unsafe {
+            qemu.pre_exec(move || {
+                sched_setaffinity(Pid::from_raw(0), &one_core)?;
+                Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+            });
+        }
         let mut qemu =
             qemu.spawn().context("cannot run qemu-system-x86_64; install qemu-system-x86")?;
 
