@@ -13,7 +13,8 @@ const CGROUP2: &str = "2 1 0:2 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw
 /// The misses, as `name: detail; fix`, of a sound host with `changes` made to it.
 fn misses(changes: &[(&str, &str)]) -> Vec<String> {
     let (root, mounts) = (tempfile::tempdir().unwrap(), [ROOT, CGROUP2].concat());
-    let modules = "/br_netfilter.ko /ip_tables.ko /ip6_tables.ko /iptable_nat.ko /ip6table_nat.ko /nf_tables.ko /overlay.ko";
+    let modules = "/br_netfilter.ko /ip_tables.ko /ip6_tables.ko /iptable_nat.ko /ip6table_nat.ko \
+                   /nf_tables.ko /overlay.ko";
     let sound = [
         (MOUNTS, mounts.as_str()),
         (CONTROLLERS, "cpuset cpu io memory pids\n"),
@@ -103,7 +104,8 @@ fn rootless_podman_with_two_controllers_and_vfs() {
             ("delegation", "ann: cpu, cpuset, io: rootless workers never join"),
         ],
     );
-    let storage = "[storage.options.overlay]\n#driver = \"vfs\"\nmount_program = \"/usr/bin/fuse-overlayfs\"\n";
+    let storage = "[storage.options.overlay]\n#driver = \"vfs\"\nmount_program = \
+                   \"/usr/bin/fuse-overlayfs\"\n";
     assert_misses(
         &[("etc/containers/storage.conf", storage)],
         &[("native-overlay", "mount_program")],

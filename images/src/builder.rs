@@ -158,8 +158,9 @@ fn follow(
     let tail = &console[console.len().saturating_sub(CONSOLE_LINES_ON_FAILURE)..];
     ensure!(
         finished,
-        "the builder machine stopped before the image was whole. Check that the host has free disk \
-         space and {} MiB of free memory, then run the command again. Its last console lines:\n  {}",
+        "the builder machine stopped before the image was whole. Check that the host has free \
+         disk space and {} MiB of free memory, then run the command again. Its last console \
+         lines:\n  {}",
         job.memory_bytes >> 20,
         tail.join("\n  ")
     );

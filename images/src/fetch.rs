@@ -142,8 +142,8 @@ fn download(
         }
     }
     bail!(
-        "cannot download {}:{causes}\nCheck the network and any proxy, or name another mirror under \
-         `mirrors` in slipway.yaml, then run the command again. Finished downloads are kept.",
+        "cannot download {}:{causes}\nCheck the network and any proxy, or name another mirror \
+         under `mirrors` in slipway.yaml, then run the command again. Finished downloads are kept.",
         artifact.name
     )
 }
@@ -176,8 +176,8 @@ fn download_from(
                 // The damage may lie in what an earlier run left, so that earns one clean attempt.
                 if !std::mem::take(&mut inherited) {
                     return Err(Failure::Refused(format!(
-                        "its SHA-256 is {actual}, but the lock file says {}; \
-                         the mirror or a proxy has altered the file",
+                        "its SHA-256 is {actual}, but the lock file says {}; the mirror or a \
+                         proxy has altered the file",
                         artifact.sha256
                     )));
                 }

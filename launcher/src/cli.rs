@@ -183,7 +183,8 @@ fn kubernetes_flag(text: &str) -> Result<KubernetesFlag, String> {
 #[derive(Args)]
 pub struct MachineFlags {
     /// Run a Kubernetes cluster too
-    #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = kubernetes_flag)]
+    #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = kubernetes_flag)]
     kubernetes: Option<KubernetesFlag>,
     #[command(flatten)]
     nodes: NodeFlags,

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use crate::text;
 
-pub const FULL_DISK_CURE: &str = "The disk is full. Free some space, or set SLIPWAY_HOME to a directory on a larger disk, and run the command again.";
+pub const FULL_DISK_CURE: &str = "The disk is full. Free some space, or set SLIPWAY_HOME to a \
+                                  directory on a larger disk, and run the command again.";
 
 /// Bad usage or configuration, found before anything was changed.
 #[derive(Debug, thiserror::Error)]

@@ -138,7 +138,9 @@ async fn converse(channel: Channel<Msg>) -> Result<u8> {
                 Some(ChannelMsg::ExtendedData { data, .. }) => write_out(&mut stderr, &data).await?,
                 Some(ChannelMsg::ExitStatus { exit_status }) => code = Some(u8::try_from(exit_status).unwrap_or(u8::MAX)),
                 Some(ChannelMsg::ExitSignal { signal_name, .. }) => code = Some(code_for(&signal_name)),
-                Some(ChannelMsg::Close) | None => return code.context("the connection to the guest ended before the command did"),
+                Some(ChannelMsg::Close) | None => {
+                    return code.context("the connection to the guest ended before the command did");
+                }
                 Some(_) => {}
             },
             _ = resized.recv() => {

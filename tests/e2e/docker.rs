@@ -22,7 +22,8 @@ pub fn the_stock_client_imports_and_runs_an_image(rig: &Rig) {
     assert_eq!(fs::metadata(machine_file(home, "docker.sock")).unwrap().mode() & 0o777, 0o600);
     assert_eq!(home.words("docker run --rm busybox echo hello").text(), "hello");
 
-    let info = "eval \"$(slipway env)\"; DOCKER_CONFIG=none docker info --format '{{.Driver}} {{.CgroupDriver}} {{.CgroupVersion}}'";
+    let info = "eval \"$(slipway env)\"; DOCKER_CONFIG=none docker info --format '{{.Driver}} \
+                {{.CgroupDriver}} {{.CgroupVersion}}'";
     assert_eq!(home.shell(info).text(), "overlay2 systemd 2");
     assert!(home.words("slipway logs --engine").text().contains("API listen"));
 }

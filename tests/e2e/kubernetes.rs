@@ -24,7 +24,8 @@ pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
     fs::write(home.path(".kube/config"), USERS_KUBECONFIG).unwrap();
     fs::write(home.path("kind.yaml"), include_str!("../slow-host.kind.yaml")).unwrap();
     let settings = format!(
-        "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: kind.yaml}}\n",
+        "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: \
+         kind.yaml}}\n",
         rig.backend
     );
     fs::write(home.path("slipway.yaml"), settings).unwrap();
@@ -32,7 +33,8 @@ pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
     up(home, "slipway up --kubernetes");
     assert_eq!(rig.with_test_image().words("docker run --rm busybox echo hello").text(), "hello");
 
-    let look_up = "until busybox nslookup kubernetes.default.svc.cluster.local && busybox nslookup -type=a host.docker.internal.; do busybox sleep 5; done";
+    let look_up = "until busybox nslookup kubernetes.default.svc.cluster.local && busybox \
+                   nslookup -type=a host.docker.internal.; do busybox sleep 5; done";
     home.words("kubectl run dns --restart=Never --image=slipway.local/busybox:node -- -c")
         .arg(look_up)
         .text();

@@ -55,11 +55,16 @@ pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
     );
 
     // The contract's checks read files. This uses what they promise, as an unprivileged user.
-    let rootless_overlay = "mkdir -p o/{lower,upper,work,merged} && unshare -Urm \
-        mount -t overlay -o userxattr,lowerdir=o/lower,upperdir=o/upper,workdir=o/work none o/merged";
+    let rootless_overlay = "mkdir -p o/{lower,upper,work,merged} && unshare -Urm mount -t overlay \
+                            -o userxattr,lowerdir=o/lower,upperdir=o/upper,workdir=o/work none \
+                            o/merged";
     home.command(&["slipway", "ssh", "--", "bash", "-c", rootless_overlay]).text();
-    let facts = home.in_guest("nproc; awk '/MemTotal/ { print int($2 / 2^20) }' /proc/meminfo; cat /sys/block/vda/ro; \
-         head -c 64 /dev/hwrng | wc -c; systemctl is-system-running").text();
+    let facts = home
+        .in_guest(
+            "nproc; awk '/MemTotal/ { print int($2 / 2^20) }' /proc/meminfo; cat \
+             /sys/block/vda/ro; head -c 64 /dev/hwrng | wc -c; systemctl is-system-running",
+        )
+        .text();
     assert_eq!(facts, "2\n4\n1\n64\nrunning");
 }
 

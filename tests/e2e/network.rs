@@ -45,7 +45,8 @@ pub fn tcp_and_udp_reach_the_host(rig: &Rig) {
     });
     // Larger than a frame, in both directions.
     let script = format!(
-        "exec 3<>/dev/udp/host.docker.internal/{port}; dd if=/dev/zero bs=5000 count=1 >&3; dd bs=9000 count=1 <&3 | wc -c"
+        "exec 3<>/dev/udp/host.docker.internal/{port}; dd if=/dev/zero bs=5000 count=1 >&3; dd \
+         bs=9000 count=1 <&3 | wc -c"
     );
     assert_eq!(home.in_guest(&script).text(), "5000");
 }
@@ -82,7 +83,8 @@ pub fn published_ports_come_and_go(rig: &Rig) {
 
     // This BusyBox has no UDP server, so the guest's perl runs one in the container's network.
     let pid = home.words("docker inspect -f {{.State.Pid}} ports").text();
-    let echo = "socket(S, 2, 2, 0); bind(S, pack(\"SnNx8\", 2, 69, 0)); send(S, $data, 0, $from) while $from = recv(S, $data, 9000, 0)";
+    let echo = "socket(S, 2, 2, 0); bind(S, pack(\"SnNx8\", 2, 69, 0)); send(S, $data, 0, $from) \
+                while $from = recv(S, $data, 9000, 0)";
     home.in_guest(&format!(
         "systemd-run nsenter -n -t {pid} perl -e '{}'",
         echo.replace('$', "$$")

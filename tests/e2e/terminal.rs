@@ -55,10 +55,9 @@ impl Terminal {
 
     pub fn resize(&self, rows: u16, columns: u16) {
         // SAFETY: this request reads one `winsize`.
-        assert_eq!(
-            unsafe { libc::ioctl(self.screen.as_raw_fd(), libc::TIOCSWINSZ, &size(rows, columns)) },
-            0
-        );
+        let result =
+            unsafe { libc::ioctl(self.screen.as_raw_fd(), libc::TIOCSWINSZ, &size(rows, columns)) };
+        assert_eq!(result, 0);
     }
 
     pub fn exit_code(mut self) -> Option<i32> {

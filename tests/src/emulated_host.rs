@@ -130,7 +130,10 @@ impl EmulatedHost<'_> {
             .rsplit_once(EXIT_REPORT)
             .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
         code.with_context(|| {
-            format!("the emulated host ended before its command did ({status}); its time limit was {limit:?}")
+            format!(
+                "the emulated host ended before its command did ({status}); its time limit was \
+                 {limit:?}"
+            )
         })
     }
 

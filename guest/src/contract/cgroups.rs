@@ -10,8 +10,8 @@ pub fn systemd(host: &Host) -> Finding {
         other => miss(
             format!("PID 1 is {other:?}, not systemd"),
             "nodes exit at once, or with `Failed to create /init.scope`",
-            "boot with systemd; with OpenRC, set rc_cgroup_mode=\"unified\" in /etc/rc.conf and enable \
-             the cgroups service, which cures only some of this",
+            "boot with systemd; with OpenRC, set rc_cgroup_mode=\"unified\" in /etc/rc.conf and \
+             enable the cgroups service, which cures only some of this",
         ),
     }
 }
@@ -60,7 +60,8 @@ pub fn delegation(host: &Host) -> Finding {
         format!("not delegated to {}: {}", host.user, missing.join(", ")),
         "rootless workers never join",
         format!(
-            "put `[Service]` and `Delegate={}` in /etc/systemd/system/user@.service.d/delegate.conf, and reboot",
+            "put `[Service]` and `Delegate={}` in \
+             /etc/systemd/system/user@.service.d/delegate.conf, and reboot",
             CONTROLLERS.join(" ")
         ),
     )

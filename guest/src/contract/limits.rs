@@ -27,7 +27,8 @@ pub fn inotify(host: &Host) -> Finding {
     at_least(
         host,
         &[("fs.inotify.max_user_instances", 1024), ("fs.inotify.max_user_watches", 524_288)],
-        "larger clusters fail with `could not find a log line that matches \"Reached target .*Multi-User System.*\"`",
+        "larger clusters fail with `could not find a log line that matches \"Reached target \
+         .*Multi-User System.*\"`",
     )
 }
 

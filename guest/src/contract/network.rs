@@ -18,7 +18,8 @@ pub fn glibc_resolver(host: &Host) -> Finding {
     if has("/lib", "ld-musl-") && !host.has("/etc/ld.so.cache") {
         return miss(
             "the C library is musl",
-            "it asks all name servers at once and searches domains differently, so names fail in nodes",
+            "it asks all name servers at once and searches domains differently, so names fail in \
+             nodes",
             "list one name server only in /etc/resolv.conf, or use a glibc host",
         );
     }

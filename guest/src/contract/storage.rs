@@ -84,12 +84,14 @@ pub fn native_overlay(host: &Host) -> Finding {
     }
     if let Some((file, line)) = podman_override(host) {
         let fix = format!(
-            "remove that line from {file}, and run `podman system reset`, which deletes its containers"
+            "remove that line from {file}, and run `podman system reset`, which deletes its \
+             containers"
         );
         return miss(format!("{file} says `{line}`"), BREAKS, fix);
     }
     if host.has(host.storage.join("vfs-layers")) && !host.has(host.storage.join("overlay-layers")) {
-        let fix = "set `driver = \"overlay\"` in storage.conf, and run `podman system reset`, which deletes its containers";
+        let fix = "set `driver = \"overlay\"` in storage.conf, and run `podman system reset`, \
+                   which deletes its containers";
         return miss("Podman's storage uses the vfs driver", BREAKS, fix);
     }
     Ok(format!("Linux {release} has overlayfs, also for rootless engines"))

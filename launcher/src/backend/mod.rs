@@ -22,8 +22,10 @@ choice!(
 choice!(Backend, "a backend", { Kvm = "kvm", Qemu = "qemu" });
 
 /// After a panic the guest resets at once, which ends the VMM's process. The rest saves boot time.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi 8250.nr_uarts=1 pci=lastbus=0 no_timer_check \
-    cryptomgr.notests audit=0 rcupdate.rcu_expedited=1 cgroup_no_v1=all systemd.show_status=error TERM=dumb";
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi 8250.nr_uarts=1 \
+                                pci=lastbus=0 no_timer_check cryptomgr.notests audit=0 \
+                                rcupdate.rcu_expedited=1 cgroup_no_v1=all \
+                                systemd.show_status=error TERM=dumb";
 
 impl Backend {
     pub fn kernel_command_line(self) -> String {

@@ -112,7 +112,10 @@ impl Clues {
     fn note(&mut self, line: &str) {
         if let Some((_, reason)) = line.split_once("Kernel panic - not syncing: ") {
             self.failure.get_or_insert_with(|| {
-                format!("the guest's kernel panicked: {reason}. If it ran out of memory, raise `memory`; then run `slipway up`")
+                format!(
+                    "the guest's kernel panicked: {reason}. If it ran out of memory, raise \
+                     `memory`; then run `slipway up`"
+                )
             });
         } else if let Some(reason) = line.strip_prefix(boot::FATAL) {
             self.failure = Some(format!("the guest cannot boot: {reason}"));
@@ -131,7 +134,8 @@ impl Clues {
                 "the guest's CPU reset itself; run `slipway up` to start it again".into(),
             ),
             None if status.code().is_none() => Ending::Failed(format!(
-                "the VMM was killed ({status}). If the host ran out of memory, lower `memory`; then run `slipway up`"
+                "the VMM was killed ({status}). If the host ran out of memory, lower `memory`; \
+                 then run `slipway up`"
             )),
             None => Ending::Failed(format!("the VMM failed: {}", self.last_line)),
         }

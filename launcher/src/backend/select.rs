@@ -42,7 +42,8 @@ fn kvm_obstacle(root: &Path) -> Option<String> {
         ErrorKind::NotFound => {
             let module = if has("vmx") { "kvm_intel" } else { "kvm_amd" };
             format!(
-                "there is no /dev/kvm; run `sudo modprobe {module}`, or in a container pass it `--device /dev/kvm`"
+                "there is no /dev/kvm; run `sudo modprobe {module}`, or in a container pass it \
+                 `--device /dev/kvm`"
             )
         }
         ErrorKind::PermissionDenied => {

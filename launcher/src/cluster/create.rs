@@ -23,11 +23,13 @@ const KNOWN_CAUSES: [(&str, &str); 6] = [
     ),
     (
         "is not healthy after",
-        "kubeadm's time limit ran out; on a slow host, raise its timeouts in the kind configuration",
+        "kubeadm's time limit ran out; on a slow host, raise its timeouts in the kind \
+         configuration",
     ),
     (
         "context deadline exceeded",
-        "kubeadm's time limit ran out; on a slow host, raise its timeouts in the kind configuration",
+        "kubeadm's time limit ran out; on a slow host, raise its timeouts in the kind \
+         configuration",
     ),
 ];
 
@@ -65,7 +67,8 @@ impl Clusters<'_> {
             let report = self.diagnose(name, &output.stderr).await?;
             self.delete(name).await?;
             bail!(
-                "kind could not create the cluster {name}, at the step \"{step}\". Nothing of it is left.\n{report}"
+                "kind could not create the cluster {name}, at the step \"{step}\". Nothing of it \
+                 is left.\n{report}"
             );
         }
         record.is_complete = true;
@@ -88,7 +91,8 @@ impl Clusters<'_> {
                         .await?;
                     ensure!(
                         output.code == 0,
-                        "cannot pull the node image:\n{}\nCheck the network, or use `--node-image assembled`, which needs no registry.",
+                        "cannot pull the node image:\n{}\nCheck the network, or use `--node-image \
+                         assembled`, which needs no registry.",
                         text::last_lines(&output.stderr, 3)
                     );
                 }

@@ -28,7 +28,8 @@ impl KindConfig {
             |list: &Value| list.as_array().is_some_and(|items| items.iter().all(Value::is_object));
         if value["kind"] != "Cluster" || !value["apiVersion"].is_string() {
             bad_input!(
-                "{} is not a kind configuration, which has `kind: Cluster` and `apiVersion: kind.x-k8s.io/v1alpha4`",
+                "{} is not a kind configuration, which has `kind: Cluster` and `apiVersion: \
+                 kind.x-k8s.io/v1alpha4`",
                 path.display()
             );
         }
@@ -61,7 +62,8 @@ impl KindConfig {
             (MACHINE_MIB + control_planes * CONTROL_PLANE_MIB + workers * WORKER_MIB) << 20;
         if needed > machine_bytes {
             bad_input!(
-                "a cluster of {control_planes} control plane and {workers} worker nodes needs {}, and the machine has {}; raise it with `--memory {}`",
+                "a cluster of {control_planes} control plane and {workers} worker nodes needs {}, \
+                 and the machine has {}; raise it with `--memory {}`",
                 Size(needed).roughly(),
                 Size(machine_bytes),
                 Size(needed.next_multiple_of(1 << 30))
@@ -83,9 +85,16 @@ impl KindConfig {
             .as_str()
             .and_then(|text| text.parse().ok())
             .unwrap_or(usual);
-        match networking["apiServerPort"].as_u64().and_then(|port| u16::try_from(port).ok()).filter(|port| *port > 0) {
+        match networking["apiServerPort"]
+            .as_u64()
+            .and_then(|port| u16::try_from(port).ok())
+            .filter(|port| *port > 0)
+        {
             Some(port) => drop(TcpListener::bind((address, port)).with_context(|| {
-                format!("the host cannot listen at the API server's port {port}; stop what has it, or change `apiServerPort`")
+                format!(
+                    "the host cannot listen at the API server's port {port}; stop what has it, or \
+                     change `apiServerPort`"
+                )
             })?),
             None => networking["apiServerPort"] = free_port(address)?.into(),
         }

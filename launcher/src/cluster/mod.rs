@@ -118,7 +118,11 @@ impl<'a> Clusters<'a> {
         }
         Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(self.machine, &entries)?;
         Kubeconfig::of_user()?.add(self.machine, &entries).with_context(|| {
-            format!("the cluster is running, but kubectl does not point to it; `{}` reaches it another way", self.machine.command("env"))
+            format!(
+                "the cluster is running, but kubectl does not point to it; `{}` reaches it \
+                 another way",
+                self.machine.command("env")
+            )
         })
     }
 
@@ -136,7 +140,8 @@ impl<'a> Clusters<'a> {
             && tag.starts_with("v1.")
         {
             bail!(
-                "the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it; `{}` removes it with all that is in it",
+                "the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it; `{}` \
+                 removes it with all that is in it",
                 self.machine.command(&format!("cluster delete {name}"))
             );
         }

@@ -53,7 +53,8 @@ impl NodeSource {
             (Some(_), None) => match Binaries::CondaForge.version()? {
                 pinned if is_wanted(&pinned) => Self::Assembled(Binaries::CondaForge),
                 pinned => bad_input!(
-                    "the assembled node image has Kubernetes {pinned}; for {wanted}, name a directory of its `binaries`"
+                    "the assembled node image has Kubernetes {pinned}; for {wanted}, name a \
+                     directory of its `binaries`"
                 ),
             },
             (None, None) => match published().find(|(version, _)| is_wanted(version)) {
@@ -61,7 +62,8 @@ impl NodeSource {
                     Self::Named(format!("docker.io/kindest/node:{version}@{digest}"))
                 }
                 None => bad_input!(
-                    "Slipway knows no node image for Kubernetes {wanted}; choose one of {}, or name your own with `--node-image`",
+                    "Slipway knows no node image for Kubernetes {wanted}; choose one of {}, or \
+                     name your own with `--node-image`",
                     published().map(|(version, _)| version).collect::<Vec<_>>().join(", ")
                 ),
             },

@@ -17,7 +17,7 @@ fn this_host() -> Result<Host> {
     let data =
         paths::from_environment("XDG_DATA_HOME")?.unwrap_or_else(|| home.join(".local/share"));
     // The storage of whichever engine this user would be running.
-    let mut candidates = vec![
+    let mut candidates = [
         data.join("containers/storage"),
         data.join("docker"),
         "/var/lib/docker".into(),

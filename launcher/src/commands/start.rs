@@ -96,7 +96,8 @@ pub async fn wait_for_engine(
                 }
                 EngineState::Starting => {}
                 EngineState::Failed { log } => bail!(
-                    "{} does not start. The machine is left running, so that `{}` can look into it. The engine's last words:\n{}",
+                    "{} does not start. The machine is left running, so that `{}` can look into \
+                     it. The engine's last words:\n{}",
                     record.spec.engine,
                     machine.command("ssh"),
                     text::last_lines(&log, 15)
@@ -122,7 +123,9 @@ pub async fn wait_for_engine(
             // A machine that was running before may hold work, so it is not for this command to end.
             let cure = if supervisor.is_some() {
                 down::stop(machine, true, ui).await?;
-                "It has been stopped; check the host's load and free memory, and run the command again".into()
+                "It has been stopped; check the host's load and free memory, and run the command \
+                 again"
+                    .into()
             } else {
                 format!("`{}` cuts its power", machine.command("down --force"))
             };
@@ -161,7 +164,8 @@ pub async fn while_alive<T>(
         },
         () = until_silent => {
             let cure = machine.command("down --force");
-            bail!(console::explain(machine, &format!("the guest {}, and its agent does not answer. `{cure}` cuts its power", patience.complaint())));
+            let problem = format!("the guest {}, and its agent does not answer", patience.complaint());
+            bail!(console::explain(machine, &format!("{problem}. `{cure}` cuts its power")));
         }
     };
     machine::check_free_space(&machine.directory)?;

@@ -21,7 +21,8 @@ use crate::ui;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
 choice!(State, "a state", {
-    Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running", Failed = "failed", Stopping = "stopping",
+    Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
+    Failed = "failed", Stopping = "stopping",
 });
 
 /// The JSON form is stable: it only ever gains keys.

@@ -19,7 +19,10 @@ use crate::ui::{self, Ui};
 fn choose_backend(wishes: &Wishes, ui: &Ui) -> Result<Backend> {
     let backend::Selection { backend, slow_because } = backend::select(wishes.spec.backend)?;
     if let Some(reason) = slow_because {
-        ui.say(&format!("note: QEMU will emulate the machine, which is many times slower than KVM, because {reason}."));
+        ui.say(&format!(
+            "note: QEMU will emulate the machine, which is many times slower than KVM, because \
+             {reason}."
+        ));
     }
     Ok(backend)
 }

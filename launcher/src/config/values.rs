@@ -161,7 +161,8 @@ checked!(
     let is_valid = (1..=32).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         && name.trim_matches('-') == name;
-    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; use up to 32 letters and digits, with hyphens between them"))
+    let cure = "use up to 32 letters and digits, with hyphens between them";
+    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; {cure}"))
 });
 
 checked!(Url(String), "an http or https URL", |text| {
@@ -186,7 +187,8 @@ checked!(
     let is_valid = matches!(numbers.len(), 2 | 3)
         && numbers.iter().all(|number| number.parse::<u16>().is_ok())
         && bare.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-+".contains(&byte));
-    is_valid.then(|| format!("v{bare}")).ok_or_else(|| format!("`{text}` is not a Kubernetes version; write it like 1.34 or v1.34.3"))
+    let problem = || format!("`{text}` is not a Kubernetes version; write it like 1.34 or v1.34.3");
+    is_valid.then(|| format!("v{bare}")).ok_or_else(problem)
 });
 
 checked!(ImageName(String), "an image's name", |text| {

@@ -73,7 +73,8 @@ impl DockerConfig {
         let mark = mark_in(&existing).filter(|mark| mark.is_of(machine) || mark.is_orphaned());
         ensure!(
             mark.is_some() || existing == json!({}),
-            "the Docker context {name} is not this machine's; remove it with `docker context rm {name}`, or use another profile"
+            "the Docker context {name} is not this machine's; remove it with `docker context rm \
+             {name}`, or use another profile"
         );
         let previous = if current == name {
             mark.map(|mark| mark.previous).unwrap_or_default()

@@ -103,14 +103,14 @@ impl Machine {
         let (socket, length) = (self.control_socket(), self.control_socket().as_os_str().len());
         ensure!(
             length <= MAX_SOCKET_PATH,
-            "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}; \
-             set SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
+            "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}; set \
+             SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
             socket.display()
         );
         ensure!(
             !socket.to_string_lossy().contains(['%', '?', '#']),
-            "Docker's clients read {} as a URL, where %, ? and # are not plain text; \
-             set SLIPWAY_HOME to a directory without them",
+            "Docker's clients read {} as a URL, where %, ? and # are not plain text; set \
+             SLIPWAY_HOME to a directory without them",
             self.docker_host()
         );
         Ok(())
@@ -146,7 +146,8 @@ impl Machine {
         let current = fs::metadata(self.data_disk()).map_or(0, |disk| disk.len());
         if bytes < current {
             bad_input!(
-                "the data disk is {} and cannot shrink to {}; keep `disk` at that or more, or start afresh with `{}`",
+                "the data disk is {} and cannot shrink to {}; keep `disk` at that or more, or \
+                 start afresh with `{}`",
                 Size(current),
                 Size(bytes),
                 self.command("delete")

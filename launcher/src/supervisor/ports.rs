@@ -58,7 +58,8 @@ fn explain(error: &io::Error, address: SocketAddr) -> String {
             "another program on the host has this port; stop it, or publish another port".into()
         }
         ErrorKind::PermissionDenied => format!(
-            "only root may bind this port; publish a higher one, or run `sudo sysctl net.ipv4.ip_unprivileged_port_start={}`",
+            "only root may bind this port; publish a higher one, or run `sudo sysctl \
+             net.ipv4.ip_unprivileged_port_start={}`",
             address.port()
         ),
         _ => error.to_string(),

@@ -142,7 +142,8 @@ impl Document {
         for ((list, key), mut content) in LISTS.into_iter().zip(contents) {
             if self.entries(list).any(|entry| entry["name"] == *name) {
                 bail!(
-                    "its {key} {name} is not this machine's; remove it with `kubectl config delete-{key} {name}`, or use another profile"
+                    "its {key} {name} is not this machine's; remove it with `kubectl config \
+                     delete-{key} {name}`, or use another profile"
                 );
             }
             let previous = if key == "context" { self.current() } else { String::new() };
