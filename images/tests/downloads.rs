@@ -59,9 +59,8 @@ fn setting(behaviour: Behaviour) -> Setting {
 impl Setting {
     fn fetch(&self) -> anyhow::Result<Vec<u8>> {
         let lock = Lock::parse(&format!(
-            "format = 1\narchitecture = 'amd64'\nsuites.s = {{ in_release_sha256 = '', snapshot = \
-             'THEN' }}\npackage = [{{ name = 'letters', suite = 's', path = 'a.deb', sha256 = \
-             '{}', size = 26, sets = ['x'] }}]",
+            "format = 1\narchitecture = 'amd64'\nsuites.s = {{ in_release_sha256 = '', snapshot = 'THEN' }}\n\
+             package = [{{ name = 'letters', suite = 's', path = 'a.deb', sha256 = '{}', size = 26, sets = ['x'] }}]",
             self.sha256
         ))?;
         Ok(fs::read(&lock.fetch(&["x"], &self.cache, &Silent)?[0].1)?)

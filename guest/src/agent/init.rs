@@ -80,8 +80,10 @@ fn start_devices(config: &BootConfig) -> Result<()> {
     tool::run(&[&["modprobe", "--all"], &DRIVERS[..]].concat())?;
     let BootConfig { address, prefix_length, gateway, .. } = config;
     let script = format!(
-        "link set lo up\naddress add {address}/{prefix_length} dev eth0\nlink set eth0 up\nroute \
-         add default via {gateway}\n"
+        "link set lo up\n\
+         address add {address}/{prefix_length} dev eth0\n\
+         link set eth0 up\n\
+         route add default via {gateway}\n"
     );
     let mut ip =
         Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;

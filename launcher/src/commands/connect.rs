@@ -64,9 +64,8 @@ pub fn ssh_config(machine: &Machine) -> Result<()> {
         text::shell_word(&literal(&machine.agent().socket)),
     );
     ui::print(format_args!(
-        "Host {name}\n  User {USER}\n  ProxyCommand {program} __ssh-proxy {socket}\n  \
-         IdentityFile {}\n  IdentitiesOnly yes\n  HostKeyAlias {name}\n  UserKnownHostsFile {}\n  \
-         StrictHostKeyChecking yes",
+        "Host {name}\n  User {USER}\n  ProxyCommand {program} __ssh-proxy {socket}\n  IdentityFile {}\n  IdentitiesOnly yes\n  \
+         HostKeyAlias {name}\n  UserKnownHostsFile {}\n  StrictHostKeyChecking yes",
         quoted(&Keys::identity_file(machine)),
         quoted(&Keys::known_hosts_file(machine)),
         name = machine.name(),

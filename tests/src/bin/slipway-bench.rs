@@ -18,8 +18,8 @@ const CPUS: u8 = 1;
 const MEMORY_MIB: u64 = 512;
 const MARKER: &str = "init has started";
 /// The same for every VMM: the part of Slipway's own that is about the kernel.
-const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 8250.nr_uarts=1 pci=lastbus=0 \
-                            no_timer_check cryptomgr.notests audit=0 rcupdate.rcu_expedited=1";
+const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 8250.nr_uarts=1 pci=lastbus=0 no_timer_check \
+    cryptomgr.notests audit=0 rcupdate.rcu_expedited=1";
 const TIME_TARGET: f64 = 0.8;
 const MEMORY_TARGET_MIB: f64 = 10.0;
 
@@ -56,8 +56,7 @@ fn prepare_guest(kit: &Kit) -> Result<()> {
 
 fn slipway(kit: &Kit) -> Command {
     let config = json!({
-        "cpus": CPUS, "memory_bytes": MEMORY_MIB << 20,
-        "kernel": "vmlinux", "initramfs": "initramfs", "command_line": COMMAND_LINE,
+        "cpus": CPUS, "memory_bytes": MEMORY_MIB << 20, "kernel": "vmlinux", "initramfs": "initramfs", "command_line": COMMAND_LINE,
         "disks": [{ "path": "first.img", "read_only": true }, { "path": "second.img", "read_only": false }],
         "network": { "name_servers": [] }, "vsock": { "socket": "agent.sock", "guest_port": 1024 },
     });
@@ -69,26 +68,13 @@ fn slipway(kit: &Kit) -> Command {
 /// With the same devices, but for vsock, which QEMU has only through a helper.
 fn qemu(machine: &str) -> Command {
     let mut command = Command::new("qemu-system-x86_64");
-    command
-        .args([
-            "-M",
-            machine,
-            "-smp",
-            &CPUS.to_string(),
-            "-m",
-            &MEMORY_MIB.to_string(),
-            "-append",
-            COMMAND_LINE,
-        ])
-        .args(
-            "-accel kvm -cpu host -nodefaults -no-user-config -no-reboot -display none -serial \
-             stdio -kernel vmlinux -initrd initramfs -drive \
-             if=none,id=a,format=raw,file=first.img,readonly=on -device virtio-blk-device,drive=a \
-             -drive if=none,id=b,format=raw,file=second.img -device virtio-blk-device,drive=b \
-             -netdev user,id=n,restrict=on -device virtio-net-device,netdev=n -device \
-             virtio-rng-device -device virtio-balloon-device"
-                .split_whitespace(),
-        );
+    command.args(["-M", machine, "-smp", &CPUS.to_string(), "-m", &MEMORY_MIB.to_string(), "-append", COMMAND_LINE]).args(
+        "-accel kvm -cpu host -nodefaults -no-user-config -no-reboot -display none -serial stdio -kernel vmlinux -initrd initramfs \
+         -drive if=none,id=a,format=raw,file=first.img,readonly=on -device virtio-blk-device,drive=a \
+         -drive if=none,id=b,format=raw,file=second.img -device virtio-blk-device,drive=b \
+         -netdev user,id=n,restrict=on -device virtio-net-device,netdev=n -device virtio-rng-device -device virtio-balloon-device"
+            .split_whitespace(),
+    );
     command
 }
 
@@ -142,20 +128,13 @@ fn measure(kit: &Kit) -> Result<bool> {
     );
     let [ours, plain, trimmed] = contestants.map(|(name, _, mut results)| {
         results.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (median, memory) =
-            (results[ROUNDS / 2].0, results.iter().map(|result| result.1).fold(0.0, f64::max));
-        println!(
-            "{name:34} start to init {median:.2} s ({:.2}-{:.2}), own memory at most {memory:.1} \
-             MiB",
-            results[0].0,
-            results[ROUNDS - 1].0
-        );
+        let (median, memory) = (results[ROUNDS / 2].0, results.iter().map(|result| result.1).fold(0.0, f64::max));
+        println!("{name:34} start to init {median:.2} s ({:.2}-{:.2}), own memory at most {memory:.1} MiB", results[0].0, results[ROUNDS - 1].0);
         (median, memory)
     });
     let ratio = ours.0 / plain.0.min(trimmed.0);
     println!(
-        "Time beside the faster QEMU: {ratio:.2} (target {TIME_TARGET}). Own memory: {:.1} MiB \
-         (target {MEMORY_TARGET_MIB}).",
+        "Time beside the faster QEMU: {ratio:.2} (target {TIME_TARGET}). Own memory: {:.1} MiB (target {MEMORY_TARGET_MIB}).",
         ours.1
     );
     Ok(ratio <= TIME_TARGET && ours.1 <= MEMORY_TARGET_MIB)

@@ -7,8 +7,7 @@ apiVersion: v1
 kind: Config
 current-context: work
 unknown: {kept: [1, 2]}
-clusters:\
-                          
+clusters:
 - name: work
   cluster: {server: 'https://work.example', insecure-skip-tls-verify: yes}
 contexts:
