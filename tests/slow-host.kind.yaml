@@ -6,6 +6,7 @@ kubeadmConfigPatches:
     kind: ClusterConfiguration
     apiServer:
       timeoutForControlPlane: 30m
+      extraArgs: {watch-cache: "false", enable-priority-and-fairness: "false"}
     controllerManager:
       extraArgs: {leader-elect: "false", node-monitor-grace-period: 10m}
     scheduler:

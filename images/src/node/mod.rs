@@ -29,6 +29,7 @@ const FILES: &[RecipeFile] = recipe_files! { "node":
     "import-images.service" => "etc/systemd/system/import-images.service", 0o644;
     "import-images.sh" => "kind/bin/import-images", 0o755;
     "kubelet.service" => "etc/systemd/system/kubelet.service", 0o644;
+    "kubelet.slice" => "etc/systemd/system/kubelet.slice", 0o644;
     "pod-network.service" => "etc/systemd/system/pod-network.service", 0o644;
     "pod-network.sh" => "kind/bin/pod-network", 0o755;
     "targets.conf" => "etc/systemd/system/multi-user.target.d/node.conf", 0o644;
