@@ -13,6 +13,8 @@ kubeadmConfigPatches:
       extraArgs: {leader-elect: "false"}
   - |
     kind: InitConfiguration
+    # Only the assembled node image has this directory.
+    patches: {directory: /kind/patient-probes}
     nodeRegistration:
       kubeletExtraArgs: {housekeeping-interval: 2m}
   - |
