@@ -32,13 +32,14 @@ configure_own_pods() {
         routes+="{\"dst\": \"$default\"},"
     done
     mkdir -p /etc/cni/net.d
-    cat >/etc/cni/slipway.new <<END
+    # In the same directory: containerd reloads on a rename there, but not when a file only appears.
+    cat >/etc/cni/net.d/slipway.new <<END
 {"cniVersion": "0.4.0", "name": "slipway", "plugins": [
   {"type": "ptp", "mtu": $(</sys/class/net/eth0/mtu), "ipam": {"type": "host-local",
     "dataDir": "/run/pod-addresses", "ranges": [${ranges%,}], "routes": [${routes%,}]}},
   {"type": "portmap", "capabilities": {"portMappings": true}}]}
 END
-    mv /etc/cni/slipway.new /etc/cni/net.d/10-slipway.conflist
+    mv /etc/cni/net.d/slipway.new /etc/cni/net.d/10-slipway.conflist
 }
 
 declare -A known
