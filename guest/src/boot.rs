@@ -31,8 +31,22 @@ pub struct BootConfig {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EngineService {
     pub unit: String,
-    /// Speaks Docker's API.
+    /// The unit is then one of the user's systemd.
+    pub is_rootless: bool,
+    /// Speaks Docker's API, or gRPC.
     pub socket: String,
     /// Where images and containers are kept.
     pub storage: String,
+    /// Run before a shutdown, for an engine that does not stop its containers itself.
+    pub stop_script: Option<String>,
+}
+
+impl EngineService {
+    /// The arguments with which `journalctl` shows its log.
+    pub fn journal_filter(&self) -> Vec<String> {
+        match self.is_rootless {
+            true => vec![format!("_SYSTEMD_USER_UNIT={}", self.unit)],
+            false => vec!["--unit".into(), self.unit.clone()],
+        }
+    }
 }

@@ -48,7 +48,8 @@ pub enum Target {
 pub struct Command {
     pub argv: Vec<String>,
     pub environment: Vec<(String, String)>,
-    pub stdin: String,
+    /// This many plain bytes follow the request, and are the program's input.
+    pub input_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -46,6 +46,7 @@ fn misses(changes: &[(&str, &str)]) -> Vec<String> {
         uid: 1000,
         home: "/home/ann".into(),
         storage: "/home/ann/storage".into(),
+        search_path: vec!["/home/ann/bin".into(), "/usr/bin".into()],
     };
     let missed = contract::check(&host).into_iter().filter(|check| !check.ok);
     missed
@@ -118,4 +119,13 @@ fn low_inotify_limits_inside_a_container() {
         &[("proc/sys/fs/inotify/max_user_instances", "128"), ("run/.containerenv", "")],
         &[("inotify", "max_user_instances=1024` on the machine that runs this container")],
     );
+}
+
+#[test]
+fn podman_with_a_kind_that_names_dockers_resolver() {
+    let old = ("usr/bin/kind", "\x7fELF resolvers docker\n  nameserver dns 127.0.0.11:53\n");
+    let podman = ("usr/bin/podman", "");
+    assert_misses(&[old, podman], &[("load-balancer", "several control planes never answers")]);
+    assert_misses(&[old], &[]);
+    assert_misses(&[old, podman, ("home/ann/bin/kind", "\x7fELF type: STRICT_DNS")], &[]);
 }

@@ -43,7 +43,7 @@ impl Programs {
                 name: package.path.clone(),
                 urls: vec![format!("{}/{}", cache.mirrors.conda_forge, package.path)],
                 sha256: package.sha256.clone(),
-                size: package.size,
+                size: Some(package.size),
             };
             package.unpack(&cache.fetch(&[artifact], progress)?[0], directory)
         })?;

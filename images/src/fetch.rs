@@ -14,6 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use crate::{Cache, Progress, digest};
 
 const PARALLEL_DOWNLOADS: usize = 6;
+const MAX_UNKNOWN_BYTES: u64 = 1 << 30;
 const FRUITLESS_ATTEMPTS: u32 = 3;
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -43,7 +44,8 @@ pub struct Artifact {
     /// Tried in order.
     pub urls: Vec<String>,
     pub sha256: String,
-    pub size: u64,
+    /// Where it is not known, no more than 1 GiB is taken.
+    pub size: Option<u64>,
 }
 
 enum Failure {
@@ -97,11 +99,14 @@ impl Cache {
         }
 
         progress.step(&format!("Downloading {} packages", missing.len()));
-        let total: u64 = missing.iter().map(|(artifact, _)| artifact.size).sum();
+        let total: Option<u64> = missing.iter().map(|(artifact, _)| artifact.size).sum();
         let received = AtomicU64::new(0);
         let report = |count: u64| {
-            let so_far = (received.fetch_add(count, Ordering::Relaxed) + count).min(total);
-            progress.detail(&format!("{} of {} MiB", so_far >> 20, total >> 20));
+            let so_far = received.fetch_add(count, Ordering::Relaxed) + count;
+            progress.detail(&match total {
+                Some(total) => format!("{} of {} MiB", so_far.min(total) >> 20, total >> 20),
+                None => format!("{} MiB", so_far >> 20),
+            });
         };
         let client = http_client();
         let next = AtomicUsize::new(0);
@@ -166,7 +171,8 @@ fn download_from(
     let mut fruitless = 0;
     let mut patience = PATIENCE;
     loop {
-        match append_rest(client, url, artifact.size, partial, patience, report) {
+        let size = artifact.size.unwrap_or(MAX_UNKNOWN_BYTES);
+        match append_rest(client, url, size, partial, patience, report) {
             Ok(()) => {
                 let actual = digest::of_file(partial)?;
                 if actual == artifact.sha256 {
@@ -215,10 +221,15 @@ fn append_rest(
     if have > 0 {
         request = request.header("Range", format!("bytes={have}-"));
     }
-    let response = request.call().map_err(|error| match error {
-        ureq::Error::StatusCode(code @ ..500) => Failure::Refused(format!("HTTP status {code}")),
-        other => Failure::Interrupted(other.to_string()),
-    })?;
+    let response = match request.call() {
+        Ok(response) => response,
+        // There is no more than we have.
+        Err(ureq::Error::StatusCode(416)) if have > 0 => return Ok(()),
+        Err(ureq::Error::StatusCode(code @ ..500)) => {
+            return Err(Failure::Refused(format!("HTTP status {code}")));
+        }
+        Err(other) => return Err(Failure::Interrupted(other.to_string())),
+    };
     let mut file = OpenOptions::new().create(true).append(true).open(partial)?;
     if response.status() != 206 {
         file.set_len(0)?;

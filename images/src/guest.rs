@@ -17,19 +17,29 @@ const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
 
 /// Laid over the system disk at each boot, so that a change to them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
+    "buildkit.service" => "etc/systemd/system/buildkit.service", 0o644;
+    "buildkit.socket" => "etc/systemd/system/buildkit.socket", 0o644;
+    "containers.conf" => "etc/containers/containers.conf.d/slipway.conf", 0o644;
     "delegate.conf" => "etc/systemd/system/user@.service.d/delegate.conf", 0o644;
+    "devices.conf" => "etc/tmpfiles.d/slipway.conf", 0o644;
+    "install-tool.sh" => "usr/libexec/slipway/install-tool", 0o755;
     "journald.conf" => "etc/systemd/journald.conf.d/slipway.conf", 0o644;
     "kind-engine-shim.sh" => "usr/libexec/slipway/kind/docker", 0o755;
+    "kind-engine-shim.sh" => "usr/libexec/slipway/kind/nerdctl", 0o755;
+    "kind-engine-shim.sh" => "usr/libexec/slipway/kind/podman", 0o755;
     "limits.conf" => "etc/security/limits.d/slipway.conf", 0o644;
     "modules.conf" => "etc/modules-load.d/slipway.conf", 0o644;
+    "podman.conf" => "etc/systemd/system/podman.service.d/slipway.conf", 0o644;
+    "podman.conf" => "etc/systemd/user/podman.service.d/slipway.conf", 0o644;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
+    "slipway-registry.service" => "etc/systemd/system/slipway-registry.service", 0o644;
     "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;
     "slipway-ssh@.service" => "etc/systemd/system/slipway-ssh@.service", 0o644;
     "sshd_config" => "etc/ssh/sshd_config", 0o644;
     "sudoers" => "etc/sudoers.d/slipway", 0o440;
     "sysctl.conf" => "etc/sysctl.d/90-slipway.conf", 0o644;
     "system.conf" => "etc/systemd/system.conf.d/slipway.conf", 0o644;
-    "targets.conf" => "etc/systemd/system/multi-user.target.d/slipway.conf", 0o644;
+    "system.conf" => "etc/systemd/user.conf.d/slipway.conf", 0o644;
 };
 
 #[derive(Clone, Debug)]

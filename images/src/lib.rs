@@ -21,6 +21,9 @@ pub use cache::Cache;
 pub use fetch::{Artifact, Mirrors};
 pub use progress::{Progress, Silent};
 
+/// The archives of nerdctl, BuildKit and crictl, as TOML with a `tool` for each.
+pub const CONTAINERD_TOOLS: &str = include_str!("../recipes/containerd-tools.toml");
+
 /// A file that a recipe lays into an image.
 #[derive(Clone, Copy, Debug)]
 pub struct RecipeFile {

@@ -6,8 +6,10 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
 use crate::backend::BackendChoice;
-use crate::config::values::{Cpus, DiskSize, ImageName, Memory, Name, Switch, Version, choice};
-use crate::config::{Kubernetes, Settings};
+use crate::config::values::{
+    Cpus, DiskSize, ImageName, Memory, Name, Registry, Switch, Version, choice,
+};
+use crate::config::{Kubernetes, Loadable, Section, Settings};
 use crate::engine::Engine;
 use crate::machine::DEFAULT_PROFILE;
 
@@ -100,7 +102,8 @@ pub enum Command {
 pub enum ClusterCommand {
     /// Add a cluster to the running machine
     Create {
-        name: Name,
+        /// [default: the one in the kind configuration, else slipway]
+        name: Option<Name>,
         /// The Kubernetes version
         #[arg(long, value_name = "VERSION")]
         kubernetes: Option<Version>,
@@ -111,6 +114,14 @@ pub enum ClusterCommand {
     List(Format),
     /// Remove a cluster with all that is in it
     Delete { name: Name },
+    /// Put the engine's images, or archives of images, on every node of a cluster
+    Load {
+        #[arg(required = true, value_name = "IMAGE|ARCHIVE")]
+        images: Vec<Loadable>,
+        /// The cluster [default: the only one, else that of --kubernetes]
+        #[arg(short, long)]
+        name: Option<Name>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -161,7 +172,7 @@ impl NodeFlags {
             version,
             kind_config,
             node_image,
-            binaries: None,
+            ..Kubernetes::default()
         };
         settings.anchor_paths(&std::env::current_dir()?)?;
         Ok(settings)
@@ -188,9 +199,12 @@ pub struct MachineFlags {
     kubernetes: Option<KubernetesFlag>,
     #[command(flatten)]
     nodes: NodeFlags,
-    /// The container engine [default: docker]
+    /// docker, podman, podman-rootless or containerd [default: docker]
     #[arg(long)]
     engine: Option<Engine>,
+    /// Run a registry, known everywhere as localhost:PORT [default port: 5001]
+    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    registry: Option<Registry>,
     /// [default: the host's, up to 4]
     #[arg(long, value_name = "N")]
     cpus: Option<Cpus>,
@@ -227,7 +241,8 @@ impl MachineFlags {
             disk,
             backend: self.backend,
             engine: self.engine,
-            kubernetes,
+            kubernetes: kubernetes.map(Section),
+            registry: self.registry,
             ..Settings::default()
         })
     }

@@ -51,7 +51,7 @@ pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
     let checks = home.words("slipway doctor --guest --json").json();
     assert_eq!(
         checks["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == true).count(),
-        14
+        15
     );
 
     // The contract's checks read files. This uses what they promise, as an unprivileged user.

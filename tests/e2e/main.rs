@@ -1,9 +1,11 @@
 //! End-to-end tests, through the real binary and the stock clients.
 //!
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
-//! emulated host. The `image` and `kubernetes` tests are long, and run only with `--ignored`.
+//! emulated host. The `clusters`, `image` and `kubernetes` tests run only with `--ignored`.
 
+mod clusters;
 mod docker;
+mod engines;
 mod faults;
 mod image;
 mod kubernetes;
@@ -13,7 +15,7 @@ mod ssh;
 mod terminal;
 
 use std::panic::AssertUnwindSafe;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -60,6 +62,10 @@ enum Needs {
     /// What only the emulated host sets up, named by a variable.
     Variable(&'static str),
     Time,
+    /// It builds images as it goes, which the emulated host cannot. It runs on the faster backend.
+    OwnImages {
+        is_long: bool,
+    },
 }
 
 type Test = (&'static str, fn(&Rig), Needs);
@@ -89,6 +95,12 @@ const TESTS: &[Test] = tests! {
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    engines::podman_runs_containers_and_a_registry: Needs::OwnImages { is_long: false },
+    engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::OwnImages { is_long: false },
+    engines::containerd_runs_a_container_and_gets_its_tools: Needs::OwnImages { is_long: false },
+    clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::OwnImages { is_long: true },
+    clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::OwnImages { is_long: true },
+    clusters::two_control_planes_come_back_after_a_restart: Needs::OwnImages { is_long: true },
     image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
 };
@@ -117,8 +129,11 @@ impl LazyKit {
 
 fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let rig: Arc<OnceLock<Rig>> = Arc::default();
-    let applies = |(_, _, needs): &&Test| {
-        backend == "kvm" || matches!(needs, Needs::AnyBackend | Needs::Time)
+    let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
+    let applies = |(_, _, needs): &&Test| match needs {
+        Needs::AnyBackend | Needs::Time => true,
+        Needs::OwnImages { .. } => backend == if is_on_hardware { "kvm" } else { "qemu" },
+        Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
     let trial = |&(name, test, needs): &Test| {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
@@ -131,7 +146,9 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
                 "see the output above".into()
             })
         })
-        .with_ignored_flag(is_unable || needs == Needs::Time)
+        .with_ignored_flag(
+            is_unable || matches!(needs, Needs::Time | Needs::OwnImages { is_long: true }),
+        )
     };
     TESTS.iter().filter(applies).map(trial).collect()
 }
@@ -148,6 +165,20 @@ fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
     }
 }
 
+/// Starts the emulated host's tests now, since they take one core and leave the others idle.
+fn beside_the_others() -> Trial {
+    let run = std::thread::spawn(|| Command::new(std::env::current_exe()?).arg("kvm::").output());
+    Trial::test("kvm, in the emulated host", || {
+        let output = run.join().map_err(|_| "the thread failed")??;
+        println!(
+            "{}{}",
+            String::from_utf8_lossy(&output.stderr),
+            String::from_utf8_lossy(&output.stdout)
+        );
+        output.status.success().then_some(()).ok_or("see the output above".into())
+    })
+}
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
@@ -159,6 +190,12 @@ fn main() -> ExitCode {
     let kvm = trials("kvm", &kit);
     if has_hardware_kvm() {
         all.extend(kvm);
+    } else if arguments.filter.is_none()
+        && arguments.skip.is_empty()
+        && !arguments.list
+        && !kit.for_long_tests
+    {
+        all.push(beside_the_others());
     } else if let Some(first) = kvm.iter().find(|trial| !arguments.is_filtered_out(trial)) {
         // One trial stands for all that the filter lets through, so it must get through itself.
         let name = arguments

@@ -77,10 +77,8 @@ impl Kit {
         let kit = Self { directory: scratch.path().to_owned(), _scratch: Some(scratch) };
         let (lock, cache) = packages()?;
         link(&profile_directory()?.join("slipway"), &kit.program("slipway"))?;
-        for name in ["docker", "busybox"] {
-            let files = lock.fetch(&[name], &cache, &Silent)?;
-            files.iter().try_for_each(|(_, file)| kit.extract_program(file, name))?;
-        }
+        kit.add_program(&lock, "docker")?;
+        kit.add_program(&lock, "busybox")?;
         if options.for_long_tests {
             link(
                 &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
@@ -115,6 +113,19 @@ impl Kit {
         self.directory.join("busybox.tar")
     }
 
+    /// Adds a program from the set of its name, or else from the package of its name.
+    pub fn add_program(&self, lock: &Lock, name: &str) -> Result<()> {
+        let mut lock = lock.clone();
+        for package in lock.packages.iter_mut().filter(|package| package.name == name) {
+            package.sets.push(name.into());
+        }
+        if !self.program(name).exists() {
+            let files = lock.fetch(&[name], &packages()?.1, &Silent)?;
+            files.iter().try_for_each(|(_, file)| self.extract_program(file, name))?;
+        }
+        Ok(())
+    }
+
     fn extract_program(&self, package: &Path, name: &str) -> Result<()> {
         deb::for_each_file(package, |path, _, entry| {
             if let Entry::File { contents, .. } = entry
@@ -144,8 +155,10 @@ impl Kit {
     }
 
     /// Builds outside the emulated host, where it is one layer of emulation faster.
-    fn add_images(&self, flags: &[&str]) -> Result<()> {
+    pub fn add_images(&self, flags: &[&str]) -> Result<()> {
         let (home, cache) = (tempfile::tempdir()?, cache_directory()?);
+        // No test reaches the makers' releases.
+        fs::write(home.path().join("slipway.yaml"), "containerd_tools: []")?;
         let mut build = Command::new(self.program("slipway"));
         build.args(["image", "build"]).args(flags).current_dir(&home).stderr(Stdio::inherit());
         let output =

@@ -1,9 +1,10 @@
 //! The rig of the end-to-end tests and the benchmark.
 
+pub mod cluster;
 mod emulated_host;
 mod kit;
 mod sandbox;
 
 pub use emulated_host::{EmulatedHost, has_hardware_kvm};
 pub use kit::{Kit, Options, packages};
-pub use sandbox::{Outcome, Run, Sandbox};
+pub use sandbox::{Outcome, Run, Sandbox, free_port};

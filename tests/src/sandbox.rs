@@ -1,6 +1,7 @@
 //! A user's home of a test's own, in which the real programs run.
 
 use std::io::Write;
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -72,6 +73,14 @@ impl Run for Command {
             stderr: text(&output.stderr),
         }
     }
+}
+
+/// A port of the loopback that nothing has just now.
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0")
+        .and_then(|listener| listener.local_addr())
+        .expect("a port")
+        .port()
 }
 
 impl Sandbox {

@@ -15,16 +15,21 @@ const DEVICE: &str = "/dev/vdb";
 pub const MOUNT_POINT: &str = "/mnt/data";
 
 /// Each is kept under the same path on the disk. Stored disks depend on this list: only add to it.
-const KEPT: [(&str, u32); 10] = [
+const KEPT: [(&str, u32); 15] = [
+    ("/etc/cni/net.d", 0o755),
+    ("/etc/containers/networks", 0o755),
     ("/home", 0o755),
     ("/opt", 0o755),
     ("/root", 0o700),
     ("/srv", 0o755),
     ("/tmp", 0o1777),
     ("/usr/local", 0o755),
+    ("/var/lib/buildkit", 0o700),
     ("/var/lib/containerd", 0o711),
     ("/var/lib/containers", 0o755),
     ("/var/lib/docker", 0o710),
+    ("/var/lib/docker-registry", 0o755),
+    ("/var/lib/nerdctl", 0o700),
     ("/var/tmp", 0o1777),
 ];
 

@@ -1,6 +1,6 @@
 //! Runs a program for the host, passing on its output line by line.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::net::Shutdown;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Stdio};
@@ -21,7 +21,9 @@ const MAX_LINE_BYTES: u64 = 256 << 10;
 
 pub fn run(host: &Socket, command: &Command) -> Result<i32> {
     let (program, arguments) = command.argv.split_first().context("the command is empty")?;
-    let mut child = process::Command::new(program)
+    // Or it would inherit the agent's immunity to the OOM killer.
+    let mut child = process::Command::new("/usr/bin/choom")
+        .args(["-n", "0", "--", program])
         .args(arguments)
         .env_clear()
         .envs([("PATH", tool::SEARCH_PATH), ("HOME", "/root")])
@@ -38,10 +40,12 @@ pub fn run(host: &Socket, command: &Command) -> Result<i32> {
     let (writer, finished) = (Mutex::new(host), AtomicBool::new(false));
 
     thread::scope(|scope| {
-        scope.spawn(move || stdin.write_all(command.stdin.as_bytes()));
         scope.spawn(|| {
-            // The host sends nothing more, so this returns when it has gone.
-            let _ = (&*host).read(&mut [0]);
+            let mut input = BufReader::with_capacity(256 << 10, host.take(command.input_bytes));
+            let _ = io::copy(&mut input, &mut stdin);
+            drop(stdin);
+            // This returns when the host has gone.
+            let _ = io::copy(&mut &*host, &mut io::sink());
             if !finished.load(Ordering::SeqCst) {
                 let _ = killpg(group, Signal::SIGKILL);
             }

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use slipway_guest::boot::EngineService;
+use slipway_guest::boot::{EngineService, UID};
 use slipway_guest::protocol::{EngineState, Health};
 
 use crate::{data_disk, tool};
@@ -39,7 +39,8 @@ fn ping(socket: &str) -> io::Result<bool> {
     stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
     let mut status = [0; 12];
     stream.read_exact(&mut status)?;
-    Ok(status.ends_with(b" 200"))
+    // A gRPC server speaks first, with an HTTP/2 frame of type SETTINGS.
+    Ok(status.ends_with(b" 200") || status[3] == 4)
 }
 
 fn engine_state(engine: &EngineService, now: u64) -> EngineState {
@@ -50,11 +51,19 @@ fn engine_state(engine: &EngineService, now: u64) -> EngineState {
     if now < NEXT_INQUIRY.load(Ordering::Relaxed) {
         return EngineState::Starting;
     }
-    let unit = engine.unit.as_str();
-    let properties = tool::run(&["systemctl", "show", "-p", "ActiveState,Result", unit]);
+    let (runtime, uid) = (format!("XDG_RUNTIME_DIR=/run/user/{UID}"), format!("--reuid={UID}"));
+    let systemctl: &[&str] = match engine.is_rootless {
+        true => &["setpriv", &uid, "env", &runtime, "systemctl", "--user"],
+        false => &["systemctl"],
+    };
+    let properties =
+        tool::run(&[systemctl, &["show", "-p", "ActiveState,Result", &engine.unit]].concat());
     let has_failed = |line: &str| line == "ActiveState=failed" || line == "Result=exit-code";
     if properties.is_ok_and(|text| text.lines().any(has_failed)) {
-        let log = tool::run(&["journalctl", "--no-pager", "-o", "cat", "-n", "15", "-u", unit]);
+        let (mut argv, filter) =
+            (vec!["journalctl", "--no-pager", "-o", "cat", "-n", "15"], engine.journal_filter());
+        argv.extend(filter.iter().map(String::as_str));
+        let log = tool::run(&argv);
         return EngineState::Failed { log: log.unwrap_or_else(|error| error.to_string()) };
     }
     NEXT_INQUIRY.store(now + SECONDS_BETWEEN_INQUIRIES, Ordering::Relaxed);

@@ -14,8 +14,8 @@ use slipway_guest::boot::{self, BootConfig};
 
 use crate::{data_disk, tool};
 
-const DRIVERS: [&str; 4] =
-    ["virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
+const DRIVERS: [&str; 5] =
+    ["tun", "virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
 
 pub fn run() -> Result<Infallible> {
     println!("slipway-agent: mounting the system disk");

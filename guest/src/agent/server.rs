@@ -60,15 +60,20 @@ fn serve(stream: &Socket, config: &BootConfig) -> Result<()> {
                 user: USER.into(),
                 uid: UID,
                 home: format!("/home/{USER}").into(),
+                search_path: tool::SEARCH_PATH.split(':').map(Into::into).collect(),
                 storage: config.engine.storage.clone().into(),
             }))
         }
         Request::Connect(target) => return relay::connect(stream, &target),
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command)?),
         Request::Shutdown => {
+            protocol::write(stream, &Reply::ShuttingDown)?;
+            if let Some(script) = &config.engine.stop_script {
+                let _ = tool::output(&["sh", "-c", script]);
+            }
             // SAFETY: `kill` touches no memory. This signal asks systemd to power off.
             ensure!(unsafe { libc::kill(1, libc::SIGRTMIN() + 4) } == 0, "cannot signal systemd");
-            Reply::ShuttingDown
+            return Ok(());
         }
     };
     Ok(protocol::write(stream, &reply)?)

@@ -11,6 +11,8 @@ pub struct Host {
     pub home: PathBuf,
     /// Where the engine keeps images and containers.
     pub storage: PathBuf,
+    /// The directories of the account's `PATH`.
+    pub search_path: Vec<PathBuf>,
 }
 
 pub(super) struct Mount {
@@ -37,6 +39,11 @@ impl Host {
 
     pub fn has(&self, path: impl AsRef<Path>) -> bool {
         self.locate(path.as_ref()).symlink_metadata().is_ok()
+    }
+
+    pub(super) fn find_program(&self, name: &str) -> Option<PathBuf> {
+        let mut candidates = self.search_path.iter().map(|directory| directory.join(name));
+        candidates.find(|path| self.locate(path).is_file())
     }
 
     pub(super) fn names_in(&self, directory: &str) -> Vec<String> {

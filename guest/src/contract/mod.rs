@@ -37,7 +37,7 @@ fn miss(found: impl Into<String>, breaks: &'static str, fix: impl Into<String>) 
 
 type Inspection = fn(&Host) -> Finding;
 
-const CONTRACT: [(&str, Inspection); 14] = [
+const CONTRACT: [(&str, Inspection); 15] = [
     ("file-system", storage::file_system),
     ("native-overlay", storage::native_overlay),
     ("systemd", cgroups::systemd),
@@ -48,6 +48,7 @@ const CONTRACT: [(&str, Inspection); 14] = [
     ("glibc-resolver", network::glibc_resolver),
     ("dns", network::name_server),
     ("kernel-modules", network::kernel_modules),
+    ("load-balancer", network::load_balancer),
     ("inotify", limits::inotify),
     ("keyring", limits::keyring),
     ("pids", limits::pids),

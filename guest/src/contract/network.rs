@@ -38,6 +38,21 @@ pub fn name_server(host: &Host) -> Finding {
     }
 }
 
+/// Looks for the line itself in kind's program, which tells more surely than a version would.
+pub fn load_balancer(host: &Host) -> Finding {
+    let has_podman =
+        ["podman", "podman-remote"].iter().any(|name| host.find_program(name).is_some());
+    match host.find_program("kind").filter(|_| has_podman) {
+        Some(kind) if host.read(&kind).contains("nameserver dns 127.0.0.11:53") => miss(
+            format!("{} gives its load balancer Docker's resolver", kind.display()),
+            "on Podman, a cluster with several control planes never answers",
+            "upgrade kind to 0.33 or later",
+        ),
+        Some(_) => Ok("kind's load balancer uses Podman's resolver".into()),
+        None => Ok("kind and Podman are not both installed".into()),
+    }
+}
+
 pub fn kernel_modules(host: &Host) -> Finding {
     const BREAKS: &str = "rootless nodes cannot load modules, so their networks never come up";
     let tree = format!("/lib/modules/{}", host.kernel_release());

@@ -18,6 +18,9 @@ touch /var/lib/systemd/linger/slipway
 rm -f /etc/systemd/system/*.wants/ssh.* /etc/systemd/system/*.wants/e2scrub* \
     /etc/systemd/system/*.wants/dpkg-db-backup.timer /etc/systemd/system/*.wants/sshd-keygen.service \
     /usr/lib/systemd/system-generators/* /usr/lib/systemd/user-generators/* /etc/update-motd.d/*
+# Slipway chooses at each boot which of these to start.
+rm -f /etc/systemd/system/*.wants/podman* /etc/systemd/system/*.wants/netavark* \
+    /etc/systemd/user/*.wants/* /etc/systemd/system/*.wants/docker-registry.service
 systemctl mask getty.target ldconfig.service systemd-binfmt.service systemd-firstboot.service \
     systemd-journal-catalog-update.service systemd-machine-id-commit.service systemd-pstore.service \
     systemd-remount-fs.service systemd-sysusers.service systemd-update-done.service \

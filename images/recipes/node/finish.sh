@@ -3,7 +3,8 @@
 set -eu
 
 # A node is a container: the kernel, the devices and the terminal belong to its host.
-rm -f /usr/lib/systemd/system-generators/* /etc/systemd/system/*.wants/*.timer
+rm -f /usr/lib/systemd/system-generators/* /etc/systemd/system/*.wants/*.timer \
+    /etc/systemd/system/*.wants/haproxy.service
 systemctl mask getty.target ldconfig.service systemd-binfmt.service systemd-firstboot.service \
     systemd-journal-catalog-update.service systemd-logind.service systemd-modules-load.service \
     systemd-pstore.service systemd-remount-fs.service systemd-sysctl.service \

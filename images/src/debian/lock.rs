@@ -80,7 +80,7 @@ impl Lock {
             name: package.name.clone(),
             urls,
             sha256: package.sha256.clone(),
-            size: package.size,
+            size: Some(package.size),
         }
     }
 }

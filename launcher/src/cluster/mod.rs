@@ -3,52 +3,38 @@
 mod api;
 mod create;
 mod credentials;
+mod diagnosis;
+mod images;
 mod kind_config;
+mod memory;
+mod mounts;
 mod node_image;
+mod plan;
 mod ready;
 
 use anyhow::{Context, Result, bail};
 use slipway_images::{Cache, Progress};
 
 pub use self::credentials::Credentials;
-use self::kind_config::KindConfig;
 pub use self::node_image::NodeSource;
-use crate::config::Kubernetes;
-use crate::config::values::{Name, Version};
+pub use self::plan::Plan;
+use crate::config::values::Name;
 use crate::contexts::kube::{Entry, Kubeconfig};
-use crate::engine_api::{Container, EngineApi};
+use crate::engine::{Container, EngineApi};
 use crate::machine::{ClusterRecord, Machine, Record};
 use crate::ui::Ui;
 
-/// The cluster that `--kubernetes` makes.
-pub const DEFAULT_NAME: &str = "slipway";
+/// For a cluster that is given no name.
+const DEFAULT_NAME: &str = "slipway";
 pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
 
-/// A cluster to make, checked as far as that can be done without a machine.
-#[derive(Clone, Debug)]
-pub struct Plan {
-    pub name: Name,
-    version: Option<Version>,
-    config: KindConfig,
-    pub source: NodeSource,
-}
-
-impl Plan {
-    pub fn new(name: Name, settings: &Kubernetes, memory_bytes: u64) -> Result<Self> {
-        let config = KindConfig::read(settings.kind_config.as_deref())?;
-        config.check_memory(memory_bytes)?;
-        Ok(Self {
-            name,
-            version: settings.version.clone(),
-            config,
-            source: NodeSource::choose(settings)?,
-        })
-    }
+fn role(container: &Container) -> Option<&str> {
+    container.label("io.x-k8s.kind.role")
 }
 
 /// Not the load balancer, which has its cluster's label too.
 pub fn is_node(container: &Container) -> bool {
-    matches!(container.label("io.x-k8s.kind.role"), Some("control-plane" | "worker"))
+    matches!(role(container), Some("control-plane" | "worker"))
 }
 
 /// Neither part of the name can hold a dot, so no two clusters share one.
@@ -80,12 +66,24 @@ impl<'a> Clusters<'a> {
         Ok(containers)
     }
 
-    fn remember(&mut self, name: &Name, cluster: Option<ClusterRecord>) -> Result<()> {
-        match cluster {
-            Some(cluster) => self.record.clusters.insert(name.clone(), cluster),
-            None => self.record.clusters.remove(name),
-        };
+    /// Changes what is stored of a cluster, which may be new.
+    fn update(&mut self, name: &Name, change: impl FnOnce(&mut ClusterRecord)) -> Result<()> {
+        change(self.record.clusters.entry(name.clone()).or_default());
         self.record.save(self.machine)
+    }
+
+    /// Starts every cluster's nodes after a boot, also those of the user's own kind. Docker does
+    /// that itself; a node that will not start is reported when its cluster is waited for.
+    pub async fn wake_nodes(&self) -> Result<()> {
+        let containers = self.api.containers().await?;
+        let stopped = containers.iter().filter(|node| !node.is_running && role(node).is_some());
+        let start: Vec<&str> =
+            ["start"].into_iter().chain(stopped.map(|node| node.name.as_str())).collect();
+        if start.len() > 1 {
+            self.ui.step("Starting the clusters' nodes");
+            self.api.agent.exec(self.api.engine.client_command(&start), |_| {}).await?;
+        }
+        Ok(())
     }
 
     /// Makes the planned clusters that are missing, starts all, and hands them to the user's kubectl.
@@ -101,17 +99,24 @@ impl<'a> Clusters<'a> {
             } else {
                 self.adopt(plan).await?;
             }
+            if plan.is_main
+                && self.record.clusters.get(&plan.name).is_some_and(|cluster| !cluster.is_main)
+            {
+                self.record.clusters.values_mut().for_each(|cluster| cluster.is_main = false);
+                self.update(&plan.name, |cluster| cluster.is_main = true)?;
+            }
         }
 
         // The last becomes the current context: the first that was asked for.
-        let mut clusters: Vec<_> = self.record.clusters.iter().collect();
-        clusters.sort_by_key(|(name, _)| {
-            plans.first().map_or(name.0 == DEFAULT_NAME, |plan| plan.name == **name)
+        let mut clusters: Vec<_> = self.record.clusters.clone().into_iter().collect();
+        clusters.sort_by_key(|(name, cluster)| {
+            plans.first().map_or(cluster.is_main, |plan| plan.name == *name)
         });
         let mut entries = Vec::new();
         for (name, cluster) in clusters {
-            let credentials = self.start_and_wait(name, cluster.has_default_network).await?;
-            entries.push(Entry { name: context_name(self.machine, name), credentials });
+            let credentials = self.start_and_wait(&name, cluster.has_default_network).await?;
+            self.configure_registries(&name).await?;
+            entries.push(Entry { name: context_name(self.machine, &name), credentials });
         }
         if entries.is_empty() {
             return Ok(());
@@ -123,7 +128,11 @@ impl<'a> Clusters<'a> {
                  another way",
                 self.machine.command("env")
             )
-        })
+        })?;
+        for plan in plans {
+            self.load_planned(plan).await?;
+        }
+        Ok(())
     }
 
     /// Takes a cluster that exists for the planned one, unless it is of another version.
@@ -146,13 +155,10 @@ impl<'a> Clusters<'a> {
             );
         }
         if !self.record.clusters.contains_key(name) {
-            self.remember(
-                name,
-                Some(ClusterRecord {
-                    is_complete: true,
-                    has_default_network: plan.config.has_default_network(),
-                }),
-            )?;
+            self.update(name, |cluster| {
+                cluster.is_complete = true;
+                cluster.has_default_network = plan.config.has_default_network();
+            })?;
         }
         Ok(())
     }
@@ -160,7 +166,8 @@ impl<'a> Clusters<'a> {
     pub async fn delete(&mut self, name: &Name) -> Result<()> {
         self.ui.step(&format!("Removing the cluster {name}"));
         self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
-        self.remember(name, None)?;
+        self.record.clusters.remove(name);
+        self.record.save(self.machine)?;
         let mut kubeconfig = Kubeconfig::of_user()?;
         kubeconfig.files.insert(0, self.machine.kubeconfig());
         kubeconfig.remove(self.machine, Some(&context_name(self.machine, name)))

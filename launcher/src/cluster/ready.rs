@@ -1,6 +1,6 @@
 //! Starts a cluster's nodes, and waits until the host can use it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -10,8 +10,7 @@ use super::api::ApiServer;
 use super::{Clusters, Credentials, is_node};
 use crate::config::values::Name;
 use crate::patience::Patience;
-use crate::supervisor::Protocol;
-use crate::supervisor::control::{self, Request};
+use crate::supervisor::control;
 
 /// Kubernetes backs off for minutes before it tries a failed container again.
 const PATIENCE_FACTOR: u32 = 3;
@@ -64,17 +63,17 @@ impl Clusters<'_> {
     ) -> Result<Credentials> {
         let (engine, agent, nodes) = (self.api.engine, &self.api.agent, self.nodes_of(name).await?);
         let stopped: Vec<&str> =
-            nodes.iter().filter(|node| node.state != "running").map(|node| node.name()).collect();
+            nodes.iter().filter(|node| !node.is_running).map(|node| node.name.as_str()).collect();
         if !stopped.is_empty() {
             self.ui.step(&format!("Starting the nodes of the cluster {name}"));
-            agent
-                .run(engine.command(&[&[engine.program(), "start"], &stopped[..]].concat()))
-                .await?;
+            agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
-        let credentials = Credentials::from_guest(
+        let mut credentials = Credentials::from_guest(
             &agent.run(engine.kind(&["get", "kubeconfig", "--name", &name.0])).await?,
         )?;
-        self.check_forwarded(&credentials).await?;
+        // So the guest can name only an address that leads back to itself.
+        credentials.address =
+            control::forwarded(self.machine, credentials.address, "the API server").await?;
 
         let boot_id = agent
             .run(engine.command(&["cat", "/proc/sys/kernel/random/boot_id"]))
@@ -89,38 +88,31 @@ impl Clusters<'_> {
         let server =
             ApiServer::new(&credentials).context("the cluster's certificates cannot be used")?;
         let (mut patience, mut has_said) = (Patience::new(self.record.backend), false);
+        let began = Instant::now();
         patience.limit *= PATIENCE_FACTOR;
         while let Err(shortfall) = expected.check(&server).await {
             if !std::mem::replace(&mut has_said, true) {
                 self.ui.step(&format!("Waiting for the cluster {name}"));
             }
             self.ui.detail(&shortfall);
+            let now = self.nodes_of(name).await?;
+            if let Some(node) = now.iter().find(|node| !node.is_running) {
+                bail!(
+                    "{} of the cluster {name} has stopped.\n{}",
+                    node.name,
+                    self.diagnose(name, "").await?
+                );
+            }
             if patience.has_run_out(&shortfall) {
                 bail!(
                     "the cluster {name} {}: {shortfall}.\n{}",
                     patience.complaint(),
-                    self.diagnose(name, "").await?
+                    self.diagnose(name, &shortfall).await?
                 );
             }
-            control::ask(self.machine, Request::Status).await?;
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_secs(1).max(began.elapsed() / 50)).await;
         }
         Ok(credentials)
-    }
-
-    /// The guest may name only an address that leads back to itself.
-    async fn check_forwarded(&self, credentials: &Credentials) -> Result<()> {
-        let (address, ports) =
-            (credentials.address, control::ask(self.machine, Request::RefreshPorts).await?.ports);
-        let port =
-            ports.iter().find(|port| port.address == address && port.protocol == Protocol::Tcp);
-        match &port
-            .with_context(|| format!("no container publishes the API server's address {address}"))?
-            .error
-        {
-            Some(cause) => bail!("cannot forward the API server's address {address}: {cause}"),
-            None => Ok(()),
-        }
     }
 }
 

@@ -1,14 +1,16 @@
 //! `cluster`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use slipway_images::Cache;
 
 use crate::cli::{ClusterCommand, Format};
-use crate::cluster::{self, CLUSTER_LABEL, Clusters, DEFAULT_NAME, Plan};
-use crate::engine_api::EngineApi;
+use crate::cluster::{self, CLUSTER_LABEL, Clusters, Plan};
+use crate::config::values::Name;
+use crate::config::{self, Loadable};
+use crate::engine::EngineApi;
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
 use crate::ui::{self, Ui};
@@ -22,7 +24,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
         ClusterCommand::Create { name, kubernetes, nodes } => {
             let _lock = machine.lock(&ui).await?;
             let mut record = super::running(machine).await?;
-            let plan = Plan::new(name, &nodes.settings(kubernetes)?, record.spec.memory_bytes)?;
+            let plan = Plan::new(name, &nodes.settings(kubernetes)?)?;
             let (name, cache) =
                 (&plan.name, Cache::new(&paths.cache, record.settings.package_mirrors()));
             let backend = record.backend;
@@ -46,9 +48,12 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             let _lock = machine.lock(&ui).await?;
             let mut record = super::running(machine).await?;
             let is_remembered = record.clusters.contains_key(&name);
-            if name.0 == DEFAULT_NAME {
-                // Or the next `up` would make it again.
+            // Or the next `up` would make it again.
+            if record.clusters.get(&name).is_some_and(|cluster| cluster.is_main) {
                 record.settings.kubernetes = None;
+            }
+            if let Some(declared) = &mut record.settings.clusters {
+                declared.0.remove(&name);
             }
             let mut clusters = Clusters::new(machine, &mut record, &ui);
             ensure!(
@@ -60,7 +65,39 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             ui.say(&format!("The cluster {name} is deleted."));
             Ok(())
         }
+        ClusterCommand::Load { images, name } => load(machine, images, name, &ui).await,
     }
+}
+
+async fn load(machine: &Machine, images: Vec<Loadable>, name: Option<Name>, ui: &Ui) -> Result<()> {
+    let mut record = super::running(machine).await?;
+    let containers =
+        EngineApi { agent: machine.agent(), engine: record.spec.engine }.containers().await?;
+    let all: BTreeSet<Name> =
+        containers.iter().filter_map(|node| node.label(CLUSTER_LABEL)?.parse().ok()).collect();
+    let main = record.clusters.iter().find(|(_, cluster)| cluster.is_main).map(|(name, _)| name);
+    let usual = all.first().filter(|_| all.len() == 1).or(main).cloned();
+    ensure!(
+        !all.is_empty(),
+        "there is no cluster; add one with `{}`",
+        machine.command("cluster create")
+    );
+    let name = name.or(usual).filter(|name| all.contains(name)).with_context(|| {
+        let names: Vec<&str> = all.iter().map(|name| name.0.as_str()).collect();
+        format!("choose a cluster with --name; there are {}", names.join(", "))
+    })?;
+
+    let backend = record.backend;
+    let clusters = Clusters::new(machine, &mut record, ui);
+    for item in images {
+        let item = match config::anchored(item.to_string().as_ref(), &std::env::current_dir()?)? {
+            path if path.is_file() => Loadable::Archive(path),
+            _ => item,
+        };
+        super::start::while_alive(machine, backend, clusters.load(&name, &item)).await?;
+    }
+    ui.say(&format!("The nodes of the cluster {name} have the images."));
+    Ok(())
 }
 
 #[derive(Default, Serialize)]
@@ -94,7 +131,7 @@ async fn list(machine: &Machine, record: &Record, format: &Format) -> Result<()>
             ..Row::default()
         });
         row.nodes += 1;
-        row.running_nodes += usize::from(node.state == "running");
+        row.running_nodes += usize::from(node.is_running);
     }
     if format.json {
         return ui::print_json(&rows.values().collect::<Vec<_>>());

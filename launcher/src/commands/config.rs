@@ -6,8 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::cli::{ConfigCommand, MachineFlags};
-use crate::cluster::{DEFAULT_NAME, Plan};
-use crate::config::values::Name;
+use crate::cluster::Plan;
 use crate::config::{self, MachineSpec, Settings, Size};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
@@ -31,15 +30,7 @@ impl Wishes {
         let spec = settings.spec();
         machine.check_disk_size(spec.disk_bytes)?;
 
-        let mut clusters = Vec::new();
-        if let Some(kubernetes) = settings.enabled_kubernetes() {
-            let (name, mut kubernetes) = (Name(DEFAULT_NAME.into()), kubernetes.clone());
-            // The file that a cluster was made from may be long gone.
-            if record.is_some_and(|record| record.clusters.contains_key(&name)) {
-                kubernetes.kind_config.take_if(|path| !path.exists());
-            }
-            clusters.push(Plan::new(name, &kubernetes, spec.memory_bytes)?);
-        }
+        let clusters = Plan::all(&settings, record.as_ref())?;
         Ok(Self { file, settings, spec, clusters })
     }
 }
@@ -53,7 +44,8 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
         },
         ConfigCommand::Show { flags, format } => {
             let Wishes { settings, spec, .. } = Wishes::gather(machine, paths, flags)?;
-            let kubernetes = settings.kubernetes.clone().unwrap_or_default();
+            let kubernetes =
+                settings.kubernetes.clone().map(|section| section.0).unwrap_or_default();
             let sizes = if format.json {
                 [("memory_bytes", json!(spec.memory_bytes)), ("disk_bytes", json!(spec.disk_bytes))]
             } else {
@@ -69,14 +61,19 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 disk_key: disk,
                 "backend": spec.backend,
                 "engine": spec.engine,
+                "containerd_tools": settings.containerd_tools,
                 "dns": spec.dns,
                 "kubernetes": {
-                    "enabled": settings.enabled_kubernetes().is_some(),
+                    "enabled": kubernetes.is_enabled(),
                     "version": kubernetes.version,
                     "kind_config": kubernetes.kind_config,
                     "node_image": kubernetes.node_image,
                     "binaries": kubernetes.binaries,
+                    "load": kubernetes.load,
                 },
+                "clusters": settings.clusters.clone().unwrap_or_default(),
+                "registry": spec.registry.map_or(json!(false), |port| json!(port)),
+                "registry_mirrors": spec.registry_mirrors,
                 "mirrors": settings.package_mirrors(),
             });
             if format.json { ui::print_json(&shown) } else { ui::print(yaml::to_string(&shown)) }

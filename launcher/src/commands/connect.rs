@@ -1,13 +1,16 @@
 //! `env`, `kubeconfig` and `ssh-config`: what other programs need to reach a machine.
 
-use std::path::Path;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use slipway_guest::boot::USER;
 
 use crate::cli::Shell;
+use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, Engine};
 use crate::machine::{Keys, Machine};
-use crate::{text, ui};
+use crate::{files, text, ui};
 
 pub fn env(machine: &Machine, shell: Option<Shell>) -> Result<()> {
     let record = super::existing(machine)?;
@@ -15,7 +18,29 @@ pub fn env(machine: &Machine, shell: Option<Shell>) -> Result<()> {
         || std::env::var("SHELL").is_ok_and(|path| path.ends_with("fish")),
         |shell| shell == Shell::Fish,
     );
-    let mut variables = vec![("DOCKER_HOST", machine.docker_host())];
+    let engine = record.spec.engine;
+    let mut variables = vec![("KIND_EXPERIMENTAL_PROVIDER", engine.client().into())];
+    // These would override the socket, or ask for TLS on it.
+    let mut unset = "DOCKER_CONTEXT DOCKER_TLS_VERIFY".to_owned();
+    if engine.has_docker_api() {
+        variables.push(("DOCKER_HOST", machine.docker_host()));
+    }
+    if engine.is_podman() {
+        variables.push(("CONTAINER_HOST", machine.docker_host()));
+        unset += " CONTAINER_CONNECTION";
+    }
+    if engine == Engine::Containerd {
+        variables.extend([
+            ("CONTAINERD_ADDRESS", machine.directory.join(CONTAINERD_SOCKET).display().to_string()),
+            ("CONTAINER_RUNTIME_ENDPOINT", machine.socket_url(CONTAINERD_SOCKET)),
+            ("BUILDKIT_HOST", machine.socket_url(BUILDKIT_SOCKET)),
+        ]);
+        let directory = write_nerdctl(machine)?.display().to_string();
+        ui::print(match is_fish {
+            true => format!("set -gx PATH {} $PATH;", text::fish_word(&directory)),
+            false => format!("export PATH={}:\"$PATH\";", text::shell_word(&directory)),
+        })?;
+    }
     if !record.clusters.is_empty() {
         variables.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
     }
@@ -27,11 +52,20 @@ pub fn env(machine: &Machine, shell: Option<Shell>) -> Result<()> {
         };
         ui::print(line)?;
     }
-    // Each of these would override the socket, or ask for TLS on it.
-    ui::print(format_args!(
-        "{} DOCKER_CONTEXT DOCKER_TLS_VERIFY;",
-        if is_fish { "set -e" } else { "unset" }
-    ))
+    ui::print(format_args!("{} {unset};", if is_fish { "set -e" } else { "unset" }))
+}
+
+/// nerdctl works only on containerd's own machine, so the host gets a script that runs it there.
+fn write_nerdctl(machine: &Machine) -> Result<PathBuf> {
+    let (directory, program) = (machine.directory.join("bin"), std::env::current_exe()?);
+    let script = format!(
+        "#!/bin/sh\nexec {} --profile {} ssh -- sudo nerdctl \"$@\"\n",
+        text::shell_word(&program.to_string_lossy()),
+        machine.profile
+    );
+    files::replace(&directory.join("nerdctl"), script.as_bytes())?;
+    fs::set_permissions(directory.join("nerdctl"), Permissions::from_mode(0o700))?;
+    Ok(directory)
 }
 
 pub fn kubeconfig(machine: &Machine, only_path: bool) -> Result<()> {
@@ -45,7 +79,7 @@ pub fn kubeconfig(machine: &Machine, only_path: bool) -> Result<()> {
     if only_path {
         ui::print(machine.kubeconfig().display())
     } else {
-        ui::print(std::fs::read_to_string(machine.kubeconfig())?)
+        ui::print(fs::read_to_string(machine.kubeconfig())?)
     }
 }
 

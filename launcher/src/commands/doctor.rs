@@ -34,6 +34,7 @@ fn this_host() -> Result<Host> {
         uid: uid.as_raw(),
         home,
         storage,
+        search_path: std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect(),
     })
 }
 

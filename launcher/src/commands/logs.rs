@@ -36,8 +36,8 @@ pub async fn console(machine: &Machine, follow: bool) -> Result<()> {
 }
 
 pub async fn engine(machine: &Machine) -> Result<()> {
-    let unit = super::running(machine).await?.spec.engine.service().unit;
-    let argv = ["journalctl", "--no-pager", "--unit", &unit].map(String::from).to_vec();
+    let filter = super::running(machine).await?.spec.engine.service().journal_filter();
+    let argv = [vec!["journalctl".into(), "--no-pager".into()], filter].concat();
     ui::print(text::printable(
         &machine
             .agent()

@@ -35,7 +35,9 @@ struct Status {
     cpus: Option<u8>,
     memory_bytes: Option<u64>,
     disk_bytes: Option<u64>,
-    docker_host: String,
+    /// Not set for containerd, which has no Docker API.
+    docker_host: Option<String>,
+    registry: Option<String>,
     kubeconfig: Option<PathBuf>,
     clusters: Vec<Name>,
     ports: Vec<PortStatus>,
@@ -73,7 +75,10 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         cpus: spec.map(|spec| spec.cpus),
         memory_bytes: spec.map(|spec| spec.memory_bytes),
         disk_bytes: spec.map(|spec| spec.disk_bytes),
-        docker_host: machine.docker_host(),
+        docker_host: spec
+            .is_none_or(|spec| spec.engine.has_docker_api())
+            .then(|| machine.docker_host()),
+        registry: spec.and_then(|spec| spec.registry).map(|port| format!("localhost:{port}")),
         kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
         clusters,
         ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
@@ -114,9 +119,10 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
         return ui::print_json(&status);
     }
     let mut rows: Vec<(&str, String)> = COLUMNS.into_iter().zip(status.cells()).collect();
-    rows.push(("docker host", status.docker_host));
+    rows.extend(status.docker_host.map(|url| ("docker host", url)));
+    rows.extend(status.registry.map(|name| ("registry", name)));
     rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));
-    rows.extend(status.ports.iter().map(|PortStatus { address, protocol, error }| {
+    rows.extend(status.ports.iter().map(|PortStatus { address, protocol, error, .. }| {
         (
             "port",
             format!(

@@ -11,8 +11,10 @@ use crate::backend::{self, Backend, BackendChoice, Builder};
 use crate::cli::MachineFlags;
 use crate::cluster::{Clusters, NodeSource};
 use crate::contexts::docker::DockerConfig;
+use crate::engine::{Engine, EngineApi, tools};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
+use crate::registry;
 use crate::supervisor::control::{self, Request};
 use crate::ui::{self, Ui};
 
@@ -36,14 +38,15 @@ fn ensure_images(
     ui: &Ui,
 ) -> Result<(GuestImage, Vec<NodeImage>)> {
     let mut nodes = Vec::new();
-    let image = GuestImage::ensure(wishes.spec.engine.program(), &Builder(backend), cache, ui)
+    tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
+    let image = GuestImage::ensure(wishes.spec.engine.packages(), &Builder(backend), cache, ui)
         .context("cannot build the guest's image")?;
     for plan in wishes
         .clusters
         .iter()
         .filter(|plan| record.is_none_or(|record| !record.clusters.contains_key(&plan.name)))
     {
-        if let NodeSource::Assembled(binaries) = &plan.source {
+        if let Some(NodeSource::Assembled(binaries)) = &plan.source {
             let node = NodeImage::ensure(binaries, &Builder(backend), cache, ui);
             nodes.push(node.context("cannot assemble the node image")?);
         }
@@ -108,24 +111,56 @@ pub async fn up(
             (record, Some(supervisor))
         }
     };
+    let (is_new_boot, backend, engine) = (supervisor.is_some(), record.backend, record.spec.engine);
     start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
 
-    DockerConfig::of_user()?.add(machine).with_context(|| {
-        format!(
-            "the machine is running, but docker does not point to it; `{}` reaches it another way",
-            machine.command("env")
-        )
-    })?;
-    let backend = record.backend;
-    let mut clusters = Clusters::new(machine, &mut record, ui);
-    start::while_alive(machine, backend, clusters.bring_up(&wishes.clusters, &cache)).await?;
+    if engine.has_docker_api() {
+        DockerConfig::of_user()?.add(machine).with_context(|| {
+            format!(
+                "the machine is running, but docker does not point to it; `{}` reaches it another way",
+                machine.command("env")
+            )
+        })?;
+    } else {
+        DockerConfig::of_user()?.remove(machine)?;
+    }
+    let furnish = async {
+        let api = EngineApi { agent: machine.agent(), engine };
+        tools::install(&api, &tools::wanted(&wishes.settings)?, &cache, ui).await?;
+        registry::wait(machine, &record).await?;
+        let mut clusters = Clusters::new(machine, &mut record, ui);
+        if is_new_boot && engine != Engine::Docker {
+            clusters.wake_nodes().await?;
+        }
+        clusters.bring_up(&wishes.clusters, &cache).await
+    };
+    start::while_alive(machine, backend, furnish).await?;
     if record.remember(&wishes.settings, true) {
         record.save(machine)?;
     }
+    announce(machine, &record, ui);
+    Ok(())
+}
 
-    let clusters =
-        if record.clusters.is_empty() { "docker points" } else { "docker and kubectl point" };
-    ui.say(&format!("{} is running on {}, and {clusters} to it.", machine.name(), record.backend));
+fn announce(machine: &Machine, record: &Record, ui: &Ui) {
+    let engine = record.spec.engine;
+    let clients = match (engine.has_docker_api(), record.clusters.is_empty()) {
+        (true, true) => ", and docker points to it",
+        (true, false) => ", and docker and kubectl point to it",
+        (false, true) => "",
+        (false, false) => ", and kubectl points to it",
+    };
+    ui.say(&format!("{} is running on {}{clients}.", machine.name(), record.backend));
+    if engine != Engine::Docker {
+        ui.say(&format!(
+            "For {} and kind, run `eval \"$({})\"`.",
+            engine.client(),
+            machine.command("env")
+        ));
+    }
+    if let Some(port) = record.spec.registry {
+        ui.say(&format!("The registry is localhost:{port}."));
+    }
     for variable in ["DOCKER_HOST", "DOCKER_CONTEXT"] {
         if std::env::var(variable).is_ok_and(|value| {
             ![String::new(), machine.docker_host(), machine.name()].contains(&value)
@@ -136,5 +171,4 @@ pub async fn up(
             ));
         }
     }
-    Ok(())
 }

@@ -14,8 +14,13 @@
 # auto, kvm or qemu. auto takes kvm where there is hardware virtualization, and else emulates.
 #backend: auto
 
-# The container engine.
+# docker, podman, podman-rootless or containerd.
 #engine: docker
+
+# For containerd: tar archives of programs, in place of the pinned nerdctl, BuildKit and crictl.
+#containerd_tools:
+#  - url: https://example.com/nerdctl.tar.gz
+#    sha256: 22857b373edea479a4534ba62cae1c77f2af38f0aac4c91c1c68cf09e29d6f9e
 
 # Name servers to ask. The default is to resolve names as the host does.
 #dns: [192.0.2.53]
@@ -31,6 +36,20 @@
 #  node_image: assembled
 #  # For `assembled`: Kubernetes binaries of that version, in place of conda-forge's.
 #  binaries: kubernetes/server/bin
+#  # Images or archives to load into the nodes, once.
+#  load: [busybox]
+
+# Further clusters by name, each with the keys of `kubernetes`.
+#clusters:
+#  older:
+#    version: "1.33"
+
+# A registry that the host, the engine and the nodes all know as localhost:5001, or at this port.
+#registry: true
+
+# Where the engine and the nodes try first for a registry's images.
+#registry_mirrors:
+#  docker.io: [https://mirror.example.com]
 
 # Where packages come from. Each is checked against a locked hash.
 #mirrors:

@@ -1,7 +1,9 @@
 //! From files and flags to one checked [`MachineSpec`].
 
+mod kubernetes;
 mod settings;
 mod size;
+mod table;
 pub mod values;
 
 use std::net::SocketAddr;
@@ -11,9 +13,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_images::Mirrors;
 
-pub use self::settings::{Kubernetes, Settings};
+pub use self::kubernetes::{Kubernetes, Loadable, Section, anchored};
+pub use self::settings::{RegistryMirrors, Settings, Tool};
 pub use self::size::Size;
-use self::values::{Name, Switch, Url};
+use self::values::{Name, Url};
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
 use crate::paths::Paths;
@@ -31,6 +34,11 @@ pub struct MachineSpec {
     pub backend: BackendChoice,
     pub engine: Engine,
     pub dns: Vec<SocketAddr>,
+    /// The port of the local registry, if there is one.
+    #[serde(default)]
+    pub registry: Option<u16>,
+    #[serde(default)]
+    pub registry_mirrors: RegistryMirrors,
 }
 
 fn host_memory() -> u64 {
@@ -65,11 +73,9 @@ impl Settings {
             backend: self.backend.unwrap_or(BackendChoice::Auto),
             engine: self.engine.unwrap_or(Engine::Docker),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
+            registry: self.registry.and_then(|registry| registry.0),
+            registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
         }
-    }
-
-    pub fn enabled_kubernetes(&self) -> Option<&Kubernetes> {
-        self.kubernetes.as_ref().filter(|kubernetes| kubernetes.enabled == Some(Switch(true)))
     }
 
     pub fn package_mirrors(&self) -> Mirrors {
@@ -92,6 +98,8 @@ impl MachineSpec {
             ("disk", self.disk_bytes != other.disk_bytes),
             ("engine", self.engine != other.engine),
             ("dns", self.dns != other.dns),
+            ("registry", self.registry != other.registry),
+            ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }

@@ -1,17 +1,20 @@
 //! One layer of settings: a `slipway.yaml`, the flags, or what a machine remembers.
 
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use super::values::{Cpus, DiskSize, ImageName, Memory, NameServer, Switch, Url, Version};
+use super::kubernetes::Section;
+use super::table::{Several, Table};
+use super::values::{
+    Cpus, DiskSize, Memory, Name, NameServer, Registry, RegistryName, Sha256, Url,
+};
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
-use crate::{paths, yaml};
+use crate::yaml;
+
+pub type RegistryMirrors = Table<RegistryName, Several<Url>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "settings such as `cpus: 4`, one on each line")]
@@ -21,20 +24,21 @@ pub struct Settings {
     pub disk: Option<DiskSize>,
     pub backend: Option<BackendChoice>,
     pub engine: Option<Engine>,
+    pub containerd_tools: Option<Vec<Tool>>,
     pub dns: Option<Vec<NameServer>>,
-    #[serde(default, deserialize_with = "switch_or_section")]
-    pub kubernetes: Option<Kubernetes>,
+    pub kubernetes: Option<Section>,
+    pub clusters: Option<Table<Name, Section>>,
+    pub registry: Option<Registry>,
+    pub registry_mirrors: Option<RegistryMirrors>,
     pub mirrors: Option<Mirrors>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Kubernetes {
-    pub enabled: Option<Switch>,
-    pub version: Option<Version>,
-    pub kind_config: Option<PathBuf>,
-    pub node_image: Option<ImageName>,
-    pub binaries: Option<PathBuf>,
+/// A tar archive of programs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "the keys url and sha256")]
+pub struct Tool {
+    pub url: Url,
+    pub sha256: Sha256,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,45 +49,12 @@ pub struct Mirrors {
     pub conda_forge: Option<Url>,
 }
 
-/// `kubernetes: true` is short for a section, and a section is enabled unless it says otherwise.
-fn switch_or_section<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Kubernetes>, D::Error> {
-    struct Either;
-
-    impl<'de> Visitor<'de> for Either {
-        type Value = Option<Kubernetes>;
-
-        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-            formatter.write_str("true, false, or a section with keys such as `version`")
-        }
-
-        fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
-            Ok(None)
-        }
-
-        fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<Self::Value, E> {
-            Ok(Some(Kubernetes { enabled: Some(Switch(enabled)), ..Kubernetes::default() }))
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-            let Switch(enabled) =
-                text.parse().map_err(|_| E::invalid_type(de::Unexpected::Str(text), &self))?;
-            self.visit_bool(enabled)
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-            let mut section = Kubernetes::deserialize(MapAccessDeserializer::new(map))?;
-            section.enabled.get_or_insert(Switch(true));
-            Ok(Some(section))
-        }
-    }
-    from.deserialize_any(Either)
-}
-
 impl Settings {
     pub fn read(path: &Path) -> Result<Self> {
         let mut settings: Self = yaml::read_file(path)?.unwrap_or_default();
-        if let Some(kubernetes) = &mut settings.kubernetes {
-            kubernetes.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;
+        let further = settings.clusters.iter_mut().flat_map(|clusters| clusters.0.values_mut());
+        for Section(cluster) in settings.kubernetes.iter_mut().chain(further) {
+            cluster.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;
         }
         Ok(settings)
     }
@@ -91,7 +62,7 @@ impl Settings {
     /// These settings, with those of `lower` where these are silent.
     pub fn over(self, lower: Self) -> Self {
         let kubernetes = match (self.kubernetes, lower.kubernetes) {
-            (Some(upper), Some(lower)) => Some(upper.over(lower)),
+            (Some(Section(upper)), Some(Section(lower))) => Some(Section(upper.over(lower))),
             (upper, lower) => upper.or(lower),
         };
         Self {
@@ -100,32 +71,13 @@ impl Settings {
             disk: self.disk.or(lower.disk),
             backend: self.backend.or(lower.backend),
             engine: self.engine.or(lower.engine),
+            containerd_tools: self.containerd_tools.or(lower.containerd_tools),
             dns: self.dns.or(lower.dns),
             kubernetes,
+            clusters: self.clusters.or(lower.clusters),
+            registry: self.registry.or(lower.registry),
+            registry_mirrors: self.registry_mirrors.or(lower.registry_mirrors),
             mirrors: self.mirrors.or(lower.mirrors),
-        }
-    }
-}
-
-impl Kubernetes {
-    /// Makes its paths absolute, taking them as relative to `directory`.
-    pub fn anchor_paths(&mut self, directory: &Path) -> Result<()> {
-        for path in [&mut self.kind_config, &mut self.binaries].into_iter().flatten() {
-            *path = match path.strip_prefix("~") {
-                Ok(rest) => paths::home()?.join(rest),
-                Err(_) => directory.join(&path),
-            };
-        }
-        Ok(())
-    }
-
-    pub fn over(self, lower: Self) -> Self {
-        Self {
-            enabled: self.enabled.or(lower.enabled),
-            version: self.version.or(lower.version),
-            kind_config: self.kind_config.or(lower.kind_config),
-            node_image: self.node_image.or(lower.node_image),
-            binaries: self.binaries.or(lower.binaries),
         }
     }
 }

@@ -166,11 +166,13 @@ checked!(
 });
 
 checked!(Url(String), "an http or https URL", |text| {
-    let is_valid = text
-        .parse::<ureq::http::Uri>()
-        .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    is_valid
-        .then(|| text.trim_end_matches('/').into())
+    let url =
+        text.split_once("://").map(|(scheme, rest)| format!("{}://{rest}", scheme.to_lowercase()));
+    let is_valid = |url: &String| {
+        url.parse::<ureq::http::Uri>()
+            .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
+    };
+    (url.filter(is_valid).map(|url| url.trim_end_matches('/').into()))
         .ok_or_else(|| format!("`{text}` is not an http:// or https:// URL"))
 });
 
@@ -198,3 +200,47 @@ checked!(ImageName(String), "an image's name", |text| {
         .then(|| text.into())
         .ok_or_else(|| format!("`{text}` is not the name of a container image"))
 });
+
+checked!(Sha256(String), "a SHA-256 hash", |text| {
+    let hash = text.to_ascii_lowercase().replacen("sha256:", "", 1);
+    let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_valid.then_some(hash).ok_or_else(|| format!("`{text}` is not 64 hexadecimal digits"))
+});
+
+checked!(
+    /// It becomes the name of a directory.
+    RegistryName(String), "a registry's name", |text| {
+    let is_valid = text.len() < 256
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-:".contains(&byte));
+    is_valid
+        .then(|| text.to_ascii_lowercase())
+        .ok_or_else(|| format!("`{text}` is not a registry's name; write it like docker.io"))
+});
+
+/// The local registry's port, or nothing if it is off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Registry(pub Option<u16>);
+
+impl FromStr for Registry {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text.parse(), text.parse()) {
+            (Ok(Switch(is_on)), _) => Ok(Self(is_on.then_some(crate::registry::DEFAULT_PORT))),
+            (_, Ok(port @ 1..)) => Ok(Self(Some(port))),
+            _ => Err(format!("`{text}` is not true, false, or a port from 1 to 65535")),
+        }
+    }
+}
+
+impl fmt::Display for Registry {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(port) => port.fmt(formatter),
+            None => formatter.write_str("false"),
+        }
+    }
+}
+
+stored_as_text!(Registry: "true, false, or a port");

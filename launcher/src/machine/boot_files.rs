@@ -11,6 +11,7 @@ use slipway_images::guest::{BOOT_FILES, GuestImage};
 use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
 
 use super::{Keys, Machine, Record};
+use crate::engine;
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
@@ -36,6 +37,8 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
     ];
 
+    let of_engine = engine::guest_files(&record.spec);
+
     let path = machine.initramfs();
     let write = || -> std::io::Result<()> {
         let file =
@@ -43,6 +46,8 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         let mut archive = image.begin_initramfs(file)?;
         let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
         let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
+        let own =
+            own.chain(of_engine.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
         for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
         }

@@ -18,6 +18,7 @@ pub use self::record::{ClusterRecord, Record};
 use crate::agent::Agent;
 use crate::config::Size;
 use crate::config::values::Name;
+use crate::engine::{CONTAINERD_SOCKET, DOCKER_SOCKET};
 use crate::error::{FULL_DISK_CURE, bad_input};
 use crate::files;
 use crate::paths::Paths;
@@ -67,8 +68,6 @@ impl Machine {
         supervisor_log = "supervisor.log";
         /// Why the machine last stopped without being asked to.
         failure_file = "failure.txt";
-        docker_socket = "docker.sock";
-        /// No socket has a longer name.
         control_socket = "control.sock";
     }
 
@@ -77,7 +76,11 @@ impl Machine {
     }
 
     pub fn docker_host(&self) -> String {
-        format!("unix://{}", self.docker_socket().display())
+        self.socket_url(DOCKER_SOCKET)
+    }
+
+    pub fn socket_url(&self, name: &str) -> String {
+        format!("unix://{}", self.directory.join(name).display())
     }
 
     /// The guest's host name, and the name of its contexts.
@@ -100,7 +103,9 @@ impl Machine {
     }
 
     pub fn check_socket_paths(&self) -> Result<()> {
-        let (socket, length) = (self.control_socket(), self.control_socket().as_os_str().len());
+        // No socket has a longer name.
+        let socket = self.directory.join(CONTAINERD_SOCKET);
+        let length = socket.as_os_str().len();
         ensure!(
             length <= MAX_SOCKET_PATH,
             "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}; set \

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Machine;
 use crate::backend::Backend;
 use crate::config::values::{Memory, Name};
-use crate::config::{MachineSpec, Settings};
+use crate::config::{Loadable, MachineSpec, Settings};
 use crate::files;
 
 /// Covers this file, the rest of the directory, and the layout of the data disk.
@@ -28,12 +28,19 @@ pub struct Record {
     pub clusters: BTreeMap<Name, ClusterRecord>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ClusterRecord {
     /// Not set while it is being made, or if that was interrupted.
     pub is_complete: bool,
     /// Without one, nodes are not Ready until the user has installed a pod network.
     pub has_default_network: bool,
+    /// It is the one of `--kubernetes`.
+    pub is_main: bool,
+    /// What its nodes have been told of registries.
+    pub registry_hosts: BTreeMap<String, String>,
+    /// What has been loaded because the settings ask for it.
+    pub loaded: Vec<Loadable>,
 }
 
 impl Record {
@@ -54,6 +61,7 @@ impl Record {
         let mut settings = settings.clone();
         if !clusters_are_running {
             settings.kubernetes.clone_from(&self.settings.kubernetes);
+            settings.clusters.clone_from(&self.settings.clusters);
         }
         std::mem::replace(&mut self.settings, settings) != self.settings
     }

@@ -2,9 +2,10 @@
 //!
 //! A newer command must be able to stop an older supervisor, so these messages only ever gain fields.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol;
 use tokio::io::AsyncWriteExt;
@@ -12,7 +13,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
 use super::forward;
-use super::ports::{PortStatus, Ports};
+use super::ports::{PortStatus, Ports, Protocol};
 use crate::agent::read_message;
 use crate::machine::Machine;
 
@@ -48,6 +49,18 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
     exchange.await.with_context(|| {
         format!("the machine is not running; start it with `{}`", machine.command("up"))
     })
+}
+
+/// The host's address for a TCP address of the guest. `what` names it in an error.
+pub async fn forwarded(machine: &Machine, in_guest: SocketAddr, what: &str) -> Result<SocketAddr> {
+    let ports = ask(machine, Request::RefreshPorts).await?.ports;
+    let port =
+        ports.iter().find(|port| port.guest_address == in_guest && port.protocol == Protocol::Tcp);
+    let port = port.with_context(|| format!("nothing publishes {what} at {in_guest}"))?;
+    match &port.error {
+        Some(cause) => bail!("cannot forward {what} to {}: {cause}", port.address),
+        None => Ok(port.address),
+    }
 }
 
 /// A firmer request is never softened by a later one.

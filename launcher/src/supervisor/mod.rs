@@ -20,13 +20,13 @@ use tokio::sync::{oneshot, watch};
 
 use self::control::Stop;
 use self::ports::Ports;
-pub use self::ports::{PortStatus, Protocol};
+pub use self::ports::{PortStatus, Protocol, bind};
 use crate::backend::{Backend, Ending, Killer};
-use crate::engine_api::EngineApi;
+use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
 use crate::patience::Patience;
-use crate::{error, files};
+use crate::{error, files, registry};
 
 /// The whole life of `slipway __supervise`. A failure is left in a file for the next command.
 pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
@@ -42,7 +42,9 @@ pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
     let _lock = lock.context("the machine has a supervisor already")?;
 
     let outcome = supervise(machine, config).await;
-    for socket in [machine.docker_socket(), machine.agent().socket, machine.control_socket()] {
+    let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
+        .map(|name| machine.directory.join(name));
+    for socket in of_engines.into_iter().chain([machine.agent().socket, machine.control_socket()]) {
         let _ = fs::remove_file(socket);
     }
     if let Err(failure) = &outcome {
@@ -64,13 +66,11 @@ async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
     let api = EngineApi { agent: machine.agent(), engine: record.spec.engine };
     let (stop, mut stop_wanted) = watch::channel(None);
-    let ports = Arc::new(Ports::new(api.clone()));
-    let engine_socket = Target::Unix(api.engine.service().socket);
-    tokio::spawn(forward::serve_unix(
-        listen_privately(&machine.docker_socket())?,
-        api.agent,
-        engine_socket,
-    ));
+    let ports = Arc::new(Ports::new(api.clone(), record.spec.registry.map(registry::published)));
+    for (name, in_guest) in api.engine.sockets() {
+        let listener = listen_privately(&machine.directory.join(name))?;
+        tokio::spawn(forward::serve_unix(listener, machine.agent(), Target::Unix(in_guest)));
+    }
     tokio::spawn(control::serve(
         listen_privately(&machine.control_socket())?,
         Arc::clone(&ports),

@@ -1,11 +1,11 @@
 #!/bin/bash
-# Stands in for the engine's client when Slipway runs kind, to cure two things that kind cannot:
-# nodes that come back from a restart with other addresses, and its fixed wait for a node to boot.
+# Stands in for the engine's client when Slipway runs kind, to change how a node is started: at an
+# address that it keeps, with ports that the host can forward, and with no limit on its boot's time.
 set -euo pipefail
-engine=/usr/bin/${0##*/}
-# The engine hands out the upper half of the network; the lower half is for pinned addresses.
+engine=$(PATH=/usr/bin:/usr/local/bin type -P "${0##*/}")
+# Engines hand out addresses from the bottom of the network, so its upper half is for pinned ones.
 prefix=172.30
-pins=${XDG_STATE_HOME:-$HOME/.local/state}/slipway/node-addresses
+pins=$HOME/.local/state/slipway/node-addresses
 
 # Prints the number that the node $1 keeps for life.
 pinned_number() {
@@ -16,18 +16,50 @@ pinned_number() {
     grep -nxF -- "$1" "$pins" | cut -d: -f1
 }
 
-run_node() {
-    local name=$3 number subnet subnets pin=()
-    number=$(($(pinned_number "$name") + 1))
+pin_address() {
+    local number subnet subnets
+    number=$(pinned_number "$1")
     subnets=$("$engine" network inspect kind | grep -i '"subnet"' | cut -d'"' -f4)
-    if [[ $subnets == *"$prefix.0.0/16"* ]]; then
-        pin=(--ip "$prefix.$((number / 256)).$((number % 256))")
-        for subnet in $subnets; do
-            [[ $subnet != *::/64 ]] || pin+=(--ip6 "$(printf '%s1:%x' "${subnet%/64}" "$number")")
-        done
-    fi
-    "$engine" run "${pin[@]}" "${@:2}"
-    [[ $* != *role=external-load-balancer* ]] || return 0
+    # The user's own kind may have made the network.
+    [[ $subnets == *"$prefix.0.0/16"* ]] || return 0
+    options+=(--ip "$prefix.$((128 + number / 256)).$((number % 256))")
+    for subnet in $subnets; do
+        [[ $subnet != *::/64 ]] || options+=(--ip6 "$(printf '%s1:%x' "${subnet%/64}" "$number")")
+    done
+}
+
+# An address that only the host has becomes one of the loopback, and a label tells the host of it.
+publish() {
+    local address=$1 port=$2 rest=$3 inside
+    case $address in
+    0.0.0.0 | 127.* | '[::]' | '[::1]') inside=$address ;;
+    \[*) inside='[::1]' ;;
+    *) inside=127.${address#*.} ;;
+    esac
+    [[ $inside == "$address" ]] || options+=(--label "dev.slipway.listen.$inside:$port=$address:$port")
+    arguments+=("--publish=$inside:$port:$rest")
+}
+
+run_node() {
+    local name=$3 word options=() arguments=() is_balancer=false
+    pin_address "$name"
+    for word in "${@:2}"; do
+        if [[ $word =~ ^--publish=(.+):([0-9]+):([0-9]+/[A-Za-z]+)$ ]]; then
+            publish "${BASH_REMATCH[@]:1}"
+            continue
+        fi
+        case $word in
+        *role=external-load-balancer)
+            is_balancer=true
+            # Its first process is a shell that ignores every other signal.
+            options+=(--stop-signal KILL)
+            ;;
+        docker.io/envoyproxy/envoy:*) word=${SLIPWAY_BALANCER_IMAGE:-$word} ;;
+        esac
+        arguments+=("$word")
+    done
+    "$engine" run "${options[@]}" "${arguments[@]}"
+    ! $is_balancer || return 0
 
     # Ends by itself if the node dies, and kind then reports that.
     exec 8< <(exec "$engine" logs --follow "$name" 2>&1)
@@ -36,7 +68,7 @@ run_node() {
 }
 
 case "${1:-} ${2:-}" in
-"network create") exec "$engine" network create --subnet "$prefix.0.0/16" --ip-range "$prefix.128.0/17" "${@:3}" ;;
+"network create") exec "$engine" network create --subnet "$prefix.0.0/16" "${@:3}" ;;
 "run --name") run_node "$@" ;;
 *) exec "$engine" "$@" ;;
 esac

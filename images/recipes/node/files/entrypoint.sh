@@ -2,6 +2,9 @@
 # PID 1 of a node, until it becomes systemd.
 set -euo pipefail
 
+# Given a command, as kind gives one to the load balancer, the image is not a node.
+(($# == 1)) || exec "${@:2}"
+
 if [[ ! -f /sys/fs/cgroup/cgroup.controllers ]]; then
     echo "This node image needs cgroup v2. Run it in a Slipway machine." >&2
     exit 1
@@ -23,10 +26,6 @@ fi
 mount --make-rshared /
 
 [[ -s /etc/machine-id ]] || tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
-
-# Volumes of the default storage class would otherwise be lost with /tmp.
-mkdir -p /var/lib/volumes
-ln -sfn /var/lib/volumes /tmp/hostpath_pv
 
 for name in HTTP_PROXY HTTPS_PROXY NO_PROXY; do
     printf '%s=%s\n' "$name" "${!name:-}"

@@ -1,13 +1,16 @@
 //! The host's side of the agent's protocol. Nothing that the guest sends is trusted.
 
+mod input;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
 use slipway_guest::protocol::{self, Command, Health, Hello, Reply, Request, Target};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
+pub use self::input::Input;
 use crate::text;
 
 /// Of each of a command's two outputs, only the last this much is kept.
@@ -28,7 +31,7 @@ pub struct Output {
 
 /// Reads one length-prefixed JSON message.
 pub async fn read_message<T: serde::de::DeserializeOwned>(
-    stream: &mut UnixStream,
+    stream: &mut (impl AsyncRead + Unpin),
 ) -> std::io::Result<T> {
     let mut prefix = [0; 4];
     stream.read_exact(&mut prefix).await?;
@@ -37,7 +40,7 @@ pub async fn read_message<T: serde::de::DeserializeOwned>(
     Ok(serde_json::from_slice(&body)?)
 }
 
-async fn next_reply(stream: &mut UnixStream) -> Result<Reply> {
+async fn next_reply(stream: &mut (impl AsyncRead + Unpin)) -> Result<Reply> {
     match read_message(stream)
         .await
         .context("the guest's agent did not answer; see `slipway logs`")?
@@ -52,11 +55,16 @@ fn unexpected() -> anyhow::Error {
 }
 
 impl Agent {
-    async fn ask(&self, request: Request) -> Result<(Reply, UnixStream)> {
+    async fn send(&self, request: Request) -> Result<UnixStream> {
         let mut stream =
             UnixStream::connect(&self.socket).await.context("the machine is not running")?;
         let hello = protocol::encode(&Hello { version: protocol::VERSION, request })?;
         stream.write_all(&hello).await.context("the guest's agent is not listening")?;
+        Ok(stream)
+    }
+
+    async fn ask(&self, request: Request) -> Result<(Reply, UnixStream)> {
+        let mut stream = self.send(request).await?;
         Ok((next_reply(&mut stream).await?, stream))
     }
 
@@ -86,36 +94,67 @@ impl Agent {
     }
 
     /// Runs a program to its end, showing `watch` each line of its standard error.
-    pub async fn exec(&self, command: Command, mut watch: impl FnMut(&str)) -> Result<Output> {
-        let (mut reply, mut stream) = self.ask(Request::Exec(command)).await?;
-        let mut output = Output::default();
-        loop {
-            let (kept, line) = match reply {
-                Reply::Stdout(line) => (&mut output.stdout, line),
-                Reply::Stderr(line) => {
-                    watch(&line);
-                    (&mut output.stderr, line)
-                }
-                Reply::Exited(code) => return Ok(Output { code, ..output }),
-                _ => return Err(unexpected()),
-            };
-            kept.extend([&line, "\n"]);
-            if kept.len() > 2 * MAX_OUTPUT_BYTES {
-                kept.drain(..kept.ceil_char_boundary(kept.len() - MAX_OUTPUT_BYTES));
-            }
-            reply = next_reply(&mut stream).await?;
+    pub async fn exec(&self, command: Command, watch: impl FnMut(&str)) -> Result<Output> {
+        self.exec_with(command, Input::text(""), watch).await
+    }
+
+    pub async fn exec_with(
+        &self,
+        mut command: Command,
+        input: Input<'_>,
+        watch: impl FnMut(&str),
+    ) -> Result<Output> {
+        command.input_bytes = input.bytes;
+        let mut stream = self.send(Request::Exec(command)).await?;
+        let (replies, mut to_guest) = stream.split();
+        let sending = async {
+            input.send(&mut to_guest).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            failure = sending => failure,
+            output = collect_output(replies, watch) => output,
         }
     }
 
     /// Runs a program that must succeed, and returns what it printed.
     pub async fn run(&self, command: Command) -> Result<String> {
-        let name = command.argv.join(" ");
-        let output = self.exec(command, |_| {}).await?;
+        self.feed(command, Input::text("")).await
+    }
+
+    /// The same, with `input` as its standard input.
+    pub async fn feed(&self, command: Command, input: Input<'_>) -> Result<String> {
+        let is_script = command.argv.iter().any(|word| word.contains(' '));
+        let name =
+            if is_script { "a command".into() } else { format!("`{}`", command.argv.join(" ")) };
+        let output = self.exec_with(command, input, |_| {}).await?;
         ensure!(
             output.code == 0,
-            "`{name}` failed in the guest:\n{}",
+            "{name} failed in the guest:\n{}",
             text::last_lines(&output.stderr, 10)
         );
         Ok(output.stdout)
+    }
+}
+
+async fn collect_output(
+    mut replies: impl AsyncRead + Unpin,
+    mut watch: impl FnMut(&str),
+) -> Result<Output> {
+    let mut output = Output::default();
+    loop {
+        let (kept, line) = match next_reply(&mut replies).await? {
+            Reply::Stdout(line) => (&mut output.stdout, line),
+            Reply::Stderr(line) => {
+                watch(&line);
+                (&mut output.stderr, line)
+            }
+            Reply::Exited(code) => return Ok(Output { code, ..output }),
+            _ => return Err(unexpected()),
+        };
+        kept.extend([&line, "\n"]);
+        if kept.len() > 2 * MAX_OUTPUT_BYTES {
+            kept.drain(..kept.ceil_char_boundary(kept.len() - MAX_OUTPUT_BYTES));
+        }
     }
 }

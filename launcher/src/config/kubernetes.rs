@@ -1,0 +1,136 @@
+//! The settings of one cluster.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::Result;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde::{Deserialize, Serialize};
+
+use super::table::Several;
+use super::values::{ImageName, Switch, Version, stored_as_text};
+use crate::paths;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    pub enabled: Option<Switch>,
+    pub version: Option<Version>,
+    pub kind_config: Option<PathBuf>,
+    pub node_image: Option<ImageName>,
+    pub binaries: Option<PathBuf>,
+    pub load: Option<Several<Loadable>>,
+}
+
+/// What can be loaded into a cluster's nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Loadable {
+    Image(ImageName),
+    Archive(PathBuf),
+}
+
+impl FromStr for Loadable {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_archive =
+            [".tar", ".tar.gz", ".tgz"].iter().any(|end| text.to_lowercase().ends_with(end));
+        Ok(text
+            .parse()
+            .ok()
+            .filter(|_| !is_archive)
+            .map_or_else(|| Self::Archive(text.into()), Self::Image))
+    }
+}
+
+impl fmt::Display for Loadable {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Image(name) => name.fmt(formatter),
+            Self::Archive(path) => path.display().fmt(formatter),
+        }
+    }
+}
+
+stored_as_text!(Loadable: "an image's name, or the path of an archive");
+
+/// A setting's path, taken as relative to `directory`.
+pub fn anchored(path: &Path, directory: &Path) -> Result<PathBuf> {
+    Ok(match path.strip_prefix("~") {
+        Ok(rest) => paths::home()?.join(rest),
+        Err(_) => directory.join(path),
+    })
+}
+
+/// `true` is short for a section, and a section is enabled unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Section(pub Kubernetes);
+
+impl<'de> Deserialize<'de> for Section {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Kubernetes;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("true, false, or a section with keys such as `version`")
+            }
+
+            fn visit_unit<E: de::Error>(self) -> Result<Kubernetes, E> {
+                self.visit_bool(true)
+            }
+
+            fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<Kubernetes, E> {
+                Ok(Kubernetes { enabled: Some(Switch(enabled)), ..Kubernetes::default() })
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Kubernetes, E> {
+                let Switch(enabled) =
+                    text.parse().map_err(|_| E::invalid_type(de::Unexpected::Str(text), &self))?;
+                self.visit_bool(enabled)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Kubernetes, A::Error> {
+                let mut section = Kubernetes::deserialize(MapAccessDeserializer::new(map))?;
+                section.enabled.get_or_insert(Switch(true));
+                Ok(section)
+            }
+        }
+        from.deserialize_any(Either).map(Self)
+    }
+}
+
+impl Kubernetes {
+    pub fn is_enabled(&self) -> bool {
+        self.enabled == Some(Switch(true))
+    }
+
+    /// Makes its paths absolute, taking them as relative to `directory`.
+    pub fn anchor_paths(&mut self, directory: &Path) -> Result<()> {
+        let archives =
+            self.load.iter_mut().flat_map(|list| &mut list.0).filter_map(|item| match item {
+                Loadable::Archive(path) => Some(path),
+                Loadable::Image(_) => None,
+            });
+        for path in
+            [&mut self.kind_config, &mut self.binaries].into_iter().flatten().chain(archives)
+        {
+            *path = anchored(path, directory)?;
+        }
+        Ok(())
+    }
+
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            enabled: self.enabled.or(lower.enabled),
+            version: self.version.or(lower.version),
+            kind_config: self.kind_config.or(lower.kind_config),
+            node_image: self.node_image.or(lower.node_image),
+            binaries: self.binaries.or(lower.binaries),
+            load: self.load.or(lower.load),
+        }
+    }
+}

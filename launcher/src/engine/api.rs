@@ -1,0 +1,154 @@
+//! What Slipway itself asks of a running engine, whichever it is.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use slipway_images::Progress;
+use tokio::sync::Notify;
+
+use super::{Engine, docker_api, nerdctl};
+use crate::agent::{Agent, Input};
+use crate::supervisor::Protocol;
+use crate::text;
+
+/// Followed by a published address, it gives the host's address for that. kind's stand-in sets it.
+const LISTEN_LABEL: &str = "dev.slipway.listen.";
+
+#[derive(Clone)]
+pub struct EngineApi {
+    pub agent: Agent,
+    pub engine: Engine,
+}
+
+#[derive(Debug, Default)]
+pub struct Container {
+    pub name: String,
+    pub image: String,
+    pub is_running: bool,
+    pub(super) labels: BTreeMap<String, String>,
+    /// The published address, the container's own port, and the protocol.
+    pub(super) ports: Vec<(SocketAddr, u16, Protocol)>,
+    pub(super) ipv6: Option<Ipv6Addr>,
+}
+
+/// A port for the host to forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Published {
+    pub on_host: SocketAddr,
+    pub protocol: Protocol,
+    /// Where the engine has published it.
+    pub in_guest: SocketAddr,
+    /// Where the agent reaches it.
+    pub target: SocketAddr,
+}
+
+impl Container {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    pub fn published(&self, engine: Engine) -> impl Iterator<Item = Published> {
+        // These publish by NAT alone, which Linux does not apply to IPv6's loopback.
+        let lacks_proxy = matches!(engine, Engine::Podman | Engine::Containerd);
+        let ports = self.ports.iter().filter(|(address, ..)| self.is_running && address.port() > 0);
+        ports.map(move |&(in_guest, own_port, protocol)| {
+            let target = match (in_guest.ip(), self.ipv6) {
+                (IpAddr::V6(_), Some(own)) if lacks_proxy => (own, own_port).into(),
+                (IpAddr::V6(Ipv6Addr::UNSPECIFIED), _) => {
+                    (Ipv6Addr::LOCALHOST, in_guest.port()).into()
+                }
+                (IpAddr::V4(Ipv4Addr::UNSPECIFIED), _) => {
+                    (Ipv4Addr::LOCALHOST, in_guest.port()).into()
+                }
+                _ => in_guest,
+            };
+            let wanted = self.label(&format!("{LISTEN_LABEL}{in_guest}"));
+            let on_host = wanted.and_then(|address| address.parse().ok()).unwrap_or(in_guest);
+            Published { on_host, protocol, in_guest, target }
+        })
+    }
+}
+
+/// Engines leave out the address of a port that is published at all of them.
+pub(super) fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
+    SocketAddr::new(ip.and_then(|ip| ip.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port)
+}
+
+impl EngineApi {
+    pub async fn containers(&self) -> Result<Vec<Container>> {
+        match self.engine.has_docker_api() {
+            true => docker_api::containers(self).await,
+            false => nerdctl::containers(self).await,
+        }
+    }
+
+    /// Notifies `changed` at once, and whenever a container starts or stops, until the engine does.
+    pub async fn follow(&self, changed: &Notify) -> Result<()> {
+        match self.engine.has_docker_api() {
+            true => docker_api::follow(self, changed).await,
+            false => nerdctl::follow(self, changed).await,
+        }
+    }
+
+    /// `name` must be fit for a URL, as every valid image name is.
+    pub async fn has_image(&self, name: &str) -> Result<bool> {
+        if self.engine.has_docker_api() {
+            return docker_api::has_image(self, name).await;
+        }
+        let inspect = self.engine.client_command(&["image", "inspect", name]);
+        Ok(self.agent.exec(inspect, |_| {}).await?.code == 0)
+    }
+
+    pub async fn load_image(&self, archive: &Path, progress: &dyn Progress) -> Result<()> {
+        let input = Input::file(archive, progress).await?;
+        match self.engine.has_docker_api() {
+            true => docker_api::load_image(self, input).await,
+            false => self.agent.feed(self.engine.client_command(&["load"]), input).await.map(drop),
+        }
+        .with_context(|| format!("cannot load {}", archive.display()))
+    }
+
+    /// Does nothing if the engine has the image.
+    pub async fn pull(&self, name: &str, progress: &dyn Progress) -> Result<()> {
+        if !self.has_image(name).await? {
+            progress.step(&format!("Pulling {}", name.split('@').next().unwrap_or(name)));
+            let pull = self.engine.client_command(&["pull", name]);
+            let output = self.agent.exec(pull, |line| progress.detail(line)).await?;
+            ensure!(output.code == 0, "the engine says:\n{}", text::last_lines(&output.stderr, 3));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn forwarded(engine: Engine, address: &str) -> (String, String) {
+        let container = Container {
+            is_running: true,
+            labels: [("dev.slipway.listen.127.0.2.7:80".into(), "192.0.2.7:80".into())].into(),
+            ports: vec![(address.parse().unwrap(), 8, Protocol::Tcp)],
+            ipv6: "fc00::2".parse().ok(),
+            ..Container::default()
+        };
+        let port = container.published(engine).next().unwrap();
+        (port.on_host.to_string(), port.target.to_string())
+    }
+
+    #[test]
+    fn a_port_keeps_its_address_on_the_host_and_has_a_way_in() {
+        for (engine, published, on_host, target) in [
+            (Engine::Docker, "0.0.0.0:80", "0.0.0.0:80", "127.0.0.1:80"),
+            (Engine::Docker, "[::]:80", "[::]:80", "[::1]:80"),
+            (Engine::Docker, "127.0.2.7:80", "192.0.2.7:80", "127.0.2.7:80"),
+            (Engine::Docker, "127.0.2.7:81", "127.0.2.7:81", "127.0.2.7:81"),
+            (Engine::Podman, "[::1]:80", "[::1]:80", "[fc00::2]:8"),
+            (Engine::PodmanRootless, "[::1]:80", "[::1]:80", "[::1]:80"),
+        ] {
+            assert_eq!(forwarded(engine, published), (on_host.into(), target.into()));
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The guest's files that start the chosen engine, and tell it of registries.
+
+use serde_json::json;
+use slipway_net::GATEWAY;
+
+use super::Engine;
+use crate::config::MachineSpec;
+use crate::registry::{self, quoted};
+
+const PODMAN_UNITS: &str = "podman.socket podman.service podman-restart.service";
+
+/// Each file's path below the guest's root, and its contents.
+pub fn guest_files(spec: &MachineSpec) -> Vec<(String, String)> {
+    let wants = |units: &str| format!("[Unit]\nWants={units}\n");
+    let mut units = vec!["slipway-agent.service", "slipway-ssh.socket"];
+    let mut files = Vec::new();
+    match spec.engine {
+        Engine::Docker => {}
+        Engine::Podman => units.push(PODMAN_UNITS),
+        Engine::PodmanRootless => files
+            .push(("etc/systemd/user/default.target.d/slipway.conf".into(), wants(PODMAN_UNITS))),
+        Engine::Containerd => units.push("buildkit.socket"),
+    }
+    if let Some(port) = spec.registry {
+        units.push("slipway-registry.service");
+        files.push(("etc/slipway/registry.json".into(), registry::server_configuration(port)));
+    }
+    files.push((
+        "etc/systemd/system/multi-user.target.d/slipway.conf".into(),
+        wants(&units.join(" ")),
+    ));
+    files.extend(match spec.engine {
+        Engine::Docker => docker(spec),
+        Engine::Podman | Engine::PodmanRootless => podman(spec),
+        Engine::Containerd => containerd(spec),
+    });
+    files
+}
+
+/// Docker takes mirrors only for its own hub, and trusts `localhost` by itself.
+fn docker(spec: &MachineSpec) -> Vec<(String, String)> {
+    let mirrors = spec.registry_mirrors.iter().filter(|(name, _)| name.0 == "docker.io");
+    let urls: Vec<_> = mirrors.flat_map(|(_, urls)| &urls.0).collect();
+    let plain: Vec<&str> =
+        urls.iter().filter_map(|url| url.0.strip_prefix("http://")?.split('/').next()).collect();
+    let settings = json!({ "registry-mirrors": urls, "insecure-registries": plain });
+    vec![("etc/docker/daemon.json".into(), settings.to_string())]
+}
+
+fn podman(spec: &MachineSpec) -> Vec<(String, String)> {
+    let mut registries = String::from("unqualified-search-registries = [\"docker.io\"]\n");
+    if let Some(port) = spec.registry {
+        registries += &format!("[[registry]]\nlocation = \"localhost:{port}\"\ninsecure = true\n");
+    }
+    for (name, urls) in spec.registry_mirrors.iter() {
+        registries += &format!("[[registry]]\nlocation = {}\n", quoted(&name.0));
+        for (scheme, location) in urls.0.iter().filter_map(|url| url.0.split_once("://")) {
+            let (location, is_plain) = (quoted(location), scheme == "http");
+            registries +=
+                &format!("[[registry.mirror]]\nlocation = {location}\ninsecure = {is_plain}\n");
+        }
+    }
+    // It would otherwise name the guest, not the user's host.
+    let host = format!("[containers]\nhost_containers_internal_ip = \"{GATEWAY}\"\n");
+    vec![
+        ("etc/containers/registries.conf.d/slipway.conf".into(), registries),
+        ("etc/containers/containers.conf.d/slipway-host.conf".into(), host),
+    ]
+}
+
+fn containerd(spec: &MachineSpec) -> Vec<(String, String)> {
+    let hosts = registry::containerd_hosts(spec).into_iter();
+    let mut files: Vec<_> = hosts
+        .map(|(name, text)| (format!("etc/containerd/certs.d/{name}/hosts.toml"), text))
+        .collect();
+    files.extend([
+        ("etc/nerdctl/nerdctl.toml".into(), "cni_path = \"/usr/lib/cni\"\n".into()),
+        (
+            "etc/crictl.yaml".into(),
+            format!("runtime-endpoint: unix://{}\n", spec.engine.service().socket),
+        ),
+    ]);
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+
+    fn file(engine: &str, name: &str) -> String {
+        let settings = format!(
+            "engine: {engine}\nregistry: true\nregistry_mirrors:\n  Docker.IO: ['http://near.test:5000', \
+             'https://far.test/hub/']\n  quay.io: https://quay.test"
+        );
+        let settings: Settings = crate::yaml::parse(settings.as_bytes(), 1000).unwrap().unwrap();
+        guest_files(&settings.spec()).into_iter().find(|(path, _)| path.ends_with(name)).unwrap().1
+    }
+
+    #[test]
+    fn each_engine_gets_the_mirrors_in_its_own_format() {
+        assert_eq!(
+            file("docker", "daemon.json"),
+            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000"]}"#
+        );
+        let podman: toml::Value =
+            toml::from_str(&file("podman", "registries.conf.d/slipway.conf")).unwrap();
+        let expected = toml::toml! { registry = [
+            { location = "localhost:5001", insecure = true },
+            { location = "docker.io", mirror = [
+                { location = "near.test:5000", insecure = true }, { location = "far.test/hub", insecure = false }] },
+            { location = "quay.io", mirror = [{ location = "quay.test", insecure = false }] }]
+        };
+        assert_eq!(podman["registry"], expected["registry"]);
+        assert!(
+            file("containerd", "quay.io/hosts.toml").starts_with("[host.\"https://quay.test\"]")
+        );
+    }
+}

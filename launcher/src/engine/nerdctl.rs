@@ -1,0 +1,80 @@
+//! containerd knows nothing of names and ports, so those are asked of nerdctl.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tokio::sync::Notify;
+
+use super::api::{self, Container, EngineApi};
+
+/// A container may go between the two commands. The others are then still printed.
+const INSPECT_ALL: &str = "type -P nerdctl >/dev/null || exit 0
+    ids=$(nerdctl ps --all --quiet)
+    [[ -z $ids ]] || nerdctl container inspect $ids || true";
+
+pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
+    parse(&api.agent.run(api.engine.script(INSPECT_ALL, &[])).await?)
+}
+
+fn parse(inspection: &str) -> Result<Vec<Container>> {
+    if inspection.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    let list: Vec<Value> =
+        serde_json::from_str(inspection).context("nerdctl's list of containers is malformed")?;
+    Ok(list.iter().map(container).collect())
+}
+
+fn container(inspection: &Value) -> Container {
+    let (text, network) = (
+        |value: &Value| value.as_str().unwrap_or_default().to_owned(),
+        &inspection["NetworkSettings"],
+    );
+    let port = |own: &str, binding: &Value| {
+        let (own_port, protocol) = own.split_once('/')?;
+        let host_port = binding["HostPort"].as_str()?.parse().ok()?;
+        let address = api::published_address(binding["HostIp"].as_str(), host_port);
+        Some((address, own_port.parse().ok()?, protocol.parse().ok()?))
+    };
+    let ports = network["Ports"].as_object().into_iter().flatten().flat_map(|(own, bindings)| {
+        bindings.as_array().into_iter().flatten().filter_map(move |binding| port(own, binding))
+    });
+    let labels = inspection["Config"]["Labels"].as_object().into_iter().flatten();
+    Container {
+        name: text(&inspection["Name"]).trim_start_matches('/').into(),
+        image: text(&inspection["Image"]),
+        is_running: inspection["State"]["Status"] == "running",
+        labels: labels.map(|(key, value)| (key.clone(), text(value))).collect(),
+        ports: ports.collect(),
+        ipv6: text(&network["GlobalIPv6Address"]).parse().ok(),
+    }
+}
+
+pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
+    let events = "echo >&2; exec ctr events topic==/tasks/start topic==/tasks/exit >&2";
+    api.agent.exec(api.engine.script(events, &[]), |_| changed.notify_one()).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Engine;
+
+    #[test]
+    fn an_inspection_gives_the_name_labels_and_ports() {
+        let inspection = r#"[{"Name": "web", "Image": "docker.io/library/web:1", "State": {"Status": "running"},
+            "Config": {"Labels": {"tier": "front"}}, "NetworkSettings": {"GlobalIPv6Address": "", "Ports": {
+                "53/udp": [{"HostIp": "127.0.0.1", "HostPort": "5353"}], "81/tcp": null}}},
+            {"Name": "gone", "State": {"Status": "exited"}, "NetworkSettings": null}]"#;
+        let [web, gone] = &parse(inspection).unwrap()[..] else { panic!("not two containers") };
+        assert_eq!(
+            (web.name.as_str(), web.label("tier"), gone.is_running),
+            ("web", Some("front"), false)
+        );
+        let ports: Vec<String> = web
+            .published(Engine::Containerd)
+            .map(|port| format!("{}/{}", port.on_host, port.protocol))
+            .collect();
+        assert_eq!(ports, ["127.0.0.1:5353/udp"]);
+        assert!(parse("\n").unwrap().is_empty() && parse("{").is_err());
+    }
+}

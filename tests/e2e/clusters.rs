@@ -1,0 +1,183 @@
+//! Long tests of what can be done with clusters.
+
+use std::fs;
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use serde_json::json;
+use slipway_images::debian::Lock;
+use slipway_tests::cluster::{self, BUSYBOX, expect_in_pod, patient_kind_config};
+use slipway_tests::{Run, Sandbox, free_port};
+
+use crate::Rig;
+
+fn machine(rig: &Rig, engine: &str, settings: &str) -> Sandbox {
+    rig.kit.add_images(&["--engine", engine]).unwrap();
+    let home = Sandbox::new(&rig.kit);
+    let settings = format!("backend: {}\nengine: {engine}\nmemory: 6GiB\n{settings}", rig.backend);
+    fs::write(home.path("slipway.yaml"), settings).unwrap();
+    home
+}
+
+fn show(home: &Sandbox, line: &str) {
+    assert!(home.words(line).status().unwrap().success(), "{line}");
+}
+
+/// An address of the host that the guest does not have. Finding it sends nothing.
+fn address_beyond_loopback() -> std::net::IpAddr {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.connect("192.0.2.10:9").expect("a route");
+    socket.local_addr().unwrap().ip()
+}
+
+pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
+    let (registry, web, names, address) =
+        (free_port(), free_port(), free_port(), address_beyond_loopback());
+    let home = &machine(
+        rig,
+        "docker",
+        &format!(
+            "registry: {registry}\nregistry_mirrors: {{quay.io: 'http://192.168.211.3:{registry}'}}\n\
+         clusters: {{dev: {{node_image: assembled, kind_config: kind.yaml}}}}"
+        ),
+    );
+    fs::create_dir(home.path("data")).unwrap();
+    fs::write(home.path("data/greeting"), "from the host").unwrap();
+    let node = json!({
+        "role": "control-plane",
+        "extraMounts": [{"hostPath": "./data", "containerPath": "/data"}],
+        "extraPortMappings": [
+            {"containerPort": 30080, "hostPort": web, "listenAddress": address},
+            {"containerPort": 30053, "hostPort": names, "listenAddress": "127.0.0.1", "protocol": "UDP"},
+        ],
+    });
+    fs::write(
+        home.path("kind.yaml"),
+        patient_kind_config(&format!("networking: {{ipFamily: dual}}\nnodes: [{node}]")),
+    )
+    .unwrap();
+    show(home, "slipway up");
+    assert_eq!(home.words("kubectl config current-context").text(), "slipway.dev");
+
+    cluster::prove_working(home, 1, Some(30080));
+    home.eventually("the port answers", || {
+        cluster::fetch(home, &format!("http://{address}:{web}")) == "web-0"
+    });
+    assert_eq!(cluster::fetch(home, &format!("http://127.0.0.1:{web}")), "");
+    let second_address =
+        home.words("kubectl get service web-0 -o jsonpath={.spec.clusterIPs[1]}").text();
+    expect_in_pod(home, "web-0", &format!("busybox wget -qO- http://[{second_address}]"), "web-0");
+    assert_eq!(
+        home.words("docker exec dev-control-plane cat /data/greeting").text(),
+        "from the host"
+    );
+
+    let pushed = format!("localhost:{registry}/pushed:1");
+    for name in ["loaded:1", "archived:1", &pushed] {
+        home.words("docker import").arg(rig.kit.busybox_image()).arg(name).text();
+    }
+    home.shell(&format!(
+        "docker push {pushed}; docker save archived:1 | busybox gzip -1 >archived"
+    ))
+    .text();
+    home.words("slipway cluster load loaded:1 archived").text();
+    home.words("slipway cluster load absent").fails(1, &["no image absent"]);
+    home.words("slipway cluster load kind.yaml").fails(1, &["cannot load", "docker save"]);
+    assert!(
+        home.words("kubectl get configmap -n kube-public local-registry-hosting -o yaml")
+            .text()
+            .contains(&format!("localhost:{registry}"))
+    );
+
+    let pods = [
+        ("loaded", "loaded:1"),
+        ("archived", "archived:1"),
+        ("pushed", &pushed),
+        ("mirrored", "quay.io/pushed:1"),
+    ];
+    let mut objects: Vec<_> =
+        pods.iter().map(|(name, image)| cluster::pod(name, image, "sleep 1d")).collect();
+    let mut writer = cluster::pod("writer", BUSYBOX, "echo kept >/volume/file; busybox sleep 1d");
+    writer["spec"]["securityContext"] = json!({"runAsUser": 999});
+    writer["spec"]["volumes"] =
+        json!([{"name": "v", "persistentVolumeClaim": {"claimName": "claim"}}]);
+    writer["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "v", "mountPath": "/volume"}]);
+    objects.extend([
+        writer,
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "claim"},
+            "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}}),
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "names", "namespace": "kube-system"}, "spec": {
+            "type": "NodePort", "selector": {"k8s-app": "kube-dns"}, "ports": [{"port": 53, "protocol": "UDP", "nodePort": 30053}]}}),
+    ]);
+    cluster::apply(home, &objects);
+    pods.iter().for_each(|(name, _)| expect_in_pod(home, name, "echo runs", "runs"));
+    expect_in_pod(home, "writer", "busybox cat /volume/file", "kept");
+    home.eventually("the UDP port answers", || {
+        let (client, mut answer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 512]);
+        let question = b"id\x01\0\0\x01\0\0\0\0\0\0\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
+        client.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+        client.send_to(question, ("127.0.0.1", names)).unwrap();
+        client.recv(&mut answer).is_ok_and(|length| answer[..length].ends_with(&[10, 96, 0, 1]))
+    });
+    home.words("kubectl delete --wait=false pod/writer pvc/claim").text();
+    home.eventually("the volume goes", || {
+        home.words("docker exec dev-control-plane ls /var/lib/volumes").text().is_empty()
+    });
+
+    home.words("slipway cluster delete dev").text();
+    assert_eq!(home.words("slipway cluster list --json").text(), "[]");
+}
+
+pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
+    let home = &machine(rig, "docker", "");
+    rig.kit.add_program(&Lock::built_in().unwrap(), "kind").unwrap();
+    fs::write(
+        home.path("six.yaml"),
+        patient_kind_config("name: six\nnetworking: {ipFamily: ipv6}"),
+    )
+    .unwrap();
+    fs::write(home.path("own.yaml"), patient_kind_config("")).unwrap();
+    show(home, "slipway up");
+    show(home, "slipway cluster create --node-image assembled --kind-config six.yaml");
+    assert!(home.words("kubectl config view --minify").text().contains("https://[::1]:"));
+    cluster::prove_working(home, 1, None);
+
+    let image = home.words("slipway cluster list --json").json()[0]["image"].take();
+    let create = format!(
+        "eval \"$(slipway env)\"; kind create cluster --name own --config own.yaml --kubeconfig own --image {image}"
+    );
+    assert!(home.shell(&create).status().unwrap().success());
+    assert_eq!(
+        home.words("kubectl --kubeconfig own get nodes -o name").text(),
+        "node/own-control-plane"
+    );
+    let list = home.words("slipway cluster list --json").json();
+    assert_eq!(
+        (&list[0]["name"], &list[0]["context"], &list[1]["context"]),
+        (&json!("own"), &json!(null), &json!("slipway.six"))
+    );
+    home.words("slipway cluster load busybox").fails(1, &["--name", "own, six"]);
+}
+
+pub fn two_control_planes_come_back_after_a_restart(rig: &Rig) {
+    let home =
+        &machine(rig, "podman", "kubernetes: {node_image: assembled, kind_config: kind.yaml}");
+    fs::write(
+        home.path("kind.yaml"),
+        patient_kind_config("nodes: [{role: control-plane}, {role: control-plane}]"),
+    )
+    .unwrap();
+    let addresses = || {
+        home.shell(
+            "docker inspect -f {{.NetworkSettings.Networks.kind.IPAddress}} $(docker ps -q | sort)",
+        )
+        .text()
+    };
+    show(home, "slipway up");
+    let before = addresses();
+    show(home, "slipway restart");
+    assert_eq!((before.lines().count(), addresses()), (3, before));
+    // A write needs both members of etcd.
+    home.words("kubectl create configmap written").text();
+}

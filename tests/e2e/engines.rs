@@ -1,0 +1,152 @@
+//! Each engine but Docker, which all other tests use.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+
+use slipway_images::archive::TarWriter;
+use slipway_tests::{Run, Sandbox, cluster, free_port};
+
+use crate::Rig;
+use crate::lifecycle::machine_file;
+
+fn machine(rig: &Rig, engine: &str) -> Sandbox {
+    rig.kit.add_images(&["--engine", engine]).unwrap();
+    Sandbox::new(&rig.kit)
+}
+
+fn up(rig: &Rig, home: &Sandbox, engine: &str, settings: &str) {
+    fs::write(home.path("slipway.yaml"), settings).unwrap();
+    home.words(&format!("slipway up --backend {} --engine {engine}", rig.backend)).text();
+    assert_eq!(misses(home), "");
+}
+
+/// The names of the contract's checks that fail.
+fn misses(home: &Sandbox) -> String {
+    let outcome = home.words("slipway doctor --guest --json").outcome();
+    let report: serde_json::Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
+    let missed = report["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == false);
+    let names: Vec<&str> = missed.map(|check| check["name"].as_str().unwrap()).collect();
+    assert_eq!(outcome.code, Some(i32::from(!names.is_empty())));
+    names.join(" ")
+}
+
+fn podman(home: &Sandbox, arguments: &str) -> String {
+    home.shell(&format!("eval \"$(slipway env)\"; podman-remote {arguments}")).text()
+}
+
+/// Starts Podman, whose own registry is its mirror of Docker's hub.
+fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
+    let (home, registry, web) = (machine(rig, engine), free_port(), free_port());
+    rig.kit.add_program(&slipway_tests::packages().unwrap().0, "podman-remote").unwrap();
+    up(
+        rig,
+        &home,
+        engine,
+        &format!(
+            "registry: {registry}\nregistry_mirrors: {{docker.io: 'http://localhost:{registry}'}}"
+        ),
+    );
+
+    let pushed = format!("localhost:{registry}/library/tiny");
+    home.words("docker import").arg(rig.kit.busybox_image()).arg(&pushed).text();
+    podman(&home, &format!("push {pushed}"));
+    assert!(
+        cluster::fetch(&home, &format!("http://localhost:{registry}/v2/_catalog"))
+            .contains("library/tiny")
+    );
+
+    podman(&home, "network create pair");
+    let serve = "sh -c 'cd /tmp; echo hello >index.html; exec busybox httpd -f'";
+    podman(
+        &home,
+        &format!(
+            "run -d --name web --network pair --stop-signal KILL -p 127.0.0.1:{web}:80 tiny {serve}"
+        ),
+    );
+    home.eventually("the port answers", || {
+        cluster::fetch(&home, &format!("http://127.0.0.1:{web}")) == "hello"
+    });
+    assert_eq!(podman(&home, "run --rm --network pair tiny busybox wget -qO- http://web"), "hello");
+    home
+}
+
+pub fn podman_runs_containers_and_a_registry(rig: &Rig) {
+    let home = podman_runs_containers(rig, "podman");
+    assert_eq!(podman(&home, "info -f {{.Host.Security.Rootless}}"), "false");
+    home.words("slipway down").text();
+    assert!(home.words("slipway logs").text().ends_with("reboot: Power down"));
+}
+
+pub fn rootless_podman_runs_containers_and_each_cure_is_ours(rig: &Rig) {
+    let home = podman_runs_containers(rig, "podman-rootless");
+    let facts = "{{.Host.Security.Rootless}} {{.Host.CgroupControllers}} {{index .Store.GraphStatus \"Native Overlay Diff\"}}";
+    assert_eq!(
+        podman(&home, &format!("info -f '{facts}'")),
+        "true [cpuset cpu io memory pids] true"
+    );
+    podman(&home, "rm -f web");
+
+    let delegation = "/etc/systemd/system/user@.service.d/delegate.conf";
+    for (name, take_away, put_back) in [
+        ("inotify", "sysctl fs.inotify.max_user_instances=128", "sysctl --system"),
+        (
+            "native-overlay",
+            "printf '[storage]\\ndriver = \"vfs\"\\n' >/etc/containers/storage.conf",
+            "rm /etc/containers/storage.conf",
+        ),
+        (
+            "delegation",
+            &format!("rm {delegation}; systemctl daemon-reload; systemctl restart user@1000"),
+            ":",
+        ),
+    ] {
+        home.in_guest(take_away).text();
+        assert_eq!(misses(&home), name);
+        home.in_guest(put_back).text();
+    }
+}
+
+/// Serves `body` to one client, and returns the URL.
+fn serve_once(body: Vec<u8>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/tools.tar", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut client = listener.accept().unwrap().0;
+        assert!(client.read(&mut [0; 4096]).unwrap() > 0);
+        write!(client, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+        client.write_all(&body)
+    });
+    url
+}
+
+/// The makers' releases are out of reach, so BusyBox is the tool that gets installed.
+pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
+    let home = machine(rig, "containerd");
+    let mut tools = TarWriter::create(&home.path("tools.tar")).unwrap();
+    tools.copy("bin/busybox", 0o755, &rig.kit.program("busybox")).unwrap();
+    tools.finish().unwrap();
+    let (url, hash) = (
+        serve_once(fs::read(home.path("tools.tar")).unwrap()),
+        home.words("busybox sha256sum tools.tar").text(),
+    );
+    up(
+        rig,
+        &home,
+        "containerd",
+        &format!("containerd_tools: [{{url: '{url}', sha256: '{}'}}]", &hash[..64]),
+    );
+
+    let run = "mkdir /srv/root; cp /usr/local/bin/busybox /srv/root; ctr run --rm --rootfs /srv/root one /busybox echo hello";
+    assert_eq!(home.in_guest(run).text(), "hello");
+
+    let address = home.shell("eval \"$(slipway env)\"; echo \"$CONTAINERD_ADDRESS\"").text();
+    let mut frame = [0; 9];
+    UnixStream::connect(address).unwrap().read_exact(&mut frame).unwrap();
+    assert_eq!(frame[3], 4, "HTTP/2 begins with SETTINGS");
+    assert!(!machine_file(&home, "docker.sock").exists());
+    home.shell("eval \"$(slipway env)\"; nerdctl ps")
+        .fails(1, &["sudo: nerdctl: command not found"]);
+    home.words("slipway cluster create").fails(1, &["kind needs nerdctl", "containerd_tools"]);
+}

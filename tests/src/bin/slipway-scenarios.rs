@@ -1,0 +1,159 @@
+//! Runs the five failures that Slipway exists to end, and prints a table.
+
+use std::io::{BufRead, BufReader};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::{ExitCode, Stdio};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use slipway_tests::{Kit, Options, Run, Sandbox, cluster, has_hardware_kvm};
+
+struct Scenario {
+    name: &'static str,
+    engine: &'static str,
+    control_planes: usize,
+    workers: usize,
+    /// For the first node, in YAML's flow style.
+    node_keys: &'static str,
+    cluster_keys: &'static str,
+    node_port: Option<u16>,
+    /// What this scenario needs beyond a working cluster.
+    check: fn(&Sandbox),
+}
+
+const PLAIN: Scenario = Scenario {
+    name: "",
+    engine: "podman-rootless",
+    control_planes: 1,
+    workers: 0,
+    node_keys: "",
+    cluster_keys: "",
+    node_port: None,
+    check: |_| {},
+};
+
+const SCENARIOS: [Scenario; 6] = [
+    Scenario { name: "zfs-rootless", check: has_native_overlay_on_ext4, ..PLAIN },
+    Scenario {
+        name: "alpine",
+        engine: "docker",
+        node_keys: "extraPortMappings: [{containerPort: 30080, hostPort: 30070, listenAddress: 0.0.0.0, protocol: TCP}]",
+        node_port: Some(30080),
+        check: |home| {
+            home.eventually("the port answers", || {
+                cluster::fetch(home, "http://127.0.0.1:30070") == "web-0"
+            })
+        },
+        ..PLAIN
+    },
+    Scenario { name: "rootless-workers", workers: 2, ..PLAIN },
+    Scenario { name: "podman-ha", engine: "podman", control_planes: 2, workers: 2, ..PLAIN },
+    Scenario { name: "podman-ha-rootless", control_planes: 2, workers: 2, ..PLAIN },
+    Scenario {
+        name: "six-nodes",
+        engine: "podman",
+        control_planes: 3,
+        workers: 3,
+        cluster_keys: "networking: {apiServerPort: 6443}\n\
+            kubeadmConfigPatchesJSON6902: [{group: kubeadm.k8s.io, version: v1beta3, kind: ClusterConfiguration, \
+            patch: '[{op: add, path: /apiServer/certSANs/-, value: cluster.example.test}]'}]",
+        check: has_its_port_and_name,
+        ..PLAIN
+    },
+];
+
+fn has_native_overlay_on_ext4(home: &Sandbox) {
+    let status = home.command(&["docker", "info", "--format", "{{.DriverStatus}}"]).text();
+    assert!(
+        status.contains("Backing Filesystem extfs") && status.contains("Native Overlay Diff true"),
+        "{status}"
+    );
+}
+
+fn has_its_port_and_name(home: &Sandbox) {
+    home.eventually("the certificate has the name", || {
+        let ask = "kubectl --server https://127.0.0.1:6443 --tls-server-name cluster.example.test get --raw /version";
+        home.words(ask).outcome().code == Some(0)
+    });
+}
+
+impl Scenario {
+    fn kind_config(&self) -> String {
+        let first = format!("{{role: control-plane, {}}}, ", self.node_keys);
+        let others = "{role: control-plane}, ".repeat(self.control_planes - 1)
+            + &"{role: worker}, ".repeat(self.workers);
+        cluster::patient_kind_config(&format!("nodes: [{first}{others}]\n{}", self.cluster_keys))
+    }
+
+    /// Returns its row of the table, and whether it passed.
+    fn run(&self, kit: &Kit, backend: &str) -> Result<(String, bool)> {
+        kit.add_images(&["--engine", self.engine, "--node-image", "assembled"])?;
+        let (home, nodes) = (Sandbox::new(kit), self.control_planes + self.workers);
+        std::fs::write(home.path("kind.yaml"), self.kind_config())?;
+        let flags = format!("--backend {backend} --engine {} --memory {}", self.engine, 3 + nodes);
+        let start = Instant::now();
+        let mut up = home
+            .words(&format!("slipway up {flags} --node-image assembled --kind-config kind.yaml"));
+        let mut up = up.stderr(Stdio::piped()).spawn()?;
+        let mut failure = String::new();
+        for line in BufReader::new(up.stderr.take().expect("a pipe")).lines().map_while(Result::ok)
+        {
+            eprintln!("{} {:5.0?} {line}", self.name, start.elapsed());
+            if let Some(cause) = line.strip_prefix("error: ") {
+                failure = cause.into();
+            }
+        }
+        let mut times = ["-".to_owned(), "-".to_owned()];
+        let result = if up.wait()?.success() {
+            times[0] = format!("{} s", start.elapsed().as_secs());
+            let checks = catch_unwind(AssertUnwindSafe(|| {
+                cluster::prove_working(&home, nodes, self.node_port);
+                (self.check)(&home);
+            }));
+            if checks.is_ok() {
+                times[1] = format!("{} s", start.elapsed().as_secs());
+            }
+            checks.map_err(|_| "every node was Ready, but a later check failed".to_owned())
+        } else {
+            let logs = home.path(".local/share/slipway/machines/default/cluster-slipway.log");
+            let kept = kit.directory.with_file_name(format!("{}.log", self.name));
+            if std::fs::copy(logs, &kept).is_ok() {
+                eprintln!("The nodes' logs are kept as {}", kept.display());
+            }
+            Err(format!("after {} s, {failure}", start.elapsed().as_secs()))
+        };
+        let verdict = result
+            .as_ref()
+            .map_or_else(|cause| format!("not passed: {cause}"), |()| "passed".into());
+        let row = format!(
+            "| {} | {} | {nodes} | {} | {} | {verdict} |",
+            self.name, self.engine, times[0], times[1]
+        );
+        Ok((row, result.is_ok()))
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let (wanted, known): (Vec<String>, _) =
+        (std::env::args().skip(1).collect(), SCENARIOS.map(|scenario| scenario.name));
+    ensure!(
+        wanted.iter().all(|name| known.contains(&name.as_str())),
+        "the scenarios are {}",
+        known.join(", ")
+    );
+    let kit = Kit::prepare(Options { images: &[], for_long_tests: true })?;
+    let backend = if has_hardware_kvm() { "kvm" } else { "qemu" };
+    println!(
+        "On the {backend} backend:\n\n| Scenario | Engine | Nodes | All Ready | All checked | Result |\n|---|---|---|---|---|---|"
+    );
+    let mut all_passed = true;
+    for scenario in SCENARIOS
+        .iter()
+        .filter(|scenario| wanted.is_empty() || wanted.iter().any(|name| name == scenario.name))
+    {
+        let (row, passed) = scenario.run(&kit, backend)?;
+        println!("{row}");
+        all_passed &= passed;
+    }
+    Ok(if all_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
