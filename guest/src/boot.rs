@@ -25,6 +25,8 @@ pub struct BootConfig {
     pub gateway: Ipv4Addr,
     /// Set until a boot has succeeded. Without it the agent never formats the data disk.
     pub data_disk_is_new: bool,
+    /// The processor is emulated, at whatever depth.
+    pub is_emulated: bool,
     pub engine: EngineService,
 }
 

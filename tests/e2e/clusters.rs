@@ -131,7 +131,7 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
 
 pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
     let home = &machine(rig, "docker", "");
-    rig.kit.add_program(&Lock::built_in().unwrap(), "kind").unwrap();
+    rig.kit.add_program(&Lock::built_in().unwrap(), "kind", "kind").unwrap();
     fs::write(
         home.path("six.yaml"),
         patient_kind_config("name: six\nnetworking: {ipFamily: ipv6}"),

@@ -33,13 +33,13 @@ fn misses(home: &Sandbox) -> String {
 }
 
 fn podman(home: &Sandbox, arguments: &str) -> String {
-    home.shell(&format!("eval \"$(slipway env)\"; podman-remote {arguments}")).text()
+    home.shell(&format!("eval \"$(slipway env)\"; podman --remote {arguments}")).text()
 }
 
 /// Starts Podman, whose own registry is its mirror of Docker's hub.
 fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     let (home, registry, web) = (machine(rig, engine), free_port(), free_port());
-    rig.kit.add_program(&slipway_tests::packages().unwrap().0, "podman-remote").unwrap();
+    rig.kit.add_podman().unwrap();
     up(
         rig,
         &home,

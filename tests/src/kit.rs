@@ -3,7 +3,7 @@
 
 use std::env;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -65,6 +65,25 @@ fn link(source: &Path, target: &Path) -> Result<()> {
     Ok(())
 }
 
+fn create_program(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o755).open(path)
+}
+
+/// Writes the file `path` of a locked package to `target`.
+fn extract(lock: &Lock, package: &str, path: &str, target: &Path) -> Result<()> {
+    let mut lock = lock.clone();
+    lock.packages.retain(|own| own.name == package);
+    let set = &lock.packages.first().with_context(|| format!("{package} is not locked"))?.sets[0];
+    deb::for_each_file(&lock.fetch(&[set], &packages()?.1, &Silent)?[0].1, |own, _, entry| {
+        if let Entry::File { contents, .. } = entry
+            && own == path
+        {
+            io::copy(contents, &mut create_program(target)?)?;
+        }
+        Ok(())
+    })
+}
+
 impl Kit {
     /// The kit that this process was given, if it runs in the emulated host.
     pub fn given() -> Option<Self> {
@@ -77,8 +96,8 @@ impl Kit {
         let kit = Self { directory: scratch.path().to_owned(), _scratch: Some(scratch) };
         let (lock, cache) = packages()?;
         link(&profile_directory()?.join("slipway"), &kit.program("slipway"))?;
-        kit.add_program(&lock, "docker")?;
-        kit.add_program(&lock, "busybox")?;
+        kit.add_program(&lock, "docker-cli", "docker")?;
+        kit.add_program(&lock, "busybox-static", "busybox")?;
         if options.for_long_tests {
             link(
                 &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
@@ -113,35 +132,25 @@ impl Kit {
         self.directory.join("busybox.tar")
     }
 
-    /// Adds a program from the set of its name, or else from the package of its name.
-    pub fn add_program(&self, lock: &Lock, name: &str) -> Result<()> {
-        let mut lock = lock.clone();
-        for package in lock.packages.iter_mut().filter(|package| package.name == name) {
-            package.sets.push(name.into());
-        }
-        if !self.program(name).exists() {
-            let files = lock.fetch(&[name], &packages()?.1, &Silent)?;
-            files.iter().try_for_each(|(_, file)| self.extract_program(file, name))?;
-        }
-        Ok(())
+    /// Adds the program `name` of the package `package`.
+    pub fn add_program(&self, lock: &Lock, package: &str, name: &str) -> Result<()> {
+        extract(lock, package, &format!("usr/bin/{name}"), &self.program(name))
     }
 
-    fn extract_program(&self, package: &Path, name: &str) -> Result<()> {
-        deb::for_each_file(package, |path, _, entry| {
-            if let Entry::File { contents, .. } = entry
-                && path == format!("usr/bin/{name}")
-            {
-                io::copy(
-                    contents,
-                    &mut File::options()
-                        .write(true)
-                        .create_new(true)
-                        .mode(0o755)
-                        .open(self.program(name))?,
-                )?;
-            }
-            Ok(())
-        })
+    /// Podman's client needs a newer C library than some hosts have, so it gets the guest's.
+    pub fn add_podman(&self) -> Result<()> {
+        let library = |name: &str| self.directory.join("lib").join(name);
+        fs::create_dir_all(library(""))?;
+        extract(&packages()?.0, "podman-remote", "usr/bin/podman-remote", &library("podman"))?;
+        for name in ["ld-linux-x86-64.so.2", "libc.so.6", "libm.so.6"] {
+            let path = format!("usr/lib/x86_64-linux-gnu/{name}");
+            extract(&Lock::built_in()?, "libc6", &path, &library(name))?;
+        }
+        let sqlite = "usr/lib/x86_64-linux-gnu/libsqlite3.so.0.8.6";
+        extract(&packages()?.0, "libsqlite3-0", sqlite, &library("libsqlite3.so.0"))?;
+        let script = "#!/bin/sh\nlib=${0%/*}/../lib\n\
+            exec \"$lib/ld-linux-x86-64.so.2\" --library-path \"$lib\" \"$lib/podman\" \"$@\"\n";
+        Ok(create_program(&self.program("podman"))?.write_all(script.as_bytes())?)
     }
 
     fn write_busybox_image(&self) -> Result<()> {

@@ -23,6 +23,11 @@ pub fn run() -> Result<Infallible> {
     load_early_modules()?;
     enter_system_disk()?;
     let config = crate::boot_config()?;
+    if config.is_emulated
+        && let Err(error) = switch_tasks_rarely()
+    {
+        println!("slipway-agent: cannot tune the scheduler: {error:#}");
+    }
 
     std::thread::scope(|scope| {
         let network = scope.spawn(|| start_devices(&config));
@@ -74,6 +79,17 @@ fn enter_system_disk() -> Result<()> {
     attach(".", "/", "", MsFlags::MS_MOVE, "")?;
     nix::unistd::chroot(".")?;
     Ok(std::env::set_current_dir("/")?)
+}
+
+/// An emulator forgets its translations at each change of address space, so under load a switch of
+/// tasks costs more than the latency that it saves.
+fn switch_tasks_rarely() -> Result<()> {
+    // Every process inherits this.
+    nix::sys::prctl::set_timerslack(4_000_000)?;
+    attach("debugfs", "/sys/kernel/debug", "debugfs", MsFlags::MS_NOSUID, "")?;
+    fs::write("/sys/kernel/debug/sched/features", "NO_WAKEUP_PREEMPTION")?;
+    fs::write("/sys/kernel/debug/sched/base_slice_ns", "20000000")?;
+    Ok(nix::mount::umount("/sys/kernel/debug")?)
 }
 
 fn start_devices(config: &BootConfig) -> Result<()> {

@@ -31,6 +31,7 @@ const FILES: &[RecipeFile] = recipe_files! { "node":
     "import-images.sh" => "kind/bin/import-images", 0o755;
     "kubelet.service" => "etc/systemd/system/kubelet.service", 0o644;
     "kubelet.slice" => "etc/systemd/system/kubelet.slice", 0o644;
+    "kubernetes.target" => "etc/systemd/system/kubernetes.target", 0o644;
     "local-volumes.service" => "etc/systemd/system/local-volumes.service", 0o644;
     "local-volumes.sh" => "kind/bin/local-volumes", 0o755;
     "patient-probes.json" => "kind/patient-probes/etcd+json.json", 0o644;
@@ -149,14 +150,15 @@ fn kubernetes_layer(
     version: &str,
     from: &Sources,
 ) -> Result<Layer> {
-    let preloaded = scratch.join("preloaded.tar");
-    preload::write_archive(&preloaded, scratch, binaries, from)?;
+    preload::write_archives(scratch, binaries, from)?;
     from.progress.step(&format!("Assembling the node image for Kubernetes {version}"));
     Layer::write(scratch.join("kubernetes.tar"), |tar| {
         for name in ON_THE_NODE {
             tar.copy(&format!("usr/bin/{name}"), 0o755, &binaries.path(name, from)?)?;
         }
-        tar.copy("kind/images.tar", 0o644, &preloaded)?;
+        for name in preload::ARCHIVES {
+            tar.copy(&format!("kind/{name}"), 0o644, &scratch.join(name))?;
+        }
         tar.file("kind/version", 0o644, version.as_bytes())?;
         Ok(tar.recipe_files(FILES)?)
     })

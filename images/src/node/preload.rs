@@ -12,15 +12,12 @@ use crate::archive::TarWriter;
 use crate::conda::Programs;
 
 pub const SETS: [&str; 5] = ["busybox", "etcd", "kube-proxy", "libc", "pause"];
+pub const ARCHIVES: [&str; 2] = ["every-node.tar", "control-plane.tar"];
 pub const ETCD_WRAPPER: &str = include_str!("../../recipes/node/etcd.sh");
 pub const COREDNS_WRAPPER: &str = include_str!("../../recipes/node/coredns.sh");
 
-pub fn write_archive(
-    path: &Path,
-    scratch: &Path,
-    binaries: &Binaries,
-    from: &Sources,
-) -> Result<()> {
+/// Writes the [`ARCHIVES`] into `scratch`.
+pub fn write_archives(scratch: &Path, binaries: &Binaries, from: &Sources) -> Result<()> {
     let layer = |name: &str, fill: &dyn Fn(&mut TarWriter) -> Result<()>| {
         Layer::write(scratch.join(format!("{name}.tar")), fill)
     };
@@ -68,15 +65,16 @@ pub fn write_archive(
         Ok(())
     })?;
 
-    let mut images = vec![
+    let every_node = [
         image("pause", vec![pause], &["/usr/bin/catatonit", "-P"]),
         image("busybox", vec![busybox.clone()], &["/usr/bin/sh"]),
-        image("etcd", vec![busybox.clone(), etcd], &["etcd"]),
-        image("coredns", vec![libc.clone(), busybox, coredns], &["/coredns"]),
+        image("coredns", vec![libc.clone(), busybox.clone(), coredns], &["/coredns"]),
         image("kube-proxy", vec![netfilter, program("kube-proxy")?], &["kube-proxy"]),
     ];
+    let mut control_plane = vec![image("etcd", vec![busybox, etcd], &["etcd"])];
     for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-        images.push(image(name, vec![libc.clone(), program(name)?], &[name]));
+        control_plane.push(image(name, vec![libc.clone(), program(name)?], &[name]));
     }
-    container::write_archive(path, &images)
+    container::write_archive(&scratch.join(ARCHIVES[0]), &every_node)?;
+    container::write_archive(&scratch.join(ARCHIVES[1]), &control_plane)
 }

@@ -28,12 +28,16 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi 8250.nr
                                 systemd.show_status=error TERM=dumb";
 
 impl Backend {
+    /// Also if the host is itself a guest of QEMU's emulator.
+    pub fn is_emulated(self) -> bool {
+        let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
+        self == Self::Qemu || hypervisor.ebx.to_le_bytes() == *b"TCGT"
+    }
+
     pub fn kernel_command_line(self) -> String {
-        match self {
-            Self::Kvm => KERNEL_ARGUMENTS.into(),
-            // An emulated CPU does not speculate, and clears memory too slowly to do it twice.
-            Self::Qemu => format!("{KERNEL_ARGUMENTS} mitigations=off init_on_alloc=0"),
-        }
+        // An emulated CPU does not speculate, and clears memory too slowly to do it twice.
+        let emulated = if self.is_emulated() { " mitigations=off init_on_alloc=0" } else { "" };
+        format!("{KERNEL_ARGUMENTS}{emulated}")
     }
 
     /// The guest dies with the calling thread.

@@ -22,6 +22,7 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         prefix_length: PREFIX_LENGTH,
         gateway: GATEWAY,
         data_disk_is_new: !record.has_booted,
+        is_emulated: record.backend.is_emulated(),
         engine: record.spec.engine.service(),
     };
     let host_key = keys.host.public_key().to_openssh()?;

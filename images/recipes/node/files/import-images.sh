@@ -3,11 +3,18 @@
 set -euo pipefail
 export CONTAINERD_NAMESPACE=k8s.io
 
-# Left packed: a worker never runs most of them.
-ctr --connect-timeout 10m images import --no-unpack /kind/images.tar
+import() {
+    # Left packed until they are run.
+    ctr --connect-timeout 10m images import --no-unpack "/kind/$1.tar"
+}
 
+import every-node
+[[ $HOSTNAME != *control-plane* ]] || import control-plane
+
+present=$(ctr images list --quiet)
 kubeadm config images list --kubernetes-version "$(</kind/version)" | while read -r wanted; do
     name=${wanted##*/}
-    ctr images tag --force "slipway.local/${name%:*}:node" "$wanted"
+    own=slipway.local/${name%:*}:node
+    [[ $present != *"$own"* ]] || ctr images tag --force "$own" "$wanted"
 done
 touch /var/lib/containerd/imported
