@@ -42,6 +42,13 @@ pub fn context_name(machine: &Machine, cluster: &Name) -> String {
     if cluster.0 == DEFAULT_NAME { machine.name() } else { format!("{}.{cluster}", machine.name()) }
 }
 
+/// Removes one of the machine's contexts, or all, from its own kubeconfig and the user's.
+pub fn remove_contexts(machine: &Machine, only: Option<&str>) -> Result<()> {
+    let mut kubeconfig = Kubeconfig::of_user()?;
+    kubeconfig.files.insert(0, machine.kubeconfig());
+    kubeconfig.remove(machine, only)
+}
+
 /// The clusters of a running machine, for a command that holds its lock.
 pub struct Clusters<'a> {
     machine: &'a Machine,
@@ -168,8 +175,6 @@ impl<'a> Clusters<'a> {
         self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        let mut kubeconfig = Kubeconfig::of_user()?;
-        kubeconfig.files.insert(0, self.machine.kubeconfig());
-        kubeconfig.remove(self.machine, Some(&context_name(self.machine, name)))
+        remove_contexts(self.machine, Some(&context_name(self.machine, name)))
     }
 }

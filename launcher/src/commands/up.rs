@@ -9,7 +9,7 @@ use super::config::Wishes;
 use super::{down, start};
 use crate::backend::{self, Backend, BackendChoice, Builder};
 use crate::cli::MachineFlags;
-use crate::cluster::{Clusters, NodeSource};
+use crate::cluster::{self, Clusters, NodeSource};
 use crate::contexts::docker::DockerConfig;
 use crate::engine::{Engine, EngineApi, tools};
 use crate::machine::{Machine, Record};
@@ -105,7 +105,11 @@ pub async fn up(
             let (image, _) = ensure_images(&wishes, old.as_ref(), backend, &cache, ui)?;
             down::stop(machine, false, ui).await?;
             let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
-            (record.spec, record.backend) = (wishes.spec.clone(), backend);
+            if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
+                cluster::remove_contexts(machine, None)?;
+            }
+            record.set_spec(wishes.spec.clone());
+            record.backend = backend;
             record.remember(&wishes.settings, false);
             let supervisor = start::launch(machine, &record, &image, ui)?;
             (record, Some(supervisor))

@@ -26,6 +26,9 @@ pub struct Record {
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
+    /// By engine, the clusters of those that the machine ran before.
+    #[serde(default)]
+    resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,7 +55,16 @@ impl Record {
             backend,
             has_booted: false,
             clusters: BTreeMap::new(),
+            resting_clusters: BTreeMap::new(),
         }
+    }
+
+    /// Each engine has clusters of its own.
+    pub fn set_spec(&mut self, spec: MachineSpec) {
+        self.resting_clusters
+            .insert(self.spec.engine.to_string(), std::mem::take(&mut self.clusters));
+        self.clusters = self.resting_clusters.remove(&spec.engine.to_string()).unwrap_or_default();
+        self.spec = spec;
     }
 
     /// Keeps `settings` for later commands, and returns whether they are new. Those of clusters are
@@ -97,5 +109,23 @@ impl Record {
 
     pub fn save(&self, machine: &Machine) -> Result<()> {
         files::replace(&machine.record_file(), &serde_json::to_vec_pretty(self)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Engine;
+
+    #[test]
+    fn an_engines_clusters_come_back_with_it() {
+        let spec = |engine| Settings { engine: Some(engine), ..Settings::default() }.spec();
+        let mut record = Record::new(Backend::Kvm, spec(Engine::Docker));
+        record.clusters.insert(Name("kept".into()), ClusterRecord::default());
+        for (engine, count) in [(Engine::Docker, 1), (Engine::Podman, 0), (Engine::Docker, 1)] {
+            record.set_spec(spec(engine));
+            record = serde_json::from_value(serde_json::to_value(&record).unwrap()).unwrap();
+            assert_eq!(record.clusters.len(), count, "{engine}");
+        }
     }
 }

@@ -12,6 +12,9 @@ servers() {
 until servers=$(servers) && [[ -n $servers ]]; do sleep 1; done
 family=ipv4
 ! grep -q 'dns_lookup_family: *AUTO' "$endpoints" || family=ipv6
+# Docker and Podman name containers by DNS, and nerdctl in the hosts file.
+lookup="resolvers engine resolve-prefer $family init-addr none"
+! grep -q control-plane2 /etc/hosts || lookup='init-addr libc'
 
 cat >/run/haproxy.cfg <<END
 global
@@ -32,7 +35,7 @@ listen apiservers
   option redispatch
   option httpchk GET /healthz
   default-server check check-ssl verify none inter 10s downinter 2s rise 1 fall 3
-  default-server resolvers engine resolve-prefer $family init-addr none
+  default-server $lookup
 $servers
 END
 exec haproxy -db -f /run/haproxy.cfg

@@ -4,8 +4,8 @@ set -euo pipefail
 export CONTAINERD_NAMESPACE=k8s.io
 
 import() {
-    # Left packed until they are run.
-    ctr --connect-timeout 10m images import --no-unpack "/kind/$1.tar"
+    # Unpacked now: later, the pods that wait for an image would leave no CPU to unpack it.
+    ctr --connect-timeout 10m images import "/kind/$1.tar"
 }
 
 import every-node

@@ -16,11 +16,20 @@ family() {
     if [[ $1 == *:* ]]; then echo 6; else echo 4; fi
 }
 
+# Adds a rule for the subnet $1 to the table $2, unless it is there.
+add_rule() {
+    local tables=iptables
+    [[ $(family "$1") == 4 ]] || tables=ip6tables
+    $tables -w -t "$2" -C "${@:3}" 2>/dev/null || $tables -w -t "$2" -A "${@:3}"
+}
+
 for subnet in ${subnets//,/ }; do
-    tables=iptables
-    [[ $(family "$subnet") == 4 ]] || tables=ip6tables
-    rule=(POSTROUTING -s "$subnet" ! -d "$subnet" -j MASQUERADE)
-    $tables -w -t nat -C "${rule[@]}" 2>/dev/null || $tables -w -t nat -A "${rule[@]}"
+    add_rule "$subnet" nat POSTROUTING -s "$subnet" ! -d "$subnet" -j MASQUERADE
+done
+# Until kube-proxy has claimed them, a Service's packets would leave for the host's network.
+services=$(awk '$1 == "serviceSubnet:" { gsub(/[",]/, " ", $2); print $2 }' /kind/kubeadm.conf)
+for subnet in $services; do
+    add_rule "$subnet" filter FORWARD -d "$subnet" -j DROP
 done
 
 configure_own_pods() {
