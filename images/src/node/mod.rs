@@ -29,6 +29,7 @@ const FILES: &[RecipeFile] = recipe_files! { "node":
     "envoy.sh" => "usr/local/bin/envoy", 0o755;
     "import-images.service" => "etc/systemd/system/import-images.service", 0o644;
     "import-images.sh" => "kind/bin/import-images", 0o755;
+    "init-scope.conf" => "etc/systemd/system/init.scope.d/node.conf", 0o644;
     "kubelet.service" => "etc/systemd/system/kubelet.service", 0o644;
     "kubelet.slice" => "etc/systemd/system/kubelet.slice", 0o644;
     "kubernetes.target" => "etc/systemd/system/kubernetes.target", 0o644;
