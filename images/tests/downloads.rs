@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 use slipway_images::debian::Lock;
-use slipway_images::{Cache, Mirrors, Silent};
+use slipway_images::{Artifact, Cache, Mirrors, Silent};
 
 const PACKAGE: &[u8] = b"the twenty-six letters abc";
 
@@ -19,6 +19,7 @@ struct Setting {
     root: tempfile::TempDir,
     cache: Cache,
     sha256: String,
+    url: String,
     requests: Arc<Mutex<Vec<(String, usize)>>>,
 }
 
@@ -50,10 +51,10 @@ fn setting(behaviour: Behaviour) -> Setting {
     let mirrors = Mirrors {
         debian: format!("{url}/mirror"),
         debian_snapshot: format!("{url}/snapshot"),
-        conda_forge: url,
+        conda_forge: url.clone(),
     };
     let sha256 = Sha256::digest(PACKAGE).iter().map(|byte| format!("{byte:02x}")).collect();
-    Setting { cache: Cache::new(root.path(), mirrors), root, sha256, requests }
+    Setting { cache: Cache::new(root.path(), mirrors), root, sha256, url, requests }
 }
 
 impl Setting {
@@ -85,6 +86,22 @@ fn a_connection_that_keeps_dropping_is_resumed() {
         setting(|path, from| (honest(path, from).0, 26 - from, &PACKAGE[from..26.min(from + 5)]));
     assert_eq!(setting.fetch().unwrap(), PACKAGE);
     assert_eq!(setting.first_bytes(), [0, 5, 10, 15, 20, 25]);
+}
+
+#[test]
+fn a_file_of_unknown_size_is_resumed_also_from_its_end() {
+    for left in [0, 9, 26] {
+        let setting =
+            setting(|path, from| if from < 26 { honest(path, from) } else { (416, 0, b"") });
+        fs::write(setting.stored(".part"), &PACKAGE[..left]).unwrap();
+        let (urls, sha256) = (vec![setting.url.clone()], setting.sha256.clone());
+        let artifact = Artifact { name: "letters".into(), urls, sha256, size: None };
+        assert_eq!(
+            fs::read(&setting.cache.fetch(&[artifact], &Silent).unwrap()[0]).unwrap(),
+            PACKAGE
+        );
+        assert_eq!(setting.first_bytes(), [left]);
+    }
 }
 
 #[test]

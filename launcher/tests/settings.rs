@@ -162,6 +162,19 @@ fn a_home_unfit_for_a_socket_is_named_before_anything_is_made() {
 }
 
 #[test]
+fn doctor_gives_every_miss_a_fix_and_writes_nothing() {
+    let report: Value = serde_json::from_str(&with_file("", "doctor --json").1).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    for name in ["virtualization", "native-overlay", "delegation", "load-balancer", "inotify"] {
+        assert!(checks.iter().any(|check| check["name"] == name), "{name}");
+    }
+    for check in checks {
+        assert!(check["detail"].is_string(), "{check}");
+        assert_eq!(check["ok"].as_bool(), Some(check["fix"].is_null()), "{check}");
+    }
+}
+
+#[test]
 fn a_machine_that_does_not_exist_has_a_state_and_a_cure() {
     let home = tempfile::tempdir().unwrap();
     let status: Value = serde_json::from_str(&slipway(home.path(), "status --json").1).unwrap();

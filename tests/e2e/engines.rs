@@ -62,8 +62,15 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     podman(
         &home,
         &format!(
-            "run -d --name web --network pair --stop-signal KILL -p 127.0.0.1:{web}:80 tiny {serve}"
+            "run -d --name web --network pair --restart always --stop-signal KILL -p 127.0.0.1:{web}:80 tiny {serve}"
         ),
+    );
+    home.words("slipway restart").text();
+    assert!(
+        fs::read_to_string(machine_file(&home, "console.log.old"))
+            .unwrap()
+            .trim_end()
+            .ends_with("Power down")
     );
     home.eventually("the port answers", || {
         cluster::fetch(&home, &format!("http://127.0.0.1:{web}")) == "hello"
@@ -75,8 +82,6 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
 pub fn podman_runs_containers_and_a_registry(rig: &Rig) {
     let home = podman_runs_containers(rig, "podman");
     assert_eq!(podman(&home, "info -f {{.Host.Security.Rootless}}"), "false");
-    home.words("slipway down").text();
-    assert!(home.words("slipway logs").text().ends_with("reboot: Power down"));
 }
 
 pub fn rootless_podman_runs_containers_and_each_cure_is_ours(rig: &Rig) {

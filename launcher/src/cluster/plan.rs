@@ -76,3 +76,42 @@ impl Plan {
         Ok(plans)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::Backend;
+    use crate::machine::ClusterRecord;
+
+    #[test]
+    fn a_kind_configuration_gives_the_name_and_images_unless_the_settings_do() {
+        let directory = tempfile::tempdir().unwrap();
+        let (file, kind) =
+            (directory.path().join("slipway.yaml"), directory.path().join("kind.yaml"));
+        std::fs::write(&kind, "{kind: Cluster, apiVersion: v, name: own, nodes: [{image: mine}]}")
+            .unwrap();
+        let text = "memory: 2\nkubernetes: {kind_config: kind.yaml}\n\
+                    clusters: {named: {kind_config: kind.yaml, version: 1.34}, unwanted: false}";
+        std::fs::write(&file, text).unwrap();
+        let settings = Settings::read(&file).unwrap();
+        let planned = |record| -> Result<Vec<(String, bool)>> {
+            let plans = Plan::all(&settings, record)?.into_iter();
+            Ok(plans.map(|plan| (plan.name.0, plan.config.images().eq([Some("mine")]))).collect())
+        };
+        assert_eq!(planned(None).unwrap(), [("own".into(), true), ("named".into(), false)]);
+
+        // Once they exist, they need the file no more.
+        std::fs::remove_file(kind).unwrap();
+        assert!(planned(None).is_err());
+        let mut record = Record::new(Backend::Kvm, settings.spec());
+        for (name, is_main) in [("own", true), ("named", false)] {
+            record
+                .clusters
+                .insert(Name(name.into()), ClusterRecord { is_main, ..ClusterRecord::default() });
+        }
+        assert_eq!(
+            planned(Some(&record)).unwrap(),
+            [("own".into(), false), ("named".into(), false)]
+        );
+    }
+}

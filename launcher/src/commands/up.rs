@@ -38,7 +38,10 @@ fn ensure_images(
     ui: &Ui,
 ) -> Result<(GuestImage, Vec<NodeImage>)> {
     let mut nodes = Vec::new();
-    tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
+    // A machine that has them needs no download.
+    if record.is_none_or(|record| record.spec.engine != wishes.spec.engine) {
+        tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
+    }
     let image = GuestImage::ensure(wishes.spec.engine.packages(), &Builder(backend), cache, ui)
         .context("cannot build the guest's image")?;
     for plan in wishes
