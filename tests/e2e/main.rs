@@ -75,6 +75,10 @@ macro_rules! tests {
 }
 
 const TESTS: &[Test] = tests! {
+    // First, so that their images are built while the emulated host's run builds Docker's.
+    engines::podman_runs_containers_and_a_registry: Needs::OwnImages { is_long: false },
+    engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::OwnImages { is_long: false },
+    engines::containerd_runs_a_container_and_gets_its_tools: Needs::OwnImages { is_long: false },
     lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
     lifecycle::a_second_up_changes_nothing: Needs::Kvm,
     lifecycle::data_survives_down_and_up: Needs::AnyBackend,
@@ -95,9 +99,6 @@ const TESTS: &[Test] = tests! {
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
-    engines::podman_runs_containers_and_a_registry: Needs::OwnImages { is_long: false },
-    engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::OwnImages { is_long: false },
-    engines::containerd_runs_a_container_and_gets_its_tools: Needs::OwnImages { is_long: false },
     clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::OwnImages { is_long: true },
     clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::OwnImages { is_long: true },
     clusters::two_control_planes_come_back_after_a_restart: Needs::OwnImages { is_long: true },
@@ -109,14 +110,15 @@ const TESTS: &[Test] = tests! {
 #[derive(Clone)]
 struct LazyKit {
     kit: Arc<OnceLock<Result<Arc<Kit>, String>>>,
+    docker_image: Arc<OnceLock<Result<(), String>>>,
     for_long_tests: bool,
 }
 
 impl LazyKit {
     fn get(&self) -> Result<Arc<Kit>, Failed> {
-        let flags: &[&str] = if self.for_long_tests { &["--node-image", "assembled"] } else { &[] };
-        let prepare =
-            || Kit::prepare(Options { images: &[flags], for_long_tests: self.for_long_tests });
+        let images: &[&[&str]] =
+            if self.for_long_tests { &[&["--node-image", "assembled"]] } else { &[] };
+        let prepare = || Kit::prepare(Options { images, for_long_tests: self.for_long_tests });
         let kit = self.kit.get_or_init(|| {
             Kit::given()
                 .map_or_else(prepare, Ok)
@@ -124,6 +126,13 @@ impl LazyKit {
                 .map_err(|error| format!("{error:#}"))
         });
         Ok(kit.clone()?)
+    }
+
+    fn with_docker_image(&self) -> Result<Arc<Kit>, Failed> {
+        let kit = self.get()?;
+        let add = || Kit::given().map_or_else(|| kit.add_images(&[]), |_| Ok(()));
+        self.docker_image.get_or_init(|| add().map_err(|error| format!("{error:#}"))).clone()?;
+        Ok(kit)
     }
 }
 
@@ -139,7 +148,10 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none());
         Trial::test(format!("{backend}::{name}"), move || {
-            let kit = kit.get()?;
+            let kit = match needs {
+                Needs::OwnImages { .. } => kit.get()?,
+                _ => kit.with_docker_image()?,
+            };
             let rig = rig.get_or_init(|| Rig { home: Sandbox::new(&kit), backend, kit });
             std::panic::catch_unwind(AssertUnwindSafe(|| test(rig))).map_err(|_| {
                 println!("{}", rig.last_words());
@@ -156,7 +168,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
 /// Runs this program again in the emulated host, with the same arguments.
 fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
     let time_limit = Duration::from_secs(if kit.for_long_tests { 3 * 3600 } else { 25 * 60 });
-    let kit = kit.get()?;
+    let kit = kit.with_docker_image()?;
     let argv: Vec<String> =
         [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
     match (EmulatedHost { kit: &kit, extra_sets: &[], time_limit }).run(&argv)? {
@@ -184,6 +196,7 @@ fn main() -> ExitCode {
     arguments.test_threads = Some(1);
     let kit = LazyKit {
         kit: Arc::default(),
+        docker_image: Arc::default(),
         for_long_tests: arguments.ignored || arguments.include_ignored,
     };
     let mut all = if Kit::given().is_some() { Vec::new() } else { trials("qemu", &kit) };
