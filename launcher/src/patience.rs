@@ -15,7 +15,7 @@ pub struct Patience {
 
 impl Patience {
     pub fn new(backend: Backend) -> Self {
-        let usual = if backend == Backend::Qemu { 300 } else { 120 };
+        let usual = if backend.is_emulated() { 300 } else { 120 };
         let chosen = std::env::var(LIMIT_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
         Self {
             limit: Duration::from_secs(chosen.unwrap_or(usual)),
