@@ -159,25 +159,3 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
     );
     home.words("slipway cluster load busybox").fails(1, &["--name", "own, six"]);
 }
-
-pub fn two_control_planes_come_back_after_a_restart(rig: &Rig) {
-    let home =
-        &machine(rig, "podman", "kubernetes: {node_image: assembled, kind_config: kind.yaml}");
-    fs::write(
-        home.path("kind.yaml"),
-        patient_kind_config("nodes: [{role: control-plane}, {role: control-plane}]"),
-    )
-    .unwrap();
-    let addresses = || {
-        home.shell(
-            "docker inspect -f {{.NetworkSettings.Networks.kind.IPAddress}} $(docker ps -q | sort)",
-        )
-        .text()
-    };
-    show(home, "slipway up");
-    let before = addresses();
-    show(home, "slipway restart");
-    assert_eq!((before.lines().count(), addresses()), (3, before));
-    // A write needs both members of etcd.
-    home.words("kubectl create configmap written").text();
-}

@@ -101,7 +101,6 @@ const TESTS: &[Test] = tests! {
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
     clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::OwnImages { is_long: true },
     clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::OwnImages { is_long: true },
-    clusters::two_control_planes_come_back_after_a_restart: Needs::OwnImages { is_long: true },
     image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
 };

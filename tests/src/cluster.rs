@@ -7,7 +7,8 @@ use crate::{Run, Sandbox};
 /// Preloaded in the assembled node image.
 pub const BUSYBOX: &str = "slipway.local/busybox:node";
 
-/// A kind configuration with the keys of `topology`, and time limits fit for emulation.
+/// A kind configuration with time limits fit for emulation, and the keys of `topology`. That may
+/// begin with further items of `kubeadmConfigPatchesJSON6902`.
 pub fn patient_kind_config(topology: &str) -> String {
     let config = format!("{}{topology}\n", include_str!("../slow-host.kind.yaml"));
     if topology.matches("control-plane").count() < 2 {

@@ -47,16 +47,23 @@ const SCENARIOS: [Scenario; 6] = [
         ..PLAIN
     },
     Scenario { name: "rootless-workers", workers: 2, ..PLAIN },
-    Scenario { name: "podman-ha", engine: "podman", control_planes: 2, workers: 2, ..PLAIN },
+    Scenario {
+        name: "podman-ha",
+        engine: "podman",
+        control_planes: 2,
+        workers: 2,
+        check: comes_back_after_a_restart,
+        ..PLAIN
+    },
     Scenario { name: "podman-ha-rootless", control_planes: 2, workers: 2, ..PLAIN },
     Scenario {
         name: "six-nodes",
         engine: "podman",
         control_planes: 3,
         workers: 3,
-        cluster_keys: "networking: {apiServerPort: 6443}\n\
-            kubeadmConfigPatchesJSON6902: [{group: kubeadm.k8s.io, version: v1beta3, kind: ClusterConfiguration, \
-            patch: '[{op: add, path: /apiServer/certSANs/-, value: cluster.example.test}]'}]",
+        cluster_keys: "  - {group: kubeadm.k8s.io, version: v1beta3, kind: ClusterConfiguration, \
+            patch: '[{op: add, path: /apiServer/certSANs/-, value: cluster.example.test}]'}\n\
+            networking: {apiServerPort: 6443}",
         check: has_its_port_and_name,
         ..PLAIN
     },
@@ -68,6 +75,19 @@ fn has_native_overlay_on_ext4(home: &Sandbox) {
         status.contains("Backing Filesystem extfs") && status.contains("Native Overlay Diff true"),
         "{status}"
     );
+}
+
+fn comes_back_after_a_restart(home: &Sandbox) {
+    let addresses = || {
+        let each = "docker inspect -f {{.NetworkSettings.Networks.kind.IPAddress}}";
+        home.shell(&format!("{each} $(docker ps -q | sort)")).text()
+    };
+    let before = addresses();
+    assert!(home.words("slipway restart").status().is_ok_and(|status| status.success()));
+    assert_eq!((before.lines().count(), addresses()), (5, before));
+    home.eventually("a write, which needs both members of etcd, succeeds", || {
+        home.words("kubectl create configmap written").outcome().code == Some(0)
+    });
 }
 
 fn has_its_port_and_name(home: &Sandbox) {
@@ -82,7 +102,7 @@ impl Scenario {
         let first = format!("{{role: control-plane, {}}}, ", self.node_keys);
         let others = "{role: control-plane}, ".repeat(self.control_planes - 1)
             + &"{role: worker}, ".repeat(self.workers);
-        cluster::patient_kind_config(&format!("nodes: [{first}{others}]\n{}", self.cluster_keys))
+        cluster::patient_kind_config(&format!("{}\nnodes: [{first}{others}]", self.cluster_keys))
     }
 
     /// Returns its row of the table, and whether it passed.
