@@ -16,6 +16,8 @@ pub struct VmConfig {
     pub disks: Vec<Disk>,
     pub network: Option<slipway_net::Config>,
     pub vsock: Option<Vsock>,
+    #[serde(default)]
+    pub shares: Vec<slipway_share::Config>,
 }
 
 /// A raw disk image.

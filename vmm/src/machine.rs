@@ -10,7 +10,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use crate::console::Console;
 use crate::error::{During, Error, Result};
 use crate::pci::{Bus, Wiring};
-use crate::virtio::{Balloon, Block, Device, Entropy, Net, VirtioPci, Vsock};
+use crate::virtio::{Balloon, Block, Device, Entropy, Fs, Net, VirtioPci, Vsock};
 use crate::wiring::KvmWiring;
 use crate::{Memory, VmConfig, arch, vcpu};
 
@@ -94,6 +94,11 @@ fn devices(config: &VmConfig) -> Result<Vec<Box<dyn Device>>> {
     if let Some(vsock) = &config.vsock {
         devices.push(Box::new(
             Vsock::listen(vsock).during(format_args!("listen at {}", vsock.socket.display()))?,
+        ));
+    }
+    for share in &config.shares {
+        devices.push(Box::new(
+            Fs::open(share).during(format_args!("share {}", share.root.display()))?,
         ));
     }
     devices.push(Box::new(Entropy));

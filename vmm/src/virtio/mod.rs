@@ -5,6 +5,7 @@ mod balloon;
 mod block;
 mod buffers;
 mod entropy;
+mod fs;
 mod net;
 mod pci;
 mod queue;
@@ -22,6 +23,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 pub use self::balloon::Balloon;
 pub use self::block::Block;
 pub use self::entropy::Entropy;
+pub use self::fs::Fs;
 pub use self::net::Net;
 pub use self::pci::{BAR_BYTES, VirtioPci, VirtioPciState};
 pub use self::queue::{Interrupt, Queue};

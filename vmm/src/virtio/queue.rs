@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use virtio_queue::{QueueOwnedT, QueueT};
 use vmm_sys_util::eventfd::EventFd;
@@ -68,6 +69,12 @@ impl Queue {
             side.push(descriptor.addr(), descriptor.len() as usize)
         });
         Some(if gathered.is_some() { chain } else { empty() })
+    }
+
+    /// Asks the driver for nothing.
+    pub(super) fn is_empty(&self) -> bool {
+        let available = self.ring.avail_idx(&*self.memory, Ordering::Acquire);
+        !available.is_ok_and(|index| index.0 != self.ring.next_avail())
     }
 
     /// Takes the requests that are there now, but no more than one ring's worth: a driver that

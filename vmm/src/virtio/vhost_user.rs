@@ -1,4 +1,4 @@
-//! Lends a device to another VMM, so that QEMU's guests get the same network and streams.
+//! Lends a device to another VMM, so that QEMU's guests get the same network, streams and files.
 
 use std::fs::File;
 use std::io::{self, Write};

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use slipway_vmm::virtio::{BAR_BYTES, Balloon, Entropy, Net, Vsock};
+use slipway_vmm::virtio::{BAR_BYTES, Balloon, Entropy, Fs, Net, Vsock};
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::block;
@@ -22,7 +22,7 @@ proptest! {
     #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
     #[test]
     fn every_device_survives_and_resets(
-        kind in 0..5,
+        kind in 0..6,
         descriptors in vec(descriptor(), 16),
         heads in vec(0..20_u16, 8),
         available in prop_oneof![0..9_u16, any::<u16>()],
@@ -35,6 +35,14 @@ proptest! {
             1 => Driver::start(Net::new(Default::default()), EVENT_IDX),
             2 => Driver::start(Vsock::listen(&vsock).unwrap(), EVENT_IDX),
             3 => Driver::start(Balloon, EVENT_IDX),
+            4 => Driver::start(Fs::open(&slipway_share::Config {
+                tag: "tag".into(),
+                root: directory.path().into(),
+                access: slipway_share::Access::Writable,
+                exceptions: Vec::new(),
+                owner: (0, 0),
+                changes_socket: vsock.socket,
+            }).unwrap(), EVENT_IDX),
             _ => Driver::start(Entropy, EVENT_IDX),
         };
         for queue in 0..driver.get(0x12, 2) as usize {

@@ -1,0 +1,137 @@
+//! Turns the host's inotify events into changes, less those that the guest has made itself.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::mem::MaybeUninit;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::inotify::{self, ReadFlags as Flags};
+use slipway_guest::replay::{Change, Kind};
+
+use crate::Access;
+use crate::outbox::{self, Outbox};
+use crate::tree::Tree;
+
+/// A host that never stops changing files must not keep the server from the guest.
+const MAX_EVENTS_AT_ONCE: usize = 4096;
+
+struct Event {
+    parent: u64,
+    name: CString,
+    flags: Flags,
+    cookie: u32,
+}
+
+pub struct Changes {
+    pub outbox: Outbox,
+    /// The names that the request in hand changes.
+    own: Vec<(u64, CString)>,
+    /// The first half of a rename.
+    moving: Option<Event>,
+}
+
+impl Changes {
+    pub fn listen(socket: &Path) -> io::Result<Self> {
+        Ok(Self { outbox: Outbox::listen(socket)?, own: Vec::new(), moving: None })
+    }
+
+    pub fn expect(&mut self, parent: u64, name: &CStr) {
+        self.own.push((parent, name.into()));
+    }
+}
+
+impl Tree {
+    /// Does something for the guest. The events that this raises are not sent back to it.
+    pub fn for_the_guest<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.collect_events();
+        let result = work(self);
+        if !self.changes.own.is_empty() {
+            self.collect_events();
+            self.changes.own.clear();
+        }
+        result
+    }
+
+    pub fn pass_on_changes(&mut self) -> Option<Duration> {
+        // Its other half would have come by the second look.
+        let waiting = self.changes.moving.as_ref().map(|event| event.cookie);
+        self.collect_events();
+        if let Some(event) = self.changes.moving.take_if(|event| Some(event.cookie) == waiting) {
+            self.note_move(event, None);
+        }
+        let pause = self.changes.outbox.send();
+        pause.or(self.changes.moving.as_ref().map(|_| outbox::PAUSE))
+    }
+
+    fn collect_events(&mut self) {
+        let Some(watcher) = self.nodes.watcher() else { return };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let (mut reader, mut events) = (inotify::Reader::new(watcher, &mut buffer), Vec::new());
+        while (events.len() < MAX_EVENTS_AT_ONCE || !reader.is_buffer_empty())
+            && let Ok(event) = reader.next()
+        {
+            let name = event.file_name().map(CString::from);
+            events.push((event.wd(), name, event.events(), event.cookie()));
+        }
+        for (watch, name, flags, cookie) in events {
+            if flags.contains(Flags::QUEUE_OVERFLOW) {
+                self.changes.outbox.add(Change::lost());
+            } else if flags.contains(Flags::IGNORED) {
+                self.nodes.end_watch(watch);
+            } else if let Some(entry) = self.nodes.watched(watch).zip(name)
+                && !self.changes.own.contains(&entry)
+                && self.locate(entry.0, &entry.1).is_ok_and(|(_, at)| at.access != Access::Hidden)
+            {
+                self.note(Event { parent: entry.0, name: entry.1, flags, cookie });
+            }
+        }
+    }
+
+    fn note(&mut self, event: Event) {
+        match self.changes.moving.take() {
+            Some(from) if from.cookie == event.cookie => return self.note_move(from, Some(event)),
+            Some(from) => self.note_move(from, None),
+            None => {}
+        }
+        let kind = match event.flags - Flags::ISDIR {
+            Flags::MOVED_FROM => return self.changes.moving = Some(event),
+            Flags::CREATE | Flags::MOVED_TO => Kind::Created,
+            Flags::DELETE => Kind::Removed,
+            Flags::MODIFY => Kind::Written,
+            Flags::CLOSE_WRITE => Kind::Closed,
+            _ => Kind::Attributes,
+        };
+        self.report(kind, &event, None);
+    }
+
+    fn note_move(&mut self, from: Event, to: Option<Event>) {
+        let known = self.nodes.child(from.parent, &from.name);
+        let mut access =
+            |event: &Event| self.locate(event.parent, &event.name).ok().map(|(_, at)| at.access);
+        match to {
+            Some(to) if access(&from) == access(&to) => {
+                self.report(Kind::Renamed, &from, Some(&to));
+                known.inspect(|id| self.nodes.relocate(*id, to.parent, &to.name));
+            }
+            to => {
+                self.report(Kind::Removed, &from, None);
+                to.inspect(|to| self.report(Kind::Created, to, None));
+                // It may have left the share, and whatever is put in it from now on with it.
+                if from.flags.contains(Flags::ISDIR)
+                    && self.is_current(from.parent, &from.name) != Ok(true)
+                {
+                    known.inspect(|id| self.nodes.revoke(*id));
+                }
+            }
+        }
+    }
+
+    fn report(&mut self, kind: Kind, event: &Event, to: Option<&Event>) {
+        let path = |event: &Event| self.nodes.path(event.parent, &event.name);
+        if let Some((path, new_path)) = path(event).zip(to.map_or(Some("".into()), path)) {
+            let is_directory = event.flags.contains(Flags::ISDIR);
+            self.changes.outbox.add(Change { kind, is_directory, path, new_path });
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Open files and directories.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant, SystemTime};
+
+use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ZeroCopyReader};
+use rustix::fs::{self, FileType, Mode, OFlags, RawDir, SeekFrom, Stat};
+use rustix::io::{Errno, ReadWriteFlags, Result};
+
+use crate::nodes::Stamp;
+use crate::owners::{Owner, as_owner, path_of};
+use crate::tree::Tree;
+use crate::{Access, MAX_MESSAGE_BYTES};
+
+/// The guest tries again only once, so a file that keeps changing must not be refused twice.
+const TIME_BETWEEN_REFUSALS: Duration = Duration::from_secs(10);
+/// Within this many seconds of a change, another may get the same time stamp.
+const STAMP_RESOLUTION: u64 = 2;
+
+pub struct Handle {
+    pub file: File,
+    node: u64,
+}
+
+/// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
+pub fn host_flags(flags: u32) -> OFlags {
+    OFlags::from_bits_retain(flags) & (OFlags::ACCMODE | OFlags::TRUNC | OFlags::SYNC)
+        | OFlags::CLOEXEC
+}
+
+impl Tree {
+    pub fn check_room_for_a_handle(&self) -> Result<()> {
+        if self.handles.len() < self.max_handles { Ok(()) } else { Err(Errno::NFILE) }
+    }
+
+    pub fn add_handle(&mut self, node: u64, file: OwnedFd) -> Result<u64> {
+        self.nodes.get_mut(node)?.open_handles += 1;
+        let number = self.nodes.unused_id();
+        self.handles.insert(number, Handle { file: file.into(), node });
+        Ok(number)
+    }
+
+    pub fn handle(&mut self, number: u64) -> Result<&mut File> {
+        Ok(&mut self.handles.get_mut(&number).ok_or(Errno::BADF)?.file)
+    }
+
+    /// An open file that the guest is about to change.
+    pub fn writable_handle(&mut self, number: u64) -> Result<&mut File> {
+        let id = self.handles.get(&number).ok_or(Errno::BADF)?.node;
+        // The descriptor itself says whether it may be written.
+        let _ = self.writable(id);
+        self.handle(number)
+    }
+
+    /// Whether the guest's cached contents of a file are still right.
+    fn cache_option(&mut self, id: u64, stat: &Stat) -> Result<OpenOptions> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let is_settled = now.saturating_sub(stat.st_ctime as u64) > STAMP_RESOLUTION;
+        let stamp = is_settled.then(|| Stamp::of(stat));
+        let before = std::mem::replace(&mut self.nodes.get_mut(id)?.cached, stamp);
+        Ok(if is_settled && before == stamp {
+            OpenOptions::KEEP_CACHE
+        } else {
+            OpenOptions::empty()
+        })
+    }
+
+    pub fn open_file(&mut self, id: u64, flags: u32, disarms: bool) -> Result<(u64, OpenOptions)> {
+        self.check_room_for_a_handle()?;
+        let (file, flags) = (self.nodes.file(id)?, host_flags(flags));
+        let (stat, node) = (fs::fstat(&file)?, self.nodes.get_mut(id)?);
+        // A device or a pipe would be the host's.
+        if node.kind != FileType::RegularFile {
+            return Err(Errno::NXIO);
+        }
+        // The guest then looks the name up again, so that what is opened is never out of date.
+        if node.told.is_some_and(|told| told != Stamp::of(&stat))
+            && node.refused_at.is_none_or(|time| time.elapsed() > TIME_BETWEEN_REFUSALS)
+        {
+            node.refused_at = Some(Instant::now());
+            return Err(Errno::STALE);
+        }
+        if flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) {
+            self.writable(id)?;
+            self.disarm(id)?;
+            if disarms {
+                self.drop_privileges(id)?;
+            }
+        }
+        let opened = as_owner(&[&file], || fs::open(path_of(&file), flags, Mode::empty()))?;
+        let options = self.cache_option(id, &stat)?;
+        Ok((self.add_handle(id, opened)?, options))
+    }
+
+    pub fn drop_privileges(&mut self, id: u64) -> Result<()> {
+        match std::mem::take(&mut self.nodes.get_mut(id)?.is_privileged) {
+            true => self.change_owner(id, Owner::unprivileged),
+            false => Ok(()),
+        }
+    }
+
+    pub fn open_directory(&mut self, id: u64) -> Result<(u64, OpenOptions)> {
+        self.check_room_for_a_handle()?;
+        let (file, flags) =
+            (self.nodes.file(id)?, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let opened = as_owner(&[&file], || fs::open(path_of(&file), flags, Mode::empty()))?;
+        let options = self.cache_option(id, &fs::fstat(&file)?)? | OpenOptions::CACHE_DIR;
+        Ok((self.add_handle(id, opened)?, options))
+    }
+
+    pub fn close(&mut self, number: u64) {
+        if let Some(Handle { node: id, .. }) = self.handles.remove(&number) {
+            if let Ok(node) = self.nodes.get(id) {
+                self.changes.expect(node.parent, &node.name);
+            }
+            self.nodes.close_handle(id);
+        }
+    }
+
+    /// At the end that the host knows, which another writer may have moved.
+    pub fn append(
+        &mut self,
+        number: u64,
+        data: &mut dyn ZeroCopyReader,
+        size: usize,
+    ) -> io::Result<usize> {
+        let mut bytes = vec![0; size.min(MAX_MESSAGE_BYTES)];
+        data.read_exact(&mut bytes)?;
+        let file = self.writable_handle(number)?;
+        Ok(rustix::io::pwritev2(file, &[IoSlice::new(&bytes)], 0, ReadWriteFlags::APPEND)?)
+    }
+
+    /// Offers entries to `add`, with `looks_up` each with its file, until that takes no more.
+    pub fn list(
+        &mut self,
+        (number, offset): (u64, u64),
+        looks_up: bool,
+        add: &mut dyn FnMut(DirEntry, Entry) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let handle = self.handles.get(&number).ok_or(Errno::BADF)?;
+        let (directory, id) = (handle.file.try_clone()?, handle.node);
+        let device = self.nodes.get(id)?.identity.0;
+        fs::seek(&directory, SeekFrom::Start(offset))?;
+        let mut buffer = Vec::with_capacity(8192);
+        let mut entries = RawDir::new(&directory, buffer.spare_capacity_mut());
+        while let Some(found) = entries.next().transpose()? {
+            let name = found.file_name();
+            if self.locate(id, name).is_ok_and(|(_, place)| place.access == Access::Hidden) {
+                continue;
+            }
+            let entry = looks_up.then(|| self.look_up(id, name).ok()).flatten().unwrap_or_default();
+            let listed = DirEntry {
+                ino: self.inode_number(device, found.ino()),
+                offset: found.next_entry_cookie(),
+                type_: match found.file_type() {
+                    FileType::Unknown => 0,
+                    known => known.as_raw_mode() >> 12,
+                },
+                name: name.to_bytes(),
+            };
+            if !matches!(add(listed, entry), Ok(1..)) {
+                self.nodes.forget(entry.inode, 1);
+                break;
+            }
+        }
+        Ok(())
+    }
+}

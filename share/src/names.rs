@@ -1,0 +1,116 @@
+//! Makes, removes and moves names.
+
+use std::ffi::CStr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use fuse_backend_rs::api::filesystem::{Context, Entry};
+use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
+use rustix::io::{Errno, Result};
+
+use crate::Access;
+use crate::nodes::{hold, identity, kind};
+use crate::owners::{Owner, as_owner, path_of};
+use crate::rules::Place;
+use crate::tree::{Tree, stat_in};
+
+impl Tree {
+    /// The directory in which the guest is about to change `name`.
+    fn prepare(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        makes_directory: bool,
+    ) -> Result<(Arc<OwnedFd>, Place)> {
+        let (directory, place) = self.locate(parent, name)?;
+        if [self.nodes.get(parent)?.place.access, place.access] != [Access::Writable; 2] {
+            return Err(Errno::ROFS);
+        }
+        // Under another name, what is protected would escape its rule.
+        if place.rule.is_some() && !makes_directory {
+            return Err(Errno::BUSY);
+        }
+        self.changes.expect(parent, name);
+        Ok((directory, place))
+    }
+
+    /// Has `make` create a file of `mode`, which includes the type, and gives it to the caller.
+    pub fn create<T>(
+        &mut self,
+        caller: &Context,
+        (parent, name): (u64, &CStr),
+        mode: u32,
+        make: impl Fn(&OwnedFd, Mode) -> Result<T>,
+    ) -> Result<(Entry, T)> {
+        let wanted = FileType::from_raw_mode(mode);
+        let (directory, place) = self.prepare(parent, name, wanted == FileType::Directory)?;
+        let made = as_owner(&[&directory], || make(&directory, Mode::from_raw_mode(mode & 0o777)))?;
+        let file = hold(&directory, name)?;
+        let stat = fs::fstat(&file)?;
+        // The host may have put something else there since.
+        if kind(&stat) != wanted {
+            return Err(Errno::STALE);
+        }
+        let mut owner = Owner { uid: caller.uid, gid: caller.gid, mode: mode & 0o7777 };
+        let around = fs::fstat(&directory)?;
+        if around.st_mode & libc::S_ISGID != 0 {
+            owner.gid = self.owners.of(&directory, &around).gid;
+            owner.mode |= if wanted == FileType::Directory { libc::S_ISGID } else { 0 };
+        }
+        self.owners.forget(&stat);
+        // Some file systems have no modes, and the file is there all the same.
+        let _ = self.owners.change(&file, &stat, self.owners.natural(&stat), owner);
+        Ok((self.enter(parent, name, file, place)?, made))
+    }
+
+    pub fn link(&mut self, id: u64, parent: u64, name: &CStr) -> Result<Entry> {
+        // The new name would be a way to write.
+        let file = self.writable(id).map_err(|error| match error {
+            Errno::ROFS => Errno::XDEV,
+            other => other,
+        })?;
+        let (directory, place) = self.prepare(parent, name, false)?;
+        as_owner(&[&directory], || {
+            fs::linkat(fs::CWD, path_of(&file), &directory, name, AtFlags::SYMLINK_FOLLOW)
+        })?;
+        self.enter(parent, name, hold(&directory, name)?, place)
+    }
+
+    pub fn remove(&mut self, parent: u64, name: &CStr, flags: AtFlags) -> Result<()> {
+        let (directory, _) = self.prepare(parent, name, false)?;
+        as_owner(&[&directory], || fs::unlinkat(&directory, name, flags))?;
+        self.nodes.rename(parent, name, None);
+        Ok(())
+    }
+
+    pub fn rename(&mut self, from: (u64, &CStr), to: (u64, &CStr), flags: u32) -> Result<()> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        if flags.contains(RenameFlags::WHITEOUT) {
+            return Err(Errno::INVAL);
+        }
+        let (source, _) = self.prepare(from.0, from.1, false)?;
+        let (target, _) = self.prepare(to.0, to.1, false)?;
+        let rename = || fs::renameat_with(&source, from.1, &target, to.1, flags);
+        match rename() {
+            // A directory must be writable to get a new `..`.
+            Err(Errno::ACCESS) => as_owner(&[&source, &target, &hold(&source, from.1)?], rename),
+            other => other,
+        }?;
+        let moved = self.nodes.rename(from.0, from.1, None);
+        let displaced = self.nodes.rename(to.0, to.1, moved);
+        moved.inspect(|id| self.nodes.relocate(*id, to.0, to.1));
+        if flags.contains(RenameFlags::EXCHANGE) {
+            self.nodes.rename(from.0, from.1, displaced);
+            displaced.inspect(|id| self.nodes.relocate(*id, from.0, from.1));
+        }
+        Ok(())
+    }
+
+    /// Whether the guest knows `name` as the very file that the host has there.
+    pub fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
+        let (directory, _) = self.locate(parent, name)?;
+        let known = self.nodes.child(parent, name).and_then(|id| self.nodes.get(id).ok());
+        let found = stat_in(&directory, name).ok();
+        Ok(known.zip(found).is_some_and(|(known, found)| known.identity == identity(&found)))
+    }
+}

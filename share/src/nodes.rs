@@ -1,0 +1,339 @@
+//! The files that the guest knows by number.
+//!
+//! A guest may know more files than a process can hold open, so only the latest are held. The others
+//! are found again by name, and must then be the same file.
+
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{CStr, CString, OsStr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use fuse_backend_rs::api::filesystem::ROOT_ID;
+use rustix::fs::{self, FileType, Mode, OFlags, Stat, inotify};
+use rustix::io::{Errno, Result};
+
+use crate::Access;
+use crate::owners::{as_owner, path_of};
+use crate::rules::Place;
+
+const MAX_NODES: usize = 4 << 20;
+/// As deep as a path can go. It also ends a circle, which moves on the host can leave behind.
+const MAX_DEPTH: usize = 2048;
+/// ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs and overlayfs: inotify hears of all their changes.
+const LOCAL_FILE_SYSTEMS: [u32; 8] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0x2fc1_2fc1,
+    0xf2f5_2010,
+    0xca45_1a4e,
+    0x0102_1994,
+    0x794c_7630,
+];
+
+/// Device and inode number.
+pub type Identity = (u64, u64);
+
+pub fn identity(stat: &Stat) -> Identity {
+    (stat.st_dev, stat.st_ino)
+}
+
+pub fn kind(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// Holds a file without opening it, and without following it if it is a link.
+pub fn hold(directory: &OwnedFd, name: &CStr) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    as_owner(&[directory], || fs::openat(directory, name, flags, Mode::empty()))
+}
+
+/// Changes whenever a file's contents do.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp([i64; 4]);
+
+impl Stamp {
+    pub fn of(stat: &Stat) -> Self {
+        Self([stat.st_size, stat.st_ctime, stat.st_ctime_nsec as i64, stat.st_nlink as i64])
+    }
+}
+
+pub struct Node {
+    pub identity: Identity,
+    pub kind: FileType,
+    pub place: Place,
+    /// Where the host last had it.
+    pub parent: u64,
+    pub name: CString,
+    /// The names in it, as the guest last knew them.
+    pub children: HashMap<CString, u64>,
+    /// Every change in this directory reaches us.
+    pub is_followed: bool,
+    pub is_privileged: bool,
+    pub open_handles: u32,
+    /// What the guest was last told of it, and what its cached contents belong to.
+    pub told: Option<Stamp>,
+    pub cached: Option<Stamp>,
+    pub refused_at: Option<Instant>,
+    lookups: u64,
+    file: Option<Arc<OwnedFd>>,
+    /// It was open when its turn came to be let go.
+    is_overdue: bool,
+    watch: Option<i32>,
+}
+
+pub struct Nodes {
+    all: HashMap<u64, Node>,
+    by_identity: HashMap<(Identity, Access), u64>,
+    by_watch: HashMap<i32, u64>,
+    last_id: u64,
+    /// Oldest first. Some may have been forgotten since.
+    held: VecDeque<u64>,
+    max_held: usize,
+    watcher: Option<OwnedFd>,
+    max_watches: usize,
+    has_warned: bool,
+}
+
+impl Nodes {
+    pub fn new(root: OwnedFd, place: Place, max_held: usize) -> Result<Self> {
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
+        let allowed = allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(8192_usize);
+        let mut nodes = Self {
+            all: HashMap::new(),
+            by_identity: HashMap::new(),
+            by_watch: HashMap::new(),
+            last_id: ROOT_ID - 1,
+            held: VecDeque::new(),
+            max_held,
+            watcher: inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)
+                .ok(),
+            // The user's editor needs some too.
+            max_watches: allowed / 2,
+            has_warned: false,
+        };
+        nodes.add(0, c"", &fs::fstat(&root)?, root, place)?;
+        Ok(nodes)
+    }
+
+    pub fn watcher(&self) -> Option<BorrowedFd<'_>> {
+        self.watcher.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn watched(&self, watch: i32) -> Option<u64> {
+        self.by_watch.get(&watch).copied()
+    }
+
+    /// The guest looks a stale file up again.
+    pub fn get(&self, id: u64) -> Result<&Node> {
+        self.all.get(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn get_mut(&mut self, id: u64) -> Result<&mut Node> {
+        self.all.get_mut(&id).ok_or(Errno::STALE)
+    }
+
+    /// The file that the guest knows by this name.
+    pub fn child(&self, parent: u64, name: &CStr) -> Option<u64> {
+        self.all.get(&parent)?.children.get(name).copied().filter(|id| self.all.contains_key(id))
+    }
+
+    /// No number is used twice.
+    pub fn unused_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn find(&self, stat: &Stat, access: Access) -> Option<u64> {
+        let id = *self.by_identity.get(&(identity(stat), access))?;
+        (self.all.get(&id)?.kind == kind(stat)).then_some(id)
+    }
+
+    pub fn add(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        stat: &Stat,
+        file: OwnedFd,
+        place: Place,
+    ) -> Result<u64> {
+        if self.all.len() == MAX_NODES {
+            return Err(Errno::NFILE);
+        }
+        let id = self.unused_id();
+        let watch = (kind(stat) == FileType::Directory).then(|| self.watch(id, &file)).flatten();
+        let is_local = |found: fs::StatFs| LOCAL_FILE_SYSTEMS.contains(&(found.f_type as u32));
+        let node = Node {
+            identity: identity(stat),
+            kind: kind(stat),
+            place,
+            parent,
+            name: name.into(),
+            children: HashMap::new(),
+            is_followed: watch.is_some() && fs::fstatfs(&file).is_ok_and(is_local),
+            is_privileged: false,
+            open_handles: 0,
+            told: None,
+            cached: None,
+            refused_at: None,
+            lookups: 0,
+            file: None,
+            is_overdue: false,
+            watch,
+        };
+        self.by_identity.insert((node.identity, place.access), id);
+        self.all.insert(id, node);
+        self.keep(id, file).map(|_| id)
+    }
+
+    fn watch(&mut self, id: u64, directory: &OwnedFd) -> Option<i32> {
+        use inotify::WatchFlags as Flags;
+        let events = Flags::CREATE | Flags::DELETE | Flags::MOVE | Flags::EXCL_UNLINK;
+        let events = events | Flags::MODIFY | Flags::CLOSE_WRITE | Flags::ATTRIB;
+        let added = match &self.watcher {
+            Some(watcher) if self.by_watch.len() < self.max_watches => {
+                inotify::add_watch(watcher, path_of(directory), events)
+            }
+            _ => Err(Errno::NOSPC),
+        };
+        if added == Err(Errno::NOSPC) && !std::mem::replace(&mut self.has_warned, true) {
+            eprintln!(
+                "warning: the host's edits in further shared directories raise no events in the \
+                 guest; raise the host's fs.inotify.max_user_watches and max_user_instances"
+            );
+        }
+        let watch = added.ok()?;
+        (*self.by_watch.entry(watch).or_insert(id) == id).then_some(watch)
+    }
+
+    fn keep(&mut self, id: u64, file: OwnedFd) -> Result<Arc<OwnedFd>> {
+        for _ in self.max_held..=self.held.len() {
+            let Some(oldest) = self.held.pop_front() else { break };
+            match self.all.get_mut(&oldest) {
+                Some(_) if oldest == ROOT_ID => {}
+                Some(node) if node.open_handles > 0 => node.is_overdue = true,
+                Some(node) => node.file = None,
+                None => {}
+            }
+        }
+        self.held.push_back(id);
+        Ok(Arc::clone(self.get_mut(id)?.file.insert(Arc::new(file))))
+    }
+
+    pub fn close_handle(&mut self, id: u64) {
+        let Some(node) = self.all.get_mut(&id) else { return };
+        node.open_handles -= 1;
+        if node.open_handles == 0 && std::mem::take(&mut node.is_overdue) {
+            node.file = None;
+        }
+    }
+
+    pub fn file(&mut self, id: u64) -> Result<Arc<OwnedFd>> {
+        let (mut missing, mut at) = (Vec::new(), id);
+        let mut file = loop {
+            match self.get(at)? {
+                Node { file: Some(file), .. } => break Arc::clone(file),
+                _ if missing.len() == MAX_DEPTH => return Err(Errno::STALE),
+                node => missing.push(std::mem::replace(&mut at, node.parent)),
+            }
+        };
+        for id in missing.into_iter().rev() {
+            let node = self.get(id)?;
+            let found = hold(&file, &node.name).map_err(|_| Errno::STALE)?;
+            let stat = fs::fstat(&found)?;
+            if (identity(&stat), kind(&stat)) != (node.identity, node.kind) {
+                return Err(Errno::STALE);
+            }
+            file = self.keep(id, found)?;
+        }
+        Ok(file)
+    }
+
+    /// Of `name` in `parent`, below the root.
+    pub fn path(&self, mut parent: u64, name: &CStr) -> Option<PathBuf> {
+        let mut names = vec![name];
+        while parent != ROOT_ID {
+            let node = self.all.get(&parent).filter(|_| names.len() < MAX_DEPTH)?;
+            names.push(&node.name);
+            parent = node.parent;
+        }
+        Some(names.iter().rev().map(|name| OsStr::from_bytes(name.to_bytes())).collect())
+    }
+
+    pub fn relocate(&mut self, id: u64, parent: u64, name: &CStr) {
+        if let Some(node) = self.all.get_mut(&id).filter(|_| id != ROOT_ID)
+            && (node.parent, &*node.name) != (parent, name)
+        {
+            (node.parent, node.name) = (parent, name.into());
+        }
+    }
+
+    /// Notes that the guest now knows `id` by this name, or no file at all.
+    pub fn rename(&mut self, parent: u64, name: &CStr, id: Option<u64>) -> Option<u64> {
+        let children = &mut self.all.get_mut(&parent)?.children;
+        match id {
+            Some(id) => children.insert(name.into(), id),
+            None => children.remove(name),
+        }
+    }
+
+    pub fn count_lookup(&mut self, id: u64) {
+        if let Some(node) = self.all.get_mut(&id) {
+            node.lookups += 1;
+        }
+    }
+
+    pub fn forget(&mut self, id: u64, count: u64) {
+        let Some(node) = self.all.get_mut(&id) else { return };
+        node.lookups = node.lookups.saturating_sub(count);
+        if node.lookups == 0 {
+            self.remove(id);
+        }
+    }
+
+    /// Takes a directory and all that is in it away from the guest.
+    pub fn revoke(&mut self, id: u64) {
+        let mut pending = vec![id];
+        while let Some(id) = pending.pop() {
+            let children = self.remove(id).map(|node| node.children).unwrap_or_default();
+            let is_still_there = |child: &u64| self.get(*child).is_ok_and(|own| own.parent == id);
+            pending.extend(children.into_values().filter(is_still_there));
+        }
+    }
+
+    /// For a new mount, which knows only the root.
+    pub fn clear(&mut self) {
+        for id in self.all.keys().copied().collect::<Vec<_>>() {
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Node> {
+        let node = (id != ROOT_ID).then(|| self.all.remove(&id)).flatten()?;
+        let key = (node.identity, node.place.access);
+        if self.by_identity.get(&key) == Some(&id) {
+            self.by_identity.remove(&key);
+        }
+        if let Some(parent) = self.all.get_mut(&node.parent)
+            && parent.children.get(&node.name) == Some(&id)
+        {
+            parent.children.remove(&node.name);
+        }
+        if let (Some(watch), Some(watcher)) = (node.watch, &self.watcher) {
+            self.by_watch.remove(&watch);
+            let _ = inotify::remove_watch(watcher, watch);
+        }
+        Some(node)
+    }
+
+    /// The directory has gone, and another may get its number.
+    pub fn end_watch(&mut self, watch: i32) {
+        if let Some(node) = self.by_watch.remove(&watch).and_then(|id| self.all.get_mut(&id)) {
+            (node.watch, node.is_followed) = (None, false);
+            self.by_identity.remove(&(node.identity, node.place.access));
+        }
+    }
+}

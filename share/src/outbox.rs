@@ -1,0 +1,89 @@
+//! Changes on their way to whoever repeats them in the guest.
+
+use std::collections::HashSet;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use slipway_guest::replay::{Change, Kind};
+
+/// Between two batches, so that a file that is being written is not reported for every block.
+pub const PAUSE: Duration = Duration::from_millis(10);
+/// Past this, the guest is only told to distrust all that it knows.
+const MAX_WAITING_BYTES: usize = 1 << 20;
+
+pub struct Outbox {
+    listener: UnixListener,
+    reader: Option<UnixStream>,
+    has_had_reader: bool,
+    /// Not yet begun. `in_batch` has those since the last change of a name.
+    batch: Vec<u8>,
+    in_batch: HashSet<Change>,
+    sending: Vec<u8>,
+    last_sent: Instant,
+}
+
+impl Outbox {
+    pub fn listen(path: &Path) -> io::Result<Self> {
+        let _ = std::fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self {
+            listener,
+            reader: None,
+            has_had_reader: false,
+            batch: Vec::new(),
+            in_batch: HashSet::new(),
+            sending: Vec::new(),
+            last_sent: Instant::now(),
+        })
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    pub fn has_reader(&self) -> bool {
+        self.reader.is_some()
+    }
+
+    pub fn add(&mut self, mut change: Change) {
+        if self.batch.len() > MAX_WAITING_BYTES {
+            self.batch.clear();
+            change = Change::lost();
+        }
+        if !matches!(change.kind, Kind::Written | Kind::Closed | Kind::Attributes) {
+            self.in_batch.clear();
+        }
+        if self.has_reader() && !self.in_batch.contains(&change) {
+            change.encode(&mut self.batch);
+            self.in_batch.insert(change);
+        }
+    }
+
+    /// Returns how soon it must be called again.
+    pub fn send(&mut self) -> Option<Duration> {
+        if let Ok((reader, _)) = self.listener.accept() {
+            self.reader = reader.set_nonblocking(true).is_ok().then_some(reader);
+            (self.batch, self.sending) = Default::default();
+            if std::mem::replace(&mut self.has_had_reader, true) {
+                self.add(Change::lost());
+            }
+        }
+        if self.sending.is_empty() && !self.batch.is_empty() && self.last_sent.elapsed() >= PAUSE {
+            self.sending = std::mem::take(&mut self.batch);
+            self.in_batch.clear();
+            self.last_sent = Instant::now();
+        }
+        if !self.sending.is_empty() {
+            match self.reader.as_ref()?.write(&self.sending) {
+                Ok(count) => drop(self.sending.drain(..count)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => (self.reader, self.batch, self.sending) = Default::default(),
+            }
+        }
+        (!self.sending.is_empty() || !self.batch.is_empty()).then_some(PAUSE)
+    }
+}

@@ -1,0 +1,141 @@
+//! Who owns a file, as the guest sees it.
+//!
+//! On the host every file that the guest makes is the user's, and never set-user-ID. What the guest
+//! asked for is kept in an extended attribute, or in memory for a file that can have none.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{self, FileType, Mode, Stat, XattrFlags};
+use rustix::io::{Errno, Result};
+use rustix::process::{getegid, geteuid};
+
+use crate::nodes::{Identity, identity, kind};
+
+/// Holds `UID:GID:BITS`, the last in octal. Stored files depend on this form.
+pub const ATTRIBUTE: &str = "user.slipway.owner";
+/// At this number, those in memory are forgotten.
+const MAX_IN_MEMORY: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+    /// Without the file's type.
+    pub mode: u32,
+}
+
+impl Owner {
+    /// After a write or a change of owner.
+    pub fn unprivileged(self) -> Self {
+        let group = if self.mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+        Self { mode: self.mode & !(libc::S_ISUID | group), ..self }
+    }
+
+    fn parse(text: &[u8]) -> Option<Self> {
+        let mut fields = str::from_utf8(text).ok()?.split(':');
+        let mut next = |radix| u32::from_str_radix(fields.next()?, radix).ok();
+        Some(Self { uid: next(10)?, gid: next(10)?, mode: next(8)? })
+    }
+}
+
+/// The bits of a mode that would lend the user's rights to whoever runs the file.
+pub fn privileged_bits(kind: FileType) -> u32 {
+    if kind == FileType::Directory { libc::S_ISUID } else { libc::S_ISUID | libc::S_ISGID }
+}
+
+/// A path that leads to the very file that `file` is, and no further if that is a link.
+pub fn path_of(file: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// Does `work`, if need be with every right to `files` that their owner can have. The guest has
+/// checked the rights of its own user, who may be root.
+pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T> {
+    match work() {
+        Err(Errno::ACCESS) => {}
+        other => return other,
+    }
+    let widen = |file: &&OwnedFd| {
+        let (path, stat) = (path_of(file), fs::fstat(file).ok()?);
+        let mode = Mode::from_raw_mode(stat.st_mode);
+        let all = match kind(&stat) {
+            FileType::Directory => Mode::RWXU,
+            FileType::RegularFile => Mode::RUSR | Mode::WUSR,
+            _ => return None,
+        };
+        (!mode.contains(all) && fs::chmod(&path, mode | all).is_ok()).then_some((path, mode))
+    };
+    let widened: Vec<_> = files.iter().filter_map(widen).collect();
+    let result = work();
+    for (path, mode) in widened {
+        let _ = fs::chmod(path, mode);
+    }
+    result
+}
+
+pub struct Owners {
+    on_host: (u32, u32),
+    in_guest: (u32, u32),
+    in_memory: HashMap<Identity, Owner>,
+}
+
+impl Owners {
+    pub fn new(in_guest: (u32, u32)) -> Self {
+        let on_host = (geteuid().as_raw(), getegid().as_raw());
+        Self { on_host, in_guest, in_memory: HashMap::new() }
+    }
+
+    /// Of a file that the guest has never given away.
+    pub fn natural(&self, stat: &Stat) -> Owner {
+        Owner {
+            uid: if stat.st_uid == self.on_host.0 { self.in_guest.0 } else { stat.st_uid },
+            gid: if stat.st_gid == self.on_host.1 { self.in_guest.1 } else { stat.st_gid },
+            mode: stat.st_mode & 0o7777,
+        }
+    }
+
+    pub fn of(&self, file: &OwnedFd, stat: &Stat) -> Owner {
+        let (natural, mut text) = (self.natural(stat), [0; 32]);
+        let stored = self.in_memory.get(&identity(stat)).copied().or_else(|| {
+            let length = fs::getxattr(path_of(file), ATTRIBUTE, &mut text[..]).ok()?;
+            Owner::parse(&text[..length])
+        });
+        stored.map_or(natural, |stored| Owner {
+            mode: natural.mode | stored.mode & privileged_bits(kind(stat)),
+            ..stored
+        })
+    }
+
+    /// For a new file, which may have the number of one that has gone.
+    pub fn forget(&mut self, stat: &Stat) {
+        self.in_memory.remove(&identity(stat));
+    }
+
+    pub fn change(&mut self, file: &OwnedFd, stat: &Stat, old: Owner, new: Owner) -> Result<()> {
+        let (path, bits) = (path_of(file), privileged_bits(kind(stat)));
+        if new.mode & !bits != stat.st_mode & 0o7777 && kind(stat) != FileType::Symlink {
+            fs::chmod(&path, Mode::from_raw_mode(new.mode & !bits))?;
+        }
+        let record = |owner: Owner| Owner { mode: owner.mode & bits, ..owner };
+        // An attribute can be read only while the file can.
+        let is_readable = new.mode & libc::S_IRUSR != 0;
+        if record(old) == record(new) && is_readable && stat.st_mode & bits == 0 {
+            return Ok(());
+        }
+        let is_natural = record(new) == Owner { mode: 0, ..self.natural(stat) };
+        let text = format!("{}:{}:{:o}", new.uid, new.gid, record(new).mode);
+        let stored = as_owner(&[file], || match is_natural {
+            true => fs::removexattr(&path, ATTRIBUTE),
+            false => fs::setxattr(&path, ATTRIBUTE, text.as_bytes(), XattrFlags::empty()),
+        });
+        self.forget(stat);
+        if !is_natural && (stored.is_err() || !is_readable) {
+            if self.in_memory.len() == MAX_IN_MEMORY {
+                self.in_memory.clear();
+            }
+            self.in_memory.insert(identity(stat), record(new));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Answers the agent's repetitions of the host's changes. Nothing here alters a file.
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+use fuse_backend_rs::api::filesystem::Entry;
+use rustix::fs::FileType;
+use rustix::io::{Errno, Result};
+use slipway_guest::replay::Intent;
+
+use crate::nodes::kind;
+use crate::tree::{TRUST_IF_FOLLOWED, Tree, stat_in};
+
+impl Tree {
+    /// What was at `name` before the change.
+    pub fn look_back(&mut self, intent: Intent, parent: u64, name: &CStr) -> Result<Entry> {
+        let (directory, _) = self.locate(parent, name)?;
+        let known = self.nodes.child(parent, name);
+        let is_directory = |id| self.nodes.get(id).is_ok_and(|own| own.kind == FileType::Directory);
+        let mode = match intent {
+            Intent::Touch => return self.look_up(parent, name),
+            // A directory that is denied loses what the guest has mounted in it.
+            Intent::Create
+                if known.is_some_and(is_directory) && self.is_current(parent, name)? =>
+            {
+                return self.look_up(parent, name);
+            }
+            Intent::Create => return Err(Errno::NOENT),
+            Intent::RemoveFile => libc::S_IFREG,
+            Intent::RemoveDirectory => libc::S_IFDIR,
+        };
+        if let Some(entry) = known.and_then(|id| self.describe(id).ok()) {
+            self.nodes.count_lookup(entry.inode);
+            return Ok(Entry { entry_timeout: Duration::ZERO, ..entry });
+        }
+        if stat_in(&directory, name).is_ok() {
+            return Err(Errno::NOENT);
+        }
+        // It has gone before the guest saw it. This stands in for it, for one call.
+        let inode = self.nodes.unused_id();
+        let mut entry = Entry { inode, attr_timeout: TRUST_IF_FOLLOWED, ..Entry::default() };
+        (entry.attr.st_mode, entry.attr.st_nlink) = (mode | 0o777, 1);
+        Ok(entry)
+    }
+
+    pub fn repeat_creation(&mut self, parent: u64, name: &CStr, mode: u32) -> Result<Entry> {
+        let (directory, _) = self.locate(parent, name)?;
+        if kind(&stat_in(&directory, name)?) != FileType::from_raw_mode(mode) {
+            return Err(Errno::INVAL);
+        }
+        self.look_up(parent, name)
+    }
+
+    /// Refused if the guest has since seen a new file of that name, which it would take for dead.
+    pub fn repeat_removal(&mut self, parent: u64, name: &CStr) -> Result<()> {
+        if self.is_current(parent, name)? {
+            return Err(Errno::BUSY);
+        }
+        self.nodes.rename(parent, name, None);
+        Ok(())
+    }
+
+    pub fn repeat_rename(&mut self, from: (u64, &CStr), to: (u64, &CStr)) -> Result<()> {
+        if self.is_current(from.0, from.1)? || self.is_current(to.0, to.1)? {
+            return Err(Errno::BUSY);
+        }
+        let moved = self.nodes.rename(from.0, from.1, None);
+        self.nodes.rename(to.0, to.1, moved);
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! A share's whole state, and how a name becomes a file that the guest knows.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuse_backend_rs::api::filesystem::{Entry, ROOT_ID};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
+
+use crate::changes::Changes;
+use crate::files::Handle;
+use crate::nodes::{Nodes, Stamp, hold, identity, kind};
+use crate::owners::{Owners, as_owner, privileged_bits};
+use crate::rules::{Place, Rules};
+use crate::{Access, Config};
+
+/// How long the guest may trust what it was told, if a change would be repeated to it, and if not.
+pub const TRUST_IF_FOLLOWED: Duration = Duration::from_secs(300);
+const TRUST_OTHERWISE: Duration = Duration::from_secs(1);
+
+pub struct Tree {
+    pub nodes: Nodes,
+    pub owners: Owners,
+    pub changes: Changes,
+    pub handles: HashMap<u64, Handle>,
+    pub max_handles: usize,
+    rules: Rules,
+}
+
+pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
+    as_owner(&[directory], || fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW))
+}
+
+impl Tree {
+    pub fn open(config: &Config) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let (root, (rules, place)) =
+            (fs::open(&config.root, flags, Mode::empty())?, Rules::new(config)?);
+        // The process has other shares, and the network, to find descriptors for.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize;
+        Ok(Self {
+            nodes: Nodes::new(root, place, (descriptors / 32).clamp(16, 1 << 16))?,
+            owners: Owners::new(config.owner),
+            changes: Changes::listen(&config.changes_socket)?,
+            handles: HashMap::new(),
+            max_handles: (descriptors / 8).min(1 << 16),
+            rules,
+        })
+    }
+
+    /// The directory `parent`, and the place of `name` in it. Every name from the guest comes here.
+    pub fn locate(&mut self, parent: u64, name: &CStr) -> Result<(Arc<OwnedFd>, Place)> {
+        if matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/') {
+            return Err(Errno::INVAL);
+        }
+        let (directory, node) = (self.nodes.file(parent)?, self.nodes.get(parent)?);
+        if node.kind != FileType::Directory {
+            return Err(Errno::NOTDIR);
+        }
+        let identify = |name: &CStr| stat_in(&directory, name).ok().as_ref().map(identity);
+        let is_alias =
+            |other: &CStr| identify(name).is_some_and(|own| Some(own) == identify(other));
+        let place = self.rules.descend(node.place, name, is_alias);
+        Ok((directory, place))
+    }
+
+    pub fn look_up(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
+        let (directory, place) = self.locate(parent, name)?;
+        if place.access == Access::Hidden {
+            return Err(Errno::NOENT);
+        }
+        let file = hold(&directory, name).inspect_err(|_| {
+            self.nodes.rename(parent, name, None);
+        })?;
+        self.enter(parent, name, file, place)
+    }
+
+    /// Lets the guest know `file` as `name`.
+    pub fn enter(&mut self, parent: u64, name: &CStr, file: OwnedFd, at: Place) -> Result<Entry> {
+        let stat = fs::fstat(&file)?;
+        let id = match self.nodes.find(&stat, at.access) {
+            Some(id) => id,
+            None => self.nodes.add(parent, name, &stat, file, at)?,
+        };
+        self.nodes.relocate(id, parent, name);
+        self.nodes.rename(parent, name, Some(id));
+        let entry = self.nodes.file(id).and_then(|file| self.tell(id, &file, &stat))?;
+        self.nodes.count_lookup(id);
+        Ok(entry)
+    }
+
+    pub fn describe(&mut self, id: u64) -> Result<Entry> {
+        let file = self.nodes.file(id)?;
+        self.tell(id, &file, &fs::fstat(&file)?)
+    }
+
+    /// The guest sees one device, so the files of others get numbers of their own.
+    pub fn inode_number(&self, device: u64, number: u64) -> u64 {
+        let root = self.nodes.get(ROOT_ID).map_or(device, |root| root.identity.0);
+        number ^ (device ^ root).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48 << 48
+    }
+
+    fn tell(&mut self, id: u64, file: &OwnedFd, stat: &Stat) -> Result<Entry> {
+        let (node, owner) = (self.nodes.get(id)?, self.owners.of(file, stat));
+        let is_parent_followed = self.nodes.get(node.parent).is_ok_and(|own| own.is_followed);
+        let is_followed = self.changes.outbox.has_reader()
+            && (is_parent_followed || id == ROOT_ID)
+            && match node.kind {
+                FileType::Directory => node.is_followed,
+                // A write is reported only to the directory through which it went.
+                _ => stat.st_nlink == 1,
+            };
+        let trust = if is_followed { TRUST_IF_FOLLOWED } else { TRUST_OTHERWISE };
+        let mut entry =
+            Entry { inode: id, attr_timeout: trust, entry_timeout: trust, ..Entry::default() };
+        let shown = &mut entry.attr;
+        shown.st_ino = self.inode_number(stat.st_dev, stat.st_ino);
+        shown.st_mode = stat.st_mode & libc::S_IFMT | owner.mode;
+        (shown.st_uid, shown.st_gid, shown.st_nlink) = (owner.uid, owner.gid, stat.st_nlink as _);
+        (shown.st_size, shown.st_blocks) = (stat.st_size, stat.st_blocks as _);
+        (shown.st_rdev, shown.st_blksize) = (stat.st_rdev, stat.st_blksize as _);
+        (shown.st_atime, shown.st_atime_nsec) = (stat.st_atime, stat.st_atime_nsec as _);
+        (shown.st_mtime, shown.st_mtime_nsec) = (stat.st_mtime, stat.st_mtime_nsec as _);
+        (shown.st_ctime, shown.st_ctime_nsec) = (stat.st_ctime, stat.st_ctime_nsec as _);
+
+        let node = self.nodes.get_mut(id)?;
+        node.told = Some(Stamp::of(stat));
+        node.is_privileged = owner.mode & privileged_bits(kind(stat)) != 0;
+        Ok(entry)
+    }
+
+    /// A file that the guest is about to change.
+    pub fn writable(&mut self, id: u64) -> Result<Arc<OwnedFd>> {
+        let node = self.nodes.get_mut(id)?;
+        if node.place.access != Access::Writable {
+            return Err(Errno::ROFS);
+        }
+        node.told = None;
+        self.changes.expect(node.parent, &node.name);
+        self.nodes.file(id)
+    }
+}

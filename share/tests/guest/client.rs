@@ -1,0 +1,114 @@
+//! A guest's kernel, as far as its FUSE requests go. The layouts are those of `linux/fuse.h`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use slipway_share::{Access, Config, Share};
+
+pub const ROOT: u64 = 1;
+pub const LOOKUP: u32 = 1;
+pub const GETATTR: u32 = 3;
+pub const SETATTR: u32 = 4;
+pub const SYMLINK: u32 = 6;
+pub const MKNOD: u32 = 8;
+pub const MKDIR: u32 = 9;
+pub const UNLINK: u32 = 10;
+pub const RMDIR: u32 = 11;
+pub const RENAME: u32 = 12;
+pub const LINK: u32 = 13;
+pub const OPEN: u32 = 14;
+pub const SETXATTR: u32 = 21;
+pub const OPENDIR: u32 = 27;
+pub const CREATE: u32 = 35;
+
+pub type Reply = Result<Vec<u8>, i32>;
+
+pub struct Client {
+    pub share: Share,
+    pub group: u32,
+    scratch: tempfile::TempDir,
+}
+
+pub fn words(values: &[u32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+pub fn number(bytes: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap())
+}
+
+impl Client {
+    /// Shares `share`, in which `fixed` is read-only and `secret` is hidden. `outside` lies beside it.
+    pub fn new() -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = |name: &str| scratch.path().join(name);
+        for directory in ["outside", "share/fixed", "share/secret", "share/free"] {
+            fs::create_dir_all(path(directory)).unwrap();
+            fs::write(path(directory).join("file"), directory).unwrap();
+        }
+        std::os::unix::fs::symlink(path("outside"), path("share/out")).unwrap();
+        std::os::unix::fs::symlink(path("outside/file"), path("share/file")).unwrap();
+        let share = Share::open(&Config {
+            tag: "tag".into(),
+            root: path("share"),
+            access: Access::Writable,
+            exceptions: vec![("fixed".into(), Access::ReadOnly), ("secret".into(), Access::Hidden)],
+            owner: (1234, 1234),
+            changes_socket: path("changes"),
+        });
+        Self { share: share.unwrap(), group: 0, scratch }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    /// `names` follow `fixed`, each with a zero.
+    pub fn ask(&mut self, opcode: u32, node: u64, fixed: &[u8], names: &[&str]) -> Reply {
+        let body: Vec<u8> = fixed
+            .iter()
+            .copied()
+            .chain(names.iter().flat_map(|name| name.bytes().chain([0])))
+            .collect();
+        let (low, high) = (node as u32, (node >> 32) as u32);
+        let header = words(&[40 + body.len() as u32, opcode, 7, 0, low, high, 0, self.group, 1, 0]);
+        let mut reply = vec![0; 8192];
+        let length = self.share.serve(&mut [header, body].concat(), &mut reply);
+        assert_eq!(number(&reply, 8), 7, "every request with room for an answer gets one");
+        match (number(&reply, 0) >> 32) as i32 {
+            0 => Ok(reply[16..length].to_vec()),
+            error => Err(-error),
+        }
+    }
+
+    pub fn look_up(&mut self, path: &str) -> Result<u64, i32> {
+        path.split('/')
+            .try_fold(ROOT, |at, name| Ok(number(&self.ask(LOOKUP, at, &[], &[name])?, 0)))
+    }
+
+    pub fn open(&mut self, node: u64, flags: i32) -> Reply {
+        self.ask(OPEN, node, &words(&[flags as u32, 0]), &[])
+    }
+
+    pub fn create(&mut self, parent: u64, name: &str, mode: u32) -> Result<u64, i32> {
+        let asked = words(&[(libc::O_WRONLY | libc::O_TRUNC) as u32, libc::S_IFREG | mode, 0, 0]);
+        Ok(number(&self.ask(CREATE, parent, &asked, &[name])?, 0))
+    }
+
+    pub fn rename(&mut self, from: (u64, &str), to: (u64, &str)) -> Reply {
+        self.ask(RENAME, from.0, &to.0.to_le_bytes(), &[from.1, to.1])
+    }
+
+    /// Sets a size of nothing, and the mode 777.
+    pub fn spoil(&mut self, node: u64) -> Reply {
+        let mut asked = [0; 22];
+        (asked[0], asked[17]) = (1 | 8, 0o777);
+        self.ask(SETATTR, node, &words(&asked), &[])
+    }
+
+    /// The mode and the user.
+    pub fn owner(&mut self, node: u64) -> (u32, u32) {
+        let reply = self.ask(GETATTR, node, &[0; 16], &[]).unwrap();
+        (number(&reply, 76) as u32 & 0o7777, number(&reply, 84) as u32)
+    }
+}
