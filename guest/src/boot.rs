@@ -1,6 +1,7 @@
 //! What the host tells the agent through the initramfs.
 
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,13 @@ pub const USER: &str = "slipway";
 pub const UID: u32 = 1000;
 /// Where each connection is served by `sshd`.
 pub const SSH_SOCKET: &str = "/run/slipway/ssh.sock";
+/// Where each connection leads to the host's SSH agent. Docker Desktop has it here too.
+pub const SSH_AGENT_SOCKET: &str = "/run/host-services/ssh-auth.sock";
+/// The user's further certificate authorities. It is there even if it is empty.
+pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
+/// Where the data disk is mounted, and below which each share is, by its tag.
+pub const DATA_DISK: &str = "/.slipway/data";
+pub const SHARES: &str = "/.slipway/shares";
 /// Starts the console line with which the agent gives up on a boot.
 pub const FATAL: &str = "slipway-agent: cannot boot: ";
 
@@ -28,6 +36,21 @@ pub struct BootConfig {
     /// The processor is emulated, at whatever depth.
     pub is_emulated: bool,
     pub engine: EngineService,
+    /// Each after any that it lies in.
+    pub mounts: Vec<Mount>,
+    pub forwards_ssh_agent: bool,
+    /// For every program that the agent runs.
+    pub environment: Vec<(String, String)>,
+}
+
+/// A directory of a share, and where the guest sees it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub tag: String,
+    /// Below the share's root.
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub is_read_only: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

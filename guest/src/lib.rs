@@ -4,3 +4,4 @@
 pub mod boot;
 pub mod contract;
 pub mod protocol;
+pub mod replay;

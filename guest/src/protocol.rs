@@ -33,6 +33,14 @@ pub enum Request {
     /// Runs a program, which is killed if the host goes away.
     Exec(Command),
     Shutdown,
+    /// The stream then carries the host's changes of the share with this tag.
+    Replay(String),
+    /// Is answered now, and again whenever the list changes.
+    Listeners,
+    /// Is answered when a program connects to the SSH agent's socket, and then carries its bytes.
+    AwaitSshAgentClient,
+    /// Moves the clock by this many microseconds, and reads it.
+    Clock(i64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +50,15 @@ pub enum Target {
     Tcp(SocketAddr),
     /// The stream carries datagrams, each after its length as a little-endian `u16`.
     Udp(SocketAddr),
+    /// As the process with this number would reach it.
+    FromProcess(u32, Box<Target>),
+}
+
+/// A socket of the guest's own network that waits for clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Listener {
+    pub address: SocketAddr,
+    pub is_udp: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -63,6 +80,9 @@ pub enum Reply {
     Stderr(String),
     Exited(i32),
     ShuttingDown,
+    Listeners(Vec<Listener>),
+    /// Microseconds since 1970.
+    Clock(i64),
     Error(String),
 }
 
@@ -74,6 +94,13 @@ pub struct Health {
     pub sectors_read: u64,
     pub memory_available_bytes: u64,
     pub disk_available_bytes: u64,
+    #[serde(default)]
+    pub memory_used_bytes: u64,
+    #[serde(default)]
+    pub disk_used_bytes: u64,
+    /// The CPUs' time since the boot, in ticks: that spent at work, and all.
+    #[serde(default)]
+    pub cpu_ticks: (u64, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -46,17 +46,26 @@ pub(crate) struct Installation<'a> {
     pub sets: &'a [&'a str],
     pub finish_script: &'a str,
     pub with_kernel_modules: bool,
+    /// A set that is too large to install, and the paths to take from it.
+    pub excerpt: Option<(&'a str, &'a [String])>,
 }
 
 impl Installation<'_> {
     fn all_sets(&self) -> Vec<&str> {
-        [&[BOOTSTRAP, "kernel"], self.sets].concat()
+        [&[BOOTSTRAP, "kernel"], self.sets, self.excerpt.map(|(set, _)| set).as_slice()].concat()
+    }
+
+    fn excerpted_paths(&self) -> &[String] {
+        self.excerpt.map(|(_, paths)| paths).unwrap_or_default()
     }
 
     pub fn cache_key(&self) -> String {
         let packages = self.lock.select(&self.all_sets());
         let hashes = packages.into_iter().map(|package| package.sha256.as_str());
-        digest::cache_key([REVISION, INIT, self.finish_script].into_iter().chain(hashes))
+        let paths = self.excerpted_paths().iter().map(String::as_str);
+        digest::cache_key(
+            [REVISION, INIT, self.finish_script].into_iter().chain(hashes).chain(paths),
+        )
     }
 
     /// Builds the system into `output`, a sparse file, and returns the kernel that it ran on.
@@ -103,6 +112,10 @@ impl Installation<'_> {
         let mut input = TarWriter::create(path)?;
         for (position, (package, file)) in packages.iter().enumerate() {
             progress.detail(&package.name);
+            if self.excerpt.is_some_and(|(set, _)| package.is_in(set)) {
+                self.write_excerpt(file, &mut input)?;
+                continue;
+            }
             let stage = if package.is_in(BOOTSTRAP) { "base" } else { "rest" };
             let name = format!("build/{stage}/{position:04}_{}.deb", package.name);
             input.file(&name, 0o644, &deb::decompress(file)?)?;
@@ -114,6 +127,15 @@ impl Installation<'_> {
             }
         }
         Ok(input.finish()?)
+    }
+
+    fn write_excerpt(&self, package: &Path, input: &mut TarWriter) -> Result<()> {
+        deb::for_each_file(package, |path, mode, entry| match entry {
+            _ if !self.excerpted_paths().iter().any(|wanted| wanted == path) => Ok(()),
+            deb::Entry::File { size, contents } => Ok(input.stream(path, mode, size, contents)?),
+            deb::Entry::Symlink { target } => Ok(input.symlink(path, &target)?),
+            deb::Entry::Directory => Ok(()),
+        })
     }
 }
 

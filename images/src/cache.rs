@@ -10,11 +10,17 @@ use crate::{Mirrors, Progress};
 pub struct Cache {
     root: PathBuf,
     pub(crate) mirrors: Mirrors,
+    pub(crate) authorities: Vec<Vec<u8>>,
 }
 
 impl Cache {
     pub fn new(root: impl Into<PathBuf>, mirrors: Mirrors) -> Self {
-        Self { root: root.into(), mirrors }
+        Self { root: root.into(), mirrors, authorities: Vec::new() }
+    }
+
+    /// Downloads then trust these certificates, in DER, besides the host's.
+    pub fn trusting(self, authorities: Vec<Vec<u8>>) -> Self {
+        Self { authorities, ..self }
     }
 
     pub(crate) fn directory(&self, name: &str) -> Result<PathBuf> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::{Cache, Progress, digest};
 
@@ -63,13 +63,20 @@ impl From<io::Error> for Failure {
     }
 }
 
-/// An HTTP client that trusts the host's certificates and obeys its proxy variables.
-pub(crate) fn http_client() -> ureq::Agent {
+/// An HTTP client that trusts the host's certificates and `authorities`, and obeys its proxy variables.
+pub(crate) fn http_client(authorities: &[Vec<u8>]) -> ureq::Agent {
+    let roots = if authorities.is_empty() {
+        RootCerts::PlatformVerifier
+    } else {
+        let hosts = rustls_native_certs::load_native_certs().certs;
+        let all = hosts.iter().map(|der| &der[..]).chain(authorities.iter().map(|der| &der[..]));
+        all.map(|der| Certificate::from_der(der).to_owned()).into()
+    };
     // russh needs ring already, and all that comes over this connection is checked by hash.
     #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
     let provider = rustls::crypto::ring::default_provider();
     let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
+        .root_certs(roots)
         .unversioned_rustls_crypto_provider(Arc::new(provider))
         .build();
     ureq::Agent::config_builder()
@@ -108,7 +115,7 @@ impl Cache {
                 None => format!("{} MiB", so_far >> 20),
             });
         };
-        let client = http_client();
+        let client = http_client(&self.authorities);
         let next = AtomicUsize::new(0);
         let work = || -> Result<()> {
             while let Some((artifact, path)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {

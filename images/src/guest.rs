@@ -15,6 +15,9 @@ use crate::{BuilderVm, Cache, Progress, RecipeFile, recipe_files};
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
 
+/// Those for which Docker's official images are built, by QEMU's names.
+const FOREIGN_ARCHITECTURES: [&str; 5] = ["aarch64", "arm", "ppc64le", "riscv64", "s390x"];
+
 /// Laid over the system disk at each boot, so that a change to them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "buildkit.service" => "etc/systemd/system/buildkit.service", 0o644;
@@ -29,6 +32,11 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "kind-engine-shim.sh" => "usr/libexec/slipway/kind/podman", 0o755;
     "limits.conf" => "etc/security/limits.d/slipway.conf", 0o644;
     "modules.conf" => "etc/modules-load.d/slipway.conf", 0o644;
+    "no-tmpfiles.conf" => "etc/tmpfiles.d/home.conf", 0o644;
+    "no-tmpfiles.conf" => "etc/tmpfiles.d/provision.conf", 0o644;
+    "no-tmpfiles.conf" => "etc/tmpfiles.d/tmp.conf", 0o644;
+    "own-home.conf" => "etc/systemd/system/podman.service.d/home.conf", 0o644;
+    "own-home.conf" => "etc/systemd/system/podman-restart.service.d/home.conf", 0o644;
     "podman.conf" => "etc/systemd/system/podman.service.d/slipway.conf", 0o644;
     "podman.conf" => "etc/systemd/user/podman.service.d/slipway.conf", 0o644;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
@@ -56,11 +64,19 @@ impl GuestImage {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let lock = Lock::built_in()?;
+        let emulators = FOREIGN_ARCHITECTURES.map(|name| {
+            [
+                format!("usr/bin/qemu-{name}"),
+                format!("usr/libexec/qemu-binfmt/{name}-binfmt-P"),
+                format!("usr/share/qemu/binfmt.d/qemu-{name}.conf"),
+            ]
+        });
         let installation = Installation {
             lock: &lock,
             sets: &["guest", engine],
             finish_script: include_str!("../recipes/guest/finish.sh"),
             with_kernel_modules: true,
+            excerpt: Some(("emulators", emulators.as_flattened())),
         };
         let name = format!("guest-{engine}-{}", installation.cache_key());
         let directory = cache.entry(&name, progress, |directory| {

@@ -7,12 +7,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::MsFlags;
-use slipway_guest::boot::{UID, USER};
+use slipway_guest::boot::{DATA_DISK, UID, USER};
 
 use crate::{init, tool};
 
 const DEVICE: &str = "/dev/vdb";
-pub const MOUNT_POINT: &str = "/mnt/data";
 
 /// Each is kept under the same path on the disk. Stored disks depend on this list: only add to it.
 const KEPT: [(&str, u32); 15] = [
@@ -87,7 +86,7 @@ pub fn attach(is_new: bool) -> Result<()> {
     } else if superblock.has_errors() {
         repair()?;
     }
-    init::attach(DEVICE, MOUNT_POINT, "ext4", MsFlags::MS_NOATIME, "discard")?;
+    init::attach(DEVICE, DATA_DISK, "ext4", MsFlags::MS_NOATIME, "discard")?;
     // ext4 leaves out a last block group that would be too small to use.
     if File::open(DEVICE)?.seek(SeekFrom::End(0))? >= superblock.size_bytes() + (16 << 20) {
         println!("slipway-agent: growing the data disk");
@@ -110,9 +109,9 @@ fn repair() -> Result<()> {
 }
 
 fn bind_kept_directories() -> Result<()> {
-    let _ = fs::remove_dir_all(format!("{MOUNT_POINT}/tmp"));
+    let _ = fs::remove_dir_all(format!("{DATA_DISK}/tmp"));
     for (path, mode) in KEPT {
-        let stored = format!("{MOUNT_POINT}{path}");
+        let stored = format!("{DATA_DISK}{path}");
         if !Path::new(&stored).exists() {
             fs::create_dir_all(&stored).context("the data disk is full; raise `disk`")?;
             fs::set_permissions(&stored, Permissions::from_mode(mode))?;

@@ -19,14 +19,15 @@ use crate::tool;
 /// Longer lines arrive in pieces.
 const MAX_LINE_BYTES: u64 = 256 << 10;
 
-pub fn run(host: &Socket, command: &Command) -> Result<i32> {
+pub fn run(host: &Socket, command: &Command, environment: &[(String, String)]) -> Result<i32> {
     let (program, arguments) = command.argv.split_first().context("the command is empty")?;
     // Or it would inherit the agent's immunity to the OOM killer.
     let mut child = process::Command::new("/usr/bin/choom")
         .args(["-n", "0", "--", program])
         .args(arguments)
         .env_clear()
-        .envs([("PATH", tool::SEARCH_PATH), ("HOME", "/root")])
+        .envs(environment.iter().cloned())
+        .envs([("PATH", tool::SEARCH_PATH), ("HOME", tool::ROOTS_HOME)])
         .envs(command.environment.iter().cloned())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

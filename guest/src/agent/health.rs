@@ -4,10 +4,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use slipway_guest::boot::{EngineService, UID};
+use slipway_guest::boot::{DATA_DISK, EngineService, UID};
 use slipway_guest::protocol::{EngineState, Health};
 
-use crate::{data_disk, tool};
+use crate::tool;
 
 const PING_PATIENCE: Duration = Duration::from_secs(2);
 /// Asking systemd takes time from the boot, so it is done this rarely.
@@ -15,15 +15,29 @@ const SECONDS_BETWEEN_INQUIRIES: u64 = 10;
 
 pub fn measure(engine: &EngineService) -> Health {
     let uptime_seconds = number_in("/proc/uptime", 0);
-    let disk = nix::sys::statvfs::statvfs(data_disk::MOUNT_POINT);
+    let disk = nix::sys::statvfs::statvfs(DATA_DISK);
+    // The third line, `MemAvailable: N kB`.
+    let memory_available_bytes = number_in("/proc/meminfo", 7) << 10;
     Health {
         engine: engine_state(engine, uptime_seconds),
         uptime_seconds,
         sectors_read: number_in("/sys/block/vda/stat", 2) + number_in("/sys/block/vdb/stat", 2),
-        // The third line, `MemAvailable: N kB`.
-        memory_available_bytes: number_in("/proc/meminfo", 7) << 10,
+        memory_available_bytes,
         disk_available_bytes: disk.map_or(0, |disk| disk.blocks_available() * disk.fragment_size()),
+        memory_used_bytes: (number_in("/proc/meminfo", 1) << 10)
+            .saturating_sub(memory_available_bytes),
+        disk_used_bytes: disk
+            .map_or(0, |disk| (disk.blocks() - disk.blocks_free()) * disk.fragment_size()),
+        cpu_ticks: cpu_ticks(),
     }
+}
+
+fn cpu_ticks() -> (u64, u64) {
+    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
+    let ticks: Vec<u64> = text.split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
+    // The fourth is idle time, and the fifth is idle while a disk works.
+    let (all, idle): (u64, u64) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum());
+    (all - idle, all)
 }
 
 /// The whole part of the word at `position` in a file.

@@ -12,10 +12,10 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use slipway_guest::boot::{self, BootConfig};
 
-use crate::{data_disk, tool};
+use crate::{data_disk, shares, tool};
 
-const DRIVERS: [&str; 5] =
-    ["tun", "virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
+const DRIVERS: [&str; 6] =
+    ["binfmt_misc", "tun", "virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
 
 pub fn run() -> Result<Infallible> {
     println!("slipway-agent: mounting the system disk");
@@ -30,8 +30,10 @@ pub fn run() -> Result<Infallible> {
     }
 
     std::thread::scope(|scope| {
-        let network = scope.spawn(|| start_devices(&config));
+        let network = scope.spawn(|| start_devices(&config).and_then(|()| register_emulators()));
         data_disk::attach(config.data_disk_is_new)?;
+        shares::attach_all(&config.mounts)?;
+        trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
     })?;
 
@@ -105,5 +107,27 @@ fn start_devices(config: &BootConfig) -> Result<()> {
         Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
     ip.stdin.take().context("no pipe to ip")?.write_all(script.as_bytes())?;
     ensure!(ip.wait()?.success(), "cannot configure eth0");
+    Ok(())
+}
+
+/// The kernel opens each now, so it also serves containers that do not have it.
+fn register_emulators() -> Result<()> {
+    // Not in the usual place, where systemd wants to mount it on demand.
+    attach("binfmt_misc", "/.slipway/binfmt", "binfmt_misc", MsFlags::empty(), "")?;
+    for rule in fs::read_dir("/usr/share/qemu/binfmt.d")? {
+        let rule = fs::read_to_string(rule?.path())?;
+        fs::write("/.slipway/binfmt/register", rule.trim())
+            .context("cannot register an emulator")?;
+    }
+    Ok(())
+}
+
+/// `update-ca-certificates` would take seconds.
+fn trust_certificates() -> Result<()> {
+    let further = fs::read(format!("/{}", boot::CERTIFICATES_PATH))?;
+    if !further.is_empty() {
+        let bundle = File::options().append(true).open("/etc/ssl/certs/ca-certificates.crt");
+        bundle?.write_all(&further)?;
+    }
     Ok(())
 }

@@ -1,12 +1,17 @@
 //! Slipway's agent. As PID 1 it prepares the guest and becomes systemd, which starts it again to
 //! serve the host.
 
+mod clock;
 mod data_disk;
 mod exec;
 mod health;
 mod init;
+mod listeners;
 mod relay;
+mod replay;
 mod server;
+mod shares;
+mod socket_events;
 mod tool;
 
 use std::process::ExitCode;

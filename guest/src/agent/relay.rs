@@ -1,12 +1,17 @@
 //! Joins a stream from the host to a socket in the guest.
 
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::unix::net::UnixStream;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns};
+use slipway_guest::boot::SSH_AGENT_SOCKET;
 use slipway_guest::protocol::{self, Reply, Target};
 use socket2::{Domain, Socket, Type};
 
@@ -24,13 +29,32 @@ pub fn connect(host: &Socket, target: &Target) -> Result<()> {
             stream.into()
         }
         Target::Udp(address) => return relay_datagrams(host, *address),
+        Target::FromProcess(pid, target) => {
+            // Only this thread moves, and it ends with the connection.
+            setns(File::open(format!("/proc/{pid}/ns/net"))?, CloneFlags::CLONE_NEWNET)?;
+            return connect(host, target);
+        }
     };
+    join(host, &local)
+}
+
+/// Any user of any container that is given this socket may use it.
+pub fn listen_for_ssh_agent_clients() -> Result<UnixListener> {
+    let path = Path::new(SSH_AGENT_SOCKET);
+    fs::create_dir_all(path.with_file_name(""))?;
+    let _ = fs::remove_file(path);
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(listener)
+}
+
+pub fn join(host: &Socket, local: &Socket) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
     // From here on the stream is the peers' own: an error must not be written into it.
     thread::scope(|scope| {
         let builder = thread::Builder::new().stack_size(STACK_BYTES);
-        if builder.spawn_scoped(scope, || pump(host, &local)).is_ok() {
-            pump(&local, host);
+        if builder.spawn_scoped(scope, || pump(host, local)).is_ok() {
+            pump(local, host);
         }
     });
     Ok(())

@@ -1,6 +1,7 @@
 //! Accepts the host's requests, each on a thread of its own.
 
 use std::convert::Infallible;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -11,10 +12,11 @@ use slipway_guest::contract::{self, Host};
 use slipway_guest::protocol::{self, Hello, Reply, Request};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{exec, health, relay, tool};
+use crate::{clock, exec, health, listeners, relay, replay, tool};
 
 pub fn run(config: BootConfig) -> Result<Infallible> {
-    let config = Arc::new(config);
+    let ssh_agent = config.forwards_ssh_agent.then(relay::listen_for_ssh_agent_clients);
+    let shared = Arc::new((config, ssh_agent.transpose()?));
     let listener = Socket::new(Domain::VSOCK, Type::STREAM, None).context("no vsock")?;
     listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::VSOCK_PORT))?;
     listener.listen(4096)?;
@@ -25,9 +27,9 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
             if peer.as_vsock_address().is_none_or(|(cid, _)| cid != libc::VMADDR_CID_HOST) {
                 return Ok(());
             }
-            let config = Arc::clone(&config);
+            let shared = Arc::clone(&shared);
             let work = move || {
-                if let Err(error) = serve(&stream, &config) {
+                if let Err(error) = serve(&stream, &shared.0, shared.1.as_ref()) {
                     let _ = protocol::write(&stream, &Reply::Error(format!("{error:#}")));
                 }
             };
@@ -40,7 +42,7 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     }
 }
 
-fn serve(stream: &Socket, config: &BootConfig) -> Result<()> {
+fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>) -> Result<()> {
     let hello: Hello<serde_json::Value> = protocol::read(stream)?;
     ensure!(
         hello.version == protocol::VERSION,
@@ -65,7 +67,14 @@ fn serve(stream: &Socket, config: &BootConfig) -> Result<()> {
             }))
         }
         Request::Connect(target) => return relay::connect(stream, &target),
-        Request::Exec(command) => Reply::Exited(exec::run(stream, &command)?),
+        Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
+        Request::Replay(tag) => return replay::follow(stream, &tag),
+        Request::Listeners => return listeners::follow(stream),
+        Request::AwaitSshAgentClient => {
+            let (client, _) = ssh_agent.context("the SSH agent is not forwarded")?.accept()?;
+            return relay::join(stream, &client.into());
+        }
+        Request::Clock(step) => Reply::Clock(clock::advance(step)?),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;
             if let Some(script) = &config.engine.stop_script {

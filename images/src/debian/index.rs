@@ -71,7 +71,7 @@ impl Index {
 
 fn get(url: &str) -> Result<Vec<u8>> {
     let response =
-        fetch::http_client().get(url).call().with_context(|| format!("cannot get {url}"));
+        fetch::http_client(&[]).get(url).call().with_context(|| format!("cannot get {url}"));
     Ok(response?.body_mut().with_config().limit(1 << 27).read_to_vec()?)
 }
 

@@ -111,6 +111,7 @@ impl NodeImage {
             sets: &["node"],
             finish_script: include_str!("../../recipes/node/finish.sh"),
             with_kernel_modules: false,
+            excerpt: None,
         };
         let (version, system_key, fingerprints) =
             (binaries.version()?, system.cache_key(), binaries.fingerprints()?);

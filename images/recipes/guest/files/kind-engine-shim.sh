@@ -1,6 +1,7 @@
 #!/bin/bash
 # Stands in for the engine's client when Slipway runs kind, to change how a node is started: at an
 # address that it keeps, with ports that the host can forward, and with no limit on its boot's time.
+# It also repeats a call of kubectl that a busy API server has left unanswered.
 set -euo pipefail
 engine=$(PATH=/usr/bin:/usr/local/bin type -P "${0##*/}")
 # Engines hand out addresses from the bottom of the network, so its upper half is for pinned ones.
@@ -43,6 +44,7 @@ publish() {
 run_node() {
     local name=$3 word options=() arguments=() is_balancer=false
     pin_address "$name"
+    options+=(--volume /etc/slipway/certificates.pem:/etc/ssl/certs/slipway.pem:ro)
     for word in "${@:2}"; do
         if [[ $word =~ ^--publish=(.+):([0-9]+):([0-9]+/[A-Za-z]+)$ ]]; then
             publish "${BASH_REMATCH[@]:1}"
@@ -67,8 +69,25 @@ run_node() {
     kill $! 2>/dev/null || true
 }
 
-case "${1:-} ${2:-}" in
-"network create") exec "$engine" network create --subnet "$prefix.0.0/16" "${@:3}" ;;
-"run --name") run_node "$@" ;;
+ask_patiently() {
+    local input='' answer attempt
+    local unanswered='TLS handshake timeout|failed to download openapi|Unable to connect to the server'
+    [[ $3 != -i ]] || input=$(cat)
+    for attempt in {1..20}; do
+        if answer=$("$engine" "$@" <<<"$input" 2>&1); then
+            printf '%s' "$answer"
+            return
+        fi
+        [[ $answer =~ $unanswered ]] || break
+        sleep "$attempt"
+    done
+    echo "$answer" >&2
+    return 1
+}
+
+case "${1:-} ${2:-} ${4:-} ${5:-}" in
+"exec --privileged kubectl "* | "exec --privileged "*" kubectl") ask_patiently "$@" ;;
+"network create "*) exec "$engine" network create --subnet "$prefix.0.0/16" "${@:3}" ;;
+"run --name "*) run_node "$@" ;;
 *) exec "$engine" "$@" ;;
 esac

@@ -1,0 +1,121 @@
+//! Repeats the host's changes of a share. See [`slipway_guest::replay`].
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::fcntl::{self, AT_FDCWD, OFlag, OpenHow, ResolveFlag};
+use nix::sys::stat::{self, Mode, SFlag, UtimensatFlags};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{self, Gid, UnlinkatFlags};
+use slipway_guest::boot::SHARES;
+use slipway_guest::protocol::{self, Reply};
+use slipway_guest::replay::{Change, Intent, Kind};
+use socket2::Socket;
+
+pub fn follow(host: &Socket, tag: &str) -> Result<()> {
+    let root = Path::new(SHARES).join(tag);
+    protocol::write(host, &Reply::Connected)?;
+    let mut changes = BufReader::new(host);
+    while let Ok(change) = Change::read(&mut changes) {
+        // One that cannot be repeated has been overtaken by a later one.
+        let _ = repeat(&root, &change);
+    }
+    Ok(())
+}
+
+/// The group ID belongs to this thread alone.
+fn with_intent<T>(intent: Intent, work: impl FnOnce() -> T) -> T {
+    let own = unistd::setfsgid(Gid::from_raw(intent as u32));
+    let result = work();
+    unistd::setfsgid(own);
+    result
+}
+
+/// Never through a link: beyond the share, a repetition would really be carried out.
+fn hold(root: &Path, path: &Path) -> nix::Result<OwnedFd> {
+    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let inside = ResolveFlag::RESOLVE_BENEATH
+        | ResolveFlag::RESOLVE_NO_SYMLINKS
+        | ResolveFlag::RESOLVE_NO_XDEV;
+    let root = fcntl::open(root, flags, Mode::empty())?;
+    fcntl::openat2(root, &Path::new(".").join(path), OpenHow::new().flags(flags).resolve(inside))
+}
+
+fn split<'a>(root: &Path, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+    Ok((hold(root, parent)?, name))
+}
+
+/// Has the kernel ask the host again, and drop a file's contents if they are old. Returns its type.
+fn refresh(file: &OwnedFd) -> nix::Result<u32> {
+    let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_FORCE_SYNC;
+    // SAFETY: all zeros is a valid value, and the call writes no more than that one value.
+    unsafe {
+        let mut found: libc::statx = std::mem::zeroed();
+        let wanted = libc::STATX_BASIC_STATS;
+        Errno::result(libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &raw mut found))?;
+        Ok(u32::from(found.stx_mode) & libc::S_IFMT)
+    }
+}
+
+fn repeat(root: &Path, change: &Change) -> nix::Result<()> {
+    let Change { kind, is_directory, path, new_path } = change;
+    let (removal, unlinking) = match is_directory {
+        true => (Intent::RemoveDirectory, UnlinkatFlags::RemoveDir),
+        false => (Intent::RemoveFile, UnlinkatFlags::NoRemoveDir),
+    };
+    let remove = || {
+        let (directory, name) = split(root, path)?;
+        with_intent(removal, || unistd::unlinkat(&directory, name, unlinking))
+            .or_else(|_| refresh(&directory).map(drop))
+    };
+    match kind {
+        Kind::Lost => fs::write("/proc/sys/vm/drop_caches", "2").map_err(|_| Errno::EIO),
+        Kind::Created => create(root, path, *is_directory),
+        Kind::Removed => remove(),
+        Kind::Renamed => {
+            let rename = || {
+                let (from, to) = (split(root, path)?, split(root, new_path)?);
+                with_intent(removal, || fcntl::renameat(&from.0, from.1, &to.0, to.1))
+            };
+            rename().or_else(|_| {
+                // Removing would mark a directory as dead, also under its new name.
+                if !is_directory {
+                    let _ = remove();
+                }
+                create(root, new_path, *is_directory)
+            })
+        }
+        Kind::Written | Kind::Closed | Kind::Attributes => touch(&hold(root, path)?, *kind),
+    }
+}
+
+fn create(root: &Path, path: &Path, is_directory: bool) -> nix::Result<()> {
+    let (directory, name) = split(root, path)?;
+    let made = with_intent(Intent::Create, || match is_directory {
+        true => stat::mkdirat(&directory, name, Mode::S_IRWXU),
+        false => stat::mknodat(&directory, name, SFlag::S_IFREG, Mode::S_IRUSR, 0)
+            .or_else(|_| unistd::symlinkat(".", &directory, name)),
+    });
+    made.or_else(|_| refresh(&directory).and_then(|_| touch(&hold(root, path)?, Kind::Attributes)))
+}
+
+fn touch(file: &OwnedFd, kind: Kind) -> nix::Result<()> {
+    let (path, found) = (format!("/proc/self/fd/{}", file.as_raw_fd()), refresh(file)?);
+    // The kernel reports a new modification time alone as a write.
+    let accessed = if kind == Kind::Written { TimeSpec::UTIME_OMIT } else { TimeSpec::UTIME_NOW };
+    with_intent(Intent::Touch, || match kind {
+        Kind::Closed if found == libc::S_IFREG => {
+            File::options().write(true).open(path).map(drop).map_err(|_| Errno::EIO)
+        }
+        _ => {
+            let follow = UtimensatFlags::FollowSymlink;
+            stat::utimensat(AT_FDCWD, path.as_str(), &accessed, &TimeSpec::UTIME_NOW, follow)
+        }
+    })
+}

@@ -1,0 +1,35 @@
+//! Mounts the host's directories.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::mount::MsFlags;
+use slipway_guest::boot::{Mount, SHARES};
+
+use crate::init::attach;
+
+/// Each share is also mounted whole and writable, so that changes can be repeated anywhere in it.
+pub fn attach_all(mounts: &[Mount]) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(SHARES)?;
+    // systemd would mount its own over such a share.
+    if mounts.iter().any(|mount| mount.target.starts_with("/run")) {
+        attach("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
+    }
+    for Mount { tag, source, target, is_read_only } in mounts {
+        let (whole, target) = (format!("{SHARES}/{tag}"), target.to_string_lossy());
+        let share = || {
+            if !Path::new(&whole).exists() {
+                attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;
+            }
+            let source = Path::new(&whole).join(source);
+            attach(&source.to_string_lossy(), &target, "", MsFlags::MS_BIND, "")?;
+            let read_only =
+                MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV | MsFlags::MS_RDONLY;
+            if *is_read_only { attach("", &target, "", read_only, "") } else { Ok(()) }
+        };
+        share().with_context(|| format!("cannot share {target}; change `mounts`"))?;
+    }
+    Ok(())
+}
