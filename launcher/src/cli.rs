@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use crate::autostart::ServiceManager;
 use crate::backend::BackendChoice;
 use crate::config::values::{
     Cpus, DiskSize, ImageName, Memory, Name, Registry, Switch, Version, choice,
 };
-use crate::config::{Kubernetes, Loadable, Section, Settings};
+use crate::config::{Kubernetes, Loadable, Mount, Section, Settings, Several};
 use crate::engine::Engine;
 use crate::machine::DEFAULT_PROFILE;
 
@@ -27,8 +28,10 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Start the machine, creating it if need be, and point docker and kubectl at it
+    #[command(visible_alias = "start")]
     Up(MachineFlags),
     /// Stop the machine, and put the earlier contexts back
+    #[command(visible_alias = "stop")]
     Down {
         /// Cut the power rather than shut down
         #[arg(short, long)]
@@ -92,6 +95,27 @@ pub enum Command {
     /// Check or show the settings
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Move over from Colima, Rancher Desktop or Docker Desktop
+    #[command(subcommand)]
+    Import(ImportCommand),
+    /// Start the machine at login, or cease to
+    Autostart {
+        /// enable or disable
+        action: Action,
+        /// systemd, openrc or launchd [default: the one that runs this host]
+        #[arg(long, value_name = "NAME")]
+        with: Option<ServiceManager>,
+    },
+    /// Print the completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man {
+        /// Write a page for each command here instead
+        directory: Option<PathBuf>,
+    },
     #[command(name = "__supervise", hide = true)]
     Supervise { directory: PathBuf, config: String },
     #[command(name = "__ssh-proxy", hide = true)]
@@ -125,6 +149,23 @@ pub enum ClusterCommand {
 }
 
 #[derive(Subcommand)]
+pub enum ImportCommand {
+    /// Turn a colima.yaml into this profile's settings, and start nothing
+    Colima {
+        /// [default: that of Colima's profile of the same name]
+        file: Option<PathBuf>,
+        /// Replace the profile's settings if it has some
+        #[arg(long)]
+        force: bool,
+    },
+    /// Copy the images and named volumes of another engine into the running machine
+    Docker {
+        /// Its socket, as a path or a unix:// URL
+        socket: String,
+    },
+}
+
+#[derive(Subcommand)]
 pub enum ImageCommand {
     /// Build the images that `up` would, and print where they are
     Build(MachineFlags),
@@ -143,8 +184,11 @@ pub enum ConfigCommand {
     },
     /// Print a slipway.yaml that explains every key
     Template,
+    /// Print the JSON Schema of slipway.yaml
+    Schema,
 }
 
+choice!(Action, "an action", { Enable = "enable", Disable = "disable" });
 choice!(Shell, "a shell", { Sh = "sh", Bash = "bash", Zsh = "zsh", Fish = "fish" });
 
 #[derive(Args)]
@@ -200,20 +244,26 @@ pub struct MachineFlags {
     #[command(flatten)]
     nodes: NodeFlags,
     /// docker, podman, podman-rootless or containerd [default: docker]
-    #[arg(long)]
+    #[arg(long, visible_alias = "runtime", short_alias = 'r')]
     engine: Option<Engine>,
     /// Run a registry, known everywhere as localhost:PORT [default port: 5001]
     #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     registry: Option<Registry>,
     /// [default: the host's, up to 4]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, visible_alias = "cpu", value_name = "N")]
     cpus: Option<Cpus>,
     /// Such as 4GiB; a bare number is GiB [default: half the host's, up to 4GiB]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(short, long, value_name = "SIZE")]
     memory: Option<Memory>,
     /// The size of the sparse data disk [default: 100GiB]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(short, long, value_name = "SIZE")]
     disk: Option<DiskSize>,
+    /// Share this too, or with :ro or :off narrow what is shared [default: the home directory]
+    #[arg(long, short_alias = 'V', value_name = "PATH[:ro|:off]")]
+    mount: Vec<Mount>,
+    /// Let the guest use this host's SSH agent
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ssh_agent: Option<Switch>,
     /// auto, kvm or qemu [default: auto]
     #[arg(long)]
     backend: Option<BackendChoice>,
@@ -235,7 +285,7 @@ impl MachineFlags {
             None => implied.then(|| self.nodes.settings(None)).transpose()?,
         };
         let (cpus, memory, disk) = (self.cpus.clone(), self.memory.clone(), self.disk.clone());
-        Ok(Settings {
+        let mut settings = Settings {
             cpus,
             memory,
             disk,
@@ -243,7 +293,11 @@ impl MachineFlags {
             engine: self.engine,
             kubernetes: kubernetes.map(Section),
             registry: self.registry,
+            mounts: (!self.mount.is_empty()).then(|| Several(self.mount.clone())),
+            forward_agent: self.ssh_agent.clone(),
             ..Settings::default()
-        })
+        };
+        settings.anchor_paths(&std::env::current_dir()?)?;
+        Ok(settings)
     }
 }

@@ -1,19 +1,25 @@
 //! The `slipway` command.
 
 mod agent;
+mod autostart;
 mod backend;
+mod certificates;
 mod cli;
 mod cluster;
 mod commands;
 mod config;
 mod contexts;
 mod engine;
+mod environment;
 mod error;
 mod files;
+mod import;
 mod machine;
 mod paths;
 mod patience;
+mod provision;
 mod registry;
+mod shares;
 mod ssh;
 mod supervisor;
 mod text;

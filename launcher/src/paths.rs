@@ -1,7 +1,7 @@
 //! Where Slipway keeps things.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use directories::{BaseDirs, ProjectDirs};
@@ -26,6 +26,27 @@ pub fn from_environment(name: &str) -> Result<Option<PathBuf>> {
 
 pub fn home() -> Result<PathBuf> {
     Ok(BaseDirs::new().context(NO_HOME)?.home_dir().to_owned())
+}
+
+/// Absolute and without `..`, from the working directory, as Go's programs make it.
+pub fn cleaned(path: &Path) -> Result<PathBuf> {
+    let mut clean = PathBuf::new();
+    for part in std::path::absolute(path)?.components() {
+        match part {
+            Component::ParentDir => drop(clean.pop()),
+            other => clean.push(other),
+        }
+    }
+    Ok(clean)
+}
+
+/// With the links in an absolute path followed, as far as it exists.
+pub fn resolved(path: &Path) -> PathBuf {
+    let resolve = |known: &Path| {
+        let (real, rest) = (known.canonicalize().ok()?, path.strip_prefix(known).ok()?);
+        Some(real.components().chain(rest.components()).collect())
+    };
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
 }
 
 impl Paths {

@@ -1,7 +1,7 @@
 //! The local registry and registry mirrors.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -19,6 +19,11 @@ use crate::supervisor::control;
 pub const DEFAULT_PORT: u16 = 5001;
 /// Its unit gives the guest this address.
 const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
+
+/// What the host, the engine and the nodes all call it.
+pub fn name(port: u16) -> String {
+    format!("localhost:{port}")
+}
 
 /// A string of TOML, whose escapes are those of JSON.
 pub fn quoted(text: &str) -> String {
@@ -48,17 +53,13 @@ pub fn containerd_hosts(spec: &MachineSpec) -> BTreeMap<String, String> {
         .map(|(name, urls)| (name.0.clone(), urls.0.iter().map(|url| mirror(&url.0)).collect()))
         .collect();
     if let Some(port) = spec.registry {
-        hosts.insert(
-            format!("localhost:{port}"),
-            format!("[host.\"http://{ADDRESS_FOR_NODES}:{port}\"]\n"),
-        );
+        hosts.insert(name(port), format!("[host.\"http://{ADDRESS_FOR_NODES}:{port}\"]\n"));
     }
     hosts
 }
 
 pub fn published(port: u16) -> Published {
-    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-    Published { on_host: address, protocol: Protocol::Tcp, in_guest: address, target: address }
+    Published::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp)
 }
 
 /// Returns when the host can use the registry, if the machine has one.

@@ -15,6 +15,16 @@ pub fn fish_word(word: &str) -> String {
     format!("'{}'", word.replace('\\', r"\\").replace('\'', r"\'"))
 }
 
+/// One word for OpenSSH's settings, and for others in which only a backslash escapes.
+pub fn double_quoted(word: &str) -> String {
+    format!("\"{}\"", word.replace('\\', r"\\").replace('"', "\\\""))
+}
+
+/// One word of a systemd setting. In a command line, `$` must be doubled too.
+pub fn systemd_word(word: &str) -> String {
+    double_quoted(word).replace('%', "%%").replace('\n', r"\n")
+}
+
 /// Without colour codes, or anything else that could steer a terminal.
 pub fn printable(text: &str) -> String {
     let (mut plain, mut characters) = (String::new(), text.chars().peekable());

@@ -1,26 +1,12 @@
 //! Settings and bad input, through the real binary. Nothing here starts a guest.
 
+mod common;
+
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 
 use serde_json::Value;
 
-/// Returns the exit code, and all that was printed.
-fn slipway(home: &Path, arguments: &str) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
-    let output = command
-        .args(arguments.split(' '))
-        .current_dir(home)
-        .env_clear()
-        .env("HOME", home)
-        .output()
-        .unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
-}
+use crate::common::slipway;
 
 fn with_file(contents: impl AsRef<[u8]>, arguments: &str) -> (i32, String) {
     let home = tempfile::tempdir().unwrap();
@@ -70,7 +56,9 @@ fn flags_win_over_the_file_and_the_template_is_valid_throughout() {
     assert_eq!(shown(&template, ""), shown("", ""));
     let is_setting =
         |line: &&str| line.starts_with("#  ") || line.starts_with('#') && !line.starts_with("# ");
-    let names_a_file = |line: &&str| line.contains("kind_config") || line.contains("binaries:");
+    let names_a_file = |line: &&str| {
+        ["kind_config", "binaries:", "ca_certificates:"].iter().any(|key| line.contains(key))
+    };
     let active: Vec<&str> = template
         .lines()
         .filter(is_setting)
@@ -79,7 +67,14 @@ fn flags_win_over_the_file_and_the_template_is_valid_throughout() {
         .collect();
     let settings = shown(active.join("\n"), " --memory 2");
     assert_eq!(settings["kubernetes"]["node_image"], "assembled");
-    assert_eq!(shown(with_file(active.join("\n"), "config show --memory 2").1, ""), settings);
+    assert_eq!(settings["env"]["TZ"], "Europe/Lisbon");
+    let home = tempfile::tempdir().unwrap();
+    let show = |text: &str| {
+        fs::write(home.path().join("slipway.yaml"), text).unwrap();
+        slipway(home.path(), "config show --memory 2")
+    };
+    let first = show(&active.join("\n"));
+    assert_eq!((first.0, show(&first.1)), (0, first));
 }
 
 #[test]
@@ -205,4 +200,45 @@ fn a_stored_machine_opens_and_a_newer_one_is_refused() {
 
     fs::write(directory.join("machine.json"), r#"{"format": 2}"#).unwrap();
     assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
+}
+
+#[test]
+fn the_schema_and_the_template_have_every_key() {
+    let schema: Value = serde_json::from_str(&with_file("", "config schema").1).unwrap();
+    let keys = |section: &Value| {
+        section["properties"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
+    };
+    let template = with_file("", "config template").1;
+    for (file, section) in
+        [("zzz: 1", &schema), ("kubernetes: {zzz: 1}", &schema["$defs"]["cluster"])]
+    {
+        let complaint = with_file(file, "config check").1;
+        assert_eq!(
+            complaint.trim().split_once("The keys here are ").unwrap().1,
+            keys(section).join(", ")
+        );
+        assert!(keys(section).iter().all(|key| template.contains(&format!("{key}:"))));
+    }
+}
+
+#[test]
+fn a_flags_mounts_are_added_to_the_files() {
+    let mounts = shown("mounts: [/tmp:ro, /var/tmp]", " --mount /tmp/../tmp/:OFF")["mounts"].take();
+    assert_eq!(mounts, serde_json::json!(["/tmp:off", "/var/tmp:rw"]));
+}
+
+#[test]
+fn what_the_guest_could_not_be_given_is_refused() {
+    for (file, words) in [
+        ("mounts: /not/there", "cannot share /not/there: No such file"),
+        ("mounts: [/]", "the guest's own files"),
+        ("env: {A B: c}", "not a variable's name"),
+        ("env: {A: \"b\\nc\"}", "line break"),
+        ("docker: {hosts: []}", "`hosts`"),
+        ("provision: [{mode: root, script: x}]", "system, user"),
+        ("ca_certificates: slipway.yaml", "no certificate in PEM or DER"),
+    ] {
+        let (code, output) = with_file(file, "config check");
+        assert!(code == 2 && output.contains(words), "{file}: {output}");
+    }
 }

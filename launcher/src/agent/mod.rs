@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
-use slipway_guest::protocol::{self, Command, Health, Hello, Reply, Request, Target};
+use slipway_guest::protocol::{self, Command, Health, Hello, Listener, Reply, Request, Target};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -83,8 +83,33 @@ impl Agent {
     }
 
     pub async fn connect(&self, target: Target) -> Result<UnixStream> {
-        match self.ask(Request::Connect(target)).await? {
+        self.open(Request::Connect(target)).await
+    }
+
+    /// For a request after which the stream carries plain bytes.
+    pub async fn open(&self, request: Request) -> Result<UnixStream> {
+        match self.ask(request).await? {
             (Reply::Connected, stream) => Ok(stream),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Passes on the guest's listening sockets, now and at each change, until the agent ends.
+    pub async fn follow_listeners<F: Future<Output = ()>>(
+        &self,
+        take: impl Fn(Vec<Listener>) -> F,
+    ) -> Result<()> {
+        let mut stream = self.send(Request::Listeners).await?;
+        while let Reply::Listeners(listeners) = next_reply(&mut stream).await? {
+            take(listeners).await;
+        }
+        Err(unexpected())
+    }
+
+    /// Adds `step` to the guest's clock, and reads it. Both are in microseconds.
+    pub async fn clock(&self, step: i64) -> Result<i64> {
+        match self.ask(Request::Clock(step)).await?.0 {
+            Reply::Clock(now) => Ok(now),
             _ => Err(unexpected()),
         }
     }
@@ -115,6 +140,10 @@ impl Agent {
             failure = sending => failure,
             output = collect_output(replies, watch) => output,
         }
+    }
+
+    pub async fn succeeds(&self, command: Command) -> Result<bool> {
+        Ok(self.exec(command, |_| {}).await?.code == 0)
     }
 
     /// Runs a program that must succeed, and returns what it printed.

@@ -24,6 +24,7 @@ impl BuilderVm for Builder {
             ],
             network: None,
             vsock: None,
+            shares: Vec::new(),
         };
         let (patience, mut console) = (Patience::new(self.0), String::new());
         let ending = self.0.start(&config)?.follow(patience.limit, |line| {

@@ -1,4 +1,4 @@
-//! Software emulation. QEMU borrows our network and vsock devices by vhost-user.
+//! Software emulation. QEMU borrows our network, vsock and file devices by vhost-user.
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use slipway_vmm::VmConfig;
-use slipway_vmm::virtio::{Device, Net, Vsock, vhost_user};
+use slipway_vmm::virtio::{Device, Fs, Net, Vsock, vhost_user};
 
 use super::process::Vm;
 
@@ -46,9 +46,11 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "stdio",
     ])
     .args(["-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram"])
+    // The most room that QEMU can have for translated code. Several nodes outgrow the usual 1 GiB.
+    .args(["-accel", "tcg,thread=multi,tb-size=2047"])
     // These features make an emulated guest slower: it would copy memory a byte at a time, and
     // walk five levels of page tables.
-    .args(["-accel", "tcg,thread=multi", "-cpu", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"])
+    .args(["-cpu", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"])
     .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",
@@ -84,6 +86,16 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
             qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
             qemu.args(["-device", &format!("virtio-net-pci,netdev=net,mac={mac},romfile=")]);
         }
+    }
+    for share in &config.shares {
+        let (tag, socket) = (&share.tag, share.changes_socket.with_extension("vu"));
+        let device =
+            Fs::open(share).with_context(|| format!("cannot share {}", share.root.display()))?;
+        qemu.args(["-chardev", &lend(tag, Box::new(device), &socket)?]);
+        qemu.args([
+            "-device",
+            &format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=512"),
+        ]);
     }
     qemu.args([
         "-device",

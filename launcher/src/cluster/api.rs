@@ -1,11 +1,13 @@
 //! Asks a cluster's API server from the host, by the way that kubectl will take.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
+use tokio::sync::Notify;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use super::Credentials;
@@ -49,6 +51,29 @@ impl ApiServer {
         let request = self.client.get(format!("{}{path}", self.server));
         tokio::task::spawn_blocking(move || {
             Ok(serde_json::from_slice(&request.call()?.body_mut().read_to_vec()?)?)
+        })
+        .await?
+    }
+
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
+        let request = self.client.patch(format!("{}{path}", self.server));
+        let (request, body) =
+            (request.content_type("application/merge-patch+json"), patch.to_string());
+        tokio::task::spawn_blocking(move || Ok(request.send(body).map(drop)?)).await?
+    }
+
+    /// Notifies `changed` at once, and at each change of the list at `query`, until the server ends
+    /// the watch or nobody else has `changed`.
+    pub async fn watch(&self, query: &str, changed: Arc<Notify>) -> Result<()> {
+        let request = self.client.get(format!("{}{query}&watch=1", self.server));
+        let request = request.config().timeout_global(None).build();
+        tokio::task::spawn_blocking(move || {
+            let mut events = request.call()?.into_body().into_reader();
+            changed.notify_one();
+            while Arc::strong_count(&changed) > 1 && events.read(&mut [0; 8192])? > 0 {
+                changed.notify_one();
+            }
+            Ok(())
         })
         .await?
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use slipway_images::node::NodeImage;
 use slipway_images::{Cache, Progress};
 
@@ -15,6 +15,7 @@ use crate::engine::Engine;
 impl Clusters<'_> {
     pub(super) async fn create(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
         let (name, mut config) = (&plan.name, plan.config.clone());
+        self.check_client().await?;
         self.check_room(plan).await?;
         config.settle_ports()?;
         self.provide_mounts(&mut config).await?;
@@ -61,20 +62,16 @@ impl Clusters<'_> {
         self.update(name, |cluster| cluster.is_complete = true)
     }
 
+    async fn check_client(&self) -> Result<()> {
+        let version = self.api.engine.client_command(&["--version"]);
+        ensure!(
+            self.api.engine != Engine::Containerd || self.api.agent.succeeds(version).await?,
+            "kind needs nerdctl; remove `containerd_tools` from the settings, or add nerdctl to it"
+        );
+        Ok(())
+    }
+
     async fn check_room(&self, plan: &Plan) -> Result<()> {
-        if self.api.engine == Engine::Containerd
-            && self
-                .api
-                .agent
-                .exec(self.api.engine.client_command(&["--version"]), |_| {})
-                .await?
-                .code
-                != 0
-        {
-            bail!(
-                "kind needs nerdctl; remove `containerd_tools` from the settings, or add nerdctl to it"
-            );
-        }
         let containers = self.api.containers().await?;
         let running = Topology::of(
             containers.iter().filter(|node| node.is_running && is_node(node)).map(role),

@@ -91,8 +91,11 @@ impl Clusters<'_> {
         }
         if let Some(node) = nodes.iter().find(|node| role(node) == Some("control-plane")) {
             // Where tools such as Tilt look for a local registry.
-            let hosting =
-                self.record.spec.registry.map(|port| format!("host: \"localhost:{port}\"\n"));
+            let hosting = self
+                .record
+                .spec
+                .registry
+                .map(|port| format!("host: \"{}\"\n", registry::name(port)));
             let map = json!({
                 "apiVersion": "v1",
                 "kind": "ConfigMap",

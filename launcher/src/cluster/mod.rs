@@ -15,6 +15,7 @@ mod ready;
 use anyhow::{Context, Result, bail};
 use slipway_images::{Cache, Progress};
 
+pub use self::api::ApiServer;
 pub use self::credentials::Credentials;
 pub use self::node_image::NodeSource;
 pub use self::plan::Plan;
@@ -22,6 +23,7 @@ use crate::config::values::Name;
 use crate::contexts::kube::{Entry, Kubeconfig};
 use crate::engine::{Container, EngineApi};
 use crate::machine::{ClusterRecord, Machine, Record};
+use crate::supervisor::control::{self, Request};
 use crate::ui::Ui;
 
 /// For a cluster that is given no name.
@@ -59,12 +61,7 @@ pub struct Clusters<'a> {
 
 impl<'a> Clusters<'a> {
     pub fn new(machine: &'a Machine, record: &'a mut Record, ui: &'a Ui) -> Self {
-        Self {
-            api: EngineApi { agent: machine.agent(), engine: record.spec.engine },
-            machine,
-            record,
-            ui,
-        }
+        Self { api: EngineApi::of(machine, record), machine, record, ui }
     }
 
     pub async fn nodes_of(&self, name: &Name) -> Result<Vec<Container>> {
@@ -123,6 +120,7 @@ impl<'a> Clusters<'a> {
         for (name, cluster) in clusters {
             let credentials = self.start_and_wait(&name, cluster.has_default_network).await?;
             self.configure_registries(&name).await?;
+            self.announce(&name, Some(credentials.clone())).await;
             entries.push(Entry { name: context_name(self.machine, &name), credentials });
         }
         if entries.is_empty() {
@@ -140,6 +138,11 @@ impl<'a> Clusters<'a> {
             self.load_planned(plan).await?;
         }
         Ok(())
+    }
+
+    /// Tells the supervisor, which serves its LoadBalancer Services unless it is too old to.
+    async fn announce(&self, name: &Name, credentials: Option<Credentials>) {
+        let _ = control::ask(self.machine, Request::Cluster(name.clone(), credentials)).await;
     }
 
     /// Takes a cluster that exists for the planned one, unless it is of another version.
@@ -173,6 +176,7 @@ impl<'a> Clusters<'a> {
     pub async fn delete(&mut self, name: &Name) -> Result<()> {
         self.ui.step(&format!("Removing the cluster {name}"));
         self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
+        self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
         remove_contexts(self.machine, Some(&context_name(self.machine, name)))

@@ -1,8 +1,8 @@
-//! A kind configuration's `extraMounts`. The guest sees none of the host's files, so it gets copies.
+//! A kind configuration's `extraMounts`. Of a path that is not shared, the guest gets a copy.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind};
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use slipway_guest::boot::UID;
@@ -12,6 +12,7 @@ use super::Clusters;
 use super::kind_config::KindConfig;
 use crate::agent::Input;
 use crate::engine::Engine;
+use crate::paths::cleaned;
 
 /// Below this, each copy has the host's own path. It outlasts clusters, as the original would.
 const COPIES: &str = "/srv/host";
@@ -26,18 +27,6 @@ const UNPACK: &str = r#"mkdir -p "$1"; cd "$1"
     tar -x --no-same-owner --keep-newer-files --warning=no-ignore-newer
     [[ -e $2 ]] || mkdir -p "$2"
     [[ $3 == 0 ]] || find "$2" -uid 0 -exec chown -h "$3:$3" {} +"#;
-
-/// Absolute and without `..`, from the working directory, as kind makes it.
-fn cleaned(path: &Path) -> Result<PathBuf> {
-    let mut clean = PathBuf::new();
-    for part in std::path::absolute(path)?.components() {
-        match part {
-            Component::ParentDir => drop(clean.pop()),
-            other => clean.push(other),
-        }
-    }
-    Ok(clean)
-}
 
 /// Archives `root` under its own path. One that does not exist gives an empty archive.
 fn pack(root: &Path, archive: &File) -> Result<()> {
@@ -68,11 +57,14 @@ fn pack(root: &Path, archive: &File) -> Result<()> {
 }
 
 impl Clusters<'_> {
-    /// Copies what `config` mounts, and points it at the copies.
+    /// Copies what `config` mounts and is not shared, and points it at the copies.
     pub(super) async fn provide_mounts(&self, config: &mut KindConfig) -> Result<()> {
         let mut sources = std::collections::BTreeSet::new();
         config.map_mounts(|path| {
             let path = cleaned(path)?;
+            if let Some(shared) = self.record.shares.in_guest(&path) {
+                return Ok(shared);
+            }
             if OF_THE_GUEST.iter().any(|own| path.starts_with(own)) {
                 return Ok(path);
             }
@@ -91,7 +83,8 @@ impl Clusters<'_> {
                 .script(UNPACK, &[COPIES, &format!(".{}", source.display()), &owner.to_string()]);
             self.api.agent.feed(unpack, Input::file(archive.path(), self.ui).await?).await?;
             self.ui.say(&format!(
-                "note: the nodes mount a copy of {0}, at {COPIES}{0} in the guest. Changes pass in neither direction.",
+                "note: {0} is not shared, so the nodes mount a copy, at {COPIES}{0} in the guest. \
+                 For the directory itself, give it to `--mount`, and make the cluster again.",
                 source.display()
             ));
         }

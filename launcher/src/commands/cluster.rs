@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use slipway_images::Cache;
 
 use crate::cli::{ClusterCommand, Format};
 use crate::cluster::{self, CLUSTER_LABEL, Clusters, Plan};
@@ -25,8 +24,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             let _lock = machine.lock(&ui).await?;
             let mut record = super::running(machine).await?;
             let plan = Plan::new(name, &nodes.settings(kubernetes)?)?;
-            let (name, cache) =
-                (&plan.name, Cache::new(&paths.cache, record.settings.package_mirrors()));
+            let (name, cache) = (&plan.name, record.settings.cache(paths)?);
             let backend = record.backend;
             let is_half_made =
                 record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
@@ -70,9 +68,9 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
 }
 
 async fn load(machine: &Machine, images: Vec<Loadable>, name: Option<Name>, ui: &Ui) -> Result<()> {
+    let _lock = machine.lock(ui).await?;
     let mut record = super::running(machine).await?;
-    let containers =
-        EngineApi { agent: machine.agent(), engine: record.spec.engine }.containers().await?;
+    let containers = EngineApi::of(machine, &record).containers().await?;
     let all: BTreeSet<Name> =
         containers.iter().filter_map(|node| node.label(CLUSTER_LABEL)?.parse().ok()).collect();
     let main = record.clusters.iter().find(|(_, cluster)| cluster.is_main).map(|(name, _)| name);
@@ -111,8 +109,7 @@ struct Row {
 }
 
 async fn list(machine: &Machine, record: &Record, format: &Format) -> Result<()> {
-    let containers =
-        EngineApi { agent: machine.agent(), engine: record.spec.engine }.containers().await?;
+    let containers = EngineApi::of(machine, record).containers().await?;
     let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
     for (name, node) in containers
         .iter()

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::json;
+use slipway_images::Cache;
 
 use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
 use crate::config::{self, MachineSpec, Settings, Size};
 use crate::machine::{Machine, Record};
-use crate::paths::Paths;
+use crate::paths::{self, Paths};
+use crate::shares::Shares;
 use crate::{ui, yaml};
 
 /// All that the user has asked for, checked.
@@ -18,6 +20,8 @@ pub struct Wishes {
     pub settings: Settings,
     pub spec: MachineSpec,
     pub clusters: Vec<Plan>,
+    pub shares: Shares,
+    pub cache: Cache,
 }
 
 impl Wishes {
@@ -31,13 +35,15 @@ impl Wishes {
         machine.check_disk_size(spec.disk_bytes)?;
 
         let clusters = Plan::all(&settings, record.as_ref())?;
-        Ok(Self { file, settings, spec, clusters })
+        let shares = Shares::resolve(paths::home().ok().as_deref(), &spec.mounts)?;
+        Ok(Self { cache: settings.cache(paths)?, file, settings, spec, clusters, shares })
     }
 }
 
 pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<()> {
     match command {
         ConfigCommand::Template => ui::print(config::COMMENTED_DEFAULTS),
+        ConfigCommand::Schema => ui::print(config::SCHEMA),
         ConfigCommand::Check(flags) => match Wishes::gather(machine, paths, flags)?.file {
             Some(file) => ui::print(format_args!("{} is valid", file.display())),
             None => ui::print("There is no settings file; the other settings are valid"),
@@ -75,6 +81,12 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 "registry": spec.registry.map_or(json!(false), |port| json!(port)),
                 "registry_mirrors": spec.registry_mirrors,
                 "mirrors": settings.package_mirrors(),
+                "mounts": spec.mounts,
+                "ca_certificates": spec.ca_certificates,
+                "env": spec.env,
+                "forward_agent": spec.forward_agent,
+                "docker": spec.docker,
+                "provision": settings.provision.clone().unwrap_or_default(),
             });
             if format.json { ui::print_json(&shown) } else { ui::print(yaml::to_string(&shown)) }
         }

@@ -91,8 +91,7 @@ pub fn ssh_config(machine: &Machine) -> Result<()> {
         "OpenSSH cannot name a path with `${{` in it; set SLIPWAY_HOME to another"
     );
     let literal = |path: &Path| path.to_string_lossy().replace('%', "%%");
-    let quoted =
-        |path: &Path| format!("\"{}\"", literal(path).replace('\\', r"\\").replace('"', "\\\""));
+    let quoted = |path: &Path| text::double_quoted(&literal(path));
     let (program, socket) = (
         text::shell_word(&literal(&std::env::current_exe()?)),
         text::shell_word(&literal(&machine.agent().socket)),

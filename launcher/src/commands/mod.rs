@@ -6,6 +6,7 @@ mod connect;
 mod doctor;
 mod down;
 mod logs;
+mod manual;
 mod start;
 mod status;
 mod up;
@@ -15,11 +16,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::agent::Agent;
-use crate::cli::{Cli, Command, ImageCommand};
+use crate::cli::{Cli, Command, ImageCommand, ImportCommand};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
 use crate::supervisor::control::{self, Request};
-use crate::{ssh, supervisor};
+use crate::{autostart, import, ssh, supervisor};
 
 pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
     let paths = Paths::find()?;
@@ -44,6 +45,15 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Cluster(command) => cluster::run(machine, &paths, command).await?,
         Command::Image(ImageCommand::Build(flags)) => up::build_images(machine, &paths, &flags)?,
         Command::Config(command) => config::run(machine, &paths, &command)?,
+        Command::Import(ImportCommand::Colima { file, force }) => {
+            import::colima(machine, &paths, file, force)?
+        }
+        Command::Import(ImportCommand::Docker { socket }) => {
+            import::docker(machine, &running(machine).await?, &socket).await?
+        }
+        Command::Autostart { action, with } => autostart::run(machine, action, with)?,
+        Command::Completions { shell } => manual::completions(shell)?,
+        Command::Man { directory } => manual::pages(directory.as_deref())?,
         Command::Supervise { directory, config } => {
             supervisor::run(&Machine { profile, directory }, serde_json::from_str(&config)?).await?
         }

@@ -14,6 +14,7 @@ use slipway_vmm::{Disk, VmConfig, Vsock};
 use super::down;
 use crate::backend::Backend;
 use crate::machine::{self, Machine, Record, console};
+use crate::paths::Paths;
 use crate::patience::Patience;
 use crate::ui::Ui;
 use crate::{files, text};
@@ -22,7 +23,13 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Before the guest has a vsock driver, a request gets no answer at all.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
-pub fn launch(machine: &Machine, record: &Record, image: &GuestImage, ui: &Ui) -> Result<Child> {
+pub fn launch(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    image: &GuestImage,
+    ui: &Ui,
+) -> Result<Child> {
     ui.step("Starting the machine");
     let spec = &record.spec;
     files::create_private_directory(&machine.directory)?;
@@ -44,6 +51,7 @@ pub fn launch(machine: &Machine, record: &Record, image: &GuestImage, ui: &Ui) -
         ],
         network: Some(slipway_net::Config { name_servers: spec.dns.clone() }),
         vsock: Some(Vsock { socket: machine.agent().socket, guest_port: VSOCK_PORT }),
+        shares: record.shares.devices(machine, paths, spec.engine),
     };
     let mut command = Command::new(std::env::current_exe()?);
     command

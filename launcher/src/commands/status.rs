@@ -1,5 +1,6 @@
 //! `status` and `list`.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,16 +10,18 @@ use slipway_guest::protocol::{EngineState, Health};
 
 use crate::backend::Backend;
 use crate::cli::Format;
-use crate::config::Size;
 use crate::config::values::{Name, choice};
+use crate::config::{Mount, Size};
 use crate::engine::Engine;
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
+use crate::shares::Shared;
 use crate::supervisor::PortStatus;
 use crate::supervisor::control::{self, Request};
-use crate::ui;
+use crate::{registry, ui};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const CPU_SAMPLE: Duration = Duration::from_millis(250);
 
 choice!(State, "a state", {
     Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
@@ -41,19 +44,36 @@ struct Status {
     kubeconfig: Option<PathBuf>,
     clusters: Vec<Name>,
     ports: Vec<PortStatus>,
+    mounts: Vec<Shared>,
     uptime_seconds: Option<u64>,
+    /// Of all the machine's CPUs, over a moment. `list` does not measure it.
+    cpu_percent: Option<u64>,
+    memory_used_bytes: Option<u64>,
+    disk_used_bytes: Option<u64>,
+    /// What the sparse disk takes of the host's.
+    disk_stored_bytes: Option<u64>,
     /// Why the engine or the machine has failed.
     error: Option<String>,
+}
+
+async fn health(machine: &Machine) -> Option<Health> {
+    tokio::time::timeout(ANSWER_PATIENCE, machine.agent().health()).await.ok()?.ok()
+}
+
+async fn cpu_percent(machine: &Machine) -> Option<u64> {
+    let (busy, all) = health(machine).await?.cpu_ticks;
+    tokio::time::sleep(CPU_SAMPLE).await;
+    let later = health(machine).await?.cpu_ticks;
+    let percent =
+        later.0.checked_sub(busy)?.checked_mul(100)?.checked_div(later.1.checked_sub(all)?);
+    percent.map(|percent| percent.min(100))
 }
 
 async fn inspect(machine: &Machine) -> Result<Status> {
     let record = Record::load(machine)?;
     let supervisor = control::ask(machine, Request::Status).await.ok();
     let health: Option<Health> = match &supervisor {
-        Some(_) => tokio::time::timeout(ANSWER_PATIENCE, machine.agent().health())
-            .await
-            .ok()
-            .and_then(Result::ok),
+        Some(_) => health(machine).await,
         None => None,
     };
     let (state, error) = match (&supervisor, health.as_ref().map(|health| &health.engine)) {
@@ -78,11 +98,16 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         docker_host: spec
             .is_none_or(|spec| spec.engine.has_docker_api())
             .then(|| machine.docker_host()),
-        registry: spec.and_then(|spec| spec.registry).map(|port| format!("localhost:{port}")),
+        registry: spec.and_then(|spec| spec.registry).map(registry::name),
         kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
         clusters,
         ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
-        uptime_seconds: health.map(|health| health.uptime_seconds),
+        mounts: record.map(|record| record.shares.0).unwrap_or_default(),
+        uptime_seconds: health.as_ref().map(|health| health.uptime_seconds),
+        cpu_percent: None,
+        memory_used_bytes: health.as_ref().map(|health| health.memory_used_bytes),
+        disk_used_bytes: health.as_ref().map(|health| health.disk_used_bytes),
+        disk_stored_bytes: machine.data_disk().metadata().ok().map(|disk| disk.blocks() * 512),
         error,
     })
 }
@@ -114,11 +139,21 @@ impl Status {
 }
 
 pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
-    let status = inspect(machine).await?;
+    let mut status = inspect(machine).await?;
+    if status.state == State::Running {
+        status.cpu_percent = cpu_percent(machine).await;
+    }
     if format.json {
         return ui::print_json(&status);
     }
     let mut rows: Vec<(&str, String)> = COLUMNS.into_iter().zip(status.cells()).collect();
+    let size = |bytes| Size(bytes).roughly();
+    rows.extend(status.cpu_percent.map(|percent| ("cpu in use", format!("{percent}%"))));
+    rows.extend(status.memory_used_bytes.map(|bytes| ("memory in use", size(bytes))));
+    rows.extend(status.disk_used_bytes.map(|bytes| ("disk in use", size(bytes))));
+    rows.extend(status.disk_stored_bytes.map(|bytes| ("disk on the host", size(bytes))));
+    let mount = |Shared { path, access, .. }| ("mount", Mount { path, access }.to_string());
+    rows.extend(status.mounts.into_iter().map(mount));
     rows.extend(status.docker_host.map(|url| ("docker host", url)));
     rows.extend(status.registry.map(|name| ("registry", name)));
     rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));

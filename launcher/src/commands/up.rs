@@ -1,7 +1,6 @@
 //! `up`, `restart` and `image build`.
 
 use anyhow::{Context, Result, bail};
-use slipway_images::Cache;
 use slipway_images::guest::GuestImage;
 use slipway_images::node::NodeImage;
 
@@ -14,9 +13,9 @@ use crate::contexts::docker::DockerConfig;
 use crate::engine::{Engine, EngineApi, tools};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
-use crate::registry;
 use crate::supervisor::control::{self, Request};
 use crate::ui::{self, Ui};
+use crate::{provision, registry};
 
 fn choose_backend(wishes: &Wishes, ui: &Ui) -> Result<Backend> {
     let backend::Selection { backend, slow_because } = backend::select(wishes.spec.backend)?;
@@ -34,10 +33,9 @@ fn ensure_images(
     wishes: &Wishes,
     record: Option<&Record>,
     backend: Backend,
-    cache: &Cache,
     ui: &Ui,
 ) -> Result<(GuestImage, Vec<NodeImage>)> {
-    let mut nodes = Vec::new();
+    let (mut nodes, cache) = (Vec::new(), &wishes.cache);
     // A machine that has them needs no download.
     if record.is_none_or(|record| record.spec.engine != wishes.spec.engine) {
         tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
@@ -59,8 +57,7 @@ fn ensure_images(
 
 pub fn build_images(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<()> {
     let (wishes, ui) = (Wishes::gather(machine, paths, flags)?, Ui::new());
-    let cache = Cache::new(&paths.cache, wishes.settings.package_mirrors());
-    let (image, nodes) = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &cache, &ui)?;
+    let (image, nodes) = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &ui)?;
     ui.say("The images are ready.");
     ui::print(image.directory().display())?;
     nodes.iter().try_for_each(|node| ui::print(node.archive.display()))
@@ -94,7 +91,6 @@ pub async fn up(
     let ui = &Ui::new();
     let _lock = machine.lock(ui).await?;
     let wishes = Wishes::gather(machine, paths, flags)?;
-    let cache = Cache::new(&paths.cache, wishes.settings.package_mirrors());
     let is_running =
         control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
 
@@ -105,16 +101,16 @@ pub async fn up(
         }
         old => {
             let backend = choose_backend(&wishes, ui)?;
-            let (image, _) = ensure_images(&wishes, old.as_ref(), backend, &cache, ui)?;
+            let (image, _) = ensure_images(&wishes, old.as_ref(), backend, ui)?;
             down::stop(machine, false, ui).await?;
             let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
             if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
                 cluster::remove_contexts(machine, None)?;
             }
             record.set_spec(wishes.spec.clone());
-            record.backend = backend;
+            (record.backend, record.shares) = (backend, wishes.shares.clone());
             record.remember(&wishes.settings, false);
-            let supervisor = start::launch(machine, &record, &image, ui)?;
+            let supervisor = start::launch(machine, paths, &record, &image, ui)?;
             (record, Some(supervisor))
         }
     };
@@ -131,15 +127,20 @@ pub async fn up(
     } else {
         DockerConfig::of_user()?.remove(machine)?;
     }
+    let api = EngineApi::of(machine, &record);
+    if let Some(scripts) = &wishes.settings.provision {
+        start::while_alive(machine, backend, provision::run(&api, scripts, ui)).await?;
+        // A script may have restarted it.
+        start::wait_for_engine(machine, &mut record, None, ui).await?;
+    }
     let furnish = async {
-        let api = EngineApi { agent: machine.agent(), engine };
-        tools::install(&api, &tools::wanted(&wishes.settings)?, &cache, ui).await?;
+        tools::install(&api, &tools::wanted(&wishes.settings)?, &wishes.cache, ui).await?;
         registry::wait(machine, &record).await?;
         let mut clusters = Clusters::new(machine, &mut record, ui);
         if is_new_boot && engine != Engine::Docker {
             clusters.wake_nodes().await?;
         }
-        clusters.bring_up(&wishes.clusters, &cache).await
+        clusters.bring_up(&wishes.clusters, &wishes.cache).await
     };
     start::while_alive(machine, backend, furnish).await?;
     if record.remember(&wishes.settings, true) {
@@ -166,7 +167,10 @@ fn announce(machine: &Machine, record: &Record, ui: &Ui) {
         ));
     }
     if let Some(port) = record.spec.registry {
-        ui.say(&format!("The registry is localhost:{port}."));
+        ui.say(&format!("The registry is {}.", registry::name(port)));
+    }
+    if record.spec.forward_agent && std::env::var_os("SSH_AUTH_SOCK").is_none() {
+        ui.say("warning: SSH_AUTH_SOCK is not set, so there is no SSH agent to forward.");
     }
     for variable in ["DOCKER_HOST", "DOCKER_CONTEXT"] {
         if std::env::var(variable).is_ok_and(|value| {

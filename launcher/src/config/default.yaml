@@ -22,6 +22,31 @@
 #  - url: https://example.com/nerdctl.tar.gz
 #    sha256: 22857b373edea479a4534ba62cae1c77f2af38f0aac4c91c1c68cf09e29d6f9e
 
+# Keys of Docker's daemon.json.
+#docker:
+#  features: {buildkit: true}
+
+# The home directory is shared, at the same path. These add to that, or narrow it: :ro is read-only,
+# and :off is not shared. So ["~:off", ~/code] shares only ~/code.
+#mounts: [/tmp:ro, ~/.ssh:off]
+
+# Variables for the engine, SSH sessions and provision scripts. The host's proxy variables are added.
+#env:
+#  TZ: Europe/Lisbon
+
+# Scripts that `up` runs once in each boot, when the engine answers. `system` runs as root, and
+# `user` as the guest's user.
+#provision:
+#  - mode: system
+#    script: sysctl vm.swappiness=10
+
+# Whether containers and SSH sessions can use the host's SSH agent.
+#forward_agent: false
+
+# Certificate authorities, in PEM or DER, for Slipway's downloads, the engine and the nodes to trust.
+# Those that the host's administrator has added are trusted anyway.
+#ca_certificates: [office-ca.pem]
+
 # Name servers to ask. The default is to resolve names as the host does.
 #dns: [192.0.2.53]
 

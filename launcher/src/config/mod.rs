@@ -1,28 +1,36 @@
 //! From files and flags to one checked [`MachineSpec`].
 
 mod kubernetes;
+mod mount;
 mod settings;
 mod size;
 mod table;
 pub mod values;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use slipway_images::Mirrors;
+use slipway_images::{Cache, Mirrors};
 
 pub use self::kubernetes::{Kubernetes, Loadable, Section, anchored};
-pub use self::settings::{RegistryMirrors, Settings, Tool};
+pub use self::mount::Mount;
+pub use self::settings::{
+    DaemonSettings, Environment, RegistryMirrors, Runner, Script, Settings, Tool,
+};
 pub use self::size::Size;
+pub use self::table::Several;
 use self::values::{Name, Url};
 use crate::backend::BackendChoice;
+use crate::certificates;
 use crate::engine::Engine;
 use crate::paths::Paths;
 
 /// Every setting with its default, and a comment on each.
 pub const COMMENTED_DEFAULTS: &str = include_str!("default.yaml");
+pub const SCHEMA: &str = include_str!("schema.json");
 const PROJECT_FILE: &str = "slipway.yaml";
 
 /// What a machine is started with. It cannot change while the machine runs.
@@ -39,6 +47,17 @@ pub struct MachineSpec {
     pub registry: Option<u16>,
     #[serde(default)]
     pub registry_mirrors: RegistryMirrors,
+    /// Besides the home directory.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    #[serde(default)]
+    pub ca_certificates: Vec<PathBuf>,
+    #[serde(default)]
+    pub env: Environment,
+    #[serde(default)]
+    pub forward_agent: bool,
+    #[serde(default)]
+    pub docker: DaemonSettings,
 }
 
 fn host_memory() -> u64 {
@@ -56,8 +75,21 @@ pub fn file_for(given: Option<&Path>, profile: &Name, paths: &Paths) -> Option<P
 
 impl Settings {
     /// With `file`, if there is one, over what the machine remembers, and these flags over both.
-    pub fn layered(self, file: Option<&Path>, remembered: Settings) -> Result<Self> {
-        Ok(self.over(file.map(Self::read).transpose()?.unwrap_or_default()).over(remembered))
+    /// Their mounts are added to the others.
+    pub fn layered(mut self, file: Option<&Path>, remembered: Settings) -> Result<Self> {
+        let lower = file.map(Self::read).transpose()?.unwrap_or_default().over(remembered);
+        if let (Some(Several(flagged)), Some(Several(others))) = (&mut self.mounts, &lower.mounts) {
+            flagged.splice(..0, others.iter().cloned());
+        }
+        let mut settings = self.over(lower);
+        settings.mounts = settings.mounts.is_some().then(|| Several(settings.final_mounts()));
+        Ok(settings)
+    }
+
+    /// The last word on each path, in the order of the paths.
+    fn final_mounts(&self) -> Vec<Mount> {
+        let all = self.mounts.iter().flat_map(|list| &list.0).map(|mount| (&mount.path, mount));
+        all.collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
 
     pub fn spec(&self) -> MachineSpec {
@@ -75,7 +107,23 @@ impl Settings {
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
             registry: self.registry.and_then(|registry| registry.0),
             registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
+            mounts: self.final_mounts(),
+            ca_certificates: self
+                .ca_certificates
+                .iter()
+                .flat_map(|list| &list.0)
+                .map(|path| path.0.clone().into())
+                .collect(),
+            env: self.env.clone().unwrap_or_default(),
+            forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
+            docker: self.docker.clone().unwrap_or_default(),
         }
+    }
+
+    /// The cache of downloads and images, which fetches as these settings say.
+    pub fn cache(&self, paths: &Paths) -> Result<Cache> {
+        let authorities = certificates::named(&self.spec().ca_certificates)?;
+        Ok(Cache::new(&paths.cache, self.package_mirrors()).trusting(authorities))
     }
 
     pub fn package_mirrors(&self) -> Mirrors {
@@ -100,6 +148,11 @@ impl MachineSpec {
             ("dns", self.dns != other.dns),
             ("registry", self.registry != other.registry),
             ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),
+            ("mounts", self.mounts != other.mounts),
+            ("ca_certificates", self.ca_certificates != other.ca_certificates),
+            ("env", self.env != other.env),
+            ("forward_agent", self.forward_agent != other.forward_agent),
+            ("docker", self.docker != other.docker),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }

@@ -4,16 +4,20 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::kubernetes::Section;
+use super::kubernetes::{Section, anchored};
+use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
-    Cpus, DiskSize, Memory, Name, NameServer, Registry, RegistryName, Sha256, Url,
+    Cpus, DiskSize, FilePath, Line, Memory, Name, NameServer, Registry, RegistryName, Sha256,
+    Switch, Url, Variable, choice,
 };
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
-use crate::yaml;
+use crate::{paths, yaml};
 
+pub type Environment = Table<Variable, Line>;
 pub type RegistryMirrors = Table<RegistryName, Several<Url>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +35,37 @@ pub struct Settings {
     pub registry: Option<Registry>,
     pub registry_mirrors: Option<RegistryMirrors>,
     pub mirrors: Option<Mirrors>,
+    pub mounts: Option<Several<Mount>>,
+    pub ca_certificates: Option<Several<FilePath>>,
+    pub env: Option<Environment>,
+    pub forward_agent: Option<Switch>,
+    pub docker: Option<DaemonSettings>,
+    pub provision: Option<Vec<Script>>,
+}
+
+/// Keys of Docker's `daemon.json`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Table<String, Value>")]
+pub struct DaemonSettings(pub Table<String, Value>);
+
+impl TryFrom<Table<String, Value>> for DaemonSettings {
+    type Error = String;
+
+    fn try_from(keys: Table<String, Value>) -> Result<Self, String> {
+        match ["hosts", "data-root"].into_iter().find(|key| keys.0.contains_key(*key)) {
+            Some(key) => Err(format!("Slipway depends on the engine's own `{key}`; remove it")),
+            None => Ok(Self(keys)),
+        }
+    }
+}
+
+choice!(Runner, "a mode", { System = "system", User = "user" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "the keys script and mode")]
+pub struct Script {
+    pub mode: Option<Runner>,
+    pub script: String,
 }
 
 /// A tar archive of programs.
@@ -52,11 +87,23 @@ pub struct Mirrors {
 impl Settings {
     pub fn read(path: &Path) -> Result<Self> {
         let mut settings: Self = yaml::read_file(path)?.unwrap_or_default();
-        let further = settings.clusters.iter_mut().flat_map(|clusters| clusters.0.values_mut());
-        for Section(cluster) in settings.kubernetes.iter_mut().chain(further) {
-            cluster.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;
-        }
+        settings.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;
         Ok(settings)
+    }
+
+    /// Makes every path absolute, taking it as relative to `directory`.
+    pub fn anchor_paths(&mut self, directory: &Path) -> Result<()> {
+        let further = self.clusters.iter_mut().flat_map(|clusters| clusters.0.values_mut());
+        for Section(cluster) in self.kubernetes.iter_mut().chain(further) {
+            cluster.anchor_paths(directory)?;
+        }
+        for mount in self.mounts.iter_mut().flat_map(|list| &mut list.0) {
+            mount.path = paths::cleaned(&anchored(&mount.path, directory)?)?;
+        }
+        for FilePath(path) in self.ca_certificates.iter_mut().flat_map(|list| &mut list.0) {
+            *path = anchored(path.as_ref(), directory)?.to_string_lossy().into();
+        }
+        Ok(())
     }
 
     /// These settings, with those of `lower` where these are silent.
@@ -78,6 +125,12 @@ impl Settings {
             registry: self.registry.or(lower.registry),
             registry_mirrors: self.registry_mirrors.or(lower.registry_mirrors),
             mirrors: self.mirrors.or(lower.mirrors),
+            mounts: self.mounts.or(lower.mounts),
+            ca_certificates: self.ca_certificates.or(lower.ca_certificates),
+            env: self.env.or(lower.env),
+            forward_agent: self.forward_agent.or(lower.forward_agent),
+            docker: self.docker.or(lower.docker),
+            provision: self.provision.or(lower.provision),
         }
     }
 }

@@ -244,3 +244,26 @@ impl fmt::Display for Registry {
 }
 
 stored_as_text!(Registry: "true, false, or a port");
+
+checked!(Variable(String), "a variable's name", |text| {
+    let is_valid = text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    (is_valid.then(|| text.into()))
+        .ok_or_else(|| format!("{text:?} is not a variable's name; use letters, digits and _"))
+});
+
+/// A variable's value. It goes into files that cannot hold a line break.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct Line(pub String);
+
+impl TryFrom<String> for Line {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let problem = "a value cannot hold a line break or another control character";
+        if text.contains(char::is_control) { Err(problem) } else { Ok(Self(text)) }
+    }
+}
+
+checked!(FilePath(String), "a file's path", |text| Ok(text.into()));

@@ -10,11 +10,12 @@ use tokio::sync::Notify;
 
 use super::{Engine, docker_api, nerdctl};
 use crate::agent::{Agent, Input};
+use crate::machine::{Machine, Record};
 use crate::supervisor::Protocol;
 use crate::text;
 
-/// Followed by a published address, it gives the host's address for that. kind's stand-in sets it.
-const LISTEN_LABEL: &str = "dev.slipway.listen.";
+/// Followed by a published address, with or without its port, it gives the host's address for that.
+pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
 
 #[derive(Clone)]
 pub struct EngineApi {
@@ -42,6 +43,30 @@ pub struct Published {
     pub in_guest: SocketAddr,
     /// Where the agent reaches it.
     pub target: SocketAddr,
+    /// The process from whose network it does, if not from the guest's own.
+    pub via: Option<u32>,
+}
+
+impl Published {
+    pub fn as_in_the_guest(address: SocketAddr, protocol: Protocol) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            other => other,
+        };
+        let target = SocketAddr::new(ip, address.port());
+        Self { on_host: address, protocol, in_guest: address, target, via: None }
+    }
+}
+
+/// Where a container with `label`s wants on the host what it has published at `in_guest`.
+pub fn host_address<'a>(
+    in_guest: SocketAddr,
+    label: impl Fn(&str) -> Option<&'a str>,
+) -> SocketAddr {
+    let whole = label(&format!("{LISTEN_LABEL}{in_guest}")).and_then(|text| text.parse().ok());
+    let ip = label(&format!("{LISTEN_LABEL}{}", in_guest.ip())).and_then(|text| text.parse().ok());
+    whole.unwrap_or(SocketAddr::new(ip.unwrap_or(in_guest.ip()), in_guest.port()))
 }
 
 impl Container {
@@ -54,29 +79,27 @@ impl Container {
         let lacks_proxy = matches!(engine, Engine::Podman | Engine::Containerd);
         let ports = self.ports.iter().filter(|(address, ..)| self.is_running && address.port() > 0);
         ports.map(move |&(in_guest, own_port, protocol)| {
-            let target = match (in_guest.ip(), self.ipv6) {
-                (IpAddr::V6(_), Some(own)) if lacks_proxy => (own, own_port).into(),
-                (IpAddr::V6(Ipv6Addr::UNSPECIFIED), _) => {
-                    (Ipv6Addr::LOCALHOST, in_guest.port()).into()
-                }
-                (IpAddr::V4(Ipv4Addr::UNSPECIFIED), _) => {
-                    (Ipv4Addr::LOCALHOST, in_guest.port()).into()
-                }
-                _ => in_guest,
-            };
-            let wanted = self.label(&format!("{LISTEN_LABEL}{in_guest}"));
-            let on_host = wanted.and_then(|address| address.parse().ok()).unwrap_or(in_guest);
-            Published { on_host, protocol, in_guest, target }
+            let usual = Published::as_in_the_guest(in_guest, protocol);
+            let direct = self.ipv6.filter(|_| lacks_proxy && in_guest.is_ipv6());
+            Published {
+                on_host: host_address(in_guest, |key| self.label(key)),
+                target: direct.map_or(usual.target, |own| (own, own_port).into()),
+                ..usual
+            }
         })
     }
 }
 
 /// Engines leave out the address of a port that is published at all of them.
-pub(super) fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
+pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
     SocketAddr::new(ip.and_then(|ip| ip.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port)
 }
 
 impl EngineApi {
+    pub fn of(machine: &Machine, record: &Record) -> Self {
+        Self { agent: machine.agent(), engine: record.spec.engine }
+    }
+
     pub async fn containers(&self) -> Result<Vec<Container>> {
         match self.engine.has_docker_api() {
             true => docker_api::containers(self).await,
@@ -98,7 +121,7 @@ impl EngineApi {
             return docker_api::has_image(self, name).await;
         }
         let inspect = self.engine.client_command(&["image", "inspect", name]);
-        Ok(self.agent.exec(inspect, |_| {}).await?.code == 0)
+        self.agent.succeeds(inspect).await
     }
 
     pub async fn load_image(&self, archive: &Path, progress: &dyn Progress) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The guest's files that start the chosen engine, and tell it of registries.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use slipway_net::GATEWAY;
 
 use super::Engine;
@@ -43,14 +43,23 @@ fn docker(spec: &MachineSpec) -> Vec<(String, String)> {
     let urls: Vec<_> = mirrors.flat_map(|(_, urls)| &urls.0).collect();
     let plain: Vec<&str> =
         urls.iter().filter_map(|url| url.0.strip_prefix("http://")?.split('/').next()).collect();
-    let settings = json!({ "registry-mirrors": urls, "insecure-registries": plain });
+    let mut settings = json!({
+        "registry-mirrors": urls, "insecure-registries": plain, "host-gateway-ip": GATEWAY,
+    });
+    for (key, value) in spec.docker.0.iter() {
+        match (&mut settings[key], value) {
+            (Value::Array(ours), Value::Array(theirs)) => ours.extend(theirs.iter().cloned()),
+            (ours, theirs) => *ours = theirs.clone(),
+        }
+    }
     vec![("etc/docker/daemon.json".into(), settings.to_string())]
 }
 
 fn podman(spec: &MachineSpec) -> Vec<(String, String)> {
     let mut registries = String::from("unqualified-search-registries = [\"docker.io\"]\n");
     if let Some(port) = spec.registry {
-        registries += &format!("[[registry]]\nlocation = \"localhost:{port}\"\ninsecure = true\n");
+        registries +=
+            &format!("[[registry]]\nlocation = \"{}\"\ninsecure = true\n", registry::name(port));
     }
     for (name, urls) in spec.registry_mirrors.iter() {
         registries += &format!("[[registry]]\nlocation = {}\n", quoted(&name.0));
@@ -91,7 +100,7 @@ mod tests {
     fn file(engine: &str, name: &str) -> String {
         let settings = format!(
             "engine: {engine}\nregistry: true\nregistry_mirrors:\n  Docker.IO: ['http://near.test:5000', \
-             'https://far.test/hub/']\n  quay.io: https://quay.test"
+             'https://far.test/hub/']\n  quay.io: https://quay.test\ndocker: {{insecure-registries: [own.test], debug: true}}"
         );
         let settings: Settings = crate::yaml::parse(settings.as_bytes(), 1000).unwrap().unwrap();
         guest_files(&settings.spec()).into_iter().find(|(path, _)| path.ends_with(name)).unwrap().1
@@ -101,7 +110,7 @@ mod tests {
     fn each_engine_gets_the_mirrors_in_its_own_format() {
         assert_eq!(
             file("docker", "daemon.json"),
-            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000"]}"#
+            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000","own.test"],"host-gateway-ip":"192.168.211.1","debug":true}"#
         );
         let podman: toml::Value =
             toml::from_str(&file("podman", "registries.conf.d/slipway.conf")).unwrap();

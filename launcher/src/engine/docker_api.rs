@@ -1,21 +1,18 @@
 //! The few calls of Docker's API that Slipway makes itself. Podman answers them too.
-//!
-//! They use HTTP/1.0, in which a body is plain bytes up to the end of the stream.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::Value;
 use slipway_guest::protocol::Target;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
 use super::api::{self, Container, EngineApi};
+use super::http::{self, response, successful};
 use crate::agent::Input;
-
-const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -59,33 +56,9 @@ impl From<Summary> for Container {
     }
 }
 
-type Body = BufReader<Take<UnixStream>>;
-
-/// Returns the status, and the stream at the start of the body.
-async fn response(stream: UnixStream) -> Result<(u16, Body)> {
-    let (mut body, mut line) = (BufReader::new(stream.take(MAX_RESPONSE_BYTES)), String::new());
-    body.read_line(&mut line).await?;
-    let status = line.split(' ').nth(1).and_then(|code| code.parse().ok());
-    let status = status.context("the engine did not answer; see `slipway logs --engine`")?;
-    while !line.trim_end().is_empty() {
-        line.clear();
-        body.read_line(&mut line).await?;
-    }
-    Ok((status, body))
-}
-
-async fn successful(what: &str, stream: UnixStream) -> Result<String> {
-    let ((status, mut body), mut text) = (response(stream).await?, String::new());
-    body.read_to_string(&mut text).await?;
-    ensure!(status < 400, "the engine could not {what}: {}", text.trim());
-    Ok(text)
-}
-
 async fn send(api: &EngineApi, request: &str, body_length: u64) -> Result<UnixStream> {
     let mut stream = api.agent.connect(Target::Unix(api.engine.service().socket)).await?;
-    let head =
-        format!("{request} HTTP/1.0\r\nHost: engine\r\nContent-Length: {body_length}\r\n\r\n");
-    stream.write_all(head.as_bytes()).await?;
+    http::begin(&mut stream, request, body_length).await?;
     Ok(stream)
 }
 
@@ -117,11 +90,13 @@ pub async fn has_image(api: &EngineApi, name: &str) -> Result<bool> {
 pub async fn load_image(api: &EngineApi, archive: Input<'_>) -> Result<()> {
     let mut stream = send(api, "POST /images/load?quiet=1", archive.bytes).await?;
     archive.send(&mut stream).await?;
-    let answer = successful("load the image", stream).await?;
-    let error =
-        |line: &str| Some(serde_json::from_str::<Value>(line).ok()?["error"].as_str()?.to_owned());
-    match answer.lines().find_map(error) {
-        Some(cause) => bail!("the engine could not load the image: {cause}"),
-        None => Ok(()),
+    successful("load the image", stream).await.map(drop)
+}
+
+impl EngineApi {
+    /// All that the engine knows of a container. `name` must be fit for a URL.
+    pub async fn inspect(&self, name: &str) -> Result<Value> {
+        let stream = send(self, &format!("GET /containers/{name}/json"), 0).await?;
+        Ok(serde_json::from_str(&successful("find the container", stream).await?)?)
     }
 }

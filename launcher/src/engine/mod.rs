@@ -3,13 +3,16 @@
 mod api;
 mod configuration;
 mod docker_api;
+pub mod http;
 mod nerdctl;
 pub mod tools;
 
 use slipway_guest::boot::{EngineService, UID, USER};
 use slipway_guest::protocol::Command;
 
-pub use self::api::{Container, EngineApi, Published};
+pub use self::api::{
+    Container, EngineApi, LISTEN_LABEL, Published, host_address, published_address,
+};
 pub use self::configuration::guest_files;
 use crate::config::values::choice;
 

@@ -6,17 +6,18 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
-use slipway_guest::boot::{AGENT_PATH, BootConfig, CONFIG_PATH, ROOT_OVERLAY};
+use slipway_guest::boot::{AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY};
 use slipway_images::guest::{BOOT_FILES, GuestImage};
 use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
 
 use super::{Keys, Machine, Record};
-use crate::engine;
+use crate::{certificates, engine, environment};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
 pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -> Result<()> {
     let (keys, name) = (Keys::of(machine)?, machine.name());
+    let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
     let config = BootConfig {
         address: GUEST,
         prefix_length: PREFIX_LENGTH,
@@ -24,12 +25,23 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         data_disk_is_new: !record.has_booted,
         is_emulated: record.backend.is_emulated(),
         engine: record.spec.engine.service(),
+        mounts: record.shares.guest_mounts(),
+        forwards_ssh_agent: record.spec.forward_agent,
+        environment: variables.clone(),
     };
     let host_key = keys.host.public_key().to_openssh()?;
-    let machine_id: String =
-        Sha256::digest(&host_key)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let digest = Sha256::digest(&host_key);
+    // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
+    let first_port = 32_768 + 48 * u16::from(digest[16]);
+    let machine_id: String = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
     let generated = [
         (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
+        (CERTIFICATES_PATH, 0o644, certificates::for_the_guest(&record.spec.ca_certificates)?),
+        (
+            "etc/sysctl.d/91-ports.conf",
+            0o644,
+            format!("net.ipv4.ip_local_port_range = {first_port} 60999\n"),
+        ),
         ("etc/hostname", 0o644, format!("{name}\n")),
         ("etc/hosts", 0o644, format!("127.0.0.1 localhost\n::1 localhost\n{GUEST} {name}\n")),
         ("etc/machine-id", 0o444, format!("{machine_id}\n")),
@@ -38,7 +50,9 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
     ];
 
-    let of_engine = engine::guest_files(&record.spec);
+    let further =
+        [engine::guest_files(&record.spec), environment::guest_files(&record.spec, &variables)]
+            .concat();
 
     let path = machine.initramfs();
     let write = || -> std::io::Result<()> {
@@ -48,7 +62,7 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
         let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
         let own =
-            own.chain(of_engine.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
+            own.chain(further.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
         for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
         }

@@ -11,6 +11,7 @@ use crate::backend::Backend;
 use crate::config::values::{Memory, Name};
 use crate::config::{Loadable, MachineSpec, Settings};
 use crate::files;
+use crate::shares::Shares;
 
 /// Covers this file, the rest of the directory, and the layout of the data disk.
 const FORMAT: u32 = 1;
@@ -23,6 +24,8 @@ pub struct Record {
     /// Of the latest start.
     pub spec: MachineSpec,
     pub backend: Backend,
+    #[serde(default)]
+    pub shares: Shares,
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
@@ -53,6 +56,7 @@ impl Record {
             settings: Settings::default(),
             spec,
             backend,
+            shares: Shares::default(),
             has_booted: false,
             clusters: BTreeMap::new(),
             resting_clusters: BTreeMap::new(),

@@ -12,9 +12,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
+use super::balancers::Balancers;
 use super::forward;
 use super::ports::{PortStatus, Ports, Protocol};
 use crate::agent::read_message;
+use crate::cluster::Credentials;
+use crate::config::values::Name;
 use crate::machine::Machine;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,6 +34,8 @@ pub enum Request {
     /// Brings the forwarded ports up to date first, and tries again those that were taken.
     RefreshPorts,
     Stop(Stop),
+    /// This cluster is running, or with no credentials is gone.
+    Cluster(Name, Option<Credentials>),
 }
 
 /// The answer to every request.
@@ -71,16 +76,18 @@ pub(super) fn ask_to_stop(stop: &watch::Sender<Option<Stop>>, how: Stop) {
 pub(super) async fn serve(
     listener: UnixListener,
     ports: Arc<Ports>,
+    balancers: Arc<Balancers>,
     stop: watch::Sender<Option<Stop>>,
 ) {
     loop {
         let (mut stream, _) = forward::persistently(|| listener.accept()).await;
-        let (ports, stop) = (Arc::clone(&ports), stop.clone());
+        let (ports, balancers, stop) = (Arc::clone(&ports), Arc::clone(&balancers), stop.clone());
         tokio::spawn(async move {
             match read_message(&mut stream).await? {
                 Request::Status => {}
                 Request::RefreshPorts => drop(ports.refresh().await),
                 Request::Stop(how) => ask_to_stop(&stop, how),
+                Request::Cluster(name, credentials) => balancers.set(name, credentials).await,
             }
             let status = Status { is_stopping: stop.borrow().is_some(), ports: ports.status() };
             stream.write_all(&protocol::encode(&status)?).await

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use slipway_guest::protocol::Target;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use crate::agent::Agent;
 
-const BUFFER_BYTES: usize = 64 << 10;
+pub const BUFFER_BYTES: usize = 64 << 10;
 
 /// Accepting fails while descriptors are short, which passes.
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
@@ -44,13 +44,17 @@ async fn relay(
     target: Target,
 ) {
     if let Ok(guest) = agent.connect(target).await {
-        let (from_guest, to_guest) = guest.into_split();
-        // A server may answer and stop reading, so neither direction's end cuts the other short.
-        tokio::join!(pump(client.0, to_guest), pump(from_guest, client.1));
+        join(client, guest).await;
     }
 }
 
-async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+pub async fn join(host: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), guest: UnixStream) {
+    let (from_guest, to_guest) = guest.into_split();
+    // A server may answer and stop reading, so neither direction's end cuts the other short.
+    tokio::join!(pump(host.0, to_guest), pump(from_guest, host.1));
+}
+
+pub async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
     // Not zeroed, so an idle connection touches little of it.
     let mut buffer = Vec::with_capacity(BUFFER_BYTES);
     while from.read_buf(&mut buffer).await.is_ok_and(|count| count > 0)

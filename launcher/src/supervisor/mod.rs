@@ -1,9 +1,12 @@
 //! The background process that owns a running machine: its guest, its sockets and its ports.
 
+mod balancers;
 pub mod control;
 mod datagrams;
 mod forward;
+mod gate;
 mod ports;
+mod upkeep;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -18,7 +21,9 @@ use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
+use self::balancers::Balancers;
 use self::control::Stop;
+use self::gate::Gate;
 use self::ports::Ports;
 pub use self::ports::{PortStatus, Protocol, bind};
 use crate::backend::{Backend, Ending, Killer};
@@ -26,7 +31,17 @@ use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
 use crate::patience::Patience;
-use crate::{error, files, registry};
+use crate::{error, files, paths, registry};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// For work that ends whenever the guest, its agent or its engine does.
+async fn forever<F: Future<Output = Result<()>>>(mut work: impl FnMut() -> F) {
+    loop {
+        let _ = work().await;
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
 
 /// The whole life of `slipway __supervise`. A failure is left in a file for the next command.
 pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
@@ -62,21 +77,43 @@ fn listen_privately(path: &Path) -> Result<UnixListener> {
     Ok(listener)
 }
 
-async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
-    let record = Record::load(machine)?.context("the machine does not exist")?;
-    let api = EngineApi { agent: machine.agent(), engine: record.spec.engine };
-    let (stop, mut stop_wanted) = watch::channel(None);
+fn start_services(
+    machine: &Machine,
+    record: &Record,
+    config: &VmConfig,
+    stop: watch::Sender<Option<Stop>>,
+) -> Result<()> {
+    let api = EngineApi::of(machine, record);
     let ports = Arc::new(Ports::new(api.clone(), record.spec.registry.map(registry::published)));
+    let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
     for (name, in_guest) in api.engine.sockets() {
         let listener = listen_privately(&machine.directory.join(name))?;
-        tokio::spawn(forward::serve_unix(listener, machine.agent(), Target::Unix(in_guest)));
+        if name == DOCKER_SOCKET {
+            tokio::spawn(
+                Gate::new(machine, record, Arc::clone(&ports), ssh_agent.clone()).serve(listener),
+            );
+        } else {
+            tokio::spawn(forward::serve_unix(listener, machine.agent(), Target::Unix(in_guest)));
+        }
     }
-    tokio::spawn(control::serve(
-        listen_privately(&machine.control_socket())?,
-        Arc::clone(&ports),
-        stop.clone(),
-    ));
-    tokio::spawn(ports.follow_engine());
+    let (listener, balancers) =
+        (listen_privately(&machine.control_socket())?, Balancers::new(api, Arc::clone(&ports)));
+    tokio::spawn(control::serve(listener, Arc::clone(&ports), balancers.into(), stop));
+    tokio::spawn(ports.follow());
+    tokio::spawn(upkeep::keep_time(machine.agent()));
+    for share in &config.shares {
+        tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
+    }
+    if record.spec.forward_agent {
+        tokio::spawn(upkeep::forward_ssh_agent(machine.agent(), ssh_agent));
+    }
+    Ok(())
+}
+
+async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
+    let record = Record::load(machine)?.context("the machine does not exist")?;
+    let (stop, mut stop_wanted) = watch::channel(None);
+    start_services(machine, &record, &config, stop.clone())?;
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
         let (mut signals, stop) = (signal(kind)?, stop.clone());
         tokio::spawn(async move {

@@ -1,21 +1,20 @@
-//! Mirrors on the host the ports that containers publish, a cluster's API server among them.
+//! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use slipway_guest::protocol::Target;
+use slipway_guest::protocol::{Listener, Target};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::{datagrams, forward};
-use crate::config::values::choice;
+use super::{RETRY_PAUSE, datagrams, forever, forward};
+use crate::config::values::{Name, choice};
 use crate::engine::{EngineApi, Published};
 
 /// Further ports are not forwarded.
@@ -34,13 +33,46 @@ pub struct PortStatus {
 
 type Forwards = BTreeMap<Published, Result<JoinHandle<()>, String>>;
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Registry,
+    Engine,
+    Cluster(Name),
+    Listeners,
+}
+
 pub struct Ports {
     api: EngineApi,
-    /// Forwarded whatever the engine says.
-    fixed: Option<Published>,
+    wanted: tokio::sync::Mutex<BTreeMap<Source, Vec<Published>>>,
     forwards: Mutex<Forwards>,
-    /// Keeps an older list from being applied after a newer one.
+    /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
+}
+
+/// Only those that would be reached from outside the guest, were it the host.
+fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Published> {
+    let port =
+        Published::as_in_the_guest(address, if is_udp { Protocol::Udp } else { Protocol::Tcp });
+    match address.ip() {
+        // It takes IPv4 too, but 127.0.0.1 may be another program's, meant only for the loopback.
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
+            vec![
+                Published { on_host: (Ipv4Addr::UNSPECIFIED, address.port()).into(), ..port },
+                port,
+            ]
+        }
+        ip if ip.is_unspecified() || ip.is_loopback() => vec![port],
+        _ => Vec::new(),
+    }
+}
+
+/// The engine and the registry listen too, and what they ask for overrides that.
+fn merged(wanted: &BTreeMap<Source, Vec<Published>>) -> BTreeSet<Published> {
+    let key = |port: &Published| (port.in_guest.port(), port.protocol);
+    let asked = wanted.range(..Source::Listeners).flat_map(|(_, ports)| ports);
+    let taken: BTreeSet<_> = asked.clone().filter(|port| port.via.is_none()).map(key).collect();
+    let heard = wanted.get(&Source::Listeners).into_iter().flatten();
+    asked.chain(heard.filter(|port| !taken.contains(&key(port)))).copied().take(MAX_PORTS).collect()
 }
 
 /// Takes an address on the host, or gives the cause and the cure.
@@ -76,8 +108,9 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
 }
 
 impl Ports {
-    pub fn new(api: EngineApi, fixed: Option<Published>) -> Self {
-        Self { api, fixed, forwards: Mutex::default(), refreshing: tokio::sync::Mutex::default() }
+    pub fn new(api: EngineApi, registry: Option<Published>) -> Self {
+        let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
+        Self { api, wanted, forwards: Mutex::default(), refreshing: tokio::sync::Mutex::default() }
     }
 
     fn forwards(&self) -> MutexGuard<'_, Forwards> {
@@ -95,23 +128,22 @@ impl Ports {
     }
 
     /// Runs for the supervisor's life, through restarts of the engine and of the guest.
-    pub async fn follow_engine(self: Arc<Self>) {
-        let (changed, pause) = (Notify::new(), || tokio::time::sleep(Duration::from_secs(1)));
-        let listen = async {
-            loop {
-                let _ = self.api.follow(&changed).await;
-                pause().await;
-            }
-        };
+    pub async fn follow(self: Arc<Self>) {
+        let changed = Notify::new();
         let apply = async {
             loop {
                 changed.notified().await;
                 while self.refresh().await.is_err() {
-                    pause().await;
+                    tokio::time::sleep(RETRY_PAUSE).await;
                 }
             }
         };
-        tokio::join!(listen, apply);
+        let listeners = || {
+            self.api.agent.follow_listeners(|listeners| {
+                self.set(Source::Listeners, listeners.into_iter().flat_map(of_listener).collect())
+            })
+        };
+        tokio::join!(forever(|| self.api.follow(&changed)), forever(listeners), apply);
     }
 
     pub async fn refresh(&self) -> Result<()> {
@@ -119,8 +151,30 @@ impl Ports {
         let containers = self.api.containers().await?;
         let published =
             containers.iter().flat_map(|container| container.published(self.api.engine));
-        let wanted: BTreeSet<Published> =
-            self.fixed.into_iter().chain(published).take(MAX_PORTS).collect();
+        self.set(Source::Engine, published.collect()).await;
+        Ok(())
+    }
+
+    /// Why the host could not give a container this port.
+    pub fn obstacle(&self, address: SocketAddr, protocol: Protocol) -> Option<String> {
+        // Then the engine is the judge, since the port's container may have ended just now.
+        let is_ours = self.forwards().iter().any(|(port, forward)| {
+            (port.on_host.port(), port.protocol) == (address.port(), protocol)
+                && port.via.is_none()
+                && forward.is_ok()
+        });
+        (!is_ours).then(|| bind(address, protocol).err()).flatten()
+    }
+
+    pub fn is_open(&self, port: &Published) -> bool {
+        self.forwards().get(port).is_some_and(Result::is_ok)
+    }
+
+    /// Replaces the ports of one source, and tries again all that the host would not give.
+    pub async fn set(&self, source: Source, ports: Vec<Published>) {
+        let mut sources = self.wanted.lock().await;
+        sources.insert(source, ports);
+        let wanted = merged(&sources);
         let stale: Vec<_> = self
             .forwards()
             .extract_if(.., |port, forward| forward.is_err() || !wanted.contains(port))
@@ -133,19 +187,47 @@ impl Ports {
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
-        Ok(())
     }
 
     fn open(&self, port: Published) -> Result<JoinHandle<()>, String> {
         let (socket, agent) = (bind(port.on_host, port.protocol)?, self.api.agent.clone());
+        let target = match port.protocol {
+            Protocol::Tcp => Target::Tcp(port.target),
+            Protocol::Udp => Target::Udp(port.target),
+        };
+        let target =
+            port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
         match port.protocol {
-            Protocol::Tcp => TcpListener::from_std(socket.into()).map(|listener| {
-                tokio::spawn(forward::serve_tcp(listener, agent, Target::Tcp(port.target)))
-            }),
-            Protocol::Udp => UdpSocket::from_std(socket.into()).map(|socket| {
-                tokio::spawn(datagrams::serve(socket, agent, Target::Udp(port.target)))
-            }),
+            Protocol::Tcp => TcpListener::from_std(socket.into())
+                .map(|listener| tokio::spawn(forward::serve_tcp(listener, agent, target))),
+            Protocol::Udp => UdpSocket::from_std(socket.into())
+                .map(|socket| tokio::spawn(datagrams::serve(socket, agent, target))),
         }
         .map_err(|error| error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_is_no_more_open_on_the_host_than_it_was_meant_to_be() {
+        let heard = ["0.0.0.0:5001", "127.0.0.1:80", "172.17.0.1:53", "[::]:81"]
+            .map(|address| Listener { address: address.parse().unwrap(), is_udp: false });
+        let wanted = BTreeMap::from([
+            (Source::Registry, vec![crate::registry::published(5001)]),
+            (Source::Listeners, heard.into_iter().flat_map(of_listener).collect()),
+        ]);
+        let shown = |port: &Published| format!("{} {}", port.on_host, port.target);
+        assert_eq!(
+            merged(&wanted).iter().map(shown).collect::<Vec<_>>(),
+            [
+                "0.0.0.0:81 [::1]:81",
+                "127.0.0.1:80 127.0.0.1:80",
+                "127.0.0.1:5001 127.0.0.1:5001",
+                "[::]:81 [::1]:81"
+            ]
+        );
     }
 }

@@ -40,6 +40,11 @@ impl Problem {
         Self { place: None, message }
     }
 
+    /// For text that was never in a file.
+    pub fn into_error(self) -> anyhow::Error {
+        anyhow::Error::msg(self.message)
+    }
+
     pub fn in_file(&self, path: &Path) -> String {
         let place =
             self.place.map(|(line, column)| format!(":{line}:{column}")).unwrap_or_default();

@@ -1,0 +1,212 @@
+//! Copies another engine's images and named volumes into a machine.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use slipway_images::Progress;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use crate::engine::DOCKER_SOCKET;
+use crate::engine::http::{self, escaped};
+use crate::error::bad_input;
+use crate::machine::{Machine, Record};
+use crate::ui::{self, Ui};
+use crate::{paths, text};
+
+/// An empty image. A volume can be read and written only through a container, which never runs.
+const HELPER: &str = "slipway-import";
+
+struct Socket(PathBuf);
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn holder(volume: &str) -> String {
+    escaped(&format!("{HELPER}-{volume}"))
+}
+
+impl Socket {
+    async fn connect(&self) -> Result<UnixStream> {
+        let stream = UnixStream::connect(&self.0).await;
+        stream.with_context(|| {
+            format!("no engine answers at {}; start it, or give its socket", self.0.display())
+        })
+    }
+
+    async fn send(&self, request: &str, body: &[u8]) -> Result<UnixStream> {
+        let mut stream = self.connect().await?;
+        http::begin(&mut stream, request, body.len() as u64).await?;
+        stream.write_all(body).await?;
+        Ok(stream)
+    }
+
+    async fn call(&self, request: &str, body: &[u8]) -> Result<Value> {
+        let text =
+            http::successful(&format!("do `{request}`"), self.send(request, body).await?).await?;
+        Ok(serde_json::from_str(&text).unwrap_or_default())
+    }
+
+    async fn has(&self, path: &str) -> Result<bool> {
+        Ok(http::response(self.send(&format!("GET {path}"), b"").await?).await?.0 == 200)
+    }
+
+    /// Sends the archive that this engine gives for `download` to another engine's `upload`.
+    async fn pipe(&self, download: &str, to: &Self, upload: &str, ui: &Ui) -> Result<()> {
+        let mut archive = http::accepted("read it", self.send(download, b"").await?).await?;
+        archive.get_mut().set_limit(u64::MAX);
+        let mut stream = to.connect().await?;
+        http::upload(&mut stream, upload, archive, |sent| {
+            ui.detail(&format!("{} MiB", sent >> 20))
+        })
+        .await?;
+        http::successful("store it", stream).await.map(drop)
+    }
+
+    async fn hold(&self, volume: &str) -> Result<()> {
+        if !self.has(&format!("/images/{HELPER}/json")).await? {
+            self.call(&format!("POST /images/create?fromSrc=-&repo={HELPER}"), &[0; 1024]).await?;
+        }
+        self.let_go(volume).await;
+        let container = json!({ "Image": HELPER, "Cmd": ["none"], "HostConfig": { "Binds": [format!("{volume}:/volume")] } });
+        let create = format!("POST /containers/create?name={}", holder(volume));
+        self.call(&create, container.to_string().as_bytes()).await.map(drop)
+    }
+
+    async fn let_go(&self, volume: &str) {
+        let _ = self.call(&format!("DELETE /containers/{}", holder(volume)), b"").await;
+    }
+}
+
+struct Import<'a> {
+    from: Socket,
+    to: Socket,
+    ui: &'a Ui,
+    failures: usize,
+}
+
+impl Import<'_> {
+    /// The outcome is a success in words, or else a failure.
+    fn report(&mut self, what: &str, outcome: Result<&str>) -> Result<()> {
+        self.failures += usize::from(outcome.is_err());
+        let outcome = outcome.map_or_else(|error| format!("NOT copied: {error:#}"), String::from);
+        ui::print(text::printable(&format!("{what}: {outcome}")))
+    }
+
+    async fn image(&self, id: &Value, tag: &str) -> Result<&'static str> {
+        // A name's slashes and colon belong in the path as they are.
+        let path = escaped(tag).replace("%2F", "/").replace("%3A", ":");
+        if let Ok(own) = self.to.call(&format!("GET /images/{path}/json"), b"").await {
+            return Ok(if own["Id"] == *id {
+                "here already"
+            } else {
+                "another of this name is here, and is kept"
+            });
+        }
+        self.ui.step(&format!("Copying {tag}"));
+        let download = format!("GET /images/get?names={}", escaped(tag));
+        self.from.pipe(&download, &self.to, "POST /images/load?quiet=1", self.ui).await?;
+        Ok("copied")
+    }
+
+    async fn volume(
+        &self,
+        volume: &Value,
+        name: &str,
+        in_use: &BTreeSet<&str>,
+    ) -> Result<&'static str> {
+        let path = format!("/volumes/{}", escaped(name));
+        // Its holder is removed last, so this one was cut short.
+        if self.to.has(&format!("/containers/{}/json", holder(name))).await? {
+            self.to.let_go(name).await;
+            self.to.call(&format!("DELETE {path}"), b"").await?;
+        }
+        if self.to.has(&path).await? {
+            return Ok("one of this name is here, and is kept");
+        }
+        let has_own_files = volume["Driver"] == "local"
+            && volume["Options"].as_object().is_none_or(|options| options.is_empty());
+        ensure!(
+            !has_own_files || !in_use.contains(name),
+            "a running container uses it; stop that first"
+        );
+        let definition = json!({
+            "Name": name, "Driver": volume["Driver"], "DriverOpts": volume["Options"], "Labels": volume["Labels"],
+        });
+        self.to.call("POST /volumes/create", definition.to_string().as_bytes()).await?;
+        if !has_own_files {
+            return Ok("defined; its files are its driver's");
+        }
+        self.ui.step(&format!("Copying the volume {name}"));
+        let copy = async {
+            self.to.hold(name).await?;
+            self.from.hold(name).await?;
+            let archive = format!("/containers/{}/archive", holder(name));
+            let upload = format!("PUT {archive}?path=/&copyUIDGID=false");
+            self.from.pipe(&format!("GET {archive}?path=/volume"), &self.to, &upload, self.ui).await
+        };
+        let outcome = copy.await;
+        self.from.let_go(name).await;
+        self.to.let_go(name).await;
+        if outcome.is_err() {
+            let _ = self.to.call(&format!("DELETE {path}"), b"").await;
+        }
+        outcome.map(|()| "copied")
+    }
+
+    async fn all(&mut self) -> Result<()> {
+        for image in items(&self.from.call("GET /images/json", b"").await?) {
+            let is_worth_it = |tag: &&str| !tag.contains("<none>") && !tag.contains(HELPER);
+            for tag in items(&image["RepoTags"]).filter_map(Value::as_str).filter(is_worth_it) {
+                let outcome = self.image(&image["Id"], tag).await;
+                self.report(&format!("image {tag}"), outcome)?;
+            }
+        }
+        let running = self.from.call("GET /containers/json", b"").await?;
+        let mounts = items(&running).flat_map(|container| items(&container["Mounts"]));
+        let in_use = mounts.filter_map(|mount| mount["Name"].as_str()).collect();
+        for volume in items(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
+            let name = volume["Name"].as_str().unwrap_or_default();
+            let is_anonymous =
+                name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+            if !is_anonymous {
+                let outcome = self.volume(volume, name, &in_use).await;
+                self.report(&format!("volume {name}"), outcome)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(machine: &Machine, record: &Record, source: &str) -> Result<()> {
+    let path = source.strip_prefix("unix://").unwrap_or(source);
+    if path.contains("://") {
+        bad_input!("{source} is not a socket on this host; `docker context ls` lists those");
+    }
+    let (from, to) =
+        (paths::resolved(&paths::cleaned(path.as_ref())?), machine.directory.join(DOCKER_SOCKET));
+    if from == paths::resolved(&to) {
+        bad_input!("{source} is this machine's own socket; `docker context ls` lists the others");
+    }
+    ensure!(
+        record.spec.engine.has_docker_api(),
+        "containerd has no Docker API to copy into; use `docker save` and `nerdctl load`"
+    );
+    let ui = &Ui::new();
+    let _lock = machine.lock(ui).await?;
+    let mut import = Import { from: Socket(from), to: Socket(to), ui, failures: 0 };
+    let outcome = import.all().await;
+    for engine in [&import.from, &import.to] {
+        let _ = engine.call(&format!("DELETE /images/{HELPER}"), b"").await;
+    }
+    outcome?;
+    ensure!(
+        import.failures == 0,
+        "{} could not be copied; a second run copies only what is missing",
+        import.failures
+    );
+    Ok(())
+}

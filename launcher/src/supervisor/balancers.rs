@@ -1,0 +1,119 @@
+//! Gives each of a cluster's LoadBalancer Services its ports on the host's loopback.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use super::ports::{Ports, Source};
+use crate::cluster::{ApiServer, CLUSTER_LABEL, Credentials, is_node};
+use crate::config::values::Name;
+use crate::engine::{EngineApi, Published, http};
+
+const SERVICES: &str = "/api/v1/services?fieldSelector=spec.type%3DLoadBalancer";
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+pub struct Balancers {
+    api: EngineApi,
+    ports: Arc<Ports>,
+    tasks: tokio::sync::Mutex<BTreeMap<Name, JoinHandle<()>>>,
+}
+
+/// They are reached from inside the node whose first process is `pid`, as any engine allows.
+fn ports_of(service: &Value, pid: u32) -> Vec<Published> {
+    let spec = &service["spec"];
+    let port = |port: &Value| {
+        let ip: IpAddr = spec["clusterIP"].as_str()?.parse().ok()?;
+        let number = u16::try_from(port["port"].as_u64()?).ok()?;
+        Some(Published {
+            on_host: (Ipv4Addr::LOCALHOST, number).into(),
+            protocol: port["protocol"].as_str()?.parse().ok()?,
+            in_guest: (ip, number).into(),
+            target: (ip, number).into(),
+            via: Some(pid),
+        })
+    };
+    spec["ports"].as_array().into_iter().flatten().filter_map(port).collect()
+}
+
+impl Balancers {
+    pub fn new(api: EngineApi, ports: Arc<Ports>) -> Self {
+        Self { api, ports, tasks: Default::default() }
+    }
+
+    /// With no credentials, the cluster is gone.
+    pub async fn set(self: &Arc<Self>, name: Name, credentials: Option<Credentials>) {
+        let mut tasks = self.tasks.lock().await;
+        tasks.remove(&name).inspect(|task| task.abort());
+        match credentials.and_then(|credentials| ApiServer::new(&credentials).ok()) {
+            Some(server) => {
+                let task = tokio::spawn(Arc::clone(self).serve(name.clone(), server));
+                tasks.insert(name, task);
+            }
+            None => self.ports.set(Source::Cluster(name), Vec::new()).await,
+        }
+    }
+
+    async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
+        let changed = Arc::new(Notify::new());
+        let listen = async {
+            loop {
+                let _ = server.watch(SERVICES, Arc::clone(&changed)).await;
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        };
+        let apply = async {
+            loop {
+                changed.notified().await;
+                while self.apply(&name, &server).await.is_err() {
+                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                }
+            }
+        };
+        tokio::join!(listen, apply);
+    }
+
+    async fn process_of_a_node(&self, cluster: &Name) -> Result<u32> {
+        let containers = self.api.containers().await?;
+        let node = containers.iter().find(|node| {
+            node.is_running && is_node(node) && node.label(CLUSTER_LABEL) == Some(&cluster.0)
+        });
+        let name = &node.context("no node runs")?.name;
+        let inspect = ["container", "inspect", "--format={{.State.Pid}}", "--", name];
+        Ok(self.api.agent.run(self.api.engine.client_command(&inspect)).await?.trim().parse()?)
+    }
+
+    async fn apply(&self, name: &Name, server: &ApiServer) -> Result<()> {
+        let list = server.get(SERVICES).await?;
+        let is_ours = |service: &&Value| service["spec"]["loadBalancerClass"].is_null();
+        let services: Vec<_> =
+            list["items"].as_array().into_iter().flatten().filter(is_ours).collect();
+        let pid = if services.is_empty() { 0 } else { self.process_of_a_node(name).await? };
+        let all = services.iter().flat_map(|service| ports_of(service, pid));
+        self.ports.set(Source::Cluster(name.clone()), all.collect()).await;
+
+        for service in services {
+            let is_open = ports_of(service, pid).iter().any(|port| self.ports.is_open(port));
+            if is_open && service["status"]["loadBalancer"]["ingress"].is_null() {
+                let [namespace, own] = ["namespace", "name"].map(|key| {
+                    http::escaped(service["metadata"][key].as_str().unwrap_or_default())
+                });
+                // kube-proxy would claim an address in the nodes too.
+                let status =
+                    json!({"status": {"loadBalancer": {"ingress": [{"hostname": "localhost"}]}}});
+                server
+                    .patch(
+                        &format!("/api/v1/namespaces/{namespace}/services/{own}/status"),
+                        &status,
+                    )
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+}

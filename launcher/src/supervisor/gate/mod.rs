@@ -1,0 +1,154 @@
+//! Carries Docker's API into the guest, and steps in where the engine would not know of the host:
+//! when a container is created, for its mounts, and when it is started, for its ports.
+
+mod binds;
+mod published;
+mod request;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde_json::{Value, json};
+use slipway_guest::protocol::Target;
+use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Mutex;
+
+use self::request::{Body, Head};
+use super::forward::{self, BUFFER_BYTES};
+use super::ports::Ports;
+use crate::engine::EngineApi;
+use crate::machine::{Machine, Record};
+use crate::shares::Shares;
+
+/// A larger description of a container goes to the engine unread.
+const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
+
+pub struct Gate {
+    machine: Machine,
+    api: EngineApi,
+    shares: Shares,
+    ports: Arc<Ports>,
+    ssh_agent: Option<PathBuf>,
+    forwards_ssh_agent: bool,
+}
+
+/// The key of a JSON object, which Go reads in any letter case.
+fn member<'a>(object: &'a mut Value, key: &str) -> Option<&'a mut Value> {
+    let mut members = object.as_object_mut()?.iter_mut();
+    members.find(|(own, _)| own.eq_ignore_ascii_case(key)).map(|(_, value)| value)
+}
+
+fn refusal(cause: &str) -> String {
+    let body = json!({ "message": format!("Slipway: {cause}"), "cause": cause, "response": 500 })
+        .to_string();
+    format!(
+        "HTTP/1.1 500 Internal Server Error\r\nContent-Type: application/json\r\n\
+         Content-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+}
+
+impl Gate {
+    pub fn new(
+        machine: &Machine,
+        record: &Record,
+        ports: Arc<Ports>,
+        ssh_agent: Option<PathBuf>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            machine: machine.clone(),
+            api: EngineApi::of(machine, record),
+            shares: record.shares.clone(),
+            ports,
+            ssh_agent,
+            forwards_ssh_agent: record.spec.forward_agent,
+        })
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: UnixListener) {
+        loop {
+            let (client, _) = forward::persistently(|| listener.accept()).await;
+            tokio::spawn(Arc::clone(&self).converse(client));
+        }
+    }
+
+    async fn converse(self: Arc<Self>, client: UnixStream) {
+        let socket = Target::Unix(self.api.engine.service().socket);
+        let Ok(engine) = self.api.agent.connect(socket).await else { return };
+        let ((from_client, to_client), (mut from_engine, mut to_engine)) =
+            (client.into_split(), engine.into_split());
+        // Clients wait for each answer, so the next bytes of the engine's belong to the last request.
+        let (to_client, changes_ports) = (Mutex::new(to_client), AtomicBool::new(false));
+        let requests = async {
+            let mut from_client = BufReader::with_capacity(BUFFER_BYTES, from_client);
+            while let Ok(head) = Head::read(&mut from_client).await
+                && let Ok(refused) =
+                    self.admit(&head, &mut from_client, &mut to_engine, &changes_ports).await
+                && head.body != Body::Rest
+            {
+                if let Some(cause) = refused {
+                    let _ = to_client.lock().await.write_all(refusal(&cause).as_bytes()).await;
+                }
+            }
+            let _ = to_engine.shutdown().await;
+        };
+        let answers = async {
+            let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+            while from_engine.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
+                if changes_ports.swap(false, Ordering::Relaxed) {
+                    let _ = self.ports.refresh().await;
+                }
+                if to_client.lock().await.write_all(&buffer).await.is_err() {
+                    break;
+                }
+                buffer.clear();
+            }
+            drop(from_engine);
+            let _ = to_client.lock().await.shutdown().await;
+        };
+        tokio::join!(requests, answers);
+    }
+
+    /// Passes a request on, or returns why not.
+    async fn admit(
+        &self,
+        head: &Head,
+        client: &mut (impl AsyncBufRead + Unpin),
+        engine: &mut (impl AsyncWrite + Unpin),
+        changes_ports: &AtomicBool,
+    ) -> io::Result<Option<String>> {
+        let path: Vec<&str> = head.posted_to.iter().map(String::as_str).collect();
+        match (&path[..], &head.body) {
+            (["containers", "create"], &Body::Bytes(length @ ..=MAX_DESCRIPTION_BYTES)) => {
+                let mut body = vec![0; length as usize];
+                client.read_exact(&mut body).await?;
+                if let Ok(given) = serde_json::from_slice::<Value>(&body) {
+                    let mut description = given.clone();
+                    if let Err(cause) = self.settle_binds(&mut description).await {
+                        return Ok(Some(cause));
+                    }
+                    published::settle_addresses(&mut description);
+                    if description != given {
+                        body = description.to_string().into();
+                    }
+                }
+                return engine.write_all(&head.with_body(&body)).await.map(|()| None);
+            }
+            (["containers", name, "start" | "restart"], Body::Bytes(_)) => {
+                let container = self.api.inspect(name).await.unwrap_or_default();
+                if let Some(cause) = published::obstacle(&container, &self.ports) {
+                    return head
+                        .pass_on(client, &mut tokio::io::sink())
+                        .await
+                        .map(|()| Some(cause));
+                }
+                changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
+            }
+            _ => {}
+        }
+        head.pass_on(client, engine).await.map(|()| None)
+    }
+}

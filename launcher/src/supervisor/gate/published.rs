@@ -1,0 +1,81 @@
+//! A container's ports are asked of the engine, but it is the host that must have them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use serde_json::Value;
+
+use super::member;
+use crate::engine::{LISTEN_LABEL, host_address, published_address};
+use crate::supervisor::ports::{Ports, Protocol, bind};
+
+fn is_everyones(ip: IpAddr) -> bool {
+    ip.is_unspecified() || ip.is_loopback()
+}
+
+/// An address that only the host has becomes one of the loopback, and a label tells of the first.
+pub fn settle_addresses(description: &mut Value) {
+    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
+    let lists =
+        bindings.and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
+    let mut labels = Vec::new();
+    for binding in lists.filter_map(Value::as_array_mut).flatten() {
+        if let Some(Value::String(text)) = member(binding, "HostIp")
+            && let Ok(ip) = text.parse()
+            && !is_everyones(ip)
+            && bind(SocketAddr::new(ip, 0), Protocol::Udp).is_ok()
+        {
+            *text = match ip {
+                IpAddr::V4(ip) => {
+                    Ipv4Addr::from_bits(127 << 24 | ip.to_bits() << 8 >> 8).to_string()
+                }
+                IpAddr::V6(_) => Ipv6Addr::LOCALHOST.to_string(),
+            };
+            labels.push((format!("{LISTEN_LABEL}{text}"), ip.to_string()));
+        }
+    }
+    for (key, value) in labels {
+        if let own @ (Value::Null | Value::Object(_)) = &mut description["Labels"] {
+            own[key] = value.into();
+        }
+    }
+}
+
+pub fn has_ports(container: &Value) -> bool {
+    let host = &container["HostConfig"];
+    host["PublishAllPorts"] == true
+        || host["PortBindings"].as_object().is_some_and(|all| !all.is_empty())
+}
+
+/// The first fixed port of a container that the host would not give, with the cause and the cure.
+pub fn obstacle(container: &Value, ports: &Ports) -> Option<String> {
+    let check = |own: &str, binding: &Value| {
+        let port = binding["HostPort"].as_str()?.parse().ok().filter(|port| *port > 0)?;
+        let in_guest = published_address(binding["HostIp"].as_str(), port);
+        let protocol = own.split_once('/').map_or("tcp", |(_, protocol)| protocol).parse().ok()?;
+        let address = host_address(in_guest, |key| container["Config"]["Labels"][key].as_str());
+        let cause = is_everyones(in_guest.ip()).then(|| ports.obstacle(address, protocol))??;
+        Some(format!("cannot publish {address}/{protocol}: {cause}"))
+    };
+    let mut all = container["HostConfig"]["PortBindings"].as_object()?.iter();
+    all.find_map(|(own, bindings)| {
+        bindings.as_array()?.iter().find_map(|binding| check(own, binding))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn addresses_that_the_guest_has_too_or_the_host_lacks_are_left_alone() {
+        let at = |ip: &str| json!({ "HostIp": ip, "HostPort": "80" });
+        let bindings = ["", "0.0.0.0", "127.0.0.2", "::1", "203.0.113.77"].map(at);
+        let given =
+            json!({ "HostConfig": { "PortBindings": { "80/tcp": bindings, "81/tcp": null } } });
+        let mut settled = given.clone();
+        settle_addresses(&mut settled);
+        assert_eq!(settled, given);
+    }
+}
