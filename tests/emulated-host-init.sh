@@ -27,6 +27,9 @@ chmod 660 /dev/kvm
 ip link set lo up
 ip address add 192.0.2.10/32 dev lo
 printf '127.0.0.1 localhost\n192.0.2.10 server.test\n' >/etc/hosts
+touch /etc/resolv.conf
+chown tester /etc/hosts /etc/resolv.conf
+echo 53 >/proc/sys/net/ipv4/ip_unprivileged_port_start
 echo '1000 1000' >/proc/sys/net/ipv4/ping_group_range
 mount -t tmpfs -o size=8m,mode=1777 small /small
 export SLIPWAY_TEST_KIT=/work SLIPWAY_TEST_SERVER=server.test SLIPWAY_TEST_SMALL_DISK=/small

@@ -39,7 +39,7 @@ fn podman(home: &Sandbox, arguments: &str) -> String {
 /// Starts Podman, whose own registry is its mirror of Docker's hub.
 fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     let (home, registry, web) = (machine(rig, engine), free_port(), free_port());
-    rig.kit.add_podman().unwrap();
+    rig.kit.add_with_libraries("podman-remote", "usr/bin/podman-remote", "podman").unwrap();
     up(
         rig,
         &home,
@@ -76,6 +76,13 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
         cluster::fetch(&home, &format!("http://127.0.0.1:{web}")) == "hello"
     });
     assert_eq!(podman(&home, "run --rm --network pair tiny busybox wget -qO- http://web"), "hello");
+
+    let through_the_share =
+        "run --rm --network none -v \"$PWD:/src\" tiny sh -c 'echo written >/src/file'";
+    podman(&home, through_the_share);
+    assert_eq!(fs::read(home.path("file")).unwrap(), b"written\n");
+    home.shell("eval \"$(slipway env)\"; podman --remote run -v /not-there:/src tiny")
+        .fails(125, &["/not-there is not shared"]);
     home
 }
 

@@ -1,18 +1,24 @@
 //! End-to-end tests, through the real binary and the stock clients.
 //!
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
-//! emulated host. The `clusters`, `image` and `kubernetes` tests run only with `--ignored`.
+//! emulated host. The `clusters`, `image`, `kubernetes`, `posix` and `services` tests run only with `--ignored`.
 
 mod clusters;
 mod docker;
 mod engines;
 mod faults;
+mod files;
+mod furnished;
 mod image;
 mod kubernetes;
 mod lifecycle;
 mod network;
+mod ports;
+mod posix;
+mod services;
 mod ssh;
 mod terminal;
+mod tools;
 
 use std::panic::AssertUnwindSafe;
 use std::process::{Command, ExitCode};
@@ -27,6 +33,7 @@ pub struct Rig {
     pub home: Sandbox,
     pub backend: &'static str,
     pub kit: Arc<Kit>,
+    furnished: OnceLock<furnished::Furnished>,
 }
 
 impl Rig {
@@ -62,11 +69,14 @@ enum Needs {
     /// What only the emulated host sets up, named by a variable.
     Variable(&'static str),
     Time,
-    /// It builds images as it goes, which the emulated host cannot. It runs on the faster backend.
-    OwnImages {
+    /// It builds images or uses the host's tools, which the emulated host cannot. It runs on the faster backend.
+    RealHost {
         is_long: bool,
     },
 }
+
+const SHORT: Needs = Needs::RealHost { is_long: false };
+const LONG: Needs = Needs::RealHost { is_long: true };
 
 type Test = (&'static str, fn(&Rig), Needs);
 
@@ -76,9 +86,9 @@ macro_rules! tests {
 
 const TESTS: &[Test] = tests! {
     // First, so that their images are built while the emulated host's run builds Docker's.
-    engines::podman_runs_containers_and_a_registry: Needs::OwnImages { is_long: false },
-    engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::OwnImages { is_long: false },
-    engines::containerd_runs_a_container_and_gets_its_tools: Needs::OwnImages { is_long: false },
+    engines::podman_runs_containers_and_a_registry: SHORT,
+    engines::rootless_podman_runs_containers_and_each_cure_is_ours: SHORT,
+    engines::containerd_runs_a_container_and_gets_its_tools: SHORT,
     lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
     lifecycle::a_second_up_changes_nothing: Needs::Kvm,
     lifecycle::data_survives_down_and_up: Needs::AnyBackend,
@@ -87,7 +97,22 @@ const TESTS: &[Test] = tests! {
     docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
     network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
     network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
-    network::published_ports_come_and_go: Needs::Kvm,
+    network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
+    ports::published_ports_come_and_go: Needs::Kvm,
+    ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
+    ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
+    ports::a_thousand_connections_lose_no_byte: SHORT,
+    files::a_share_behaves_like_a_disk: Needs::AnyBackend,
+    files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
+    files::containers_get_shared_paths_and_are_told_of_others: SHORT,
+    furnished::settings_reach_the_guest: SHORT,
+    furnished::narrowed_shares_hold_against_the_guests_root: SHORT,
+    furnished::the_offices_proxy_and_authority_reach_downloads_and_the_engine: SHORT,
+    furnished::the_ssh_agent_and_rsync_work: SHORT,
+    furnished::images_and_volumes_are_imported: SHORT,
+    tools::a_compose_project_reloads_on_save: SHORT,
+    tools::buildx_builds_for_another_architecture: SHORT,
+    tools::testcontainers_starts_a_container_and_reaps_it: SHORT,
     ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
     ssh::the_terminal_resizes: Needs::Kvm,
     ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
@@ -99,8 +124,10 @@ const TESTS: &[Test] = tests! {
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
-    clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::OwnImages { is_long: true },
-    clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::OwnImages { is_long: true },
+    clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: LONG,
+    clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: LONG,
+    services::load_balancers_and_an_ingress_reach_the_host: LONG,
+    posix::the_suite_fails_only_where_the_manual_says: LONG,
     image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
 };
@@ -140,25 +167,28 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
     let applies = |(_, _, needs): &&Test| match needs {
         Needs::AnyBackend | Needs::Time => true,
-        Needs::OwnImages { .. } => backend == if is_on_hardware { "kvm" } else { "qemu" },
+        Needs::RealHost { .. } => backend == if is_on_hardware { "kvm" } else { "qemu" },
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
     let trial = |&(name, test, needs): &Test| {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none());
         Trial::test(format!("{backend}::{name}"), move || {
-            let kit = match needs {
-                Needs::OwnImages { .. } => kit.get()?,
-                _ => kit.with_docker_image()?,
-            };
-            let rig = rig.get_or_init(|| Rig { home: Sandbox::new(&kit), backend, kit });
+            let kit =
+                if name.starts_with("engines::") { kit.get() } else { kit.with_docker_image() }?;
+            let rig = rig.get_or_init(|| Rig {
+                home: Sandbox::new(&kit),
+                backend,
+                kit,
+                furnished: OnceLock::new(),
+            });
             std::panic::catch_unwind(AssertUnwindSafe(|| test(rig))).map_err(|_| {
                 println!("{}", rig.last_words());
                 "see the output above".into()
             })
         })
         .with_ignored_flag(
-            is_unable || matches!(needs, Needs::Time | Needs::OwnImages { is_long: true }),
+            is_unable || matches!(needs, Needs::Time | Needs::RealHost { is_long: true }),
         )
     };
     TESTS.iter().filter(applies).map(trial).collect()

@@ -1,7 +1,7 @@
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
-use std::time::Duration;
 
 use slipway_tests::Run;
 
@@ -17,7 +17,7 @@ fn echo_check(address: &str) -> (u16, thread::JoinHandle<bool>) {
     (port, thread::spawn(move || round_trip(&listener.accept().unwrap().0)))
 }
 
-fn round_trip(mut stream: &TcpStream) -> bool {
+pub fn round_trip(mut stream: &TcpStream) -> bool {
     let (sent, mut received) = (noise(BYTES), Vec::new());
     thread::scope(|scope| {
         let (mut writer, sent) = (stream, &sent);
@@ -67,36 +67,62 @@ pub fn names_and_ping_follow_the_host(rig: &Rig) {
     );
 }
 
-pub fn published_ports_come_and_go(rig: &Rig) {
-    let home = rig.up();
-    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let publish = format!("-p {free}:7 -p {free}:69/udp -p {}:8", taken.local_addr().unwrap());
-    home.words(&format!("docker run -d --name ports {publish} busybox busybox nc -ll -p 7 -e cat"))
-        .text();
-    home.eventually("the port answers", || {
-        TcpStream::connect(free).is_ok_and(|stream| round_trip(&stream))
+/// Knows one address, for `db.corp.test`, and so much text about it that it comes only by TCP.
+fn serve_the_vpns_names() {
+    let answer = |query: &[u8], is_stream: bool| {
+        let end = 12 + query[12..].iter().position(|byte| *byte == 0).unwrap() + 5;
+        let (mut reply, kind) = (query[..end].to_vec(), query[end - 3]);
+        reply[2..12].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 0, 0, 0, 0, 0]);
+        let data = match kind {
+            _ if !query[12..].starts_with(b"\x02db\x04corp\x04test\0") => {
+                return [&reply[..3], &[0x83], &reply[4..]].concat();
+            }
+            1 => vec![192, 0, 2, 77],
+            16 if is_stream => [&[200][..], &[b'x'; 200]].concat().repeat(20),
+            16 => return [&reply[..2], &[0x83], &reply[3..]].concat(),
+            _ => return reply,
+        };
+        reply[7] = 1;
+        [
+            &reply[..],
+            &[0xc0, 12, 0, kind, 0, 1, 0, 0, 0, 1],
+            &(data.len() as u16).to_be_bytes(),
+            &data,
+        ]
+        .concat()
+    };
+    let (udp, tcp) =
+        (UdpSocket::bind("127.0.0.7:53").unwrap(), TcpListener::bind("127.0.0.7:53").unwrap());
+    thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((length, client)) = udp.recv_from(&mut query) {
+            udp.send_to(&answer(&query[..length], false), client).unwrap();
+        }
     });
-    assert!(
-        home.words("slipway status").text().contains("another program on the host has this port")
-    );
-
-    // This BusyBox has no UDP server, so the guest's perl runs one in the container's network.
-    let pid = home.words("docker inspect -f {{.State.Pid}} ports").text();
-    let echo = "socket(S, 2, 2, 0); bind(S, pack(\"SnNx8\", 2, 69, 0)); send(S, $data, 0, $from) \
-                while $from = recv(S, $data, 9000, 0)";
-    home.in_guest(&format!(
-        "systemd-run nsenter -n -t {pid} perl -e '{}'",
-        echo.replace('$', "$$")
-    ))
-    .text();
-    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
-    client.set_read_timeout(Some(Duration::from_secs(2))).unwrap();
-    home.eventually("the datagram returns", || {
-        client.send_to(b"ping", free).unwrap();
-        client.recv(&mut [0; 16]).is_ok_and(|length| length == 4)
+    thread::spawn(move || {
+        for mut client in tcp.incoming().flatten() {
+            let mut query = [0; 512];
+            let length = client.read(&mut query).unwrap();
+            let reply = answer(&query[2..length], true);
+            client.write_all(&[&(reply.len() as u16).to_be_bytes(), &reply[..]].concat()).unwrap();
+        }
     });
+}
 
-    home.words("docker rm -f ports").text();
-    home.eventually("the port closes", || TcpStream::connect(free).is_err());
+/// It edits the host's resolver files, so it runs only in the emulated host.
+pub fn names_follow_a_vpn_as_it_comes_and_goes(rig: &Rig) {
+    let (home, hosts) = (rig.up(), fs::read_to_string("/etc/hosts").unwrap());
+    let look_up = || home.in_guest("getent ahostsv4 db wiki | awk '/STREAM/ { print $1 }'").text();
+    serve_the_vpns_names();
+    fs::write("/etc/resolv.conf", "nameserver 127.0.0.7\nsearch corp.test\n").unwrap();
+    fs::write("/etc/hosts", format!("{hosts}192.0.2.78 wiki\n")).unwrap();
+    assert_eq!(look_up(), "192.0.2.77\n192.0.2.78");
+    let text = r"exec 3<>/dev/tcp/192.168.211.1/53
+        printf '\0\36id\1\0\0\1\0\0\0\0\0\0\2db\4corp\4test\0\0\20\0\1' >&3
+        head -c 4064 <&3 | tr -cd x | wc -c";
+    assert_eq!(home.in_guest(text).text(), "4000");
+
+    fs::write("/etc/resolv.conf", "").unwrap();
+    fs::write("/etc/hosts", hosts).unwrap();
+    assert_eq!(look_up(), "");
 }

@@ -4,7 +4,7 @@
 use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -70,7 +70,7 @@ fn create_program(path: &Path) -> io::Result<File> {
 }
 
 /// Writes the file `path` of a locked package to `target`.
-fn extract(lock: &Lock, package: &str, path: &str, target: &Path) -> Result<()> {
+pub fn extract(lock: &Lock, package: &str, path: &str, target: &Path) -> Result<()> {
     let mut lock = lock.clone();
     lock.packages.retain(|own| own.name == package);
     let set = &lock.packages.first().with_context(|| format!("{package} is not locked"))?.sets[0];
@@ -96,6 +96,7 @@ impl Kit {
         let kit = Self { directory: scratch.path().to_owned(), _scratch: Some(scratch) };
         let (lock, cache) = packages()?;
         link(&profile_directory()?.join("slipway"), &kit.program("slipway"))?;
+        link(&profile_directory()?.join("slipway-probe"), &kit.program("slipway-probe"))?;
         kit.add_program(&lock, "docker-cli", "docker")?;
         kit.add_program(&lock, "busybox-static", "busybox")?;
         if options.for_long_tests {
@@ -103,9 +104,11 @@ impl Kit {
                 &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
                 &kit.program("kubectl"),
             )?;
-            for (package, file) in
-                Lock::built_in()?.fetch(&["base", "kernel", "guest", "docker"], &cache, &Silent)?
-            {
+            for (package, file) in Lock::built_in()?.fetch(
+                &["base", "kernel", "guest", "emulators", "docker"],
+                &cache,
+                &Silent,
+            )? {
                 link(&file, &kit.cache().join("downloads").join(&package.sha256))?;
             }
         }
@@ -137,20 +140,43 @@ impl Kit {
         extract(lock, package, &format!("usr/bin/{name}"), &self.program(name))
     }
 
-    /// Podman's client needs a newer C library than some hosts have, so it gets the guest's.
-    pub fn add_podman(&self) -> Result<()> {
+    /// Adds a program of the set `set` that needs newer libraries than some hosts have, with those.
+    pub fn add_with_libraries(&self, set: &str, path: &str, name: &str) -> Result<()> {
+        let ((lock, cache), mut guests) = (packages()?, Lock::built_in()?);
         let library = |name: &str| self.directory.join("lib").join(name);
         fs::create_dir_all(library(""))?;
-        extract(&packages()?.0, "podman-remote", "usr/bin/podman-remote", &library("podman"))?;
-        for name in ["ld-linux-x86-64.so.2", "libc.so.6", "libm.so.6"] {
-            let path = format!("usr/lib/x86_64-linux-gnu/{name}");
-            extract(&Lock::built_in()?, "libc6", &path, &library(name))?;
+        guests.packages.retain(|package| package.is_in("libc"));
+        for (_, package) in
+            [lock.fetch(&[set], &cache, &Silent)?, guests.fetch(&["libc"], &cache, &Silent)?]
+                .concat()
+        {
+            deb::for_each_file(&package, |own, _, entry| {
+                let file = if own == path {
+                    Some(name)
+                } else {
+                    own.strip_prefix("usr/lib/x86_64-linux-gnu/")
+                };
+                let wanted = file.filter(|file| !file.contains('/')).map(library);
+                match (entry, wanted.filter(|file| file.symlink_metadata().is_err())) {
+                    (Entry::File { contents, .. }, Some(file)) => {
+                        io::copy(contents, &mut create_program(&file)?).map(drop)?
+                    }
+                    (Entry::Symlink { target }, Some(file)) => symlink(target, file)?,
+                    _ => {}
+                }
+                Ok(())
+            })?;
         }
-        let sqlite = "usr/lib/x86_64-linux-gnu/libsqlite3.so.0.8.6";
-        extract(&packages()?.0, "libsqlite3-0", sqlite, &library("libsqlite3.so.0"))?;
-        let script = "#!/bin/sh\nlib=${0%/*}/../lib\n\
-            exec \"$lib/ld-linux-x86-64.so.2\" --library-path \"$lib\" \"$lib/podman\" \"$@\"\n";
-        Ok(create_program(&self.program("podman"))?.write_all(script.as_bytes())?)
+        let script = format!(
+            "#!/bin/sh\nlib=${{0%/*}}/../lib\n\
+             exec \"$lib/ld-linux-x86-64.so.2\" --library-path \"$lib\" \"$lib/{name}\" \"$@\"\n"
+        );
+        Ok(create_program(&self.program(name))?.write_all(script.as_bytes())?)
+    }
+
+    /// A directory that lasts from one run to the next, filled by `make` if it is not there.
+    pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        packages()?.1.entry(name, &Silent, make)
     }
 
     fn write_busybox_image(&self) -> Result<()> {
@@ -159,6 +185,10 @@ impl Kit {
         image.copy("bin/busybox", 0o755, &self.program("busybox"))?;
         for applet in ["sh", "cat", "echo", "sleep"] {
             image.symlink(&format!("bin/{applet}"), "busybox")?;
+        }
+        // With the guest's /usr mounted, its programs run too.
+        for directory in ["lib", "lib64"] {
+            image.symlink(directory, &format!("usr/{directory}"))?;
         }
         Ok(image.finish()?)
     }

@@ -3,8 +3,10 @@
 pub mod cluster;
 mod emulated_host;
 mod kit;
+pub mod office;
 mod sandbox;
+pub mod traffic;
 
 pub use emulated_host::{EmulatedHost, has_hardware_kvm};
-pub use kit::{Kit, Options, packages};
+pub use kit::{Kit, Options, extract, packages};
 pub use sandbox::{Outcome, Run, Sandbox, free_port};

@@ -119,6 +119,17 @@ impl Sandbox {
         self.command(&["slipway", "ssh", "--", "sudo", "bash", "-ec", script])
     }
 
+    /// Runs a script as root in the guest, in this home directory and with `./probe` there.
+    pub fn in_shared_home(&self, script: &str) -> Command {
+        if !self.path("probe").exists() {
+            std::fs::copy(self.programs.join("slipway-probe"), self.path("probe"))
+                .expect("the probe");
+        }
+        let mut command = self.in_guest(&format!("cd \"$0\"; {script}"));
+        command.arg(self.home.path());
+        command
+    }
+
     /// Waits for something that happens by itself. The limit is there to end a broken run.
     #[track_caller]
     pub fn eventually(&self, what: &str, mut has_happened: impl FnMut() -> bool) {

@@ -1,0 +1,100 @@
+//! The shared home directory.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use slipway_tests::Run;
+
+use crate::Rig;
+use crate::docker::noise;
+
+pub fn a_share_behaves_like_a_disk(rig: &Rig) {
+    let (home, bytes) = (rig.up(), noise(3 << 20));
+    fs::write(home.path("large"), &bytes).unwrap();
+    let script = "mkdir disk; cd disk; ../probe files; cp ../large copy
+        mkdir closed; touch closed/file; chown -R 999:998 closed; chmod 4500 closed/file; chmod 0 closed
+        echo more >>closed/file; sync; echo 2 >/proc/sys/vm/drop_caches
+        stat -c '%u:%g %a %s' closed/file copy; stat -c '%u %a' closed; chmod 700 closed";
+    assert_eq!(home.in_shared_home(script).text(), "999:998 4500 5\n0:0 644 3145728\n999 0");
+    assert!(fs::read(home.path("disk/copy")).unwrap() == bytes);
+    assert_eq!(fs::read(home.path("disk/mapped")).unwrap(), b"mapped");
+    let (file, user) =
+        (fs::metadata(home.path("disk/closed/file")).unwrap(), nix::unistd::getuid());
+    assert_eq!((file.uid(), file.mode() & 0o7777), (user.as_raw(), 0o500));
+    home.in_shared_home("touch .local/share/slipway/machines/default/machine.json")
+        .fails(1, &["Read-only"]);
+}
+
+pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
+    let home = rig.up();
+    let path = |name: &str| home.path("watched").join(name);
+    fs::create_dir(path("")).unwrap();
+    let mut watcher = home.in_shared_home("cd watched; exec ../probe watch");
+    let mut watcher = watcher.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    let ((sender, events), output) =
+        (mpsc::channel(), BufReader::new(watcher.stdout.take().unwrap()));
+    std::thread::spawn(move || {
+        output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+    });
+    let expect = |wanted: &[&str]| {
+        for event in wanted {
+            assert_eq!(events.recv_timeout(Duration::from_secs(300)).as_deref(), Ok(*event));
+        }
+    };
+    expect(&["watching"]);
+
+    fs::write(path("a"), "one").unwrap();
+    expect(&["IN_CREATE a", "IN_MODIFY a", "IN_CLOSE_WRITE a"]);
+    fs::set_permissions(path("a"), Permissions::from_mode(0o600)).unwrap();
+    expect(&["IN_ATTRIB a"]);
+    fs::rename(path("a"), path("b")).unwrap();
+    expect(&["IN_MOVED_FROM a", "IN_MOVED_TO b"]);
+    symlink("b", path("link")).unwrap();
+    fs::create_dir(path("d")).unwrap();
+    expect(&["IN_CREATE link", "IN_CREATE d"]);
+    fs::rename(path("d"), path("e")).unwrap();
+    expect(&["IN_MOVED_FROM d", "IN_MOVED_TO e"]);
+
+    // The guest's own changes are reported once, so the next events are the host's.
+    assert_eq!(home.in_shared_home("cd watched; mkdir own; cat link").text(), "one");
+    fs::write(home.path("saved"), "longer").unwrap();
+    fs::rename(home.path("saved"), path("b")).unwrap();
+    fs::remove_dir(path("e")).unwrap();
+    expect(&["IN_CREATE own", "IN_MOVED_TO b", "IN_DELETE e"]);
+    assert_eq!(
+        home.in_shared_home("cd watched; stat -c %s b; cat b; ls").text(),
+        "6\nlongerb\nlink\nown"
+    );
+    fs::remove_file(path("b")).unwrap();
+    expect(&["IN_DELETE b"]);
+    assert_eq!(fs::read_dir(path("")).unwrap().count(), 2);
+    home.in_guest("pkill -x probe").text();
+    watcher.wait().unwrap();
+}
+
+pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
+    let (home, outside) = (rig.up(), tempfile::tempdir().unwrap());
+    let run = "docker run --rm --network none";
+    home.shell(&format!(
+        "{run} -v \"$PWD/new:/new\" -v /etc/hostname:/name busybox sh -c 'cat /name >/new/name'"
+    ))
+    .text();
+    assert_eq!(fs::read(home.path("new/name")).unwrap(), b"slipway\n");
+
+    symlink(&outside, home.path("outside")).unwrap();
+    let outside = outside.path().display();
+    let cure = format!("is not shared with the machine; run `slipway restart --mount {outside}`");
+    for flag in [
+        &format!("-v {outside}:/src:ro"),
+        &format!("--mount type=bind,source={outside},target=/src"),
+        "-v \"$PWD/outside:/src\"",
+    ] {
+        home.shell(&format!("{run} {flag} busybox echo")).fails(125, &[&cure]);
+    }
+    home.words(&format!("{run} -v /run/host-services/ssh-auth.sock:/agent busybox echo"))
+        .fails(125, &["--ssh-agent"]);
+}

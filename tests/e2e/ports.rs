@@ -1,0 +1,112 @@
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use slipway_tests::{Run, free_port, traffic};
+
+use crate::Rig;
+use crate::network::round_trip;
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+pub fn published_ports_come_and_go(rig: &Rig) {
+    let home = rig.up();
+    let (taken, free) = (TcpListener::bind("127.0.0.1:0").unwrap(), loopback(free_port()));
+    let taken = taken.local_addr().unwrap();
+    let words = [&format!("cannot publish {taken}/tcp: another program on the host")[..]];
+    home.words(&format!("docker run --rm -p {taken}:8 busybox echo")).fails(125, &words);
+
+    let publish = format!("-p {free}:7 -p {free}:69/udp -p [::1]::7");
+    home.words(&format!("docker run -d --name ports {publish} busybox busybox nc -ll -p 7 -e cat"))
+        .text();
+    TcpStream::connect(free).expect("the port is bound when the client returns");
+    let picked = home.words("docker port ports 7/tcp").text();
+    for address in picked.lines() {
+        home.eventually("the port answers", || {
+            TcpStream::connect(address).is_ok_and(|stream| round_trip(&stream))
+        });
+    }
+    assert!(
+        picked.contains("[::1]:")
+            && home.words("slipway status").text().contains(&format!("{free}/udp"))
+    );
+
+    // This BusyBox has no UDP server, so the guest's perl runs one in the container's network.
+    let pid = home.words("docker inspect -f {{.State.Pid}} ports").text();
+    let echo = "socket(S, 2, 2, 0); bind(S, pack(\"SnNx8\", 2, 69, 0)); send(S, $data, 0, $from) \
+                while $from = recv(S, $data, 9000, 0)";
+    home.in_guest(&format!(
+        "systemd-run nsenter -n -t {pid} perl -e '{}'",
+        echo.replace('$', "$$")
+    ))
+    .text();
+    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+    client.set_read_timeout(Some(Duration::from_secs(2))).unwrap();
+    home.eventually("the datagram returns", || {
+        client.send_to(b"ping", free).unwrap();
+        client.recv(&mut [0; 16]).is_ok_and(|length| length == 4)
+    });
+
+    home.words("docker rm -f ports").text();
+    home.eventually("the port closes", || TcpStream::connect(free).is_err());
+}
+
+pub fn the_hosts_own_address_is_used_and_a_privileged_port_is_named(rig: &Rig) {
+    let home = rig.up();
+    home.words("docker run --rm -p 23:23 busybox echo")
+        .fails(125, &["0.0.0.0:23", "ip_unprivileged_port_start=23"]);
+    home.words("docker run -d --name own -p 192.0.2.10:8007:7 busybox busybox nc -ll -p 7 -e cat")
+        .text();
+    home.eventually("the port answers", || {
+        TcpStream::connect("server.test:8007").is_ok_and(|stream| round_trip(&stream))
+    });
+    assert!(TcpStream::connect(loopback(8007)).is_err());
+    home.words("docker rm -f own").text();
+}
+
+pub fn the_guests_listeners_come_and_go(rig: &Rig) {
+    // Below the range in which a UDP port is taken for a client's.
+    let (home, port) = (rig.up(), free_port() % 10_000 + 10_000);
+    let listed = || {
+        let status = home.words("slipway status --json").json();
+        let ports = status["ports"].as_array().unwrap().iter();
+        let own =
+            ports.filter(|own| own["address"].as_str().unwrap().ends_with(&format!(":{port}")));
+        own.map(|own| format!("{}/{} ", own["address"], own["protocol"]).replace('"', ""))
+            .collect::<String>()
+    };
+    let udp = format!(
+        "socket(S, 10, 2, 0); bind(S, pack(\"SnNx15CN\", 10, {port}, 0, 1, 0)); \
+         send(S, $$data, 0, $$from) while $$from = recv(S, $$data, 99, 0)"
+    );
+    home.in_shared_home(&format!(
+        "cp probe /tmp; systemd-run -u tcp /tmp/probe serve 127.0.0.1:{port}; systemd-run -u udp perl -e '{udp}'"
+    ))
+    .text();
+    home.eventually("both appear", || {
+        listed() == format!("127.0.0.1:{port}/tcp [::1]:{port}/udp ")
+    });
+    assert!(traffic::run("down", loopback(port)).unwrap() > 0.0);
+    let client = UdpSocket::bind("[::1]:0").unwrap();
+    client.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    client.send_to(b"ping", ("::1", port)).unwrap();
+    assert_eq!(client.recv(&mut [0; 16]).unwrap(), 4);
+
+    home.in_guest("systemctl stop tcp udp").text();
+    home.eventually("both go", || listed().is_empty());
+}
+
+pub fn a_thousand_connections_lose_no_byte(rig: &Rig) {
+    let (home, inward) = (rig.up(), loopback(free_port()));
+    let server = TcpListener::bind(loopback(0)).unwrap();
+    let outward = server.local_addr().unwrap().port();
+    std::thread::spawn(move || traffic::serve(&server));
+    home.in_shared_home(&format!(
+        "./probe traffic crowd 192.168.211.1:{outward}; cp probe /tmp; systemd-run -u crowd /tmp/probe serve {inward}"
+    ))
+    .text();
+    home.eventually("the port appears", || TcpStream::connect(inward).is_ok());
+    traffic::run("crowd", inward).unwrap();
+    home.in_guest("systemctl stop crowd").text();
+}

@@ -1,0 +1,43 @@
+//! pjdfstest, a public suite for POSIX file systems, on a share.
+
+use std::fs;
+use std::process::Command;
+
+use slipway_tests::{Kit, Run};
+
+use crate::Rig;
+
+const VERSION: &str = "0.2.2";
+const SETTINGS: &str = r#"
+[features]
+posix_fallocate = {}
+rename_ctime = {}
+utime_now = {}
+utimensat = {}
+[settings]
+naptime = 0.02
+allow_remount = false
+expected_failures = []
+[dummy_auth]
+entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
+"#;
+
+pub fn the_suite_fails_only_where_the_manual_says(rig: &Rig) {
+    let suite = Kit::cached(&format!("pjdfstest-{VERSION}"), |directory| {
+        let install =
+            ["install", "--locked", "--debug", "pjdfstest", "--version", VERSION, "--root"];
+        Command::new("cargo").args(install).arg(directory).text();
+        Ok(())
+    });
+    let home = rig.up();
+    fs::copy(suite.unwrap().join("bin/pjdfstest"), home.path("pjdfstest")).unwrap();
+    fs::write(home.path("suite.toml"), SETTINGS).unwrap();
+    let run = "chmod 755 .; mkdir suite; ./pjdfstest -c suite.toml -p \"$PWD/suite\" -s /var/tmp";
+    let report = home.in_shared_home(run).outcome().stdout;
+    let failed = report.lines().filter_map(|line| line.strip_suffix("FAILED")).map(str::trim);
+    let (devices, others): (Vec<&str>, _) =
+        failed.partition(|name| name.contains("::block") || name.contains("::char"));
+    let summary = report.lines().find(|line| line.starts_with("Summary")).expect(&report);
+    println!("{summary}; {} of the failures are cases for device nodes", devices.len());
+    assert_eq!(others, [""; 0], "{report}");
+}

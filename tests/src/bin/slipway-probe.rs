@@ -1,0 +1,115 @@
+//! Runs in the guest, from a share, and does what a shell cannot.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::num::NonZeroUsize;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use anyhow::{Result, bail};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
+use nix::sys::mman::{self, MapFlags, MsFlags, ProtFlags};
+use slipway_tests::traffic;
+
+fn open(name: &str) -> Result<File> {
+    Ok(File::options().read(true).write(true).create(true).truncate(false).open(name)?)
+}
+
+fn names_and_links() -> Result<()> {
+    for name in
+        [&b"\xff\n \\"[..], b"-", b"...", "ü".as_bytes(), &[b'x'; 255]].map(OsStr::from_bytes)
+    {
+        fs::write(name, "odd")?;
+        assert!(fs::read_dir(".")?.flatten().any(|entry| entry.file_name() == name));
+    }
+    fs::write("first", "one")?;
+    fs::hard_link("first", "hard")?;
+    symlink("hard", "soft")?;
+    assert_eq!(fs::metadata("soft")?.ino(), fs::metadata("first")?.ino());
+    assert_eq!(fs::metadata("first")?.nlink(), 2);
+
+    let mut replaced = open("first")?;
+    fs::write("second", "two")?;
+    fs::rename("second", "first")?;
+    fs::remove_file("hard")?;
+    replaced.write_all_at(b"!", 3)?;
+    let mut text = String::new();
+    replaced.read_to_string(&mut text)?;
+    assert_eq!((text.as_str(), replaced.metadata()?.nlink()), ("one!", 0));
+    assert_eq!(fs::read("first")?, b"two");
+
+    let _server = UnixListener::bind("socket")?;
+    Ok(UnixStream::connect("socket").map(drop)?)
+}
+
+fn locks() -> Result<()> {
+    let (one, other) = (open("locked")?, open("locked")?);
+    one.lock()?;
+    assert!(other.try_lock().is_err());
+    let range = |l_start| libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: 0,
+        l_start,
+        l_len: 2,
+        l_pid: 0,
+    };
+    fcntl(&one, FcntlArg::F_OFD_SETLK(&range(0)))?;
+    assert!(fcntl(&other, FcntlArg::F_OFD_SETLK(&range(1))).is_err());
+    fcntl(&other, FcntlArg::F_OFD_SETLK(&range(2)))?;
+    drop(one);
+    Ok(other.try_lock()?)
+}
+
+fn mapping_and_attribute() -> Result<()> {
+    const LENGTH: NonZeroUsize = NonZeroUsize::new(6).unwrap();
+    let (file, mut value) = (open("mapped")?, [0_u8; 8]);
+    file.set_len(6)?;
+    // SAFETY: the mapping is as long as what is copied to it, and each call stays within its buffer.
+    unsafe {
+        let mapped =
+            mman::mmap(None, LENGTH, ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0)?;
+        mapped.cast::<[u8; 6]>().write(*b"mapped");
+        mman::msync(mapped, 6, MsFlags::MS_SYNC)?;
+        let (descriptor, name) = (file.as_raw_fd(), c"user.note".as_ptr());
+        assert_eq!(libc::fsetxattr(descriptor, name, c"kept".as_ptr().cast(), 4, 0), 0);
+        assert_eq!(libc::fgetxattr(descriptor, name, value.as_mut_ptr().cast(), 8), 4);
+    }
+    assert!(value.starts_with(b"kept"));
+    Ok(())
+}
+
+/// Prints a line when it is ready, and one for each event in the working directory.
+fn watch() -> Result<()> {
+    let (inotify, unwanted) =
+        (Inotify::init(InitFlags::empty())?, Flags::IN_ACCESS | Flags::IN_OPEN);
+    inotify.add_watch(".", Flags::IN_ALL_EVENTS - unwanted - Flags::IN_CLOSE_NOWRITE)?;
+    println!("watching");
+    loop {
+        for event in inotify.read_events()? {
+            let kind =
+                (event.mask - Flags::IN_ISDIR).iter_names().next().unwrap_or(("", unwanted)).0;
+            println!("{kind} {}", event.name.unwrap_or_default().display());
+        }
+    }
+}
+
+fn main() -> Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["files"] => {
+            names_and_links().and_then(|()| locks()).and_then(|()| mapping_and_attribute())
+        }
+        ["watch"] => watch(),
+        ["serve", address] => traffic::serve(&std::net::TcpListener::bind(address)?),
+        ["traffic", kind, address] => {
+            println!("{}", traffic::run(kind, address.parse()?)?);
+            Ok(())
+        }
+        _ => bail!("usage: slipway-probe files | watch | serve ADDRESS | traffic KIND ADDRESS"),
+    }
+}

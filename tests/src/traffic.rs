@@ -1,0 +1,104 @@
+//! Both ends of TCP traffic, for the benchmark and for tests.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+const STREAM_TIME: Duration = Duration::from_secs(4);
+const BLOCK_BYTES: usize = 256 << 10;
+pub const CROWD: usize = 1000;
+const BYTES_FOR_EACH: u32 = 32 << 10;
+
+fn allow_many_descriptors() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}
+
+fn pour(mut stream: &TcpStream) -> io::Result<()> {
+    let (start, block) = (Instant::now(), vec![1; BLOCK_BYTES]);
+    while start.elapsed() < STREAM_TIME {
+        stream.write_all(&block)?;
+    }
+    stream.shutdown(Shutdown::Write)
+}
+
+fn drain(mut stream: &TcpStream) -> io::Result<u64> {
+    let (mut block, mut total) = (vec![0; BLOCK_BYTES], 0);
+    while let count @ 1.. = stream.read(&mut block)? {
+        total += count as u64;
+    }
+    Ok(total)
+}
+
+/// A client's first byte says what it wants.
+fn answer(mut client: &TcpStream) -> io::Result<()> {
+    let mut wish = [0];
+    client.read_exact(&mut wish)?;
+    match &wish {
+        b"d" => pour(client),
+        b"u" => client.write_all(&drain(client)?.to_le_bytes()),
+        _ => {
+            let mut all = Vec::new();
+            client.read_to_end(&mut all)?;
+            client.write_all(&all)
+        }
+    }
+}
+
+pub fn serve(listener: &TcpListener) -> Result<()> {
+    allow_many_descriptors()?;
+    nix::sys::socket::listen(listener, nix::sys::socket::Backlog::MAXCONN)?;
+    for client in listener.incoming() {
+        let client = client?;
+        thread::spawn(move || answer(&client));
+    }
+    Ok(())
+}
+
+/// All are open at once, and each must get back its own bytes.
+fn crowd(server: SocketAddr) -> Result<()> {
+    allow_many_descriptors()?;
+    let own_bytes = |index: usize| -> Vec<u8> {
+        (0..BYTES_FOR_EACH / 4).flat_map(|at| (at << 16 | index as u32).to_le_bytes()).collect()
+    };
+    let mut streams =
+        (0..CROWD).map(|_| TcpStream::connect(server)).collect::<io::Result<Vec<_>>>()?;
+    for (index, stream) in streams.iter_mut().enumerate() {
+        stream.write_all(&[b"e", &own_bytes(index)[..]].concat())?;
+    }
+    streams.iter().try_for_each(|stream| stream.shutdown(Shutdown::Write))?;
+    for (index, stream) in streams.iter_mut().enumerate() {
+        let mut echo = Vec::new();
+        stream.read_to_end(&mut echo)?;
+        ensure!(
+            echo == own_bytes(index),
+            "connection {index} got back {} bytes, or others",
+            echo.len()
+        );
+    }
+    Ok(())
+}
+
+/// `up` and `down` return MiB for each second, as the receiver counts them; `crowd` returns seconds.
+pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
+    let start = Instant::now();
+    let dial = |wish: &[u8]| {
+        TcpStream::connect(server).and_then(|mut own| own.write_all(wish).map(|()| own))
+    };
+    let bytes = match kind {
+        "crowd" => return crowd(server).map(|()| start.elapsed().as_secs_f64()),
+        "down" => drain(&dial(b"d")?)?,
+        "up" => {
+            let (mut stream, mut count) = (dial(b"u")?, [0; 8]);
+            pour(&stream)?;
+            stream.read_exact(&mut count)?;
+            u64::from_le_bytes(count)
+        }
+        _ => bail!("the kinds are up, down and crowd"),
+    };
+    Ok(bytes as f64 / f64::from(1 << 20) / start.elapsed().as_secs_f64())
+}
