@@ -17,11 +17,11 @@ runtime: docker
 hostname: ''
 vmType: vz
 rosetta: false
-kubernetes: {enabled: true, version: v1.34.1+k3s1, k3sArgs: [--disable=traefik]}
+kubernetes: {enabled: true, version: v1.31.2+k3s1, k3sArgs: [--disable=traefik]}
 network: {address: true, dns: [192.0.2.53], dnsHosts: {}}
 forwardAgent: true
 docker: {features: {buildkit: true}, hosts: [tcp://0.0.0.0:2375]}
-env: {PORT: 8080, ANSWER: 'no'}
+env: {PORT: 8080, ANSWER: 'no', EMPTY: }
 provision:
   - {mode: user, script: 'echo \"$HOME\"'}
   - {mode: dependency, script: apt update}
@@ -53,7 +53,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
     let expected = json!({
         "cpus": 3, "memory_bytes": 3_u64 << 29, "disk_bytes": 60_u64 << 30, "engine": "docker",
         "dns": ["192.0.2.53:53"], "forward_agent": true, "docker": {"features": {"buildkit": true}},
-        "env": {"ANSWER": "no", "PORT": "8080"}, "provision": [{"mode": "user", "script": "echo \"$HOME\""}],
+        "env": {"ANSWER": "no", "EMPTY": "", "PORT": "8080"}, "provision": [{"mode": "user", "script": "echo \"$HOME\""}],
         "mounts": ["~:off", "~/code:rw", "~/notes:ro"],
     });
     expected
@@ -63,7 +63,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
         .for_each(|(key, value)| assert_eq!(settings[key], *value, "{key}"));
     assert_eq!(
         (&settings["kubernetes"]["enabled"], &settings["kubernetes"]["version"]),
-        (&json!(true), &json!("v1.34"))
+        (&json!(true), &json!("v1.31"))
     );
     assert_eq!(
         left,
@@ -88,7 +88,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
 #[test]
 fn a_value_that_slipway_lacks_leaves_the_default() {
     let (settings, left) =
-        import(b"arch: s390x\nruntime: incus\nmounts: []\nkubernetes: {version: v1.31.2+k3s1}");
+        import(b"arch: s390x\nruntime: incus\nmounts: []\nkubernetes: {version: v1.24.4+k3s1}");
     assert_eq!(left, ["arch", "runtime", "kubernetes.version"]);
     assert_eq!(
         (&settings["mounts"], &settings["kubernetes"]["enabled"]),

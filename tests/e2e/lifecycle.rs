@@ -46,6 +46,7 @@ pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
         (status["state"].as_str(), status["backend"].as_str()),
         (Some("running"), Some(rig.backend))
     );
+    assert_eq!(status["ports"], serde_json::json!([]));
     assert!(home.words("slipway list").text().contains("running"));
 
     let checks = home.words("slipway doctor --guest --json").json();

@@ -52,7 +52,12 @@ fn docker(spec: &MachineSpec) -> Vec<(String, String)> {
             (ours, theirs) => *ours = theirs.clone(),
         }
     }
-    vec![("etc/docker/daemon.json".into(), settings.to_string())]
+    // Docker does not use it, and its server's port would appear on the host.
+    let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n";
+    vec![
+        ("etc/docker/daemon.json".into(), settings.to_string()),
+        ("etc/containerd/config.toml".into(), no_cri.into()),
+    ]
 }
 
 fn podman(spec: &MachineSpec) -> Vec<(String, String)> {

@@ -44,7 +44,11 @@ fn reason_for(key: &str) -> &'static str {
 }
 
 fn scalar(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into())
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.trim().into(),
+        other => other.to_string(),
+    }
 }
 
 /// In any letter case.
