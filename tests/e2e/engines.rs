@@ -77,6 +77,10 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     });
     assert_eq!(podman(&home, "run --rm --network pair tiny busybox wget -qO- http://web"), "hello");
 
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let run = format!("podman --remote run --rm -p {}:8 tiny echo", taken.local_addr().unwrap());
+    home.shell(&format!("eval \"$(slipway env)\"; {run}")).fails(126, &["another program"]);
+
     let through_the_share =
         "run --rm --network none -v \"$PWD:/src\" tiny sh -c 'echo written >/src/file'";
     podman(&home, through_the_share);

@@ -15,7 +15,10 @@ pub fn published_ports_come_and_go(rig: &Rig) {
     let (taken, free) = (TcpListener::bind("127.0.0.1:0").unwrap(), loopback(free_port()));
     let taken = taken.local_addr().unwrap();
     let words = [&format!("cannot publish {taken}/tcp: another program on the host")[..]];
-    home.words(&format!("docker run --rm -p {taken}:8 busybox echo")).fails(125, &words);
+    for flag in ["--rm", "--name=kept"] {
+        home.words(&format!("docker run {flag} -p {taken}:8 busybox echo")).fails(125, &words);
+    }
+    home.words("docker rm kept").text();
 
     let publish = format!("-p {free}:7 -p {free}:69/udp -p [::1]::7");
     home.words(&format!("docker run -d --name ports {publish} busybox busybox nc -ll -p 7 -e cat"))

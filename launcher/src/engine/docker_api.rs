@@ -99,4 +99,10 @@ impl EngineApi {
         let stream = send(self, &format!("GET /containers/{name}/json"), 0).await?;
         Ok(serde_json::from_str(&successful("find the container", stream).await?)?)
     }
+
+    /// With its anonymous volumes, and only if it is not running. `name` must be fit for a URL.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        let stream = send(self, &format!("DELETE /containers/{name}?v=1"), 0).await?;
+        successful("remove the container", stream).await.map(drop)
+    }
 }

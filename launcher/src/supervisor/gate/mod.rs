@@ -140,6 +140,10 @@ impl Gate {
             (["containers", name, "start" | "restart"], Body::Bytes(_)) => {
                 let container = self.api.inspect(name).await.unwrap_or_default();
                 if let Some(cause) = published::obstacle(&container, &self.ports) {
+                    // As the engine does when a start fails. `docker run --rm` waits for it.
+                    if container["HostConfig"]["AutoRemove"] == true {
+                        let _ = self.api.remove(name).await;
+                    }
                     return head
                         .pass_on(client, &mut tokio::io::sink())
                         .await
