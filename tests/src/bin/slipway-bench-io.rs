@@ -34,6 +34,12 @@ const JOIN_PEERS: &str = "mkdir /peer; mount -t virtiofs peer /peer
 
 struct Helper(Child);
 
+impl Helper {
+    fn is_running(&mut self) -> bool {
+        matches!(self.0.try_wait(), Ok(None))
+    }
+}
+
 impl Drop for Helper {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
@@ -86,7 +92,7 @@ fn files(ours: &Sandbox, peers: &Sandbox) -> Result<bool> {
             "cd {directory}; {before}; TIMEFORMAT=%R; {{ time {script} >/dev/null; }} 2>&1"
         );
         let seconds = home.in_shared_home(&script).text();
-        seconds.parse().expect(&seconds)
+        seconds.parse().unwrap_or_else(|_| panic!("in {directory}: {seconds:.400}"))
     };
     let (names, status) =
         (["slipway", "virtiofsd"], "/tmp/git -c safe.directory=* status --porcelain");
@@ -158,12 +164,14 @@ fn main() -> Result<ExitCode> {
     fs::create_dir(peers.path("peer"))?;
     let helpers = [
         // With extended attributes, which ours has, and told that it may spare the guest their checks.
-        "virtiofsd --socket-path virtiofsd.sock --shared-dir peer --sandbox none --cache auto --xattr --killpriv-v2".into(),
+        // Without file handles, which need root, it needs a descriptor for each file of the trees.
+        "virtiofsd --socket-path virtiofsd.sock --shared-dir peer --sandbox none --cache auto --xattr --killpriv-v2 --inode-file-handles=prefer".into(),
         format!("passt.avx2 -f -4 --vhost-user -s passt.sock --runas {} -a 10.0.3.15 -n 24 -g 10.0.3.2 -t 127.0.0.1/{}:7000", nix::unistd::getuid(), ports[2]),
     ];
     let start = |line: &String| peers.words(line).stderr(Stdio::null()).spawn().map(Helper);
-    let _helpers = helpers.iter().map(start).collect::<Result<Vec<_>, _>>()?;
+    let mut helpers = helpers.iter().map(start).collect::<Result<Vec<_>, _>>()?;
     peers.eventually("the peers listen", || {
+        assert!(helpers.iter_mut().all(Helper::is_running), "a peer has ended");
         ["virtiofsd.sock", "passt.sock"].iter().all(|name| peers.path(name).exists())
     });
 
