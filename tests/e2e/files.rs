@@ -1,8 +1,9 @@
 //! The shared home directory.
 
 use std::fs::{self, Permissions};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -74,6 +75,40 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     assert_eq!(fs::read_dir(path("")).unwrap().count(), 2);
     home.in_guest("pkill -x probe").text();
     watcher.wait().unwrap();
+}
+
+/// Makes one change, picked by `dice`, to a tree of few names. Many picks are impossible, and fail.
+fn change_at_random(root: &Path, dice: &[u8]) -> io::Result<()> {
+    let path = |die: u8| {
+        let names = (0..=die % 5 / 2).map(|depth| ["a", "b"][usize::from(die >> (5 + depth) & 1)]);
+        names.fold(root.to_owned(), |path, name| path.join(name))
+    };
+    let (one, other) = (path(dice[1]), path(dice[2]));
+    match dice[0] % 9 {
+        0 | 1 => fs::write(one, &dice[..usize::from(dice[2]) % dice.len()]),
+        2..=4 => fs::create_dir(one),
+        5 => fs::rename(one, other),
+        6 => fs::remove_file(&one).or_else(|_| fs::remove_dir_all(one)),
+        7 => symlink(format!("/nowhere/{}", dice[2]), one),
+        _ => fs::set_permissions(one, Permissions::from_mode(0o700 | u32::from(dice[2] & 0o55))),
+    }
+}
+
+pub fn the_guest_keeps_up_with_random_edits(rig: &Rig) {
+    const ROUNDS: usize = 16;
+    // By name, since listing a directory would refresh what the guest knows of it.
+    const VIEW: &str = "cd tree; stat -c '%N %F %a %s' {a,b}{,/{a,b}{,/{a,b}}} 2>/dev/null || :";
+    let home = rig.up();
+    home.shell(&format!("mkdir tree marks; cd marks; touch $(seq 0 {ROUNDS})")).text();
+    home.in_shared_home("stat marks/*").text();
+    for (round, dice) in noise(ROUNDS * 4 * 24).chunks(4 * 24).enumerate() {
+        dice.chunks(4).for_each(|dice| drop(change_at_random(&home.path("tree"), dice)));
+        // Changes arrive in order, so the others have when this one has.
+        fs::write(home.path(&format!("marks/{round}")), "x").unwrap();
+        let guests = format!("until test -s marks/{round}; do sleep 0.1; done; {VIEW}");
+        let hosts = home.command(&["bash", "-c", VIEW]).text();
+        assert_eq!(home.in_shared_home(&guests).text(), hosts, "round {round}");
+    }
 }
 
 pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {

@@ -104,6 +104,7 @@ const TESTS: &[Test] = tests! {
     ports::a_thousand_connections_lose_no_byte: SHORT,
     files::a_share_behaves_like_a_disk: Needs::AnyBackend,
     files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
+    files::the_guest_keeps_up_with_random_edits: SHORT,
     files::containers_get_shared_paths_and_are_told_of_others: SHORT,
     furnished::settings_reach_the_guest: SHORT,
     furnished::narrowed_shares_hold_against_the_guests_root: SHORT,
