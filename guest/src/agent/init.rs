@@ -14,8 +14,14 @@ use slipway_guest::boot::{self, BootConfig};
 
 use crate::{data_disk, shares, tool};
 
-const DRIVERS: [&str; 6] =
-    ["binfmt_misc", "tun", "virtio_net", "vmw_vsock_virtio_transport", "virtio_rng", "virtio_balloon"];
+const DRIVERS: [&str; 6] = [
+    "binfmt_misc",
+    "tun",
+    "virtio_net",
+    "vmw_vsock_virtio_transport",
+    "virtio_rng",
+    "virtio_balloon",
+];
 
 pub fn run() -> Result<Infallible> {
     println!("slipway-agent: mounting the system disk");
