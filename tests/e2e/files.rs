@@ -86,7 +86,12 @@ fn change_at_random(root: &Path, dice: &[u8]) -> io::Result<()> {
     let (one, other) = (path(dice[1]), path(dice[2]));
     match dice[0] % 9 {
         0 | 1 => fs::write(one, &dice[..usize::from(dice[2]) % dice.len()]),
-        2..=4 => fs::create_dir(one),
+        2..=4 => {
+            // Or files would soon block every path.
+            let inside = one.ancestors().take_while(|path| *path != root);
+            inside.for_each(|path| drop(fs::remove_file(path)));
+            fs::create_dir_all(one)
+        }
         5 => fs::rename(one, other),
         6 => fs::remove_file(&one).or_else(|_| fs::remove_dir_all(one)),
         7 => symlink(format!("/nowhere/{}", dice[2]), one),
