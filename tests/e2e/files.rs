@@ -104,15 +104,13 @@ pub fn the_guest_keeps_up_with_random_edits(rig: &Rig) {
     // By name, since listing a directory would refresh what the guest knows of it.
     const VIEW: &str = "cd tree; stat -c '%N %F %a %s' {a,b}{,/{a,b}{,/{a,b}}} 2>/dev/null || :";
     let home = rig.up();
-    home.shell(&format!("mkdir tree marks; cd marks; touch $(seq 0 {ROUNDS})")).text();
-    home.in_shared_home("stat marks/*").text();
+    fs::create_dir(home.path("tree")).unwrap();
     for (round, dice) in noise(ROUNDS * 4 * 24).chunks(4 * 24).enumerate() {
         dice.chunks(4).for_each(|dice| drop(change_at_random(&home.path("tree"), dice)));
-        // Changes arrive in order, so the others have when this one has.
-        fs::write(home.path(&format!("marks/{round}")), "x").unwrap();
-        let guests = format!("until test -s marks/{round}; do sleep 0.1; done; {VIEW}");
         let hosts = home.command(&["bash", "-c", VIEW]).text();
-        assert_eq!(home.in_shared_home(&guests).text(), hosts, "round {round}");
+        // Too few looks for the guest's trust to run out by itself.
+        let mut looks = (0..20).map(|_| home.in_shared_home(VIEW).text());
+        assert!(looks.any(|guests| guests == hosts), "round {round}: the host has\n{hosts}");
     }
 }
 

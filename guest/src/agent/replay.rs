@@ -3,12 +3,14 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::BufReader;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{self, AT_FDCWD, OFlag, OpenHow, ResolveFlag};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::{self, Mode, SFlag, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, Gid, UnlinkatFlags};
@@ -17,15 +19,42 @@ use slipway_guest::protocol::{self, Reply};
 use slipway_guest::replay::{Change, Intent, Kind};
 use socket2::Socket;
 
+/// A pause of this length ends a burst of changes.
+const QUIET_MILLISECONDS: u16 = 100;
+const LONGEST_DOUBT: Duration = Duration::from_secs(2);
+
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let root = Path::new(SHARES).join(tag);
     protocol::write(host, &Reply::Connected)?;
-    let mut changes = BufReader::new(host);
+    let (mut changes, mut burst) = (BufReader::new(host), 0_u64);
+    let mut directory_moved_at = None;
     while let Ok(change) = Change::read(&mut changes) {
         // One that cannot be repeated has been overtaken by a later one.
         let _ = repeat(&root, &change);
+        burst += 1;
+        if change.kind == Kind::Renamed && change.is_directory {
+            directory_moved_at.get_or_insert_with(Instant::now);
+        }
+        let is_over = changes.buffer().is_empty() && stays_quiet(host);
+        // Changes go by path, so those around a directory's move may have missed their files.
+        let is_due = |time: &mut Instant| is_over || time.elapsed() > LONGEST_DOUBT;
+        if directory_moved_at.take_if(is_due).is_some() && burst > 1 {
+            let _ = forget_all();
+        }
+        if is_over {
+            burst = 0;
+        }
     }
     Ok(())
+}
+
+fn stays_quiet(host: &Socket) -> bool {
+    poll(&mut [PollFd::new(host.as_fd(), PollFlags::POLLIN)], QUIET_MILLISECONDS) == Ok(0)
+}
+
+/// Twice, since the kernel spares a name that was used lately the first time.
+fn forget_all() -> nix::Result<()> {
+    (0..2).try_for_each(|_| fs::write("/proc/sys/vm/drop_caches", "2").map_err(|_| Errno::EIO))
 }
 
 /// The group ID belongs to this thread alone.
@@ -75,7 +104,7 @@ fn repeat(root: &Path, change: &Change) -> nix::Result<()> {
             .or_else(|_| refresh(&directory).map(drop))
     };
     match kind {
-        Kind::Lost => fs::write("/proc/sys/vm/drop_caches", "2").map_err(|_| Errno::EIO),
+        Kind::Lost => forget_all(),
         Kind::Created => create(root, path, *is_directory),
         Kind::Removed => remove(),
         Kind::Renamed => {
