@@ -37,9 +37,12 @@ impl Clusters<'_> {
         };
         self.ui.step(&format!("Loading {item} into the cluster {name}"));
         let load = engine.script(LOAD, &[&name.0, engine.client(), image]);
-        (self.api.agent.feed(load, input).await.map(drop)).with_context(|| {
-            format!("cannot load {item}; an archive must be one that `docker save` writes")
-        })
+        let cure = match item {
+            Loadable::Archive(_) => "an archive must be one that `docker save` writes",
+            Loadable::Image(_) => "check that the nodes run and have room, and try again",
+        };
+        (self.api.agent.feed(load, input).await.map(drop))
+            .with_context(|| format!("cannot load {item}; {cure}"))
     }
 
     /// Loads what the settings list, unless that has been done.
