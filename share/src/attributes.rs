@@ -4,10 +4,10 @@ use std::ffi::CStr;
 
 use fuse_backend_rs::abi::fuse_abi::stat64;
 use fuse_backend_rs::api::filesystem::SetattrValid as Valid;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{self, AtFlags, FileType, OFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::owners::{self, Owner, as_owner, path_of};
+use crate::owners::{self, Owner, as_owner, path_of, reopen};
 use crate::tree::Tree;
 
 /// Linux's limit for a value, and for a list of names.
@@ -39,7 +39,7 @@ impl Tree {
             }
             self.disarm(id)?;
             let flags = OFlags::WRONLY | OFlags::CLOEXEC;
-            let opened = as_owner(&[&file], || fs::open(path_of(&file), flags, Mode::empty()))?;
+            let opened = reopen(&file, flags)?;
             fs::ftruncate(opened, wanted.st_size as u64)?;
         }
         if valid.intersects(Valid::ATIME | Valid::MTIME) {

@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ZeroCopyReader};
-use rustix::fs::{self, FileType, Mode, OFlags, RawDir, SeekFrom, Stat};
+use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use crate::nodes::Stamp;
-use crate::owners::{Owner, as_owner, path_of};
+use crate::owners::{Owner, reopen};
 use crate::tree::Tree;
 use crate::{Access, MAX_MESSAGE_BYTES};
 
@@ -89,7 +89,7 @@ impl Tree {
                 self.drop_privileges(id)?;
             }
         }
-        let opened = as_owner(&[&file], || fs::open(path_of(&file), flags, Mode::empty()))?;
+        let opened = reopen(&file, flags)?;
         let options = self.cache_option(id, &stat)?;
         Ok((self.add_handle(id, opened)?, options))
     }
@@ -105,7 +105,7 @@ impl Tree {
         self.check_room_for_a_handle()?;
         let (file, flags) =
             (self.nodes.file(id)?, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC);
-        let opened = as_owner(&[&file], || fs::open(path_of(&file), flags, Mode::empty()))?;
+        let opened = reopen(&file, flags)?;
         let options = self.cache_option(id, &fs::fstat(&file)?)? | OpenOptions::CACHE_DIR;
         Ok((self.add_handle(id, opened)?, options))
     }

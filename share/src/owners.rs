@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::fs::{self, FileType, Mode, Stat, XattrFlags};
+use rustix::fs::{self, FileType, Mode, OFlags, Stat, XattrFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{getegid, geteuid};
 
@@ -72,6 +72,11 @@ pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T
         let _ = fs::chmod(path, mode);
     }
     result
+}
+
+/// Opens the very file that `file` holds.
+pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
+    as_owner(&[file], || fs::open(path_of(file), flags, Mode::empty()))
 }
 
 pub struct Owners {
