@@ -107,8 +107,7 @@ impl ServiceManager {
 
     /// The service's file, and the link that enables it if it needs one.
     fn places(self, name: &str) -> Result<(PathBuf, Option<PathBuf>)> {
-        let home = paths::home()?;
-        let config = paths::from_environment("XDG_CONFIG_HOME")?.unwrap_or(home.join(".config"));
+        let (home, config) = (paths::home()?, paths::config_home()?);
         let linked = |file: String, link: String| (config.join(file), Some(config.join(link)));
         Ok(match self {
             Self::Systemd => linked(

@@ -28,6 +28,11 @@ pub fn home() -> Result<PathBuf> {
     Ok(BaseDirs::new().context(NO_HOME)?.home_dir().to_owned())
 }
 
+/// Where other programs keep their settings.
+pub fn config_home() -> Result<PathBuf> {
+    from_environment("XDG_CONFIG_HOME")?.map_or_else(|| Ok(home()?.join(".config")), Ok)
+}
+
 /// Absolute and without `..`, from the working directory, as Go's programs make it.
 pub fn cleaned(path: &Path) -> Result<PathBuf> {
     let mut clean = PathBuf::new();

@@ -196,8 +196,7 @@ impl Translation {
 }
 
 fn usual_file(machine: &Machine) -> Result<PathBuf> {
-    let home = paths::home()?;
-    let config = paths::from_environment("XDG_CONFIG_HOME")?.unwrap_or(home.join(".config"));
+    let (home, config) = (paths::home()?, paths::config_home()?);
     let places = [
         paths::from_environment("COLIMA_HOME")?,
         Some(home.join(".colima")),
