@@ -68,7 +68,8 @@ impl Gate {
     }
 
     async fn in_guest(&self, path: &Path) -> Result<PathBuf, String> {
-        let is = |other: &Path| paths::resolved(other) == paths::resolved(path);
+        let real = paths::resolved(path);
+        let is = |other: &Path| paths::resolved(other) == real;
         // A socket of the host's leads nowhere from a share.
         if is(&self.machine.directory.join(DOCKER_SOCKET)) || is("/var/run/docker.sock".as_ref()) {
             return Ok(self.api.engine.service().socket.into());
@@ -89,7 +90,6 @@ impl Gate {
         {
             return Ok(path.into());
         }
-        let real = paths::resolved(path);
         let directory = if real.is_file() { real.with_file_name("") } else { real };
         let share = format!("restart --mount {}", text::shell_word(&directory.to_string_lossy()));
         let cure = match Shared::obstacle(&directory) {
