@@ -23,6 +23,8 @@ pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
 /// Where the data disk is mounted, and below which each share is, by its tag.
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";
+/// Of the share in which macOS offers Rosetta.
+pub const ROSETTA_TAG: &str = "rosetta";
 /// Starts the console line with which the agent gives up on a boot.
 pub const FATAL: &str = "slipway-agent: cannot boot: ";
 
@@ -38,6 +40,9 @@ pub struct BootConfig {
     pub engine: EngineService,
     /// Each after any that it lies in.
     pub mounts: Vec<Mount>,
+    /// It is Apple's, for which no change may be [repeated](crate::replay).
+    pub has_foreign_file_server: bool,
+    pub has_rosetta: bool,
     pub forwards_ssh_agent: bool,
     /// For every program that the agent runs.
     pub environment: Vec<(String, String)>,

@@ -3,5 +3,6 @@
 
 pub mod boot;
 pub mod contract;
+pub mod framing;
 pub mod protocol;
 pub mod replay;

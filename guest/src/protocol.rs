@@ -41,6 +41,8 @@ pub enum Request {
     AwaitSshAgentClient,
     /// Moves the clock by this many microseconds, and reads it.
     Clock(i64),
+    /// Is not answered. The stream then carries another, in [frames](crate::framing).
+    Framed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,7 @@ const ANNOUNCEMENT: &str = "slipway-builder: ";
 /// The set that the host unpacks, and that can then install the rest.
 const BOOTSTRAP: &str = "base";
 /// Raise this when a change to the code, rather than to a recipe, changes what is built.
-const REVISION: &str = "1";
+const REVISION: &str = "2";
 const OUTPUT_DISK_BYTES: u64 = 4 << 30;
 const CONSOLE_LINES_ON_FAILURE: usize = 25;
 
@@ -89,7 +89,7 @@ impl Installation<'_> {
             output: output.to_owned(),
             memory_bytes: 0,
         };
-        fs::write(&job.kernel, kernel.elf()?)?;
+        kernel.write(&job.kernel)?;
         write_initramfs(&job.initramfs, &packages, &kernel)?;
         self.write_input(&job.input, &packages, &kernel, progress)?;
         File::create(output)?.set_len(OUTPUT_DISK_BYTES)?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::{Artifact, Cache, Progress};
+use crate::{Architecture, Artifact, Cache, Progress};
 
 pub(crate) const RECIPE: &str = include_str!("../recipes/conda.toml");
 
@@ -35,6 +35,11 @@ impl Programs {
 
     /// The path of the program `name`, downloaded unless the cache has it.
     pub fn fetch(&self, name: &str, cache: &Cache, progress: &dyn Progress) -> Result<PathBuf> {
+        ensure!(
+            Architecture::HOST == Architecture::Amd64,
+            "{name} from conda-forge is pinned for amd64 only; use kind's published node image, \
+             which is the default"
+        );
         let package = (self.packages.iter().find(|p| p.programs.iter().any(|own| own == name)))
             .with_context(|| format!("no pinned package has {name}"))?;
         let entry = format!("programs-{}", &package.sha256[..16]);

@@ -1,6 +1,6 @@
 //! The guest image: a kernel, a read-only system disk, and what the agent needs to mount it.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -10,13 +10,10 @@ use anyhow::{Result, ensure};
 use crate::builder::Installation;
 use crate::cpio::Initramfs;
 use crate::debian::Lock;
-use crate::{BuilderVm, Cache, Progress, RecipeFile, recipe_files};
+use crate::{Architecture, BuilderVm, Cache, Progress, RecipeFile, recipe_files};
 
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
-
-/// Those for which Docker's official images are built, by QEMU's names.
-const FOREIGN_ARCHITECTURES: [&str; 5] = ["aarch64", "arm", "ppc64le", "riscv64", "s390x"];
 
 /// Laid over the system disk at each boot, so that a change to them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
@@ -64,26 +61,27 @@ impl GuestImage {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let lock = Lock::built_in()?;
-        let emulators = FOREIGN_ARCHITECTURES.map(|name| {
+        let emulators = Architecture::HOST.foreign().iter().flat_map(|name| {
             [
                 format!("usr/bin/qemu-{name}"),
                 format!("usr/libexec/qemu-binfmt/{name}-binfmt-P"),
                 format!("usr/share/qemu/binfmt.d/qemu-{name}.conf"),
             ]
         });
+        let emulators: Vec<String> = emulators.collect();
         let installation = Installation {
             lock: &lock,
             sets: &["guest", engine],
             finish_script: include_str!("../recipes/guest/finish.sh"),
             with_kernel_modules: true,
-            excerpt: Some(("emulators", emulators.as_flattened())),
+            excerpt: Some(("emulators", &emulators)),
         };
         let name = format!("guest-{engine}-{}", installation.cache_key());
         let directory = cache.entry(&name, progress, |directory| {
             let image = Self { directory: directory.to_owned() };
             let kernel = installation.run(&image.system_disk(), vm, cache, progress)?;
             trim_to_file_system(&image.system_disk())?;
-            fs::write(image.kernel(), kernel.elf()?)?;
+            kernel.write(&image.kernel())?;
             let mut archive = Initramfs::new(BufWriter::new(File::create(image.early_modules())?));
             archive.modules("modules", &kernel.modules(&EARLY_MODULES)?)?;
             archive.finish()?;
@@ -96,7 +94,7 @@ impl GuestImage {
         &self.directory
     }
 
-    /// An uncompressed ELF kernel with a PVH entry point.
+    /// Uncompressed: on x86-64 an ELF file with a PVH entry point, and on ARM an `Image`.
     pub fn kernel(&self) -> PathBuf {
         self.directory.join("vmlinux")
     }

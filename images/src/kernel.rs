@@ -1,20 +1,29 @@
 //! Takes Debian's kernel package apart, so that no guest spends time on decompression.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::debian::Lock;
 use crate::debian::deb::{self, Entry};
-use crate::{Cache, Progress};
+use crate::{Architecture, Cache, Progress};
 
 pub struct Kernel {
     /// The kernel as Debian ships it.
     pub bz_image: Vec<u8>,
     /// Everything below `usr/lib/modules`, by path, with the modules decompressed.
     pub module_tree: BTreeMap<String, Vec<u8>>,
+}
+
+/// Where a build has put the kernel as Debian ships it, which is what Apple's boot loader takes.
+pub fn as_shipped(uncompressed: &Path) -> PathBuf {
+    match Architecture::HOST {
+        Architecture::Amd64 => uncompressed.with_file_name("bzImage"),
+        Architecture::Arm64 => uncompressed.into(),
+    }
 }
 
 impl Kernel {
@@ -42,6 +51,20 @@ impl Kernel {
             }
             Ok(())
         })
+    }
+
+    /// The kernel in the form that KVM and QEMU boot. Debian ships that of arm64 so.
+    pub fn uncompressed(&self) -> Result<Vec<u8>> {
+        let is_arm_image = self.bz_image.get(0x38..0x3c) == Some(b"ARM\x64");
+        if is_arm_image { Ok(self.bz_image.clone()) } else { self.elf() }
+    }
+
+    /// Writes the uncompressed kernel to `path`, and beside it the shipped one if that differs.
+    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        if as_shipped(path) != path {
+            fs::write(as_shipped(path), &self.bz_image)?;
+        }
+        Ok(fs::write(path, self.uncompressed()?)?)
     }
 
     /// The ELF file inside the bzImage, found as the x86 boot protocol describes.

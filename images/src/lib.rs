@@ -3,6 +3,7 @@
 //! A build fetches the packages named in a lock file, unpacks the essential ones into an
 //! initramfs, and has a short-lived builder VM install the rest. The caller supplies that VM.
 
+mod architecture;
 pub mod archive;
 mod builder;
 mod cache;
@@ -16,13 +17,17 @@ pub mod kernel;
 pub mod node;
 mod progress;
 
+pub use architecture::Architecture;
 pub use builder::{BuilderJob, BuilderVm};
 pub use cache::Cache;
 pub use fetch::{Artifact, Mirrors};
 pub use progress::{Progress, Silent};
 
 /// The archives of nerdctl, BuildKit and crictl, as TOML with a `tool` for each.
-pub const CONTAINERD_TOOLS: &str = include_str!("../recipes/containerd-tools.toml");
+pub const CONTAINERD_TOOLS: &str = match Architecture::HOST {
+    Architecture::Amd64 => include_str!("../recipes/containerd-tools.amd64.toml"),
+    Architecture::Arm64 => include_str!("../recipes/containerd-tools.arm64.toml"),
+};
 
 /// A file that a recipe lays into an image.
 #[derive(Clone, Copy, Debug)]

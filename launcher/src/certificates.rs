@@ -11,6 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::error::BadInput;
+use crate::host::IS_MAC;
 use crate::yaml;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -56,13 +57,20 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// All that macOS trusts, since it does not tell which were added.
+fn of_the_keychains() -> Vec<Vec<u8>> {
+    let trusted = IS_MAC.then(rustls_native_certs::load_native_certs);
+    trusted.into_iter().flat_map(|found| found.certs).map(|der| der.to_vec()).collect()
+}
+
 /// Those and the host's own further ones, in PEM.
 pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     let added = OF_THE_HOST.iter().flat_map(|directory| entries(directory.as_ref()));
     let added = added.flat_map(|path| entries(&path).chain([path]));
     let added = added.chain(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
     let mut text = String::new();
-    for der in named(paths)?.into_iter().chain(added.flat_map(|path| read(&path)).flatten()) {
+    let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
+    for der in named(paths)?.into_iter().chain(added) {
         let lines: String =
             der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
         text += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");

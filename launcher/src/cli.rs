@@ -117,7 +117,7 @@ pub enum Command {
         directory: Option<PathBuf>,
     },
     #[command(name = "__supervise", hide = true)]
-    Supervise { directory: PathBuf, config: String },
+    Supervise { directory: PathBuf, launch: String },
     #[command(name = "__ssh-proxy", hide = true)]
     SshProxy { agent_socket: PathBuf },
 }
@@ -264,7 +264,7 @@ pub struct MachineFlags {
     /// Let the guest use this host's SSH agent
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     ssh_agent: Option<Switch>,
-    /// auto, kvm or qemu [default: auto]
+    /// auto, kvm, vz or qemu [default: auto]
     #[arg(long)]
     backend: Option<BackendChoice>,
     /// The settings file [default: ./slipway.yaml, else the profile's own]

@@ -13,6 +13,7 @@ mod engine;
 mod environment;
 mod error;
 mod files;
+mod host;
 mod import;
 mod machine;
 mod paths;
@@ -29,13 +30,9 @@ mod yaml;
 use std::process::ExitCode;
 
 use clap::Parser;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 fn main() -> ExitCode {
-    // Each forwarded connection takes descriptors, and the usual soft limit is 1,024.
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-    }
+    host::prepare_process();
     // The VMM's process starts before the parser and the runtime, which it would only carry around.
     if std::env::args_os().nth(1).is_some_and(|word| word == backend::VMM_ARGUMENT) {
         return backend::run_vmm_process();

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use slipway_guest::boot::{self, UID};
 use slipway_share::Access;
 
+use crate::backend::Backend;
 use crate::config::Mount;
 use crate::engine::Engine;
 use crate::error::bad_input;
@@ -108,7 +109,7 @@ impl Shares {
             }
             shares.0.push(shared);
         }
-        if shares.roots().count() > MAX_SHARES {
+        if shares.roots(Backend::Kvm).count() > MAX_SHARES {
             bad_input!(
                 "more than {MAX_SHARES} directories are shared; share one that holds several"
             );
@@ -129,32 +130,52 @@ impl Shares {
         (self.access(&real) != Access::Hidden).then(|| if is_reached { path.into() } else { real })
     }
 
-    /// Those that lie in no other, each with its tag.
-    fn roots(&self) -> impl Iterator<Item = (String, &Shared)> {
-        let is_root = |shared: &&Shared| {
-            !self.0.iter().any(|outer| outer != *shared && shared.path.starts_with(&outer.path))
+    /// The share whose device holds `shared`. Apple's has one access for all that is in it.
+    fn root_of<'a>(&'a self, shared: &'a Shared, backend: Backend) -> &'a Shared {
+        let outer = self.0.iter().rfind(|outer| *outer != shared && shared.path.starts_with(&outer.path));
+        let widens = |outer: &Shared| {
+            (outer.access, shared.access) == (Access::ReadOnly, Access::Writable) && shared.path.is_dir()
         };
-        self.0
-            .iter()
-            .filter(is_root)
-            .enumerate()
-            .map(|(index, root)| (format!("share{index}"), root))
+        match outer {
+            Some(outer) if !(backend.has_foreign_file_server() && widens(outer)) => self.root_of(outer, backend),
+            _ => shared,
+        }
     }
 
-    /// Those that lie in `root`, itself first, each with its path below it.
-    fn within<'a>(&'a self, root: &'a Shared) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
-        self.0
-            .iter()
-            .filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
+    /// Those that are devices, each with its tag.
+    fn roots(&self, backend: Backend) -> impl Iterator<Item = (String, &Shared)> {
+        let roots = self.0.iter().filter(move |shared| self.root_of(shared, backend) == *shared);
+        roots.enumerate().map(|(index, root)| (format!("share{index}"), root))
     }
 
-    pub fn guest_mounts(&self) -> Vec<boot::Mount> {
+    /// Those on `root`'s device, itself first, each with its path below it.
+    fn within<'a>(&'a self, root: &'a Shared, backend: Backend) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
+        let own = self.0.iter().filter(move |shared| self.root_of(shared, backend) == root);
+        own.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
+    }
+
+    /// Refuses what `backend` would not hold the guest to.
+    pub fn check(&self, backend: Backend) -> Result<()> {
+        for shared in self.0.iter().filter(|_| backend.has_foreign_file_server()) {
+            let root = self.root_of(shared, backend);
+            if root.access != shared.access {
+                let (inner, outer) = (shared.alias.display(), root.alias.display());
+                bad_input!(
+                    "macOS cannot give {inner} another access than the rest of {outer}; turn that \
+                     :off, and share only the directories in it that you need"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn guest_mounts(&self, backend: Backend) -> Vec<boot::Mount> {
         let mut mounts = Vec::new();
-        for (tag, root) in self.roots() {
+        for (tag, root) in self.roots(backend) {
             let shown = |(_, shared): &(&Path, &Shared)| {
                 shared.access != Access::Hidden && shared.path.is_dir()
             };
-            for (source, shared) in self.within(root).filter(shown) {
+            for (source, shared) in self.within(root, backend).filter(shown) {
                 let has_alias = self.access(&shared.alias) == Access::Hidden;
                 let targets = [Some(&shared.path), has_alias.then_some(&shared.alias)];
                 mounts.extend(targets.into_iter().flatten().map(|target| boot::Mount {
@@ -174,6 +195,7 @@ impl Shares {
         machine: &Machine,
         paths: &Paths,
         engine: Engine,
+        backend: Backend,
     ) -> Vec<slipway_share::Config> {
         // Or the guest could widen its own shares, or spoil another machine's disks.
         let own = [&paths.config, &paths.machines, &paths.cache].map(|path| paths::resolved(path));
@@ -185,8 +207,8 @@ impl Shares {
         let device = |(tag, root): (String, &Shared)| {
             let guarded = own.clone().filter_map(|path| path.strip_prefix(&root.path).ok());
             let exceptions = (guarded.map(|path| (path, Access::ReadOnly)))
-                .chain(self.within(root).map(|(path, shared)| (path, shared.access)))
-                .filter(|(path, _)| *path != "");
+                .chain(self.within(root, backend).map(|(path, shared)| (path, shared.access)))
+                .filter(|(path, _)| *path != "" && !backend.has_foreign_file_server());
             slipway_share::Config {
                 changes_socket: machine.directory.join(format!("{tag}.sock")),
                 tag,
@@ -196,7 +218,7 @@ impl Shares {
                 owner,
             }
         };
-        self.roots().map(device).collect()
+        self.roots(backend).map(device).collect()
     }
 }
 
@@ -222,12 +244,16 @@ mod tests {
     }
 
     fn mounted(entries: &[&str]) -> Vec<String> {
+        mounted_on(Backend::Kvm, entries)
+    }
+
+    fn mounted_on(backend: Backend, entries: &[&str]) -> Vec<String> {
         let (root, shares) = resolve(entries);
         let show = |mount: boot::Mount| {
             let target = mount.target.strip_prefix(&root).unwrap().display();
             format!("{target} {}/{} {}", mount.tag, mount.source.display(), mount.is_read_only)
         };
-        shares.unwrap().guest_mounts().into_iter().map(show).collect()
+        shares.unwrap().guest_mounts(backend).into_iter().map(show).collect()
     }
 
     #[test]
@@ -244,6 +270,21 @@ mod tests {
                 "link share0/ true"
             ]
         );
+    }
+
+    #[test]
+    fn a_mac_can_widen_a_share_but_not_narrow_it() {
+        let widened = ["home:ro", "home/code:rw", "home/secret:ro"];
+        assert!(resolve(&widened).1.unwrap().check(Backend::Vz).is_ok());
+        assert_eq!(
+            mounted_on(Backend::Vz, &widened),
+            ["home share0/ true", "home/code share1/ false", "home/secret share0/secret true"]
+        );
+        for narrowed in [&["home/secret:off"][..], &["home/code:ro"], &["home:ro", "home/secret:off"]] {
+            let shares = resolve(narrowed).1.unwrap();
+            assert!(shares.check(Backend::Kvm).is_ok());
+            assert!(shares.check(Backend::Vz).unwrap_err().to_string().contains("another access"));
+        }
     }
 
     #[test]

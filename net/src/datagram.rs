@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use mio::{Interest, Token};
-use smoltcp::wire::Icmpv4DstUnreachable;
+use smoltcp::wire::{Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::link::{self, Link};
@@ -98,6 +98,10 @@ impl Datagrams {
             };
             let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
             socket.set_nonblocking(true)?;
+            if cfg!(target_os = "macos") {
+                // It sends no datagram that is longer than this, which is 9 KiB at first.
+                socket.set_send_buffer_size(1 << 16)?;
+            }
             socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
             let token = watcher.watch(&socket, Interest::READABLE)?;
             let last_used = Instant::now();
@@ -146,6 +150,17 @@ impl Datagrams {
     }
 }
 
+/// Linux gives a ping socket only its own replies. macOS gives it all ICMP, with the IP header.
+fn own_echo(received: &[u8], identifier: u16) -> Option<&[u8]> {
+    let first = *received.first()?;
+    if first >> 4 != 4 {
+        return Some(received);
+    }
+    let message = received.get(usize::from(first & 0xf) * 4..)?;
+    let echo = Icmpv4Packet::new_checked(message).ok()?;
+    (echo.msg_type() == Icmpv4Message::EchoReply && echo.echo_ident() == identifier).then_some(message)
+}
+
 impl Conversation {
     /// Returns whether there may be more to read.
     fn relay_one(&mut self, buffer: &mut [u8], link: &mut Link) -> bool {
@@ -155,10 +170,29 @@ impl Conversation {
             (Err(error), _) => link.send_unreachable(&self.latest, reason_for(&error)),
             (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),
             (Ok(length), Kind::Echo) => {
-                link.send_echo_reply(*remote.ip(), *guest.ip(), guest.port(), &buffer[..length])
+                if let Some(echo) = own_echo(&buffer[..length], guest.port()) {
+                    link.send_echo_reply(*remote.ip(), *guest.ip(), guest.port(), echo);
+                }
             }
         }
         self.last_used = Instant::now();
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::own_echo;
+
+    #[test]
+    fn a_reply_is_found_behind_an_ip_header_unless_it_is_anothers() {
+        let (reply, request) = ([0, 0, 0, 0, 0, 7, 0, 1], [8, 0, 0, 0, 0, 7, 0, 1]);
+        let with_header = |message: &[u8]| [&[0x45; 20], message].concat();
+        assert_eq!(own_echo(&reply, 9), Some(&reply[..]));
+        assert_eq!(own_echo(&with_header(&reply), 7), Some(&reply[..]));
+        for foreign in [with_header(&reply), with_header(&request), vec![0x4f; 24], Vec::new()] {
+            assert_eq!(own_echo(&foreign, 9), None);
+        }
+        assert_eq!(own_echo(&with_header(&request), 7), None);
     }
 }

@@ -4,6 +4,7 @@
 //! sockets, and its DNS queries are answered by the host's resolver. The stack has no thread of its
 //! own: the owner feeds it frames, calls [`Stack::poll`], and takes the frames that result.
 
+pub mod cable;
 mod datagram;
 mod dns;
 mod fragments;

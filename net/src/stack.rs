@@ -125,7 +125,16 @@ impl Stack {
     /// Does all the work that is due, without blocking. Returns how soon it must be called again,
     /// should neither a frame arrive nor the stack's descriptor become readable before then.
     pub fn poll(&mut self) -> io::Result<Option<Duration>> {
-        match self.poll.poll(&mut self.events, Some(Duration::ZERO)) {
+        self.poll_within(Some(Duration::ZERO))
+    }
+
+    pub(crate) fn wake_for(&mut self, socket: &impl AsRawFd) -> io::Result<()> {
+        self.watcher.watch(socket, Interest::READABLE).map(drop)
+    }
+
+    /// First waits for news, but for no longer than `limit`.
+    pub(crate) fn poll_within(&mut self, limit: Option<Duration>) -> io::Result<Option<Duration>> {
+        match self.poll.poll(&mut self.events, limit) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => {}
         }

@@ -3,116 +3,34 @@
 //! The server has no thread of its own: the owner gives it FUSE requests, and calls [`Share::poll`]
 //! so that it passes on the host's own changes. No path of the guest's is ever resolved. Each request
 //! names a directory that the server holds open and one name in it, and no link is followed.
+//! Other systems than Linux get only the configuration.
 
+#[cfg(target_os = "linux")]
 mod attributes;
+#[cfg(target_os = "linux")]
 mod changes;
+mod config;
+#[cfg(target_os = "linux")]
 mod files;
+#[cfg(target_os = "linux")]
 mod fuse;
+#[cfg(target_os = "linux")]
 mod names;
+#[cfg(target_os = "linux")]
 mod nodes;
+#[cfg(target_os = "linux")]
 mod outbox;
+#[cfg(target_os = "linux")]
 mod owners;
+#[cfg(target_os = "linux")]
 mod replay;
+#[cfg(target_os = "linux")]
 mod rules;
+#[cfg(target_os = "linux")]
+mod server;
+#[cfg(target_os = "linux")]
 mod tree;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
-
-use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
-use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
-use rustix::event::epoll;
-use serde::{Deserialize, Serialize};
-
-use crate::fuse::Served;
-use crate::tree::Tree;
-
-/// No request or reply is longer.
-pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
-const REPLY_HEADER_BYTES: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Access {
-    Writable,
-    ReadOnly,
-    Hidden,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Config {
-    /// What the guest mounts. At most 36 bytes.
-    pub tag: String,
-    pub root: PathBuf,
-    pub access: Access,
-    /// Paths below the root, free of links, that have another access than what they are in.
-    pub exceptions: Vec<(PathBuf, Access)>,
-    /// The user and group that the guest sees in place of the host's user.
-    pub owner: (u32, u32),
-    /// Whoever connects here gets the host's changes, to repeat them in the guest.
-    pub changes_socket: PathBuf,
-}
-
-pub struct Share {
-    server: Server<Arc<Served>>,
-    served: Arc<Served>,
-    /// The library writes each reply to a descriptor as well as to its buffer.
-    discard: File,
-    news: OwnedFd,
-}
-
-impl Share {
-    pub fn open(config: &Config) -> io::Result<Self> {
-        let tree = Tree::open(config)?;
-        let news = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for source in tree.nodes.watcher().into_iter().chain([tree.changes.outbox.listener()]) {
-            epoll::add(&news, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        }
-        let served = Arc::new(Served::new(tree));
-        let discard = File::options().write(true).open("/dev/null")?;
-        Ok(Self { server: Server::new(Arc::clone(&served)), served, discard, news })
-    }
-
-    /// Carries out one request, and returns the length of the reply. Some have none.
-    pub fn serve(&mut self, request: &mut [u8], reply: &mut [u8]) -> usize {
-        let Some(header) = reply.get_mut(..REPLY_HEADER_BYTES) else {
-            let _ = self.handle(request, &mut []);
-            return 0;
-        };
-        header.fill(0);
-        let _ = self.handle(request, reply);
-        if reply[..4] == [0; 4]
-            && let Some(unique) = request.get(8..16)
-        {
-            // The guest would wait for ever.
-            reply[..4].copy_from_slice(&(REPLY_HEADER_BYTES as u32).to_le_bytes());
-            reply[4..8].copy_from_slice(&(-libc::EIO).to_le_bytes());
-            reply[8..16].copy_from_slice(unique);
-        }
-        (u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len())
-    }
-
-    fn handle(&self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {
-        let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request)).ok()?;
-        // Only a writer that has been split keeps what it is given.
-        let writer = FuseDevWriter::new(self.discard.as_raw_fd(), reply).ok()?.split_at(0).ok()?;
-        self.server.handle_message(reader, writer.into(), None, None).ok()
-    }
-
-    /// Passes on the host's changes. Returns how soon it must be called again, should the share's
-    /// descriptor not become readable before then.
-    pub fn poll(&mut self) -> Option<Duration> {
-        self.served.tree().pass_on_changes()
-    }
-}
-
-/// Readable when the host has changed something.
-impl AsRawFd for Share {
-    fn as_raw_fd(&self) -> RawFd {
-        self.news.as_raw_fd()
-    }
-}
+pub use config::{Access, Config};
+#[cfg(target_os = "linux")]
+pub use server::{MAX_MESSAGE_BYTES, Share};

@@ -8,7 +8,7 @@ pub struct VmConfig {
     pub cpus: u8,
     /// A multiple of 1 MiB.
     pub memory_bytes: u64,
-    /// An uncompressed ELF kernel with a PVH entry point.
+    /// Uncompressed: on x86-64 an ELF file with a PVH entry point, and on ARM an `Image`.
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     pub command_line: String,

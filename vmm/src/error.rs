@@ -14,6 +14,10 @@ impl Error {
     pub(crate) fn new(action: impl Display, cause: impl Display) -> Self {
         Self { action: action.to_string(), cause: cause.to_string() }
     }
+
+    pub(crate) fn unexpected(exit: &kvm_ioctls::VcpuExit) -> Self {
+        Self::new("run the guest", format!("KVM stopped it with {exit:?}"))
+    }
 }
 
 pub(crate) trait During<T> {

@@ -1,27 +1,39 @@
 //! A KVM micro-VMM: direct kernel boot, and virtio devices on a PCI bus.
 //!
 //! [`run`] boots a [`VmConfig`]. The devices also work without KVM: behind [`virtio::VirtioPci`]
-//! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`].
+//! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`]. Other systems than
+//! Linux get only the configuration.
 
+#[cfg(target_os = "linux")]
 mod arch;
 mod config;
+#[cfg(target_os = "linux")]
 mod console;
+#[cfg(target_os = "linux")]
 mod error;
+#[cfg(target_os = "linux")]
 mod machine;
+#[cfg(target_os = "linux")]
 mod memory;
+#[cfg(target_os = "linux")]
 pub mod pci;
+#[cfg(target_os = "linux")]
 mod vcpu;
+#[cfg(target_os = "linux")]
 pub mod virtio;
+#[cfg(target_os = "linux")]
 mod wiring;
 
 pub use config::{Disk, VmConfig, Vsock};
-pub use error::Error;
-pub use machine::{Exit, run};
-pub use memory::Memory;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+#[cfg(target_os = "linux")]
+pub use {
+    error::Error,
+    machine::{Exit, run},
+    memory::Memory,
+};
 
 /// Poisoning is ignored: a panic is reported where its thread is joined.
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+#[cfg(target_os = "linux")]
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

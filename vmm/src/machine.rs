@@ -9,10 +9,12 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::console::Console;
 use crate::error::{During, Error, Result};
-use crate::pci::{Bus, Wiring};
+use crate::pci::Bus;
 use crate::virtio::{Balloon, Block, Device, Entropy, Fs, Net, VirtioPci, Vsock};
 use crate::wiring::KvmWiring;
 use crate::{Memory, VmConfig, arch, vcpu};
+
+const MAX_COMMAND_LINE: usize = 2047;
 
 /// How the guest ended its own run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,26 +32,25 @@ pub fn run(config: &VmConfig, console: impl Write + Send + 'static) -> Result<Ex
             format!("it needs 1 to {} CPUs", arch::MAX_CPUS),
         ));
     }
+    if config.command_line.len() > MAX_COMMAND_LINE {
+        let cause = format!("the kernel's command line is past {MAX_COMMAND_LINE} bytes");
+        return Err(Error::new("create the machine", cause));
+    }
     // Declared before the VM, so that it is unmapped after it.
     let memory = Memory::anonymous(&arch::ram_ranges(config.memory_bytes))
         .during(format_args!("reserve {} MiB of memory", config.memory_bytes >> 20))?;
     let kvm = open_kvm()?;
     let vm = Arc::new(kvm.create_vm().during("create a KVM machine")?);
     give_memory(&vm, &memory)?;
-    arch::create_interrupt_controller(&vm)?;
+    let vcpus = arch::prepare(&kvm, &vm, config, &memory)?;
 
-    let wiring: Arc<dyn Wiring> = Arc::new(KvmWiring::new(Arc::clone(&vm))?);
-    let mut bus = Bus::default();
-    for (slot, device) in devices(config)?.into_iter().enumerate() {
-        let function =
-            VirtioPci::new(device, arch::bar_address(slot), memory.clone(), Arc::clone(&wiring));
-        bus.add(function.during("create a device")?)?;
+    let (wiring, mut bus) = (KvmWiring::new(Arc::clone(&vm))?, Bus::default());
+    for (index, device) in devices(config)?.into_iter().enumerate() {
+        let (address, wiring) = (arch::bar_address(index), wiring.for_slot(bus.next_slot()));
+        bus.add(VirtioPci::new(device, address, memory.clone(), wiring).during("create a device")?)?;
     }
     let platform =
         arch::Platform::new(&vm, bus, Console::new(console).during("start the console")?)?;
-
-    let entry = arch::load_guest(config, &memory)?;
-    let vcpus = arch::create_vcpus(&kvm, &vm, config.cpus, entry)?;
     vcpu::run_all(vcpus, Arc::new(platform))
 }
 

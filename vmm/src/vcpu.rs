@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::VcpuFd;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use crate::Exit;
@@ -64,16 +64,8 @@ pub fn run_all(vcpus: Vec<VcpuFd>, platform: Arc<Platform>) -> Result<Exit> {
 
 fn run_once(vcpu: &mut VcpuFd, platform: &Platform) -> Result<Option<Exit>> {
     match vcpu.run() {
-        Ok(VcpuExit::MmioRead(address, data)) => platform.pci.read_memory(address, data),
-        Ok(VcpuExit::MmioWrite(address, data)) => platform.pci.write_memory(address, data),
-        Ok(VcpuExit::IoIn(port, data)) => platform.read_port(port, data),
-        Ok(VcpuExit::IoOut(port, data)) => return Ok(platform.write_port(port, data)),
-        Ok(VcpuExit::Shutdown) => return Ok(Some(Exit::Reboot)),
-        Ok(other) => {
-            return Err(Error::new("run the guest", format!("KVM stopped it with {other:?}")));
-        }
-        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
-        Err(error) => return Err(Error::new("run the guest", error)),
+        Ok(exit) => platform.serve(exit),
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
+        Err(error) => Err(Error::new("run the guest", error)),
     }
-    Ok(None)
 }

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use kvm_bindings::{
-    KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi,
+    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_MSI_VALID_DEVID, KvmIrqRouting,
+    kvm_irq_routing_entry, kvm_irq_routing_irqchip, kvm_irq_routing_msi,
 };
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use vmm_sys_util::eventfd::EventFd;
@@ -13,17 +14,31 @@ use crate::error::{During, Result};
 use crate::pci::{Message, Wiring};
 use crate::{arch, lock};
 
+#[derive(Clone)]
 pub struct KvmWiring {
     vm: Arc<VmFd>,
     /// By line. KVM takes only the whole table.
-    routes: Mutex<Vec<Option<kvm_irq_routing_entry>>>,
+    routes: Arc<Mutex<Vec<Option<kvm_irq_routing_entry>>>>,
+    /// The PCI address of the device that sends the messages.
+    requester: u32,
 }
 
 impl KvmWiring {
     pub fn new(vm: Arc<VmFd>) -> Result<Self> {
-        let routes: Vec<_> = arch::fixed_interrupt_routes().map(Some).collect();
+        let (irqchip, pins) = arch::WIRED_INTERRUPTS;
+        let wired = |pin: u32| {
+            let mut route =
+                kvm_irq_routing_entry { gsi: pin, type_: KVM_IRQ_ROUTING_IRQCHIP, ..Default::default() };
+            route.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
+            Some(route)
+        };
+        let routes: Vec<_> = (0..pins).map(wired).collect();
         commit(&vm, &routes).during("route interrupts")?;
-        Ok(Self { vm, routes: Mutex::new(routes) })
+        Ok(Self { vm, routes: Arc::new(Mutex::new(routes)), requester: 0 })
+    }
+
+    pub fn for_slot(&self, slot: usize) -> Arc<dyn Wiring> {
+        Arc::new(Self { requester: (slot as u32) << 3, ..self.clone() })
     }
 }
 
@@ -58,6 +73,10 @@ impl Wiring for KvmWiring {
             data: message.data,
             ..Default::default()
         };
+        if arch::MESSAGES_NAME_THEIR_DEVICE {
+            route.flags = KVM_MSI_VALID_DEVID;
+            route.u.msi.__bindgen_anon_1.devid = self.requester;
+        }
         let mut routes = lock(&self.routes);
         routes[line as usize] = Some(route);
         commit(&self.vm, &routes).inspect_err(|_| routes[line as usize] = None)

@@ -12,7 +12,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use slipway_guest::boot::{self, BootConfig};
 
-use crate::{data_disk, shares, tool};
+use crate::{data_disk, emulators, shares, tool};
 
 const DRIVERS: [&str; 6] = [
     "binfmt_misc",
@@ -36,7 +36,7 @@ pub fn run() -> Result<Infallible> {
     }
 
     std::thread::scope(|scope| {
-        let network = scope.spawn(|| start_devices(&config).and_then(|()| register_emulators()));
+        let network = scope.spawn(|| start_devices(&config).and_then(|()| emulators::register(&config)));
         data_disk::attach(config.data_disk_is_new)?;
         shares::attach_all(&config.mounts)?;
         trust_certificates()?;
@@ -113,18 +113,6 @@ fn start_devices(config: &BootConfig) -> Result<()> {
         Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
     ip.stdin.take().context("no pipe to ip")?.write_all(script.as_bytes())?;
     ensure!(ip.wait()?.success(), "cannot configure eth0");
-    Ok(())
-}
-
-/// The kernel opens each now, so it also serves containers that do not have it.
-fn register_emulators() -> Result<()> {
-    // Not in the usual place, where systemd wants to mount it on demand.
-    attach("binfmt_misc", "/.slipway/binfmt", "binfmt_misc", MsFlags::empty(), "")?;
-    for rule in fs::read_dir("/usr/share/qemu/binfmt.d")? {
-        let rule = fs::read_to_string(rule?.path())?;
-        fs::write("/.slipway/binfmt/register", rule.trim())
-            .context("cannot register an emulator")?;
-    }
     Ok(())
 }
 

@@ -3,10 +3,12 @@
 
 mod clock;
 mod data_disk;
+mod emulators;
 mod exec;
 mod health;
 mod init;
 mod listeners;
+mod nudge;
 mod relay;
 mod replay;
 mod server;

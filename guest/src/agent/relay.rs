@@ -12,6 +12,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use slipway_guest::boot::SSH_AGENT_SOCKET;
+use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Reply, Target};
 use socket2::{Domain, Socket, Type};
 
@@ -55,6 +56,18 @@ pub fn join(host: &Socket, local: &Socket) -> Result<()> {
         let builder = thread::Builder::new().stack_size(STACK_BYTES);
         if builder.spawn_scoped(scope, || pump(host, local)).is_ok() {
             pump(local, host);
+        }
+    });
+    Ok(())
+}
+
+/// Has `serve` answer the stream that comes in frames.
+pub fn unframe(host: &Socket, serve: impl FnOnce(&Socket) + Send) -> Result<()> {
+    let ((plain, inner), carrier) = (UnixStream::pair()?, host.try_clone()?.into());
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(STACK_BYTES);
+        if builder.spawn_scoped(scope, move || serve(&inner.into())).is_ok() {
+            framing::join(&plain, &carrier, Side::Closes);
         }
     });
     Ok(())

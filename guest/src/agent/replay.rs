@@ -11,7 +11,7 @@ use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{self, AT_FDCWD, OFlag, OpenHow, ResolveFlag};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::stat::{self, Mode, SFlag, UtimensatFlags};
+use nix::sys::stat::{self, FileStat, Mode, SFlag, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, Gid, UnlinkatFlags};
 use slipway_guest::boot::SHARES;
@@ -66,7 +66,7 @@ fn with_intent<T>(intent: Intent, work: impl FnOnce() -> T) -> T {
 }
 
 /// Never through a link: beyond the share, a repetition would really be carried out.
-fn hold(root: &Path, path: &Path) -> nix::Result<OwnedFd> {
+pub fn hold(root: &Path, path: &Path) -> nix::Result<OwnedFd> {
     let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     let inside = ResolveFlag::RESOLVE_BENEATH
         | ResolveFlag::RESOLVE_NO_SYMLINKS
@@ -80,16 +80,17 @@ fn split<'a>(root: &Path, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
     Ok((hold(root, parent)?, name))
 }
 
-/// Has the kernel ask the host again, and drop a file's contents if they are old. Returns its type.
-fn refresh(file: &OwnedFd) -> nix::Result<u32> {
-    let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_FORCE_SYNC;
-    // SAFETY: all zeros is a valid value, and the call writes no more than that one value.
-    unsafe {
-        let mut found: libc::statx = std::mem::zeroed();
-        let wanted = libc::STATX_BASIC_STATS;
-        Errno::result(libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &raw mut found))?;
-        Ok(u32::from(found.stx_mode) & libc::S_IFMT)
-    }
+/// Has the kernel ask the host again, and drop a file's contents if they are old.
+pub fn refresh(file: &OwnedFd) -> nix::Result<FileStat> {
+    // Rust's bindings for musl lack statx. Its numbers are those of `linux/stat.h` and `fcntl.h`.
+    const FORCE_SYNC: libc::c_int = 0x2000;
+    const BASIC_STATS: libc::c_uint = 0x7ff;
+    let (descriptor, flags, mut found) = (file.as_raw_fd(), libc::AT_EMPTY_PATH | FORCE_SYNC, [0_u64; 32]);
+    // SAFETY: the call writes no more than the 256 bytes of `found`.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_statx, descriptor, c"".as_ptr(), flags, BASIC_STATS, &raw mut found)
+    })?;
+    stat::fstat(file)
 }
 
 fn repeat(root: &Path, change: &Change) -> nix::Result<()> {
@@ -139,7 +140,7 @@ fn touch(file: &OwnedFd, kind: Kind) -> nix::Result<()> {
     // The kernel reports a new modification time alone as a write.
     let accessed = if kind == Kind::Written { TimeSpec::UTIME_OMIT } else { TimeSpec::UTIME_NOW };
     with_intent(Intent::Touch, || match kind {
-        Kind::Closed if found == libc::S_IFREG => {
+        Kind::Closed if found.st_mode & libc::S_IFMT == libc::S_IFREG => {
             File::options().write(true).open(path).map(drop).map_err(|_| Errno::EIO)
         }
         _ => {

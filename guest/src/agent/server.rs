@@ -12,7 +12,10 @@ use slipway_guest::contract::{self, Host};
 use slipway_guest::protocol::{self, Hello, Reply, Request};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{clock, exec, health, listeners, relay, replay, tool};
+use crate::{clock, exec, health, listeners, nudge, relay, replay, tool};
+
+/// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
+const POWER_OFF: libc::c_int = 38;
 
 pub fn run(config: BootConfig) -> Result<Infallible> {
     let ssh_agent = config.forwards_ssh_agent.then(relay::listen_for_ssh_agent_clients);
@@ -28,17 +31,19 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
                 return Ok(());
             }
             let shared = Arc::clone(&shared);
-            let work = move || {
-                if let Err(error) = serve(&stream, &shared.0, shared.1.as_ref()) {
-                    let _ = protocol::write(&stream, &Reply::Error(format!("{error:#}")));
-                }
-            };
+            let work = move || answer(&stream, &shared.0, shared.1.as_ref());
             thread::Builder::new().stack_size(relay::STACK_BYTES).spawn(work).map(drop)
         });
         if let Err(error) = served {
             eprintln!("slipway-agent: cannot accept a request: {error}");
             thread::sleep(Duration::from_millis(100));
         }
+    }
+}
+
+fn answer(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>) {
+    if let Err(error) = serve(stream, config, ssh_agent) {
+        let _ = protocol::write(stream, &Reply::Error(format!("{error:#}")));
     }
 }
 
@@ -68,6 +73,7 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
         }
         Request::Connect(target) => return relay::connect(stream, &target),
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
+        Request::Replay(tag) if config.has_foreign_file_server => return nudge::follow(stream, &tag),
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),
         Request::AwaitSshAgentClient => {
@@ -75,13 +81,14 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
             return relay::join(stream, &client.into());
         }
         Request::Clock(step) => Reply::Clock(clock::advance(step)?),
+        Request::Framed => return relay::unframe(stream, |inner| answer(inner, config, ssh_agent)),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;
             if let Some(script) = &config.engine.stop_script {
                 let _ = tool::output(&["sh", "-c", script]);
             }
-            // SAFETY: `kill` touches no memory. This signal asks systemd to power off.
-            ensure!(unsafe { libc::kill(1, libc::SIGRTMIN() + 4) } == 0, "cannot signal systemd");
+            // SAFETY: `kill` touches no memory.
+            ensure!(unsafe { libc::kill(1, POWER_OFF) } == 0, "cannot signal systemd");
             return Ok(());
         }
     };

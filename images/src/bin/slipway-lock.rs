@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use slipway_images::{Mirrors, debian};
+use slipway_images::{Architecture, Mirrors, debian};
 
 const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -13,7 +13,10 @@ fn main() -> Result<()> {
     ensure!(!recipes.is_empty(), "usage: [DEBIAN_KEYRING=FILE] slipway-lock RECIPE.toml...");
     let keyring = env::var("DEBIAN_KEYRING").unwrap_or_else(|_| DEBIAN_KEYRING.into());
     let mirror = Mirrors::default().debian;
-    recipes.iter().try_for_each(|recipe| {
-        debian::update_lock(Path::new(recipe), "amd64", &mirror, Path::new(&keyring))
-    })
+    for architecture in Architecture::ALL.map(|architecture| architecture.to_string()) {
+        for recipe in &recipes {
+            debian::update_lock(Path::new(recipe), &architecture, &mirror, Path::new(&keyring))?;
+        }
+    }
+    Ok(())
 }

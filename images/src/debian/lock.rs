@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{Artifact, Cache, Progress};
+use crate::{Architecture, Artifact, Cache, Progress};
 
 pub(super) const FORMAT: u32 = 1;
 
@@ -50,7 +50,14 @@ impl Lock {
 
     /// The lock of the guest and node images.
     pub fn built_in() -> Result<Self> {
-        Self::parse(include_str!("../../recipes/packages.amd64.lock"))
+        Self::built_in_for(Architecture::HOST)
+    }
+
+    pub fn built_in_for(architecture: Architecture) -> Result<Self> {
+        Self::parse(match architecture {
+            Architecture::Amd64 => include_str!("../../recipes/packages.amd64.lock"),
+            Architecture::Arm64 => include_str!("../../recipes/packages.arm64.lock"),
+        })
     }
 
     /// The packages that any of `sets` needs, in installation order.

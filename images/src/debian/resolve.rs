@@ -33,13 +33,16 @@ struct Set {
     /// Adds all that Debian marks as essential.
     #[serde(default)]
     essential: bool,
+    /// Leaves the set out for every architecture but this.
+    only: Option<String>,
     packages: Vec<String>,
 }
 
 /// Resolves the recipe at `recipe` against today's archive, and writes the lock file beside it.
 pub fn update_lock(recipe: &Path, architecture: &str, mirror: &str, keyring: &Path) -> Result<()> {
     let text = fs::read_to_string(recipe).with_context(|| format!("{}", recipe.display()))?;
-    let parsed: Recipe = toml::from_str(&text)?;
+    let mut parsed: Recipe = toml::from_str(&text.replace("{architecture}", architecture))?;
+    parsed.sets.retain(|set| set.only.as_ref().is_none_or(|only| only == architecture));
     let (mut indexes, mut suites) = (BTreeMap::new(), BTreeMap::new());
     for name in parsed.from.values().chain([&parsed.suite]).collect::<BTreeSet<_>>() {
         let (index, suite) = Index::fetch(mirror, name, architecture, keyring)?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::archive::TarWriter;
-use crate::digest;
+use crate::{Architecture, digest};
 
 const SEARCH_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -52,7 +52,7 @@ impl Image {
         let diff_ids: Vec<String> =
             self.layers.iter().map(|layer| format!("sha256:{}", layer.sha256)).collect();
         json!({
-            "architecture": "amd64",
+            "architecture": Architecture::HOST.to_string(),
             "os": "linux",
             "created": "1970-01-01T00:00:00Z",
             "config": {

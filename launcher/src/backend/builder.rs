@@ -1,16 +1,16 @@
 //! Runs image builds on a backend.
 
 use anyhow::{Result, bail};
-use slipway_images::{BuilderJob, BuilderVm};
+use slipway_images::{BuilderJob, BuilderVm, Cache, Silent};
 use slipway_vmm::{Disk, VmConfig};
 
 use super::{Backend, Ending};
 use crate::patience::Patience;
 use crate::{machine, text};
 
-pub struct Builder(pub Backend);
+pub struct Builder<'a>(pub Backend, pub &'a Cache);
 
-impl BuilderVm for Builder {
+impl BuilderVm for Builder<'_> {
     fn run(&self, job: &BuilderJob, on_line: &mut dyn FnMut(&str)) -> Result<()> {
         let config = VmConfig {
             cpus: 2,
@@ -27,7 +27,8 @@ impl BuilderVm for Builder {
             shares: Vec::new(),
         };
         let (patience, mut console) = (Patience::new(self.0), String::new());
-        let ending = self.0.start(&config)?.follow(patience.limit, |line| {
+        let launch = self.0.prepare(config, false, self.1, &Silent)?;
+        let ending = launch.start()?.follow(patience.limit, |line| {
             console.extend([line, "\n"]);
             on_line(line);
         })?;

@@ -1,4 +1,4 @@
-//! Our own VMM. It runs as a second copy of this program, so that it holds nothing but the guest.
+//! Our own VMM.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -6,9 +6,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use slipway_vmm::{Exit, VmConfig};
 
+use super::VMM_ARGUMENT;
 use super::process::{REBOOT_STATUS, Vm};
-
-pub const VMM_ARGUMENT: &str = "__vmm";
 
 pub fn start(config: &VmConfig) -> Result<Vm> {
     // This name holds even after an upgrade has replaced the file.
@@ -17,20 +16,10 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
     Vm::spawn(command).context("cannot start the VMM")
 }
 
-/// The whole life of `slipway __vmm CONFIG`.
-pub fn run_vmm_process() -> ExitCode {
+pub fn run_guest(config: &str) -> Result<ExitCode> {
     let _ = nix::sys::prctl::set_name(c"slipway-vmm");
-    let run = || -> Result<Exit> {
-        let config =
-            serde_json::from_str(&std::env::args().nth(2).context("no machine was described")?)?;
-        Ok(slipway_vmm::run(&config, std::io::stdout())?)
-    };
-    match run() {
-        Ok(Exit::PowerOff) => ExitCode::SUCCESS,
-        Ok(Exit::Reboot) => REBOOT_STATUS.into(),
-        Err(error) => {
-            eprintln!("{error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    Ok(match slipway_vmm::run(&serde_json::from_str(config)?, std::io::stdout())? {
+        Exit::PowerOff => ExitCode::SUCCESS,
+        Exit::Reboot => REBOOT_STATUS.into(),
+    })
 }

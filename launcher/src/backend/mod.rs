@@ -1,50 +1,123 @@
 //! What runs a guest. A backend only starts it, stops it, and serves the agent's socket.
 
 mod builder;
+#[cfg(target_os = "linux")]
 mod kvm;
 mod process;
+#[cfg(target_os = "linux")]
 mod qemu;
 mod select;
+mod vz;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_images::{Architecture, Cache, Progress};
 use slipway_vmm::VmConfig;
 
 pub use self::builder::Builder;
-pub use self::kvm::{VMM_ARGUMENT, run_vmm_process};
+#[cfg(target_os = "linux")]
+use self::kvm::run_guest;
 pub use self::process::{Ending, Killer, Vm};
 pub use self::select::{Selection, select};
+#[cfg(target_os = "macos")]
+use self::vz::run_guest;
 use crate::config::values::choice;
+use crate::host;
 
 choice!(
     /// What the user asks for.
     BackendChoice, "a backend", { Auto = "auto", Kvm = "kvm", Vz = "vz", Qemu = "qemu" }
 );
-choice!(Backend, "a backend", { Kvm = "kvm", Qemu = "qemu" });
+choice!(Backend, "a backend", { Kvm = "kvm", Vz = "vz", Qemu = "qemu" });
 
-/// After a panic the guest resets at once, which ends the VMM's process. The rest saves boot time.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi 8250.nr_uarts=1 \
-                                pci=lastbus=0 no_timer_check cryptomgr.notests audit=0 \
-                                rcupdate.rcu_expedited=1 cgroup_no_v1=all \
-                                systemd.show_status=error TERM=dumb";
+pub const VMM_ARGUMENT: &str = "__vmm";
+
+/// Most of these save boot time.
+const KERNEL_ARGUMENTS: &str = "quiet cryptomgr.notests audit=0 rcupdate.rcu_expedited=1 \
+                                cgroup_no_v1=all systemd.show_status=error TERM=dumb";
 
 impl Backend {
     /// Also if the host is itself a guest of QEMU's emulator.
     pub fn is_emulated(self) -> bool {
-        let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
-        self == Self::Qemu || hypervisor.ebx.to_le_bytes() == *b"TCGT"
+        self == Self::Qemu || host::is_emulated()
+    }
+
+    pub fn has_foreign_file_server(self) -> bool {
+        self == Self::Vz
     }
 
     pub fn kernel_command_line(self) -> String {
+        // After a panic the guest resets, which ends the VMM's process. Apple's would boot it again.
+        let own = match (self, Architecture::HOST) {
+            (Self::Vz, _) => "console=hvc0 panic=0",
+            (Self::Qemu, Architecture::Arm64) => "console=ttyAMA0 panic=-1",
+            (Self::Kvm, Architecture::Arm64) => "console=ttyS0 panic=-1 8250.nr_uarts=1",
+            (_, Architecture::Amd64) => {
+                "console=ttyS0 panic=-1 8250.nr_uarts=1 reboot=acpi pci=lastbus=0 no_timer_check"
+            }
+        };
         // An emulated CPU does not speculate, and clears memory too slowly to do it twice.
         let emulated = if self.is_emulated() { " mitigations=off init_on_alloc=0" } else { "" };
-        format!("{KERNEL_ARGUMENTS}{emulated}")
+        format!("{own} {KERNEL_ARGUMENTS}{emulated}")
     }
 
-    /// The guest dies with the calling thread.
-    pub fn start(self, config: &VmConfig) -> Result<Vm> {
-        match self {
-            Self::Kvm => kvm::start(config),
-            Self::Qemu => qemu::start(config),
+    /// Does all that can fail before a start. `rosetta` is only a wish.
+    pub fn prepare(
+        self,
+        config: VmConfig,
+        rosetta: bool,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Launch> {
+        let runner = match self {
+            Self::Kvm => Runner::Kvm,
+            Self::Qemu => Runner::Qemu,
+            Self::Vz => Runner::Vz(vz::Helper::prepare(&config, rosetta, cache, progress)?.into()),
+        };
+        Ok(Launch { config, runner })
+    }
+}
+
+/// A guest that is ready to start, in this process or in another.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Launch {
+    pub config: VmConfig,
+    runner: Runner,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Runner {
+    Kvm,
+    Qemu,
+    Vz(Box<vz::Helper>),
+}
+
+impl Launch {
+    pub fn has_rosetta(&self) -> bool {
+        matches!(&self.runner, Runner::Vz(helper) if helper.description.rosetta.is_some())
+    }
+
+    /// The guest dies with the calling thread, or on a Mac with this process.
+    pub fn start(&self) -> Result<Vm> {
+        match &self.runner {
+            Runner::Vz(helper) => helper.start(),
+            #[cfg(target_os = "linux")]
+            Runner::Kvm => kvm::start(&self.config),
+            #[cfg(target_os = "linux")]
+            Runner::Qemu => qemu::start(&self.config),
+            #[cfg(not(target_os = "linux"))]
+            _ => anyhow::bail!(select::ONLY_ON_LINUX),
         }
     }
+}
+
+/// The whole life of `slipway __vmm MACHINE`: a second copy of this program, which holds nothing but
+/// the guest.
+pub fn run_vmm_process() -> ExitCode {
+    run_guest(&std::env::args().nth(2).unwrap_or_default()).unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        ExitCode::FAILURE
+    })
 }

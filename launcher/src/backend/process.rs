@@ -1,7 +1,9 @@
 //! A VMM as a child process, whose output is the guest's console.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::process::CommandExt;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,12 +11,12 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
 use slipway_guest::boot;
 
 use crate::text;
 
 const MAX_LINE_BYTES: u64 = 4096;
+const POWER_CUT_PATIENCE: Duration = Duration::from_secs(10);
 /// How our own VMM exits when the guest has reset.
 pub(super) const REBOOT_STATUS: u8 = 3;
 
@@ -31,30 +33,54 @@ pub enum Ending {
 
 /// Ends a guest at once. It holds the process itself, so it cannot hit another with the same number.
 #[derive(Clone)]
-pub struct Killer(Arc<Mutex<Child>>);
+pub struct Killer {
+    child: Arc<Mutex<Child>>,
+    /// The standard input of a VMM whose guest runs in a process of the system's.
+    lifeline: Option<Arc<UnixStream>>,
+}
 
 impl Killer {
     pub fn kill(&self) {
-        let _ = self.0.lock().unwrap_or_else(PoisonError::into_inner).kill();
+        // That process would hold on to the disks for a while after the VMM's death.
+        if let Some(mut lifeline) = self.lifeline.as_deref() {
+            let _ = lifeline.shutdown(Shutdown::Write).and_then(|()| lifeline.read(&mut [0]));
+        }
+        let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
     fn wait(&self) -> io::Result<ExitStatus> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).wait()
+        self.child.lock().unwrap_or_else(PoisonError::into_inner).wait()
     }
 }
 
 pub struct Vm {
     process: Killer,
     lines: Receiver<String>,
+    /// The VMM does not end at a reset or a panic, so only the console tells of those.
+    outlives_its_guest: bool,
 }
 
 impl Vm {
+    #[cfg(target_os = "linux")]
     pub(super) fn spawn(mut command: Command) -> io::Result<Self> {
-        let (output, writer) = io::pipe()?;
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        use std::os::unix::process::CommandExt;
+        let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?);
         // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-        let process = Killer(Arc::new(Mutex::new(command.spawn()?)));
+        unsafe { command.stdin(Stdio::null()).pre_exec(die_with_us) };
+        Self::begin(command, None)
+    }
+
+    pub(super) fn spawn_apples(mut command: Command) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(POWER_CUT_PATIENCE))?;
+        command.stdin(Stdio::from(OwnedFd::from(theirs)));
+        Self::begin(command, Some(ours.into()))
+    }
+
+    fn begin(mut command: Command, lifeline: Option<Arc<UnixStream>>) -> io::Result<Self> {
+        let ((output, writer), outlives_its_guest) = (io::pipe()?, lifeline.is_some());
+        command.stdout(writer.try_clone()?).stderr(writer);
+        let process = Killer { child: Arc::new(Mutex::new(command.spawn()?)), lifeline };
         let (sender, lines) = mpsc::sync_channel(256);
         thread::spawn(move || {
             let (mut output, mut line) = (BufReader::new(output), Vec::new());
@@ -68,7 +94,7 @@ impl Vm {
                 line.clear();
             }
         });
-        Ok(Self { process, lines })
+        Ok(Self { process, lines, outlives_its_guest })
     }
 
     pub fn killer(&self) -> Killer {
@@ -83,6 +109,9 @@ impl Vm {
                 Ok(line) => {
                     clues.note(&line);
                     on_line(&line);
+                    if self.outlives_its_guest && clues.has_heard_last_words() {
+                        return Ok(clues.failure.map_or(Ending::Rebooted, Ending::Failed));
+                    }
                 }
                 Err(RecvTimeoutError::Timeout) => return Ok(Ending::Stalled),
                 Err(RecvTimeoutError::Disconnected) => {
@@ -124,6 +153,10 @@ impl Clues {
         line.clone_into(&mut self.last_line);
     }
 
+    fn has_heard_last_words(&self) -> bool {
+        self.announced_restart || self.last_line.contains("---[ end Kernel panic")
+    }
+
     fn ending(self, status: ExitStatus) -> Ending {
         let guest_ended_it = status.success() || status.code() == Some(REBOOT_STATUS.into());
         match self.failure {
@@ -149,7 +182,24 @@ mod tests {
     fn ending_of(script: &str, silence_limit: Duration) -> Ending {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Vm::spawn(command).unwrap().follow(silence_limit, |_| {}).unwrap()
+        let mut vm = Vm::spawn_apples(command).unwrap();
+        vm.outlives_its_guest = false;
+        vm.follow(silence_limit, |_| {}).unwrap()
+    }
+
+    #[test]
+    fn apples_machine_is_ended_at_the_guests_last_words() {
+        let directory = tempfile::tempdir().unwrap();
+        let end = |last_words: &str| {
+            let mut command = Command::new("sh");
+            command.args(["-c", r#"echo "$0"; cat; touch stopped"#, last_words]).current_dir(&directory);
+            let ending = Vm::spawn_apples(command).unwrap().follow(Duration::MAX, |_| {}).unwrap();
+            std::fs::remove_file(directory.path().join("stopped")).unwrap();
+            ending
+        };
+        assert_eq!(end("reboot: Restarting system"), Ending::Rebooted);
+        let panic = end("Kernel panic - not syncing: woe\n---[ end Kernel panic - not syncing: woe ]---");
+        assert!(matches!(panic, Ending::Failed(text) if text.contains("panicked: woe.")));
     }
 
     #[test]
@@ -157,7 +207,7 @@ mod tests {
         let end = |script| ending_of(script, Duration::MAX);
         assert_eq!(end("echo '[ 1.0] reboot: Power down'"), Ending::PoweredOff);
         assert_eq!(end("echo '[ 1.0] reboot: Restarting system'; exit 3"), Ending::Rebooted);
-        assert_eq!(ending_of("exec sleep 600", Duration::from_millis(10)), Ending::Stalled);
+        assert_eq!(ending_of("exec cat", Duration::from_millis(10)), Ending::Stalled);
         for (script, cause) in [
             (
                 "echo '[ 1.0] Kernel panic - not syncing: out of luck'; exit 3",

@@ -7,12 +7,22 @@ use std::process::Command;
 use std::thread;
 
 use anyhow::{Context, Result};
+use slipway_images::Architecture;
 use slipway_vmm::VmConfig;
 use slipway_vmm::virtio::{Device, Fs, Net, Vsock, vhost_user};
 
 use super::process::Vm;
+use super::select::qemu_program;
 
-pub const PROGRAM: &str = "qemu-system-x86_64";
+/// The board and the processor, without the features that make an emulated guest slower.
+const MODELS: [&str; 2] = match Architecture::HOST {
+    // With these it would copy memory a byte at a time, and walk five levels of page tables.
+    Architecture::Amd64 => {
+        ["q35,sata=off,smbus=off,i8042=off", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"]
+    }
+    // This one neither signs its pointers nor has long vectors.
+    Architecture::Arm64 => ["virt,gic-version=3", "neoverse-n1"],
+};
 
 /// A comma would end the value of one of QEMU's options.
 fn option_value(path: &Path) -> String {
@@ -35,7 +45,7 @@ fn lend(name: &str, device: Box<dyn Device>, path: &Path) -> Result<String> {
 }
 
 pub fn start(config: &VmConfig) -> Result<Vm> {
-    let mut qemu = Command::new(PROGRAM);
+    let mut qemu = Command::new(qemu_program());
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -45,12 +55,9 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "-serial",
         "stdio",
     ])
-    .args(["-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram"])
+    .args(["-machine", &format!("{},memory-backend=ram", MODELS[0]), "-cpu", MODELS[1]])
     // The most room that QEMU can have for translated code. Several nodes outgrow the usual 1 GiB.
     .args(["-accel", "tcg,thread=multi,tb-size=2047"])
-    // These features make an emulated guest slower: it would copy memory a byte at a time, and
-    // walk five levels of page tables.
-    .args(["-cpu", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"])
     .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",
@@ -103,5 +110,5 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "-device",
         "virtio-balloon-pci,free-page-reporting=on",
     ]);
-    Vm::spawn(qemu).with_context(|| format!("cannot run {PROGRAM}"))
+    Vm::spawn(qemu).with_context(|| format!("cannot run {}", qemu_program()))
 }

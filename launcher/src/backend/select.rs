@@ -5,11 +5,21 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use slipway_images::Architecture;
+use slipway_vz::Mac;
 
-use super::{Backend, BackendChoice, qemu};
+use super::{Backend, BackendChoice};
 
-const INSTALL_QEMU: &str =
-    "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)";
+pub const ONLY_ON_MACOS: &str = "the vz backend is Apple's, and this is not macOS; use `--backend auto`";
+pub const ONLY_ON_LINUX: &str = "the kvm and qemu backends need Linux; use `--backend auto`";
+const INSTALL_QEMU: &str = match Architecture::HOST {
+    Architecture::Amd64 => "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)",
+    Architecture::Arm64 => "install QEMU (the package qemu-system-arm, or qemu-system-aarch64 on Alpine)",
+};
+
+pub fn qemu_program() -> String {
+    format!("qemu-system-{}", Architecture::HOST.processor())
+}
 
 #[derive(Debug)]
 pub struct Selection {
@@ -19,7 +29,7 @@ pub struct Selection {
 }
 
 /// Why KVM cannot be used on the system at `root`, and the cure.
-fn kvm_obstacle(root: &Path) -> Option<String> {
+fn kvm_obstacle(root: &Path, architecture: Architecture) -> Option<String> {
     let cpu = fs::read_to_string(root.join("proc/cpuinfo")).unwrap_or_default();
     let flags = cpu.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let has = |flag: &str| flags.split_whitespace().any(|own| own == flag);
@@ -29,7 +39,8 @@ fn kvm_obstacle(root: &Path) -> Option<String> {
                 .into(),
         );
     }
-    if !has("vmx") && !has("svm") {
+    // On ARM, /dev/kvm exists only where the hardware is behind it.
+    if architecture == Architecture::Amd64 && !has("vmx") && !has("svm") {
         let cure = if has("hypervisor") {
             "turn on nested virtualization for this virtual machine"
         } else {
@@ -39,6 +50,11 @@ fn kvm_obstacle(root: &Path) -> Option<String> {
     }
     let error = File::options().read(true).write(true).open(root.join("dev/kvm")).err()?;
     Some(match error.kind() {
+        ErrorKind::NotFound if architecture == Architecture::Arm64 => {
+            "there is no /dev/kvm; in a virtual machine turn on nested virtualization, and in a \
+             container pass it `--device /dev/kvm`"
+                .into()
+        }
         ErrorKind::NotFound => {
             let module = if has("vmx") { "kvm_intel" } else { "kvm_amd" };
             format!(
@@ -47,7 +63,10 @@ fn kvm_obstacle(root: &Path) -> Option<String> {
             )
         }
         ErrorKind::PermissionDenied => {
-            "you may not open /dev/kvm; run `sudo usermod -aG kvm $USER`, and log in again".into()
+            // BusyBox has no usermod.
+            let is_alpine = root.join("etc/alpine-release").exists();
+            let join = if is_alpine { "doas addgroup $USER kvm" } else { "sudo usermod -aG kvm $USER" };
+            format!("you may not open /dev/kvm; run `{join}`, and log in again")
         }
         _ => format!("/dev/kvm does not open: {error}; stop any other hypervisor"),
     })
@@ -55,11 +74,22 @@ fn kvm_obstacle(root: &Path) -> Option<String> {
 
 fn has_qemu() -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-        .any(|directory| directory.join(qemu::PROGRAM).is_file())
+        .any(|directory| directory.join(qemu_program()).is_file())
 }
 
 pub fn select(choice: BackendChoice) -> Result<Selection> {
-    decide(choice, kvm_obstacle(Path::new("/")), has_qemu())
+    match Mac::this() {
+        Some(mac) => decide_on_a_mac(choice, mac.obstacle()),
+        None => decide(choice, kvm_obstacle(Path::new("/"), Architecture::HOST), has_qemu()),
+    }
+}
+
+fn decide_on_a_mac(choice: BackendChoice, obstacle: Option<String>) -> Result<Selection> {
+    match (choice, obstacle) {
+        (_, Some(obstacle)) => bail!(obstacle),
+        (BackendChoice::Kvm | BackendChoice::Qemu, _) => bail!(ONLY_ON_LINUX),
+        _ => Ok(Selection { backend: Backend::Vz, slow_because: None }),
+    }
 }
 
 fn decide(
@@ -68,15 +98,13 @@ fn decide(
     has_qemu: bool,
 ) -> Result<Selection> {
     let (backend, slow_because) = match (choice, kvm_obstacle) {
-        (BackendChoice::Vz, _) => {
-            bail!("the vz backend is Apple's, and this is not macOS; use `--backend auto`")
-        }
+        (BackendChoice::Vz, _) => bail!(ONLY_ON_MACOS),
         (BackendChoice::Auto | BackendChoice::Kvm, None) => (Backend::Kvm, None),
         (BackendChoice::Kvm, Some(obstacle)) => {
             bail!("cannot use KVM: {obstacle}. `--backend qemu` emulates instead, slowly")
         }
         (BackendChoice::Qemu, _) if has_qemu => (Backend::Qemu, None),
-        (BackendChoice::Qemu, _) => bail!("{} is not on the PATH; {INSTALL_QEMU}", qemu::PROGRAM),
+        (BackendChoice::Qemu, _) => bail!("{} is not on the PATH; {INSTALL_QEMU}", qemu_program()),
         (BackendChoice::Auto, obstacle) if has_qemu => (Backend::Qemu, obstacle),
         (BackendChoice::Auto, Some(obstacle)) => {
             bail!("cannot use KVM: {obstacle}. To emulate instead, slowly, {INSTALL_QEMU}")
@@ -95,7 +123,8 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("processor\t: 0\nflags\t\t: fpu {flags}\n")).unwrap();
         }
-        kvm_obstacle(root.path())
+        let is_arm = flags.contains("asimd");
+        kvm_obstacle(root.path(), if is_arm { Architecture::Arm64 } else { Architecture::Amd64 })
     }
 
     #[test]
@@ -105,6 +134,18 @@ mod tests {
         assert!(obstacle("svm_lock hypervisor", &["dev/kvm"]).unwrap().contains("nested"));
         assert!(obstacle("", &["dev/kvm"]).unwrap().contains("firmware"));
         assert!(obstacle("vmx", &[]).unwrap().contains("modprobe kvm_intel"));
+        assert_eq!(obstacle("asimd", &["dev/kvm"]), None);
+        assert!(obstacle("asimd", &[]).unwrap().contains("nested"));
+    }
+
+    #[test]
+    fn a_mac_has_only_apples_backend() {
+        let decide = |choice, obstacle| {
+            decide_on_a_mac(choice, obstacle).map(|made| made.backend).map_err(|e| e.to_string())
+        };
+        assert_eq!(decide(BackendChoice::Auto, None), Ok(Backend::Vz));
+        assert_eq!(decide(BackendChoice::Qemu, None), Err(ONLY_ON_LINUX.into()));
+        assert_eq!(decide(BackendChoice::Vz, Some("old".into())), Err("old".into()));
     }
 
     #[test]

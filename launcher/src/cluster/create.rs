@@ -94,7 +94,7 @@ impl Clusters<'_> {
             NodeSource::Named(name) => self.pull_node_image(name).await.map(|()| name.clone()),
             NodeSource::Assembled(binaries) => {
                 let image =
-                    NodeImage::ensure(binaries, &Builder(self.record.backend), cache, self.ui)?;
+                    NodeImage::ensure(binaries, &Builder(self.record.backend, cache), cache, self.ui)?;
                 if !self.api.has_image(&image.tag).await? {
                     self.ui.step("Loading the node image");
                     self.api.load_image(&image.archive, self.ui).await?;

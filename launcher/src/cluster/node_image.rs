@@ -1,6 +1,7 @@
 //! Which image a cluster's nodes run.
 
 use anyhow::Result;
+use slipway_images::Architecture;
 use slipway_images::node::Binaries;
 
 use crate::config::Kubernetes;
@@ -42,6 +43,12 @@ impl NodeSource {
         Ok(match (name, &settings.binaries) {
             (Some(_), Some(_)) if !is_assembled => {
                 bad_input!("`binaries` is only for `node_image: {ASSEMBLED}`; remove one of them")
+            }
+            _ if (is_assembled || settings.binaries.is_some()) && Architecture::HOST != Architecture::Amd64 => {
+                bad_input!(
+                    "a node image can be assembled only on amd64; leave out `node_image` for \
+                     kind's published one"
+                )
             }
             (_, Some(_)) if wanted.matches('.').count() < 2 => {
                 bad_input!("`binaries` needs their full `version`, such as v1.34.3")
@@ -94,6 +101,8 @@ mod tests {
             ("{binaries: bin, version: 1.38.0-alpha.1}", "v1.38.0-alpha.1"),
             ("binaries: bin", "full `version`"),
         ] {
+            let assembles = settings.contains("ssembled") || settings.contains("binaries");
+            let expected = if assembles && cfg!(target_arch = "aarch64") { "only on amd64" } else { expected };
             assert!(choose(settings).contains(expected), "{settings}: {}", choose(settings));
         }
     }

@@ -66,6 +66,7 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 memory_key: memory,
                 disk_key: disk,
                 "backend": spec.backend,
+                "rosetta": spec.rosetta,
                 "engine": spec.engine,
                 "containerd_tools": settings.containerd_tools,
                 "dns": spec.dns,

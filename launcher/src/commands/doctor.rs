@@ -8,6 +8,7 @@ use slipway_guest::contract::{self, Check, Host};
 
 use crate::backend::{self, BackendChoice};
 use crate::cli::Format;
+use crate::host::IS_MAC;
 use crate::machine::Machine;
 use crate::{paths, text, ui};
 
@@ -54,8 +55,9 @@ fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
         }
     };
     let selection = backend::select(BackendChoice::Auto);
+    let usable = if IS_MAC { "Apple Virtualization is usable" } else { "KVM is usable" };
     let virtualization = match &selection {
-        Ok(selection) => selection.slow_because.as_ref().map_or(Ok("KVM is usable"), |reason| {
+        Ok(selection) => selection.slow_because.as_ref().map_or(Ok(usable), |reason| {
             Err(format!("Slipway will emulate, slowly, because {reason}"))
         }),
         Err(error) => Err(error.to_string()),
@@ -88,7 +90,8 @@ pub async fn run(machine: &Machine, guest: bool, format: &Format) -> Result<Exit
         (checks, holds)
     } else {
         let (mut checks, can_work) = own_checks(machine);
-        for mut check in contract::check(&this_host()?) {
+        // A Mac runs no containers itself, so there is nothing to hold against the contract.
+        for mut check in if IS_MAC { Vec::new() } else { contract::check(&this_host()?) } {
             check.fix = check.fix.map(|fix| format!("{fix}. `slipway up` avoids this"));
             checks.push(check);
         }

@@ -54,8 +54,8 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Autostart { action, with } => autostart::run(machine, action, with)?,
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man { directory } => manual::pages(directory.as_deref())?,
-        Command::Supervise { directory, config } => {
-            supervisor::run(&Machine { profile, directory }, serde_json::from_str(&config)?).await?
+        Command::Supervise { directory, launch } => {
+            supervisor::run(&Machine { profile, directory }, serde_json::from_str(&launch)?).await?
         }
         Command::SshProxy { agent_socket } => ssh::proxy(&Agent { socket: agent_socket }).await?,
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use slipway_guest::protocol::{EngineState, VSOCK_PORT};
-use slipway_images::Progress;
 use slipway_images::guest::GuestImage;
+use slipway_images::{Cache, Progress};
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use super::down;
@@ -17,7 +17,7 @@ use crate::machine::{self, Machine, Record, console};
 use crate::paths::Paths;
 use crate::patience::Patience;
 use crate::ui::Ui;
-use crate::{files, text};
+use crate::{files, host, text};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Before the guest has a vsock driver, a request gets no answer at all.
@@ -28,17 +28,11 @@ pub fn launch(
     paths: &Paths,
     record: &Record,
     image: &GuestImage,
+    cache: &Cache,
     ui: &Ui,
 ) -> Result<Child> {
     ui.step("Starting the machine");
     let spec = &record.spec;
-    files::create_private_directory(&machine.directory)?;
-    machine::check_free_space(&machine.directory)?;
-    machine.prepare_data_disk(spec.disk_bytes, !record.has_booted)?;
-    record.save(machine)?;
-    machine::write_initramfs(machine, record, image)?;
-    let _ = fs::remove_file(machine.failure_file());
-
     let config = VmConfig {
         cpus: spec.cpus,
         memory_bytes: spec.memory_bytes,
@@ -51,26 +45,29 @@ pub fn launch(
         ],
         network: Some(slipway_net::Config { name_servers: spec.dns.clone() }),
         vsock: Some(Vsock { socket: machine.agent().socket, guest_port: VSOCK_PORT }),
-        shares: record.shares.devices(machine, paths, spec.engine),
+        shares: record.shares.devices(machine, paths, spec.engine, record.backend),
     };
+    let launch = record.backend.prepare(config, spec.rosetta, cache, ui)?;
+    files::create_private_directory(&machine.directory)?;
+    machine::check_free_space(&machine.directory)?;
+    machine.prepare_data_disk(spec.disk_bytes, !record.has_booted)?;
+    record.save(machine)?;
+    machine::write_initramfs(machine, record, image, &launch)?;
+    let _ = fs::remove_file(machine.failure_file());
+
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args(["--profile", &machine.profile.0, "__supervise"])
         .arg(&machine.directory)
-        .arg(serde_json::to_string(&config)?);
+        .arg(serde_json::to_string(&launch)?);
     command
         .current_dir("/")
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(File::create(machine.supervisor_log())?);
-    // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
-    unsafe {
-        command.pre_exec(|| {
-            // Whoever waits for a descriptor that we inherited must not wait for the machine's life.
-            libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            Ok(nix::unistd::setsid().map(drop)?)
-        });
-    }
+    host::keep_descriptors_from_children();
+    // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     command.spawn().context("cannot start the supervisor")
 }
 

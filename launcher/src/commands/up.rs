@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use slipway_images::guest::GuestImage;
 use slipway_images::node::NodeImage;
+use slipway_vz::Mac;
 
 use super::config::Wishes;
 use super::{down, start};
@@ -40,7 +41,7 @@ fn ensure_images(
     if record.is_none_or(|record| record.spec.engine != wishes.spec.engine) {
         tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
     }
-    let image = GuestImage::ensure(wishes.spec.engine.packages(), &Builder(backend), cache, ui)
+    let image = GuestImage::ensure(wishes.spec.engine.packages(), &Builder(backend, cache), cache, ui)
         .context("cannot build the guest's image")?;
     for plan in wishes
         .clusters
@@ -48,7 +49,7 @@ fn ensure_images(
         .filter(|plan| record.is_none_or(|record| !record.clusters.contains_key(&plan.name)))
     {
         if let Some(NodeSource::Assembled(binaries)) = &plan.source {
-            let node = NodeImage::ensure(binaries, &Builder(backend), cache, ui);
+            let node = NodeImage::ensure(binaries, &Builder(backend, cache), cache, ui);
             nodes.push(node.context("cannot assemble the node image")?);
         }
     }
@@ -101,6 +102,7 @@ pub async fn up(
         }
         old => {
             let backend = choose_backend(&wishes, ui)?;
+            wishes.shares.check(backend)?;
             let (image, _) = ensure_images(&wishes, old.as_ref(), backend, ui)?;
             down::stop(machine, false, ui).await?;
             let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
@@ -110,7 +112,7 @@ pub async fn up(
             record.set_spec(wishes.spec.clone());
             (record.backend, record.shares) = (backend, wishes.shares.clone());
             record.remember(&wishes.settings, false);
-            let supervisor = start::launch(machine, paths, &record, &image, ui)?;
+            let supervisor = start::launch(machine, paths, &record, &image, &wishes.cache, ui)?;
             (record, Some(supervisor))
         }
     };
@@ -168,6 +170,12 @@ fn announce(machine: &Machine, record: &Record, ui: &Ui) {
     }
     if let Some(port) = record.spec.registry {
         ui.say(&format!("The registry is {}.", registry::name(port)));
+    }
+    if record.spec.rosetta && Mac::this().is_some_and(|mac| mac.is_apple_silicon && !mac.has_rosetta) {
+        ui.say(
+            "note: amd64 images run faster after `softwareupdate --install-rosetta` and a restart \
+             of the machine.",
+        );
     }
     if record.spec.forward_agent && std::env::var_os("SSH_AUTH_SOCK").is_none() {
         ui.say("warning: SSH_AUTH_SOCK is not set, so there is no SSH agent to forward.");

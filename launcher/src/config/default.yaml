@@ -11,8 +11,11 @@
 # The data disk, for images, containers and volumes. It is sparse. It can grow, but not shrink.
 #disk: 100GiB
 
-# auto, kvm or qemu. auto takes kvm where there is hardware virtualization, and else emulates.
+# auto, kvm, vz or qemu. auto takes vz on a Mac, kvm on Linux with hardware virtualization, and else emulates.
 #backend: auto
+
+# On Apple silicon, whether Rosetta runs amd64 images if it is installed. Otherwise QEMU does, more slowly.
+#rosetta: true
 
 # docker, podman, podman-rootless or containerd.
 #engine: docker

@@ -58,6 +58,13 @@ pub struct MachineSpec {
     pub forward_agent: bool,
     #[serde(default)]
     pub docker: DaemonSettings,
+    /// Has an effect only on Apple silicon.
+    #[serde(default = "is_on")]
+    pub rosetta: bool,
+}
+
+fn is_on() -> bool {
+    true
 }
 
 fn host_memory() -> u64 {
@@ -117,6 +124,7 @@ impl Settings {
             env: self.env.clone().unwrap_or_default(),
             forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
             docker: self.docker.clone().unwrap_or_default(),
+            rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
         }
     }
 
@@ -153,6 +161,7 @@ impl MachineSpec {
             ("env", self.env != other.env),
             ("forward_agent", self.forward_agent != other.forward_agent),
             ("docker", self.docker != other.docker),
+            ("rosetta", self.rosetta != other.rosetta),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }

@@ -14,7 +14,7 @@ use crate::shares::Shares;
 use crate::{files, text, ui, yaml};
 
 /// Keys in lower case, each with the value at which Colima does what Slipway does.
-const AS_IN_SLIPWAY: [(&str, &str); 12] = [
+const AS_IN_SLIPWAY: [(&str, &str); 11] = [
     ("arch", "host"),
     ("arch", std::env::consts::ARCH),
     ("autoactivate", "true"),
@@ -25,7 +25,6 @@ const AS_IN_SLIPWAY: [(&str, &str); 12] = [
     ("network.address", "false"),
     ("network.hostaddresses", "false"),
     ("network.preferredroute", "false"),
-    ("rosetta", "false"),
     ("sshport", "0"),
 ];
 
@@ -127,6 +126,7 @@ impl Translation {
             ("cpu", _) => self.carry(key, &["cpus"], value.clone()),
             (own @ ("memory" | "disk"), _) => self.carry(key, &[own], value.clone()),
             ("runtime", _) => self.carry(key, &["engine"], value.clone()),
+            ("rosetta", _) => self.carry(key, &["rosetta"], is_true(value).into()),
             ("forwardagent", _) => self.carry(key, &["forward_agent"], is_true(value).into()),
             ("kubernetes.enabled", _) => {
                 self.carry(key, &["kubernetes", "enabled"], is_true(value).into())

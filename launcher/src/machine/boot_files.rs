@@ -11,11 +11,12 @@ use slipway_images::guest::{BOOT_FILES, GuestImage};
 use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
 
 use super::{Keys, Machine, Record};
+use crate::backend::Launch;
 use crate::{certificates, engine, environment};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
-pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -> Result<()> {
+pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage, launch: &Launch) -> Result<()> {
     let (keys, name) = (Keys::of(machine)?, machine.name());
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
     let config = BootConfig {
@@ -25,7 +26,9 @@ pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage) -
         data_disk_is_new: !record.has_booted,
         is_emulated: record.backend.is_emulated(),
         engine: record.spec.engine.service(),
-        mounts: record.shares.guest_mounts(),
+        mounts: record.shares.guest_mounts(record.backend),
+        has_foreign_file_server: record.backend.has_foreign_file_server(),
+        has_rosetta: launch.has_rosetta(),
         forwards_ssh_agent: record.spec.forward_agent,
         environment: variables.clone(),
     };

@@ -21,11 +21,10 @@ use crate::config::values::Name;
 use crate::engine::{CONTAINERD_SOCKET, DOCKER_SOCKET};
 use crate::error::{FULL_DISK_CURE, bad_input};
 use crate::files;
+use crate::host::MAX_SOCKET_PATH;
 use crate::paths::Paths;
 
 pub const DEFAULT_PROFILE: &str = "default";
-/// `sun_path`, less its final zero.
-const MAX_SOCKET_PATH: usize = 107;
 const LEAST_FREE_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Debug)]
@@ -181,7 +180,8 @@ impl Machine {
 /// Fails if the file system of `path` is as good as full.
 pub fn check_free_space(path: &Path) -> Result<()> {
     let Ok(space) = nix::sys::statvfs::statvfs(path) else { return Ok(()) };
-    let free = space.blocks_available() * space.fragment_size();
+    #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
+    let free = u64::from(space.blocks_available()) * space.fragment_size();
     ensure!(
         space.blocks() == 0 || free >= LEAST_FREE_BYTES,
         "only {} is free at {}. {FULL_DISK_CURE}",

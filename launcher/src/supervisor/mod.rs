@@ -26,7 +26,7 @@ use self::control::Stop;
 use self::gate::Gate;
 use self::ports::Ports;
 pub use self::ports::{PortStatus, Protocol, bind};
-use crate::backend::{Backend, Ending, Killer};
+use crate::backend::{Backend, Ending, Killer, Launch};
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
@@ -44,7 +44,7 @@ async fn forever<F: Future<Output = Result<()>>>(mut work: impl FnMut() -> F) {
 }
 
 /// The whole life of `slipway __supervise`. A failure is left in a file for the next command.
-pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
+pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     // Commands take this lock for an instant to see whether it is free.
     let mut lock = None;
     for _ in 0..50 {
@@ -56,7 +56,7 @@ pub async fn run(machine: &Machine, config: VmConfig) -> Result<()> {
     }
     let _lock = lock.context("the machine has a supervisor already")?;
 
-    let outcome = supervise(machine, config).await;
+    let outcome = supervise(machine, launch).await;
     let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
         .map(|name| machine.directory.join(name));
     for socket in of_engines.into_iter().chain([machine.agent().socket, machine.control_socket()]) {
@@ -110,10 +110,10 @@ fn start_services(
     Ok(())
 }
 
-async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
+async fn supervise(machine: &Machine, launch: Launch) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
     let (stop, mut stop_wanted) = watch::channel(None);
-    start_services(machine, &record, &config, stop.clone())?;
+    start_services(machine, &record, &launch.config, stop.clone())?;
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
         let (mut signals, stop) = (signal(kind)?, stop.clone());
         tokio::spawn(async move {
@@ -122,7 +122,7 @@ async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
     }
 
     loop {
-        let (killer, mut ended) = boot(machine, record.backend, config.clone()).await?;
+        let (killer, mut ended) = boot(machine, launch.clone()).await?;
         let ending = tokio::select! {
             ending = &mut ended => ending??,
             _ = stop_wanted.changed() => return shut_down(machine, record.backend, &killer, ended, stop_wanted).await,
@@ -138,11 +138,11 @@ async fn supervise(machine: &Machine, config: VmConfig) -> Result<()> {
 type Ended = oneshot::Receiver<Result<Ending>>;
 
 /// Starts the guest on a thread that lives as long as it does.
-async fn boot(machine: &Machine, backend: Backend, config: VmConfig) -> Result<(Killer, Ended)> {
+async fn boot(machine: &Machine, launch: Launch) -> Result<(Killer, Ended)> {
     let mut log =
         ConsoleLog::begin(machine.console_log()).context("cannot write the console log")?;
     let ((started, killer), (ended, ending)) = (oneshot::channel(), oneshot::channel());
-    std::thread::spawn(move || match backend.start(&config) {
+    std::thread::spawn(move || match launch.start() {
         Ok(vm) => {
             let _ = started.send(Ok(vm.killer()));
             let _ = ended.send(vm.follow(Duration::MAX, |line| log.add(line)));

@@ -99,9 +99,8 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
             "the host has no such address; choose one that it has".into()
         }
         ErrorKind::PermissionDenied => format!(
-            "only root may bind this port; choose a higher one, or run `sudo sysctl \
-             net.ipv4.ip_unprivileged_port_start={}`",
-            address.port()
+            "only root may bind this port; choose a higher one, or {}",
+            crate::host::privileged_port_cure(address.port())
         ),
         _ => error.to_string(),
     })

@@ -1,4 +1,5 @@
 //! The server, asked what no honest kernel would ask.
+#![cfg(target_os = "linux")]
 
 mod client;
 

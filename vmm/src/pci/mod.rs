@@ -49,8 +49,12 @@ impl Default for Bus {
 }
 
 impl Bus {
+    pub fn next_slot(&self) -> usize {
+        self.devices.len() + 1
+    }
+
     pub fn add(&mut self, device: VirtioPci) -> Result<()> {
-        if self.devices.len() + 1 == SLOTS {
+        if self.next_slot() == SLOTS {
             return Err(Error::new("add a device", "the PCI bus is full"));
         }
         self.devices.push(Mutex::new(device));

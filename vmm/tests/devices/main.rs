@@ -1,4 +1,5 @@
 //! Each device, driven through its PCI registers and real virtqueues, with no vCPU.
+#![cfg(target_os = "linux")]
 
 mod block;
 mod driver;

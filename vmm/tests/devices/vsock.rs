@@ -1,8 +1,10 @@
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use slipway_vmm::virtio::Vsock;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use crate::driver::{Driver, EVENT_IDX};
 
@@ -181,4 +183,20 @@ fn small_packets_are_held_back_before_linux_would_reset_the_stream() {
     guest.forwarded = 256;
     guest.send(host_port, CREDIT, 0, b"");
     assert_eq!(guest.receive().payload, b"held back");
+}
+
+#[test]
+fn a_half_closed_stream_lies_still() {
+    let mut guest = Guest::start();
+    let (client, Packet { host_port, .. }) = guest.accept();
+    guest.send(host_port, SHUTDOWN, 2, b"");
+    assert_eq!(read_all(&client), b"");
+
+    let (epoll, edges) = (Epoll::new().unwrap(), EventSet::IN | EventSet::EDGE_TRIGGERED);
+    epoll.ctl(ControlOperation::Add, client.as_raw_fd(), EpollEvent::new(edges, 0)).unwrap();
+    let mut wakings = || {
+        (0..3).for_each(|_| guest.send(host_port, CREDIT, 0, b""));
+        epoll.wait(0, &mut [EpollEvent::default()]).unwrap()
+    };
+    assert_eq!([wakings(), wakings()], [1, 0]);
 }

@@ -1,7 +1,6 @@
 //! Direct boot by the PVH protocol, which needs no firmware and no decompression.
 
 use std::fs::File;
-use std::path::Path;
 
 use linux_loader::loader::KernelLoader;
 use linux_loader::loader::elf::start_info::{
@@ -11,12 +10,12 @@ use linux_loader::loader::elf::{Elf, PvhBootCapability};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::{acpi, layout};
+use crate::arch::initramfs;
 use crate::error::{During, Error, Result};
 use crate::{Memory, VmConfig};
 
 const START_INFO_MAGIC: u32 = 0x336e_c578;
 const MEMORY_TYPE_RAM: u32 = 1;
-const MAX_COMMAND_LINE: usize = 2047;
 
 /// Lays the kernel and all that it reads at boot into memory, and returns its entry point.
 pub fn load_guest(config: &VmConfig, memory: &Memory) -> Result<u64> {
@@ -27,15 +26,11 @@ pub fn load_guest(config: &VmConfig, memory: &Memory) -> Result<u64> {
     let PvhBootCapability::PvhEntryPresent(entry) = kernel.pvh_boot_cap else {
         return Err(Error::new(action, "it has no PVH entry point; build it with CONFIG_PVH"));
     };
-    if config.command_line.len() > MAX_COMMAND_LINE {
-        return Err(Error::new(
-            action,
-            format!("its command line is past {MAX_COMMAND_LINE} bytes"),
-        ));
-    }
 
     let ram = layout::ram_ranges(config.memory_bytes);
-    let initramfs = load_initramfs(&config.initramfs, memory, kernel.kernel_end, ram[0].1)?;
+    let place = initramfs::load(&config.initramfs, memory, kernel.kernel_end..ram[0].1)?;
+    let initramfs =
+        hvm_modlist_entry { paddr: place.start, size: place.end - place.start, ..Default::default() };
     let mut usable =
         vec![(0, layout::LEGACY_HOLE), (layout::HIGH_MEMORY, ram[0].1 - layout::HIGH_MEMORY)];
     usable.extend(&ram[1..]);
@@ -66,27 +61,4 @@ pub fn load_guest(config: &VmConfig, memory: &Memory) -> Result<u64> {
     };
     write().during("write the boot information")?;
     Ok(entry.0)
-}
-
-/// Places the file as high as it fits between `floor` and `ceiling`.
-fn load_initramfs(
-    path: &Path,
-    memory: &Memory,
-    floor: u64,
-    ceiling: u64,
-) -> Result<hvm_modlist_entry> {
-    let action = format!("load the initramfs {}", path.display());
-    let mut file = File::open(path).during(&action)?;
-    let size = file.metadata().during(&action)?.len();
-    let Some(paddr) = ceiling.checked_sub(size).map(|at| at & !0xfff).filter(|at| *at >= floor)
-    else {
-        return Err(Error::new(
-            action,
-            "it does not fit beside the kernel; give the machine more memory",
-        ));
-    };
-    memory
-        .read_exact_volatile_from(GuestAddress(paddr), &mut file, size as usize)
-        .during(&action)?;
-    Ok(hvm_modlist_entry { paddr, size, ..Default::default() })
 }

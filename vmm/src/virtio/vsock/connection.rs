@@ -60,6 +60,7 @@ pub struct Connection {
     guest_buffer_bytes: u32,
     guest_forwarded: u32,
     guest_shutdown: u32,
+    has_passed_on_end: bool,
     host_shutdown: u32,
     host_shutdown_as_told: u32,
 }
@@ -83,6 +84,7 @@ impl Connection {
             guest_buffer_bytes: 0,
             guest_forwarded: 0,
             guest_shutdown: 0,
+            has_passed_on_end: false,
             host_shutdown: 0,
             host_shutdown_as_told: 0,
         }
@@ -153,7 +155,8 @@ impl Connection {
             self.forwarded = self.forwarded.wrapping_add(written as u32);
         }
         self.unwritten.shrink_to_fit();
-        if self.guest_shutdown & NO_SEND != 0 {
+        // Only once: each shutdown raises an event on the socket, which leads back here.
+        if self.guest_shutdown & NO_SEND != 0 && !std::mem::replace(&mut self.has_passed_on_end, true) {
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }

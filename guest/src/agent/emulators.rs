@@ -1,0 +1,56 @@
+//! Lets programs for other processors run.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use nix::mount::MsFlags;
+use slipway_guest::boot::{BootConfig, ROSETTA_TAG};
+
+use crate::init::attach;
+
+const RULES: &str = "/usr/share/qemu/binfmt.d";
+/// Not in the usual place, where systemd wants to mount it on demand.
+const REGISTRY: &str = "/.slipway/binfmt";
+const ROSETTA: &str = "/.slipway/rosetta";
+
+/// The kernel opens each emulator now, so it also serves containers that do not have it.
+pub fn register(config: &BootConfig) -> Result<()> {
+    attach("binfmt_misc", REGISTRY, "binfmt_misc", MsFlags::empty(), "")?;
+    for rule in fs::read_dir(RULES)? {
+        add(&fs::read_to_string(rule?.path())?).context("cannot register an emulator")?;
+    }
+    if config.has_rosetta
+        && let Err(error) = prefer_rosetta()
+    {
+        println!("slipway-agent: QEMU will run amd64 programs, since Rosetta cannot: {error:#}");
+    }
+    Ok(())
+}
+
+fn add(rule: &str) -> std::io::Result<()> {
+    fs::write(format!("{REGISTRY}/register"), rule.trim())
+}
+
+/// Of two rules that fit, the kernel takes the later.
+fn prefer_rosetta() -> Result<()> {
+    attach(ROSETTA_TAG, ROSETTA, "virtiofs", MsFlags::MS_NODEV, "")?;
+    let qemus = fs::read_to_string(format!("{RULES}/qemu-x86_64.conf"))?;
+    Ok(add(&rosettas_rule(&qemus).context("QEMU's rule for amd64 is damaged")?)?)
+}
+
+/// For the same programs as `qemus`, with the flags that Apple prescribes.
+fn rosettas_rule(qemus: &str) -> Option<String> {
+    let [_, _, kind, offset, magic, mask, ..] = qemus.split(':').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(format!(":rosetta:{kind}:{offset}:{magic}:{mask}:{ROSETTA}/rosetta:CF"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rosetta_takes_the_programs_that_qemu_would() {
+        let rule = super::rosettas_rule(":qemu-x86_64:M::\\x7fELF:\\xff:/usr/bin/qemu:OPF\n");
+        assert_eq!(rule.unwrap(), ":rosetta:M::\\x7fELF:\\xff:/.slipway/rosetta/rosetta:CF");
+    }
+}

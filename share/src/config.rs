@@ -1,0 +1,25 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Writable,
+    ReadOnly,
+    Hidden,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    /// What the guest mounts. At most 36 bytes.
+    pub tag: String,
+    pub root: PathBuf,
+    pub access: Access,
+    /// Paths below the root, free of links, that have another access than what they are in.
+    pub exceptions: Vec<(PathBuf, Access)>,
+    /// The user and group that the guest sees in place of the host's user.
+    pub owner: (u32, u32),
+    /// Whoever connects here gets the host's changes, to repeat them in the guest.
+    pub changes_socket: PathBuf,
+}

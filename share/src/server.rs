@@ -1,0 +1,77 @@
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
+use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
+use rustix::event::epoll;
+
+use crate::Config;
+use crate::fuse::Served;
+use crate::tree::Tree;
+
+/// No request or reply is longer.
+pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
+const REPLY_HEADER_BYTES: usize = 16;
+
+pub struct Share {
+    server: Server<Arc<Served>>,
+    served: Arc<Served>,
+    /// The library writes each reply to a descriptor as well as to its buffer.
+    discard: File,
+    news: OwnedFd,
+}
+
+impl Share {
+    pub fn open(config: &Config) -> io::Result<Self> {
+        let tree = Tree::open(config)?;
+        let news = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for source in tree.nodes.watcher().into_iter().chain([tree.changes.outbox.listener()]) {
+            epoll::add(&news, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+        let served = Arc::new(Served::new(tree));
+        let discard = File::options().write(true).open("/dev/null")?;
+        Ok(Self { server: Server::new(Arc::clone(&served)), served, discard, news })
+    }
+
+    /// Carries out one request, and returns the length of the reply. Some have none.
+    pub fn serve(&mut self, request: &mut [u8], reply: &mut [u8]) -> usize {
+        let Some(header) = reply.get_mut(..REPLY_HEADER_BYTES) else {
+            let _ = self.handle(request, &mut []);
+            return 0;
+        };
+        header.fill(0);
+        let _ = self.handle(request, reply);
+        if reply[..4] == [0; 4]
+            && let Some(unique) = request.get(8..16)
+        {
+            // The guest would wait for ever.
+            reply[..4].copy_from_slice(&(REPLY_HEADER_BYTES as u32).to_le_bytes());
+            reply[4..8].copy_from_slice(&(-libc::EIO).to_le_bytes());
+            reply[8..16].copy_from_slice(unique);
+        }
+        (u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len())
+    }
+
+    fn handle(&self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {
+        let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request)).ok()?;
+        // Only a writer that has been split keeps what it is given.
+        let writer = FuseDevWriter::new(self.discard.as_raw_fd(), reply).ok()?.split_at(0).ok()?;
+        self.server.handle_message(reader, writer.into(), None, None).ok()
+    }
+
+    /// Passes on the host's changes. Returns how soon it must be called again, should the share's
+    /// descriptor not become readable before then.
+    pub fn poll(&mut self) -> Option<Duration> {
+        self.served.tree().pass_on_changes()
+    }
+}
+
+/// Readable when the host has changed something.
+impl AsRawFd for Share {
+    fn as_raw_fd(&self) -> RawFd {
+        self.news.as_raw_fd()
+    }
+}

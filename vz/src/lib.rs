@@ -1,0 +1,19 @@
+//! Runs a guest on Apple's Virtualization framework.
+//!
+//! Only `apple` calls the framework, and it decides nothing. The rest builds everywhere, and is
+//! tested on Linux.
+
+#[cfg(target_os = "macos")]
+mod apple;
+mod changes;
+pub mod description;
+mod failure;
+mod mac;
+pub mod services;
+pub mod signing;
+
+#[cfg(target_os = "macos")]
+pub use apple::Machine;
+pub use description::Description;
+pub use failure::Failure;
+pub use mac::Mac;

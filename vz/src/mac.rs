@@ -1,0 +1,78 @@
+//! What a Mac can do.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mac {
+    /// The major version of macOS.
+    pub version: u32,
+    pub is_apple_silicon: bool,
+    /// This program is for Intel, and Rosetta is running it.
+    pub is_translated: bool,
+    pub can_virtualize: bool,
+    pub has_rosetta: bool,
+    pub max_cpus: usize,
+    pub max_memory_bytes: u64,
+}
+
+impl Mac {
+    /// `None` on any other system.
+    pub fn this() -> Option<Self> {
+        #[cfg(target_os = "macos")]
+        return Some(crate::apple::inspect());
+        #[cfg(not(target_os = "macos"))]
+        None
+    }
+
+    /// Why it can run no guest, and the cure.
+    pub fn obstacle(&self) -> Option<String> {
+        if self.version < 13 {
+            Some(format!("this is macOS {}, and Slipway needs 13 or later; upgrade it", self.version))
+        } else if self.is_translated {
+            Some("this Slipway is for Intel Macs; install the one for Apple silicon (aarch64)".into())
+        } else {
+            let cause = "this Mac offers no virtualization, as inside a virtual machine; run \
+                         Slipway on the Mac itself";
+            (!self.can_virtualize).then(|| cause.into())
+        }
+    }
+
+    /// Why it cannot save a running guest.
+    pub fn obstacle_to_saving(&self) -> Option<&'static str> {
+        let cause = "macOS saves a running machine only from version 14, and on Apple silicon";
+        (self.version < 14 || !self.is_apple_silicon).then_some(cause)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub const AIR: Mac = Mac {
+        version: 14,
+        is_apple_silicon: true,
+        is_translated: false,
+        can_virtualize: true,
+        has_rosetta: true,
+        max_cpus: 8,
+        max_memory_bytes: 16 << 30,
+    };
+
+    #[test]
+    fn an_unsupported_mac_gets_one_line() {
+        assert_eq!(Mac { version: 13, ..AIR }.obstacle(), None);
+        for (mac, words) in [
+            (Mac { version: 12, can_virtualize: false, ..AIR }, "macOS 12"),
+            (Mac { is_translated: true, can_virtualize: false, ..AIR }, "for Intel"),
+            (Mac { can_virtualize: false, ..AIR }, "no virtualization"),
+        ] {
+            let line = mac.obstacle().unwrap();
+            assert!(line.contains(words) && line.contains("; ") && !line.contains('\n'), "{line}");
+        }
+    }
+
+    #[test]
+    fn saving_needs_version_14_and_apple_silicon() {
+        assert_eq!(AIR.obstacle_to_saving(), None);
+        assert!(Mac { version: 13, ..AIR }.obstacle_to_saving().is_some());
+        assert!(Mac { is_apple_silicon: false, ..AIR }.obstacle_to_saving().is_some());
+    }
+}
