@@ -48,7 +48,8 @@ fn ensure_target(target: &str) -> Result<(), String> {
     let is_installed = || {
         let mut rustc = Command::new(variable("RUSTC"));
         let answer = rustc.args(["--print", "target-libdir", "--target", target]).output();
-        answer.is_ok_and(|answer| Path::new(String::from_utf8_lossy(&answer.stdout).trim()).is_dir())
+        answer
+            .is_ok_and(|answer| Path::new(String::from_utf8_lossy(&answer.stdout).trim()).is_dir())
     };
     if !is_installed() && env::var_os("CARGO_NET_OFFLINE").is_none() {
         println!("cargo::warning=running `rustup target add {target}`, for the guest agent");
@@ -91,5 +92,8 @@ fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     let failure = "cannot build the guest agent, which needs the C library's static archive, \
                    libc.a; on Fedora install glibc-static, and on Alpine musl-dev";
-    status.success().then(|| directory.join(target).join("agent/slipway-agent")).ok_or(failure.into())
+    status
+        .success()
+        .then(|| directory.join(target).join("agent/slipway-agent"))
+        .ok_or(failure.into())
 }

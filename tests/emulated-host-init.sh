@@ -16,6 +16,14 @@ for module in /modules/*.ko; do
 done
 mount -t ext4 /dev/vda /work
 mkdir "$HOME" "$TMPDIR"
+if [ -e /bare ]; then
+    mount -t ramfs home "$HOME"
+    mount -t tmpfs cgroups /sys/fs/cgroup
+    for controller in cpu pids; do
+        mkdir /sys/fs/cgroup/$controller
+        mount -t cgroup -o $controller $controller /sys/fs/cgroup/$controller
+    done
+fi
 chown -R 1000:1000 /work
 
 printf 'root:x:0:0::/:/bin/sh\ntester:x:1000:1000::%s:/bin/sh\n' "$HOME" >/etc/passwd

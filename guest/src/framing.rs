@@ -143,7 +143,8 @@ mod tests {
 
     #[test]
     fn an_oversized_frame_ends_the_stream() {
-        let [(mut client, near), (one, mut hostile)] = [(); 2].map(|()| UnixStream::pair().unwrap());
+        let [(mut client, near), (one, mut hostile)] =
+            [(); 2].map(|()| UnixStream::pair().unwrap());
         hostile.write_all(&(1_u32 << 30).to_le_bytes()).unwrap();
         join(&near, &one, Side::Waits);
         assert_eq!(client.read(&mut [0]).unwrap(), 0);

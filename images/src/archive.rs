@@ -13,7 +13,7 @@ use crate::debian::deb::{self, Entry};
 /// Every entry belongs to root and dates from 1970.
 pub struct TarWriter(tar::Builder<BufWriter<File>>);
 
-fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+pub(crate) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);

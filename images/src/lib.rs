@@ -6,6 +6,7 @@
 mod architecture;
 pub mod archive;
 mod builder;
+pub mod bundle;
 mod cache;
 pub mod conda;
 pub mod cpio;

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::autostart::ServiceManager;
 use crate::backend::BackendChoice;
 use crate::config::values::{
-    Cpus, DiskSize, ImageName, Memory, Name, Registry, Switch, Version, choice,
+    Cpus, DiskSize, ImageName, Memory, Name, Registry, Sha256, Switch, Version, choice,
 };
 use crate::config::{Kubernetes, Loadable, Mount, Section, Settings, Several};
 use crate::engine::Engine;
@@ -169,6 +169,21 @@ pub enum ImportCommand {
 pub enum ImageCommand {
     /// Build the images that `up` would, and print where they are
     Build(MachineFlags),
+    /// Write the images that `up` would use to one file, and print its SHA-256
+    Export {
+        /// Such as images.tar.zst
+        bundle: PathBuf,
+        #[command(flatten)]
+        flags: MachineFlags,
+    },
+    /// Take the images of an exported file, so that `up` need not build them
+    Import {
+        #[arg(value_name = "FILE|URL")]
+        bundle: String,
+        /// What its SHA-256 must be. A URL needs this
+        #[arg(long, value_name = "HASH")]
+        sha256: Option<Sha256>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -198,7 +213,7 @@ pub struct Format {
     pub json: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct NodeFlags {
     /// kind's own configuration for the cluster
     #[arg(long, value_name = "FILE")]
@@ -235,7 +250,7 @@ fn kubernetes_flag(text: &str) -> Result<KubernetesFlag, String> {
 }
 
 /// The machine remembers these, so they need be given only once.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct MachineFlags {
     /// Run a Kubernetes cluster too
     #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true)]

@@ -26,9 +26,14 @@ pub fn prepare_process() {
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 fn use_no_name_service_modules() {
     unsafe extern "C" {
-        fn __nss_configure_lookup(name: *const libc::c_char, sources: *const libc::c_char) -> libc::c_int;
+        fn __nss_configure_lookup(
+            name: *const libc::c_char,
+            sources: *const libc::c_char,
+        ) -> libc::c_int;
     }
-    for (database, built_in) in [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"services", c"files")] {
+    for (database, built_in) in
+        [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"services", c"files")]
+    {
         // SAFETY: this is its declaration in `nss.h`, and it only reads the two strings.
         unsafe { __nss_configure_lookup(database.as_ptr(), built_in.as_ptr()) };
     }

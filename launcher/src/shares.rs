@@ -132,12 +132,16 @@ impl Shares {
 
     /// The share whose device holds `shared`. Apple's has one access for all that is in it.
     fn root_of<'a>(&'a self, shared: &'a Shared, backend: Backend) -> &'a Shared {
-        let outer = self.0.iter().rfind(|outer| *outer != shared && shared.path.starts_with(&outer.path));
+        let outer =
+            self.0.iter().rfind(|outer| *outer != shared && shared.path.starts_with(&outer.path));
         let widens = |outer: &Shared| {
-            (outer.access, shared.access) == (Access::ReadOnly, Access::Writable) && shared.path.is_dir()
+            (outer.access, shared.access) == (Access::ReadOnly, Access::Writable)
+                && shared.path.is_dir()
         };
         match outer {
-            Some(outer) if !(backend.has_foreign_file_server() && widens(outer)) => self.root_of(outer, backend),
+            Some(outer) if !(backend.has_foreign_file_server() && widens(outer)) => {
+                self.root_of(outer, backend)
+            }
             _ => shared,
         }
     }
@@ -149,7 +153,11 @@ impl Shares {
     }
 
     /// Those on `root`'s device, itself first, each with its path below it.
-    fn within<'a>(&'a self, root: &'a Shared, backend: Backend) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
+    fn within<'a>(
+        &'a self,
+        root: &'a Shared,
+        backend: Backend,
+    ) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
         let own = self.0.iter().filter(move |shared| self.root_of(shared, backend) == root);
         own.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
     }
@@ -280,7 +288,9 @@ mod tests {
             mounted_on(Backend::Vz, &widened),
             ["home share0/ true", "home/code share1/ false", "home/secret share0/secret true"]
         );
-        for narrowed in [&["home/secret:off"][..], &["home/code:ro"], &["home:ro", "home/secret:off"]] {
+        for narrowed in
+            [&["home/secret:off"][..], &["home/code:ro"], &["home:ro", "home/secret:off"]]
+        {
             let shares = resolve(narrowed).1.unwrap();
             assert!(shares.check(Backend::Kvm).is_ok());
             assert!(shares.check(Backend::Vz).unwrap_err().to_string().contains("another access"));
@@ -303,7 +313,7 @@ mod tests {
             (&["missing"][..], "No such file"),
             (&["data:/elsewhere"], "at the same path"),
             (&["/usr"], "the guest's own files"),
-            (&["/proc/self"], "the guest's own files"),
+            (&["/dev/null"], "the guest's own files"),
             (&["home/secret:off", "home/secret/inner"], "that is :off"),
             (&["/etc/passwd"], "not a directory"),
         ] {

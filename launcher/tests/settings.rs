@@ -188,7 +188,14 @@ fn a_machine_that_does_not_exist_has_a_state_and_a_cure() {
 #[test]
 fn a_stored_machine_opens_and_a_newer_one_is_refused() {
     let home = tempfile::tempdir().unwrap();
-    let directory = home.path().join(".local/share/slipway/machines/default");
+    let directory = home
+        .path()
+        .join(if cfg!(target_os = "macos") {
+            "Library/Application Support"
+        } else {
+            ".local/share"
+        })
+        .join("slipway/machines/default");
     fs::create_dir_all(&directory).unwrap();
     let format_1 = r#"{"format": 1, "backend": "kvm", "has_booted": true, "clusters": {},
         "settings": {"cpus": "3", "memory": "60TiB", "kubernetes": null},

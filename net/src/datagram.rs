@@ -158,7 +158,8 @@ fn own_echo(received: &[u8], identifier: u16) -> Option<&[u8]> {
     }
     let message = received.get(usize::from(first & 0xf) * 4..)?;
     let echo = Icmpv4Packet::new_checked(message).ok()?;
-    (echo.msg_type() == Icmpv4Message::EchoReply && echo.echo_ident() == identifier).then_some(message)
+    (echo.msg_type() == Icmpv4Message::EchoReply && echo.echo_ident() == identifier)
+        .then_some(message)
 }
 
 impl Conversation {

@@ -145,7 +145,7 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     tools.finish().unwrap();
     let (url, hash) = (
         serve_once(fs::read(home.path("tools.tar")).unwrap()),
-        home.words("busybox sha256sum tools.tar").text(),
+        home.words("openssl dgst -sha256 -r tools.tar").text(),
     );
     up(
         rig,

@@ -36,7 +36,7 @@ impl Furnished {
         let settings = json!({
             "backend": rig.backend,
             "registry": port,
-            "mounts": ["~/secret:off", "parent/fixed:ro"],
+            "mounts": if crate::IS_MAC { ["~/secret", "parent/fixed"] } else { ["~/secret:off", "parent/fixed:ro"] },
             "ca_certificates": "office.pem",
             "env": { "AWKWARD": AWKWARD },
             "docker": { "labels": ["from=settings"] },
@@ -129,9 +129,10 @@ pub fn the_offices_proxy_and_authority_reach_downloads_and_the_engine(rig: &Rig)
 
     let tools =
         format!("containerd_tools: [{{url: 'https://{SERVER}/tools.tar', sha256: '{:064}'}}]", 0);
-    for (settings, words) in
-        [("", "UnknownIssuer"), ("ca_certificates: office.pem", "HTTP status 404")]
-    {
+    for (settings, words) in [
+        ("", if crate::IS_MAC { "certificate" } else { "UnknownIssuer" }),
+        ("ca_certificates: office.pem", "HTTP status 404"),
+    ] {
         fs::write(machine.home.path("other.yaml"), format!("{tools}\n{settings}")).unwrap();
         machine
             .command("slipway -p other image build --engine containerd -f other.yaml")

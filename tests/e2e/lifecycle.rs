@@ -8,16 +8,29 @@ use crate::Rig;
 use crate::terminal::Terminal;
 
 pub fn machine_file(home: &Sandbox, name: &str) -> PathBuf {
-    home.path(".local/share/slipway/machines/default").join(name)
+    let data = if crate::IS_MAC { "Library/Application Support" } else { ".local/share" };
+    home.path(data).join("slipway/machines/default").join(name)
 }
 
 pub fn state(home: &Sandbox) -> serde_json::Value {
     home.words("slipway status --json").json()["state"].take()
 }
 
+/// The part of this home's path that no program has to quote.
+fn mark_of(home: &Sandbox) -> String {
+    home.path("").to_string_lossy().rsplit(',').next().unwrap().to_owned()
+}
+
+fn has_processes(home: &Sandbox) -> bool {
+    match crate::IS_MAC {
+        true => home.words("ps -axww").text().contains(&mark_of(home)),
+        false => !processes(home).is_empty(),
+    }
+}
+
 /// The `/proc` directories of the processes that have this home in their arguments.
 pub fn processes(home: &Sandbox) -> Vec<PathBuf> {
-    let needle = home.path("").to_string_lossy().rsplit(',').next().unwrap().to_owned();
+    let needle = mark_of(home);
     let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
     all.filter(|path| {
         fs::read_to_string(path.join("cmdline")).is_ok_and(|line| line.contains(&needle))
@@ -73,7 +86,7 @@ pub fn a_second_up_changes_nothing(rig: &Rig) {
     let home = rig.up();
     let before = boot_id(home);
     let mut terminal = Terminal::run(home.words("slipway up"));
-    terminal.expect("is running on kvm");
+    terminal.expect(&format!("is running on {}", rig.backend));
     assert_eq!(terminal.exit_code(), Some(0));
     home.words("slipway up --cpus 63").fails(1, &["cpus", "slipway restart"]);
     home.words("slipway up --disk 2").fails(2, &["cannot shrink"]);
@@ -154,5 +167,5 @@ pub fn delete_leaves_nothing(rig: &Rig) {
     assert_eq!(state(home), "absent");
     assert!(!machine_file(home, "").exists());
     assert!(!home.words("docker context ls -q").text().contains("slipway"));
-    home.eventually("the processes end", || processes(home).is_empty());
+    home.eventually("the processes end", || !has_processes(home));
 }

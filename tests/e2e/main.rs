@@ -1,7 +1,7 @@
 //! End-to-end tests, through the real binary and the stock clients.
 //!
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
-//! emulated host. The `clusters`, `image`, `kubernetes`, `posix` and `services` tests run only with `--ignored`.
+//! emulated host. On a Mac the backend is `vz`. The `clusters`, `image`, `kubernetes`, `mac_rehearsal`, `posix` and `services` tests run only with `--ignored`.
 
 mod clusters;
 mod docker;
@@ -12,6 +12,8 @@ mod furnished;
 mod image;
 mod kubernetes;
 mod lifecycle;
+#[cfg(target_os = "linux")]
+mod mac_rehearsal;
 mod network;
 mod ports;
 mod posix;
@@ -81,7 +83,9 @@ const LONG: Needs = Needs::RealHost { is_long: true };
 type Test = (&'static str, fn(&Rig), Needs);
 
 macro_rules! tests {
-    ($($test:path: $needs:expr,)*) => { &[$((stringify!($test), $test, $needs)),*] };
+    ($($(#[$only:meta])? $test:path: $needs:expr,)*) => {
+        &[$($(#[$only])? (stringify!($test), $test, $needs)),*]
+    };
 }
 
 const TESTS: &[Test] = tests! {
@@ -129,9 +133,22 @@ const TESTS: &[Test] = tests! {
     clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: LONG,
     services::load_balancers_and_an_ingress_reach_the_host: LONG,
     posix::the_suite_fails_only_where_the_manual_says: LONG,
+    #[cfg(target_os = "linux")]
+    mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: LONG,
     image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
     kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
 };
+
+const IS_MAC: bool = cfg!(target_os = "macos");
+/// These need our own file server, or look into our own VMM's process.
+const NOT_ON_A_MAC: [&str; 6] = [
+    "a_share_behaves_like_a_disk",
+    "the_hosts_edits_raise_events_and_show_at_once",
+    "the_guest_keeps_up_with_random_edits",
+    "narrowed_shares_hold_against_the_guests_root",
+    "freed_memory_and_disk_return_to_the_host",
+    "a_hang_is_reported_and_ended",
+];
 
 /// Built when the first test asks, so that listing the tests costs nothing.
 #[derive(Clone)]
@@ -167,13 +184,15 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let rig: Arc<OnceLock<Rig>> = Arc::default();
     let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
     let applies = |(_, _, needs): &&Test| match needs {
+        _ if IS_MAC => true,
         Needs::AnyBackend | Needs::Time => true,
         Needs::RealHost { .. } => backend == if is_on_hardware { "kvm" } else { "qemu" },
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
     let trial = |&(name, test, needs): &Test| {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
-        let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none());
+        let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
+            || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.ends_with(own));
         Trial::test(format!("{backend}::{name}"), move || {
             let kit =
                 if name.starts_with("engines::") { kit.get() } else { kit.with_docker_image() }?;
@@ -201,7 +220,7 @@ fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
     let kit = kit.with_docker_image()?;
     let argv: Vec<String> =
         [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
-    match (EmulatedHost { kit: &kit, extra_sets: &[], time_limit }).run(&argv)? {
+    match (EmulatedHost { kit: &kit, sets: &["host"], time_limit }).run(&argv)? {
         0 => Ok(()),
         _ => Err("a test failed in the emulated host; its output is above".into()),
     }
@@ -229,6 +248,9 @@ fn main() -> ExitCode {
         docker_image: Arc::default(),
         for_long_tests: arguments.ignored || arguments.include_ignored,
     };
+    if IS_MAC {
+        return libtest_mimic::run(&arguments, trials("vz", &kit)).exit_code();
+    }
     let mut all = if Kit::given().is_some() { Vec::new() } else { trials("qemu", &kit) };
     let kvm = trials("kvm", &kit);
     if has_hardware_kvm() {

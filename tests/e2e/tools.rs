@@ -1,8 +1,9 @@
 //! Stock clients, unchanged.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
+use std::os::unix::fs::symlink;
 
+use slipway_images::Architecture;
 use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
@@ -12,7 +13,11 @@ fn add_plugin(home: &Sandbox, name: &str) {
     let (lock, plugins) = (slipway_tests::packages().unwrap().0, home.path(".docker/cli-plugins"));
     fs::create_dir_all(&plugins).unwrap();
     let path = format!("usr/libexec/docker/cli-plugins/{name}");
-    slipway_tests::extract(&lock, name, &path, &plugins.join(name)).unwrap();
+    if crate::IS_MAC {
+        symlink(home.shell(&format!("command -v {name}")).text(), plugins.join(name)).unwrap();
+    } else {
+        slipway_tests::extract(&lock, name, &path, &plugins.join(name)).unwrap();
+    }
 }
 
 const PROJECT: &str = r#"
@@ -66,53 +71,35 @@ pub fn a_compose_project_reloads_on_save(rig: &Rig) {
     assert_eq!(fs::read(home.path("project/data/row")).unwrap(), b"stored\n");
 }
 
-/// A whole program for arm64 Linux, which prints `arm`.
-fn arm_program() -> Vec<u8> {
-    const BASE: u64 = 0x40_0000;
-    // write(1, text, 4); exit(0); and the text.
-    let code: [u32; 9] = [
-        0xd280_0020,
-        0x1000_00e1,
-        0xd280_0082,
-        0xd280_0808,
-        0xd400_0001,
-        0xd280_0000,
-        0xd280_0ba8,
-        0xd400_0001,
-        u32::from_le_bytes(*b"arm\n"),
-    ];
-    let header = [0x0001_0102_464c_457f, 0, 0x1_00b7_0002, BASE + 120, 64, 0, 0x0038_0040 << 32, 1];
-    let segment = [0x5_0000_0001, 0, BASE, BASE, 156, 156, 0x1_0000];
-    let words = header.into_iter().chain(segment).flat_map(u64::to_le_bytes);
-    words.chain(code.into_iter().flat_map(u32::to_le_bytes)).collect()
-}
-
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
     let Furnished { home, registry, .. } = rig.furnished();
     add_plugin(home, "docker-buildx");
-    fs::create_dir(home.path("arm")).unwrap();
-    fs::write(home.path("arm/say"), arm_program()).unwrap();
-    fs::set_permissions(home.path("arm/say"), Permissions::from_mode(0o755)).unwrap();
+    let other = Architecture::ALL.into_iter().find(|own| *own != Architecture::HOST).unwrap();
+    fs::create_dir(home.path("foreign")).unwrap();
+    let lock = slipway_tests::packages_for(other).unwrap().0;
+    slipway_tests::extract(&lock, "busybox-static", "usr/bin/busybox", &home.path("foreign/uname"))
+        .unwrap();
+    let say = r#"["/uname", "-m"]"#;
     fs::write(
-        home.path("arm/Dockerfile"),
-        "FROM scratch\nCOPY say /\nRUN [\"/say\"]\nCMD [\"/say\"]",
+        home.path("foreign/Dockerfile"),
+        format!("FROM scratch\nCOPY uname /\nRUN {say}\nCMD {say}"),
     )
     .unwrap();
-    let image = format!("{registry}/arm");
-    let build = home
-        .words(&format!("docker buildx build --platform linux/arm64 --push -t {image} arm"))
-        .outcome();
-    assert!(build.code == Some(0) && build.stderr.contains(" arm\n"), "{}", build.stderr);
+    let (image, platform) = (format!("{registry}/foreign"), format!("--platform linux/{other}"));
+    let build =
+        home.words(&format!("docker buildx build {platform} --push -t {image} foreign")).outcome();
+    let line = format!(" {}\n", other.processor());
+    assert!(build.code == Some(0) && build.stderr.contains(&line), "{}", build.stderr);
     home.words(&format!("docker rmi {image}")).text();
     assert_eq!(
-        home.words(&format!("docker run --rm --platform linux/arm64 {image}")).text(),
-        "arm"
+        home.words(&format!("docker run --rm {platform} {image}")).text(),
+        other.processor()
     );
 }
 
 /// Ryuk is on no registry within reach. This speaks its protocol, and uses the socket as it does.
 const REAPER: &str = r#"mkdir /tmp/reaper; cd /tmp/reaper
-    tar -ch -C / usr/bin/docker usr/lib/x86_64-linux-gnu/libc.so.6 lib64/ld-linux-x86-64.so.2 | tar -x
+    cp -L --parents /usr/bin/docker $(ldd /usr/bin/docker | grep -o '/[^ ]*') .
     cat >reap <<'END'
 read -r filter || exit; echo ACK; busybox cat
 docker rm -f $(docker ps -aq --filter "$(echo "$filter" | busybox tr -d '\r')") >&2

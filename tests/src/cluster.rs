@@ -71,11 +71,11 @@ pub fn expect_in_pod(home: &Sandbox, name: &str, script: &str, expected: &str) {
 
 /// The body at `url`, or nothing, as the host sees it.
 pub fn fetch(home: &Sandbox, url: &str) -> String {
-    home.command(&["busybox", "timeout", "60", "busybox", "wget", "-qO-", url])
-        .outcome()
-        .stdout
-        .trim()
-        .into()
+    let client: &[&str] = match cfg!(target_os = "macos") {
+        true => &["curl", "--fail", "--silent", "--max-time", "60"],
+        false => &["busybox", "timeout", "60", "busybox", "wget", "-qO-"],
+    };
+    home.command(&[client, &[url]].concat()).outcome().stdout.trim().into()
 }
 
 /// Checks that there are `count` nodes and all are Ready, that a pod runs on each that takes pods,

@@ -1,21 +1,19 @@
 //! A host with a real `/dev/kvm`, on a machine that has none: QEMU emulates an AMD processor with
-//! SVM, and a Debian kernel on it loads `kvm_amd`.
+//! SVM or an ARM one with EL2, and runs a Debian kernel on it.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Write};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use slipway_images::Silent;
 use slipway_images::cpio::Initramfs;
 use slipway_images::kernel::Kernel;
+use slipway_images::{Architecture, Silent};
 
 use crate::Kit;
 
@@ -24,16 +22,36 @@ const EXIT_REPORT: &str = "emulated-host: exit ";
 /// Whether guests may run on this machine's own KVM. PVM does not count.
 pub fn has_hardware_kvm() -> bool {
     let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+    (Architecture::HOST == Architecture::Arm64
+        || cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"))
         && !Path::new("/sys/module/kvm_pvm").exists()
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+/// With its threads on several cores, QEMU 10.0 has let such a host deadlock or reset.
+#[cfg(target_os = "linux")]
+fn confine(qemu: &mut Command) -> Result<()> {
+    use std::os::unix::process::CommandExt;
+
+    use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+    let mut one_core = CpuSet::new();
+    one_core.set(sched_getcpu()?)?;
+    // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
+    unsafe {
+        qemu.pre_exec(move || {
+            sched_setaffinity(Pid::from_raw(0), &one_core)?;
+            Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+        });
+    }
+    Ok(())
 }
 
 pub struct EmulatedHost<'a> {
     /// Becomes `/work`, whose `bin` is on the path.
     pub kit: &'a Kit,
-    /// Further sets of `tests/packages.toml` to unpack.
-    pub extra_sets: &'a [&'a str],
+    /// Sets of `tests/packages.toml` to unpack beside BusyBox. With none the host is bare, like a
+    /// small Alpine: it also has cgroup v1, and a home without extended attributes.
+    pub sets: &'a [&'a str],
     pub time_limit: Duration,
 }
 
@@ -62,52 +80,43 @@ impl EmulatedHost<'_> {
             .status();
         ensure!(made.context("cannot run mke2fs; install e2fsprogs")?.success(), "mke2fs failed");
 
-        let mut qemu = Command::new("qemu-system-x86_64");
-        qemu.args([
-            "-M",
-            "q35",
-            "-accel",
-            "tcg",
-            "-cpu",
-            "max,erms=off,fsrm=off,la57=off,pku=off,smap=off",
-            "-smp",
-            "1",
-            "-m",
-            "8G",
-        ])
-        .args([
-            "-nodefaults",
-            "-no-reboot",
-            "-display",
-            "none",
-            "-serial",
-            "stdio",
-            "-device",
-            "virtio-rng-pci",
-        ])
-        .args([
-            "-kernel",
-            "vmlinux",
-            "-initrd",
-            "initramfs",
-            "-append",
-            "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 tsc=reliable",
-        ])
-        .args(["-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"])
-        .current_dir(&scratch)
-        .stdout(Stdio::piped());
-        // With its threads on several cores, QEMU 10.0 has let such a host deadlock or reset.
-        let mut one_core = CpuSet::new();
-        one_core.set(sched_getcpu()?)?;
-        // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
-        unsafe {
-            qemu.pre_exec(move || {
-                sched_setaffinity(Pid::from_raw(0), &one_core)?;
-                Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
-            });
-        }
-        let mut qemu =
-            qemu.spawn().context("cannot run qemu-system-x86_64; install qemu-system-x86")?;
+        let (board, processor, console) = match self.kit.architecture {
+            Architecture::Amd64 => {
+                ("q35", "max,erms=off,fsrm=off,la57=off,pku=off,smap=off", "ttyS0 tsc=reliable")
+            }
+            Architecture::Arm64 => (
+                "virt,virtualization=on,gic-version=3",
+                "max,pauth=off,sve=off,lpa2=off",
+                "ttyAMA0",
+            ),
+        };
+        let program = format!("qemu-system-{}", self.kit.architecture.processor());
+        let mut qemu = Command::new(&program);
+        qemu.args(["-M", board, "-accel", "tcg", "-cpu", processor, "-smp", "1", "-m", "8G"])
+            .args([
+                "-nodefaults",
+                "-no-reboot",
+                "-display",
+                "none",
+                "-serial",
+                "stdio",
+                "-device",
+                "virtio-rng-pci",
+            ])
+            .args([
+                "-kernel",
+                "vmlinux",
+                "-initrd",
+                "initramfs",
+                "-append",
+                &format!("console={console} quiet panic=-1 mitigations=off init_on_alloc=0"),
+            ])
+            .args(["-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"])
+            .current_dir(&scratch)
+            .stdout(Stdio::piped());
+        #[cfg(target_os = "linux")]
+        confine(&mut qemu)?;
+        let mut qemu = qemu.spawn().with_context(|| format!("cannot run {program}; install it"))?;
 
         let ((finished, watchdog), limit, pid) =
             (mpsc::channel::<()>(), self.time_limit, Pid::from_raw(qemu.id() as i32));
@@ -138,20 +147,25 @@ impl EmulatedHost<'_> {
     }
 
     fn write_system(&self, kernel_file: &Path, initramfs: &Path, argv: &[String]) -> Result<()> {
-        let (lock, cache) = crate::packages()?;
+        let (lock, cache) = crate::packages_for(self.kit.architecture)?;
         let kernel = Kernel::fetch(&lock, &cache, &Silent)?;
-        fs::write(kernel_file, kernel.elf()?)?;
+        fs::write(kernel_file, kernel.uncompressed()?)?;
 
         let mut archive = Initramfs::new(BufWriter::new(File::create(initramfs)?));
         for directory in ["bin", "lib", "lib64"] {
             archive.symlink(directory, &format!("usr/{directory}"))?;
         }
-        for (_, package) in
-            lock.fetch(&[&["busybox", "host"], self.extra_sets].concat(), &cache, &Silent)?
-        {
+        for (_, package) in lock.fetch(&[&["busybox"], self.sets].concat(), &cache, &Silent)? {
             archive.package(&package)?;
         }
-        archive.modules("modules", &kernel.modules(&["virtio_blk", "kvm-amd"])?)?;
+        let modules: &[&str] = match self.kit.architecture {
+            Architecture::Amd64 => &["virtio_blk", "kvm-amd"],
+            Architecture::Arm64 => &["virtio_blk"],
+        };
+        archive.modules("modules", &kernel.modules(modules)?)?;
+        if self.sets.is_empty() {
+            archive.file("bare", 0o644, b"")?;
+        }
         let words: Vec<String> =
             argv.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
         archive.file(

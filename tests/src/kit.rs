@@ -13,10 +13,14 @@ use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
 use slipway_images::debian::Lock;
 use slipway_images::debian::deb::{self, Entry};
-use slipway_images::{Cache, Mirrors, Silent};
+use slipway_images::{Architecture, Cache, Mirrors, Silent};
 
 /// Set in the emulated host, where the kit is its disk.
 const KIT_VARIABLE: &str = "SLIPWAY_TEST_KIT";
+
+/// A Mac's own clients are found on its path instead.
+const HOST_RUNS_DEBIANS_PROGRAMS: bool = cfg!(target_os = "linux");
+const DOCKER_GUEST: [&str; 5] = ["base", "kernel", "guest", "emulators", "docker"];
 
 /// What a kit holds besides the programs.
 #[derive(Clone, Copy)]
@@ -29,6 +33,7 @@ pub struct Options<'a> {
 
 pub struct Kit {
     pub directory: PathBuf,
+    pub architecture: Architecture,
     _scratch: Option<tempfile::TempDir>,
 }
 
@@ -46,10 +51,15 @@ fn cache_directory() -> Result<PathBuf> {
 
 /// The tests' own Debian packages, and where they are kept.
 pub fn packages() -> Result<(Lock, Cache)> {
-    Ok((
-        Lock::parse(include_str!("../packages.amd64.lock"))?,
-        Cache::new(cache_directory()?, Mirrors::default()),
-    ))
+    packages_for(Architecture::HOST)
+}
+
+pub fn packages_for(architecture: Architecture) -> Result<(Lock, Cache)> {
+    let lock = match architecture {
+        Architecture::Amd64 => include_str!("../packages.amd64.lock"),
+        Architecture::Arm64 => include_str!("../packages.arm64.lock"),
+    };
+    Ok((Lock::parse(lock)?, Cache::new(cache_directory()?, Mirrors::default())))
 }
 
 fn link(source: &Path, target: &Path) -> Result<()> {
@@ -87,32 +97,46 @@ pub fn extract(lock: &Lock, package: &str, path: &str, target: &Path) -> Result<
 impl Kit {
     /// The kit that this process was given, if it runs in the emulated host.
     pub fn given() -> Option<Self> {
-        env::var_os(KIT_VARIABLE)
-            .map(|directory| Self { directory: directory.into(), _scratch: None })
+        let directory = env::var_os(KIT_VARIABLE)?.into();
+        Some(Self { directory, architecture: Architecture::HOST, _scratch: None })
+    }
+
+    fn with_busybox(architecture: Architecture) -> Result<Self> {
+        let scratch = tempfile::Builder::new().prefix("kit-").tempdir_in(profile_directory()?)?;
+        let kit =
+            Self { directory: scratch.path().to_owned(), architecture, _scratch: Some(scratch) };
+        fs::create_dir(kit.program(""))?;
+        kit.add_program(&packages_for(architecture)?.0, "busybox-static", "busybox")?;
+        kit.write_busybox_image()?;
+        Ok(kit)
+    }
+
+    /// Has no Slipway and no cache, but a `mirror` of Debian, and a client that needs no library.
+    pub fn for_a_bare_host(architecture: Architecture) -> Result<Self> {
+        let (kit, lock) = (Self::with_busybox(architecture)?, Lock::built_in_for(architecture)?);
+        kit.add_with_libraries("docker", "usr/bin/docker", "docker")?;
+        for (package, file) in lock.fetch(&DOCKER_GUEST, &packages()?.1, &Silent)? {
+            link(&file, &kit.directory.join("mirror").join(&package.path))?;
+        }
+        Ok(kit)
     }
 
     pub fn prepare(options: Options) -> Result<Self> {
-        let scratch = tempfile::Builder::new().prefix("kit-").tempdir_in(profile_directory()?)?;
-        let kit = Self { directory: scratch.path().to_owned(), _scratch: Some(scratch) };
-        let (lock, cache) = packages()?;
+        let (kit, (lock, cache)) = (Self::with_busybox(Architecture::HOST)?, packages()?);
         link(&profile_directory()?.join("slipway"), &kit.program("slipway"))?;
         link(&profile_directory()?.join("slipway-probe"), &kit.program("slipway-probe"))?;
-        kit.add_program(&lock, "docker-cli", "docker")?;
-        kit.add_program(&lock, "busybox-static", "busybox")?;
+        if HOST_RUNS_DEBIANS_PROGRAMS {
+            kit.add_program(&lock, "docker-cli", "docker")?;
+        }
         if options.for_long_tests {
             link(
                 &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
                 &kit.program("kubectl"),
             )?;
-            for (package, file) in Lock::built_in()?.fetch(
-                &["base", "kernel", "guest", "emulators", "docker"],
-                &cache,
-                &Silent,
-            )? {
+            for (package, file) in Lock::built_in()?.fetch(&DOCKER_GUEST, &cache, &Silent)? {
                 link(&file, &kit.cache().join("downloads").join(&package.sha256))?;
             }
         }
-        kit.write_busybox_image()?;
         options.images.iter().try_for_each(|flags| kit.add_images(flags))?;
         Ok(kit)
     }
@@ -142,7 +166,12 @@ impl Kit {
 
     /// Adds a program of the set `set` that needs newer libraries than some hosts have, with those.
     pub fn add_with_libraries(&self, set: &str, path: &str, name: &str) -> Result<()> {
-        let ((lock, cache), mut guests) = (packages()?, Lock::built_in()?);
+        if !HOST_RUNS_DEBIANS_PROGRAMS {
+            return Ok(());
+        }
+        let ((lock, cache), mut guests) =
+            (packages_for(self.architecture)?, Lock::built_in_for(self.architecture)?);
+        let libraries = format!("usr/lib/{}-linux-gnu/", self.architecture.processor());
         let library = |name: &str| self.directory.join("lib").join(name);
         fs::create_dir_all(library(""))?;
         guests.packages.retain(|package| package.is_in("libc"));
@@ -151,11 +180,7 @@ impl Kit {
                 .concat()
         {
             deb::for_each_file(&package, |own, _, entry| {
-                let file = if own == path {
-                    Some(name)
-                } else {
-                    own.strip_prefix("usr/lib/x86_64-linux-gnu/")
-                };
+                let file = if own == path { Some(name) } else { own.strip_prefix(&libraries) };
                 let wanted = file.filter(|file| !file.contains('/')).map(library);
                 match (entry, wanted.filter(|file| file.symlink_metadata().is_err())) {
                     (Entry::File { contents, .. }, Some(file)) => {
@@ -169,7 +194,7 @@ impl Kit {
         }
         let script = format!(
             "#!/bin/sh\nlib=${{0%/*}}/../lib\n\
-             exec \"$lib/ld-linux-x86-64.so.2\" --library-path \"$lib\" \"$lib/{name}\" \"$@\"\n"
+             exec \"$lib\"/ld-linux-*.so.? --library-path \"$lib\" \"$lib/{name}\" \"$@\"\n"
         );
         Ok(create_program(&self.program(name))?.write_all(script.as_bytes())?)
     }

@@ -5,8 +5,8 @@ mod emulated_host;
 mod kit;
 pub mod office;
 mod sandbox;
-pub mod traffic;
 
 pub use emulated_host::{EmulatedHost, has_hardware_kvm};
-pub use kit::{Kit, Options, extract, packages};
+pub use kit::{Kit, Options, extract, packages, packages_for};
 pub use sandbox::{Outcome, Run, Sandbox, free_port};
+pub use slipway_probe as traffic;

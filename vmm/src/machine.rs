@@ -47,7 +47,9 @@ pub fn run(config: &VmConfig, console: impl Write + Send + 'static) -> Result<Ex
     let (wiring, mut bus) = (KvmWiring::new(Arc::clone(&vm))?, Bus::default());
     for (index, device) in devices(config)?.into_iter().enumerate() {
         let (address, wiring) = (arch::bar_address(index), wiring.for_slot(bus.next_slot()));
-        bus.add(VirtioPci::new(device, address, memory.clone(), wiring).during("create a device")?)?;
+        bus.add(
+            VirtioPci::new(device, address, memory.clone(), wiring).during("create a device")?,
+        )?;
     }
     let platform =
         arch::Platform::new(&vm, bus, Console::new(console).during("start the console")?)?;

@@ -27,8 +27,11 @@ impl KvmWiring {
     pub fn new(vm: Arc<VmFd>) -> Result<Self> {
         let (irqchip, pins) = arch::WIRED_INTERRUPTS;
         let wired = |pin: u32| {
-            let mut route =
-                kvm_irq_routing_entry { gsi: pin, type_: KVM_IRQ_ROUTING_IRQCHIP, ..Default::default() };
+            let mut route = kvm_irq_routing_entry {
+                gsi: pin,
+                type_: KVM_IRQ_ROUTING_IRQCHIP,
+                ..Default::default()
+            };
             route.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
             Some(route)
         };

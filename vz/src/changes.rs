@@ -91,7 +91,10 @@ mod tests {
         File::open(&directory).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         assert_eq!(reported(), ["src/page", "src"].map(Path::new));
 
-        File::open(&file).unwrap().set_modified(file.metadata().unwrap().modified().unwrap()).unwrap();
+        File::open(&file)
+            .unwrap()
+            .set_modified(file.metadata().unwrap().modified().unwrap())
+            .unwrap();
         assert!(reported().is_empty());
         fs::write(&file, "longer").unwrap();
         assert_eq!(reported(), [Path::new("src/page")]);

@@ -78,7 +78,11 @@ impl Description {
             path: disk.path.clone(),
             read_only: disk.read_only,
             caching: Caching::Cached,
-            synchronization: if disk.read_only { Synchronization::Fsync } else { Synchronization::Full },
+            synchronization: if disk.read_only {
+                Synchronization::Fsync
+            } else {
+                Synchronization::Full
+            },
         };
         let mac_address = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         Ok(Self {
@@ -155,7 +159,10 @@ mod tests {
         let tag = |has_rosetta, wanted| {
             Description::new(&config(), &Mac { has_rosetta, ..AIR }, wanted).unwrap().rosetta
         };
-        assert_eq!([tag(true, true), tag(true, false), tag(false, true)], [Some("rosetta".into()), None, None]);
+        assert_eq!(
+            [tag(true, true), tag(true, false), tag(false, true)],
+            [Some("rosetta".into()), None, None]
+        );
     }
 
     #[test]

@@ -18,9 +18,9 @@ impl Failure {
     /// That of the deepest cause that has one. The codes are those of `VZError.h` and `errno.h`.
     fn cure(&self) -> Option<&'static str> {
         let own = match (self.domain.as_str(), self.code) {
-            _ if self.text.contains("entitlement") => {
-                Some("delete the `vz-helper` folders in Slipway's cache, so that it signs a new one")
-            }
+            _ if self.text.contains("entitlement") => Some(
+                "delete the `vz-helper` folders in Slipway's cache, so that it signs a new one",
+            ),
             ("VZErrorDomain", 2) => Some(
                 "check `cpus`, `memory` and `mounts`, and that no other program has the machine's \
                  disks open",
@@ -35,7 +35,9 @@ impl Failure {
                  after every update of macOS; boot the machine instead",
             ),
             ("NSPOSIXErrorDomain", 1 | 13) => Some(ALLOW),
-            ("NSPOSIXErrorDomain", 2) => Some("run `slipway up`, which builds what the cache has lost"),
+            ("NSPOSIXErrorDomain", 2) => {
+                Some("run `slipway up`, which builds what the cache has lost")
+            }
             ("NSPOSIXErrorDomain", 12) => Some("lower `memory`, or quit other programs"),
             _ => None,
         };
@@ -72,7 +74,9 @@ mod tests {
         invalid.underlying.push(failure("NSPOSIXErrorDomain", 1, "Not permitted"));
         assert_eq!(
             invalid.to_string(),
-            format!("Invalid configuration (VZErrorDomain 2): Not permitted (NSPOSIXErrorDomain 1); {ALLOW}")
+            format!(
+                "Invalid configuration (VZErrorDomain 2): Not permitted (NSPOSIXErrorDomain 1); {ALLOW}"
+            )
         );
         assert!(failure("VZErrorDomain", 2, "lacks the entitlement").to_string().contains("signs"));
         assert!(failure("Elsewhere", 8, "Odd").to_string().ends_with(AGAIN));

@@ -25,9 +25,15 @@ impl Mac {
     /// Why it can run no guest, and the cure.
     pub fn obstacle(&self) -> Option<String> {
         if self.version < 13 {
-            Some(format!("this is macOS {}, and Slipway needs 13 or later; upgrade it", self.version))
+            Some(format!(
+                "this is macOS {}, and Slipway needs 13 or later; upgrade it",
+                self.version
+            ))
         } else if self.is_translated {
-            Some("this Slipway is for Intel Macs; install the one for Apple silicon (aarch64)".into())
+            Some(
+                "this Slipway is for Intel Macs; install the one for Apple silicon (aarch64)"
+                    .into(),
+            )
         } else {
             let cause = "this Mac offers no virtualization, as inside a virtual machine; run \
                          Slipway on the Mac itself";

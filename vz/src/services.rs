@@ -46,7 +46,10 @@ fn serve_each(
     thread::Builder::new().spawn(move || {
         for client in listener.incoming() {
             let serve = Arc::clone(&serve);
-            if client.and_then(|client| thread::Builder::new().spawn(move || serve(client))).is_err() {
+            if client
+                .and_then(|client| thread::Builder::new().spawn(move || serve(client)))
+                .is_err()
+            {
                 // Descriptors or threads are short, which passes.
                 thread::sleep(Duration::from_millis(50));
             }

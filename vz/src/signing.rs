@@ -52,7 +52,9 @@ mod tests {
         assert_eq!(fs::read_to_string(path("slipway")).unwrap(), "program");
 
         fs::write(path("slipway"), "").unwrap();
-        for (name, codesign, words) in [("a", stand_in, "is empty"), ("b", path("missing"), "cannot run")] {
+        for (name, codesign, words) in
+            [("a", stand_in, "is empty"), ("b", path("missing"), "cannot run")]
+        {
             let error = make_helper(&path("slipway"), &path(name), &codesign).unwrap_err();
             assert!([words, CURE].iter().all(|part| error.to_string().contains(part)), "{error}");
         }

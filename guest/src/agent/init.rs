@@ -36,7 +36,8 @@ pub fn run() -> Result<Infallible> {
     }
 
     std::thread::scope(|scope| {
-        let network = scope.spawn(|| start_devices(&config).and_then(|()| emulators::register(&config)));
+        let network =
+            scope.spawn(|| start_devices(&config).and_then(|()| emulators::register(&config)));
         data_disk::attach(config.data_disk_is_new)?;
         shares::attach_all(&config.mounts)?;
         trust_certificates()?;

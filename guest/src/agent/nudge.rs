@@ -67,7 +67,8 @@ fn watched_inodes(root: &Path) -> nix::Result<HashSet<u64>> {
 }
 
 fn nudge(root: &Path, path: &Path, watched: &HashSet<u64>) -> nix::Result<()> {
-    let is_watched = |file: &OwnedFd| stat::fstat(file).is_ok_and(|own| watched.contains(&own.st_ino));
+    let is_watched =
+        |file: &OwnedFd| stat::fstat(file).is_ok_and(|own| watched.contains(&own.st_ino));
     let file = hold(root, path)?;
     if !is_watched(&file) && !is_watched(&hold(root, path.parent().unwrap_or(path))?) {
         return Ok(());
@@ -102,7 +103,9 @@ mod tests {
             nudge(root.path(), name.as_ref(), &watched).unwrap();
         }
         let mut events = inotify.read_events().unwrap();
-        events.retain(|event| event.mask.intersects(AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB));
+        events.retain(|event| {
+            event.mask.intersects(AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB)
+        });
         let events: Vec<_> = events.into_iter().map(|e| (e.wd, e.mask, e.name)).collect();
         assert_eq!(events, [(seen, AddWatchFlags::IN_MODIFY, Some("file".into()))]);
         assert_eq!(modified(), before);

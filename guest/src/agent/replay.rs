@@ -85,7 +85,8 @@ pub fn refresh(file: &OwnedFd) -> nix::Result<FileStat> {
     // Rust's bindings for musl lack statx. Its numbers are those of `linux/stat.h` and `fcntl.h`.
     const FORCE_SYNC: libc::c_int = 0x2000;
     const BASIC_STATS: libc::c_uint = 0x7ff;
-    let (descriptor, flags, mut found) = (file.as_raw_fd(), libc::AT_EMPTY_PATH | FORCE_SYNC, [0_u64; 32]);
+    let (descriptor, flags, mut found) =
+        (file.as_raw_fd(), libc::AT_EMPTY_PATH | FORCE_SYNC, [0_u64; 32]);
     // SAFETY: the call writes no more than the 256 bytes of `found`.
     Errno::result(unsafe {
         libc::syscall(libc::SYS_statx, descriptor, c"".as_ptr(), flags, BASIC_STATS, &raw mut found)

@@ -73,7 +73,9 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
         }
         Request::Connect(target) => return relay::connect(stream, &target),
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
-        Request::Replay(tag) if config.has_foreign_file_server => return nudge::follow(stream, &tag),
+        Request::Replay(tag) if config.has_foreign_file_server => {
+            return nudge::follow(stream, &tag);
+        }
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),
         Request::AwaitSshAgentClient => {

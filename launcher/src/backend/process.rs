@@ -192,13 +192,16 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let end = |last_words: &str| {
             let mut command = Command::new("sh");
-            command.args(["-c", r#"echo "$0"; cat; touch stopped"#, last_words]).current_dir(&directory);
+            command
+                .args(["-c", r#"echo "$0"; cat; touch stopped"#, last_words])
+                .current_dir(&directory);
             let ending = Vm::spawn_apples(command).unwrap().follow(Duration::MAX, |_| {}).unwrap();
             std::fs::remove_file(directory.path().join("stopped")).unwrap();
             ending
         };
         assert_eq!(end("reboot: Restarting system"), Ending::Rebooted);
-        let panic = end("Kernel panic - not syncing: woe\n---[ end Kernel panic - not syncing: woe ]---");
+        let panic =
+            end("Kernel panic - not syncing: woe\n---[ end Kernel panic - not syncing: woe ]---");
         assert!(matches!(panic, Ending::Failed(text) if text.contains("panicked: woe.")));
     }
 

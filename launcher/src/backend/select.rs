@@ -10,11 +10,16 @@ use slipway_vz::Mac;
 
 use super::{Backend, BackendChoice};
 
-pub const ONLY_ON_MACOS: &str = "the vz backend is Apple's, and this is not macOS; use `--backend auto`";
+pub const ONLY_ON_MACOS: &str =
+    "the vz backend is Apple's, and this is not macOS; use `--backend auto`";
 pub const ONLY_ON_LINUX: &str = "the kvm and qemu backends need Linux; use `--backend auto`";
 const INSTALL_QEMU: &str = match Architecture::HOST {
-    Architecture::Amd64 => "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)",
-    Architecture::Arm64 => "install QEMU (the package qemu-system-arm, or qemu-system-aarch64 on Alpine)",
+    Architecture::Amd64 => {
+        "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)"
+    }
+    Architecture::Arm64 => {
+        "install QEMU (the package qemu-system-arm, or qemu-system-aarch64 on Alpine)"
+    }
 };
 
 pub fn qemu_program() -> String {
@@ -65,7 +70,8 @@ fn kvm_obstacle(root: &Path, architecture: Architecture) -> Option<String> {
         ErrorKind::PermissionDenied => {
             // BusyBox has no usermod.
             let is_alpine = root.join("etc/alpine-release").exists();
-            let join = if is_alpine { "doas addgroup $USER kvm" } else { "sudo usermod -aG kvm $USER" };
+            let join =
+                if is_alpine { "doas addgroup $USER kvm" } else { "sudo usermod -aG kvm $USER" };
             format!("you may not open /dev/kvm; run `{join}`, and log in again")
         }
         _ => format!("/dev/kvm does not open: {error}; stop any other hypervisor"),

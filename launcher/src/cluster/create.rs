@@ -93,8 +93,12 @@ impl Clusters<'_> {
         match source {
             NodeSource::Named(name) => self.pull_node_image(name).await.map(|()| name.clone()),
             NodeSource::Assembled(binaries) => {
-                let image =
-                    NodeImage::ensure(binaries, &Builder(self.record.backend, cache), cache, self.ui)?;
+                let image = NodeImage::ensure(
+                    binaries,
+                    &Builder(self.record.backend, cache),
+                    cache,
+                    self.ui,
+                )?;
                 if !self.api.has_image(&image.tag).await? {
                     self.ui.step("Loading the node image");
                     self.api.load_image(&image.archive, self.ui).await?;

@@ -44,7 +44,9 @@ impl NodeSource {
             (Some(_), Some(_)) if !is_assembled => {
                 bad_input!("`binaries` is only for `node_image: {ASSEMBLED}`; remove one of them")
             }
-            _ if (is_assembled || settings.binaries.is_some()) && Architecture::HOST != Architecture::Amd64 => {
+            _ if (is_assembled || settings.binaries.is_some())
+                && Architecture::HOST != Architecture::Amd64 =>
+            {
                 bad_input!(
                     "a node image can be assembled only on amd64; leave out `node_image` for \
                      kind's published one"
@@ -102,7 +104,8 @@ mod tests {
             ("binaries: bin", "full `version`"),
         ] {
             let assembles = settings.contains("ssembled") || settings.contains("binaries");
-            let expected = if assembles && cfg!(target_arch = "aarch64") { "only on amd64" } else { expected };
+            let expected =
+                if assembles && cfg!(target_arch = "aarch64") { "only on amd64" } else { expected };
             assert!(choose(settings).contains(expected), "{settings}: {}", choose(settings));
         }
     }

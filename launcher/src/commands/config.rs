@@ -6,13 +6,15 @@ use anyhow::Result;
 use serde_json::json;
 use slipway_images::Cache;
 
+use crate::backend::{self, Backend, Selection};
 use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
 use crate::config::{self, MachineSpec, Settings, Size};
 use crate::machine::{Machine, Record};
 use crate::paths::{self, Paths};
 use crate::shares::Shares;
-use crate::{ui, yaml};
+use crate::ui::{self, Ui};
+use crate::yaml;
 
 /// All that the user has asked for, checked.
 pub struct Wishes {
@@ -37,6 +39,18 @@ impl Wishes {
         let clusters = Plan::all(&settings, record.as_ref())?;
         let shares = Shares::resolve(paths::home().ok().as_deref(), &spec.mounts)?;
         Ok(Self { cache: settings.cache(paths)?, file, settings, spec, clusters, shares })
+    }
+
+    pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {
+        let Selection { backend, slow_because } = backend::select(self.spec.backend)?;
+        self.shares.check(backend)?;
+        if let Some(reason) = slow_because {
+            ui.say(&format!(
+                "note: QEMU will emulate the machine, which is many times slower than KVM, because \
+                 {reason}."
+            ));
+        }
+        Ok(backend)
     }
 }
 

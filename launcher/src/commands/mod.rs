@@ -5,6 +5,7 @@ mod config;
 mod connect;
 mod doctor;
 mod down;
+mod image;
 mod logs;
 mod manual;
 mod start;
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::agent::Agent;
-use crate::cli::{Cli, Command, ImageCommand, ImportCommand};
+use crate::cli::{Cli, Command, ImportCommand};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
 use crate::supervisor::control::{self, Request};
@@ -43,7 +44,7 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         }
         Command::Doctor { guest, format } => return doctor::run(machine, guest, &format).await,
         Command::Cluster(command) => cluster::run(machine, &paths, command).await?,
-        Command::Image(ImageCommand::Build(flags)) => up::build_images(machine, &paths, &flags)?,
+        Command::Image(command) => image::run(machine, &paths, command)?,
         Command::Config(command) => config::run(machine, &paths, &command)?,
         Command::Import(ImportCommand::Colima { file, force }) => {
             import::colima(machine, &paths, file, force)?

@@ -1,68 +1,20 @@
-//! `up`, `restart` and `image build`.
+//! `up` and `restart`.
 
 use anyhow::{Context, Result, bail};
-use slipway_images::guest::GuestImage;
-use slipway_images::node::NodeImage;
 use slipway_vz::Mac;
 
 use super::config::Wishes;
-use super::{down, start};
-use crate::backend::{self, Backend, BackendChoice, Builder};
+use super::{down, image, start};
+use crate::backend::BackendChoice;
 use crate::cli::MachineFlags;
-use crate::cluster::{self, Clusters, NodeSource};
+use crate::cluster::{self, Clusters};
 use crate::contexts::docker::DockerConfig;
 use crate::engine::{Engine, EngineApi, tools};
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
 use crate::supervisor::control::{self, Request};
-use crate::ui::{self, Ui};
+use crate::ui::Ui;
 use crate::{provision, registry};
-
-fn choose_backend(wishes: &Wishes, ui: &Ui) -> Result<Backend> {
-    let backend::Selection { backend, slow_because } = backend::select(wishes.spec.backend)?;
-    if let Some(reason) = slow_because {
-        ui.say(&format!(
-            "note: QEMU will emulate the machine, which is many times slower than KVM, because \
-             {reason}."
-        ));
-    }
-    Ok(backend)
-}
-
-/// Builds what the cache lacks. This comes before the boot, so that two guests never run at once.
-fn ensure_images(
-    wishes: &Wishes,
-    record: Option<&Record>,
-    backend: Backend,
-    ui: &Ui,
-) -> Result<(GuestImage, Vec<NodeImage>)> {
-    let (mut nodes, cache) = (Vec::new(), &wishes.cache);
-    // A machine that has them needs no download.
-    if record.is_none_or(|record| record.spec.engine != wishes.spec.engine) {
-        tools::fetch(&tools::wanted(&wishes.settings)?, cache, ui)?;
-    }
-    let image = GuestImage::ensure(wishes.spec.engine.packages(), &Builder(backend, cache), cache, ui)
-        .context("cannot build the guest's image")?;
-    for plan in wishes
-        .clusters
-        .iter()
-        .filter(|plan| record.is_none_or(|record| !record.clusters.contains_key(&plan.name)))
-    {
-        if let Some(NodeSource::Assembled(binaries)) = &plan.source {
-            let node = NodeImage::ensure(binaries, &Builder(backend, cache), cache, ui);
-            nodes.push(node.context("cannot assemble the node image")?);
-        }
-    }
-    Ok((image, nodes))
-}
-
-pub fn build_images(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<()> {
-    let (wishes, ui) = (Wishes::gather(machine, paths, flags)?, Ui::new());
-    let (image, nodes) = ensure_images(&wishes, None, choose_backend(&wishes, &ui)?, &ui)?;
-    ui.say("The images are ready.");
-    ui::print(image.directory().display())?;
-    nodes.iter().try_for_each(|node| ui::print(node.archive.display()))
-}
 
 fn check_running_matches(machine: &Machine, record: &Record, wishes: &Wishes) -> Result<()> {
     let mut differences = record.spec.differences(&wishes.spec);
@@ -101,9 +53,8 @@ pub async fn up(
             (record, None)
         }
         old => {
-            let backend = choose_backend(&wishes, ui)?;
-            wishes.shares.check(backend)?;
-            let (image, _) = ensure_images(&wishes, old.as_ref(), backend, ui)?;
+            let backend = wishes.choose_backend(ui)?;
+            let (image, _) = image::ensure(&wishes, old.as_ref(), backend, ui)?;
             down::stop(machine, false, ui).await?;
             let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
             if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
@@ -171,7 +122,9 @@ fn announce(machine: &Machine, record: &Record, ui: &Ui) {
     if let Some(port) = record.spec.registry {
         ui.say(&format!("The registry is {}.", registry::name(port)));
     }
-    if record.spec.rosetta && Mac::this().is_some_and(|mac| mac.is_apple_silicon && !mac.has_rosetta) {
+    if record.spec.rosetta
+        && Mac::this().is_some_and(|mac| mac.is_apple_silicon && !mac.has_rosetta)
+    {
         ui.say(
             "note: amd64 images run faster after `softwareupdate --install-rosetta` and a restart \
              of the machine.",

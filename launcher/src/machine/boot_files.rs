@@ -16,7 +16,12 @@ use crate::{certificates, engine, environment};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
-pub fn write_initramfs(machine: &Machine, record: &Record, image: &GuestImage, launch: &Launch) -> Result<()> {
+pub fn write_initramfs(
+    machine: &Machine,
+    record: &Record,
+    image: &GuestImage,
+    launch: &Launch,
+) -> Result<()> {
     let (keys, name) = (Keys::of(machine)?, machine.name());
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
     let config = BootConfig {

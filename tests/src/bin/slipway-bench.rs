@@ -150,6 +150,6 @@ fn main() -> Result<ExitCode> {
         return Ok(if measure(&kit)? { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     let host =
-        EmulatedHost { kit: &kit, extra_sets: &["qemu"], time_limit: Duration::from_secs(1800) };
+        EmulatedHost { kit: &kit, sets: &["host", "qemu"], time_limit: Duration::from_secs(1800) };
     Ok(host.run(&[kit.add_this_program()?.into()])?.into())
 }

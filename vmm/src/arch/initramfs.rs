@@ -12,7 +12,8 @@ pub fn load(path: &Path, memory: &Memory, room: Range<u64>) -> Result<Range<u64>
     let action = format!("load the initramfs {}", path.display());
     let mut file = File::open(path).during(&action)?;
     let size = file.metadata().during(&action)?.len();
-    let Some(start) = room.end.checked_sub(size).map(|at| at & !0xfff).filter(|at| *at >= room.start)
+    let Some(start) =
+        room.end.checked_sub(size).map(|at| at & !0xfff).filter(|at| *at >= room.start)
     else {
         return Err(Error::new(
             action,

@@ -34,7 +34,8 @@ pub fn build(
     let network = machine.network.as_ref().map(network_card).transpose()?;
     // SAFETY: see the top of this file.
     unsafe {
-        let loader = VZLinuxBootLoader::initWithKernelURL(VZLinuxBootLoader::alloc(), &url(&machine.kernel));
+        let loader =
+            VZLinuxBootLoader::initWithKernelURL(VZLinuxBootLoader::alloc(), &url(&machine.kernel));
         loader.setInitialRamdiskURL(Some(&url(&machine.initramfs)));
         loader.setCommandLine(&NSString::from_str(&machine.command_line));
         let platform = VZGenericPlatformConfiguration::new();
@@ -62,11 +63,12 @@ pub fn build(
 fn console() -> Retained<VZSerialPortConfiguration> {
     // SAFETY: see the top of this file. The guest needs no input.
     unsafe {
-        let attachment = VZFileHandleSerialPortAttachment::initWithFileHandleForReading_fileHandleForWriting(
-            VZFileHandleSerialPortAttachment::alloc(),
-            None,
-            Some(&file_handle(libc::STDOUT_FILENO)),
-        );
+        let attachment =
+            VZFileHandleSerialPortAttachment::initWithFileHandleForReading_fileHandleForWriting(
+                VZFileHandleSerialPortAttachment::alloc(),
+                None,
+                Some(&file_handle(libc::STDOUT_FILENO)),
+            );
         let port = VZVirtioConsoleDeviceSerialPortConfiguration::new();
         port.setAttachment(Some(&attachment));
         port.into_super()
@@ -92,7 +94,9 @@ fn disk(disk: &Disk) -> Result<Retained<VZStorageDeviceConfiguration>> {
             caching,
             synchronization,
         );
-        let attachment = attachment.map_err(failure).with_context(|| format!("cannot open {}", disk.path.display()))?;
+        let attachment = attachment
+            .map_err(failure)
+            .with_context(|| format!("cannot open {}", disk.path.display()))?;
         Ok(Device::initWithAttachment(Device::alloc(), &attachment).into_super())
     }
 }
@@ -102,7 +106,10 @@ fn network_card(network: &Network) -> Result<Retained<VZNetworkDeviceConfigurati
     let cable = file_handle(services::network(network)?.into_raw_fd());
     // SAFETY: see the top of this file. The cable is a connected datagram socket, as it must be.
     unsafe {
-        let address = VZMACAddress::initWithString(VZMACAddress::alloc(), &NSString::from_str(&network.mac_address));
+        let address = VZMACAddress::initWithString(
+            VZMACAddress::alloc(),
+            &NSString::from_str(&network.mac_address),
+        );
         let card = VZVirtioNetworkDeviceConfiguration::new();
         card.setMACAddress(&*address.context("macOS refuses the guest's Ethernet address")?);
         card.setAttachment(Some(&Attachment::initWithFileHandle(Attachment::alloc(), &cable)));
@@ -113,7 +120,11 @@ fn network_card(network: &Network) -> Result<Retained<VZNetworkDeviceConfigurati
 fn share(share: &Share) -> Result<Retained<VZDirectorySharingDeviceConfiguration>> {
     // SAFETY: see the top of this file.
     let contents = unsafe {
-        let directory = VZSharedDirectory::initWithURL_readOnly(VZSharedDirectory::alloc(), &url(&share.root), share.read_only);
+        let directory = VZSharedDirectory::initWithURL_readOnly(
+            VZSharedDirectory::alloc(),
+            &url(&share.root),
+            share.read_only,
+        );
         VZSingleDirectoryShare::initWithDirectory(VZSingleDirectoryShare::alloc(), &directory)
     };
     file_system(&share.tag, &contents)
@@ -123,7 +134,10 @@ fn rosetta(tag: &str) -> Result<Retained<VZDirectorySharingDeviceConfiguration>>
     type Rosetta = VZLinuxRosettaDirectoryShare;
     // SAFETY: see the top of this file. Only a Mac that has this class is described with Rosetta.
     let contents = unsafe { Rosetta::initWithError(Rosetta::alloc()) }.map_err(failure);
-    file_system(tag, &*contents.context("cannot use Rosetta, which `rosetta: false` does without")?.into_super())
+    file_system(
+        tag,
+        &*contents.context("cannot use Rosetta, which `rosetta: false` does without")?.into_super(),
+    )
 }
 
 fn file_system(

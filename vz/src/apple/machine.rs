@@ -145,7 +145,8 @@ impl Machine {
         }
         on(&self.queue, || {
             // SAFETY: this Mac has the method.
-            let verdict = unsafe { self.objects.get().configuration.validateSaveRestoreSupportWithError() };
+            let verdict =
+                unsafe { self.objects.get().configuration.validateSaveRestoreSupportWithError() };
             Ok(verdict.map_err(failure)?)
         })
     }
@@ -166,7 +167,8 @@ impl Machine {
         self.check_saving()?;
         // SAFETY: this is on the queue, and this Mac has the method.
         self.call(|machine, done| unsafe {
-            machine.restoreMachineStateFromURL_completionHandler(&url(&directory.join(STATE)), done);
+            machine
+                .restoreMachineStateFromURL_completionHandler(&url(&directory.join(STATE)), done);
         })
     }
 
@@ -185,7 +187,8 @@ impl Machine {
         let (sender, completion) = mpsc::channel();
         let done = move |connection: *mut VZVirtioSocketConnection, error: *mut NSError| {
             // SAFETY: the framework calls this on the queue, with a connection or an error.
-            let opened = unsafe { outcome(error).and_then(|()| Connection::keep(self, connection)) };
+            let opened =
+                unsafe { outcome(error).and_then(|()| Connection::keep(self, connection)) };
             let _ = sender.send(opened);
         };
         on(&self.queue, || {
@@ -217,8 +220,13 @@ fn create(
             None => Identifier::new(),
         };
         let configuration = configuration::build(description, &identifier)?;
-        let machine = VZVirtualMachine::initWithConfiguration_queue(VZVirtualMachine::alloc(), &configuration, queue);
-        let delegate: Retained<Delegate> = msg_send![super(Delegate::alloc().set_ivars(ended)), init];
+        let machine = VZVirtualMachine::initWithConfiguration_queue(
+            VZVirtualMachine::alloc(),
+            &configuration,
+            queue,
+        );
+        let delegate: Retained<Delegate> =
+            msg_send![super(Delegate::alloc().set_ivars(ended)), init];
         machine.setDelegate(Some(ProtocolObject::from_ref(&*delegate)));
         let objects = Objects { machine, configuration, _delegate: delegate };
         Ok((OnQueue(objects), identifier.dataRepresentation().to_vec()))
@@ -235,10 +243,14 @@ struct Connection {
 impl Connection {
     /// # Safety
     /// This must be on the queue, and `object` null or a connection.
-    unsafe fn keep(machine: &'static Machine, object: *mut VZVirtioSocketConnection) -> Result<Self> {
+    unsafe fn keep(
+        machine: &'static Machine,
+        object: *mut VZVirtioSocketConnection,
+    ) -> Result<Self> {
         // SAFETY: the caller promises both.
         let open = unsafe { object.as_ref().map(|object| (object, object.fileDescriptor())) };
-        let (object, descriptor) = open.filter(|open| open.1 >= 0).context("the guest has hung up")?;
+        let (object, descriptor) =
+            open.filter(|open| open.1 >= 0).context("the guest has hung up")?;
         Ok(Self { machine, object: Some(OnQueue(object.retain())), descriptor })
     }
 }

@@ -31,7 +31,8 @@ pub fn inspect() -> Mac {
             can_virtualize: VZVirtualMachine::isSupported(),
             has_rosetta: is_apple_silicon
                 && available!(macos = 13.0)
-                && VZLinuxRosettaDirectoryShare::availability() == VZLinuxRosettaAvailability::Installed,
+                && VZLinuxRosettaDirectoryShare::availability()
+                    == VZLinuxRosettaAvailability::Installed,
             max_cpus: VZVirtualMachineConfiguration::maximumAllowedCPUCount(),
             max_memory_bytes: VZVirtualMachineConfiguration::maximumAllowedMemorySize(),
         }

@@ -29,8 +29,11 @@ pub fn load_guest(config: &VmConfig, memory: &Memory) -> Result<u64> {
 
     let ram = layout::ram_ranges(config.memory_bytes);
     let place = initramfs::load(&config.initramfs, memory, kernel.kernel_end..ram[0].1)?;
-    let initramfs =
-        hvm_modlist_entry { paddr: place.start, size: place.end - place.start, ..Default::default() };
+    let initramfs = hvm_modlist_entry {
+        paddr: place.start,
+        size: place.end - place.start,
+        ..Default::default()
+    };
     let mut usable =
         vec![(0, layout::LEGACY_HOLE), (layout::HIGH_MEMORY, ram[0].1 - layout::HIGH_MEMORY)];
     usable.extend(&ram[1..]);

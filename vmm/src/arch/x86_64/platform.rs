@@ -8,11 +8,11 @@ use super::acpi::{RESET_VALUE, SLEEP_TYPE_OFF};
 use super::layout::{
     PCI_ADDRESS_PORT, PCI_DATA_PORT, RESET_PORT, SERIAL_INTERRUPT, SERIAL_PORT, SLEEP_PORT,
 };
+use crate::Exit;
 use crate::arch::uart::Uart;
 use crate::console::Console;
 use crate::error::{Error, Result};
 use crate::pci::Bus;
-use crate::Exit;
 
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
 const PCI_LAST_PORT: u16 = PCI_DATA_PORT + 3;

@@ -156,7 +156,9 @@ impl Connection {
         }
         self.unwritten.shrink_to_fit();
         // Only once: each shutdown raises an event on the socket, which leads back here.
-        if self.guest_shutdown & NO_SEND != 0 && !std::mem::replace(&mut self.has_passed_on_end, true) {
+        if self.guest_shutdown & NO_SEND != 0
+            && !std::mem::replace(&mut self.has_passed_on_end, true)
+        {
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }

@@ -14,7 +14,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
 use nix::sys::mman::{self, MapFlags, MsFlags, ProtFlags};
-use slipway_tests::traffic;
+use slipway_probe as traffic;
 
 fn open(name: &str) -> Result<File> {
     Ok(File::options().read(true).write(true).create(true).truncate(false).open(name)?)

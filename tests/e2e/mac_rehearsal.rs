@@ -1,0 +1,145 @@
+//! All of the `vz` backend but Apple's own part, for which QEMU stands in: a console on virtio, the
+//! network on a datagram socket, streams in frames, and changes heard from outside the file server.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+
+use slipway_guest::boot::{BootConfig, CONFIG_PATH, ROOT_OVERLAY};
+use slipway_guest::protocol::{self, EngineState, Hello, Reply, Request, Target, VSOCK_PORT};
+use slipway_images::cpio::Initramfs;
+use slipway_tests::{Run, Sandbox, traffic};
+use slipway_vmm::virtio::{Device, Fs, Vsock, vhost_user};
+use slipway_vz::description::{Network, Share};
+use slipway_vz::services;
+
+use crate::Rig;
+use crate::lifecycle::machine_file;
+
+fn lend(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
+    let listener = UnixListener::bind(home.path(name)).unwrap();
+    thread::spawn(move || vhost_user::serve(Box::new(device), listener.accept()?.0));
+    format!("socket,id={name},path={name}")
+}
+
+/// Makes the machine's boot files those of a Mac, and returns the directory of its image.
+fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
+    fs::create_dir_all(home.path("shared/watched")).unwrap();
+    fs::copy(rig.kit.program("slipway-probe"), home.path("shared/probe")).unwrap();
+    home.words("slipway up --backend qemu --mount none --mount shared").text();
+    let config = home.in_guest(&format!("cat /{CONFIG_PATH}")).json();
+    home.words("slipway down").text();
+    let config =
+        BootConfig { has_foreign_file_server: true, ..serde_json::from_value(config).unwrap() };
+    let mut more = Initramfs::new(
+        fs::File::options().append(true).open(machine_file(home, "initramfs")).unwrap(),
+    );
+    more.file(
+        &format!("{ROOT_OVERLAY}/{CONFIG_PATH}"),
+        0o644,
+        &serde_json::to_vec(&config).unwrap(),
+    )
+    .unwrap();
+    more.finish().unwrap();
+    home.words("slipway image build --backend qemu").text().into()
+}
+
+fn stand_in(home: &Sandbox, image: &Path) -> Command {
+    let vsock = |name| slipway_vmm::Vsock { socket: home.path(name), guest_port: VSOCK_PORT };
+    let raw = vsock("raw.sock");
+    let files = Fs::open(&slipway_share::Config {
+        tag: "share0".into(),
+        root: home.path("shared"),
+        access: slipway_share::Access::Writable,
+        exceptions: Vec::new(),
+        owner: (0, 0),
+        changes_socket: home.path("unheard.sock"),
+    });
+    let mut qemu = home.words(
+        "qemu-system-x86_64 -nodefaults -display none -no-reboot -cpu max -m 2G -M q35,memory-backend=ram \
+         -object memory-backend-memfd,id=ram,share=on,size=2G -device virtio-serial-pci \
+         -chardev file,id=console,path=console -device virtconsole,chardev=console \
+         -drive if=virtio,format=raw,readonly=on,file=system -drive if=virtio,format=raw,file=data \
+         -netdev dgram,id=net,local.type=fd,local.str=0 -device virtio-net-pci,netdev=net,mac=02:53:4c:50:00:02",
+    );
+    for (link, target) in
+        [("system", image.join("system.erofs")), ("data", machine_file(home, "data.img"))]
+    {
+        std::os::unix::fs::symlink(target, home.path(link)).unwrap();
+    }
+    qemu.args(["-chardev", &lend("vsock", Vsock::listen(&raw).unwrap(), home)])
+        .args(["-chardev", &lend("files", files.unwrap(), home)])
+        .args(["-device", "vhost-user-vsock-pci,chardev=vsock"])
+        .args(["-device", "vhost-user-fs-pci,chardev=files,tag=share0,queue-size=512"])
+        .args(["-append", "console=hvc0 panic=0 quiet mitigations=off", "-kernel"])
+        .arg(slipway_images::kernel::as_shipped(&image.join("vmlinux")))
+        .arg("-initrd")
+        .arg(machine_file(home, "initramfs"));
+
+    let network = Network { mac_address: String::new(), stack: Default::default() };
+    qemu.stdin(Stdio::from(OwnedFd::from(services::network(&network).unwrap())));
+    services::vsock(&vsock("agent.sock"), move |_| Ok(UnixStream::connect(&raw.socket)?)).unwrap();
+    let (root, changes_socket) = (home.path("shared"), home.path("changes.sock"));
+    services::changes(&Share { tag: "share0".into(), root, read_only: false, changes_socket })
+        .unwrap();
+    qemu
+}
+
+fn ask(home: &Sandbox, request: Request) -> (Option<Reply>, UnixStream) {
+    let stream = UnixStream::connect(home.path("agent.sock")).unwrap();
+    let _ = protocol::write(&stream, &Hello { version: protocol::VERSION, request });
+    (protocol::read(&stream).ok(), stream)
+}
+
+fn script(text: String) -> Request {
+    Request::Exec(protocol::Command {
+        argv: vec!["bash".into(), "-ec".into(), text],
+        ..Default::default()
+    })
+}
+
+pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    let mut qemu = stand_in(home, &prepare(rig, home)).spawn().unwrap();
+    home.eventually("docker answers", || {
+        assert_eq!(qemu.try_wait().unwrap(), None);
+        matches!(ask(home, Request::Health).0, Some(Reply::Health(own)) if own.engine == EngineState::Ready)
+    });
+    let in_share = |text: &str| script(format!("cd /.slipway/shares/share0; {text}"));
+
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("192.168.211.1:{}", server.local_addr().unwrap().port());
+    thread::spawn(move || traffic::serve(&server));
+    let all_ways =
+        format!("for kind in up down crowd; do ./probe traffic $kind {address} >/dev/null; done");
+    assert_eq!(ask(home, in_share(&all_ways)).0, Some(Reply::Exited(0)));
+
+    // This server answers only after the end of the question.
+    let _server = ask(home, in_share("./probe serve 127.0.0.1:7 & sleep 2; echo ready; wait"));
+    let (_, mut echo) = ask(home, Request::Connect(Target::Tcp("127.0.0.1:7".parse().unwrap())));
+    let (question, mut answer) = (crate::docker::noise(3 << 20), Vec::new());
+    echo.write_all(&[b"e", &question[..]].concat())
+        .and_then(|()| echo.shutdown(Shutdown::Write))
+        .unwrap();
+    assert!(echo.read_to_end(&mut answer).is_ok() && answer == question);
+
+    let (_, mut guest) = ask(home, Request::Replay("share0".into()));
+    let changes = UnixStream::connect(home.path("changes.sock")).unwrap();
+    thread::spawn(move || std::io::copy(&mut &changes, &mut guest));
+    let (_, events) = ask(home, in_share("cd watched; exec ../probe watch"));
+    fs::write(home.path("shared/watched/page"), "saved").unwrap();
+    assert_eq!(protocol::read::<Reply>(&events).unwrap(), Reply::Stdout("IN_MODIFY page".into()));
+    assert_eq!(fs::read(home.path("shared/watched/page")).unwrap(), b"saved");
+
+    ask(home, script("sync; echo c >/proc/sysrq-trigger & echo".into()));
+    home.eventually("the console has the guest's last words", || {
+        let console = BufReader::new(fs::File::open(home.path("console")).unwrap());
+        console.lines().map_while(Result::ok).any(|line| line.contains("---[ end Kernel panic"))
+    });
+    qemu.kill().and_then(|()| qemu.wait()).unwrap();
+}

@@ -1,0 +1,58 @@
+#!/bin/sh
+# Runs in the bare emulated host, as an unprivileged user: from a release archive and nothing else to
+# a container, and then through each device. $1 is the processor that /work/foreign-busybox is for.
+set -eu
+
+started=$(date +%s)
+expect() {
+    if [ "$2" != "$3" ]; then
+        printf 'FAILED: %s\nwanted: %s\nfound: %s\n' "$1" "$2" "$3"
+        slipway logs | tail -n 30
+        exit 1
+    fi
+    echo "ok after $(($(date +%s) - started)) s: $1"
+}
+
+eventually() {
+    for _ in $(seq 300); do
+        ! "$@" 2>/dev/null || return 0
+        sleep 1
+    done
+}
+
+expect "no glibc, bash or systemd" "" "$(find /usr -name 'ld-*' -o -name bash -o -name 'systemd*')"
+expect "cgroup v1" cgroup "$(awk '$3 ~ /^cgroup/ { print $3 }' /proc/mounts | uniq)"
+expect "a home without attributes" ramfs "$(awk -v home="$HOME" '$2 == home { print $3 }' /proc/mounts)"
+expect "no root" "tester kvm" "$(id -Gn)"
+
+tar -x -z -f /work/release.tar.gz
+mv slipway-*/slipway /work/bin
+httpd -p 8080 -h /work/mirror
+echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
+expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c '^MISS  cgroup-v2')"
+slipway up --cpus 2 --memory 5GiB
+expect "docker answers" "slipway overlay2 2" "$(docker info -f '{{.Name}} {{.Driver}} {{.NCPU}}')"
+expect "on KVM" 1 "$(slipway status --json | grep -c '"backend": "kvm"')"
+docker import /work/busybox.tar busybox
+expect "a container runs" hello "$(docker run --rm busybox echo hello)"
+expect "the guest keeps the contract" "" "$(slipway doctor --guest | grep -v '^ok')"
+
+# One CPU is faster on a host that has one.
+slipway restart --cpus 1
+expect "it has powered off" 1 "$(grep -c 'reboot: Power down' .local/share/slipway/machines/default/console.log.old)"
+expect "it booted with the right date" "$(date -u +%F)" "$(slipway ssh -- date -u -r /proc/1 +%F)"
+cp /work/foreign-busybox busybox
+expect "another processor's program runs" "$1" "$(slipway ssh -- "$PWD/busybox" uname -m)"
+
+echo served >/work/mirror/page
+docker run -d -p 127.0.0.1:8000:80 -v "$PWD/shared:/srv" --stop-signal KILL busybox sh -c \
+    'cd /srv; busybox wget http://server.test:8080/page; busybox chown 9 page; exec busybox httpd -f'
+expect "names, the network, a share and a port" served "$(eventually wget -qO- http://127.0.0.1:8000/page)"
+expect "an owner without attributes" "9 1000" "$(slipway ssh -- stat -c %u "$PWD/shared/page") $(stat -c %u shared/page)"
+
+slipway ssh -- sudo systemctl reboot || :
+eventually grep -q 'Restarting system' .local/share/slipway/machines/default/console.log.old
+slipway up
+expect "it reboots, and keeps its data" busybox "$(docker images --format '{{.Repository}}')"
+slipway delete
+expect "nothing is left" "" "$(pidof slipway slipway-vmm || :)"
