@@ -13,8 +13,8 @@ fn variable(name: &str) -> String {
 }
 
 fn main() {
-    if let Err(line) = embed_agent() {
-        println!("cargo::error={line}");
+    if let Err(cause) = embed_agent() {
+        cause.lines().for_each(|line| println!("cargo::error={line}"));
     }
 }
 
@@ -81,19 +81,28 @@ fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
     }
 
     // The launcher's own build has checked the compiler's version, or was told not to.
-    let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--ignore-rust-version", "--package", "slipway-guest"])
+    let build = Command::new(variable("CARGO"))
+        .args([
+            "build",
+            "--quiet",
+            "--locked",
+            "--ignore-rust-version",
+            "--package",
+            "slipway-guest",
+        ])
         .args(["--profile", "agent", "--target", target, "--target-dir"])
         .arg(&directory)
         .current_dir(&workspace)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()
+        .output()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
-    let failure = "cannot build the guest agent, which needs the C library's static archive, \
-                   libc.a; on Fedora install glibc-static, and on Alpine musl-dev";
-    status
-        .success()
-        .then(|| directory.join(target).join("agent/slipway-agent"))
-        .ok_or(failure.into())
+    if !build.status.success() {
+        return Err(format!(
+            "{}cannot build the guest agent, which needs the C library's static archive, libc.a; \
+             on Fedora install glibc-static, and on Alpine musl-dev",
+            String::from_utf8_lossy(&build.stderr)
+        ));
+    }
+    Ok(directory.join(target).join("agent/slipway-agent"))
 }
