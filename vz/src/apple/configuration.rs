@@ -134,10 +134,8 @@ fn rosetta(tag: &str) -> Result<Retained<VZDirectorySharingDeviceConfiguration>>
     type Rosetta = VZLinuxRosettaDirectoryShare;
     // SAFETY: see the top of this file. Only a Mac that has this class is described with Rosetta.
     let contents = unsafe { Rosetta::initWithError(Rosetta::alloc()) }.map_err(failure);
-    file_system(
-        tag,
-        &*contents.context("cannot use Rosetta, which `rosetta: false` does without")?.into_super(),
-    )
+    let contents = contents.context("cannot use Rosetta, which `rosetta: false` does without")?;
+    file_system(tag, &contents)
 }
 
 fn file_system(
