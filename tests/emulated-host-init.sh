@@ -3,7 +3,7 @@
 # PID 1 of the emulated host: runs /command as an unprivileged user, and reports its exit code.
 /usr/bin/busybox --install -s /usr/bin
 export PATH=/work/bin:/usr/bin HOME=/work/home TMPDIR=/work/tmp USER=tester TERM=dumb
-mkdir -p /proc /sys /work /small /tmp
+mkdir -p /etc /proc /sys /work /small /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev

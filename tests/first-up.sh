@@ -37,6 +37,10 @@ docker import /work/busybox.tar busybox
 expect "a container runs" hello "$(docker run --rm busybox echo hello)"
 expect "the guest keeps the contract" "" "$(slipway doctor --guest | grep -v '^ok')"
 
+slipway down --suspend
+slipway up
+expect "both CPUs go on" "0 1" "$(slipway ssh -- sh -c 'taskset 1 echo -n "0 "; taskset 2 echo 1')"
+
 # One CPU is faster on a host that has one.
 slipway restart --cpus 1
 expect "it has powered off" 1 "$(grep -c 'reboot: Power down' .local/share/slipway/machines/default/console.log.old)"
@@ -54,5 +58,14 @@ slipway ssh -- sudo systemctl reboot || :
 eventually grep -q 'Restarting system' .local/share/slipway/machines/default/console.log.old
 slipway up
 expect "it reboots, and keeps its data" busybox "$(docker images --format '{{.Repository}}')"
-slipway delete
+
+boot=$(slipway ssh -- cat /proc/sys/kernel/random/boot_id)
+slipway snapshot save
+docker rmi -f busybox
+slipway snapshot restore
+expect "a snapshot has the memory" "$boot" "$(slipway ssh -- cat /proc/sys/kernel/random/boot_id)"
+expect "and the disk" hello "$(docker run --rm --network none busybox echo hello)"
+expect "and new random numbers" 1 "$(slipway ssh -- sudo dmesg | grep -c 'reseeded due to virtual machine fork')"
+
+slipway delete --force
 expect "nothing is left" "" "$(pidof slipway slipway-vmm || :)"

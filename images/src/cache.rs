@@ -47,6 +47,32 @@ impl Cache {
         Ok(file)
     }
 
+    /// The directories of the finished images.
+    pub fn entries(&self) -> Vec<PathBuf> {
+        let all = fs::read_dir(self.root.join("images")).into_iter().flatten().flatten();
+        all.map(|entry| entry.path()).collect()
+    }
+
+    /// Removes the downloads, what interrupted builds have left, and each image that is not wanted.
+    pub fn prune(&self, is_wanted: impl Fn(&Path) -> bool, progress: &dyn Progress) -> Result<()> {
+        let unfinished =
+            fs::read_dir(self.directory("staging")?)?.flatten().map(|entry| entry.path());
+        for path in unfinished.chain(self.entries().into_iter().filter(|path| !is_wanted(path))) {
+            let name = path.file_name().unwrap_or_default();
+            let (_lock, doomed) = (
+                self.lock(&name.to_string_lossy(), progress)?,
+                self.directory("staging")?.join(name),
+            );
+            // Moved first, so that half of an image is never taken for one.
+            if fs::rename(&path, &doomed).is_ok() {
+                fs::remove_dir_all(&doomed)
+                    .with_context(|| format!("cannot remove {}", doomed.display()))?;
+            }
+        }
+        let _lock = self.lock("downloads", progress)?;
+        Ok(fs::remove_dir_all(self.directory("downloads")?)?)
+    }
+
     /// Returns the directory of the image `name`, calling `build` to fill it if it is missing.
     /// The directory appears whole or not at all.
     pub fn entry(
@@ -99,5 +125,11 @@ mod tests {
         let built = cache.entry("x", &Silent, |dir| Ok(fs::write(dir.join("whole"), "")?)).unwrap();
         assert!(built.join("whole").exists() && !built.join("half").exists());
         assert_eq!(cache.entry("x", &Silent, |_| panic!("built twice")).unwrap(), built);
+
+        cache.entry("y", &Silent, |_| Ok(())).unwrap();
+        fs::create_dir(root.path().join("staging/z")).unwrap();
+        cache.prune(|path| path.ends_with("x"), &Silent).unwrap();
+        assert_eq!(cache.entries(), [built]);
+        assert_eq!(fs::read_dir(root.path().join("staging")).unwrap().count(), 0);
     }
 }

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::autostart::ServiceManager;
 use crate::backend::BackendChoice;
 use crate::config::values::{
-    Cpus, DiskSize, ImageName, Memory, Name, Registry, Sha256, Switch, Version, choice,
+    Cpus, DiskSize, ImageName, Memory, Name, Registry, Seconds, Sha256, Switch, Version, choice,
 };
 use crate::config::{Kubernetes, Loadable, Mount, Section, Settings, Several};
 use crate::engine::Engine;
@@ -36,6 +36,9 @@ pub enum Command {
         /// Cut the power rather than shut down
         #[arg(short, long)]
         force: bool,
+        /// Save its memory, so that `up` goes on from here
+        #[arg(long, conflicts_with = "force")]
+        suspend: bool,
     },
     /// Stop the machine and start it again, with any new settings
     Restart(MachineFlags),
@@ -89,6 +92,11 @@ pub enum Command {
     /// Manage the machine's Kubernetes clusters
     #[command(subcommand)]
     Cluster(ClusterCommand),
+    /// Save the machine as it is, and go back to that
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Run a command with a throwaway machine of its own
+    Run(RunFlags),
     /// Manage guest and node images
     #[command(subcommand)]
     Image(ImageCommand),
@@ -118,6 +126,8 @@ pub enum Command {
     },
     #[command(name = "__supervise", hide = true)]
     Supervise { directory: PathBuf, launch: String },
+    #[command(name = "__ssh", hide = true)]
+    SshInto { directory: PathBuf, command: Vec<String> },
     #[command(name = "__ssh-proxy", hide = true)]
     SshProxy { agent_socket: PathBuf },
 }
@@ -146,6 +156,49 @@ pub enum ClusterCommand {
         #[arg(short, long)]
         name: Option<Name>,
     },
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Save its disk and settings, and its memory if it is running
+    Save {
+        /// A snapshot of this name is replaced
+        #[arg(default_value = "latest")]
+        name: Name,
+    },
+    /// Discard all that has happened since a snapshot, and run the machine from there
+    Restore {
+        #[arg(default_value = "latest")]
+        name: Name,
+        /// Boot the snapshot's disk, and leave its memory
+        #[arg(long)]
+        cold: bool,
+    },
+    /// List the machine's snapshots
+    List(Format),
+    /// Remove a snapshot
+    Delete { name: Name },
+}
+
+#[derive(Args)]
+pub struct RunFlags {
+    /// Run the command inside the guest, as root, in this directory
+    #[arg(long)]
+    pub in_guest: bool,
+    /// End the command after this long, such as 90s, 10m or 1h, and exit with 124
+    #[arg(long, value_name = "TIME")]
+    pub timeout: Option<Seconds>,
+    /// Let the guest reach nothing, once its snapshot is prepared
+    #[arg(long)]
+    pub no_network: bool,
+    /// If the run fails, put the guest's logs here
+    #[arg(long, value_name = "DIRECTORY")]
+    pub logs: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: MachineFlags,
+    /// Each word is passed as it is; for shell syntax use `sh -c`
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -184,6 +237,10 @@ pub enum ImageCommand {
         #[arg(long, value_name = "HASH")]
         sha256: Option<Sha256>,
     },
+    /// List the cache's images, and the snapshots that `run` has prepared
+    List(Format),
+    /// Remove those snapshots, and all of the cache that no machine needs
+    Prune,
 }
 
 #[derive(Subcommand)]

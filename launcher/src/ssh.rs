@@ -113,6 +113,15 @@ pub async fn run(machine: &Machine, argv: &[String]) -> Result<u8> {
     converse(channel).await
 }
 
+/// The same, but at SIGTERM it returns rather than dies, which puts the terminal back.
+pub async fn run_until_terminated(machine: &Machine, argv: &[String]) -> Result<u8> {
+    let mut terminated = signal(SignalKind::terminate())?;
+    tokio::select! {
+        code = run(machine, argv) => code,
+        _ = terminated.recv() => Ok(code_for(&Sig::TERM)),
+    }
+}
+
 async fn write_out(output: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
     match async { output.write_all(bytes).await.and(output.flush().await) }.await {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
@@ -128,8 +137,7 @@ async fn converse(channel: Channel<Msg>) -> Result<u8> {
         let _ = input.data(tokio::io::stdin()).await;
         input.eof().await
     });
-    let (mut resized, mut terminated) =
-        (signal(SignalKind::window_change())?, signal(SignalKind::terminate())?);
+    let mut resized = signal(SignalKind::window_change())?;
     let (mut stdout, mut stderr, mut code) = (tokio::io::stdout(), tokio::io::stderr(), None);
     loop {
         tokio::select! {
@@ -147,8 +155,6 @@ async fn converse(channel: Channel<Msg>) -> Result<u8> {
                 let (columns, rows) = terminal_size();
                 outgoing.window_change(columns, rows, 0, 0).await?;
             }
-            // Returning, rather than dying, puts the terminal back.
-            _ = terminated.recv() => return Ok(code_for(&Sig::TERM)),
         }
     }
 }

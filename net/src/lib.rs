@@ -31,6 +31,9 @@ pub const MAX_FRAME_BYTES: usize = 14 + 65_535;
 pub struct Config {
     /// Asked in place of the host's resolver, if there are any.
     pub name_servers: Vec<SocketAddr>,
+    /// The guest then reaches nothing, not even the host or a name server.
+    #[serde(default)]
+    pub is_offline: bool,
 }
 
 /// The host's address for one that the guest has dialled, unless the guest may not go there.

@@ -44,6 +44,7 @@ pub struct Stack {
     connections: Connections,
     datagrams: Datagrams,
     resolver: Resolver,
+    is_offline: bool,
 }
 
 impl Stack {
@@ -58,6 +59,7 @@ impl Stack {
             connections: Connections::new(offload),
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
+            is_offline: config.is_offline,
             poll,
         })
     }
@@ -85,7 +87,7 @@ impl Stack {
             }
             return;
         }
-        let Some(host) = crate::host_address(to) else {
+        let Some(host) = crate::host_address(to).filter(|_| !self.is_offline) else {
             return self.link.send_unreachable(bytes, Icmpv4DstUnreachable::HostUnreachable);
         };
         let (link, watcher) = (&mut self.link, &mut self.watcher);

@@ -262,8 +262,10 @@ fn wordy_name_server() -> SocketAddr {
 
 #[test]
 fn other_records_are_forwarded_and_a_large_one_comes_over_tcp() {
-    let (config, query) =
-        (Config { name_servers: vec![wordy_name_server()] }, query("a.test", TYPE::TXT));
+    let (config, query) = (
+        Config { name_servers: vec![wordy_name_server()], ..Config::default() },
+        query("a.test", TYPE::TXT),
+    );
     assert!(
         Packet::parse(&send_udp(&config, 53, &query).1[8..])
             .unwrap()
@@ -288,7 +290,7 @@ proptest! {
             prop::option::of((15..23_usize, any::<u8>())),
         ), 1..30),
     ) {
-        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()] }, true).unwrap();
+        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()], ..Config::default() }, true).unwrap();
         for (protocol, rest, damage) in packets {
             let ports = if protocol == 1 { [8, 0, 0, 0] } else { [0, 9, 0, 53] };
             let mut frame = ip_frame(protocol, &[&ports[..], &rest].concat());

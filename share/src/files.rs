@@ -21,7 +21,7 @@ const STAMP_RESOLUTION: u64 = 2;
 
 pub struct Handle {
     pub file: File,
-    node: u64,
+    pub node: u64,
 }
 
 /// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
@@ -36,10 +36,14 @@ impl Tree {
     }
 
     pub fn add_handle(&mut self, node: u64, file: OwnedFd) -> Result<u64> {
-        self.nodes.get_mut(node)?.open_handles += 1;
         let number = self.nodes.unused_id();
+        self.add_handle_as(number, node, file).map(|()| number)
+    }
+
+    pub fn add_handle_as(&mut self, number: u64, node: u64, file: OwnedFd) -> Result<()> {
+        self.nodes.get_mut(node)?.open_handles += 1;
         self.handles.insert(number, Handle { file: file.into(), node });
-        Ok(number)
+        Ok(())
     }
 
     pub fn handle(&mut self, number: u64) -> Result<&mut File> {

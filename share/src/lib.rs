@@ -27,10 +27,15 @@ mod replay;
 #[cfg(target_os = "linux")]
 mod rules;
 #[cfg(target_os = "linux")]
+mod saved;
+#[cfg(target_os = "linux")]
 mod server;
 #[cfg(target_os = "linux")]
 mod tree;
 
 pub use config::{Access, Config};
 #[cfg(target_os = "linux")]
-pub use server::{MAX_MESSAGE_BYTES, Share};
+pub use {
+    saved::Saved,
+    server::{MAX_MESSAGE_BYTES, Share},
+};

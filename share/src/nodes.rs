@@ -14,6 +14,7 @@ use std::time::Instant;
 use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::{self, FileType, Mode, OFlags, Stat, inotify};
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::Access;
 use crate::owners::{as_owner, path_of};
@@ -52,7 +53,7 @@ pub fn hold(directory: &OwnedFd, name: &CStr) -> Result<OwnedFd> {
 }
 
 /// Changes whenever a file's contents do.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Stamp([i64; 4]);
 
 impl Stamp {
@@ -78,7 +79,7 @@ pub struct Node {
     pub told: Option<Stamp>,
     pub cached: Option<Stamp>,
     pub refused_at: Option<Instant>,
-    lookups: u64,
+    pub lookups: u64,
     file: Option<Arc<OwnedFd>>,
     /// It was open when its turn came to be let go.
     is_overdue: bool,
@@ -147,6 +148,14 @@ impl Nodes {
         self.last_id
     }
 
+    pub fn skip_ids(&mut self, last: u64) {
+        self.last_id = self.last_id.max(last);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &Node)> {
+        self.all.iter().map(|(id, node)| (*id, node))
+    }
+
     pub fn find(&self, stat: &Stat, access: Access) -> Option<u64> {
         let id = *self.by_identity.get(&(identity(stat), access))?;
         (self.all.get(&id)?.kind == kind(stat)).then_some(id)
@@ -160,10 +169,21 @@ impl Nodes {
         file: OwnedFd,
         place: Place,
     ) -> Result<u64> {
+        let id = self.unused_id();
+        self.add_as(id, (parent, name), stat, file, place).map(|()| id)
+    }
+
+    pub fn add_as(
+        &mut self,
+        id: u64,
+        (parent, name): (u64, &CStr),
+        stat: &Stat,
+        file: OwnedFd,
+        place: Place,
+    ) -> Result<()> {
         if self.all.len() == MAX_NODES {
             return Err(Errno::NFILE);
         }
-        let id = self.unused_id();
         let watch = (kind(stat) == FileType::Directory).then(|| self.watch(id, &file)).flatten();
         let is_local = |found: fs::StatFs| LOCAL_FILE_SYSTEMS.contains(&(found.f_type as u32));
         let node = Node {
@@ -186,7 +206,7 @@ impl Nodes {
         };
         self.by_identity.insert((node.identity, place.access), id);
         self.all.insert(id, node);
-        self.keep(id, file).map(|_| id)
+        self.keep(id, file).map(drop)
     }
 
     fn watch(&mut self, id: u64, directory: &OwnedFd) -> Option<i32> {

@@ -17,7 +17,8 @@ const MAX_WAITING_BYTES: usize = 1 << 20;
 pub struct Outbox {
     listener: UnixListener,
     reader: Option<UnixStream>,
-    has_had_reader: bool,
+    /// What the next reader is told first.
+    missed: Vec<Change>,
     /// Not yet begun. `in_batch` has those since the last change of a name.
     batch: Vec<u8>,
     in_batch: HashSet<Change>,
@@ -33,7 +34,7 @@ impl Outbox {
         Ok(Self {
             listener,
             reader: None,
-            has_had_reader: false,
+            missed: Vec::new(),
             batch: Vec::new(),
             in_batch: HashSet::new(),
             sending: Vec::new(),
@@ -47,6 +48,10 @@ impl Outbox {
 
     pub fn has_reader(&self) -> bool {
         self.reader.is_some()
+    }
+
+    pub fn keep_for_the_first_reader(&mut self, changes: Vec<Change>) {
+        self.missed = changes;
     }
 
     pub fn add(&mut self, mut change: Change) {
@@ -68,8 +73,9 @@ impl Outbox {
         if let Ok((reader, _)) = self.listener.accept() {
             self.reader = reader.set_nonblocking(true).is_ok().then_some(reader);
             (self.batch, self.sending) = Default::default();
-            if std::mem::replace(&mut self.has_had_reader, true) {
-                self.add(Change::lost());
+            self.in_batch.clear();
+            for change in std::mem::replace(&mut self.missed, vec![Change::lost()]) {
+                self.add(change);
             }
         }
         if self.sending.is_empty() && !self.batch.is_empty() && self.last_sent.elapsed() >= PAUSE {

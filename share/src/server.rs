@@ -8,9 +8,9 @@ use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use rustix::event::epoll;
 
-use crate::Config;
 use crate::fuse::Served;
 use crate::tree::Tree;
+use crate::{Config, Saved};
 
 /// No request or reply is longer.
 pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
@@ -60,6 +60,15 @@ impl Share {
         // Only a writer that has been split keeps what it is given.
         let writer = FuseDevWriter::new(self.discard.as_raw_fd(), reply).ok()?.split_at(0).ok()?;
         self.server.handle_message(reader, writer.into(), None, None).ok()
+    }
+
+    pub fn save(&self) -> Saved {
+        self.served.tree().save()
+    }
+
+    /// Goes on for the guest of an earlier server, which is told of what has changed since.
+    pub fn restore(&mut self, saved: Saved) {
+        self.served.tree().restore(saved);
     }
 
     /// Passes on the host's changes. Returns how soon it must be called again, should the share's

@@ -21,7 +21,7 @@ fn mark_of(home: &Sandbox) -> String {
     home.path("").to_string_lossy().rsplit(',').next().unwrap().to_owned()
 }
 
-fn has_processes(home: &Sandbox) -> bool {
+pub fn has_processes(home: &Sandbox) -> bool {
     match crate::IS_MAC {
         true => home.words("ps -axww").text().contains(&mark_of(home)),
         false => !processes(home).is_empty(),
@@ -44,7 +44,7 @@ pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
     })
 }
 
-fn boot_id(home: &Sandbox) -> String {
+pub fn boot_id(home: &Sandbox) -> String {
     home.words("slipway ssh -- cat /proc/sys/kernel/random/boot_id").outcome().stdout
 }
 

@@ -17,7 +17,9 @@ mod mac_rehearsal;
 mod network;
 mod ports;
 mod posix;
+mod sandboxes;
 mod services;
+mod snapshots;
 mod ssh;
 mod terminal;
 mod tools;
@@ -122,7 +124,11 @@ const TESTS: &[Test] = tests! {
     ssh::the_terminal_resizes: Needs::Kvm,
     ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
     lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
+    snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
     lifecycle::the_guest_can_reboot: Needs::Kvm,
+    snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
+    sandboxes::a_command_gets_a_machine_of_its_own: SHORT,
+    sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
     faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
     faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
     faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
@@ -140,8 +146,9 @@ const TESTS: &[Test] = tests! {
 };
 
 const IS_MAC: bool = cfg!(target_os = "macos");
-/// These need our own file server, or look into our own VMM's process.
-const NOT_ON_A_MAC: [&str; 6] = [
+/// These need our own file server or our own VMM.
+const NOT_ON_A_MAC: [&str; 7] = [
+    "a_running_machine_comes_back_with_all_that_it_had",
     "a_share_behaves_like_a_disk",
     "the_hosts_edits_raise_events_and_show_at_once",
     "the_guest_keeps_up_with_random_edits",

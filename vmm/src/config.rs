@@ -20,7 +20,7 @@ pub struct VmConfig {
     pub shares: Vec<slipway_share::Config>,
 }
 
-/// A raw disk image.
+/// A raw disk image, or a directory of [layers](crate::disk).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Disk {
     pub path: PathBuf,

@@ -1,14 +1,15 @@
 //! A KVM micro-VMM: direct kernel boot, and virtio devices on a PCI bus.
 //!
-//! [`run`] boots a [`VmConfig`]. The devices also work without KVM: behind [`virtio::VirtioPci`]
+//! [`run`] boots a [`VmConfig`], and a [`Machine`] can also be saved and restored. The devices also work without KVM: behind [`virtio::VirtioPci`]
 //! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`]. Other systems than
-//! Linux get only the configuration.
+//! Linux get only the configuration and [`disk`].
 
 #[cfg(target_os = "linux")]
 mod arch;
 mod config;
 #[cfg(target_os = "linux")]
 mod console;
+pub mod disk;
 #[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
@@ -17,6 +18,8 @@ mod machine;
 mod memory;
 #[cfg(target_os = "linux")]
 pub mod pci;
+#[cfg(target_os = "linux")]
+mod saved;
 #[cfg(target_os = "linux")]
 mod vcpu;
 #[cfg(target_os = "linux")]
@@ -28,8 +31,9 @@ pub use config::{Disk, VmConfig, Vsock};
 #[cfg(target_os = "linux")]
 pub use {
     error::Error,
-    machine::{Exit, run},
+    machine::{Exit, Machine, run},
     memory::Memory,
+    saved::check_saved,
 };
 
 /// Poisoning is ignored: a panic is reported where its thread is joined.

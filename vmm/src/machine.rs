@@ -1,18 +1,23 @@
 //! Puts a machine together and runs it.
 
+use std::fs::File;
 use std::io::Write;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
 
 use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::{Cap, Kvm, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::console::Console;
 use crate::error::{During, Error, Result};
+use crate::memory::image::{self, Chunks};
 use crate::pci::Bus;
+use crate::saved::{self, Origin, RESTORING, State};
+use crate::vcpu::{Observer, Threads};
 use crate::virtio::{Balloon, Block, Device, Entropy, Fs, Net, VirtioPci, Vsock};
 use crate::wiring::KvmWiring;
-use crate::{Memory, VmConfig, arch, vcpu};
+use crate::{Memory, VmConfig, arch};
 
 const MAX_COMMAND_LINE: usize = 2047;
 
@@ -26,34 +31,121 @@ pub enum Exit {
 
 /// Boots the machine, copies its console to `console`, and returns when it has stopped.
 pub fn run(config: &VmConfig, console: impl Write + Send + 'static) -> Result<Exit> {
+    let (sender, outcomes) = mpsc::channel();
+    let _machine =
+        Machine::start(config, None, console, move |outcome| drop(sender.send(outcome)))?;
+    outcomes.recv().during("follow the vCPUs")?
+}
+
+/// Dropping it cuts its power. The fields are dropped in order, and each needs the later ones.
+pub struct Machine {
+    threads: Threads,
+    /// The vCPUs, while they have no threads.
+    paused: Vec<VcpuFd>,
+    platform: Arc<arch::Platform>,
+    processors: arch::Processors,
+    vm: Arc<VmFd>,
+    memory: Memory,
+    mapped: Chunks,
+    size: (u8, u64),
+    observer: Observer,
+}
+
+impl Machine {
+    /// Boots it, or goes on from the directory `saved`, with the disks as they were at that save.
+    /// `ended` hears when the guest has stopped.
+    pub fn start(
+        config: &VmConfig,
+        saved: Option<&Path>,
+        console: impl Write + Send + 'static,
+        ended: impl Fn(Result<Exit>) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        check(config)?;
+        let (size, state) =
+            ((config.cpus, config.memory_bytes), saved.map(State::read).transpose()?);
+        if state.as_ref().is_some_and(|state| state.size != size) {
+            return Err(Error::new(RESTORING, "it had other CPUs or memory"));
+        }
+        let memory = Memory::anonymous(&arch::ram_ranges(config.memory_bytes))
+            .during(format_args!("reserve {} MiB of memory", config.memory_bytes >> 20))?;
+        if let Some((directory, state)) = saved.zip(state.as_ref()) {
+            let file = File::open(directory.join(saved::MEMORY)).during(RESTORING)?;
+            // SAFETY: the memory has only just been made.
+            unsafe { image::map(&memory, &state.chunks, &file) }.during(RESTORING)?;
+        }
+        let kvm = open_kvm()?;
+        let vm = Arc::new(kvm.create_vm().during("create a KVM machine")?);
+        give_memory(&vm, &memory)?;
+        let (processors, paused) = match &state {
+            Some(state) => arch::Processors::restore(&kvm, &vm, &state.processors),
+            None => arch::Processors::boot(&kvm, &vm, config, &memory),
+        }?;
+
+        let (bus, console) = (
+            plug_devices(config, &vm, &memory)?,
+            Console::new(console).during("start the console")?,
+        );
+        let platform =
+            arch::Platform::new(&vm, bus, console, state.as_ref().map(|state| &state.platform))?;
+        let mut mapped = Chunks::new();
+        if let Some(state) = state {
+            platform.pci.restore(state.devices).during(RESTORING)?;
+            arch::announce_new_generation(&vm, &memory)?;
+            mapped = state.chunks;
+        }
+        let (threads, platform, observer) =
+            (Threads::default(), Arc::new(platform), Arc::new(ended));
+        let mut machine =
+            Self { threads, paused, platform, processors, vm, memory, mapped, size, observer };
+        machine.resume().map(|()| machine)
+    }
+
+    /// Writes all but its disks into `directory`. It is left paused, even if this fails.
+    pub fn save(&mut self, directory: &Path) -> Result<()> {
+        const SAVING: &str = "save the machine";
+        self.paused.extend(self.threads.stop());
+        let devices = self.platform.pci.save().during(SAVING)?;
+        // Before the memory, into which KVM writes part of it.
+        let processors = self.processors.save(&self.vm, &self.paused)?;
+        let file = File::create_new(directory.join(saved::MEMORY)).during(SAVING)?;
+        // SAFETY: the vCPUs and the devices have just been paused.
+        let chunks = unsafe { image::write(&self.memory, &self.mapped, &file) }.during(SAVING)?;
+        let (origin, size, platform) = (Origin::here()?, self.size, self.platform.save());
+        State { origin, size, chunks, processors, platform, devices }
+            .write(directory)
+            .during(SAVING)
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        if !self.paused.is_empty() {
+            self.platform.pci.resume();
+            self.threads =
+                Threads::start(std::mem::take(&mut self.paused), &self.platform, &self.observer)?;
+        }
+        Ok(())
+    }
+}
+
+fn check(config: &VmConfig) -> Result<()> {
+    let refuse = |cause: String| Err(Error::new("create the machine", cause));
     if !(1..=arch::MAX_CPUS).contains(&config.cpus) {
-        return Err(Error::new(
-            "create the machine",
-            format!("it needs 1 to {} CPUs", arch::MAX_CPUS),
-        ));
+        return refuse(format!("it needs 1 to {} CPUs", arch::MAX_CPUS));
     }
     if config.command_line.len() > MAX_COMMAND_LINE {
-        let cause = format!("the kernel's command line is past {MAX_COMMAND_LINE} bytes");
-        return Err(Error::new("create the machine", cause));
+        return refuse(format!("the kernel's command line is past {MAX_COMMAND_LINE} bytes"));
     }
-    // Declared before the VM, so that it is unmapped after it.
-    let memory = Memory::anonymous(&arch::ram_ranges(config.memory_bytes))
-        .during(format_args!("reserve {} MiB of memory", config.memory_bytes >> 20))?;
-    let kvm = open_kvm()?;
-    let vm = Arc::new(kvm.create_vm().during("create a KVM machine")?);
-    give_memory(&vm, &memory)?;
-    let vcpus = arch::prepare(&kvm, &vm, config, &memory)?;
+    Ok(())
+}
 
-    let (wiring, mut bus) = (KvmWiring::new(Arc::clone(&vm))?, Bus::default());
+fn plug_devices(config: &VmConfig, vm: &Arc<VmFd>, memory: &Memory) -> Result<Bus> {
+    let (wiring, mut bus) = (KvmWiring::new(Arc::clone(vm))?, Bus::default());
     for (index, device) in devices(config)?.into_iter().enumerate() {
         let (address, wiring) = (arch::bar_address(index), wiring.for_slot(bus.next_slot()));
         bus.add(
             VirtioPci::new(device, address, memory.clone(), wiring).during("create a device")?,
         )?;
     }
-    let platform =
-        arch::Platform::new(&vm, bus, Console::new(console).during("start the console")?)?;
-    vcpu::run_all(vcpus, Arc::new(platform))
+    Ok(bus)
 }
 
 fn open_kvm() -> Result<Kvm> {
@@ -78,7 +170,7 @@ fn give_memory(vm: &VmFd, memory: &Memory) -> Result<()> {
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
         };
-        // SAFETY: the regions do not overlap, and `run` keeps them mapped until the VM is gone.
+        // SAFETY: the regions do not overlap, and `Machine` keeps them mapped until the VM is gone.
         unsafe { vm.set_user_memory_region(description) }.during("give the guest its memory")?;
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! The vCPU threads. They handle register accesses only; devices do their work elsewhere.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -12,60 +12,78 @@ use crate::Exit;
 use crate::arch::Platform;
 use crate::error::{During, Error, Result};
 
+/// Hears, on a vCPU's thread, that the guest has ended.
+pub type Observer = Arc<dyn Fn(Result<Exit>) + Send + Sync>;
+
 /// Exists only to make `KVM_RUN` return.
 extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 #[derive(Default)]
-struct Threads {
+pub struct Threads {
     stopping: Arc<AtomicBool>,
-    handles: Vec<JoinHandle<()>>,
+    handles: Vec<JoinHandle<VcpuFd>>,
+}
+
+impl Threads {
+    pub fn start(
+        vcpus: Vec<VcpuFd>,
+        platform: &Arc<Platform>,
+        observer: &Observer,
+    ) -> Result<Self> {
+        register_signal_handler(SIGRTMIN(), on_kick).during("set up the vCPU signal")?;
+        let mut threads = Self::default();
+        for (index, mut vcpu) in vcpus.into_iter().enumerate() {
+            let (observer, platform, stopping) =
+                (Arc::clone(observer), Arc::clone(platform), Arc::clone(&threads.stopping));
+            let body = move || {
+                if let Some(outcome) = run(&mut vcpu, &platform, &stopping).transpose() {
+                    observer(outcome);
+                }
+                vcpu
+            };
+            let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(body);
+            threads.handles.push(thread.during("start a vCPU")?);
+        }
+        Ok(threads)
+    }
+
+    /// Returns the vCPUs, each between two instructions.
+    pub fn stop(&mut self) -> Vec<VcpuFd> {
+        self.stopping.store(true, Ordering::SeqCst);
+        // A signal that lands just before `KVM_RUN` is lost, so keep sending.
+        while !self.handles.iter().all(JoinHandle::is_finished) {
+            for handle in &self.handles {
+                let _ = handle.kill(SIGRTMIN());
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.handles.drain(..).flat_map(JoinHandle::join).collect()
+    }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.stopping.store(true, Ordering::SeqCst);
-        for handle in self.handles.drain(..) {
-            // A signal that lands just before `KVM_RUN` is lost, so keep sending.
-            while !handle.is_finished() {
-                let _ = handle.kill(SIGRTMIN());
-                thread::sleep(Duration::from_millis(1));
-            }
-            let _ = handle.join();
-        }
+        self.stop();
     }
 }
 
-/// Runs every vCPU until one of them ends the machine.
-pub fn run_all(vcpus: Vec<VcpuFd>, platform: Arc<Platform>) -> Result<Exit> {
-    register_signal_handler(SIGRTMIN(), on_kick).during("set up the vCPU signal")?;
-    let (sender, outcomes) = mpsc::channel();
-    let mut threads = Threads::default();
-    for (index, mut vcpu) in vcpus.into_iter().enumerate() {
-        let (sender, platform, stopping) =
-            (sender.clone(), Arc::clone(&platform), Arc::clone(&threads.stopping));
-        let body = move || {
-            while !stopping.load(Ordering::SeqCst) {
-                if let Some(outcome) = run_once(&mut vcpu, &platform).transpose() {
-                    let _ = sender.send(outcome);
-                    return;
+/// Returns nothing if it was told to stop.
+fn run(vcpu: &mut VcpuFd, platform: &Platform, stopping: &AtomicBool) -> Result<Option<Exit>> {
+    loop {
+        // KVM finishes an access to a device only in the next run, which this keeps out of the guest.
+        let is_last = stopping.load(Ordering::SeqCst);
+        vcpu.set_kvm_immediate_exit(is_last.into());
+        match vcpu.run() {
+            Ok(exit) => {
+                if let Some(exit) = platform.serve(exit)? {
+                    return Ok(Some(exit));
                 }
             }
-        };
-        threads.handles.push(
-            thread::Builder::new()
-                .name(format!("vcpu{index}"))
-                .spawn(body)
-                .during("start a vCPU")?,
-        );
-    }
-    drop(sender);
-    outcomes.recv().during("follow the vCPUs")?
-}
-
-fn run_once(vcpu: &mut VcpuFd, platform: &Platform) -> Result<Option<Exit>> {
-    match vcpu.run() {
-        Ok(exit) => platform.serve(exit),
-        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
-        Err(error) => Err(Error::new("run the guest", error)),
+            Err(error) if !matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
+                return Err(Error::new("run the guest", error));
+            }
+            Err(_) if is_last => return Ok(None),
+            Err(_) => {}
+        }
     }
 }

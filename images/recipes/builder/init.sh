@@ -5,6 +5,8 @@ set -eu
 export PATH=/usr/sbin:/usr/bin LC_ALL=C DEBIAN_FRONTEND=noninteractive SOURCE_DATE_EPOCH=0
 
 power_off() {
+    # This waits for the console, or the kernel's last words could land inside ours.
+    stty "$(stty -g)" || :
     echo o >/proc/sysrq-trigger
     sleep 600
 }
@@ -59,4 +61,5 @@ mkdir /dev/root.d
 mount --bind / /dev/root.d
 /dev/finish.sh /dev/root.d /dev/vdb
 sync /dev/vdb
+echo 1 >/proc/sys/kernel/printk
 announce "done"

@@ -3,23 +3,27 @@
 mod builder;
 #[cfg(target_os = "linux")]
 mod kvm;
+mod orders;
 mod process;
 #[cfg(target_os = "linux")]
 mod qemu;
 mod select;
 mod vz;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_images::{Architecture, Cache, Progress};
 use slipway_vmm::VmConfig;
+use slipway_vz::Mac;
 
 pub use self::builder::Builder;
 #[cfg(target_os = "linux")]
 use self::kvm::run_guest;
-pub use self::process::{Ending, Killer, Vm};
+pub use self::orders::Order;
+pub use self::process::{Ending, Handle, Vm};
 pub use self::select::{Selection, select};
 #[cfg(target_os = "macos")]
 use self::vz::run_guest;
@@ -46,6 +50,32 @@ impl Backend {
 
     pub fn has_foreign_file_server(self) -> bool {
         self == Self::Vz
+    }
+
+    /// Whether it takes a disk of [layers](slipway_vmm::disk), and can fork a guest's memory.
+    pub fn shares_snapshots(self) -> bool {
+        self == Self::Kvm
+    }
+
+    /// Why it cannot save a guest's memory.
+    pub fn obstacle_to_saving(self) -> Option<&'static str> {
+        match self {
+            Self::Kvm => None,
+            Self::Vz => Mac::this()?.obstacle_to_saving(),
+            Self::Qemu => Some("the qemu backend cannot save a machine's memory"),
+        }
+    }
+
+    /// Fails if it is known now that the memory in `directory` cannot be restored.
+    pub fn check_saved(self, directory: &Path) -> Result<()> {
+        let choice = self.to_string().parse().map_err(anyhow::Error::msg)?;
+        select(choice)?;
+        #[cfg(target_os = "linux")]
+        if self == Self::Kvm {
+            slipway_vmm::check_saved(directory)?;
+        }
+        anyhow::ensure!(directory.is_dir(), "{} is missing", directory.display());
+        Ok(())
     }
 
     pub fn kernel_command_line(self) -> String {
@@ -76,7 +106,7 @@ impl Backend {
             Self::Qemu => Runner::Qemu,
             Self::Vz => Runner::Vz(vz::Helper::prepare(&config, rosetta, cache, progress)?.into()),
         };
-        Ok(Launch { config, runner })
+        Ok(Launch { config, saved: None, runner })
     }
 }
 
@@ -84,6 +114,8 @@ impl Backend {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub config: VmConfig,
+    /// The directory of a saved guest to go on from, in place of a boot.
+    pub saved: Option<PathBuf>,
     runner: Runner,
 }
 
@@ -102,9 +134,9 @@ impl Launch {
     /// The guest dies with the calling thread, or on a Mac with this process.
     pub fn start(&self) -> Result<Vm> {
         match &self.runner {
-            Runner::Vz(helper) => helper.start(),
+            Runner::Vz(helper) => helper.start(self.saved.as_deref()),
             #[cfg(target_os = "linux")]
-            Runner::Kvm => kvm::start(&self.config),
+            Runner::Kvm => kvm::start(&self.config, self.saved.as_deref()),
             #[cfg(target_os = "linux")]
             Runner::Qemu => qemu::start(&self.config),
             #[cfg(not(target_os = "linux"))]
@@ -113,11 +145,14 @@ impl Launch {
     }
 }
 
-/// The whole life of `slipway __vmm MACHINE`: a second copy of this program, which holds nothing but
+/// The whole life of `slipway __vmm MACHINE [SAVED]`: a second copy of this program, which holds nothing but
 /// the guest.
 pub fn run_vmm_process() -> ExitCode {
-    run_guest(&std::env::args().nth(2).unwrap_or_default()).unwrap_or_else(|error| {
-        eprintln!("{error:#}");
-        ExitCode::FAILURE
-    })
+    let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
+    run_guest(&machine.unwrap_or_default(), saved.as_deref().map(Path::new)).unwrap_or_else(
+        |error| {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        },
+    )
 }

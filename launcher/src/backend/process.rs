@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use slipway_guest::boot;
 
+use super::orders::{self, Order};
 use crate::text;
 
 const MAX_LINE_BYTES: u64 = 4096;
@@ -31,19 +32,27 @@ pub enum Ending {
     Stalled,
 }
 
-/// Ends a guest at once. It holds the process itself, so it cannot hit another with the same number.
+/// Controls a guest. It holds the process itself, so it cannot hit another with the same number.
 #[derive(Clone)]
-pub struct Killer {
+pub struct Handle {
     child: Arc<Mutex<Child>>,
-    /// The standard input of a VMM whose guest runs in a process of the system's.
-    lifeline: Option<Arc<UnixStream>>,
+    /// The VMM's standard input.
+    line: Arc<UnixStream>,
+    /// The guest then runs in a process of the system's, which a reset or a panic does not end.
+    is_apples: bool,
 }
 
-impl Killer {
+impl Handle {
+    /// Not for QEMU. One at a time.
+    pub fn order(&self, order: &Order) -> Result<()> {
+        orders::give(&self.line, order)
+    }
+
     pub fn kill(&self) {
-        // That process would hold on to the disks for a while after the VMM's death.
-        if let Some(mut lifeline) = self.lifeline.as_deref() {
-            let _ = lifeline.shutdown(Shutdown::Write).and_then(|()| lifeline.read(&mut [0]));
+        // Apple's process would hold on to the disks for a while after the VMM's death.
+        if self.is_apples {
+            let _ = self.line.set_read_timeout(Some(POWER_CUT_PATIENCE));
+            let _ = self.line.shutdown(Shutdown::Write).and_then(|()| (&*self.line).read(&mut [0]));
         }
         let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
@@ -54,10 +63,8 @@ impl Killer {
 }
 
 pub struct Vm {
-    process: Killer,
+    process: Handle,
     lines: Receiver<String>,
-    /// The VMM does not end at a reset or a panic, so only the console tells of those.
-    outlives_its_guest: bool,
 }
 
 impl Vm {
@@ -66,21 +73,19 @@ impl Vm {
         use std::os::unix::process::CommandExt;
         let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?);
         // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        unsafe { command.stdin(Stdio::null()).pre_exec(die_with_us) };
-        Self::begin(command, None)
+        unsafe { command.pre_exec(die_with_us) };
+        Self::begin(command, false)
     }
 
-    pub(super) fn spawn_apples(mut command: Command) -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(POWER_CUT_PATIENCE))?;
-        command.stdin(Stdio::from(OwnedFd::from(theirs)));
-        Self::begin(command, Some(ours.into()))
+    pub(super) fn spawn_apples(command: Command) -> io::Result<Self> {
+        Self::begin(command, true)
     }
 
-    fn begin(mut command: Command, lifeline: Option<Arc<UnixStream>>) -> io::Result<Self> {
-        let ((output, writer), outlives_its_guest) = (io::pipe()?, lifeline.is_some());
-        command.stdout(writer.try_clone()?).stderr(writer);
-        let process = Killer { child: Arc::new(Mutex::new(command.spawn()?)), lifeline };
+    fn begin(mut command: Command, is_apples: bool) -> io::Result<Self> {
+        let ((output, writer), (line, input)) = (io::pipe()?, UnixStream::pair()?);
+        command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer);
+        let process =
+            Handle { child: Arc::new(Mutex::new(command.spawn()?)), line: line.into(), is_apples };
         let (sender, lines) = mpsc::sync_channel(256);
         thread::spawn(move || {
             let (mut output, mut line) = (BufReader::new(output), Vec::new());
@@ -94,10 +99,10 @@ impl Vm {
                 line.clear();
             }
         });
-        Ok(Self { process, lines, outlives_its_guest })
+        Ok(Self { process, lines })
     }
 
-    pub fn killer(&self) -> Killer {
+    pub fn handle(&self) -> Handle {
         self.process.clone()
     }
 
@@ -109,7 +114,7 @@ impl Vm {
                 Ok(line) => {
                     clues.note(&line);
                     on_line(&line);
-                    if self.outlives_its_guest && clues.has_heard_last_words() {
+                    if self.process.is_apples && clues.has_heard_last_words() {
                         return Ok(clues.failure.map_or(Ending::Rebooted, Ending::Failed));
                     }
                 }
@@ -182,9 +187,7 @@ mod tests {
     fn ending_of(script: &str, silence_limit: Duration) -> Ending {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        let mut vm = Vm::spawn_apples(command).unwrap();
-        vm.outlives_its_guest = false;
-        vm.follow(silence_limit, |_| {}).unwrap()
+        Vm::begin(command, false).unwrap().follow(silence_limit, |_| {}).unwrap()
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Apple's Virtualization framework, in a signed copy of this program.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -41,22 +41,24 @@ impl Helper {
         Ok(Self { program: directory.join(HELPER), description })
     }
 
-    pub fn start(&self) -> Result<Vm> {
+    pub fn start(&self, saved: Option<&Path>) -> Result<Vm> {
         let mut command = Command::new(&self.program);
-        command.arg(VMM_ARGUMENT).arg(serde_json::to_string(&self.description)?);
+        command.arg(VMM_ARGUMENT).arg(serde_json::to_string(&self.description)?).args(saved);
         Vm::spawn_apples(command).with_context(|| format!("cannot run {}", self.program.display()))
     }
 }
 
-/// The end of standard input cuts the power.
 #[cfg(target_os = "macos")]
-pub fn run_guest(description: &str) -> Result<std::process::ExitCode> {
-    let (ended, ending) = std::sync::mpsc::channel();
-    let description = serde_json::from_str(description)?;
-    let machine = slipway_vz::Machine::start(&description, None, ended.clone())?;
-    std::thread::spawn(move || {
-        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-        ended.send(machine.cut_power())
-    });
-    ending.recv()?.map(|()| std::process::ExitCode::SUCCESS)
+pub fn run_guest(description: &str, saved: Option<&Path>) -> Result<std::process::ExitCode> {
+    use super::orders::{Inbox, Order};
+    let (description, inbox) = (serde_json::from_str(description)?, Inbox::new());
+    let ended = inbox.observer();
+    let machine = slipway_vz::Machine::start(&description, saved, move |outcome| {
+        ended(outcome.map(|()| std::process::ExitCode::SUCCESS));
+    })?;
+    inbox.serve(|order| match order {
+        Order::Save(directory) => machine.save(&directory),
+        Order::Resume => machine.resume(),
+        Order::CutPower => machine.cut_power(),
+    })
 }

@@ -56,11 +56,8 @@ impl Clusters<'_> {
             {
                 continue;
             }
-            if let Loadable::Image(image) = item {
-                self.api
-                    .pull(&image.0, self.ui)
-                    .await
-                    .with_context(|| format!("cannot pull {image}, of `load`"))?;
+            if matches!(item, Loadable::Image(_)) {
+                self.api.load(item, self.ui).await?;
             }
             self.load(&plan.name, item).await?;
             self.update(&plan.name, |cluster| cluster.loaded.push(item.clone()))?;

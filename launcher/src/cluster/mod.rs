@@ -44,9 +44,13 @@ pub fn context_name(machine: &Machine, cluster: &Name) -> String {
     if cluster.0 == DEFAULT_NAME { machine.name() } else { format!("{}.{cluster}", machine.name()) }
 }
 
+fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
+    if machine.is_sandbox() { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
+}
+
 /// Removes one of the machine's contexts, or all, from its own kubeconfig and the user's.
 pub fn remove_contexts(machine: &Machine, only: Option<&str>) -> Result<()> {
-    let mut kubeconfig = Kubeconfig::of_user()?;
+    let mut kubeconfig = kubeconfig_of_user(machine)?;
     kubeconfig.files.insert(0, machine.kubeconfig());
     kubeconfig.remove(machine, only)
 }
@@ -127,7 +131,8 @@ impl<'a> Clusters<'a> {
             return Ok(());
         }
         Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(self.machine, &entries)?;
-        Kubeconfig::of_user()?.add(self.machine, &entries).with_context(|| {
+        let add = || Kubeconfig::of_user()?.add(self.machine, &entries);
+        (!self.machine.is_sandbox()).then(add).transpose().with_context(|| {
             format!(
                 "the cluster is running, but kubectl does not point to it; `{}` reaches it \
                  another way",

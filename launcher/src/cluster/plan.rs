@@ -18,7 +18,7 @@ pub struct Plan {
     pub(super) is_main: bool,
     pub(super) version: Option<Version>,
     pub(super) config: KindConfig,
-    pub(super) load: Vec<Loadable>,
+    pub load: Vec<Loadable>,
 }
 
 impl Plan {

@@ -1,6 +1,6 @@
 //! `config`, and the reading of settings that `up` shares with it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
@@ -9,6 +9,7 @@ use slipway_images::Cache;
 use crate::backend::{self, Backend, Selection};
 use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
+use crate::config::values::Name;
 use crate::config::{self, MachineSpec, Settings, Size};
 use crate::machine::{Machine, Record};
 use crate::paths::{self, Paths};
@@ -24,6 +25,8 @@ pub struct Wishes {
     pub clusters: Vec<Plan>,
     pub shares: Shares,
     pub cache: Cache,
+    /// The guest may dial nothing.
+    pub is_offline: bool,
 }
 
 impl Wishes {
@@ -33,12 +36,41 @@ impl Wishes {
         let record = Record::load(machine)?;
         let remembered = record.as_ref().map(|record| record.settings.clone()).unwrap_or_default();
         let settings = flags.settings()?.layered(file.as_deref(), remembered)?;
-        let spec = settings.spec();
-        machine.check_disk_size(spec.disk_bytes)?;
+        let wishes = Self::of(settings, record.as_ref(), paths::home().ok().as_deref(), paths)?;
+        machine.check_disk_size(wishes.spec.disk_bytes)?;
+        Ok(Self { file, ..wishes })
+    }
 
-        let clusters = Plan::all(&settings, record.as_ref())?;
-        let shares = Shares::resolve(paths::home().ok().as_deref(), &spec.mounts)?;
-        Ok(Self { cache: settings.cache(paths)?, file, settings, spec, clusters, shares })
+    /// It remembers nothing, and has the working directory in place of the home directory.
+    pub fn of_a_sandbox(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
+        let file = config::file_for(flags.file.as_deref(), profile, paths);
+        let settings = flags.settings()?.layered(file.as_deref(), Settings::default())?;
+        Self::of(settings, None, Some(&std::env::current_dir()?), paths)
+    }
+
+    /// To be just as it last was.
+    pub fn as_recorded(record: &Record, paths: &Paths) -> Result<Self> {
+        let settings = record.settings.clone();
+        Ok(Self {
+            file: None,
+            spec: record.spec.clone(),
+            clusters: Plan::all(&settings, Some(record))?,
+            shares: record.shares.clone(),
+            cache: settings.cache(paths)?,
+            is_offline: false,
+            settings,
+        })
+    }
+
+    fn of(
+        settings: Settings,
+        record: Option<&Record>,
+        shared: Option<&Path>,
+        paths: &Paths,
+    ) -> Result<Self> {
+        let (spec, clusters) = (settings.spec(), Plan::all(&settings, record)?);
+        let (shares, cache) = (Shares::resolve(shared, &spec.mounts)?, settings.cache(paths)?);
+        Ok(Self { file: None, settings, spec, clusters, shares, cache, is_offline: false })
     }
 
     pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {
@@ -83,6 +115,7 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 "rosetta": spec.rosetta,
                 "engine": spec.engine,
                 "containerd_tools": settings.containerd_tools,
+                "load": settings.load,
                 "dns": spec.dns,
                 "kubernetes": {
                     "enabled": kubernetes.is_enabled(),

@@ -9,59 +9,77 @@ use slipway_guest::boot::USER;
 
 use crate::cli::Shell;
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, Engine};
-use crate::machine::{Keys, Machine};
+use crate::machine::{Keys, Machine, Record};
 use crate::{files, text, ui};
 
+/// What points clients at a machine.
+pub struct Variables {
+    pub set: Vec<(&'static str, String)>,
+    /// These would override the socket, or ask for TLS on it.
+    pub unset: Vec<&'static str>,
+    /// A directory for the front of the path.
+    pub programs: Option<PathBuf>,
+}
+
+impl Variables {
+    pub fn of(machine: &Machine, record: &Record) -> Result<Self> {
+        let engine = record.spec.engine;
+        let mut set = vec![("KIND_EXPERIMENTAL_PROVIDER", engine.client().into())];
+        let mut unset = vec!["DOCKER_CONTEXT", "DOCKER_TLS_VERIFY"];
+        if engine.has_docker_api() {
+            set.push(("DOCKER_HOST", machine.docker_host()));
+        }
+        if engine.is_podman() {
+            set.push(("CONTAINER_HOST", machine.docker_host()));
+            unset.push("CONTAINER_CONNECTION");
+        }
+        if engine == Engine::Containerd {
+            set.extend([
+                (
+                    "CONTAINERD_ADDRESS",
+                    machine.directory.join(CONTAINERD_SOCKET).display().to_string(),
+                ),
+                ("CONTAINER_RUNTIME_ENDPOINT", machine.socket_url(CONTAINERD_SOCKET)),
+                ("BUILDKIT_HOST", machine.socket_url(BUILDKIT_SOCKET)),
+            ]);
+        }
+        if !record.clusters.is_empty() {
+            set.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
+        }
+        let programs =
+            (engine == Engine::Containerd).then(|| write_nerdctl(machine)).transpose()?;
+        Ok(Self { set, unset, programs })
+    }
+}
+
 pub fn env(machine: &Machine, shell: Option<Shell>) -> Result<()> {
-    let record = super::existing(machine)?;
+    let Variables { set, unset, programs } = Variables::of(machine, &super::existing(machine)?)?;
     let is_fish = shell.map_or_else(
         || std::env::var("SHELL").is_ok_and(|path| path.ends_with("fish")),
         |shell| shell == Shell::Fish,
     );
-    let engine = record.spec.engine;
-    let mut variables = vec![("KIND_EXPERIMENTAL_PROVIDER", engine.client().into())];
-    // These would override the socket, or ask for TLS on it.
-    let mut unset = "DOCKER_CONTEXT DOCKER_TLS_VERIFY".to_owned();
-    if engine.has_docker_api() {
-        variables.push(("DOCKER_HOST", machine.docker_host()));
-    }
-    if engine.is_podman() {
-        variables.push(("CONTAINER_HOST", machine.docker_host()));
-        unset += " CONTAINER_CONNECTION";
-    }
-    if engine == Engine::Containerd {
-        variables.extend([
-            ("CONTAINERD_ADDRESS", machine.directory.join(CONTAINERD_SOCKET).display().to_string()),
-            ("CONTAINER_RUNTIME_ENDPOINT", machine.socket_url(CONTAINERD_SOCKET)),
-            ("BUILDKIT_HOST", machine.socket_url(BUILDKIT_SOCKET)),
-        ]);
-        let directory = write_nerdctl(machine)?.display().to_string();
+    if let Some(directory) = programs.map(|path| path.display().to_string()) {
         ui::print(match is_fish {
             true => format!("set -gx PATH {} $PATH;", text::fish_word(&directory)),
             false => format!("export PATH={}:\"$PATH\";", text::shell_word(&directory)),
         })?;
     }
-    if !record.clusters.is_empty() {
-        variables.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
+    for (name, value) in set {
+        ui::print(match is_fish {
+            true => format!("set -gx {name} {};", text::fish_word(&value)),
+            false => format!("export {name}={};", text::shell_word(&value)),
+        })?;
     }
-    for (name, value) in variables {
-        let line = if is_fish {
-            format!("set -gx {name} {};", text::fish_word(&value))
-        } else {
-            format!("export {name}={};", text::shell_word(&value))
-        };
-        ui::print(line)?;
-    }
-    ui::print(format_args!("{} {unset};", if is_fish { "set -e" } else { "unset" }))
+    ui::print(format_args!("{} {};", if is_fish { "set -e" } else { "unset" }, unset.join(" ")))
 }
 
 /// nerdctl works only on containerd's own machine, so the host gets a script that runs it there.
 fn write_nerdctl(machine: &Machine) -> Result<PathBuf> {
     let (directory, program) = (machine.directory.join("bin"), std::env::current_exe()?);
     let script = format!(
-        "#!/bin/sh\nexec {} --profile {} ssh -- sudo nerdctl \"$@\"\n",
+        "#!/bin/sh\nexec {} __ssh {} -- sudo nerdctl \"$@\"\n",
         text::shell_word(&program.to_string_lossy()),
-        machine.profile
+        text::shell_word(&machine.directory.to_string_lossy())
     );
     files::replace(&directory.join("nerdctl"), script.as_bytes())?;
     fs::set_permissions(directory.join("nerdctl"), Permissions::from_mode(0o700))?;

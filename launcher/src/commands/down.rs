@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use slipway_images::Progress;
 
+use super::snapshot;
 use crate::contexts::docker::DockerConfig;
 use crate::contexts::kube::Kubeconfig;
 use crate::machine::Machine;
@@ -19,12 +20,7 @@ pub async fn stop(machine: &Machine, force: bool, ui: &Ui) -> Result<bool> {
         return Ok(false);
     }
     ui.step("Stopping the machine");
-    let (how, mut has_asked) = (if force { Stop::AtOnce } else { Stop::Cleanly }, false);
-    // The supervisor cuts the power if the guest stalls, so this wait has an end.
-    while machine.try_supervisor_lock()?.is_none() {
-        has_asked = has_asked || control::ask(machine, Request::Stop(how)).await.is_ok();
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
+    halt(machine, force).await?;
     if let Ok(failure) = fs::read_to_string(machine.failure_file()) {
         ui.say(&format!("warning: {failure}"));
         fs::remove_file(machine.failure_file())?;
@@ -32,7 +28,18 @@ pub async fn stop(machine: &Machine, force: bool, ui: &Ui) -> Result<bool> {
     Ok(true)
 }
 
-fn restore_contexts(machine: &Machine) -> Result<()> {
+/// The same, without a word.
+pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
+    let (how, mut has_asked) = (if force { Stop::AtOnce } else { Stop::Cleanly }, false);
+    // The supervisor cuts the power if the guest stalls, so this wait has an end.
+    while machine.try_supervisor_lock()?.is_none() {
+        has_asked = has_asked || control::ask(machine, Request::Stop(how)).await.is_ok();
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
+}
+
+pub fn restore_contexts(machine: &Machine) -> Result<()> {
     let docker = DockerConfig::of_user().and_then(|config| config.remove(machine));
     // A machine that never had a cluster has no business in the user's kubeconfig.
     let kube = if machine.kubeconfig().exists() {
@@ -51,11 +58,33 @@ pub async fn down(machine: &Machine, force: bool) -> Result<()> {
     }
     let _lock = machine.lock(&ui).await?;
     let was_running = stop(machine, force, &ui).await?;
+    if force {
+        machine.suspension().0.clear()?;
+    }
+    restore_contexts(machine)?;
+    let state = match machine.suspension().exists() {
+        true => format!("is suspended; `{}` discards its memory", machine.command("down --force")),
+        false if was_running || force => "has stopped".into(),
+        false => "is not running".into(),
+    };
+    ui.say(&format!("{} {state}.", machine.name()));
+    Ok(())
+}
+
+pub async fn suspend(machine: &Machine) -> Result<()> {
+    let ui = Ui::new();
+    let _lock = machine.lock(&ui).await?;
+    if !machine.suspension().exists() {
+        let record = super::running(machine).await?;
+        ui.step("Saving the machine");
+        snapshot::ask_to_save(machine, &record, Request::Suspend).await?;
+    }
+    stop(machine, true, &ui).await?;
     restore_contexts(machine)?;
     ui.say(&format!(
-        "{} {}.",
+        "{} is suspended, and `{}` goes on from here.",
         machine.name(),
-        if was_running || force { "has stopped" } else { "is not running" }
+        machine.command("up")
     ));
     Ok(())
 }
@@ -68,7 +97,7 @@ pub async fn delete(machine: &Machine, force: bool) -> Result<()> {
     {
         write!(
             io::stderr(),
-            "Delete {} with all its images, containers, volumes and clusters? [y/N] ",
+            "Delete {} with all its images, containers, volumes, clusters and snapshots? [y/N] ",
             machine.name()
         )?;
         let mut answer = String::new();

@@ -7,6 +7,7 @@ use slipway_images::guest::GuestImage;
 use slipway_images::node::NodeImage;
 use slipway_images::{Artifact, bundle};
 
+use super::cache;
 use super::config::Wishes;
 use crate::backend::{Backend, Builder};
 use crate::cli::{ImageCommand, MachineFlags};
@@ -46,7 +47,7 @@ pub fn ensure(
     Ok((image, nodes))
 }
 
-pub fn run(machine: &Machine, paths: &Paths, command: ImageCommand) -> Result<()> {
+pub async fn run(machine: &Machine, paths: &Paths, command: ImageCommand) -> Result<()> {
     let ui = &Ui::new();
     let build = |flags: &MachineFlags| {
         let wishes = Wishes::gather(machine, paths, flags)?;
@@ -68,6 +69,8 @@ pub fn run(machine: &Machine, paths: &Paths, command: ImageCommand) -> Result<()
             ui.say("The images are exported.");
             ui::print(format_args!("{sha256}  {}", bundle.display()))
         }
+        ImageCommand::List(format) => cache::list(paths, &format),
+        ImageCommand::Prune => cache::prune(paths, ui).await,
         ImageCommand::Import { bundle, sha256 } => {
             let wishes = Wishes::gather(machine, paths, &MachineFlags::default())?;
             import(&bundle, sha256, &wishes, ui).with_context(|| format!("cannot import {bundle}"))

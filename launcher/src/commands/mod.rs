@@ -1,5 +1,6 @@
 //! One file for each group of commands.
 
+mod cache;
 mod cluster;
 mod config;
 mod connect;
@@ -8,6 +9,8 @@ mod down;
 mod image;
 mod logs;
 mod manual;
+mod run;
+mod snapshot;
 mod start;
 mod status;
 mod up;
@@ -29,7 +32,8 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Up(flags) => up::up(machine, &paths, &flags, false).await?,
         Command::Restart(flags) => up::up(machine, &paths, &flags, true).await?,
-        Command::Down { force } => down::down(machine, force).await?,
+        Command::Down { suspend: true, .. } => down::suspend(machine).await?,
+        Command::Down { force, .. } => down::down(machine, force).await?,
         Command::Delete { force } => down::delete(machine, force).await?,
         Command::List(format) => status::list(&paths, &format).await?,
         Command::Status(format) => status::status(machine, &format).await?,
@@ -40,11 +44,13 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::SshConfig => connect::ssh_config(machine)?,
         Command::Ssh { command } => {
             running(machine).await?;
-            return ssh::run(machine, &command).await.map(ExitCode::from);
+            return ssh::run_until_terminated(machine, &command).await.map(ExitCode::from);
         }
         Command::Doctor { guest, format } => return doctor::run(machine, guest, &format).await,
         Command::Cluster(command) => cluster::run(machine, &paths, command).await?,
-        Command::Image(command) => image::run(machine, &paths, command)?,
+        Command::Image(command) => image::run(machine, &paths, command).await?,
+        Command::Snapshot(command) => snapshot::run(machine, &paths, command).await?,
+        Command::Run(flags) => return run::run(&profile, &paths, &flags).await.map(ExitCode::from),
         Command::Config(command) => config::run(machine, &paths, &command)?,
         Command::Import(ImportCommand::Colima { file, force }) => {
             import::colima(machine, &paths, file, force)?
@@ -57,6 +63,11 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Man { directory } => manual::pages(directory.as_deref())?,
         Command::Supervise { directory, launch } => {
             supervisor::run(&Machine { profile, directory }, serde_json::from_str(&launch)?).await?
+        }
+        Command::SshInto { directory, command } => {
+            return ssh::run_until_terminated(&Machine { profile, directory }, &command)
+                .await
+                .map(ExitCode::from);
         }
         Command::SshProxy { agent_socket } => ssh::proxy(&Agent { socket: agent_socket }).await?,
     }

@@ -2,18 +2,20 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use slipway_guest::protocol::{EngineState, VSOCK_PORT};
+use slipway_images::Progress;
 use slipway_images::guest::GuestImage;
-use slipway_images::{Cache, Progress};
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
+use super::config::Wishes;
 use super::down;
-use crate::backend::Backend;
-use crate::machine::{self, Machine, Record, console};
+use crate::backend::{Backend, Launch};
+use crate::machine::{self, Machine, Record, console, snapshot};
 use crate::paths::Paths;
 use crate::patience::Patience;
 use crate::ui::Ui;
@@ -23,43 +25,84 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Before the guest has a vsock driver, a request gets no answer at all.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
-pub fn launch(
+/// The kernel, the initramfs and the system disk.
+type BootFiles = [PathBuf; 3];
+
+fn prepare(
     machine: &Machine,
     paths: &Paths,
     record: &Record,
-    image: &GuestImage,
-    cache: &Cache,
+    wishes: &Wishes,
+    files: BootFiles,
     ui: &Ui,
-) -> Result<Child> {
-    ui.step("Starting the machine");
-    let spec = &record.spec;
+) -> Result<Launch> {
+    let (spec, [kernel, initramfs, system_disk]) = (&record.spec, files);
     let config = VmConfig {
         cpus: spec.cpus,
         memory_bytes: spec.memory_bytes,
-        kernel: image.kernel(),
-        initramfs: machine.initramfs(),
+        kernel,
+        initramfs,
         command_line: record.backend.kernel_command_line(),
         disks: vec![
-            Disk { path: image.system_disk(), read_only: true },
+            Disk { path: system_disk, read_only: true },
             Disk { path: machine.data_disk(), read_only: false },
         ],
-        network: Some(slipway_net::Config { name_servers: spec.dns.clone() }),
+        network: Some(slipway_net::Config {
+            name_servers: spec.dns.clone(),
+            is_offline: wishes.is_offline,
+        }),
         vsock: Some(Vsock { socket: machine.agent().socket, guest_port: VSOCK_PORT }),
         shares: record.shares.devices(machine, paths, spec.engine, record.backend),
     };
-    let launch = record.backend.prepare(config, spec.rosetta, cache, ui)?;
+    record.backend.prepare(config, spec.rosetta, &wishes.cache, ui)
+}
+
+pub fn boot(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    wishes: &Wishes,
+    image: &GuestImage,
+    ui: &Ui,
+) -> Result<Child> {
     files::create_private_directory(&machine.directory)?;
     machine::check_free_space(&machine.directory)?;
-    machine.prepare_data_disk(spec.disk_bytes, !record.has_booted)?;
+    machine.fit_disk_to(record.backend, ui)?;
+    ui.step("Starting the machine");
+    let files = [image.kernel(), machine.initramfs(), image.system_disk()];
+    let launch = prepare(machine, paths, record, wishes, files, ui)?;
+    machine.suspension().0.clear()?;
+    machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
     record.save(machine)?;
     machine::write_initramfs(machine, record, image, &launch)?;
+    supervise(machine, &launch)
+}
+
+/// Goes on with a suspended machine.
+pub fn resume(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    wishes: &Wishes,
+    ui: &Ui,
+) -> Result<Child> {
+    ui.step("Resuming the machine");
+    let files = [snapshot::KERNEL, snapshot::INITRAMFS, snapshot::SYSTEM_DISK]
+        .map(|name| machine.resumed().join(name));
+    let mut launch = prepare(machine, paths, record, wishes, files, ui)?;
+    // Once the guest has run, this memory no longer fits its disk.
+    machine.suspension().0.take(launch.saved.insert(machine.resumed()))?;
+    supervise(machine, &launch)
+}
+
+fn supervise(machine: &Machine, launch: &Launch) -> Result<Child> {
     let _ = fs::remove_file(machine.failure_file());
 
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args(["--profile", &machine.profile.0, "__supervise"])
         .arg(&machine.directory)
-        .arg(serde_json::to_string(&launch)?);
+        .arg(serde_json::to_string(launch)?);
     command
         .current_dir("/")
         .stdin(Stdio::null())
@@ -89,6 +132,7 @@ pub async fn wait_for_engine(
 ) -> Result<()> {
     let (agent, mut patience, mut sectors_read) =
         (machine.agent(), Patience::new(record.backend), None);
+    let began = Instant::now();
     loop {
         if let Ok(Ok(health)) = tokio::time::timeout(ANSWER_PATIENCE, agent.health()).await {
             if !std::mem::replace(&mut record.has_booted, true) {
@@ -139,7 +183,7 @@ pub async fn wait_for_engine(
                 &format!("the guest {} {stage}. {cure}", patience.complaint())
             ));
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        tokio::time::sleep(POLL_INTERVAL.min(began.elapsed() / 8)).await;
     }
 }
 

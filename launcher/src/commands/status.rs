@@ -25,7 +25,7 @@ const CPU_SAMPLE: Duration = Duration::from_millis(250);
 
 choice!(State, "a state", {
     Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
-    Failed = "failed", Stopping = "stopping",
+    Failed = "failed", Stopping = "stopping", Suspended = "suspended",
 });
 
 /// The JSON form is stable: it only ever gains keys.
@@ -78,6 +78,7 @@ async fn inspect(machine: &Machine) -> Result<Status> {
     };
     let (state, error) = match (&supervisor, health.as_ref().map(|health| &health.engine)) {
         (None, _) if record.is_none() => (State::Absent, None),
+        (None, _) if machine.suspension().exists() => (State::Suspended, None),
         (None, _) => (State::Stopped, std::fs::read_to_string(machine.failure_file()).ok()),
         (Some(supervisor), _) if supervisor.is_stopping => (State::Stopping, None),
         (_, Some(EngineState::Ready)) => (State::Running, None),
@@ -107,7 +108,7 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         cpu_percent: None,
         memory_used_bytes: health.as_ref().map(|health| health.memory_used_bytes),
         disk_used_bytes: health.as_ref().map(|health| health.disk_used_bytes),
-        disk_stored_bytes: machine.data_disk().metadata().ok().map(|disk| disk.blocks() * 512),
+        disk_stored_bytes: machine.written_disk().metadata().ok().map(|disk| disk.blocks() * 512),
         error,
     })
 }

@@ -1,5 +1,7 @@
 //! `up` and `restart`.
 
+use std::process::Child;
+
 use anyhow::{Context, Result, bail};
 use slipway_vz::Mac;
 
@@ -16,7 +18,7 @@ use crate::supervisor::control::{self, Request};
 use crate::ui::Ui;
 use crate::{provision, registry};
 
-fn check_running_matches(machine: &Machine, record: &Record, wishes: &Wishes) -> Result<()> {
+fn check_matches(machine: &Machine, state: &str, record: &Record, wishes: &Wishes) -> Result<()> {
     let mut differences = record.spec.differences(&wishes.spec);
     let backend = wishes.spec.backend;
     if backend != BackendChoice::Auto && backend.to_string() != record.backend.to_string() {
@@ -24,7 +26,7 @@ fn check_running_matches(machine: &Machine, record: &Record, wishes: &Wishes) ->
     }
     if !differences.is_empty() {
         bail!(
-            "the machine is running with another setting of {}; run `{}` with the same flags",
+            "the machine is {state} with another setting of {}; run `{}` with the same flags",
             differences.join(", "),
             machine.command("restart")
         );
@@ -43,67 +45,129 @@ pub async fn up(
     machine.check_socket_paths()?;
     let ui = &Ui::new();
     let _lock = machine.lock(ui).await?;
-    let wishes = Wishes::gather(machine, paths, flags)?;
-    let is_running =
-        control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
-
-    let (mut record, supervisor) = match Record::load(machine)? {
-        Some(record) if is_running && !restart => {
-            check_running_matches(machine, &record, &wishes)?;
-            (record, None)
-        }
-        old => {
-            let backend = wishes.choose_backend(ui)?;
-            let (image, _) = image::ensure(&wishes, old.as_ref(), backend, ui)?;
-            down::stop(machine, false, ui).await?;
-            let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
-            if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
-                cluster::remove_contexts(machine, None)?;
-            }
-            record.set_spec(wishes.spec.clone());
-            (record.backend, record.shares) = (backend, wishes.shares.clone());
-            record.remember(&wishes.settings, false);
-            let supervisor = start::launch(machine, paths, &record, &image, &wishes.cache, ui)?;
-            (record, Some(supervisor))
-        }
-    };
-    let (is_new_boot, backend, engine) = (supervisor.is_some(), record.backend, record.spec.engine);
-    start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
-
-    if engine.has_docker_api() {
-        DockerConfig::of_user()?.add(machine).with_context(|| {
-            format!(
-                "the machine is running, but docker does not point to it; `{}` reaches it another way",
-                machine.command("env")
-            )
-        })?;
-    } else {
-        DockerConfig::of_user()?.remove(machine)?;
-    }
-    let api = EngineApi::of(machine, &record);
-    if let Some(scripts) = &wishes.settings.provision {
-        start::while_alive(machine, backend, provision::run(&api, scripts, ui)).await?;
-        // A script may have restarted it.
-        start::wait_for_engine(machine, &mut record, None, ui).await?;
-    }
-    let furnish = async {
-        tools::install(&api, &tools::wanted(&wishes.settings)?, &wishes.cache, ui).await?;
-        registry::wait(machine, &record).await?;
-        let mut clusters = Clusters::new(machine, &mut record, ui);
-        if is_new_boot && engine != Engine::Docker {
-            clusters.wake_nodes().await?;
-        }
-        clusters.bring_up(&wishes.clusters, &wishes.cache).await
-    };
-    start::while_alive(machine, backend, furnish).await?;
-    if record.remember(&wishes.settings, true) {
-        record.save(machine)?;
-    }
+    let record =
+        bring_up(machine, paths, &Wishes::gather(machine, paths, flags)?, restart, ui).await?;
     announce(machine, &record, ui);
     Ok(())
 }
 
-fn announce(machine: &Machine, record: &Record, ui: &Ui) {
+/// Returns when all that is wished for answers. The caller holds the machine's lock.
+pub async fn bring_up(
+    machine: &Machine,
+    paths: &Paths,
+    wishes: &Wishes,
+    restart: bool,
+    ui: &Ui,
+) -> Result<Record> {
+    let is_running =
+        control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
+    let is_suspended = machine.suspension().exists();
+    let (mut record, supervisor) = match Record::load(machine)? {
+        Some(record) if is_suspended && !restart => {
+            check_matches(machine, "suspended", &record, wishes)?;
+            machine.suspension().check_memory().with_context(|| {
+                format!(
+                    "`{}` boots the machine from its disk, since it cannot be resumed",
+                    machine.command("restart")
+                )
+            })?;
+            down::stop(machine, true, ui).await?;
+            let supervisor = start::resume(machine, paths, &record, wishes, ui)?;
+            (record, Some(supervisor))
+        }
+        Some(record) if is_running && !restart => {
+            check_matches(machine, "running", &record, wishes)?;
+            (record, None)
+        }
+        old => {
+            let (record, supervisor) = boot(machine, paths, old, wishes, ui).await?;
+            (record, Some(supervisor))
+        }
+    };
+    let is_new_boot = supervisor.is_some() && (restart || !is_suspended);
+    start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
+    if is_suspended && !restart {
+        start::while_alive(machine, record.backend, control::demand(machine, Request::CatchUp))
+            .await?;
+    }
+    if !machine.is_sandbox() {
+        point_docker(machine, record.spec.engine)?;
+    }
+    furnish(machine, &mut record, wishes, is_new_boot, ui).await?;
+    Ok(record)
+}
+
+async fn boot(
+    machine: &Machine,
+    paths: &Paths,
+    old: Option<Record>,
+    wishes: &Wishes,
+    ui: &Ui,
+) -> Result<(Record, Child)> {
+    let backend = wishes.choose_backend(ui)?;
+    let (image, _) = image::ensure(wishes, old.as_ref(), backend, ui)?;
+    down::stop(machine, false, ui).await?;
+    let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
+    if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
+        cluster::remove_contexts(machine, None)?;
+    }
+    record.set_spec(wishes.spec.clone());
+    (record.backend, record.shares) = (backend, wishes.shares.clone());
+    record.image = image.directory().into();
+    record.remember(&wishes.settings, false);
+    let supervisor = start::boot(machine, paths, &record, wishes, &image, ui)?;
+    Ok((record, supervisor))
+}
+
+fn point_docker(machine: &Machine, engine: Engine) -> Result<()> {
+    if !engine.has_docker_api() {
+        return DockerConfig::of_user()?.remove(machine);
+    }
+    DockerConfig::of_user()?.add(machine).with_context(|| {
+        format!(
+            "the machine is running, but docker does not point to it; `{}` reaches it another way",
+            machine.command("env")
+        )
+    })
+}
+
+async fn furnish(
+    machine: &Machine,
+    record: &mut Record,
+    wishes: &Wishes,
+    is_new_boot: bool,
+    ui: &Ui,
+) -> Result<()> {
+    let (api, backend) = (EngineApi::of(machine, record), record.backend);
+    if let Some(scripts) = &wishes.settings.provision {
+        start::while_alive(machine, backend, provision::run(&api, scripts, ui)).await?;
+        // A script may have restarted it.
+        start::wait_for_engine(machine, record, None, ui).await?;
+    }
+    let work = async {
+        tools::install(&api, &tools::wanted(&wishes.settings)?, &wishes.cache, ui).await?;
+        registry::wait(machine, record).await?;
+        for item in wishes.settings.load.iter().flat_map(|list| &list.0) {
+            if !record.loaded.contains(item) {
+                api.load(item, ui).await?;
+                record.loaded.push(item.clone());
+                record.save(machine)?;
+            }
+        }
+        let mut clusters = Clusters::new(machine, record, ui);
+        if is_new_boot && api.engine != Engine::Docker {
+            clusters.wake_nodes().await?;
+        }
+        clusters.bring_up(&wishes.clusters, &wishes.cache).await
+    };
+    start::while_alive(machine, backend, work).await?;
+    if record.remember(&wishes.settings, true) {
+        record.save(machine)?;
+    }
+    Ok(())
+}
+
+pub fn announce(machine: &Machine, record: &Record, ui: &Ui) {
     let engine = record.spec.engine;
     let clients = match (engine.has_docker_api(), record.clusters.is_empty()) {
         (true, true) => ", and docker points to it",

@@ -25,6 +25,9 @@
 #  - url: https://example.com/nerdctl.tar.gz
 #    sha256: 22857b373edea479a4534ba62cae1c77f2af38f0aac4c91c1c68cf09e29d6f9e
 
+# Images to pull, or archives to load, into the engine, once. Each sandbox of `run` starts with them.
+#load: [busybox]
+
 # Keys of Docker's daemon.json.
 #docker:
 #  features: {buildkit: true}

@@ -103,6 +103,15 @@ impl<'de> Deserialize<'de> for Section {
     }
 }
 
+impl Loadable {
+    pub(super) fn archive(&mut self) -> Option<&mut PathBuf> {
+        match self {
+            Self::Archive(path) => Some(path),
+            Self::Image(_) => None,
+        }
+    }
+}
+
 impl Kubernetes {
     pub fn is_enabled(&self) -> bool {
         self.enabled == Some(Switch(true))
@@ -111,10 +120,7 @@ impl Kubernetes {
     /// Makes its paths absolute, taking them as relative to `directory`.
     pub fn anchor_paths(&mut self, directory: &Path) -> Result<()> {
         let archives =
-            self.load.iter_mut().flat_map(|list| &mut list.0).filter_map(|item| match item {
-                Loadable::Archive(path) => Some(path),
-                Loadable::Image(_) => None,
-            });
+            self.load.iter_mut().flat_map(|list| &mut list.0).filter_map(Loadable::archive);
         for path in
             [&mut self.kind_config, &mut self.binaries].into_iter().flatten().chain(archives)
         {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::kubernetes::{Section, anchored};
+use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
@@ -30,6 +30,7 @@ pub struct Settings {
     pub rosetta: Option<Switch>,
     pub engine: Option<Engine>,
     pub containerd_tools: Option<Vec<Tool>>,
+    pub load: Option<Several<Loadable>>,
     pub dns: Option<Vec<NameServer>>,
     pub kubernetes: Option<Section>,
     pub clusters: Option<Table<Name, Section>>,
@@ -98,6 +99,10 @@ impl Settings {
         for Section(cluster) in self.kubernetes.iter_mut().chain(further) {
             cluster.anchor_paths(directory)?;
         }
+        for path in self.load.iter_mut().flat_map(|list| &mut list.0).filter_map(Loadable::archive)
+        {
+            *path = anchored(path, directory)?;
+        }
         for mount in self.mounts.iter_mut().flat_map(|list| &mut list.0) {
             mount.path = paths::cleaned(&anchored(&mount.path, directory)?)?;
         }
@@ -121,6 +126,7 @@ impl Settings {
             rosetta: self.rosetta.or(lower.rosetta),
             engine: self.engine.or(lower.engine),
             containerd_tools: self.containerd_tools.or(lower.containerd_tools),
+            load: self.load.or(lower.load),
             dns: self.dns.or(lower.dns),
             kubernetes,
             clusters: self.clusters.or(lower.clusters),

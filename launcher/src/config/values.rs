@@ -148,6 +148,19 @@ checked!(Cpus(u8), "a number of CPUs", |text| match text.parse::<f64>() {
     _ => Err(format!("`{text}` is not a number of CPUs; write a whole number from 1 to 64")),
 });
 
+checked!(Seconds(u64), "a time such as 10m", |text| {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
+    let units = [("", 1.0), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+    let factor = units.into_iter().find(|(own, _)| *own == unit).map(|(_, factor)| factor);
+    let seconds =
+        number.trim().parse::<f64>().ok().zip(factor).map(|(count, factor)| count * factor);
+    (seconds
+        .filter(|seconds| *seconds > 0.0 && *seconds < 1e9)
+        .map(|seconds| seconds.ceil() as u64))
+    .ok_or_else(|| format!("`{text}` is not a time; write it like 90s, 10m or 1h"))
+});
+
 checked!(Switch(bool), "true or false", |text| match text.to_ascii_lowercase().as_str() {
     "true" | "yes" | "on" => Ok(true),
     "false" | "no" | "off" => Ok(false),

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use super::{Engine, docker_api, nerdctl};
 use crate::agent::{Agent, Input};
+use crate::config::Loadable;
 use crate::machine::{Machine, Record};
 use crate::supervisor::Protocol;
 use crate::text;
@@ -131,6 +132,19 @@ impl EngineApi {
             false => self.agent.feed(self.engine.client_command(&["load"]), input).await.map(drop),
         }
         .with_context(|| format!("cannot load {}", archive.display()))
+    }
+
+    pub async fn load(&self, item: &Loadable, progress: &dyn Progress) -> Result<()> {
+        match item {
+            Loadable::Image(image) => self
+                .pull(&image.0, progress)
+                .await
+                .with_context(|| format!("cannot pull {image}, of `load`")),
+            Loadable::Archive(archive) => {
+                progress.step(&format!("Loading {item}"));
+                self.load_image(archive, progress).await
+            }
+        }
     }
 
     /// Does nothing if the engine has the image.

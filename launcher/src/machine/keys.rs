@@ -29,8 +29,11 @@ fn load_or_create(path: &Path) -> Result<PrivateKey> {
 }
 
 impl Keys {
+    /// The user's, and the host key.
+    pub const FILES: [&str; 2] = ["id_ed25519", "host_ed25519"];
+
     pub fn identity_file(machine: &Machine) -> PathBuf {
-        machine.directory.join("id_ed25519")
+        machine.directory.join(Self::FILES[0])
     }
 
     pub fn known_hosts_file(machine: &Machine) -> PathBuf {
@@ -38,7 +41,7 @@ impl Keys {
     }
 
     pub fn of(machine: &Machine) -> Result<Self> {
-        let host = load_or_create(&machine.directory.join("host_ed25519"))?;
+        let host = load_or_create(&machine.directory.join(Self::FILES[1]))?;
         Ok(Self { user: load_or_create(&Self::identity_file(machine))?, host })
     }
 

@@ -2,14 +2,16 @@
 
 mod boot_files;
 pub mod console;
+mod disk;
 mod keys;
 mod record;
+pub mod snapshot;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use slipway_images::Progress;
 
 pub use self::boot_files::write_initramfs;
@@ -19,12 +21,14 @@ use crate::agent::Agent;
 use crate::config::Size;
 use crate::config::values::Name;
 use crate::engine::{CONTAINERD_SOCKET, DOCKER_SOCKET};
-use crate::error::{FULL_DISK_CURE, bad_input};
+use crate::error::FULL_DISK_CURE;
 use crate::files;
 use crate::host::MAX_SOCKET_PATH;
 use crate::paths::Paths;
 
 pub const DEFAULT_PROFILE: &str = "default";
+/// Beside the machines' directories, none of which has a dot.
+pub const SANDBOXES: &str = ".run";
 const LEAST_FREE_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Debug)]
@@ -60,7 +64,11 @@ impl Machine {
 
     files_in_directory! {
         record_file = "machine.json";
-        data_disk = "data.img";
+        /// The data disk, unless it has layers.
+        raw_disk = "data.img";
+        /// The saved guest that the running one has gone on from.
+        resumed = "resumed";
+        snapshots = "snapshots";
         initramfs = "initramfs";
         kubeconfig = "kubeconfig";
         console_log = "console.log";
@@ -68,6 +76,11 @@ impl Machine {
         /// Why the machine last stopped without being asked to.
         failure_file = "failure.txt";
         control_socket = "control.sock";
+    }
+
+    /// It is thrown away when its command ends, and is in none of the user's files.
+    pub fn is_sandbox(&self) -> bool {
+        self.directory.with_file_name("").ends_with(SANDBOXES)
     }
 
     pub fn agent(&self) -> Agent {
@@ -93,6 +106,12 @@ impl Machine {
 
     /// The command line that runs `subcommand` on this machine.
     pub fn command(&self, subcommand: &str) -> String {
+        if self.is_sandbox() {
+            return match subcommand.strip_prefix("restart") {
+                Some(flags) => format!("slipway run{flags}"),
+                None => "slipway run --logs DIRECTORY".into(),
+            };
+        }
         let profile = if self.profile.0 == DEFAULT_PROFILE {
             String::new()
         } else {
@@ -121,17 +140,20 @@ impl Machine {
     }
 
     /// Lock files lie beside the directory, so that they outlast its deletion.
-    fn lock_file(&self, purpose: &str) -> Result<PathBuf> {
+    pub fn lock_file(&self, purpose: &str) -> Result<PathBuf> {
         let directory = self.directory.with_file_name(".locks");
         files::create_private_directory(&directory)?;
-        Ok(directory.join(format!("{}.{purpose}", self.profile)))
+        Ok(directory.join(format!(
+            "{}.{purpose}",
+            self.directory.file_name().unwrap_or_default().display()
+        )))
     }
 
     /// Waits until no other command is changing this machine.
     pub async fn lock(&self, progress: &dyn Progress) -> Result<File> {
-        let (path, mut has_said) = (self.lock_file("command")?, false);
+        let mut has_said = false;
         loop {
-            if let Some(lock) = files::try_lock(&path)? {
+            if let Some(lock) = self.try_command_lock()? {
                 return Ok(lock);
             }
             if !std::mem::replace(&mut has_said, true) {
@@ -141,39 +163,13 @@ impl Machine {
         }
     }
 
+    pub fn try_command_lock(&self) -> Result<Option<File>> {
+        files::try_lock(&self.lock_file("command")?)
+    }
+
     /// The lock that a supervisor holds for its whole life. `None` while one does.
     pub fn try_supervisor_lock(&self) -> Result<Option<File>> {
         files::try_lock(&self.lock_file("supervisor")?)
-    }
-
-    pub fn check_disk_size(&self, bytes: u64) -> Result<()> {
-        let current = fs::metadata(self.data_disk()).map_or(0, |disk| disk.len());
-        if bytes < current {
-            bad_input!(
-                "the data disk is {} and cannot shrink to {}; keep `disk` at that or more, or \
-                 start afresh with `{}`",
-                Size(current),
-                Size(bytes),
-                self.command("delete")
-            );
-        }
-        Ok(())
-    }
-
-    /// Creates the sparse data disk, or grows it. The guest formats it or grows its file system.
-    pub fn prepare_data_disk(&self, bytes: u64, is_new: bool) -> Result<()> {
-        let path = self.data_disk();
-        if !is_new && !path.exists() {
-            bail!(
-                "the data disk {} is missing; put it back, or start afresh with `{}`",
-                path.display(),
-                self.command("delete")
-            );
-        }
-        let disk = File::options().create(true).append(true).open(&path);
-        disk.and_then(|disk| disk.set_len(bytes)).with_context(|| {
-            format!("cannot make {} a sparse file of {}", path.display(), Size(bytes))
-        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! `machine.json`: what a machine remembers between runs.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,12 @@ pub struct Record {
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
+    /// The cache's directory of the image that it last booted.
+    #[serde(default)]
+    pub image: PathBuf,
+    /// What the engine has been given because the settings ask for it.
+    #[serde(default)]
+    pub loaded: Vec<Loadable>,
     /// By engine, the clusters of those that the machine ran before.
     #[serde(default)]
     resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
@@ -59,6 +66,8 @@ impl Record {
             shares: Shares::default(),
             has_booted: false,
             clusters: BTreeMap::new(),
+            image: PathBuf::new(),
+            loaded: Vec::new(),
             resting_clusters: BTreeMap::new(),
         }
     }
@@ -68,6 +77,9 @@ impl Record {
         self.resting_clusters
             .insert(self.spec.engine.to_string(), std::mem::take(&mut self.clusters));
         self.clusters = self.resting_clusters.remove(&spec.engine.to_string()).unwrap_or_default();
+        if self.spec.engine != spec.engine {
+            self.loaded.clear();
+        }
         self.spec = spec;
     }
 

@@ -3,6 +3,7 @@
 //! A newer command must be able to stop an older supervisor, so these messages only ever gain fields.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -15,9 +16,12 @@ use tokio::sync::watch;
 use super::balancers::Balancers;
 use super::forward;
 use super::ports::{PortStatus, Ports, Protocol};
+use super::saving::Saver;
+use super::upkeep::Clock;
 use crate::agent::read_message;
 use crate::cluster::Credentials;
 use crate::config::values::Name;
+use crate::error;
 use crate::machine::Machine;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,6 +40,12 @@ pub enum Request {
     Stop(Stop),
     /// This cluster is running, or with no credentials is gone.
     Cluster(Name, Option<Credentials>),
+    /// Sets the guest's clock and the ports now, as they may be long out of date after a restore.
+    CatchUp,
+    /// Saves the machine into this slot.
+    Snapshot(PathBuf),
+    /// Saves the guest's memory, and stops.
+    Suspend,
 }
 
 /// The answer to every request.
@@ -43,6 +53,9 @@ pub enum Request {
 pub struct Status {
     pub is_stopping: bool,
     pub ports: Vec<PortStatus>,
+    /// Why the request has failed.
+    #[serde(default)]
+    pub error: Option<String>,
 }
 
 pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
@@ -54,6 +67,17 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
     exchange.await.with_context(|| {
         format!("the machine is not running; start it with `{}`", machine.command("up"))
     })
+}
+
+/// For a request that can fail, to a supervisor that is running.
+pub async fn demand(machine: &Machine, request: Request) -> Result<()> {
+    let Ok(status) = ask(machine, request).await else {
+        bail!(
+            "the machine has stopped, or is run by an older Slipway; `{}` cures both",
+            machine.command("restart")
+        );
+    };
+    status.error.map_or(Ok(()), |cause| bail!(cause))
 }
 
 /// The host's address for a TCP address of the guest. `what` names it in an error.
@@ -73,25 +97,50 @@ pub(super) fn ask_to_stop(stop: &watch::Sender<Option<Stop>>, how: Stop) {
     stop.send_modify(|wanted| *wanted = (*wanted).max(Some(how)));
 }
 
-pub(super) async fn serve(
-    listener: UnixListener,
-    ports: Arc<Ports>,
-    balancers: Arc<Balancers>,
-    stop: watch::Sender<Option<Stop>>,
-) {
-    loop {
-        let (mut stream, _) = forward::persistently(|| listener.accept()).await;
-        let (ports, balancers, stop) = (Arc::clone(&ports), Arc::clone(&balancers), stop.clone());
-        tokio::spawn(async move {
-            match read_message(&mut stream).await? {
-                Request::Status => {}
-                Request::RefreshPorts => drop(ports.refresh().await),
-                Request::Stop(how) => ask_to_stop(&stop, how),
-                Request::Cluster(name, credentials) => balancers.set(name, credentials).await,
+/// All that requests act on.
+pub(super) struct Controls {
+    pub ports: Arc<Ports>,
+    pub balancers: Arc<Balancers>,
+    pub clock: Arc<Clock>,
+    pub saver: Saver,
+    pub stop: watch::Sender<Option<Stop>>,
+}
+
+impl Controls {
+    pub async fn serve(self: Arc<Self>, listener: UnixListener) {
+        loop {
+            let (stream, _) = forward::persistently(|| listener.accept()).await;
+            tokio::spawn(Arc::clone(&self).answer(stream));
+        }
+    }
+
+    async fn answer(self: Arc<Self>, mut stream: UnixStream) -> Result<()> {
+        let request = read_message(&mut stream).await?;
+        let suspends = matches!(request, Request::Suspend);
+        let error = self.obey(request).await.err().map(|failure| error::describe(&failure));
+        let must_stop = suspends && error.is_none();
+        let status =
+            Status { is_stopping: self.stop.borrow().is_some(), ports: self.ports.status(), error };
+        let answered = async { stream.write_all(&protocol::encode(&status)?).await }.await;
+        if must_stop {
+            ask_to_stop(&self.stop, Stop::AtOnce);
+        }
+        Ok(answered?)
+    }
+
+    async fn obey(&self, request: Request) -> Result<()> {
+        match request {
+            Request::Status => {}
+            Request::RefreshPorts => drop(self.ports.refresh().await),
+            Request::Stop(how) => ask_to_stop(&self.stop, how),
+            Request::Cluster(name, credentials) => self.balancers.set(name, credentials).await,
+            Request::CatchUp => {
+                tokio::try_join!(self.clock.set(), self.ports.refresh()).map(drop)?
             }
-            let status = Status { is_stopping: stop.borrow().is_some(), ports: ports.status() };
-            stream.write_all(&protocol::encode(&status)?).await
-        });
+            Request::Snapshot(slot) => self.saver.snapshot(slot).await?,
+            Request::Suspend => self.saver.suspend().await?,
+        }
+        Ok(())
     }
 }
 

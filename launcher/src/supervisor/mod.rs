@@ -6,6 +6,7 @@ mod datagrams;
 mod forward;
 mod gate;
 mod ports;
+mod saving;
 mod upkeep;
 
 use std::fs::{self, Permissions};
@@ -22,24 +23,29 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
 use self::balancers::Balancers;
-use self::control::Stop;
+use self::control::{Controls, Stop};
 use self::gate::Gate;
 use self::ports::Ports;
 pub use self::ports::{PortStatus, Protocol, bind};
-use crate::backend::{Backend, Ending, Killer, Launch};
+use self::saving::Saver;
+use self::upkeep::Clock;
+use crate::backend::{Backend, Ending, Handle, Launch};
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
 use crate::patience::Patience;
-use crate::{error, files, paths, registry};
+use crate::{error, files, paths, registry, sandbox};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// For work that ends whenever the guest, its agent or its engine does.
 async fn forever<F: Future<Output = Result<()>>>(mut work: impl FnMut() -> F) {
+    // A restored guest is there within moments.
+    let mut pause = Duration::from_millis(10);
     loop {
         let _ = work().await;
-        tokio::time::sleep(RETRY_PAUSE).await;
+        tokio::time::sleep(pause).await;
+        pause = RETRY_PAUSE.min(pause * 3 / 2);
     }
 }
 
@@ -62,8 +68,12 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     for socket in of_engines.into_iter().chain([machine.agent().socket, machine.control_socket()]) {
         let _ = fs::remove_file(socket);
     }
+    let _ = fs::remove_dir_all(machine.resumed());
     if let Err(failure) = &outcome {
         let _ = files::replace(&machine.failure_file(), error::describe(failure).as_bytes());
+    }
+    if machine.is_sandbox() && machine.try_command_lock()?.is_some() {
+        sandbox::remove(machine);
     }
     outcome
 }
@@ -81,10 +91,15 @@ fn start_services(
     machine: &Machine,
     record: &Record,
     config: &VmConfig,
+    guest: watch::Receiver<Option<Handle>>,
     stop: watch::Sender<Option<Stop>>,
 ) -> Result<()> {
     let api = EngineApi::of(machine, record);
-    let ports = Arc::new(Ports::new(api.clone(), record.spec.registry.map(registry::published)));
+    let ports = Arc::new(Ports::new(
+        api.clone(),
+        record.spec.registry.map(registry::published),
+        machine.is_sandbox(),
+    ));
     let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
     for (name, in_guest) in api.engine.sockets() {
         let listener = listen_privately(&machine.directory.join(name))?;
@@ -96,11 +111,17 @@ fn start_services(
             tokio::spawn(forward::serve_unix(listener, machine.agent(), Target::Unix(in_guest)));
         }
     }
-    let (listener, balancers) =
-        (listen_privately(&machine.control_socket())?, Balancers::new(api, Arc::clone(&ports)));
-    tokio::spawn(control::serve(listener, Arc::clone(&ports), balancers.into(), stop));
+    let clock = Arc::new(Clock(machine.agent().into()));
+    let controls = Controls {
+        ports: Arc::clone(&ports),
+        balancers: Balancers::new(api, Arc::clone(&ports)).into(),
+        clock: Arc::clone(&clock),
+        saver: Saver::new(machine.clone(), record.backend, config.clone(), guest),
+        stop,
+    };
+    tokio::spawn(Arc::new(controls).serve(listen_privately(&machine.control_socket())?));
     tokio::spawn(ports.follow());
-    tokio::spawn(upkeep::keep_time(machine.agent()));
+    tokio::spawn(clock.keep());
     for share in &config.shares {
         tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
     }
@@ -110,10 +131,18 @@ fn start_services(
     Ok(())
 }
 
-async fn supervise(machine: &Machine, launch: Launch) -> Result<()> {
+async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
     let (stop, mut stop_wanted) = watch::channel(None);
-    start_services(machine, &record, &launch.config, stop.clone())?;
+    let current = watch::Sender::new(None);
+    start_services(machine, &record, &launch.config, current.subscribe(), stop.clone())?;
+    if machine.is_sandbox() {
+        let (machine, stop) = (machine.clone(), stop.clone());
+        tokio::spawn(async move {
+            sandbox::until_abandoned(&machine).await;
+            control::ask_to_stop(&stop, Stop::AtOnce);
+        });
+    }
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
         let (mut signals, stop) = (signal(kind)?, stop.clone());
         tokio::spawn(async move {
@@ -122,10 +151,12 @@ async fn supervise(machine: &Machine, launch: Launch) -> Result<()> {
     }
 
     loop {
-        let (killer, mut ended) = boot(machine, launch.clone()).await?;
+        let (guest, mut ended) = boot(machine, launch.clone()).await?;
+        current.send_replace(Some(guest.clone()));
+        launch.saved = None;
         let ending = tokio::select! {
             ending = &mut ended => ending??,
-            _ = stop_wanted.changed() => return shut_down(machine, record.backend, &killer, ended, stop_wanted).await,
+            _ = stop_wanted.changed() => return shut_down(machine, record.backend, &guest, ended, stop_wanted).await,
         };
         match ending {
             Ending::Rebooted => {}
@@ -138,25 +169,25 @@ async fn supervise(machine: &Machine, launch: Launch) -> Result<()> {
 type Ended = oneshot::Receiver<Result<Ending>>;
 
 /// Starts the guest on a thread that lives as long as it does.
-async fn boot(machine: &Machine, launch: Launch) -> Result<(Killer, Ended)> {
+async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
     let mut log =
         ConsoleLog::begin(machine.console_log()).context("cannot write the console log")?;
-    let ((started, killer), (ended, ending)) = (oneshot::channel(), oneshot::channel());
+    let ((started, guest), (ended, ending)) = (oneshot::channel(), oneshot::channel());
     std::thread::spawn(move || match launch.start() {
         Ok(vm) => {
-            let _ = started.send(Ok(vm.killer()));
+            let _ = started.send(Ok(vm.handle()));
             let _ = ended.send(vm.follow(Duration::MAX, |line| log.add(line)));
         }
         Err(error) => drop(started.send(Err(error))),
     });
-    Ok((killer.await??, ending))
+    Ok((guest.await??, ending))
 }
 
 /// Asks the guest to power off, and waits while it gets anywhere.
 async fn shut_down(
     machine: &Machine,
     backend: Backend,
-    killer: &Killer,
+    guest: &Handle,
     mut ended: Ended,
     mut wanted: watch::Receiver<Option<Stop>>,
 ) -> Result<()> {
@@ -165,7 +196,7 @@ async fn shut_down(
         let mut has_asked = false;
         while !patience.has_run_out((
             console::length(machine),
-            fs::metadata(machine.data_disk()).and_then(|disk| disk.modified()).ok(),
+            fs::metadata(machine.written_disk()).and_then(|disk| disk.modified()).ok(),
         )) {
             has_asked = has_asked
                 || matches!(
@@ -180,7 +211,7 @@ async fn shut_down(
         _ = wanted.wait_for(|stop| *stop == Some(Stop::AtOnce)) => true,
         () = until_stalled => false,
     };
-    killer.kill();
+    guest.kill();
     let _ = ended.await;
     if !was_forced {
         bail!(console::explain(

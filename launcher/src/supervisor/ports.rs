@@ -31,7 +31,8 @@ pub struct PortStatus {
     pub error: Option<String>,
 }
 
-type Forwards = BTreeMap<Published, Result<JoinHandle<()>, String>>;
+/// Each with the address that the host has given it.
+type Forwards = BTreeMap<Published, Result<(SocketAddr, JoinHandle<()>), String>>;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -47,6 +48,8 @@ pub struct Ports {
     forwards: Mutex<Forwards>,
     /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
+    /// Forks of one snapshot all want the same ports, so a port that is taken gives way to any other.
+    takes_any: bool,
 }
 
 /// Only those that would be reached from outside the guest, were it the host.
@@ -107,9 +110,15 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
 }
 
 impl Ports {
-    pub fn new(api: EngineApi, registry: Option<Published>) -> Self {
+    pub fn new(api: EngineApi, registry: Option<Published>, takes_any: bool) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
-        Self { api, wanted, forwards: Mutex::default(), refreshing: tokio::sync::Mutex::default() }
+        Self {
+            api,
+            wanted,
+            forwards: Mutex::default(),
+            refreshing: tokio::sync::Mutex::default(),
+            takes_any,
+        }
     }
 
     fn forwards(&self) -> MutexGuard<'_, Forwards> {
@@ -117,8 +126,8 @@ impl Ports {
     }
 
     pub fn status(&self) -> Vec<PortStatus> {
-        let status = |(port, forward): (&Published, &Result<_, String>)| PortStatus {
-            address: port.on_host,
+        let status = |(port, forward): (&Published, &Result<(SocketAddr, _), String>)| PortStatus {
+            address: forward.as_ref().map_or(port.on_host, |forward| forward.0),
             guest_address: port.in_guest,
             protocol: port.protocol,
             error: forward.as_ref().err().cloned(),
@@ -178,7 +187,7 @@ impl Ports {
             .forwards()
             .extract_if(.., |port, forward| forward.is_err() || !wanted.contains(port))
             .collect();
-        for task in stale.into_iter().filter_map(|(_, forward)| forward.ok()) {
+        for (_, task) in stale.into_iter().filter_map(|(_, forward)| forward.ok()) {
             task.abort();
             let _ = task.await;
         }
@@ -188,8 +197,14 @@ impl Ports {
         }
     }
 
-    fn open(&self, port: Published) -> Result<JoinHandle<()>, String> {
-        let (socket, agent) = (bind(port.on_host, port.protocol)?, self.api.agent.clone());
+    fn open(&self, port: Published) -> Result<(SocketAddr, JoinHandle<()>), String> {
+        let socket = match bind(port.on_host, port.protocol) {
+            Err(_) if self.takes_any => bind((port.on_host.ip(), 0).into(), port.protocol),
+            outcome => outcome,
+        }?;
+        let address =
+            socket.local_addr().ok().and_then(|own| own.as_socket()).unwrap_or(port.on_host);
+        let agent = self.api.agent.clone();
         let target = match port.protocol {
             Protocol::Tcp => Target::Tcp(port.target),
             Protocol::Udp => Target::Udp(port.target),
@@ -202,6 +217,7 @@ impl Ports {
             Protocol::Udp => UdpSocket::from_std(socket.into())
                 .map(|socket| tokio::spawn(datagrams::serve(socket, agent, target))),
         }
+        .map(|task| (address, task))
         .map_err(|error| error.to_string())
     }
 }

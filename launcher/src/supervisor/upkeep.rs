@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Result;
 use slipway_guest::protocol::Request;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::{forever, forward};
 use crate::agent::Agent;
@@ -22,19 +23,30 @@ fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
     guest.clamp(before, after.max(before)).saturating_sub(guest)
 }
 
-/// A guest's clock stands still while the host sleeps.
-pub async fn keep_time(agent: Agent) {
-    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-    forever(|| async {
-        loop {
-            let error = clock_error(now(), agent.clock(0).await?, now());
-            if error.saturating_abs() > CLOCK_TOLERANCE {
-                agent.clock(error).await?;
-            }
-            tokio::time::sleep(CLOCK_INTERVAL).await;
+/// A guest's clock stands still while the host sleeps, and while the guest is saved. The lock keeps
+/// one error from being mended twice.
+pub struct Clock(pub Mutex<Agent>);
+
+impl Clock {
+    pub async fn set(&self) -> Result<()> {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        let agent = self.0.lock().await;
+        let error = clock_error(now(), agent.clock(0).await?, now());
+        if error.saturating_abs() > CLOCK_TOLERANCE {
+            agent.clock(error).await?;
         }
-    })
-    .await;
+        Ok(())
+    }
+
+    pub async fn keep(self: Arc<Self>) {
+        forever(|| async {
+            loop {
+                self.set().await?;
+                tokio::time::sleep(CLOCK_INTERVAL).await;
+            }
+        })
+        .await;
+    }
 }
 
 pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Mutex;
 
 use kvm_ioctls::VmFd;
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -22,13 +22,45 @@ impl Trigger for Line {
     }
 }
 
+/// The registers, in the order of `SerialState`. The guest is sent no input.
+pub type UartState = [u8; 9];
+
+fn registers(state: &mut SerialState) -> [&mut u8; 9] {
+    [
+        &mut state.baud_divisor_low,
+        &mut state.baud_divisor_high,
+        &mut state.interrupt_enable,
+        &mut state.interrupt_identification,
+        &mut state.line_control,
+        &mut state.line_status,
+        &mut state.modem_control,
+        &mut state.modem_status,
+        &mut state.scratch,
+    ]
+}
+
 pub struct Uart(Mutex<Serial<Line, NoEvents, Console>>);
 
 impl Uart {
-    pub fn new(vm: &VmFd, interrupt: u32, console: Console) -> Result<Self> {
+    pub fn new(
+        vm: &VmFd,
+        interrupt: u32,
+        console: Console,
+        saved: Option<UartState>,
+    ) -> Result<Self> {
         let line = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).during("create the UART")?;
         vm.register_irqfd(&line, interrupt).during("wire the UART")?;
-        Ok(Self(Mutex::new(Serial::new(Line(line), console))))
+        let mut state = SerialState::default();
+        for (register, value) in registers(&mut state).into_iter().zip(saved.into_iter().flatten())
+        {
+            *register = value;
+        }
+        let serial = Serial::from_state(&state, Line(line), NoEvents, console);
+        Ok(Self(Mutex::new(serial.during("create the UART")?)))
+    }
+
+    pub fn save(&self) -> UartState {
+        registers(&mut lock(&self.0).state()).map(|register| *register)
     }
 
     pub fn read(&self, register: u8) -> u8 {

@@ -13,7 +13,7 @@ pub(crate) use self::config_space::{ConfigSpace, Identity};
 pub(crate) use self::msix::{MsixState, MsixTable};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::virtio::VirtioPci;
+use crate::virtio::{VirtioPci, VirtioPciState};
 
 const SLOTS: usize = 32;
 
@@ -59,6 +59,23 @@ impl Bus {
         }
         self.devices.push(Mutex::new(device));
         Ok(())
+    }
+
+    /// Leaves every device paused, even if it fails.
+    pub fn save(&self) -> io::Result<Vec<VirtioPciState>> {
+        let states = self.devices.iter().map(|device| lock(device).save()).collect();
+        self.devices.iter().try_for_each(|device| lock(device).sync()).map(|()| states)
+    }
+
+    pub fn resume(&self) {
+        self.devices.iter().for_each(|device| lock(device).resume());
+    }
+
+    pub fn restore(&self, states: Vec<VirtioPciState>) -> io::Result<()> {
+        if states.len() != self.devices.len() {
+            return Err(io::Error::other("it had other devices"));
+        }
+        self.devices.iter().zip(states).try_for_each(|(device, state)| lock(device).restore(state))
     }
 
     fn device_in(&self, slot: usize) -> Option<&Mutex<VirtioPci>> {

@@ -138,7 +138,7 @@ impl Buffers {
         })
     }
 
-    /// Gives every whole page back to the host. It reads as zeros afterwards.
+    /// Gives every whole page back to the host. Its contents are lost.
     pub fn release(&self) {
         // SAFETY: `sysconf` touches no memory.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;

@@ -2,6 +2,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
 use slipway_share::{Config, MAX_MESSAGE_BYTES, Share};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
@@ -82,5 +83,14 @@ impl Device for Fs {
             }
         }
         Ok(self.share.poll())
+    }
+
+    fn save(&self) -> Value {
+        json!(self.share.save())
+    }
+
+    fn restore(&mut self, saved: Value) -> io::Result<()> {
+        self.share.restore(serde_json::from_value(saved)?);
+        Ok(())
     }
 }

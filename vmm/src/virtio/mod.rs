@@ -17,6 +17,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use serde_json::Value;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
@@ -49,8 +50,7 @@ impl Description {
     }
 }
 
-/// A stopped device holds nothing that the guest can see, so a transport's registers and the
-/// guest's memory are its whole state.
+/// A transport's registers, the guest's memory and what `save` returns are a paused device's whole state.
 pub trait Device: Send {
     fn describe(&self) -> Description;
 
@@ -64,8 +64,26 @@ pub trait Device: Send {
     /// nothing happens. A queue that the driver has not set up is always empty.
     fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>>;
 
+    /// Lets go of guest memory until the next `start`, but keeps its connections to the host.
+    fn pause(&mut self, _queues: &mut [Queue]) {}
+
     /// Finishes or gives back every request that it has taken.
     fn stop(&mut self, _queues: &mut [Queue]) {}
+
+    /// Makes a paused device's files durable. Fails if it has requests that it could not finish.
+    fn sync(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// What the guest has been told and may count on.
+    fn save(&self) -> Value {
+        Value::Null
+    }
+
+    /// Comes before the first `start`.
+    fn restore(&mut self, _saved: Value) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn bits(positions: &[u32]) -> u64 {

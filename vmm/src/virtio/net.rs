@@ -47,7 +47,10 @@ impl Device for Net {
     fn start(&mut self, features: u64) -> io::Result<Option<RawFd>> {
         let offload = has_feature(features, VIRTIO_NET_F_GUEST_CSUM)
             && has_feature(features, VIRTIO_NET_F_GUEST_TSO4);
-        Ok(Some(self.stack.insert(Stack::new(&self.config, offload)?).as_raw_fd()))
+        if self.stack.is_none() {
+            self.stack = Some(Stack::new(&self.config, offload)?);
+        }
+        Ok(self.stack.as_ref().map(Stack::as_raw_fd))
     }
 
     fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>> {

@@ -21,7 +21,7 @@ use virtio_queue::QueueState;
 use vm_memory::{GuestAddress, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::worker::{SharedDevice, Worker};
+use super::worker::{Halt, SharedDevice, Worker};
 use super::{Description, Device, Interrupt, Queue, has_feature};
 use crate::{Memory, lock};
 
@@ -127,7 +127,8 @@ impl Backend {
     }
 
     fn halt(&mut self) {
-        let queues = self.worker.take().map(|mut worker| worker.stop()).unwrap_or_default();
+        let queues =
+            self.worker.take().map(|mut worker| worker.halt(Halt::Stop)).unwrap_or_default();
         for (ring, queue) in self.rings.iter_mut().zip(queues) {
             ring.state = queue.ring.state();
         }

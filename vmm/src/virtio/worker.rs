@@ -17,6 +17,13 @@ const STOP: u64 = 1;
 /// Locked by its worker for as long as that runs.
 pub(super) type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
 
+/// The value is what the worker reads from its event.
+#[derive(Clone, Copy)]
+pub(super) enum Halt {
+    Stop = 1,
+    Pause = 2,
+}
+
 pub(super) struct Worker {
     stop: EventFd,
     thread: Option<JoinHandle<Vec<Queue>>>,
@@ -36,12 +43,17 @@ impl Worker {
             )?;
         }
         let (device, name) = (Arc::clone(device), lock(device).describe().name);
+        let order = stop.try_clone()?;
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
             let mut device = lock(&device);
-            if let Err(error) = work(&mut **device, features, &mut queues, &epoll) {
-                eprintln!("the {name} device has stopped: {error}");
+            match work(&mut **device, features, &mut queues, &epoll).and_then(|()| order.read()) {
+                Ok(order) if order == Halt::Pause as u64 => device.pause(&mut queues),
+                Ok(_) => device.stop(&mut queues),
+                Err(error) => {
+                    eprintln!("the {name} device has stopped: {error}");
+                    device.stop(&mut queues);
+                }
             }
-            device.stop(&mut queues);
             queues.iter_mut().for_each(Queue::announce);
             queues
         })?;
@@ -49,8 +61,8 @@ impl Worker {
     }
 
     /// Returns the queues once the device has let go of guest memory.
-    pub fn stop(&mut self) -> Vec<Queue> {
-        let _ = self.stop.write(1);
+    pub fn halt(&mut self, how: Halt) -> Vec<Queue> {
+        let _ = self.stop.write(how as u64);
         match self.thread.take().map(JoinHandle::join) {
             Some(Ok(queues)) => queues,
             // A device's bug must not pass for a clean stop.
@@ -62,7 +74,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.stop();
+        self.halt(Halt::Stop);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::path::Path;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -27,11 +27,13 @@ const STATE: &str = "vz-state";
 /// The framework may never answer for a port at which nothing listens yet.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 
+type Observer = Box<dyn Fn(Result<()>) + Send + Sync>;
+
 define_class!(
     // SAFETY: `NSObject` asks nothing of a subclass, and this one has no `Drop`.
     #[unsafe(super(NSObject))]
     #[name = "SlipwayMachineDelegate"]
-    #[ivars = Sender<Result<()>>]
+    #[ivars = Observer]
     struct Delegate;
 
     // SAFETY: `NSObject` has all its methods.
@@ -41,17 +43,17 @@ define_class!(
     unsafe impl VZVirtualMachineDelegate for Delegate {
         #[unsafe(method(guestDidStopVirtualMachine:))]
         fn guest_did_stop(&self, _: &VZVirtualMachine) {
-            let _ = self.ivars().send(Ok(()));
+            self.ivars()(Ok(()));
         }
 
         #[unsafe(method(virtualMachine:didStopWithError:))]
         fn did_fail(&self, _: &VZVirtualMachine, error: &NSError) {
-            let _ = self.ivars().send(Err(failure(error)).context("macOS has stopped the machine"));
+            self.ivars()(Err(failure(error)).context("macOS has stopped the machine"));
         }
 
         #[unsafe(method(virtualMachine:networkDevice:attachmentWasDisconnectedWithError:))]
         fn did_disconnect(&self, _: &VZVirtualMachine, _: &VZNetworkDevice, error: &NSError) {
-            let _ = self.ivars().send(Err(failure(error)).context("the machine has lost its network"));
+            self.ivars()(Err(failure(error)).context("the machine has lost its network"));
         }
     }
 );
@@ -104,11 +106,12 @@ impl Machine {
     pub fn start(
         description: &Description,
         saved: Option<&Path>,
-        ended: Sender<Result<()>>,
+        ended: impl Fn(Result<()>) + Send + Sync + 'static,
     ) -> Result<&'static Self> {
         let identifier = saved.map(|directory| fs::read(directory.join(IDENTIFIER))).transpose()?;
         let queue = DispatchQueue::new("slipway.machine", DispatchQueueAttr::SERIAL);
-        let (objects, identifier) = on(&queue, || create(description, identifier, &queue, ended))?;
+        let (objects, identifier) =
+            on(&queue, || create(description, identifier, &queue, Box::new(ended)))?;
         let this: &Self = Box::leak(Box::new(Self { queue, objects, identifier }));
         match saved {
             Some(directory) => this.restore(directory).and_then(|()| this.resume()),
@@ -174,7 +177,13 @@ impl Machine {
 
     pub fn resume(&self) -> Result<()> {
         // SAFETY: this is on the queue.
-        self.call(|machine, done| unsafe { machine.resumeWithCompletionHandler(done) })
+        self.call(|machine, done| unsafe {
+            match machine.canResume() {
+                true => machine.resumeWithCompletionHandler(done),
+                // A save has failed before it paused.
+                false => done.call((std::ptr::null_mut(),)),
+            }
+        })
     }
 
     /// Returns when the disks are free for another machine.
@@ -209,7 +218,7 @@ fn create(
     description: &Description,
     identifier: Option<Vec<u8>>,
     queue: &DispatchQueue,
-    ended: Sender<Result<()>>,
+    ended: Observer,
 ) -> Result<(OnQueue<Objects>, Vec<u8>)> {
     type Identifier = VZGenericMachineIdentifier;
     // SAFETY: the queue is serial, the configuration is valid, and `init` is `NSObject`'s own.

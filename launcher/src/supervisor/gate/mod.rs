@@ -131,6 +131,9 @@ impl Gate {
                         return Ok(Some(cause));
                     }
                     published::settle_addresses(&mut description);
+                    if self.machine.is_sandbox() {
+                        published::pick_ports(&mut description);
+                    }
                     if description != given {
                         body = description.to_string().into();
                     }

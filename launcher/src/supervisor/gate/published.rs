@@ -40,6 +40,24 @@ pub fn settle_addresses(description: &mut Value) {
     }
 }
 
+/// Chooses the ports that are left to the engine, which would choose alike in every fork of a snapshot.
+pub fn pick_ports(description: &mut Value) {
+    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
+    for (own, list) in bindings.and_then(Value::as_object_mut).into_iter().flatten() {
+        let protocol = if own.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
+        for binding in
+            list.as_array_mut().into_iter().flatten().filter(|binding| binding.is_object())
+        {
+            if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
+                && let Ok(socket) = bind((Ipv4Addr::UNSPECIFIED, 0).into(), protocol)
+                && let Some(address) = socket.local_addr().ok().and_then(|own| own.as_socket())
+            {
+                binding["HostPort"] = address.port().to_string().into();
+            }
+        }
+    }
+}
+
 pub fn has_ports(container: &Value) -> bool {
     let host = &container["HostConfig"];
     host["PublishAllPorts"] == true
@@ -67,6 +85,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn only_a_port_that_is_left_open_is_picked() {
+        let bindings = json!([{ "HostPort": "80" }, { "HostPort": "" }, { "HostIp": "::1" }, 7]);
+        let mut description = json!({ "HostConfig": { "PortBindings": { "80/tcp": bindings } } });
+        pick_ports(&mut description);
+        let bindings = &description["HostConfig"]["PortBindings"]["80/tcp"];
+        let port =
+            |index: usize| bindings[index]["HostPort"].as_str().unwrap().parse::<u16>().unwrap();
+        assert!(port(0) == 80 && port(1) > 1023 && port(2) > 1023 && bindings[3] == 7);
+    }
 
     #[test]
     fn addresses_that_the_guest_has_too_or_the_host_lacks_are_left_alone() {

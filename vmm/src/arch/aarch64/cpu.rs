@@ -1,12 +1,14 @@
-//! The vCPUs, and the state in which the first one starts.
+//! The vCPUs: the state in which they start, and their saved registers.
 
 use std::mem::offset_of;
 
 use kvm_bindings::{
     KVM_ARM_VCPU_POWER_OFF, KVM_ARM_VCPU_PSCI_0_2, KVM_REG_ARM_CORE, KVM_REG_ARM64,
-    KVM_REG_ARM64_SYSREG, KVM_REG_SIZE_U64, kvm_regs, kvm_vcpu_init,
+    KVM_REG_ARM64_SYSREG, KVM_REG_SIZE_MASK, KVM_REG_SIZE_SHIFT, KVM_REG_SIZE_U64, RegList,
+    kvm_mp_state, kvm_regs, kvm_vcpu_init,
 };
 use kvm_ioctls::{VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
 
 use super::boot::Entry;
 use crate::error::{During, Result};
@@ -47,4 +49,40 @@ pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<()> {
         vcpu.set_one_reg(register, &value.to_le_bytes()).during("set a vCPU's registers")?;
     }
     Ok(())
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Registers {
+    /// In KVM's order.
+    all: Vec<(u64, Vec<u8>)>,
+    activity: kvm_mp_state,
+}
+
+fn read_register(vcpu: &VcpuFd, register: u64) -> Result<Vec<u8>> {
+    let mut value = vec![0; 1 << ((register & KVM_REG_SIZE_MASK) >> KVM_REG_SIZE_SHIFT)];
+    vcpu.get_one_reg(register, &mut value).map(|_| value).during("read a vCPU's registers")
+}
+
+impl Registers {
+    pub fn read(vcpu: &VcpuFd) -> Result<Self> {
+        // The most that the bindings allow. Without SVE and a PMU, KVM has about 300.
+        let mut list = RegList::new(500).during("list a vCPU's registers")?;
+        vcpu.get_reg_list(&mut list).during("list a vCPU's registers")?;
+        let all = list.as_slice().iter().map(|id| Ok((*id, read_register(vcpu, *id)?)));
+        Ok(Self {
+            all: all.collect::<Result<_>>()?,
+            activity: vcpu.get_mp_state().during("read a vCPU's state")?,
+        })
+    }
+
+    pub fn write(&self, vcpu: &VcpuFd) -> Result<()> {
+        for (register, value) in &self.all {
+            // Many describe the processor, and cannot be written.
+            if read_register(vcpu, *register)? != *value {
+                vcpu.set_one_reg(*register, value)
+                    .during(format_args!("restore a vCPU's register {register:#x}"))?;
+            }
+        }
+        vcpu.set_mp_state(self.activity).during("restore a vCPU's state")
+    }
 }

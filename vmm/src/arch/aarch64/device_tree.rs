@@ -82,6 +82,12 @@ pub fn write(
         processors(tree, affinities)?;
         interrupt_controller(tree)?;
         console_and_clock(tree)?;
+        let generation = [
+            ("compatible", Text("microsoft,vmgenid")),
+            ("reg", Wide(&[layout::GENERATION_ID, 16])),
+            ("interrupts", Cells(&[SHARED, layout::GENERATION_INTERRUPT, RISING_EDGE])),
+        ];
+        leaf(tree, &format!("vmgenid@{:x}", layout::GENERATION_ID), &generation)?;
         pci_bus(tree)
     })?;
     tree.finish()

@@ -13,16 +13,19 @@ pub const CLOCK: Range<u64> = 0x1001_0000..0x1001_1000;
 /// 4 KiB for each function of the one bus.
 pub const PCI_CONFIGURATION: Range<u64> = 0x2000_0000..0x2010_0000;
 pub const PCI_WINDOW: Range<u64> = 0x3000_0000..0x4000_0000;
-pub const RAM: u64 = 0x4000_0000;
+/// In memory of its own, since Linux will not map it from what it knows as RAM.
+pub const GENERATION_ID: u64 = 0x4000_0000;
+pub const RAM: u64 = GENERATION_ID + (2 << 20);
 /// The most that Linux reads.
 pub const DEVICE_TREE: Range<u64> = RAM..RAM + (2 << 20);
 
 /// Counted from the first shared peripheral interrupt.
 pub const UART_INTERRUPT: u32 = 1;
+pub const GENERATION_INTERRUPT: u32 = 2;
 
 /// The `(address, length)` of each piece of RAM.
 pub fn ram_ranges(bytes: u64) -> Vec<(u64, u64)> {
-    vec![(RAM, bytes)]
+    vec![(GENERATION_ID, RAM - GENERATION_ID + bytes)]
 }
 
 pub fn bar_address(device: usize) -> u32 {

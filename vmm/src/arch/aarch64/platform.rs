@@ -9,14 +9,16 @@ use vm_superio::Rtc;
 use vm_superio::rtc_pl031::NoEvents;
 
 use super::layout::{CLOCK, PCI_CONFIGURATION, UART, UART_INTERRUPT};
-use crate::arch::uart::Uart;
+use crate::arch::uart::{Uart, UartState};
 use crate::console::Console;
 use crate::error::{Error, Result};
 use crate::pci::Bus;
 use crate::{Exit, lock};
 
+pub type PlatformState = UartState;
+
 pub struct Platform {
-    pci: Bus,
+    pub pci: Bus,
     uart: Uart,
     /// ARM has no kvm-clock to tell a guest the date.
     clock: Mutex<Rtc<NoEvents>>,
@@ -33,8 +35,21 @@ fn pci_target(address: u64) -> Option<(usize, usize)> {
 }
 
 impl Platform {
-    pub fn new(vm: &VmFd, pci: Bus, console: Console) -> Result<Self> {
-        Ok(Self { pci, uart: Uart::new(vm, UART_INTERRUPT, console)?, clock: Mutex::default() })
+    pub fn new(
+        vm: &VmFd,
+        pci: Bus,
+        console: Console,
+        saved: Option<&PlatformState>,
+    ) -> Result<Self> {
+        Ok(Self {
+            pci,
+            uart: Uart::new(vm, UART_INTERRUPT, console, saved.copied())?,
+            clock: Mutex::default(),
+        })
+    }
+
+    pub fn save(&self) -> PlatformState {
+        self.uart.save()
     }
 
     /// Does what a vCPU has left the guest for.

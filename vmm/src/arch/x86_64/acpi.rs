@@ -101,11 +101,35 @@ fn dsdt() -> Sdt {
         .to_aml_bytes(&mut code);
     aml::Device::new("_SB_.COM1".into(), vec![&kind("PNP0501"), &serial_resources])
         .to_aml_bytes(&mut code);
+    describe_generation(&mut code);
     name("_S5_", &aml::Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
 
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_BYTES, 6, OEM, TABLE, 1);
     dsdt.append_slice(&code);
     dsdt
+}
+
+/// The identifier's place, and an event device whose interrupt says that it has changed.
+fn describe_generation(code: &mut Vec<u8>) {
+    const DEVICE: &str = "\\_SB_.VGEN";
+    const CHANGED: u8 = 0x80;
+    let name = |path: &str, value: &dyn Aml| aml::Name::new(path.into(), value);
+    let halves = [layout::GENERATION_ID as u32, 0];
+    let address = name("ADDR", &aml::Package::new(vec![&halves[0], &halves[1]]));
+    let kinds = [name("_HID", &"SLPW0001"), name("_CID", &"VM_Gen_Counter")];
+    aml::Device::new(DEVICE.into(), vec![&kinds[0], &kinds[1], &address]).to_aml_bytes(code);
+
+    let (device, line) = (
+        aml::Path::new(DEVICE),
+        aml::Interrupt::new(true, true, false, false, layout::GENERATION_LINE),
+    );
+    let (resources, notify) = (
+        name("_CRS", &aml::ResourceTemplate::new(vec![&line])),
+        aml::Notify::new(&device, &CHANGED),
+    );
+    let event = aml::Method::new("_EVT".into(), 1, true, vec![&notify]);
+    aml::Device::new("_SB_.GED_".into(), vec![&name("_HID", &"ACPI0013"), &resources, &event])
+        .to_aml_bytes(code);
 }
 
 #[cfg(test)]

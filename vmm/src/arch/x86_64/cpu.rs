@@ -10,7 +10,7 @@ use super::layout;
 use crate::error::{During, Error, Result};
 
 const MSR_MISC_ENABLE: u32 = 0x1a0;
-const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+pub const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
 /// The first vCPU starts at `entry`; the others wait for the guest to wake them.
 pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry: u64) -> Result<Vec<VcpuFd>> {

@@ -9,6 +9,7 @@ pub const COMMAND_LINE: u64 = 0x2_0000;
 /// From here to `HIGH_MEMORY` a PC has video memory and firmware, so the guest leaves it alone.
 pub const LEGACY_HOLE: u64 = 0xa_0000;
 pub const ACPI_TABLES: u64 = 0xe_0000;
+pub const GENERATION_ID: u64 = 0xe_f000;
 pub const HIGH_MEMORY: u64 = 0x10_0000;
 
 /// RAM stops here and goes on at 4 GiB.
@@ -20,6 +21,7 @@ pub const KVM_TSS: u64 = 0xfffb_d000;
 
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_INTERRUPT: u32 = 4;
+pub const GENERATION_LINE: u32 = 5;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
 pub const PCI_ADDRESS_PORT: u16 = 0xcf8;

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use kvm_ioctls::{VcpuExit, VmFd};
+use serde::{Deserialize, Serialize};
 
 use super::acpi::{RESET_VALUE, SLEEP_TYPE_OFF};
 use super::layout::{
     PCI_ADDRESS_PORT, PCI_DATA_PORT, RESET_PORT, SERIAL_INTERRUPT, SERIAL_PORT, SLEEP_PORT,
 };
 use crate::Exit;
-use crate::arch::uart::Uart;
+use crate::arch::uart::{Uart, UartState};
 use crate::console::Console;
 use crate::error::{Error, Result};
 use crate::pci::Bus;
@@ -18,16 +19,34 @@ const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
 const PCI_LAST_PORT: u16 = PCI_DATA_PORT + 3;
 const SLEEP_ENABLE: u8 = 1 << 5;
 
+#[derive(Serialize, Deserialize)]
+pub struct PlatformState {
+    pci_address: u32,
+    uart: UartState,
+}
+
 pub struct Platform {
-    pci: Bus,
+    pub pci: Bus,
     pci_address: AtomicU32,
     uart: Uart,
 }
 
 impl Platform {
-    pub fn new(vm: &VmFd, pci: Bus, console: Console) -> Result<Self> {
-        let uart = Uart::new(vm, SERIAL_INTERRUPT, console)?;
-        Ok(Self { pci, pci_address: AtomicU32::new(0), uart })
+    pub fn new(
+        vm: &VmFd,
+        pci: Bus,
+        console: Console,
+        saved: Option<&PlatformState>,
+    ) -> Result<Self> {
+        let uart = Uart::new(vm, SERIAL_INTERRUPT, console, saved.map(|saved| saved.uart))?;
+        Ok(Self { pci, pci_address: saved.map_or(0, |saved| saved.pci_address).into(), uart })
+    }
+
+    pub fn save(&self) -> PlatformState {
+        PlatformState {
+            pci_address: self.pci_address.load(Ordering::Relaxed),
+            uart: self.uart.save(),
+        }
     }
 
     /// Does what a vCPU has left the guest for.

@@ -20,6 +20,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use self::request::{Geometry, Operation, Request, SECTOR};
 use super::{Description, Device, Queue, bits, has_feature};
 use crate::Disk;
+use crate::disk::{self, Map};
 
 const QUEUE_SIZE: u16 = 256;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
@@ -38,8 +39,17 @@ trait Engine: Send {
     ) -> io::Result<()>;
 }
 
+/// A raw disk has only a top.
+pub struct Files {
+    top: File,
+    base: Option<File>,
+}
+
 pub struct Block {
-    file: Arc<File>,
+    files: Arc<Files>,
+    map: Option<Map>,
+    /// Results that needed no engine.
+    done: Vec<(Request, io::Result<usize>)>,
     geometry: Geometry,
     io_uring: bool,
     engine: Option<Box<dyn Engine>>,
@@ -53,17 +63,23 @@ pub struct Block {
 
 impl Block {
     pub fn open(disk: &Disk) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(!disk.read_only).open(&disk.path)?;
+        let file = OpenOptions::new()
+            .read(true)
+            .write(!disk.read_only)
+            .open(disk::written_file(&disk.path))?;
         let locked = if disk.read_only { file.try_lock_shared() } else { file.try_lock() };
         if let Err(TryLockError::WouldBlock) = locked {
             return Err(io::Error::other("another machine is using it"));
         }
+        let (base, map) = disk::open_layers(&disk.path)?.unzip();
         Ok(Self {
             geometry: Geometry {
                 bytes: file.metadata()?.len() / SECTOR * SECTOR,
                 read_only: disk.read_only,
             },
-            file: Arc::new(file),
+            files: Arc::new(Files { top: file, base }),
+            map,
+            done: Vec::new(),
             io_uring: true,
             engine: None,
             write_through: false,
@@ -78,7 +94,25 @@ impl Block {
         Self { io_uring: false, ..self }
     }
 
-    fn submit(&mut self, request: Request) {
+    /// On this thread, so that no write is marked between the two.
+    fn sync_top_and_map(&mut self) -> io::Result<()> {
+        self.files.top.sync_data()?;
+        self.map.as_mut().map_or(Ok(()), Map::store)
+    }
+
+    fn submit(&mut self, mut request: Request) {
+        match (&self.map, &mut request.operation) {
+            (Some(map), Operation::Flush) if !map.is_stored() => {
+                let result = self.sync_top_and_map();
+                return self.done.push((request, result.map(|()| 0)));
+            }
+            (Some(map), Operation::Read(read)) => {
+                let (is_in_top, length) =
+                    map.run(read.offset..read.offset + read.buffers.len() as u64);
+                read.step = Some((read.buffers.part(0, length as usize), is_in_top));
+            }
+            _ => {}
+        }
         if let Some(engine) = &mut self.engine {
             engine.push(request);
             self.in_flight += 1;
@@ -89,9 +123,10 @@ impl Block {
     fn collect(&mut self, wait: bool, queue: &mut Queue) -> io::Result<bool> {
         let mut results = Vec::new();
         if let Some(engine) = &mut self.engine {
-            engine.exchange(wait, &mut results)?;
+            engine.exchange(wait && self.in_flight > 0, &mut results)?;
         }
         self.in_flight -= results.len();
+        results.append(&mut self.done);
         let progressed = !results.is_empty();
         for (request, result) in results {
             self.settle(request, result, queue);
@@ -100,6 +135,12 @@ impl Block {
     }
 
     fn settle(&mut self, mut request: Request, result: io::Result<usize>, queue: &mut Queue) {
+        if let (Some(map), Ok(done), Operation::Write(write)) =
+            (&mut self.map, &result, &request.operation)
+        {
+            // A sector that was cut short is marked when its end is written.
+            map.mark(write.offset..(write.offset + *done as u64) / SECTOR * SECTOR);
+        }
         let status = match (result, &mut request.operation) {
             (Ok(done), Operation::Read(transfer) | Operation::Write(transfer))
                 if done < transfer.buffers.len() =>
@@ -168,9 +209,9 @@ impl Device for Block {
     fn start(&mut self, features: u64) -> io::Result<Option<RawFd>> {
         self.write_through = !has_feature(features, VIRTIO_BLK_F_FLUSH);
         let engine: Box<dyn Engine> =
-            match self.io_uring.then(|| uring::Uring::new(Arc::clone(&self.file))) {
+            match self.io_uring.then(|| uring::Uring::new(Arc::clone(&self.files))) {
                 Some(Ok(ring)) => Box::new(ring),
-                _ => Box::new(threads::Threads::new(&self.file)?),
+                _ => Box::new(threads::Threads::new(&self.files)?),
             };
         Ok(Some(self.engine.insert(engine).descriptor()))
     }
@@ -179,7 +220,9 @@ impl Device for Block {
         let queue = &mut queues[0];
         self.retry_writes();
         for _ in 0..QUEUE_SIZE {
-            if self.in_flight + self.awaiting_room.len() == usize::from(QUEUE_SIZE) {
+            if self.in_flight + self.done.len() + self.awaiting_room.len()
+                == usize::from(QUEUE_SIZE)
+            {
                 break;
             }
             match queue.pop().map(|chain| Request::parse(&chain, self.geometry)) {
@@ -198,11 +241,23 @@ impl Device for Block {
         Ok(self.next_retry.map(|due| due.saturating_duration_since(Instant::now())))
     }
 
+    fn pause(&mut self, queues: &mut [Queue]) {
+        while self.in_flight + self.done.len() > 0 && self.collect(true, &mut queues[0]).is_ok() {}
+        (self.engine, self.in_flight) = (None, 0);
+    }
+
     fn stop(&mut self, queues: &mut [Queue]) {
-        while self.in_flight > 0 && self.collect(true, &mut queues[0]).is_ok() {}
+        self.pause(queues);
         for request in self.awaiting_room.drain(..) {
             request.reply.send(VIRTIO_BLK_S_IOERR, &mut queues[0]);
         }
-        (self.engine, self.in_flight, self.next_retry) = (None, 0, None);
+        self.next_retry = None;
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        if !self.awaiting_room.is_empty() {
+            return Err(ErrorKind::StorageFull.into());
+        }
+        self.sync_top_and_map()
     }
 }

@@ -1,10 +1,13 @@
 //! Checks what the driver asks of the disk.
 
+use std::fs::File;
+
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 
+use super::Files;
 use crate::virtio::Queue;
 use crate::virtio::buffers::Buffers;
 use crate::virtio::queue::Chain;
@@ -31,13 +34,25 @@ impl Geometry {
 
 pub struct Transfer {
     pub offset: u64,
+    /// What is still to be done.
     pub buffers: Buffers,
+    /// Of a read from layers: the first part, which lies in one, and whether that is the top.
+    pub step: Option<(Buffers, bool)>,
 }
 
 impl Transfer {
     pub fn advance(&mut self, done: usize) {
         self.offset += done as u64;
         self.buffers = self.buffers.part(done, usize::MAX);
+    }
+
+    /// What to read next, and from where.
+    pub fn next_read<'a>(&'a self, files: &'a Files) -> (&'a Buffers, &'a File) {
+        match (&self.step, &files.base) {
+            (Some((buffers, false)), Some(base)) => (buffers, base),
+            (Some((buffers, _)), _) => (buffers, &files.top),
+            (None, _) => (&self.buffers, &files.top),
+        }
     }
 }
 
@@ -85,7 +100,11 @@ fn operation(chain: &Chain, geometry: Geometry) -> Option<Result<Operation, u32>
     let word = |at: usize| chain.readable.read_array(at).map(u32::from_le_bytes);
     let sector = |at: usize| chain.readable.read_array(at).map(u64::from_le_bytes);
     let transfer = |buffers: Buffers| {
-        Some(Transfer { offset: geometry.locate(sector(8)?, buffers.len() as u64)?, buffers })
+        Some(Transfer {
+            offset: geometry.locate(sector(8)?, buffers.len() as u64)?,
+            buffers,
+            step: None,
+        })
     };
     let room = chain.writable.len().checked_sub(1)?;
     Some(Ok(match word(0)? {

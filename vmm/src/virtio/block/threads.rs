@@ -1,6 +1,5 @@
 //! Blocking calls on a few threads, for hosts that forbid io_uring.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -9,8 +8,8 @@ use std::thread;
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::Engine;
 use super::request::{Operation, PUNCH_HOLE, Request};
+use super::{Engine, Files};
 use crate::lock;
 
 const THREADS: usize = 4;
@@ -23,20 +22,20 @@ pub struct Threads {
 
 impl Threads {
     /// The threads end when the engine is dropped.
-    pub fn new(file: &Arc<File>) -> io::Result<Self> {
+    pub fn new(files: &Arc<Files>) -> io::Result<Self> {
         let (requests, inbox) = mpsc::channel::<Request>();
         let (outbox, results) = mpsc::channel();
         let (inbox, finished) =
             (Arc::new(Mutex::new(inbox)), Arc::new(EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?));
         for _ in 0..THREADS {
-            let (inbox, outbox, file, finished) =
-                (Arc::clone(&inbox), outbox.clone(), Arc::downgrade(file), Arc::clone(&finished));
+            let (inbox, outbox, files, finished) =
+                (Arc::clone(&inbox), outbox.clone(), Arc::downgrade(files), Arc::clone(&finished));
             let next = move || lock(&inbox).recv().ok();
             thread::Builder::new().name("block-io".into()).spawn(move || {
                 // An idle thread must not keep the disk's lock after the device has gone.
                 while let Some(request) = next()
                     && let Some(result) =
-                        file.upgrade().map(|file| perform(&file, &request.operation))
+                        files.upgrade().map(|files| perform(&files, &request.operation))
                 {
                     let _ = outbox.send((request, result));
                     let _ = finished.write(1);
@@ -47,10 +46,12 @@ impl Threads {
     }
 }
 
-fn perform(file: &File, operation: &Operation) -> io::Result<usize> {
+fn perform(files: &Files, operation: &Operation) -> io::Result<usize> {
+    let file = &files.top;
     match operation {
         Operation::Read(transfer) => {
-            transfer.buffers.fill_from(file.as_raw_fd(), Some(transfer.offset))
+            let (buffers, file) = transfer.next_read(files);
+            buffers.fill_from(file.as_raw_fd(), Some(transfer.offset))
         }
         Operation::Write(transfer) => {
             transfer.buffers.write_to_file(file.as_raw_fd(), transfer.offset)

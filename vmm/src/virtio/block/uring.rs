@@ -1,4 +1,3 @@
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -7,11 +6,11 @@ use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode};
 
 use super::request::{Operation, PUNCH_HOLE, Request};
-use super::{Engine, QUEUE_SIZE};
+use super::{Engine, Files, QUEUE_SIZE};
 
 pub struct Uring {
     ring: IoUring,
-    file: Arc<File>,
+    files: Arc<Files>,
     /// The requests that the kernel has, by the number that it knows each by.
     slots: Vec<Option<Request>>,
     free_slots: Vec<usize>,
@@ -19,14 +18,14 @@ pub struct Uring {
 
 impl Uring {
     /// Fails where io_uring is forbidden, or too old to discard.
-    pub fn new(file: Arc<File>) -> io::Result<Self> {
+    pub fn new(files: Arc<Files>) -> io::Result<Self> {
         let ring = IoUring::new(QUEUE_SIZE.into())?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
         if !probe.is_supported(opcode::Fallocate::CODE) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        Ok(Self { ring, file, slots: Vec::new(), free_slots: Vec::new() })
+        Ok(Self { ring, files, slots: Vec::new(), free_slots: Vec::new() })
     }
 }
 
@@ -36,11 +35,12 @@ impl Engine for Uring {
     }
 
     fn push(&mut self, request: Request) {
-        let file = Fd(self.file.as_raw_fd());
+        let file = Fd(self.files.top.as_raw_fd());
         let entry = match &request.operation {
             Operation::Read(transfer) => {
-                let pieces = transfer.buffers.pieces();
-                opcode::Readv::new(file, pieces.as_ptr(), pieces.len() as u32)
+                let (buffers, file) = transfer.next_read(&self.files);
+                let pieces = buffers.pieces();
+                opcode::Readv::new(Fd(file.as_raw_fd()), pieces.as_ptr(), pieces.len() as u32)
                     .offset(transfer.offset)
                     .build()
             }

@@ -14,10 +14,10 @@ use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use self::common::CommonConfig;
-use super::worker::{SharedDevice, Worker};
+use super::worker::{Halt, SharedDevice, Worker};
 use super::{Description, Device, Interrupt, Queue, has_feature};
-use crate::Memory;
 use crate::pci::{self, ConfigSpace, Identity, MsixState, MsixTable, Wiring};
+use crate::{Memory, lock};
 
 /// The BAR has a page for each of these.
 const PAGE: usize = 0x1000;
@@ -39,6 +39,8 @@ pub struct VirtioPciState {
     config_space: ConfigSpace,
     common: CommonConfig,
     msix: MsixState,
+    #[serde(default)]
+    device: serde_json::Value,
 }
 
 /// A virtio device as a PCI function. It interrupts by MSI-X only.
@@ -163,7 +165,7 @@ impl VirtioPci {
     fn follow_status(&mut self) {
         const READY: u8 = (VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK) as u8;
         if self.common.status == 0 {
-            self.halt();
+            self.halt(Halt::Stop);
             self.common = CommonConfig::new(&self.description);
         } else if self.common.status & READY == READY
             && self.worker.is_none()
@@ -196,25 +198,36 @@ impl VirtioPci {
         Ok(())
     }
 
-    fn halt(&mut self) {
+    fn halt(&mut self, how: Halt) {
         for (address, doorbell) in self.attached.drain(..).zip(&self.doorbells) {
             let _ = self.wiring.detach_doorbell(address, doorbell);
         }
-        let queues = self.worker.take().map(|mut worker| worker.stop()).unwrap_or_default();
+        let queues = self.worker.take().map(|mut worker| worker.halt(how)).unwrap_or_default();
         for (registers, queue) in self.common.queues.iter_mut().zip(queues) {
             (registers.next_available, registers.next_used) =
                 (queue.ring.next_avail(), queue.ring.next_used());
         }
     }
 
-    /// Stops the device and returns its state. Its connections to the host end.
+    /// Pauses the device and returns its state.
     pub fn save(&mut self) -> VirtioPciState {
-        self.halt();
+        self.halt(Halt::Pause);
         VirtioPciState {
             config_space: self.config_space.clone(),
             common: self.common.clone(),
             msix: self.msix.save(),
+            device: lock(&self.device).save(),
         }
+    }
+
+    /// Follows a save that is to outlast the process.
+    pub fn sync(&mut self) -> io::Result<()> {
+        lock(&self.device).sync()
+    }
+
+    /// Goes on after a save.
+    pub fn resume(&mut self) {
+        self.follow_status();
     }
 
     /// Goes on from the state of a device like this one, over the same memory contents.
@@ -225,11 +238,15 @@ impl VirtioPci {
                 self.description.name
             )));
         }
-        self.halt();
+        self.halt(Halt::Stop);
+        lock(&self.device).restore(state.device)?;
         self.msix.restore(&state.msix);
         (self.config_space, self.common) = (state.config_space, state.common);
         self.refresh_msix();
         self.follow_status();
+        // One that was on its way through the hypervisor is in no saved state.
+        let vectors = self.common.queues.iter().filter_map(|queue| self.msix.vector(queue.vector));
+        vectors.for_each(|vector| vector.raise());
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
+use serde_json::{Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmm_sys_util::epoll::{Epoll, EpollEvent, EventSet};
 
@@ -118,12 +119,7 @@ impl Vsock {
             && header.operation != packet::RESET
             && self.owed_resets.len() < MAX_OWED_RESETS
         {
-            self.owed_resets.push_back(Header {
-                host_port,
-                guest_port,
-                operation: packet::RESET,
-                ..Header::default()
-            });
+            self.owed_resets.push_back(Header::reset(host_port, guest_port));
         }
     }
 
@@ -186,5 +182,19 @@ impl Device for Vsock {
         self.connections.clear();
         self.due.clear();
         self.owed_resets.clear();
+    }
+
+    fn save(&self) -> Value {
+        let owed = self.owed_resets.iter().map(|reset| reset.host_port);
+        json!((self.last_port, Vec::from_iter(self.connections.keys().copied().chain(owed))))
+    }
+
+    /// Resets go ahead of any new stream. The transport's own reset event could overtake one.
+    fn restore(&mut self, saved: Value) -> io::Result<()> {
+        let (last_port, open): (u32, Vec<u32>) = serde_json::from_value(saved)?;
+        self.last_port = last_port;
+        self.owed_resets =
+            open.into_iter().map(|port| Header::reset(port, self.guest_port)).collect();
+        Ok(())
     }
 }

@@ -31,6 +31,10 @@ pub struct Header {
 }
 
 impl Header {
+    pub fn reset(host_port: u32, guest_port: u32) -> Self {
+        Self { host_port, guest_port, operation: RESET, ..Self::default() }
+    }
+
     /// Reads a header from the guest, if it is of a stream to the host.
     pub fn from_guest(bytes: [u8; HEADER_BYTES]) -> Option<Self> {
         let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);

@@ -1,3 +1,5 @@
+pub(crate) mod image;
+
 use std::io;
 use std::ops::Deref;
 use std::sync::Arc;

@@ -1,0 +1,154 @@
+//! `snapshot`.
+
+use std::fs;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use slipway_guest::protocol::Command;
+use slipway_images::Progress;
+
+use super::config::Wishes;
+use super::{down, start, up};
+use crate::cli::{Format, SnapshotCommand};
+use crate::config::Size;
+use crate::config::values::Name;
+use crate::machine::snapshot::Snapshot;
+use crate::machine::{Machine, Record};
+use crate::paths::Paths;
+use crate::supervisor::control::{self, Request};
+use crate::ui::{self, Ui};
+
+pub async fn run(machine: &Machine, paths: &Paths, command: SnapshotCommand) -> Result<()> {
+    let ui = &Ui::new();
+    match command {
+        SnapshotCommand::List(format) => list(machine, &format),
+        SnapshotCommand::Save { name } => {
+            let _lock = machine.lock(ui).await?;
+            let (record, snapshot) = (super::existing(machine)?, machine.snapshot(&name));
+            save(machine, &record, &snapshot, ui).await?;
+            let cause = record.backend.obstacle_to_saving().unwrap_or("the machine is not running");
+            ui.say(&match snapshot.manifest()?.memory_of {
+                Some(_) => format!("The snapshot {name} is saved."),
+                None => format!("The snapshot {name} has the disk only, since {cause}."),
+            });
+            Ok(())
+        }
+        SnapshotCommand::Restore { name, cold } => restore(machine, paths, &name, cold, ui).await,
+        SnapshotCommand::Delete { name } => {
+            let _lock = machine.lock(ui).await?;
+            existing(machine, &name)?.0.clear()?;
+            ui.say(&format!("The snapshot {name} is deleted."));
+            Ok(())
+        }
+    }
+}
+
+fn existing(machine: &Machine, name: &Name) -> Result<Snapshot> {
+    let snapshot = machine.snapshot(name);
+    ensure!(
+        snapshot.exists(),
+        "there is no snapshot {name}; see `{}`",
+        machine.command("snapshot list")
+    );
+    Ok(snapshot)
+}
+
+/// The guest syncs first, so that its disk alone holds as much as it can.
+pub async fn ask_to_save(machine: &Machine, record: &Record, request: Request) -> Result<()> {
+    let (agent, sync) =
+        (machine.agent(), Command { argv: vec!["sync".into()], ..Command::default() });
+    start::while_alive(machine, record.backend, agent.run(sync)).await?;
+    control::demand(machine, request).await
+}
+
+pub async fn save(machine: &Machine, record: &Record, snapshot: &Snapshot, ui: &Ui) -> Result<()> {
+    ui.step("Saving the machine");
+    if machine.try_supervisor_lock()?.is_some() {
+        return snapshot.take_at_rest(machine);
+    }
+    ask_to_save(machine, record, Request::Snapshot(snapshot.directory().into())).await
+}
+
+async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: &Ui) -> Result<()> {
+    let _lock = machine.lock(ui).await?;
+    let snapshot = existing(machine, name)?;
+    let saved = Machine { directory: snapshot.directory().into(), ..machine.clone() };
+    let memory_of = snapshot.manifest()?.memory_of.filter(|_| !cold);
+    let mut wishes = Wishes::as_recorded(&super::existing(&saved)?, paths)?;
+    let backend = match memory_of {
+        Some(backend) => snapshot.check_memory().map(|()| backend).with_context(|| {
+            let command = machine.command(&format!("snapshot restore {name} --cold"));
+            format!("`{command}` boots the snapshot's disk, since its memory cannot be used")
+        })?,
+        None => {
+            // That of today, as the snapshot may be from another host.
+            wishes.spec.backend =
+                Record::load(machine)?.map_or(wishes.spec.backend, |own| own.spec.backend);
+            wishes.settings.backend = Some(wishes.spec.backend);
+            crate::backend::select(wishes.spec.backend)?.backend
+        }
+    };
+    down::stop(machine, true, ui).await?;
+    if machine.kubeconfig().exists() {
+        // It may have clusters that the snapshot has not.
+        down::restore_contexts(machine)?;
+    }
+    snapshot.install(machine, backend, memory_of.is_some(), ui)?;
+    let record = up::bring_up(machine, paths, &wishes, false, ui).await?;
+    up::announce(machine, &record, ui);
+    Ok(())
+}
+
+/// The JSON form is stable: it only ever gains keys.
+#[derive(Serialize)]
+struct Listed {
+    name: Name,
+    /// In seconds since 1970.
+    created: u64,
+    has_memory: bool,
+    stored_bytes: u64,
+}
+
+fn age(created: u64) -> String {
+    let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created);
+    let units = [(86_400, "d"), (3600, "h"), (60, "min")];
+    let (length, unit) =
+        units.into_iter().find(|(length, _)| seconds >= *length).unwrap_or((1, "s"));
+    format!("{} {unit}", seconds / length)
+}
+
+fn list(machine: &Machine, format: &Format) -> Result<()> {
+    let entries = fs::read_dir(machine.snapshots()).into_iter().flatten().flatten();
+    let mut all = Vec::new();
+    for name in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        let snapshot = machine.snapshot(&name);
+        match snapshot.manifest() {
+            Ok(own) => {
+                let (created, has_memory) = (own.created, own.memory_of.is_some());
+                all.push(Listed {
+                    name,
+                    created,
+                    has_memory,
+                    stored_bytes: snapshot.stored_bytes(),
+                });
+            }
+            Err(error) => Ui::new().say(&format!("warning: {name}: {error:#}")),
+        }
+    }
+    all.sort_by_key(|listed| (listed.created, listed.name.clone()));
+    if format.json {
+        return ui::print_json(&all);
+    }
+    let row = |listed: &Listed| {
+        let holds = if listed.has_memory { "disk and memory" } else { "disk" };
+        [
+            listed.name.to_string(),
+            age(listed.created),
+            holds.into(),
+            Size(listed.stored_bytes).roughly(),
+        ]
+    };
+    let head = ["NAME", "AGE", "HOLDS", "SIZE"].map(String::from);
+    ui::print_table(&[head].into_iter().chain(all.iter().map(row)).collect::<Vec<_>>())
+}

@@ -1,0 +1,95 @@
+//! Saves the running guest. That is the supervisor's work, so no interrupted command leaves it paused.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use slipway_guest::boot::DATA_DISK;
+use slipway_guest::protocol::Command;
+use slipway_vmm::VmConfig;
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use crate::backend::{Backend, Handle, Order};
+use crate::machine::snapshot::parts;
+use crate::machine::{Machine, check_free_space};
+use crate::slot::Slot;
+
+pub struct Saver {
+    machine: Machine,
+    backend: Backend,
+    config: VmConfig,
+    /// Locked for the time of a save.
+    guest: Mutex<watch::Receiver<Option<Handle>>>,
+}
+
+impl Saver {
+    pub fn new(
+        machine: Machine,
+        backend: Backend,
+        config: VmConfig,
+        guest: watch::Receiver<Option<Handle>>,
+    ) -> Self {
+        Self { machine, backend, config, guest: Mutex::new(guest) }
+    }
+
+    /// The guest goes on afterwards.
+    pub async fn snapshot(&self, slot: PathBuf) -> Result<()> {
+        let (guest, slot, machine) = (self.guest.lock().await, Slot(slot), self.machine.clone());
+        check_free_space(&machine.directory)?;
+        let staged = slot.stage()?;
+        let directory = staged.path().to_owned();
+        let outcome = if self.backend.obstacle_to_saving().is_some() {
+            parts::settings(&machine, None, &directory)?;
+            self.freeze_disk("--freeze").await?;
+            let copied = spawn_blocking(move || parts::disk(&machine, &directory)).await?;
+            self.freeze_disk("--unfreeze").await.and(copied)
+        } else {
+            let (guest, save) = (current(&guest)?, self.saving_memory());
+            let copy = move || {
+                let copied =
+                    save(&guest, &directory).and_then(|()| parts::disk(&machine, &directory));
+                guest.order(&Order::Resume).and(copied)
+            };
+            spawn_blocking(copy).await?
+        };
+        outcome.or_else(|failure| check_free_space(&self.machine.directory).and(Err(failure)))?;
+        spawn_blocking(move || slot.commit(staged)).await?
+    }
+
+    /// Unless this fails, the guest stays paused and must never run again.
+    pub async fn suspend(&self) -> Result<()> {
+        if let Some(obstacle) = self.backend.obstacle_to_saving() {
+            bail!("{obstacle}; stop it with `{}`", self.machine.command("down"));
+        }
+        let turn = self.guest.lock().await;
+        let (guest, slot, save) =
+            (current(&turn)?, self.machine.suspension().0, self.saving_memory());
+        check_free_space(&self.machine.directory)?;
+        let suspend = move || {
+            let staged = slot.stage()?;
+            let outcome = save(&guest, staged.path()).and_then(|()| slot.commit(staged));
+            outcome.or_else(|failure| {
+                slot.clear().and_then(|()| guest.order(&Order::Resume)).and(Err(failure))
+            })
+        };
+        spawn_blocking(suspend).await?
+    }
+
+    fn saving_memory(&self) -> impl Fn(&Handle, &Path) -> Result<()> + use<> {
+        let (machine, backend, config) = (self.machine.clone(), self.backend, self.config.clone());
+        move |guest, directory| {
+            parts::settings(&machine, Some(backend), directory)?;
+            parts::boot_files(&config, directory)?;
+            guest.order(&Order::Save(directory.into()))
+        }
+    }
+
+    async fn freeze_disk(&self, flag: &str) -> Result<()> {
+        let argv = ["fsfreeze", flag, DATA_DISK].map(String::from).into();
+        self.machine.agent().run(Command { argv, ..Command::default() }).await.map(drop)
+    }
+}
+
+fn current(guest: &watch::Receiver<Option<Handle>>) -> Result<Handle> {
+    guest.borrow().clone().context("the guest has not started yet")
+}

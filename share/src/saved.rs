@@ -1,0 +1,116 @@
+//! What a saved guest knows of a share. The files themselves go on changing, so each is found again
+//! by its name, under the rules of the day.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+
+use fuse_backend_rs::api::filesystem::ROOT_ID;
+use rustix::fs::{self, FileType};
+use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+use slipway_guest::replay::{Change, Kind};
+
+use crate::Access;
+use crate::files::host_flags;
+use crate::nodes::{Stamp, hold, kind};
+use crate::owners::reopen;
+use crate::tree::Tree;
+
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    last_id: u64,
+    files: Vec<Known>,
+    /// Each one's number, its file, and its flags.
+    handles: Vec<(u64, u64, u32)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Known {
+    id: u64,
+    parent: u64,
+    name: CString,
+    kind: u32,
+    /// Without the device, whose number may change when the host restarts.
+    inode: u64,
+    lookups: u64,
+    told: Option<Stamp>,
+}
+
+impl Tree {
+    pub fn save(&mut self) -> Saved {
+        let files = self.nodes.iter().map(|(id, node)| Known {
+            id,
+            parent: node.parent,
+            name: node.name.clone(),
+            kind: node.kind.as_raw_mode(),
+            inode: node.identity.1,
+            lookups: node.lookups,
+            told: node.told,
+        });
+        let handles = self.handles.iter().filter_map(|(number, handle)| {
+            Some((*number, handle.node, fs::fcntl_getfl(&handle.file).ok()?.bits()))
+        });
+        let (files, handles) = (files.collect(), handles.collect());
+        Saved { last_id: self.nodes.unused_id(), files, handles }
+    }
+
+    /// What cannot be found again is stale to the guest, as if it had been removed.
+    pub fn restore(&mut self, saved: Saved) {
+        self.nodes.skip_ids(saved.last_id);
+        let mut children: HashMap<u64, Vec<&Known>> = HashMap::new();
+        saved.files.iter().for_each(|file| children.entry(file.parent).or_default().push(file));
+        let (mut directories, mut news, mut found) = (vec![ROOT_ID], Vec::new(), 1);
+        while let Some(directory) = directories.pop() {
+            for file in children.remove(&directory).unwrap_or_default() {
+                let Ok(has_changed) = self.find_again(file) else { continue };
+                let path = has_changed.then(|| self.nodes.path(directory, &file.name)).flatten();
+                news.extend(path.map(|path| Change {
+                    kind: Kind::Written,
+                    path,
+                    ..Change::lost()
+                }));
+                directories.push(file.id);
+                found += 1;
+            }
+        }
+        if found < saved.files.len() {
+            news.push(Change::lost());
+        }
+        self.changes.outbox.keep_for_the_first_reader(news);
+        for (number, id, flags) in saved.handles {
+            let _ = self.open_again(number, id, flags);
+        }
+    }
+
+    /// Returns whether it has changed.
+    fn find_again(&mut self, known: &Known) -> Result<bool> {
+        let (directory, place) = self.locate(known.parent, &known.name)?;
+        let file = hold(&directory, &known.name)?;
+        let stat = fs::fstat(&file)?;
+        // The guest's mounts and working directories must outlast a fresh checkout.
+        let is_same = kind(&stat) == FileType::Directory || stat.st_ino == known.inode;
+        if place.access == Access::Hidden || kind(&stat).as_raw_mode() != known.kind || !is_same {
+            return Err(Errno::STALE);
+        }
+        self.nodes.add_as(known.id, (known.parent, &known.name), &stat, file, place)?;
+        self.nodes.rename(known.parent, &known.name, Some(known.id));
+        // For what it notes of the file's owner.
+        self.describe(known.id)?;
+        let node = self.nodes.get_mut(known.id)?;
+        (node.lookups, node.told) = (known.lookups, known.told);
+        Ok(known.told != Some(Stamp::of(&stat)))
+    }
+
+    fn open_again(&mut self, number: u64, id: u64, flags: u32) -> Result<()> {
+        let (file, flags) = (self.nodes.file(id)?, host_flags(flags) - fs::OFlags::TRUNC);
+        let node = self.nodes.get(id)?;
+        let may_write = node.place.access == Access::Writable;
+        if !matches!(node.kind, FileType::RegularFile | FileType::Directory)
+            || flags.intersects(fs::OFlags::ACCMODE) && !may_write
+        {
+            return Err(Errno::ACCESS);
+        }
+        self.check_room_for_a_handle()?;
+        self.add_handle_as(number, id, reopen(&file, flags)?)
+    }
+}

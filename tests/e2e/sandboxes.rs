@@ -1,0 +1,95 @@
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+use crate::lifecycle::{has_processes, machine_file};
+
+fn project(rig: &Rig) -> Sandbox {
+    let home = Sandbox::new(&rig.kit);
+    fs::create_dir(home.path("project")).unwrap();
+    fs::copy(rig.kit.busybox_image(), home.path("project/root.tar")).unwrap();
+    let provision = format!(
+        "docker import '{}' busybox",
+        home.path("project/root.tar").to_string_lossy().replace('\'', r"'\''")
+    );
+    let settings = serde_json::json!({ "backend": rig.backend, "cpus": 1, "memory": "1G", "provision": [{ "script": provision }] });
+    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    home
+}
+
+fn run(home: &Sandbox, flags: &str, script: &str) -> Command {
+    let mut command = home.words(format!("slipway run {flags}").trim());
+    command.args(["--", "sh", "-ec", script]).current_dir(home.path("project"));
+    command
+}
+
+/// Returns when the command has printed its first line.
+fn start(command: &mut Command) -> (Child, String) {
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    (child, line)
+}
+
+fn send(child: &mut Child, signal: Signal) -> Option<i32> {
+    kill(Pid::from_raw(child.id() as i32), signal).unwrap();
+    child.wait().unwrap().code()
+}
+
+fn is_clean(home: &Sandbox) -> bool {
+    let sandboxes = machine_file(home, "").with_file_name(".run");
+    let count = |directory| fs::read_dir(directory).unwrap().count();
+    !has_processes(home) && count(sandboxes.join(".locks")) == 0 && count(sandboxes) == 1
+}
+
+pub fn a_command_gets_a_machine_of_its_own(rig: &Rig) {
+    let home = &project(rig);
+    let script = "docker run --rm --network none -v \"$PWD:/src\" busybox sh -c 'echo made >/src/file'; exit 7";
+    run(home, "--logs ../logs", script).fails(7, &["Preparing a snapshot"]);
+    assert_eq!(fs::read(home.path("project/file")).unwrap(), b"made\n");
+    assert!(fs::read_to_string(home.path("logs/journal.log")).unwrap().contains("dockerd"));
+    assert!(is_clean(home) && !home.path(".docker").exists() && !home.path(".kube").exists());
+    assert_eq!(home.words("slipway list --json").text(), "[]");
+}
+
+pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {
+    let home = &project(rig);
+    let serve =
+        "docker run -d --name web -p 127.0.0.1::7 busybox busybox nc -ll -p 7 -e cat >/dev/null
+        trap 'exit 5' TERM; docker port web 7; while :; do sleep 1; done";
+    let [(mut one, first), (mut other, second)] =
+        [(); 2].map(|()| start(&mut run(home, "", serve)));
+    assert!(
+        first != second
+            && [first, second].iter().all(|address| TcpStream::connect(address).is_ok())
+    );
+    assert_eq!(
+        (send(&mut one, Signal::SIGTERM), send(&mut other, Signal::SIGKILL)),
+        (Some(5), None)
+    );
+    home.eventually("the killed one's machine goes", || is_clean(home));
+
+    fs::write(home.path("project/input"), "new").unwrap();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let dial = format!(
+        "bash -c ': </dev/tcp/192.168.211.1/{}' 2>/dev/null",
+        server.local_addr().unwrap().port()
+    );
+    let look = format!(
+        "trap 'exit 6' USR1; echo $(cat input; docker ps -aq; {dial} || echo +offline; ls ..); while :; do sleep 1; done"
+    );
+    let (mut inside, seen) = start(&mut run(home, "--in-guest --no-network", &look));
+    assert_eq!(
+        (seen.as_str(), send(&mut inside, Signal::SIGUSR1)),
+        ("new+offline project", Some(6))
+    );
+
+    let outcome = run(home, "--timeout 1s", "exec sleep 600").outcome();
+    assert!(outcome.code == Some(124) && !outcome.stderr.contains("Preparing"), "{outcome:?}");
+    assert!(is_clean(home) && home.words("slipway image list").text().contains("sandbox-"));
+}

@@ -1,0 +1,97 @@
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::Stdio;
+use std::time::UNIX_EPOCH;
+
+use serde_json::Value;
+use slipway_tests::{Run, Sandbox, free_port};
+
+use crate::Rig;
+use crate::lifecycle::{boot_id, machine_file, state};
+use crate::network::round_trip;
+
+/// Works in a shared directory with a file open there, and answers each line with a count of them.
+const COUNTER: &str = r#"mkdir -p counted; cd counted; exec 3>>log; mkfifo /run/ask /run/answer
+    (count=0; while read -r _ </run/ask; do
+        count=$((count + 1)); echo $count >&3; echo "$count $(<note)" >/run/answer
+    done) </dev/null >/dev/null 2>&1 &"#;
+
+fn ask_the_counter(home: &Sandbox) -> String {
+    home.in_guest("echo >/run/ask; cat /run/answer").text()
+}
+
+fn write_to_the_disk(home: &Sandbox, text: &str) {
+    home.in_guest(&format!("echo {text} >/srv/mark")).text();
+}
+
+pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
+    let (home, port) = (rig.up(), free_port());
+    home.words(&format!("docker run -di --name kept -p 127.0.0.1:{port}:7 busybox sh -c"))
+        .arg("busybox nc -ll -p 7 -e cat & exec cat")
+        .text();
+    home.in_shared_home(COUNTER).text();
+    fs::write(home.path("counted/note"), "old").unwrap();
+    write_to_the_disk(home, "saved");
+    let (boot, mut attach) = (boot_id(home), home.words("docker attach kept"));
+    let mut attached = attach.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut echo = BufReader::new(attached.stdout.take().unwrap()).lines();
+    let mut say = |line: &str| {
+        writeln!(attached.stdin.as_ref().unwrap(), "{line}").unwrap();
+        assert_eq!(echo.next().unwrap().unwrap(), line);
+    };
+    say("before");
+    assert_eq!(ask_the_counter(home), "1 old");
+    home.words("slipway snapshot save first").text();
+    say("a save ends no stream");
+    assert_eq!(ask_the_counter(home), "2 old");
+    write_to_the_disk(home, "later");
+    fs::write(home.path("counted/note"), "edited").unwrap();
+
+    home.words("slipway snapshot restore first").text();
+    attached.wait().unwrap();
+    let facts =
+        home.in_guest("date +%s; cat /srv/mark; dmesg | grep -c 'virtual machine fork'").text();
+    let (time, rest) = facts.split_once('\n').unwrap();
+    assert!(UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(time.parse().unwrap()) < 5, "{time}");
+    assert_eq!((boot_id(home), rest), (boot.clone(), "saved\n1"));
+    assert_eq!(ask_the_counter(home), "2 edited");
+    assert_eq!(fs::read(home.path("counted/log")).unwrap(), b"1\n2\n2\n");
+    assert!(round_trip(&TcpStream::connect(("127.0.0.1", port)).unwrap()));
+
+    // The machine now stands on the snapshot's disk, and must outlast it.
+    home.words("slipway snapshot delete first").text();
+    home.words("slipway down --suspend").text();
+    home.words("slipway down").text();
+    assert_eq!(state(home), "suspended");
+    home.words("slipway up --cpus 63").fails(1, &["suspended", "cpus", "slipway restart"]);
+    assert_eq!((ask_the_counter(rig.up()).as_str(), boot_id(home)), ("3 edited", boot));
+    home.words("docker rm -f kept").text();
+}
+
+pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
+    let home = rig.up();
+    write_to_the_disk(home, "saved");
+    home.words("slipway snapshot save").text();
+    write_to_the_disk(home, "later");
+    let listed = home.words("slipway snapshot list --json").json();
+    assert_eq!((listed[0]["name"].as_str(), listed[1].is_null()), (Some("latest"), true));
+    home.words("slipway snapshot restore other").fails(1, &["no snapshot other"]);
+    let (boot, mut restore) = (boot_id(home), home.words("slipway snapshot restore"));
+    if rig.backend == "kvm" {
+        let path = machine_file(home, "snapshots/latest/state.json");
+        let mut saved: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let model = &mut saved["processor"];
+        *model.pointer_mut(if model.is_array() { "/0" } else { "/identity/0" }).unwrap() =
+            if cfg!(target_arch = "aarch64") { "other".into() } else { 0.into() };
+        fs::write(path, saved.to_string()).unwrap();
+        restore.fails(1, &["another processor", "restore latest --cold"]);
+        assert_eq!(boot_id(home), boot);
+    } else if listed[0]["has_memory"] == false {
+        home.words("slipway down --suspend").fails(1, &["slipway down"]);
+    }
+    restore.arg("--cold").text();
+    assert_eq!(home.in_guest("cat /srv/mark").text(), "saved");
+    assert_ne!(boot_id(home), boot);
+    home.words("slipway snapshot delete latest").text();
+}

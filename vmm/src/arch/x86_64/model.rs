@@ -1,0 +1,64 @@
+//! What a saved guest has come to count on in its processor.
+
+use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
+use kvm_ioctls::Kvm;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{During, Result};
+
+/// The leaves of CPUID with features in them, each with its index and a mask for each register.
+const FEATURES: [(u32, u32, [u32; 4]); 7] = [
+    (1, 0, [0, 0, !0, !0]),
+    (7, 0, [0, !0, !0, !0]),
+    (7, 1, [!0, 0, 0, !0]),
+    (0xd, 0, [!0, 0, 0, !0]),
+    (0xd, 1, [!0, 0, !0, !0]),
+    (0x4000_0001, 0, [!0, 0, 0, 0]),
+    (0x8000_0001, 0, [0, 0, !0, !0]),
+];
+
+#[derive(Serialize, Deserialize)]
+pub struct Model {
+    /// The maker, and the family and model without the stepping.
+    identity: (u32, u32),
+    features: Vec<u32>,
+}
+
+impl Model {
+    pub fn of_this_host() -> Result<Self> {
+        let supported = Kvm::new().and_then(|kvm| kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES));
+        Ok(Self::of(supported.during("read the CPU's features")?.as_slice()))
+    }
+
+    fn of(leaves: &[kvm_cpuid_entry2]) -> Self {
+        let leaf = |function: u32, index: u32| {
+            let found = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
+            found.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+        };
+        let features = FEATURES.into_iter().flat_map(|(function, index, masks)| {
+            leaf(function, index).into_iter().zip(masks).map(|(bits, mask)| bits & mask)
+        });
+        Self { identity: (leaf(0, 0)[1], leaf(1, 0)[0] >> 4), features: features.collect() }
+    }
+
+    pub fn can_stand_in_for(&self, saved: &Self) -> bool {
+        self.identity == saved.identity
+            && self.features.iter().zip(&saved.features).all(|(here, needed)| needed & !here == 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_processor_may_gain_features_but_not_lose_them_or_change_its_model() {
+        let model = |eax, ecx| {
+            Model::of(&[kvm_cpuid_entry2 { function: 1, eax, ecx, ..Default::default() }])
+        };
+        let saved = model(0x651, 0b011);
+        assert!(model(0x652, 0b111).can_stand_in_for(&saved));
+        assert!(!model(0x651, 0b110).can_stand_in_for(&saved));
+        assert!(!model(0x661, 0b011).can_stand_in_for(&saved));
+    }
+}

@@ -1,0 +1,95 @@
+//! Which sectors of a layered disk are in its top: a header, and then a bit for each, sparse.
+//!
+//! A bit is only ever set, and is stored only after its sector is. So a crash at any moment loses
+//! nothing but writes that the guest had not flushed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// The number is the format's version.
+const HEADER: &[u8] = b"slipway disk map 1\n";
+const SECTOR: u64 = 512;
+const PAGE: u64 = 4096;
+const SECTORS_IN_A_PAGE: u64 = PAGE * 8;
+
+pub struct Map {
+    file: File,
+    base_bytes: u64,
+    /// By their place in the file, where the header has the first.
+    pages: BTreeMap<u64, Vec<u8>>,
+    unstored: BTreeSet<u64>,
+}
+
+/// A sector's page, its byte there, and its bit.
+fn place(sector: u64) -> (u64, usize, u8) {
+    (1 + sector / SECTORS_IN_A_PAGE, (sector % SECTORS_IN_A_PAGE / 8) as usize, 1 << (sector % 8))
+}
+
+impl Map {
+    pub(super) fn create(path: &Path) -> io::Result<()> {
+        fs::write(path, HEADER)
+    }
+
+    pub(super) fn open(path: &Path, base_bytes: u64) -> io::Result<Self> {
+        let (file, mut header) =
+            (File::options().read(true).write(true).open(path)?, [0; HEADER.len()]);
+        if file.read_exact_at(&mut header, 0).is_err() || header != HEADER {
+            return Err(io::Error::other("its map is damaged, or from a newer Slipway"));
+        }
+        let mut pages = BTreeMap::new();
+        for extent in super::extents(&file)? {
+            for number in (extent.start / PAGE).max(1)..extent.end.div_ceil(PAGE) {
+                let mut page = vec![0; PAGE as usize];
+                // A full disk may have cut the last one short.
+                file.read_at(&mut page, number * PAGE)?;
+                pages.insert(number, page);
+            }
+        }
+        Ok(Self { file, base_bytes, pages, unstored: BTreeSet::new() })
+    }
+
+    /// Whether the start of `bytes` is in the top, and for how many of them that stays so.
+    pub fn run(&self, bytes: Range<u64>) -> (bool, u64) {
+        // A disk that has grown has only zeros there to begin with.
+        if bytes.start >= self.base_bytes {
+            return (true, bytes.end - bytes.start);
+        }
+        let end = bytes.end.min(self.base_bytes);
+        let (number, ..) = place(bytes.start / SECTOR);
+        let end = end.min(number * SECTORS_IN_A_PAGE * SECTOR);
+        let Some(page) = self.pages.get(&number) else { return (false, end - bytes.start) };
+        let is_set = |sector: u64| matches!(place(sector), (_, byte, bit) if page[byte] & bit != 0);
+        let mut sectors = bytes.start / SECTOR..end.div_ceil(SECTOR);
+        let is_in_top = is_set(sectors.start);
+        let change = sectors.find(|sector| is_set(*sector) != is_in_top);
+        (is_in_top, change.map_or(end, |sector| sector * SECTOR) - bytes.start)
+    }
+
+    /// Notes that these whole sectors have been written to the top.
+    pub fn mark(&mut self, bytes: Range<u64>) {
+        for sector in bytes.start / SECTOR..bytes.end.min(self.base_bytes).div_ceil(SECTOR) {
+            let (number, byte, bit) = place(sector);
+            let page = self.pages.entry(number).or_insert_with(|| vec![0; PAGE as usize]);
+            if page[byte] & bit == 0 {
+                page[byte] |= bit;
+                self.unstored.insert(number);
+            }
+        }
+    }
+
+    pub fn is_stored(&self) -> bool {
+        self.unstored.is_empty()
+    }
+
+    /// The top must have been synced since the last mark.
+    pub fn store(&mut self) -> io::Result<()> {
+        for number in &self.unstored {
+            self.file.write_all_at(&self.pages[number], number * PAGE)?;
+        }
+        self.file.sync_data().map(|()| self.unstored.clear())
+    }
+}
