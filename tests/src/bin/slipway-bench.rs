@@ -95,7 +95,7 @@ fn own_memory_mib(pid: u32) -> Result<f64> {
 fn boot(command: &mut Command, directory: &Path) -> Result<(f64, f64)> {
     let start = Instant::now();
     let mut vmm =
-        command.current_dir(directory).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+        command.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut console =
         BufReader::new(vmm.stdout.take().context("no console")?).lines().map_while(Result::ok);
     ensure!(console.any(|line| line.contains(MARKER)), "{command:?} did not reach init");
