@@ -13,12 +13,12 @@ use crate::debian::{Lock, Package};
 use crate::kernel::Kernel;
 use crate::{Cache, Progress, digest};
 
-const INIT: &str = include_str!("../recipes/builder/init.sh");
+pub(crate) const INIT: &str = include_str!("../recipes/builder/init.sh");
 const ANNOUNCEMENT: &str = "slipway-builder: ";
 /// The set that the host unpacks, and that can then install the rest.
 const BOOTSTRAP: &str = "base";
 /// Raise this when a change to the code, rather than to a recipe, changes what is built.
-const REVISION: &str = "2";
+pub(crate) const REVISION: &str = "2";
 const OUTPUT_DISK_BYTES: u64 = 4 << 30;
 const CONSOLE_LINES_ON_FAILURE: usize = 25;
 

@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::debian::Lock;
 use crate::{Mirrors, Progress};
 
 /// Downloads and built images, shared between profiles and between processes.
@@ -11,16 +12,26 @@ pub struct Cache {
     root: PathBuf,
     pub(crate) mirrors: Mirrors,
     pub(crate) authorities: Vec<Vec<u8>>,
+    packages: Option<Lock>,
 }
 
 impl Cache {
     pub fn new(root: impl Into<PathBuf>, mirrors: Mirrors) -> Self {
-        Self { root: root.into(), mirrors, authorities: Vec::new() }
+        Self { root: root.into(), mirrors, authorities: Vec::new(), packages: None }
     }
 
     /// Downloads then trust these certificates, in DER, besides the host's.
     pub fn trusting(self, authorities: Vec<Vec<u8>>) -> Self {
         Self { authorities, ..self }
+    }
+
+    /// Images are then built from these, in place of the built-in ones.
+    pub fn with_packages(self, packages: Lock) -> Self {
+        Self { packages: Some(packages), ..self }
+    }
+
+    pub(crate) fn packages(&self) -> Result<Lock> {
+        self.packages.clone().map_or_else(Lock::built_in, Ok)
     }
 
     pub(crate) fn directory(&self, name: &str) -> Result<PathBuf> {

@@ -9,9 +9,9 @@ use anyhow::{Result, ensure};
 
 use crate::builder::Installation;
 use crate::cpio::Initramfs;
-use crate::debian::Lock;
 use crate::{Architecture, BuilderVm, Cache, Progress, RecipeFile, recipe_files};
 
+pub(crate) const FINISH: &str = include_str!("../recipes/guest/finish.sh");
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
 
@@ -60,7 +60,7 @@ impl GuestImage {
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let lock = Lock::built_in()?;
+        let lock = cache.packages()?;
         let emulators = Architecture::HOST.foreign().iter().flat_map(|name| {
             [
                 format!("usr/bin/qemu-{name}"),
@@ -72,7 +72,7 @@ impl GuestImage {
         let installation = Installation {
             lock: &lock,
             sets: &["guest", engine],
-            finish_script: include_str!("../recipes/guest/finish.sh"),
+            finish_script: FINISH,
             with_kernel_modules: true,
             excerpt: Some(("emulators", &emulators)),
         };

@@ -21,6 +21,7 @@ mod progress;
 pub use architecture::Architecture;
 pub use builder::{BuilderJob, BuilderVm};
 pub use cache::Cache;
+pub use digest::of_file as sha256_of_file;
 pub use fetch::{Artifact, Mirrors};
 pub use progress::{Progress, Silent};
 
@@ -29,6 +30,13 @@ pub const CONTAINERD_TOOLS: &str = match Architecture::HOST {
     Architecture::Amd64 => include_str!("../recipes/containerd-tools.amd64.toml"),
     Architecture::Arm64 => include_str!("../recipes/containerd-tools.arm64.toml"),
 };
+
+/// Changes whenever the same packages would give other images.
+pub fn recipe_fingerprint() -> String {
+    digest::cache_key(
+        [builder::REVISION, builder::INIT, guest::FINISH].into_iter().chain(node::recipe()),
+    )
+}
 
 /// A file that a recipe lays into an image.
 #[derive(Clone, Copy, Debug)]

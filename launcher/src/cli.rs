@@ -97,6 +97,8 @@ pub enum Command {
     Snapshot(SnapshotCommand),
     /// Run a command with a throwaway machine of its own
     Run(RunFlags),
+    /// Pin the guest's packages and the settings' images in slipway.lock
+    Lock(MachineFlags),
     /// Manage guest and node images
     #[command(subcommand)]
     Image(ImageCommand),
@@ -339,6 +341,9 @@ pub struct MachineFlags {
     /// auto, kvm, vz or qemu [default: auto]
     #[arg(long)]
     backend: Option<BackendChoice>,
+    /// Refuse anything that slipway.lock does not pin
+    #[arg(long)]
+    pub locked: bool,
     /// The settings file [default: ./slipway.yaml, else the profile's own]
     #[arg(short, long)]
     pub file: Option<PathBuf>,

@@ -18,6 +18,7 @@ mod import;
 mod machine;
 mod paths;
 mod patience;
+mod pins;
 mod provision;
 mod registry;
 mod sandbox;

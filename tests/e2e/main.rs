@@ -135,6 +135,7 @@ const TESTS: &[Test] = tests! {
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    sandboxes::a_lock_holds_an_image_to_its_digest: LONG,
     clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: LONG,
     clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: LONG,
     services::load_balancers_and_an_ingress_reach_the_host: LONG,

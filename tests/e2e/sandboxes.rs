@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
+use crate::furnished::Furnished;
 use crate::lifecycle::{has_processes, machine_file};
 
 fn project(rig: &Rig) -> Sandbox {
@@ -92,4 +93,23 @@ pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {
     let outcome = run(home, "--timeout 1s", "exec sleep 600").outcome();
     assert!(outcome.code == Some(124) && !outcome.stderr.contains("Preparing"), "{outcome:?}");
     assert!(is_clean(home) && home.words("slipway image list").text().contains("sandbox-"));
+}
+
+pub fn a_lock_holds_an_image_to_its_digest(rig: &Rig) {
+    let Furnished { home: office, registry, .. } = rig.furnished();
+    let publish = |mark: &str| {
+        let mut import = office.words(&format!("docker import -c LABEL\tmark={mark}"));
+        import.arg(rig.kit.busybox_image()).arg(format!("{registry}/moving")).text();
+        office.words(&format!("docker push {registry}/moving")).text();
+    };
+    let (home, registry) = (&project(rig), registry.replace("localhost", "192.168.211.1"));
+    let settings = serde_json::json!({
+        "backend": rig.backend, "load": format!("{registry}/moving"), "docker": { "insecure-registries": [registry] },
+    });
+    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    publish("first");
+    home.words("slipway lock").current_dir(home.path("project")).text();
+    publish("second");
+    let mark = format!("docker image inspect -f '{{{{.Config.Labels.mark}}}}' {registry}/moving");
+    assert_eq!(run(home, "--locked", &mark).text(), "first");
 }

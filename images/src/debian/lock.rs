@@ -40,12 +40,23 @@ pub struct Package {
 impl Lock {
     pub fn parse(text: &str) -> Result<Self> {
         let lock: Self = toml::from_str(text).context("the package lock file is damaged")?;
+        lock.check().map(|()| lock)
+    }
+
+    /// A lock may come with a stranger's project, and its words become the names of files.
+    pub fn check(&self) -> Result<()> {
         ensure!(
-            lock.format == FORMAT,
+            self.format == FORMAT,
             "the package lock file has format {}, and this Slipway reads {FORMAT}; upgrade Slipway",
-            lock.format
+            self.format
         );
-        Ok(lock)
+        for Package { name, sha256, .. } in &self.packages {
+            let is_plain =
+                name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte));
+            let is_hash = sha256.len() == 64 && sha256.bytes().all(|byte| byte.is_ascii_hexdigit());
+            ensure!(is_plain && is_hash, "the entry of the package {name:?} is damaged");
+        }
+        Ok(())
     }
 
     /// The lock of the guest and node images.

@@ -16,6 +16,7 @@ use crate::{BuilderVm, Cache, Progress, RecipeFile, digest, recipe_files};
 
 /// Raise this when a change to the code, rather than to a recipe, changes what is assembled.
 const REVISION: &str = "1";
+const FINISH: &str = include_str!("../../recipes/node/finish.sh");
 const ON_THE_NODE: [&str; 3] = ["kubeadm", "kubelet", "kubectl"];
 const IN_PODS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
@@ -43,6 +44,13 @@ const FILES: &[RecipeFile] = recipe_files! { "node":
     "pod-network.sh" => "kind/bin/pod-network", 0o755;
     "targets.conf" => "etc/systemd/system/multi-user.target.d/node.conf", 0o644;
 };
+
+/// All that goes into a node image but its packages and binaries.
+pub(crate) fn recipe() -> impl Iterator<Item = &'static str> {
+    let scripts =
+        [REVISION, FINISH, conda::RECIPE, preload::ETCD_WRAPPER, preload::COREDNS_WRAPPER];
+    scripts.into_iter().chain(FILES.iter().flat_map(|file| [file.path, file.contents]))
+}
 
 /// Where a node's Kubernetes comes from.
 #[derive(Clone, Debug)]
@@ -74,7 +82,8 @@ impl Binaries {
         }
     }
 
-    fn fingerprints(&self) -> Result<Vec<String>> {
+    /// The SHA-256 of each of a directory's programs.
+    pub fn fingerprints(&self) -> Result<Vec<String>> {
         let Self::Directory { path, .. } = self else { return Ok(Vec::new()) };
         let names = [&ON_THE_NODE[..], &IN_PODS].concat();
         let fingerprint = |name: &&str| {
@@ -105,21 +114,20 @@ impl NodeImage {
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let lock = Lock::built_in()?;
+        let lock = cache.packages()?;
         let system = Installation {
             lock: &lock,
             sets: &["node"],
-            finish_script: include_str!("../../recipes/node/finish.sh"),
+            finish_script: FINISH,
             with_kernel_modules: false,
             excerpt: None,
         };
         let (version, system_key, fingerprints) =
             (binaries.version()?, system.cache_key(), binaries.fingerprints()?);
         let key = digest::cache_key(
-            [REVISION, &version, &system_key, conda::RECIPE]
+            [version.as_str(), &system_key]
                 .into_iter()
-                .chain([preload::ETCD_WRAPPER, preload::COREDNS_WRAPPER])
-                .chain(FILES.iter().flat_map(|file| [file.path, file.contents]))
+                .chain(recipe().map(|text| -> &str { text }))
                 .chain(lock.select(&preload::SETS).into_iter().map(|p| p.sha256.as_str()))
                 .chain(fingerprints.iter().map(String::as_str)),
         );

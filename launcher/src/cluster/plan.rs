@@ -15,6 +15,8 @@ pub struct Plan {
     pub name: Name,
     /// For the nodes whose image the kind configuration does not name, if there are any.
     pub source: Option<NodeSource>,
+    /// It is Slipway that has chosen `source`, among kind's published images.
+    is_published: bool,
     pub(super) is_main: bool,
     pub(super) version: Option<Version>,
     pub(super) config: KindConfig,
@@ -33,12 +35,30 @@ impl Plan {
         let lacks_image = config.images().any(|image| image.is_none());
         Ok(Self {
             name: name.or_else(|| config.name()).unwrap_or_else(|| Name(DEFAULT_NAME.into())),
+            is_published: lacks_image
+                && settings.node_image.is_none()
+                && settings.binaries.is_none(),
             source: lacks_image.then_some(source),
             is_main: false,
             version: settings.version.clone(),
             config,
             load: settings.load.iter().flat_map(|list| list.0.clone()).collect(),
         })
+    }
+
+    /// The version as it was asked for, if Slipway has chosen the image for it.
+    pub fn published_version(&self) -> Option<String> {
+        self.is_published
+            .then(|| self.version.as_ref().map_or("default".into(), Version::to_string))
+    }
+
+    /// The node images that come from a registry.
+    pub fn named_images(&self) -> impl Iterator<Item = &str> {
+        let own = match &self.source {
+            Some(NodeSource::Named(name)) => Some(name.as_str()),
+            _ => None,
+        };
+        self.config.images().flatten().chain(own)
     }
 
     /// All that `settings` ask for, the one of `--kubernetes` first.

@@ -9,10 +9,11 @@ use slipway_images::Cache;
 use crate::backend::{self, Backend, Selection};
 use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
-use crate::config::values::Name;
+use crate::config::values::{ImageName, Name};
 use crate::config::{self, MachineSpec, Settings, Size};
 use crate::machine::{Machine, Record};
 use crate::paths::{self, Paths};
+use crate::pins::{self, Pins};
 use crate::shares::Shares;
 use crate::ui::{self, Ui};
 use crate::yaml;
@@ -25,6 +26,8 @@ pub struct Wishes {
     pub clusters: Vec<Plan>,
     pub shares: Shares,
     pub cache: Cache,
+    /// From `slipway.lock`: images' names, each with the one that it stands for.
+    pub pinned_images: Vec<(String, ImageName)>,
     /// The guest may dial nothing.
     pub is_offline: bool,
 }
@@ -38,14 +41,35 @@ impl Wishes {
         let settings = flags.settings()?.layered(file.as_deref(), remembered)?;
         let wishes = Self::of(settings, record.as_ref(), paths::home().ok().as_deref(), paths)?;
         machine.check_disk_size(wishes.spec.disk_bytes)?;
-        Ok(Self { file, ..wishes })
+        Self { file, ..wishes }.pinned(flags)
     }
 
     /// It remembers nothing, and has the working directory in place of the home directory.
+    /// It is not pinned yet.
     pub fn of_a_sandbox(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
         let file = config::file_for(flags.file.as_deref(), profile, paths);
         let settings = flags.settings()?.layered(file.as_deref(), Settings::default())?;
-        Self::of(settings, None, Some(&std::env::current_dir()?), paths)
+        Ok(Self { file, ..Self::of(settings, None, Some(&std::env::current_dir()?), paths)? })
+    }
+
+    /// Takes what `slipway.lock` says, if there is one.
+    pub fn pinned(mut self, flags: &MachineFlags) -> Result<Self> {
+        let path = pins::path_for(self.file.as_deref())?;
+        let pins = Pins::read(&path)?;
+        if flags.locked {
+            Pins::refuse_drift(pins.as_ref(), &self.settings, &self.clusters, &path)?;
+        }
+        let Some(pins) = pins else { return Ok(self) };
+        pins.pin_nodes(&mut self.clusters);
+        let pin = |name: String| pins.images.get(&name).cloned().map(|pinned| (name, pinned));
+        self.pinned_images = pins::loose_images(&self.settings, &self.clusters)
+            .into_iter()
+            .filter_map(pin)
+            .collect();
+        if let Some(packages) = pins.packages() {
+            self.cache = self.cache.with_packages(packages.clone());
+        }
+        Ok(self)
     }
 
     /// To be just as it last was.
@@ -57,6 +81,7 @@ impl Wishes {
             clusters: Plan::all(&settings, Some(record))?,
             shares: record.shares.clone(),
             cache: settings.cache(paths)?,
+            pinned_images: Vec::new(),
             is_offline: false,
             settings,
         })
@@ -70,7 +95,16 @@ impl Wishes {
     ) -> Result<Self> {
         let (spec, clusters) = (settings.spec(), Plan::all(&settings, record)?);
         let (shares, cache) = (Shares::resolve(shared, &spec.mounts)?, settings.cache(paths)?);
-        Ok(Self { file: None, settings, spec, clusters, shares, cache, is_offline: false })
+        Ok(Self {
+            file: None,
+            settings,
+            spec,
+            clusters,
+            shares,
+            cache,
+            pinned_images: Vec::new(),
+            is_offline: false,
+        })
     }
 
     pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {

@@ -7,6 +7,7 @@ mod connect;
 mod doctor;
 mod down;
 mod image;
+mod lock;
 mod logs;
 mod manual;
 mod run;
@@ -51,6 +52,7 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Image(command) => image::run(machine, &paths, command).await?,
         Command::Snapshot(command) => snapshot::run(machine, &paths, command).await?,
         Command::Run(flags) => return run::run(&profile, &paths, &flags).await.map(ExitCode::from),
+        Command::Lock(flags) => lock::run(&profile, &paths, &flags).await?,
         Command::Config(command) => config::run(machine, &paths, &command)?,
         Command::Import(ImportCommand::Colima { file, force }) => {
             import::colima(machine, &paths, file, force)?

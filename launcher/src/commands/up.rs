@@ -10,6 +10,7 @@ use super::{down, image, start};
 use crate::backend::BackendChoice;
 use crate::cli::MachineFlags;
 use crate::cluster::{self, Clusters};
+use crate::config::Loadable;
 use crate::contexts::docker::DockerConfig;
 use crate::engine::{Engine, EngineApi, tools};
 use crate::machine::{Machine, Record};
@@ -147,6 +148,15 @@ async fn furnish(
     let work = async {
         tools::install(&api, &tools::wanted(&wishes.settings)?, &wishes.cache, ui).await?;
         registry::wait(machine, record).await?;
+        for (name, pinned) in &wishes.pinned_images {
+            let item = Loadable::Image(pinned.clone());
+            if !record.loaded.contains(&item) {
+                api.load(&item, ui).await?;
+                api.agent.run(api.engine.client_command(&["tag", &pinned.0, name])).await?;
+                record.loaded.push(item);
+                record.save(machine)?;
+            }
+        }
         for item in wishes.settings.load.iter().flat_map(|list| &list.0) {
             if !record.loaded.contains(item) {
                 api.load(item, ui).await?;

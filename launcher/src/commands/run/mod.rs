@@ -28,7 +28,8 @@ const JOURNAL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Returns the command's exit code.
 pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> {
-    let (mut wishes, ui) = (Wishes::of_a_sandbox(profile, paths, &flags.machine)?, &Ui::new());
+    let (mut wishes, ui) =
+        (Wishes::of_a_sandbox(profile, paths, &flags.machine)?.pinned(&flags.machine)?, &Ui::new());
     let directory = std::env::current_dir()?;
     if flags.in_guest && wishes.shares.in_guest(&directory).is_none() {
         bad_input!(
@@ -57,7 +58,7 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> 
 }
 
 /// `work` returns an exit code.
-async fn with_sandbox(
+pub(super) async fn with_sandbox(
     paths: &Paths,
     logs: Option<&Path>,
     ui: &Ui,
@@ -93,7 +94,7 @@ async fn prepare(
 
 /// Changes with anything that would make another machine.
 fn key(wishes: &Wishes, backend: Backend) -> Result<String> {
-    let Wishes { settings, spec, clusters, shares, .. } = wishes;
+    let Wishes { settings, spec, clusters, shares, cache, pinned_images, .. } = wishes;
     let lists =
         settings.load.iter().map(|list| &list.0).chain(clusters.iter().map(|plan| &plan.load));
     let archives = lists.flatten().filter_map(|item| match item {
@@ -109,7 +110,18 @@ fn key(wishes: &Wishes, backend: Backend) -> Result<String> {
     let stamps = files.iter().map(stamp).collect::<Result<Vec<_>>>()?;
     let variables = environment::variables(spec, |name| std::env::var(name).ok());
     let authorities = certificates::for_the_guest(&spec.ca_certificates)?;
-    let inputs = (settings, spec, clusters, shares, backend, stamps, variables, authorities);
+    let inputs = (
+        settings,
+        spec,
+        clusters,
+        shares,
+        cache,
+        pinned_images,
+        backend,
+        stamps,
+        variables,
+        authorities,
+    );
     Ok(Sha256::digest(format!("{inputs:?}"))[..8]
         .iter()
         .map(|byte| format!("{byte:02x}"))
