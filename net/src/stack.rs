@@ -1,5 +1,5 @@
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::link::{Frame, Link};
 use crate::tcp::Connections;
-use crate::{Config, GATEWAY};
+use crate::{Config, GATEWAY, Reach};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -44,7 +44,7 @@ pub struct Stack {
     connections: Connections,
     datagrams: Datagrams,
     resolver: Resolver,
-    is_offline: bool,
+    reach: Reach,
 }
 
 impl Stack {
@@ -59,7 +59,7 @@ impl Stack {
             connections: Connections::new(offload),
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
-            is_offline: config.is_offline,
+            reach: config.reach.clone(),
             poll,
         })
     }
@@ -71,6 +71,21 @@ impl Stack {
             EthernetProtocol::Arp => self.link.answer_arp(frame.payload()),
             EthernetProtocol::Ipv4 => self.receive_ip(frame.payload()),
             _ => {}
+        }
+    }
+
+    fn destination(&self, packet: &Ipv4Packet<&[u8]>) -> Option<Ipv4Addr> {
+        // TCP and UDP have it in the same place.
+        let port = match (packet.next_header(), packet.payload()) {
+            (IpProtocol::Tcp | IpProtocol::Udp, &[_, _, high, low, ..]) => {
+                Some(u16::from_be_bytes([high, low]))
+            }
+            _ => None,
+        };
+        let is_answered_here = packet.dst_addr() == GATEWAY && port.is_none_or(|own| own == dns::PORT);
+        match self.reach {
+            Reach::Fenced(_) if is_answered_here => Some(Ipv4Addr::LOCALHOST),
+            _ => self.reach.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),
         }
     }
 
@@ -87,7 +102,7 @@ impl Stack {
             }
             return;
         }
-        let Some(host) = crate::host_address(to).filter(|_| !self.is_offline) else {
+        let Some(host) = self.destination(&packet) else {
             return self.link.send_unreachable(bytes, Icmpv4DstUnreachable::HostUnreachable);
         };
         let (link, watcher) = (&mut self.link, &mut self.watcher);

@@ -9,7 +9,6 @@ use slipway_images::archive::TarWriter;
 use slipway_tests::{Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
-use crate::lifecycle::machine_file;
 
 fn machine(rig: &Rig, engine: &str) -> Sandbox {
     rig.kit.add_images(&["--engine", engine]).unwrap();
@@ -67,7 +66,7 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     );
     home.words("slipway restart").text();
     assert!(
-        fs::read_to_string(machine_file(&home, "console.log.old"))
+        fs::read_to_string(home.machine_file("console.log.old"))
             .unwrap()
             .trim_end()
             .ends_with("Power down")
@@ -161,7 +160,7 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let mut frame = [0; 9];
     UnixStream::connect(address).unwrap().read_exact(&mut frame).unwrap();
     assert_eq!(frame[3], 4, "HTTP/2 begins with SETTINGS");
-    assert!(!machine_file(&home, "docker.sock").exists());
+    assert!(!home.machine_file("docker.sock").exists());
     home.shell("eval \"$(slipway env)\"; nerdctl ps")
         .fails(1, &["sudo: nerdctl: command not found"]);
     home.words("slipway cluster create").fails(1, &["kind needs nerdctl", "containerd_tools"]);

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use slipway_tests::Run;
 
 use crate::Rig;
-use crate::lifecycle::{machine_file, state, vmm_process};
+use crate::lifecycle::{state, vmm_process};
 
 pub fn a_panic_is_reported_with_the_console(rig: &Rig) {
     let home = rig.up();
@@ -24,11 +24,11 @@ pub fn a_panic_is_reported_with_the_console(rig: &Rig) {
 pub fn a_hang_is_reported_and_ended(rig: &Rig) {
     let home = &rig.home;
     home.words("slipway down").text();
-    fs::write(machine_file(home, "console.log"), "").unwrap();
+    fs::write(home.machine_file("console.log"), "").unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let has_spoken = || {
-                fs::read_to_string(machine_file(home, "console.log"))
+                fs::read_to_string(home.machine_file("console.log"))
                     .is_ok_and(|log| log.contains("mounting"))
             };
             home.eventually("the guest speaks", has_spoken);
@@ -49,7 +49,7 @@ pub fn a_hang_is_reported_and_ended(rig: &Rig) {
 pub fn a_damaged_data_disk_is_never_formatted(rig: &Rig) {
     let home = &rig.home;
     home.words("slipway down").text();
-    let disk = File::options().read(true).write(true).open(machine_file(home, "data.img")).unwrap();
+    let disk = File::options().read(true).write(true).open(home.machine_file("data.img")).unwrap();
     let (mut superblock, mut after) = ([0; 1024], [1; 1024]);
     disk.read_exact_at(&mut superblock, 1024).unwrap();
     disk.write_all_at(&[0; 1024], 1024).unwrap();

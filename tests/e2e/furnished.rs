@@ -8,7 +8,6 @@ use slipway_tests::office::{Office, SERVER};
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
-use crate::lifecycle::machine_file;
 
 const AWKWARD: &str = r#"it's "$HOME" \ 100%h #"#;
 
@@ -164,7 +163,7 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     )
     .text();
     let import =
-        || to.words("slipway import docker").arg(machine_file(from, "docker.sock")).outcome();
+        || to.words("slipway import docker").arg(from.machine_file("docker.sock")).outcome();
     let first = import();
     assert_eq!(first.code, Some(1), "{first:?}");
     for line in [

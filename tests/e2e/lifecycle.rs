@@ -7,39 +7,19 @@ use slipway_tests::{Run, Sandbox};
 use crate::Rig;
 use crate::terminal::Terminal;
 
-pub fn machine_file(home: &Sandbox, name: &str) -> PathBuf {
-    let data = if crate::IS_MAC { "Library/Application Support" } else { ".local/share" };
-    home.path(data).join("slipway/machines/default").join(name)
-}
-
 pub fn state(home: &Sandbox) -> serde_json::Value {
     home.words("slipway status --json").json()["state"].take()
 }
 
-/// The part of this home's path that no program has to quote.
-fn mark_of(home: &Sandbox) -> String {
-    home.path("").to_string_lossy().rsplit(',').next().unwrap().to_owned()
-}
-
 pub fn has_processes(home: &Sandbox) -> bool {
     match crate::IS_MAC {
-        true => home.words("ps -axww").text().contains(&mark_of(home)),
-        false => !processes(home).is_empty(),
+        true => home.words("ps -axww").text().contains(&home.mark()),
+        false => !home.processes().is_empty(),
     }
 }
 
-/// The `/proc` directories of the processes that have this home in their arguments.
-pub fn processes(home: &Sandbox) -> Vec<PathBuf> {
-    let needle = mark_of(home);
-    let all = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
-    all.filter(|path| {
-        fs::read_to_string(path.join("cmdline")).is_ok_and(|line| line.contains(&needle))
-    })
-    .collect()
-}
-
 pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
-    processes(home).into_iter().find(|path| {
+    home.processes().into_iter().find(|path| {
         fs::read_to_string(path.join("comm")).is_ok_and(|name| name.trim() == "slipway-vmm")
     })
 }
@@ -111,7 +91,7 @@ pub fn freed_memory_and_disk_return_to_the_host(rig: &Rig) {
     home.in_guest("rm /dev/shm/ballast").text();
     home.eventually("the memory returns", || resident_mib() + 200 < full);
 
-    let stored_mib = || fs::metadata(machine_file(home, "data.img")).unwrap().blocks() >> 11;
+    let stored_mib = || fs::metadata(home.machine_file("data.img")).unwrap().blocks() >> 11;
     home.in_guest("head -c 64M /dev/zero >/srv/ballast; sync").text();
     let full = stored_mib();
     assert!(full < 1024, "the data disk is not sparse: {full} MiB");
@@ -155,7 +135,7 @@ pub fn the_guest_can_reboot(rig: &Rig) {
     let home = rig.up();
     let before = boot_id(home);
     home.in_guest("systemctl reboot").outcome();
-    let old_log = || fs::read_to_string(machine_file(home, "console.log.old")).unwrap_or_default();
+    let old_log = || fs::read_to_string(home.machine_file("console.log.old")).unwrap_or_default();
     home.eventually("the guest restarts", || old_log().contains("Restarting system"));
     let after = boot_id(rig.up());
     assert!(!after.is_empty() && after != before);
@@ -165,7 +145,7 @@ pub fn delete_leaves_nothing(rig: &Rig) {
     let home = &rig.home;
     home.words("slipway delete").text();
     assert_eq!(state(home), "absent");
-    assert!(!machine_file(home, "").exists());
+    assert!(!home.machine_file("").exists());
     assert!(!home.words("docker context ls -q").text().contains("slipway"));
     home.eventually("the processes end", || !has_processes(home));
 }

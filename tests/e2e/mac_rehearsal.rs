@@ -19,7 +19,6 @@ use slipway_vz::description::{Network, Share};
 use slipway_vz::services;
 
 use crate::Rig;
-use crate::lifecycle::machine_file;
 
 fn lend(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
     let listener = UnixListener::bind(home.path(name)).unwrap();
@@ -37,7 +36,7 @@ fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
     let config =
         BootConfig { has_foreign_file_server: true, ..serde_json::from_value(config).unwrap() };
     let mut more = Initramfs::new(
-        fs::File::options().append(true).open(machine_file(home, "initramfs")).unwrap(),
+        fs::File::options().append(true).open(home.machine_file("initramfs")).unwrap(),
     );
     more.file(
         &format!("{ROOT_OVERLAY}/{CONFIG_PATH}"),
@@ -68,7 +67,7 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
          -netdev dgram,id=net,local.type=fd,local.str=0 -device virtio-net-pci,netdev=net,mac=02:53:4c:50:00:02",
     );
     for (link, target) in
-        [("system", image.join("system.erofs")), ("data", machine_file(home, "data.img"))]
+        [("system", image.join("system.erofs")), ("data", home.machine_file("data.img"))]
     {
         std::os::unix::fs::symlink(target, home.path(link)).unwrap();
     }
@@ -79,7 +78,7 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
         .args(["-append", "console=hvc0 panic=0 quiet mitigations=off", "-kernel"])
         .arg(slipway_images::kernel::as_shipped(&image.join("vmlinux")))
         .arg("-initrd")
-        .arg(machine_file(home, "initramfs"));
+        .arg(home.machine_file("initramfs"));
 
     let network = Network { mac_address: String::new(), stack: Default::default() };
     qemu.stdin(Stdio::from(OwnedFd::from(services::network(&network).unwrap())));

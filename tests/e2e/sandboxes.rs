@@ -9,7 +9,7 @@ use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 use crate::furnished::Furnished;
-use crate::lifecycle::{has_processes, machine_file};
+use crate::lifecycle::{has_processes};
 
 fn project(rig: &Rig) -> Sandbox {
     let home = Sandbox::new(&rig.kit);
@@ -43,7 +43,7 @@ fn send(child: &mut Child, signal: Signal) -> Option<i32> {
 }
 
 fn is_clean(home: &Sandbox) -> bool {
-    let sandboxes = machine_file(home, "").with_file_name(".run");
+    let sandboxes = home.machine_file("").with_file_name(".run");
     let count = |directory| fs::read_dir(directory).unwrap().count();
     !has_processes(home) && count(sandboxes.join(".locks")) == 0 && count(sandboxes) == 1
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
-use crate::lifecycle::{boot_id, machine_file, state};
+use crate::lifecycle::{boot_id, state};
 use crate::network::round_trip;
 
 /// Works in a shared directory with a file open there, and answers each line with a count of them.
@@ -79,7 +79,7 @@ pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
     home.words("slipway snapshot restore other").fails(1, &["no snapshot other"]);
     let (boot, mut restore) = (boot_id(home), home.words("slipway snapshot restore"));
     if rig.backend == "kvm" {
-        let path = machine_file(home, "snapshots/latest/state.json");
+        let path = home.machine_file("snapshots/latest/state.json");
         let mut saved: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         let model = &mut saved["processor"];
         *model.pointer_mut(if model.is_array() { "/0" } else { "/identity/0" }).unwrap() =

@@ -4,7 +4,6 @@ use slipway_tests::Run;
 
 use crate::Rig;
 use crate::docker::noise;
-use crate::lifecycle::machine_file;
 use crate::terminal::Terminal;
 
 pub fn commands_keep_their_words_input_and_exit_code(rig: &Rig) {
@@ -45,7 +44,7 @@ pub fn openssh_connects_and_both_clients_pin_the_host_key(rig: &Rig) {
 
     // Both now expect the user's key in the host key's place.
     let [identity, host_key, known_hosts] =
-        ["id_ed25519", "host_ed25519", "known_hosts"].map(|name| machine_file(home, name));
+        ["id_ed25519", "host_ed25519", "known_hosts"].map(|name| home.machine_file(name));
     let genuine = [&host_key, &known_hosts].map(|path| (path, fs::read(path).unwrap()));
     fs::copy(&identity, &host_key).unwrap();
     fs::write(

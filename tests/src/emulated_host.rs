@@ -58,6 +58,11 @@ pub struct EmulatedHost<'a> {
 impl EmulatedHost<'_> {
     /// Runs `argv` as an unprivileged user, on this process's terminal. Returns its exit code.
     pub fn run(&self, argv: &[String]) -> Result<u8> {
+        Ok(self.transcribe(argv)?.0)
+    }
+
+    /// Also returns all that its console has shown.
+    pub fn transcribe(&self, argv: &[String]) -> Result<(u8, String)> {
         let scratch = tempfile::tempdir_in(self.kit.directory.with_file_name(""))?;
         let file = |name: &str| scratch.path().join(name);
         self.write_system(&file("vmlinux"), &file("initramfs"), argv)?;
@@ -92,7 +97,7 @@ impl EmulatedHost<'_> {
         };
         let program = format!("qemu-system-{}", self.kit.architecture.processor());
         let mut qemu = Command::new(&program);
-        qemu.args(["-M", board, "-accel", "tcg", "-cpu", processor, "-smp", "1", "-m", "8G"])
+        qemu.args(["-M", board, "-accel", "tcg", "-cpu", processor, "-smp", "1", "-m", "12G"])
             .args([
                 "-nodefaults",
                 "-no-reboot",
@@ -138,7 +143,7 @@ impl EmulatedHost<'_> {
         let code = transcript
             .rsplit_once(EXIT_REPORT)
             .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
-        code.with_context(|| {
+        code.map(|code| (code, transcript.into())).with_context(|| {
             format!(
                 "the emulated host ended before its command did ({status}); its time limit was \
                  {limit:?}"

@@ -17,6 +17,8 @@ use slipway_images::{Architecture, Cache, Mirrors, Silent};
 
 /// Set in the emulated host, where the kit is its disk.
 const KIT_VARIABLE: &str = "SLIPWAY_TEST_KIT";
+/// Names a `slipway` to test in place of the one beside the tests.
+const PROGRAM_VARIABLE: &str = "SLIPWAY_TEST_PROGRAM";
 
 /// A Mac's own clients are found on its path instead.
 const HOST_RUNS_DEBIANS_PROGRAMS: bool = cfg!(target_os = "linux");
@@ -123,7 +125,8 @@ impl Kit {
 
     pub fn prepare(options: Options) -> Result<Self> {
         let (kit, (lock, cache)) = (Self::with_busybox(Architecture::HOST)?, packages()?);
-        link(&profile_directory()?.join("slipway"), &kit.program("slipway"))?;
+        let chosen = env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
+        link(&chosen.unwrap_or(profile_directory()?.join("slipway")), &kit.program("slipway"))?;
         link(&profile_directory()?.join("slipway-probe"), &kit.program("slipway-probe"))?;
         if HOST_RUNS_DEBIANS_PROGRAMS {
             kit.add_program(&lock, "docker-cli", "docker")?;

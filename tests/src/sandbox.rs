@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -128,6 +129,36 @@ impl Sandbox {
         let mut command = self.in_guest(&format!("cd \"$0\"; {script}"));
         command.arg(self.home.path());
         command
+    }
+
+    /// The part of this home's path that no program has to quote.
+    pub fn mark(&self) -> String {
+        self.path("").to_string_lossy().rsplit(',').next().unwrap_or_default().to_owned()
+    }
+
+    /// The `/proc` directories of the processes that have this home in their arguments.
+    pub fn processes(&self) -> Vec<PathBuf> {
+        let (mark, all) = (self.mark(), std::fs::read_dir("/proc").expect("/proc"));
+        let is_ours = |process: &PathBuf| {
+            std::fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.contains(&mark))
+        };
+        all.flatten().map(|entry| entry.path()).filter(is_ours).collect()
+    }
+
+    /// In the directory of the default machine.
+    pub fn machine_file(&self, name: &str) -> PathBuf {
+        let is_mac = cfg!(target_os = "macos");
+        let data = if is_mac { "Library/Application Support" } else { ".local/share" };
+        self.path(data).join("slipway/machines/default").join(name)
+    }
+
+    /// Without the time that the client takes to start.
+    pub fn ping_docker(&self) -> bool {
+        let answer = UnixStream::connect(self.machine_file("docker.sock")).and_then(|mut stream| {
+            stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
+            std::io::read_to_string(stream)
+        });
+        answer.is_ok_and(|answer| answer.ends_with("OK"))
     }
 
     /// Waits for something that happens by itself. The limit is there to end a broken run.

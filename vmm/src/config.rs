@@ -18,6 +18,9 @@ pub struct VmConfig {
     pub vsock: Option<Vsock>,
     #[serde(default)]
     pub shares: Vec<slipway_share::Config>,
+    /// The one directory that it can be saved into, which must exist.
+    #[serde(default)]
+    pub save_directory: Option<PathBuf>,
 }
 
 /// A raw disk image, or a directory of [layers](crate::disk).

@@ -8,6 +8,8 @@
 mod arch;
 mod config;
 #[cfg(target_os = "linux")]
+mod confinement;
+#[cfg(target_os = "linux")]
 mod console;
 pub mod disk;
 #[cfg(target_os = "linux")]
@@ -30,6 +32,7 @@ mod wiring;
 pub use config::{Disk, VmConfig, Vsock};
 #[cfg(target_os = "linux")]
 pub use {
+    confinement::confine,
     error::Error,
     machine::{Exit, Machine, run},
     memory::Memory,

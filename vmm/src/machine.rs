@@ -53,7 +53,7 @@ pub struct Machine {
 
 impl Machine {
     /// Boots it, or goes on from the directory `saved`, with the disks as they were at that save.
-    /// `ended` hears when the guest has stopped.
+    /// `ended` hears when the guest has stopped. The calling thread is [confined](crate::confine).
     pub fn start(
         config: &VmConfig,
         saved: Option<&Path>,
@@ -81,10 +81,10 @@ impl Machine {
             None => arch::Processors::boot(&kvm, &vm, config, &memory),
         }?;
 
-        let (bus, console) = (
-            plug_devices(config, &vm, &memory)?,
-            Console::new(console).during("start the console")?,
-        );
+        let bus = plug_devices(config, &vm, &memory)?;
+        // All files are open by now, and no thread has been started.
+        crate::confine(config)?;
+        let console = Console::new(console).during("start the console")?;
         let platform =
             arch::Platform::new(&vm, bus, console, state.as_ref().map(|state| &state.platform))?;
         let mut mapped = Chunks::new();
@@ -100,7 +100,7 @@ impl Machine {
         machine.resume().map(|()| machine)
     }
 
-    /// Writes all but its disks into `directory`. It is left paused, even if this fails.
+    /// Writes all but its disks into `directory`, the configuration's. It is left paused, even if this fails.
     pub fn save(&mut self, directory: &Path) -> Result<()> {
         const SAVING: &str = "save the machine";
         self.paused.extend(self.threads.stop());

@@ -1,12 +1,12 @@
 //! The vCPU threads. They handle register accesses only; devices do their work elsewhere.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
 use crate::Exit;
 use crate::arch::Platform;
@@ -21,7 +21,8 @@ extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_v
 #[derive(Default)]
 pub struct Threads {
     stopping: Arc<AtomicBool>,
-    handles: Vec<JoinHandle<VcpuFd>>,
+    /// Each with the kernel's number for it, which is zero until it has started.
+    handles: Vec<(JoinHandle<VcpuFd>, Arc<AtomicI32>)>,
 }
 
 impl Threads {
@@ -35,14 +36,18 @@ impl Threads {
         for (index, mut vcpu) in vcpus.into_iter().enumerate() {
             let (observer, platform, stopping) =
                 (Arc::clone(observer), Arc::clone(platform), Arc::clone(&threads.stopping));
+            let number = Arc::new(AtomicI32::new(0));
+            let own_number = Arc::clone(&number);
             let body = move || {
+                // SAFETY: `gettid` touches no memory.
+                own_number.store(unsafe { libc::syscall(libc::SYS_gettid) } as i32, Ordering::SeqCst);
                 if let Some(outcome) = run(&mut vcpu, &platform, &stopping).transpose() {
                     observer(outcome);
                 }
                 vcpu
             };
             let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(body);
-            threads.handles.push(thread.during("start a vCPU")?);
+            threads.handles.push((thread.during("start a vCPU")?, number));
         }
         Ok(threads)
     }
@@ -51,13 +56,14 @@ impl Threads {
     pub fn stop(&mut self) -> Vec<VcpuFd> {
         self.stopping.store(true, Ordering::SeqCst);
         // A signal that lands just before `KVM_RUN` is lost, so keep sending.
-        while !self.handles.iter().all(JoinHandle::is_finished) {
-            for handle in &self.handles {
-                let _ = handle.kill(SIGRTMIN());
-            }
-            thread::sleep(Duration::from_millis(1));
+        while let Some((_, number)) = self.handles.iter().find(|(own, _)| !own.is_finished()) {
+            let (process, thread) = (std::process::id(), number.load(Ordering::SeqCst));
+            // SAFETY: this touches no memory, and reaches only our own threads, which all survive it.
+            // musl's `pthread_kill` uses `tkill`, which seccomp could not hold to this process.
+            unsafe { libc::syscall(libc::SYS_tgkill, process, thread, SIGRTMIN()) };
+            thread::sleep(Duration::from_micros(200));
         }
-        self.handles.drain(..).flat_map(JoinHandle::join).collect()
+        self.handles.drain(..).flat_map(|(handle, _)| handle.join()).collect()
     }
 }
 

@@ -132,6 +132,7 @@ mod tests {
             changes_socket: "changes".into(),
         };
         VmConfig {
+            save_directory: None,
             cpus: 8,
             memory_bytes: (1 << 30) + 4096,
             kernel: "kernel".into(),

@@ -25,6 +25,7 @@ impl BuilderVm for Builder<'_> {
             network: None,
             vsock: None,
             shares: Vec::new(),
+            save_directory: None,
         };
         let (patience, mut console) = (Patience::new(self.0), String::new());
         let launch = self.0.prepare(config, false, self.1, &Silent)?;

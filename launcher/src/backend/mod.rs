@@ -52,8 +52,12 @@ impl Backend {
         self == Self::Vz
     }
 
-    /// Whether it takes a disk of [layers](slipway_vmm::disk), and can fork a guest's memory.
-    pub fn shares_snapshots(self) -> bool {
+    /// Whether it takes a disk of [layers](slipway_vmm::disk).
+    pub fn takes_layers(self) -> bool {
+        self != Self::Vz
+    }
+
+    pub fn forks_memory(self) -> bool {
         self == Self::Kvm
     }
 

@@ -65,6 +65,8 @@ impl Handle {
 pub struct Vm {
     process: Handle,
     lines: Receiver<String>,
+    /// Dropped when the process has ended.
+    _helpers: Box<dyn Send>,
 }
 
 impl Vm {
@@ -99,7 +101,13 @@ impl Vm {
                 line.clear();
             }
         });
-        Ok(Self { process, lines })
+        Ok(Self { process, lines, _helpers: Box::new(()) })
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn outlived_by(mut self, helpers: impl Send + 'static) -> Self {
+        self._helpers = Box::new(helpers);
+        self
     }
 
     pub fn handle(&self) -> Handle {

@@ -1,15 +1,15 @@
-//! Software emulation. QEMU borrows our network, vsock and file devices by vhost-user.
+//! Software emulation. QEMU borrows our disk, network, vsock and file devices by vhost-user.
 
 use std::fs;
-use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use slipway_images::Architecture;
 use slipway_vmm::VmConfig;
-use slipway_vmm::virtio::{Device, Fs, Net, Vsock, vhost_user};
+use slipway_vmm::virtio::{Block, Device, Fs, Net, Vsock, vhost_user};
 
 use super::process::Vm;
 use super::select::qemu_program;
@@ -29,23 +29,42 @@ fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
-/// Serves `device` at `path`, and returns the option by which QEMU connects to it.
-fn lend(name: &str, device: Box<dyn Device>, path: &Path) -> Result<String> {
-    let _ = fs::remove_file(path);
-    let listener =
-        UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
-    thread::spawn(move || {
-        if let Err(error) =
-            listener.accept().and_then(|(socket, _)| vhost_user::serve(device, socket))
-        {
-            eprintln!("a device lent to QEMU has stopped: {error}");
+/// The devices that are lent, each with its socket. Dropping this waits until they are closed.
+#[derive(Default)]
+struct Loans(Vec<(PathBuf, JoinHandle<()>)>);
+
+impl Loans {
+    /// Serves `device` at `path`, and returns the option by which QEMU connects to it.
+    fn lend(&mut self, name: &str, device: Box<dyn Device>, path: &Path) -> Result<String> {
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)
+            .with_context(|| format!("cannot listen at {}", path.display()))?;
+        let serve = move || {
+            if let Err(error) =
+                listener.accept().and_then(|(socket, _)| vhost_user::serve(device, socket))
+            {
+                eprintln!("a device lent to QEMU has stopped: {error}");
+            }
+        };
+        self.0.push((path.into(), thread::spawn(serve)));
+        Ok(format!("socket,id={name},path={}", option_value(path)))
+    }
+}
+
+impl Drop for Loans {
+    fn drop(&mut self) {
+        for (socket, thread) in self.0.drain(..) {
+            // In case QEMU never came for it.
+            let is_gone = UnixStream::connect(&socket).is_err() && !socket.exists();
+            if !is_gone {
+                let _ = thread.join();
+            }
         }
-    });
-    Ok(format!("socket,id={name},path={}", option_value(path)))
+    }
 }
 
 pub fn start(config: &VmConfig) -> Result<Vm> {
-    let mut qemu = Command::new(qemu_program());
+    let (mut qemu, mut loans) = (Command::new(qemu_program()), Loans::default());
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -55,6 +74,7 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "-serial",
         "stdio",
     ])
+    .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"])
     .args(["-machine", &format!("{},memory-backend=ram", MODELS[0]), "-cpu", MODELS[1]])
     // The most room that QEMU can have for translated code. Several nodes outgrow the usual 1 GiB.
     .args(["-accel", "tcg,thread=multi,tb-size=2047"])
@@ -68,6 +88,18 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
     .arg("-initrd")
     .arg(&config.initramfs);
     for (index, disk) in config.disks.iter().enumerate() {
+        // A machine's own, which may have layers, and must outlast a full disk of the host's.
+        if let Some(vsock) = config.vsock.as_ref().filter(|_| !disk.read_only) {
+            let (name, path) = (format!("disk{index}"), disk.path.display());
+            let device = Block::open(disk).with_context(|| format!("cannot open {path}"))?;
+            let socket = vsock.socket.with_file_name(format!("{name}.sock"));
+            qemu.args(["-chardev", &loans.lend(&name, Box::new(device), &socket)?]);
+            qemu.args([
+                "-device",
+                &format!("vhost-user-blk-pci,chardev={name},num-queues=1,queue-size=256"),
+            ]);
+            continue;
+        }
         let access = if disk.read_only { "readonly=on" } else { "discard=unmap,werror=report" };
         qemu.args([
             "-drive",
@@ -82,13 +114,13 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         let beside = |name: &str| vsock.socket.with_file_name(name);
         let device = Vsock::listen(vsock)
             .with_context(|| format!("cannot listen at {}", vsock.socket.display()))?;
-        qemu.args(["-chardev", &lend("vsock", Box::new(device), &beside("vsock.sock"))?]);
+        qemu.args(["-chardev", &loans.lend("vsock", Box::new(device), &beside("vsock.sock"))?]);
         qemu.args(["-device", "vhost-user-vsock-pci,chardev=vsock"]);
         if let Some(network) = &config.network {
             let mac = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
             qemu.args([
                 "-chardev",
-                &lend("net", Box::new(Net::new(network.clone())), &beside("net.sock"))?,
+                &loans.lend("net", Box::new(Net::new(network.clone())), &beside("net.sock"))?,
             ]);
             qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
             qemu.args(["-device", &format!("virtio-net-pci,netdev=net,mac={mac},romfile=")]);
@@ -98,7 +130,7 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         let (tag, socket) = (&share.tag, share.changes_socket.with_extension("vu"));
         let device =
             Fs::open(share).with_context(|| format!("cannot share {}", share.root.display()))?;
-        qemu.args(["-chardev", &lend(tag, Box::new(device), &socket)?]);
+        qemu.args(["-chardev", &loans.lend(tag, Box::new(device), &socket)?]);
         qemu.args([
             "-device",
             &format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=512"),
@@ -110,5 +142,6 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
         "-device",
         "virtio-balloon-pci,free-page-reporting=on",
     ]);
-    Vm::spawn(qemu).with_context(|| format!("cannot run {}", qemu_program()))
+    let vm = Vm::spawn(qemu).with_context(|| format!("cannot run {}", qemu_program()))?;
+    Ok(vm.outlived_by(loans))
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::json;
 use slipway_images::Cache;
+use slipway_net::Reach;
 
 use crate::backend::{self, Backend, Selection};
 use crate::cli::{ConfigCommand, MachineFlags};
@@ -28,8 +29,7 @@ pub struct Wishes {
     pub cache: Cache,
     /// From `slipway.lock`: images' names, each with the one that it stands for.
     pub pinned_images: Vec<(String, ImageName)>,
-    /// The guest may dial nothing.
-    pub is_offline: bool,
+    pub reach: Reach,
 }
 
 impl Wishes {
@@ -49,7 +49,11 @@ impl Wishes {
     pub fn of_a_sandbox(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
         let file = config::file_for(flags.file.as_deref(), profile, paths);
         let settings = flags.settings()?.layered(file.as_deref(), Settings::default())?;
-        Ok(Self { file, ..Self::of(settings, None, Some(&std::env::current_dir()?), paths)? })
+        let (directory, home) = (std::env::current_dir()?, paths::home());
+        let holds_home = home.is_ok_and(|home| paths::resolved(&home).starts_with(&directory));
+        let allowed = settings.sandbox_allows.iter().flat_map(|list| &list.0);
+        let reach = Reach::Fenced(allowed.map(|allowance| allowance.0).collect());
+        Ok(Self { file, reach, ..Self::of(settings, None, (!holds_home).then_some(&directory), paths)? })
     }
 
     /// Takes what `slipway.lock` says, if there is one.
@@ -82,7 +86,7 @@ impl Wishes {
             shares: record.shares.clone(),
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
-            is_offline: false,
+            reach: Reach::Everything,
             settings,
         })
     }
@@ -103,7 +107,7 @@ impl Wishes {
             shares,
             cache,
             pinned_images: Vec::new(),
-            is_offline: false,
+            reach: Reach::Everything,
         })
     }
 
@@ -167,6 +171,7 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 "ca_certificates": spec.ca_certificates,
                 "env": spec.env,
                 "forward_agent": spec.forward_agent,
+                "sandbox_allows": settings.sandbox_allows,
                 "docker": spec.docker,
                 "provision": settings.provision.clone().unwrap_or_default(),
             });

@@ -49,11 +49,14 @@ fn prepare(
         ],
         network: Some(slipway_net::Config {
             name_servers: spec.dns.clone(),
-            is_offline: wishes.is_offline,
+            reach: wishes.reach.clone(),
         }),
         vsock: Some(Vsock { socket: machine.agent().socket, guest_port: VSOCK_PORT }),
         shares: record.shares.devices(machine, paths, spec.engine, record.backend),
+        save_directory: Some(machine.saving()),
     };
+    let _ = fs::remove_dir_all(machine.saving());
+    files::create_private_directory(&machine.saving())?;
     record.backend.prepare(config, spec.rosetta, &wishes.cache, ui)
 }
 

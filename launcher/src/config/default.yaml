@@ -49,6 +49,10 @@
 # Whether containers and SSH sessions can use the host's SSH agent.
 #forward_agent: false
 
+# What the sandboxes of `run` may also reach: `host` is the host's loopback, `host:PORT` one port of it,
+# and `link-local` is 169.254.0.0/16, where clouds serve their credentials.
+#sandbox_allows: ["host:3128"]
+
 # Certificate authorities, in PEM or DER, for Slipway's downloads, the engine and the nodes to trust.
 # Those that the host's administrator has added are trusted anyway.
 #ca_certificates: [office-ca.pem]

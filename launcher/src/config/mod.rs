@@ -1,5 +1,6 @@
 //! From files and flags to one checked [`MachineSpec`].
 
+mod allowance;
 mod kubernetes;
 mod mount;
 mod settings;

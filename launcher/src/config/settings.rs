@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::allowance::Allowance;
 use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
@@ -41,6 +42,7 @@ pub struct Settings {
     pub ca_certificates: Option<Several<FilePath>>,
     pub env: Option<Environment>,
     pub forward_agent: Option<Switch>,
+    pub sandbox_allows: Option<Several<Allowance>>,
     pub docker: Option<DaemonSettings>,
     pub provision: Option<Vec<Script>>,
 }
@@ -137,6 +139,7 @@ impl Settings {
             ca_certificates: self.ca_certificates.or(lower.ca_certificates),
             env: self.env.or(lower.env),
             forward_agent: self.forward_agent.or(lower.forward_agent),
+            sandbox_allows: self.sandbox_allows.or(lower.sandbox_allows),
             docker: self.docker.or(lower.docker),
             provision: self.provision.or(lower.provision),
         }

@@ -66,7 +66,7 @@ impl Machine {
         backend: Backend,
         progress: &dyn Progress,
     ) -> Result<()> {
-        if !backend.shares_snapshots() {
+        if !backend.takes_layers() {
             return self.copy_disk_from(source, progress);
         }
         let staged = self.layers().stage()?;
@@ -80,7 +80,7 @@ impl Machine {
     /// Makes one file of the layers, if `backend` needs that.
     pub fn fit_disk_to(&self, backend: Backend, progress: &dyn Progress) -> Result<()> {
         match self.layers() {
-            layers if layers.is_filled() && !backend.shares_snapshots() => {
+            layers if layers.is_filled() && !backend.takes_layers() => {
                 self.copy_disk_from(&layers.0, progress)
             }
             _ => Ok(()),

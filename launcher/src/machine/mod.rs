@@ -68,6 +68,8 @@ impl Machine {
         raw_disk = "data.img";
         /// The saved guest that the running one has gone on from.
         resumed = "resumed";
+        /// The only one that the VMM may write, and empty but during a save.
+        saving = "saving";
         snapshots = "snapshots";
         initramfs = "initramfs";
         kubeconfig = "kubeconfig";

@@ -77,6 +77,19 @@ pub mod parts {
         disk::copy(&machine.data_disk(), &directory.join(DISK)).context("cannot copy the disk")
     }
 
+    /// Takes what the VMM has written, which may not replace any other part.
+    pub fn memory(machine: &Machine, directory: &Path) -> Result<()> {
+        for entry in fs::read_dir(machine.saving())? {
+            let file = entry?.path();
+            let is_anothers = machine.carried_files().any(|own| own.file_name() == file.file_name());
+            match namesake(&file, directory) {
+                target if is_anothers || target.exists() => fs::remove_file(&file),
+                target => fs::rename(&file, target),
+            }?;
+        }
+        Ok(())
+    }
+
     pub fn boot_files(config: &VmConfig, directory: &Path) -> Result<()> {
         // The machine's own is written again in place.
         fs::copy(&config.initramfs, directory.join(INITRAMFS))?;

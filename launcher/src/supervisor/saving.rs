@@ -80,7 +80,9 @@ impl Saver {
         move |guest, directory| {
             parts::settings(&machine, Some(backend), directory)?;
             parts::boot_files(&config, directory)?;
-            guest.order(&Order::Save(directory.into()))
+            let saved = guest.order(&Order::Save(machine.saving()));
+            // Also after a failure, so that the room is given back.
+            parts::memory(&machine, directory).and(saved)
         }
     }
 

@@ -1,5 +1,7 @@
 //! Runs in the guest, from a share, and does what a shell cannot.
 
+mod disk;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
@@ -104,12 +106,13 @@ fn main() -> Result<()> {
         ["files"] => {
             names_and_links().and_then(|()| locks()).and_then(|()| mapping_and_attribute())
         }
+        ["disk", device] => disk::measure(device),
         ["watch"] => watch(),
         ["serve", address] => traffic::serve(&std::net::TcpListener::bind(address)?),
         ["traffic", kind, address] => {
             println!("{}", traffic::run(kind, address.parse()?)?);
             Ok(())
         }
-        _ => bail!("usage: slipway-probe files | watch | serve ADDRESS | traffic KIND ADDRESS"),
+        _ => bail!("usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | traffic KIND ADDRESS"),
     }
 }

@@ -1,4 +1,4 @@
-//! Lends a device to another VMM, so that QEMU's guests get the same network, streams and files.
+//! Lends a device to another VMM, so that QEMU's guests get the same disk, network, streams and files.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -138,7 +138,7 @@ impl Backend {
     fn relaunch(&mut self) -> Result<()> {
         self.halt();
         let mut queues = Vec::new();
-        for ring in &self.rings {
+        for ring in self.rings.iter().take(self.description.queue_sizes.len()) {
             let (Some(memory), Some(kick)) = (&self.memory, &ring.kick) else { return Ok(()) };
             let event_idx_enabled = has_feature(self.features, VIRTIO_RING_F_EVENT_IDX);
             let state = QueueState {

@@ -3,6 +3,7 @@
 mod command;
 
 use std::fs;
+use std::net::SocketAddrV4;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use slipway_guest::protocol::Command;
+use slipway_net::{GATEWAY, Reach};
 
 use super::config::Wishes;
 use super::{down, snapshot, up};
@@ -33,10 +35,11 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> 
     let directory = std::env::current_dir()?;
     if flags.in_guest && wishes.shares.in_guest(&directory).is_none() {
         bad_input!(
-            "{} cannot be shared with the guest; run this in your project's directory",
+            "{} is not shared with a sandbox; run this in your project's directory",
             directory.display()
         );
     }
+    warn_of_a_proxy_out_of_reach(&wishes, ui);
     let (backend, logs) = (backend::select(wishes.spec.backend)?.backend, flags.logs.as_deref());
     let prepared = Prepared::hold(paths, &key(&wishes, backend)?, ui).await?;
     if !prepared.snapshot.exists() || prepared.snapshot.check_memory().is_err() {
@@ -46,7 +49,9 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> 
         })
         .await?;
     }
-    wishes.is_offline = flags.no_network;
+    if flags.no_network {
+        wishes.reach = Reach::Nothing;
+    }
     with_sandbox(paths, logs, ui, async |machine| {
         prepared.snapshot.install(machine, backend, true, ui)?;
         drop(prepared);
@@ -55,6 +60,20 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> 
         command::run(machine, &record, flags, ui).await
     })
     .await
+}
+
+fn warn_of_a_proxy_out_of_reach(wishes: &Wishes, ui: &Ui) {
+    let variables = environment::variables(&wishes.spec, |name| std::env::var(name).ok());
+    let port = variables.iter().filter(|(name, _)| name.ends_with("_PROXY")).find_map(|(_, url)| {
+        let port = url.rsplit_once(&format!("{GATEWAY}:"))?.1.trim_end_matches('/').parse().ok()?;
+        wishes.reach.host_address(SocketAddrV4::new(GATEWAY, port)).is_none().then_some(port)
+    });
+    if let Some(port) = port {
+        ui.say(&format!(
+            "warning: a sandbox cannot reach your proxy on the host's loopback; to let it, add \
+             `sandbox_allows: host:{port}` to the settings."
+        ));
+    }
 }
 
 /// `work` returns an exit code.
@@ -85,7 +104,7 @@ async fn prepare(
     ui: &Ui,
 ) -> Result<u8> {
     let record = up::bring_up(machine, paths, wishes, false, ui).await?;
-    if record.backend.shares_snapshots() {
+    if record.backend.forks_memory() {
         return snapshot::save(machine, &record, &prepared.snapshot, ui).await.map(|()| 0);
     }
     down::stop(machine, false, ui).await?;

@@ -1,0 +1,59 @@
+//! Keeps a block device busy, past the guest's cache.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use io_uring::types::Fd;
+use io_uring::{IoUring, opcode};
+use nix::libc;
+
+const TIME: Duration = Duration::from_secs(2);
+const PAGE: usize = 4096;
+
+/// MiB for each second, with `depth` requests of `block` bytes at once. Small ones are scattered.
+fn rate(mut disk: &File, block: usize, depth: usize, writes: bool) -> Result<f64> {
+    let (mut ring, blocks) = (IoUring::new(depth as u32)?, disk.seek(SeekFrom::End(0))? / block as u64);
+    let memory = vec![7_u8; depth * block + PAGE].leak().as_mut_ptr();
+    let memory = memory.map_addr(|address| address.next_multiple_of(PAGE));
+    let stride = if block == PAGE { 40_503 } else { 1 };
+    let (mut free, mut count): (Vec<usize>, u64) = ((0..depth).collect(), 0);
+    let start = Instant::now();
+    loop {
+        if start.elapsed() < TIME {
+            for slot in free.drain(..) {
+                let (file, buffer) = (Fd(disk.as_raw_fd()), memory.wrapping_add(slot * block));
+                let offset = count * stride % blocks * block as u64;
+                let entry = match writes {
+                    true => opcode::Write::new(file, buffer, block as u32).offset(offset).build(),
+                    false => opcode::Read::new(file, buffer, block as u32).offset(offset).build(),
+                };
+                // SAFETY: the buffer is never freed, and no other request has it.
+                unsafe { ring.submission().push(&entry.user_data(slot as u64)) }?;
+                count += 1;
+            }
+        } else if free.len() == depth {
+            let mib = (count * block as u64) as f64 / f64::from(1 << 20);
+            return Ok(mib / start.elapsed().as_secs_f64());
+        }
+        ring.submit_and_wait(1)?;
+        for done in ring.completion() {
+            ensure!(done.result() == block as i32, "a request ended with {}", done.result());
+            free.push(done.user_data() as usize);
+        }
+    }
+}
+
+/// Prints the rates of random reads and writes, and of sequential ones.
+pub fn measure(device: &str) -> Result<()> {
+    let disk = File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(device)?;
+    for (block, depth) in [(PAGE, 32), (1 << 20, 4)] {
+        for writes in [false, true] {
+            println!("{}", rate(&disk, block, depth, writes)?);
+        }
+    }
+    Ok(())
+}

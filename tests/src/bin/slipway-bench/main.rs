@@ -1,0 +1,89 @@
+//! `slipway-bench [PART...]` measures Slipway beside its peers, by turns in one run, and writes
+//! `bench.json` and `bench.svg`. Without hardware virtualization it runs in the emulated host.
+
+mod chart;
+mod machines;
+mod report;
+mod sandboxes;
+mod stock;
+mod usage;
+mod vmm;
+
+use std::fs;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use slipway_tests::{EmulatedHost, Kit, Options, has_hardware_kvm};
+
+use crate::report::{Report, Row};
+
+const ROUNDS: usize = 5;
+/// Begins each line by which a row leaves the emulated host.
+const ROW: &str = "row: ";
+
+type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
+
+const PARTS: [Part; 7] = [
+    ("boot", vmm::boot),
+    ("block", vmm::block),
+    ("up", machines::cold_and_restored),
+    ("sizes", machines::restored_sizes),
+    ("idle", machines::idle),
+    ("forks", sandboxes::with_a_container),
+    ("cluster", sandboxes::with_a_cluster),
+];
+
+fn is_emulated() -> bool {
+    Kit::given().is_some()
+}
+
+fn prepare(wants: impl Fn(&str) -> bool) -> Result<Kit> {
+    let flags: &[&str] = if wants("cluster") { &["--node-image", "assembled"] } else { &[] };
+    let kit = Kit::prepare(Options { images: &[flags], for_long_tests: wants("cluster") })?;
+    vmm::prepare(&kit)?;
+    if wants("up") {
+        stock::prepare(&kit)?;
+    }
+    Ok(kit)
+}
+
+fn main() -> Result<ExitCode> {
+    let chosen: Vec<String> = std::env::args().skip(1).collect();
+    let names = PARTS.map(|(name, _)| name);
+    ensure!(chosen.iter().all(|own| names.contains(&own.as_str())), "the parts are {names:?}");
+    let wants = |name: &str| chosen.is_empty() || chosen.iter().any(|own| own == name);
+    let kit = Kit::given().map_or_else(|| prepare(wants), Ok)?;
+
+    let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
+    if has_hardware_kvm() {
+        for (_, measure) in PARTS.into_iter().filter(|(name, _)| wants(name)) {
+            for row in measure(&kit)? {
+                if is_emulated() {
+                    println!("{ROW}{}", serde_json::to_string(&row)?);
+                }
+                println!("{row}");
+                rows.push(row);
+            }
+        }
+    } else {
+        let time_limit = Duration::from_secs(3 * 3600);
+        let argv = [vec![kit.add_this_program()?.into()], chosen].concat();
+        let (code, console) =
+            EmulatedHost { kit: &kit, sets: &["host", "qemu"], time_limit }.transcribe(&argv)?;
+        for line in console.lines().filter_map(|line| line.strip_prefix(ROW)) {
+            rows.push(serde_json::from_str(line).context("the console has damaged a row")?);
+        }
+        is_whole = code == 0;
+    }
+    if is_emulated() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let report = Report::new(rows, !has_hardware_kvm());
+    let file = |name: &str| kit.directory.with_file_name("").with_file_name(name);
+    fs::write(file("bench.json"), report.to_json()?)?;
+    fs::write(file("bench.svg"), chart::draw(&report))?;
+    println!("{}\nThe figures are in {}, and bench.svg.", report.caption(), file("bench.json").display());
+    let has_passed = is_whole && report.rows.iter().all(Row::reaches_its_target);
+    Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,139 @@
+//! The figures, and the host that gave them.
+
+use std::fmt;
+use std::fs;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+/// One contestant's figures.
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub name: String,
+    pub median: f64,
+    /// From the least to the most.
+    pub values: Vec<f64>,
+}
+
+/// For the ratio of ours to the peer's.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    pub measure: String,
+    pub unit: String,
+    pub ours: Sample,
+    pub peer: Option<(Sample, Target)>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    processor: String,
+    cores: usize,
+    kernel: String,
+    is_emulated: bool,
+    pub rows: Vec<Row>,
+}
+
+/// Three digits, or all of a larger number's.
+pub fn rounded(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().take_while(|limit| value < **limit).count();
+    format!("{value:.decimals$}")
+}
+
+impl Sample {
+    pub fn new(name: &str, values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<f64> = values.into_iter().map(|own| (own * 1e3).round() / 1e3).collect();
+        values.sort_by(f64::total_cmp);
+        Self { name: name.into(), median: values[values.len() / 2], values }
+    }
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} {}", self.name, rounded(self.median))?;
+        match self.values[..] {
+            [least, .., most] => write!(formatter, " ({}-{})", rounded(least), rounded(most)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Row {
+    pub fn new(measure: &str, unit: &str, ours: Sample, peer: Sample, target: Target) -> Self {
+        Self { measure: measure.into(), unit: unit.into(), ours, peer: Some((peer, target)) }
+    }
+
+    pub fn reaches_its_target(&self) -> bool {
+        self.peer.as_ref().is_none_or(|(peer, target)| match *target {
+            Target::AtMost(limit) => self.ours.median <= limit * peer.median,
+            Target::AtLeast(limit) => self.ours.median >= limit * peer.median,
+        })
+    }
+
+    pub fn verdict(&self) -> String {
+        let Some((peer, target)) = &self.peer else { return String::new() };
+        let (side, limit) = match target {
+            Target::AtMost(limit) => ("at most", limit),
+            Target::AtLeast(limit) => ("at least", limit),
+        };
+        let outcome = if self.reaches_its_target() { "" } else { ": MISSED" };
+        format!("ratio {}, target {side} {limit}{outcome}", rounded(self.ours.median / peer.median))
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}, {}: {}", self.measure, self.unit, self.ours)?;
+        self.peer.iter().try_for_each(|(peer, _)| write!(formatter, "; {peer}; {}", self.verdict()))
+    }
+}
+
+impl Report {
+    pub fn new(rows: Vec<Row>, is_emulated: bool) -> Self {
+        let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+        let processors = read("/proc/cpuinfo");
+        let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        Self {
+            processor: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
+            cores: processors.lines().filter(|line| line.starts_with("processor")).count(),
+            kernel: read("/proc/sys/kernel/osrelease").trim().split('-').take(1).collect(),
+            is_emulated,
+            rows,
+        }
+    }
+
+    pub fn caption(&self) -> String {
+        let host = if self.is_emulated { "KVM in an emulated host, on one of" } else { "KVM, on" };
+        format!("{host} {} cores of an {}. Medians, with the range.", self.cores, self.processor)
+    }
+
+    /// With one line for each row.
+    pub fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string(self)?.replace("{\"measure\"", "\n{\"measure\"") + "\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_is_judged_by_its_medians() {
+        let row = |target| {
+            let ours = Sample::new("ours", [90.0, 1.0, 2.0]);
+            Row::new("boot", "s", ours, Sample::new("peer", [8.0]), target)
+        };
+        assert_eq!(
+            row(Target::AtMost(0.25)).to_string(),
+            "boot, s: ours 2.00 (1.00-90.0); peer 8.00; ratio 0.250, target at most 0.25"
+        );
+        assert!(!row(Target::AtMost(0.2)).reaches_its_target());
+        assert!(row(Target::AtLeast(1.0)).to_string().ends_with("MISSED"));
+    }
+}

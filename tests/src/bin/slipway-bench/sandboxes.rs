@@ -1,0 +1,101 @@
+//! `slipway run`: how soon a fork works, and what several take.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use slipway_tests::{Kit, Run, Sandbox, cluster};
+
+use crate::machines::{SETTLING, cpus};
+use crate::report::{Row, Sample, Target};
+use crate::{ROUNDS, usage};
+
+fn run(home: &Sandbox, command: &str) -> Command {
+    let mut run = home.words(&format!("slipway run -- {command}"));
+    run.current_dir(home.path("project"));
+    run
+}
+
+/// Returns a home with a prepared snapshot, and the seconds that its machine took from nothing.
+fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
+    let home = Sandbox::new(kit);
+    (settings["backend"], settings["cpus"]) = ("kvm".into(), cpus().into());
+    settings["mounts"] = json!([kit.directory]);
+    fs::create_dir(home.path("project"))?;
+    fs::write(home.path("project/slipway.yaml"), settings.to_string())?;
+    fs::write(home.path("project/kind.yaml"), cluster::patient_kind_config(""))?;
+    let (start, mut first) = (Instant::now(), run(&home, "true").stderr(Stdio::piped()).spawn()?);
+    let (mut said, mut seconds) = (String::new(), None);
+    for line in BufReader::new(first.stderr.take().context("no pipe")?).lines() {
+        said += &format!("{}\n", line?);
+        if said.ends_with("Saving the machine\n") {
+            seconds = Some(start.elapsed().as_secs_f64());
+        }
+    }
+    ensure!(first.wait()?.success(), "{said}");
+    Ok((home, seconds.context(said)?))
+}
+
+/// `command` must print `word`.
+fn warm_beside_cold(
+    kit: &Kit,
+    settings: &Value,
+    cold_rounds: usize,
+    (command, word): (&str, &str),
+) -> Result<(Sandbox, Row)> {
+    let (mut home, first) = prepare(kit, settings.clone())?;
+    let (mut cold, mut warm) = (vec![first], Vec::new());
+    for round in 1..=ROUNDS {
+        let start = Instant::now();
+        let output = run(&home, command).text();
+        warm.push(start.elapsed().as_secs_f64());
+        ensure!(output.contains(word), "{output}");
+        if round < cold_rounds {
+            let seconds;
+            (home, seconds) = prepare(kit, settings.clone())?;
+            cold.push(seconds);
+        }
+    }
+    let (warm, cold) = (Sample::new("warm", warm), Sample::new("made from nothing", cold));
+    Ok((home, Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(0.05))))
+}
+
+fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
+    let start = |_| -> Result<Child> {
+        let mut sleeper = run(home, "sh -c");
+        sleeper.arg("echo; read -r _").stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut fork = sleeper.stderr(Stdio::null()).spawn()?;
+        let mut lines = BufReader::new(fork.stdout.as_mut().context("no pipe")?).lines();
+        lines.next().context("a fork has failed")??;
+        Ok(fork)
+    };
+    let forks = (0..count).map(start).collect::<Result<Vec<_>>>()?;
+    std::thread::sleep(SETTLING);
+    let mib = usage::memory_mib(home);
+    forks.into_iter().try_for_each(|mut fork| fork.wait().map(drop))?;
+    Ok(mib)
+}
+
+pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
+    let script = "docker import \"$IMAGE\" busybox; docker run -d busybox sleep 1d";
+    let settings = json!({ "memory": "2G", "env": { "IMAGE": kit.busybox_image() }, "provision": [{ "script": script }] });
+    let (home, row) = warm_beside_cold(kit, &settings, ROUNDS, ("docker ps", "Up "))?;
+    let (mut four, mut one) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        four.push(memory_of_forks(&home, 4)?);
+        one.push(memory_of_forks(&home, 1)?);
+    }
+    let (four, one) = (Sample::new("four", four), Sample::new("one", one));
+    Ok(vec![row, Row::new("Host memory of idle forks", "MiB", four, one, Target::AtMost(2.0))])
+}
+
+pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
+    let kubernetes = json!({ "node_image": "assembled", "kind_config": "kind.yaml" });
+    // Under two layers of emulation each takes a quarter of an hour.
+    let cold_rounds = if crate::is_emulated() { 1 } else { ROUNDS };
+    let settings = json!({ "memory": "4G", "kubernetes": kubernetes });
+    Ok(vec![warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"))?.1])
+}

@@ -1,0 +1,84 @@
+//! The stock guest: Debian as it comes, under QEMU, which is how Lima and Colima work on Linux.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use slipway_tests::{Kit, free_port};
+
+use crate::usage::mib_after;
+
+const RECIPE: &str = include_str!("stock.sh");
+const PATIENCE: Duration = Duration::from_secs(1200);
+
+pub fn prepare(kit: &Kit) -> Result<()> {
+    let built = Kit::cached("stock-guest", |directory| {
+        let made = Command::new("sh").args(["-c", RECIPE]).current_dir(directory).status()?;
+        ensure!(made.success(), "cannot build the stock guest; it needs mmdebstrap and fakeroot");
+        Ok(())
+    })?;
+    // A copy, since its disk is written.
+    let mut copy = Command::new("cp");
+    copy.args(["-R", "--sparse=always"]).arg(built).arg(kit.directory.join("stock"));
+    ensure!(copy.status()?.success(), "cannot copy the stock guest");
+    Ok(())
+}
+
+pub struct Stock {
+    qemu: Child,
+    docker_port: u16,
+    facts_port: u16,
+}
+
+fn ask(port: u16, question: &str) -> std::io::Result<String> {
+    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
+    stream.set_read_timeout(Some(Duration::from_secs(2)))?;
+    stream.write_all(question.as_bytes())?;
+    stream.read_to_string(&mut answer).map(|_| answer)
+}
+
+impl Stock {
+    /// Returns when docker answers.
+    pub fn start(kit: &Kit, cpus: usize, memory: &str) -> Result<Self> {
+        let (docker_port, facts_port, start) = (free_port(), free_port(), Instant::now());
+        // As Slipway's guest has there, so that emulation favours neither.
+        let emulated = if crate::is_emulated() { "mitigations=off init_on_alloc=0" } else { "" };
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-smp", &cpus.to_string(), "-m", memory])
+            .args(["-append", &format!("root=/dev/vda rw console=ttyS0 quiet {emulated}")])
+            .arg("-netdev")
+            .arg(format!(
+                "user,id=n,restrict=on,hostfwd=tcp:127.0.0.1:{docker_port}-:2375,hostfwd=tcp:127.0.0.1:{facts_port}-:2376"
+            ))
+            .args(
+                "-M q35 -accel kvm -cpu host -nodefaults -no-reboot -display none -serial file:console.log \
+                 -kernel vmlinuz -initrd initrd.img -drive if=virtio,format=raw,file=root.img \
+                 -device virtio-net-pci,netdev=n,romfile= -device virtio-rng-pci"
+                    .split_whitespace(),
+            );
+        let qemu = qemu.current_dir(kit.directory.join("stock")).stdin(Stdio::null()).spawn()?;
+        let mut stock = Self { qemu, docker_port, facts_port };
+        while !ask(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n").is_ok_and(|own| own.ends_with("OK")) {
+            let is_hopeless = stock.qemu.try_wait()?.is_some() || start.elapsed() > PATIENCE;
+            ensure!(!is_hopeless, "the stock guest's docker never answered");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(stock)
+    }
+
+    /// Returns the MiB that were in use.
+    pub fn power_off(mut self) -> Result<f64> {
+        let stream = TcpStream::connect(("127.0.0.1", self.facts_port))?;
+        let facts = std::io::read_to_string(stream)?;
+        self.qemu.wait()?;
+        Ok(mib_after("MemTotal:", &facts) - mib_after("MemAvailable:", &facts))
+    }
+}
+
+impl Drop for Stock {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
+    }
+}
