@@ -27,6 +27,8 @@ pub struct Hello<R = Request> {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Health,
+    /// How often systemd has had to start the engine and the agent again.
+    Restarts,
     /// Waits for the boot to end, then checks the guest contract.
     Contract,
     Connect(Target),
@@ -75,6 +77,7 @@ pub struct Command {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Health(Health),
+    Restarts { engine: u32, agent: u32 },
     Contract(Vec<Check>),
     Connected,
     /// One line, without its end.

@@ -12,6 +12,9 @@ use slipway_guest::boot::{DATA_DISK, UID, USER};
 use crate::{init, tool};
 
 const DEVICE: &str = "/dev/vdb";
+/// By way of a snapshot, since the machine's own disk may have layers.
+const REPAIR: &str = "run `slipway snapshot save repair`, then `e2fsck` on snapshots/repair/data.img \
+                      in the machine's directory, and `slipway snapshot restore repair`";
 
 /// Each is kept under the same path on the disk. Stored disks depend on this list: only add to it.
 const KEPT: [(&str, u32); 15] = [
@@ -64,7 +67,7 @@ pub fn attach(is_new: bool) -> Result<()> {
         ensure!(
             is_new,
             "the data disk holds no ext4 file system, and Slipway will not format a disk that has \
-             been used; repair it with `e2fsck`, or start afresh with `slipway delete`"
+             been used; {REPAIR}. Or start afresh with `slipway delete`"
         );
         println!("slipway-agent: formatting the data disk");
         // The file behind the disk is sparse, so it reads as zeros without being written.
@@ -101,7 +104,7 @@ fn repair() -> Result<()> {
     // Codes below 4 mean that nothing is left to repair.
     if output.status.code().is_none_or(|code| code >= 4) {
         bail!(
-            "the data disk needs a repair by hand; run `e2fsck` on the machine's data.img: {}",
+            "the data disk needs a repair by hand; {REPAIR}: {}",
             String::from_utf8_lossy(&output.stdout)
         );
     }

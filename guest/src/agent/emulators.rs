@@ -9,8 +9,7 @@ use slipway_guest::boot::{BootConfig, ROSETTA_TAG};
 use crate::init::attach;
 
 const RULES: &str = "/usr/share/qemu/binfmt.d";
-/// Not in the usual place, where systemd wants to mount it on demand.
-const REGISTRY: &str = "/.slipway/binfmt";
+const REGISTRY: &str = "/proc/sys/fs/binfmt_misc";
 const ROSETTA: &str = "/.slipway/rosetta";
 
 /// The kernel opens each emulator now, so it also serves containers that do not have it.

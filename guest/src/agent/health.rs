@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use anyhow::Result;
 use slipway_guest::boot::{DATA_DISK, EngineService, UID};
 use slipway_guest::protocol::{EngineState, Health};
 
@@ -57,21 +58,34 @@ fn ping(socket: &str) -> io::Result<bool> {
     Ok(status.ends_with(b" 200") || status[3] == 4)
 }
 
+/// Lines of the form `NAME=VALUE`.
+fn show(properties: &str, unit: &str, is_users: bool) -> Result<String> {
+    let (runtime, uid) = (format!("XDG_RUNTIME_DIR=/run/user/{UID}"), format!("--reuid={UID}"));
+    let systemctl: &[&str] = match is_users {
+        true => &["setpriv", &uid, "env", &runtime, "systemctl", "--user"],
+        false => &["systemctl"],
+    };
+    tool::run(&[systemctl, &["show", "-p", properties, unit]].concat())
+}
+
+pub fn restarts(unit: &str, is_users: bool) -> Result<u32> {
+    Ok(show("NRestarts", unit, is_users)?.trim().trim_start_matches("NRestarts=").parse()?)
+}
+
+fn is_at_work(unit: &str) -> bool {
+    let processes = fs::read(format!("/sys/fs/cgroup/system.slice/{unit}/cgroup.procs"));
+    processes.is_ok_and(|list| !list.is_empty())
+}
+
 fn engine_state(engine: &EngineService, now: u64) -> EngineState {
     static NEXT_INQUIRY: AtomicU64 = AtomicU64::new(SECONDS_BETWEEN_INQUIRIES);
     if ping(&engine.socket).unwrap_or(false) {
         return EngineState::Ready;
     }
-    if now < NEXT_INQUIRY.load(Ordering::Relaxed) {
+    if now < NEXT_INQUIRY.load(Ordering::Relaxed) || is_at_work(&engine.unit) {
         return EngineState::Starting;
     }
-    let (runtime, uid) = (format!("XDG_RUNTIME_DIR=/run/user/{UID}"), format!("--reuid={UID}"));
-    let systemctl: &[&str] = match engine.is_rootless {
-        true => &["setpriv", &uid, "env", &runtime, "systemctl", "--user"],
-        false => &["systemctl"],
-    };
-    let properties =
-        tool::run(&[systemctl, &["show", "-p", "ActiveState,Result", &engine.unit]].concat());
+    let properties = show("ActiveState,Result", &engine.unit, engine.is_rootless);
     let has_failed = |line: &str| line == "ActiveState=failed" || line == "Result=exit-code";
     if properties.is_ok_and(|text| text.lines().any(has_failed)) {
         let (mut argv, filter) =

@@ -12,16 +12,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use slipway_guest::boot::{self, BootConfig};
 
-use crate::{data_disk, emulators, shares, tool};
-
-const DRIVERS: [&str; 6] = [
-    "binfmt_misc",
-    "tun",
-    "virtio_net",
-    "vmw_vsock_virtio_transport",
-    "virtio_rng",
-    "virtio_balloon",
-];
+use crate::{data_disk, emulators, kernel, shares};
 
 pub fn run() -> Result<Infallible> {
     println!("slipway-agent: mounting the system disk");
@@ -36,8 +27,10 @@ pub fn run() -> Result<Infallible> {
     }
 
     std::thread::scope(|scope| {
-        let network =
-            scope.spawn(|| start_devices(&config).and_then(|()| emulators::register(&config)));
+        let network = scope.spawn(|| {
+            kernel::prepare()?;
+            start_network(&config).and_then(|()| emulators::register(&config))
+        });
         data_disk::attach(config.data_disk_is_new)?;
         shares::attach_all(&config.mounts)?;
         trust_certificates()?;
@@ -63,7 +56,7 @@ pub fn attach(source: &str, target: &str, kind: &str, flags: MsFlags, options: &
 
 fn load_early_modules() -> Result<()> {
     let mut modules: Vec<_> =
-        fs::read_dir("/modules")?.flatten().map(|entry| entry.path()).collect();
+        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {
         finit_module(File::open(&module)?, c"", ModuleInitFlags::empty())
@@ -101,8 +94,7 @@ fn switch_tasks_rarely() -> Result<()> {
     Ok(nix::mount::umount("/sys/kernel/debug")?)
 }
 
-fn start_devices(config: &BootConfig) -> Result<()> {
-    tool::run(&[&["modprobe", "--all"], &DRIVERS[..]].concat())?;
+fn start_network(config: &BootConfig) -> Result<()> {
     let BootConfig { address, prefix_length, gateway, .. } = config;
     let script = format!(
         "link set lo up\n\

@@ -7,6 +7,7 @@ mod emulators;
 mod exec;
 mod health;
 mod init;
+mod kernel;
 mod listeners;
 mod nudge;
 mod relay;

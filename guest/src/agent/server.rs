@@ -59,6 +59,10 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
         .context("this machine's agent is too old for that request; run `slipway restart`")?;
     let reply = match request {
         Request::Health => Reply::Health(health::measure(&config.engine)),
+        Request::Restarts => Reply::Restarts {
+            engine: health::restarts(&config.engine.unit, config.engine.is_rootless)?,
+            agent: health::restarts("slipway-agent.service", false)?,
+        },
         Request::Contract => {
             tool::output(&["systemctl", "is-system-running", "--wait"])?;
             tool::output(&["systemctl", "start", &format!("user@{UID}.service")])?;

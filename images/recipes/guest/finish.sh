@@ -13,19 +13,14 @@ fi
 mkdir -p /var/lib/systemd/linger
 touch /var/lib/systemd/linger/slipway
 
-# The agent has set up the disks and the network before systemd starts, and there is no udev.
-# Whatever else would run at boot costs time and does nothing for a container host.
-rm -f /etc/systemd/system/*.wants/ssh.* /etc/systemd/system/*.wants/e2scrub* \
-    /etc/systemd/system/*.wants/dpkg-db-backup.timer /etc/systemd/system/*.wants/sshd-keygen.service \
-    /usr/lib/systemd/system-generators/* /usr/lib/systemd/user-generators/* /etc/update-motd.d/*
-# Slipway chooses at each boot which of these to start.
-rm -f /etc/systemd/system/*.wants/podman* /etc/systemd/system/*.wants/netavark* \
-    /etc/systemd/user/*.wants/* /etc/systemd/system/*.wants/docker-registry.service
-systemctl mask getty.target ldconfig.service systemd-binfmt.service systemd-firstboot.service \
-    systemd-journal-catalog-update.service systemd-machine-id-commit.service systemd-pstore.service \
-    systemd-remount-fs.service systemd-sysusers.service systemd-update-done.service \
-    modprobe@.service dev-hugepages.mount sys-kernel-config.mount sys-kernel-debug.mount \
-    sys-kernel-tracing.mount sys-fs-fuse-connections.mount tmp.mount
+# The agent has set up the kernel, the disks and the network before systemd starts, and there is no
+# udev. Whatever else would run at boot costs time and does nothing for a container host; tmpfiles
+# would also make and remove files in /home and /tmp, which may be the host's. D-Bus and logind
+# start when they are first asked. Slipway chooses at each boot which engine's units to add.
+rm -rf /etc/systemd/system/*.wants /etc/systemd/user/*.wants /usr/lib/systemd/system-generators/* \
+    /usr/lib/systemd/user-generators/* /etc/update-motd.d/*
+find /usr/lib/systemd/system/*.target.wants -type l ! -name dbus.socket ! -name 'systemd-journald*' -delete
+systemctl mask modprobe@.service tmp.mount
 ln -sf /usr/lib/systemd/system/multi-user.target /etc/systemd/system/default.target
 : >/etc/motd
 

@@ -75,6 +75,14 @@ impl Agent {
         }
     }
 
+    /// Of the engine, and of the agent.
+    pub async fn restarts(&self) -> Result<(u32, u32)> {
+        match self.ask(Request::Restarts).await?.0 {
+            Reply::Restarts { engine, agent } => Ok((engine, agent)),
+            _ => Err(unexpected()),
+        }
+    }
+
     pub async fn contract(&self) -> Result<Vec<Check>> {
         match self.ask(Request::Contract).await?.0 {
             Reply::Contract(checks) => Ok(checks),

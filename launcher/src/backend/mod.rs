@@ -38,9 +38,11 @@ choice!(Backend, "a backend", { Kvm = "kvm", Vz = "vz", Qemu = "qemu" });
 
 pub const VMM_ARGUMENT: &str = "__vmm";
 
-/// Most of these save boot time.
+/// Most of these save boot time. With the BPF security module, systemd would read all of the
+/// kernel's type information.
 const KERNEL_ARGUMENTS: &str = "quiet cryptomgr.notests audit=0 rcupdate.rcu_expedited=1 \
-                                cgroup_no_v1=all systemd.show_status=error TERM=dumb";
+    cgroup_no_v1=all lsm=landlock,yama transparent_hugepage=madvise \
+    modprobe.blacklist=autofs4,qemu_fw_cfg systemd.show_status=error TERM=dumb";
 
 impl Backend {
     /// Also if the host is itself a guest of QEMU's emulator.

@@ -13,7 +13,7 @@ use crate::cli::Format;
 use crate::config::values::{Name, choice};
 use crate::config::{Mount, Size};
 use crate::engine::Engine;
-use crate::machine::{Machine, Record};
+use crate::machine::{Machine, Record, check_free_space};
 use crate::paths::Paths;
 use crate::shares::Shared;
 use crate::supervisor::PortStatus;
@@ -52,7 +52,10 @@ struct Status {
     disk_used_bytes: Option<u64>,
     /// What the sparse disk takes of the host's.
     disk_stored_bytes: Option<u64>,
-    /// Why the engine or the machine has failed.
+    /// How often each has died and been started again in this boot. `list` does not ask.
+    engine_restarts: Option<u32>,
+    agent_restarts: Option<u32>,
+    /// Why the engine or the machine has failed, or cannot go on.
     error: Option<String>,
 }
 
@@ -85,6 +88,8 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
         (_, _) => (State::Starting, None),
     };
+    let full_disk = supervisor.as_ref().and_then(|_| check_free_space(&machine.directory).err());
+    let error = error.or(full_disk.map(|cause| format!("the guest's writes wait, since {cause}")));
     let spec = record.as_ref().map(|record| &record.spec);
     let clusters: Vec<Name> =
         record.iter().flat_map(|record| record.clusters.keys().cloned()).collect();
@@ -106,6 +111,8 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         mounts: record.map(|record| record.shares.0).unwrap_or_default(),
         uptime_seconds: health.as_ref().map(|health| health.uptime_seconds),
         cpu_percent: None,
+        engine_restarts: None,
+        agent_restarts: None,
         memory_used_bytes: health.as_ref().map(|health| health.memory_used_bytes),
         disk_used_bytes: health.as_ref().map(|health| health.disk_used_bytes),
         disk_stored_bytes: machine.written_disk().metadata().ok().map(|disk| disk.blocks() * 512),
@@ -143,6 +150,8 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
     let mut status = inspect(machine).await?;
     if status.state == State::Running {
         status.cpu_percent = cpu_percent(machine).await;
+        let restarts = tokio::time::timeout(ANSWER_PATIENCE, machine.agent().restarts()).await;
+        (status.engine_restarts, status.agent_restarts) = restarts.ok().and_then(Result::ok).unzip();
     }
     if format.json {
         return ui::print_json(&status);
@@ -153,6 +162,10 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
     rows.extend(status.memory_used_bytes.map(|bytes| ("memory in use", size(bytes))));
     rows.extend(status.disk_used_bytes.map(|bytes| ("disk in use", size(bytes))));
     rows.extend(status.disk_stored_bytes.map(|bytes| ("disk on the host", size(bytes))));
+    let restarts = [("engine restarts", status.engine_restarts), ("agent restarts", status.agent_restarts)];
+    for (name, count) in restarts {
+        rows.extend(count.filter(|count| *count > 0).map(|count| (name, count.to_string())));
+    }
     let mount = |Shared { path, access, .. }| ("mount", Mount { path, access }.to_string());
     rows.extend(status.mounts.into_iter().map(mount));
     rows.extend(status.docker_host.map(|url| ("docker host", url)));

@@ -15,11 +15,14 @@ pub fn guest_files(spec: &MachineSpec) -> Vec<(String, String)> {
     let mut units = vec!["slipway-agent.service", "slipway-ssh.socket"];
     let mut files = Vec::new();
     match spec.engine {
-        Engine::Docker => {}
+        Engine::Docker => units.push("docker.service"),
         Engine::Podman => units.push(PODMAN_UNITS),
-        Engine::PodmanRootless => files
-            .push(("etc/systemd/user/default.target.d/slipway.conf".into(), wants(PODMAN_UNITS))),
-        Engine::Containerd => units.push("buildkit.socket"),
+        Engine::PodmanRootless => {
+            // It starts the systemd of a user who lingers.
+            units.push("systemd-logind.service");
+            files.push(("etc/systemd/user/default.target.d/slipway.conf".into(), wants(PODMAN_UNITS)));
+        }
+        Engine::Containerd => units.push("containerd.service buildkit.socket"),
     }
     if let Some(port) = spec.registry {
         units.push("slipway-registry.service");
@@ -53,7 +56,8 @@ fn docker(spec: &MachineSpec) -> Vec<(String, String)> {
         }
     }
     // Docker does not use it, and its server's port would appear on the host.
-    let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n";
+    let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n\
+                  [debug]\nlevel = \"warn\"\n";
     vec![
         ("etc/docker/daemon.json".into(), settings.to_string()),
         ("etc/containerd/config.toml".into(), no_cri.into()),

@@ -1,8 +1,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use slipway_vmm::Disk;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 use slipway_vmm::virtio::Block;
+use slipway_vmm::{Disk, disk};
 use tempfile::NamedTempFile;
 
 use crate::driver::{Buffer, Driver, EVENT_IDX, MEMORY_BYTES};
@@ -133,4 +137,53 @@ fn a_saved_device_goes_on_where_it_stopped() {
     });
     assert_eq!(request(&mut driver, READ, 1, &[space]), 0);
     assert_eq!(driver.read(space), [5; 512]);
+}
+
+/// Sectors, each filled with one byte.
+fn sectors(path: &Path) -> Vec<u8> {
+    fs::read(path).unwrap().chunks(512).map(|sector| sector[0]).collect()
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 40, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() })]
+    /// Each step writes, and then flushes, or flushes and opens the disk anew, or does neither.
+    #[test]
+    fn layers_read_like_one_file_and_never_change_their_base(
+        steps in vec((0..SECTORS + 200, 1..300_u64, 1..=255_u8, 0..4), 1..12),
+        uses_threads: bool,
+    ) {
+        let root = tempfile::tempdir().unwrap();
+        let [base, layers, flat] = ["base", "layers", "flat"].map(|name| root.path().join(name));
+        let original: Vec<u8> = (0..SECTORS).map(|sector| sector as u8).collect();
+        fs::write(&base, original.iter().flat_map(|byte| [*byte; 512]).collect::<Vec<_>>()).unwrap();
+        fs::create_dir(&layers).unwrap();
+        disk::layer_over(&base, &layers).unwrap();
+        let (mut model, grown) = (original.clone(), SECTORS + 512);
+        model.resize(grown as usize, 0);
+        fs::File::options().write(true).open(disk::written_file(&layers)).unwrap().set_len(grown * 512).unwrap();
+        let start = || {
+            let device = Block::open(&Disk { path: layers.clone(), read_only: false }).unwrap();
+            Driver::start(if uses_threads { device.without_io_uring() } else { device }, FEATURES)
+        };
+
+        let mut driver = start();
+        for (first, count, byte, then) in steps {
+            let data = driver.bytes(&vec![byte; count as usize * 512]);
+            prop_assert_eq!(request(&mut driver, WRITE, first, &[data]), 0);
+            model[first as usize..][..count as usize].fill(byte);
+            if then < 2 {
+                prop_assert_eq!(request(&mut driver, FLUSH, 0, &[]), 0);
+            }
+            if then == 0 {
+                drop(driver);
+                driver = start();
+            }
+            let space = driver.space(grown as usize * 512);
+            prop_assert_eq!(request(&mut driver, READ, 0, &[space]), 0);
+            prop_assert!(driver.read(space).chunks(512).zip(&model).all(|(own, byte)| own == [*byte; 512]));
+        }
+        prop_assert_eq!(request(&mut driver, FLUSH, 0, &[]), 0);
+        disk::copy(&layers, &flat).unwrap();
+        prop_assert!(sectors(&flat) == model && sectors(&base) == original);
+    }
 }

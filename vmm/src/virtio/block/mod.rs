@@ -4,7 +4,6 @@ mod request;
 mod threads;
 mod uring;
 
-use std::collections::VecDeque;
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
@@ -57,8 +56,12 @@ pub struct Block {
     write_through: bool,
     in_flight: usize,
     /// Writes that found the host's disk full. The guest waits for them, and loses nothing.
-    awaiting_room: VecDeque<Request>,
+    awaiting_room: Vec<Request>,
     next_retry: Option<Instant>,
+}
+
+fn is_for_want_of_room(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 impl Block {
@@ -84,7 +87,7 @@ impl Block {
             engine: None,
             write_through: false,
             in_flight: 0,
-            awaiting_room: VecDeque::new(),
+            awaiting_room: Vec::new(),
             next_retry: None,
         })
     }
@@ -94,17 +97,23 @@ impl Block {
         Self { io_uring: false, ..self }
     }
 
-    /// On this thread, so that no write is marked between the two.
-    fn sync_top_and_map(&mut self) -> io::Result<()> {
-        self.files.top.sync_data()?;
-        self.map.as_mut().map_or(Ok(()), Map::store)
+    fn await_room(&mut self, request: Request) {
+        if self.next_retry.is_none() {
+            eprintln!("the host's disk is full; the guest's writes wait until there is room");
+            self.next_retry = Some(Instant::now() + RETRY_WHEN_FULL);
+        }
+        self.awaiting_room.push(request);
     }
 
     fn submit(&mut self, mut request: Request) {
-        match (&self.map, &mut request.operation) {
+        match (&mut self.map, &mut request.operation) {
+            // On this thread, so that no write is marked between the two.
             (Some(map), Operation::Flush) if !map.is_stored() => {
-                let result = self.sync_top_and_map();
-                return self.done.push((request, result.map(|()| 0)));
+                return match self.files.top.sync_data().map(|()| map.store()) {
+                    // Not so if the top has failed, whose next sync would pass without its data.
+                    Ok(Err(error)) if is_for_want_of_room(&error) => self.await_room(request),
+                    result => self.done.push((request, result.flatten().map(|()| 0))),
+                };
             }
             (Some(map), Operation::Read(read)) => {
                 let (is_in_top, length) =
@@ -155,16 +164,8 @@ impl Block {
                 return self.submit(Request { operation: Operation::Flush, ..request });
             }
             (Ok(_), _) => VIRTIO_BLK_S_OK,
-            (Err(error), Operation::Write(_))
-                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
-            {
-                if self.next_retry.is_none() {
-                    eprintln!(
-                        "the host's disk is full; the guest's writes wait until there is room"
-                    );
-                    self.next_retry = Some(Instant::now() + RETRY_WHEN_FULL);
-                }
-                return self.awaiting_room.push_back(request);
+            (Err(error), Operation::Write(_)) if is_for_want_of_room(&error) => {
+                return self.await_room(request);
             }
             // A discard is only a hint.
             (Err(error), Operation::Discard { .. }) if error.kind() == ErrorKind::Unsupported => {
@@ -179,7 +180,7 @@ impl Block {
         if self.next_retry.is_some_and(|due| due <= Instant::now()) {
             self.next_retry =
                 (!self.awaiting_room.is_empty()).then(|| Instant::now() + RETRY_WHEN_FULL);
-            while let Some(request) = self.awaiting_room.pop_front() {
+            for request in std::mem::take(&mut self.awaiting_room) {
                 self.submit(request);
             }
         }
@@ -258,6 +259,7 @@ impl Device for Block {
         if !self.awaiting_room.is_empty() {
             return Err(ErrorKind::StorageFull.into());
         }
-        self.sync_top_and_map()
+        self.files.top.sync_data()?;
+        self.map.as_mut().map_or(Ok(()), Map::store)
     }
 }
