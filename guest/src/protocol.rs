@@ -77,7 +77,10 @@ pub struct Command {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Health(Health),
-    Restarts { engine: u32, agent: u32 },
+    Restarts {
+        engine: u32,
+        agent: u32,
+    },
     Contract(Vec<Check>),
     Connected,
     /// One line, without its end.

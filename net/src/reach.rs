@@ -57,7 +57,8 @@ mod tests {
 
     #[test]
     fn the_hosts_loopback_is_reached_only_as_the_gateway() {
-        let reach = |address: Ipv4Addr| Reach::Everything.host_address(SocketAddrV4::new(address, 1));
+        let reach =
+            |address: Ipv4Addr| Reach::Everything.host_address(SocketAddrV4::new(address, 1));
         assert_eq!(reach(GATEWAY), Some(Ipv4Addr::LOCALHOST));
         for refused in
             ["127.0.0.1", "127.9.9.9", "0.0.0.0", "224.0.0.1", "255.255.255.255", "192.168.211.7"]

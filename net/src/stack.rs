@@ -82,7 +82,8 @@ impl Stack {
             }
             _ => None,
         };
-        let is_answered_here = packet.dst_addr() == GATEWAY && port.is_none_or(|own| own == dns::PORT);
+        let is_answered_here =
+            packet.dst_addr() == GATEWAY && port.is_none_or(|own| own == dns::PORT);
         match self.reach {
             Reach::Fenced(_) if is_answered_here => Some(Ipv4Addr::LOCALHOST),
             _ => self.reach.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),

@@ -9,7 +9,7 @@ use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 use crate::furnished::Furnished;
-use crate::lifecycle::{has_processes};
+use crate::lifecycle::has_processes;
 
 fn project(rig: &Rig) -> Sandbox {
     let home = Sandbox::new(&rig.kit);

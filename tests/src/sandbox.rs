@@ -154,10 +154,11 @@ impl Sandbox {
 
     /// Without the time that the client takes to start.
     pub fn ping_docker(&self) -> bool {
-        let answer = UnixStream::connect(self.machine_file("docker.sock")).and_then(|mut stream| {
-            stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
-            std::io::read_to_string(stream)
-        });
+        let answer =
+            UnixStream::connect(self.machine_file("docker.sock")).and_then(|mut stream| {
+                stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
+                std::io::read_to_string(stream)
+            });
         answer.is_ok_and(|answer| answer.ends_with("OK"))
     }
 

@@ -40,7 +40,8 @@ impl Threads {
             let own_number = Arc::clone(&number);
             let body = move || {
                 // SAFETY: `gettid` touches no memory.
-                own_number.store(unsafe { libc::syscall(libc::SYS_gettid) } as i32, Ordering::SeqCst);
+                own_number
+                    .store(unsafe { libc::syscall(libc::SYS_gettid) } as i32, Ordering::SeqCst);
                 if let Some(outcome) = run(&mut vcpu, &platform, &stopping).transpose() {
                     observer(outcome);
                 }

@@ -14,9 +14,7 @@ fn confined(root: &Path, work: impl FnOnce() + Send) {
         fs::create_dir_all(root.join(name)).unwrap();
         fs::write(root.join(name).join("file"), name).unwrap();
     }
-    let share = |name: &str, access: &str| {
-        json!({ "tag": name, "root": root.join(name), "access": access, "exceptions": [], "owner": [0, 0], "changes_socket": "" })
-    };
+    let share = |name: &str, access: &str| json!({ "tag": name, "root": root.join(name), "access": access, "exceptions": [], "owner": [0, 0], "changes_socket": "" });
     let config = serde_json::from_value(json!({
         "cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "", "disks": [],
         "shares": [share("shared", "writable"), share("shown", "read_only")], "save_directory": root.join("saving"),
@@ -50,7 +48,8 @@ fn it_starts_no_program_and_touches_no_other_process() {
             assert_eq!(unsafe { libc::syscall(call, a, b, c, 0, 0, 0) }, -1);
             assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS), "{call}");
         }
-        let mut addresses = ("localhost", server.local_addr().unwrap().port()).to_socket_addrs().unwrap();
+        let mut addresses =
+            ("localhost", server.local_addr().unwrap().port()).to_socket_addrs().unwrap();
         assert!(addresses.any(|address| TcpStream::connect(address).is_ok()));
     });
 }

@@ -1,8 +1,9 @@
 //! The way from the initramfs to systemd. There is no udev and no network manager to wait for.
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -55,8 +56,12 @@ pub fn attach(source: &str, target: &str, kind: &str, flags: MsFlags, options: &
 }
 
 fn load_early_modules() -> Result<()> {
-    let mut modules: Vec<_> =
-        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut modules: Vec<_> = fs::read_dir("/modules")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     modules.sort();
     for module in modules {
         finit_module(File::open(&module)?, c"", ModuleInitFlags::empty())
@@ -77,10 +82,22 @@ fn enter_system_disk() -> Result<()> {
     let no_programs = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     attach("proc", "/new/proc", "proc", no_programs, "")?;
     attach("sysfs", "/new/sys", "sysfs", no_programs, "")?;
+    make_runtime_directories("/new/run")?;
     std::env::set_current_dir("/new")?;
     attach(".", "/", "", MsFlags::MS_MOVE, "")?;
     nix::unistd::chroot(".")?;
     Ok(std::env::set_current_dir("/")?)
+}
+
+/// In place of systemd-tmpfiles, which does not run.
+fn make_runtime_directories(run: &str) -> Result<()> {
+    attach("tmpfs", run, "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755,size=20%")?;
+    for (name, mode) in [("lock", 0o1777), ("sshd", 0o755)] {
+        let path = format!("{run}/{name}");
+        fs::create_dir(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+    }
+    Ok(())
 }
 
 /// An emulator forgets its translations at each change of address space, so under load a switch of

@@ -23,7 +23,8 @@ pub fn prepare() -> Result<()> {
     let modules = fs::read_to_string(MODULES)?;
     tool::run(&["modprobe", "--all"].into_iter().chain(entries(&modules)).collect::<Vec<_>>())?;
     make_devices().context("cannot make the devices")?;
-    let mut files: Vec<PathBuf> = fs::read_dir(VARIABLES)?.flatten().map(|own| own.path()).collect();
+    let mut files: Vec<PathBuf> =
+        fs::read_dir(VARIABLES)?.flatten().map(|own| own.path()).collect();
     files.retain(|file| file.extension().is_some_and(|kind| kind == "conf"));
     files.sort();
     files.iter().try_for_each(|file| set_variables(file))
@@ -40,7 +41,9 @@ fn make_devices() -> Result<()> {
             mknod(&path, SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, makedev(major, minor))?;
         }
     }
-    Ok(FOR_EVERYONE.iter().try_for_each(|own| fs::set_permissions(own, Permissions::from_mode(0o666)))?)
+    Ok(FOR_EVERYONE
+        .iter()
+        .try_for_each(|own| fs::set_permissions(own, Permissions::from_mode(0o666)))?)
 }
 
 fn character_device(line: &str) -> Option<(&str, u64, u64)> {
@@ -50,7 +53,8 @@ fn character_device(line: &str) -> Option<(&str, u64, u64)> {
 }
 
 fn set_variables(file: &Path) -> Result<()> {
-    for (name, value) in entries(&fs::read_to_string(file)?).filter_map(|line| line.split_once('=')) {
+    for (name, value) in entries(&fs::read_to_string(file)?).filter_map(|line| line.split_once('='))
+    {
         let path = format!("/proc/sys/{}", name.trim().replace('.', "/"));
         fs::write(&path, value.trim()).with_context(|| format!("cannot set {path}"))?;
     }

@@ -53,7 +53,11 @@ impl Wishes {
         let holds_home = home.is_ok_and(|home| paths::resolved(&home).starts_with(&directory));
         let allowed = settings.sandbox_allows.iter().flat_map(|list| &list.0);
         let reach = Reach::Fenced(allowed.map(|allowance| allowance.0).collect());
-        Ok(Self { file, reach, ..Self::of(settings, None, (!holds_home).then_some(&directory), paths)? })
+        Ok(Self {
+            file,
+            reach,
+            ..Self::of(settings, None, (!holds_home).then_some(&directory), paths)?
+        })
     }
 
     /// Takes what `slipway.lock` says, if there is one.

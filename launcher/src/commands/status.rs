@@ -151,7 +151,8 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
     if status.state == State::Running {
         status.cpu_percent = cpu_percent(machine).await;
         let restarts = tokio::time::timeout(ANSWER_PATIENCE, machine.agent().restarts()).await;
-        (status.engine_restarts, status.agent_restarts) = restarts.ok().and_then(Result::ok).unzip();
+        (status.engine_restarts, status.agent_restarts) =
+            restarts.ok().and_then(Result::ok).unzip();
     }
     if format.json {
         return ui::print_json(&status);
@@ -162,7 +163,8 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
     rows.extend(status.memory_used_bytes.map(|bytes| ("memory in use", size(bytes))));
     rows.extend(status.disk_used_bytes.map(|bytes| ("disk in use", size(bytes))));
     rows.extend(status.disk_stored_bytes.map(|bytes| ("disk on the host", size(bytes))));
-    let restarts = [("engine restarts", status.engine_restarts), ("agent restarts", status.agent_restarts)];
+    let restarts =
+        [("engine restarts", status.engine_restarts), ("agent restarts", status.agent_restarts)];
     for (name, count) in restarts {
         rows.extend(count.filter(|count| *count > 0).map(|count| (name, count.to_string())));
     }

@@ -20,7 +20,10 @@ pub fn guest_files(spec: &MachineSpec) -> Vec<(String, String)> {
         Engine::PodmanRootless => {
             // It starts the systemd of a user who lingers.
             units.push("systemd-logind.service");
-            files.push(("etc/systemd/user/default.target.d/slipway.conf".into(), wants(PODMAN_UNITS)));
+            files.push((
+                "etc/systemd/user/default.target.d/slipway.conf".into(),
+                wants(PODMAN_UNITS),
+            ));
         }
         Engine::Containerd => units.push("containerd.service buildkit.socket"),
     }

@@ -81,7 +81,8 @@ pub mod parts {
     pub fn memory(machine: &Machine, directory: &Path) -> Result<()> {
         for entry in fs::read_dir(machine.saving())? {
             let file = entry?.path();
-            let is_anothers = machine.carried_files().any(|own| own.file_name() == file.file_name());
+            let is_anothers =
+                machine.carried_files().any(|own| own.file_name() == file.file_name());
             match namesake(&file, directory) {
                 target if is_anothers || target.exists() => fs::remove_file(&file),
                 target => fs::rename(&file, target),

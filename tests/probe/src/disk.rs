@@ -16,7 +16,8 @@ const PAGE: usize = 4096;
 
 /// MiB for each second, with `depth` requests of `block` bytes at once. Small ones are scattered.
 fn rate(mut disk: &File, block: usize, depth: usize, writes: bool) -> Result<f64> {
-    let (mut ring, blocks) = (IoUring::new(depth as u32)?, disk.seek(SeekFrom::End(0))? / block as u64);
+    let (mut ring, blocks) =
+        (IoUring::new(depth as u32)?, disk.seek(SeekFrom::End(0))? / block as u64);
     let memory = vec![7_u8; depth * block + PAGE].leak().as_mut_ptr();
     let memory = memory.map_addr(|address| address.next_multiple_of(PAGE));
     let stride = if block == PAGE { 40_503 } else { 1 };

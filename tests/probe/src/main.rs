@@ -113,6 +113,8 @@ fn main() -> Result<()> {
             println!("{}", traffic::run(kind, address.parse()?)?);
             Ok(())
         }
-        _ => bail!("usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | traffic KIND ADDRESS"),
+        _ => bail!(
+            "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | traffic KIND ADDRESS"
+        ),
     }
 }

@@ -64,10 +64,12 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &RunFlags) -> Result<u8> 
 
 fn warn_of_a_proxy_out_of_reach(wishes: &Wishes, ui: &Ui) {
     let variables = environment::variables(&wishes.spec, |name| std::env::var(name).ok());
-    let port = variables.iter().filter(|(name, _)| name.ends_with("_PROXY")).find_map(|(_, url)| {
-        let port = url.rsplit_once(&format!("{GATEWAY}:"))?.1.trim_end_matches('/').parse().ok()?;
-        wishes.reach.host_address(SocketAddrV4::new(GATEWAY, port)).is_none().then_some(port)
-    });
+    let port =
+        variables.iter().filter(|(name, _)| name.ends_with("_PROXY")).find_map(|(_, url)| {
+            let port =
+                url.rsplit_once(&format!("{GATEWAY}:"))?.1.trim_end_matches('/').parse().ok()?;
+            wishes.reach.host_address(SocketAddrV4::new(GATEWAY, port)).is_none().then_some(port)
+        });
     if let Some(port) = port {
         ui.say(&format!(
             "warning: a sandbox cannot reach your proxy on the host's loopback; to let it, add \

@@ -14,7 +14,8 @@ fn text(x: f64, y: usize, style: &str, words: &str) -> String {
 
 fn bar(sample: &Sample, y: usize, scale: f64, colour: &str, unit: &str) -> String {
     let end = |value: &f64| BARS_AT + value * scale;
-    let [least, most] = [sample.values.first(), sample.values.last()].map(|own| own.map_or(0.0, end));
+    let [least, most] =
+        [sample.values.first(), sample.values.last()].map(|own| own.map_or(0.0, end));
     let (length, middle) = (sample.median * scale, y + 7);
     [
         text(BARS_AT - 8.0, y + 11, "text-anchor='end'", &sample.name),

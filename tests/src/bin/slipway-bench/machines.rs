@@ -69,9 +69,27 @@ pub fn cold_and_restored(kit: &Kit) -> Result<Vec<Row>> {
     let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
     let stock = "stock guest on QEMU";
     Ok(vec![
-        Row::new("Cold start until docker answers", "s", of("Slipway", 0), of(stock, 1), Target::AtMost(0.33)),
-        Row::new("Idle guest's memory in use", "MiB", of("Slipway", 2), of(stock, 3), Target::AtMost(0.6)),
-        Row::new("Restore until docker answers", "s", of("restore", 4), of("cold up", 0), Target::AtMost(0.1)),
+        Row::new(
+            "Cold start until docker answers",
+            "s",
+            of("Slipway", 0),
+            of(stock, 1),
+            Target::AtMost(0.33),
+        ),
+        Row::new(
+            "Idle guest's memory in use",
+            "MiB",
+            of("Slipway", 2),
+            of(stock, 3),
+            Target::AtMost(0.6),
+        ),
+        Row::new(
+            "Restore until docker answers",
+            "s",
+            of("restore", 4),
+            of("cold up", 0),
+            Target::AtMost(0.1),
+        ),
     ])
 }
 
@@ -79,7 +97,13 @@ pub fn restored_sizes(kit: &Kit) -> Result<Vec<Row>> {
     let homes = ["8G", "800M"].map(|memory| saved(started(kit, memory)));
     let rounds: Vec<[f64; 2]> = (0..ROUNDS).map(|_| homes.each_ref().map(restore)).collect();
     let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
-    Ok(vec![Row::new("Restore, by memory", "s", of("8 GiB", 0), of("800 MiB", 1), Target::AtMost(1.5))])
+    Ok(vec![Row::new(
+        "Restore, by memory",
+        "s",
+        of("8 GiB", 0),
+        of("800 MiB", 1),
+        Target::AtMost(1.5),
+    )])
 }
 
 pub fn idle(kit: &Kit) -> Result<Vec<Row>> {
@@ -99,6 +123,12 @@ pub fn idle(kit: &Kit) -> Result<Vec<Row>> {
     let after = Sample::new("a minute after", [usage::memory_mib(&home)]);
     Ok(vec![
         Row { measure: "Idle CPU use".into(), unit: "% of a CPU".into(), ours: cpu, peer: None },
-        Row::new("Host memory, when a container has freed 2 GiB", "MiB", after, before, Target::AtMost(1.2)),
+        Row::new(
+            "Host memory, when a container has freed 2 GiB",
+            "MiB",
+            after,
+            before,
+            Target::AtMost(1.2),
+        ),
     ])
 }

@@ -83,7 +83,11 @@ fn main() -> Result<ExitCode> {
     let file = |name: &str| kit.directory.with_file_name("").with_file_name(name);
     fs::write(file("bench.json"), report.to_json()?)?;
     fs::write(file("bench.svg"), chart::draw(&report))?;
-    println!("{}\nThe figures are in {}, and bench.svg.", report.caption(), file("bench.json").display());
+    println!(
+        "{}\nThe figures are in {}, and bench.svg.",
+        report.caption(),
+        file("bench.json").display()
+    );
     let has_passed = is_whole && report.rows.iter().all(Row::reaches_its_target);
     Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

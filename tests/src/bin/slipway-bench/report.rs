@@ -48,7 +48,8 @@ pub fn rounded(value: f64) -> String {
 
 impl Sample {
     pub fn new(name: &str, values: impl IntoIterator<Item = f64>) -> Self {
-        let mut values: Vec<f64> = values.into_iter().map(|own| (own * 1e3).round() / 1e3).collect();
+        let mut values: Vec<f64> =
+            values.into_iter().map(|own| (own * 1e3).round() / 1e3).collect();
         values.sort_by(f64::total_cmp);
         Self { name: name.into(), median: values[values.len() / 2], values }
     }
@@ -98,7 +99,8 @@ impl Report {
     pub fn new(rows: Vec<Row>, is_emulated: bool) -> Self {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let processors = read("/proc/cpuinfo");
-        let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        let model =
+            processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
         Self {
             processor: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
             cores: processors.lines().filter(|line| line.starts_with("processor")).count(),

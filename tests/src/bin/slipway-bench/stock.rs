@@ -60,7 +60,9 @@ impl Stock {
             );
         let qemu = qemu.current_dir(kit.directory.join("stock")).stdin(Stdio::null()).spawn()?;
         let mut stock = Self { qemu, docker_port, facts_port };
-        while !ask(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n").is_ok_and(|own| own.ends_with("OK")) {
+        while !ask(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n")
+            .is_ok_and(|own| own.ends_with("OK"))
+        {
             let is_hopeless = stock.qemu.try_wait()?.is_some() || start.elapsed() > PATIENCE;
             ensure!(!is_hopeless, "the stock guest's docker never answered");
             std::thread::sleep(Duration::from_millis(100));

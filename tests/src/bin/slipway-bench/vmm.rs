@@ -121,7 +121,8 @@ impl Guest {
     /// All resident pages, shared ones too, of every mapping but the guest's RAM.
     fn own_memory_mib(&self) -> Result<f64> {
         let mappings = fs::read_to_string(format!("/proc/{}/smaps", self.vmm.id()))?;
-        let own = mappings.split("VmFlags:").filter(|one| mib_after("Size:", one) < MEMORY_MIB as f64);
+        let own =
+            mappings.split("VmFlags:").filter(|one| mib_after("Size:", one) < MEMORY_MIB as f64);
         Ok(own.map(|one| mib_after("Rss:", one)).sum())
     }
 }
@@ -154,7 +155,8 @@ fn column(name: &str, rounds: &[Vec<f64>], index: usize) -> Sample {
 }
 
 pub fn boot(kit: &Kit) -> Result<Vec<Row>> {
-    let microvm = |extras: &str| qemu(&format!("-M microvm{extras} -initrd initramfs {MICROVMS_DEVICES}"));
+    let microvm =
+        |extras: &str| qemu(&format!("-M microvm{extras} -initrd initramfs {MICROVMS_DEVICES}"));
     let contestants = [slipway(kit, "initramfs"), microvm(""), microvm(",pit=off,pic=off,rtc=off")];
     let [ours, plain, trimmed] = by_turns(kit, contestants, |mut guest| {
         guest.hear("init has started")?;
@@ -166,8 +168,20 @@ pub fn boot(kit: &Kit) -> Result<Vec<Row>> {
     let faster = if plain.median < trimmed.median { plain } else { trimmed };
     let published = Sample::new("Firecracker, as published", [5.0]);
     Ok(vec![
-        Row::new("VMM's start to init", "s", column("Slipway", &ours, 0), faster, Target::AtMost(0.8)),
-        Row::new("VMM's own memory", "MiB", column("Slipway", &ours, 1), published, Target::AtMost(1.0)),
+        Row::new(
+            "VMM's start to init",
+            "s",
+            column("Slipway", &ours, 0),
+            faster,
+            Target::AtMost(0.8),
+        ),
+        Row::new(
+            "VMM's own memory",
+            "MiB",
+            column("Slipway", &ours, 1),
+            published,
+            Target::AtMost(1.0),
+        ),
     ])
 }
 
@@ -179,7 +193,12 @@ pub fn block(kit: &Kit) -> Result<Vec<Row>> {
     let [ours, qemus] = by_turns(kit, [slipway(kit, "with-probe"), peer], |mut guest| {
         Ok(guest.hear("rates:")?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
     })?;
-    let measures = ["4 KiB random reads", "4 KiB random writes", "1 MiB sequential reads", "1 MiB sequential writes"];
+    let measures = [
+        "4 KiB random reads",
+        "4 KiB random writes",
+        "1 MiB sequential reads",
+        "1 MiB sequential writes",
+    ];
     let row = |(index, measure)| {
         let peer = column("QEMU with io_uring", &qemus, index);
         Row::new(measure, "MiB/s", column("Slipway", &ours, index), peer, Target::AtLeast(1.0))
