@@ -1,11 +1,15 @@
 //! Writes files whole or not at all.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+const TEMPORARY: &str = ".slipway-unfinished-";
 
 pub fn create_private_directory(path: &Path) -> Result<()> {
     DirBuilder::new()
@@ -34,13 +38,34 @@ fn final_target(path: &Path) -> PathBuf {
     path
 }
 
+/// It is locked for its life, which tells it from one that a killed command has left.
+pub fn temporary_in(directory: &Path) -> io::Result<NamedTempFile> {
+    remove_leftovers(directory);
+    let temporary = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(directory)?;
+    // Where there are no locks, nothing is taken for a leftover either.
+    let _ = temporary.as_file().lock();
+    Ok(temporary)
+}
+
+/// They may hold a copy of the user's credentials. An empty one may be about to be locked.
+fn remove_leftovers(directory: &Path) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(TEMPORARY)
+            && entry.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
 /// Replaces a file's contents, keeping its links, owner and mode. A new file is private.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
         let target = std::path::absolute(final_target(path))?;
         let directory = target.parent().context("it is not a file")?;
         create_private_directory(directory)?;
-        let mut temporary = tempfile::Builder::new().prefix(".slipway-").tempfile_in(directory)?;
+        let mut temporary = temporary_in(directory)?;
         if let Ok(old) = fs::metadata(&target) {
             ensure!(old.is_file(), "it is not a regular file");
             ensure!(!old.permissions().readonly(), "it is read-only; allow it with `chmod u+w`");
@@ -69,11 +94,33 @@ pub fn try_lock(path: &Path) -> Result<Option<File>> {
     }
 }
 
+/// The same, for a lock that others hold only for moments.
+pub fn lock_within(path: &Path, patience: Duration) -> Result<Option<File>> {
+    let start = Instant::now();
+    loop {
+        match try_lock(path)? {
+            None if start.elapsed() < patience => std::thread::sleep(Duration::from_millis(10)),
+            lock => return Ok(lock),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::*;
+
+    #[test]
+    fn a_killed_writers_file_is_removed_and_a_living_ones_is_not() {
+        let root = tempfile::tempdir().unwrap();
+        let [mut killed, mut living] = [(); 2].map(|()| temporary_in(root.path()).unwrap());
+        killed.write_all(b"half").and_then(|()| living.write_all(b"half")).unwrap();
+        let (file, left) = killed.keep().unwrap();
+        file.unlock().unwrap();
+        replace(&root.path().join("file"), b"whole").unwrap();
+        assert!(!left.exists() && living.path().exists());
+    }
 
     #[test]
     fn replacing_keeps_a_link_and_the_mode_and_respects_read_only() {

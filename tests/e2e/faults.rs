@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -49,15 +49,18 @@ pub fn a_hang_is_reported_and_ended(rig: &Rig) {
 pub fn a_damaged_data_disk_is_never_formatted(rig: &Rig) {
     let home = &rig.home;
     home.words("slipway down").text();
-    let disk = File::options().read(true).write(true).open(home.machine_file("data.img")).unwrap();
-    let (mut superblock, mut after) = ([0; 1024], [1; 1024]);
-    disk.read_exact_at(&mut superblock, 1024).unwrap();
-    disk.write_all_at(&[0; 1024], 1024).unwrap();
+    let [disk, layers] = ["data.img", "layers"].map(|name| home.machine_file(name));
+    let is_there = |path: &&PathBuf| path.exists();
+    let whole = [&layers, &disk].into_iter().find(is_there).unwrap();
+    fs::rename(whole, home.machine_file("aside")).unwrap();
+    fs::write(&disk, [1; 4096]).unwrap();
     home.words("slipway up")
         .fails(1, &["holds no ext4 file system", "e2fsck", "last console lines"]);
-    disk.read_exact_at(&mut after, 1024).unwrap();
-    assert_eq!(after, [0; 1024]);
-    disk.write_all_at(&superblock, 1024).unwrap();
+    let mut after = [0; 4096];
+    File::open(&disk).unwrap().read_exact_at(&mut after, 0).unwrap();
+    assert_eq!(after, [1; 4096]);
+    fs::remove_file(disk.as_path()).unwrap();
+    fs::rename(home.machine_file("aside"), whole).unwrap();
 }
 
 pub fn a_full_disk_is_named(rig: &Rig) {

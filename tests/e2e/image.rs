@@ -5,7 +5,8 @@ use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 
-/// The cache starts with the downloads only, since the emulated host reaches no mirror.
+/// The cache starts with the downloads only, since the emulated host reaches no mirror. The result
+/// must be the kit's own image, byte for byte.
 pub fn the_first_up_builds_the_guest_after_an_interruption(rig: &Rig) {
     let home = Sandbox::new(&rig.kit);
     std::fs::create_dir(home.path("cache")).unwrap();
@@ -26,4 +27,10 @@ pub fn the_first_up_builds_the_guest_after_an_interruption(rig: &Rig) {
     assert!(up().status().unwrap().success());
     home.words("slipway doctor --guest").text();
     assert_eq!(std::fs::read_dir(home.path("cache/staging")).unwrap().count(), 0);
+
+    let image = std::fs::read_dir(home.path("cache/images")).unwrap().next().unwrap().unwrap();
+    let earlier = rig.kit.cache().join("images").join(image.file_name());
+    for file in ["system.erofs", "vmlinux", "modules.cpio"] {
+        home.words("cmp").arg(image.path().join(file)).arg(earlier.join(file)).text();
+    }
 }

@@ -105,6 +105,7 @@ pub fn a_lock_holds_an_image_to_its_digest(rig: &Rig) {
     let (home, registry) = (&project(rig), registry.replace("localhost", "192.168.211.1"));
     let settings = serde_json::json!({
         "backend": rig.backend, "load": format!("{registry}/moving"), "docker": { "insecure-registries": [registry] },
+        "sandbox_allows": registry.replace("192.168.211.1", "host"),
     });
     fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
     publish("first");

@@ -24,6 +24,7 @@ use crate::{files, host, text};
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Before the guest has a vsock driver, a request gets no answer at all.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The kernel, the initramfs and the system disk.
 type BootFiles = [PathBuf; 3];
@@ -99,6 +100,13 @@ pub fn resume(
 }
 
 fn supervise(machine: &Machine, launch: &Launch) -> Result<Child> {
+    // Handed over, so that no command finds the machine stopped while the supervisor is starting.
+    let lock = files::lock_within(&machine.lock_file("supervisor")?, LOCK_PATIENCE)?;
+    let lock = lock.context("the machine has a supervisor already")?;
+    // The VMM of a supervisor that was killed takes a moment to die. Its successor names a failure.
+    if machine.written_disk().exists() {
+        let _ = files::lock_within(&machine.written_disk(), LOCK_PATIENCE);
+    }
     let _ = fs::remove_file(machine.failure_file());
 
     let mut command = Command::new(std::env::current_exe()?);
@@ -108,7 +116,7 @@ fn supervise(machine: &Machine, launch: &Launch) -> Result<Child> {
         .arg(serde_json::to_string(launch)?);
     command
         .current_dir("/")
-        .stdin(Stdio::null())
+        .stdin(lock)
         .stdout(Stdio::null())
         .stderr(File::create(machine.supervisor_log())?);
     host::keep_descriptors_from_children();

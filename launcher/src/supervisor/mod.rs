@@ -49,19 +49,9 @@ async fn forever<F: Future<Output = Result<()>>>(mut work: impl FnMut() -> F) {
     }
 }
 
-/// The whole life of `slipway __supervise`. A failure is left in a file for the next command.
+/// The whole life of `slipway __supervise`, whose standard input is the supervisor's lock. A failure
+/// is left in a file for the next command.
 pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
-    // Commands take this lock for an instant to see whether it is free.
-    let mut lock = None;
-    for _ in 0..50 {
-        lock = machine.try_supervisor_lock()?;
-        if lock.is_some() {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    let _lock = lock.context("the machine has a supervisor already")?;
-
     let outcome = supervise(machine, launch).await;
     let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
         .map(|name| machine.directory.join(name));

@@ -19,16 +19,18 @@ pub struct KubeconfigLock {
 }
 
 impl KubeconfigLock {
+    /// Removes the lock of a Slipway that was killed, which would keep kubectl from writing.
+    pub fn break_if_abandoned(kubeconfig: &Path) {
+        remove_if_abandoned(&kubeconfig.with_added_extension("lock"));
+    }
+
     pub fn take(kubeconfig: &Path) -> Result<Self> {
         let path = kubeconfig.with_added_extension("lock");
         let directory = path.parent().context("the kubeconfig has no directory")?;
         let cannot = || format!("cannot lock {}", kubeconfig.display());
         files::create_private_directory(directory)?;
-        let mut candidate = tempfile::Builder::new()
-            .prefix(".slipway-")
-            .tempfile_in(directory)
-            .with_context(cannot)?;
-        candidate.write_all(OURS).and_then(|()| candidate.as_file().lock()).with_context(cannot)?;
+        let mut candidate = files::temporary_in(directory).with_context(cannot)?;
+        candidate.write_all(OURS).with_context(cannot)?;
         let start = Instant::now();
         loop {
             candidate = match candidate.persist_noclobber(&path) {
