@@ -35,7 +35,8 @@ const ALLOWED: &[&[libc::c_long]] = &[
         SYS_linkat SYS_unlinkat SYS_renameat2 SYS_fchmodat SYS_utimensat SYS_getxattr SYS_listxattr
         SYS_setxattr SYS_removexattr SYS_inotify_add_watch SYS_inotify_rm_watch),
     #[cfg(target_arch = "x86_64")]
-    calls!(SYS_open SYS_stat SYS_lstat SYS_access SYS_poll SYS_epoll_wait SYS_renameat),
+    calls!(SYS_open SYS_stat SYS_lstat SYS_access SYS_poll SYS_epoll_wait SYS_renameat
+        SYS_rename SYS_unlink SYS_readlink SYS_mkdir),
 ];
 
 /// Allows a call whose argument at `position` compares so with one of `values`.

@@ -21,8 +21,8 @@ fn serve_one(driver: &mut Driver) {
     while driver.poll(0).is_none() {
         std::thread::yield_now();
     }
-    let state = driver.pci.save();
-    driver.pci.restore(state).unwrap();
+    driver.pci.save();
+    driver.pci.resume();
 }
 
 #[test]
