@@ -1,7 +1,7 @@
 //! End-to-end tests, through the real binary and the stock clients.
 //!
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
-//! emulated host. On a Mac the backend is `vz`. The `clusters`, `image`, `kubernetes`, `mac_rehearsal`, `posix` and `services` tests run only with `--ignored`.
+//! emulated host. On a Mac the backend is `vz`. The long tests run only with `--ignored`.
 
 mod clusters;
 mod docker;

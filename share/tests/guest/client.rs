@@ -1,7 +1,7 @@
 //! A guest's kernel, as far as its FUSE requests go. The layouts are those of `linux/fuse.h`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use slipway_share::{Access, Config, Share};
 
@@ -17,6 +17,7 @@ pub const RMDIR: u32 = 11;
 pub const RENAME: u32 = 12;
 pub const LINK: u32 = 13;
 pub const OPEN: u32 = 14;
+pub const WRITE: u32 = 16;
 pub const SETXATTR: u32 = 21;
 pub const OPENDIR: u32 = 27;
 pub const CREATE: u32 = 35;
@@ -37,6 +38,19 @@ pub fn number(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap())
 }
 
+fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
+    let rules = [("fixed", Access::ReadOnly), ("secret", Access::Hidden)].into_iter().chain(rule);
+    let config = Config {
+        tag: "tag".into(),
+        root: scratch.join("share"),
+        access: Access::Writable,
+        exceptions: rules.map(|(name, access)| (name.into(), access)).collect(),
+        owner: (1234, 1234),
+        changes_socket: scratch.join("changes"),
+    };
+    Share::open(&config).unwrap()
+}
+
 impl Client {
     /// Shares `share`, in which `fixed` is read-only and `secret` is hidden. `outside` lies beside it.
     pub fn new() -> Self {
@@ -48,15 +62,15 @@ impl Client {
         }
         std::os::unix::fs::symlink(path("outside"), path("share/out")).unwrap();
         std::os::unix::fs::symlink(path("outside/file"), path("share/file")).unwrap();
-        let share = Share::open(&Config {
-            tag: "tag".into(),
-            root: path("share"),
-            access: Access::Writable,
-            exceptions: vec![("fixed".into(), Access::ReadOnly), ("secret".into(), Access::Hidden)],
-            owner: (1234, 1234),
-            changes_socket: path("changes"),
-        });
-        Self { share: share.unwrap(), group: 0, scratch }
+        Self { share: serve(scratch.path(), None), group: 0, scratch }
+    }
+
+    /// Goes on with a new server after `meanwhile`, and with one more rule.
+    pub fn restore(&mut self, rule: Option<(&str, Access)>, meanwhile: impl FnOnce(&Self)) {
+        let saved = self.share.save();
+        meanwhile(self);
+        self.share = serve(self.scratch.path(), rule);
+        self.share.restore(saved);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -93,6 +107,11 @@ impl Client {
     pub fn create(&mut self, parent: u64, name: &str, mode: u32) -> Result<u64, i32> {
         let asked = words(&[(libc::O_WRONLY | libc::O_TRUNC) as u32, libc::S_IFREG | mode, 0, 0]);
         Ok(number(&self.ask(CREATE, parent, &asked, &[name])?, 0))
+    }
+
+    /// Writes `X` and a zero at the start of the file that `opened` is the answer for.
+    pub fn write(&mut self, node: u64, opened: &[u8]) -> Reply {
+        self.ask(WRITE, node, &[&opened[..8], &words(&[0, 0, 2, 0, 0, 0, 0, 0])].concat(), &["X"])
     }
 
     pub fn rename(&mut self, from: (u64, &str), to: (u64, &str)) -> Reply {

@@ -14,6 +14,7 @@ use libc::{
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use slipway_guest::replay::{Change, Intent, Kind};
+use slipway_share::Access;
 
 use crate::client::*;
 
@@ -143,6 +144,37 @@ fn only_the_hosts_changes_are_passed_on_and_repeating_them_alters_nothing() {
     assert_eq!(guest.ask(UNLINK, directory, &[], &["file"]), Err(EBUSY));
     guest.spoil(file).unwrap();
     assert_eq!(fs::read(guest.path("share/free/file")).unwrap(), b"share/free");
+}
+
+#[test]
+fn a_restored_guest_keeps_its_open_files_and_hears_what_has_changed() {
+    let mut guest = Client::new();
+    let file = guest.look_up("free/file").unwrap();
+    let opened = guest.open(file, libc::O_RDWR).unwrap();
+    guest.restore(None, |host| fs::write(host.path("share/free/file"), "edited").unwrap());
+    let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
+    guest.share.poll();
+    let Change { kind, path, .. } = Change::read(&mut changes).unwrap();
+    assert_eq!((kind, path), (Kind::Written, "free/file".into()));
+    guest.write(file, &opened).unwrap();
+    assert_eq!(fs::read(guest.path("share/free/file")).unwrap(), b"X\0ited");
+}
+
+#[test]
+fn a_restore_opens_nothing_that_has_been_replaced_or_closed_off() {
+    for access in [None, Some(Access::ReadOnly), Some(Access::Hidden)] {
+        let mut guest = Client::new();
+        let file = guest.look_up("free/file").unwrap();
+        let opened = guest.open(file, libc::O_RDWR).unwrap();
+        guest.restore(access.map(|access| ("free", access)), |host| {
+            if access.is_none() {
+                fs::rename(host.path("outside/file"), host.path("share/free/file")).unwrap();
+            }
+        });
+        let before = fs::read(guest.path("share/free/file")).unwrap();
+        assert!(guest.write(file, &opened).is_err(), "{access:?}");
+        assert_eq!(fs::read(guest.path("share/free/file")).unwrap(), before);
+    }
 }
 
 proptest! {

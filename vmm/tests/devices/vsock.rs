@@ -2,6 +2,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use slipway_vmm::virtio::Vsock;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
@@ -32,14 +33,14 @@ struct Guest {
     forwarded: u32,
 }
 
+fn device(directory: &Path) -> Vsock {
+    Vsock::listen(&slipway_vmm::Vsock { socket: directory.join("s"), guest_port: PORT }).unwrap()
+}
+
 impl Guest {
     fn start() -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let device = Vsock::listen(&slipway_vmm::Vsock {
-            socket: directory.path().join("s"),
-            guest_port: PORT,
-        });
-        let mut driver = Driver::start(device.unwrap(), EVENT_IDX);
+        let mut driver = Driver::start(device(directory.path()), EVENT_IDX);
         for _ in 0..16 {
             let space = driver.space(4096);
             driver.submit(0, &[space]);
@@ -199,4 +200,24 @@ fn a_half_closed_stream_lies_still() {
         epoll.wait(0, &mut [EpollEvent::default()]).unwrap()
     };
     assert_eq!([wakings(), wakings()], [1, 0]);
+}
+
+#[test]
+fn a_restore_resets_the_old_streams_ahead_of_any_new_one() {
+    let mut guest = Guest::start();
+    let (old_client, old) = guest.accept();
+    let (directory, mut new_client) = (guest.directory.path().to_owned(), None);
+    guest.driver.migrate(|| {
+        let device = device(&directory);
+        new_client = Some(UnixStream::connect(directory.join("s")).unwrap());
+        Box::new(device)
+    });
+    assert_eq!(read_all(&old_client), b"");
+    let (reset, request) = (guest.receive(), guest.receive());
+    assert_eq!((reset.operation, reset.host_port), (RESET, old.host_port));
+    assert_eq!((request.operation, request.host_port), (REQUEST, old.host_port + 1));
+
+    guest.send(request.host_port, RESPONSE, 0, b"");
+    new_client.unwrap().write_all(b"again").unwrap();
+    assert_eq!(guest.receive().payload, b"again");
 }
