@@ -56,21 +56,32 @@ impl Expected {
 }
 
 impl Clusters<'_> {
+    async fn credentials(&mut self, name: &Name) -> Result<Credentials> {
+        if let Some(known) = self.record.clusters.get(name).and_then(|own| own.credentials.clone()) {
+            return Ok(known);
+        }
+        let ask = self.api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
+        let credentials = Credentials::from_guest(&self.api.agent.run(ask).await?)?;
+        if self.machine.is_sandbox() {
+            self.update(name, |cluster| cluster.credentials = Some(credentials.clone()))?;
+        }
+        Ok(credentials)
+    }
+
     pub(super) async fn start_and_wait(
-        &self,
+        &mut self,
         name: &Name,
         has_default_network: bool,
     ) -> Result<Credentials> {
-        let (engine, agent, nodes) = (self.api.engine, &self.api.agent, self.nodes_of(name).await?);
+        let (engine, agent) = (self.api.engine, self.api.agent.clone());
+        let nodes = self.nodes_of(name).await?;
         let stopped: Vec<&str> =
             nodes.iter().filter(|node| !node.is_running).map(|node| node.name.as_str()).collect();
         if !stopped.is_empty() {
             self.ui.step(&format!("Starting the nodes of the cluster {name}"));
             agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
-        let mut credentials = Credentials::from_guest(
-            &agent.run(engine.kind(&["get", "kubeconfig", "--name", &name.0])).await?,
-        )?;
+        let mut credentials = self.credentials(name).await?;
         // So the guest can name only an address that leads back to itself.
         credentials.address =
             control::forwarded(self.machine, credentials.address, "the API server").await?;

@@ -140,7 +140,9 @@ async fn furnish(
     ui: &Ui,
 ) -> Result<()> {
     let (api, backend) = (EngineApi::of(machine, record), record.backend);
-    if let Some(scripts) = &wishes.settings.provision {
+    // A fork's snapshot was made with these very scripts.
+    let is_fork = machine.is_sandbox() && !is_new_boot;
+    if let Some(scripts) = wishes.settings.provision.as_ref().filter(|_| !is_fork) {
         start::while_alive(machine, backend, provision::run(&api, scripts, ui)).await?;
         // A script may have restarted it.
         start::wait_for_engine(machine, record, None, ui).await?;

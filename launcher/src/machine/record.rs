@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::Machine;
 use crate::backend::Backend;
+use crate::cluster::Credentials;
 use crate::config::values::{Memory, Name};
 use crate::config::{Loadable, MachineSpec, Settings};
 use crate::files;
@@ -54,6 +55,9 @@ pub struct ClusterRecord {
     pub registry_hosts: BTreeMap<String, String>,
     /// What has been loaded because the settings ask for it.
     pub loaded: Vec<Loadable>,
+    /// With the guest's address. Only in a sandbox, whose cluster nobody can have replaced since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Credentials>,
 }
 
 impl Record {
