@@ -94,7 +94,6 @@ const TESTS: &[Test] = tests! {
     // First, so that their images are built while the emulated host's run builds Docker's.
     engines::podman_runs_containers_and_a_registry: SHORT,
     engines::rootless_podman_runs_containers_and_each_cure_is_ours: SHORT,
-    engines::containerd_runs_a_container_and_gets_its_tools: SHORT,
     lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
     lifecycle::a_second_up_changes_nothing: Needs::Kvm,
     lifecycle::data_survives_down_and_up: Needs::AnyBackend,
@@ -135,6 +134,7 @@ const TESTS: &[Test] = tests! {
     faults::a_hang_is_reported_and_ended: Needs::Kvm,
     faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
     lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    engines::containerd_runs_a_container_and_gets_its_tools: LONG,
     sandboxes::a_lock_holds_an_image_to_its_digest: LONG,
     clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: LONG,
     clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: LONG,

@@ -2,7 +2,7 @@
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::process::Command;
@@ -63,7 +63,8 @@ fn it_opens_only_its_own_files() {
     let path = |name: &str| root.path().join(name);
     confined(root.path(), || {
         fs::rename(path("shared/inner/file"), path("shared/moved")).unwrap();
-        fs::write(path("saving/memory"), fs::read(path("shown/file")).unwrap()).unwrap();
+        let shown = fs::read(path("shown/file")).unwrap();
+        File::create_new(path("saving/memory")).unwrap().write_all(&shown).unwrap();
         for outcome in [
             File::open(path("private/file")).map(drop),
             File::open(path("shared/../private")).map(drop),

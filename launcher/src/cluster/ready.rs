@@ -57,7 +57,8 @@ impl Expected {
 
 impl Clusters<'_> {
     async fn credentials(&mut self, name: &Name) -> Result<Credentials> {
-        if let Some(known) = self.record.clusters.get(name).and_then(|own| own.credentials.clone()) {
+        if let Some(known) = self.record.clusters.get(name).and_then(|own| own.credentials.clone())
+        {
             return Ok(known);
         }
         let ask = self.api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);

@@ -40,7 +40,7 @@ fn directory_behind(link: &str) -> Option<PathBuf> {
 pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let never = make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock | IoctlDev | ResolveUnix});
-    let save = make_bitflags!(AccessFs::{MakeReg | WriteFile | Truncate});
+    let save = make_bitflags!(AccessFs::{MakeReg | ReadFile | WriteFile | Truncate});
     let device = make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev});
     let shares = config.shares.iter().flat_map(|share| {
         let exceptions = share.exceptions.iter().map(|(_, access)| access);
