@@ -68,4 +68,18 @@ mod tests {
         let elsewhere = Ipv4Addr::new(203, 0, 113, 1);
         assert_eq!(reach(elsewhere), Some(elsewhere));
     }
+
+    #[test]
+    fn a_fence_opens_only_what_is_named() {
+        let dialled =
+            ["192.168.211.1:5432", "192.168.211.1:22", "169.254.7.7:80", "203.0.113.1:80"];
+        let reached =
+            |reach: Reach| dialled.map(|own| reach.host_address(own.parse().unwrap()).is_some());
+        let with = |opening| reached(Reach::Fenced(vec![opening]));
+        assert_eq!(reached(Reach::Nothing), [false; 4]);
+        assert_eq!(reached(Reach::Fenced(Vec::new())), [false, false, false, true]);
+        assert_eq!(with(Opening::HostPort(5432)), [true, false, false, true]);
+        assert_eq!(with(Opening::Host), [true, true, false, true]);
+        assert_eq!(with(Opening::LinkLocal), [false, false, true, true]);
+    }
 }
