@@ -30,7 +30,8 @@ mv slipway-*/slipway /work/bin
 httpd -p 8080 -h /work/mirror
 echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
 expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c '^MISS  cgroup-v2')"
-slipway up --cpus 2 --memory 5GiB
+# ramfs does not tell where a file's holes are, so a save reads the whole disk.
+slipway up --cpus 2 --memory 5GiB --disk 2GiB
 expect "docker answers" "slipway overlay2 2" "$(docker info -f '{{.Name}} {{.Driver}} {{.NCPU}}')"
 expect "on KVM" 1 "$(slipway status --json | grep -c '"backend": "kvm"')"
 docker import /work/busybox.tar busybox

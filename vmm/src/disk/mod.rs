@@ -9,6 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 pub use self::map::Map;
@@ -55,18 +56,37 @@ pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
     copy.set_len(top.metadata()?.len())?;
     let base = layers.iter().map(|(base, _)| (base, false));
     for (mut file, is_top) in base.chain([(&top, true)]) {
-        for Range { mut start, end } in extents(file)? {
+        let (extents, facts) = (extents(file)?, file.metadata()?);
+        // NFS 3 and ramfs call a whole file data, and so may ZFS while it is being written.
+        let hides_holes =
+            extents.first() == Some(&(0..facts.len())) && facts.blocks() * 512 < facts.len();
+        for Range { mut start, end } in extents {
             while start < end {
                 let whole = (true, end - start);
                 let (is_in_top, length) =
                     layers.as_ref().map_or(whole, |(_, map)| map.run(start..end));
-                if is_in_top == is_top {
+                if is_in_top == is_top && hides_holes {
+                    copy_all_but_zeros(file, start..start + length, &copy)?;
+                } else if is_in_top == is_top {
                     file.seek(SeekFrom::Start(start))?;
                     copy.seek(SeekFrom::Start(start))?;
                     io::copy(&mut file.take(length), &mut copy)?;
                 }
                 start += length;
             }
+        }
+    }
+    Ok(())
+}
+
+fn copy_all_but_zeros(source: &File, range: Range<u64>, target: &File) -> io::Result<()> {
+    const PIECE: usize = 64 << 10;
+    let (mut buffer, zeros) = (vec![0; PIECE], vec![0; PIECE]);
+    for at in range.clone().step_by(PIECE) {
+        let piece = &mut buffer[..(range.end - at).min(PIECE as u64) as usize];
+        source.read_exact_at(piece, at)?;
+        if *piece != zeros[..piece.len()] {
+            target.write_all_at(piece, at)?;
         }
     }
     Ok(())
@@ -89,5 +109,27 @@ pub(crate) fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
             Err(error) if error.raw_os_error() == Some(libc::ENXIO) => return Ok(extents),
             Err(error) => return Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn zeros_that_pass_for_data_become_holes() {
+        let mut bytes = vec![0; 8 << 20];
+        let (first, last) = (512, bytes.len() - 513);
+        (bytes[first], bytes[last]) = (1, 2);
+        let [source, mut target] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        source.write_all_at(&bytes, 0).unwrap();
+        source.write_all_at(b"outside", last as u64 + 1).unwrap();
+        target.set_len(bytes.len() as u64).unwrap();
+
+        copy_all_but_zeros(&source, first as u64..last as u64 + 1, &target).unwrap();
+        assert!(target.metadata().unwrap().blocks() * 512 < 1 << 20);
+        let mut copied = Vec::new();
+        target.read_to_end(&mut copied).unwrap();
+        assert!(copied == bytes);
     }
 }
