@@ -54,7 +54,7 @@ pub fn cold_and_restored(kit: &Kit) -> Result<Vec<Row>> {
     Stock::start(kit, cpus(), MEMORY)?.power_off()?;
 
     let mut rounds: Vec<[f64; 5]> = Vec::new();
-    for _ in 0..ROUNDS {
+    for round in 1..=ROUNDS {
         let cold = time(&home, "slipway up");
         sleep(SETTLING);
         let bytes = home.words("slipway status --json").json()["memory_used_bytes"].as_f64();
@@ -65,6 +65,7 @@ pub fn cold_and_restored(kit: &Kit) -> Result<Vec<Row>> {
         sleep(SETTLING);
         let mib = bytes.unwrap_or(f64::NAN) / f64::from(1 << 20);
         rounds.push([cold, stocks, mib, stock.power_off()?, restored]);
+        eprintln!("Round {round}: cold {cold:.1} s, stock {stocks:.1} s, restore {restored:.2} s");
     }
     let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
     let stock = "stock guest on QEMU";
