@@ -158,18 +158,22 @@ const NOT_ON_A_MAC: [&str; 7] = [
     "a_hang_is_reported_and_ended",
 ];
 
+/// Groups of long tests that need not wait for a node image.
+const WITHOUT_CLUSTERS: [&str; 5] = ["::engines", "::image", "::mac", "::posix", "::sandboxes"];
+
 /// Built when the first test asks, so that listing the tests costs nothing.
 #[derive(Clone)]
 struct LazyKit {
     kit: Arc<OnceLock<Result<Arc<Kit>, String>>>,
     docker_image: Arc<OnceLock<Result<(), String>>>,
     for_long_tests: bool,
+    with_node_image: bool,
 }
 
 impl LazyKit {
     fn get(&self) -> Result<Arc<Kit>, Failed> {
         let images: &[&[&str]] =
-            if self.for_long_tests { &[&["--node-image", "assembled"]] } else { &[] };
+            if self.with_node_image { &[&["--node-image", "assembled"]] } else { &[] };
         let prepare = || Kit::prepare(Options { images, for_long_tests: self.for_long_tests });
         let kit = self.kit.get_or_init(|| {
             Kit::given()
@@ -251,10 +255,14 @@ fn beside_the_others() -> Trial {
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
+    let for_long_tests = arguments.ignored || arguments.include_ignored;
+    let filter = arguments.filter.as_deref().unwrap_or_default();
     let kit = LazyKit {
         kit: Arc::default(),
         docker_image: Arc::default(),
-        for_long_tests: arguments.ignored || arguments.include_ignored,
+        for_long_tests,
+        with_node_image: for_long_tests
+            && !WITHOUT_CLUSTERS.iter().any(|group| filter.contains(group)),
     };
     if IS_MAC {
         return libtest_mimic::run(&arguments, trials("vz", &kit)).exit_code();
