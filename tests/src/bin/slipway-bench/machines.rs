@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use slipway_tests::{Kit, Run, Sandbox};
+use slipway_tests::{Kit, Run, Sandbox, has_hardware_kvm};
 
 use crate::report::{Row, Sample, Target};
 use crate::stock::Stock;
@@ -21,8 +21,9 @@ pub fn cpus() -> usize {
 }
 
 fn started(kit: &Kit, memory: &str) -> Sandbox {
-    let home = Sandbox::new(kit);
-    home.words(&format!("slipway up --backend kvm --cpus {} --memory {memory}", cpus())).text();
+    let (home, backend) = (Sandbox::new(kit), if has_hardware_kvm() { "kvm" } else { "qemu" });
+    let flags = format!("--backend {backend} --cpus {} --memory {memory}", cpus());
+    home.words(&format!("slipway up {flags}")).text();
     home
 }
 
@@ -46,65 +47,65 @@ fn saved(home: Sandbox) -> Sandbox {
     home
 }
 
-pub fn cold_and_restored(kit: &Kit) -> Result<Vec<Row>> {
-    // The first start of each makes its files, and is not counted.
-    let home = started(kit, MEMORY);
+/// The first start makes a machine's files, and is not counted.
+fn stopped(home: Sandbox) -> Sandbox {
     home.words("slipway down").text();
-    let with_snapshot = saved(started(kit, MEMORY));
+    home
+}
+
+pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
+    let home = stopped(started(kit, MEMORY));
     Stock::start(kit, cpus(), MEMORY)?.power_off()?;
 
-    let mut rounds: Vec<[f64; 5]> = Vec::new();
+    let mut rounds: Vec<[f64; 4]> = Vec::new();
     for round in 1..=ROUNDS {
-        let cold = time(&home, "slipway up");
+        let ours = time(&home, "slipway up");
         sleep(SETTLING);
         let bytes = home.words("slipway status --json").json()["memory_used_bytes"].as_f64();
         home.words("slipway down").text();
-        let (restored, start) = (restore(&with_snapshot), Instant::now());
+        let start = Instant::now();
         let stock = Stock::start(kit, cpus(), MEMORY)?;
         let stocks = start.elapsed().as_secs_f64();
         sleep(SETTLING);
         let mib = bytes.unwrap_or(f64::NAN) / f64::from(1 << 20);
-        rounds.push([cold, stocks, mib, stock.power_off()?, restored]);
-        eprintln!("Round {round}: cold {cold:.1} s, stock {stocks:.1} s, restore {restored:.2} s");
+        rounds.push([ours, stocks, mib, stock.power_off()?]);
+        eprintln!("Round {round}: Slipway {ours:.1} s, the stock guest {stocks:.1} s");
     }
-    let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
-    let stock = "stock guest on QEMU";
+    let accelerator = if has_hardware_kvm() { "KVM" } else { "TCG" };
+    let row = |measure: &str, unit: &str, index: usize, limit: f64| {
+        let [ours, stock] = [("Slipway", index), ("stock guest", index + 1)].map(|(name, own)| {
+            Sample::new(&format!("{name} on {accelerator}"), rounds.iter().map(|round| round[own]))
+        });
+        Row::new(measure, unit, ours, stock, Target::AtMost(limit))
+    };
     Ok(vec![
-        Row::new(
-            "Cold start until docker answers",
-            "s",
-            of("Slipway", 0),
-            of(stock, 1),
-            Target::AtMost(0.33),
-        ),
-        Row::new(
-            "Idle guest's memory in use",
-            "MiB",
-            of("Slipway", 2),
-            of(stock, 3),
-            Target::AtMost(0.6),
-        ),
-        Row::new(
-            "Restore until docker answers",
-            "s",
-            of("restore", 4),
-            of("cold up", 0),
-            Target::AtMost(0.1),
-        ),
+        row("Cold start until docker answers", "s", 0, 0.33),
+        row("Idle guest's memory in use", "MiB", 2, 0.6),
     ])
 }
 
-pub fn restored_sizes(kit: &Kit) -> Result<Vec<Row>> {
-    let homes = ["8G", "800M"].map(|memory| saved(started(kit, memory)));
-    let rounds: Vec<[f64; 2]> = (0..ROUNDS).map(|_| homes.each_ref().map(restore)).collect();
+pub fn restored(kit: &Kit) -> Result<Vec<Row>> {
+    let home = stopped(started(kit, "800M"));
+    let [small, large] = ["800M", "8G"].map(|memory| saved(started(kit, memory)));
+    let mut rounds: Vec<[f64; 3]> = Vec::new();
+    for round in 1..=ROUNDS {
+        let cold = time(&home, "slipway up");
+        home.words("slipway down").text();
+        let [small, large] = [&small, &large].map(restore);
+        rounds.push([cold, small, large]);
+        eprintln!("Round {round}: cold {cold:.1} s, restores {small:.2} s and {large:.2} s");
+    }
     let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
-    Ok(vec![Row::new(
-        "Restore, by memory",
-        "s",
-        of("8 GiB", 0),
-        of("800 MiB", 1),
-        Target::AtMost(1.5),
-    )])
+    Ok(vec![
+        Row::new(
+            "Restore until docker answers",
+            "s",
+            of("restore", 1),
+            of("cold up", 0),
+            Target::AtMost(0.1),
+        ),
+        Row::new("Restore, by memory", "s", of("8 GiB", 2), of("800 MiB", 1), Target::AtMost(1.5)),
+    ])
 }
 
 pub fn idle(kit: &Kit) -> Result<Vec<Row>> {

@@ -1,5 +1,5 @@
 //! `slipway-bench [PART...]` measures Slipway beside its peers, by turns in one run, and writes
-//! `bench.json` and `bench.svg`. Without hardware virtualization it runs in the emulated host.
+//! `bench.json` and `bench.svg`. Without hardware virtualization most of it runs in the emulated host.
 
 mod chart;
 mod machines;
@@ -25,10 +25,10 @@ const ROW: &str = "row: ";
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
 const PARTS: [Part; 7] = [
+    ("up", machines::beside_stock),
     ("boot", vmm::boot),
     ("block", vmm::block),
-    ("up", machines::cold_and_restored),
-    ("sizes", machines::restored_sizes),
+    ("restore", machines::restored),
     ("idle", machines::idle),
     ("forks", sandboxes::with_a_container),
     ("cluster", sandboxes::with_a_cluster),
@@ -55,20 +55,24 @@ fn main() -> Result<ExitCode> {
     let wants = |name: &str| chosen.is_empty() || chosen.iter().any(|own| own == name);
     let kit = Kit::given().map_or_else(|| prepare(wants), Ok)?;
 
+    // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
+    let (here, nested): (Vec<Part>, Vec<Part>) = (PARTS.into_iter())
+        .filter(|(name, _)| wants(name))
+        .partition(|(name, _)| has_hardware_kvm() || *name == "up");
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
-    if has_hardware_kvm() {
-        for (_, measure) in PARTS.into_iter().filter(|(name, _)| wants(name)) {
-            for row in measure(&kit)? {
-                if is_emulated() {
-                    println!("{ROW}{}", serde_json::to_string(&row)?);
-                }
-                println!("{row}");
-                rows.push(row);
+    for (_, measure) in here {
+        for row in measure(&kit)? {
+            if is_emulated() {
+                println!("{ROW}{}", serde_json::to_string(&row)?);
             }
+            println!("{row}");
+            rows.push(row);
         }
-    } else {
+    }
+    if !nested.is_empty() {
         let time_limit = Duration::from_secs(3 * 3600);
-        let argv = [vec![kit.add_this_program()?.into()], chosen].concat();
+        let mut argv = vec![kit.add_this_program()?.to_owned()];
+        argv.extend(nested.iter().map(|(name, _)| name.to_string()));
         let (code, console) =
             EmulatedHost { kit: &kit, sets: &["host", "qemu"], time_limit }.transcribe(&argv)?;
         for line in console.lines().filter_map(|line| line.strip_prefix(ROW)) {

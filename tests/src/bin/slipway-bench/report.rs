@@ -111,7 +111,7 @@ impl Report {
     }
 
     pub fn caption(&self) -> String {
-        let host = if self.is_emulated { "KVM in an emulated host, on one of" } else { "KVM, on" };
+        let host = if self.is_emulated { "Emulated, on a host with" } else { "KVM, on" };
         format!("{host} {} cores of an {}. Medians, with the range.", self.cores, self.processor)
     }
 

@@ -6,12 +6,16 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use slipway_tests::{Kit, free_port};
+use slipway_tests::{Kit, free_port, has_hardware_kvm};
 
 use crate::usage::mib_after;
 
 const RECIPE: &str = include_str!("stock.sh");
 const PATIENCE: Duration = Duration::from_secs(1200);
+/// These two are as for Slipway's `qemu` backend, so that emulation favours neither.
+const TCG: &str = "-accel tcg,tb-size=2047 -cpu max,erms=off,fsrm=off,la57=off,pku=off,svm=off";
+const UNDER_TCG: &str = "mitigations=off init_on_alloc=0 systemd.default_timeout_start_sec=1h \
+    systemd.default_device_timeout_sec=1h";
 
 pub fn prepare(kit: &Kit) -> Result<()> {
     let built = Kit::cached("stock-guest", |directory| {
@@ -43,17 +47,18 @@ impl Stock {
     /// Returns when docker answers.
     pub fn start(kit: &Kit, cpus: usize, memory: &str) -> Result<Self> {
         let (docker_port, facts_port, start) = (free_port(), free_port(), Instant::now());
-        // As Slipway's guest has there, so that emulation favours neither.
-        let emulated = if crate::is_emulated() { "mitigations=off init_on_alloc=0" } else { "" };
+        let (accelerator, emulated) =
+            if has_hardware_kvm() { ("-accel kvm -cpu host", "") } else { (TCG, UNDER_TCG) };
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-smp", &cpus.to_string(), "-m", memory])
+            .args(accelerator.split_whitespace())
             .args(["-append", &format!("root=/dev/vda rw console=ttyS0 quiet {emulated}")])
             .arg("-netdev")
             .arg(format!(
                 "user,id=n,restrict=on,hostfwd=tcp:127.0.0.1:{docker_port}-:2375,hostfwd=tcp:127.0.0.1:{facts_port}-:2376"
             ))
             .args(
-                "-M q35 -accel kvm -cpu host -nodefaults -no-reboot -display none -serial file:console.log \
+                "-M q35 -nodefaults -no-reboot -display none -serial file:console.log \
                  -kernel vmlinuz -initrd initrd.img -drive if=virtio,format=raw,file=root.img \
                  -device virtio-net-pci,netdev=n,romfile= -device virtio-rng-pci"
                     .split_whitespace(),
