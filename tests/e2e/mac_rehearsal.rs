@@ -132,7 +132,10 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     thread::spawn(move || std::io::copy(&mut &changes, &mut guest));
     let (_, events) = ask(home, in_share("cd watched; exec ../probe watch"));
     fs::write(home.path("shared/watched/page"), "saved").unwrap();
-    assert_eq!(protocol::read::<Reply>(&events).unwrap(), Reply::Stdout("IN_MODIFY page".into()));
+    // The new name is a change of the directory too, and either may come first.
+    let mut heard = std::iter::from_fn(|| protocol::read::<Reply>(&events).ok());
+    let of_the_file = heard.find(|event| *event != Reply::Stdout("IN_MODIFY ".into()));
+    assert_eq!(of_the_file, Some(Reply::Stdout("IN_MODIFY page".into())));
     assert_eq!(fs::read(home.path("shared/watched/page")).unwrap(), b"saved");
 
     ask(home, script("sync; echo c >/proc/sysrq-trigger & echo".into()));
