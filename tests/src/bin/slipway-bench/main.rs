@@ -24,13 +24,14 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 8] = [
     ("up", machines::beside_stock),
     ("boot", vmm::boot),
     ("block", vmm::block),
     ("restore", machines::restored),
     ("idle", machines::idle),
-    ("forks", sandboxes::with_a_container),
+    ("forks", sandboxes::forks),
+    ("container", sandboxes::with_a_container),
     ("cluster", sandboxes::with_a_cluster),
 ];
 

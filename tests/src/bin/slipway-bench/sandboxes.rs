@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use slipway_tests::{Kit, Run, Sandbox, cluster};
 
@@ -45,7 +45,7 @@ fn warm_beside_cold(
     settings: &Value,
     cold_rounds: usize,
     (command, word): (&str, &str),
-) -> Result<(Sandbox, Row)> {
+) -> Result<Vec<Row>> {
     let (mut home, first) = prepare(kit, settings.clone())?;
     let (mut cold, mut warm) = (vec![first], Vec::new());
     for round in 1..=ROUNDS {
@@ -60,16 +60,19 @@ fn warm_beside_cold(
         }
     }
     let (warm, cold) = (Sample::new("warm", warm), Sample::new("made from nothing", cold));
-    Ok((home, Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(0.05))))
+    Ok(vec![Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(0.05))])
 }
 
 fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
     let start = |_| -> Result<Child> {
         let mut sleeper = run(home, "sh -c");
         sleeper.arg("echo; read -r _").stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut fork = sleeper.stderr(Stdio::null()).spawn()?;
+        let mut fork = sleeper.stderr(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(fork.stdout.as_mut().context("no pipe")?).lines();
-        lines.next().context("a fork has failed")??;
+        if lines.next().transpose()?.is_none() {
+            let said = fork.wait_with_output()?.stderr;
+            bail!("a fork has failed:\n{}", String::from_utf8_lossy(&said));
+        }
         Ok(fork)
     };
     let forks = (0..count).map(start).collect::<Result<Vec<_>>>()?;
@@ -79,17 +82,24 @@ fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
     Ok(mib)
 }
 
-pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
+fn running_a_container(kit: &Kit) -> Value {
     let script = "docker import \"$IMAGE\" busybox; docker run -d busybox sleep 1d";
-    let settings = json!({ "memory": "2G", "env": { "IMAGE": kit.busybox_image() }, "provision": [{ "script": script }] });
-    let (home, row) = warm_beside_cold(kit, &settings, ROUNDS, ("docker ps", "Up "))?;
+    json!({ "memory": "2G", "env": { "IMAGE": kit.busybox_image() }, "provision": [{ "script": script }] })
+}
+
+pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
+    warm_beside_cold(kit, &running_a_container(kit), ROUNDS, ("docker ps", "Up "))
+}
+
+pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
+    let (home, _) = prepare(kit, running_a_container(kit))?;
     let (mut four, mut one) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         four.push(memory_of_forks(&home, 4)?);
         one.push(memory_of_forks(&home, 1)?);
     }
     let (four, one) = (Sample::new("four", four), Sample::new("one", one));
-    Ok(vec![row, Row::new("Host memory of idle forks", "MiB", four, one, Target::AtMost(2.0))])
+    Ok(vec![Row::new("Host memory of idle forks", "MiB", four, one, Target::AtMost(2.0))])
 }
 
 pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
@@ -97,5 +107,5 @@ pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
     // Under two layers of emulation each takes a quarter of an hour.
     let cold_rounds = if crate::is_emulated() { 1 } else { ROUNDS };
     let settings = json!({ "memory": "4G", "kubernetes": kubernetes });
-    Ok(vec![warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"))?.1])
+    warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"))
 }
