@@ -73,9 +73,8 @@ pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
     }
     let accelerator = if has_hardware_kvm() { "KVM" } else { "TCG" };
     let row = |measure: &str, unit: &str, index: usize, limit: f64| {
-        let [ours, stock] = [("Slipway", index), ("stock guest", index + 1)].map(|(name, own)| {
-            Sample::new(&format!("{name} on {accelerator}"), rounds.iter().map(|round| round[own]))
-        });
+        let ours = Sample::column(&format!("Slipway on {accelerator}"), &rounds, index);
+        let stock = Sample::column(&format!("stock guest on {accelerator}"), &rounds, index + 1);
         Row::new(measure, unit, ours, stock, Target::AtMost(limit))
     };
     Ok(vec![
@@ -95,7 +94,7 @@ pub fn restored(kit: &Kit) -> Result<Vec<Row>> {
         rounds.push([cold, small, large]);
         eprintln!("Round {round}: cold {cold:.1} s, restores {small:.2} s and {large:.2} s");
     }
-    let of = |name: &str, index: usize| Sample::new(name, rounds.iter().map(|round| round[index]));
+    let of = |name: &str, index: usize| Sample::column(name, &rounds, index);
     Ok(vec![
         Row::new(
             "Restore until docker answers",

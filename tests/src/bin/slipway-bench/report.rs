@@ -53,6 +53,11 @@ impl Sample {
         values.sort_by(f64::total_cmp);
         Self { name: name.into(), median: values[values.len() / 2], values }
     }
+
+    /// The figure at `index` of each round.
+    pub fn column(name: &str, rounds: &[impl AsRef<[f64]>], index: usize) -> Self {
+        Self::new(name, rounds.iter().map(|figures| figures.as_ref()[index]))
+    }
 }
 
 impl fmt::Display for Sample {

@@ -150,10 +150,6 @@ fn by_turns<const N: usize>(
     Ok(results)
 }
 
-fn column(name: &str, rounds: &[Vec<f64>], index: usize) -> Sample {
-    Sample::new(name, rounds.iter().map(|figures| figures[index]))
-}
-
 pub fn boot(kit: &Kit) -> Result<Vec<Row>> {
     let microvm =
         |extras: &str| qemu(&format!("-M microvm{extras} -initrd initramfs {MICROVMS_DEVICES}"));
@@ -164,21 +160,22 @@ pub fn boot(kit: &Kit) -> Result<Vec<Row>> {
         guest.hear("devices have started")?;
         Ok(vec![seconds, guest.own_memory_mib()?])
     })?;
-    let [plain, trimmed] = [plain, trimmed].map(|rounds| column("QEMU microvm", &rounds, 0));
+    let [plain, trimmed] =
+        [plain, trimmed].map(|rounds| Sample::column("QEMU microvm", &rounds, 0));
     let faster = if plain.median < trimmed.median { plain } else { trimmed };
     let published = Sample::new("Firecracker, as published", [5.0]);
     Ok(vec![
         Row::new(
             "VMM's start to init",
             "s",
-            column("Slipway", &ours, 0),
+            Sample::column("Slipway", &ours, 0),
             faster,
             Target::AtMost(0.8),
         ),
         Row::new(
             "VMM's own memory",
             "MiB",
-            column("Slipway", &ours, 1),
+            Sample::column("Slipway", &ours, 1),
             published,
             Target::AtMost(1.0),
         ),
@@ -200,8 +197,14 @@ pub fn block(kit: &Kit) -> Result<Vec<Row>> {
         "1 MiB sequential writes",
     ];
     let row = |(index, measure)| {
-        let peer = column("QEMU with io_uring", &qemus, index);
-        Row::new(measure, "MiB/s", column("Slipway", &ours, index), peer, Target::AtLeast(1.0))
+        let peer = Sample::column("QEMU with io_uring", &qemus, index);
+        Row::new(
+            measure,
+            "MiB/s",
+            Sample::column("Slipway", &ours, index),
+            peer,
+            Target::AtLeast(1.0),
+        )
     };
     Ok(measures.into_iter().enumerate().map(row).collect())
 }
