@@ -153,7 +153,9 @@ fn a_restored_guest_keeps_its_open_files_and_hears_what_has_changed() {
     let opened = guest.open(file, libc::O_RDWR).unwrap();
     guest.restore(None, |host| fs::write(host.path("share/free/file"), "edited").unwrap());
     let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
-    guest.share.poll();
+    while let Some(pause) = guest.share.poll() {
+        std::thread::sleep(pause);
+    }
     let Change { kind, path, .. } = Change::read(&mut changes).unwrap();
     assert_eq!((kind, path), (Kind::Written, "free/file".into()));
     guest.write(file, &opened).unwrap();
