@@ -16,13 +16,16 @@ mod fetch;
 pub mod guest;
 pub mod kernel;
 pub mod node;
+mod own_kernel;
 mod progress;
+mod unpacking;
 
 pub use architecture::Architecture;
 pub use builder::{BuilderJob, BuilderVm};
 pub use cache::Cache;
 pub use digest::of_file as sha256_of_file;
 pub use fetch::{Artifact, Mirrors};
+pub use own_kernel::OwnKernel;
 pub use progress::{Progress, Silent};
 
 /// The archives of nerdctl, BuildKit and crictl, as TOML with a `tool` for each.

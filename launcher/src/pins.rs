@@ -29,7 +29,7 @@ pub struct Pins {
     pub images: BTreeMap<String, ImageName>,
     /// By the version of Kubernetes in the settings, kind's published image.
     nodes: BTreeMap<String, ImageName>,
-    /// The SHA-256 of archives and of Kubernetes binaries, by their path from this file.
+    /// The SHA-256 of archives, an own kernel and Kubernetes binaries, by their path from this file.
     files: BTreeMap<String, String>,
     /// Of the guest, with its kernel and kind, by architecture.
     packages: BTreeMap<String, Lock>,
@@ -64,12 +64,14 @@ fn hashes_of_files(
         path.strip_prefix(lock.with_file_name("")).unwrap_or(path).display().to_string()
     };
     let mut hashes = BTreeMap::new();
-    for item in loadables(settings, plans) {
-        if let Loadable::Archive(path) = item {
-            let hash = slipway_images::sha256_of_file(path)
-                .with_context(|| format!("cannot read {item}"))?;
-            hashes.insert(key(path), hash);
-        }
+    let archives = loadables(settings, plans).filter_map(|item| match item {
+        Loadable::Archive(path) => Some(path.clone()),
+        Loadable::Image(_) => None,
+    });
+    for path in archives.chain(settings.spec().own_kernel().map(|own| own.file())) {
+        let hash = slipway_images::sha256_of_file(&path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        hashes.insert(key(&path), hash);
     }
     for plan in plans {
         if let Some(NodeSource::Assembled(binaries @ Binaries::Directory { path, .. })) =

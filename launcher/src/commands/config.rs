@@ -12,6 +12,7 @@ use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
 use crate::config::values::{ImageName, Name};
 use crate::config::{self, MachineSpec, Settings, Size};
+use crate::error::bad_input;
 use crate::machine::{Machine, Record};
 use crate::paths::{self, Paths};
 use crate::pins::{self, Pins};
@@ -102,6 +103,13 @@ impl Wishes {
         paths: &Paths,
     ) -> Result<Self> {
         let (spec, clusters) = (settings.spec(), Plan::all(&settings, record)?);
+        if let Some(kernel) = spec.own_kernel().filter(|kernel| !kernel.is_whole()) {
+            bad_input!(
+                "{} holds no `vmlinux` and `lib/modules`; build a kernel there, or set `kernel: \
+                 debian`",
+                kernel.0.display()
+            );
+        }
         let (shares, cache) = (Shares::resolve(shared, &spec.mounts)?, settings.cache(paths)?);
         Ok(Self {
             file: None,
@@ -118,6 +126,9 @@ impl Wishes {
     pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {
         let Selection { backend, slow_because } = backend::select(self.spec.backend)?;
         self.shares.check(backend)?;
+        if backend == Backend::Vz && self.spec.kernel.is_some() {
+            bad_input!("the vz backend boots only Debian's kernel; set `kernel: debian`");
+        }
         if let Some(reason) = slow_because {
             ui.say(&format!(
                 "note: QEMU will emulate the machine, which is many times slower than KVM, because \
@@ -155,6 +166,7 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 disk_key: disk,
                 "backend": spec.backend,
                 "rosetta": spec.rosetta,
+                "kernel": config::values::Kernel(spec.kernel),
                 "engine": spec.engine,
                 "containerd_tools": settings.containerd_tools,
                 "load": settings.load,

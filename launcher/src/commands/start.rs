@@ -73,7 +73,8 @@ pub fn boot(
     machine::check_free_space(&machine.directory)?;
     machine.fit_disk_to(record.backend, ui)?;
     ui.step("Starting the machine");
-    let files = [image.kernel(), machine.initramfs(), image.system_disk()];
+    let kernel = record.spec.own_kernel().map_or_else(|| image.kernel(), |own| own.file());
+    let files = [kernel, machine.initramfs(), image.system_disk()];
     let launch = prepare(machine, paths, record, wishes, files, ui)?;
     machine.suspension().0.clear()?;
     machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;

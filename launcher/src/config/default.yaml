@@ -17,6 +17,9 @@
 # On Apple silicon, whether Rosetta runs amd64 images if it is installed. Otherwise QEMU does, more slowly.
 #rosetta: true
 
+# On Linux, the directory of a kernel of your own in place of Debian's.
+#kernel: debian
+
 # docker, podman, podman-rootless or containerd.
 #engine: docker
 

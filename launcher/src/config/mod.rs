@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use slipway_images::{Cache, Mirrors};
+use slipway_images::{Cache, Mirrors, OwnKernel};
 
 pub use self::kubernetes::{Kubernetes, Loadable, Section, anchored};
 pub use self::mount::Mount;
@@ -62,6 +62,9 @@ pub struct MachineSpec {
     /// Has an effect only on Apple silicon.
     #[serde(default = "is_on")]
     pub rosetta: bool,
+    /// The directory of an [`OwnKernel`].
+    #[serde(default)]
+    pub kernel: Option<PathBuf>,
 }
 
 fn is_on() -> bool {
@@ -126,6 +129,7 @@ impl Settings {
             forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
             docker: self.docker.clone().unwrap_or_default(),
             rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
+            kernel: self.kernel.clone().and_then(|kernel| kernel.0),
         }
     }
 
@@ -147,6 +151,10 @@ impl Settings {
 }
 
 impl MachineSpec {
+    pub fn own_kernel(&self) -> Option<OwnKernel<'_>> {
+        self.kernel.as_deref().map(OwnKernel)
+    }
+
     /// The flags or keys whose values differ in `other`, and so need a restart.
     pub fn differences(&self, other: &Self) -> Vec<&'static str> {
         let changes = [
@@ -163,6 +171,7 @@ impl MachineSpec {
             ("forward_agent", self.forward_agent != other.forward_agent),
             ("docker", self.docker != other.docker),
             ("rosetta", self.rosetta != other.rosetta),
+            ("kernel", self.kernel != other.kernel),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }

@@ -11,8 +11,8 @@ use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
-    Cpus, DiskSize, FilePath, Line, Memory, Name, NameServer, Registry, RegistryName, Sha256,
-    Switch, Url, Variable, choice,
+    Cpus, DiskSize, FilePath, Kernel, Line, Memory, Name, NameServer, Registry, RegistryName,
+    Sha256, Switch, Url, Variable, choice,
 };
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
@@ -29,6 +29,7 @@ pub struct Settings {
     pub disk: Option<DiskSize>,
     pub backend: Option<BackendChoice>,
     pub rosetta: Option<Switch>,
+    pub kernel: Option<Kernel>,
     pub engine: Option<Engine>,
     pub containerd_tools: Option<Vec<Tool>>,
     pub dns: Option<Vec<NameServer>>,
@@ -108,6 +109,9 @@ impl Settings {
         for mount in self.mounts.iter_mut().flat_map(|list| &mut list.0) {
             mount.path = paths::cleaned(&anchored(&mount.path, directory)?)?;
         }
+        if let Some(Kernel(Some(path))) = &mut self.kernel {
+            *path = anchored(path, directory)?;
+        }
         for FilePath(path) in self.ca_certificates.iter_mut().flat_map(|list| &mut list.0) {
             *path = anchored(path.as_ref(), directory)?.to_string_lossy().into();
         }
@@ -126,6 +130,7 @@ impl Settings {
             disk: self.disk.or(lower.disk),
             backend: self.backend.or(lower.backend),
             rosetta: self.rosetta.or(lower.rosetta),
+            kernel: self.kernel.or(lower.kernel),
             engine: self.engine.or(lower.engine),
             containerd_tools: self.containerd_tools.or(lower.containerd_tools),
             load: self.load.or(lower.load),

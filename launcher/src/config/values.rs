@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::de::{self, Deserializer, Visitor};
@@ -230,6 +231,26 @@ checked!(
         .then(|| text.to_ascii_lowercase())
         .ok_or_else(|| format!("`{text}` is not a registry's name; write it like docker.io"))
 });
+
+/// The directory of the user's own kernel, or nothing for Debian's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel(pub Option<PathBuf>);
+
+impl FromStr for Kernel {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self((!text.eq_ignore_ascii_case("debian")).then(|| text.into())))
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.as_deref().unwrap_or("debian".as_ref()).display().fmt(formatter)
+    }
+}
+
+stored_as_text!(Kernel: "`debian`, or a directory's path");
 
 /// The local registry's port, or nothing if it is off.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,12 +1,14 @@
 //! The initramfs: the agent, and every file that makes the shared image into this machine.
 
 use std::fs::File;
+use std::io::BufWriter;
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
 use slipway_guest::boot::{AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY};
+use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage};
 use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
 
@@ -66,7 +68,13 @@ pub fn write_initramfs(
     let write = || -> std::io::Result<()> {
         let file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
-        let mut archive = image.begin_initramfs(file)?;
+        let mut archive = match record.spec.own_kernel() {
+            Some(kernel) => {
+                let mut archive = Initramfs::new(BufWriter::new(file));
+                kernel.add_modules(&mut archive, ROOT_OVERLAY).map(|()| archive)
+            }
+            None => image.begin_initramfs(file),
+        }?;
         let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
         let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
         let own =

@@ -123,7 +123,8 @@ fn key(wishes: &Wishes, backend: Backend) -> Result<String> {
         Loadable::Image(_) => None,
     });
     // The program holds the agent, the recipes and their locks.
-    let files: Vec<PathBuf> = archives.chain([std::env::current_exe()?]).collect();
+    let kernel = spec.own_kernel().map(|own| own.file());
+    let files: Vec<PathBuf> = archives.chain(kernel).chain([std::env::current_exe()?]).collect();
     let stamp = |path: &PathBuf| {
         let file = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         Ok((file.len(), file.mtime(), file.mtime_nsec()))

@@ -10,6 +10,8 @@ use crate::report::{Row, Sample, Target};
 use crate::stock::Stock;
 use crate::{ROUNDS, usage};
 
+/// Names the directory of a kernel for Slipway to boot in place of Debian's.
+const KERNEL_VARIABLE: &str = "SLIPWAY_TEST_KERNEL";
 const MEMORY: &str = "2G";
 /// After docker has answered, for the rest of the boot.
 pub const SETTLING: Duration = Duration::from_secs(10);
@@ -22,6 +24,10 @@ pub fn cpus() -> usize {
 
 fn started(kit: &Kit, memory: &str) -> Sandbox {
     let (home, backend) = (Sandbox::new(kit), if has_hardware_kvm() { "kvm" } else { "qemu" });
+    if let Ok(kernel) = std::env::var(KERNEL_VARIABLE) {
+        let settings = serde_json::json!({ "kernel": kernel }).to_string();
+        std::fs::write(home.path("slipway.yaml"), settings).expect("a settings file");
+    }
     let flags = format!("--backend {backend} --cpus {} --memory {memory}", cpus());
     home.words(&format!("slipway up {flags}")).text();
     home
@@ -72,8 +78,9 @@ pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
         eprintln!("Round {round}: Slipway {ours:.1} s, the stock guest {stocks:.1} s");
     }
     let accelerator = if has_hardware_kvm() { "KVM" } else { "TCG" };
+    let name = if std::env::var(KERNEL_VARIABLE).is_ok() { "own kernel" } else { "Slipway" };
     let row = |measure: &str, unit: &str, index: usize, limit: f64| {
-        let ours = Sample::column(&format!("Slipway on {accelerator}"), &rounds, index);
+        let ours = Sample::column(&format!("{name} on {accelerator}"), &rounds, index);
         let stock = Sample::column(&format!("stock guest on {accelerator}"), &rounds, index + 1);
         Row::new(measure, unit, ours, stock, Target::AtMost(limit))
     };

@@ -1,0 +1,41 @@
+//! A kernel of the user's own in place of Debian's, such as `recipes/kernel/build` makes.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::cpio::Initramfs;
+
+const MODULES: &str = "lib/modules";
+
+/// A directory with `vmlinux` and `lib/modules`. Its kernel needs no module to mount the system disk.
+pub struct OwnKernel<'a>(pub &'a Path);
+
+impl OwnKernel<'_> {
+    pub fn file(&self) -> PathBuf {
+        self.0.join("vmlinux")
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.file().is_file() && self.0.join(MODULES).is_dir()
+    }
+
+    /// Lays its modules, and the lists of what is built in, below `root` in the archive.
+    pub fn add_modules(&self, archive: &mut Initramfs<impl Write>, root: &str) -> io::Result<()> {
+        let mut directories = vec![MODULES.to_owned()];
+        while let Some(directory) = directories.pop() {
+            for entry in fs::read_dir(self.0.join(&directory))? {
+                let entry = entry?;
+                let (name, kind) =
+                    (format!("{directory}/{}", entry.file_name().display()), entry.file_type()?);
+                // Not links, by which `make modules_install` points to the whole source.
+                if kind.is_dir() {
+                    directories.push(name);
+                } else if kind.is_file() {
+                    archive.file(&format!("{root}/usr/{name}"), 0o644, &fs::read(entry.path())?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
