@@ -159,3 +159,17 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
     );
     home.words("slipway cluster load busybox").fails(1, &["--name", "own, six"]);
 }
+
+pub fn each_sandbox_gets_a_fresh_cluster(rig: &Rig) {
+    let home =
+        &machine(rig, "docker", "kubernetes: {node_image: assembled, kind_config: kind.yaml}");
+    fs::write(home.path("kind.yaml"), patient_kind_config("")).unwrap();
+    // A second one of that name would be refused.
+    let script = "kubectl create configmap mine >&2; kubectl get nodes --no-headers";
+    for is_first in [true, false] {
+        let outcome = home.words("slipway run -- sh -ec").arg(script).outcome();
+        assert!(outcome.code == Some(0) && outcome.stdout.contains(" Ready"), "{outcome:?}");
+        assert_eq!(outcome.stderr.contains("Preparing a snapshot"), is_first, "{outcome:?}");
+    }
+    assert!(!home.path(".kube/config").exists() && !crate::lifecycle::has_processes(home));
+}

@@ -1,7 +1,7 @@
 use std::fs;
 use std::time::Instant;
 
-use slipway_tests::{Run, Sandbox};
+use slipway_tests::{Run, Sandbox, cluster};
 
 use crate::Rig;
 
@@ -18,7 +18,7 @@ fn up(home: &Sandbox, line: &str) {
     assert!(nodes.contains("slipway-control-plane   Ready"));
 }
 
-pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
+pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
     let home = &rig.home;
     fs::create_dir_all(home.path(".kube")).unwrap();
     fs::write(home.path(".kube/config"), USERS_KUBECONFIG).unwrap();
@@ -43,6 +43,12 @@ pub fn a_cluster_runs_pods_and_survives_a_restart(rig: &Rig) {
             == "Succeeded"
     });
     assert!(home.words("kubectl logs dns").text().contains("10.96.0.1"));
+
+    home.shell("slipway snapshot save; kubectl create configmap later").text();
+    up(home, "slipway snapshot restore");
+    home.words("kubectl get configmap later").fails(1, &["NotFound"]);
+    cluster::prove_working(home, 1, None);
+    home.words("kubectl delete pod web-0").text();
 
     home.words("slipway down").text();
     assert_eq!(home.words("kubectl config current-context").text(), "work");

@@ -64,7 +64,7 @@ impl Rig {
     }
 }
 
-/// What a test needs beyond a machine.
+/// Where a test can run.
 #[derive(Clone, Copy, PartialEq)]
 enum Needs {
     AnyBackend,
@@ -72,78 +72,87 @@ enum Needs {
     Kvm,
     /// What only the emulated host sets up, named by a variable.
     Variable(&'static str),
-    Time,
     /// It builds images or uses the host's tools, which the emulated host cannot. It runs on the faster backend.
-    RealHost {
-        is_long: bool,
-    },
+    RealHost,
 }
 
-const SHORT: Needs = Needs::RealHost { is_long: false };
-const LONG: Needs = Needs::RealHost { is_long: true };
+#[derive(Clone, Copy, PartialEq)]
+enum Length {
+    Short,
+    Long,
+    /// Long, and it needs the node image.
+    WithCluster,
+}
 
-type Test = (&'static str, fn(&Rig), Needs);
+type Test = (&'static str, fn(&Rig), Needs, Length);
 
 macro_rules! tests {
-    ($($(#[$only:meta])? $test:path: $needs:expr,)*) => {
-        &[$($(#[$only])? (stringify!($test), $test, $needs)),*]
+    ($($length:ident { $($(#[$only:meta])? $test:path: $needs:expr,)* })*) => {
+        &[$($($(#[$only])? (stringify!($test), $test, $needs, Length::$length),)*)*]
     };
 }
 
 const TESTS: &[Test] = tests! {
-    // First, so that their images are built while the emulated host's run builds Docker's.
-    engines::podman_runs_containers_and_a_registry: SHORT,
-    engines::rootless_podman_runs_containers_and_each_cure_is_ours: SHORT,
-    lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
-    lifecycle::a_second_up_changes_nothing: Needs::Kvm,
-    lifecycle::data_survives_down_and_up: Needs::AnyBackend,
-    docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
-    docker::attach_exec_and_logs_stream: Needs::Kvm,
-    docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
-    network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
-    network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
-    network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
-    ports::published_ports_come_and_go: Needs::Kvm,
-    ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
-    ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
-    ports::a_thousand_connections_lose_no_byte: SHORT,
-    files::a_share_behaves_like_a_disk: Needs::AnyBackend,
-    files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
-    files::the_guest_keeps_up_with_random_edits: SHORT,
-    files::containers_get_shared_paths_and_are_told_of_others: SHORT,
-    furnished::settings_reach_the_guest: SHORT,
-    furnished::narrowed_shares_hold_against_the_guests_root: SHORT,
-    furnished::the_offices_proxy_and_authority_reach_downloads_and_the_engine: SHORT,
-    furnished::the_ssh_agent_and_rsync_work: SHORT,
-    furnished::images_and_volumes_are_imported: SHORT,
-    tools::a_compose_project_reloads_on_save: SHORT,
-    tools::buildx_builds_for_another_architecture: SHORT,
-    tools::testcontainers_starts_a_container_and_reaps_it: SHORT,
-    ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
-    ssh::the_terminal_resizes: Needs::Kvm,
-    ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
-    lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
-    snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
-    lifecycle::the_guest_can_reboot: Needs::Kvm,
-    snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
-    sandboxes::a_command_gets_a_machine_of_its_own: SHORT,
-    sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
-    faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
-    faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
-    faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
-    faults::a_hang_is_reported_and_ended: Needs::Kvm,
-    faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
-    lifecycle::delete_leaves_nothing: Needs::AnyBackend,
-    engines::containerd_runs_a_container_and_gets_its_tools: LONG,
-    sandboxes::a_lock_holds_an_image_to_its_digest: LONG,
-    clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: LONG,
-    clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: LONG,
-    services::load_balancers_and_an_ingress_reach_the_host: LONG,
-    posix::the_suite_fails_only_where_the_manual_says: LONG,
-    #[cfg(target_os = "linux")]
-    mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: LONG,
-    image::the_first_up_builds_the_guest_after_an_interruption: Needs::Time,
-    kubernetes::a_cluster_runs_pods_and_survives_a_restart: Needs::Time,
+    Short {
+        // First, so that their images are built while the emulated host's run builds Docker's.
+        engines::podman_runs_containers_and_a_registry: Needs::RealHost,
+        engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::RealHost,
+        lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
+        lifecycle::a_second_up_changes_nothing: Needs::Kvm,
+        lifecycle::data_survives_down_and_up: Needs::AnyBackend,
+        docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
+        docker::attach_exec_and_logs_stream: Needs::Kvm,
+        docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
+        network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
+        network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
+        network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
+        ports::published_ports_come_and_go: Needs::Kvm,
+        ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
+        ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
+        ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
+        files::a_share_behaves_like_a_disk: Needs::AnyBackend,
+        files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
+        files::the_guest_keeps_up_with_random_edits: Needs::RealHost,
+        files::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
+        furnished::settings_reach_the_guest: Needs::RealHost,
+        furnished::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,
+        furnished::the_offices_proxy_and_authority_reach_downloads_and_the_engine: Needs::RealHost,
+        furnished::the_ssh_agent_and_rsync_work: Needs::RealHost,
+        furnished::images_and_volumes_are_imported: Needs::RealHost,
+        tools::a_compose_project_reloads_on_save: Needs::RealHost,
+        tools::buildx_builds_for_another_architecture: Needs::RealHost,
+        tools::testcontainers_starts_a_container_and_reaps_it: Needs::RealHost,
+        ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
+        ssh::the_terminal_resizes: Needs::Kvm,
+        ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
+        lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
+        snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
+        lifecycle::the_guest_can_reboot: Needs::Kvm,
+        snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
+        sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
+        sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
+        faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
+        faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
+        faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
+        faults::a_hang_is_reported_and_ended: Needs::Kvm,
+        faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
+        lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+    }
+    Long {
+        engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
+        sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
+        posix::the_suite_fails_only_where_the_manual_says: Needs::RealHost,
+        #[cfg(target_os = "linux")]
+        mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: Needs::RealHost,
+        image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,
+    }
+    WithCluster {
+        clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::RealHost,
+        clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::RealHost,
+        clusters::each_sandbox_gets_a_fresh_cluster: Needs::RealHost,
+        services::load_balancers_and_an_ingress_reach_the_host: Needs::RealHost,
+        kubernetes::a_cluster_runs_pods_and_survives_a_restore_and_a_restart: Needs::AnyBackend,
+    }
 };
 
 const IS_MAC: bool = cfg!(target_os = "macos");
@@ -157,9 +166,6 @@ const NOT_ON_A_MAC: [&str; 7] = [
     "freed_memory_and_disk_return_to_the_host",
     "a_hang_is_reported_and_ended",
 ];
-
-/// Groups of long tests that need not wait for a node image.
-const WITHOUT_CLUSTERS: [&str; 5] = ["::engines", "::image", "::mac", "::posix", "::sandboxes"];
 
 /// Built when the first test asks, so that listing the tests costs nothing.
 #[derive(Clone)]
@@ -195,13 +201,13 @@ impl LazyKit {
 fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let rig: Arc<OnceLock<Rig>> = Arc::default();
     let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
-    let applies = |(_, _, needs): &&Test| match needs {
+    let applies = |(_, _, needs, _): &&Test| match needs {
         _ if IS_MAC => true,
-        Needs::AnyBackend | Needs::Time => true,
-        Needs::RealHost { .. } => backend == if is_on_hardware { "kvm" } else { "qemu" },
+        Needs::AnyBackend => true,
+        Needs::RealHost => backend == if is_on_hardware { "kvm" } else { "qemu" },
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
-    let trial = |&(name, test, needs): &Test| {
+    let trial = |&(name, test, needs, length): &Test| {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
             || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.ends_with(own));
@@ -219,9 +225,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
                 "see the output above".into()
             })
         })
-        .with_ignored_flag(
-            is_unable || matches!(needs, Needs::Time | Needs::RealHost { is_long: true }),
-        )
+        .with_ignored_flag(is_unable || length != Length::Short)
     };
     TESTS.iter().filter(applies).map(trial).collect()
 }
@@ -257,12 +261,15 @@ fn main() -> ExitCode {
     arguments.test_threads = Some(1);
     let for_long_tests = arguments.ignored || arguments.include_ignored;
     let filter = arguments.filter.as_deref().unwrap_or_default();
+    let wants_a_cluster = TESTS.iter().any(|(name, .., length)| {
+        let is_chosen = |backend| format!("{backend}::{name}").contains(filter);
+        *length == Length::WithCluster && ["kvm", "qemu", "vz"].into_iter().any(is_chosen)
+    });
     let kit = LazyKit {
         kit: Arc::default(),
         docker_image: Arc::default(),
         for_long_tests,
-        with_node_image: for_long_tests
-            && !WITHOUT_CLUSTERS.iter().any(|group| filter.contains(group)),
+        with_node_image: for_long_tests && wants_a_cluster,
     };
     if IS_MAC {
         return libtest_mimic::run(&arguments, trials("vz", &kit)).exit_code();
