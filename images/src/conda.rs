@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use crate::unpacking::Bounded;
 use crate::{Architecture, Artifact, Cache, Progress};
 
 pub(crate) const RECIPE: &str = include_str!("../recipes/conda.toml");
@@ -69,7 +70,7 @@ impl Package {
     }
 
     fn copy_programs(&self, tar: impl Read, directory: &Path) -> Result<()> {
-        for entry in tar::Archive::new(tar).entries()? {
+        for entry in tar::Archive::new(Bounded::new(tar)).entries()? {
             let mut entry = entry?;
             let path = entry.path()?.into_owned();
             if let Some(name) = self.programs.iter().find(|n| path == Path::new("bin").join(n)) {

@@ -9,7 +9,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::debian::Lock;
 use crate::debian::deb::{self, Entry};
+use crate::unpacking::{self, Bounded};
 use crate::{Architecture, Cache, Progress};
+
+/// No chain of modules that need each other is as long, unless it is a circle.
+const MAX_MODULE_DEPTH: usize = 64;
 
 pub struct Kernel {
     /// The kernel as Debian ships it.
@@ -36,7 +40,7 @@ impl Kernel {
         Ok(kernel)
     }
 
-    fn add_package(&mut self, package: &Path) -> Result<()> {
+    pub(crate) fn add_package(&mut self, package: &Path) -> Result<()> {
         deb::for_each_file(package, |path, _, entry| {
             let Entry::File { contents, .. } = entry else { return Ok(()) };
             if path.starts_with("boot/vmlinuz-") {
@@ -45,7 +49,7 @@ impl Kernel {
                 let plain_path = path.strip_suffix(".xz");
                 let bytes = self.module_tree.entry(plain_path.unwrap_or(path).into()).or_default();
                 match plain_path {
-                    Some(_) => liblzma::read::XzDecoder::new(contents).read_to_end(bytes)?,
+                    Some(_) => Bounded::new(unpacking::xz(contents)?).read_to_end(bytes)?,
                     None => contents.read_to_end(bytes)?,
                 };
             }
@@ -78,8 +82,8 @@ impl Kernel {
             image.get((setup_sectors + 1) * 512 + word(0x248)?..)?.get(..word(0x24c)?)
         };
         let mut elf = Vec::new();
-        zstd::Decoder::new(payload().context("the kernel's boot header is damaged")?)?
-            .single_frame()
+        let packed = zstd::Decoder::new(payload().context("the kernel's boot header is damaged")?)?;
+        Bounded::new(packed.single_frame())
             .read_to_end(&mut elf)
             .context("the kernel is not packed with zstd")?;
         Ok(elf)
@@ -88,25 +92,27 @@ impl Kernel {
     /// The modules `names` with all that they need, in loading order.
     pub fn modules<'a>(&'a self, names: &[&'a str]) -> Result<Vec<(&'a str, &'a [u8])>> {
         let mut ordered = Vec::new();
-        names.iter().try_for_each(|name| self.add_module(name, &mut ordered))?;
+        names.iter().try_for_each(|name| self.add_module(name, 0, &mut ordered))?;
         Ok(ordered)
     }
 
     fn add_module<'a>(
         &'a self,
         name: &'a str,
+        depth: usize,
         ordered: &mut Vec<(&'a str, &'a [u8])>,
     ) -> Result<()> {
         if ordered.iter().any(|(present, _)| *present == name) {
             return Ok(());
         }
+        ensure!(depth < MAX_MODULE_DEPTH, "the kernel's module {name} needs itself");
         let suffix = format!("/{name}.ko");
         let (_, module) = (self.module_tree.iter().find(|(path, _)| path.ends_with(&suffix)))
             .with_context(|| format!("the kernel has no module {name}"))?;
         let depends =
             module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
         for dependency in str::from_utf8(depends.unwrap_or_default())?.split_terminator(',') {
-            self.add_module(dependency, ordered)?;
+            self.add_module(dependency, depth + 1, ordered)?;
         }
         ordered.push((name, module));
         Ok(())

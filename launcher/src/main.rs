@@ -13,6 +13,8 @@ mod engine;
 mod environment;
 mod error;
 mod files;
+#[cfg(test)]
+mod fuzzing;
 mod host;
 mod import;
 mod machine;

@@ -4,7 +4,12 @@ use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::unpacking::{self, Bounded};
+
+/// Linux takes none that is longer.
+const MAX_PATH_BYTES: usize = 4096;
 
 /// Left out of every image.
 pub(crate) const DOCUMENTATION: [&str; 5] =
@@ -30,15 +35,16 @@ fn for_each_member(
 ) -> Result<()> {
     let mut archive = ar::Archive::new(BufReader::new(File::open(deb)?));
     while let Some(member) = archive.next_entry() {
-        let mut member = member?;
+        let member = member?;
         let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
-        match name.rsplit_once('.') {
-            Some((stem, "xz")) => visit(stem, &mut liblzma::read::XzDecoder::new(member))?,
-            Some((stem, "gz")) => visit(stem, &mut flate2::read::GzDecoder::new(member))?,
-            Some((stem, "zst")) => visit(stem, &mut zstd::Decoder::new(member)?)?,
-            Some((_, "tar")) | None => visit(&name, &mut member)?,
+        let (stem, plain): (_, Box<dyn Read>) = match name.rsplit_once('.') {
+            Some((stem, "xz")) => (stem, Box::new(unpacking::xz(member)?)),
+            Some((stem, "gz")) => (stem, Box::new(flate2::read::GzDecoder::new(member))),
+            Some((stem, "zst")) => (stem, Box::new(zstd::Decoder::new(member)?)),
+            Some((_, "tar")) | None => (&name, Box::new(member)),
             Some(_) => bail!("the member {name} has an unknown compression"),
-        }
+        };
+        visit(stem, &mut Bounded::new(plain))?;
     }
     Ok(())
 }
@@ -55,6 +61,10 @@ pub fn for_each_file(
         for entry in tar::Archive::new(contents).entries()? {
             let mut entry = entry?;
             let path = relative(&entry.path_bytes());
+            ensure!(
+                path.len() <= MAX_PATH_BYTES,
+                "it has a path of more than {MAX_PATH_BYTES} bytes"
+            );
             if path.is_empty() || DOCUMENTATION.iter().any(|dir| Path::new(&path).starts_with(dir))
             {
                 continue;

@@ -17,6 +17,8 @@ use slipway_images::{Cache, Progress};
 
 pub use self::api::ApiServer;
 pub use self::credentials::Credentials;
+#[cfg(test)]
+pub use self::kind_config::KindConfig;
 pub use self::node_image::NodeSource;
 pub use self::plan::Plan;
 use crate::config::values::Name;

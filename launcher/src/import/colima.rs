@@ -81,8 +81,8 @@ fn objection(settings: &Value) -> Option<String> {
 }
 
 #[derive(Default)]
-struct Translation {
-    settings: Value,
+pub struct Translation {
+    pub settings: Value,
     /// Each of Colima's keys that was not carried, and why.
     left: Vec<(String, String)>,
 }
@@ -213,7 +213,7 @@ fn usual_file(machine: &Machine) -> Result<PathBuf> {
     }
 }
 
-fn translate(file: &Path) -> Result<Translation> {
+pub fn translate(file: &Path) -> Result<Translation> {
     let Some(Value::Object(keys)) = yaml::read_file(file)? else {
         bad_input!("{} is not a colima.yaml, which has keys such as `cpu: 2`", file.display());
     };

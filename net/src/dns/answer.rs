@@ -100,3 +100,41 @@ fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
         },
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use simple_dns::Name;
+    use simple_dns::rdata::OPT;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_dns() {
+        let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let servers = [server.local_addr().unwrap()];
+        std::thread::spawn(move || {
+            let mut query = [0; 4096];
+            while let Ok((length, client)) = server.recv_from(&mut query) {
+                query[2] = 0x80;
+                let _ = server.send_to(&query[..2 * length], client);
+            }
+        });
+        let seed = |(name, kind): (&str, TYPE)| {
+            let (mut query, name) = (Packet::new_query(7), Name::new_unchecked(name));
+            let address = RData::A(GATEWAY.into());
+            query.answers.push(ResourceRecord::new(name.clone(), CLASS::IN, 1, address));
+            query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
+            *query.opt_mut() =
+                Some(OPT { opt_codes: Vec::new(), udp_packet_size: 600, version: 0 });
+            query.build_bytes_vec_compressed().unwrap()
+        };
+        let seeds = [(NAMES_OF_THE_HOST[0], TYPE::A), ("a.test", TYPE::SRV)].map(seed);
+        slipway_fuzzing::run(&seeds, |query| {
+            if let Some(answer) = to(query, Transport::Datagram, &servers) {
+                assert_eq!(answer[..2], query[..2]);
+            }
+        });
+    }
+}

@@ -70,10 +70,9 @@ pub unsafe fn write(memory: &Memory, mapped: &Chunks, file: &File) -> io::Result
 /// # Safety
 /// Nothing may be using `memory` yet.
 pub unsafe fn map(memory: &Memory, chunks: &Chunks, file: &File) -> io::Result<()> {
-    if chunks
-        .last()
-        .is_some_and(|last| file.metadata().is_ok_and(|file| file.len() < last + HUGE_PAGE as u64))
-    {
+    if chunks.last().is_some_and(|last| {
+        file.metadata().is_ok_and(|file| file.len() < last.saturating_add(HUGE_PAGE as u64))
+    }) {
         return Err(io::Error::other("its memory has been cut short"));
     }
     let wanted: Vec<_> =

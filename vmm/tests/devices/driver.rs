@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use slipway_vmm::Memory;
 use slipway_vmm::pci::{Message, Wiring};
-use slipway_vmm::virtio::{Device, VirtioPci};
+use slipway_vmm::virtio::{Device, VirtioPci, VirtioPciState};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -73,9 +73,13 @@ pub struct Driver {
 impl Driver {
     /// Starts the device with all of `features`, which it must offer.
     pub fn start(device: impl Device + 'static, features: u64) -> Self {
+        Self::start_boxed(Box::new(device), features)
+    }
+
+    pub fn start_boxed(device: Box<dyn Device>, features: u64) -> Self {
         let (memory, board) =
             (Memory::anonymous(&[(0, MEMORY_BYTES)]).unwrap(), Arc::<Board>::default());
-        let pci = VirtioPci::new(Box::new(device), BAR, memory.clone(), board.clone()).unwrap();
+        let pci = VirtioPci::new(device, BAR, memory.clone(), board.clone()).unwrap();
         let mut driver = Self {
             pci,
             memory,
@@ -151,9 +155,13 @@ impl Driver {
     /// Moves the running machine to a new device, through the saved state's JSON.
     pub fn migrate(&mut self, device: impl FnOnce() -> Box<dyn Device>) {
         let saved = serde_json::to_string(&self.pci.save()).unwrap();
+        self.replace(device(), serde_json::from_str(&saved).unwrap()).unwrap();
+    }
+
+    pub fn replace(&mut self, device: Box<dyn Device>, state: VirtioPciState) -> io::Result<()> {
         self.board = Arc::default();
-        self.pci = VirtioPci::new(device(), BAR, self.memory.clone(), self.board.clone()).unwrap();
-        self.pci.restore(serde_json::from_str(&saved).unwrap()).unwrap();
+        self.pci = VirtioPci::new(device, BAR, self.memory.clone(), self.board.clone()).unwrap();
+        self.pci.restore(state)
     }
 
     /// Page-aligned room for the device to write to.
@@ -212,7 +220,9 @@ impl Driver {
 
     pub fn kick(&self, queue: usize) {
         let address = u64::from(BAR) + (self.regions[2] + 4 * queue) as u64;
-        self.board.doorbells.lock().unwrap()[&address].write(1).unwrap();
+        if let Some(doorbell) = self.board.doorbells.lock().unwrap().get(&address) {
+            doorbell.write(1).unwrap();
+        }
     }
 
     /// Asks for an interrupt only once the entry `ahead` places past the next has been used.

@@ -1,13 +1,64 @@
 //! A driver that writes nonsense may break its own device, but not the host.
 
+use std::path::PathBuf;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use slipway_vmm::virtio::{BAR_BYTES, Balloon, Entropy, Fs, Net, Vsock};
+use slipway_vmm::virtio::{BAR_BYTES, Balloon, Device, Entropy, Fs, Net, Vsock};
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::block;
 use crate::driver::{Driver, EVENT_IDX, MEMORY_BYTES};
+
+pub const KINDS: [&str; 6] = ["block", "vsock", "net", "fs", "balloon", "entropy"];
+
+/// All that the devices have of the host. It has no network.
+pub struct Host {
+    disk: tempfile::NamedTempFile,
+    directory: tempfile::TempDir,
+}
+
+impl Host {
+    pub fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::create_dir(directory.path().join("share")).unwrap();
+        Self { disk: block::disk(), directory }
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.directory.path().join("socket")
+    }
+
+    pub fn device(&self, kind: &str) -> Box<dyn Device> {
+        let network =
+            slipway_net::Config { reach: slipway_net::Reach::Nothing, ..Default::default() };
+        let vsock = slipway_vmm::Vsock { socket: self.socket(), guest_port: 1024 };
+        let share = slipway_share::Config {
+            tag: "tag".into(),
+            root: self.directory.path().join("share"),
+            access: slipway_share::Access::Writable,
+            exceptions: Vec::new(),
+            owner: (0, 0),
+            changes_socket: self.socket(),
+        };
+        match kind {
+            "block" => Box::new(block::open(&self.disk, false)),
+            "block without io_uring" => Box::new(block::open(&self.disk, false).without_io_uring()),
+            "vsock" => Box::new(Vsock::listen(&vsock).unwrap()),
+            "net" => Box::new(Net::new(network)),
+            "fs" => Box::new(Fs::open(&share).unwrap()),
+            "balloon" => Box::new(Balloon),
+            _ => Box::new(Entropy),
+        }
+    }
+
+    pub fn reset_and_check(&self, driver: &mut Driver) {
+        driver.set(0x14, 0, 1);
+        assert_eq!(driver.get(0x14, 1), 0);
+        assert_eq!(self.disk.as_file().metadata().unwrap().len(), 4096 * 512);
+    }
+}
 
 /// Mostly plausible, so that it gets past the first checks.
 fn descriptor() -> impl Strategy<Value = [u64; 2]> {
@@ -22,29 +73,14 @@ proptest! {
     #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
     #[test]
     fn every_device_survives_and_resets(
-        kind in 0..6,
+        kind in 0..KINDS.len(),
         descriptors in vec(descriptor(), 16),
         heads in vec(0..20_u16, 8),
         available in prop_oneof![0..9_u16, any::<u16>()],
         writes in vec((prop_oneof![0..0x40_u32, 0..BAR_BYTES], vec(any::<u8>(), 0..9)), 0..30),
     ) {
-        let (disk, directory) = (block::disk(), tempfile::tempdir().unwrap());
-        let vsock = slipway_vmm::Vsock { socket: directory.path().join("s"), guest_port: 1 };
-        let mut driver = match kind {
-            0 => Driver::start(block::open(&disk, false), EVENT_IDX),
-            1 => Driver::start(Net::new(Default::default()), EVENT_IDX),
-            2 => Driver::start(Vsock::listen(&vsock).unwrap(), EVENT_IDX),
-            3 => Driver::start(Balloon, EVENT_IDX),
-            4 => Driver::start(Fs::open(&slipway_share::Config {
-                tag: "tag".into(),
-                root: directory.path().into(),
-                access: slipway_share::Access::Writable,
-                exceptions: Vec::new(),
-                owner: (0, 0),
-                changes_socket: vsock.socket,
-            }).unwrap(), EVENT_IDX),
-            _ => Driver::start(Entropy, EVENT_IDX),
-        };
+        let (host, kind) = (Host::new(), KINDS[kind]);
+        let mut driver = Driver::start_boxed(host.device(kind), EVENT_IDX);
         for queue in 0..driver.get(0x12, 2) as usize {
             let base = driver.ring_base(queue);
             for (index, descriptor) in (0..).zip(&descriptors) {
@@ -63,8 +99,6 @@ proptest! {
             driver.pci.read_bar(offset as usize, &mut data.clone());
             driver.pci.write_config(offset as usize % 300, &data);
         }
-        driver.set(0x14, 0, 1);
-        prop_assert_eq!(driver.get(0x14, 1), 0);
-        prop_assert_eq!(disk.as_file().metadata().unwrap().len(), 4096 * 512);
+        host.reset_and_check(&mut driver);
     }
 }

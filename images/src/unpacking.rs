@@ -1,0 +1,150 @@
+//! Bounds what a small download can make the host hold.
+
+use std::io::{self, Read};
+
+use liblzma::read::XzDecoder;
+use liblzma::stream::Stream;
+
+/// For one member of a package. Debian's largest that we use has less than half.
+const MAX_BYTES: u64 = 1 << 30;
+/// Twice what `xz -9` needs.
+const MAX_XZ_MEMORY_BYTES: u64 = 130 << 20;
+
+/// Fails past the limit, where `Read::take` would pass for a clean end.
+pub struct Bounded<R>(io::Take<R>);
+
+impl<R: Read> Bounded<R> {
+    pub fn new(reader: R) -> Self {
+        Self(reader.take(MAX_BYTES + 1))
+    }
+}
+
+impl<R: Read> Read for Bounded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            _ if self.0.limit() == 0 => {
+                Err(io::Error::other("it unpacks to more than the limit of 1 GiB"))
+            }
+            count => Ok(count),
+        }
+    }
+}
+
+pub fn xz<R: Read>(packed: R) -> io::Result<XzDecoder<R>> {
+    Ok(XzDecoder::new_stream(packed, Stream::new_stream_decoder(MAX_XZ_MEMORY_BYTES, 0)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::io::Write;
+
+    use slipway_fuzzing::fields;
+    use tar::EntryType;
+
+    use super::*;
+    use crate::cpio::Initramfs;
+    use crate::debian::deb;
+    use crate::kernel::Kernel;
+    use crate::{Architecture, Cache, Mirrors, Silent, bundle};
+
+    fn tar(files: &[(&str, EntryType, &[u8])]) -> Vec<u8> {
+        let mut tar = tar::Builder::new(Vec::new());
+        for (path, kind, contents) in files {
+            let mut header = crate::archive::header(*kind, 0o644, contents.len() as u64);
+            header.set_link_name("target").unwrap();
+            tar.append_data(&mut header, path, *contents).unwrap();
+        }
+        tar.into_inner().unwrap()
+    }
+
+    fn package(member: &str, bytes: &[u8]) -> Vec<u8> {
+        let mut package = ar::Builder::new(Vec::new());
+        package.append(&ar::Header::new(member.into(), bytes.len() as u64), bytes).unwrap();
+        package.into_inner().unwrap()
+    }
+
+    /// A fuzzer would never find these sums.
+    fn with_checksums(tar: &[u8]) -> Vec<u8> {
+        let mut tar = tar.to_vec();
+        for block in tar.chunks_exact_mut(512).filter(|block| block[257..262] == *b"ustar") {
+            let mut header = tar::Header::from_byte_slice(block).clone();
+            header.set_cksum();
+            block.copy_from_slice(header.as_bytes());
+        }
+        tar
+    }
+
+    #[test]
+    fn what_is_too_large_or_too_deep_is_refused() {
+        let error = io::copy(&mut Bounded::new(io::repeat(0)), &mut io::sink()).unwrap_err();
+        assert!(error.to_string().contains("limit of 1 GiB"));
+
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        let deep = tar(&[(&format!("{}a", "a/".repeat(100_000)), EntryType::Regular, b"")]);
+        file.write_all(&package("data.tar", &deep)).unwrap();
+        let error = Initramfs::new(io::sink()).package(file.path()).unwrap_err();
+        assert!(format!("{error:#}").contains("a path of more than"));
+
+        let module_tree = [("/a.ko".into(), b"depends=a".to_vec())].into();
+        let error = Kernel { bz_image: Vec::new(), module_tree }.modules(&["a"]).unwrap_err();
+        assert!(error.to_string().contains("needs itself"));
+    }
+
+    /// The first byte says whether the rest is a package, the tar archive in one, or a bundle's.
+    #[test]
+    fn fuzz_archives() {
+        let mut kernel = vec![0; 0x250];
+        (kernel[0x248], kernel[0x24c]) = (0x50, 13);
+        kernel.extend(zstd::encode_all(&b"code"[..], 0).unwrap());
+        let files = tar(&[
+            ("usr/lib", EntryType::Directory, b""),
+            ("usr/lib/modules/a.ko", EntryType::Regular, b"\0depends=b\0"),
+            (
+                "usr/lib/modules/b.ko.xz",
+                EntryType::Regular,
+                &liblzma::encode_all(&b"b"[..], 0).unwrap(),
+            ),
+            ("boot/vmlinuz-1", EntryType::Regular, &kernel),
+            (&"long/link".repeat(12), EntryType::Symlink, b""),
+            ("hard", EntryType::Link, b""),
+        ]);
+        let manifest = serde_json::json!({
+            "format": 1,
+            "architecture": Architecture::HOST.to_string(),
+            "slipway": "1",
+            "images": { "guest-1": { "a": crate::digest::of_file("/dev/null".as_ref()).unwrap() } },
+        });
+        let images = tar(&[
+            ("manifest.json", EntryType::Regular, manifest.to_string().as_bytes()),
+            ("guest-1/a", EntryType::Regular, b""),
+        ]);
+        let seeds = [
+            (0, package("data.tar.xz", &liblzma::encode_all(&files[..], 0).unwrap())),
+            (0, package("data.tar.zst", &zstd::encode_all(&files[..], 0).unwrap())),
+            (1, files),
+            (2, images),
+        ];
+        slipway_fuzzing::run(&seeds.map(|(kind, bytes)| [vec![kind], bytes].concat()), |input| {
+            let (([kind], bytes), root) = (fields(input), tempfile::tempdir().unwrap());
+            let file = root.path().join("file");
+            let contents = match kind % 3 {
+                0 => bytes.into(),
+                1 => package("data.tar", &with_checksums(bytes)),
+                _ => zstd::encode_all(&with_checksums(bytes)[..], -5).unwrap(),
+            };
+            fs::write(&file, contents).unwrap();
+            if kind % 3 == 2 {
+                let cache = Cache::new(root.path().join("cache"), Mirrors::default());
+                let _ = bundle::import(&file, None, &cache, &Silent);
+            } else {
+                let mut kernel = Kernel { bz_image: Vec::new(), module_tree: Default::default() };
+                let _ = (Initramfs::new(io::sink()).package(&file), deb::decompress(&file));
+                let _ = (kernel.add_package(&file), kernel.uncompressed(), kernel.modules(&["a"]));
+            }
+            for entry in fs::read_dir(&root).unwrap().flatten() {
+                assert!(entry.file_name() == "file" || entry.file_name() == "cache");
+            }
+        });
+    }
+}
