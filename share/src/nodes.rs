@@ -148,8 +148,9 @@ impl Nodes {
         self.last_id
     }
 
+    /// Leaves room to count on, whatever a damaged snapshot says.
     pub fn skip_ids(&mut self, last: u64) {
-        self.last_id = self.last_id.max(last);
+        self.last_id = self.last_id.max(last.min(u64::MAX / 2));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &Node)> {
@@ -302,7 +303,7 @@ impl Nodes {
 
     pub fn count_lookup(&mut self, id: u64) {
         if let Some(node) = self.all.get_mut(&id) {
-            node.lookups += 1;
+            node.lookups = node.lookups.saturating_add(1);
         }
     }
 

@@ -103,11 +103,27 @@ impl Kit {
         Some(Self { directory, architecture: Architecture::HOST, _scratch: None })
     }
 
-    fn with_busybox(architecture: Architecture) -> Result<Self> {
+    fn empty(architecture: Architecture) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("kit-").tempdir_in(profile_directory()?)?;
         let kit =
             Self { directory: scratch.path().to_owned(), architecture, _scratch: Some(scratch) };
         fs::create_dir(kit.program(""))?;
+        Ok(kit)
+    }
+
+    fn add_slipway(&self) -> Result<()> {
+        let chosen = env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
+        link(&chosen.unwrap_or(profile_directory()?.join("slipway")), &self.program("slipway"))
+    }
+
+    /// Needs no download.
+    pub fn of_slipway_alone() -> Result<Self> {
+        let kit = Self::empty(Architecture::HOST)?;
+        kit.add_slipway().map(|()| kit)
+    }
+
+    fn with_busybox(architecture: Architecture) -> Result<Self> {
+        let kit = Self::empty(architecture)?;
         kit.add_program(&packages_for(architecture)?.0, "busybox-static", "busybox")?;
         kit.write_busybox_image()?;
         Ok(kit)
@@ -125,8 +141,7 @@ impl Kit {
 
     pub fn prepare(options: Options) -> Result<Self> {
         let (kit, (lock, cache)) = (Self::with_busybox(Architecture::HOST)?, packages()?);
-        let chosen = env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
-        link(&chosen.unwrap_or(profile_directory()?.join("slipway")), &kit.program("slipway"))?;
+        kit.add_slipway()?;
         link(&profile_directory()?.join("slipway-probe"), &kit.program("slipway-probe"))?;
         if HOST_RUNS_DEBIANS_PROGRAMS {
             kit.add_program(&lock, "docker-cli", "docker")?;

@@ -5,6 +5,7 @@ mod emulated_host;
 mod kit;
 pub mod office;
 mod sandbox;
+pub mod tls;
 
 pub use emulated_host::{EmulatedHost, has_hardware_kvm};
 pub use kit::{Kit, Options, extract, packages, packages_for};

@@ -5,11 +5,9 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::{Run, Sandbox};
+use crate::{Sandbox, tls};
 
 /// The one name that the proxy has a certificate for. It passes nothing on, and has no files.
 pub const SERVER: &str = "registry.test";
@@ -41,24 +39,8 @@ fn intercept(
 impl Office {
     /// Leaves the authority's certificate in `home` as `office.pem`.
     pub fn open(home: &Sandbox) -> Result<Self> {
-        let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
-        home.words(&format!("{request} -subj /CN=office -keyout office.key -out office.pem"))
-            .text();
-        home.words(&format!(
-            "{request} -subj /CN=server -CA office.pem -CAkey office.key -keyout server.key -out server.pem \
-             -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{SERVER}"
-        ))
-        .text();
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(
-                vec![CertificateDer::from_pem_file(home.path("server.pem"))?],
-                PrivateKeyDer::from_pem_file(home.path("server.key"))?,
-            )?;
-        let (listener, tls) = (TcpListener::bind("127.0.0.1:0")?, Arc::new(tls));
+        tls::certify(home, &format!("DNS:{SERVER}"));
+        let (listener, tls) = (TcpListener::bind("127.0.0.1:0")?, tls::server(&home.path(""))?);
         let office =
             Self { proxy: format!("http://{}", listener.local_addr()?), requests: Arc::default() };
         let requests = Arc::clone(&office.requests);

@@ -226,6 +226,8 @@ fn fuzz_snapshots() {
         let mut driver = Driver::start_boxed(device, EVENT_IDX);
         act(&mut driver, &host, queues, &joined(deeds));
         let saved = serde_json::to_value(driver.pci.save()).unwrap();
+        // The first still holds its disk.
+        let host = Host::new();
         if let Ok(state) = serde_json::from_value(altered(&saved, changes))
             && driver.replace(host.device(kind), state).is_ok()
         {

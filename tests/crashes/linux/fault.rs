@@ -1,0 +1,106 @@
+//! One fault, in the middle of one command.
+
+use std::io::{Read, Seek};
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::world::{Guest, World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    KillCommand,
+    KillSupervisor,
+    KillVmm,
+    KillAll,
+    FillDisk,
+}
+
+impl Fault {
+    pub const ALL: [Self; 5] =
+        [Self::KillCommand, Self::KillSupervisor, Self::KillVmm, Self::KillAll, Self::FillDisk];
+
+    fn victims(self, world: &World, command: &Child) -> Vec<Pid> {
+        let command = vec![Pid::from_raw(command.id() as i32)];
+        match self {
+            Self::KillCommand => command,
+            Self::KillSupervisor => world.processes("\0__supervise\0"),
+            Self::KillVmm => {
+                [world.processes("\0-nodefaults\0"), world.processes("\0__vmm\0")].concat()
+            }
+            Self::KillAll => [command, world.processes("")].concat(),
+            Self::FillDisk => Vec::new(),
+        }
+    }
+
+    /// Returns whether it struck, which it cannot if the command has ended, or its victim is not
+    /// there; and whether the command succeeded all the same.
+    pub fn strike(
+        self,
+        world: &World,
+        line: &str,
+        delay: Duration,
+        free_bytes: u64,
+    ) -> (bool, bool) {
+        let mut output = tempfile::tempfile().unwrap();
+        let mut command = world.command(line);
+        let mut command = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(output.try_clone().unwrap())
+            .spawn()
+            .unwrap();
+        let mut has_struck = false;
+        if !ends_within(&mut command, delay) {
+            for victim in self.victims(world, &command) {
+                has_struck |= kill(victim, Signal::SIGKILL).is_ok();
+            }
+            if self == Self::FillDisk {
+                world.disk.leave_only(free_bytes);
+                // A command may wait with the guest until there is room.
+                ends_within(
+                    &mut command,
+                    Duration::from_millis(if world.guest == Guest::Real { 15_000 } else { 400 }),
+                );
+                world.disk.make_room();
+                has_struck = true;
+            }
+        }
+        let has_ended = ends_within(
+            &mut command,
+            Duration::from_secs(if world.guest == Guest::Real { 900 } else { 100 }),
+        );
+        let (_, mut said) = (command.kill(), String::new());
+        output.rewind().and_then(|()| output.read_to_string(&mut said)).unwrap();
+        assert!(has_ended && !said.contains("panicked"), "the command hung or panicked:\n{said}");
+        let status = command.wait().unwrap();
+        let is_explained = match (status.code(), self) {
+            (Some(0), _) | (None, Self::KillCommand | Self::KillAll) => true,
+            (Some(1), Self::FillDisk) => said.contains("disk is full"),
+            (Some(1), _) => {
+                has_struck
+                    && ["slipway", "again"]
+                        .iter()
+                        .any(|cure| said.rsplit("error: ").next().unwrap().contains(cure))
+            }
+            _ => false,
+        };
+        assert!(
+            is_explained,
+            "the command ended with {status}, and gave no cause and cure:\n{said}"
+        );
+        (has_struck, status.success())
+    }
+}
+
+fn ends_within(command: &mut Child, time: Duration) -> bool {
+    let start = Instant::now();
+    while command.try_wait().unwrap().is_none() {
+        let Some(left) = time.checked_sub(start.elapsed()) else { return false };
+        sleep(left.min(Duration::from_millis(5)));
+    }
+    true
+}

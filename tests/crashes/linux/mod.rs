@@ -1,0 +1,63 @@
+mod fault;
+mod host_disk;
+mod ledger;
+mod mirror;
+mod promises;
+mod runner;
+mod stand_in;
+mod users_files;
+mod world;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+use self::world::{Guest, World};
+
+pub fn main() -> ExitCode {
+    if let Some(directory) = std::env::var_os(stand_in::VARIABLE) {
+        return stand_in::main(directory.as_ref());
+    }
+    // Before there is a second thread.
+    let obstacle = host_disk::become_able_to_mount().err();
+    if let Some(cause) = &obstacle {
+        println!("These tests need a user namespace, which this host refuses: {cause}");
+    }
+    let trial = |name: &str, guest: Guest, is_long: bool, test: fn(&World)| {
+        let run = move || Ok(test(&World::new(guest)?));
+        Trial::test(name, run).with_ignored_flag(is_long || obstacle.is_some())
+    };
+    let trials = vec![
+        trial("a_few_faults_lose_nothing", Guest::StandIn, false, |world| runner::run(world, 40)),
+        trial(
+            "ten_ups_at_once_make_one_machine",
+            Guest::StandIn,
+            false,
+            promises::ten_ups_at_once_make_one_machine,
+        ),
+        trial(
+            "a_full_disk_pauses_the_guest",
+            Guest::StandIn,
+            false,
+            promises::a_full_disk_pauses_the_guest,
+        ),
+        trial(
+            "no_socket_or_key_is_open_to_others",
+            Guest::StandIn,
+            false,
+            promises::no_socket_or_key_is_open_to_others,
+        ),
+        trial("processes::faults_lose_nothing", Guest::StandIn, true, |world| {
+            runner::run(world, 500)
+        }),
+        trial(
+            "guest::a_full_disk_pauses_the_guest",
+            Guest::Real,
+            true,
+            promises::a_full_disk_pauses_the_guest,
+        ),
+        trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
+    ];
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

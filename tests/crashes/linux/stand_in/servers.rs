@@ -1,0 +1,63 @@
+//! An engine that runs one cluster, whose node is Ready.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{ServerConnection, StreamOwned};
+use serde_json::{Value, json};
+use slipway_tests::tls;
+
+use super::{StandIn, hold_open};
+
+pub const BOOT_ID: &str = "this-boot";
+
+/// Gives `document` for all but a request to follow changes, and returns whether it was that.
+fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
+    let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
+    let head: String = lines.take_while(|line| !line.is_empty()).collect();
+    let follows = head.contains("/events") || head.contains("watch=1");
+    let rest = match document.to_string() {
+        _ if follows => "\r\n".into(),
+        body => format!("Content-Length: {}\r\n\r\n{body}", body.len()),
+    };
+    stream.write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n{rest}").as_bytes())?;
+    Ok(stream.flush().map(|()| follows)?)
+}
+
+impl StandIn {
+    pub fn be_the_engine(&self, host: &UnixStream) -> Result<()> {
+        let containers = json!([{
+            "Names": ["/slipway-control-plane"],
+            "Image": "node",
+            "State": "running",
+            "Labels": { "io.x-k8s.kind.cluster": "slipway", "io.x-k8s.kind.role": "control-plane" },
+            "Ports": [{ "IP": "127.0.0.1", "PrivatePort": 6443, "PublicPort": self.port, "Type": "tcp" }],
+        }]);
+        if serve(host, &containers)? { hold_open(host) } else { Ok(()) }
+    }
+
+    pub fn be_the_api_server(&self, host: &UnixStream) -> Result<()> {
+        let status = json!({ "nodeInfo": { "bootID": BOOT_ID }, "conditions": [{ "type": "Ready", "status": "True" }] });
+        let stream = StreamOwned::new(ServerConnection::new(tls::server(&self.directory)?)?, host);
+        if serve(stream, &json!({ "items": [{ "status": status }] }))? {
+            hold_open(host)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn kubeconfig(&self) -> Result<String> {
+        let data = |name: &str| {
+            fs::read(self.directory.join(name)).map(|bytes| BASE64_STANDARD.encode(bytes))
+        };
+        let server = format!("https://127.0.0.1:{}", self.port);
+        let kubeconfig = json!({
+            "clusters": [{ "cluster": { "server": server, "certificate-authority-data": data(tls::AUTHORITY)? } }],
+            "users": [{ "user": { "client-certificate-data": data(tls::CERTIFICATE)?, "client-key-data": data(tls::KEY)? } }],
+        });
+        Ok(kubeconfig.to_string())
+    }
+}

@@ -1,0 +1,120 @@
+//! A user's home on a disk of its own, with one machine.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use anyhow::Result;
+use nix::unistd::Pid;
+use serde_json::json;
+use slipway_images::Architecture;
+use slipway_tests::{Kit, Options, Run, Sandbox, free_port, has_hardware_kvm, tls};
+
+use super::host_disk::HostDisk;
+use super::{mirror, stand_in, users_files};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guest {
+    /// In place of QEMU, a program that is ready at once and has a cluster. All else is real.
+    StandIn,
+    Real,
+}
+
+pub struct World {
+    // Dropped before the directory that it covers.
+    pub disk: HostDisk,
+    pub home: Sandbox,
+    pub guest: Guest,
+    /// That of the stand-in's API server.
+    port: u16,
+    kit: Kit,
+}
+
+impl World {
+    pub fn new(guest: Guest) -> Result<Self> {
+        let kit = match guest {
+            Guest::StandIn => Kit::of_slipway_alone(),
+            Guest::Real => Kit::prepare(Options { images: &[&[]], for_long_tests: false }),
+        }?;
+        let (home, port) = (Sandbox::new(&kit), free_port());
+        let disk = HostDisk::mount(home.path(""))?;
+        users_files::write(&home);
+        let is_kvm = guest == Guest::Real && has_hardware_kvm();
+        let mut settings =
+            json!({ "backend": if is_kvm { "kvm" } else { "qemu" }, "cpus": 1, "memory": "2GiB" });
+        if guest == Guest::StandIn {
+            let qemu = format!("qemu-system-{}", Architecture::HOST.processor());
+            symlink(std::env::current_exe()?, kit.program(&qemu))?;
+            tls::certify(&home, "IP:127.0.0.1");
+            fs::write(home.path(stand_in::PORT_FILE), port.to_string())?;
+            let url = mirror::open(&home)?;
+            settings["mirrors"] = json!({ "debian": url, "debian_snapshot": url });
+            settings["kubernetes"] = true.into();
+        }
+        fs::write(home.path("slipway.yaml"), settings.to_string())?;
+        Ok(Self { disk, home, guest, port, kit })
+    }
+
+    /// A command line whose words hold no spaces.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = self.home.words(line);
+        if self.guest == Guest::StandIn {
+            command
+                .env(stand_in::VARIABLE, self.home.path(""))
+                .env("SLIPWAY_CACHE", self.home.path("cache"));
+            command.env("SLIPWAY_STALL_SECONDS", "30");
+        }
+        command
+    }
+
+    /// Those of this home that have `word` in their arguments.
+    pub fn processes(&self, word: &str) -> Vec<Pid> {
+        let number = |process: std::path::PathBuf| {
+            fs::read_to_string(process.join("cmdline")).ok()?.contains(word).then_some(())?;
+            process.file_name()?.to_str()?.parse().ok().map(Pid::from_raw)
+        };
+        self.home.processes().into_iter().filter_map(number).collect()
+    }
+
+    /// After `down`.
+    pub fn check_nothing_is_left(&self) {
+        // A supervisor gives up its lock as it exits.
+        let mut pauses = (0..500).map(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
+        while !self.processes("").is_empty() {
+            assert!(pauses.next().is_some(), "a process is left");
+        }
+        assert!(TcpListener::bind(("127.0.0.1", self.port)).is_ok(), "the port is still taken");
+        let locks = [
+            self.home.machine_file("../.locks"),
+            self.home.path("cache/locks"),
+            self.kit.cache().join("locks"),
+        ];
+        for lock in locks.iter().flat_map(fs::read_dir).flatten().flatten() {
+            assert!(
+                fs::File::open(lock.path()).unwrap().try_lock().is_ok(),
+                "{:?} is held",
+                lock.path()
+            );
+        }
+        users_files::check_as_before(&self.home);
+    }
+
+    /// Of a copy, so that the guest still has to replay the journal itself.
+    pub fn check_file_system(&self) {
+        let (scratch, layers) = (tempfile::tempdir().unwrap(), self.home.machine_file("layers"));
+        let disk = if layers.exists() { layers } else { self.home.machine_file("data.img") };
+        let copy = scratch.path().join("copy");
+        slipway_vmm::disk::copy(&disk, &copy).unwrap();
+        let script =
+            "PATH=$PATH:/usr/sbin:/sbin; e2fsck -p -E journal_only \"$0\"; e2fsck -fn \"$0\"";
+        self.home.shell(script).arg(copy).text();
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.disk.make_room();
+        self.command("slipway delete --force").outcome();
+    }
+}
