@@ -162,7 +162,7 @@ fn follow(
     package_count: usize,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let mut console: Vec<String> = Vec::new();
+    let mut tail: Vec<String> = Vec::new();
     let (mut configured, mut finished) = (0, false);
     vm.run(job, &mut |line| {
         match line.strip_prefix(ANNOUNCEMENT) {
@@ -175,9 +175,11 @@ fn follow(
             None if line.starts_with("Unpacking ") => progress.detail(line),
             None => {}
         }
-        console.push(line.to_owned());
+        if tail.len() == CONSOLE_LINES_ON_FAILURE {
+            tail.remove(0);
+        }
+        tail.push(line.to_owned());
     })?;
-    let tail = &console[console.len().saturating_sub(CONSOLE_LINES_ON_FAILURE)..];
     ensure!(
         finished,
         "the builder machine stopped before the image was whole. Check that the host has free \

@@ -3,6 +3,9 @@
 //! A build fetches the packages named in a lock file, unpacks the essential ones into an
 //! initramfs, and has a short-lived builder VM install the rest. The caller supplies that VM.
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 mod architecture;
 pub mod archive;
 mod builder;

@@ -41,18 +41,30 @@ fn final_target(path: &Path) -> PathBuf {
 /// It is locked for its life, which tells it from one that a killed command has left.
 pub fn temporary_in(directory: &Path) -> io::Result<NamedTempFile> {
     remove_leftovers(directory);
-    let temporary = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(directory)?;
-    // Where there are no locks, nothing is taken for a leftover either.
-    let _ = temporary.as_file().lock();
-    Ok(temporary)
+    loop {
+        let temporary = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(directory)?;
+        // Where there are no locks, nothing is taken for a leftover either.
+        let _ = temporary.as_file().lock();
+        // Before that, another command may have taken it for one.
+        if temporary.path().exists() {
+            return Ok(temporary);
+        }
+    }
 }
 
-/// They may hold a copy of the user's credentials. An empty one may be about to be locked.
+/// Beside the file at `path`. They may hold a copy of the user's credentials.
+pub fn remove_leftovers_beside(path: &Path) {
+    for path in [path.into(), final_target(path)] {
+        remove_leftovers(&path.with_file_name(""));
+    }
+}
+
 fn remove_leftovers(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(TEMPORARY)
-            && entry.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
-            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+            && entry.metadata().is_ok_and(|file| file.is_file())
+            && let Ok(file) = File::open(entry.path())
+            && file.try_lock().is_ok()
         {
             let _ = fs::remove_file(entry.path());
         }
@@ -114,8 +126,8 @@ mod tests {
     #[test]
     fn a_killed_writers_file_is_removed_and_a_living_ones_is_not() {
         let root = tempfile::tempdir().unwrap();
-        let [mut killed, mut living] = [(); 2].map(|()| temporary_in(root.path()).unwrap());
-        killed.write_all(b"half").and_then(|()| living.write_all(b"half")).unwrap();
+        let [mut killed, living] = [(); 2].map(|()| temporary_in(root.path()).unwrap());
+        killed.write_all(b"half").unwrap();
         let (file, left) = killed.keep().unwrap();
         file.unlock().unwrap();
         replace(&root.path().join("file"), b"whole").unwrap();

@@ -1,5 +1,8 @@
 //! The `slipway` command.
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 mod agent;
 mod autostart;
 mod backend;

@@ -4,6 +4,9 @@
 //! sockets, and its DNS queries are answered by the host's resolver. The stack has no thread of its
 //! own: the owner feeds it frames, calls [`Stack::poll`], and takes the frames that result.
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 pub mod cable;
 mod datagram;
 mod dns;

@@ -5,6 +5,9 @@
 //! names a directory that the server holds open and one name in it, and no link is followed.
 //! Other systems than Linux get only the configuration.
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 #[cfg(target_os = "linux")]
 mod attributes;
 #[cfg(target_os = "linux")]

@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString, OsStr};
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -221,7 +222,8 @@ impl Nodes {
             _ => Err(Errno::NOSPC),
         };
         if added == Err(Errno::NOSPC) && !std::mem::replace(&mut self.has_warned, true) {
-            eprintln!(
+            let _ = writeln!(
+                std::io::stderr(),
                 "warning: the host's edits in further shared directories raise no events in the \
                  guest; raise the host's fs.inotify.max_user_watches and max_user_instances"
             );

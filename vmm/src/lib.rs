@@ -4,6 +4,9 @@
 //! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`]. Other systems than
 //! Linux get only the configuration and [`disk`].
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 #[cfg(target_os = "linux")]
 mod arch;
 mod config;

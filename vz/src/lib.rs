@@ -3,6 +3,9 @@
 //! Only `apple` calls the framework, and it decides nothing. The rest builds everywhere, and is
 //! tested on Linux.
 
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 #[cfg(target_os = "macos")]
 mod apple;
 mod changes;

@@ -1,6 +1,7 @@
 //! The host's half of the devices that the framework leaves to us. Each runs on threads of its own.
 
 use std::fs;
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
@@ -29,7 +30,7 @@ pub fn network(network: &Network) -> Result<UnixDatagram> {
     }
     thread::Builder::new().name("net".into()).spawn(move || {
         let Err(error) = slipway_net::cable::serve(&config, &ours);
-        eprintln!("the guest's network has stopped: {error}");
+        let _ = writeln!(std::io::stderr(), "the guest's network has stopped: {error}");
     })?;
     Ok(theirs)
 }

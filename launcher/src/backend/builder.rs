@@ -8,6 +8,8 @@ use super::{Backend, Ending};
 use crate::patience::Patience;
 use crate::{machine, text};
 
+const CONSOLE_LINES: usize = 20;
+
 pub struct Builder<'a>(pub Backend, pub &'a Cache);
 
 impl BuilderVm for Builder<'_> {
@@ -27,10 +29,13 @@ impl BuilderVm for Builder<'_> {
             shares: Vec::new(),
             save_directory: None,
         };
-        let (patience, mut console) = (Patience::new(self.0), String::new());
+        let (patience, mut console) = (Patience::new(self.0), Vec::new());
         let launch = self.0.prepare(config, false, self.1, &Silent)?;
         let ending = launch.start()?.follow(patience.limit, |line| {
-            console.extend([line, "\n"]);
+            if console.len() == CONSOLE_LINES {
+                console.remove(0);
+            }
+            console.push(line.to_owned());
             on_line(line);
         })?;
         machine::check_free_space(&job.output)?;
@@ -41,7 +46,7 @@ impl BuilderVm for Builder<'_> {
         };
         bail!(
             "the builder machine did not finish: {cause}. Its last console lines:\n{}",
-            text::last_lines(&console, 20)
+            text::last_lines(&console.join("\n"), CONSOLE_LINES)
         )
     }
 }

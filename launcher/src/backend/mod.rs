@@ -10,6 +10,7 @@ mod qemu;
 mod select;
 mod vz;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -157,7 +158,7 @@ pub fn run_vmm_process() -> ExitCode {
     let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
     run_guest(&machine.unwrap_or_default(), saved.as_deref().map(Path::new)).unwrap_or_else(
         |error| {
-            eprintln!("{error:#}");
+            let _ = writeln!(std::io::stderr(), "{error:#}");
             ExitCode::FAILURE
         },
     )

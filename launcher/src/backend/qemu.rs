@@ -1,6 +1,7 @@
 //! Software emulation. QEMU borrows our disk, network, vsock and file devices by vhost-user.
 
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -43,7 +44,7 @@ impl Loans {
             if let Err(error) =
                 listener.accept().and_then(|(socket, _)| vhost_user::serve(device, socket))
             {
-                eprintln!("a device lent to QEMU has stopped: {error}");
+                let _ = writeln!(io::stderr(), "a device lent to QEMU has stopped: {error}");
             }
         };
         self.0.push((path.into(), thread::spawn(serve)));

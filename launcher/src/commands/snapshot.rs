@@ -10,9 +10,9 @@ use slipway_images::Progress;
 
 use super::config::Wishes;
 use super::{down, start, up};
-use crate::cli::{Format, SnapshotCommand};
-use crate::config::Size;
+use crate::cli::{Format, MachineFlags, SnapshotCommand};
 use crate::config::values::Name;
+use crate::config::{self, Size};
 use crate::machine::snapshot::Snapshot;
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
@@ -86,6 +86,8 @@ async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: 
             wishes.spec.backend =
                 Record::load(machine)?.map_or(wishes.spec.backend, |own| own.spec.backend);
             wishes.settings.backend = Some(wishes.spec.backend);
+            wishes.file = config::file_for(None, &machine.profile, paths);
+            wishes = wishes.pinned(&MachineFlags::default())?;
             crate::backend::select(wishes.spec.backend)?.backend
         }
     };

@@ -77,8 +77,9 @@ pub fn boot(
     let files = [kernel, machine.initramfs(), image.system_disk()];
     let launch = prepare(machine, paths, record, wishes, files, ui)?;
     machine.suspension().0.clear()?;
-    machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
+    // In this order, as a disk that has grown would refuse the size in the old record.
     record.save(machine)?;
+    machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
     machine::write_initramfs(machine, record, image, &launch)?;
     supervise(machine, &launch)
 }

@@ -103,7 +103,12 @@ impl DockerConfig {
     pub fn remove(&self, machine: &Machine) -> Result<()> {
         let (name, config_file) = (machine.name(), self.directory.join("config.json"));
         let meta_file = self.meta_file(&name);
+        [&config_file, &meta_file]
+            .into_iter()
+            .for_each(|file| files::remove_leftovers_beside(file));
         if !meta_file.exists() {
+            // A command may have been killed just before it wrote the file.
+            let _ = fs::remove_dir(meta_file.with_file_name(""));
             return Ok(());
         }
         let _lock = self.lock()?;

@@ -13,8 +13,9 @@ pub mod vhost_user;
 mod vsock;
 mod worker;
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -83,6 +84,15 @@ pub trait Device: Send {
     /// Comes before the first `start`.
     fn restore(&mut self, _saved: Value) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// A guest can cause these at will, so there is an end to them.
+fn warn(message: &str) {
+    const MAX_WARNINGS: u64 = 1000;
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    if COUNT.fetch_add(1, Ordering::Relaxed) < MAX_WARNINGS {
+        let _ = writeln!(io::stderr(), "{message}");
     }
 }
 

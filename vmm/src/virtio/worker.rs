@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-use super::{Device, Queue};
+use super::{Device, Queue, warn};
 use crate::lock;
 
 const WORK: u64 = 0;
@@ -50,7 +50,7 @@ impl Worker {
                 Ok(order) if order == Halt::Pause as u64 => device.pause(&mut queues),
                 Ok(_) => device.stop(&mut queues),
                 Err(error) => {
-                    eprintln!("the {name} device has stopped: {error}");
+                    warn(&format!("the {name} device has stopped: {error}"));
                     device.stop(&mut queues);
                 }
             }

@@ -182,6 +182,7 @@ fn edit(path: &Path, change: impl Fn(&mut Document) -> Result<()>) -> Result<()>
     // A file that needs no change may be one that we could not lock.
     if changed()?.is_none() {
         KubeconfigLock::break_if_abandoned(path);
+        files::remove_leftovers_beside(path);
         return Ok(());
     }
     let _lock = KubeconfigLock::take(path)?;

@@ -17,7 +17,7 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use self::request::{Geometry, Operation, Request, SECTOR};
-use super::{Description, Device, Queue, bits, has_feature};
+use super::{Description, Device, Queue, bits, has_feature, warn};
 use crate::Disk;
 use crate::disk::{self, Map};
 
@@ -99,7 +99,7 @@ impl Block {
 
     fn await_room(&mut self, request: Request) {
         if self.next_retry.is_none() {
-            eprintln!("the host's disk is full; the guest's writes wait until there is room");
+            warn("the host's disk is full; the guest's writes wait until there is room");
             self.next_retry = Some(Instant::now() + RETRY_WHEN_FULL);
         }
         self.awaiting_room.push(request);
