@@ -249,3 +249,18 @@ fn what_the_guest_could_not_be_given_is_refused() {
         assert!(code == 2 && output.contains(words), "{file}: {output}");
     }
 }
+
+#[test]
+fn an_own_kernel_must_be_whole_and_debians_undoes_it() {
+    let home = tempfile::tempdir().unwrap();
+    let show = |value: &str| {
+        fs::write(home.path().join("slipway.yaml"), format!("kernel: {value}")).unwrap();
+        slipway(home.path(), "config show --json")
+    };
+    let (code, said) = show("own");
+    assert!(code == 2 && said.contains("holds no `vmlinux`"), "{said}");
+    fs::create_dir_all(home.path().join("own/lib/modules")).unwrap();
+    fs::write(home.path().join("own/vmlinux"), "").unwrap();
+    assert!(show("own").1.contains("/own\""));
+    assert!(show("Debian").1.contains("\"kernel\": \"debian\""));
+}

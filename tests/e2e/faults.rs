@@ -88,3 +88,16 @@ pub fn a_cluster_that_cannot_be_made_is_explained_and_removed(rig: &Rig) {
     // What failed is not remembered.
     home.words("slipway up").text();
 }
+
+pub fn a_dead_engine_or_agent_is_restarted(rig: &Rig) {
+    let home = rig.up();
+    let restarts = || {
+        let status = home.words("slipway status --json").json();
+        (status["engine_restarts"].as_u64(), status["agent_restarts"].as_u64())
+    };
+    assert_eq!(restarts(), (Some(0), Some(0)));
+    home.in_guest("systemctl kill -s KILL --kill-whom main docker slipway-agent").outcome();
+    home.eventually("both are back", || restarts() == (Some(1), Some(1)));
+    assert!(home.words("slipway status").text().contains("engine restarts"));
+    assert!(home.ping_docker());
+}

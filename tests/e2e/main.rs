@@ -12,6 +12,7 @@ mod furnished;
 mod image;
 mod kubernetes;
 mod lifecycle;
+mod load;
 #[cfg(target_os = "linux")]
 mod mac_rehearsal;
 mod network;
@@ -23,6 +24,7 @@ mod snapshots;
 mod ssh;
 mod terminal;
 mod tools;
+mod upgrades;
 
 use std::panic::AssertUnwindSafe;
 use std::process::{Command, ExitCode};
@@ -132,6 +134,7 @@ const TESTS: &[Test] = tests! {
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
         sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
         faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
+        faults::a_dead_engine_or_agent_is_restarted: Needs::RealHost,
         faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
         faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
         faults::a_hang_is_reported_and_ended: Needs::Kvm,
@@ -144,6 +147,11 @@ const TESTS: &[Test] = tests! {
         posix::the_suite_fails_only_where_the_manual_says: Needs::RealHost,
         #[cfg(target_os = "linux")]
         mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: Needs::RealHost,
+        load::a_hundred_containers: Needs::RealHost,
+        load::five_thousand_connections: Needs::RealHost,
+        load::a_load_of_five_gigabytes_beside_a_reader_that_has_stalled: Needs::RealHost,
+        load::fifty_cycles_of_up_and_down: Needs::RealHost,
+        upgrades::each_stored_machine_boots_with_all_that_it_had: Needs::RealHost,
         image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,
     }
     WithCluster {
@@ -151,6 +159,7 @@ const TESTS: &[Test] = tests! {
         clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::RealHost,
         clusters::each_sandbox_gets_a_fresh_cluster: Needs::RealHost,
         services::load_balancers_and_an_ingress_reach_the_host: Needs::RealHost,
+        upgrades::another_system_disk_keeps_containers_volumes_and_clusters: Needs::RealHost,
         kubernetes::a_cluster_runs_pods_and_survives_a_restore_and_a_restart: Needs::AnyBackend,
     }
 };

@@ -76,17 +76,23 @@ pub async fn bring_up(
             let supervisor = start::resume(machine, paths, &record, wishes, ui)?;
             (record, Some(supervisor))
         }
-        Some(record) if is_running && !restart => {
+        Some(mut record) if is_running && !restart => {
             check_matches(machine, "running", &record, wishes)?;
-            (record, None)
+            match start::wait_for_engine(machine, &mut record, None, ui).await {
+                // It was dying when it was found.
+                Err(cause) if machine.try_supervisor_lock()?.is_some() => {
+                    ui.say(&format!("warning: {cause:#}"));
+                    boot(machine, paths, Some(record), wishes, ui).await?
+                }
+                outcome => outcome.map(|()| (record, None))?,
+            }
         }
-        old => {
-            let (record, supervisor) = boot(machine, paths, old, wishes, ui).await?;
-            (record, Some(supervisor))
-        }
+        old => boot(machine, paths, old, wishes, ui).await?,
     };
     let is_new_boot = supervisor.is_some() && (restart || !is_suspended);
-    start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
+    if supervisor.is_some() {
+        start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
+    }
     if is_suspended && !restart {
         start::while_alive(machine, record.backend, control::demand(machine, Request::CatchUp))
             .await?;
@@ -104,7 +110,7 @@ async fn boot(
     old: Option<Record>,
     wishes: &Wishes,
     ui: &Ui,
-) -> Result<(Record, Child)> {
+) -> Result<(Record, Option<Child>)> {
     let backend = wishes.choose_backend(ui)?;
     let (image, _) = image::ensure(wishes, old.as_ref(), backend, ui)?;
     down::stop(machine, false, ui).await?;
@@ -117,7 +123,7 @@ async fn boot(
     record.image = image.directory().into();
     record.remember(&wishes.settings, false);
     let supervisor = start::boot(machine, paths, &record, wishes, &image, ui)?;
-    Ok((record, supervisor))
+    Ok((record, Some(supervisor)))
 }
 
 fn point_docker(machine: &Machine, engine: Engine) -> Result<()> {

@@ -60,16 +60,17 @@ pub fn serve(listener: &TcpListener) -> Result<()> {
 }
 
 /// All are open at once, and each must get back its own bytes.
-fn crowd(server: SocketAddr) -> Result<()> {
+pub fn crowd(server: SocketAddr, count: usize, while_open: impl FnOnce()) -> Result<()> {
     allow_many_descriptors()?;
     let own_bytes = |index: usize| -> Vec<u8> {
         (0..BYTES_FOR_EACH / 4).flat_map(|at| (at << 16 | index as u32).to_le_bytes()).collect()
     };
     let mut streams =
-        (0..CROWD).map(|_| TcpStream::connect(server)).collect::<io::Result<Vec<_>>>()?;
+        (0..count).map(|_| TcpStream::connect(server)).collect::<io::Result<Vec<_>>>()?;
     for (index, stream) in streams.iter_mut().enumerate() {
         stream.write_all(&[b"e", &own_bytes(index)[..]].concat())?;
     }
+    while_open();
     streams.iter().try_for_each(|stream| stream.shutdown(Shutdown::Write))?;
     for (index, stream) in streams.iter_mut().enumerate() {
         let mut echo = Vec::new();
@@ -90,7 +91,7 @@ pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
         TcpStream::connect(server).and_then(|mut own| own.write_all(wish).map(|()| own))
     };
     let bytes = match kind {
-        "crowd" => return crowd(server).map(|()| start.elapsed().as_secs_f64()),
+        "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),
         "down" => drain(&dial(b"d")?)?,
         "up" => {
             let (mut stream, mut count) = (dial(b"u")?, [0; 8]);

@@ -28,7 +28,7 @@ pub struct World {
     pub guest: Guest,
     /// That of the stand-in's API server.
     port: u16,
-    kit: Kit,
+    pub kit: Kit,
 }
 
 impl World {

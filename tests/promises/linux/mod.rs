@@ -1,9 +1,12 @@
 mod fault;
+mod fence;
+mod full_disk;
 mod host_disk;
 mod ledger;
+mod manual;
 mod mirror;
-mod promises;
 mod runner;
+mod sharing;
 mod stand_in;
 mod users_files;
 mod world;
@@ -24,7 +27,7 @@ pub fn main() -> ExitCode {
         println!("These tests need a user namespace, which this host refuses: {cause}");
     }
     let trial = |name: &str, guest: Guest, is_long: bool, test: fn(&World)| {
-        let run = move || Ok(test(&World::new(guest)?));
+        let run = move || World::new(guest).map(|world| test(&world)).map_err(Into::into);
         Trial::test(name, run).with_ignored_flag(is_long || obstacle.is_some())
     };
     let trials = vec![
@@ -33,19 +36,26 @@ pub fn main() -> ExitCode {
             "ten_ups_at_once_make_one_machine",
             Guest::StandIn,
             false,
-            promises::ten_ups_at_once_make_one_machine,
+            sharing::ten_ups_at_once_make_one_machine,
         ),
         trial(
             "a_full_disk_pauses_the_guest",
             Guest::StandIn,
             false,
-            promises::a_full_disk_pauses_the_guest,
+            full_disk::a_full_disk_pauses_the_guest,
         ),
         trial(
             "no_socket_or_key_is_open_to_others",
             Guest::StandIn,
             false,
-            promises::no_socket_or_key_is_open_to_others,
+            sharing::no_socket_or_key_is_open_to_others,
+        ),
+        trial("the_manuals_commands_run", Guest::StandIn, false, manual::the_manuals_commands_run),
+        trial(
+            "guest::a_sandbox_reaches_only_what_it_is_allowed",
+            Guest::Real,
+            true,
+            fence::a_sandbox_reaches_only_what_it_is_allowed,
         ),
         trial("processes::faults_lose_nothing", Guest::StandIn, true, |world| {
             runner::run(world, 500)
@@ -54,7 +64,7 @@ pub fn main() -> ExitCode {
             "guest::a_full_disk_pauses_the_guest",
             Guest::Real,
             true,
-            promises::a_full_disk_pauses_the_guest,
+            full_disk::a_full_disk_pauses_the_guest,
         ),
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];

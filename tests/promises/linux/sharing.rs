@@ -1,14 +1,12 @@
-//! What holds in a crowd, on a full disk, and beside other users.
+//! What holds beside other commands, and beside other users.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
-use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
 use slipway_tests::Run;
 
-use super::ledger::Ledger;
 use super::world::World;
 
 pub fn ten_ups_at_once_make_one_machine(world: &World) {
@@ -24,28 +22,6 @@ pub fn ten_ups_at_once_make_one_machine(world: &World) {
     assert_eq!((world.processes("\0__supervise\0").len(), world.processes("").len()), (1, 2));
     world.command("slipway down").text();
     world.check_nothing_is_left();
-}
-
-pub fn a_full_disk_pauses_the_guest(world: &World) {
-    let mut ledger = Ledger::new(world.home.machine_file("agent.sock"));
-    // The second time, the disk has layers.
-    for script in ["slipway up", "slipway snapshot save|slipway snapshot restore"] {
-        script.split('|').for_each(|line| drop(world.command(line).text()));
-        ledger.keep_writing();
-        world.disk.leave_only(0);
-        world
-            .home
-            .eventually("the guest stops writing", || !ledger.gets_further(Duration::from_secs(3)));
-        let status = world.command("slipway status").text();
-        assert!(
-            status.contains("the guest's writes wait") && status.contains("The disk is full"),
-            "{status}"
-        );
-        world.disk.make_room();
-        assert!(ledger.gets_further(Duration::from_secs(300)), "the guest does not go on");
-        ledger.check();
-        assert!(world.command("slipway status --json").json()["error"].is_null());
-    }
 }
 
 /// Counts the sockets and keys below `directory`, none of which may be in another user's reach.

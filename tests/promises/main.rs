@@ -1,4 +1,5 @@
-//! Kills Slipway's processes, or fills its disk, at random moments, and checks that nothing is lost.
+//! What Slipway promises when it is killed, when the disk is full, and in its manual. These tests
+//! have namespaces of their own.
 
 #[cfg(target_os = "linux")]
 mod linux;

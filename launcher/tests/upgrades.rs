@@ -1,0 +1,110 @@
+//! What earlier releases have stored or left running, as far as it needs no guest.
+
+mod common;
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use common::slipway;
+use serde_json::Value;
+
+/// Unpacks a fixture of `tests/stored`, and returns the directory of its machine.
+fn install(fixture: &Path, home: &Path) -> PathBuf {
+    assert!(
+        Command::new("tar")
+            .args(["-x", "-f"])
+            .arg(fixture)
+            .current_dir(home)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let places = match cfg!(target_os = "macos") {
+        true => {
+            ["Library/Application Support/slipway", "Library/Application Support/slipway/machines"]
+        }
+        false => [".config/slipway", ".local/share/slipway/machines"],
+    };
+    for (stored, place) in ["home/config", "home/machines"].into_iter().zip(places) {
+        fs::create_dir_all(home.join(place))
+            .and_then(|()| fs::rename(home.join(stored), home.join(place)))
+            .unwrap();
+    }
+    home.join(places[1]).join("default")
+}
+
+fn fixtures() -> Vec<PathBuf> {
+    let all = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored")).unwrap();
+    let all: Vec<_> =
+        all.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("generate")).collect();
+    assert!(!all.is_empty());
+    all
+}
+
+fn holds(disk: &Path, text: &[u8]) -> bool {
+    let (mut disk, mut block) = (File::open(disk).unwrap().take(1 << 30), [0; 4096]);
+    std::iter::from_fn(|| disk.read_exact(&mut block).ok().map(|()| block.starts_with(text)))
+        .any(|is_there| is_there)
+}
+
+#[test]
+fn each_stored_machine_opens() {
+    for fixture in fixtures() {
+        let home = tempfile::tempdir().unwrap();
+        let machine = install(&fixture, home.path());
+        let json = |line: &str| {
+            let (code, said) = slipway(home.path(), line);
+            assert_eq!(code, 0, "{said}");
+            serde_json::from_str::<Value>(&said).unwrap()
+        };
+        let (status, settings) = (json("status --json"), json("config show --json"));
+        assert_eq!(
+            (&status["state"], &status["disk_bytes"]),
+            (&"stopped".into(), &(4_u64 << 30).into())
+        );
+        assert_eq!(settings["env"]["GREETING"], "it's kept");
+        assert_eq!(json("snapshot list --json")[0]["name"], "first");
+        // This reads the disk through its layers.
+        assert_eq!(slipway(home.path(), "snapshot save second").0, 0);
+        assert!(holds(&machine.join("snapshots/second/data.img"), b"second\n\0"));
+        // Every command above has read the lock file.
+        fs::write(home.path().join("slipway.lock"), "?").unwrap();
+        assert!(slipway(home.path(), "config show").1.contains("slipway.lock is damaged"));
+    }
+}
+
+/// It holds the lock, and knows two requests, in the bytes of the first release.
+#[test]
+fn the_first_releases_supervisor_is_stopped() {
+    let home = tempfile::Builder::new().tempdir_in("/tmp").unwrap();
+    let machine = install(&fixtures()[0], home.path());
+    fs::create_dir(machine.with_file_name(".locks")).unwrap();
+    let lock = File::create(machine.with_file_name(".locks/default.supervisor")).unwrap();
+    lock.lock().unwrap();
+    let listener = UnixListener::bind(machine.join("control.sock")).unwrap();
+    let supervisor = std::thread::spawn(move || {
+        for mut command in listener.incoming().flatten() {
+            let (mut length, mut request) = ([0; 4], String::new());
+            command.read_exact(&mut length).unwrap();
+            (&command)
+                .take(u32::from_le_bytes(length).into())
+                .read_to_string(&mut request)
+                .unwrap();
+            if request == r#"{"stop":"cleanly"}"# || request == r#""status""# {
+                command.write_all(b"\x20\0\0\0{\"is_stopping\":false,\"ports\":[]}").unwrap();
+            }
+            if request.contains("stop") {
+                lock.unlock().unwrap();
+                return request;
+            }
+        }
+        unreachable!("a listener has no end")
+    });
+    assert!(slipway(home.path(), "status").1.contains("starting"));
+    let (code, said) = slipway(home.path(), "down");
+    assert!(code == 0 && said.contains("has stopped"), "{said}");
+    assert_eq!(supervisor.join().unwrap(), r#"{"stop":"cleanly"}"#);
+}

@@ -1,0 +1,148 @@
+//! The host's side under load. Each test prints what it has measured.
+
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use slipway_tests::{Run, Sandbox, free_port, traffic};
+
+use crate::Rig;
+use crate::lifecycle::has_processes;
+
+/// What allocators keep, and buffers that are used for the first time.
+const SLACK_MIB: u64 = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+struct Usage {
+    /// The supervisor's own, which is without the guest's.
+    memory_mib: u64,
+    descriptors: usize,
+}
+
+fn usage(home: &Sandbox) -> Usage {
+    let mut usage = Usage::default();
+    for process in home.processes() {
+        let read = |name: &str| fs::read_to_string(process.join(name)).unwrap_or_default();
+        if read("cmdline").contains("__supervise") {
+            let kib = read("status").lines().find_map(|line| {
+                line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<u64>().ok()
+            });
+            usage.memory_mib = kib.unwrap() >> 10;
+        }
+        usage.descriptors += fs::read_dir(process.join("fd")).map_or(0, Iterator::count);
+    }
+    usage
+}
+
+/// Streams take a moment to close.
+fn check_returns_to(home: &Sandbox, before: Usage) {
+    let start = Instant::now();
+    while usage(home).descriptors > before.descriptors && start.elapsed() < Duration::from_secs(120)
+    {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    let after = usage(home);
+    println!("before: {before:?}, after: {after:?}");
+    assert!(
+        after.descriptors <= before.descriptors
+            && after.memory_mib <= before.memory_mib + SLACK_MIB
+    );
+}
+
+pub fn a_hundred_containers(rig: &Rig) {
+    let home = rig.up();
+    let before = usage(home);
+    for index in 0..100 {
+        let network = if index % 10 == 0 { "-p 127.0.0.1::80" } else { "--network none" };
+        home.words(&format!("docker run -d {network} busybox sleep 1d")).text();
+    }
+    assert_eq!(home.words("docker ps -q").text().lines().count(), 100);
+    assert_eq!(home.words("slipway status --json").json()["ports"].as_array().unwrap().len(), 10);
+    let running = usage(home);
+    println!("with all running: {running:?}");
+    assert!(
+        running.memory_mib <= before.memory_mib + SLACK_MIB
+            && running.descriptors <= before.descriptors + 20
+    );
+    home.shell("docker rm -f $(docker ps -q)").text();
+    check_returns_to(home, before);
+}
+
+pub fn five_thousand_connections(rig: &Rig) {
+    let (home, port) = (rig.up(), SocketAddr::from(([127, 0, 0, 1], free_port())));
+    home.in_shared_home(&format!(
+        "cp probe /tmp; systemd-run -p TasksMax=infinity -u crowd /tmp/probe serve {port}"
+    ))
+    .text();
+    home.eventually("the port appears", || TcpStream::connect(port).is_ok());
+    let before = usage(home);
+    for _ in 0..2 {
+        traffic::crowd(port, 5000, || {
+            let is_connected = || {
+                home.in_guest("ls /proc/$(pgrep -x probe)/fd | wc -l")
+                    .text()
+                    .parse::<usize>()
+                    .unwrap()
+                    > 5000
+            };
+            home.eventually("all reach the server", is_connected);
+            println!("with all open: {:?}", usage(home));
+        })
+        .unwrap();
+        check_returns_to(home, before);
+    }
+    home.in_guest("systemctl stop crowd").text();
+}
+
+pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
+    let home = rig.up();
+    home.shell(
+        "truncate -s 5000000000 zeros; tar -c zeros | cp --sparse=always /dev/stdin layer.tar",
+    )
+    .text();
+    let layer =
+        format!("sha256:{}", slipway_images::sha256_of_file(&home.path("layer.tar")).unwrap());
+    let architecture = rig.kit.architecture.to_string();
+    let config = json!({ "architecture": architecture, "os": "linux", "rootfs": { "type": "layers", "diff_ids": [layer] } });
+    let manifest =
+        json!([{ "Config": "config.json", "RepoTags": ["large:latest"], "Layers": ["layer.tar"] }]);
+    fs::write(home.path("config.json"), config.to_string()).unwrap();
+    fs::write(home.path("manifest.json"), manifest.to_string()).unwrap();
+
+    let (before, mut most) = (usage(home), Usage::default());
+    let mut stalled = home
+        .words("docker run --name stalled --log-driver none --network none busybox cat /dev/zero");
+    let mut stalled = stalled.stdout(Stdio::piped()).spawn().unwrap();
+    let mut load =
+        home.shell("tar -c manifest.json config.json layer.tar | docker load").spawn().unwrap();
+    while load.try_wait().unwrap().is_none() {
+        most = [most, usage(home)].into_iter().max_by_key(|usage| usage.memory_mib).unwrap();
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    println!("at most: {most:?}");
+    assert!(
+        most.memory_mib <= before.memory_mib + SLACK_MIB && stalled.try_wait().unwrap().is_none()
+    );
+    assert_eq!(home.words("docker image inspect -f {{.Size}} large").text(), "5000000000");
+    stalled.kill().and_then(|()| stalled.wait()).unwrap();
+    home.shell("docker rm -f stalled; docker rmi large").text();
+    check_returns_to(home, before);
+}
+
+pub fn fifty_cycles_of_up_and_down(rig: &Rig) {
+    let (home, mut seen) = (&rig.home, Vec::new());
+    for _ in 0..50 {
+        home.words(&format!("slipway up --backend {}", rig.backend)).text();
+        let running = usage(home);
+        home.words("slipway down").text();
+        home.eventually("the processes end", || !has_processes(home));
+        seen.push((running, fs::read_dir(home.machine_file("")).unwrap().count()));
+    }
+    let [(early, early_files), (late, late_files)] = [seen[1], seen[49]];
+    println!("the second: {early:?}, the last: {late:?}");
+    // A few streams may be open at the moment.
+    assert!(late.memory_mib <= early.memory_mib + 2 && late.descriptors <= early.descriptors + 8);
+    assert_eq!(late_files, early_files);
+}

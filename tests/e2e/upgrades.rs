@@ -1,0 +1,56 @@
+//! What users have stored, under a later Slipway.
+
+use std::fs;
+
+use slipway_tests::cluster::{self, patient_kind_config};
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+
+pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
+    let fixtures = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/stored")).unwrap();
+    let fixtures = fixtures.map(|entry| entry.unwrap().path());
+    let fixtures: Vec<_> =
+        fixtures.filter(|path| path.extension().is_some_and(|own| own == "gz")).collect();
+    assert!(!fixtures.is_empty());
+    for fixture in fixtures {
+        let home = &Sandbox::new(&rig.kit);
+        home.words("tar -x -f").arg(fixture).text();
+        // So that it gets today's system disk.
+        fs::remove_file(home.path("slipway.lock")).unwrap();
+        let script = format!(
+            "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete' EXIT
+            slipway up --backend {}; docker start -a reader
+            slipway snapshot restore first --cold; docker start -a reader",
+            rig.backend
+        );
+        assert_eq!(home.shell(&script).text(), "second\nfirst");
+    }
+}
+
+pub fn another_system_disk_keeps_containers_volumes_and_clusters(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    let settings = format!(
+        "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: kind.yaml}}",
+        rig.backend
+    );
+    fs::write(home.path("slipway.yaml"), settings).unwrap();
+    fs::write(home.path("kind.yaml"), patient_kind_config("")).unwrap();
+    home.shell("slipway up; slipway ssh -- which rsync; kubectl create configmap kept").text();
+    home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
+    home.words("docker run --name counter -v counts:/counts busybox sh -c")
+        .arg("echo -n + >>/counts/file; cat /counts/file")
+        .text();
+
+    // Other packages give another disk, just as newer ones do.
+    home.shell("slipway down; slipway lock").text();
+    let lock = fs::read_to_string(home.path("slipway.lock")).unwrap();
+    let entries: Vec<&str> =
+        lock.split("\n\n").filter(|entry| !entry.contains("name = \"rsync\"")).collect();
+    fs::write(home.path("slipway.lock"), entries.join("\n\n")).unwrap();
+    home.words("slipway up").text();
+    home.words("slipway ssh -- which rsync").fails(1, &[]);
+    assert_eq!(home.words("docker start -a counter").text(), "++");
+    home.words("kubectl get configmap kept").text();
+    cluster::prove_working(home, 1, None);
+}

@@ -1,0 +1,74 @@
+//! A sandbox on a host whose whole network is this test's.
+
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::{fs, io, thread};
+
+use nix::libc;
+use nix::sched::{CloneFlags, unshare};
+use slipway_tests::Run;
+
+use super::world::World;
+
+const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 7, 7);
+const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
+
+/// Gives the loopback `address` too, as the interface `name`. `ip` would not have our capabilities.
+fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
+    let socket = UdpSocket::bind("0.0.0.0:0")?;
+    let inet = [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &address.octets()].concat();
+    for (request, value) in [
+        (libc::SIOCSIFADDR, inet),
+        (libc::SIOCSIFFLAGS, (libc::IFF_UP as u16).to_ne_bytes().into()),
+    ] {
+        let mut interface = [0; size_of::<libc::ifreq>()];
+        interface[..name.len()].copy_from_slice(name.as_bytes());
+        interface[libc::IFNAMSIZ..][..value.len()].copy_from_slice(&value);
+        // SAFETY: both requests take an `ifreq`, and any bytes are one.
+        if unsafe { libc::ioctl(socket.as_raw_fd(), request as _, interface.as_mut_ptr()) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
+
+/// The names of the servers and files that a sandbox with these settings can reach.
+fn reached(world: &World, further: serde_json::Value) -> String {
+    let home = &world.home;
+    let mut settings: serde_json::Value =
+        serde_json::from_slice(&fs::read(home.path("slipway.yaml")).unwrap()).unwrap();
+    settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
+    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    let look = format!(
+        r#"try() {{ if (: <"$2") 2>/dev/null; then printf '%s ' "$1"; fi; }}
+        try database /dev/tcp/192.168.211.1/5432
+        try other-port /dev/tcp/192.168.211.1/8080
+        try link-local /dev/tcp/{LINK_LOCAL}/8080
+        try elsewhere /dev/tcp/{ELSEWHERE}/8080
+        try home "$0"
+        # As its root, the guest can also send the loopback's own address out.
+        sysctl -qw net.ipv4.conf.all.route_localnet=1
+        ip route add table local 127.0.0.7 via 192.168.211.1
+        try loopback /dev/tcp/127.0.0.7/8080"#
+    );
+    let mut run = world.command("slipway run --in-guest -- bash -ec");
+    run.arg(look).arg(home.path(".kube/config")).current_dir(home.path("project")).text()
+}
+
+pub fn a_sandbox_reaches_only_what_it_is_allowed(world: &World) {
+    let test = || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        for (name, address) in
+            [("lo", Ipv4Addr::LOCALHOST), ("lo:1", LINK_LOCAL), ("lo:2", ELSEWHERE)]
+        {
+            add_address(name, address).unwrap();
+        }
+        let _servers = [5432, 8080].map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap());
+        fs::create_dir(world.home.path("project")).unwrap();
+        assert_eq!(reached(world, serde_json::json!({})), "elsewhere");
+        let allowing = serde_json::json!({ "sandbox_allows": ["host:5432", "link-local"], "mounts": ["~/.kube:ro"] });
+        assert_eq!(reached(world, allowing), "database link-local elsewhere home");
+    };
+    // The namespace is that of one thread, and of the processes that it starts.
+    thread::scope(|scope| drop(scope.spawn(test)));
+}

@@ -1,0 +1,44 @@
+//! Runs each `slipway` line of the manual's examples, in order.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use slipway_tests::Run;
+
+use super::world::World;
+
+/// What the examples take for granted.
+fn furnish(world: &World) {
+    let home = &world.home;
+    fs::copy(home.path("slipway.yaml"), home.path("ci.yaml")).unwrap();
+    fs::write(home.path("kind.yaml"), "kind: Cluster\napiVersion: kind.x-k8s.io/v1alpha4").unwrap();
+    fs::create_dir_all(home.path(".colima/default")).unwrap();
+    fs::write(home.path(".colima/default/colima.yaml"), "cpu: 1").unwrap();
+    let _ = symlink(home.machine_file("docker.sock"), home.path(".colima/default/docker.sock"));
+    for client in ["kubectl", "make"].map(|name| world.kit.program(name)) {
+        fs::write(&client, "#!/bin/sh\ngrep -q client-key-data \"$KUBECONFIG\"").unwrap();
+        fs::set_permissions(client, PermissionsExt::from_mode(0o755)).unwrap();
+    }
+}
+
+pub fn the_manuals_commands_run(world: &World) {
+    furnish(world);
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
+    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let mut count = 0;
+    for page in
+        pages.chain([root.join("README.md")]).filter(|page| page.extension().unwrap() == "md")
+    {
+        let text = fs::read_to_string(&page).unwrap().replace("cargo run --release --", "slipway");
+        let lines: Vec<&str> =
+            text.lines().filter(|line| line.starts_with("    slipway ")).collect();
+        for line in &lines {
+            println!("{}:{line}", page.display());
+            world.command("sh -ec").arg(line).text();
+        }
+        count += lines.len();
+        world.command("slipway delete").text();
+    }
+    assert!(count > 20, "only {count} commands were found");
+}
