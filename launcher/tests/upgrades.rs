@@ -11,6 +11,12 @@ use std::process::Command;
 use common::slipway;
 use serde_json::Value;
 
+/// Of the settings and of the machines, below the home directory.
+const PLACES: [&str; 2] = match cfg!(target_os = "macos") {
+    true => ["Library/Application Support/slipway", "Library/Application Support/slipway/machines"],
+    false => [".config/slipway", ".local/share/slipway/machines"],
+};
+
 /// Unpacks a fixture of `tests/stored`, and returns the directory of its machine.
 fn install(fixture: &Path, home: &Path) -> PathBuf {
     assert!(
@@ -22,18 +28,12 @@ fn install(fixture: &Path, home: &Path) -> PathBuf {
             .unwrap()
             .success()
     );
-    let places = match cfg!(target_os = "macos") {
-        true => {
-            ["Library/Application Support/slipway", "Library/Application Support/slipway/machines"]
-        }
-        false => [".config/slipway", ".local/share/slipway/machines"],
-    };
-    for (stored, place) in ["home/config", "home/machines"].into_iter().zip(places) {
+    for (stored, place) in ["home/config", "home/machines"].into_iter().zip(PLACES) {
         fs::create_dir_all(home.join(place))
             .and_then(|()| fs::rename(home.join(stored), home.join(place)))
             .unwrap();
     }
-    home.join(places[1]).join("default")
+    home.join(PLACES[1]).join("default")
 }
 
 fn fixtures() -> Vec<PathBuf> {
@@ -71,7 +71,7 @@ fn each_stored_machine_opens() {
         assert_eq!(slipway(home.path(), "snapshot save second").0, 0);
         assert!(holds(&machine.join("snapshots/second/data.img"), b"second\n\0"));
         // Every command above has read the lock file.
-        fs::write(home.path().join("slipway.lock"), "?").unwrap();
+        fs::write(home.path().join(PLACES[0]).join("slipway.lock"), "?").unwrap();
         assert!(slipway(home.path(), "config show").1.contains("slipway.lock is damaged"));
     }
 }

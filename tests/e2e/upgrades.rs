@@ -17,7 +17,7 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
         let home = &Sandbox::new(&rig.kit);
         home.words("tar -x -f").arg(fixture).text();
         // So that it gets today's system disk.
-        fs::remove_file(home.path("slipway.lock")).unwrap();
+        fs::remove_file(home.path("home/config/slipway.lock")).unwrap();
         let script = format!(
             "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete' EXIT
             slipway up --backend {}; docker start -a reader

@@ -59,7 +59,10 @@ pub async fn ask_to_save(machine: &Machine, record: &Record, request: Request) -
     let (agent, sync) =
         (machine.agent(), Command { argv: vec!["sync".into()], ..Command::default() });
     start::while_alive(machine, record.backend, agent.run(sync)).await?;
-    control::demand(machine, request).await
+    match control::demand(machine, request).await {
+        Err(failure) => Err(start::root_cause(machine, failure).await),
+        saved => saved,
+    }
 }
 
 pub async fn save(machine: &Machine, record: &Record, snapshot: &Snapshot, ui: &Ui) -> Result<()> {

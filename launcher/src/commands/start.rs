@@ -24,6 +24,7 @@ use crate::{files, host, text};
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Before the guest has a vsock driver, a request gets no answer at all.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(2);
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The kernel, the initramfs and the system disk.
@@ -230,13 +231,22 @@ pub async fn while_alive<T>(
             bail!(console::explain(machine, &format!("{problem}. `{cure}` cuts its power")));
         }
     };
-    machine::check_free_space(&machine.directory)?;
-    if matches!(tokio::time::timeout(ANSWER_PATIENCE, agent.health()).await, Ok(Err(_))) {
+    Err(root_cause(machine, failure).await)
+}
+
+/// A failure may only follow from a full disk, or from the machine's end.
+pub async fn root_cause(machine: &Machine, failure: anyhow::Error) -> anyhow::Error {
+    if let Err(full_disk) = machine::check_free_space(&machine.directory) {
+        return full_disk;
+    }
+    if matches!(tokio::time::timeout(ANSWER_PATIENCE, machine.agent().health()).await, Ok(Err(_))) {
         // The supervisor needs a moment to write down what happened.
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        if machine.try_supervisor_lock()?.is_some() {
-            return Err(why_it_stopped(machine));
+        let lock = machine
+            .lock_file("supervisor")
+            .and_then(|lock| files::lock_within(&lock, LAST_WORDS_PATIENCE));
+        if matches!(lock, Ok(Some(_))) {
+            return why_it_stopped(machine);
         }
     }
-    Err(failure)
+    failure
 }

@@ -1,11 +1,13 @@
 //! Runs each `slipway` line of the manual's examples, in order.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use slipway_tests::Run;
 
+use super::stand_in::serve;
 use super::world::World;
 
 /// What the examples take for granted.
@@ -15,7 +17,13 @@ fn furnish(world: &World) {
     fs::write(home.path("kind.yaml"), "kind: Cluster\napiVersion: kind.x-k8s.io/v1alpha4").unwrap();
     fs::create_dir_all(home.path(".colima/default")).unwrap();
     fs::write(home.path(".colima/default/colima.yaml"), "cpu: 1").unwrap();
-    let _ = symlink(home.machine_file("docker.sock"), home.path(".colima/default/docker.sock"));
+    let other_engine = UnixListener::bind(home.path(".colima/default/docker.sock")).unwrap();
+    std::thread::spawn(move || {
+        other_engine
+            .incoming()
+            .flatten()
+            .for_each(|client| drop(serve(client, &serde_json::json!([]))))
+    });
     for client in ["kubectl", "make"].map(|name| world.kit.program(name)) {
         fs::write(&client, "#!/bin/sh\ngrep -q client-key-data \"$KUBECONFIG\"").unwrap();
         fs::set_permissions(client, PermissionsExt::from_mode(0o755)).unwrap();

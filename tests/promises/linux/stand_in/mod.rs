@@ -18,6 +18,7 @@ use serde_json::json;
 use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 
 use self::disk::Disk;
+pub use self::servers::serve;
 use super::ledger;
 
 /// Names the directory with its certificates, and with the file that holds its API server's port.

@@ -15,7 +15,7 @@ use super::{StandIn, hold_open};
 pub const BOOT_ID: &str = "this-boot";
 
 /// Gives `document` for all but a request to follow changes, and returns whether it was that.
-fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
+pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
     let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
     let head: String = lines.take_while(|line| !line.is_empty()).collect();
     let follows = head.contains("/events") || head.contains("watch=1");
