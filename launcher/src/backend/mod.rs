@@ -60,6 +60,11 @@ impl Backend {
         self != Self::Vz
     }
 
+    /// Apple's boot loader takes no `vmlinux`.
+    pub fn boots_an_own_kernel(self) -> bool {
+        self != Self::Vz
+    }
+
     pub fn forks_memory(self) -> bool {
         self == Self::Kvm
     }

@@ -126,8 +126,8 @@ impl Wishes {
     pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {
         let Selection { backend, slow_because } = backend::select(self.spec.backend)?;
         self.shares.check(backend)?;
-        if backend == Backend::Vz && self.spec.kernel.is_some() {
-            bad_input!("the vz backend boots only Debian's kernel; set `kernel: debian`");
+        if self.spec.kernel.is_some() && !backend.boots_an_own_kernel() {
+            bad_input!("the {backend} backend boots only Debian's kernel; set `kernel: debian`");
         }
         if let Some(reason) = slow_because {
             ui.say(&format!(

@@ -45,7 +45,7 @@ impl World {
             json!({ "backend": if is_kvm { "kvm" } else { "qemu" }, "cpus": 1, "memory": "2GiB" });
         if guest == Guest::StandIn {
             let qemu = format!("qemu-system-{}", Architecture::HOST.processor());
-            symlink(std::env::current_exe()?, kit.program(&qemu))?;
+            symlink(kit.add_this_program()?, kit.program(&qemu))?;
             tls::certify(&home, "IP:127.0.0.1");
             fs::write(home.path(stand_in::PORT_FILE), port.to_string())?;
             let url = mirror::open(&home)?;

@@ -1,5 +1,7 @@
 //! The stack against a guest made of smoltcp, and servers on the host's loopback.
 
+mod fuzzing;
+
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
 use std::thread;
@@ -9,8 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use simple_dns::rdata::{RData, TXT};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
-use slipway_fuzzing::{fields, joined, pieces};
-use slipway_net::{Config, GATEWAY, GUEST, GUEST_MAC, Opening, Reach, Stack};
+use slipway_net::{Config, GATEWAY, GUEST, GUEST_MAC, Stack};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
@@ -310,90 +311,4 @@ proptest! {
 fn wordy_name_server_once() -> SocketAddr {
     static ADDRESS: std::sync::OnceLock<SocketAddr> = std::sync::OnceLock::new();
     *ADDRESS.get_or_init(wordy_name_server)
-}
-
-/// The port by which an input means the test's own server.
-const OWN_PORT: [u8; 2] = [0, 7];
-
-/// Keeps a frame to the gateway, and gives it the numbers that an input cannot know.
-fn aim(frame: &mut [u8], port: u16, last_sequence: u32) {
-    if let Some(destination) = frame.get_mut(30..34) {
-        destination.copy_from_slice(&GATEWAY.octets());
-    }
-    if let Some(own) = frame.get_mut(36..38).filter(|own| **own == OWN_PORT) {
-        own.copy_from_slice(&port.to_be_bytes());
-    }
-    if frame.len() >= 46 && frame[23] == 6 {
-        let ahead = u32::from_be_bytes(fields(&frame[42..]).0);
-        frame[42..46].copy_from_slice(&last_sequence.wrapping_add(ahead).to_be_bytes());
-    }
-}
-
-#[test]
-fn fuzz_packets() {
-    let segment = |sequence: u8, flags: u8, rest: &[u8]| {
-        let options = if flags == 2 { 0x70 } else { 0x50 };
-        let header = [0, 9, 0, 7, 0, 0, 0, sequence, 0, 0, 0, 1, options, flags, 1, 0, 0, 0, 0, 0];
-        ip_frame(6, &[&header, rest].concat())
-    };
-    let fragment = |place: [u8; 2], bytes: &[u8]| {
-        let mut frame = ip_frame(17, bytes);
-        frame[20..22].copy_from_slice(&place);
-        frame
-    };
-    let question = query("a.test", TYPE::TXT);
-    let opening = segment(0, 2, &[2, 4, 5, 180, 3, 3, 7, 1]);
-    let seeds = [
-        joined(&[
-            opening,
-            vec![],
-            segment(1, 16, b"hi"),
-            vec![],
-            segment(3, 17, b""),
-            segment(4, 4, b""),
-        ]),
-        joined(&[fragment([0x20, 0], &[0, 9, 0, 7, 0, 12, 0, 0]), fragment([0, 1], b"tail")]),
-        ip_frame(17, &[&[0, 9, 0, 53, 0, 8 + question.len() as u8, 0, 0], &question[..]].concat()),
-        ip_frame(1, &[8, 0, 0, 0, 1, 2, 3, 4]),
-        [&[0; 12][..], &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &[9; 16], &GATEWAY.octets()].concat(),
-    ];
-    let (listener, port) = listen();
-    listener.set_nonblocking(true).unwrap();
-    // It sends each query back, which is not a sound answer either.
-    let name_server = UdpSocket::bind("127.0.0.1:0").unwrap();
-    let (name_servers, reach) =
-        (vec![name_server.local_addr().unwrap()], Reach::Fenced(vec![Opening::HostPort(port)]));
-    thread::spawn(move || {
-        let mut query = [0; 2048];
-        while let Ok((length, client)) = name_server.recv_from(&mut query) {
-            query[2] = 0x80;
-            let _ = name_server.send_to(&query[..length], client);
-        }
-    });
-    let config = Config { name_servers, reach };
-    slipway_fuzzing::run(&seeds, |input| {
-        let mut stack = Stack::new(&config, input.len() % 2 == 0).unwrap();
-        let (mut last_sequence, mut clients) = (0, Vec::new());
-        for mut frame in pieces(input).map(<[u8]>::to_vec) {
-            aim(&mut frame, port, last_sequence);
-            stack.receive(&frame);
-            while let Ok((mut client, _)) = listener.accept() {
-                // So that no port of the host lingers.
-                socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
-                let _ = client.write(&[7; 5000]);
-                clients.push(client);
-            }
-            stack.poll().unwrap();
-            while let Some(answer) = stack.take_frame() {
-                let Ok(packet) = smoltcp::wire::Ipv4Packet::new_checked(&answer.bytes[14..]) else {
-                    assert_eq!(answer.bytes[12..14], [8, 6], "only ARP is not IP");
-                    continue;
-                };
-                assert!(answer.bytes[13] == 6 || packet.verify_checksum());
-                if answer.bytes[23] == 6 && answer.bytes.len() >= 42 {
-                    last_sequence = u32::from_be_bytes(fields(&answer.bytes[38..]).0);
-                }
-            }
-        }
-    });
 }
