@@ -106,8 +106,11 @@ impl World {
         let disk = if layers.exists() { layers } else { self.home.machine_file("data.img") };
         let copy = scratch.path().join("copy");
         slipway_vmm::disk::copy(&disk, &copy).unwrap();
-        let script =
-            "PATH=$PATH:/usr/sbin:/sbin; e2fsck -p -E journal_only \"$0\"; e2fsck -fn \"$0\"";
+        // That feature only says that it is mounted, and a replay by e2fsck does not take it off.
+        let script = r#"PATH=$PATH:/usr/sbin:/sbin
+            e2fsck -p -E journal_only "$0"
+            debugfs -w -R 'feature -orphan_present' "$0"
+            e2fsck -fn "$0""#;
         self.home.shell(script).arg(copy).text();
     }
 }
