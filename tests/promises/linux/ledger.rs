@@ -11,7 +11,8 @@ use std::time::Duration;
 use slipway_guest::protocol::{self, Command, Hello, Reply, Request};
 
 /// Each is given a number: the first to write, or one past the last that may have been.
-pub const WRITE: &str = "for ((n = $0; ; n++)); do printf '\\n%s\\n' $n >>/srv/ledger; sync /srv/ledger /srv; echo $n; done";
+/// The writer stays in the directory, which a shutdown would otherwise unmount from under it.
+pub const WRITE: &str = "cd /srv; for ((n = $0; ; n++)); do printf '\\n%s\\n' $n >>ledger; sync ledger .; echo $n; done";
 pub const READ: &str = "touch /srv/ledger; tr -d '\\0' </srv/ledger";
 /// More than a guest writes between the host's last news and its end.
 const GAP: u64 = 64;
