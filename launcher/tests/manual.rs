@@ -32,17 +32,19 @@ fn spans(text: &str) -> impl Iterator<Item = &str> {
     text.split('`').skip(1).step_by(2)
 }
 
+/// As GitHub makes it.
+fn anchor_of(heading: &str) -> String {
+    let words = heading.replace(|own: char| !own.is_alphanumeric() && !" -_".contains(own), "");
+    words.trim().to_lowercase().replace(' ', "-")
+}
+
 #[test]
 fn each_link_leads_somewhere() {
     for (page, text) in files_below(&root(), "md") {
         for link in text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let is_anchor = |line: &str| {
-                line.starts_with('#')
-                    && line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-")
-                        == anchor
-            };
+            let is_anchor = |line: &str| line.starts_with('#') && anchor_of(line) == anchor;
             let has_anchor = || fs::read_to_string(&target).unwrap().lines().any(is_anchor);
             assert!(target.exists() && (anchor.is_empty() || has_anchor()), "{page:?}: {link}");
         }
