@@ -173,6 +173,14 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     ] {
         assert!(first.stdout.contains(line), "{first:?}");
     }
+    // A kill at any moment leaves the marker, if it leaves the volume.
+    let events = to.shell("docker events --since 1 --until 0s -f type=container -f type=volume --format '{{.Action}} {{.Actor.ID}} {{.Actor.Attributes.name}}' | grep moved").text();
+    let ends = [events.lines().next().unwrap(), events.lines().last().unwrap()];
+    assert!(ends.iter().all(|event| event.ends_with(" slipway-import.moved")), "{events}");
+    to.shell(
+        "docker volume create busy; docker create --name slipway-import.busy moved/image:1 none",
+    )
+    .text();
     from.words("docker rm -f user").text();
     let second = import();
     assert!(second.code == Some(0) && second.stdout.contains("volume busy: copied"), "{second:?}");

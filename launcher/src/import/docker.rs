@@ -29,6 +29,11 @@ fn holder(volume: &str) -> String {
     escaped(&format!("{HELPER}-{volume}"))
 }
 
+/// A container that exists from before a volume is made until it is whole.
+fn marker(volume: &str) -> String {
+    escaped(&format!("{HELPER}.{volume}"))
+}
+
 impl Socket {
     async fn connect(&self) -> Result<UnixStream> {
         let stream = UnixStream::connect(&self.0).await;
@@ -66,18 +71,39 @@ impl Socket {
         http::successful("store it", stream).await.map(drop)
     }
 
-    async fn hold(&self, volume: &str) -> Result<()> {
+    async fn add_helper(&self, name: &str, binds: &[String]) -> Result<()> {
         if !self.has(&format!("/images/{HELPER}/json")).await? {
             self.call(&format!("POST /images/create?fromSrc=-&repo={HELPER}"), &[0; 1024]).await?;
         }
-        self.let_go(volume).await;
-        let container = json!({ "Image": HELPER, "Cmd": ["none"], "HostConfig": { "Binds": [format!("{volume}:/volume")] } });
-        let create = format!("POST /containers/create?name={}", holder(volume));
+        let container =
+            json!({ "Image": HELPER, "Cmd": ["none"], "HostConfig": { "Binds": binds } });
+        let create = format!("POST /containers/create?name={name}");
         self.call(&create, container.to_string().as_bytes()).await.map(drop)
+    }
+
+    async fn hold(&self, volume: &str) -> Result<()> {
+        self.let_go(volume).await;
+        self.add_helper(&holder(volume), &[format!("{volume}:/volume")]).await
     }
 
     async fn let_go(&self, volume: &str) {
         let _ = self.call(&format!("DELETE /containers/{}", holder(volume)), b"").await;
+    }
+
+    async fn unmark(&self, volume: &str) -> Result<()> {
+        self.call(&format!("DELETE /containers/{}", marker(volume)), b"").await.map(drop)
+    }
+
+    async fn remove_if_unfinished(&self, volume: &str) -> Result<()> {
+        if !self.has(&format!("/containers/{}/json", marker(volume))).await? {
+            return Ok(());
+        }
+        self.let_go(volume).await;
+        let path = format!("/volumes/{}", escaped(volume));
+        if self.has(&path).await? {
+            self.call(&format!("DELETE {path}"), b"").await?;
+        }
+        self.unmark(volume).await
     }
 }
 
@@ -118,13 +144,8 @@ impl Import<'_> {
         name: &str,
         in_use: &BTreeSet<&str>,
     ) -> Result<&'static str> {
-        let path = format!("/volumes/{}", escaped(name));
-        // Its holder is removed last, so this one was cut short.
-        if self.to.has(&format!("/containers/{}/json", holder(name))).await? {
-            self.to.let_go(name).await;
-            self.to.call(&format!("DELETE {path}"), b"").await?;
-        }
-        if self.to.has(&path).await? {
+        self.to.remove_if_unfinished(name).await?;
+        if self.to.has(&format!("/volumes/{}", escaped(name))).await? {
             return Ok("one of this name is here, and is kept");
         }
         let has_own_files = volume["Driver"] == "local"
@@ -136,12 +157,16 @@ impl Import<'_> {
         let definition = json!({
             "Name": name, "Driver": volume["Driver"], "DriverOpts": volume["Options"], "Labels": volume["Labels"],
         });
-        self.to.call("POST /volumes/create", definition.to_string().as_bytes()).await?;
+        let definition = definition.to_string();
+        let define = self.to.call("POST /volumes/create", definition.as_bytes());
         if !has_own_files {
+            define.await?;
             return Ok("defined; its files are its driver's");
         }
         self.ui.step(&format!("Copying the volume {name}"));
+        self.to.add_helper(&marker(name), &[]).await?;
         let copy = async {
+            define.await?;
             self.to.hold(name).await?;
             self.from.hold(name).await?;
             let archive = format!("/containers/{}/archive", holder(name));
@@ -150,11 +175,12 @@ impl Import<'_> {
         };
         let outcome = copy.await;
         self.from.let_go(name).await;
-        self.to.let_go(name).await;
-        if outcome.is_err() {
-            let _ = self.to.call(&format!("DELETE {path}"), b"").await;
+        if let Err(error) = outcome {
+            let _ = self.to.remove_if_unfinished(name).await;
+            return Err(error);
         }
-        outcome.map(|()| "copied")
+        self.to.let_go(name).await;
+        self.to.unmark(name).await.map(|()| "copied")
     }
 
     async fn all(&mut self) -> Result<()> {
