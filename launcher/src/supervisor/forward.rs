@@ -1,15 +1,19 @@
 //! Carries the host's stream connections into the guest.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use slipway_guest::protocol::Target;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::sync::Semaphore;
 
 use crate::agent::Agent;
 
 pub const BUFFER_BYTES: usize = 64 << 10;
+const DIALS_AT_ONCE: usize = 32;
 
 /// Accepting fails while descriptors are short, which passes.
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
@@ -23,27 +27,44 @@ pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
     }
 }
 
+/// Dials one socket in the guest. A burst waits its turn here, since vsock resets each stream that
+/// finds the agent's backlog full.
+pub struct Dialer {
+    agent: Agent,
+    target: Target,
+    turns: Semaphore,
+}
+
+impl Dialer {
+    pub fn new(agent: Agent, target: Target) -> Self {
+        Self { agent, target, turns: Semaphore::new(DIALS_AT_ONCE) }
+    }
+
+    pub async fn dial(&self) -> Result<UnixStream> {
+        let _turn = self.turns.acquire().await?;
+        self.agent.connect(self.target.clone()).await
+    }
+}
+
 pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target) {
+    let dialer = Arc::new(Dialer::new(agent, target));
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
-        tokio::spawn(relay(client.into_split(), agent.clone(), target.clone()));
+        tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
     }
 }
 
 pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
+    let dialer = Arc::new(Dialer::new(agent, target));
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
         let _ = client.set_nodelay(true);
-        tokio::spawn(relay(client.into_split(), agent.clone(), target.clone()));
+        tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
     }
 }
 
-async fn relay(
-    client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
-    agent: Agent,
-    target: Target,
-) {
-    if let Ok(guest) = agent.connect(target).await {
+async fn relay(client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), dialer: Arc<Dialer>) {
+    if let Ok(guest) = dialer.dial().await {
         join(client, guest).await;
     }
 }
@@ -63,4 +84,35 @@ pub async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Un
         buffer.clear();
     }
     let _ = to.shutdown().await;
+}
+
+#[cfg(test)]
+mod tests {
+    use slipway_guest::protocol::{self, Reply};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_burst_reaches_the_agent_a_few_at_a_time() {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("agent");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let dialer = Arc::new(Dialer::new(Agent { socket }, Target::Unix("/engine".into())));
+        let mut dials = tokio::task::JoinSet::new();
+        for dialer in vec![dialer; 3 * DIALS_AT_ONCE] {
+            dials.spawn(async move { dialer.dial().await.is_ok() });
+        }
+        let mut streams = Vec::new();
+        for round in 0..3 {
+            for _ in 0..DIALS_AT_ONCE {
+                streams.push(listener.accept().await.unwrap().0);
+            }
+            let one_more = listener.accept();
+            assert!(tokio::time::timeout(Duration::from_millis(50), one_more).await.is_err());
+            for stream in &mut streams[round * DIALS_AT_ONCE..] {
+                stream.write_all(&protocol::encode(&Reply::Connected).unwrap()).await.unwrap();
+            }
+        }
+        assert_eq!(dials.join_all().await, [true; 3 * DIALS_AT_ONCE]);
+    }
 }

@@ -17,7 +17,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Mutex;
 
 use self::request::{Body, Head};
-use super::forward::{self, BUFFER_BYTES};
+use super::forward::{self, BUFFER_BYTES, Dialer};
 use super::ports::Ports;
 use crate::engine::EngineApi;
 use crate::machine::{Machine, Record};
@@ -29,6 +29,7 @@ const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
 pub struct Gate {
     machine: Machine,
     api: EngineApi,
+    engine: Dialer,
     shares: Shares,
     ports: Arc<Ports>,
     ssh_agent: Option<PathBuf>,
@@ -58,9 +59,11 @@ impl Gate {
         ports: Arc<Ports>,
         ssh_agent: Option<PathBuf>,
     ) -> Arc<Self> {
+        let api = EngineApi::of(machine, record);
         Arc::new(Self {
             machine: machine.clone(),
-            api: EngineApi::of(machine, record),
+            engine: Dialer::new(machine.agent(), Target::Unix(api.engine.service().socket)),
+            api,
             shares: record.shares.clone(),
             ports,
             ssh_agent,
@@ -76,8 +79,7 @@ impl Gate {
     }
 
     async fn converse(self: Arc<Self>, client: UnixStream) {
-        let socket = Target::Unix(self.api.engine.service().socket);
-        let Ok(engine) = self.api.agent.connect(socket).await else { return };
+        let Ok(engine) = self.engine.dial().await else { return };
         let ((from_client, to_client), (mut from_engine, mut to_engine)) =
             (client.into_split(), engine.into_split());
         // Clients wait for each answer, so the next bytes of the engine's belong to the last request.
