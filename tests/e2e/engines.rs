@@ -89,6 +89,13 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     home
 }
 
+pub fn podman_keeps_the_contract_and_runs_a_container(rig: &Rig) {
+    let home = machine(rig, "podman");
+    up(rig, &home, "podman", "");
+    home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
+    assert_eq!(home.words("docker run --rm busybox echo hello").text(), "hello");
+}
+
 pub fn podman_runs_containers_and_a_registry(rig: &Rig) {
     let home = podman_runs_containers(rig, "podman");
     assert_eq!(podman(&home, "info -f {{.Host.Security.Rootless}}"), "false");

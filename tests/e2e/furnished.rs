@@ -173,10 +173,6 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     ] {
         assert!(first.stdout.contains(line), "{first:?}");
     }
-    // A kill at any moment leaves the marker, if it leaves the volume.
-    let events = to.shell("docker events --since 1 --until 0s -f type=container -f type=volume --format '{{.Action}} {{.Actor.ID}} {{.Actor.Attributes.name}}' | grep moved").text();
-    let ends = [events.lines().next().unwrap(), events.lines().last().unwrap()];
-    assert!(ends.iter().all(|event| event.ends_with(" slipway-import.moved")), "{events}");
     to.shell(
         "docker volume create busy; docker create --name slipway-import.busy moved/image:1 none",
     )
@@ -188,6 +184,10 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
 
     let read = "docker run --rm --network none -v moved:/v moved/image:1 sh -c 'busybox stat -c %u:%g /v /v/file; cat /v/file'";
     assert_eq!(to.shell(read).text(), "9:8\n9:8\ndata");
+    // A kill at any moment leaves the marker, if it leaves the volume.
+    let events = to.shell("docker events --since 1 --until 0s -f event=create -f event=destroy --format '{{.Action}} {{.Actor.ID}} {{.Actor.Attributes.name}}' | grep moved").text();
+    let ends = [events.lines().next().unwrap(), events.lines().last().unwrap()];
+    assert!(ends.iter().all(|event| event.ends_with(" slipway-import.moved")), "{events}");
     for home in [from, to] {
         assert!(!home.shell("docker ps -a; docker images").text().contains("slipway-import"));
     }

@@ -29,7 +29,7 @@ mod upgrades;
 use std::panic::AssertUnwindSafe;
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
@@ -97,14 +97,13 @@ macro_rules! tests {
 const TESTS: &[Test] = tests! {
     Short {
         // First, so that their images are built while the emulated host's run builds Docker's.
-        engines::podman_runs_containers_and_a_registry: Needs::RealHost,
+        engines::podman_keeps_the_contract_and_runs_a_container: Needs::RealHost,
         engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::RealHost,
         lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
         lifecycle::a_second_up_changes_nothing: Needs::Kvm,
         lifecycle::data_survives_down_and_up: Needs::AnyBackend,
         docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
         docker::attach_exec_and_logs_stream: Needs::Kvm,
-        docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
         network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
         network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
         network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
@@ -122,18 +121,14 @@ const TESTS: &[Test] = tests! {
         furnished::the_ssh_agent_and_rsync_work: Needs::RealHost,
         furnished::images_and_volumes_are_imported: Needs::RealHost,
         tools::a_compose_project_reloads_on_save: Needs::RealHost,
-        tools::buildx_builds_for_another_architecture: Needs::RealHost,
-        tools::testcontainers_starts_a_container_and_reaps_it: Needs::RealHost,
         ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
         ssh::the_terminal_resizes: Needs::Kvm,
         ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
         lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
         snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
-        lifecycle::the_guest_can_reboot: Needs::Kvm,
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
         sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
-        faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         faults::a_dead_engine_or_agent_is_restarted: Needs::RealHost,
         faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
         faults::a_panic_is_reported_with_the_console: Needs::AnyBackend,
@@ -142,6 +137,12 @@ const TESTS: &[Test] = tests! {
         lifecycle::delete_leaves_nothing: Needs::AnyBackend,
     }
     Long {
+        engines::podman_runs_containers_and_a_registry: Needs::RealHost,
+        docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
+        tools::buildx_builds_for_another_architecture: Needs::RealHost,
+        tools::testcontainers_starts_a_container_and_reaps_it: Needs::RealHost,
+        lifecycle::the_guest_can_reboot: Needs::Kvm,
+        faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
         posix::the_suite_fails_only_where_the_manual_says: Needs::RealHost,
@@ -229,7 +230,10 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
                 kit,
                 furnished: OnceLock::new(),
             });
-            std::panic::catch_unwind(AssertUnwindSafe(|| test(rig))).map_err(|_| {
+            let start = Instant::now();
+            let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| test(rig)));
+            print!("{} s, ", start.elapsed().as_secs());
+            outcome.map_err(|_| {
                 println!("{}", rig.last_words());
                 "see the output above".into()
             })
