@@ -33,6 +33,7 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "own-home.conf" => "etc/systemd/system/podman-restart.service.d/home.conf", 0o644;
     "podman.conf" => "etc/systemd/system/podman.service.d/slipway.conf", 0o644;
     "podman.conf" => "etc/systemd/user/podman.service.d/slipway.conf", 0o644;
+    "podman-restart.conf" => "etc/systemd/user/podman-restart.service.d/slipway.conf", 0o644;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
     "slipway-registry.service" => "etc/systemd/system/slipway-registry.service", 0o644;
     "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;

@@ -108,6 +108,12 @@ pub fn rootless_podman_runs_containers_and_each_cure_is_ours(rig: &Rig) {
         podman(&home, &format!("info -f '{facts}'")),
         "true [cpuset cpu io memory pids] true"
     );
+    // Containers are started again only when the service has answered, so the two cannot race.
+    let show = "systemctl --user show -p ExecStartPre podman-restart";
+    let waited =
+        home.words(&format!("slipway ssh -- env XDG_RUNTIME_DIR=/run/user/1000 {show}")).text();
+    assert!(waited.contains("code=exited ; status=0"), "{waited}");
+    assert_eq!(home.words("slipway status --json").json()["engine_restarts"], 0);
     podman(&home, "rm -f web");
 
     let delegation = "/etc/systemd/system/user@.service.d/delegate.conf";
