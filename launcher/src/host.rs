@@ -39,6 +39,16 @@ fn use_no_name_service_modules() {
     }
 }
 
+/// For a process that lives long: glibc keeps what a burst has freed until it is asked.
+pub async fn keep_returning_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+        // SAFETY: this gives back only memory that is free, under the allocator's own locks.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
 /// Whether this host is itself a guest of QEMU's emulator.
 pub fn is_emulated() -> bool {
     #[cfg(target_arch = "x86_64")]

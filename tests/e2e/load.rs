@@ -36,19 +36,18 @@ fn usage(home: &Sandbox) -> Usage {
     usage
 }
 
-/// Streams take a moment to close.
+/// Streams take a moment to close, and memory goes back twice a minute.
 fn check_returns_to(home: &Sandbox, before: Usage) {
     let start = Instant::now();
-    while usage(home).descriptors > before.descriptors && start.elapsed() < Duration::from_secs(120)
-    {
+    let is_back = |now: Usage| {
+        now.descriptors <= before.descriptors && now.memory_mib <= before.memory_mib + SLACK_MIB
+    };
+    while !is_back(usage(home)) && start.elapsed() < Duration::from_secs(120) {
         std::thread::sleep(Duration::from_secs(1));
     }
     let after = usage(home);
     println!("before: {before:?}, after: {after:?}");
-    assert!(
-        after.descriptors <= before.descriptors
-            && after.memory_mib <= before.memory_mib + SLACK_MIB
-    );
+    assert!(is_back(after));
 }
 
 pub fn a_hundred_containers(rig: &Rig) {

@@ -1,6 +1,8 @@
 //! Carries the host's stream connections into the guest.
 
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -76,14 +78,25 @@ pub async fn join(host: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), guest
 }
 
 pub async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-    // Not zeroed, so an idle connection touches little of it.
-    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-    while from.read_buf(&mut buffer).await.is_ok_and(|count| count > 0)
+    let mut buffer = Vec::new();
+    while refill(&mut buffer, &mut from).await.is_ok_and(|count| count > 0)
         && to.write_all(&buffer).await.is_ok()
-    {
-        buffer.clear();
-    }
+    {}
     let _ = to.shutdown().await;
+}
+
+/// Frees the buffer while there is nothing to read, so that an idle connection holds none.
+async fn refill(buffer: &mut Vec<u8>, from: &mut (impl AsyncRead + Unpin)) -> io::Result<usize> {
+    buffer.clear();
+    poll_fn(|context| {
+        buffer.reserve_exact(BUFFER_BYTES);
+        let read = pin!(from.read_buf(buffer)).poll(context);
+        if read.is_pending() {
+            *buffer = Vec::new();
+        }
+        read
+    })
+    .await
 }
 
 #[cfg(test)]
@@ -91,6 +104,19 @@ mod tests {
     use slipway_guest::protocol::{self, Reply};
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_connection_holds_no_buffer_while_it_waits() {
+        let ((mut client, mut ours), mut buffer) = (tokio::io::duplex(64), Vec::new());
+        for _ in 0..2 {
+            client.write_all(b"some").await.unwrap();
+            refill(&mut buffer, &mut ours).await.unwrap();
+            assert_eq!(buffer, b"some");
+            let more = refill(&mut buffer, &mut ours);
+            assert!(tokio::time::timeout(Duration::ZERO, more).await.is_err());
+            assert_eq!(buffer.capacity(), 0);
+        }
+    }
 
     #[tokio::test]
     async fn a_burst_reaches_the_agent_a_few_at_a_time() {

@@ -34,7 +34,7 @@ use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
 use crate::patience::Patience;
-use crate::{error, files, paths, registry, sandbox};
+use crate::{error, files, host, paths, registry, sandbox};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -112,6 +112,7 @@ fn start_services(
     tokio::spawn(Arc::new(controls).serve(listen_privately(&machine.control_socket())?));
     tokio::spawn(ports.follow());
     tokio::spawn(clock.keep());
+    tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
         tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
     }
