@@ -47,7 +47,12 @@ fn check_returns_to(home: &Sandbox, before: Usage) {
     }
     let after = usage(home);
     println!("before: {before:?}, after: {after:?}");
-    assert!(is_back(after));
+    assert!(is_back(after), "{}", open_files(home));
+}
+
+fn open_files(home: &Sandbox) -> String {
+    let directories = home.processes().into_iter().map(|process| process.join("fd"));
+    home.words("ls -l").args(directories).outcome().stdout
 }
 
 pub fn a_hundred_containers(rig: &Rig) {
@@ -96,26 +101,28 @@ pub fn five_thousand_connections(rig: &Rig) {
 }
 
 pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
-    let home = rig.up();
-    home.shell(
-        "truncate -s 5000000000 zeros; tar -c zeros | cp --sparse=always /dev/stdin layer.tar",
-    )
-    .text();
+    // Not in the home, whose share keeps descriptors for the files that it has last seen.
+    let (home, image) = (rig.up(), Sandbox::new(&rig.kit));
+    image
+        .shell(
+            "truncate -s 5000000000 zeros; tar -c zeros | cp --sparse=always /dev/stdin layer.tar",
+        )
+        .text();
     let layer =
-        format!("sha256:{}", slipway_images::sha256_of_file(&home.path("layer.tar")).unwrap());
+        format!("sha256:{}", slipway_images::sha256_of_file(&image.path("layer.tar")).unwrap());
     let architecture = rig.kit.architecture.to_string();
     let config = json!({ "architecture": architecture, "os": "linux", "rootfs": { "type": "layers", "diff_ids": [layer] } });
     let manifest =
         json!([{ "Config": "config.json", "RepoTags": ["large:latest"], "Layers": ["layer.tar"] }]);
-    fs::write(home.path("config.json"), config.to_string()).unwrap();
-    fs::write(home.path("manifest.json"), manifest.to_string()).unwrap();
+    fs::write(image.path("config.json"), config.to_string()).unwrap();
+    fs::write(image.path("manifest.json"), manifest.to_string()).unwrap();
 
     let (before, mut most) = (usage(home), Usage::default());
     let mut stalled = home
         .words("docker run --name stalled --log-driver none --network none busybox cat /dev/zero");
     let mut stalled = stalled.stdout(Stdio::piped()).spawn().unwrap();
-    let mut load =
-        home.shell("tar -c manifest.json config.json layer.tar | docker load").spawn().unwrap();
+    let mut load = home.shell("tar -c manifest.json config.json layer.tar | docker load");
+    let mut load = load.current_dir(image.path("")).spawn().unwrap();
     while load.try_wait().unwrap().is_none() {
         most = [most, usage(home)].into_iter().max_by_key(|usage| usage.memory_mib).unwrap();
         std::thread::sleep(Duration::from_secs(1));
