@@ -91,6 +91,25 @@ mod tests {
         assert!(error.to_string().contains("needs itself"));
     }
 
+    #[test]
+    fn a_damaged_package_is_refused() {
+        let whole = package("debian-binary", b"2.0");
+        let named =
+            |name: &str| [&whole[..8], format!("{name:16}").as_bytes(), &whole[24..]].concat();
+        let read = |bytes: &[u8]| {
+            let mut file = tempfile::NamedTempFile::new().unwrap();
+            file.write_all(bytes).unwrap();
+            deb::decompress(file.path()).map_err(|error| error.root_cause().to_string())
+        };
+        let twice = [&named("debian-binary/"), &whole[8..]].concat();
+        assert_eq!(read(&twice).unwrap().len(), twice.len());
+        for long_name in ["/999999", "//", "#1/9999999999999"] {
+            assert_eq!(read(&named(long_name)).unwrap_err(), "a member has a damaged header");
+        }
+        assert_eq!(read(&whole[..69]).unwrap_err(), "it is cut short");
+        assert_eq!(read(b"<html>").unwrap_err(), "it is not a Debian package");
+    }
+
     /// The first byte says whether the rest is a package, the tar archive in one, or a bundle's.
     #[test]
     fn fuzz_archives() {

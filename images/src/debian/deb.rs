@@ -1,7 +1,7 @@
 //! Reads `.deb` files without unpacking them onto the host's file system.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -28,23 +28,43 @@ pub enum Entry<'a> {
     },
 }
 
+/// The name and size of the `ar` member that starts here. deb(5) has no long names, on which the
+/// `ar` crate's reader can be made to panic or to allocate without bound.
+fn member_header(archive: &mut impl Read) -> Result<(String, u64)> {
+    let mut header = [0; 60];
+    archive.read_exact(&mut header).context("it is cut short")?;
+    let field = |range| String::from_utf8_lossy(&header[range]).trim_end().to_owned();
+    let (name, size) = (field(0..16), field(48..58));
+    let name = name.strip_suffix('/').unwrap_or(&name);
+    match size.parse() {
+        Ok(size) if header.ends_with(b"`\n") && !name.contains('/') => Ok((name.into(), size)),
+        _ => bail!("a member has a damaged header"),
+    }
+}
+
 /// Calls `visit` with the name (less its compression suffix) and plain contents of each member.
 fn for_each_member(
     deb: &Path,
     mut visit: impl FnMut(&str, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
-    let mut archive = ar::Archive::new(BufReader::new(File::open(deb)?));
-    while let Some(member) = archive.next_entry() {
-        let member = member?;
-        let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
+    let (mut archive, mut magic) = (BufReader::new(File::open(deb)?), Vec::new());
+    archive.by_ref().take(8).read_to_end(&mut magic)?;
+    ensure!(magic == b"!<arch>\n", "it is not a Debian package");
+    while !archive.fill_buf()?.is_empty() {
+        let (name, size) = member_header(&mut archive)?;
+        let mut member = archive.by_ref().take(size);
         let (stem, plain): (_, Box<dyn Read>) = match name.rsplit_once('.') {
-            Some((stem, "xz")) => (stem, Box::new(unpacking::xz(member)?)),
-            Some((stem, "gz")) => (stem, Box::new(flate2::read::GzDecoder::new(member))),
-            Some((stem, "zst")) => (stem, Box::new(zstd::Decoder::new(member)?)),
-            Some((_, "tar")) | None => (&name, Box::new(member)),
+            Some((stem, "xz")) => (stem, Box::new(unpacking::xz(&mut member)?)),
+            Some((stem, "gz")) => (stem, Box::new(flate2::read::GzDecoder::new(&mut member))),
+            Some((stem, "zst")) => (stem, Box::new(zstd::Decoder::new(&mut member)?)),
+            Some((_, "tar")) | None => (&name, Box::new(&mut member)),
             Some(_) => bail!("the member {name} has an unknown compression"),
         };
         visit(stem, &mut Bounded::new(plain))?;
+        io::copy(&mut member, &mut io::sink())?;
+        ensure!(member.limit() == 0, "it is cut short");
+        // Each member starts at an even offset.
+        io::copy(&mut archive.by_ref().take(size % 2), &mut io::sink())?;
     }
     Ok(())
 }
