@@ -99,6 +99,15 @@ pub fn freed_memory_and_disk_return_to_the_host(rig: &Rig) {
     home.eventually("the disk space returns", || stored_mib() + 48 < full);
 }
 
+/// An emulator keeps its translation of a page that a device has overwritten behind its back.
+pub fn a_program_runs_as_itself_in_pages_that_another_has_left(rig: &Rig) {
+    let script = "cd $(mktemp -dp /var/lib/docker); cp /usr/bin/{grep,sed,sort,tar,gzip} .; sync
+        for round in {1..5}; do for program in *; do
+            echo 1 >/proc/sys/vm/drop_caches; timeout 120 ./$program --version >/dev/null; echo -n +
+        done; done; rm -r $PWD";
+    assert_eq!(rig.up().in_guest(script).text(), "+".repeat(25));
+}
+
 pub fn data_survives_down_and_up(rig: &Rig) {
     let home = rig.up();
     home.words("docker volume create kept").text();

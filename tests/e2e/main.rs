@@ -101,6 +101,7 @@ const TESTS: &[Test] = tests! {
         engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::RealHost,
         lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
         lifecycle::a_second_up_changes_nothing: Needs::Kvm,
+        lifecycle::a_program_runs_as_itself_in_pages_that_another_has_left: Needs::RealHost,
         lifecycle::data_survives_down_and_up: Needs::AnyBackend,
         docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
         docker::attach_exec_and_logs_stream: Needs::Kvm,

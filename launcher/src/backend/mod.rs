@@ -100,8 +100,9 @@ impl Backend {
                 "console=ttyS0 panic=-1 8250.nr_uarts=1 reboot=acpi pci=lastbus=0 no_timer_check"
             }
         };
-        // An emulated CPU does not speculate, and clears memory too slowly to do it twice.
-        let emulated = if self.is_emulated() { " mitigations=off init_on_alloc=0" } else { "" };
+        // An emulated CPU does not speculate. QEMU cannot see what a lent device writes, and would
+        // run its translation of a page's former code unless the CPU had cleared the page first.
+        let emulated = if self.is_emulated() { " mitigations=off init_on_alloc=1" } else { "" };
         format!("{own} {KERNEL_ARGUMENTS}{emulated}")
     }
 

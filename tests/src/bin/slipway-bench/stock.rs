@@ -14,7 +14,7 @@ const RECIPE: &str = include_str!("stock.sh");
 const PATIENCE: Duration = Duration::from_secs(1200);
 /// These two are as for Slipway's `qemu` backend, so that emulation favours neither.
 const TCG: &str = "-accel tcg,tb-size=2047 -cpu max,erms=off,fsrm=off,la57=off,pku=off,svm=off";
-const UNDER_TCG: &str = "mitigations=off init_on_alloc=0 systemd.default_timeout_start_sec=1h \
+const UNDER_TCG: &str = "mitigations=off systemd.default_timeout_start_sec=1h \
     systemd.default_device_timeout_sec=1h";
 
 pub fn prepare(kit: &Kit) -> Result<()> {
