@@ -69,6 +69,22 @@ impl Clusters<'_> {
         Ok(credentials)
     }
 
+    async fn forwarded_credentials(&mut self, name: &Name) -> Result<Credentials> {
+        let mut credentials = self.credentials(name).await?;
+        // So the guest can name only an address that leads back to itself.
+        credentials.address =
+            control::forwarded(self.machine, credentials.address, "the API server").await?;
+        Ok(credentials)
+    }
+
+    async fn check_nodes_run(&self, name: &Name) -> Result<()> {
+        if let Some(node) = self.nodes_of(name).await?.iter().find(|node| !node.is_running) {
+            let report = self.diagnose(name, "").await?;
+            bail!("{} of the cluster {name} has stopped.\n{report}", node.name);
+        }
+        Ok(())
+    }
+
     pub(super) async fn start_and_wait(
         &mut self,
         name: &Name,
@@ -82,10 +98,11 @@ impl Clusters<'_> {
             self.ui.step(&format!("Starting the nodes of the cluster {name}"));
             agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
-        let mut credentials = self.credentials(name).await?;
-        // So the guest can name only an address that leads back to itself.
-        credentials.address =
-            control::forwarded(self.machine, credentials.address, "the API server").await?;
+        let credentials = self.forwarded_credentials(name).await;
+        if credentials.is_err() {
+            self.check_nodes_run(name).await?;
+        }
+        let credentials = credentials?;
 
         let boot_id = agent
             .run(engine.command(&["cat", "/proc/sys/kernel/random/boot_id"]))
@@ -107,14 +124,7 @@ impl Clusters<'_> {
                 self.ui.step(&format!("Waiting for the cluster {name}"));
             }
             self.ui.detail(&shortfall);
-            let now = self.nodes_of(name).await?;
-            if let Some(node) = now.iter().find(|node| !node.is_running) {
-                bail!(
-                    "{} of the cluster {name} has stopped.\n{}",
-                    node.name,
-                    self.diagnose(name, "").await?
-                );
-            }
+            self.check_nodes_run(name).await?;
             if patience.has_run_out(&shortfall) {
                 bail!(
                     "the cluster {name} {}: {shortfall}.\n{}",

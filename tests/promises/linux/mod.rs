@@ -1,3 +1,4 @@
+mod dead_node;
 mod fault;
 mod fence;
 mod full_disk;
@@ -49,6 +50,12 @@ pub fn main() -> ExitCode {
             Guest::StandIn,
             false,
             sharing::no_socket_or_key_is_open_to_others,
+        ),
+        trial(
+            "a_node_that_ends_as_it_starts_is_explained",
+            Guest::StandIn,
+            false,
+            dead_node::a_node_that_ends_as_it_starts_is_explained,
         ),
         trial("the_manuals_commands_run", Guest::StandIn, false, manual::the_manuals_commands_run),
         trial(

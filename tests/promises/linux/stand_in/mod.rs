@@ -24,6 +24,8 @@ use super::ledger;
 /// Names the directory with its certificates, and with the file that holds its API server's port.
 pub const VARIABLE: &str = "SLIPWAY_TEST_STAND_IN";
 pub const PORT_FILE: &str = "port";
+/// While this file exists, the node ends as soon as it starts, and the file is its log.
+pub const DEAD_NODE_FILE: &str = "dead-node";
 
 struct StandIn {
     directory: PathBuf,
@@ -153,6 +155,8 @@ impl StandIn {
                 disk().1 = flag == "--freeze";
                 self.thawed.notify_all();
             }
+            [.., "logs", _, _] => print(self.last_words_of_node().unwrap_or_default())?,
+            [.., "get", "kubeconfig", _, _] if self.last_words_of_node().is_some() => {}
             [.., "get", "kubeconfig", _, _] => print(self.kubeconfig()?)?,
             [.., "/proc/sys/kernel/random/boot_id"] => print(servers::BOOT_ID.into())?,
             _ => {}

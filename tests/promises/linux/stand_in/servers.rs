@@ -10,7 +10,7 @@ use rustls::{ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 use slipway_tests::tls;
 
-use super::{StandIn, hold_open};
+use super::{DEAD_NODE_FILE, StandIn, hold_open};
 
 pub const BOOT_ID: &str = "this-boot";
 
@@ -28,11 +28,15 @@ pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
 }
 
 impl StandIn {
+    pub fn last_words_of_node(&self) -> Option<String> {
+        fs::read_to_string(self.directory.join(DEAD_NODE_FILE)).ok()
+    }
+
     pub fn be_the_engine(&self, host: &UnixStream) -> Result<()> {
         let containers = json!([{
             "Names": ["/slipway-control-plane"],
             "Image": "node",
-            "State": "running",
+            "State": if self.last_words_of_node().is_some() { "exited" } else { "running" },
             "Labels": { "io.x-k8s.kind.cluster": "slipway", "io.x-k8s.kind.role": "control-plane" },
             "Ports": [{ "IP": "127.0.0.1", "PrivatePort": 6443, "PublicPort": self.port, "Type": "tcp" }],
         }]);
