@@ -246,11 +246,11 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
 
 /// Runs this program again in the emulated host, with the same arguments.
 fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
-    let time_limit = Duration::from_secs(if kit.for_long_tests { 3 * 3600 } else { 25 * 60 });
+    let silence_limit = Duration::from_secs(if kit.for_long_tests { 3 * 3600 } else { 25 * 60 });
     let kit = kit.with_docker_image()?;
     let argv: Vec<String> =
         [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
-    match (EmulatedHost { kit: &kit, sets: &["host"], time_limit }).run(&argv)? {
+    match (EmulatedHost { kit: &kit, sets: &["host"], silence_limit }).run(&argv)? {
         0 => Ok(()),
         _ => Err("a test failed in the emulated host; its output is above".into()),
     }

@@ -52,7 +52,8 @@ pub struct EmulatedHost<'a> {
     /// Sets of `tests/packages.toml` to unpack beside BusyBox. With none the host is bare, like a
     /// small Alpine: it also has cgroup v1, and a home without extended attributes.
     pub sets: &'a [&'a str],
-    pub time_limit: Duration,
+    /// It is ended when its console shows nothing for this long. A slow machine is no failure.
+    pub silence_limit: Duration,
 }
 
 impl EmulatedHost<'_> {
@@ -123,21 +124,22 @@ impl EmulatedHost<'_> {
         confine(&mut qemu)?;
         let mut qemu = qemu.spawn().with_context(|| format!("cannot run {program}; install it"))?;
 
-        let ((finished, watchdog), limit, pid) =
-            (mpsc::channel::<()>(), self.time_limit, Pid::from_raw(qemu.id() as i32));
+        let ((progress, watchdog), limit, pid) =
+            (mpsc::channel::<()>(), self.silence_limit, Pid::from_raw(qemu.id() as i32));
         std::thread::spawn(move || {
-            (watchdog.recv_timeout(limit) == Err(RecvTimeoutError::Timeout))
-                .then(|| kill(pid, Signal::SIGKILL))
+            let end = std::iter::repeat_with(|| watchdog.recv_timeout(limit)).find_map(Result::err);
+            (end == Some(RecvTimeoutError::Timeout)).then(|| kill(pid, Signal::SIGKILL))
         });
         let (mut console, mut transcript, mut buffer) =
             (qemu.stdout.take().context("no console")?, Vec::new(), [0; 4096]);
         while let count @ 1.. = console.read(&mut buffer)? {
+            let _ = progress.send(());
             transcript.extend_from_slice(&buffer[..count]);
             std::io::stdout()
                 .write_all(&buffer[..count])
                 .and_then(|()| std::io::stdout().flush())?;
         }
-        drop(finished);
+        drop(progress);
         let status = qemu.wait()?;
         let transcript = String::from_utf8_lossy(&transcript);
         let code = transcript
@@ -145,8 +147,8 @@ impl EmulatedHost<'_> {
             .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
         code.map(|code| (code, transcript.into())).with_context(|| {
             format!(
-                "the emulated host ended before its command did ({status}); its time limit was \
-                 {limit:?}"
+                "the emulated host ended before its command did ({status}); it is killed after \
+                 {limit:?} of silence"
             )
         })
     }

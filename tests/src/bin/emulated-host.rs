@@ -16,6 +16,6 @@ fn main() -> anyhow::Result<ExitCode> {
     }
     argv.splice(..0, ["env".into(), "SLIPWAY_CACHE=/work/cache".into()]);
     let host =
-        EmulatedHost { kit: &kit, sets: &["host"], time_limit: Duration::from_secs(3 * 3600) };
+        EmulatedHost { kit: &kit, sets: &["host"], silence_limit: Duration::from_secs(3 * 3600) };
     Ok(host.run(&argv)?.into())
 }

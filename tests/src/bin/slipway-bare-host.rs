@@ -31,6 +31,6 @@ fn main() -> Result<ExitCode> {
     if argv.is_empty() {
         argv = ["sh", "/work/first-up.sh", foreign.processor()].map(String::from).into();
     }
-    let host = EmulatedHost { kit: &kit, sets: &[], time_limit: Duration::from_secs(3600) };
+    let host = EmulatedHost { kit: &kit, sets: &[], silence_limit: Duration::from_secs(3600) };
     Ok(host.run(&argv)?.into())
 }

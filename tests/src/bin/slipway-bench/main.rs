@@ -71,11 +71,11 @@ fn main() -> Result<ExitCode> {
         }
     }
     if !nested.is_empty() {
-        let time_limit = Duration::from_secs(3 * 3600);
+        let silence_limit = Duration::from_secs(3 * 3600);
         let mut argv = vec![kit.add_this_program()?.to_owned()];
         argv.extend(nested.iter().map(|(name, _)| name.to_string()));
         let (code, console) =
-            EmulatedHost { kit: &kit, sets: &["host", "qemu"], time_limit }.transcribe(&argv)?;
+            EmulatedHost { kit: &kit, sets: &["host", "qemu"], silence_limit }.transcribe(&argv)?;
         for line in console.lines().filter_map(|line| line.strip_prefix(ROW)) {
             rows.push(serde_json::from_str(line).context("the console has damaged a row")?);
         }
