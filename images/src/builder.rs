@@ -11,6 +11,7 @@ use crate::cpio::Initramfs;
 use crate::debian::deb;
 use crate::debian::{Lock, Package};
 use crate::kernel::Kernel;
+use crate::progress::Subtask;
 use crate::{Cache, Progress, digest};
 
 pub(crate) const INIT: &str = include_str!("../recipes/builder/init.sh");
@@ -42,6 +43,8 @@ pub trait BuilderVm {
 
 /// A Debian system to install, and the script that then writes it to the output disk.
 pub(crate) struct Installation<'a> {
+    /// What the user is told is being built.
+    pub title: &'a str,
     pub lock: &'a Lock,
     pub sets: &'a [&'a str],
     pub finish_script: &'a str,
@@ -76,6 +79,7 @@ impl Installation<'_> {
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Kernel> {
+        let progress = &Subtask { title: &format!("Building {}", self.title), progress };
         let mut packages = self.lock.fetch(&self.all_sets(), cache, progress)?;
         packages.retain(|(package, _)| !package.is_in("kernel"));
         progress.step("Unpacking the packages");
@@ -170,7 +174,8 @@ fn follow(
             Some(title) => progress.step(title),
             None if line.starts_with("Setting up ") => {
                 configured += 1;
-                progress.detail(&format!("{} of {package_count}", package_count.min(configured)));
+                let position = package_count.min(configured);
+                progress.detail(&format!("Setting up package {position} of {package_count}"));
             }
             None if line.starts_with("Unpacking ") => progress.detail(line),
             None => {}

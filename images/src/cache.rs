@@ -1,10 +1,11 @@
 use std::fs::{self, File, TryLockError};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use crate::debian::Lock;
-use crate::{Mirrors, Progress};
+use crate::{Mirrors, Progress, this_command};
 
 /// Downloads and built images, shared between profiles and between processes.
 #[derive(Clone, Debug)]
@@ -43,18 +44,22 @@ impl Cache {
     /// Waits until no other process works on `name`. The lock ends with the returned file.
     pub(crate) fn lock(&self, name: &str, progress: &dyn Progress) -> Result<File> {
         let path = self.directory("locks")?.join(name);
-        let file =
-            File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        let file = File::options().create(true).append(true).open(&path);
+        let mut file = file.with_context(|| format!("cannot create {}", path.display()))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                progress.step(&format!("Waiting for another Slipway that is preparing {name}"));
+                let holder = fs::read_to_string(&path).ok().filter(|text| !text.is_empty());
+                let holder = holder.as_deref().unwrap_or("another Slipway");
+                progress.step(&format!("Waiting for {holder}, which is preparing {name}"));
                 file.lock()?;
             }
             Err(TryLockError::Error(error)) => {
                 return Err(error).with_context(|| format!("cannot lock {}", path.display()));
             }
         }
+        // The name is a courtesy, and a full disk must not keep `prune` from its lock.
+        let _ = file.set_len(0).and_then(|()| file.write_all(this_command().as_bytes()));
         Ok(file)
     }
 

@@ -68,6 +68,7 @@ impl GuestImage {
         });
         let emulators: Vec<String> = emulators.collect();
         let installation = Installation {
+            title: &format!("the guest's image for {engine}"),
             lock: &lock,
             sets: &["guest", engine],
             finish_script: FINISH,

@@ -15,6 +15,7 @@ pub mod conda;
 pub mod cpio;
 pub mod debian;
 mod digest;
+mod download;
 mod fetch;
 pub mod guest;
 pub mod kernel;
@@ -29,7 +30,7 @@ pub use cache::Cache;
 pub use digest::of_file as sha256_of_file;
 pub use fetch::{Artifact, Mirrors};
 pub use own_kernel::OwnKernel;
-pub use progress::{Progress, Silent};
+pub use progress::{Progress, Silent, this_command};
 
 /// The archives of nerdctl, BuildKit and crictl, as TOML with a `tool` for each.
 pub const CONTAINERD_TOOLS: &str = match Architecture::HOST {

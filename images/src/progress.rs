@@ -13,3 +13,26 @@ impl Progress for Silent {
     fn step(&self, _: &str) {}
     fn detail(&self, _: &str) {}
 }
+
+/// Puts the name of the whole before that of each step.
+pub(crate) struct Subtask<'a> {
+    pub title: &'a str,
+    pub progress: &'a dyn Progress,
+}
+
+impl Progress for Subtask<'_> {
+    fn step(&self, title: &str) {
+        self.progress.step(&format!("{}: {title}", self.title));
+    }
+
+    fn detail(&self, text: &str) {
+        self.progress.detail(text);
+    }
+}
+
+/// How this process is named to another that waits for it.
+pub fn this_command() -> String {
+    let arguments = std::env::args_os().skip(1).take_while(|word| word != "--");
+    let arguments: String = arguments.map(|word| format!(" {}", word.display())).collect();
+    format!("`slipway{arguments:.200}` (process {})", std::process::id())
+}

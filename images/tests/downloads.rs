@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
@@ -12,7 +13,8 @@ use slipway_images::{Artifact, Cache, Mirrors, Silent};
 
 const PACKAGE: &[u8] = b"the twenty-six letters abc";
 
-/// Gives the status, the length to announce, and the body, for a path and a first byte.
+/// Gives the status, the length to announce, and the body, for a path and a first byte. With
+/// the status 429, the number is that of `Retry-After`.
 type Behaviour = fn(&str, usize) -> (u16, usize, &'static [u8]);
 
 struct Setting {
@@ -40,9 +42,10 @@ fn setting(behaviour: Behaviour) -> Setting {
             });
             seen.lock().unwrap().push((path.to_owned(), from.unwrap_or(0)));
             let (status, length, body) = behaviour(path, from.unwrap_or(0));
-            let head = format!(
-                "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
-            );
+            let size =
+                if status == 429 { "Content-Length: 0\r\nRetry-After" } else { "Content-Length" };
+            let head =
+                format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{size}: {length}\r\n\r\n");
             stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
         }
     });
@@ -50,6 +53,7 @@ fn setting(behaviour: Behaviour) -> Setting {
     fs::create_dir(root.path().join("downloads")).unwrap();
     let mirrors = Mirrors {
         debian: format!("{url}/mirror"),
+        debian_security: format!("{url}/security"),
         debian_snapshot: format!("{url}/snapshot"),
         conda_forge: url.clone(),
     };
@@ -59,9 +63,13 @@ fn setting(behaviour: Behaviour) -> Setting {
 
 impl Setting {
     fn fetch(&self) -> anyhow::Result<Vec<u8>> {
+        self.fetch_path("a.deb")
+    }
+
+    fn fetch_path(&self, path: &str) -> anyhow::Result<Vec<u8>> {
         let lock = Lock::parse(&format!(
             "format = 1\narchitecture = 'amd64'\nsuites.s = {{ in_release_sha256 = '', snapshot = 'THEN' }}\n\
-             package = [{{ name = 'letters', suite = 's', path = 'a.deb', sha256 = '{}', size = 26, sets = ['x'] }}]",
+             package = [{{ name = 'letters', suite = 's', path = '{path}', sha256 = '{}', size = 26, sets = ['x'] }}]",
             self.sha256
         ))?;
         Ok(fs::read(&lock.fetch(&["x"], &self.cache, &Silent)?[0].1)?)
@@ -141,4 +149,44 @@ fn a_bad_hash_is_named_with_the_cure_and_nothing_is_kept() {
         "{error}"
     );
     assert!(!setting.stored("").exists() && !setting.stored(".part").exists());
+}
+
+#[test]
+fn a_busy_server_is_asked_again_and_the_download_is_resumed() {
+    static REQUESTS: AtomicUsize = AtomicUsize::new(0);
+    let setting = setting(|path, from| match REQUESTS.fetch_add(1, Ordering::Relaxed) {
+        0 => (429, 1, b""),
+        1 => (200, 26, &PACKAGE[..9]),
+        2..5 => (503, 0, b""),
+        _ => honest(path, from),
+    });
+    assert_eq!(setting.fetch().unwrap(), PACKAGE);
+    assert_eq!(setting.first_bytes(), [0, 0, 9, 9, 9, 9]);
+}
+
+#[test]
+fn a_server_that_asks_for_too_long_a_wait_is_not_asked_again() {
+    let setting = setting(|_, _| (429, 7200, b""));
+    let error = setting.fetch().unwrap_err().to_string();
+    assert!(error.contains("busy (HTTP status 429); try again in 120 minutes"), "{error}");
+    assert_eq!(setting.first_bytes().len(), 2);
+}
+
+#[test]
+fn a_security_update_is_sought_wherever_debian_moves_it() {
+    let setting = setting(|_, _| (404, 0, b""));
+    setting.fetch_path("pool/updates/main/a.deb").unwrap_err();
+    let requests = setting.requests.lock().unwrap();
+    assert_eq!(
+        requests.iter().map(|(path, _)| path).collect::<Vec<_>>(),
+        [
+            "/security/pool/updates/main/a.deb",
+            "/mirror/pool/main/a.deb",
+            "/snapshot-security/THEN/pool/updates/main/a.deb"
+        ]
+    );
+    assert_eq!(
+        Mirrors::security_beside("http://near.test:81"),
+        "http://near.test:81/debian-security"
+    );
 }

@@ -58,6 +58,12 @@ pub fn is_emulated() -> bool {
     fs::read_to_string("/proc/cpuinfo").is_ok_and(|text| text.contains("CPU implementer\t: 0x00"))
 }
 
+/// How many processes Linux has killed for memory, of the host's or of a cgroup's.
+pub fn oom_kills() -> Option<u64> {
+    let counters = fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
 /// Whoever waits for a descriptor that we have inherited must not wait for our children too.
 pub fn keep_descriptors_from_children() {
     let listing = fs::read_dir(if IS_MAC { "/dev/fd" } else { "/proc/self/fd" });

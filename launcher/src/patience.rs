@@ -3,10 +3,11 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Slowdown};
 
 pub const LIMIT_VARIABLE: &str = "SLIPWAY_STALL_SECONDS";
 
+#[derive(Clone, Copy)]
 pub struct Patience {
     pub limit: Duration,
     state: u64,
@@ -14,8 +15,9 @@ pub struct Patience {
 }
 
 impl Patience {
-    pub fn new(backend: Backend) -> Self {
-        let usual = if backend.is_emulated() { 300 } else { 120 };
+    pub fn new(backend: Backend, slowdown: Slowdown) -> Self {
+        let two_minutes_of_the_guest = 120 * u64::from(slowdown.0);
+        let usual = two_minutes_of_the_guest.max(if backend.is_emulated() { 300 } else { 0 });
         let chosen = std::env::var(LIMIT_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
         Self {
             limit: Duration::from_secs(chosen.unwrap_or(usual)),

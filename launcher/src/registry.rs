@@ -11,7 +11,6 @@ use slipway_guest::protocol::Target;
 use crate::config::MachineSpec;
 use crate::engine::Published;
 use crate::machine::{Machine, Record};
-use crate::patience::Patience;
 use crate::supervisor::Protocol;
 use crate::supervisor::control;
 
@@ -67,7 +66,7 @@ pub async fn wait(machine: &Machine, record: &Record) -> Result<()> {
     let Some(address) = record.spec.registry.map(|port| published(port).target) else {
         return Ok(());
     };
-    let mut patience = Patience::new(record.backend);
+    let mut patience = record.patience();
     while machine.agent().connect(Target::Tcp(address)).await.is_err() {
         if patience.has_run_out(()) {
             let log = machine.command("ssh -- sudo journalctl -u slipway-registry");

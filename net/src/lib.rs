@@ -24,9 +24,12 @@ pub use link::Frame;
 pub use reach::{Opening, Reach};
 pub use stack::Stack;
 
-/// The guest's router and name server. Its other ports are those of the host's loopback.
+/// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
+/// Apart from the gateway, because kind, minikube and k3d redirect port 53 of
+/// `host.docker.internal` to Docker's resolver, which would then be its own upstream.
+pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
 pub const PREFIX_LENGTH: u8 = 24;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x53, 0x4c, 0x50, 0x00, 0x02];
 /// No frame in either direction is longer.
@@ -38,4 +41,10 @@ pub struct Config {
     pub name_servers: Vec<SocketAddr>,
     #[serde(default)]
     pub reach: Reach,
+}
+
+/// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored
+/// containers may have the gateway for their name server.
+fn is_own(address: Ipv4Addr) -> bool {
+    address == GATEWAY || address == NAME_SERVER
 }

@@ -10,7 +10,7 @@ use smoltcp::wire::{
     UdpRepr,
 };
 
-use crate::{GATEWAY, GUEST_MAC};
+use crate::{GATEWAY, GUEST_MAC, is_own};
 
 pub(crate) const MTU: usize = 1500;
 pub(crate) const ETHERNET_HEADER: usize = 14;
@@ -73,16 +73,19 @@ impl Link {
             operation: ArpOperation::Request,
             source_hardware_addr,
             source_protocol_addr,
-            target_protocol_addr: GATEWAY,
+            target_protocol_addr: asked,
             ..
         }) = ArpPacket::new_checked(request).and_then(|packet| ArpRepr::parse(&packet))
         else {
             return;
         };
+        if !is_own(asked) {
+            return;
+        }
         let reply = ArpRepr::EthernetIpv4 {
             operation: ArpOperation::Reply,
             source_hardware_addr: GATEWAY_MAC,
-            source_protocol_addr: GATEWAY,
+            source_protocol_addr: asked,
             target_hardware_addr: source_hardware_addr,
             target_protocol_addr: source_protocol_addr,
         };

@@ -15,7 +15,7 @@ use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::link::{Frame, Link};
 use crate::tcp::Connections;
-use crate::{Config, GATEWAY, Reach};
+use crate::{Config, Reach, is_own};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -82,10 +82,9 @@ impl Stack {
             }
             _ => None,
         };
-        let is_answered_here =
-            packet.dst_addr() == GATEWAY && port.is_none_or(|own| own == dns::PORT);
+        let is_answered_here = is_own(packet.dst_addr()) && port.is_none_or(|own| own == dns::PORT);
         match self.reach {
-            Reach::Fenced(_) if is_answered_here => Some(Ipv4Addr::LOCALHOST),
+            Reach::Everything | Reach::Fenced(_) if is_answered_here => Some(Ipv4Addr::LOCALHOST),
             _ => self.reach.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),
         }
     }
@@ -113,10 +112,9 @@ impl Stack {
             }
             IpProtocol::Udp => {
                 let Ok(udp) = UdpPacket::new_checked(packet.payload()) else { return };
-                if to == GATEWAY && udp.dst_port() == dns::PORT {
-                    return self
-                        .resolver
-                        .ask(SocketAddrV4::new(from, udp.src_port()), udp.payload());
+                if is_own(to) && udp.dst_port() == dns::PORT {
+                    let client = SocketAddrV4::new(from, udp.src_port());
+                    return self.resolver.ask(client, to, udp.payload());
                 }
                 (Kind::Udp, (udp.src_port(), udp.dst_port()), udp.payload())
             }
@@ -125,7 +123,7 @@ impl Stack {
                 if icmp.msg_type() != Icmpv4Message::EchoRequest {
                     return;
                 }
-                if to == GATEWAY {
+                if is_own(to) {
                     return link.send_echo_reply(to, from, icmp.echo_ident(), packet.payload());
                 }
                 (Kind::Echo, (icmp.echo_ident(), 0), packet.payload())
@@ -160,8 +158,8 @@ impl Stack {
             self.connections.notice(event);
             self.datagrams.notice(event.token());
         }
-        while let Some((client, answer)) = self.resolver.next_answer() {
-            self.link.send_udp(SocketAddrV4::new(GATEWAY, dns::PORT), client, &answer);
+        while let Some(dns::Answer { client, server, message }) = self.resolver.next_answer() {
+            self.link.send_udp(SocketAddrV4::new(server, dns::PORT), client, &message);
         }
         let deadlines =
             [self.datagrams.work(&mut self.link), self.connections.work(&mut self.link)];

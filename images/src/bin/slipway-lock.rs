@@ -12,10 +12,10 @@ fn main() -> Result<()> {
     let recipes: Vec<String> = env::args().skip(1).collect();
     ensure!(!recipes.is_empty(), "usage: [DEBIAN_KEYRING=FILE] slipway-lock RECIPE.toml...");
     let keyring = env::var("DEBIAN_KEYRING").unwrap_or_else(|_| DEBIAN_KEYRING.into());
-    let mirror = Mirrors::default().debian;
+    let mirrors = Mirrors::default();
     for architecture in Architecture::ALL.map(|architecture| architecture.to_string()) {
         for recipe in &recipes {
-            debian::update_lock(Path::new(recipe), &architecture, &mirror, Path::new(&keyring))?;
+            debian::update_lock(Path::new(recipe), &architecture, &mirrors, Path::new(&keyring))?;
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! A suite's package index, traced to Debian's signature.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::path::Path;
@@ -35,10 +36,21 @@ fn parse_stanza(text: &str) -> Stanza {
     stanza
 }
 
+pub(super) fn compare_versions(one: &Stanza, other: &Stanza) -> Ordering {
+    deb_version::compare_versions(field(one, "Version"), field(other, "Version"))
+}
+
 impl Index {
+    /// Of a package that is listed in several versions, the newest is kept.
     pub fn parse(text: &str) -> Self {
-        let stanzas = text.split("\n\n").map(parse_stanza);
-        Self { packages: stanzas.map(|s| (field(&s, "Package").to_owned(), s)).collect() }
+        let mut packages = BTreeMap::new();
+        for stanza in text.split("\n\n").map(parse_stanza) {
+            let name = field(&stanza, "Package").to_owned();
+            if packages.get(&name).is_none_or(|known| compare_versions(&stanza, known).is_gt()) {
+                packages.insert(name, stanza);
+            }
+        }
+        Self { packages }
     }
 
     pub fn fetch(

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{Architecture, Artifact, Cache, Progress};
+use crate::{Architecture, Artifact, Cache, Mirrors, Progress};
 
 pub(super) const FORMAT: u32 = 1;
 
@@ -89,10 +89,20 @@ impl Lock {
     }
 
     fn artifact(&self, package: &Package, cache: &Cache) -> Artifact {
-        let mirrors = &cache.mirrors;
-        let mut urls = vec![format!("{}/{}", mirrors.debian, package.path)];
+        let (mirrors, path) = (&cache.mirrors, &package.path);
+        let (mut urls, snapshots) = match path.strip_prefix("pool/updates/") {
+            // A point release moves security updates into the main archive.
+            Some(rest) => (
+                vec![
+                    format!("{}/{path}", mirrors.debian_security),
+                    format!("{}/pool/{rest}", mirrors.debian),
+                ],
+                Mirrors::security_beside(&mirrors.debian_snapshot),
+            ),
+            None => (vec![format!("{}/{path}", mirrors.debian)], mirrors.debian_snapshot.clone()),
+        };
         if let Some(suite) = self.suites.get(&package.suite) {
-            urls.push(format!("{}/{}/{}", mirrors.debian_snapshot, suite.snapshot, package.path));
+            urls.push(format!("{snapshots}/{}/{path}", suite.snapshot));
         }
         Artifact {
             name: package.name.clone(),

@@ -1,6 +1,7 @@
 //! Turns a recipe's lists of packages into a lock file.
 //!
-//! Versions are not compared: a suite is consistent in itself, and dpkg checks them in the builder.
+//! Each package is taken at its newest. The versions that dependencies ask for are left to dpkg, which
+//! checks them in the builder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,14 +10,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::index::{Index, Stanza, field};
+use super::index::{Index, Stanza, compare_versions, field};
 use super::lock::{FORMAT, Lock, Package};
+use crate::Mirrors;
+
+const SECURITY: &str = "-security";
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
+    /// A stable release. Its updates and security updates are taken too.
     suite: String,
-    /// Packages that come from another suite, by name.
+    /// Packages that come from another suite, by name, for as long as that has the newest.
     #[serde(default)]
     from: BTreeMap<String, String>,
     /// Dependencies that are not followed.
@@ -38,13 +43,29 @@ struct Set {
     packages: Vec<String>,
 }
 
+impl Recipe {
+    fn stable_suites(&self) -> [String; 3] {
+        ["", "-updates", SECURITY].map(|suffix| format!("{}{suffix}", self.suite))
+    }
+}
+
 /// Resolves the recipe at `recipe` against today's archive, and writes the lock file beside it.
-pub fn update_lock(recipe: &Path, architecture: &str, mirror: &str, keyring: &Path) -> Result<()> {
+pub fn update_lock(
+    recipe: &Path,
+    architecture: &str,
+    mirrors: &Mirrors,
+    keyring: &Path,
+) -> Result<()> {
     let text = fs::read_to_string(recipe).with_context(|| format!("{}", recipe.display()))?;
     let mut parsed: Recipe = toml::from_str(&text.replace("{architecture}", architecture))?;
     parsed.sets.retain(|set| set.only.as_ref().is_none_or(|only| only == architecture));
+    if parsed.sets.is_empty() {
+        return Ok(());
+    }
     let (mut indexes, mut suites) = (BTreeMap::new(), BTreeMap::new());
-    for name in parsed.from.values().chain([&parsed.suite]).collect::<BTreeSet<_>>() {
+    for name in parsed.from.values().chain(&parsed.stable_suites()).collect::<BTreeSet<_>>() {
+        let mirror =
+            if name.ends_with(SECURITY) { &mirrors.debian_security } else { &mirrors.debian };
         let (index, suite) = Index::fetch(mirror, name, architecture, keyring)?;
         indexes.insert(name.clone(), index);
         suites.insert(name.clone(), suite);
@@ -71,16 +92,23 @@ fn provides(stanza: &Stanza, name: &str) -> bool {
 }
 
 impl<'a> Resolver<'a> {
-    fn suite_of(&self, name: &str) -> &'a str {
-        self.recipe.from.get(name).unwrap_or(&self.recipe.suite)
+    /// The package's newest version, and the first suite that has that.
+    fn newest(&self, name: &str) -> Option<(&'a String, &'a Stanza)> {
+        let suites = self.recipe.stable_suites().into_iter();
+        let suites = suites.chain(self.recipe.from.get(name).cloned()).rev();
+        let versions = suites.filter_map(|suite| {
+            let (suite, index) = self.indexes.get_key_value(&suite)?;
+            Some((suite, index.packages.get(name)?))
+        });
+        versions.max_by(|one, other| compare_versions(one.1, other.1))
     }
 
     fn find(&self, name: &str) -> Option<&'a Stanza> {
-        self.indexes[self.suite_of(name)].packages.get(name)
+        self.newest(name).map(|(_, stanza)| stanza)
     }
 
     fn all(&self) -> impl Iterator<Item = &'a Stanza> {
-        self.indexes[&self.recipe.suite].packages.values()
+        self.indexes[&self.recipe.suite].packages.keys().filter_map(|name| self.find(name))
     }
 
     fn resolve(&self) -> Result<Vec<Package>> {
@@ -101,7 +129,7 @@ impl<'a> Resolver<'a> {
                     Some(package) => package.sets.push(set.name.clone()),
                     None => locked.push(Package {
                         name: name.into(),
-                        suite: self.suite_of(name).into(),
+                        suite: self.newest(name).context("a package is in no suite")?.0.clone(),
                         path: field(stanza, "Filename").into(),
                         sha256: field(stanza, "SHA256").into(),
                         size: field(stanza, "Size").parse()?,
@@ -185,6 +213,32 @@ mod tests {
         let names: Vec<&str> = packages.iter().map(|(name, _)| name.as_str()).collect();
         assert_eq!(names, ["libgcc", "libc", "mawk", "shell", "crun", "engine"]);
         assert_eq!(packages[1].1, ["base", "engine"]);
+    }
+
+    #[test]
+    fn the_newest_version_is_taken_whichever_suite_has_it() {
+        let index = |packages: &[(&str, &str)]| {
+            let stanza = |(name, version): &(&str, &str)| {
+                format!(
+                    "Package: {name}\nVersion: {version}\nFilename: {name}_{version}\nSize: 1\n\n"
+                )
+            };
+            Index::parse(&packages.iter().map(stanza).collect::<String>())
+        };
+        let indexes = BTreeMap::from([
+            ("s".into(), index(&[("a", "1.9-1"), ("b", "2-1+deb13u2"), ("c", "1"), ("d", "1")])),
+            ("s-updates".into(), index(&[("c", "1"), ("d", "2")])),
+            ("s-security".into(), index(&[("a", "1.10-1"), ("a", "1.9-2"), ("b", "2-1+deb13u1")])),
+            ("sid".into(), index(&[("a", "3"), ("d", "2~rc1"), ("e", "1")])),
+        ]);
+        let recipe = "suite = 's'\nfrom = { d = 'sid', e = 'sid' }
+            set = [{ name = 'x', packages = ['a', 'b', 'c', 'd', 'e'] }]";
+        let recipe = toml::from_str(recipe).unwrap();
+        let locked = Resolver { recipe: &recipe, indexes: &indexes }.resolve().unwrap();
+        assert_eq!(
+            locked.iter().map(|own| format!("{} {}", own.suite, own.path)).collect::<Vec<_>>(),
+            ["s-security a_1.10-1", "s b_2-1+deb13u2", "s c_1", "s-updates d_2", "sid e_1"]
+        );
     }
 
     #[test]

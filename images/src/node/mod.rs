@@ -47,8 +47,14 @@ const FILES: &[RecipeFile] = recipe_files! { "node":
 
 /// All that goes into a node image but its packages and binaries.
 pub(crate) fn recipe() -> impl Iterator<Item = &'static str> {
-    let scripts =
-        [REVISION, FINISH, conda::RECIPE, preload::ETCD_WRAPPER, preload::COREDNS_WRAPPER];
+    let scripts = [
+        REVISION,
+        FINISH,
+        conda::RECIPE,
+        preload::ETCD_WRAPPER,
+        preload::COREDNS_WRAPPER,
+        preload::IPTABLES_WRAPPER,
+    ];
     scripts.into_iter().chain(FILES.iter().flat_map(|file| [file.path, file.contents]))
 }
 
@@ -116,6 +122,7 @@ impl NodeImage {
     ) -> Result<Self> {
         let lock = cache.packages()?;
         let system = Installation {
+            title: "the node image",
             lock: &lock,
             sets: &["node"],
             finish_script: FINISH,

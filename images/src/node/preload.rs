@@ -14,6 +14,7 @@ use crate::conda::Programs;
 pub const SETS: [&str; 5] = ["busybox", "etcd", "kube-proxy", "libc", "pause"];
 pub const ARCHIVES: [&str; 2] = ["every-node.tar", "control-plane.tar"];
 pub const ETCD_WRAPPER: &str = include_str!("../../recipes/node/etcd.sh");
+pub const IPTABLES_WRAPPER: &str = include_str!("../../recipes/node/iptables.sh");
 pub const COREDNS_WRAPPER: &str = include_str!("../../recipes/node/coredns.sh");
 
 /// Writes the [`ARCHIVES`] into `scratch`.
@@ -59,17 +60,21 @@ pub fn write_archives(scratch: &Path, binaries: &Binaries, from: &Sources) -> Re
         packages("kube-proxy", tar)?;
         for family in ["iptables", "ip6tables"] {
             for suffix in ["", "-save", "-restore"] {
-                tar.symlink(&format!("usr/sbin/{family}{suffix}"), "xtables-nft-multi")?;
+                tar.symlink(&format!("usr/sbin/{family}{suffix}"), "iptables-wrapper")?;
             }
         }
-        Ok(())
+        Ok(tar.file("usr/sbin/iptables-wrapper", 0o755, IPTABLES_WRAPPER.as_bytes())?)
     })?;
 
     let every_node = [
         image("pause", vec![pause], &["/usr/bin/catatonit", "-P"]),
         image("busybox", vec![busybox.clone()], &["/usr/bin/sh"]),
         image("coredns", vec![libc.clone(), busybox.clone(), coredns], &["/coredns"]),
-        image("kube-proxy", vec![netfilter, program("kube-proxy")?], &["kube-proxy"]),
+        image(
+            "kube-proxy",
+            vec![busybox.clone(), netfilter, program("kube-proxy")?],
+            &["kube-proxy"],
+        ),
     ];
     let mut control_plane = vec![image("etcd", vec![busybox, etcd], &["etcd"])];
     for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {

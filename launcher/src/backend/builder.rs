@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use slipway_images::{BuilderJob, BuilderVm, Cache, Silent};
 use slipway_vmm::{Disk, VmConfig};
 
-use super::{Backend, Ending};
+use super::{Backend, Ending, Slowdown};
 use crate::patience::Patience;
 use crate::{machine, text};
 
@@ -19,7 +19,7 @@ impl BuilderVm for Builder<'_> {
             memory_bytes: job.memory_bytes,
             kernel: job.kernel.clone(),
             initramfs: job.initramfs.clone(),
-            command_line: self.0.kernel_command_line(),
+            command_line: self.0.kernel_command_line(Slowdown::NONE),
             disks: vec![
                 Disk { path: job.input.clone(), read_only: true },
                 Disk { path: job.output.clone(), read_only: false },
@@ -29,7 +29,7 @@ impl BuilderVm for Builder<'_> {
             shares: Vec::new(),
             save_directory: None,
         };
-        let (patience, mut console) = (Patience::new(self.0), Vec::new());
+        let (patience, mut console) = (Patience::new(self.0, Slowdown::NONE), Vec::new());
         let launch = self.0.prepare(config, false, self.1, &Silent)?;
         let ending = launch.start()?.follow(patience.limit, |line| {
             if console.len() == CONSOLE_LINES {

@@ -1,12 +1,14 @@
 //! What runs a guest. A backend only starts it, stops it, and serves the agent's socket.
 
 mod builder;
+mod clock;
 #[cfg(target_os = "linux")]
 mod kvm;
 mod orders;
 mod process;
 #[cfg(target_os = "linux")]
 mod qemu;
+mod qemu_version;
 mod select;
 mod vz;
 
@@ -21,10 +23,12 @@ use slipway_vmm::VmConfig;
 use slipway_vz::Mac;
 
 pub use self::builder::Builder;
+pub use self::clock::Slowdown;
 #[cfg(target_os = "linux")]
 use self::kvm::run_guest;
 pub use self::orders::Order;
 pub use self::process::{Ending, Handle, Vm};
+use self::qemu_version::QemuVersion;
 pub use self::select::{Selection, select};
 #[cfg(target_os = "macos")]
 use self::vz::run_guest;
@@ -49,6 +53,10 @@ impl Backend {
     /// Also if the host is itself a guest of QEMU's emulator.
     pub fn is_emulated(self) -> bool {
         self == Self::Qemu || host::is_emulated()
+    }
+
+    pub fn can_slow_clock(self) -> bool {
+        self == Self::Qemu && Architecture::HOST == Architecture::Amd64
     }
 
     pub fn has_foreign_file_server(self) -> bool {
@@ -90,7 +98,7 @@ impl Backend {
         Ok(())
     }
 
-    pub fn kernel_command_line(self) -> String {
+    pub fn kernel_command_line(self, slowdown: Slowdown) -> String {
         // After a panic the guest resets, which ends the VMM's process. Apple's would boot it again.
         let own = match (self, Architecture::HOST) {
             (Self::Vz, _) => "console=hvc0 panic=0",
@@ -103,7 +111,8 @@ impl Backend {
         // An emulated CPU does not speculate. QEMU cannot see what a lent device writes, and would
         // run its translation of a page's former code unless the CPU had cleared the page first.
         let emulated = if self.is_emulated() { " mitigations=off init_on_alloc=1" } else { "" };
-        format!("{own} {KERNEL_ARGUMENTS}{emulated}")
+        let clock = if self.can_slow_clock() { slowdown.kernel_arguments() } else { String::new() };
+        format!("{own} {KERNEL_ARGUMENTS}{emulated}{clock}")
     }
 
     /// Does all that can fail before a start. `rosetta` is only a wish.
@@ -116,7 +125,7 @@ impl Backend {
     ) -> Result<Launch> {
         let runner = match self {
             Self::Kvm => Runner::Kvm,
-            Self::Qemu => Runner::Qemu,
+            Self::Qemu => Runner::Qemu(QemuVersion::of_host().map_err(anyhow::Error::msg)?),
             Self::Vz => Runner::Vz(vz::Helper::prepare(&config, rosetta, cache, progress)?.into()),
         };
         Ok(Launch { config, saved: None, runner })
@@ -135,7 +144,7 @@ pub struct Launch {
 #[derive(Clone, Serialize, Deserialize)]
 enum Runner {
     Kvm,
-    Qemu,
+    Qemu(QemuVersion),
     Vz(Box<vz::Helper>),
 }
 
@@ -151,7 +160,7 @@ impl Launch {
             #[cfg(target_os = "linux")]
             Runner::Kvm => kvm::start(&self.config, self.saved.as_deref()),
             #[cfg(target_os = "linux")]
-            Runner::Qemu => qemu::start(&self.config),
+            Runner::Qemu(version) => qemu::start(&self.config, *version),
             #[cfg(not(target_os = "linux"))]
             _ => anyhow::bail!(select::ONLY_ON_LINUX),
         }

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,7 +15,7 @@ use anyhow::Result;
 use slipway_guest::boot;
 
 use super::orders::{self, Order};
-use crate::text;
+use crate::{host, text};
 
 const MAX_LINE_BYTES: u64 = 4096;
 const POWER_CUT_PATIENCE: Duration = Duration::from_secs(10);
@@ -65,6 +66,8 @@ impl Handle {
 pub struct Vm {
     process: Handle,
     lines: Receiver<String>,
+    /// The host's count of kills for memory when the process began.
+    earlier_oom_kills: Option<u64>,
     /// Dropped when the process has ended.
     _helpers: Box<dyn Send>,
 }
@@ -101,7 +104,7 @@ impl Vm {
                 line.clear();
             }
         });
-        Ok(Self { process, lines, _helpers: Box::new(()) })
+        Ok(Self { process, lines, earlier_oom_kills: host::oom_kills(), _helpers: Box::new(()) })
     }
 
     #[cfg(target_os = "linux")]
@@ -128,7 +131,8 @@ impl Vm {
                 }
                 Err(RecvTimeoutError::Timeout) => return Ok(Ending::Stalled),
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Ok(clues.ending(self.process.wait()?));
+                    let status = self.process.wait()?;
+                    return Ok(clues.ending(status, host::oom_kills() > self.earlier_oom_kills));
                 }
             }
         }
@@ -170,7 +174,7 @@ impl Clues {
         self.announced_restart || self.last_line.contains("---[ end Kernel panic")
     }
 
-    fn ending(self, status: ExitStatus) -> Ending {
+    fn ending(self, status: ExitStatus, host_ran_out_of_memory: bool) -> Ending {
         let guest_ended_it = status.success() || status.code() == Some(REBOOT_STATUS.into());
         match self.failure {
             Some(failure) => Ending::Failed(failure),
@@ -179,10 +183,19 @@ impl Clues {
             None if guest_ended_it => Ending::Failed(
                 "the guest's CPU reset itself; run `slipway up` to start it again".into(),
             ),
-            None if status.code().is_none() => Ending::Failed(format!(
-                "the VMM was killed ({status}). If the host ran out of memory, lower `memory`; \
-                 then run `slipway up`"
-            )),
+            None if status.code().is_none() => Ending::Failed(match status.signal() {
+                Some(libc::SIGKILL) if host_ran_out_of_memory => "the host ran out of memory, and \
+                    killed the VMM; lower `memory` or end other programs, then run `slipway up`"
+                    .into(),
+                Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => format!(
+                    "the VMM was killed by another program ({status}); run `slipway up` to start \
+                     it again"
+                ),
+                _ => format!(
+                    "the VMM crashed ({status}), which is a fault of its own; run `slipway up` to \
+                     start it again, and report it with the output of `slipway doctor`"
+                ),
+            }),
             None => Ending::Failed(format!("the VMM failed: {}", self.last_line)),
         }
     }
@@ -217,6 +230,16 @@ mod tests {
     }
 
     #[test]
+    fn memory_is_blamed_only_for_a_kill_while_the_host_lacked_it() {
+        let blames_memory = |(signal, ran_out)| {
+            let ending = Clues::default().ending(ExitStatus::from_raw(signal), ran_out);
+            matches!(ending, Ending::Failed(text) if text.contains("memory"))
+        };
+        let cases = [(libc::SIGKILL, true), (libc::SIGKILL, false), (libc::SIGSEGV, true)];
+        assert_eq!(cases.map(blames_memory), [true, false, false]);
+    }
+
+    #[test]
     fn each_way_of_ending_is_told_apart() {
         let end = |script| ending_of(script, Duration::MAX);
         assert_eq!(end("echo '[ 1.0] reboot: Power down'"), Ending::PoweredOff);
@@ -229,7 +252,7 @@ mod tests {
             ),
             ("echo 'slipway-agent: cannot boot: no disk'", "cannot boot: no disk"),
             ("exit 3", "reset itself"),
-            ("kill -9 $$", "was killed"),
+            ("kill -TERM $$", "killed by another program"),
             ("echo 'cannot open /dev/kvm' >&2; exit 1", "failed: cannot open /dev/kvm"),
         ] {
             assert!(

@@ -13,17 +13,25 @@ use slipway_vmm::VmConfig;
 use slipway_vmm::virtio::{Block, Device, Fs, Net, Vsock, vhost_user};
 
 use super::process::Vm;
-use super::select::qemu_program;
+use super::qemu_version::{QemuVersion, qemu_program};
 
 /// The board and the processor, without the features that make an emulated guest slower.
 const MODELS: [&str; 2] = match Architecture::HOST {
-    // With these it would copy memory a byte at a time, and walk five levels of page tables.
-    Architecture::Amd64 => {
-        ["q35,sata=off,smbus=off,i8042=off", "max,erms=off,fsrm=off,la57=off,pku=off,svm=off"]
-    }
+    // The board has no timer but the processor's, so all keep to a slowed clock. With these features
+    // the processor would copy memory a byte at a time, and walk five levels of page tables.
+    Architecture::Amd64 => [
+        "microvm,acpi=on,pcie=on,rtc=on,pit=off,pic=off",
+        "max,erms=off,fsrm=off,la57=off,pku=off,svm=off",
+    ],
     // This one neither signs its pointers nor has long vectors.
     Architecture::Arm64 => ["virt,gic-version=3", "neoverse-n1"],
 };
+
+/// Above any kernel, and below the end of the smallest machine.
+const INITRAMFS_ADDRESS: u64 = 256 << 20;
+/// QEMU 7.2 crashes if an emulated guest gives MSI-X vectors to a vhost-user network card: it takes
+/// them for KVM's. This is the first release that has been seen not to.
+const FIRST_WITH_NETWORK_VECTORS: QemuVersion = QemuVersion(10, 0);
 
 /// A comma would end the value of one of QEMU's options.
 fn option_value(path: &Path) -> String {
@@ -64,7 +72,25 @@ impl Drop for Loans {
     }
 }
 
-pub fn start(config: &VmConfig) -> Result<Vm> {
+fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
+    let (initramfs, command_line) = (&config.initramfs, &config.command_line);
+    qemu.arg("-kernel").arg(&config.kernel);
+    if Architecture::HOST == Architecture::Arm64 {
+        qemu.args(["-append", command_line, "-initrd"]).arg(initramfs);
+        return Ok(());
+    }
+    // `-initrd` would put it at the top of memory, over this board's ACPI tables.
+    let size = fs::metadata(initramfs)
+        .with_context(|| format!("cannot read {}", initramfs.display()))?
+        .len();
+    let loader =
+        format!("loader,force-raw=on,addr={INITRAMFS_ADDRESS},file={}", option_value(initramfs));
+    qemu.args(["-device", &loader]);
+    qemu.args(["-append", &format!("{command_line} initrdmem={INITRAMFS_ADDRESS},{size}")]);
+    Ok(())
+}
+
+pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
     let (mut qemu, mut loans) = (Command::new(qemu_program()), Loans::default());
     qemu.args([
         "-nodefaults",
@@ -83,11 +109,8 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
     .args([
         "-object",
         &format!("memory-backend-memfd,id=ram,share=on,size={}", config.memory_bytes),
-    ])
-    .args(["-append", &config.command_line, "-kernel"])
-    .arg(&config.kernel)
-    .arg("-initrd")
-    .arg(&config.initramfs);
+    ]);
+    add_boot_files(&mut qemu, config)?;
     for (index, disk) in config.disks.iter().enumerate() {
         // A machine's own, which may have layers, and must outlast a full disk of the host's.
         if let Some(vsock) = config.vsock.as_ref().filter(|_| !disk.read_only) {
@@ -124,7 +147,11 @@ pub fn start(config: &VmConfig) -> Result<Vm> {
                 &loans.lend("net", Box::new(Net::new(network.clone())), &beside("net.sock"))?,
             ]);
             qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
-            qemu.args(["-device", &format!("virtio-net-pci,netdev=net,mac={mac},romfile=")]);
+            let vectors = if version < FIRST_WITH_NETWORK_VECTORS { ",vectors=0" } else { "" };
+            qemu.args([
+                "-device",
+                &format!("virtio-net-pci,netdev=net,mac={mac},romfile={vectors}"),
+            ]);
         }
     }
     for share in &config.shares {

@@ -8,23 +8,12 @@ use anyhow::{Result, bail};
 use slipway_images::Architecture;
 use slipway_vz::Mac;
 
+use super::qemu_version::QemuVersion;
 use super::{Backend, BackendChoice};
 
 pub const ONLY_ON_MACOS: &str =
     "the vz backend is Apple's, and this is not macOS; use `--backend auto`";
 pub const ONLY_ON_LINUX: &str = "the kvm and qemu backends need Linux; use `--backend auto`";
-const INSTALL_QEMU: &str = match Architecture::HOST {
-    Architecture::Amd64 => {
-        "install QEMU (the package qemu-system-x86, or qemu-system-x86_64 on Alpine)"
-    }
-    Architecture::Arm64 => {
-        "install QEMU (the package qemu-system-arm, or qemu-system-aarch64 on Alpine)"
-    }
-};
-
-pub fn qemu_program() -> String {
-    format!("qemu-system-{}", Architecture::HOST.processor())
-}
 
 #[derive(Debug)]
 pub struct Selection {
@@ -78,15 +67,12 @@ fn kvm_obstacle(root: &Path, architecture: Architecture) -> Option<String> {
     })
 }
 
-fn has_qemu() -> bool {
-    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-        .any(|directory| directory.join(qemu_program()).is_file())
-}
-
 pub fn select(choice: BackendChoice) -> Result<Selection> {
     match Mac::this() {
         Some(mac) => decide_on_a_mac(choice, mac.obstacle()),
-        None => decide(choice, kvm_obstacle(Path::new("/"), Architecture::HOST), has_qemu()),
+        None => decide(choice, kvm_obstacle(Path::new("/"), Architecture::HOST), || {
+            QemuVersion::of_host().err()
+        }),
     }
 }
 
@@ -101,7 +87,7 @@ fn decide_on_a_mac(choice: BackendChoice, obstacle: Option<String>) -> Result<Se
 fn decide(
     choice: BackendChoice,
     kvm_obstacle: Option<String>,
-    has_qemu: bool,
+    qemu_obstacle: impl FnOnce() -> Option<String>,
 ) -> Result<Selection> {
     let (backend, slow_because) = match (choice, kvm_obstacle) {
         (BackendChoice::Vz, _) => bail!(ONLY_ON_MACOS),
@@ -109,12 +95,14 @@ fn decide(
         (BackendChoice::Kvm, Some(obstacle)) => {
             bail!("cannot use KVM: {obstacle}. `--backend qemu` emulates instead, slowly")
         }
-        (BackendChoice::Qemu, _) if has_qemu => (Backend::Qemu, None),
-        (BackendChoice::Qemu, _) => bail!("{} is not on the PATH; {INSTALL_QEMU}", qemu_program()),
-        (BackendChoice::Auto, obstacle) if has_qemu => (Backend::Qemu, obstacle),
-        (BackendChoice::Auto, Some(obstacle)) => {
-            bail!("cannot use KVM: {obstacle}. To emulate instead, slowly, {INSTALL_QEMU}")
-        }
+        (BackendChoice::Qemu, _) => match qemu_obstacle() {
+            Some(obstacle) => bail!(obstacle),
+            None => (Backend::Qemu, None),
+        },
+        (BackendChoice::Auto, Some(of_kvm)) => match qemu_obstacle() {
+            Some(of_qemu) => bail!("cannot use KVM: {of_kvm}. Nor can Slipway emulate: {of_qemu}"),
+            None => (Backend::Qemu, Some(of_kvm)),
+        },
     };
     Ok(Selection { backend, slow_because })
 }
@@ -157,17 +145,23 @@ mod tests {
     #[test]
     fn an_unusable_kvm_is_never_chosen() {
         let broken = || Some("broken".to_owned());
-        let fallback = decide(BackendChoice::Auto, broken(), true).unwrap();
+        let fallback = decide(BackendChoice::Auto, broken(), || None).unwrap();
         assert_eq!((fallback.backend, fallback.slow_because), (Backend::Qemu, broken()));
         assert!(
-            decide(BackendChoice::Kvm, broken(), true).unwrap_err().to_string().contains("broken")
+            decide(BackendChoice::Kvm, broken(), || None)
+                .unwrap_err()
+                .to_string()
+                .contains("broken")
         );
         assert!(
-            decide(BackendChoice::Auto, broken(), false)
+            decide(BackendChoice::Auto, broken(), || Some("install QEMU".into()))
                 .unwrap_err()
                 .to_string()
                 .contains("install QEMU")
         );
-        assert_eq!(decide(BackendChoice::Auto, None, true).unwrap().backend, Backend::Kvm);
+        assert_eq!(
+            decide(BackendChoice::Auto, None, || panic!("QEMU was run")).unwrap().backend,
+            Backend::Kvm
+        );
     }
 }

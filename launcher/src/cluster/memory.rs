@@ -38,6 +38,15 @@ impl Topology {
         })
     }
 
+    /// How much work the nodes are, counted in workers.
+    pub fn weight(self) -> u64 {
+        2 * self.control_planes + self.workers
+    }
+
+    pub fn needs_balancer(self) -> bool {
+        self.control_planes > 1
+    }
+
     pub fn check_fits(self, machine_bytes: u64) -> Result<()> {
         let Self { control_planes, workers } = self;
         let needed =

@@ -46,6 +46,10 @@ impl Plan {
         })
     }
 
+    pub fn weight(&self) -> u64 {
+        self.config.topology().weight()
+    }
+
     /// The version as it was asked for, if Slipway has chosen the image for it.
     pub fn published_version(&self) -> Option<String> {
         self.is_published

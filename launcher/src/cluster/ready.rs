@@ -9,7 +9,6 @@ use slipway_images::Progress;
 use super::api::ApiServer;
 use super::{Clusters, Credentials, is_node};
 use crate::config::values::Name;
-use crate::patience::Patience;
 use crate::supervisor::control;
 
 /// Kubernetes backs off for minutes before it tries a failed container again.
@@ -116,7 +115,7 @@ impl Clusters<'_> {
         };
         let server =
             ApiServer::new(&credentials).context("the cluster's certificates cannot be used")?;
-        let (mut patience, mut has_said) = (Patience::new(self.record.backend), false);
+        let (mut patience, mut has_said) = (self.record.patience(), false);
         let began = Instant::now();
         patience.limit *= PATIENCE_FACTOR;
         while let Err(shortfall) = expected.check(&server).await {

@@ -25,7 +25,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             let mut record = super::running(machine).await?;
             let plan = Plan::new(name, &nodes.settings(kubernetes)?)?;
             let (name, cache) = (&plan.name, record.settings.cache(paths)?);
-            let backend = record.backend;
+            let patience = record.patience();
             let is_half_made =
                 record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
             let mut clusters = Clusters::new(machine, &mut record, &ui);
@@ -35,7 +35,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
                 machine.command(&format!("cluster delete {name}"))
             );
             let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache);
-            super::start::while_alive(machine, backend, creation).await?;
+            super::start::while_alive(machine, patience, creation).await?;
             ui.say(&format!(
                 "The cluster is ready, and kubectl points to it as {}.",
                 cluster::context_name(machine, name)
@@ -85,14 +85,14 @@ async fn load(machine: &Machine, images: Vec<Loadable>, name: Option<Name>, ui: 
         format!("choose a cluster with --name; there are {}", names.join(", "))
     })?;
 
-    let backend = record.backend;
+    let patience = record.patience();
     let clusters = Clusters::new(machine, &mut record, ui);
     for item in images {
         let item = match config::anchored(item.to_string().as_ref(), &std::env::current_dir()?)? {
             path if path.is_file() => Loadable::Archive(path),
             _ => item,
         };
-        super::start::while_alive(machine, backend, clusters.load(&name, &item)).await?;
+        super::start::while_alive(machine, patience, clusters.load(&name, &item)).await?;
     }
     ui.say(&format!("The nodes of the cluster {name} have the images."));
     Ok(())

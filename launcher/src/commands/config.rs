@@ -7,7 +7,7 @@ use serde_json::json;
 use slipway_images::Cache;
 use slipway_net::Reach;
 
-use crate::backend::{self, Backend, Selection};
+use crate::backend::{self, Backend, Selection, Slowdown};
 use crate::cli::{ConfigCommand, MachineFlags};
 use crate::cluster::Plan;
 use crate::config::values::{ImageName, Name};
@@ -123,6 +123,19 @@ impl Wishes {
         })
     }
 
+    pub fn clock_slowdown(&self, backend: Backend, record: &Record) -> Slowdown {
+        if !backend.can_slow_clock() {
+            return Slowdown::NONE;
+        }
+        let is_planned = |name: &Name| self.clusters.iter().any(|plan| plan.name == *name);
+        let stored = record.clusters.iter().filter(|(name, _)| !is_planned(name));
+        let weight =
+            self.clusters.iter().map(Plan::weight).chain(stored.map(|(_, own)| own.weight));
+        self.spec
+            .clock_slowdown
+            .unwrap_or_else(|| Slowdown::for_nodes(weight.sum(), self.spec.cpus))
+    }
+
     pub fn choose_backend(&self, ui: &Ui) -> Result<Backend> {
         let Selection { backend, slow_because } = backend::select(self.spec.backend)?;
         self.shares.check(backend)?;
@@ -165,6 +178,7 @@ pub fn run(machine: &Machine, paths: &Paths, command: &ConfigCommand) -> Result<
                 memory_key: memory,
                 disk_key: disk,
                 "backend": spec.backend,
+                "clock_slowdown": config::values::ClockSlowdown(spec.clock_slowdown),
                 "rosetta": spec.rosetta,
                 "kernel": config::values::Kernel(spec.kernel),
                 "engine": spec.engine,

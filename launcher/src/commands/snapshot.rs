@@ -58,7 +58,7 @@ fn existing(machine: &Machine, name: &Name) -> Result<Snapshot> {
 pub async fn ask_to_save(machine: &Machine, record: &Record, request: Request) -> Result<()> {
     let (agent, sync) =
         (machine.agent(), Command { argv: vec!["sync".into()], ..Command::default() });
-    start::while_alive(machine, record.backend, agent.run(sync)).await?;
+    start::while_alive(machine, record.patience(), agent.run(sync)).await?;
     match control::demand(machine, request).await {
         Err(failure) => Err(start::root_cause(machine, failure).await),
         saved => saved,

@@ -14,7 +14,7 @@ use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use super::config::Wishes;
 use super::down;
-use crate::backend::{Backend, Launch};
+use crate::backend::Launch;
 use crate::machine::{self, Machine, Record, console, snapshot};
 use crate::paths::Paths;
 use crate::patience::Patience;
@@ -44,7 +44,7 @@ fn prepare(
         memory_bytes: spec.memory_bytes,
         kernel,
         initramfs,
-        command_line: record.backend.kernel_command_line(),
+        command_line: record.backend.kernel_command_line(record.clock_slowdown),
         disks: vec![
             Disk { path: system_disk, read_only: true },
             Disk { path: machine.data_disk(), read_only: false },
@@ -144,8 +144,7 @@ pub async fn wait_for_engine(
     mut supervisor: Option<Child>,
     ui: &Ui,
 ) -> Result<()> {
-    let (agent, mut patience, mut sectors_read) =
-        (machine.agent(), Patience::new(record.backend), None);
+    let (agent, mut patience, mut sectors_read) = (machine.agent(), record.patience(), None);
     let began = Instant::now();
     loop {
         if let Ok(Ok(health)) = tokio::time::timeout(ANSWER_PATIENCE, agent.health()).await {
@@ -204,10 +203,10 @@ pub async fn wait_for_engine(
 /// Does `work`, which needs the guest, but ends with the cause if that dies or stops answering.
 pub async fn while_alive<T>(
     machine: &Machine,
-    backend: Backend,
+    patience: Patience,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let (agent, patience) = (machine.agent(), Patience::new(backend));
+    let agent = machine.agent();
     let until_silent = async {
         // Counted rather than timed: `work` may keep this thread to itself for long.
         let mut silence = Duration::ZERO;

@@ -94,7 +94,7 @@ pub async fn bring_up(
         start::wait_for_engine(machine, &mut record, supervisor, ui).await?;
     }
     if is_suspended && !restart {
-        start::while_alive(machine, record.backend, control::demand(machine, Request::CatchUp))
+        start::while_alive(machine, record.patience(), control::demand(machine, Request::CatchUp))
             .await?;
     }
     if !machine.is_sandbox() {
@@ -120,6 +120,7 @@ async fn boot(
     }
     record.set_spec(wishes.spec.clone());
     (record.backend, record.shares) = (backend, wishes.shares.clone());
+    record.clock_slowdown = wishes.clock_slowdown(backend, &record);
     record.image = image.directory().into();
     record.remember(&wishes.settings, false);
     let supervisor = start::boot(machine, paths, &record, wishes, &image, ui)?;
@@ -145,11 +146,11 @@ async fn furnish(
     is_new_boot: bool,
     ui: &Ui,
 ) -> Result<()> {
-    let (api, backend) = (EngineApi::of(machine, record), record.backend);
+    let (api, patience) = (EngineApi::of(machine, record), record.patience());
     // A fork's snapshot was made with these very scripts.
     let is_fork = machine.is_sandbox() && !is_new_boot;
     if let Some(scripts) = wishes.settings.provision.as_ref().filter(|_| !is_fork) {
-        start::while_alive(machine, backend, provision::run(&api, scripts, ui)).await?;
+        start::while_alive(machine, patience, provision::run(&api, scripts, ui)).await?;
         // A script may have restarted it.
         start::wait_for_engine(machine, record, None, ui).await?;
     }
@@ -178,7 +179,7 @@ async fn furnish(
         }
         clusters.bring_up(&wishes.clusters, &wishes.cache).await
     };
-    start::while_alive(machine, backend, work).await?;
+    start::while_alive(machine, patience, work).await?;
     if record.remember(&wishes.settings, true) {
         record.save(machine)?;
     }

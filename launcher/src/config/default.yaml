@@ -14,6 +14,10 @@
 # auto, kvm, vz or qemu. auto takes vz on a Mac, kvm on Linux with hardware virtualization, and else emulates.
 #backend: auto
 
+# On the qemu backend on x86-64, how many times slower the guest's clock runs, from 1 to 32, so that
+# time limits in the guest suit its speed. auto takes 4, or more for many nodes. The date stays right.
+#clock_slowdown: auto
+
 # On Apple silicon, whether Rosetta runs amd64 images if it is installed. Otherwise QEMU does, more slowly.
 #rosetta: true
 
@@ -92,5 +96,7 @@
 # Where packages come from. Each is checked against a locked hash.
 #mirrors:
 #  debian: http://deb.debian.org/debian
+#  # The default is `debian` with -security at its end.
+#  debian_security: http://deb.debian.org/debian-security
 #  debian_snapshot: http://snapshot.debian.org/archive/debian
 #  conda_forge: https://conda.anaconda.org/conda-forge

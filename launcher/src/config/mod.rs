@@ -24,7 +24,7 @@ pub use self::settings::{
 pub use self::size::Size;
 pub use self::table::Several;
 use self::values::{Name, Url};
-use crate::backend::BackendChoice;
+use crate::backend::{BackendChoice, Slowdown};
 use crate::certificates;
 use crate::engine::Engine;
 use crate::paths::Paths;
@@ -41,6 +41,9 @@ pub struct MachineSpec {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub backend: BackendChoice,
+    /// Not set if Slipway is to choose. It has an effect only under emulation.
+    #[serde(default)]
+    pub clock_slowdown: Option<Slowdown>,
     pub engine: Engine,
     pub dns: Vec<SocketAddr>,
     /// The port of the local registry, if there is one.
@@ -114,6 +117,7 @@ impl Settings {
                 .map_or(half_the_host.clamp(1 << 30, 4 << 30), |memory| memory.0.0),
             disk_bytes: self.disk.as_ref().map_or(100 << 30, |disk| disk.0.0),
             backend: self.backend.unwrap_or(BackendChoice::Auto),
+            clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
             engine: self.engine.unwrap_or(Engine::Docker),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
             registry: self.registry.and_then(|registry| registry.0),
@@ -142,8 +146,10 @@ impl Settings {
     pub fn package_mirrors(&self) -> Mirrors {
         let (chosen, usual) = (self.mirrors.clone().unwrap_or_default(), Mirrors::default());
         let pick = |chosen: Option<Url>, usual: String| chosen.map_or(usual, |url| url.0);
+        let debian = pick(chosen.debian, usual.debian);
         Mirrors {
-            debian: pick(chosen.debian, usual.debian),
+            debian_security: pick(chosen.debian_security, Mirrors::security_beside(&debian)),
+            debian,
             debian_snapshot: pick(chosen.debian_snapshot, usual.debian_snapshot),
             conda_forge: pick(chosen.conda_forge, usual.conda_forge),
         }
@@ -161,6 +167,7 @@ impl MachineSpec {
             ("cpus", self.cpus != other.cpus),
             ("memory", self.memory_bytes != other.memory_bytes),
             ("disk", self.disk_bytes != other.disk_bytes),
+            ("clock_slowdown", self.clock_slowdown != other.clock_slowdown),
             ("engine", self.engine != other.engine),
             ("dns", self.dns != other.dns),
             ("registry", self.registry != other.registry),

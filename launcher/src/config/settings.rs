@@ -11,8 +11,8 @@ use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
-    Cpus, DiskSize, FilePath, Kernel, Line, Memory, Name, NameServer, Registry, RegistryName,
-    Sha256, Switch, Url, Variable, choice,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Kernel, Line, Memory, Name, NameServer, Registry,
+    RegistryName, Sha256, Switch, Url, Variable, choice,
 };
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
@@ -28,6 +28,7 @@ pub struct Settings {
     pub memory: Option<Memory>,
     pub disk: Option<DiskSize>,
     pub backend: Option<BackendChoice>,
+    pub clock_slowdown: Option<ClockSlowdown>,
     pub rosetta: Option<Switch>,
     pub kernel: Option<Kernel>,
     pub engine: Option<Engine>,
@@ -82,9 +83,13 @@ pub struct Tool {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "the keys debian, debian_snapshot or conda_forge")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "the keys debian, debian_security, debian_snapshot or conda_forge"
+)]
 pub struct Mirrors {
     pub debian: Option<Url>,
+    pub debian_security: Option<Url>,
     pub debian_snapshot: Option<Url>,
     pub conda_forge: Option<Url>,
 }
@@ -129,6 +134,7 @@ impl Settings {
             memory: self.memory.or(lower.memory),
             disk: self.disk.or(lower.disk),
             backend: self.backend.or(lower.backend),
+            clock_slowdown: self.clock_slowdown.or(lower.clock_slowdown),
             rosetta: self.rosetta.or(lower.rosetta),
             kernel: self.kernel.or(lower.kernel),
             engine: self.engine.or(lower.engine),

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use serde::de::{self, Deserializer, Visitor};
 
 use super::Size;
+use crate::backend::Slowdown;
 use crate::text;
 
 /// Reads any scalar as text, and parses that.
@@ -251,6 +252,35 @@ impl fmt::Display for Kernel {
 }
 
 stored_as_text!(Kernel: "`debian`, or a directory's path");
+
+/// Nothing if Slipway is to choose.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClockSlowdown(pub Option<Slowdown>);
+
+impl FromStr for ClockSlowdown {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            _ if text.eq_ignore_ascii_case("auto") => Ok(Self(None)),
+            Ok(factor @ 1..=Slowdown::MAX) => Ok(Self(Some(Slowdown(factor)))),
+            _ => {
+                Err(format!("`{text}` is not auto, or a whole number from 1 to {}", Slowdown::MAX))
+            }
+        }
+    }
+}
+
+impl fmt::Display for ClockSlowdown {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(Slowdown(factor)) => factor.fmt(formatter),
+            None => formatter.write_str("auto"),
+        }
+    }
+}
+
+stored_as_text!(ClockSlowdown: "auto, or a number");
 
 /// The local registry's port, or nothing if it is off.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use slipway_guest::boot::{AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY};
 use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage};
-use slipway_net::{GATEWAY, GUEST, PREFIX_LENGTH};
+use slipway_net::{GATEWAY, GUEST, NAME_SERVER, PREFIX_LENGTH};
 
 use super::{Keys, Machine, Record};
 use crate::backend::Launch;
@@ -55,14 +55,13 @@ pub fn write_initramfs(
         ("etc/hostname", 0o644, format!("{name}\n")),
         ("etc/hosts", 0o644, format!("127.0.0.1 localhost\n::1 localhost\n{GUEST} {name}\n")),
         ("etc/machine-id", 0o444, format!("{machine_id}\n")),
-        ("etc/resolv.conf", 0o644, format!("nameserver {GATEWAY}\noptions edns0\n")),
+        ("etc/resolv.conf", 0o644, format!("nameserver {NAME_SERVER}\noptions edns0\n")),
         ("etc/ssh/authorized_keys", 0o644, keys.user.public_key().to_openssh()?),
         ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
     ];
 
     let further =
-        [engine::guest_files(&record.spec), environment::guest_files(&record.spec, &variables)]
-            .concat();
+        [engine::guest_files(record), environment::guest_files(&record.spec, &variables)].concat();
 
     let path = machine.initramfs();
     let write = || -> std::io::Result<()> {

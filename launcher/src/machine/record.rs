@@ -8,15 +8,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Machine;
-use crate::backend::Backend;
+use crate::backend::{Backend, Slowdown};
 use crate::cluster::Credentials;
 use crate::config::values::{Memory, Name};
 use crate::config::{Loadable, MachineSpec, Settings};
 use crate::files;
+use crate::patience::Patience;
 use crate::shares::Shares;
 
-/// Covers this file, the rest of the directory, and the layout of the data disk.
-const FORMAT: u32 = 1;
+/// Covers this file, the rest of the directory, and the layout of the data disk. A machine keeps the
+/// format that it was made with.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -26,6 +28,9 @@ pub struct Record {
     /// Of the latest start.
     pub spec: MachineSpec,
     pub backend: Backend,
+    /// Of the latest start.
+    #[serde(default)]
+    pub clock_slowdown: Slowdown,
     #[serde(default)]
     pub shares: Shares,
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
@@ -49,8 +54,12 @@ pub struct ClusterRecord {
     pub is_complete: bool,
     /// Without one, nodes are not Ready until the user has installed a pod network.
     pub has_default_network: bool,
+    /// How much work its nodes are, counted in workers.
+    pub weight: u64,
     /// It is the one of `--kubernetes`.
     pub is_main: bool,
+    /// The `hosts.toml` of each registry for which its kind configuration has mirrors.
+    pub configured_hosts: BTreeMap<String, String>,
     /// What its nodes have been told of registries.
     pub registry_hosts: BTreeMap<String, String>,
     /// What has been loaded because the settings ask for it.
@@ -67,6 +76,7 @@ impl Record {
             settings: Settings::default(),
             spec,
             backend,
+            clock_slowdown: Slowdown::NONE,
             shares: Shares::default(),
             has_booted: false,
             clusters: BTreeMap::new(),
@@ -74,6 +84,15 @@ impl Record {
             loaded: Vec::new(),
             resting_clusters: BTreeMap::new(),
         }
+    }
+
+    /// In format 1, Docker has its classic store. Neither store sees the other's images and containers.
+    pub fn has_containerd_image_store(&self) -> bool {
+        self.format >= 2
+    }
+
+    pub fn patience(&self) -> Patience {
+        Patience::new(self.backend, self.clock_slowdown)
     }
 
     /// Each engine has clusters of its own.

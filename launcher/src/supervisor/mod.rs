@@ -29,7 +29,7 @@ use self::ports::Ports;
 pub use self::ports::{PortStatus, Protocol, bind};
 use self::saving::Saver;
 use self::upkeep::Clock;
-use crate::backend::{Backend, Ending, Handle, Launch};
+use crate::backend::{Ending, Handle, Launch};
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
@@ -111,7 +111,7 @@ fn start_services(
     };
     tokio::spawn(Arc::new(controls).serve(listen_privately(&machine.control_socket())?));
     tokio::spawn(ports.follow());
-    tokio::spawn(clock.keep());
+    tokio::spawn(clock.keep(record.clock_slowdown));
     tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
         tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
@@ -147,7 +147,7 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
         launch.saved = None;
         let ending = tokio::select! {
             ending = &mut ended => ending??,
-            _ = stop_wanted.changed() => return shut_down(machine, record.backend, &guest, ended, stop_wanted).await,
+            _ = stop_wanted.changed() => return shut_down(machine, record.patience(), &guest, ended, stop_wanted).await,
         };
         match ending {
             Ending::Rebooted => {}
@@ -177,12 +177,12 @@ async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
 /// Asks the guest to power off, and waits while it gets anywhere.
 async fn shut_down(
     machine: &Machine,
-    backend: Backend,
+    mut patience: Patience,
     guest: &Handle,
     mut ended: Ended,
     mut wanted: watch::Receiver<Option<Stop>>,
 ) -> Result<()> {
-    let (agent, mut patience) = (machine.agent(), Patience::new(backend));
+    let agent = machine.agent();
     let until_stalled = async {
         let mut has_asked = false;
         while !patience.has_run_out((

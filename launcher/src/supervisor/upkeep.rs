@@ -12,8 +12,11 @@ use tokio::sync::{Mutex, Semaphore};
 
 use super::{forever, forward};
 use crate::agent::Agent;
+use crate::backend::Slowdown;
 
 const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
+/// A slowed clock falls behind all the time, and tokens and certificates go by the date.
+const SLOWED_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 /// In microseconds. A smaller error is not worth a jump.
 const CLOCK_TOLERANCE: i64 = 100_000;
 const MAX_SSH_AGENT_CLIENTS: usize = 64;
@@ -38,11 +41,13 @@ impl Clock {
         Ok(())
     }
 
-    pub async fn keep(self: Arc<Self>) {
+    pub async fn keep(self: Arc<Self>, slowdown: Slowdown) {
+        let interval =
+            if slowdown == Slowdown::NONE { CLOCK_INTERVAL } else { SLOWED_CLOCK_INTERVAL };
         forever(|| async {
             loop {
                 self.set().await?;
-                tokio::time::sleep(CLOCK_INTERVAL).await;
+                tokio::time::sleep(interval).await;
             }
         })
         .await;

@@ -1,10 +1,10 @@
-//! The gateway's name server. Looking a name up blocks, so each query has a thread.
+//! The guest's name server. Looking a name up blocks, so each query has a thread.
 
 mod answer;
 mod upstream;
 
 use std::io;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -22,15 +22,22 @@ pub(crate) const PORT: u16 = 53;
 const MAX_THREADS: usize = 128;
 const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(30);
 
+pub(crate) struct Answer {
+    pub client: SocketAddrV4,
+    /// The address that was asked.
+    pub server: Ipv4Addr,
+    pub message: Vec<u8>,
+}
+
 struct Shared {
     name_servers: Vec<SocketAddr>,
-    answers: Sender<(SocketAddrV4, Vec<u8>)>,
+    answers: Sender<Answer>,
     waker: Waker,
 }
 
 pub(crate) struct Resolver {
     shared: Arc<Shared>,
-    answers: Receiver<(SocketAddrV4, Vec<u8>)>,
+    answers: Receiver<Answer>,
 }
 
 impl Resolver {
@@ -49,17 +56,17 @@ impl Resolver {
     }
 
     /// Starts on a query that came by UDP.
-    pub fn ask(&self, client: SocketAddrV4, query: &[u8]) {
+    pub fn ask(&self, client: SocketAddrV4, server: Ipv4Addr, query: &[u8]) {
         let query = query.to_vec();
         let _ = self.spawn(move |shared| {
-            if let Some(answer) = answer::to(&query, Transport::Datagram, &shared.name_servers) {
-                let _ = shared.answers.send((client, answer));
+            if let Some(message) = answer::to(&query, Transport::Datagram, &shared.name_servers) {
+                let _ = shared.answers.send(Answer { client, server, message });
                 let _ = shared.waker.wake();
             }
         });
     }
 
-    pub fn next_answer(&self) -> Option<(SocketAddrV4, Vec<u8>)> {
+    pub fn next_answer(&self) -> Option<Answer> {
         self.answers.try_recv().ok()
     }
 

@@ -20,7 +20,7 @@ use self::wire::Wire;
 use crate::dns::{self, Resolver};
 use crate::link::Link;
 use crate::stack::Watcher;
-use crate::{GATEWAY, datagram};
+use crate::{GATEWAY, datagram, is_own};
 
 /// Further connections are refused.
 const MAX_CONNECTIONS: usize = 8192;
@@ -149,7 +149,7 @@ impl Connections {
         if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
             return self.endpoint.reset(bytes, link);
         }
-        let socket = if key.remote == SocketAddrV4::new(GATEWAY, dns::PORT) {
+        let socket = if is_own(*key.remote.ip()) && key.remote.port() == dns::PORT {
             resolver.open_stream()
         } else {
             dial(SocketAddrV4::new(host, key.remote.port()))

@@ -1,20 +1,29 @@
 #!/bin/bash
-# Imports the node's images, and gives each the name that this node's kubeadm will ask for.
+# Imports the node's images, and gives each the name that this node will ask for.
 set -euo pipefail
 export CONTAINERD_NAMESPACE=k8s.io
 
-import() {
-    # Unpacked now: later, the pods that wait for an image would leave no CPU to unpack it.
-    ctr --connect-timeout 10m images import "/kind/$1.tar"
+# kind restarts containerd when it has patched its settings.
+ctr() {
+    local attempt
+    for attempt in 1 2 3 4; do
+        command ctr --connect-timeout 10m "$@" && return
+        sleep "$attempt"
+    done
+    return 1
 }
 
-import every-node
-[[ $HOSTNAME != *control-plane* ]] || import control-plane
+# Unpacked now: later, the pods that wait for an image would leave no CPU to unpack it.
+ctr images import --local /kind/every-node.tar
+[[ $HOSTNAME != *control-plane* ]] || ctr images import --local /kind/control-plane.tar
 
 present=$(ctr images list --quiet)
-kubeadm config images list --kubernetes-version "$(</kind/version)" | while read -r wanted; do
+{
+    kubeadm config images list --kubernetes-version "$(</kind/version)"
+    awk -F '"' '/sandbox_image/ { print $2 }' /etc/containerd/config.toml
+} | while read -r wanted; do
     name=${wanted##*/}
     own=slipway.local/${name%:*}:node
-    [[ $present != *"$own"* ]] || ctr images tag --force "$own" "$wanted"
+    [[ $present != *"$own"* || $own == "$wanted" ]] || ctr images tag --local --force "$own" "$wanted"
 done
 touch /var/lib/containerd/imported

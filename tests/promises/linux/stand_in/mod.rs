@@ -43,6 +43,10 @@ fn paths(start: &str, key: &str) -> Vec<PathBuf> {
 }
 
 pub fn main(directory: &Path) -> ExitCode {
+    if std::env::args().any(|word| word == "--version") {
+        println!("QEMU emulator version 10.0.0");
+        return ExitCode::SUCCESS;
+    }
     let outcome = match paths("socket,id=disk1", "path=").first() {
         Some(disk) => be_a_machine(directory, disk),
         None => be_a_builder(),
