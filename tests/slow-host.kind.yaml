@@ -1,4 +1,5 @@
-# The time limits that would expire under emulation are raised, and there is less to do when idle.
+# For a guest of the emulated host, whose clock is not slowed.
+# The time limits that would expire are raised, and there is less to do when idle.
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
 kubeadmConfigPatches:

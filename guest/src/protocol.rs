@@ -109,6 +109,17 @@ pub struct Health {
     /// The CPUs' time since the boot, in ticks: that spent at work, and all.
     #[serde(default)]
     pub cpu_ticks: (u64, u64),
+    /// From the network, since the boot.
+    #[serde(default)]
+    pub received_bytes: u64,
+}
+
+impl Health {
+    /// How busy the CPUs have been since an earlier [`Health::cpu_ticks`].
+    pub fn cpu_percent_since(&self, (busy, all): (u64, u64)) -> Option<u64> {
+        let (busy, all) = (self.cpu_ticks.0.checked_sub(busy)?, self.cpu_ticks.1.checked_sub(all)?);
+        Some(busy.checked_mul(100)?.checked_div(all)?.min(100))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -128,8 +128,8 @@ pub enum Command {
     },
     #[command(name = "__supervise", hide = true)]
     Supervise { directory: PathBuf, launch: String },
-    #[command(name = "__ssh", hide = true)]
-    SshInto { directory: PathBuf, command: Vec<String> },
+    #[command(name = "__nerdctl", hide = true)]
+    Nerdctl { directory: PathBuf, arguments: Vec<String> },
     #[command(name = "__ssh-proxy", hide = true)]
     SshProxy { agent_socket: PathBuf },
 }

@@ -3,6 +3,7 @@
 // These panic when the disk of a log is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
+mod activity;
 mod agent;
 mod autostart;
 mod backend;

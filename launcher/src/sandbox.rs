@@ -7,14 +7,14 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use slipway_images::Progress;
 
 use crate::config::values::Name;
 use crate::files;
 use crate::machine::snapshot::Snapshot;
-use crate::machine::{Machine, SANDBOXES};
+use crate::machine::{CommandLock, Machine, SANDBOXES};
 use crate::paths::Paths;
 use crate::slot::Slot;
+use crate::ui::Ui;
 
 const PREPARED: &str = ".prepared";
 const LOCKS: [&str; 2] = ["supervisor", "command"];
@@ -79,7 +79,7 @@ pub fn remove(machine: &Machine) {
 /// The snapshot for sandboxes with one `key`, to which only the holder of this value has access.
 pub struct Prepared {
     pub snapshot: Snapshot,
-    _lock: File,
+    _lock: CommandLock,
 }
 
 impl Prepared {
@@ -91,9 +91,9 @@ impl Prepared {
         Snapshot(Slot(paths.machines.join(PREPARED).join(key)))
     }
 
-    pub async fn hold(paths: &Paths, key: &str, progress: &dyn Progress) -> Result<Self> {
+    pub async fn hold(paths: &Paths, key: &str, ui: &Ui) -> Result<Self> {
         let snapshot = Self::peek(paths, key);
-        let lock = machine_at(snapshot.directory().into()).lock(progress).await?;
+        let lock = machine_at(snapshot.directory().into()).lock(ui).await?;
         Ok(Self { snapshot, _lock: lock })
     }
 }

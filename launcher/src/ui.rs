@@ -2,23 +2,60 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use slipway_images::Progress;
 
+use crate::activity::{Activity, ActivityFile};
 use crate::error::OutputClosed;
 use crate::text;
 
 /// How often a log without a terminal hears of a long step.
 const PLAIN_DETAIL_INTERVAL: Duration = Duration::from_secs(10);
+/// How long such a log goes without a line while a step lasts.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
+
+struct State {
+    activity: Activity,
+    file: Weak<ActivityFile>,
+    step_began: Instant,
+    last_line: Instant,
+}
 
 /// A spinner on a terminal, and plain lines elsewhere.
 pub struct Ui {
     spinner: Option<ProgressBar>,
-    last_line: Mutex<Instant>,
+    state: Arc<Mutex<State>>,
+}
+
+fn locked(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl State {
+    fn change(&mut self, change: impl FnOnce(&mut Activity)) {
+        change(&mut self.activity);
+        self.file.upgrade().inspect(|file| file.write(&self.activity));
+    }
+
+    /// The line that shows a silent step to be alive, if one is due.
+    fn heartbeat(&mut self, now: Instant) -> Option<String> {
+        let step =
+            self.activity.step.as_ref().filter(|_| now >= self.last_line + HEARTBEAT_INTERVAL)?;
+        self.last_line = now;
+        Some(format!("  {step}, for {} s so far", (now - self.step_began).as_secs()))
+    }
+}
+
+/// Ends with the `Ui`.
+fn print_heartbeats(state: &Weak<Mutex<State>>) {
+    while let Some(line) = state.upgrade().map(|state| locked(&state).heartbeat(Instant::now())) {
+        line.iter().for_each(|line| drop(writeln!(io::stderr(), "{line}")));
+        std::thread::sleep(HEARTBEAT_INTERVAL / 10);
+    }
 }
 
 impl Ui {
@@ -30,12 +67,43 @@ impl Ui {
             ProgressBar::new_spinner()
                 .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
         });
-        Self { spinner, last_line: Mutex::new(Instant::now()) }
+        let (now, command) = (Instant::now(), text::printable(&slipway_images::this_command()));
+        let activity = Activity { command, ..Activity::default() };
+        let state = State { activity, file: Weak::new(), step_began: now, last_line: now };
+        let state = Arc::new(Mutex::new(state));
+        if spinner.is_none() {
+            let state = Arc::downgrade(&state);
+            let _ = std::thread::Builder::new().spawn(move || print_heartbeats(&state));
+        }
+        Self { spinner, state }
     }
 
-    /// A line that stays.
+    /// While it lasts, other commands can read each step in `file`.
+    pub fn publish_to(&self, file: &Arc<ActivityFile>) {
+        let mut state = locked(&self.state);
+        state.file = Arc::downgrade(file);
+        state.change(|activity| (activity.step, activity.detail) = (None, None));
+    }
+
+    pub fn note_machine_start(&self) {
+        locked(&self.state).change(|activity| activity.starts_the_machine = true);
+    }
+
+    fn set_step(&self, title: Option<&str>) {
+        let mut state = locked(&self.state);
+        (state.step_began, state.last_line) = (Instant::now(), Instant::now());
+        state.change(|activity| {
+            (activity.step, activity.detail) = (title.map(text::printable), None)
+        });
+    }
+
+    /// A line that stays. It ends the current step.
     pub fn say(&self, message: &str) {
-        *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        self.set_step(None);
+        self.write_line(message);
+    }
+
+    fn write_line(&self, message: &str) {
         let write = || drop(writeln!(io::stderr(), "{}", text::printable(message)));
         match &self.spinner {
             Some(spinner) => {
@@ -58,8 +126,9 @@ impl Ui {
 
 impl Progress for Ui {
     fn step(&self, title: &str) {
-        let Some(spinner) = &self.spinner else { return self.say(title) };
-        self.say("");
+        self.set_step(Some(title));
+        let Some(spinner) = &self.spinner else { return self.write_line(title) };
+        self.write_line("");
         spinner.reset_elapsed();
         spinner.set_prefix(text::printable(title));
         spinner.set_message("");
@@ -67,11 +136,17 @@ impl Progress for Ui {
     }
 
     fn detail(&self, detail: &str) {
-        let is_due =
-            || self.last_line.lock().is_ok_and(|last| last.elapsed() >= PLAIN_DETAIL_INTERVAL);
+        let (detail, mut state) =
+            (format!("{:.300}", text::printable(detail)), locked(&self.state));
+        if state.activity.detail.as_ref() != Some(&detail) {
+            state.change(|activity| activity.detail = Some(detail.clone()));
+        }
         match &self.spinner {
-            Some(spinner) => spinner.set_message(text::printable(detail)),
-            None if is_due() => self.say(&format!("  {detail}")),
+            Some(spinner) => spinner.set_message(detail),
+            None if state.last_line.elapsed() >= PLAIN_DETAIL_INTERVAL => {
+                state.last_line = Instant::now();
+                self.write_line(&format!("  {detail}"));
+            }
             None => {}
         }
     }
@@ -109,4 +184,21 @@ pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
             .collect();
         print(text::printable(cells.join("  ").trim_end()))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_step_is_named_again_until_it_ends() {
+        let ui = Ui::new();
+        ui.set_step(Some("Starting"));
+        let began = locked(&ui.state).last_line.max(Instant::now());
+        let after = |seconds| locked(&ui.state).heartbeat(began + Duration::from_secs(seconds));
+        assert!(after(31).is_some_and(|line| line.starts_with("  Starting, for ")));
+        assert_eq!(after(60), None);
+        ui.set_step(None);
+        assert_eq!(after(900), None);
+    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use slipway_images::debian::Lock;
-use slipway_tests::cluster::{self, BUSYBOX, expect_in_pod, patient_kind_config};
+use slipway_tests::cluster::{self, BUSYBOX, expect_in_pod, kind_config};
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
@@ -53,7 +53,7 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     });
     fs::write(
         home.path("kind.yaml"),
-        patient_kind_config(&format!("networking: {{ipFamily: dual}}\nnodes: [{node}]")),
+        kind_config(&format!("networking: {{ipFamily: dual}}\nnodes: [{node}]")),
     )
     .unwrap();
     show(home, "slipway up");
@@ -132,12 +132,8 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
 pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
     let home = &machine(rig, "docker", "");
     rig.kit.add_program(&Lock::built_in().unwrap(), "kind", "kind").unwrap();
-    fs::write(
-        home.path("six.yaml"),
-        patient_kind_config("name: six\nnetworking: {ipFamily: ipv6}"),
-    )
-    .unwrap();
-    fs::write(home.path("own.yaml"), patient_kind_config("")).unwrap();
+    fs::write(home.path("six.yaml"), kind_config("name: six\nnetworking: {ipFamily: ipv6}"))
+        .unwrap();
     show(home, "slipway up");
     show(home, "slipway cluster create --node-image assembled --kind-config six.yaml");
     assert!(home.words("kubectl config view --minify").text().contains("https://[::1]:"));
@@ -145,7 +141,7 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
 
     let image = home.words("slipway cluster list --json").json()[0]["image"].take();
     let create = format!(
-        "eval \"$(slipway env)\"; kind create cluster --name own --config own.yaml --kubeconfig own --image {image}"
+        "eval \"$(slipway env)\"; kind create cluster --name own --kubeconfig own --image {image}"
     );
     assert!(home.shell(&create).status().unwrap().success());
     assert_eq!(
@@ -161,9 +157,7 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
 }
 
 pub fn each_sandbox_gets_a_fresh_cluster(rig: &Rig) {
-    let home =
-        &machine(rig, "docker", "kubernetes: {node_image: assembled, kind_config: kind.yaml}");
-    fs::write(home.path("kind.yaml"), patient_kind_config("")).unwrap();
+    let home = &machine(rig, "docker", "kubernetes: {node_image: assembled}");
     // A second one of that name would be refused.
     let script = "kubectl create configmap mine >&2; kubectl get nodes --no-headers";
     for is_first in [true, false] {

@@ -1,7 +1,7 @@
 use std::fs;
 use std::time::Instant;
 
-use slipway_tests::{Run, Sandbox, cluster};
+use slipway_tests::{Kit, Run, Sandbox, cluster};
 
 use crate::Rig;
 
@@ -22,7 +22,10 @@ pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
     let home = &rig.home;
     fs::create_dir_all(home.path(".kube")).unwrap();
     fs::write(home.path(".kube/config"), USERS_KUBECONFIG).unwrap();
-    fs::write(home.path("kind.yaml"), include_str!("../slow-host.kind.yaml")).unwrap();
+    // A guest of the emulated host is emulated twice, and its clock is not slowed.
+    let kind = Kit::given()
+        .map_or(cluster::kind_config(""), |_| include_str!("../slow-host.kind.yaml").into());
+    fs::write(home.path("kind.yaml"), kind).unwrap();
     let settings = format!(
         "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: \
          kind.yaml}}\n",

@@ -158,3 +158,13 @@ pub fn delete_leaves_nothing(rig: &Rig) {
     assert!(!home.words("docker context ls -q").text().contains("slipway"));
     home.eventually("the processes end", || !has_processes(home));
 }
+
+pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
+    let (home, is_slowed) = (rig.up(), rig.backend == "qemu" && cfg!(target_arch = "x86_64"));
+    let factor = home.words("slipway status --json").json()["clock_slowdown"].as_f64().unwrap();
+    assert_eq!(factor, if is_slowed { 4.0 } else { 1.0 });
+    // A slow host can only make it longer.
+    let start = std::time::Instant::now();
+    home.in_guest("sleep 2").text();
+    assert!(start.elapsed().as_secs_f64() > 1.9 * factor);
+}

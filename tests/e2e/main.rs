@@ -4,6 +4,7 @@
 //! emulated host. On a Mac the backend is `vz`. The long tests run only with `--ignored`.
 
 mod clusters;
+mod default_path;
 mod docker;
 mod engines;
 mod faults;
@@ -16,6 +17,8 @@ mod load;
 #[cfg(target_os = "linux")]
 mod mac_rehearsal;
 mod network;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod oldest_qemu;
 mod ports;
 mod posix;
 mod sandboxes;
@@ -32,6 +35,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Failed, Trial};
+use slipway_images::Architecture;
 use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
 
 /// A machine that the tests of one backend share, in order. Each leaves it able to come `up`.
@@ -70,12 +74,14 @@ impl Rig {
 #[derive(Clone, Copy, PartialEq)]
 enum Needs {
     AnyBackend,
-    /// Either it is about our VMM, or nothing in it differs between backends.
+    /// It is about our VMM, or too slow to run on both backends.
     Kvm,
     /// What only the emulated host sets up, named by a variable.
     Variable(&'static str),
     /// It builds images or uses the host's tools, which the emulated host cannot. It runs on the faster backend.
     RealHost,
+    /// The same, on Linux on x86-64, where a node image can be assembled and served.
+    NodeImage,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -100,15 +106,16 @@ const TESTS: &[Test] = tests! {
         engines::podman_keeps_the_contract_and_runs_a_container: Needs::RealHost,
         engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::RealHost,
         lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
-        lifecycle::a_second_up_changes_nothing: Needs::Kvm,
+        lifecycle::a_second_up_changes_nothing: Needs::AnyBackend,
         lifecycle::a_program_runs_as_itself_in_pages_that_another_has_left: Needs::RealHost,
+        lifecycle::only_an_emulated_clock_is_slowed: Needs::RealHost,
         lifecycle::data_survives_down_and_up: Needs::AnyBackend,
         docker::the_stock_client_imports_and_runs_an_image: Needs::AnyBackend,
-        docker::attach_exec_and_logs_stream: Needs::Kvm,
+        docker::attach_exec_and_logs_stream: Needs::AnyBackend,
         network::tcp_and_udp_reach_the_host: Needs::AnyBackend,
         network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
         network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
-        ports::published_ports_come_and_go: Needs::Kvm,
+        ports::published_ports_come_and_go: Needs::AnyBackend,
         ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
@@ -122,9 +129,9 @@ const TESTS: &[Test] = tests! {
         furnished::the_ssh_agent_and_rsync_work: Needs::RealHost,
         furnished::images_and_volumes_are_imported: Needs::RealHost,
         tools::a_compose_project_reloads_on_save: Needs::RealHost,
-        ssh::commands_keep_their_words_input_and_exit_code: Needs::Kvm,
-        ssh::the_terminal_resizes: Needs::Kvm,
-        ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::Kvm,
+        ssh::commands_keep_their_words_input_and_exit_code: Needs::AnyBackend,
+        ssh::the_terminal_resizes: Needs::AnyBackend,
+        ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::AnyBackend,
         lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
         snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
@@ -136,6 +143,7 @@ const TESTS: &[Test] = tests! {
         faults::a_hang_is_reported_and_ended: Needs::Kvm,
         faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
         lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+        default_path::the_readmes_first_command_gives_a_working_cluster: Needs::NodeImage,
     }
     Long {
         engines::podman_runs_containers_and_a_registry: Needs::RealHost,
@@ -154,6 +162,10 @@ const TESTS: &[Test] = tests! {
         load::a_load_of_five_gigabytes_beside_a_reader_that_has_stalled: Needs::RealHost,
         load::fifty_cycles_of_up_and_down: Needs::RealHost,
         upgrades::each_stored_machine_boots_with_all_that_it_had: Needs::RealHost,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        oldest_qemu::debian_12s_runs_a_container_with_a_share_and_a_port: Needs::RealHost,
+        default_path::the_hosts_own_kind_gives_a_working_cluster: Needs::NodeImage,
+        default_path::other_projects_kind_files_work: Needs::NodeImage,
         image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,
     }
     WithCluster {
@@ -166,6 +178,8 @@ const TESTS: &[Test] = tests! {
     }
 };
 
+/// There each test takes many times as long, so all others count as long ones.
+const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps_the_contract";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
 const NOT_ON_A_MAC: [&str; 7] = [
@@ -215,13 +229,18 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let applies = |(_, _, needs, _): &&Test| match needs {
         _ if IS_MAC => true,
         Needs::AnyBackend => true,
-        Needs::RealHost => backend == if is_on_hardware { "kvm" } else { "qemu" },
+        Needs::RealHost | Needs::NodeImage => {
+            backend == if is_on_hardware { "kvm" } else { "qemu" }
+        }
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
     let trial = |&(name, test, needs, length): &Test| {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
+            || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
             || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.ends_with(own));
+        let is_long = length != Length::Short
+            || backend == "kvm" && !is_on_hardware && name != SHORT_IN_THE_EMULATED_HOST;
         Trial::test(format!("{backend}::{name}"), move || {
             let kit =
                 if name.starts_with("engines::") { kit.get() } else { kit.with_docker_image() }?;
@@ -239,7 +258,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
                 "see the output above".into()
             })
         })
-        .with_ignored_flag(is_unable || length != Length::Short)
+        .with_ignored_flag(is_unable || is_long)
     };
     TESTS.iter().filter(applies).map(trial).collect()
 }

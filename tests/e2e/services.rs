@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use slipway_images::Silent;
 use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
-use slipway_tests::cluster::{self, expect_in_pod, patient_kind_config};
+use slipway_tests::cluster::{self, expect_in_pod, kind_config};
 use slipway_tests::office::{Office, SERVER};
 use slipway_tests::{Run, Sandbox, free_port};
 
@@ -63,7 +63,7 @@ pub fn load_balancers_and_an_ingress_reach_the_host(rig: &Rig) {
     fs::create_dir(home.path("data")).unwrap();
     let node =
         "nodes: [{role: control-plane, extraMounts: [{hostPath: data, containerPath: /data}]}]";
-    fs::write(home.path("kind.yaml"), patient_kind_config(node)).unwrap();
+    fs::write(home.path("kind.yaml"), kind_config(node)).unwrap();
     assert!(home.words("slipway up").status().unwrap().success());
     fs::write(home.path("data/later"), "live").unwrap();
     assert_eq!(home.words("docker exec slipway-control-plane cat /data/later").text(), "live");

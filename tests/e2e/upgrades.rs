@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use slipway_tests::cluster::{self, patient_kind_config};
-use slipway_tests::{Run, Sandbox};
+use slipway_tests::{Run, Sandbox, cluster};
 
 use crate::Rig;
 
@@ -30,12 +29,9 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
 
 pub fn another_system_disk_keeps_containers_volumes_and_clusters(rig: &Rig) {
     let home = &Sandbox::new(&rig.kit);
-    let settings = format!(
-        "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: kind.yaml}}",
-        rig.backend
-    );
+    let settings =
+        format!("backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled}}", rig.backend);
     fs::write(home.path("slipway.yaml"), settings).unwrap();
-    fs::write(home.path("kind.yaml"), patient_kind_config("")).unwrap();
     home.shell("slipway up; slipway ssh -- which rsync; kubectl create configmap kept").text();
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
     home.words("docker run --name counter -v counts:/counts busybox sh -c")

@@ -2,20 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::{Run, Sandbox};
+use crate::{Run, Sandbox, hub};
 
 /// Preloaded in the assembled node image.
 pub const BUSYBOX: &str = "slipway.local/busybox:node";
 
-/// A kind configuration with time limits fit for emulation, and the keys of `topology`. That may
-/// begin with further items of `kubeadmConfigPatchesJSON6902`.
-pub fn patient_kind_config(topology: &str) -> String {
-    let config = format!("{}{topology}\n", include_str!("../slow-host.kind.yaml"));
-    if topology.matches("control-plane").count() < 2 {
-        return config;
-    }
-    let long_lease = "leader-elect-lease-duration: 5m, leader-elect-renew-deadline: 4m, leader-elect-retry-period: 30s";
-    config.replace("leader-elect: \"false\"", long_lease)
+/// A kind configuration with these further keys.
+pub fn kind_config(keys: &str) -> String {
+    format!("kind: Cluster\napiVersion: kind.x-k8s.io/v1alpha4\n{keys}\n")
 }
 
 pub fn apply(home: &Sandbox, objects: &[Value]) {
@@ -115,5 +109,15 @@ pub fn prove_working(home: &Sandbox, count: usize, node_port: Option<u16>) {
             ),
             &next,
         );
+    }
+}
+
+/// Checks that a node pulls `image` from the [hub](hub), and that a pod of it resolves that outside
+/// name and the host's.
+pub fn prove_pulling_and_resolving(home: &Sandbox, image: &str) {
+    apply(home, &[pod("pulled", image, "sleep 1d")]);
+    for name in [hub::HOST, "host.docker.internal"] {
+        let look_up = format!("busybox nslookup -type=a {name}. | busybox sed -n '/^Name/{{n;p}}'");
+        expect_in_pod(home, "pulled", &look_up, &format!("Address: {}", hub::ADDRESS));
     }
 }

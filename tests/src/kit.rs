@@ -147,16 +147,18 @@ impl Kit {
             kit.add_program(&lock, "docker-cli", "docker")?;
         }
         if options.for_long_tests {
-            link(
-                &Programs::built_in()?.fetch("kubectl", &cache, &Silent)?,
-                &kit.program("kubectl"),
-            )?;
+            kit.add_kubectl()?;
             for (package, file) in Lock::built_in()?.fetch(&DOCKER_GUEST, &cache, &Silent)? {
                 link(&file, &kit.cache().join("downloads").join(&package.sha256))?;
             }
         }
         options.images.iter().try_for_each(|flags| kit.add_images(flags))?;
         Ok(kit)
+    }
+
+    pub fn add_kubectl(&self) -> Result<()> {
+        let program = Programs::built_in()?.fetch("kubectl", &packages()?.1, &Silent)?;
+        link(&program, &self.program("kubectl"))
     }
 
     pub fn program(&self, name: &str) -> PathBuf {
@@ -179,6 +181,9 @@ impl Kit {
 
     /// Adds the program `name` of the package `package`.
     pub fn add_program(&self, lock: &Lock, package: &str, name: &str) -> Result<()> {
+        if self.program(name).exists() {
+            return Ok(());
+        }
         extract(lock, package, &format!("usr/bin/{name}"), &self.program(name))
     }
 
@@ -238,6 +243,11 @@ impl Kit {
 
     /// Builds outside the emulated host, where it is one layer of emulation faster.
     pub fn add_images(&self, flags: &[&str]) -> Result<()> {
+        self.build_images(flags).map(drop)
+    }
+
+    /// Also returns their paths, the guest's first.
+    pub(crate) fn build_images(&self, flags: &[&str]) -> Result<Vec<PathBuf>> {
         let (home, cache) = (tempfile::tempdir()?, cache_directory()?);
         // No test reaches the makers' releases.
         fs::write(home.path().join("slipway.yaml"), "containerd_tools: []")?;
@@ -246,9 +256,11 @@ impl Kit {
         let output =
             build.env("SLIPWAY_HOME", home.path()).env("SLIPWAY_CACHE", &cache).output()?;
         ensure!(output.status.success(), "slipway image build failed");
-        for path in String::from_utf8(output.stdout)?.lines().map(Path::new) {
+        let paths: Vec<PathBuf> =
+            String::from_utf8(output.stdout)?.lines().map(PathBuf::from).collect();
+        for path in &paths {
             link(path, &self.cache().join(path.strip_prefix(&cache)?))?;
         }
-        Ok(())
+        Ok(paths)
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 mod emulated_host;
+pub mod hub;
 mod kit;
 pub mod office;
 mod sandbox;

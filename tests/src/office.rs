@@ -17,7 +17,7 @@ pub struct Office {
     requests: Arc<Mutex<String>>,
 }
 
-fn head(stream: &mut impl BufRead) -> String {
+pub(crate) fn head(stream: &mut impl BufRead) -> String {
     stream.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect()
 }
 

@@ -30,6 +30,7 @@ pub fn measure(engine: &EngineService) -> Health {
         disk_used_bytes: disk
             .map_or(0, |disk| (disk.blocks() - disk.blocks_free()) * disk.fragment_size()),
         cpu_ticks: cpu_ticks(),
+        received_bytes: number_in("/sys/class/net/eth0/statistics/rx_bytes", 0),
     }
 }
 

@@ -3,6 +3,7 @@
 mod input;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
@@ -15,6 +16,7 @@ use crate::text;
 
 /// Of each of a command's two outputs, only the last this much is kept.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
+const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Reaches the agent through the socket that every backend serves.
 #[derive(Clone, Debug)]
@@ -72,6 +74,27 @@ impl Agent {
         match self.ask(Request::Health).await?.0 {
             Reply::Health(health) => Ok(health),
             _ => Err(unexpected()),
+        }
+    }
+
+    /// Does `work`, and meanwhile keeps showing `watch` the guest's first health and its latest.
+    pub async fn watching_health<T>(
+        &self,
+        work: impl Future<Output = T>,
+        mut watch: impl FnMut(&Health, &Health),
+    ) -> T {
+        let poll = async {
+            let mut first = None;
+            loop {
+                if let Ok(latest) = self.health().await {
+                    watch(first.get_or_insert_with(|| latest.clone()), &latest);
+                }
+                tokio::time::sleep(HEALTH_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            never = poll => never,
         }
     }
 

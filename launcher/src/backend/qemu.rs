@@ -86,7 +86,11 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
     let loader =
         format!("loader,force-raw=on,addr={INITRAMFS_ADDRESS},file={}", option_value(initramfs));
     qemu.args(["-device", &loader]);
-    qemu.args(["-append", &format!("{command_line} initrdmem={INITRAMFS_ADDRESS},{size}")]);
+    // Linux reads `initrdmem` too late to keep those pages from other uses, and `memmap` does that.
+    let reserved = size.next_multiple_of(2 << 20);
+    let place =
+        format!("initrdmem={INITRAMFS_ADDRESS},{size} memmap={reserved}${INITRAMFS_ADDRESS}");
+    qemu.args(["-append", &format!("{command_line} {place}")]);
     Ok(())
 }
 

@@ -55,6 +55,16 @@ impl ApiServer {
         .await?
     }
 
+    /// `None` if the server has no such path.
+    pub async fn find(&self, path: &str) -> Result<Option<Value>> {
+        match self.get(path).await {
+            Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(404))) => {
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
         let request = self.client.patch(format!("{}{path}", self.server));
         let (request, body) =

@@ -1,15 +1,17 @@
 //! Makes a cluster, whole or not at all.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use slipway_guest::protocol::Health;
 use slipway_images::node::NodeImage;
 use slipway_images::{Cache, Progress};
 
 use super::memory::Topology;
-use super::{Clusters, NodeSource, Plan, is_node, role};
+use super::{Clusters, NodeSource, Plan, images, is_node, role};
 use crate::agent::Input;
-use crate::backend::Builder;
+use crate::backend::{Builder, Slowdown};
+use crate::config::Size;
 use crate::engine::Engine;
 
 impl Clusters<'_> {
@@ -19,9 +21,13 @@ impl Clusters<'_> {
         self.check_room(plan).await?;
         config.settle_ports()?;
         self.provide_mounts(&mut config).await?;
-        for image in config.images().flatten().collect::<BTreeSet<_>>() {
+        for image in plan.named_images().collect::<BTreeSet<_>>() {
             self.pull_node_image(image).await?;
         }
+        if self.record.backend.is_emulated() && self.record.clock_slowdown == Slowdown::NONE {
+            config.raise_time_limits();
+        }
+        let configured_hosts = config.take_mirrors()?;
         let mut command = self.api.engine.kind(&[
             "create",
             "cluster",
@@ -38,7 +44,13 @@ impl Clusters<'_> {
             }
         }
 
-        self.update(name, |cluster| cluster.has_default_network = config.has_default_network())?;
+        self.update(name, |cluster| {
+            cluster.has_default_network = config.has_default_network();
+            (cluster.weight, cluster.configured_hosts) = (plan.weight(), configured_hosts);
+        })?;
+        // Ahead of kubeadm, which may have to pull.
+        let script = images::hosts_script(&BTreeMap::new(), &self.wanted_hosts(name));
+        command.environment.push(("SLIPWAY_NODE_SCRIPT".into(), script));
         let mut step = String::from("Checking the configuration");
         let on_line = |line: &str| {
             if let Some(title) = line.trim().strip_prefix("• ") {
@@ -47,8 +59,16 @@ impl Clusters<'_> {
                 self.ui.step(&step);
             }
         };
-        let output =
-            self.api.agent.exec_with(command, Input::text(&config.text()), on_line).await?;
+        let (text, mut earlier_ticks) = (config.text(), (0, 0));
+        let show_load = |_: &Health, now: &Health| {
+            let busy = now.cpu_percent_since(std::mem::replace(&mut earlier_ticks, now.cpu_ticks));
+            let (busy, used) = (busy.unwrap_or(0), Size(now.memory_used_bytes).roughly());
+            self.ui.detail(&format!(
+                "the machine's CPUs are {busy}% busy, and {used} of memory is in use"
+            ));
+        };
+        let creation = self.api.agent.exec_with(command, Input::text(&text), on_line);
+        let output = self.api.agent.watching_health(creation, show_load).await?;
         if output.code != 0 {
             let report = self.diagnose(name, &output.stderr).await;
             let report = report.unwrap_or_else(|error| {
@@ -82,7 +102,7 @@ impl Clusters<'_> {
     async fn pull_node_image(&self, name: &str) -> Result<()> {
         self.api.pull(name, self.ui).await.map_err(|cause| {
             anyhow!(
-                "cannot pull the node image: {cause:#}\nCheck the network, or use `--node-image \
+                "cannot pull {name}: {cause:#}\nCheck the network, or use `--node-image \
                  assembled`, which needs no registry."
             )
         })
@@ -91,7 +111,7 @@ impl Clusters<'_> {
     /// Returns the image's name, once the engine has it.
     async fn provide_image(&self, source: &NodeSource, cache: &Cache) -> Result<String> {
         match source {
-            NodeSource::Named(name) => self.pull_node_image(name).await.map(|()| name.clone()),
+            NodeSource::Named(name) => Ok(name.clone()),
             NodeSource::Assembled(binaries) => {
                 let image = NodeImage::ensure(
                     binaries,

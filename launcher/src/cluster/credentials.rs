@@ -2,6 +2,7 @@
 //! else in it, such as a command to run, could reach the user's kubectl.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -20,21 +21,32 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    fn of(cluster: &Value, user: &Value) -> Option<Self> {
+        let (cluster, user) = (&cluster["cluster"], &user["user"]);
+        let data = |value: &Value| {
+            value.as_str().filter(|text| BASE64_STANDARD.decode(text).is_ok()).map(String::from)
+        };
+        Some(Self {
+            address: cluster["server"].as_str()?.strip_prefix("https://")?.parse().ok()?,
+            authority: data(&cluster["certificate-authority-data"])?,
+            certificate: data(&user["client-certificate-data"])?,
+            key: data(&user["client-key-data"])?,
+        })
+    }
+
     pub fn from_guest(kubeconfig: &str) -> Result<Self> {
         let read = || -> Option<Self> {
             let config: Value = yaml::parse(kubeconfig.as_bytes(), yaml::MAX_BYTES).ok()??;
-            let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
-            let data = |value: &Value| {
-                value.as_str().filter(|text| BASE64_STANDARD.decode(text).is_ok()).map(String::from)
-            };
-            Some(Self {
-                address: cluster["server"].as_str()?.strip_prefix("https://")?.parse().ok()?,
-                authority: data(&cluster["certificate-authority-data"])?,
-                certificate: data(&user["client-certificate-data"])?,
-                key: data(&user["client-key-data"])?,
-            })
+            Self::of(&config["clusters"][0], &config["users"][0])
         };
         read().context("the cluster's kubeconfig has no address, certificates and key")
+    }
+
+    /// Those of the entries `name` in a kubeconfig that Slipway has written.
+    pub fn stored(path: &Path, name: &str) -> Option<Self> {
+        let config: Value = yaml::read_file(path).ok()??;
+        let entry = |list: &str| config[list].as_array()?.iter().find(|own| own["name"] == name);
+        Self::of(entry("clusters")?, entry("users")?)
     }
 
     pub fn server(&self) -> String {

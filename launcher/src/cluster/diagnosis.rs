@@ -9,8 +9,7 @@ use super::Clusters;
 use crate::config::values::Name;
 use crate::{files, text};
 
-const TOO_SLOW: &str =
-    "kubeadm's time limit ran out; on a slow host, raise its timeouts in the kind configuration";
+const TOO_SLOW: &str = "kubeadm's time limit ran out; under emulation raise `clock_slowdown`, and otherwise its timeouts in the kind configuration";
 
 /// Words in a log, and what they mean. The first that is found counts.
 const KNOWN_CAUSES: [(&str, &str); 11] = [

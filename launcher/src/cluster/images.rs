@@ -1,26 +1,40 @@
 //! How a cluster's nodes come by images: loaded into them, or from registries.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use slipway_images::Progress;
 
+use super::containerd_patches::{self, HOSTS_DIRECTORY};
 use super::{Clusters, Plan, is_node, role};
 use crate::agent::Input;
 use crate::config::Loadable;
 use crate::config::values::Name;
-use crate::registry;
+use crate::{registry, text};
 
-/// With an image's name in $3 it saves that; otherwise it reads an archive, packed or not.
+/// With an image's name in $3 it saves that; otherwise it reads an archive, packed or not. kind
+/// demands every platform that an image lists, of which containerd's store may have only one.
 const LOAD: &str = r#"archive=$(mktemp); trap 'rm -f "$archive"' EXIT
     if [[ -n $3 ]]; then "$2" save "$3"; else gzip -dcf; fi >"$archive"
-    kind load image-archive --name "$1" "$archive""#;
-
-/// Takes pairs of a registry and its `hosts.toml`, and removes the file for an empty one.
-const WRITE_HOSTS: &str = r#"while [ $# -gt 0 ]; do
-        place=/etc/containerd/certs.d/$1
-        if [ -n "$2" ]; then mkdir -p "$place" && printf %s "$2" >"$place/hosts.toml"; else rm -f "$place/hosts.toml"; fi
-        shift 2
+    answer=$(kind load image-archive --name "$1" "$archive" 2>&1) && exit
+    [[ $answer == *'content digest'*'not found'* ]] || { echo "$answer" >&2; exit 1; }
+    for node in $(kind get nodes --name "$1" | grep -v external-load-balancer); do
+        "$2" exec -i "$node" ctr --namespace k8s.io images import --digests - <"$archive"
     done"#;
+
+type Hosts = BTreeMap<String, String>;
+
+/// A script that takes a node from the `known` files of registries to the `wanted` ones.
+pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
+    let place = |registry: &str| text::shell_word(&format!("{HOSTS_DIRECTORY}/{registry}"));
+    let removals = known.keys().map(|registry| format!("rm -f {}/hosts.toml\n", place(registry)));
+    let writes = wanted.iter().map(|(registry, hosts)| {
+        let (place, hosts) = (place(registry), text::shell_word(hosts));
+        format!("mkdir -p {place}; printf %s {hosts} >{place}/hosts.toml\n")
+    });
+    removals.chain(writes).collect()
+}
 
 impl Clusters<'_> {
     pub async fn load(&self, name: &Name, item: &Loadable) -> Result<()> {
@@ -65,9 +79,16 @@ impl Clusters<'_> {
         Ok(())
     }
 
+    /// Of the cluster's kind configuration and of the machine's settings.
+    pub(super) fn wanted_hosts(&self, name: &Name) -> Hosts {
+        let configured = self.record.clusters.get(name).map(|own| own.configured_hosts.clone());
+        let of_machine = registry::containerd_hosts(&self.record.spec);
+        containerd_patches::merge_hosts(configured.unwrap_or_default(), of_machine)
+    }
+
     /// Tells the nodes of the machine's registry and mirrors, unless they know.
     pub(super) async fn configure_registries(&mut self, name: &Name) -> Result<()> {
-        let (engine, wanted) = (self.api.engine, registry::containerd_hosts(&self.record.spec));
+        let (engine, wanted) = (self.api.engine, self.wanted_hosts(name));
         let known = self
             .record
             .clusters
@@ -78,16 +99,11 @@ impl Clusters<'_> {
             return Ok(());
         }
         self.ui.step(&format!("Telling the cluster {name} of the registries"));
-        let removed = known.keys().map(|registry| [registry.as_str(), ""]);
-        let pairs: Vec<&str> = removed
-            .chain(wanted.iter().map(|(registry, text)| [registry.as_str(), text]))
-            .flatten()
-            .collect();
+        let script = hosts_script(&known, &wanted);
         let nodes = self.nodes_of(name).await?;
         for node in nodes.iter().filter(|node| is_node(node)) {
-            let write =
-                [&["exec", &node.name, "sh", "-ec", WRITE_HOSTS, "slipway"], &pairs[..]].concat();
-            self.api.agent.run(engine.client_command(&write)).await?;
+            let write = engine.client_command(&["exec", &node.name, "sh", "-ec", &script]);
+            self.api.agent.run(write).await?;
         }
         if let Some(node) = nodes.iter().find(|node| role(node) == Some("control-plane")) {
             // Where tools such as Tilt look for a local registry.

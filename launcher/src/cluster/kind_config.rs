@@ -1,5 +1,6 @@
 //! kind's own configuration. Slipway only fills in what kind would choose for the wrong machine.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -7,11 +8,15 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 use socket2::Socket;
 
+use super::containerd_patches;
 use super::memory::Topology;
 use crate::config::values::{ImageName, Name};
 use crate::error::{BadInput, bad_input};
 use crate::supervisor::{self, Protocol};
 use crate::yaml;
+
+const CONTAINERD_PATCHES: &str = "containerdConfigPatches";
+const KUBEADM_PATCHES: &str = "kubeadmConfigPatches";
 
 #[derive(Clone, Debug)]
 pub struct KindConfig(Value);
@@ -86,7 +91,45 @@ impl KindConfig {
             node["image"].as_str().map(str::parse::<ImageName>).transpose().map_err(BadInput)?;
         }
         value["name"].as_str().map(str::parse::<Name>).transpose().map_err(BadInput)?;
+        for key in [CONTAINERD_PATCHES, KUBEADM_PATCHES] {
+            if !(value[key].is_null() || value[key].is_array()) {
+                bad_input!("`{key}` must be a list of patches, each starting with `- |`");
+            }
+        }
+        // Now, rather than after the machine has started.
+        Self(value.clone()).take_mirrors()?;
         Ok(Self(value))
+    }
+
+    /// Returns each registry's `hosts.toml`, which the nodes then need.
+    pub fn take_mirrors(&mut self) -> Result<BTreeMap<String, String>> {
+        // What these set is not known here, and containerd refuses mirrors beside a directory.
+        if self.0["containerdConfigPatchesJSON6902"].to_string().contains("mirrors") {
+            return Ok(BTreeMap::new());
+        }
+        let mut patches = items(&self.0[CONTAINERD_PATCHES]).to_vec();
+        let hosts = containerd_patches::take_mirrors(&mut patches)
+            .map_err(|problem| BadInput(format!("in `{CONTAINERD_PATCHES}`: {problem}")))?;
+        self.0[CONTAINERD_PATCHES] = patches.into();
+        Ok(hosts)
+    }
+
+    /// For an emulated guest whose clock is not slowed. The file's own patches still have the last word.
+    pub fn raise_time_limits(&mut self) {
+        let (long, of) = ("30m", |version: &str| format!("kubeadm.k8s.io/{version}"));
+        let timeouts = json!({
+            "controlPlaneComponentHealthCheck": long, "discovery": long, "etcdAPICall": long,
+            "kubeletHealthCheck": long, "kubernetesAPICall": long, "tlsBootstrap": long,
+        });
+        let ours = [
+            json!({"apiVersion": of("v1beta3"), "kind": "ClusterConfiguration", "apiServer": {"timeoutForControlPlane": long}}),
+            json!({"apiVersion": of("v1beta3"), "kind": "JoinConfiguration", "discovery": {"timeout": long}}),
+            json!({"apiVersion": of("v1beta4"), "kind": "InitConfiguration", "timeouts": timeouts}),
+            json!({"apiVersion": of("v1beta4"), "kind": "JoinConfiguration", "timeouts": timeouts}),
+            json!({"kind": "KubeletConfiguration", "runtimeRequestTimeout": long}),
+        ];
+        let ours = ours.map(|patch| Value::from(patch.to_string()));
+        self.0[KUBEADM_PATCHES] = [&ours, items(&self.0[KUBEADM_PATCHES])].concat().into();
     }
 
     pub fn name(&self) -> Option<Name> {
@@ -257,6 +300,10 @@ mod tests {
             (mapping("hostPort: 70000"), "up to 65535"),
             (mapping("protocol: SCTP"), "The choices are tcp, udp"),
             ("nodes: [{extraMounts: {hostPath: x}}]".into(), "`extraMounts` must be a list"),
+            (
+                "containerdConfigPatches: ['[x']".into(),
+                "in `containerdConfigPatches`: TOML parse error",
+            ),
             ("name: a.b".into(), "not a valid name"),
         ] {
             assert!(complaint(&body).contains(words), "{body}: {}", complaint(&body));

@@ -1,9 +1,11 @@
 //! Kubernetes clusters, made by kind inside the guest.
 
 mod api;
+mod containerd_patches;
 mod create;
 mod credentials;
 mod diagnosis;
+mod health;
 mod images;
 mod kind_config;
 mod memory;
@@ -17,6 +19,7 @@ use slipway_images::{Cache, Progress};
 
 pub use self::api::ApiServer;
 pub use self::credentials::Credentials;
+pub use self::health::health;
 #[cfg(test)]
 pub use self::kind_config::KindConfig;
 pub use self::node_image::NodeSource;
@@ -39,6 +42,13 @@ fn role(container: &Container) -> Option<&str> {
 /// Not the load balancer, which has its cluster's label too.
 pub fn is_node(container: &Container) -> bool {
     matches!(role(container), Some("control-plane" | "worker"))
+}
+
+/// With the load balancer.
+async fn nodes_of(api: &EngineApi, name: &Name) -> Result<Vec<Container>> {
+    let mut containers = api.containers().await?;
+    containers.retain(|container| container.label(CLUSTER_LABEL) == Some(&name.0));
+    Ok(containers)
 }
 
 /// Neither part of the name can hold a dot, so no two clusters share one.
@@ -71,9 +81,7 @@ impl<'a> Clusters<'a> {
     }
 
     pub async fn nodes_of(&self, name: &Name) -> Result<Vec<Container>> {
-        let mut containers = self.api.containers().await?;
-        containers.retain(|container| container.label(CLUSTER_LABEL) == Some(&name.0));
-        Ok(containers)
+        nodes_of(&self.api, name).await
     }
 
     /// Changes what is stored of a cluster, which may be new.

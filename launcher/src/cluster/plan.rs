@@ -10,6 +10,9 @@ use crate::config::{Kubernetes, Loadable, Section, Settings};
 use crate::error::bad_input;
 use crate::machine::Record;
 
+/// What the locked kind puts in front of several control planes.
+const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
+
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub name: Name,
@@ -56,13 +59,15 @@ impl Plan {
             .then(|| self.version.as_ref().map_or("default".into(), Version::to_string))
     }
 
-    /// The node images that come from a registry.
+    /// The images of nodes and of the load balancer that come from a registry.
     pub fn named_images(&self) -> impl Iterator<Item = &str> {
         let own = match &self.source {
             Some(NodeSource::Named(name)) => Some(name.as_str()),
             _ => None,
         };
-        self.config.images().flatten().chain(own)
+        let is_assembled = matches!(self.source, Some(NodeSource::Assembled(_)));
+        let balancer = self.config.topology().needs_balancer() && !is_assembled;
+        self.config.images().flatten().chain(own).chain(balancer.then_some(BALANCER_IMAGE))
     }
 
     /// All that `settings` ask for, the one of `--kubernetes` first.
@@ -106,6 +111,20 @@ mod tests {
     use super::*;
     use crate::backend::Backend;
     use crate::machine::ClusterRecord;
+
+    #[test]
+    fn several_control_planes_need_the_balancers_image_too() {
+        let kind = tempfile::NamedTempFile::new().unwrap();
+        let images = |nodes: &str| {
+            std::fs::write(&kind, format!("{{kind: Cluster, apiVersion: v, nodes: {nodes}}}"))
+                .unwrap();
+            let settings =
+                Kubernetes { kind_config: Some(kind.path().into()), ..Kubernetes::default() };
+            crate::pins::loose_images(&Settings::default(), &[Plan::new(None, &settings).unwrap()])
+        };
+        assert_eq!(images("[{}, {}]"), [BALANCER_IMAGE]);
+        assert!(images("[{}, {role: worker}]").is_empty());
+    }
 
     #[test]
     fn a_kind_configuration_gives_the_name_and_images_unless_the_settings_do() {

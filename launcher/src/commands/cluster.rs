@@ -103,6 +103,8 @@ struct Row {
     name: String,
     nodes: usize,
     running_nodes: usize,
+    /// `Ready`, or what it lacks.
+    health: String,
     image: String,
     /// Not set for a cluster that the user's own kind has made.
     context: Option<String>,
@@ -130,6 +132,12 @@ async fn list(machine: &Machine, record: &Record, format: &Format) -> Result<()>
         row.nodes += 1;
         row.running_nodes += usize::from(node.is_running);
     }
+    for row in rows.values_mut() {
+        row.health = match row.name.parse() {
+            Ok(name) => cluster::health(machine, record, &name).await,
+            Err(_) => "not asked, since Slipway cannot use its name".into(),
+        };
+    }
     if format.json {
         return ui::print_json(&rows.values().collect::<Vec<_>>());
     }
@@ -139,10 +147,11 @@ async fn list(machine: &Machine, record: &Record, format: &Format) -> Result<()>
             format!("{}/{}", row.running_nodes, row.nodes),
             row.context.unwrap_or("-".into()),
             row.image,
+            row.health,
         ]
     };
     ui::print_table(
-        &[["NAME", "NODES", "CONTEXT", "IMAGE"].map(String::from)]
+        &[["NAME", "NODES", "CONTEXT", "IMAGE", "HEALTH"].map(String::from)]
             .into_iter()
             .chain(rows.into_values().map(cells))
             .collect::<Vec<_>>(),

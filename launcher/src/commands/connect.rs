@@ -1,7 +1,6 @@
 //! `env`, `kubeconfig` and `ssh-config`: what other programs need to reach a machine.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -10,7 +9,7 @@ use slipway_guest::boot::USER;
 use crate::cli::Shell;
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, Engine};
 use crate::machine::{Keys, Machine, Record};
-use crate::{files, text, ui};
+use crate::{text, ui};
 
 /// What points clients at a machine.
 pub struct Variables {
@@ -27,7 +26,13 @@ impl Variables {
         let mut set = vec![("KIND_EXPERIMENTAL_PROVIDER", engine.client().into())];
         let mut unset = vec!["DOCKER_CONTEXT", "DOCKER_TLS_VERIFY"];
         if engine.has_docker_api() {
-            set.push(("DOCKER_HOST", machine.docker_host()));
+            set.extend([
+                ("DOCKER_HOST", machine.docker_host()),
+                // Inside a container, Testcontainers would dial the address of the engine's bridge,
+                // which is the guest's. On the host's network that is a stranger.
+                ("TESTCONTAINERS_HOST_OVERRIDE", "localhost".into()),
+                ("TESTCONTAINERS_CONNECTION_MODE", "docker_host".into()),
+            ]);
         }
         if engine.is_podman() {
             set.push(("CONTAINER_HOST", machine.docker_host()));
@@ -46,8 +51,9 @@ impl Variables {
         if !record.clusters.is_empty() {
             set.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
         }
-        let programs =
-            (engine == Engine::Containerd).then(|| write_nerdctl(machine)).transpose()?;
+        let programs = (engine == Engine::Containerd)
+            .then(|| super::nerdctl::write_script(machine))
+            .transpose()?;
         Ok(Self { set, unset, programs })
     }
 }
@@ -71,19 +77,6 @@ pub fn env(machine: &Machine, shell: Option<Shell>) -> Result<()> {
         })?;
     }
     ui::print(format_args!("{} {};", if is_fish { "set -e" } else { "unset" }, unset.join(" ")))
-}
-
-/// nerdctl works only on containerd's own machine, so the host gets a script that runs it there.
-fn write_nerdctl(machine: &Machine) -> Result<PathBuf> {
-    let (directory, program) = (machine.directory.join("bin"), std::env::current_exe()?);
-    let script = format!(
-        "#!/bin/sh\nexec {} __ssh {} -- sudo nerdctl \"$@\"\n",
-        text::shell_word(&program.to_string_lossy()),
-        text::shell_word(&machine.directory.to_string_lossy())
-    );
-    files::replace(&directory.join("nerdctl"), script.as_bytes())?;
-    fs::set_permissions(directory.join("nerdctl"), Permissions::from_mode(0o700))?;
-    Ok(directory)
 }
 
 pub fn kubeconfig(machine: &Machine, only_path: bool) -> Result<()> {

@@ -10,6 +10,7 @@ mod image;
 mod lock;
 mod logs;
 mod manual;
+mod nerdctl;
 mod run;
 mod snapshot;
 mod start;
@@ -18,7 +19,7 @@ mod up;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::agent::Agent;
 use crate::cli::{Cli, Command, ImportCommand};
@@ -66,8 +67,8 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Supervise { directory, launch } => {
             supervisor::run(&Machine { profile, directory }, serde_json::from_str(&launch)?).await?
         }
-        Command::SshInto { directory, command } => {
-            return ssh::run_until_terminated(&Machine { profile, directory }, &command)
+        Command::Nerdctl { directory, arguments } => {
+            return nerdctl::run(&Machine { profile, directory }, arguments)
                 .await
                 .map(ExitCode::from);
         }
@@ -89,7 +90,12 @@ fn existing(machine: &Machine) -> Result<Record> {
 
 /// The record of a machine that must be running.
 async fn running(machine: &Machine) -> Result<Record> {
+    let answer = control::ask(machine, Request::Status).await;
+    if let Some(activity) =
+        machine.activity().filter(|own| answer.is_err() && own.starts_the_machine)
+    {
+        bail!("the machine is not running yet; wait for {activity}");
+    }
     let record = existing(machine)?;
-    control::ask(machine, Request::Status).await?;
-    Ok(record)
+    answer.map(|_| record)
 }

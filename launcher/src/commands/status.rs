@@ -1,5 +1,6 @@
 //! `status` and `list`.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use slipway_guest::protocol::{EngineState, Health};
 
+use crate::activity::Activity;
 use crate::backend::Backend;
 use crate::cli::Format;
 use crate::config::values::{Name, choice};
@@ -18,7 +20,7 @@ use crate::paths::Paths;
 use crate::shares::Shared;
 use crate::supervisor::PortStatus;
 use crate::supervisor::control::{self, Request};
-use crate::{registry, ui};
+use crate::{cluster, registry, ui};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 const CPU_SAMPLE: Duration = Duration::from_millis(250);
@@ -33,7 +35,11 @@ choice!(State, "a state", {
 struct Status {
     profile: Name,
     state: State,
+    /// The command that is changing the machine.
+    activity: Option<Activity>,
     backend: Option<Backend>,
+    /// How many times slower the guest's clock runs.
+    clock_slowdown: Option<u8>,
     engine: Option<Engine>,
     cpus: Option<u8>,
     memory_bytes: Option<u64>,
@@ -43,6 +49,8 @@ struct Status {
     registry: Option<String>,
     kubeconfig: Option<PathBuf>,
     clusters: Vec<Name>,
+    /// For each, `Ready` or what it lacks. `list` does not ask.
+    cluster_health: BTreeMap<Name, String>,
     ports: Vec<PortStatus>,
     mounts: Vec<Shared>,
     uptime_seconds: Option<u64>,
@@ -64,12 +72,9 @@ async fn health(machine: &Machine) -> Option<Health> {
 }
 
 async fn cpu_percent(machine: &Machine) -> Option<u64> {
-    let (busy, all) = health(machine).await?.cpu_ticks;
+    let earlier = health(machine).await?.cpu_ticks;
     tokio::time::sleep(CPU_SAMPLE).await;
-    let later = health(machine).await?.cpu_ticks;
-    let percent =
-        later.0.checked_sub(busy)?.checked_mul(100)?.checked_div(later.1.checked_sub(all)?);
-    percent.map(|percent| percent.min(100))
+    health(machine).await?.cpu_percent_since(earlier)
 }
 
 async fn inspect(machine: &Machine) -> Result<Status> {
@@ -79,7 +84,11 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         Some(_) => health(machine).await,
         None => None,
     };
+    let activity = machine.activity();
+    let is_being_started =
+        activity.as_ref().is_some_and(|own| own.starts_the_machine && own.step.is_some());
     let (state, error) = match (&supervisor, health.as_ref().map(|health| &health.engine)) {
+        _ if is_being_started => (State::Starting, None),
         (None, _) if record.is_none() => (State::Absent, None),
         (None, _) if machine.suspension().exists() => (State::Suspended, None),
         (None, _) => (State::Stopped, std::fs::read_to_string(machine.failure_file()).ok()),
@@ -96,6 +105,8 @@ async fn inspect(machine: &Machine) -> Result<Status> {
     Ok(Status {
         profile: machine.profile.clone(),
         state,
+        activity,
+        clock_slowdown: record.as_ref().map(|record| record.clock_slowdown.0),
         backend: record.as_ref().map(|record| record.backend),
         engine: spec.map(|spec| spec.engine),
         cpus: spec.map(|spec| spec.cpus),
@@ -107,6 +118,7 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         registry: spec.and_then(|spec| spec.registry).map(registry::name),
         kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
         clusters,
+        cluster_health: BTreeMap::new(),
         ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
         mounts: record.map(|record| record.shares.0).unwrap_or_default(),
         uptime_seconds: health.as_ref().map(|health| health.uptime_seconds),
@@ -148,6 +160,13 @@ impl Status {
 
 pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
     let mut status = inspect(machine).await?;
+    if let (Some(_), Some(record)) = (status.uptime_seconds, Record::load(machine)?) {
+        for name in &status.clusters {
+            status
+                .cluster_health
+                .insert(name.clone(), cluster::health(machine, &record, name).await);
+        }
+    }
     if status.state == State::Running {
         status.cpu_percent = cpu_percent(machine).await;
         let restarts = tokio::time::timeout(ANSWER_PATIENCE, machine.agent().restarts()).await;
@@ -158,6 +177,16 @@ pub async fn status(machine: &Machine, format: &Format) -> Result<()> {
         return ui::print_json(&status);
     }
     let mut rows: Vec<(&str, String)> = COLUMNS.into_iter().zip(status.cells()).collect();
+    rows.extend(
+        status.cluster_health.iter().map(|(name, own)| ("cluster", format!("{name}: {own}"))),
+    );
+    if let Some(Activity { command, step, detail, .. }) = status.activity {
+        rows.push(("command", command));
+        let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+        rows.extend(step.map(|step| ("step", step + &detail)));
+    }
+    let slowdown = status.clock_slowdown.filter(|factor| *factor > 1);
+    rows.extend(slowdown.map(|factor| ("clock", format!("{factor} times slower, for emulation"))));
     let size = |bytes| Size(bytes).roughly();
     rows.extend(status.cpu_percent.map(|percent| ("cpu in use", format!("{percent}%"))));
     rows.extend(status.memory_used_bytes.map(|bytes| ("memory in use", size(bytes))));

@@ -60,6 +60,7 @@ pub async fn bring_up(
     restart: bool,
     ui: &Ui,
 ) -> Result<Record> {
+    ui.note_machine_start();
     let is_running =
         control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
     let is_suspended = machine.suspension().exists();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use slipway_images::Progress;
 use tokio::sync::Notify;
 
@@ -13,7 +13,6 @@ use crate::agent::{Agent, Input};
 use crate::config::Loadable;
 use crate::machine::{Machine, Record};
 use crate::supervisor::Protocol;
-use crate::text;
 
 /// Followed by a published address, with or without its port, it gives the host's address for that.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
@@ -145,17 +144,6 @@ impl EngineApi {
                 self.load_image(archive, progress).await
             }
         }
-    }
-
-    /// Does nothing if the engine has the image.
-    pub async fn pull(&self, name: &str, progress: &dyn Progress) -> Result<()> {
-        if !self.has_image(name).await? {
-            progress.step(&format!("Pulling {}", name.split('@').next().unwrap_or(name)));
-            let pull = self.engine.client_command(&["pull", name]);
-            let output = self.agent.exec(pull, |line| progress.detail(line)).await?;
-            ensure!(output.code == 0, "the engine says:\n{}", text::last_lines(&output.stderr, 3));
-        }
-        Ok(())
     }
 }
 

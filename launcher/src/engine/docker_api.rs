@@ -94,10 +94,15 @@ pub async fn load_image(api: &EngineApi, archive: Input<'_>) -> Result<()> {
 }
 
 impl EngineApi {
+    /// `what` completes "the engine could not".
+    pub async fn get(&self, path: &str, what: &str) -> Result<Value> {
+        let stream = send(self, &format!("GET {path}"), 0).await?;
+        Ok(serde_json::from_str(&successful(what, stream).await?)?)
+    }
+
     /// All that the engine knows of a container. `name` must be fit for a URL.
     pub async fn inspect(&self, name: &str) -> Result<Value> {
-        let stream = send(self, &format!("GET /containers/{name}/json"), 0).await?;
-        Ok(serde_json::from_str(&successful("find the container", stream).await?)?)
+        self.get(&format!("/containers/{name}/json"), "find the container").await
     }
 
     /// With its anonymous volumes, and only if it is not running. `name` must be fit for a URL.

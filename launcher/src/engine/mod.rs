@@ -5,6 +5,7 @@ mod configuration;
 mod docker_api;
 pub mod http;
 mod nerdctl;
+mod pull;
 pub mod tools;
 
 use slipway_guest::boot::{EngineService, UID, USER};

@@ -9,6 +9,7 @@ pub mod snapshot;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -17,6 +18,7 @@ use slipway_images::Progress;
 pub use self::boot_files::write_initramfs;
 pub use self::keys::Keys;
 pub use self::record::{ClusterRecord, Record};
+use crate::activity::{Activity, ActivityFile};
 use crate::agent::Agent;
 use crate::config::Size;
 use crate::config::values::Name;
@@ -25,6 +27,7 @@ use crate::error::FULL_DISK_CURE;
 use crate::files;
 use crate::host::MAX_SOCKET_PATH;
 use crate::paths::Paths;
+use crate::ui::Ui;
 
 pub const DEFAULT_PROFILE: &str = "default";
 /// Beside the machines' directories, none of which has a dot.
@@ -35,6 +38,13 @@ const LEAST_FREE_BYTES: u64 = 32 << 20;
 pub struct Machine {
     pub profile: Name,
     pub directory: PathBuf,
+}
+
+/// Keeps other commands from changing a machine.
+pub struct CommandLock {
+    /// Dropped first, so that the next holder finds it free.
+    _activity: Option<Arc<ActivityFile>>,
+    _lock: File,
 }
 
 macro_rules! files_in_directory {
@@ -142,25 +152,39 @@ impl Machine {
     }
 
     /// Lock files lie beside the directory, so that they outlast its deletion.
-    pub fn lock_file(&self, purpose: &str) -> Result<PathBuf> {
-        let directory = self.directory.with_file_name(".locks");
-        files::create_private_directory(&directory)?;
-        Ok(directory.join(format!(
-            "{}.{purpose}",
-            self.directory.file_name().unwrap_or_default().display()
-        )))
+    fn lock_path(&self, purpose: &str) -> PathBuf {
+        let name = self.directory.file_name().unwrap_or_default().display();
+        self.directory.with_file_name(".locks").join(format!("{name}.{purpose}"))
     }
 
-    /// Waits until no other command is changing this machine.
-    pub async fn lock(&self, progress: &dyn Progress) -> Result<File> {
-        let mut has_said = false;
+    pub fn lock_file(&self, purpose: &str) -> Result<PathBuf> {
+        let path = self.lock_path(purpose);
+        files::create_private_directory(&path.with_file_name("")).map(|()| path)
+    }
+
+    /// What the command that is changing this machine is doing.
+    pub fn activity(&self) -> Option<Activity> {
+        Activity::read(&self.lock_path("activity"))
+    }
+
+    /// Waits until no other command is changing this machine, and then shows others the steps of `ui`.
+    pub async fn lock(&self, ui: &Ui) -> Result<CommandLock> {
+        let mut awaited = None;
         loop {
             if let Some(lock) = self.try_command_lock()? {
-                return Ok(lock);
+                let activity = ActivityFile::create(&self.lock_path("activity")).ok().map(Arc::new);
+                activity.iter().for_each(|file| ui.publish_to(file));
+                return Ok(CommandLock { _activity: activity, _lock: lock });
             }
-            if !std::mem::replace(&mut has_said, true) {
-                progress.step("Waiting for another slipway command on this machine");
+            let Activity { command, step, .. } = self.activity().unwrap_or_else(|| Activity {
+                command: awaited.clone().unwrap_or("another slipway command".into()),
+                ..Activity::default()
+            });
+            if awaited.as_ref() != Some(&command) {
+                ui.step(&format!("Waiting for {command} on this machine"));
             }
+            step.inspect(|step| ui.detail(&format!("its step: {step}")));
+            awaited = Some(command);
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }

@@ -41,6 +41,21 @@ fn ports_of(service: &Value, pid: u32) -> Vec<Published> {
     spec["ports"].as_array().into_iter().flatten().filter_map(port).collect()
 }
 
+/// Whether MetalLB or Cilium gives the cluster's Services their addresses.
+async fn has_own_balancer(server: &ApiServer) -> Result<bool> {
+    if server.find("/apis/metallb.io").await?.is_some() {
+        return Ok(true);
+    }
+    for version in ["v2", "v2alpha1"] {
+        let pools =
+            server.find(&format!("/apis/cilium.io/{version}/ciliumloadbalancerippools")).await?;
+        if pools.is_some_and(|list| list["items"][0].is_object()) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 impl Balancers {
     pub fn new(api: EngineApi, ports: Arc<Ports>) -> Self {
         Self { api, ports, tasks: Default::default() }
@@ -97,22 +112,26 @@ impl Balancers {
         let all = services.iter().flat_map(|service| ports_of(service, pid));
         self.ports.set(Source::Cluster(name.clone()), all.collect()).await;
 
-        for service in services {
-            let is_open = ports_of(service, pid).iter().any(|port| self.ports.is_open(port));
-            if is_open && service["status"]["loadBalancer"]["ingress"].is_null() {
-                let [namespace, own] = ["namespace", "name"].map(|key| {
-                    http::escaped(service["metadata"][key].as_str().unwrap_or_default())
-                });
+        let is_pending = |service: &&Value| {
+            service["status"]["loadBalancer"]["ingress"].is_null()
+                && ports_of(service, pid).iter().any(|port| self.ports.is_open(port))
+        };
+        let pending: Vec<&Value> = services.into_iter().filter(is_pending).collect();
+        if pending.is_empty() || has_own_balancer(server).await? {
+            return Ok(());
+        }
+        for metadata in pending.into_iter().map(|service| &service["metadata"]) {
+            let [namespace, own] = ["namespace", "name"]
+                .map(|key| http::escaped(metadata[key].as_str().unwrap_or_default()));
+            let status = json!({
+                // With this, the patch fails if another controller has been faster.
+                "metadata": {"resourceVersion": metadata["resourceVersion"]},
                 // kube-proxy would claim an address in the nodes too.
-                let status =
-                    json!({"status": {"loadBalancer": {"ingress": [{"hostname": "localhost"}]}}});
-                server
-                    .patch(
-                        &format!("/api/v1/namespaces/{namespace}/services/{own}/status"),
-                        &status,
-                    )
-                    .await?;
-            }
+                "status": {"loadBalancer": {"ingress": [{"hostname": "localhost"}]}},
+            });
+            server
+                .patch(&format!("/api/v1/namespaces/{namespace}/services/{own}/status"), &status)
+                .await?;
         }
         Ok(())
     }

@@ -2,11 +2,16 @@
 
 use std::io::{BufRead, BufReader};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::process::{ExitCode, Stdio};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use slipway_tests::hub::Hub;
 use slipway_tests::{Kit, Options, Run, Sandbox, cluster, has_hardware_kvm};
+
+/// Names a directory with a kind configuration `NAME.yaml` for each scenario, in place of ours.
+const FILES_VARIABLE: &str = "SLIPWAY_TEST_KIND_FILES";
 
 struct Scenario {
     name: &'static str,
@@ -61,7 +66,7 @@ const SCENARIOS: [Scenario; 6] = [
         engine: "podman",
         control_planes: 3,
         workers: 3,
-        cluster_keys: "  - {group: kubeadm.k8s.io, version: v1beta3, kind: ClusterConfiguration, \
+        cluster_keys: "kubeadmConfigPatchesJSON6902:\n- {group: kubeadm.k8s.io, version: v1beta3, kind: ClusterConfiguration, \
             patch: '[{op: add, path: /apiServer/certSANs/-, value: cluster.example.test}]'}\n\
             networking: {apiServerPort: 6443}",
         check: has_its_port_and_name,
@@ -102,18 +107,32 @@ impl Scenario {
         let first = format!("{{role: control-plane, {}}}, ", self.node_keys);
         let others = "{role: control-plane}, ".repeat(self.control_planes - 1)
             + &"{role: worker}, ".repeat(self.workers);
-        cluster::patient_kind_config(&format!("{}\nnodes: [{first}{others}]", self.cluster_keys))
+        cluster::kind_config(&format!("{}\nnodes: [{first}{others}]", self.cluster_keys))
+    }
+
+    /// The flag that asks for its cluster.
+    fn ask_for_cluster(&self, home: &Sandbox) -> Result<&'static str> {
+        if self.node_keys.is_empty() && self.control_planes + self.workers == 1 {
+            return Ok("--kubernetes");
+        }
+        let name = format!("{}.yaml", self.name.trim_end_matches("-rootless"));
+        let text = match std::env::var_os(FILES_VARIABLE) {
+            Some(directory) => std::fs::read_to_string(Path::new(&directory).join(name))?,
+            None => self.kind_config(),
+        };
+        std::fs::write(home.path("kind.yaml"), text)?;
+        Ok("--kind-config kind.yaml")
     }
 
     /// Returns its row of the table, and whether it passed.
-    fn run(&self, kit: &Kit, backend: &str) -> Result<(String, bool)> {
-        kit.add_images(&["--engine", self.engine, "--node-image", "assembled"])?;
+    fn run(&self, kit: &Kit) -> Result<(String, bool)> {
+        kit.add_images(&["--engine", self.engine])?;
         let (home, nodes) = (Sandbox::new(kit), self.control_planes + self.workers);
-        std::fs::write(home.path("kind.yaml"), self.kind_config())?;
-        let flags = format!("--backend {backend} --engine {} --memory {}", self.engine, 3 + nodes);
+        let hub = Hub::open(kit, &home)?;
+        hub.configure(&home)?;
+        let flags = format!("--engine {} {}", self.engine, self.ask_for_cluster(&home)?);
         let start = Instant::now();
-        let mut up = home
-            .words(&format!("slipway up {flags} --node-image assembled --kind-config kind.yaml"));
+        let mut up = home.words(&format!("slipway up {flags}"));
         let mut up = up.stderr(Stdio::piped()).spawn()?;
         let mut failure = String::new();
         for line in BufReader::new(up.stderr.take().expect("a pipe")).lines().map_while(Result::ok)
@@ -128,6 +147,7 @@ impl Scenario {
             times[0] = format!("{} s", start.elapsed().as_secs());
             let checks = catch_unwind(AssertUnwindSafe(|| {
                 cluster::prove_working(&home, nodes, self.node_port);
+                cluster::prove_pulling_and_resolving(&home, "busybox");
                 (self.check)(&home);
             }));
             if checks.is_ok() {
@@ -171,7 +191,7 @@ fn main() -> Result<ExitCode> {
         .iter()
         .filter(|scenario| wanted.is_empty() || wanted.iter().any(|name| name == scenario.name))
     {
-        let (row, passed) = scenario.run(&kit, backend)?;
+        let (row, passed) = scenario.run(&kit)?;
         println!("{row}");
         all_passed &= passed;
     }

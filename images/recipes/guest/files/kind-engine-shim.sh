@@ -4,8 +4,8 @@
 # It also repeats a call of kubectl that a busy API server has left unanswered.
 set -euo pipefail
 engine=$(PATH=/usr/bin:/usr/local/bin type -P "${0##*/}")
-# Engines hand out addresses from the bottom of the network, so its upper half is for pinned ones.
-prefix=172.30
+# The network gets the first of these that is free. All but the first lie outside the engines' pools.
+prefixes=(172.30 172.16 10.87 10.86)
 pins=$HOME/.local/state/slipway/node-addresses
 
 # Prints the number that the node $1 keeps for life.
@@ -17,12 +17,26 @@ pinned_number() {
     grep -nxF -- "$1" "$pins" | cut -d: -f1
 }
 
+create_network() {
+    local prefix answer
+    for prefix in "${prefixes[@]}"; do
+        answer=$("$engine" network create --subnet "$prefix.0.0/16" "$@" 2>&1) && return
+        [[ ${answer,,} =~ overlap|already\ used ]] || break
+    done
+    echo "$answer" >&2
+    return 1
+}
+
+# Engines hand out addresses from the bottom of the network, so its upper half is for pinned ones.
 pin_address() {
-    local number subnet subnets
+    local number prefix subnet subnets
     number=$(pinned_number "$1")
     subnets=$("$engine" network inspect kind | grep -i '"subnet"' | cut -d'"' -f4)
+    for prefix in "${prefixes[@]}" ''; do
+        [[ $subnets != *"$prefix.0.0/16"* ]] || break
+    done
     # The user's own kind may have made the network.
-    [[ $subnets == *"$prefix.0.0/16"* ]] || return 0
+    [[ -n $prefix ]] || return 0
     options+=(--ip "$prefix.$((128 + number / 256)).$((number % 256))")
     for subnet in $subnets; do
         [[ $subnet != *::/64 ]] || options+=(--ip6 "$(printf '%s1:%x' "${subnet%/64}" "$number")")
@@ -67,6 +81,7 @@ run_node() {
     exec 8< <(exec "$engine" logs --follow "$name" 2>&1)
     grep -q 'Reached target .*Multi-User System' <&8 || true
     kill $! 2>/dev/null || true
+    [[ -z ${SLIPWAY_NODE_SCRIPT:-} ]] || "$engine" exec "$name" sh -ec "$SLIPWAY_NODE_SCRIPT" || true
 }
 
 ask_patiently() {
@@ -87,7 +102,7 @@ ask_patiently() {
 
 case "${1:-} ${2:-} ${4:-} ${5:-}" in
 "exec --privileged kubectl "* | "exec --privileged "*" kubectl") ask_patiently "$@" ;;
-"network create "*) exec "$engine" network create --subnet "$prefix.0.0/16" "${@:3}" ;;
+"network create "*) create_network "${@:3}" ;;
 "run --name "*) run_node "$@" ;;
 *) exec "$engine" "$@" ;;
 esac

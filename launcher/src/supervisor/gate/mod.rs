@@ -1,9 +1,11 @@
 //! Carries Docker's API into the guest, and steps in where the engine would not know of the host:
-//! when a container is created, for its mounts, and when it is started, for its ports.
+//! when a container is created, for its mounts, and when it is started, for its ports. It also
+//! keeps `docker save` from writing an archive that kind cannot load.
 
 mod binds;
 mod published;
 mod request;
+mod save;
 
 use std::io;
 use std::path::PathBuf;
@@ -19,7 +21,7 @@ use tokio::sync::Mutex;
 use self::request::{Body, Head};
 use super::forward::{self, BUFFER_BYTES, Dialer};
 use super::ports::Ports;
-use crate::engine::EngineApi;
+use crate::engine::{Engine, EngineApi};
 use crate::machine::{Machine, Record};
 use crate::shares::Shares;
 
@@ -155,6 +157,13 @@ impl Gate {
                         .map(|()| Some(cause));
                 }
                 changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
+            }
+            ([], Body::Bytes(0)) if self.api.engine == Engine::Docker => {
+                if let Some(target) =
+                    save::narrowed(&self.api, head.fetched().unwrap_or_default()).await
+                {
+                    return engine.write_all(&head.fetching(&target)).await.map(|()| None);
+                }
             }
             _ => {}
         }

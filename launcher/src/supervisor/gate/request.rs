@@ -35,6 +35,17 @@ impl Head {
         }
     }
 
+    /// The path and query of a GET.
+    pub fn fetched(&self) -> Option<&str> {
+        str::from_utf8(self.bytes.strip_prefix(b"GET ")?.split(|byte| *byte == b' ').next()?).ok()
+    }
+
+    /// The same GET of another path and query.
+    pub fn fetching(&self, target: &str) -> Vec<u8> {
+        let rest = &self.bytes["GET ".len() + self.fetched().map_or(0, str::len)..];
+        [b"GET ", target.as_bytes(), rest].concat()
+    }
+
     /// The same request with another body.
     pub fn with_body(&self, body: &[u8]) -> Vec<u8> {
         let line = |line: &[u8]| match line.to_ascii_lowercase().starts_with(b"content-length:") {

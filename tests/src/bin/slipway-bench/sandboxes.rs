@@ -26,7 +26,7 @@ fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
     settings["mounts"] = json!([kit.directory]);
     fs::create_dir(home.path("project"))?;
     fs::write(home.path("project/slipway.yaml"), settings.to_string())?;
-    fs::write(home.path("project/kind.yaml"), cluster::patient_kind_config(""))?;
+    fs::write(home.path("project/kind.yaml"), cluster::kind_config(""))?;
     let (start, mut first) = (Instant::now(), run(&home, "true").stderr(Stdio::piped()).spawn()?);
     let (mut said, mut seconds) = (String::new(), None);
     for line in BufReader::new(first.stderr.take().context("no pipe")?).lines() {

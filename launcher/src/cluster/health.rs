@@ -1,0 +1,127 @@
+//! How a cluster is doing, as its API server tells the host.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{ApiServer, Credentials, context_name};
+use crate::config::values::Name;
+use crate::engine::EngineApi;
+use crate::machine::{Machine, Record};
+use crate::supervisor::control;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What a healthy cluster looks like.
+pub(super) struct Expected {
+    pub nodes: usize,
+    /// Nodes keep their status across a restart, so one is believed only if it is of this boot.
+    pub boot_id: String,
+    pub ready: bool,
+}
+
+impl Expected {
+    /// What the list of nodes still lacks.
+    fn shortfall(&self, list: &Value) -> Option<String> {
+        let nodes = list["items"].as_array().map(Vec::as_slice).unwrap_or_default();
+        if nodes.len() < self.nodes {
+            return Some(format!("{} of {} nodes have joined", nodes.len(), self.nodes));
+        }
+        nodes.iter().find_map(|node| {
+            let (name, status) =
+                (node["metadata"]["name"].as_str().unwrap_or_default(), &node["status"]);
+            let mut conditions = status["conditions"].as_array().into_iter().flatten();
+            let ready =
+                conditions.find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+            if status["nodeInfo"]["bootID"] != self.boot_id {
+                return Some(format!("{name} has not reported since the machine started"));
+            }
+            (self.ready && ready["status"] != "True").then(|| {
+                format!("{name} is not Ready: {}", ready["message"].as_str().unwrap_or_default())
+            })
+        })
+    }
+
+    pub async fn check(&self, server: &ApiServer) -> Result<(), String> {
+        let nodes =
+            server.get("/api/v1/nodes").await.map_err(|_| "the API server does not answer")?;
+        self.shortfall(&nodes).map_or(Ok(()), Err)?;
+        // Without it, the first pod is refused.
+        let account = server.get("/api/v1/namespaces/default/serviceaccounts/default").await;
+        account.map(drop).map_err(|_| "the default service account is not there".into())
+    }
+}
+
+pub(super) async fn boot_id(api: &EngineApi) -> Result<String> {
+    let read = api.engine.command(&["cat", "/proc/sys/kernel/random/boot_id"]);
+    Ok(api.agent.run(read).await?.trim().into())
+}
+
+async fn credentials(machine: &Machine, api: &EngineApi, name: &Name) -> Result<Credentials> {
+    if let Some(known) = Credentials::stored(&machine.kubeconfig(), &context_name(machine, name)) {
+        return Ok(known);
+    }
+    let ask = api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
+    let mut credentials = Credentials::from_guest(&api.agent.run(ask).await?)?;
+    credentials.address =
+        control::forwarded(machine, credentials.address, "the API server").await?;
+    Ok(credentials)
+}
+
+/// `Ready`, or what the cluster of a running machine lacks.
+pub async fn health(machine: &Machine, record: &Record, name: &Name) -> String {
+    if record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete) {
+        return match machine.activity() {
+            Some(_) => "being made".into(),
+            None => format!("half made; `{}` removes it", machine.command("up")),
+        };
+    }
+    let api = EngineApi::of(machine, record);
+    let ask = async {
+        let nodes = super::nodes_of(&api, name).await?;
+        if let Some(node) = nodes.iter().find(|node| !node.is_running) {
+            return Ok(format!("{} has stopped", node.name));
+        }
+        let nodes = nodes.iter().filter(|node| super::is_node(node)).count();
+        let expected = Expected { nodes, boot_id: boot_id(&api).await?, ready: true };
+        let server = ApiServer::new(&credentials(machine, &api, name).await?)?;
+        anyhow::Ok(expected.check(&server).await.err().unwrap_or_else(|| "Ready".into()))
+    };
+    match tokio::time::timeout(ANSWER_TIMEOUT * record.clock_slowdown.0.into(), ask).await {
+        Ok(Ok(health)) => health,
+        _ => "the API server does not answer".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_node_counts_only_when_it_is_ready_in_this_boot() {
+        let list = |boot: &str, ready: &str| {
+            json!({"items": [{"metadata": {"name": "n"}, "status": {
+                "nodeInfo": {"bootID": boot}, "conditions": [{"type": "Ready", "status": ready, "message": "no CNI"}]}}]})
+        };
+        let expected = |nodes, ready| Expected { nodes, boot_id: "now".into(), ready };
+        assert_eq!(expected(1, true).shortfall(&list("now", "True")), None);
+        assert_eq!(expected(1, false).shortfall(&list("now", "False")), None);
+        assert_eq!(
+            expected(1, true).shortfall(&list("now", "False")).unwrap(),
+            "n is not Ready: no CNI"
+        );
+        assert_eq!(
+            expected(2, true).shortfall(&list("now", "True")).unwrap(),
+            "1 of 2 nodes have joined"
+        );
+        assert!(
+            expected(1, true)
+                .shortfall(&list("before", "True"))
+                .unwrap()
+                .contains("has not reported")
+        );
+    }
+}

@@ -1,0 +1,86 @@
+//! A token service, as Docker's hub has: anyone gets a token, and the registry serves nobody without.
+
+use std::fs;
+use std::io::{BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::UNIX_EPOCH;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use serde_json::{Value, json};
+
+use super::HOST;
+use super::kind_node::REPOSITORIES;
+use crate::{Run, Sandbox, office, tls};
+
+const SIGNER: &str = "signer.pem";
+
+pub struct Tokens {
+    port: u16,
+    is_down: Arc<AtomicBool>,
+}
+
+fn sign_token(home: &Sandbox) -> Result<String> {
+    home.shell(&format!(
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=signer -keyout signer.key -out {SIGNER}
+        openssl x509 -in {SIGNER} -outform der -out signer.der"
+    ))
+    .text();
+    let certificate = BASE64_STANDARD.encode(fs::read(home.path("signer.der"))?);
+    let now = UNIX_EPOCH.elapsed()?.as_secs();
+    let access =
+        REPOSITORIES.map(|name| json!({ "type": "repository", "name": name, "actions": ["pull"] }));
+    let parts = [
+        json!({ "typ": "JWT", "alg": "RS256", "x5c": [certificate] }),
+        json!({ "iss": HOST, "aud": HOST, "nbf": now, "exp": now + 86_400, "access": access }),
+    ];
+    let signed = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    fs::write(home.path("claims"), &signed)?;
+    home.words("openssl dgst -sha256 -sign signer.key -out signature claims").text();
+    Ok(format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(fs::read(home.path("signature"))?)))
+}
+
+fn answer(client: TcpStream, tls: Arc<ServerConfig>, status: &str, body: &str) -> Result<()> {
+    let mut stream = StreamOwned::new(ServerConnection::new(tls)?, client);
+    office::head(&mut BufReader::new(&mut stream));
+    let length = body.len();
+    write!(
+        stream,
+        "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{body}"
+    )?;
+    Ok(stream.flush()?)
+}
+
+impl Tokens {
+    pub(super) fn serve(home: &Sandbox) -> Result<Self> {
+        let body = json!({ "token": sign_token(home)? }).to_string();
+        let (listener, tls) = (TcpListener::bind("127.0.0.1:0")?, tls::server(&home.path(""))?);
+        let tokens = Self { port: listener.local_addr()?.port(), is_down: Arc::default() };
+        let is_down = Arc::clone(&tokens.is_down);
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (status, body) = match is_down.load(Ordering::Relaxed) {
+                    true => ("503 Service Unavailable", String::new()),
+                    false => ("200 OK", body.clone()),
+                };
+                let tls = Arc::clone(&tls);
+                std::thread::spawn(move || answer(client, tls, status, &body));
+            }
+        });
+        Ok(tokens)
+    }
+
+    /// What the registry must know of it.
+    pub(super) fn settings(&self) -> Value {
+        let realm = format!("https://{HOST}:{}/token", self.port);
+        json!({ "realm": realm, "service": HOST, "issuer": HOST, "rootcertbundle": SIGNER })
+    }
+
+    /// While it is down, it answers with the status 503.
+    pub fn set_down(&self, is_down: bool) {
+        self.is_down.store(is_down, Ordering::Relaxed);
+    }
+}
