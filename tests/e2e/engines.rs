@@ -174,7 +174,17 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     UnixStream::connect(address).unwrap().read_exact(&mut frame).unwrap();
     assert_eq!(frame[3], 4, "HTTP/2 begins with SETTINGS");
     assert!(!home.machine_file("docker.sock").exists());
-    home.shell("eval \"$(slipway env)\"; nerdctl ps")
-        .fails(1, &["sudo: nerdctl: command not found"]);
+    home.shell("eval \"$(slipway env)\"; nerdctl ps").fails(127, &["nerdctl", "No such file"]);
     home.words("slipway cluster create").fails(1, &["kind needs nerdctl", "containerd_tools"]);
+
+    // A script in nerdctl's place shows what that would be given.
+    fs::write(home.path("nerdctl"), "#!/bin/sh\necho $(cat mark) $COMPOSE_FILE \"$@\"").unwrap();
+    home.in_shared_home("install nerdctl /usr/local/bin; mkdir app; echo here >app/mark").text();
+    let build = |place: &str| {
+        home.shell(&format!(
+            "eval \"$(slipway env)\"; cd {place}; COMPOSE_FILE=own nerdctl build --tag a ."
+        ))
+    };
+    assert_eq!(build("app").text(), "here own build --tag a .");
+    build("/etc").fails(2, &["/etc is not shared", "--mount /etc"]);
 }

@@ -148,6 +148,7 @@ const TESTS: &[Test] = tests! {
     Long {
         engines::podman_runs_containers_and_a_registry: Needs::RealHost,
         docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
+        tools::the_engine_builds_from_a_git_url: Needs::RealHost,
         tools::buildx_builds_for_another_architecture: Needs::RealHost,
         tools::testcontainers_starts_a_container_and_reaps_it: Needs::RealHost,
         lifecycle::the_guest_can_reboot: Needs::Kvm,

@@ -71,6 +71,22 @@ pub fn a_compose_project_reloads_on_save(rig: &Rig) {
     assert_eq!(fs::read(home.path("project/data/row")).unwrap(), b"stored\n");
 }
 
+pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
+    let home = rig.up();
+    add_plugin(home, "docker-buildx");
+    home.in_guest(
+        "git init -q -b main /srv/app.git; cd /srv/app.git; echo cloned >file
+        printf 'FROM busybox\\nCOPY file /\\n' >Dockerfile
+        git add .; git -c user.name=test -c user.email=test@example.test commit -qm first
+        systemd-run -u git git daemon --listen=127.0.0.2 --export-all --base-path=/srv
+        until git ls-remote git://127.0.0.2/app.git; do sleep 0.2; done",
+    )
+    .text();
+    home.words("docker build -t cloned git://127.0.0.2/app.git#main").text();
+    assert_eq!(home.words("docker run --rm --network none cloned cat /file").text(), "cloned");
+    home.in_guest("systemctl stop git; rm -r /srv/app.git").text();
+}
+
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
     let Furnished { home, registry, .. } = rig.furnished();
     add_plugin(home, "docker-buildx");
@@ -120,8 +136,24 @@ for attempt in range(300):
         time.sleep(1)
 "#;
 
+/// Runs its arguments as in a CI job's container: beside `/.dockerenv`, and in a network of its own.
+/// That has no route out, so a client that dials the wrong address reaches nobody.
+const IN_A_CONTAINER: &str = r#"busybox ip link set lo up; root=$0; mount -t tmpfs root "$root"
+    for path in /*; do
+        if [ -L "$path" ]; then cp -P "$path" "$root"
+        elif [ -d "$path" ]; then mkdir "$root$path"; mount --rbind "$path" "$root$path"; fi
+    done
+    : >"$root/.dockerenv"; exec busybox chroot "$root" sh -ec 'cd; exec "$@"' sh "$@""#;
+const JOB: &str = r#"slipway up; trap 'slipway down --force' EXIT; eval "$(slipway env)"
+    docker import "$1" busybox >&2; slipway ssh -- sudo bash -ec "$2" "$PWD" >&2
+    "$3" -c "$4"
+    for attempt in $(busybox seq 300); do
+        [ -n "$(docker ps -aqf name=abandoned)" ] || { echo reaped; break; }
+        sleep 1
+    done"#;
+
 pub fn testcontainers_starts_a_container_and_reaps_it(rig: &Rig) {
-    let home = &rig.furnished().home;
+    let (home, root) = (&Sandbox::new(&rig.kit), tempfile::tempdir().unwrap());
     let requirements = concat!(env!("CARGO_MANIFEST_DIR"), "/python-requirements.txt");
     let packages = Kit::cached("testcontainers-4.15.0", |directory| {
         std::process::Command::new("pip3")
@@ -131,21 +163,20 @@ pub fn testcontainers_starts_a_container_and_reaps_it(rig: &Rig) {
         Ok(())
     });
     fs::copy(rig.kit.program("busybox"), home.path("busybox")).unwrap();
-    home.in_shared_home(REAPER).text();
     let python = std::process::Command::new("python3")
         .args(["-c", "import sys; print(sys.executable)"])
         .text();
-    let mut session = home.command(&[
-        "sh",
-        "-ec",
-        "eval \"$(slipway env)\"; exec \"$0\" -c \"$1\"",
-        &python,
-        SESSION,
-    ]);
-    session.env("PYTHONPATH", packages.unwrap()).env("RYUK_CONTAINER_IMAGE", "reaper");
-    // Or, where the tests themselves run in a container, it would look for a bridge.
-    assert_eq!(session.env("TESTCONTAINERS_CONNECTION_MODE", "docker_host").text(), "served");
-    home.eventually("the container is reaped", || {
-        home.words("docker ps -aqf name=abandoned").text().is_empty()
-    });
+    let mut job = match crate::IS_MAC {
+        true => home.words("env"),
+        false => {
+            let mut job = home.words("unshare --map-root-user --mount --net sh -ec");
+            job.arg(IN_A_CONTAINER).arg(root.path());
+            job
+        }
+    };
+    job.args(["sh", "-ec", JOB, "job"])
+        .arg(rig.kit.busybox_image())
+        .args([REAPER, &python, SESSION]);
+    job.env("PYTHONPATH", packages.unwrap()).env("RYUK_CONTAINER_IMAGE", "reaper");
+    assert_eq!(job.text().split_whitespace().collect::<Vec<_>>(), ["served", "reaped"]);
 }

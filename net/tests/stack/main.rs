@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use simple_dns::rdata::{RData, TXT};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
-use slipway_net::{Config, GATEWAY, GUEST, GUEST_MAC, Stack};
+use slipway_net::{Config, GATEWAY, GUEST, GUEST_MAC, NAME_SERVER, Reach, Stack};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
@@ -74,11 +74,15 @@ impl Guest {
     }
 
     fn dial(&mut self, port: u16) -> SocketHandle {
+        self.dial_at(GATEWAY, port)
+    }
+
+    fn dial_at(&mut self, address: std::net::Ipv4Addr, port: u16) -> SocketHandle {
         let buffer = || tcp::SocketBuffer::new(vec![0; 32 << 10]);
         let (mut socket, own_port) =
             (tcp::Socket::new(buffer(), buffer()), 2000 + self.sockets.iter().count() as u16);
         socket.set_ack_delay(None);
-        socket.connect(self.interface.context(), (GATEWAY, port), own_port).unwrap();
+        socket.connect(self.interface.context(), (address, port), own_port).unwrap();
         self.sockets.add(socket)
     }
 
@@ -203,18 +207,23 @@ fn ip_frame(protocol: u8, payload: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// Returns the IP protocol and payload of the answer.
-fn send_udp(config: &Config, port: u16, payload: &[u8]) -> (u8, Vec<u8>) {
-    let mut stack = Stack::new(config, false).unwrap();
-    let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
-    stack.receive(&ip_frame(17, &[header.as_flattened(), payload].concat()));
+fn exchange_frame(mut stack: Stack, frame: &[u8]) -> Vec<u8> {
+    stack.receive(frame);
     loop {
         stack.poll().unwrap();
         if let Some(frame) = stack.take_frame() {
-            return (frame.bytes[23], frame.bytes[34..].to_vec());
+            return frame.bytes;
         }
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Returns the IP protocol and payload of the answer.
+fn send_udp(config: &Config, port: u16, payload: &[u8]) -> (u8, Vec<u8>) {
+    let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
+    let frame = ip_frame(17, &[header.as_flattened(), payload].concat());
+    let answer = exchange_frame(Stack::new(config, false).unwrap(), &frame);
+    (answer[23], answer[34..].to_vec())
 }
 
 #[test]
@@ -239,6 +248,29 @@ fn addresses_come_from_the_hosts_resolver() {
             address.map(|ip| RData::A(ip.into()))
         );
     }
+}
+
+#[test]
+fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
+    let (query, (_listener, port)) = (query("host.docker.internal", TYPE::A), listen());
+    for reach in [Reach::Everything, Reach::Fenced(Vec::new())] {
+        for server in [NAME_SERVER, GATEWAY] {
+            let mut guest = Guest::new(&Config { reach: reach.clone(), ..Config::default() });
+            let handle = guest.dial_at(server, 53);
+            let reply = guest.exchange(&[handle], &[&[0, query.len() as u8], &query[..]].concat());
+            assert!(reply[0].ends_with(&GATEWAY.octets()));
+
+            let header = [4000, 53, 8 + query.len() as u16, 0].map(u16::to_be_bytes);
+            let mut frame = ip_frame(17, &[header.as_flattened(), &query].concat());
+            frame[30..34].copy_from_slice(&server.octets());
+            let answer = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
+            assert!(answer[26..30] == server.octets() && answer.ends_with(&GATEWAY.octets()));
+        }
+    }
+    let mut frame = ip_frame(17, [4000, port, 8, 0].map(u16::to_be_bytes).as_flattened());
+    frame[30..34].copy_from_slice(&NAME_SERVER.octets());
+    let refusal = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
+    assert_eq!((refusal[23], refusal[34], refusal[35]), (1, 3, 1), "host unreachable");
 }
 
 /// Answers every question with a text of 750 bytes.
