@@ -95,7 +95,10 @@ impl Cache {
             return Ok(paths);
         }
 
-        progress.step(&format!("Downloading {} packages", missing.len()));
+        progress.step(&match missing[..] {
+            [(only, _)] => format!("Downloading {}", only.name),
+            _ => format!("Downloading {} packages", missing.len()),
+        });
         let total: Option<u64> = missing.iter().map(|(artifact, _)| artifact.size).sum();
         let received = AtomicU64::new(0);
         let report = |count: u64| {

@@ -205,7 +205,7 @@ fn a_stored_machine_opens_and_a_newer_one_is_refused() {
     let (code, output) = slipway(home.path(), "config show --memory 1");
     assert!(code == 0 && output.contains("cpus: 3"), "{output}");
 
-    fs::write(directory.join("machine.json"), r#"{"format": 2}"#).unwrap();
+    fs::write(directory.join("machine.json"), r#"{"format": 3}"#).unwrap();
     assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
 }
 

@@ -134,7 +134,8 @@ impl Kit {
         let (kit, lock) = (Self::with_busybox(architecture)?, Lock::built_in_for(architecture)?);
         kit.add_with_libraries("docker", "usr/bin/docker", "docker")?;
         for (package, file) in lock.fetch(&DOCKER_GUEST, &packages()?.1, &Silent)? {
-            link(&file, &kit.directory.join("mirror").join(&package.path))?;
+            let archive = if package.suite.ends_with("-security") { "debian-security" } else { "" };
+            link(&file, &kit.directory.join("mirror").join(archive).join(&package.path))?;
         }
         Ok(kit)
     }

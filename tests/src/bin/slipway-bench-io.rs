@@ -177,6 +177,8 @@ fn main() -> Result<ExitCode> {
 
     fs::write(kit.program("qemu-system-x86_64"), QEMU)?;
     fs::set_permissions(kit.program("qemu-system-x86_64"), Permissions::from_mode(0o755))?;
+    // The guest takes the times.
+    fs::write(peers.path("slipway.yaml"), "clock_slowdown: 1")?;
     let mut up = peers.words("slipway up --cpus 1 --memory 2 --backend qemu --mount ~/peer:off");
     up.env("ON_KVM", if own_machine.is_some() { "1" } else { "" })
         .env("USER_PORT", ports[1].to_string())

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
 use slipway_images::debian::Lock;
+use slipway_images::debian::deb::{self, Entry};
 use slipway_images::{Artifact, Mirrors, Silent};
 
 use super::storage::Storage;
@@ -103,7 +104,12 @@ fn add_kinds_set_up(layer: &mut TarWriter, scratch: &Path) -> Result<()> {
 
     let (lock, cache) = crate::packages()?;
     for (_, package) in lock.fetch(&["kind-node"], &cache, &Silent)? {
-        layer.package(&package)?;
+        deb::for_each_file(&package, |path, mode, entry| match entry {
+            Entry::File { size, contents } => Ok(layer.stream(path, mode, size, contents)?),
+            Entry::Symlink { target } => Ok(layer.symlink(path, &target)?),
+            // Podman refuses a layer that has a path twice.
+            Entry::Directory => Ok(()),
+        })?;
     }
     crate::extract(&Lock::built_in()?, "containerd", "usr/bin/ctr", &scratch.join("ctr"))?;
     let mut spec = Command::new(scratch.join("ctr")).args(["oci", "spec"]).json();

@@ -25,6 +25,10 @@ resolvers engine
   hold nx 1h
   hold timeout 1h
   timeout resolve 10s
+# haproxy drops the time of a wait in which the date has jumped, as that of a slowed clock keeps
+# doing. This check keeps each wait short, so that the other timers still come due.
+backend ticks
+  server nobody 127.0.0.1:1 check inter 100ms
 listen apiservers
   mode tcp
   bind :::6443 v4v6
