@@ -23,7 +23,7 @@ pub fn the_stock_client_imports_and_runs_an_image(rig: &Rig) {
 
     let info = "eval \"$(slipway env)\"; DOCKER_CONFIG=none docker info --format '{{.Driver}} \
                 {{.CgroupDriver}} {{.CgroupVersion}}'";
-    assert_eq!(home.shell(info).text(), "overlay2 systemd 2");
+    assert_eq!(home.shell(info).text(), "overlayfs systemd 2");
     assert!(home.words("slipway logs --engine").text().contains("API listen"));
 }
 

@@ -15,6 +15,7 @@ use crate::Rig;
 /// With its own libraries and firmware, whatever the host has.
 const WRAPPER: &str = r#"#!/bin/sh
 root=${0%/*}/root
+export QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
 exec "$root/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2" --library-path "$root/lib/x86_64-linux-gnu:$root/usr/lib/x86_64-linux-gnu" \
     "$root/usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" "$@"
 "#;
