@@ -37,7 +37,7 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
         rig,
         "docker",
         &format!(
-            "registry: {registry}\nregistry_mirrors: {{quay.io: 'http://192.168.211.3:{registry}'}}\n\
+            "clock_slowdown: 3\nregistry: {registry}\nregistry_mirrors: {{quay.io: 'http://192.168.211.3:{registry}'}}\n\
          clusters: {{dev: {{node_image: assembled, kind_config: kind.yaml}}}}"
         ),
     );
@@ -58,6 +58,9 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     .unwrap();
     show(home, "slipway up");
     assert_eq!(home.words("kubectl config current-context").text(), "slipway.dev");
+    // That is less than Slipway would choose, so an emulated cluster gets longer limits.
+    let kubeadm = home.words("docker exec dev-control-plane cat /kind/kubeadm.conf").text();
+    assert_eq!(kubeadm.contains("timeoutForControlPlane: 30m"), rig.backend == "qemu");
 
     cluster::prove_working(home, 1, Some(30080));
     home.eventually("the port answers", || {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 const FREQUENCY_SAMPLE: Duration = Duration::from_millis(20);
 
 /// How many of the host's seconds make one of the guest's.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Slowdown(pub u8);
 
 impl Default for Slowdown {

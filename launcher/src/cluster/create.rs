@@ -24,7 +24,7 @@ impl Clusters<'_> {
         for image in plan.named_images().collect::<BTreeSet<_>>() {
             self.pull_node_image(image).await?;
         }
-        if self.record.backend.is_emulated() && self.record.clock_slowdown == Slowdown::NONE {
+        if self.is_clock_too_fast_for(plan) {
             config.raise_time_limits();
         }
         let configured_hosts = config.take_mirrors()?;
@@ -80,6 +80,14 @@ impl Clusters<'_> {
             );
         }
         self.update(name, |cluster| cluster.is_complete = true)
+    }
+
+    /// The clock's speed is chosen at the boot, when this cluster may not have been known.
+    fn is_clock_too_fast_for(&self, plan: &Plan) -> bool {
+        let weight =
+            plan.weight() + self.record.clusters.values().map(|own| own.weight).sum::<u64>();
+        self.record.backend.is_emulated()
+            && self.record.clock_slowdown < Slowdown::for_nodes(weight, self.record.spec.cpus)
     }
 
     async fn check_client(&self) -> Result<()> {

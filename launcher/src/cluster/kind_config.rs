@@ -114,7 +114,7 @@ impl KindConfig {
         Ok(hosts)
     }
 
-    /// For an emulated guest whose clock is not slowed. The file's own patches still have the last word.
+    /// For an emulated guest whose clock is not slowed enough. The file's own patches still have the last word.
     pub fn raise_time_limits(&mut self) {
         let (long, of) = ("30m", |version: &str| format!("kubeadm.k8s.io/{version}"));
         let timeouts = json!({
