@@ -181,6 +181,7 @@ const TESTS: &[Test] = tests! {
 
 /// There each test takes many times as long, so all others count as long ones.
 const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps_the_contract";
+const DEFAULT_PATH: &str = "qemu::default_path::";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
 const NOT_ON_A_MAC: [&str; 7] = [
@@ -276,10 +277,12 @@ fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
     }
 }
 
-/// Starts the emulated host's tests now, since they take one core and leave the others idle.
-fn beside_the_others() -> Trial {
-    let run = std::thread::spawn(|| Command::new(std::env::current_exe()?).arg("kvm::").output());
-    Trial::test("kvm, in the emulated host", || {
+/// Starts the tests of `filter` now, in another process. Under emulation most tests take one core, and
+/// leave the others idle.
+fn beside_the_others(name: &str, filter: &'static str) -> Trial {
+    let run =
+        std::thread::spawn(move || Command::new(std::env::current_exe()?).arg(filter).output());
+    Trial::test(name, || {
         let output = run.join().map_err(|_| "the thread failed")??;
         println!(
             "{}{}",
@@ -317,7 +320,9 @@ fn main() -> ExitCode {
         && !arguments.list
         && !kit.for_long_tests
     {
-        all.push(beside_the_others());
+        all.retain(|trial| !trial.name().starts_with(DEFAULT_PATH));
+        all.push(beside_the_others("kvm, in the emulated host", "kvm::"));
+        all.push(beside_the_others("the default path, on qemu", DEFAULT_PATH));
     } else if let Some(first) = kvm.iter().find(|trial| !arguments.is_filtered_out(trial)) {
         // One trial stands for all that the filter lets through, so it must get through itself.
         let name = arguments
