@@ -93,6 +93,25 @@ impl Entry {
     }
 }
 
+/// If one segment both acknowledges bytes and closes the window, smoltcp 0.14 drops its timer of
+/// retransmission, and never sends again what the guest has discarded. So it first gets the
+/// acknowledgement alone, with a window that is open.
+fn ack_before_a_closed_window(
+    packet: &Ipv4Packet<&[u8]>,
+    segment: &TcpPacket<&[u8]>,
+) -> Option<Vec<u8>> {
+    if segment.window_len() > 0 || !segment.ack() || segment.syn() || segment.rst() {
+        return None;
+    }
+    let length = u16::from(packet.header_len()) + u16::from(segment.header_len());
+    let mut headers = Ipv4Packet::new_unchecked(packet.as_ref()[..length.into()].to_vec());
+    headers.set_total_len(length);
+    let mut ack = TcpPacket::new_unchecked(headers.payload_mut());
+    ack.set_fin(false);
+    ack.set_window_len(1);
+    Some(headers.into_inner())
+}
+
 fn dial(address: SocketAddrV4) -> io::Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
@@ -139,6 +158,9 @@ impl Connections {
             self.tokens.get(&key).and_then(|t| Some((*t, self.entries.get_mut(t)?)))
         {
             if entry.flow.syn.is_none() {
+                if let Some(ack) = ack_before_a_closed_window(packet, &segment) {
+                    self.endpoint.deliver(&ack, &mut entry.flow.sockets, link);
+                }
                 self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
                 entry.mark_due(token, &mut self.due);
             }

@@ -1,6 +1,7 @@
 //! The stack against a guest made of smoltcp, and servers on the host's loopback.
 
 mod fuzzing;
+mod lost_segments;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
