@@ -64,10 +64,12 @@ impl Engine {
         EngineService {
             unit: format!("{}.service", self.packages()),
             is_rootless: self == Self::PodmanRootless,
-            // systemd would send a node SIGTERM, which it does not take for a request to stop.
-            stop_script: self
-                .is_podman()
-                .then(|| format!("podman --url unix://{socket} stop --all")),
+            // systemd would send a node SIGTERM, which it does not take for a request to stop. With
+            // `stop --all`, each container's time limit would begin only after the one before.
+            stop_script: self.is_podman().then(|| {
+                let podman = format!("podman --url unix://{socket}");
+                format!("{podman} ps --quiet | xargs --no-run-if-empty -n 1 -P 16 {podman} stop")
+            }),
             socket,
             storage,
         }
