@@ -29,6 +29,7 @@ tar -x -z -f /work/release.tar.gz
 mv slipway-*/slipway /work/bin
 httpd -p 8080 -h /work/mirror
 echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
+slipway allow
 expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c '^MISS  cgroup-v2')"
 # ramfs does not tell where a file's holes are, so a save reads the whole disk.
 slipway up --cpus 2 --memory 5GiB --disk 2GiB

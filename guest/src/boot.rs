@@ -10,6 +10,9 @@ pub const ROOT_OVERLAY: &str = "files";
 /// Paths below the guest's root.
 pub const AGENT_PATH: &str = "usr/libexec/slipway/agent";
 pub const CONFIG_PATH: &str = "etc/slipway/boot.json";
+/// Links to the agent, which the engines find before the OCI runtimes of the same names.
+pub const RUNTIME_WRAPPERS: [&str; 2] =
+    ["usr/libexec/slipway/runtime/runc", "usr/libexec/slipway/runtime/crun"];
 
 /// The unprivileged account of every guest.
 pub const USER: &str = "slipway";
@@ -40,6 +43,8 @@ pub struct BootConfig {
     pub engine: EngineService,
     /// Each after any that it lies in.
     pub mounts: Vec<Mount>,
+    /// The host's command line that shares the path after it.
+    pub sharing_command: String,
     /// It is Apple's, for which no change may be [repeated](crate::replay).
     pub has_foreign_file_server: bool,
     pub has_rosetta: bool,

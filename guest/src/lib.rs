@@ -1,6 +1,7 @@
 //! What the host and the guest agent share: the wire protocol, the boot description, and the
 //! guest contract.
 
+pub mod binds;
 pub mod boot;
 pub mod contract;
 pub mod framing;

@@ -41,6 +41,8 @@ pub enum Request {
     Listeners,
     /// Is answered when a program connects to the SSH agent's socket, and then carries its bytes.
     AwaitSshAgentClient,
+    /// The same for [`COPY_SOCKET`](crate::binds::COPY_SOCKET).
+    AwaitCopyClient,
     /// Moves the clock by this many microseconds, and reads it.
     Clock(i64),
     /// Is not answered. The stream then carries another, in [frames](crate::framing).
@@ -56,6 +58,8 @@ pub enum Target {
     Udp(SocketAddr),
     /// As the process with this number would reach it.
     FromProcess(u32, Box<Target>),
+    /// From an address that is not the loopback's, which servers trust.
+    ForRemoteClient(Box<Target>),
 }
 
 /// A socket of the guest's own network that waits for clients.

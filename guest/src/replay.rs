@@ -3,6 +3,9 @@
 //! virtio-fs cannot tell a guest of a change. So the agent repeats each one, and the guest's kernel
 //! raises the events and mends its caches as for any other. The file server knows a repetition by
 //! its group ID, answers as if the change were still to come, and alters nothing.
+//!
+//! Repeating can lag far behind. So the agent also asks the server which of the guest's cached
+//! names and files are stale, and invalidates those ahead of their events.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead};
@@ -18,13 +21,50 @@ pub enum Intent {
     RemoveFile,
     RemoveDirectory,
     Touch,
+    /// Repeats nothing: it drops a stale name, or carries a [`Query`].
+    Invalidate,
 }
 
 impl Intent {
     pub fn of_group(gid: u32) -> Option<Self> {
-        [Self::Create, Self::RemoveFile, Self::RemoveDirectory, Self::Touch]
+        [Self::Create, Self::RemoveFile, Self::RemoveDirectory, Self::Touch, Self::Invalidate]
             .into_iter()
             .find(|intent| *intent as u32 == gid)
+    }
+}
+
+/// What the agent asks the file server, by reading an attribute of the share's root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Query {
+    /// The next [`Change`]s of a pass over all that is stale. An empty answer ends the pass.
+    /// `Removed` is a name to drop, `Attributes` are to be read again, and `Written` also drops pages.
+    Stale,
+    /// The same, but a new pass first looks at the files whose changes raise no event.
+    StaleOrUnwatched,
+    /// A line `THREAD NUMBER` for each thread that waits for a lock.
+    Waits,
+    /// Ends the wait of this number with `EINTR`, which virtio-fs itself has no way to ask for.
+    Interrupt(u64),
+}
+
+impl Query {
+    /// No answer is longer.
+    pub const MAX_ANSWER_BYTES: usize = 8192;
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Stale => "slipway.stale".into(),
+            Self::StaleOrUnwatched => "slipway.unwatched".into(),
+            Self::Waits => "slipway.waits".into(),
+            Self::Interrupt(number) => format!("slipway.interrupt.{number}"),
+        }
+    }
+
+    pub fn of_name(name: &str) -> Option<Self> {
+        let interrupt = Self::Interrupt(name.rsplit('.').next()?.parse().unwrap_or(0));
+        [Self::Stale, Self::StaleOrUnwatched, Self::Waits, interrupt]
+            .into_iter()
+            .find(|query| query.name() == name)
     }
 }
 
@@ -39,9 +79,11 @@ pub enum Kind {
     Attributes,
     /// There were too many changes to keep.
     Lost,
+    /// No change: the server has answers for a [`Query`].
+    Prompt,
 }
 
-const KINDS: [Kind; 7] = [
+const KINDS: [Kind; 8] = [
     Kind::Created,
     Kind::Removed,
     Kind::Renamed,
@@ -49,6 +91,7 @@ const KINDS: [Kind; 7] = [
     Kind::Closed,
     Kind::Attributes,
     Kind::Lost,
+    Kind::Prompt,
 ];
 
 /// Paths are below the share's root.

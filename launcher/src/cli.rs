@@ -30,7 +30,7 @@ pub enum Command {
     /// Start the machine, creating it if need be, and point docker and kubectl at it
     #[command(visible_alias = "start")]
     Up(MachineFlags),
-    /// Stop the machine, and put the earlier contexts back
+    /// Stop the machine, and remove its contexts
     #[command(visible_alias = "stop")]
     Down {
         /// Cut the power rather than shut down
@@ -44,7 +44,7 @@ pub enum Command {
     Restart(MachineFlags),
     /// Remove the machine, with its images, containers, volumes and clusters
     Delete {
-        /// Do not ask, even on a terminal
+        /// Do not ask
         #[arg(short, long)]
         force: bool,
     },
@@ -105,6 +105,12 @@ pub enum Command {
     /// Check or show the settings
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Let this directory's slipway.yaml reach the host, for as long as it is unchanged
+    Allow {
+        /// Take that back
+        #[arg(long)]
+        revoke: bool,
+    },
     /// Move over from Colima, Rancher Desktop or Docker Desktop
     #[command(subcommand)]
     Import(ImportCommand),
@@ -213,7 +219,7 @@ pub enum ImportCommand {
         #[arg(long)]
         force: bool,
     },
-    /// Copy the images and named volumes of another engine into the running machine
+    /// Copy the images and volumes of another engine into the running machine
     Docker {
         /// Its socket, as a path or a unix:// URL
         socket: String,

@@ -134,8 +134,8 @@ fn merge_kubeconfig(file: &Path) {
         credentials: Credentials::from_guest(GUESTS_KUBECONFIG).unwrap(),
     };
     let config = Kubeconfig { files: vec![file.into()] };
-    match config.add(&machine, &[entry]) {
-        Ok(()) => config.remove(&machine, None).unwrap(),
+    match config.add(&machine, &[entry], crate::contexts::Switch::Always) {
+        Ok(()) => config.remove(&machine, &|_| true).unwrap(),
         Err(_) => assert!(fs::read(file).unwrap() == before),
     }
 }
@@ -190,7 +190,7 @@ fn fuzz_configuration() {
             1 => {
                 let Ok(mut config) = KindConfig::read(Some(&file)) else { return };
                 config.fill_images("image");
-                config.map_mounts(|path| Ok(path.into())).unwrap();
+                config.map_mounts(|path, _| Ok(path.into())).unwrap();
                 let _ = (config.topology(), config.name(), config.has_default_network());
                 assert!(serde_json::from_str::<Value>(&config.text()).is_ok());
             }

@@ -55,7 +55,7 @@ pub fn loose_images(settings: &Settings, plans: &[Plan]) -> Vec<String> {
     all.filter(|name| !name.contains('@')).map(String::from).collect()
 }
 
-fn hashes_of_files(
+pub fn hashes_of_files(
     settings: &Settings,
     plans: &[Plan],
     lock: &Path,

@@ -58,7 +58,8 @@ pub fn containerd_hosts(spec: &MachineSpec) -> BTreeMap<String, String> {
 }
 
 pub fn published(port: u16) -> Published {
-    Published::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp)
+    let usual = Published::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
+    Published { is_slipways: true, ..usual }
 }
 
 /// Returns when the host can use the registry, if the machine has one.

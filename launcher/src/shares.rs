@@ -162,6 +162,13 @@ impl Shares {
         own.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
     }
 
+    /// Whether a guest that was saved with `other` can go on with these: it has the same devices.
+    pub fn fit_the_memory_of(&self, other: &Self, backend: Backend) -> bool {
+        let paths =
+            |all: &Self| all.roots(backend).map(|(_, root)| root.path.clone()).collect::<Vec<_>>();
+        if backend.has_foreign_file_server() { self == other } else { paths(self) == paths(other) }
+    }
+
     /// Refuses what `backend` would not hold the guest to.
     pub fn check(&self, backend: Backend) -> Result<()> {
         for shared in self.0.iter().filter(|_| backend.has_foreign_file_server()) {

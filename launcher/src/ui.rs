@@ -50,6 +50,17 @@ impl State {
     }
 }
 
+/// Asks on standard error, and reads a line. Anything but a yes is a no.
+pub fn confirm(question: &str) -> Result<bool> {
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if !io::stdin().is_terminal() {
+        writeln!(io::stderr())?;
+    }
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
 /// Ends with the `Ui`.
 fn print_heartbeats(state: &Weak<Mutex<State>>) {
     while let Some(line) = state.upgrade().map(|state| locked(&state).heartbeat(Instant::now())) {

@@ -98,6 +98,20 @@ fn a_value_that_slipway_lacks_leaves_the_default() {
 }
 
 #[test]
+fn no_list_of_mounts_shares_nothing_and_other_empty_keys_leave_the_default() {
+    for text in ["mounts: null", "Mounts:", "cpu: 1"] {
+        assert_eq!(import(text.as_bytes()).0["mounts"], json!(["~:off"]), "{text}");
+    }
+    let (defaults, _) = import(b"mounts: []");
+    for empty in ["null", "''", "[]", "{}"] {
+        let keys = "cpu memory disk runtime forwardAgent kubernetes network docker env provision portForwarder";
+        let text: String = keys.split(' ').map(|key| format!("{key}: {empty}\n")).collect();
+        assert_eq!(import(format!("{text}mounts: []").as_bytes()), (defaults.clone(), Vec::new()));
+    }
+    assert_eq!(import(b"portForwarder: none").0["ports"], "none");
+}
+
+#[test]
 fn an_import_replaces_nothing_unasked() {
     let home = tempfile::tempdir().unwrap();
     let run = |line: &str| slipway(home.path(), line);

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::path::Path;
 use std::time::Duration;
 
+use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::inotify::{self, ReadFlags as Flags};
 use slipway_guest::replay::{Change, Kind};
 
@@ -13,8 +14,11 @@ use crate::Access;
 use crate::outbox::{self, Outbox};
 use crate::tree::Tree;
 
-/// A host that never stops changing files must not keep the server from the guest.
-const MAX_EVENTS_AT_ONCE: usize = 4096;
+/// A host that never stops changing files must not keep the server from the guest. This is twice
+/// what Linux queues by default, so all that came before a request is seen.
+const MAX_EVENTS_AT_ONCE: usize = 32_768;
+const OF_A_NAME: Flags =
+    Flags::CREATE.union(Flags::DELETE).union(Flags::MOVED_FROM).union(Flags::MOVED_TO);
 
 struct Event {
     parent: u64,
@@ -25,8 +29,8 @@ struct Event {
 
 pub struct Changes {
     pub outbox: Outbox,
-    /// The names that the request in hand changes.
-    own: Vec<(u64, CString)>,
+    /// The names that the request in hand changes, and the events that it may raise for each.
+    own: Vec<(u64, CString, Flags)>,
     /// The first half of a rename.
     moving: Option<Event>,
 }
@@ -37,7 +41,18 @@ impl Changes {
     }
 
     pub fn expect(&mut self, parent: u64, name: &CStr) {
-        self.own.push((parent, name.into()));
+        self.own.push((parent, name.into(), Flags::all()));
+    }
+
+    pub fn expect_close(&mut self, parent: u64, name: &CStr) {
+        self.own.push((parent, name.into(), Flags::CLOSE_WRITE));
+    }
+
+    fn is_own(&self, event: &Event) -> bool {
+        let matches = |(parent, name, flags): &(u64, CString, Flags)| {
+            (*parent, name) == (event.parent, &event.name) && flags.contains(event.flags)
+        };
+        self.own.iter().any(matches)
     }
 }
 
@@ -64,7 +79,7 @@ impl Tree {
         pause.or(self.changes.moving.as_ref().map(|_| outbox::PAUSE))
     }
 
-    fn collect_events(&mut self) {
+    pub fn collect_events(&mut self) {
         let Some(watcher) = self.nodes.watcher() else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let (mut reader, mut events) = (inotify::Reader::new(watcher, &mut buffer), Vec::new());
@@ -77,14 +92,44 @@ impl Tree {
         for (watch, name, flags, cookie) in events {
             if flags.contains(Flags::QUEUE_OVERFLOW) {
                 self.changes.outbox.add(Change::lost());
+                self.check_files(false);
             } else if flags.contains(Flags::IGNORED) {
                 self.nodes.end_watch(watch);
-            } else if let Some(entry) = self.nodes.watched(watch).zip(name)
-                && !self.changes.own.contains(&entry)
-                && self.locate(entry.0, &entry.1).is_ok_and(|(_, at)| at.access != Access::Hidden)
-            {
-                self.note(Event { parent: entry.0, name: entry.1, flags, cookie });
+            } else if let Some(parent) = self.nodes.watched(watch) {
+                match name {
+                    Some(name) => self.sort(Event { parent, name, flags, cookie }),
+                    // Any other directory's own change is also reported to the one that it is in.
+                    None if parent == ROOT_ID => self.mark_stale_unseen(parent),
+                    None => {}
+                }
             }
+        }
+    }
+
+    /// For a change that is not repeated, so that nothing else would wake the agent.
+    fn mark_stale_unseen(&mut self, id: u64) {
+        self.mark_file_stale(id);
+        self.changes.outbox.prompt();
+    }
+
+    fn sort(&mut self, event: Event) {
+        let Event { parent, ref name, flags, .. } = event;
+        if self.changes.is_own(&event) {
+            // The host may have changed this very name at the same moment.
+            if flags.intersects(OF_A_NAME) && self.check_name(parent, name) {
+                self.mark_stale_unseen(parent);
+            }
+        } else if self.locate(parent, name).is_ok_and(|(_, at)| at.access != Access::Hidden) {
+            if flags.intersects(OF_A_NAME) {
+                self.mark_file_stale(parent);
+            }
+            // A new file may have got the number of the one that it replaces.
+            if !(flags.intersects(OF_A_NAME) && self.check_name(parent, name))
+                && let Some(id) = self.nodes.child(parent, name)
+            {
+                self.mark_file_stale(id);
+            }
+            self.note(event);
         }
     }
 
@@ -120,8 +165,10 @@ impl Tree {
                 // It may have left the share, and whatever is put in it from now on with it.
                 if from.flags.contains(Flags::ISDIR)
                     && self.is_current(from.parent, &from.name) != Ok(true)
+                    && let Some(id) = known
                 {
-                    known.inspect(|id| self.nodes.revoke(*id));
+                    self.nodes.revoke(id);
+                    self.stale.add_dropped_name(from.parent, &from.name);
                 }
             }
         }

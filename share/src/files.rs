@@ -3,31 +3,36 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant, SystemTime};
 
 use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ZeroCopyReader};
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use crate::nodes::Stamp;
+use crate::locks::Mode;
+use crate::nodes::{Stamp, is_settled};
 use crate::owners::{Owner, reopen};
 use crate::tree::Tree;
 use crate::{Access, MAX_MESSAGE_BYTES};
 
-/// The guest tries again only once, so a file that keeps changing must not be refused twice.
-const TIME_BETWEEN_REFUSALS: Duration = Duration::from_secs(10);
-/// Within this many seconds of a change, another may get the same time stamp.
-const STAMP_RESOLUTION: u64 = 2;
+/// `FOPEN_NOFLUSH`, which the library lacks: closing the file needs no request of its own.
+// SAFETY: the library only copies the bits into its reply.
+pub const NO_FLUSH: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 5) };
 
 pub struct Handle {
     pub file: File,
     pub node: u64,
+    pub flock: Mode,
 }
 
 /// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
 pub fn host_flags(flags: u32) -> OFlags {
     OFlags::from_bits_retain(flags) & (OFlags::ACCMODE | OFlags::TRUNC | OFlags::SYNC)
         | OFlags::CLOEXEC
+}
+
+/// The guest's cache would split a write at the end of a page, where another writer could get in.
+pub fn append_option(flags: u32) -> OpenOptions {
+    if flags & OFlags::APPEND.bits() == 0 { OpenOptions::empty() } else { OpenOptions::DIRECT_IO }
 }
 
 impl Tree {
@@ -42,17 +47,18 @@ impl Tree {
 
     pub fn add_handle_as(&mut self, number: u64, node: u64, file: OwnedFd) -> Result<()> {
         self.nodes.get_mut(node)?.open_handles += 1;
-        self.handles.insert(number, Handle { file: file.into(), node });
+        self.handles.insert(number, Handle { file: file.into(), node, flock: Mode::Unlocked });
         Ok(())
     }
 
+    /// An honest guest asks for one that is not there only if a restore has left it out.
     pub fn handle(&mut self, number: u64) -> Result<&mut File> {
-        Ok(&mut self.handles.get_mut(&number).ok_or(Errno::BADF)?.file)
+        Ok(&mut self.handles.get_mut(&number).ok_or(Errno::STALE)?.file)
     }
 
     /// An open file that the guest is about to change.
     pub fn writable_handle(&mut self, number: u64) -> Result<&mut File> {
-        let id = self.handles.get(&number).ok_or(Errno::BADF)?.node;
+        let id = self.handles.get(&number).ok_or(Errno::STALE)?.node;
         // The descriptor itself says whether it may be written.
         let _ = self.writable(id);
         self.handle(number)
@@ -60,8 +66,7 @@ impl Tree {
 
     /// Whether the guest's cached contents of a file are still right.
     fn cache_option(&mut self, id: u64, stat: &Stat) -> Result<OpenOptions> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let is_settled = now.saturating_sub(stat.st_ctime as u64) > STAMP_RESOLUTION;
+        let is_settled = is_settled(stat);
         let stamp = is_settled.then(|| Stamp::of(stat));
         let before = std::mem::replace(&mut self.nodes.get_mut(id)?.cached, stamp);
         Ok(if is_settled && before == stamp {
@@ -71,21 +76,25 @@ impl Tree {
         })
     }
 
-    pub fn open_file(&mut self, id: u64, flags: u32, disarms: bool) -> Result<(u64, OpenOptions)> {
+    pub fn open_file(
+        &mut self,
+        thread: i32,
+        id: u64,
+        asked: u32,
+        disarms: bool,
+    ) -> Result<(u64, OpenOptions)> {
         self.check_room_for_a_handle()?;
-        let (file, flags) = (self.nodes.file(id)?, host_flags(flags));
+        let (file, flags) = (self.nodes.file(id)?, host_flags(asked));
         let (stat, node) = (fs::fstat(&file)?, self.nodes.get_mut(id)?);
         // A device or a pipe would be the host's.
         if node.kind != FileType::RegularFile {
             return Err(Errno::NXIO);
         }
-        // The guest then looks the name up again, so that what is opened is never out of date.
-        if node.told.is_some_and(|told| told != Stamp::of(&stat))
-            && node.refused_at.is_none_or(|time| time.elapsed() > TIME_BETWEEN_REFUSALS)
-        {
-            node.refused_at = Some(Instant::now());
-            return Err(Errno::STALE);
-        }
+        let is_stale =
+            node.has_stale_attributes || node.told.is_some_and(|told| told != Stamp::of(&stat));
+        let cause = self.first_misnamed(id).or(is_stale.then_some((id, 0)));
+        self.retries.refuse_once(thread, id, cause)?;
+        self.retries.end(thread);
         if flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) {
             self.writable(id)?;
             self.disarm(id)?;
@@ -94,7 +103,15 @@ impl Tree {
             }
         }
         let opened = reopen(&file, flags)?;
-        let options = self.cache_option(id, &stat)?;
+        let mut options = self.cache_option(id, &stat)? | append_option(asked);
+        // A file that is mounted by itself is not looked up again, so the guest has its old length.
+        if is_stale {
+            options |= OpenOptions::DIRECT_IO;
+        }
+        // The locks that are taken through it then end when it is released, a moment later.
+        if !flags.intersects(OFlags::ACCMODE) && self.locks.held_on(id).is_empty() {
+            options |= NO_FLUSH;
+        }
         Ok((self.add_handle(id, opened)?, options))
     }
 
@@ -105,7 +122,9 @@ impl Tree {
         }
     }
 
-    pub fn open_directory(&mut self, id: u64) -> Result<(u64, OpenOptions)> {
+    pub fn open_directory(&mut self, thread: i32, id: u64) -> Result<(u64, OpenOptions)> {
+        self.check_path(thread, id)?;
+        self.retries.end(thread);
         self.check_room_for_a_handle()?;
         let (file, flags) =
             (self.nodes.file(id)?, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC);
@@ -117,9 +136,11 @@ impl Tree {
     pub fn close(&mut self, number: u64) {
         if let Some(Handle { node: id, .. }) = self.handles.remove(&number) {
             if let Ok(node) = self.nodes.get(id) {
-                self.changes.expect(node.parent, &node.name);
+                self.changes.expect_close(node.parent, &node.name);
             }
             self.nodes.close_handle(id);
+            self.unlock_where(id, |lock| lock.handle == number);
+            self.locks.wake();
         }
     }
 
@@ -143,7 +164,7 @@ impl Tree {
         looks_up: bool,
         add: &mut dyn FnMut(DirEntry, Entry) -> io::Result<usize>,
     ) -> io::Result<()> {
-        let handle = self.handles.get(&number).ok_or(Errno::BADF)?;
+        let handle = self.handles.get(&number).ok_or(Errno::STALE)?;
         let (directory, id) = (handle.file.try_clone()?, handle.node);
         let device = self.nodes.get(id)?.identity.0;
         fs::seek(&directory, SeekFrom::Start(offset))?;

@@ -7,17 +7,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{
-    CreateIn, FOPEN_IN_KILL_SUIDGID, WRITE_KILL_PRIV, stat64, statvfs64,
+    CreateIn, FOPEN_IN_KILL_SUIDGID, LK_FLOCK, WRITE_KILL_PRIV, stat64, statvfs64,
 };
 use fuse_backend_rs::api::filesystem::{
-    Context, DirEntry, Entry, FileSystem, FsOptions, GetxattrReply, ListxattrReply, OpenOptions,
-    SetattrValid, ZeroCopyReader, ZeroCopyWriter,
+    Context, DirEntry, Entry, FileLock, FileSystem, FsOptions, GetxattrReply, ListxattrReply,
+    OpenOptions, SetattrValid, ZeroCopyReader, ZeroCopyWriter,
 };
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
-use slipway_guest::replay::Intent;
+use slipway_guest::replay::{Intent, Query};
 
-use crate::files::host_flags;
+use crate::files::{NO_FLUSH, append_option, host_flags};
+use crate::locks::{self, LAST_BYTE, Lock, Locks};
+use crate::stale::Stale;
 use crate::tree::Tree;
 
 pub struct Served(Mutex<Tree>);
@@ -33,6 +35,12 @@ fn fitted<T>(bytes: Vec<u8>, room: u32, whole: fn(Vec<u8>) -> T, count: fn(u32) 
         room if room < bytes.len() => Err(Errno::RANGE.into()),
         _ => Ok(whole(bytes)),
     }
+}
+
+fn checked(lock: FileLock, owner: u64, handle: u64) -> rustix::io::Result<Lock> {
+    let FileLock { start: first, end: last, lock_type, pid } = lock;
+    let lock = Lock { first, last, mode: locks::Mode::of_type(lock_type)?, owner, pid, handle };
+    (first <= last && last <= LAST_BYTE).then_some(lock).ok_or(Errno::INVAL)
 }
 
 impl Served {
@@ -56,6 +64,7 @@ impl Served {
         make: impl Fn(&std::os::fd::OwnedFd, Mode) -> rustix::io::Result<()>,
     ) -> Result<Entry> {
         self.change(|tree| match intent(caller) {
+            Some(Intent::Invalidate) => Err(Errno::PERM),
             Some(_) => tree.repeat_creation(at.0, at.1, mode),
             None => Ok(tree.create(caller, at, mode, make)?.0),
         })
@@ -73,7 +82,6 @@ impl FileSystem for Served {
     type Inode = u64;
     type Handle = u64;
 
-    /// Locks are left to the guest's kernel: it could not interrupt a wait for one of the host's.
     fn init(&self, _: FsOptions) -> Result<FsOptions> {
         self.destroy();
         Ok(FsOptions::ASYNC_READ
@@ -85,6 +93,8 @@ impl FileSystem for Served {
             | FsOptions::DO_READDIRPLUS
             | FsOptions::READDIRPLUS_AUTO
             | FsOptions::PARALLEL_DIROPS
+            | FsOptions::POSIX_LOCKS
+            | FsOptions::FLOCK_LOCKS
             | FsOptions::HANDLE_KILLPRIV_V2)
     }
 
@@ -92,13 +102,18 @@ impl FileSystem for Served {
         let mut tree = self.tree();
         tree.handles.clear();
         tree.nodes.clear();
+        (tree.locks, tree.stale) = (Locks::default(), Stale::default());
     }
 
     fn lookup(&self, caller: &Context, parent: u64, name: &CStr) -> Result<Entry> {
-        Ok(match intent(caller) {
-            Some(intent) => self.tree().look_back(intent, parent, name),
-            None => self.tree().look_up(parent, name),
-        }?)
+        let mut tree = self.tree();
+        if let Some(intent) = intent(caller) {
+            return Ok(tree.look_back(intent, parent, name)?);
+        }
+        tree.check_path(caller.pid, parent)?;
+        let entry = tree.look_up(parent, name)?;
+        tree.retries.note_found(caller.pid, entry.inode);
+        Ok(entry)
     }
 
     fn forget(&self, _: &Context, id: u64, count: u64) {
@@ -114,16 +129,18 @@ impl FileSystem for Served {
         caller: &Context,
         id: u64,
         wanted: stat64,
-        _: Option<u64>,
+        handle: Option<u64>,
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
         if intent(caller).is_none() {
+            handle.map(|handle| self.tree().handle(handle).map(drop)).transpose()?;
             self.change(|tree| tree.set_attributes(id, &wanted, valid))?;
         }
         self.getattr(caller, id, None)
     }
 
-    fn readlink(&self, _: &Context, id: u64) -> Result<Vec<u8>> {
+    fn readlink(&self, caller: &Context, id: u64) -> Result<Vec<u8>> {
+        self.tree().check_path(caller.pid, id)?;
         Ok(fs::readlinkat(self.tree().nodes.file(id)?, c"", Vec::new())?.into_bytes())
     }
 
@@ -199,10 +216,11 @@ impl FileSystem for Served {
         fuse_flags: u32,
     ) -> Result<(Option<u64>, OpenOptions, Option<u32>)> {
         if intent(caller).is_some() {
-            return Ok((None, OpenOptions::empty(), None));
+            return Ok((None, NO_FLUSH, None));
         }
         let disarms = fuse_flags & FOPEN_IN_KILL_SUIDGID != 0;
-        let (handle, options) = self.change(|tree| tree.open_file(id, flags, disarms))?;
+        let (handle, options) =
+            self.change(|tree| tree.open_file(caller.pid, id, flags, disarms))?;
         Ok((Some(handle), options, None))
     }
 
@@ -221,9 +239,10 @@ impl FileSystem for Served {
         };
         self.change(|tree| {
             tree.check_room_for_a_handle()?;
+            tree.retries.end(caller.pid);
             let mode = libc::S_IFREG | asked.mode & 0o7777;
             let (entry, file) = tree.create(caller, (parent, name), mode, open)?;
-            Ok((entry, Some(tree.add_handle(entry.inode, file)?), OpenOptions::empty(), None))
+            Ok((entry, Some(tree.add_handle(entry.inode, file)?), append_option(asked.flags), None))
         })
     }
 
@@ -263,6 +282,51 @@ impl FileSystem for Served {
                 false => data.read_to(tree.writable_handle(handle)?, size as usize, offset),
             }
         })
+    }
+
+    /// Closing any descriptor of a file ends the process's `fcntl` locks on it.
+    fn flush(&self, _: &Context, id: u64, _: u64, owner: u64) -> Result<()> {
+        self.tree().unlock_where(id, |lock| lock.owner == owner);
+        Ok(())
+    }
+
+    fn getlk(
+        &self,
+        _: &Context,
+        _: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        _: u32,
+    ) -> Result<FileLock> {
+        let found = self.tree().test_lock(&checked(lock, owner, handle)?)?;
+        let Lock { first, last, mode, pid, .. } =
+            found.unwrap_or(Lock::whole(locks::Mode::Unlocked));
+        Ok(FileLock { start: first, end: last, lock_type: mode.as_type(), pid })
+    }
+
+    fn setlk(
+        &self,
+        caller: &Context,
+        _: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        flags: u32,
+    ) -> Result<()> {
+        Ok(self.tree().lock(caller.pid, checked(lock, owner, handle)?, flags & LK_FLOCK != 0)?)
+    }
+
+    fn setlkw(
+        &self,
+        caller: &Context,
+        id: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        flags: u32,
+    ) -> Result<()> {
+        self.setlk(caller, id, handle, owner, lock, flags)
     }
 
     fn fsync(&self, _: &Context, _: u64, only_data: bool, handle: u64) -> Result<()> {
@@ -320,8 +384,11 @@ impl FileSystem for Served {
         self.change(|tree| tree.set_extended_attribute(id, name, Some((value, flags))))
     }
 
-    fn getxattr(&self, _: &Context, id: u64, name: &CStr, room: u32) -> Result<GetxattrReply> {
-        let value = self.tree().extended_attribute(id, name)?;
+    fn getxattr(&self, caller: &Context, id: u64, name: &CStr, room: u32) -> Result<GetxattrReply> {
+        let value = match intent(caller).and_then(|_| Query::of_name(name.to_str().ok()?)) {
+            Some(query) => self.tree().answer(query),
+            None => self.tree().extended_attribute(id, name)?,
+        };
         fitted(value, room, GetxattrReply::Value, GetxattrReply::Count)
     }
 
@@ -334,8 +401,9 @@ impl FileSystem for Served {
         self.change(|tree| tree.set_extended_attribute(id, name, None))
     }
 
-    fn opendir(&self, _: &Context, id: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
-        Ok(self.tree().open_directory(id).map(|(handle, options)| (Some(handle), options))?)
+    fn opendir(&self, caller: &Context, id: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
+        let (handle, options) = self.tree().open_directory(caller.pid, id)?;
+        Ok((Some(handle), options))
     }
 
     fn readdir(

@@ -9,7 +9,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use crate::Access;
-use crate::nodes::{hold, identity, kind};
+use crate::nodes::{hold, kind};
 use crate::owners::{Owner, as_owner, path_of};
 use crate::rules::Place;
 use crate::tree::{Tree, stat_in};
@@ -108,9 +108,9 @@ impl Tree {
 
     /// Whether the guest knows `name` as the very file that the host has there.
     pub fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
-        let (directory, _) = self.locate(parent, name)?;
-        let known = self.nodes.child(parent, name).and_then(|id| self.nodes.get(id).ok());
-        let found = stat_in(&directory, name).ok();
-        Ok(known.zip(found).is_some_and(|(known, found)| known.identity == identity(&found)))
+        let (directory, place) = self.locate(parent, name)?;
+        let found =
+            stat_in(&directory, name).ok().and_then(|own| self.nodes.find(&own, place.access));
+        Ok(found.is_some() && found == self.nodes.child(parent, name))
     }
 }

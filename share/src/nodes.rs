@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::{self, FileType, Mode, OFlags, Stat, inotify};
@@ -63,6 +63,13 @@ impl Stamp {
     }
 }
 
+/// Whether a further change of the file would get another time stamp than the last one.
+pub fn is_settled(stat: &Stat) -> bool {
+    const COARSEST_STAMP_SECONDS: u64 = 2;
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    now.saturating_sub(stat.st_ctime as u64) > COARSEST_STAMP_SECONDS
+}
+
 pub struct Node {
     pub identity: Identity,
     pub kind: FileType,
@@ -79,7 +86,10 @@ pub struct Node {
     /// What the guest was last told of it, and what its cached contents belong to.
     pub told: Option<Stamp>,
     pub cached: Option<Stamp>,
-    pub refused_at: Option<Instant>,
+    /// An event has come since the guest was last told of it.
+    pub has_stale_attributes: bool,
+    /// When the guest was last told of it, if its changes raise no events.
+    pub briefly_trusted_at: Option<Instant>,
     pub lookups: u64,
     file: Option<Arc<OwnedFd>>,
     /// It was open when its turn came to be let go.
@@ -200,7 +210,8 @@ impl Nodes {
             open_handles: 0,
             told: None,
             cached: None,
-            refused_at: None,
+            has_stale_attributes: false,
+            briefly_trusted_at: None,
             lookups: 0,
             file: None,
             is_overdue: false,
@@ -273,6 +284,12 @@ impl Nodes {
             file = self.keep(id, found)?;
         }
         Ok(file)
+    }
+
+    /// The file itself first, and the root last.
+    pub fn ancestors(&self, id: u64) -> impl Iterator<Item = u64> {
+        let parent = |id: &u64| self.all.get(id).filter(|_| *id != ROOT_ID).map(|node| node.parent);
+        std::iter::successors(Some(id), parent).take(MAX_DEPTH)
     }
 
     /// Of `name` in `parent`, below the root.

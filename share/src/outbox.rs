@@ -68,6 +68,13 @@ impl Outbox {
         }
     }
 
+    /// Asks for the agent's queries, ahead of the batch.
+    pub fn prompt(&mut self) {
+        if self.has_reader() && self.sending.len() < MAX_WAITING_BYTES {
+            Change { kind: Kind::Prompt, ..Change::lost() }.encode(&mut self.sending);
+        }
+    }
+
     /// Returns how soon it must be called again.
     pub fn send(&mut self) -> Option<Duration> {
         if let Ok((reader, _)) = self.listener.accept() {

@@ -1,4 +1,4 @@
-//! Answers the agent's repetitions of the host's changes. Nothing here alters a file.
+//! Answers the agent's repetitions of the host's changes, and its queries. Nothing here alters a file.
 
 use std::ffi::CStr;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use fuse_backend_rs::api::filesystem::Entry;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
-use slipway_guest::replay::Intent;
+use slipway_guest::replay::{Intent, Query};
 
 use crate::nodes::kind;
 use crate::tree::{TRUST_IF_FOLLOWED, Tree, stat_in};
@@ -16,16 +16,19 @@ impl Tree {
     pub fn look_back(&mut self, intent: Intent, parent: u64, name: &CStr) -> Result<Entry> {
         let (directory, _) = self.locate(parent, name)?;
         let known = self.nodes.child(parent, name);
-        let is_directory = |id| self.nodes.get(id).is_ok_and(|own| own.kind == FileType::Directory);
+        let file = known.and_then(|id| self.nodes.get(id).ok());
+        let is_directory = file.is_some_and(|own| own.kind == FileType::Directory);
         let mode = match intent {
             Intent::Touch => return self.look_up(parent, name),
             // A directory that is denied loses what the guest has mounted in it.
-            Intent::Create
-                if known.is_some_and(is_directory) && self.is_current(parent, name)? =>
-            {
+            Intent::Create if is_directory && self.is_current(parent, name)? => {
                 return self.look_up(parent, name);
             }
-            Intent::Create => return Err(Errno::NOENT),
+            Intent::Invalidate if self.is_current(parent, name)? => {
+                return self.look_up(parent, name);
+            }
+            // The file stays known by this name, for the events that are still to be repeated.
+            Intent::Create | Intent::Invalidate => return Err(Errno::NOENT),
             Intent::RemoveFile => libc::S_IFREG,
             Intent::RemoveDirectory => libc::S_IFDIR,
         };
@@ -41,6 +44,17 @@ impl Tree {
         let mut entry = Entry { inode, attr_timeout: TRUST_IF_FOLLOWED, ..Entry::default() };
         (entry.attr.st_mode, entry.attr.st_nlink) = (mode | 0o777, 1);
         Ok(entry)
+    }
+
+    pub fn answer(&mut self, query: Query) -> Vec<u8> {
+        match query {
+            Query::Stale | Query::StaleOrUnwatched => self.next_stale(query),
+            Query::Waits => self.locks.list_waits(),
+            Query::Interrupt(number) => {
+                self.locks.interrupt(number);
+                Vec::new()
+            }
+        }
     }
 
     pub fn repeat_creation(&mut self, parent: u64, name: &CStr, mode: u32) -> Result<Entry> {
@@ -66,6 +80,8 @@ impl Tree {
         }
         let moved = self.nodes.rename(from.0, from.1, None);
         self.nodes.rename(to.0, to.1, moved);
+        // The host may have moved it on since.
+        self.check_name(to.0, to.1);
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use slipway_guest::replay::{Change, Kind};
 
 use crate::Access;
 use crate::files::host_flags;
+use crate::locks::{LAST_BYTE, Lock, Mode};
 use crate::nodes::{Stamp, hold, kind};
 use crate::owners::reopen;
 use crate::tree::Tree;
@@ -22,6 +23,16 @@ pub struct Saved {
     files: Vec<Known>,
     /// Each one's number, its file, and its flags.
     handles: Vec<(u64, u64, u32)>,
+    /// By handle. The first release saved none, so its handles for writing are all stale.
+    #[serde(default)]
+    open_files: HashMap<u64, OpenFile>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OpenFile {
+    stamp: Stamp,
+    flock: Mode,
+    locks: Vec<Lock>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,19 +61,31 @@ impl Tree {
         let handles = self.handles.iter().filter_map(|(number, handle)| {
             Some((*number, handle.node, fs::fcntl_getfl(&handle.file).ok()?.bits()))
         });
-        let (files, handles) = (files.collect(), handles.collect());
-        Saved { last_id: self.nodes.unused_id(), files, handles }
+        let open_files = self.handles.iter().filter_map(|(number, handle)| {
+            let own = self.locks.held_on(handle.node).iter().filter(|lock| lock.handle == *number);
+            let stamp = Stamp::of(&fs::fstat(&handle.file).ok()?);
+            Some((*number, OpenFile { stamp, flock: handle.flock, locks: own.copied().collect() }))
+        });
+        let (files, handles, open_files) =
+            (files.collect(), handles.collect(), open_files.collect());
+        Saved { last_id: self.nodes.unused_id(), files, handles, open_files }
     }
 
     /// What cannot be found again is stale to the guest, as if it had been removed.
-    pub fn restore(&mut self, saved: Saved) {
+    pub fn restore(&mut self, mut saved: Saved) {
         self.nodes.skip_ids(saved.last_id);
         let mut children: HashMap<u64, Vec<&Known>> = HashMap::new();
         saved.files.iter().for_each(|file| children.entry(file.parent).or_default().push(file));
         let (mut directories, mut news, mut found) = (vec![ROOT_ID], Vec::new(), 1);
         while let Some(directory) = directories.pop() {
             for file in children.remove(&directory).unwrap_or_default() {
-                let Ok(has_changed) = self.find_again(file) else { continue };
+                let Ok(has_changed) = self.find_again(file) else {
+                    self.stale.add_dropped_name(directory, &file.name);
+                    continue;
+                };
+                if has_changed {
+                    self.mark_file_stale(file.id);
+                }
                 let path = has_changed.then(|| self.nodes.path(directory, &file.name)).flatten();
                 news.extend(path.map(|path| Change {
                     kind: Kind::Written,
@@ -77,8 +100,13 @@ impl Tree {
             news.push(Change::lost());
         }
         self.changes.outbox.keep_for_the_first_reader(news);
+        self.mark_file_stale(ROOT_ID);
+        // In the order of their opening, which puts a database before its index.
+        saved.handles.sort_unstable();
         for (number, id, flags) in saved.handles {
-            let _ = self.open_again(number, id, flags);
+            if self.open_again(number, id, flags, saved.open_files.get(&number)).is_err() {
+                self.close(number);
+            }
         }
     }
 
@@ -101,7 +129,15 @@ impl Tree {
         Ok(known.told != Some(Stamp::of(&stat)))
     }
 
-    fn open_again(&mut self, number: u64, id: u64, flags: u32) -> Result<()> {
+    /// A program that writes or has locked a file counts on it being as it was, and would put old
+    /// pages into a newer file. So its handle comes back only if the file is, and with its locks.
+    fn open_again(
+        &mut self,
+        number: u64,
+        id: u64,
+        flags: u32,
+        open: Option<&OpenFile>,
+    ) -> Result<()> {
         let (file, flags) = (self.nodes.file(id)?, host_flags(flags) - fs::OFlags::TRUNC);
         let node = self.nodes.get(id)?;
         let may_write = node.place.access == Access::Writable;
@@ -110,7 +146,18 @@ impl Tree {
         {
             return Err(Errno::ACCESS);
         }
+        let (flock, locks) = open.map_or((Mode::Unlocked, &[][..]), |own| (own.flock, &own.locks));
+        let only_reads =
+            !flags.intersects(fs::OFlags::ACCMODE) && flock == Mode::Unlocked && locks.is_empty();
+        if !only_reads && open.map(|own| own.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {
+            return Err(Errno::STALE);
+        }
         self.check_room_for_a_handle()?;
-        self.add_handle_as(number, id, reopen(&file, flags)?)
+        self.add_handle_as(number, id, reopen(&file, flags)?)?;
+        self.try_lock(Lock { handle: number, ..Lock::whole(flock) }, true)?;
+        locks.iter().try_for_each(|lock| match lock.first <= lock.last && lock.last <= LAST_BYTE {
+            true => self.try_lock(Lock { handle: number, ..*lock }, false),
+            false => Err(Errno::INVAL),
+        })
     }
 }

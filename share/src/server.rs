@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fuse_backend_rs::abi::fuse_abi::Opcode;
 use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use rustix::event::epoll;
@@ -15,6 +16,19 @@ use crate::{Config, Saved};
 /// No request or reply is longer.
 pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
 const REPLY_HEADER_BYTES: usize = 16;
+
+fn is(opcode: Opcode, request: &[u8]) -> bool {
+    request.get(4..8) == Some(&(opcode as u32).to_le_bytes())
+}
+
+/// Sets `FUSE_INIT_EXT` and `FUSE_DIRECT_IO_ALLOW_MMAP` in a `fuse_init_out`, since the library
+/// lacks the second. Without it a file that is open for appending could not be mapped.
+fn allow_mapping_uncached_files(reply: &mut [u8]) {
+    if let Some(init) = reply.get_mut(REPLY_HEADER_BYTES..REPLY_HEADER_BYTES + 36) {
+        init[15] |= 1 << 6;
+        init[32] |= 1 << 4;
+    }
+}
 
 pub struct Share {
     server: Server<Arc<Served>>,
@@ -36,23 +50,46 @@ impl Share {
         Ok(Self { server: Server::new(Arc::clone(&served)), served, discard, news })
     }
 
-    /// Carries out one request, and returns the length of the reply. Some have none.
-    pub fn serve(&mut self, request: &mut [u8], reply: &mut [u8]) -> usize {
+    /// Carries out one request, and returns the length of the reply. Some have none. One that waits
+    /// for a lock gives `None`, and is to be brought again until it is answered.
+    pub fn serve(&mut self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {
         let Some(header) = reply.get_mut(..REPLY_HEADER_BYTES) else {
             let _ = self.handle(request, &mut []);
-            return 0;
+            self.served.tree().locks.is_deferred = false;
+            return Some(0);
         };
         header.fill(0);
+        self.served.tree().locks.may_wait = is(Opcode::Setlkw, request);
         let _ = self.handle(request, reply);
-        if reply[..4] == [0; 4]
-            && let Some(unique) = request.get(8..16)
-        {
-            // The guest would wait for ever.
-            reply[..4].copy_from_slice(&(REPLY_HEADER_BYTES as u32).to_le_bytes());
-            reply[4..8].copy_from_slice(&(-libc::EIO).to_le_bytes());
-            reply[8..16].copy_from_slice(unique);
+        if std::mem::take(&mut self.served.tree().locks.is_deferred) {
+            return None;
         }
-        (u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len())
+        if reply[..4] == [0; 4] {
+            // The guest would wait for ever.
+            return Some(Self::fail(request, reply));
+        }
+        if is(Opcode::Init, request) {
+            allow_mapping_uncached_files(reply);
+        }
+        Some((u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len()))
+    }
+
+    /// Answers a request with `EIO`, and returns the length of the reply.
+    pub fn fail(request: &[u8], reply: &mut [u8]) -> usize {
+        let (Some(unique), Some(header)) =
+            (request.get(8..16), reply.get_mut(..REPLY_HEADER_BYTES))
+        else {
+            return 0;
+        };
+        header[..4].copy_from_slice(&(REPLY_HEADER_BYTES as u32).to_le_bytes());
+        header[4..8].copy_from_slice(&(-libc::EIO).to_le_bytes());
+        header[8..].copy_from_slice(unique);
+        REPLY_HEADER_BYTES
+    }
+
+    /// Whether a waiting request may have its answer by now. The host's unlocking does not show here.
+    pub fn take_news_of_locks(&mut self) -> bool {
+        std::mem::take(&mut self.served.tree().locks.has_news)
     }
 
     fn handle(&self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fuse_backend_rs::api::filesystem::{Entry, ROOT_ID};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
@@ -14,9 +14,12 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::changes::Changes;
 use crate::files::Handle;
+use crate::locks::Locks;
 use crate::nodes::{Nodes, Stamp, hold, identity, kind};
 use crate::owners::{Owners, as_owner, privileged_bits};
+use crate::retries::Retries;
 use crate::rules::{Place, Rules};
+use crate::stale::Stale;
 use crate::{Access, Config};
 
 /// How long the guest may trust what it was told, if a change would be repeated to it, and if not.
@@ -27,6 +30,9 @@ pub struct Tree {
     pub nodes: Nodes,
     pub owners: Owners,
     pub changes: Changes,
+    pub stale: Stale,
+    pub retries: Retries,
+    pub locks: Locks,
     pub handles: HashMap<u64, Handle>,
     pub max_handles: usize,
     rules: Rules,
@@ -47,6 +53,9 @@ impl Tree {
             nodes: Nodes::new(root, place, (descriptors / 32).clamp(16, 1 << 16))?,
             owners: Owners::new(config.owner),
             changes: Changes::listen(&config.changes_socket)?,
+            stale: Stale::default(),
+            retries: Retries::default(),
+            locks: Locks::default(),
             handles: HashMap::new(),
             max_handles: (descriptors / 8).min(1 << 16),
             rules,
@@ -105,16 +114,27 @@ impl Tree {
         number ^ (device ^ root).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48 << 48
     }
 
-    fn tell(&mut self, id: u64, file: &OwnedFd, stat: &Stat) -> Result<Entry> {
-        let (node, owner) = (self.nodes.get(id)?, self.owners.of(file, stat));
-        let is_parent_followed = self.nodes.get(node.parent).is_ok_and(|own| own.is_followed);
-        let is_followed = self.changes.outbox.has_reader()
-            && (is_parent_followed || id == ROOT_ID)
+    /// Whether each change of this file would reach the guest.
+    pub fn is_followed(&self, id: u64, stat: &Stat) -> bool {
+        let Ok(node) = self.nodes.get(id) else { return false };
+        self.changes.outbox.has_reader()
+            && (id == ROOT_ID || self.nodes.get(node.parent).is_ok_and(|own| own.is_followed))
             && match node.kind {
                 FileType::Directory => node.is_followed,
                 // A write is reported only to the directory through which it went.
                 _ => stat.st_nlink == 1,
-            };
+            }
+    }
+
+    /// Makes `thread` walk its path again if a name on the way to `id` is stale.
+    pub fn check_path(&mut self, thread: i32, id: u64) -> Result<()> {
+        self.collect_events();
+        let cause = self.first_misnamed(id);
+        self.retries.refuse_once(thread, id, cause)
+    }
+
+    fn tell(&mut self, id: u64, file: &OwnedFd, stat: &Stat) -> Result<Entry> {
+        let (is_followed, owner) = (self.is_followed(id, stat), self.owners.of(file, stat));
         let trust = if is_followed { TRUST_IF_FOLLOWED } else { TRUST_OTHERWISE };
         let mut entry =
             Entry { inode: id, attr_timeout: trust, entry_timeout: trust, ..Entry::default() };
@@ -129,7 +149,9 @@ impl Tree {
         (shown.st_ctime, shown.st_ctime_nsec) = (stat.st_ctime, stat.st_ctime_nsec as _);
 
         let node = self.nodes.get_mut(id)?;
-        node.told = Some(Stamp::of(stat));
+        (node.told, node.has_stale_attributes) = (Some(Stamp::of(stat)), false);
+        node.briefly_trusted_at = (!is_followed).then(Instant::now);
+        self.stale.last_brief_trust = self.stale.last_brief_trust.max(node.briefly_trusted_at);
         node.is_privileged = owner.mode & privileged_bits(kind(stat)) != 0;
         Ok(entry)
     }

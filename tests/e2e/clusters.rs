@@ -43,9 +43,14 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     );
     fs::create_dir(home.path("data")).unwrap();
     fs::write(home.path("data/greeting"), "from the host").unwrap();
+    let unshared = tempfile::tempdir().unwrap();
+    fs::write(unshared.path().join("old"), "").unwrap();
     let node = json!({
         "role": "control-plane",
-        "extraMounts": [{"hostPath": "./data", "containerPath": "/data"}],
+        "extraMounts": [
+            {"hostPath": "./data", "containerPath": "/data"},
+            {"hostPath": unshared.path(), "containerPath": "/copy", "readOnly": true},
+        ],
         "extraPortMappings": [
             {"containerPort": 30080, "hostPort": web, "listenAddress": address},
             {"containerPort": 30053, "hostPort": names, "listenAddress": "127.0.0.1", "protocol": "UDP"},
@@ -56,8 +61,11 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
         kind_config(&format!("networking: {{ipFamily: dual}}\nnodes: [{node}]")),
     )
     .unwrap();
+    home.words("slipway allow").text();
     show(home, "slipway up");
     assert_eq!(home.words("kubectl config current-context").text(), "slipway.dev");
+    fs::rename(unshared.path().join("old"), unshared.path().join("new")).unwrap();
+    assert_eq!(home.shell("slipway up; docker exec dev-control-plane ls /copy").text(), "new");
     // That is less than Slipway would choose, so an emulated cluster gets longer limits.
     let kubeadm = home.words("docker exec dev-control-plane cat /kind/kubeadm.conf").text();
     assert_eq!(kubeadm.contains("timeoutForControlPlane: 30m"), rig.backend == "qemu");

@@ -165,7 +165,7 @@ pub fn other_projects_kind_files_work(rig: &Rig) {
 
     let mut settings = hub.settings();
     settings["registry_mirrors"] = json!({});
-    fs::write(home.path("slipway.yaml"), settings.to_string()).unwrap();
+    home.configure("", settings);
     follow(home, "slipway restart", |_| {});
     run_without_a_pod_network(home, "without-settings", "old.test/library/busybox");
 }

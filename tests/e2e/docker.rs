@@ -63,8 +63,10 @@ pub fn a_large_image_is_saved_and_loaded(rig: &Rig) {
     layer.finish().unwrap();
     let id = home.words("docker import layer.tar large").text();
     home.words("docker save -o saved.tar large").text();
-    let saved = fs::read(home.path("saved.tar")).unwrap();
-    assert!((0..saved.len()).step_by(512).any(|at| saved[at..].starts_with(&contents)));
+    // containerd's store keeps the layer compressed.
+    let layer = "tar -xf saved.tar blobs; tar -xOf \"$(find blobs -size +9999)\" noise >noise";
+    home.shell(layer).text();
+    assert!(fs::read(home.path("noise")).unwrap() == contents);
 
     home.words("docker rmi large").text();
     home.words("docker load -i saved.tar").text();

@@ -16,7 +16,7 @@ fn machine(rig: &Rig, engine: &str) -> Sandbox {
 }
 
 fn up(rig: &Rig, home: &Sandbox, engine: &str, settings: &str) {
-    fs::write(home.path("slipway.yaml"), settings).unwrap();
+    home.configure("", settings);
     home.words(&format!("slipway up --backend {} --engine {engine}", rig.backend)).text();
     assert_eq!(misses(home), "");
 }
@@ -86,6 +86,17 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     assert_eq!(fs::read(home.path("file")).unwrap(), b"written\n");
     home.shell("eval \"$(slipway env)\"; podman --remote run -v /not-there:/src tiny")
         .fails(125, &["/not-there is not shared"]);
+    let users =
+        podman(&home, "run --rm --init --network none -v /etc/passwd:/users:ro tiny cat /users");
+    assert_eq!(users, fs::read_to_string("/etc/passwd").unwrap().trim());
+    // The gate does not read this, so it is the guest that refuses.
+    let pod = serde_json::json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "played" }, "spec": {
+        "hostNetwork": true, "restartPolicy": "Never", "volumes": [{ "name": "v", "hostPath": { "path": "/opt" } }],
+        "containers": [{ "name": "c", "image": "tiny", "command": ["echo"], "volumeMounts": [{ "name": "v", "mountPath": "/v" }] }],
+    }});
+    fs::write(home.path("pod.yaml"), pod.to_string()).unwrap();
+    home.shell("eval \"$(slipway env)\"; podman --remote kube play pod.yaml >&2")
+        .fails(125, &["/opt is not shared"]);
     home
 }
 
@@ -168,6 +179,8 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
 
     let run = "mkdir /srv/root; cp /usr/local/bin/busybox /srv/root; ctr run --rm --rootfs /srv/root one /busybox echo hello";
     assert_eq!(home.in_guest(run).text(), "hello");
+    let bound = "ctr run --rm --mount type=bind,src=/opt,dst=/v,options=rbind --rootfs /srv/root two /busybox echo";
+    home.in_guest(bound).fails(1, &["/opt is not shared"]);
 
     let address = home.shell("eval \"$(slipway env)\"; echo \"$CONTAINERD_ADDRESS\"").text();
     let mut frame = [0; 9];

@@ -80,7 +80,7 @@ pub fn a_full_disk_is_named(rig: &Rig) {
 /// BusyBox is no node image, and the other is at a port where nothing listens.
 pub fn a_cluster_that_cannot_be_made_is_explained_and_removed(rig: &Rig) {
     let home = rig.up();
-    let words = ["cannot pull the node image", "connection refused", "--node-image assembled"];
+    let words = ["cannot pull 127.0.0.1:9/node", "connection refused", "--node-image assembled"];
     home.words("slipway up --node-image 127.0.0.1:9/node").fails(1, &words);
     let words = ["at the step \"Preparing nodes\"", "cluster-broken.log"];
     home.words("slipway cluster create broken --node-image busybox").fails(1, &words);

@@ -1,9 +1,8 @@
 //! The shared home directory.
 
 use std::fs::{self, Permissions};
-use std::io::{self, BufRead, BufReader};
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -75,64 +74,4 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     assert_eq!(fs::read_dir(path("")).unwrap().count(), 2);
     home.in_guest("pkill -x probe").text();
     watcher.wait().unwrap();
-}
-
-/// Makes one change, picked by `dice`, to a tree of few names. Many picks are impossible, and fail.
-fn change_at_random(root: &Path, dice: &[u8]) -> io::Result<()> {
-    let path = |die: u8| {
-        let names = (0..=die % 5 / 2).map(|depth| ["a", "b"][usize::from(die >> (5 + depth) & 1)]);
-        names.fold(root.to_owned(), |path, name| path.join(name))
-    };
-    let (one, other) = (path(dice[1]), path(dice[2]));
-    match dice[0] % 9 {
-        0 | 1 => fs::write(one, &dice[..usize::from(dice[2]) % dice.len()]),
-        2..=4 => {
-            // Or files would soon block every path.
-            let inside = one.ancestors().take_while(|path| *path != root);
-            inside.for_each(|path| drop(fs::remove_file(path)));
-            fs::create_dir_all(one)
-        }
-        5 => fs::rename(one, other),
-        6 => fs::remove_file(&one).or_else(|_| fs::remove_dir_all(one)),
-        7 => symlink(format!("/nowhere/{}", dice[2]), one),
-        _ => fs::set_permissions(one, Permissions::from_mode(0o700 | u32::from(dice[2] & 0o55))),
-    }
-}
-
-pub fn the_guest_keeps_up_with_random_edits(rig: &Rig) {
-    const ROUNDS: usize = 16;
-    // By name, since listing a directory would refresh what the guest knows of it.
-    const VIEW: &str = "cd tree; stat -c '%N %F %a %s' {a,b}{,/{a,b}{,/{a,b}}} 2>/dev/null || :";
-    let home = rig.up();
-    fs::create_dir(home.path("tree")).unwrap();
-    for (round, dice) in noise(ROUNDS * 4 * 24).chunks(4 * 24).enumerate() {
-        dice.chunks(4).for_each(|dice| drop(change_at_random(&home.path("tree"), dice)));
-        let hosts = home.command(&["bash", "-c", VIEW]).text();
-        // Too few looks for the guest's trust to run out by itself.
-        let mut looks = (0..20).map(|_| home.in_shared_home(VIEW).text());
-        assert!(looks.any(|guests| guests == hosts), "round {round}: the host has\n{hosts}");
-    }
-}
-
-pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
-    let (home, outside) = (rig.up(), tempfile::tempdir().unwrap());
-    let run = "docker run --rm --network none";
-    home.shell(&format!(
-        "{run} -v \"$PWD/new:/new\" -v /etc/hostname:/name busybox sh -c 'cat /name >/new/name'"
-    ))
-    .text();
-    assert_eq!(fs::read(home.path("new/name")).unwrap(), b"slipway\n");
-
-    symlink(&outside, home.path("outside")).unwrap();
-    let outside = outside.path().display();
-    let cure = format!("is not shared with the machine; run `slipway restart --mount {outside}`");
-    for flag in [
-        &format!("-v {outside}:/src:ro"),
-        &format!("--mount type=bind,source={outside},target=/src"),
-        "-v \"$PWD/outside:/src\"",
-    ] {
-        home.shell(&format!("{run} {flag} busybox echo")).fails(125, &[&cure]);
-    }
-    home.words(&format!("{run} -v /run/host-services/ssh-auth.sock:/agent busybox echo"))
-        .fails(125, &["--ssh-agent"]);
 }

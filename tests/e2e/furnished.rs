@@ -44,7 +44,7 @@ impl Furnished {
                 { "mode": "user", "script": "#!/bin/sh\nid -un >>/tmp/provisioned; test -e /tmp/mended || { echo broken; exit 7; }" },
             ],
         });
-        fs::write(home.path("slipway.yaml"), settings.to_string()).unwrap();
+        home.configure("", settings);
         let ssh_agent = home.words("ssh-agent -D -a agent").stdout(Stdio::null()).spawn().unwrap();
         let machine =
             Self { registry: format!("localhost:{port}"), home, office, extra, ssh_agent };
@@ -145,7 +145,7 @@ pub fn the_ssh_agent_and_rsync_work(rig: &Rig) {
         .text();
     machine.command("ssh-add key").text();
     assert!(home.words("slipway ssh -- ssh-add -l").text().contains("forwarded"));
-    let in_container = "docker run --rm --network none -v /usr:/usr:ro -v \"$PWD/agent:/agent\" \
+    let in_container = "docker run --rm --network none -v /:/guest:ro -v \"$PWD/agent:/agent\" \
                         -e SSH_AUTH_SOCK=/agent busybox ssh-add -l";
     assert!(home.shell(in_container).text().contains("forwarded"));
 
@@ -158,7 +158,7 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     let (from, to) = (rig.up(), &rig.furnished().home);
     from.shell(
         "docker tag busybox moved/image:1
-        docker run --rm --network none -v moved:/v -v /anonymous busybox sh -c 'echo data >/v/file; busybox chown -R 9:8 /v'
+        docker run --name mover --network none -v moved:/v -v /anonymous busybox sh -c 'echo data >/v/file; busybox chown -R 9:8 /v'
         docker run -di --network none --name user -v busy:/v busybox cat",
     )
     .text();
@@ -169,6 +169,7 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     for line in [
         "image moved/image:1: copied",
         "volume moved: copied",
+        "(/anonymous of mover): copied",
         "volume busy: NOT copied: a running container",
     ] {
         assert!(first.stdout.contains(line), "{first:?}");

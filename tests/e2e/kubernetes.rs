@@ -31,8 +31,10 @@ pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
          kind.yaml}}\n",
         rig.backend
     );
-    fs::write(home.path("slipway.yaml"), settings).unwrap();
+    home.configure("", settings);
 
+    // The tests before may have left it running.
+    home.words("slipway down").text();
     up(home, "slipway up --kubernetes");
     assert_eq!(rig.with_test_image().words("docker run --rm busybox echo hello").text(), "hello");
 
@@ -54,7 +56,7 @@ pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
     home.words("kubectl delete pod web-0").text();
 
     home.words("slipway down").text();
-    assert_eq!(home.words("kubectl config current-context").text(), "work");
+    home.words("kubectl config current-context").fails(1, &["not set"]);
     assert_eq!(home.words("kubectl config get-contexts -o name").text(), "work");
     up(home, "slipway up");
     assert_eq!(home.words("kubectl get pods -o name").text(), "pod/dns");
@@ -64,6 +66,6 @@ pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
         "slipway"
     );
 
-    home.words("slipway delete").text();
-    assert_eq!(home.words("kubectl config current-context").text(), "work");
+    home.words("slipway delete --force").text();
+    home.words("kubectl config current-context").fails(1, &["not set"]);
 }

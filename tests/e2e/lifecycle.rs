@@ -152,7 +152,7 @@ pub fn the_guest_can_reboot(rig: &Rig) {
 
 pub fn delete_leaves_nothing(rig: &Rig) {
     let home = &rig.home;
-    home.words("slipway delete").text();
+    assert_eq!(home.words("slipway delete").feed(b"yes\n").code, Some(0));
     assert_eq!(state(home), "absent");
     assert!(!home.machine_file("").exists());
     assert!(!home.words("docker context ls -q").text().contains("slipway"));

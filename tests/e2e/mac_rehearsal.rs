@@ -138,7 +138,8 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     assert_eq!(of_the_file, Some(Reply::Stdout("IN_MODIFY page".into())));
     assert_eq!(fs::read(home.path("shared/watched/page")).unwrap(), b"saved");
 
-    ask(home, script("sync; echo c >/proc/sysrq-trigger & echo".into()));
+    // The agent kills a program whose stream is closed.
+    let _crash = ask(home, script("sync; echo; echo c >/proc/sysrq-trigger".into()));
     home.eventually("the console has the guest's last words", || {
         let console = BufReader::new(fs::File::open(home.path("console")).unwrap());
         console.lines().map_while(Result::ok).any(|line| line.contains("---[ end Kernel panic"))

@@ -3,7 +3,9 @@
 //! The `kvm` tests use this machine's KVM if it is hardware virtualization, and otherwise run in the
 //! emulated host. On a Mac the backend is `vz`. The long tests run only with `--ignored`.
 
+mod binds;
 mod clusters;
+mod coherence;
 mod default_path;
 mod docker;
 mod engines;
@@ -14,6 +16,7 @@ mod image;
 mod kubernetes;
 mod lifecycle;
 mod load;
+mod locks;
 #[cfg(target_os = "linux")]
 mod mac_rehearsal;
 mod network;
@@ -121,8 +124,13 @@ const TESTS: &[Test] = tests! {
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
         files::a_share_behaves_like_a_disk: Needs::AnyBackend,
         files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
-        files::the_guest_keeps_up_with_random_edits: Needs::RealHost,
-        files::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
+        coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: Needs::RealHost,
+        coherence::a_running_process_opens_what_the_host_has_just_written: Needs::AnyBackend,
+        coherence::appends_and_renames_from_both_sides_lose_nothing: Needs::RealHost,
+        locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted: Needs::AnyBackend,
+        locks::sqlite_stays_whole_beside_the_host: Needs::RealHost,
+        binds::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
+        binds::the_rule_holds_for_clients_in_the_guest: Needs::RealHost,
         furnished::settings_reach_the_guest: Needs::RealHost,
         furnished::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,
         furnished::the_offices_proxy_and_authority_reach_downloads_and_the_engine: Needs::RealHost,
@@ -155,6 +163,9 @@ const TESTS: &[Test] = tests! {
         faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
+        sandboxes::a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run: Needs::RealHost,
+        locks::sqlite_stays_whole_for_a_minute_in_each_mode_and_a_dead_guest_holds_no_lock: Needs::RealHost,
+        binds::a_container_does_not_come_back_on_a_directory_that_is_closed: Needs::RealHost,
         posix::the_suite_fails_only_where_the_manual_says: Needs::RealHost,
         #[cfg(target_os = "linux")]
         mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: Needs::RealHost,
@@ -184,11 +195,12 @@ const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps
 const DEFAULT_PATH: &str = "qemu::default_path::";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
-const NOT_ON_A_MAC: [&str; 7] = [
+const NOT_ON_A_MAC: [&str; 8] = [
     "a_running_machine_comes_back_with_all_that_it_had",
     "a_share_behaves_like_a_disk",
     "the_hosts_edits_raise_events_and_show_at_once",
-    "the_guest_keeps_up_with_random_edits",
+    "coherence::",
+    "locks::",
     "narrowed_shares_hold_against_the_guests_root",
     "freed_memory_and_disk_return_to_the_host",
     "a_hang_is_reported_and_ended",
@@ -240,7 +252,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         let (rig, kit) = (Arc::clone(&rig), kit.clone());
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
             || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
-            || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.ends_with(own));
+            || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.contains(own));
         let is_long = length != Length::Short
             || backend == "kvm" && !is_on_hardware && name != SHORT_IN_THE_EMULATED_HOST;
         Trial::test(format!("{backend}::{name}"), move || {

@@ -20,7 +20,7 @@ fn project(rig: &Rig) -> Sandbox {
         home.path("project/root.tar").to_string_lossy().replace('\'', r"'\''")
     );
     let settings = serde_json::json!({ "backend": rig.backend, "cpus": 1, "memory": "1G", "provision": [{ "script": provision }] });
-    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    home.configure("project", settings);
     home
 }
 
@@ -61,8 +61,8 @@ pub fn a_command_gets_a_machine_of_its_own(rig: &Rig) {
 pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {
     let home = &project(rig);
     let serve =
-        "docker run -d --name web -p 127.0.0.1::7 busybox busybox nc -ll -p 7 -e cat >/dev/null
-        trap 'exit 5' TERM; docker port web 7; while :; do sleep 1; done";
+        "docker run -d --name web -P --expose 7 busybox busybox nc -ll -p 7 -e cat >/dev/null
+        trap 'exit 5' TERM; docker port web 7 | sed 's/0.0.0.0/127.0.0.1/; q'; while :; do sleep 1; done";
     let [(mut one, first), (mut other, second)] =
         [(); 2].map(|()| start(&mut run(home, "", serve)));
     assert!(
@@ -95,22 +95,47 @@ pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {
     assert!(is_clean(home) && home.words("slipway image list").text().contains("sandbox-"));
 }
 
-pub fn a_lock_holds_an_image_to_its_digest(rig: &Rig) {
+/// A project that loads an image, a way to push another under its tag, and a script that tells which it has.
+fn with_a_moving_image(rig: &Rig) -> (Sandbox, impl Fn(&str), String) {
     let Furnished { home: office, registry, .. } = rig.furnished();
-    let publish = |mark: &str| {
+    let publish = move |mark: &str| {
         let mut import = office.words(&format!("docker import -c LABEL\tmark={mark}"));
         import.arg(rig.kit.busybox_image()).arg(format!("{registry}/moving")).text();
         office.words(&format!("docker push {registry}/moving")).text();
     };
-    let (home, registry) = (&project(rig), registry.replace("localhost", "192.168.211.1"));
+    let (home, registry) = (project(rig), registry.replace("localhost", "192.168.211.1"));
     let settings = serde_json::json!({
         "backend": rig.backend, "load": format!("{registry}/moving"), "docker": { "insecure-registries": [registry] },
         "sandbox_allows": registry.replace("192.168.211.1", "host"),
     });
-    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    home.configure("project", settings);
+    let mark = format!("docker image inspect -f '{{{{.Config.Labels.mark}}}}' {registry}/moving");
+    (home, publish, mark)
+}
+
+pub fn a_lock_holds_an_image_to_its_digest(rig: &Rig) {
+    let (home, publish, mark) = &with_a_moving_image(rig);
     publish("first");
     home.words("slipway lock").current_dir(home.path("project")).text();
     publish("second");
-    let mark = format!("docker image inspect -f '{{{{.Config.Labels.mark}}}}' {registry}/moving");
-    assert_eq!(run(home, "--locked", &mark).text(), "first");
+    assert_eq!(run(home, "--locked", mark).text(), "first");
+}
+
+pub fn a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run(rig: &Rig) {
+    let (home, publish, mark) = &with_a_moving_image(rig);
+    for (label, flags) in [("first", ""), ("second", ""), ("third", "--no-network")] {
+        publish(label);
+        assert_eq!(run(home, flags, mark).text(), label);
+    }
+    assert!(!run(home, "", "true").outcome().stderr.contains("Preparing"));
+
+    // Below the ports that Linux picks, which are taken for the engine's own.
+    let taken =
+        (20_000..30_000).find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok()).unwrap();
+    let address = taken.local_addr().unwrap();
+    let serve = format!(
+        "docker run -d --network host $(docker images -q) busybox nc -ll -p {} -e cat; exec sleep 600",
+        address.port()
+    );
+    run(home, "", &serve).fails(1, &[&format!("the sandbox serves {address}"), "another sandbox"]);
 }

@@ -59,11 +59,11 @@ pub fn load_balancers_and_an_ingress_reach_the_host(rig: &Rig) {
         "backend": rig.backend, "memory": 5, "ca_certificates": "office.pem", "env": { "HTTPS_PROXY": office.proxy },
         "kubernetes": { "node_image": "assembled", "kind_config": "kind.yaml" },
     });
-    fs::write(home.path("slipway.yaml"), settings.to_string()).unwrap();
     fs::create_dir(home.path("data")).unwrap();
     let node =
         "nodes: [{role: control-plane, extraMounts: [{hostPath: data, containerPath: /data}]}]";
     fs::write(home.path("kind.yaml"), kind_config(node)).unwrap();
+    home.configure("", settings);
     assert!(home.words("slipway up").status().unwrap().success());
     fs::write(home.path("data/later"), "live").unwrap();
     assert_eq!(home.words("docker exec slipway-control-plane cat /data/later").text(), "live");

@@ -12,9 +12,9 @@ use crate::lifecycle::{boot_id, state};
 use crate::network::round_trip;
 
 /// Works in a shared directory with a file open there, and answers each line with a count of them.
-const COUNTER: &str = r#"mkdir -p counted; cd counted; exec 3>>log; mkfifo /run/ask /run/answer
+const COUNTER: &str = r#"mkdir -p counted; cd counted; exec 3>>log 4>>idle; mkfifo /run/ask /run/answer
     (count=0; while read -r _ </run/ask; do
-        count=$((count + 1)); echo $count >&3; echo "$count $(<note)" >/run/answer
+        count=$((count + 1)); echo $count >&3 || echo $count >&4; echo "$count $(<note)" >/run/answer
     done) </dev/null >/dev/null 2>&1 &"#;
 
 fn ask_the_counter(home: &Sandbox) -> String {
@@ -56,7 +56,8 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     assert!(UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(time.parse().unwrap()) < 5, "{time}");
     assert_eq!((boot_id(home), rest), (boot.clone(), "saved\n1"));
     assert_eq!(ask_the_counter(home), "2 edited");
-    assert_eq!(fs::read(home.path("counted/log")).unwrap(), b"1\n2\n2\n");
+    // The file that has changed since the save is stale to its writer, and the other is not.
+    assert_eq!(home.shell("cat counted/log; echo; cat counted/idle").text(), "1\n2\n\n2");
     assert!(round_trip(&TcpStream::connect(("127.0.0.1", port)).unwrap()));
 
     // The machine now stands on the snapshot's disk, and must outlast it.
@@ -66,7 +67,11 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     assert_eq!(state(home), "suspended");
     home.words("slipway up --cpus 63").fails(1, &["suspended", "cpus", "slipway restart"]);
     assert_eq!((ask_the_counter(rig.up()).as_str(), boot_id(home)), ("3 edited", boot));
-    home.words("docker rm -f kept").text();
+
+    let stoppable = "trap 'echo asked; exit' TERM; sleep 1d & wait";
+    home.words("docker run -d --name polite --network none busybox sh -c").arg(stoppable).text();
+    home.shell("docker rm -f kept; slipway down --suspend; slipway restart").text();
+    assert_eq!(home.shell("docker logs polite; docker rm polite").text(), "asked\npolite");
 }
 
 pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {

@@ -18,12 +18,16 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
         // So that it gets today's system disk.
         fs::remove_file(home.path("home/config/slipway.lock")).unwrap();
         let script = format!(
-            "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete' EXIT
-            slipway up --backend {}; docker start -a reader
-            slipway snapshot restore first --cold; docker start -a reader",
+            "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete --force' EXIT
+            read_note() {{
+                docker image inspect links >/dev/null; docker import \"$0\" busybox >/dev/null
+                docker run --rm -v \"$(docker inspect -f '{{{{range .Mounts}}}}{{{{.Name}}}}{{{{end}}}}' reader):/notes\" busybox cat /notes/note
+            }}
+            slipway up --backend {}; read_note
+            slipway snapshot restore first --cold; read_note",
             rig.backend
         );
-        assert_eq!(home.shell(&script).text(), "second\nfirst");
+        assert_eq!(home.shell(&script).arg(rig.kit.busybox_image()).text(), "second\nfirst");
     }
 }
 

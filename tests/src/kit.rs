@@ -235,7 +235,8 @@ impl Kit {
         for applet in ["sh", "cat", "echo", "sleep"] {
             image.symlink(&format!("bin/{applet}"), "busybox")?;
         }
-        // With the guest's /usr mounted, its programs run too.
+        // With the guest's root mounted at /guest, its programs run too.
+        image.symlink("usr", "guest/usr")?;
         for directory in ["lib", "lib64"] {
             image.symlink(directory, &format!("usr/{directory}"))?;
         }

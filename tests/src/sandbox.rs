@@ -131,6 +131,13 @@ impl Sandbox {
         command
     }
 
+    /// Writes the `slipway.yaml` of a directory in this home, and consents to it.
+    pub fn configure(&self, directory: &str, settings: impl ToString) {
+        let directory = self.path(directory);
+        std::fs::write(directory.join("slipway.yaml"), settings.to_string()).expect("the settings");
+        self.words("slipway allow").current_dir(directory).text();
+    }
+
     /// The part of this home's path that no program has to quote.
     pub fn mark(&self) -> String {
         self.path("").to_string_lossy().rsplit(',').next().unwrap_or_default().to_owned()
@@ -181,6 +188,7 @@ impl Drop for Sandbox {
             self.command(&[
                 "slipway",
                 "delete",
+                "--force",
                 "--profile",
                 machine["profile"].as_str().unwrap_or_default(),
             ])

@@ -13,6 +13,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use slipway_guest::boot::{self, BootConfig};
 
+use crate::relay::REMOTE_CLIENTS_IPV6;
 use crate::{data_disk, emulators, kernel, shares};
 
 pub fn run() -> Result<Infallible> {
@@ -33,6 +34,7 @@ pub fn run() -> Result<Infallible> {
             start_network(&config).and_then(|()| emulators::register(&config))
         });
         data_disk::attach(config.data_disk_is_new)?;
+        shares::make_placeholders();
         shares::attach_all(&config.mounts)?;
         trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
@@ -117,7 +119,8 @@ fn start_network(config: &BootConfig) -> Result<()> {
         "link set lo up\n\
          address add {address}/{prefix_length} dev eth0\n\
          link set eth0 up\n\
-         route add default via {gateway}\n"
+         route add default via {gateway}\n\
+         route add local {REMOTE_CLIENTS_IPV6}/128 dev lo\n"
     );
     let mut ip =
         Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;

@@ -7,16 +7,20 @@ mod emulators;
 mod exec;
 mod health;
 mod init;
+mod invalidation;
 mod kernel;
 mod listeners;
+mod lock_waits;
 mod nudge;
 mod relay;
 mod replay;
+mod runtime;
 mod server;
 mod shares;
 mod socket_events;
 mod tool;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -28,7 +32,12 @@ fn boot_config() -> Result<BootConfig> {
 }
 
 fn main() -> ExitCode {
-    if std::process::id() == 1 {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let is_wrapper =
+        |name: &_| boot::RUNTIME_WRAPPERS.iter().any(|own| Path::new(own).ends_with(name));
+    if let Some(name) = program.file_name().filter(is_wrapper) {
+        return runtime::wrap(name);
+    } else if std::process::id() == 1 {
         let Err(error) = init::run();
         eprintln!("{}{error:#}", boot::FATAL);
         init::power_off();

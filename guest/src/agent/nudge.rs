@@ -8,7 +8,7 @@ use std::fs;
 use std::io::BufReader;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use nix::fcntl::AT_FDCWD;
@@ -21,23 +21,28 @@ use socket2::Socket;
 
 use crate::replay::{hold, refresh};
 
-/// The list of watches takes a look at every process.
-const WATCHES_LAST: Duration = Duration::from_secs(1);
+/// The list of watches takes a look at every process, which gets one part in this many of the time.
+const LISTING_SHARE: u32 = 5;
 
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let (root, mut changes) = (Path::new(SHARES).join(tag), BufReader::new(host));
     protocol::write(host, &Reply::Connected)?;
-    let (mut watched, mut good_until) = (HashSet::new(), Instant::now());
-    while let Ok(change) = Change::read(&mut changes) {
-        if Instant::now() >= good_until {
-            (watched, good_until) = (watched_inodes(&root)?, Instant::now() + WATCHES_LAST);
+    let (mut watched, mut next_listing) = (HashSet::new(), Instant::now());
+    loop {
+        let is_new_batch = changes.buffer().is_empty();
+        let Ok(change) = Change::read(&mut changes) else { return Ok(()) };
+        // An older list would lack a watch that was added just before the change.
+        if is_new_batch {
+            std::thread::sleep(next_listing.saturating_duration_since(Instant::now()));
+            let start = Instant::now();
+            watched = watched_inodes(&root)?;
+            next_listing = start + start.elapsed() * LISTING_SHARE;
         }
         if !watched.is_empty() {
             // It may be gone again, or read-only.
             let _ = nudge(&root, &change.path, &watched);
         }
     }
-    Ok(())
 }
 
 fn entries(directory: PathBuf) -> impl Iterator<Item = fs::DirEntry> {

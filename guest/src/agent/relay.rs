@@ -2,51 +2,81 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
-use slipway_guest::boot::SSH_AGENT_SOCKET;
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Reply, Target};
 use socket2::{Domain, Socket, Type};
 
 pub const STACK_BYTES: usize = 256 << 10;
 
-pub fn connect(host: &Socket, target: &Target) -> Result<()> {
+/// Has a local route and is no interface's address, which would make programs try IPv6 outwards.
+pub const REMOTE_CLIENTS_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 0, 0, 0, 0, 2);
+
+/// `own` is the guest's address, from which clients of other hosts come.
+pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
+    let (target, is_remote) = match target {
+        Target::ForRemoteClient(inner) => (&**inner, true),
+        other => (other, false),
+    };
+    let dial = |address: SocketAddr, kind: Type| {
+        let attempt = || -> io::Result<Socket> {
+            let socket = Socket::new(Domain::for_address(address), kind, None)?;
+            if is_remote && address.is_ipv6() {
+                socket.set_freebind_v6(true)?;
+                socket.bind(&SocketAddr::from((REMOTE_CLIENTS_IPV6, 0)).into())?;
+            } else if is_remote {
+                socket.bind(&SocketAddr::new(own, 0).into())?;
+            }
+            socket.connect(&address.into()).map(|()| socket)
+        };
+        attempt().with_context(|| format!("cannot connect to {address}"))
+    };
     let local: Socket = match target {
         Target::Unix(path) => {
             UnixStream::connect(path).with_context(|| format!("cannot connect to {path}"))?.into()
         }
         Target::Tcp(address) => {
-            let stream = TcpStream::connect(address);
-            let stream = stream.with_context(|| format!("cannot connect to {address}"))?;
-            stream.set_nodelay(true)?;
-            stream.into()
+            let stream = dial(*address, Type::STREAM)?;
+            stream.set_tcp_nodelay(true)?;
+            stream
         }
-        Target::Udp(address) => return relay_datagrams(host, *address),
+        Target::Udp(address) => return relay_datagrams(host, dial(*address, Type::DGRAM)?),
         Target::FromProcess(pid, target) => {
             // Only this thread moves, and it ends with the connection.
             setns(File::open(format!("/proc/{pid}/ns/net"))?, CloneFlags::CLONE_NEWNET)?;
-            return connect(host, target);
+            return connect(host, target, own);
         }
+        Target::ForRemoteClient(_) => return connect(host, target, own),
     };
     join(host, &local)
 }
 
-/// Any user of any container that is given this socket may use it.
-pub fn listen_for_ssh_agent_clients() -> Result<UnixListener> {
-    let path = Path::new(SSH_AGENT_SOCKET);
-    fs::create_dir_all(path.with_file_name(""))?;
+/// Any user may connect, also of a container that is given the socket.
+pub fn listen_for_everyone(path: &str) -> Result<UnixListener> {
+    fs::create_dir_all(Path::new(path).with_file_name(""))?;
     let _ = fs::remove_file(path);
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     Ok(listener)
+}
+
+/// Joins the host to the next client, unless it hangs up first, as it has after a restore.
+pub fn await_client(host: &Socket, listener: &UnixListener) -> Result<()> {
+    let mut either =
+        [host.as_fd(), listener.as_fd()].map(|own| PollFd::new(own, PollFlags::POLLIN));
+    poll(&mut either, PollTimeout::NONE)?;
+    ensure!(either[0].any() == Some(false), "the host has stopped waiting");
+    join(host, &listener.accept()?.0.into())
 }
 
 pub fn join(host: &Socket, local: &Socket) -> Result<()> {
@@ -91,9 +121,7 @@ fn pump(mut from: &Socket, mut to: &Socket) {
     let _ = to.shutdown(Shutdown::Write);
 }
 
-fn relay_datagrams(mut host: &Socket, address: SocketAddr) -> Result<()> {
-    let local = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    local.connect(&address.into())?;
+fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
     let (mut replies, host_has_gone) = (host, AtomicBool::new(false));
     thread::scope(|scope| {

@@ -10,46 +10,54 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{self, AT_FDCWD, OFlag, OpenHow, ResolveFlag};
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{self, FileStat, Mode, SFlag, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, Gid, UnlinkatFlags};
 use slipway_guest::boot::SHARES;
 use slipway_guest::protocol::{self, Reply};
-use slipway_guest::replay::{Change, Intent, Kind};
+use slipway_guest::replay::{Change, Intent, Kind, Query};
 use socket2::Socket;
 
+use crate::{invalidation, lock_waits};
+
 /// A pause of this length ends a burst of changes.
-const QUIET_MILLISECONDS: u16 = 100;
-const LONGEST_DOUBT: Duration = Duration::from_secs(2);
+const QUIET_MILLISECONDS: u16 = 20;
+/// In a longer burst, what is stale is invalidated this often, ahead of its events.
+const LONGEST_LAG: Duration = Duration::from_millis(100);
+const SIGNAL_INTERVAL_MILLISECONDS: u16 = 50;
 
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let root = Path::new(SHARES).join(tag);
     protocol::write(host, &Reply::Connected)?;
-    let (mut changes, mut burst) = (BufReader::new(host), 0_u64);
-    let mut directory_moved_at = None;
-    while let Ok(change) = Change::read(&mut changes) {
-        // One that cannot be repeated has been overtaken by a later one.
-        let _ = repeat(&root, &change);
-        burst += 1;
-        if change.kind == Kind::Renamed && change.is_directory {
-            directory_moved_at.get_or_insert_with(Instant::now);
+    let (mut changes, mut burst_began) = (BufReader::new(host), None);
+    let mut pause = PollTimeout::ZERO;
+    loop {
+        let mut readable = [PollFd::new(host.as_fd(), PollFlags::POLLIN)];
+        if !changes.buffer().is_empty() || poll(&mut readable, pause) != Ok(0) {
+            let Ok(change) = Change::read(&mut changes) else { return Ok(()) };
+            // One that cannot be repeated has been overtaken by a later one.
+            let _ = repeat(&root, &change);
+            pause = QUIET_MILLISECONDS.into();
+            let lag = burst_began.get_or_insert_with(Instant::now).elapsed();
+            if change.kind != Kind::Prompt && lag < LONGEST_LAG {
+                continue;
+            }
         }
-        let is_over = changes.buffer().is_empty() && stays_quiet(host);
-        // Changes go by path, so those around a directory's move may have missed their files.
-        let is_due = |time: &mut Instant| is_over || time.elapsed() > LONGEST_DOUBT;
-        if directory_moved_at.take_if(is_due).is_some() && burst > 1 {
-            let _ = forget_all();
-        }
-        if is_over {
-            burst = 0;
-        }
+        invalidation::run(&root, Query::Stale);
+        let has_waits = lock_waits::interrupt_the_signalled(&root);
+        pause = has_waits.then_some(SIGNAL_INTERVAL_MILLISECONDS).into();
+        burst_began = None;
     }
-    Ok(())
 }
 
-fn stays_quiet(host: &Socket) -> bool {
-    poll(&mut [PollFd::new(host.as_fd(), PollFlags::POLLIN)], QUIET_MILLISECONDS) == Ok(0)
+/// Empty if the server cannot be asked.
+pub fn ask(root: &Path, query: Query) -> Vec<u8> {
+    let mut answer = vec![0; Query::MAX_ANSWER_BYTES];
+    let get = || rustix::fs::getxattr(root, query.name(), &mut answer[..]);
+    let length = with_intent(Intent::Invalidate, get).unwrap_or(0);
+    answer.truncate(length);
+    answer
 }
 
 /// Twice, since the kernel spares a name that was used lately the first time.
@@ -58,7 +66,7 @@ fn forget_all() -> nix::Result<()> {
 }
 
 /// The group ID belongs to this thread alone.
-fn with_intent<T>(intent: Intent, work: impl FnOnce() -> T) -> T {
+pub fn with_intent<T>(intent: Intent, work: impl FnOnce() -> T) -> T {
     let own = unistd::setfsgid(Gid::from_raw(intent as u32));
     let result = work();
     unistd::setfsgid(own);
@@ -75,7 +83,7 @@ pub fn hold(root: &Path, path: &Path) -> nix::Result<OwnedFd> {
     fcntl::openat2(root, &Path::new(".").join(path), OpenHow::new().flags(flags).resolve(inside))
 }
 
-fn split<'a>(root: &Path, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
+pub fn split<'a>(root: &Path, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
     Ok((hold(root, parent)?, name))
 }
@@ -106,6 +114,7 @@ fn repeat(root: &Path, change: &Change) -> nix::Result<()> {
             .or_else(|_| refresh(&directory).map(drop))
     };
     match kind {
+        Kind::Prompt => Ok(()),
         Kind::Lost => forget_all(),
         Kind::Created => create(root, path, *is_directory),
         Kind::Removed => remove(),

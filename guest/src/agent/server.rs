@@ -7,19 +7,32 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use slipway_guest::boot::{BootConfig, UID, USER};
+use slipway_guest::binds::COPY_SOCKET;
+use slipway_guest::boot::{BootConfig, SSH_AGENT_SOCKET, UID, USER};
 use slipway_guest::contract::{self, Host};
-use slipway_guest::protocol::{self, Hello, Reply, Request};
+use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{clock, exec, health, listeners, nudge, relay, replay, tool};
+use crate::{clock, exec, health, invalidation, listeners, nudge, relay, replay, tool};
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
 const POWER_OFF: libc::c_int = 38;
 
+struct Agent {
+    config: BootConfig,
+    ssh_agent: Option<UnixListener>,
+    copies: UnixListener,
+}
+
 pub fn run(config: BootConfig) -> Result<Infallible> {
-    let ssh_agent = config.forwards_ssh_agent.then(relay::listen_for_ssh_agent_clients);
-    let shared = Arc::new((config, ssh_agent.transpose()?));
+    let ssh_agent = config.forwards_ssh_agent.then(|| relay::listen_for_everyone(SSH_AGENT_SOCKET));
+    let copies = relay::listen_for_everyone(COPY_SOCKET)?;
+    let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
+    let (runtimes, agent) =
+        (relay::listen_for_everyone(invalidation::SOCKET)?, Arc::clone(&shared));
+    thread::spawn(move || {
+        runtimes.incoming().for_each(|_client| invalidation::catch_up(&agent.config))
+    });
     let listener = Socket::new(Domain::VSOCK, Type::STREAM, None).context("no vsock")?;
     listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::VSOCK_PORT))?;
     listener.listen(4096)?;
@@ -31,7 +44,7 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
                 return Ok(());
             }
             let shared = Arc::clone(&shared);
-            let work = move || answer(&stream, &shared.0, shared.1.as_ref());
+            let work = move || answer(&stream, &shared);
             thread::Builder::new().stack_size(relay::STACK_BYTES).spawn(work).map(drop)
         });
         if let Err(error) = served {
@@ -41,13 +54,14 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     }
 }
 
-fn answer(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>) {
-    if let Err(error) = serve(stream, config, ssh_agent) {
+fn answer(stream: &Socket, agent: &Agent) {
+    if let Err(error) = serve(stream, agent) {
         let _ = protocol::write(stream, &Reply::Error(format!("{error:#}")));
     }
 }
 
-fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>) -> Result<()> {
+fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
+    let config = &agent.config;
     let hello: Hello<serde_json::Value> = protocol::read(stream)?;
     ensure!(
         hello.version == protocol::VERSION,
@@ -57,6 +71,10 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
     );
     let request = serde_json::from_value(hello.request)
         .context("this machine's agent is too old for that request; run `slipway restart`")?;
+    // Each of these may start a program. The engine's and SSH's sockets are Unix sockets.
+    if matches!(request, Request::Exec(_) | Request::Connect(Target::Unix(_))) {
+        invalidation::catch_up(config);
+    }
     let reply = match request {
         Request::Health => Reply::Health(health::measure(&config.engine)),
         Request::Restarts => Reply::Restarts {
@@ -75,7 +93,7 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
                 storage: config.engine.storage.clone().into(),
             }))
         }
-        Request::Connect(target) => return relay::connect(stream, &target),
+        Request::Connect(target) => return relay::connect(stream, &target, config.address.into()),
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
         Request::Replay(tag) if config.has_foreign_file_server => {
             return nudge::follow(stream, &tag);
@@ -83,11 +101,12 @@ fn serve(stream: &Socket, config: &BootConfig, ssh_agent: Option<&UnixListener>)
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),
         Request::AwaitSshAgentClient => {
-            let (client, _) = ssh_agent.context("the SSH agent is not forwarded")?.accept()?;
-            return relay::join(stream, &client.into());
+            let listener = agent.ssh_agent.as_ref().context("the SSH agent is not forwarded")?;
+            return relay::await_client(stream, listener);
         }
+        Request::AwaitCopyClient => return relay::await_client(stream, &agent.copies),
         Request::Clock(step) => Reply::Clock(clock::advance(step)?),
-        Request::Framed => return relay::unframe(stream, |inner| answer(inner, config, ssh_agent)),
+        Request::Framed => return relay::unframe(stream, |inner| answer(inner, agent)),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;
             if let Some(script) = &config.engine.stop_script {

@@ -1,14 +1,27 @@
 //! Mounts the host's directories.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
+use slipway_guest::binds::COPIED;
 use slipway_guest::boot::{Mount, SHARES};
 
 use crate::init::attach;
+
+/// The engines want a mount's source to exist, before the runtime replaces it with the host's.
+pub fn make_placeholders() {
+    for path in COPIED.into_iter().filter(|path| !Path::new(path).exists()) {
+        // On a full data disk the engine then refuses that mount, which is no reason not to boot.
+        let _ = if path.ends_with('/') {
+            fs::create_dir_all(path)
+        } else {
+            File::create(path).map(drop)
+        };
+    }
+}
 
 /// Each share is also mounted whole and writable, so that changes can be repeated anywhere in it.
 pub fn attach_all(mounts: &[Mount]) -> Result<()> {

@@ -11,6 +11,7 @@ use super::memory::Topology;
 use super::{Clusters, NodeSource, Plan, images, is_node, role};
 use crate::agent::Input;
 use crate::backend::{Builder, Slowdown};
+use crate::binds::Binds;
 use crate::config::Size;
 use crate::engine::Engine;
 
@@ -20,7 +21,10 @@ impl Clusters<'_> {
         self.check_client().await?;
         self.check_room(plan).await?;
         config.settle_ports()?;
-        self.provide_mounts(&mut config).await?;
+        self.settle_mounts(&mut config)?;
+        let copies = plan.copied_mounts(&Binds::of(self.record));
+        self.refresh_copies(&copies).await?;
+        let made_from = plan.ingredients()?;
         for image in plan.named_images().collect::<BTreeSet<_>>() {
             self.pull_node_image(image).await?;
         }
@@ -47,6 +51,7 @@ impl Clusters<'_> {
         self.update(name, |cluster| {
             cluster.has_default_network = config.has_default_network();
             (cluster.weight, cluster.configured_hosts) = (plan.weight(), configured_hosts);
+            (cluster.copies, cluster.made_from) = (copies, made_from);
         })?;
         // Ahead of kubeadm, which may have to pull.
         let script = images::hosts_script(&BTreeMap::new(), &self.wanted_hosts(name));
@@ -107,8 +112,8 @@ impl Clusters<'_> {
         (running + plan.config.topology()).check_fits(self.record.spec.memory_bytes)
     }
 
-    async fn pull_node_image(&self, name: &str) -> Result<()> {
-        self.api.pull(name, self.ui).await.map_err(|cause| {
+    async fn pull_node_image(&mut self, name: &str) -> Result<()> {
+        self.record.loaded.pull(&self.api, name, self.ui).await.map_err(|cause| {
             anyhow!(
                 "cannot pull {name}: {cause:#}\nCheck the network, or use `--node-image \
                  assembled`, which needs no registry."

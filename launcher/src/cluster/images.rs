@@ -33,7 +33,10 @@ pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
         let (place, hosts) = (place(registry), text::shell_word(hosts));
         format!("mkdir -p {place}; printf %s {hosts} >{place}/hosts.toml\n")
     });
-    removals.chain(writes).collect()
+    // A directory that the kind configuration mounts there is the user's.
+    let guard =
+        String::from("! grep -qE ' /etc/containerd(/certs.d[^ ]*)? ' /proc/mounts || exit 0\n");
+    [guard].into_iter().chain(removals).chain(writes).collect()
 }
 
 impl Clusters<'_> {
@@ -59,22 +62,25 @@ impl Clusters<'_> {
             .with_context(|| format!("cannot load {item}; {cure}"))
     }
 
-    /// Loads what the settings list, unless that has been done.
+    /// Loads what the settings list, unless the nodes have had it with these contents.
     pub(super) async fn load_planned(&mut self, plan: &Plan) -> Result<()> {
         for item in &plan.load {
-            if self
+            let contents = match item {
+                Loadable::Image(name) => {
+                    self.record.loaded.provide(&self.api, item, self.ui).await?;
+                    self.api.image_id(&name.0).await?
+                }
+                Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),
+            };
+            if !self
                 .record
                 .clusters
                 .get(&plan.name)
-                .is_some_and(|cluster| cluster.loaded.contains(item))
+                .is_some_and(|own| own.loaded.has(item, &contents))
             {
-                continue;
+                self.load(&plan.name, item).await?;
+                self.update(&plan.name, |cluster| cluster.loaded.add(item, contents))?;
             }
-            if matches!(item, Loadable::Image(_)) {
-                self.api.load(item, self.ui).await?;
-            }
-            self.load(&plan.name, item).await?;
-            self.update(&plan.name, |cluster| cluster.loaded.push(item.clone()))?;
         }
         Ok(())
     }

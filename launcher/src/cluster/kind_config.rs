@@ -43,6 +43,12 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map(Vec::as_slice).unwrap_or_default()
 }
 
+/// kind reads YAML 1.1.
+fn is_true(value: &Value) -> bool {
+    let word = value.as_str().unwrap_or_default().to_lowercase();
+    *value == true || ["y", "yes", "on"].contains(&word.as_str())
+}
+
 fn items_mut<'a>(
     section: &'a mut Value,
     key: &str,
@@ -157,23 +163,37 @@ impl KindConfig {
         }
     }
 
-    /// Replaces the source of each of the nodes' mounts.
-    pub fn map_mounts(&mut self, mut map: impl FnMut(&Path) -> Result<PathBuf>) -> Result<()> {
+    /// The source of each of the nodes' mounts, and whether that is read-only.
+    pub fn mounts(&self) -> impl Iterator<Item = (&Path, bool)> {
+        let all = items(&self.0["nodes"]).iter().flat_map(|node| items(&node["extraMounts"]));
+        all.filter_map(|own| {
+            Some((Path::new(own["hostPath"].as_str()?), is_true(&own["readOnly"])))
+        })
+    }
+
+    /// Replaces each of those sources.
+    pub fn map_mounts(
+        &mut self,
+        mut map: impl FnMut(&Path, bool) -> Result<PathBuf>,
+    ) -> Result<()> {
         for mount in items_mut(&mut self.0, "nodes").flat_map(|node| items_mut(node, "extraMounts"))
         {
             if let Some(path) = mount["hostPath"].as_str() {
-                mount["hostPath"] = map(Path::new(path))?.to_string_lossy().into();
+                let mapped = map(Path::new(path), is_true(&mount["readOnly"]))?;
+                mount["hostPath"] = mapped.to_string_lossy().into();
             }
         }
         Ok(())
     }
 
+    /// Whether it chooses programs that the nodes run, and nodes are privileged.
+    pub fn chooses_programs(&self) -> bool {
+        let sections = items(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
+        sections.flat_map(|own| own.keys()).any(|key| key == "image" || key.contains("Patches"))
+    }
+
     pub fn has_default_network(&self) -> bool {
-        let disabled = &self.0["networking"]["disableDefaultCNI"];
-        *disabled != true
-            && !disabled
-                .as_str()
-                .is_some_and(|word| ["y", "yes", "on"].contains(&word.to_lowercase().as_str()))
+        !is_true(&self.0["networking"]["disableDefaultCNI"])
     }
 
     /// Checks that the host can have each fixed port, and picks the others: one that kind picked

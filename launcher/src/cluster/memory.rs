@@ -12,7 +12,7 @@ const MACHINE_MIB: u64 = 400;
 const CONTROL_PLANE_MIB: u64 = 700;
 const WORKER_MIB: u64 = 250;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Topology {
     control_planes: u64,
     workers: u64,

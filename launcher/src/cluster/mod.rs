@@ -14,7 +14,7 @@ mod node_image;
 mod plan;
 mod ready;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use slipway_images::{Cache, Progress};
 
 pub use self::api::ApiServer;
@@ -22,9 +22,11 @@ pub use self::credentials::Credentials;
 pub use self::health::health;
 #[cfg(test)]
 pub use self::kind_config::KindConfig;
+pub use self::mounts::pack as pack_mount;
 pub use self::node_image::NodeSource;
 pub use self::plan::Plan;
 use crate::config::values::Name;
+use crate::contexts::Switch;
 use crate::contexts::kube::{Entry, Kubeconfig};
 use crate::engine::{Container, EngineApi};
 use crate::machine::{ClusterRecord, Machine, Record};
@@ -60,11 +62,10 @@ fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
     if machine.is_sandbox() { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
 }
 
-/// Removes one of the machine's contexts, or all, from its own kubeconfig and the user's.
-pub fn remove_contexts(machine: &Machine, only: Option<&str>) -> Result<()> {
-    let mut kubeconfig = kubeconfig_of_user(machine)?;
-    kubeconfig.files.insert(0, machine.kubeconfig());
-    kubeconfig.remove(machine, only)
+/// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the user's.
+pub fn remove_contexts(machine: &Machine, is_gone: impl Fn(&str) -> bool) -> Result<()> {
+    Kubeconfig { files: vec![machine.kubeconfig()] }.remove(machine, &is_gone)?;
+    kubeconfig_of_user(machine)?.remove(machine, &is_gone)
 }
 
 /// The clusters of a running machine, for a command that holds its lock.
@@ -105,10 +106,12 @@ impl<'a> Clusters<'a> {
     }
 
     /// Makes the planned clusters that are missing, starts all, and hands them to the user's kubectl.
-    pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache) -> Result<()> {
+    pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache, switch: Switch) -> Result<()> {
         for (name, cluster) in self.record.clusters.clone() {
             if !cluster.is_complete || self.nodes_of(&name).await?.is_empty() {
                 self.delete(&name).await?;
+            } else if !self.machine.is_sandbox() {
+                self.refresh_copies(&cluster.copies).await?;
             }
         }
         for plan in plans {
@@ -140,8 +143,12 @@ impl<'a> Clusters<'a> {
         if entries.is_empty() {
             return Ok(());
         }
-        Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(self.machine, &entries)?;
-        let add = || Kubeconfig::of_user()?.add(self.machine, &entries);
+        Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(
+            self.machine,
+            &entries,
+            Switch::Always,
+        )?;
+        let add = || Kubeconfig::of_user()?.add(self.machine, &entries, switch);
         (!self.machine.is_sandbox()).then(add).transpose().with_context(|| {
             format!(
                 "the cluster is running, but kubectl does not point to it; `{}` reaches it \
@@ -160,7 +167,7 @@ impl<'a> Clusters<'a> {
         let _ = control::ask(self.machine, Request::Cluster(name.clone(), credentials)).await;
     }
 
-    /// Takes a cluster that exists for the planned one, unless it is of another version.
+    /// Takes a cluster that exists for the planned one, unless it was made otherwise.
     async fn adopt(&mut self, plan: &Plan) -> Result<()> {
         let (name, nodes) = (&plan.name, self.nodes_of(&plan.name).await?);
         // Published and assembled images both start their tag with the version.
@@ -179,6 +186,25 @@ impl<'a> Clusters<'a> {
                 self.machine.command(&format!("cluster delete {name}"))
             );
         }
+        let stored = self.record.clusters.get(name).map(|own| &own.made_from);
+        let roles = nodes.iter().filter(|node| is_node(node)).map(role);
+        let has_other_nodes = memory::Topology::of(roles) != plan.config.topology();
+        for (what, wanted) in plan.ingredients()? {
+            let has_changed =
+                stored.and_then(|own| own.get(&what)).is_some_and(|own| *own != wanted);
+            let differs = match what.as_str() {
+                plan::KIND_CONFIGURATION => {
+                    plan.kind_file.is_some() && (has_changed || has_other_nodes)
+                }
+                _ => has_changed,
+            };
+            ensure!(
+                !differs,
+                "the cluster {name} was made with another {what}, and kind cannot change that; `{}` \
+                 removes it with all that is in it, and `up` then makes it anew",
+                self.machine.command(&format!("cluster delete {name}"))
+            );
+        }
         if !self.record.clusters.contains_key(name) {
             self.update(name, |cluster| {
                 cluster.is_complete = true;
@@ -194,6 +220,6 @@ impl<'a> Clusters<'a> {
         self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        remove_contexts(self.machine, Some(&context_name(self.machine, name)))
+        remove_contexts(self.machine, |own| own == context_name(self.machine, name))
     }
 }

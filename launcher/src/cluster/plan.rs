@@ -1,6 +1,10 @@
 //! Clusters to make, checked as far as that can be done without a machine.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use anyhow::Result;
+use slipway_images::node::Binaries;
 
 use super::kind_config::KindConfig;
 use super::memory::Topology;
@@ -13,6 +17,8 @@ use crate::machine::Record;
 /// What the locked kind puts in front of several control planes.
 const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
 
+pub(super) const KIND_CONFIGURATION: &str = "kind configuration";
+
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub name: Name,
@@ -22,7 +28,10 @@ pub struct Plan {
     is_published: bool,
     pub(super) is_main: bool,
     pub(super) version: Option<Version>,
-    pub(super) config: KindConfig,
+    pub config: KindConfig,
+    pub kind_file: Option<PathBuf>,
+    /// Of the configuration as it was read, without its comments and layout.
+    pub config_digest: String,
     pub load: Vec<Loadable>,
 }
 
@@ -30,6 +39,7 @@ impl Plan {
     /// With no `name`, the kind configuration's is taken.
     pub fn new(name: Option<Name>, settings: &Kubernetes) -> Result<Self> {
         let mut config = KindConfig::read(settings.kind_config.as_deref())?;
+        let config_digest = slipway_images::sha256_of_bytes(config.text().as_bytes());
         // As with kind's own --image.
         if settings.version.is_some() || settings.node_image.is_some() {
             config.forget_images();
@@ -45,8 +55,26 @@ impl Plan {
             is_main: false,
             version: settings.version.clone(),
             config,
+            kind_file: settings.kind_config.clone(),
+            config_digest,
             load: settings.load.iter().flat_map(|list| list.0.clone()).collect(),
         })
+    }
+
+    /// What kind cannot change in a cluster, each by its name for the user. Only the configuration
+    /// is there without having been asked for.
+    pub(super) fn ingredients(&self) -> Result<BTreeMap<String, String>> {
+        let image = match &self.source {
+            Some(NodeSource::Named(name)) if !self.is_published => Some(name.clone()),
+            Some(NodeSource::Assembled(own @ Binaries::Directory { path, .. }))
+                if path.exists() =>
+            {
+                Some(own.fingerprints()?.join(" "))
+            }
+            _ => None,
+        };
+        let all = [(KIND_CONFIGURATION, Some(self.config_digest.clone())), ("node image", image)];
+        Ok(all.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
     }
 
     pub fn weight(&self) -> u64 {

@@ -9,6 +9,7 @@ use crate::cli::{ClusterCommand, Format};
 use crate::cluster::{self, CLUSTER_LABEL, Clusters, Plan};
 use crate::config::values::Name;
 use crate::config::{self, Loadable};
+use crate::contexts::Switch;
 use crate::engine::EngineApi;
 use crate::machine::{Machine, Record};
 use crate::paths::Paths;
@@ -24,7 +25,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
             let _lock = machine.lock(&ui).await?;
             let mut record = super::running(machine).await?;
             let plan = Plan::new(name, &nodes.settings(kubernetes)?)?;
-            let (name, cache) = (&plan.name, record.settings.cache(paths)?);
+            let (name, cache) = (&plan.name, record.running_settings().cache(paths)?);
             let patience = record.patience();
             let is_half_made =
                 record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
@@ -34,7 +35,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ClusterCommand) -> R
                 "there is a cluster {name} already; choose another name, or run `{}`",
                 machine.command(&format!("cluster delete {name}"))
             );
-            let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache);
+            let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache, Switch::Always);
             super::start::while_alive(machine, patience, creation).await?;
             ui.say(&format!(
                 "The cluster is ready, and kubectl points to it as {}.",

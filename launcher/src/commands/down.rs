@@ -1,7 +1,6 @@
 //! `down` and `delete`.
 
 use std::fs;
-use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +11,7 @@ use crate::contexts::docker::DockerConfig;
 use crate::contexts::kube::Kubeconfig;
 use crate::machine::Machine;
 use crate::supervisor::control::{self, Request, Stop};
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 /// Returns once no supervisor is left, and whether there was one.
 pub async fn stop(machine: &Machine, force: bool, ui: &Ui) -> Result<bool> {
@@ -39,14 +38,29 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn restore_contexts(machine: &Machine) -> Result<()> {
-    let docker = DockerConfig::of_user().and_then(|config| config.remove(machine));
-    // A machine that never had a cluster has no business in the user's kubeconfig.
-    let kube = if machine.kubeconfig().exists() {
-        Kubeconfig::of_user().and_then(|config| config.remove(machine, None))
-    } else {
+/// Also says which contexts are current, where ours were.
+fn remove_contexts(machine: &Machine, ui: &Ui) -> Result<()> {
+    let docker = DockerConfig::of_user().and_then(|config| {
+        if config.remove(machine)? {
+            ui.say(&format!("docker's context is now {}.", config.current()?));
+        }
+        Ok(())
+    });
+    let kube = || {
+        let config = Kubeconfig::of_user()?;
+        let before = config.current();
+        config.remove(machine, &|_| true)?;
+        match config.current() {
+            None if before.is_some() => {
+                ui.say("kubectl now has no context; `kubectl config use-context` chooses one.")
+            }
+            None => {}
+            Some(context) => ui.say(&format!("kubectl's context is {context}.")),
+        }
         Ok(())
     };
+    // A machine that never had a cluster has no business in the user's kubeconfig.
+    let kube = if machine.kubeconfig().exists() { kube() } else { Ok(()) };
     docker.and(kube).context("the machine has stopped, but its contexts are still in place")
 }
 
@@ -61,7 +75,7 @@ pub async fn down(machine: &Machine, force: bool) -> Result<()> {
     if force {
         machine.suspension().0.clear()?;
     }
-    restore_contexts(machine)?;
+    remove_contexts(machine, &ui)?;
     let state = match machine.suspension().exists() {
         true => format!("is suspended; `{}` discards its memory", machine.command("down --force")),
         false if was_running || force => "has stopped".into(),
@@ -80,7 +94,7 @@ pub async fn suspend(machine: &Machine) -> Result<()> {
         snapshot::ask_to_save(machine, &record, Request::Suspend).await?;
     }
     stop(machine, true, &ui).await?;
-    restore_contexts(machine)?;
+    remove_contexts(machine, &ui)?;
     ui.say(&format!(
         "{} is suspended, and `{}` goes on from here.",
         machine.name(),
@@ -90,27 +104,19 @@ pub async fn suspend(machine: &Machine) -> Result<()> {
 }
 
 pub async fn delete(machine: &Machine, force: bool) -> Result<()> {
-    if !force
-        && machine.directory.exists()
-        && io::stdin().is_terminal()
-        && io::stderr().is_terminal()
-    {
-        write!(
-            io::stderr(),
-            "Delete {} with all its images, containers, volumes, clusters and snapshots? [y/N] ",
-            machine.name()
-        )?;
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        ensure!(
-            ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
-            "nothing was deleted"
-        );
-    }
+    let question = format!(
+        "Delete {} with all its images, containers, volumes, clusters and snapshots?",
+        machine.name()
+    );
+    ensure!(
+        force || !machine.directory.exists() || ui::confirm(&question)?,
+        "nothing was deleted; answer yes, or run `{}`",
+        machine.command("delete --force")
+    );
     let ui = Ui::new();
     let _lock = machine.lock(&ui).await?;
     stop(machine, true, &ui).await?;
-    restore_contexts(machine)?;
+    remove_contexts(machine, &ui)?;
     if machine.directory.exists() {
         fs::remove_dir_all(&machine.directory)
             .with_context(|| format!("cannot remove {}", machine.directory.display()))?;

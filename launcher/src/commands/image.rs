@@ -8,7 +8,7 @@ use slipway_images::node::NodeImage;
 use slipway_images::{Artifact, bundle};
 
 use super::cache;
-use super::config::Wishes;
+use super::wishes::Wishes;
 use crate::backend::{Backend, Builder};
 use crate::cli::{ImageCommand, MachineFlags};
 use crate::cluster::NodeSource;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::config::Wishes;
 use super::run::with_sandbox;
-use super::up;
+use super::up::{self, Occasion};
+use super::wishes::Wishes;
 use crate::cli::MachineFlags;
 use crate::config::values::{ImageName, Name};
 use crate::engine::EngineApi;
@@ -23,8 +23,10 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<
         // The engine is asked, since it knows the mirrors, the proxy and the authorities.
         wishes.settings.load = None;
         let resolve = async |machine: &Machine| {
-            let api =
-                EngineApi::of(machine, &up::bring_up(machine, paths, &wishes, false, ui).await?);
+            let api = EngineApi::of(
+                machine,
+                &up::bring_up(machine, paths, &wishes, Occasion::Up, ui).await?,
+            );
             for name in loose {
                 let pinned = digest_of(&api, &name, ui)
                     .await
@@ -42,7 +44,9 @@ pub async fn run(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<
 }
 
 async fn digest_of(api: &EngineApi, name: &str, ui: &Ui) -> Result<ImageName> {
-    api.pull(name, ui).await?;
+    if !api.has_image(name).await? {
+        api.pull(name, ui).await?;
+    }
     let inspect =
         ["image", "inspect", "--format", "{{range .RepoDigests}}{{println .}}{{end}}", name];
     let answer = api.agent.run(api.engine.client_command(&inspect)).await?;

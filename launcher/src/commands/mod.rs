@@ -16,6 +16,7 @@ mod snapshot;
 mod start;
 mod status;
 mod up;
+mod wishes;
 
 use std::process::ExitCode;
 
@@ -55,6 +56,7 @@ pub async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Run(flags) => return run::run(&profile, &paths, &flags).await.map(ExitCode::from),
         Command::Lock(flags) => lock::run(&profile, &paths, &flags).await?,
         Command::Config(command) => config::run(machine, &paths, &command)?,
+        Command::Allow { revoke } => config::allow(machine, &paths, revoke)?,
         Command::Import(ImportCommand::Colima { file, force }) => {
             import::colima(machine, &paths, file, force)?
         }

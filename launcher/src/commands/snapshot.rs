@@ -1,23 +1,29 @@
 //! `snapshot`.
 
 use std::fs;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use slipway_guest::protocol::Command;
 use slipway_images::Progress;
+use tokio::time::timeout;
 
-use super::config::Wishes;
-use super::{down, start, up};
+use super::up::{self, Occasion};
+use super::wishes::Wishes;
+use super::{down, start};
 use crate::cli::{Format, MachineFlags, SnapshotCommand};
+use crate::cluster;
 use crate::config::values::Name;
-use crate::config::{self, Size};
+use crate::config::{SettingsFile, Size};
+use crate::engine::EngineApi;
 use crate::machine::snapshot::Snapshot;
 use crate::machine::{Machine, Record};
-use crate::paths::Paths;
+use crate::paths::{self, Paths};
 use crate::supervisor::control::{self, Request};
 use crate::ui::{self, Ui};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn run(machine: &Machine, paths: &Paths, command: SnapshotCommand) -> Result<()> {
     let ui = &Ui::new();
@@ -73,34 +79,69 @@ pub async fn save(machine: &Machine, record: &Record, snapshot: &Snapshot, ui: &
     ask_to_save(machine, record, Request::Snapshot(snapshot.directory().into())).await
 }
 
+/// What they have written is no part of the snapshot, and must outlast the cut of the power whole.
+async fn stop_writers_of_shares(machine: &Machine, record: &Record, ui: &Ui) {
+    // A restore is also the way out of a guest that hangs.
+    if let Ok(Ok(_)) = timeout(ANSWER_TIMEOUT, machine.agent().health()).await {
+        let api = EngineApi::of(machine, record);
+        ui.step("Stopping the containers that write to shared directories");
+        if !matches!(
+            timeout(record.patience().limit, api.stop_writers_of_shares()).await,
+            Ok(Ok(()))
+        ) {
+            ui.say(
+                "warning: not all containers that write to shared directories could be stopped.",
+            );
+        }
+    }
+}
+
 async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: &Ui) -> Result<()> {
     let _lock = machine.lock(ui).await?;
     let snapshot = existing(machine, name)?;
-    let saved = Machine { directory: snapshot.directory().into(), ..machine.clone() };
+    let saved = snapshot.record(machine)?;
+    let today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
     let memory_of = snapshot.manifest()?.memory_of.filter(|_| !cold);
-    let mut wishes = Wishes::as_recorded(&super::existing(&saved)?, paths)?;
+    let mut record = saved.clone();
+    record.narrow_to(&today, paths::home().ok().as_deref())?;
+    let mut wishes = Wishes::as_recorded(&record, paths)?;
+    let check_memory = |backend| {
+        let cause = "you have since closed a directory that it has mounted";
+        ensure!(record.shares.fit_the_memory_of(&saved.shares, backend), cause);
+        snapshot.check_memory().map(|()| backend)
+    };
     let backend = match memory_of {
-        Some(backend) => snapshot.check_memory().map(|()| backend).with_context(|| {
+        Some(backend) => check_memory(backend).with_context(|| {
             let command = machine.command(&format!("snapshot restore {name} --cold"));
             format!("`{command}` boots the snapshot's disk, since its memory cannot be used")
         })?,
         None => {
             // That of today, as the snapshot may be from another host.
-            wishes.spec.backend =
-                Record::load(machine)?.map_or(wishes.spec.backend, |own| own.spec.backend);
-            wishes.settings.backend = Some(wishes.spec.backend);
-            wishes.file = config::file_for(None, &machine.profile, paths);
+            wishes.spec.backend = today.spec.backend;
+            wishes.to_remember.backend = today.settings.backend;
+            wishes.file = wishes.file.or(Some(SettingsFile::of_profile(&machine.profile, paths)));
             wishes = wishes.pinned(&MachineFlags::default())?;
             crate::backend::select(wishes.spec.backend)?.backend
         }
     };
+    let occasion = match machine.try_supervisor_lock()? {
+        Some(_) => Occasion::Up,
+        None => Occasion::Replacement,
+    };
+    if machine.suspension().exists() {
+        up::wake_to_stop(machine, paths, ui).await?;
+    }
+    stop_writers_of_shares(machine, &today, ui).await;
     down::stop(machine, true, ui).await?;
     if machine.kubeconfig().exists() {
-        // It may have clusters that the snapshot has not.
-        down::restore_contexts(machine)?;
+        // The others stay, or kubectl would turn to another cluster meanwhile.
+        let is_kept = |context: &str| {
+            record.clusters.keys().any(|name| cluster::context_name(machine, name) == context)
+        };
+        cluster::remove_contexts(machine, |context| !is_kept(context))?;
     }
-    snapshot.install(machine, backend, memory_of.is_some(), ui)?;
-    let record = up::bring_up(machine, paths, &wishes, false, ui).await?;
+    snapshot.install(machine, &record, backend, memory_of.is_some(), ui)?;
+    let record = up::bring_up(machine, paths, &wishes, occasion, ui).await?;
     up::announce(machine, &record, ui);
     Ok(())
 }

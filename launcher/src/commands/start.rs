@@ -12,8 +12,8 @@ use slipway_images::Progress;
 use slipway_images::guest::GuestImage;
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
-use super::config::Wishes;
 use super::down;
+use super::wishes::Wishes;
 use crate::backend::Launch;
 use crate::machine::{self, Machine, Record, console, snapshot};
 use crate::paths::Paths;

@@ -32,7 +32,7 @@
 #  - url: https://example.com/nerdctl.tar.gz
 #    sha256: 22857b373edea479a4534ba62cae1c77f2af38f0aac4c91c1c68cf09e29d6f9e
 
-# Images to pull, or archives to load, into the engine, once. Each sandbox of `run` starts with them.
+# Images to pull, or archives to load, into the engine. Each sandbox of `run` starts with them.
 #load: [busybox]
 
 # Keys of Docker's daemon.json.
@@ -56,6 +56,10 @@
 # Whether containers and SSH sessions can use the host's SSH agent.
 #forward_agent: false
 
+# Which ports the LAN reaches: those that are `published` with -p, with `open` also all that programs
+# of the guest listen on, and with `loopback` none. `none` does not forward them to the host at all.
+#ports: published
+
 # What the sandboxes of `run` may also reach: `host` is the host's loopback, `host:PORT` one port of it,
 # and `link-local` is 169.254.0.0/16, where clouds serve their credentials.
 #sandbox_allows: ["host:3128"]
@@ -78,7 +82,7 @@
 #  node_image: assembled
 #  # For `assembled`: Kubernetes binaries of that version, in place of conda-forge's.
 #  binaries: kubernetes/server/bin
-#  # Images or archives to load into the nodes, once.
+#  # Images or archives to load into the nodes.
 #  load: [busybox]
 
 # Further clusters by name, each with the keys of `kubernetes`.

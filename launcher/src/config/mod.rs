@@ -1,38 +1,40 @@
 //! From files and flags to one checked [`MachineSpec`].
 
 mod allowance;
+pub mod consent;
 mod kubernetes;
+mod layers;
 mod mount;
 mod settings;
 mod size;
 mod table;
 pub mod values;
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_images::{Cache, Mirrors, OwnKernel};
 
 pub use self::kubernetes::{Kubernetes, Loadable, Section, anchored};
-pub use self::mount::Mount;
+pub use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
+pub use self::mount::{Mount, MountRules};
 pub use self::settings::{
     DaemonSettings, Environment, RegistryMirrors, Runner, Script, Settings, Tool,
 };
 pub use self::size::Size;
 pub use self::table::Several;
-use self::values::{Name, Url};
+use self::values::Url;
 use crate::backend::{BackendChoice, Slowdown};
 use crate::certificates;
 use crate::engine::Engine;
 use crate::paths::Paths;
+use crate::supervisor::Exposure;
 
 /// Every setting with its default, and a comment on each.
 pub const COMMENTED_DEFAULTS: &str = include_str!("default.yaml");
 pub const SCHEMA: &str = include_str!("schema.json");
-const PROJECT_FILE: &str = "slipway.yaml";
 
 /// What a machine is started with. It cannot change while the machine runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +47,8 @@ pub struct MachineSpec {
     #[serde(default)]
     pub clock_slowdown: Option<Slowdown>,
     pub engine: Engine,
+    #[serde(default = "Exposure::usual")]
+    pub ports: Exposure,
     pub dns: Vec<SocketAddr>,
     /// The port of the local registry, if there is one.
     #[serde(default)]
@@ -81,29 +85,9 @@ fn host_memory() -> u64 {
     (pages.max(0) as u64 * page.max(0) as u64) >> 20 << 20
 }
 
-/// The file that applies: the one given, else the working directory's, else the profile's.
-pub fn file_for(given: Option<&Path>, profile: &Name, paths: &Paths) -> Option<PathBuf> {
-    let usual = [PROJECT_FILE.into(), paths.config.join(format!("{profile}.yaml"))];
-    given.map(Path::to_owned).or_else(|| usual.into_iter().find(|path: &PathBuf| path.exists()))
-}
-
 impl Settings {
-    /// With `file`, if there is one, over what the machine remembers, and these flags over both.
-    /// Their mounts are added to the others.
-    pub fn layered(mut self, file: Option<&Path>, remembered: Settings) -> Result<Self> {
-        let lower = file.map(Self::read).transpose()?.unwrap_or_default().over(remembered);
-        if let (Some(Several(flagged)), Some(Several(others))) = (&mut self.mounts, &lower.mounts) {
-            flagged.splice(..0, others.iter().cloned());
-        }
-        let mut settings = self.over(lower);
-        settings.mounts = settings.mounts.is_some().then(|| Several(settings.final_mounts()));
-        Ok(settings)
-    }
-
-    /// The last word on each path, in the order of the paths.
-    fn final_mounts(&self) -> Vec<Mount> {
-        let all = self.mounts.iter().flat_map(|list| &list.0).map(|mount| (&mount.path, mount));
-        all.collect::<BTreeMap<_, _>>().into_values().cloned().collect()
+    pub fn mount_list(&self) -> &[Mount] {
+        self.mounts.as_ref().map_or(&[], |list| &list.0)
     }
 
     pub fn spec(&self) -> MachineSpec {
@@ -119,10 +103,11 @@ impl Settings {
             backend: self.backend.unwrap_or(BackendChoice::Auto),
             clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
             engine: self.engine.unwrap_or(Engine::Docker),
+            ports: self.ports.unwrap_or(Exposure::usual()),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
             registry: self.registry.and_then(|registry| registry.0),
             registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
-            mounts: self.final_mounts(),
+            mounts: MountRules::of(self.mount_list()).into_list(),
             ca_certificates: self
                 .ca_certificates
                 .iter()
@@ -169,6 +154,7 @@ impl MachineSpec {
             ("disk", self.disk_bytes != other.disk_bytes),
             ("clock_slowdown", self.clock_slowdown != other.clock_slowdown),
             ("engine", self.engine != other.engine),
+            ("ports", self.ports != other.ports),
             ("dns", self.dns != other.dns),
             ("registry", self.registry != other.registry),
             ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),

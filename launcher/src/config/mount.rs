@@ -1,12 +1,14 @@
-//! An entry of `mounts`.
+//! The entries of `mounts`.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use slipway_share::Access;
 
 use super::values::stored_as_text;
+use crate::paths::resolved;
 
 /// `w` is Colima's.
 const SUFFIXES: [(&str, Access); 4] = [
@@ -49,3 +51,41 @@ impl fmt::Display for Mount {
 }
 
 stored_as_text!(Mount: "a path, perhaps followed by :ro or :off");
+
+/// The last word on each path, whatever link it was named by.
+#[derive(Clone, Default)]
+pub struct MountRules(BTreeMap<PathBuf, Mount>);
+
+impl MountRules {
+    pub fn of<'a>(mounts: impl IntoIterator<Item = &'a Mount>) -> Self {
+        let mut rules = Self::default();
+        mounts.into_iter().for_each(|mount| rules.add(mount.clone()));
+        rules
+    }
+
+    pub fn add(&mut self, mount: Mount) {
+        self.0.insert(resolved(&mount.path), mount);
+    }
+
+    /// Each after any that it lies in.
+    pub fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.0.values()
+    }
+
+    /// The entry for this very path.
+    pub fn get(&self, path: &Path) -> Option<&Mount> {
+        self.0.get(&resolved(path))
+    }
+
+    /// The entry for this path, or else for the nearest directory above it.
+    pub fn nearest(&self, path: &Path) -> Option<&Mount> {
+        resolved(path).ancestors().find_map(|above| self.0.get(above))
+    }
+
+    /// In the order of the paths as they were written.
+    pub fn into_list(self) -> Vec<Mount> {
+        let mut list: Vec<Mount> = self.0.into_values().collect();
+        list.sort_by(|a, b| a.path.cmp(&b.path));
+        list
+    }
+}

@@ -16,6 +16,7 @@ use super::values::{
 };
 use crate::backend::BackendChoice;
 use crate::engine::Engine;
+use crate::supervisor::Exposure;
 use crate::{paths, yaml};
 
 pub type Environment = Table<Variable, Line>;
@@ -33,6 +34,7 @@ pub struct Settings {
     pub kernel: Option<Kernel>,
     pub engine: Option<Engine>,
     pub containerd_tools: Option<Vec<Tool>>,
+    pub ports: Option<Exposure>,
     pub dns: Option<Vec<NameServer>>,
     pub kubernetes: Option<Section>,
     pub clusters: Option<Table<Name, Section>>,
@@ -140,6 +142,7 @@ impl Settings {
             engine: self.engine.or(lower.engine),
             containerd_tools: self.containerd_tools.or(lower.containerd_tools),
             load: self.load.or(lower.load),
+            ports: self.ports.or(lower.ports),
             dns: self.dns.or(lower.dns),
             kubernetes,
             clusters: self.clusters.or(lower.clusters),

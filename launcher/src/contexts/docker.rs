@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Mark;
+use super::{Mark, Switch};
 use crate::machine::Machine;
 use crate::{files, paths, yaml};
 
@@ -63,8 +63,20 @@ impl DockerConfig {
         Ok(directory)
     }
 
-    /// Adds the machine's context, and makes it current.
-    pub fn add(&self, machine: &Machine) -> Result<()> {
+    pub fn current(&self) -> Result<String> {
+        let config = read_object(&self.directory.join("config.json"))?;
+        let name = config.get(CURRENT).and_then(Value::as_str).filter(|name| !name.is_empty());
+        Ok(name.unwrap_or("default").into())
+    }
+
+    fn is_local(&self, name: &str) -> bool {
+        let meta = Value::from(read_object(&self.meta_file(name)).unwrap_or_default());
+        let host = meta["Endpoints"]["docker"]["Host"].as_str();
+        name == "default" || host.is_some_and(|url| url.starts_with("unix://"))
+    }
+
+    /// Adds the machine's context.
+    pub fn add(&self, machine: &Machine, switch: Switch) -> Result<()> {
         let _lock = self.lock()?;
         let (name, config_file) = (machine.name(), self.directory.join("config.json"));
         let mut config = read_object(&config_file)?;
@@ -76,7 +88,8 @@ impl DockerConfig {
             "the Docker context {name} is not this machine's; remove it with `docker context rm \
              {name}`, or use another profile"
         );
-        let previous = if current == name {
+        let switches = current != name && switch.applies(mark.is_none());
+        let previous = if !switches {
             mark.map(|mark| mark.previous).unwrap_or_default()
         } else {
             if let Some(mark) = mark {
@@ -92,15 +105,16 @@ impl DockerConfig {
         if meta != existing {
             write_json(&self.meta_file(&name), &meta)?;
         }
-        if current != name {
+        if switches {
             config.insert(CURRENT.into(), name.into());
             write_json(&config_file, &config)?;
         }
         Ok(())
     }
 
-    /// Removes the machine's context. If that was current, the one before it is again.
-    pub fn remove(&self, machine: &Machine) -> Result<()> {
+    /// Removes the machine's context. If that was current, which this returns, the one before it is
+    /// again, unless that is another host's.
+    pub fn remove(&self, machine: &Machine) -> Result<bool> {
         let (name, config_file) = (machine.name(), self.directory.join("config.json"));
         let meta_file = self.meta_file(&name);
         [&config_file, &meta_file]
@@ -109,17 +123,18 @@ impl DockerConfig {
         if !meta_file.exists() {
             // A command may have been killed just before it wrote the file.
             let _ = fs::remove_dir(meta_file.with_file_name(""));
-            return Ok(());
+            return Ok(false);
         }
         let _lock = self.lock()?;
         let Some(mark) =
             mark_in(&read_object(&meta_file)?.into()).filter(|mark| mark.is_of(machine))
         else {
-            return Ok(());
+            return Ok(false);
         };
         let mut config = read_object(&config_file)?;
-        if config.get(CURRENT).is_some_and(|current| *current == name) {
-            if mark.previous == "default" || self.meta_file(&mark.previous).exists() {
+        let was_current = config.get(CURRENT).is_some_and(|current| *current == name);
+        if was_current {
+            if self.is_local(&mark.previous) {
                 config.insert(CURRENT.into(), mark.previous.clone().into());
             } else {
                 config.shift_remove(CURRENT);
@@ -127,7 +142,8 @@ impl DockerConfig {
             write_json(&config_file, &config)?;
         }
         self.relink(&name, &mark.previous)?;
-        Ok(fs::remove_dir_all(meta_file.parent().unwrap_or(&meta_file))?)
+        fs::remove_dir_all(meta_file.parent().unwrap_or(&meta_file))?;
+        Ok(was_current)
     }
 
     /// Makes other machines' contexts that would go back to `from` go back to `to`.
@@ -150,10 +166,15 @@ impl DockerConfig {
 mod tests {
     use super::*;
 
+    fn write_context(docker: &DockerConfig, host: &str) {
+        let meta = json!({"Name": "work", "Endpoints": {"docker": {"Host": host}}});
+        write_json(&docker.meta_file("work"), &meta).unwrap();
+    }
+
     fn setting(config: &str) -> (tempfile::TempDir, DockerConfig, [Machine; 2]) {
         let root = tempfile::tempdir().unwrap();
         let docker = DockerConfig { directory: root.path().join("docker") };
-        write_json(&docker.meta_file("work"), &json!({"Name": "work"})).unwrap();
+        write_context(&docker, "unix:///run/work.sock");
         fs::write(docker.directory.join("config.json"), config).unwrap();
         let machines = ["default", "b"].map(|name| Machine {
             profile: name.parse().unwrap(),
@@ -178,10 +199,10 @@ mod tests {
             let (_root, docker, machines) =
                 setting("\u{feff}{\"auths\": {\"r\": {}},\r\n\"currentContext\": \"work\"}");
             for &index in starts {
-                docker.add(&machines[index]).unwrap();
+                docker.add(&machines[index], Switch::Always).unwrap();
                 assert_eq!(config(&docker)[CURRENT], machines[index].name());
             }
-            stops.iter().for_each(|&index| docker.remove(&machines[index]).unwrap());
+            stops.iter().for_each(|&index| _ = docker.remove(&machines[index]).unwrap());
             assert_eq!(config(&docker), json!({"auths": {"r": {}}, "currentContext": "work"}));
             assert_eq!(fs::read_dir(docker.directory.join("contexts/meta")).unwrap().count(), 1);
         }
@@ -190,19 +211,41 @@ mod tests {
     #[test]
     fn a_context_that_the_user_chose_meanwhile_stays() {
         let (_root, docker, [machine, _]) = setting("");
-        docker.add(&machine).unwrap();
+        docker.add(&machine, Switch::Always).unwrap();
         fs::write(docker.directory.join("config.json"), r#"{"currentContext": "work"}"#).unwrap();
-        docker.remove(&machine).unwrap();
+        docker.add(&machine, Switch::IfNew).unwrap();
+        assert!(!docker.remove(&machine).unwrap());
         assert_eq!(config(&docker)[CURRENT], "work");
+    }
+
+    #[test]
+    fn another_hosts_context_does_not_come_back() {
+        let (_root, docker, [machine, _]) = setting(r#"{"currentContext": "work"}"#);
+        write_context(&docker, "ssh://production");
+        docker.add(&machine, Switch::IfNew).unwrap();
+        assert!(docker.remove(&machine).unwrap());
+        assert_eq!(docker.current().unwrap(), "default");
     }
 
     #[test]
     fn what_is_not_ours_is_refused_and_left() {
         let (_root, docker, [machine, other]) = setting("{");
-        assert!(docker.add(&other).unwrap_err().to_string().contains("not a JSON object"));
+        assert!(
+            docker
+                .add(&other, Switch::Always)
+                .unwrap_err()
+                .to_string()
+                .contains("not a JSON object")
+        );
         fs::write(docker.directory.join("config.json"), "{}").unwrap();
         write_json(&docker.meta_file("slipway"), &json!({"Name": "slipway"})).unwrap();
-        assert!(docker.add(&machine).unwrap_err().to_string().contains("not this machine's"));
+        assert!(
+            docker
+                .add(&machine, Switch::Always)
+                .unwrap_err()
+                .to_string()
+                .contains("not this machine's")
+        );
         docker.remove(&machine).unwrap();
         assert!(docker.meta_file("slipway").exists());
     }

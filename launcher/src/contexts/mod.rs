@@ -1,7 +1,7 @@
 //! A machine's entries in the user's Docker configuration and kubeconfig.
 //!
-//! Each entry carries a mark that names its machine and the context that was current before it. So
-//! we never touch an entry that is not ours, and machines can stop in any order.
+//! Each entry carries a mark that names its machine, and for Docker the context that was current before
+//! it. So we never touch an entry that is not ours, and machines can stop in any order.
 
 pub mod docker;
 pub mod kube;
@@ -11,11 +11,26 @@ use serde_json::Value;
 
 use crate::machine::Machine;
 
+/// When a machine's context is made the current one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Switch {
+    Always,
+    /// One that is there already may have been left on purpose.
+    IfNew,
+    Never,
+}
+
+impl Switch {
+    fn applies(self, is_new: bool) -> bool {
+        self == Self::Always || self == Self::IfNew && is_new
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Mark {
     /// The machine's directory.
     machine: String,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     previous: String,
 }
 

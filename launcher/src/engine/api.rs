@@ -10,12 +10,13 @@ use tokio::sync::Notify;
 
 use super::{Engine, docker_api, nerdctl};
 use crate::agent::{Agent, Input};
-use crate::config::Loadable;
+use crate::cluster::CLUSTER_LABEL;
 use crate::machine::{Machine, Record};
 use crate::supervisor::Protocol;
 
 /// Followed by a published address, with or without its port, it gives the host's address for that.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
+const API_SERVER_PORT: u16 = 6443;
 
 #[derive(Clone)]
 pub struct EngineApi {
@@ -45,6 +46,8 @@ pub struct Published {
     pub target: SocketAddr,
     /// The process from whose network it does, if not from the guest's own.
     pub via: Option<u32>,
+    /// It is a cluster's API server or the registry, whose clients Slipway itself directs.
+    pub is_slipways: bool,
 }
 
 impl Published {
@@ -55,7 +58,14 @@ impl Published {
             other => other,
         };
         let target = SocketAddr::new(ip, address.port());
-        Self { on_host: address, protocol, in_guest: address, target, via: None }
+        Self {
+            on_host: address,
+            protocol,
+            in_guest: address,
+            target,
+            via: None,
+            is_slipways: false,
+        }
     }
 }
 
@@ -84,6 +94,7 @@ impl Container {
             Published {
                 on_host: host_address(in_guest, |key| self.label(key)),
                 target: direct.map_or(usual.target, |own| (own, own_port).into()),
+                is_slipways: own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some(),
                 ..usual
             }
         })
@@ -133,17 +144,24 @@ impl EngineApi {
         .with_context(|| format!("cannot load {}", archive.display()))
     }
 
-    pub async fn load(&self, item: &Loadable, progress: &dyn Progress) -> Result<()> {
-        match item {
-            Loadable::Image(image) => self
-                .pull(&image.0, progress)
-                .await
-                .with_context(|| format!("cannot pull {image}, of `load`")),
-            Loadable::Archive(archive) => {
-                progress.step(&format!("Loading {item}"));
-                self.load_image(archive, progress).await
-            }
+    /// `None` if the engine has no such image.
+    pub async fn image_id(&self, name: &str) -> Result<Option<String>> {
+        if self.engine.has_docker_api() {
+            let image = self.inspect_image(name).await.unwrap_or_default();
+            return Ok(image["Id"].as_str().map(String::from));
         }
+        let inspect = self.engine.client_command(&["image", "inspect", "--format={{.Id}}", name]);
+        let output = self.agent.exec(inspect, |_| {}).await?;
+        Ok((output.code == 0).then_some(output.stdout))
+    }
+
+    /// Stops the containers that can write the host's files, ahead of a cut of the power.
+    pub async fn stop_writers_of_shares(&self) -> Result<()> {
+        const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - virtiofs ' /proc/[0-9]*/mountinfo); do
+                read -r group <"${mounts%/*}/cgroup" || continue
+                [[ $group == *conmon* || ! $group =~ [0-9a-f]{64} ]] || echo "$BASH_REMATCH"
+            done 2>/dev/null | sort -u | xargs --no-run-if-empty -n 1 -P 16 "$1" stop"#;
+        self.agent.run(self.engine.script(STOP, &[self.engine.client()])).await.map(drop)
     }
 }
 

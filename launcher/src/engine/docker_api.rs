@@ -105,6 +105,10 @@ impl EngineApi {
         self.get(&format!("/containers/{name}/json"), "find the container").await
     }
 
+    pub async fn inspect_image(&self, name: &str) -> Result<Value> {
+        self.get(&http::image_path(name), "find the image").await
+    }
+
     /// With its anonymous volumes, and only if it is not running. `name` must be fit for a URL.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let stream = send(self, &format!("DELETE /containers/{name}?v=1"), 0).await?;

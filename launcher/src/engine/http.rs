@@ -20,6 +20,11 @@ pub fn escaped(text: &str) -> String {
     text.bytes().map(escape).collect()
 }
 
+/// Where an image is inspected. Its name's slashes and colon belong in the path as they are.
+pub fn image_path(name: &str) -> String {
+    format!("/images/{}/json", escaped(name).replace("%2F", "/").replace("%3A", ":"))
+}
+
 /// `request` is a method and a path. The caller sends the body.
 pub async fn begin(stream: &mut UnixStream, request: &str, body_length: u64) -> Result<()> {
     let head = format!(

@@ -4,6 +4,7 @@ mod api;
 mod configuration;
 mod docker_api;
 pub mod http;
+mod loaded;
 mod nerdctl;
 mod pull;
 pub mod tools;
@@ -15,6 +16,7 @@ pub use self::api::{
     Container, EngineApi, LISTEN_LABEL, Published, host_address, published_address,
 };
 pub use self::configuration::guest_files;
+pub use self::loaded::Loaded;
 use crate::config::values::choice;
 
 choice!(Engine, "an engine", {

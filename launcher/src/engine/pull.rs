@@ -44,11 +44,7 @@ fn describe(first: &Health, now: &Health) -> String {
 }
 
 impl EngineApi {
-    /// Does nothing if the engine has the image.
     pub async fn pull(&self, name: &str, progress: &dyn Progress) -> Result<()> {
-        if self.has_image(name).await? {
-            return Ok(());
-        }
         let title = format!("Pulling {}", name.split('@').next().unwrap_or(name));
         progress.step(&title);
         let mut pauses = BACKOFF_SECONDS.into_iter();

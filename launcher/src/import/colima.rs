@@ -148,11 +148,11 @@ impl Translation {
                 }
             }
             ("provision", _) => items(value).iter().for_each(|script| self.script(key, script)),
-            ("mounts", _) => {
-                // Colima shares the home directory only if nothing else is listed.
-                self.carry(key, &["mounts", ""], "~:off".into());
-                items(value).iter().for_each(|mount| self.mount(key, mount));
+            ("mounts", _) => items(value).iter().for_each(|mount| self.mount(key, mount)),
+            ("portforwarder", _) if scalar(value).eq_ignore_ascii_case("none") => {
+                self.carry(key, &["ports"], "none".into())
             }
+            ("portforwarder", _) => {}
             (own, _) if AS_IN_SLIPWAY.contains(&(own, &scalar(value).to_lowercase())) => {}
             (own, _) => self.leave(key, reason_for(own)),
         }
@@ -218,6 +218,10 @@ pub fn translate(file: &Path) -> Result<Translation> {
         bad_input!("{} is not a colima.yaml, which has keys such as `cpu: 2`", file.display());
     };
     let mut translation = Translation { settings: json!({}), ..Translation::default() };
+    // Colima shares the home directory only for an empty list. With `null`, or no key, it shares nothing.
+    if *member(&keys.clone().into(), "mounts") != json!([]) {
+        translation.carry("mounts", &["mounts", ""], "~:off".into());
+    }
     translation.section("", &keys);
     if let Some(cluster) = translation.settings.get_mut("kubernetes") {
         cluster["enabled"] = (cluster["enabled"] == true).into();
@@ -241,6 +245,11 @@ pub fn run(machine: &Machine, paths: &Paths, file: Option<PathBuf>, force: bool)
         target.display(),
         machine.command("up")
     ))?;
+    if settings["mounts"] == json!(["~:off"]) {
+        ui::print(
+            "No directory is shared, as in Colima 0.10; `--mount ~` shares the home directory.",
+        )?;
+    }
     left.iter().try_for_each(|(key, reason)| {
         ui::print(text::printable(&format!("Not carried: {key}: {reason}")))
     })

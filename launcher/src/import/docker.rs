@@ -1,4 +1,4 @@
-//! Copies another engine's images and named volumes into a machine.
+//! Copies another engine's images and volumes into a machine.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -123,9 +123,7 @@ impl Import<'_> {
     }
 
     async fn image(&self, id: &Value, tag: &str) -> Result<&'static str> {
-        // A name's slashes and colon belong in the path as they are.
-        let path = escaped(tag).replace("%2F", "/").replace("%3A", ":");
-        if let Ok(own) = self.to.call(&format!("GET /images/{path}/json"), b"").await {
+        if let Ok(own) = self.to.call(&format!("GET {}", http::image_path(tag)), b"").await {
             return Ok(if own["Id"] == *id {
                 "here already"
             } else {
@@ -191,17 +189,28 @@ impl Import<'_> {
                 self.report(&format!("image {tag}"), outcome)?;
             }
         }
-        let running = self.from.call("GET /containers/json", b"").await?;
-        let mounts = items(&running).flat_map(|container| items(&container["Mounts"]));
-        let in_use = mounts.filter_map(|mount| mount["Name"].as_str()).collect();
+        let containers = self.from.call("GET /containers/json?all=1", b"").await?;
+        let mounts = || {
+            items(&containers).flat_map(|own| items(&own["Mounts"]).map(move |mount| (own, mount)))
+        };
+        let running = mounts().filter(|(own, _)| {
+            ["running", "paused", "restarting"].iter().any(|state| own["State"] == *state)
+        });
+        let in_use = running.filter_map(|(_, mount)| mount["Name"].as_str()).collect();
         for volume in items(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
             let name = volume["Name"].as_str().unwrap_or_default();
             let is_anonymous =
                 name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-            if !is_anonymous {
-                let outcome = self.volume(volume, name, &in_use).await;
-                self.report(&format!("volume {name}"), outcome)?;
-            }
+            // Only its container tells what an anonymous volume holds.
+            let user = mounts().find(|(_, mount)| is_anonymous && mount["Name"] == name).map(
+                |(own, mount)| {
+                    let [owner, place] = [&own["Names"][0], &mount["Destination"]]
+                        .map(|text| text.as_str().unwrap_or_default());
+                    format!(" ({place} of {})", owner.trim_start_matches('/'))
+                },
+            );
+            let outcome = self.volume(volume, name, &in_use).await;
+            self.report(&format!("volume {name}{}", user.unwrap_or_default()), outcome)?;
         }
         Ok(())
     }

@@ -7,7 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
-use slipway_guest::boot::{AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY};
+use slipway_guest::boot::{
+    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY, RUNTIME_WRAPPERS,
+};
 use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage};
 use slipway_net::{GATEWAY, GUEST, NAME_SERVER, PREFIX_LENGTH};
@@ -34,6 +36,7 @@ pub fn write_initramfs(
         is_emulated: record.backend.is_emulated(),
         engine: record.spec.engine.service(),
         mounts: record.shares.guest_mounts(record.backend),
+        sharing_command: machine.command("restart --mount"),
         has_foreign_file_server: record.backend.has_foreign_file_server(),
         has_rosetta: launch.has_rosetta(),
         forwards_ssh_agent: record.spec.forward_agent,
@@ -80,6 +83,9 @@ pub fn write_initramfs(
             own.chain(further.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
         for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
+        }
+        for wrapper in RUNTIME_WRAPPERS {
+            archive.symlink(&format!("{ROOT_OVERLAY}/{wrapper}"), &format!("/{AGENT_PATH}"))?;
         }
         archive.symlink("init", &format!("{ROOT_OVERLAY}/{AGENT_PATH}"))?;
         archive.finish().map(drop)

@@ -4,6 +4,7 @@ mod boot_files;
 pub mod console;
 mod disk;
 mod keys;
+mod narrowing;
 mod record;
 pub mod snapshot;
 
@@ -83,6 +84,8 @@ impl Machine {
         snapshots = "snapshots";
         initramfs = "initramfs";
         kubeconfig = "kubeconfig";
+        /// The namespaces that the user had set in our contexts, while those are gone.
+        namespaces = "namespaces.json";
         console_log = "console.log";
         supervisor_log = "supervisor.log";
         /// Why the machine last stopped without being asked to.

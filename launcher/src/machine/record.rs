@@ -1,6 +1,6 @@
 //! `machine.json`: what a machine remembers between runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +11,8 @@ use super::Machine;
 use crate::backend::{Backend, Slowdown};
 use crate::cluster::Credentials;
 use crate::config::values::{Memory, Name};
-use crate::config::{Loadable, MachineSpec, Settings};
+use crate::config::{MachineSpec, Project, Settings};
+use crate::engine::Loaded;
 use crate::files;
 use crate::patience::Patience;
 use crate::shares::Shares;
@@ -25,6 +26,9 @@ pub struct Record {
     format: u32,
     /// What the user chose, without defaults.
     pub settings: Settings,
+    /// The project whose values apply too, until the machine stops.
+    #[serde(default)]
+    pub project: Option<Project>,
     /// Of the latest start.
     pub spec: MachineSpec,
     pub backend: Backend,
@@ -40,8 +44,8 @@ pub struct Record {
     #[serde(default)]
     pub image: PathBuf,
     /// What the engine has been given because the settings ask for it.
-    #[serde(default)]
-    pub loaded: Vec<Loadable>,
+    #[serde(flatten)]
+    pub loaded: Loaded,
     /// By engine, the clusters of those that the machine ran before.
     #[serde(default)]
     resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
@@ -63,7 +67,12 @@ pub struct ClusterRecord {
     /// What its nodes have been told of registries.
     pub registry_hosts: BTreeMap<String, String>,
     /// What has been loaded because the settings ask for it.
-    pub loaded: Vec<Loadable>,
+    #[serde(flatten)]
+    pub loaded: Loaded,
+    /// What kind cannot change, each by its name for the user.
+    pub made_from: BTreeMap<String, String>,
+    /// The host's paths of which its nodes mount copies.
+    pub copies: BTreeSet<PathBuf>,
     /// With the guest's address. Only in a sandbox, whose cluster nobody can have replaced since.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
@@ -81,7 +90,8 @@ impl Record {
             has_booted: false,
             clusters: BTreeMap::new(),
             image: PathBuf::new(),
-            loaded: Vec::new(),
+            project: None,
+            loaded: Loaded::default(),
             resting_clusters: BTreeMap::new(),
         }
     }
@@ -101,7 +111,7 @@ impl Record {
             .insert(self.spec.engine.to_string(), std::mem::take(&mut self.clusters));
         self.clusters = self.resting_clusters.remove(&spec.engine.to_string()).unwrap_or_default();
         if self.spec.engine != spec.engine {
-            self.loaded.clear();
+            self.loaded = Loaded::default();
         }
         self.spec = spec;
     }
@@ -115,6 +125,12 @@ impl Record {
             settings.clusters.clone_from(&self.settings.clusters);
         }
         std::mem::replace(&mut self.settings, settings) != self.settings
+    }
+
+    /// With the project's values.
+    pub fn running_settings(&self) -> Settings {
+        let projects = self.project.as_ref().map(|project| project.settings.clone());
+        projects.unwrap_or_default().over(self.settings.clone())
     }
 
     /// `None` if the machine has not been created.
@@ -140,9 +156,13 @@ impl Record {
         );
         let mut stored: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
         // Read as a plain size: the host may now have less memory than it had.
-        let memory = stored.pointer_mut("/settings/memory").map(Value::take);
+        let [own, projects] = ["/settings/memory", "/project/settings/memory"]
+            .map(|pointer| stored.pointer_mut(pointer)?.take().as_str()?.parse().ok().map(Memory));
         let mut record: Self = serde_json::from_value(stored).with_context(damaged)?;
-        record.settings.memory = memory.and_then(|size| size.as_str()?.parse().ok()).map(Memory);
+        record.settings.memory = own;
+        if let Some(project) = &mut record.project {
+            project.settings.memory = projects;
+        }
         Ok(Some(record))
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use slipway_images::Progress;
 use slipway_vmm::{VmConfig, disk};
 
-use super::{Keys, Machine};
+use super::{Keys, Machine, Record};
 use crate::backend::Backend;
 use crate::config::values::Name;
 use crate::files;
@@ -135,6 +135,13 @@ impl Snapshot {
         serde_json::from_value(stored).with_context(damaged)
     }
 
+    pub fn record(&self, machine: &Machine) -> Result<Record> {
+        let saved = Machine { directory: self.directory().into(), ..machine.clone() };
+        Record::load(&saved)?.with_context(|| {
+            format!("{} is damaged; delete the snapshot", self.directory().display())
+        })
+    }
+
     /// Fails with the cause if it has memory that this host cannot restore.
     pub fn check_memory(&self) -> Result<()> {
         self.manifest()?.memory_of.map_or(Ok(()), |backend| backend.check_saved(self.directory()))
@@ -156,12 +163,13 @@ impl Snapshot {
         Ok(files.try_for_each(|file| disk::link_or_copy(&file, &namesake(&file, directory)))?)
     }
 
-    /// Makes a stopped machine this one: suspended if that is `with_memory`, and it has any.
+    /// Makes a stopped machine this one, under `record`: suspended if that is `with_memory`, and it has any.
     ///
     /// The memory goes first and comes last, so it never meets another disk than its own.
     pub fn install(
         &self,
         machine: &Machine,
+        record: &Record,
         backend: Backend,
         with_memory: bool,
         progress: &dyn Progress,
@@ -169,7 +177,8 @@ impl Snapshot {
         let suspension = machine.suspension().0;
         suspension.clear()?;
         machine.replace_disk(&self.directory().join(DISK), backend, progress)?;
-        for file in machine.carried_files() {
+        record.save(machine)?;
+        for file in machine.carried_files().filter(|file| *file != machine.record_file()) {
             match files::read(&namesake(&file, self.directory()))? {
                 Some(contents) if files::read(&file)?.as_ref() == Some(&contents) => {}
                 Some(contents) => files::replace(&file, &contents)?,

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::ports::{Ports, Source};
+use super::exposure::Source;
+use super::ports::Ports;
 use crate::cluster::{ApiServer, CLUSTER_LABEL, Credentials, is_node};
 use crate::config::values::Name;
 use crate::engine::{EngineApi, Published, http};
@@ -36,6 +37,7 @@ fn ports_of(service: &Value, pid: u32) -> Vec<Published> {
             in_guest: (ip, number).into(),
             target: (ip, number).into(),
             via: Some(pid),
+            is_slipways: false,
         })
     };
     spec["ports"].as_array().into_iter().flatten().filter_map(port).collect()

@@ -56,6 +56,9 @@ pub struct Status {
     /// Why the request has failed.
     #[serde(default)]
     pub error: Option<String>,
+    /// A port of a sandbox that another program has had, since the ports were last refreshed.
+    #[serde(default)]
+    pub conflict: Option<SocketAddr>,
 }
 
 pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
@@ -119,8 +122,12 @@ impl Controls {
         let suspends = matches!(request, Request::Suspend);
         let error = self.obey(request).await.err().map(|failure| error::describe(&failure));
         let must_stop = suspends && error.is_none();
-        let status =
-            Status { is_stopping: self.stop.borrow().is_some(), ports: self.ports.status(), error };
+        let status = Status {
+            is_stopping: self.stop.borrow().is_some(),
+            ports: self.ports.status(),
+            error,
+            conflict: *self.ports.conflict(),
+        };
         let answered = async { stream.write_all(&protocol::encode(&status)?).await }.await;
         if must_stop {
             ask_to_stop(&self.stop, Stop::AtOnce);
@@ -131,7 +138,10 @@ impl Controls {
     async fn obey(&self, request: Request) -> Result<()> {
         match request {
             Request::Status => {}
-            Request::RefreshPorts => drop(self.ports.refresh().await),
+            Request::RefreshPorts => {
+                *self.ports.conflict() = None;
+                let _ = self.ports.refresh().await;
+            }
             Request::Stop(how) => ask_to_stop(&self.stop, how),
             Request::Cluster(name, credentials) => self.balancers.set(name, credentials).await,
             Request::CatchUp => {

@@ -52,6 +52,8 @@ async fn converse(
     agent: Agent,
     target: Target,
 ) -> Result<()> {
+    let target =
+        if sender.ip().is_loopback() { target } else { Target::ForRemoteClient(target.into()) };
     let (mut from_guest, mut to_guest) = agent.connect(target).await?.into_split();
     let inward = async {
         while let Ok(Some(framed)) = tokio::time::timeout(IDLE_LIMIT, datagrams.recv()).await {

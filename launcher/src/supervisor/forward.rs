@@ -57,11 +57,14 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target) {
 }
 
 pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
-    let dialer = Arc::new(Dialer::new(agent, target));
+    let remote =
+        Arc::new(Dialer::new(agent.clone(), Target::ForRemoteClient(target.clone().into())));
+    let local = Arc::new(Dialer::new(agent, target));
     loop {
-        let (client, _) = persistently(|| listener.accept()).await;
+        let (client, peer) = persistently(|| listener.accept()).await;
         let _ = client.set_nodelay(true);
-        tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
+        let dialer = if peer.ip().is_loopback() { &local } else { &remote };
+        tokio::spawn(relay(client.into_split(), Arc::clone(dialer)));
     }
 }
 

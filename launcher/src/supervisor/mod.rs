@@ -3,9 +3,11 @@
 mod balancers;
 pub mod control;
 mod datagrams;
+mod exposure;
 mod forward;
 mod gate;
 mod ports;
+mod public_files;
 mod saving;
 mod upkeep;
 
@@ -24,12 +26,14 @@ use tokio::sync::{oneshot, watch};
 
 use self::balancers::Balancers;
 use self::control::{Controls, Stop};
+pub use self::exposure::Exposure;
 use self::gate::Gate;
 use self::ports::Ports;
 pub use self::ports::{PortStatus, Protocol, bind};
 use self::saving::Saver;
 use self::upkeep::Clock;
 use crate::backend::{Ending, Handle, Launch};
+use crate::binds::Binds;
 use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
 use crate::machine::console::{self, ConsoleLog};
 use crate::machine::{Machine, Record};
@@ -88,6 +92,7 @@ fn start_services(
     let ports = Arc::new(Ports::new(
         api.clone(),
         record.spec.registry.map(registry::published),
+        record.spec.ports,
         machine.is_sandbox(),
     ));
     let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
@@ -116,6 +121,7 @@ fn start_services(
     for share in &config.shares {
         tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
     }
+    tokio::spawn(public_files::serve(machine.agent(), Binds::of(record)));
     if record.spec.forward_agent {
         tokio::spawn(upkeep::forward_ssh_agent(machine.agent(), ssh_agent));
     }

@@ -1,24 +1,26 @@
 //! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use slipway_guest::protocol::{Listener, Target};
+use slipway_guest::protocol::Target;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
+use super::exposure::{Exposure, Source, of_listener};
 use super::{RETRY_PAUSE, datagrams, forever, forward};
-use crate::config::values::{Name, choice};
+use crate::config::values::choice;
 use crate::engine::{EngineApi, Published};
 
-/// Further ports are not forwarded.
-const MAX_PORTS: usize = 4096;
+const TAKEN: &str = "another program on the host has this port; stop it, or choose another port";
+/// From here on, Linux picks ports for programs that leave the choice to it.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 choice!(#[derive(PartialOrd, Ord)] Protocol, "a protocol", { Tcp = "tcp", Udp = "udp" });
 
@@ -34,48 +36,16 @@ pub struct PortStatus {
 /// Each with the address that the host has given it.
 type Forwards = BTreeMap<Published, Result<(SocketAddr, JoinHandle<()>), String>>;
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
-    Registry,
-    Engine,
-    Cluster(Name),
-    Listeners,
-}
-
 pub struct Ports {
     api: EngineApi,
     wanted: tokio::sync::Mutex<BTreeMap<Source, Vec<Published>>>,
     forwards: Mutex<Forwards>,
     /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
-    /// Forks of one snapshot all want the same ports, so a port that is taken gives way to any other.
-    takes_any: bool,
-}
-
-/// Only those that would be reached from outside the guest, were it the host.
-fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Published> {
-    let port =
-        Published::as_in_the_guest(address, if is_udp { Protocol::Udp } else { Protocol::Tcp });
-    match address.ip() {
-        // It takes IPv4 too, but 127.0.0.1 may be another program's, meant only for the loopback.
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
-            vec![
-                Published { on_host: (Ipv4Addr::UNSPECIFIED, address.port()).into(), ..port },
-                port,
-            ]
-        }
-        ip if ip.is_unspecified() || ip.is_loopback() => vec![port],
-        _ => Vec::new(),
-    }
-}
-
-/// The engine and the registry listen too, and what they ask for overrides that.
-fn merged(wanted: &BTreeMap<Source, Vec<Published>>) -> BTreeSet<Published> {
-    let key = |port: &Published| (port.in_guest.port(), port.protocol);
-    let asked = wanted.range(..Source::Listeners).flat_map(|(_, ports)| ports);
-    let taken: BTreeSet<_> = asked.clone().filter(|port| port.via.is_none()).map(key).collect();
-    let heard = wanted.get(&Source::Listeners).into_iter().flatten();
-    asked.chain(heard.filter(|port| !taken.contains(&key(port)))).copied().take(MAX_PORTS).collect()
+    exposure: Exposure,
+    is_sandbox: bool,
+    /// The first port of a sandbox at which its command would have reached another program.
+    conflict: Mutex<Option<SocketAddr>>,
 }
 
 /// Takes an address on the host, or gives the cause and the cure.
@@ -95,9 +65,7 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
         Ok(socket)
     };
     attempt().map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => {
-            "another program on the host has this port; stop it, or choose another port".into()
-        }
+        ErrorKind::AddrInUse => TAKEN.into(),
         ErrorKind::AddrNotAvailable => {
             "the host has no such address; choose one that it has".into()
         }
@@ -110,19 +78,30 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
 }
 
 impl Ports {
-    pub fn new(api: EngineApi, registry: Option<Published>, takes_any: bool) -> Self {
+    pub fn new(
+        api: EngineApi,
+        registry: Option<Published>,
+        exposure: Exposure,
+        is_sandbox: bool,
+    ) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
         Self {
             api,
             wanted,
             forwards: Mutex::default(),
             refreshing: tokio::sync::Mutex::default(),
-            takes_any,
+            exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
+            is_sandbox,
+            conflict: Mutex::default(),
         }
     }
 
     fn forwards(&self) -> MutexGuard<'_, Forwards> {
         self.forwards.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn conflict(&self) -> MutexGuard<'_, Option<SocketAddr>> {
+        self.conflict.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn status(&self) -> Vec<PortStatus> {
@@ -165,6 +144,7 @@ impl Ports {
 
     /// Why the host could not give a container this port.
     pub fn obstacle(&self, address: SocketAddr, protocol: Protocol) -> Option<String> {
+        let address = self.exposure.on_host(address, false)?;
         // Then the engine is the judge, since the port's container may have ended just now.
         let is_ours = self.forwards().iter().any(|(port, forward)| {
             (port.on_host.port(), port.protocol) == (address.port(), protocol)
@@ -174,6 +154,7 @@ impl Ports {
         (!is_ours).then(|| bind(address, protocol).err()).flatten()
     }
 
+    /// For one that is on the loopback anyway.
     pub fn is_open(&self, port: &Published) -> bool {
         self.forwards().get(port).is_some_and(Result::is_ok)
     }
@@ -182,7 +163,7 @@ impl Ports {
     pub async fn set(&self, source: Source, ports: Vec<Published>) {
         let mut sources = self.wanted.lock().await;
         sources.insert(source, ports);
-        let wanted = merged(&sources);
+        let wanted = self.exposure.merged(&sources);
         let stale: Vec<_> = self
             .forwards()
             .extract_if(.., |port, forward| forward.is_err() || !wanted.contains(port))
@@ -195,11 +176,30 @@ impl Ports {
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
+        let is_ours = |address: SocketAddr| forwards.values().flatten().any(|own| own.0 == address);
+        // The engine's own listeners have such ports, the same in each fork, and no client on the host.
+        let is_internal = |port: &Published| {
+            port.on_host.port() >= FIRST_EPHEMERAL_PORT
+                && sources
+                    .range(..Source::Listeners)
+                    .flat_map(|(_, own)| own)
+                    .all(|own| own.in_guest != port.in_guest)
+        };
+        let taken =
+            forwards.iter().filter(|(_, own)| own.as_ref().is_err_and(|cause| cause == TAKEN));
+        let mut taken =
+            taken.map(|(port, _)| port).filter(|port| !is_ours(port.on_host) && !is_internal(port));
+        if let Some(port) = taken.next().filter(|_| self.is_sandbox) {
+            self.conflict().get_or_insert(port.on_host);
+        }
     }
 
     fn open(&self, port: Published) -> Result<(SocketAddr, JoinHandle<()>), String> {
         let socket = match bind(port.on_host, port.protocol) {
-            Err(_) if self.takes_any => bind((port.on_host.ip(), 0).into(), port.protocol),
+            // Forks of one snapshot all want the same ports.
+            Err(_) if self.is_sandbox && port.is_slipways => {
+                bind((port.on_host.ip(), 0).into(), port.protocol)
+            }
             outcome => outcome,
         }?;
         let address =
@@ -219,30 +219,5 @@ impl Ports {
         }
         .map(|task| (address, task))
         .map_err(|error| error.to_string())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_listener_is_no_more_open_on_the_host_than_it_was_meant_to_be() {
-        let heard = ["0.0.0.0:5001", "127.0.0.1:80", "172.17.0.1:53", "[::]:81"]
-            .map(|address| Listener { address: address.parse().unwrap(), is_udp: false });
-        let wanted = BTreeMap::from([
-            (Source::Registry, vec![crate::registry::published(5001)]),
-            (Source::Listeners, heard.into_iter().flat_map(of_listener).collect()),
-        ]);
-        let shown = |port: &Published| format!("{} {}", port.on_host, port.target);
-        assert_eq!(
-            merged(&wanted).iter().map(shown).collect::<Vec<_>>(),
-            [
-                "0.0.0.0:81 [::1]:81",
-                "127.0.0.1:80 127.0.0.1:80",
-                "127.0.0.1:5001 127.0.0.1:5001",
-                "[::]:81 [::1]:81"
-            ]
-        );
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use slipway_guest::replay::{Change, Intent, Query};
 use slipway_share::{Access, Config, Share};
 
 pub const ROOT: u64 = 1;
@@ -18,15 +19,24 @@ pub const RENAME: u32 = 12;
 pub const LINK: u32 = 13;
 pub const OPEN: u32 = 14;
 pub const WRITE: u32 = 16;
+pub const RELEASE: u32 = 18;
 pub const SETXATTR: u32 = 21;
+pub const GETXATTR: u32 = 22;
+pub const FLUSH: u32 = 25;
 pub const OPENDIR: u32 = 27;
+pub const SETLK: u32 = 32;
+pub const SETLKW: u32 = 33;
 pub const CREATE: u32 = 35;
+
+/// In place of an error number, for a request that has no answer yet.
+pub const WAITS: i32 = 0;
 
 pub type Reply = Result<Vec<u8>, i32>;
 
 pub struct Client {
     pub share: Share,
     pub group: u32,
+    pub thread: u32,
     scratch: tempfile::TempDir,
 }
 
@@ -62,14 +72,14 @@ impl Client {
         }
         std::os::unix::fs::symlink(path("outside"), path("share/out")).unwrap();
         std::os::unix::fs::symlink(path("outside/file"), path("share/file")).unwrap();
-        Self { share: serve(scratch.path(), None), group: 0, scratch }
+        Self { share: serve(scratch.path(), None), group: 0, thread: 1, scratch }
     }
 
     /// Goes on with a new server after `meanwhile`, and with one more rule.
     pub fn restore(&mut self, rule: Option<(&str, Access)>, meanwhile: impl FnOnce(&Self)) {
         let saved = self.share.save();
-        meanwhile(self);
         self.share = serve(self.scratch.path(), rule);
+        meanwhile(self);
         self.share.restore(saved);
     }
 
@@ -85,14 +95,49 @@ impl Client {
             .chain(names.iter().flat_map(|name| name.bytes().chain([0])))
             .collect();
         let (low, high) = (node as u32, (node >> 32) as u32);
-        let header = words(&[40 + body.len() as u32, opcode, 7, 0, low, high, 0, self.group, 1, 0]);
-        let mut reply = vec![0; 8192];
-        let length = self.share.serve(&mut [header, body].concat(), &mut reply);
+        let header = words(&[
+            40 + body.len() as u32,
+            opcode,
+            7,
+            0,
+            low,
+            high,
+            0,
+            self.group,
+            self.thread,
+            0,
+        ]);
+        let mut reply = vec![0; 16_384];
+        let length = self.share.serve(&mut [header, body].concat(), &mut reply).ok_or(WAITS)?;
         assert_eq!(number(&reply, 8), 7, "every request with room for an answer gets one");
         match (number(&reply, 0) >> 32) as i32 {
             0 => Ok(reply[16..length].to_vec()),
             error => Err(-error),
         }
+    }
+
+    pub fn query(&mut self, query: Query) -> Vec<u8> {
+        let own = std::mem::replace(&mut self.group, Intent::Invalidate as u32);
+        let answer = self.ask(
+            GETXATTR,
+            ROOT,
+            &words(&[Query::MAX_ANSWER_BYTES as u32, 0]),
+            &[&query.name()],
+        );
+        self.group = own;
+        answer.unwrap()
+    }
+
+    /// Makes a pass as the agent does, and returns its changes.
+    pub fn invalidate(&mut self, query: Query) -> Vec<String> {
+        let answers: Vec<u8> =
+            std::iter::from_fn(|| Some(self.query(query)).filter(|own| !own.is_empty()))
+                .flatten()
+                .collect();
+        let mut rest = &answers[..];
+        std::iter::from_fn(|| Change::read(&mut rest).ok())
+            .map(|own| format!("{:?} {}", own.kind, own.path.display()))
+            .collect()
     }
 
     pub fn look_up(&mut self, path: &str) -> Result<u64, i32> {

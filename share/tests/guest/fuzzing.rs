@@ -37,7 +37,7 @@ fn fuzz_fuse() {
             // With the last operation, the header is the input's too.
             let mut request = if opcode == 0xff { body.into() } else { [&header, body].concat() };
             let room = usize::from(room).pow(2);
-            assert!(guest.share.serve(&mut request, &mut reply[..room]) <= room);
+            assert!(guest.share.serve(&mut request, &mut reply[..room]) <= Some(room));
             guest.share.poll();
         }
         assert_eq!(protected(&guest), before);

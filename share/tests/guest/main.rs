@@ -3,6 +3,8 @@
 
 mod client;
 mod fuzzing;
+mod locks;
+mod stale;
 
 use std::fs;
 use std::io::BufReader;
@@ -148,10 +150,13 @@ fn only_the_hosts_changes_are_passed_on_and_repeating_them_alters_nothing() {
 }
 
 #[test]
-fn a_restored_guest_keeps_its_open_files_and_hears_what_has_changed() {
+fn a_restored_guest_hears_what_has_changed_and_cannot_write_over_it() {
     let mut guest = Client::new();
     let file = guest.look_up("free/file").unwrap();
     let opened = guest.open(file, libc::O_RDWR).unwrap();
+    guest.restore(None, |_| {});
+    guest.write(file, &opened).unwrap();
+    guest.owner(file);
     guest.restore(None, |host| fs::write(host.path("share/free/file"), "edited").unwrap());
     let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
     while let Some(pause) = guest.share.poll() {
@@ -159,8 +164,8 @@ fn a_restored_guest_keeps_its_open_files_and_hears_what_has_changed() {
     }
     let Change { kind, path, .. } = Change::read(&mut changes).unwrap();
     assert_eq!((kind, path), (Kind::Written, "free/file".into()));
-    guest.write(file, &opened).unwrap();
-    assert_eq!(fs::read(guest.path("share/free/file")).unwrap(), b"X\0ited");
+    assert_eq!(guest.write(file, &opened), Err(ESTALE));
+    assert_eq!(fs::read(guest.path("share/free/file")).unwrap(), b"edited");
 }
 
 #[test]

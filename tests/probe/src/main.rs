@@ -4,7 +4,8 @@ mod disk;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
+use std::net::{TcpListener, UdpSocket};
 use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -100,6 +101,20 @@ fn watch() -> Result<()> {
     }
 }
 
+/// Tells each client, by TCP and by UDP, what its address is.
+fn name_clients(address: &str) -> Result<()> {
+    let (listener, socket) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
+    std::thread::spawn(move || {
+        while let Ok((_, peer)) = socket.recv_from(&mut [0]) {
+            let _ = socket.send_to(peer.ip().to_canonical().to_string().as_bytes(), peer);
+        }
+    });
+    loop {
+        let (mut client, peer) = listener.accept()?;
+        let _ = write!(client, "{}", peer.ip().to_canonical());
+    }
+}
+
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -108,13 +123,15 @@ fn main() -> Result<()> {
         }
         ["disk", device] => disk::measure(device),
         ["watch"] => watch(),
-        ["serve", address] => traffic::serve(&std::net::TcpListener::bind(address)?),
+        ["serve", address] => traffic::serve(&TcpListener::bind(address)?),
+        ["name-clients", address] => name_clients(address),
         ["traffic", kind, address] => {
             println!("{}", traffic::run(kind, address.parse()?)?);
             Ok(())
         }
         _ => bail!(
-            "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | traffic KIND ADDRESS"
+            "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | name-clients ADDRESS | \
+             traffic KIND ADDRESS"
         ),
     }
 }

@@ -11,10 +11,10 @@ use slipway_tests::Run;
 use super::world::World;
 
 const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 7, 7);
-const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
+pub const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 
 /// Gives the loopback `address` too, as the interface `name`. `ip` would not have our capabilities.
-fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
+pub fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
     let socket = UdpSocket::bind("0.0.0.0:0")?;
     let inet = [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &address.octets()].concat();
     for (request, value) in [
@@ -38,7 +38,7 @@ fn reached(world: &World, further: serde_json::Value) -> String {
     let mut settings: serde_json::Value =
         serde_json::from_slice(&fs::read(home.path("slipway.yaml")).unwrap()).unwrap();
     settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
-    fs::write(home.path("project/slipway.yaml"), settings.to_string()).unwrap();
+    home.configure("project", settings);
     let look = format!(
         r#"try() {{ if (: <"$2") 2>/dev/null; then printf '%s ' "$1"; fi; }}
         try database /dev/tcp/192.168.211.1/5432

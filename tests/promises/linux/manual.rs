@@ -46,7 +46,7 @@ pub fn the_manuals_commands_run(world: &World) {
             world.command("sh -ec").arg(line).text();
         }
         count += lines.len();
-        world.command("slipway delete").text();
+        world.command("slipway delete --force").text();
     }
     assert!(count > 20, "only {count} commands were found");
 }

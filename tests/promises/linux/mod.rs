@@ -1,8 +1,10 @@
 mod dead_node;
+mod defaults;
 mod fault;
 mod fence;
 mod full_disk;
 mod host_disk;
+mod lan;
 mod ledger;
 mod manual;
 mod mirror;
@@ -31,7 +33,10 @@ pub fn main() -> ExitCode {
         let run = move || World::new(guest).map(|world| test(&world)).map_err(Into::into);
         Trial::test(name, run).with_ignored_flag(is_long || obstacle.is_some())
     };
-    let trials = vec![
+    macro_rules! with_the_stand_in {
+        ($($name:ident),*) => { [$(trial(stringify!($name), Guest::StandIn, false, defaults::$name)),*] };
+    }
+    let mut trials = vec![
         trial("a_few_faults_lose_nothing", Guest::StandIn, false, |world| runner::run(world, 40)),
         trial(
             "ten_ups_at_once_make_one_machine",
@@ -64,6 +69,12 @@ pub fn main() -> ExitCode {
             true,
             fence::a_sandbox_reaches_only_what_it_is_allowed,
         ),
+        trial(
+            "guest::a_client_from_elsewhere_is_never_taken_for_the_loopback",
+            Guest::Real,
+            true,
+            lan::a_client_from_elsewhere_is_never_taken_for_the_loopback,
+        ),
         trial("processes::faults_lose_nothing", Guest::StandIn, true, |world| {
             runner::run(world, 500)
         }),
@@ -75,6 +86,13 @@ pub fn main() -> ExitCode {
         ),
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];
+    trials.extend(with_the_stand_in!(
+        a_project_needs_consent_and_its_values_do_not_outlast_it,
+        a_restore_widens_nothing_and_keeps_the_contexts,
+        no_other_cluster_becomes_current_and_a_chosen_one_stays,
+        nothing_is_deleted_without_a_yes,
+        what_has_changed_is_loaded_again_or_named
+    ));
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials).exit_code()
 }

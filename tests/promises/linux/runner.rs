@@ -71,7 +71,7 @@ impl Runner<'_> {
             Work::Up => {}
             Work::Build => drop(fs::remove_dir_all(home.path("spare"))),
             Work::FirstUp => {
-                self.world.command("slipway delete").text();
+                self.world.command("slipway delete --force").text();
                 self.world.check_nothing_is_left();
                 fs::remove_dir_all(home.path("cache")).unwrap();
                 (self.ledger, self.saved) = (Ledger::new(home.machine_file("agent.sock")), None);

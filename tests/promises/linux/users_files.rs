@@ -33,7 +33,7 @@ pub fn write(home: &Sandbox) {
     }
 }
 
-fn read(home: &Sandbox) -> [Value; 2] {
+pub fn read(home: &Sandbox) -> [Value; 2] {
     [KUBECONFIG, DOCKER_CONFIG]
         .map(|name| serde_yaml::from_slice(&fs::read(home.path(name)).unwrap()).unwrap())
 }
@@ -44,7 +44,7 @@ pub fn check_whole(home: &Sandbox) {
     for list in ["clusters", "contexts", "users"] {
         kube[list].as_array_mut().unwrap().retain(|entry| entry["name"] != "slipway");
     }
-    if kube["current-context"] == "slipway" {
+    if kube["current-context"] == "slipway" || kube["current-context"] == "" {
         kube["current-context"] = "work".into();
     }
     assert!(kube == kubeconfig(), "the kubeconfig has lost something");
@@ -59,8 +59,12 @@ pub fn check_point_to_slipway(home: &Sandbox, has_a_cluster: bool) {
 
 /// With no lock, and no copy of a credential beside them.
 pub fn check_as_before(home: &Sandbox) {
+    let [mut kube, docker] = read(home);
+    if kube["current-context"] == "" {
+        kube["current-context"] = "work".into();
+    }
     assert!(
-        read(home) == [kubeconfig(), docker_config()],
+        [kube, docker] == [kubeconfig(), docker_config()],
         "the user's files still have Slipway's entries"
     );
     for directory in [".kube", ".docker", ".docker/contexts/meta"] {

@@ -52,7 +52,7 @@ impl World {
             settings["mirrors"] = json!({ "debian": url, "debian_snapshot": url });
             settings["kubernetes"] = true.into();
         }
-        fs::write(home.path("slipway.yaml"), settings.to_string())?;
+        home.configure("", settings);
         Ok(Self { disk, home, guest, port, kit })
     }
 

@@ -75,7 +75,7 @@ impl Hub {
 
     /// Writes those settings, and a lock file in which the default node image has this one's digest.
     pub fn configure(&self, home: &Sandbox) -> Result<()> {
-        fs::write(home.path("slipway.yaml"), self.settings().to_string())?;
+        home.configure("", self.settings());
         home.words("slipway lock --kubernetes").text();
         let lock = fs::read_to_string(home.path("slipway.lock"))?;
         let published = lock.split('"').find(|text| text.starts_with("docker.io/kindest/node:"));

@@ -21,9 +21,9 @@ const ALLOWED: &[&[libc::c_long]] = &[
         SYS_brk SYS_mmap SYS_mprotect SYS_mremap SYS_munmap SYS_madvise SYS_getrandom SYS_getpid
         SYS_gettid SYS_getuid SYS_geteuid SYS_getgid SYS_getegid SYS_uname),
     // Descriptors.
-    calls!(SYS_read SYS_readv SYS_write SYS_writev SYS_close SYS_fcntl SYS_ppoll SYS_eventfd2
-        SYS_epoll_create1 SYS_epoll_ctl SYS_epoll_pwait SYS_timerfd_create SYS_timerfd_settime
-        SYS_io_uring_setup SYS_io_uring_register SYS_io_uring_enter),
+    calls!(SYS_read SYS_readv SYS_write SYS_writev SYS_close SYS_fcntl SYS_flock SYS_ppoll
+        SYS_eventfd2 SYS_epoll_create1 SYS_epoll_ctl SYS_epoll_pwait SYS_timerfd_create
+        SYS_timerfd_settime SYS_io_uring_setup SYS_io_uring_register SYS_io_uring_enter),
     // Sockets.
     calls!(SYS_socketpair SYS_accept4 SYS_bind SYS_connect SYS_shutdown SYS_getsockname
         SYS_getpeername SYS_getsockopt SYS_setsockopt SYS_recvfrom SYS_recvmsg SYS_sendto

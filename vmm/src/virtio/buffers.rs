@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
 use crate::Memory;
 
@@ -48,6 +48,17 @@ impl Buffers {
 
     pub fn pieces(&self) -> &[libc::iovec] {
         &self.pieces
+    }
+
+    /// Where the guest has the pieces, which outlasts this mapping of its memory.
+    pub fn guest_ranges(&self) -> Vec<(u64, usize)> {
+        let range = |piece: &libc::iovec| {
+            self.memory.iter().find_map(|region| {
+                let offset = piece.iov_base.addr().checked_sub(region.as_ptr().addr())? as u64;
+                (offset < region.len()).then(|| (region.start_addr().0 + offset, piece.iov_len))
+            })
+        };
+        self.pieces.iter().filter_map(range).collect()
     }
 
     fn pieces_between(&self, offset: usize, length: usize) -> impl Iterator<Item = libc::iovec> {

@@ -2,6 +2,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use slipway_share::{Config, MAX_MESSAGE_BYTES, Share};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
@@ -16,12 +17,28 @@ const VIGIL: Duration = Duration::from_micros(200);
 /// Then the device's other work gets a turn.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 
+/// The host says nothing when it gives up a lock, so those that wait try again this often.
+const LOCK_INTERVAL: Duration = Duration::from_millis(20);
+/// A request for a lock, and its reply, are no longer.
+const LOCK_MESSAGE_BYTES: usize = 128;
+const QUEUE_SIZE: u16 = 512;
+
+/// A request that waits for a lock. It holds no guest memory, so it outlasts a pause and a save.
+#[derive(Serialize, Deserialize)]
+struct Waiting {
+    head: u16,
+    request: Vec<u8>,
+    reply_ranges: Vec<(u64, usize)>,
+}
+
 /// virtio-fs: FUSE requests for one of the host's directories.
 pub struct Fs {
     tag: String,
     share: Share,
     request: Vec<u8>,
     reply: Vec<u8>,
+    waiting: Vec<Waiting>,
+    last_retry: Instant,
     /// With one CPU, the guest could not run while this thread waits awake.
     keeps_vigil: bool,
 }
@@ -33,16 +50,51 @@ impl Fs {
             share: Share::open(config)?,
             request: vec![0; MAX_MESSAGE_BYTES],
             reply: vec![0; MAX_MESSAGE_BYTES],
+            waiting: Vec::new(),
+            last_retry: Instant::now(),
             keeps_vigil: std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
         })
     }
 
     /// The request is copied first, so that the guest cannot change it once it has been checked.
-    fn serve(&mut self, chain: &Chain) -> usize {
-        let length = chain.readable.read_at(0, &mut self.request);
+    /// Returns how much of the reply is written, or the request's length if it must wait.
+    fn serve(&mut self, chain: &Chain) -> Result<usize, usize> {
+        let asked = chain.readable.read_at(0, &mut self.request);
         let room = chain.writable.len().min(MAX_MESSAGE_BYTES);
-        let length = self.share.serve(&mut self.request[..length], &mut self.reply[..room]);
-        chain.writable.write_at(0, &self.reply[..length])
+        let length =
+            self.share.serve(&mut self.request[..asked], &mut self.reply[..room]).ok_or(asked)?;
+        Ok(chain.writable.write_at(0, &self.reply[..length]))
+    }
+
+    fn take(&mut self, chain: &Chain, requests: &mut Queue) {
+        match self.serve(chain) {
+            Ok(written) => requests.complete(chain.head, written),
+            // A driver that offers one descriptor many times.
+            Err(_) if self.waiting.len() == usize::from(QUEUE_SIZE) => {
+                requests.complete(chain.head, 0)
+            }
+            Err(length) => self.waiting.push(Waiting {
+                head: chain.head,
+                request: self.request[..length.min(LOCK_MESSAGE_BYTES)].into(),
+                reply_ranges: chain.writable.part(0, LOCK_MESSAGE_BYTES).guest_ranges(),
+            }),
+        }
+    }
+
+    fn retry_waiting(&mut self, requests: &mut Queue) {
+        if self.waiting.is_empty()
+            || !self.share.take_news_of_locks() && self.last_retry.elapsed() < LOCK_INTERVAL
+        {
+            return;
+        }
+        self.last_retry = Instant::now();
+        self.waiting.retain_mut(|Waiting { head, request, reply_ranges }| {
+            let reply = &mut self.reply[..LOCK_MESSAGE_BYTES];
+            let length = self.share.serve(request, reply);
+            length
+                .map(|length| requests.complete_at(*head, reply_ranges, &reply[..length]))
+                .is_none()
+        });
     }
 }
 
@@ -56,7 +108,7 @@ impl Device for Fs {
             name: "fs",
             kind: VIRTIO_ID_FS,
             features: 0,
-            queue_sizes: &[512, 512],
+            queue_sizes: &[QUEUE_SIZE; 2],
             config,
         }
     }
@@ -67,11 +119,10 @@ impl Device for Fs {
 
     fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>> {
         let [urgent, requests] = queues else { return Ok(None) };
-        urgent.drain(|chain| self.serve(chain));
+        urgent.drain(|chain| self.serve(chain).unwrap_or(0));
         let start = Instant::now();
         while let Some(chain) = requests.pop() {
-            let written = self.serve(&chain);
-            requests.complete(chain.head, written);
+            self.take(&chain, requests);
             requests.announce();
             if start.elapsed() > LONGEST_RUN {
                 requests.ring_again();
@@ -82,14 +133,27 @@ impl Device for Fs {
                 std::thread::yield_now();
             }
         }
-        Ok(self.share.poll())
+        self.retry_waiting(requests);
+        let retry = (!self.waiting.is_empty()).then_some(LOCK_INTERVAL);
+        Ok(self.share.poll().into_iter().chain(retry).min())
+    }
+
+    fn stop(&mut self, queues: &mut [Queue]) {
+        let [_, requests] = queues else { return };
+        for Waiting { head, request, reply_ranges } in self.waiting.drain(..) {
+            let length = Share::fail(&request, &mut self.reply);
+            requests.complete_at(head, &reply_ranges, &self.reply[..length]);
+        }
     }
 
     fn save(&self) -> Value {
-        json!(self.share.save())
+        let mut saved = json!(self.share.save());
+        saved["waiting"] = json!(self.waiting);
+        saved
     }
 
     fn restore(&mut self, saved: Value) -> io::Result<()> {
+        self.waiting = Option::deserialize(&saved["waiting"])?.unwrap_or_default();
         self.share.restore(serde_json::from_value(saved)?);
         Ok(())
     }

@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use virtio_queue::{QueueOwnedT, QueueT};
+use vm_memory::GuestAddress;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::buffers::Buffers;
@@ -69,6 +70,13 @@ impl Queue {
             side.push(descriptor.addr(), descriptor.len() as usize)
         });
         Some(if gathered.is_some() { chain } else { empty() })
+    }
+
+    /// Completes a request that was taken long ago, with `reply` in as much of `ranges` as is RAM.
+    pub(super) fn complete_at(&mut self, head: u16, ranges: &[(u64, usize)], reply: &[u8]) {
+        let mut buffers = Buffers::new(self.memory.clone());
+        let _ = ranges.iter().try_for_each(|(at, length)| buffers.push(GuestAddress(*at), *length));
+        self.complete(head, buffers.write_at(0, reply));
     }
 
     /// Asks the driver for nothing.

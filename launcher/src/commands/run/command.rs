@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::{self, Pid};
 use tokio::process::Command;
@@ -15,6 +15,7 @@ use crate::cli::RunFlags;
 use crate::commands::connect::Variables;
 use crate::machine::{Machine, Record};
 use crate::ssh;
+use crate::supervisor::control::{self, Request};
 use crate::ui::Ui;
 
 const PASSED_ON: [Signal; 6] = [
@@ -31,6 +32,7 @@ const GRACE: Duration = Duration::from_secs(10);
 const TIMED_OUT: u8 = 124;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const PORT_INTERVAL: Duration = Duration::from_millis(100);
 const PID_FILE: &str = "/run/slipway/run.pid";
 
 /// Returns its exit code.
@@ -45,6 +47,7 @@ pub async fn run(machine: &Machine, record: &Record, flags: &RunFlags, ui: &Ui) 
         };
         return follow(ssh::run(machine, &argv), send, signals, limit, ui).await;
     }
+    check_ports(machine, Request::RefreshPorts).await?;
     let mut child = match on_the_host(machine, record, &flags.command)?.spawn() {
         Ok(child) => child,
         Err(error) => {
@@ -64,7 +67,31 @@ pub async fn run(machine: &Machine, record: &Record, flags: &RunFlags, ui: &Ui) 
         let status = child.wait().await?;
         Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
     };
-    follow(ended, send, signals, limit, ui).await
+    let conflict = async {
+        while check_ports(machine, Request::Status).await.is_ok() {
+            tokio::time::sleep(PORT_INTERVAL).await;
+        }
+        send(Signal::SIGTERM).await;
+        tokio::time::sleep(GRACE).await;
+        send(Signal::SIGKILL).await;
+        std::future::pending().await
+    };
+    let code = tokio::select! {
+        code = follow(ended, &send, signals, limit, ui) => code,
+        never = conflict => never,
+    };
+    check_ports(machine, Request::Status).await.and(code)
+}
+
+/// Fails if the command would reach another program at one of the sandbox's ports.
+async fn check_ports(machine: &Machine, request: Request) -> Result<()> {
+    match control::ask(machine, request).await.ok().and_then(|status| status.conflict) {
+        Some(address) => bail!(
+            "the sandbox serves {address}, but another sandbox or program on the host has that \
+             port; publish it with `-p PORT` and ask `docker port`, or use `--in-guest`"
+        ),
+        None => Ok(()),
+    }
 }
 
 fn listen() -> Result<mpsc::UnboundedReceiver<Signal>> {

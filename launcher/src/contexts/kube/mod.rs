@@ -1,6 +1,7 @@
 //! The user's kubeconfig.
 
 mod lock;
+mod namespaces;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
 use self::lock::KubeconfigLock;
-use super::Mark;
+use self::namespaces::Namespaces;
+use super::{Mark, Switch};
 use crate::cluster::Credentials;
 use crate::machine::Machine;
 use crate::{files, paths, yaml};
@@ -92,48 +94,30 @@ impl Document {
         self.0[CURRENT].as_str().unwrap_or_default().into()
     }
 
-    /// Takes out the entries that `is_ours` claims, mending every reference to their contexts.
-    fn remove(&mut self, is_ours: impl Fn(&Value, &Mark) -> bool) {
-        let claimed =
-            |entry: &Value, key: &str| mark_of(entry, key).filter(|mark| is_ours(entry, mark));
-        let names: Vec<Value> = self
-            .entries("contexts")
-            .filter(|entry| claimed(entry, "context").is_some())
-            .map(|entry| entry["name"].clone())
-            .collect();
-        for name in names {
-            let mark = self
-                .entries("contexts")
-                .find(|entry| entry["name"] == name)
-                .and_then(|entry| mark_of(entry, "context"));
-            let previous = Value::from(mark.map(|mark| mark.previous).unwrap_or_default());
-            let contexts = self.0["contexts"].as_array_mut().into_iter().flatten();
-            let extensions = contexts
-                .filter_map(|entry| entry.pointer_mut("/context/extensions")?.as_array_mut())
-                .flatten();
-            let ours = extensions.filter(|extension| extension["name"] == "slipway");
-            for link in ours
-                .filter_map(|extension| extension.pointer_mut("/extension/previous"))
-                .filter(|link| **link == name)
-            {
-                link.clone_from(&previous);
-            }
-            if self.0[CURRENT] == name {
-                self.0[CURRENT] = previous;
-            }
-        }
+    fn context(&self, name: &str) -> Option<&Value> {
+        self.entries("contexts").find(|entry| entry["name"] == name)
+    }
+
+    /// Takes out the entries that `is_ours` claims.
+    fn remove(&mut self, is_ours: impl Fn(&str, &Mark) -> bool) {
         for (list, key) in LISTS {
+            let is_claimed = |entry: &Value| {
+                mark_of(entry, key)
+                    .is_some_and(|mark| is_ours(entry["name"].as_str().unwrap_or_default(), &mark))
+            };
             if let Some(entries) = self.0.get_mut(list).and_then(Value::as_array_mut) {
-                entries.retain(|entry| claimed(entry, key).is_none());
+                entries.retain(|entry| !is_claimed(entry));
             }
         }
     }
 
-    /// Adds the entry, and makes its context the current one.
-    fn add(&mut self, machine: &Machine, Entry { name, credentials }: &Entry) -> Result<()> {
-        self.remove(|entry, mark| {
-            entry["name"] == *name && (mark.is_of(machine) || mark.is_orphaned())
-        });
+    fn add(
+        &mut self,
+        machine: &Machine,
+        Entry { name, credentials }: &Entry,
+        namespace: Option<Value>,
+    ) -> Result<()> {
+        self.remove(|own, mark| own == name && (mark.is_of(machine) || mark.is_orphaned()));
         let contents = [
             json!({ "server": credentials.server(), "certificate-authority-data": credentials.authority }),
             json!({ "client-certificate-data": credentials.certificate, "client-key-data": credentials.key }),
@@ -146,16 +130,17 @@ impl Document {
                      delete-{key} {name}`, or use another profile"
                 );
             }
-            let previous = if key == "context" { self.current() } else { String::new() };
+            if let Some(namespace) = namespace.clone().filter(|_| key == "context") {
+                content["namespace"] = namespace;
+            }
             content["extensions"] =
-                json!([{ "name": "slipway", "extension": Mark::new(machine, previous) }]);
+                json!([{ "name": "slipway", "extension": Mark::new(machine, String::new()) }]);
             self.0[list] = self
                 .entries(list)
                 .cloned()
                 .chain([json!({ "name": name, key: content })])
                 .collect();
         }
-        self.0[CURRENT] = name.as_str().into();
         Ok(())
     }
 
@@ -212,30 +197,60 @@ impl Kubeconfig {
         self.files.iter().find(|file| file.exists()).or(self.files.last())
     }
 
-    /// Adds what is missing of `entries`. The last of them becomes the current context.
-    pub fn add(&self, machine: &Machine, entries: &[Entry]) -> Result<()> {
+    /// The context that kubectl uses, if that exists. The first file that names one has the word.
+    pub fn current(&self) -> Option<String> {
+        let documents: Vec<Document> =
+            self.files.iter().flat_map(|file| Document::read(file)).collect();
+        let name = documents.iter().map(Document::current).find(|name| !name.is_empty())?;
+        documents.iter().any(|own| own.context(&name).is_some()).then_some(name)
+    }
+
+    /// Adds what is missing of `entries`. It is the last of them that may become the current context.
+    pub fn add(&self, machine: &Machine, entries: &[Entry], switch: Switch) -> Result<()> {
         let Some(target) = self.target() else { return Ok(()) };
+        let namespaces = Namespaces::of(machine, target);
         edit(target, |document| {
-            for (position, entry) in entries.iter().enumerate() {
-                let must_switch = position + 1 == entries.len() && document.current() != entry.name;
-                if must_switch || !document.has(machine, entry) {
-                    document.add(machine, entry)?;
+            if let Some(last) =
+                entries.last().filter(|own| switch.applies(document.context(&own.name).is_none()))
+            {
+                document.0[CURRENT] = last.name.as_str().into();
+            }
+            for entry in entries {
+                let namespace = match document.context(&entry.name) {
+                    Some(old) => old["context"].get("namespace").cloned(),
+                    None => namespaces.get(&entry.name),
+                };
+                if !document.has(machine, entry) {
+                    document.add(machine, entry, namespace)?;
                 }
             }
             Ok(())
         })
     }
 
-    /// Removes the machine's entries, or only the one named `only`.
-    pub fn remove(&self, machine: &Machine, only: Option<&str>) -> Result<()> {
-        self.files.iter().filter(|file| file.is_file()).try_for_each(|file| {
+    /// Removes the machine's entries that `is_gone` names. No other context takes the place of a current
+    /// one, or a script that is still running would act on another cluster.
+    pub fn remove(&self, machine: &Machine, is_gone: &dyn Fn(&str) -> bool) -> Result<()> {
+        for (index, file) in self.files.iter().enumerate().filter(|(_, file)| file.is_file()) {
+            let mut later = self.files[index + 1..].iter().flat_map(|file| Document::read(file));
+            // A name that leads nowhere keeps kubectl from taking that of a later file.
+            let keeps_name = later.any(|own| !own.current().is_empty());
             edit(file, |document| {
-                document.remove(|entry, mark| {
-                    mark.is_of(machine) && only.is_none_or(|name| entry["name"] == name)
-                });
+                let (before, current) = (document.clone(), document.current());
+                document.remove(|name, mark| mark.is_of(machine) && is_gone(name));
+                let is_removed =
+                    |name: &str| before.context(name).is_some() && document.context(name).is_none();
+                let removed = before
+                    .entries("contexts")
+                    .filter(|own| own["name"].as_str().is_some_and(is_removed));
+                Namespaces::of(machine, file).keep(removed);
+                if is_removed(&current) && !keeps_name {
+                    document.0[CURRENT] = "".into();
+                }
                 Ok(())
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 }
 

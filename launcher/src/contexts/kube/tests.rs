@@ -42,14 +42,25 @@ fn setting(contents: impl AsRef<[u8]>) -> Setting {
 
 impl Setting {
     fn add(&self, index: usize) -> Result<()> {
+        self.add_and(index, Switch::Always)
+    }
+
+    fn remove(&self, index: usize) {
+        self.config.remove(&self.machines[index], &|_| true).unwrap();
+    }
+
+    fn add_and(&self, index: usize, switch: Switch) -> Result<()> {
         let credentials = Credentials {
             address: "127.0.0.1:6443".parse()?,
             authority: "QQ==".into(),
             certificate: "Qg==".into(),
             key: "Qw==".into(),
         };
-        self.config
-            .add(&self.machines[index], &[Entry { name: self.machines[index].name(), credentials }])
+        self.config.add(
+            &self.machines[index],
+            &[Entry { name: self.machines[index].name(), credentials }],
+            switch,
+        )
     }
 
     fn contents(&self) -> Value {
@@ -58,19 +69,18 @@ impl Setting {
 }
 
 #[test]
-fn the_users_file_comes_back_whichever_machine_stops_first() {
+fn the_users_entries_stay_and_none_of_them_becomes_current() {
     for (starts, stops) in
         [(&[0, 1][..], [0, 1]), (&[0, 1], [1, 0]), (&[0, 0, 1, 0], [0, 1]), (&[0, 1, 0], [1, 0])]
     {
         let setting = setting(USERS_FILE);
-        let before = setting.contents();
+        let mut before = setting.contents();
+        before[CURRENT] = "".into();
         for &index in starts {
             setting.add(index).unwrap();
             assert_eq!(setting.contents()[CURRENT], setting.machines[index].name());
         }
-        stops
-            .iter()
-            .for_each(|&index| setting.config.remove(&setting.machines[index], None).unwrap());
+        stops.iter().for_each(|&index| setting.remove(index));
         assert_eq!(setting.contents(), before);
         let text = fs::read_to_string(&setting.path).unwrap();
         assert!(
@@ -117,7 +127,7 @@ fn what_cannot_be_merged_is_left_untouched() {
 }
 
 #[test]
-fn a_second_merge_keeps_the_namespace_that_the_user_set() {
+fn the_users_namespace_outlasts_a_second_merge_and_a_removal() {
     let setting = setting("");
     setting.add(0).unwrap();
     let mut contents = setting.contents();
@@ -125,4 +135,30 @@ fn a_second_merge_keeps_the_namespace_that_the_user_set() {
     fs::write(&setting.path, contents.to_string()).unwrap();
     setting.add(0).unwrap();
     assert_eq!(setting.contents(), contents);
+    setting.remove(0);
+    setting.add(0).unwrap();
+    assert_eq!(setting.contents(), contents);
+}
+
+#[test]
+fn a_context_that_the_user_has_chosen_is_not_taken_back() {
+    let setting = setting(USERS_FILE);
+    setting.add_and(0, Switch::IfNew).unwrap();
+    let mut contents = setting.contents();
+    assert_eq!(std::mem::replace(&mut contents[CURRENT], "work".into()), "slipway");
+    fs::write(&setting.path, contents.to_string()).unwrap();
+    setting.add_and(0, Switch::IfNew).unwrap();
+    setting.add_and(1, Switch::Never).unwrap();
+    setting.remove(0);
+    assert_eq!(setting.config.current().as_deref(), Some("work"));
+}
+
+#[test]
+fn the_context_of_a_later_file_does_not_take_over() {
+    let mut setting = setting("");
+    setting.config.files.push(setting.path.with_file_name("later"));
+    fs::write(&setting.config.files[2], USERS_FILE).unwrap();
+    setting.add(0).unwrap();
+    setting.remove(0);
+    assert_eq!(setting.config.current(), None);
 }

@@ -21,9 +21,9 @@ use tokio::sync::Mutex;
 use self::request::{Body, Head};
 use super::forward::{self, BUFFER_BYTES, Dialer};
 use super::ports::Ports;
+use crate::binds::Binds;
 use crate::engine::{Engine, EngineApi};
 use crate::machine::{Machine, Record};
-use crate::shares::Shares;
 
 /// A larger description of a container goes to the engine unread.
 const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
@@ -32,7 +32,7 @@ pub struct Gate {
     machine: Machine,
     api: EngineApi,
     engine: Dialer,
-    shares: Shares,
+    binds: Binds,
     ports: Arc<Ports>,
     ssh_agent: Option<PathBuf>,
     forwards_ssh_agent: bool,
@@ -66,7 +66,7 @@ impl Gate {
             machine: machine.clone(),
             engine: Dialer::new(machine.agent(), Target::Unix(api.engine.service().socket)),
             api,
-            shares: record.shares.clone(),
+            binds: Binds::of(record),
             ports,
             ssh_agent,
             forwards_ssh_agent: record.spec.forward_agent,
@@ -116,6 +116,21 @@ impl Gate {
         tokio::join!(requests, answers);
     }
 
+    async fn settle_container(&self, description: &mut Value) -> Result<(), String> {
+        self.settle_binds(description).await?;
+        published::settle_addresses(description);
+        if self.machine.is_sandbox() {
+            if description["HostConfig"]["PublishAllPorts"] == true
+                && let Some(name) = description["Image"].as_str()
+                && let Ok(image) = self.api.inspect_image(name).await
+            {
+                published::name_all_ports(description, &image);
+            }
+            published::pick_ports(description);
+        }
+        Ok(())
+    }
+
     /// Passes a request on, or returns why not.
     async fn admit(
         &self,
@@ -126,17 +141,20 @@ impl Gate {
     ) -> io::Result<Option<String>> {
         let path: Vec<&str> = head.posted_to.iter().map(String::as_str).collect();
         match (&path[..], &head.body) {
-            (["containers", "create"], &Body::Bytes(length @ ..=MAX_DESCRIPTION_BYTES)) => {
+            (
+                [kind @ ("containers" | "volumes"), "create"],
+                &Body::Bytes(length @ ..=MAX_DESCRIPTION_BYTES),
+            ) => {
                 let mut body = vec![0; length as usize];
                 client.read_exact(&mut body).await?;
                 if let Ok(given) = serde_json::from_slice::<Value>(&body) {
                     let mut description = given.clone();
-                    if let Err(cause) = self.settle_binds(&mut description).await {
+                    let settled = match *kind {
+                        "volumes" => self.settle_volume(&mut description).await,
+                        _ => self.settle_container(&mut description).await,
+                    };
+                    if let Err(cause) = settled {
                         return Ok(Some(cause));
-                    }
-                    published::settle_addresses(&mut description);
-                    if self.machine.is_sandbox() {
-                        published::pick_ports(&mut description);
                     }
                     if description != given {
                         body = description.to_string().into();

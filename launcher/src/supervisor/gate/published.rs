@@ -40,6 +40,20 @@ pub fn settle_addresses(description: &mut Value) {
     }
 }
 
+/// Turns `-P` into a binding for each port that the container or its image exposes.
+pub fn name_all_ports(description: &mut Value, image: &Value) {
+    let exposed = [&description["ExposedPorts"], &image["Config"]["ExposedPorts"]];
+    let exposed = exposed.into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
+    let mut bindings =
+        description["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
+    for port in exposed {
+        if bindings.get(port).is_none_or(|list| list[0].is_null()) {
+            bindings.insert(port.clone(), serde_json::json!([{ "HostPort": "" }]));
+        }
+    }
+    description["HostConfig"]["PortBindings"] = bindings.into();
+}
+
 /// Chooses the ports that are left to the engine, which would choose alike in every fork of a snapshot.
 pub fn pick_ports(description: &mut Value) {
     let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));

@@ -26,7 +26,7 @@ fn started(kit: &Kit, memory: &str) -> Sandbox {
     let (home, backend) = (Sandbox::new(kit), if has_hardware_kvm() { "kvm" } else { "qemu" });
     if let Ok(kernel) = std::env::var(KERNEL_VARIABLE) {
         let settings = serde_json::json!({ "kernel": kernel }).to_string();
-        std::fs::write(home.path("slipway.yaml"), settings).expect("a settings file");
+        home.configure("", settings);
     }
     let flags = format!("--backend {backend} --cpus {} --memory {memory}", cpus());
     home.words(&format!("slipway up {flags}")).text();

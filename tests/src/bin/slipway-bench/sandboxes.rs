@@ -25,7 +25,7 @@ fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
     (settings["backend"], settings["cpus"]) = ("kvm".into(), cpus().into());
     settings["mounts"] = json!([kit.directory]);
     fs::create_dir(home.path("project"))?;
-    fs::write(home.path("project/slipway.yaml"), settings.to_string())?;
+    home.configure("project", settings);
     fs::write(home.path("project/kind.yaml"), cluster::kind_config(""))?;
     let (start, mut first) = (Instant::now(), run(&home, "true").stderr(Stdio::piped()).spawn()?);
     let (mut said, mut seconds) = (String::new(), None);

@@ -1,0 +1,60 @@
+//! Drops what the guest has cached of a share and the host has since changed. It raises no events.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nix::sys::stat::{self, Mode, SFlag};
+use slipway_guest::boot::{BootConfig, SHARES};
+use slipway_guest::replay::{Change, Intent, Kind, Query};
+
+use crate::replay::{ask, hold, refresh, split, with_intent};
+
+/// A client is hung up on once the agent has caught up with the host.
+pub const SOCKET: &str = "/run/slipway/catch-up.sock";
+
+/// After this, all that the host has changed so far is seen.
+pub fn catch_up(config: &BootConfig) {
+    let mut tags: Vec<&str> = config.mounts.iter().map(|mount| mount.tag.as_str()).collect();
+    tags.sort_unstable();
+    tags.dedup();
+    for tag in tags.into_iter().filter(|_| !config.has_foreign_file_server) {
+        run(&Path::new(SHARES).join(tag), Query::StaleOrUnwatched);
+    }
+}
+
+/// Makes one whole pass.
+pub fn run(root: &Path, query: Query) {
+    // The server has one pass at a time for each share.
+    static TURNS: Mutex<BTreeMap<PathBuf, Arc<Mutex<()>>>> = Mutex::new(BTreeMap::new());
+    let turn = Arc::clone(
+        TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(root.into()).or_default(),
+    );
+    let _turn = turn.lock();
+    while let answer @ [_, ..] = &ask(root, query)[..] {
+        let mut rest = answer;
+        while let Ok(change) = Change::read(&mut rest) {
+            // What cannot be reached has gone with a directory above it.
+            let _ = invalidate(root, &change);
+        }
+    }
+}
+
+fn invalidate(root: &Path, Change { kind, path, .. }: &Change) -> nix::Result<()> {
+    if *kind == Kind::Removed {
+        // Before it creates a name, Linux asks for it again, and drops what it knew if that is denied.
+        let (directory, name) = split(root, path)?;
+        let create = || stat::mknodat(&directory, name, SFlag::S_IFIFO, Mode::empty(), 0);
+        return with_intent(Intent::Invalidate, create);
+    }
+    let file = hold(root, path)?;
+    if refresh(&file)?.st_mode & libc::S_IFMT == libc::S_IFREG && *kind == Kind::Written {
+        // Two writes can get one time stamp, so only an open is sure to drop the pages.
+        let _ = with_intent(Intent::Touch, || {
+            File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! Stands between every engine and its OCI runtime, so that no client gets round the rule for bind
+//! mounts, and no process starts before the guest has seen the host's changes.
+
+use std::convert::Infallible;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+use slipway_guest::binds::{COPY_NAME, COPY_SOCKET, Meaning};
+use slipway_guest::boot::BootConfig;
+use slipway_guest::protocol;
+
+use crate::{invalidation, tool};
+
+/// What the engines mount of their own accord, besides their storage: their inits, and the work
+/// directories of Podman's builds. The last holds what clusters' nodes have been given.
+const ADDED_BY_ENGINES: [&str; 9] = [
+    "/usr/bin/catatonit",
+    "/usr/bin/docker-init",
+    "/usr/bin/tini",
+    "/usr/libexec/podman/",
+    "/usr/local/bin/tini",
+    "/usr/sbin/docker-init",
+    "/var/tmp/buildah",
+    "/var/tmp/libpod_builder",
+    "/srv/host/",
+];
+const COPY_TIMEOUT: Duration = Duration::from_secs(120);
+
+fn option(arguments: &[OsString], name: &str) -> Option<PathBuf> {
+    let joined =
+        arguments.iter().find_map(|word| word.to_str()?.strip_prefix(name)?.strip_prefix('='));
+    let next = arguments.iter().skip_while(|word| *word != name).nth(1);
+    joined.map(PathBuf::from).or(next.map(PathBuf::from))
+}
+
+/// Returns only if the runtime is not started.
+pub fn wrap(name: &OsStr) -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let Err(error) = prepare(&arguments).and_then(|()| start(name, &arguments));
+    let message = format!("Slipway: {error:#}");
+    // containerd reads the cause there, and conmon here.
+    if let Some(Ok(mut log)) =
+        option(&arguments, "--log").map(|log| File::options().append(true).create(true).open(log))
+    {
+        let _ = writeln!(log, "{}", json!({ "level": "error", "msg": message }));
+    }
+    eprintln!("{message}");
+    ExitCode::FAILURE
+}
+
+fn start(name: &OsStr, arguments: &[OsString]) -> Result<Infallible> {
+    let mut places = tool::SEARCH_PATH.split(':').map(|directory| Path::new(directory).join(name));
+    let runtime = places
+        .find(|path| path.exists())
+        .with_context(|| format!("the guest has no {}", name.display()))?;
+    Err(Command::new(runtime).args(arguments).exec().into())
+}
+
+fn prepare(arguments: &[OsString]) -> Result<()> {
+    let starts_a_process =
+        |word: &&OsString| ["create", "run", "restore", "exec"].iter().any(|own| word == own);
+    let Some(verb) = arguments.iter().find(starts_a_process) else { return Ok(()) };
+    // An agent that is starting again does the same by itself.
+    let _ = UnixStream::connect(invalidation::SOCKET).and_then(|mut agent| agent.read(&mut [0]));
+    let bundle = option(arguments, "--bundle").or_else(|| option(arguments, "-b"));
+    match bundle.filter(|_| verb != "exec") {
+        Some(bundle) => settle_binds(&std::path::absolute(bundle)?),
+        None => Ok(()),
+    }
+}
+
+fn settle_binds(bundle: &Path) -> Result<()> {
+    let (file, boot) = (bundle.join("config.json"), crate::boot_config()?);
+    let (mut config, mut has_changed): (Value, _) =
+        (serde_json::from_slice(&fs::read(&file)?)?, false);
+    for (index, mount) in config["mounts"].as_array_mut().into_iter().flatten().enumerate() {
+        let options = mount["options"].as_array().cloned().unwrap_or_default();
+        let has = |names: [&str; 2]| options.iter().any(|own| names.iter().any(|name| own == name));
+        let is_bind = mount["type"] == "bind" || has(["bind", "rbind"]);
+        let Some(source) = mount["source"].as_str().filter(|_| is_bind) else { continue };
+        let source = bundle.join(source);
+        if is_copied(&source, has(["ro", "rro"]), &boot)? {
+            let copy = fetch_copy(&source, &bundle.join(format!("slipway-{index}")))?;
+            let others = options.iter().filter(|own| *own != "rw").cloned();
+            (mount["source"], mount["options"]) =
+                (json!(copy), others.chain(["ro".into()]).collect());
+            has_changed = true;
+        }
+    }
+    if has_changed {
+        fs::write(file, config.to_string())?;
+    }
+    Ok(())
+}
+
+/// Fails if the source is neither the host's nor meant to be the guest's.
+fn is_copied(source: &Path, is_read_only: bool, boot: &BootConfig) -> Result<bool> {
+    let is_shared = |path: &Path| boot.mounts.iter().any(|mount| path.starts_with(&mount.target));
+    if !is_shared(source) && Meaning::of(source, is_read_only) == Meaning::Copied {
+        return Ok(true);
+    }
+    let real = source.canonicalize().unwrap_or_else(|_| source.into());
+    let real = origin_of_volume(&real).unwrap_or(real);
+    let text = real.to_string_lossy();
+    if is_shared(&real)
+        || Meaning::of(&real, is_read_only) == Meaning::OfTheGuest
+        || ADDED_BY_ENGINES.iter().any(|own| text.starts_with(own))
+    {
+        return Ok(false);
+    }
+    bail!(
+        "{text} is not shared with the machine; give it to `{}`, or use a volume",
+        boot.sharing_command
+    )
+}
+
+/// The guest's own directory behind a volume that the engine has bound to one.
+fn origin_of_volume(path: &Path) -> Option<PathBuf> {
+    let mounts =
+        path.ends_with("_data").then(|| fs::read_to_string("/proc/self/mountinfo"))?.ok()?;
+    let fields = |line| -> Vec<&str> { str::split(line, ' ').collect() };
+    let mount = mounts
+        .lines()
+        .map(fields)
+        .rfind(|own| own.get(4).is_some_and(|at| path == Path::new(at)))?;
+    // Both file systems have each directory at the path at which the guest sees it.
+    let is_the_guests =
+        matches!(mount[..], [.., "-", "ext4", "/dev/vdb", _] | [.., "-", "overlay", "root", _]);
+    is_the_guests.then(|| mount[3].into())
+}
+
+fn fetch_copy(source: &Path, directory: &Path) -> Result<PathBuf> {
+    let silent =
+        || format!("the host has not sent {}; start the container again", source.display());
+    let host = UnixStream::connect(COPY_SOCKET).with_context(silent)?;
+    host.set_read_timeout(Some(COPY_TIMEOUT))?;
+    protocol::write(&host, &source)?;
+    protocol::read::<Result<(), String>>(&host)
+        .with_context(silent)?
+        .map_err(|cause| anyhow!(cause))?;
+    let _ = fs::remove_dir_all(directory);
+    fs::create_dir(directory)?;
+    let mut tar = Command::new("/usr/bin/tar");
+    tar.args(["-xp", "--no-same-owner", "-C"]).arg(directory).stdin(OwnedFd::from(host));
+    ensure!(tar.output()?.status.success(), silent());
+    Ok(directory.join(COPY_NAME))
+}

@@ -1,0 +1,219 @@
+//! A project's `slipway.yaml` may be a stranger's. Those of its keys that reach the host take effect
+//! only once the user has allowed the file, with these very contents.
+
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::{Loadable, Mount, Project, Section, Settings};
+use crate::cluster::Plan;
+use crate::error::bad_input;
+use crate::paths::{Paths, resolved};
+use crate::supervisor::Exposure;
+use crate::{files, text, ui};
+
+const FORMAT: u32 = 1;
+const MAX_SHOWN_CHARACTERS: usize = 400;
+
+pub struct Consent<'a> {
+    pub project: &'a Project,
+    pub outside_mounts: &'a [Mount],
+    pub plans: &'a [Plan],
+}
+
+/// Without the keys that are not set, so that a new setting leaves a consent as it is.
+fn pruned(mut value: Value) -> Value {
+    match &mut value {
+        Value::Object(map) => {
+            map.retain(|_, child| !child.is_null());
+            map.values_mut().for_each(|child| *child = pruned(child.take()));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| *item = pruned(item.take())),
+        _ => {}
+    }
+    value
+}
+
+impl Consent<'_> {
+    fn is_outside(&self, path: &Path) -> bool {
+        !resolved(path).starts_with(resolved(&self.project.file.with_file_name("")))
+    }
+
+    fn clusters(&self) -> impl Iterator<Item = &super::Kubernetes> {
+        let Settings { kubernetes, clusters, .. } = &self.project.settings;
+        kubernetes
+            .iter()
+            .chain(clusters.iter().flat_map(|all| all.0.values()))
+            .map(|Section(own)| own)
+    }
+
+    /// Those whose kind configuration the project names.
+    fn own_plans(&self) -> impl Iterator<Item = &Plan> {
+        let is_own = |plan: &&Plan| {
+            plan.kind_file.is_some() && self.clusters().any(|own| own.kind_config == plan.kind_file)
+        };
+        self.plans.iter().filter(is_own)
+    }
+
+    /// Each key that reaches the host, with its value. A machine has the home directory and outlasts
+    /// the command, so there that is also each key that chooses what the guest's root runs.
+    pub fn reaching_keys(&self, is_sandbox: bool) -> Vec<(&'static str, Value)> {
+        // No `..`, so that a new setting must be sorted here.
+        let Settings {
+            cpus: _,
+            memory: _,
+            disk: _,
+            backend: _,
+            clock_slowdown: _,
+            rosetta: _,
+            engine: _,
+            registry: _,
+            mounts: _,
+            kubernetes: _,
+            clusters: _,
+            kernel,
+            containerd_tools,
+            ports,
+            dns,
+            registry_mirrors,
+            mirrors,
+            ca_certificates,
+            env,
+            load,
+            forward_agent,
+            sandbox_allows,
+            docker,
+            provision,
+        } = &self.project.settings;
+        let archives =
+            load.iter().chain(self.clusters().flat_map(|own| &own.load)).flat_map(|list| &list.0);
+        let archives = archives.filter_map(|item| match item {
+            Loadable::Archive(path) => Some(path).filter(|path| self.is_outside(path)),
+            Loadable::Image(_) => None,
+        });
+        let is_reaching = |path: &&PathBuf| !is_sandbox || self.is_outside(path);
+        let kind_files = self.own_plans().filter_map(|plan| {
+            let file = plan.kind_file.as_ref()?;
+            (self.is_outside(file) || !is_sandbox && plan.config.chooses_programs()).then_some(file)
+        });
+        let extra_mounts = self.own_plans().flat_map(|plan| plan.config.mounts()).map(|own| own.0);
+        let mut keys = vec![
+            ("mounts", json!(self.outside_mounts)),
+            ("forward_agent", json!(forward_agent.as_ref().filter(|switch| switch.0))),
+            ("dns", json!(dns)),
+            ("ca_certificates", json!(ca_certificates)),
+            ("mirrors", json!(mirrors)),
+            ("registry_mirrors", json!(registry_mirrors)),
+            ("containerd_tools", json!(containerd_tools)),
+            ("kernel", json!(kernel.as_ref().and_then(|own| own.0.as_ref()).filter(is_reaching))),
+            ("load", json!(archives.collect::<Vec<_>>())),
+            (
+                "binaries",
+                json!(
+                    self.clusters()
+                        .flat_map(|own| &own.binaries)
+                        .filter(is_reaching)
+                        .collect::<Vec<_>>()
+                ),
+            ),
+            ("kind_config", json!(kind_files.collect::<Vec<_>>())),
+            ("extraMounts", json!(extra_mounts.collect::<Vec<_>>())),
+        ];
+        let images = self.clusters().flat_map(|own| &own.node_image);
+        let images: Vec<_> =
+            images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
+        match is_sandbox {
+            true => keys.push(("sandbox_allows", json!(sandbox_allows))),
+            false => keys.extend([
+                ("provision", json!(provision)),
+                ("env", json!(env)),
+                ("docker", json!(docker)),
+                ("node_image", json!(images)),
+                ("ports", json!(ports.filter(|own| *own > Exposure::Loopback))),
+            ]),
+        }
+        let keys = keys.into_iter().map(|(key, value)| (key, pruned(value)));
+        keys.filter(|(_, value)| ![json!(null), json!([]), json!({})].contains(value)).collect()
+    }
+
+    /// One for each project, in a directory that no guest can write.
+    fn file(&self, paths: &Paths) -> PathBuf {
+        let name =
+            slipway_images::sha256_of_bytes(self.project.file.as_os_str().as_encoded_bytes());
+        paths.config.join("allowed").join(format!("{name}.json"))
+    }
+
+    /// It covers the kind configurations, and where each path leads, since a link can be changed.
+    fn contents(&self) -> Vec<u8> {
+        let settings = &self.project.settings;
+        let loaded = settings.load.iter().chain(self.clusters().flat_map(|own| &own.load));
+        let named = settings
+            .mount_list()
+            .iter()
+            .map(|mount| mount.path.clone())
+            .chain(
+                loaded
+                    .flat_map(|list| list.0.clone())
+                    .filter_map(|mut item| item.archive().cloned()),
+            )
+            .chain(
+                self.own_plans()
+                    .flat_map(|plan| plan.config.mounts())
+                    .flat_map(|own| std::path::absolute(own.0)),
+            );
+        let targets: Vec<String> =
+            named.map(|path| resolved(&path).to_string_lossy().into()).collect();
+        let kind: Vec<&String> = self.own_plans().map(|plan| &plan.config_digest).collect();
+        let whole = json!([pruned(json!(settings)), targets, kind]).to_string();
+        let digest = slipway_images::sha256_of_bytes(whole.as_bytes());
+        json!({ "format": FORMAT, "file": self.project.file.to_string_lossy(), "sha256": digest })
+            .to_string()
+            .into()
+    }
+
+    pub fn give(&self, paths: &Paths) -> Result<()> {
+        files::replace(&self.file(paths), &self.contents())
+    }
+
+    pub fn revoke(&self, paths: &Paths) -> Result<()> {
+        let file = self.file(paths);
+        file.exists()
+            .then(|| fs::remove_file(&file))
+            .transpose()
+            .map(drop)
+            .with_context(|| format!("cannot remove {}", file.display()))
+    }
+
+    /// Asks on a terminal, and otherwise refuses.
+    pub fn require(&self, paths: &Paths, is_sandbox: bool) -> Result<()> {
+        let (keys, before) = (self.reaching_keys(is_sandbox), files::read(&self.file(paths))?);
+        if keys.is_empty() || before == Some(self.contents()) {
+            return Ok(());
+        }
+        let (file, state) =
+            (self.project.file.display(), if before.is_some() { "has changed, and " } else { "" });
+        let question =
+            format!("{file} {state}reaches your host through these keys:\n{}", describe(&keys));
+        if io::stdin().is_terminal()
+            && io::stderr().is_terminal()
+            && ui::confirm(&format!("{question}\nAllow that?"))?
+        {
+            return self.give(paths);
+        }
+        bad_input!(
+            "{question}\nIf you trust the file, run `slipway allow` in its directory, or name it with -f"
+        )
+    }
+}
+
+pub fn describe(keys: &[(&str, Value)]) -> String {
+    let line = |(key, value): &(&str, Value)| {
+        let value = text::printable(&value.to_string());
+        let more = if value.chars().count() > MAX_SHOWN_CHARACTERS { " and more" } else { "" };
+        format!("  {key}: {value:.MAX_SHOWN_CHARACTERS$}{more}")
+    };
+    keys.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,117 @@
+//! What a project's `slipway.yaml` may do unasked. Nothing here starts a guest.
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use crate::common::slipway;
+
+/// The keys that `verb` wants consent for. With no QEMU on the path it ends soon after that check.
+fn refused(home: &tempfile::TempDir, verb: &str) -> String {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
+    command.args([verb, "--backend", "qemu"]).args((verb == "run").then_some("true"));
+    command.env_clear().env("HOME", home.path()).env("PATH", "/nowhere");
+    let output = command.current_dir(home.path().join("project")).output().unwrap();
+    let text = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code() == Some(2), text.contains("slipway allow"), "{text}");
+    let keys = text.lines().filter_map(|line| Some(line.strip_prefix("  ")?.split_once(':')?.0));
+    keys.collect::<Vec<_>>().join(" ")
+}
+
+fn project() -> tempfile::TempDir {
+    let home = tempfile::tempdir().unwrap();
+    for name in ["project/src", "other", "third"] {
+        fs::create_dir_all(home.path().join(name)).unwrap();
+    }
+    symlink("../other", home.path().join("project/link")).unwrap();
+    for (name, node) in
+        [("plain", "{}"), ("mounts", "{extraMounts: [{hostPath: /etc}]}"), ("image", "{image: x}")]
+    {
+        let text = format!("{{kind: Cluster, apiVersion: v, nodes: [{node}]}}");
+        fs::write(home.path().join(format!("project/{name}.yaml")), text).unwrap();
+    }
+    home
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn only_keys_that_reach_the_host_need_consent() {
+    let home = project();
+    for (settings, under_up, under_run) in [
+        (
+            "{cpus: 1, engine: podman, mounts: [., 'src:ro', '~:ro'], load: [a.tar, busybox]}",
+            "",
+            "",
+        ),
+        ("kubernetes: {kind_config: plain.yaml}", "", ""),
+        ("mounts: ['~']", "mounts", "mounts"),
+        ("mounts: [../other]", "mounts", "mounts"),
+        ("mounts: [link]", "mounts", "mounts"),
+        ("mounts: ['link:ro']", "", "mounts"),
+        (
+            "{provision: [{script: id}], env: {A: b}, docker: {debug: true}, ports: open}",
+            "provision env docker ports",
+            "",
+        ),
+        (
+            "{sandbox_allows: host, forward_agent: true}",
+            "forward_agent",
+            "forward_agent sandbox_allows",
+        ),
+        ("{mirrors: {debian: 'http://x.test'}, load: ../a.tar}", "mirrors load", "mirrors load"),
+        ("kubernetes: {kind_config: mounts.yaml}", "extraMounts", "extraMounts"),
+        ("kubernetes: {kind_config: image.yaml}", "kind_config", ""),
+    ] {
+        fs::write(home.path().join("project/slipway.yaml"), settings).unwrap();
+        assert_eq!(
+            [refused(&home, "up"), refused(&home, "run")],
+            [under_up, under_run],
+            "{settings}"
+        );
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_consent_ends_when_the_file_its_kind_file_or_a_link_changes() {
+    let home = project();
+    let path = |name: &str| home.path().join("project").join(name);
+    let allow = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
+        assert!(
+            command
+                .arg("allow")
+                .env_clear()
+                .env("HOME", home.path())
+                .current_dir(path(""))
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        assert_eq!([refused(&home, "up"), refused(&home, "run")], ["", ""]);
+    };
+    let settings = "mounts: [link]\nkubernetes: {kind_config: plain.yaml}\n";
+    fs::write(path("slipway.yaml"), settings).unwrap();
+    allow();
+    fs::write(
+        path("slipway.yaml"),
+        format!("\u{feff}# Saved again.\r\n{}", settings.replace('\n', "\r\n")),
+    )
+    .unwrap();
+    assert_eq!(refused(&home, "up"), "");
+
+    let changes: [&dyn Fn() -> std::io::Result<()>; 3] = [
+        &|| fs::write(path("slipway.yaml"), format!("{settings}cpus: 1")),
+        &|| fs::copy(path("mounts.yaml"), path("plain.yaml")).map(drop),
+        &|| fs::remove_file(path("link")).and_then(|()| symlink("../third", path("link"))),
+    ];
+    for change in changes {
+        change().unwrap();
+        assert!(refused(&home, "up").starts_with("mounts"));
+        allow();
+    }
+    assert_eq!(slipway(home.path(), "allow").0, 2);
+}

@@ -1,0 +1,88 @@
+//! Lock requests that cannot be answered yet. The device keeps each, and brings it again and again.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, Result};
+
+use super::Locks;
+use super::ranges::Lock;
+
+/// Each takes a place in the queue, of which other requests need some too.
+const MAX_WAITS: usize = 384;
+/// For an agent that has died, and does not come back.
+const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) enum Awaited {
+    /// The file, and the lock unless it is one of `flock`.
+    Lock(u64, Option<Lock>),
+    /// The lock is taken, and the guest's stale pages go with the pass of this number.
+    Pass(u64, Instant),
+}
+
+pub(super) struct Wait {
+    number: u64,
+    pub awaited: Awaited,
+    pub is_interrupted: bool,
+}
+
+impl Locks {
+    /// Makes the request in hand wait. A thread has one request at a time.
+    pub(super) fn defer(
+        &mut self,
+        thread: i32,
+        earlier: Option<Wait>,
+        awaited: Awaited,
+    ) -> Result<()> {
+        let is_over =
+            matches!(awaited, Awaited::Pass(_, since) if since.elapsed() > INVALIDATION_TIMEOUT);
+        if is_over || self.waits.len() == MAX_WAITS {
+            return Err(Errno::NOLCK);
+        }
+        self.last_wait += u64::from(earlier.is_none());
+        let number = earlier.map_or(self.last_wait, |wait| wait.number);
+        self.waits.insert(thread, Wait { number, awaited, is_interrupted: false });
+        self.is_deferred = true;
+        Ok(())
+    }
+
+    /// Whether `wanted` would wait, by way of other waits, for its own owner.
+    pub(super) fn would_deadlock(&self, id: u64, wanted: &Lock) -> bool {
+        let (mut pending, mut seen) = (vec![(id, *wanted)], HashSet::new());
+        while let Some((id, lock)) = pending.pop() {
+            for holder in self.files.get(&id).into_iter().flat_map(|own| own.conflicts(&lock)) {
+                if holder.owner == wanted.owner {
+                    return true;
+                }
+                if seen.insert(holder.owner) {
+                    pending.extend(self.waits.values().filter_map(|wait| match wait.awaited {
+                        Awaited::Lock(id, Some(lock)) if lock.owner == holder.owner => {
+                            Some((id, lock))
+                        }
+                        _ => None,
+                    }));
+                }
+            }
+        }
+        false
+    }
+
+    /// Answers `Query::Waits`.
+    pub fn list_waits(&self) -> Vec<u8> {
+        let blocked =
+            self.waits.iter().filter(|(_, wait)| matches!(wait.awaited, Awaited::Lock(..)));
+        blocked
+            .flat_map(|(thread, wait)| format!("{thread} {}\n", wait.number).into_bytes())
+            .collect()
+    }
+
+    pub fn interrupt(&mut self, number: u64) {
+        self.waits.values_mut().for_each(|wait| wait.is_interrupted |= wait.number == number);
+        self.wake();
+    }
+
+    /// Has the device bring the waiting requests again at once.
+    pub fn wake(&mut self) {
+        self.has_news = true;
+    }
+}

@@ -1,0 +1,46 @@
+//! Fails a request with `ESTALE` if the guest has reached its file by way of something stale. Linux
+//! then walks the whole path again, asking for each name. It does so only once, so the thread's
+//! second attempt must get through.
+
+use std::collections::HashMap;
+
+use rustix::io::{Errno, Result};
+
+/// A thread may never come back, so at this number all are forgotten.
+const MAX_THREADS: usize = 4096;
+
+/// The stale file, and what tells this change of it from a later one.
+pub type Cause = (u64, u64);
+
+struct Retry {
+    cause: Cause,
+    last_found: Option<u64>,
+}
+
+/// By the guest's thread.
+#[derive(Default)]
+pub struct Retries(HashMap<i32, Retry>);
+
+impl Retries {
+    /// A cause that the walk cannot mend is above a mount or the working directory. A file that the
+    /// walk has only just found counts as fresh, or one that keeps changing could never be opened.
+    pub fn refuse_once(&mut self, thread: i32, id: u64, cause: Option<Cause>) -> Result<()> {
+        let is_retry = |cause: &Cause| {
+            self.0.get(&thread).is_some_and(|own| own.cause == *cause || own.last_found == Some(id))
+        };
+        let Some(cause) = cause.filter(|cause| !is_retry(cause)) else { return Ok(()) };
+        if self.0.len() == MAX_THREADS {
+            self.0.clear();
+        }
+        self.0.insert(thread, Retry { cause, last_found: None });
+        Err(Errno::STALE)
+    }
+
+    pub fn note_found(&mut self, thread: i32, id: u64) {
+        self.0.entry(thread).and_modify(|retry| retry.last_found = Some(id));
+    }
+
+    pub fn end(&mut self, thread: i32) {
+        self.0.remove(&thread);
+    }
+}

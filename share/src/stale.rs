@@ -1,0 +1,185 @@
+//! What the guest has cached and the host has since changed. The agent invalidates it in passes,
+//! whose length does not depend on how many events wait to be repeated.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString};
+use std::time::{Duration, Instant};
+
+use fuse_backend_rs::api::filesystem::ROOT_ID;
+use rustix::fs::{self, FileType};
+use slipway_guest::replay::{Change, Kind, Query};
+
+use crate::nodes::{Stamp, is_settled};
+use crate::tree::Tree;
+
+/// How long the guest's one second of trust can last, with its clock slowed.
+const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);
+/// Stands for a file that the server has dropped, and the guest still knows.
+const DROPPED: u64 = 0;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Item {
+    /// The guest takes this name in this directory for this file.
+    Name(u64, CString, u64),
+    /// Its attributes, and perhaps its pages.
+    File(u64),
+}
+
+#[derive(Default)]
+pub struct Stale {
+    /// Each with the count of `marks` at which it went stale.
+    pending: HashMap<Item, u64>,
+    /// The items of the pass that is under way, and those of its changes that the agent has yet to get.
+    pass: Option<(HashMap<Item, u64>, Vec<Change>)>,
+    /// The files that the guest may know by a name that the host has taken from them.
+    misnamed: HashMap<u64, u64>,
+    marks: u64,
+    passes_ended: u64,
+    pub last_brief_trust: Option<Instant>,
+}
+
+impl Stale {
+    fn add(&mut self, item: Item) {
+        self.marks += 1;
+        if let Item::Name(.., id) = item {
+            self.misnamed.insert(id, self.marks);
+        }
+        self.pending.insert(item, self.marks);
+    }
+
+    pub fn add_dropped_name(&mut self, parent: u64, name: &CStr) {
+        self.add(Item::Name(parent, name.into(), DROPPED));
+    }
+
+    /// The number of the first pass that will hold all that is stale now.
+    pub fn next_pass(&self) -> u64 {
+        self.passes_ended + 1 + u64::from(self.pass.is_some())
+    }
+
+    pub fn has_ended(&self, pass: u64) -> bool {
+        self.passes_ended >= pass
+    }
+}
+
+impl Tree {
+    pub fn mark_file_stale(&mut self, id: u64) {
+        if let Ok(node) = self.nodes.get_mut(id) {
+            (node.has_stale_attributes, node.cached) = (true, None);
+            self.stale.add(Item::File(id));
+        }
+    }
+
+    /// Returns whether the guest knows `name` as another file than the host has there.
+    pub fn check_name(&mut self, parent: u64, name: &CStr) -> bool {
+        let known = self.nodes.child(parent, name);
+        let other = known.filter(|_| self.is_current(parent, name) != Ok(true));
+        other.map(|id| self.stale.add(Item::Name(parent, name.into(), id))).is_some()
+    }
+
+    /// Finds by looking what no event has told, among the files that were trusted briefly or among all.
+    pub fn check_files(&mut self, only_unwatched: bool) {
+        let is_recent = |time: Instant| time.elapsed() < LONGEST_BRIEF_TRUST;
+        if only_unwatched && !self.stale.last_brief_trust.is_some_and(is_recent) {
+            return;
+        }
+        let is_chosen = |id: u64| {
+            let node = self.nodes.get(id);
+            node.is_ok_and(|own| !only_unwatched || own.briefly_trusted_at.is_some_and(is_recent))
+        };
+        let names = self.nodes.iter().flat_map(|(parent, node)| {
+            node.children.iter().map(move |(name, id)| (parent, name, *id))
+        });
+        let chosen = names.filter(|(.., id)| is_chosen(*id));
+        let chosen: Vec<_> = chosen.map(|(parent, name, id)| (parent, name.clone(), id)).collect();
+        for (parent, name, id) in chosen.into_iter().chain([(0, CString::default(), ROOT_ID)]) {
+            let stat =
+                (!self.check_name(parent, &name)).then(|| self.nodes.file(id).and_then(fs::fstat));
+            if let (Some(Ok(stat)), Ok(node)) = (stat, self.nodes.get(id))
+                && (node.told != Some(Stamp::of(&stat)) || !is_settled(&stat))
+            {
+                self.mark_file_stale(id);
+            }
+        }
+    }
+
+    /// The misnamed file that is nearest to the root on the way to `id`, with its mark.
+    pub fn first_misnamed(&self, id: u64) -> Option<(u64, u64)> {
+        let marked = |id| self.stale.misnamed.get(&id).map(|mark| (id, *mark));
+        (!self.stale.misnamed.is_empty())
+            .then(|| self.nodes.ancestors(id).filter_map(marked).last())?
+    }
+
+    pub fn has_stale_entries(&self, directory: u64) -> bool {
+        let in_hand = self.stale.pass.iter().flat_map(|(items, _)| items.keys());
+        self.stale.pending.keys().chain(in_hand).any(|item| match item {
+            Item::Name(parent, ..) => *parent == directory,
+            Item::File(id) => self.nodes.get(*id).is_ok_and(|node| node.parent == directory),
+        })
+    }
+
+    /// `None` if the guest has learned better, or loses the item with the directory that it is in.
+    fn invalidation(&mut self, item: &Item) -> Option<Change> {
+        let (kind, parent, name) = match item {
+            Item::Name(parent, name, id) => {
+                (*id == DROPPED || self.nodes.child(*parent, name) == Some(*id)).then_some(())?;
+                (Kind::Removed, *parent, name.clone())
+            }
+            Item::File(ROOT_ID) => {
+                return Some(Change { kind: Kind::Attributes, ..Change::lost() });
+            }
+            Item::File(id) => {
+                let node = self.nodes.get(*id).ok()?;
+                let is_open = node.kind == FileType::RegularFile && node.open_handles > 0;
+                (is_open || node.has_stale_attributes).then_some(())?;
+                (
+                    if is_open { Kind::Written } else { Kind::Attributes },
+                    node.parent,
+                    node.name.clone(),
+                )
+            }
+        };
+        (self.nodes.file(parent).and_then(fs::fstat).ok()?.st_nlink > 0).then_some(())?;
+        Some(Change { kind, path: self.nodes.path(parent, &name)?, ..Change::lost() })
+    }
+
+    fn begin_pass(&mut self, query: Query) -> (HashMap<Item, u64>, Vec<Change>) {
+        self.collect_events();
+        if query == Query::StaleOrUnwatched {
+            self.check_files(true);
+        }
+        let items = std::mem::take(&mut self.stale.pending);
+        let mut changes: Vec<_> = items.keys().filter_map(|item| self.invalidation(item)).collect();
+        // They are taken from the end, and a path is walked only once the names in it are right.
+        changes.sort_by_cached_key(|own| {
+            std::cmp::Reverse((own.path.iter().count(), own.kind != Kind::Removed))
+        });
+        (items, changes)
+    }
+
+    /// Answers [`Query::Stale`].
+    pub fn next_stale(&mut self, query: Query) -> Vec<u8> {
+        let (items, mut changes) = self.stale.pass.take().unwrap_or_else(|| self.begin_pass(query));
+        let mut answer = Vec::new();
+        while answer.len() + libc::PATH_MAX as usize + 4 <= Query::MAX_ANSWER_BYTES
+            && let Some(change) = changes.pop()
+        {
+            if change.path.as_os_str().len() < libc::PATH_MAX as usize {
+                change.encode(&mut answer);
+            }
+        }
+        if !answer.is_empty() {
+            self.stale.pass = Some((items, changes));
+            return answer;
+        }
+        for (item, mark) in items {
+            if let Item::Name(.., id) = item
+                && self.stale.misnamed.get(&id) == Some(&mark)
+            {
+                self.stale.misnamed.remove(&id);
+            }
+        }
+        self.stale.passes_ended += 1;
+        self.locks.wake();
+        answer
+    }
+}

@@ -1,0 +1,51 @@
+use std::fs;
+
+use libc::{ENOENT, ESTALE, O_RDONLY};
+use slipway_guest::replay::Query;
+
+use crate::client::*;
+
+#[test]
+fn a_name_that_the_host_has_replaced_makes_each_thread_walk_its_path_again() {
+    let mut guest = Client::new();
+    let (directory, file) = (guest.look_up("free").unwrap(), guest.look_up("free/file").unwrap());
+    fs::rename(guest.path("share/free"), guest.path("share/old")).unwrap();
+    for thread in [1, 2] {
+        guest.thread = thread;
+        assert_eq!(guest.ask(LOOKUP, directory, &[], &["new"]), Err(ESTALE));
+        // As it is when the directory is a mount, or the working directory.
+        assert_eq!(guest.ask(LOOKUP, directory, &[], &["new"]), Err(ENOENT));
+    }
+    guest.thread = 3;
+    assert_eq!(guest.open(file, O_RDONLY), Err(ESTALE));
+    assert!(guest.invalidate(Query::Stale).contains(&"Removed free".into()));
+    guest.thread = 4;
+    assert!(guest.open(file, O_RDONLY).is_ok());
+}
+
+#[test]
+fn a_pass_has_only_what_the_guest_knows_however_much_has_changed() {
+    let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    // The second overflows inotify's queue.
+    for count in [100, queue.trim().parse::<usize>().unwrap().min(1 << 16) / 2] {
+        let mut guest = Client::new();
+        guest.look_up("free/file").and_then(|_| guest.look_up("fixed/file")).unwrap();
+        (0..count).for_each(|number| {
+            fs::write(guest.path(&format!("share/free/{number}")), "x").unwrap()
+        });
+        fs::remove_file(guest.path("share/fixed/file")).unwrap();
+        let pass = guest.invalidate(Query::Stale);
+        assert!(pass.len() <= 5 && pass.contains(&"Removed fixed/file".into()), "{pass:?}");
+        assert_eq!(guest.invalidate(Query::Stale), [""; 0]);
+    }
+}
+
+#[test]
+fn a_write_through_another_link_is_found_before_a_process_starts() {
+    let mut guest = Client::new();
+    fs::hard_link(guest.path("share/free/file"), guest.path("outside/link")).unwrap();
+    guest.look_up("free/file").unwrap();
+    fs::write(guest.path("outside/link"), "").unwrap();
+    assert_eq!(guest.invalidate(Query::Stale), [""; 0]);
+    assert!(guest.invalidate(Query::StaleOrUnwatched).contains(&"Attributes free/file".into()));
+}

@@ -1,0 +1,83 @@
+//! A bind mount gets the host's path, or is refused with the cure.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use slipway_tests::Run;
+
+use crate::Rig;
+
+const RUN: &str = "docker run --rm --network none";
+
+pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
+    let (home, outside) = (rig.up(), tempfile::tempdir().unwrap());
+    let copy = "cat /etc/passwd >/new/users; ! (echo >>/etc/passwd) 2>/dev/null && busybox md5sum </zone >/new/zone";
+    let mounts = "-v \"$PWD/new:/new\" -v /etc/passwd:/etc/passwd --mount type=bind,src=/etc/localtime,dst=/zone,ro";
+    home.shell(&format!(
+        "{RUN} {mounts} busybox sh -c '{copy}'; busybox md5sum </etc/localtime | cmp - new/zone"
+    ))
+    .text();
+    assert_eq!(fs::read(home.path("new/users")).unwrap(), fs::read("/etc/passwd").unwrap());
+    let certificates = |place: &str| {
+        format!("sh -c 'cd {place}; cat *.pem *.crt 2>/dev/null | busybox sort | busybox md5sum'")
+    };
+    assert_eq!(
+        home.shell(&format!("{RUN} --init -v /etc/ssl/certs:/c:ro busybox {}", certificates("/c")))
+            .text(),
+        home.shell(&certificates("/etc/ssl/certs")).text()
+    );
+
+    symlink(&outside, home.path("outside")).unwrap();
+    let outside = outside.path().display();
+    let cure = format!("is not shared with the machine; run `slipway restart --mount {outside}`");
+    for flag in [
+        &format!("-v {outside}:/src:ro"),
+        &format!("--mount type=bind,source={outside},target=/src"),
+        "-v \"$PWD/outside:/src\"",
+    ] {
+        home.shell(&format!("{RUN} {flag} busybox echo")).fails(125, &[&cure]);
+    }
+    home.shell(&format!("docker volume create -o type=none -o o=bind -o device={outside}"))
+        .fails(1, &[&cure]);
+    for path in ["/etc", "/var/log", "/srv", "/"] {
+        home.words(&format!("{RUN} -v {path}:/src busybox echo"))
+            .fails(125, &[&format!("{path} is not shared")]);
+    }
+    home.words(&format!("{RUN} -v /run/host-services/ssh-auth.sock:/agent busybox echo"))
+        .fails(125, &["--ssh-agent"]);
+}
+
+pub fn the_rule_holds_for_clients_in_the_guest(rig: &Rig) {
+    let home = rig.up();
+    let volume = "--mount dst=/src,volume-opt=type=none,volume-opt=o=bind,volume-opt=device=/opt";
+    for (flag, path) in [("-v /var/log:/src", "/var/log"), (volume, "/opt")] {
+        let cure =
+            format!("{path} is not shared with the machine; give it to `slipway restart --mount`");
+        home.in_guest(&format!("{RUN} {flag} busybox echo")).fails(125, &[&cure]);
+    }
+}
+
+pub fn a_container_does_not_come_back_on_a_directory_that_is_closed(rig: &Rig) {
+    let (home, data) = (rig.up(), tempfile::tempdir().unwrap());
+    let data = data.path().display();
+    home.words(&format!("slipway restart --mount {data}")).text();
+    let database =
+        "trap \"echo stopped >/data/state; exit\" TERM; echo running >/data/state; sleep 1d & wait";
+    home.shell(&format!("docker run -d --name pg --restart always --network none -v {data}:/data busybox sh -c '{database}'")).text();
+    // A restore stops it before it cuts the power.
+    let state = || fs::read_to_string(format!("{data}/state")).unwrap_or_default();
+    home.shell("docker stop pg; docker update --restart no pg; slipway snapshot save open; docker start pg").text();
+    home.eventually("it runs", || state() == "running\n");
+    home.words("slipway snapshot restore open").text();
+    assert_eq!(state(), "stopped\n");
+
+    home.shell(&format!(
+        "docker update --restart always pg; docker start pg; slipway restart --mount {data}:off"
+    ))
+    .text();
+    home.words("docker start pg").fails(1, &[&format!("{data} is not shared")]);
+    assert_eq!(home.words("docker inspect -f {{.State.Running}} pg").text(), "false");
+    home.words("slipway snapshot restore open --cold").text();
+    home.words("docker start pg").fails(1, &[&format!("{data} is not shared")]);
+    home.shell("docker rm pg; slipway snapshot delete open").text();
+}
