@@ -9,7 +9,7 @@ use slipway_images::Architecture;
 use slipway_images::debian::Lock;
 use slipway_images::node::Binaries;
 
-use crate::cluster::{NodeSource, Plan};
+use crate::cluster::{NodeSource, PUBLISHED_REPOSITORY, Plan};
 use crate::config::values::ImageName;
 use crate::config::{Loadable, Settings};
 use crate::error::{BadInput, bad_input};
@@ -138,7 +138,15 @@ impl Pins {
         }
         let pins: Self = table.try_into().map_err(|error| damaged(&error))?;
         pins.packages.values().try_for_each(Lock::check).map_err(|error| damaged(&error))?;
-        Ok(Some(pins))
+        // A project's lock needs no consent, so it may choose only among the images of a repository.
+        let images = pins.images.iter().map(|(name, image)| (format!("{name}@"), image));
+        let nodes = pins.nodes.values().map(|image| (format!("{PUBLISHED_REPOSITORY}:"), image));
+        match images.chain(nodes).find(|(start, image)| !image.0.starts_with(start)) {
+            Some((start, image)) => {
+                Err(damaged(&format!("{image} does not begin with {start}")).into())
+            }
+            None => Ok(Some(pins)),
+        }
     }
 
     pub fn packages(&self) -> Option<&Lock> {

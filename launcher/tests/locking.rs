@@ -52,6 +52,7 @@ fn a_lock_as_git_may_leave_it_is_read_or_its_fault_is_named() {
         (format!("<<<<<<< HEAD\n{lock}"), 2, "is damaged"),
         (lock.replacen("format = 1", "format = 2", 1), 2, "newer Slipway"),
         (lock.replace("\nsha256 = \"", "\nsha256 = \"../"), 2, "is damaged"),
+        (lock.replace("docker.io/kindest/", "evil.test/"), 2, "does not begin with docker.io"),
         (lock.repeat(60), 2, "limit of 4 MiB"),
     ] {
         fs::write(&path, text).unwrap();

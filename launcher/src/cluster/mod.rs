@@ -23,7 +23,7 @@ pub use self::health::health;
 #[cfg(test)]
 pub use self::kind_config::KindConfig;
 pub use self::mounts::pack as pack_mount;
-pub use self::node_image::NodeSource;
+pub use self::node_image::{NodeSource, PUBLISHED_REPOSITORY};
 pub use self::plan::Plan;
 use crate::config::values::Name;
 use crate::contexts::Switch;

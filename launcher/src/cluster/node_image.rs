@@ -8,6 +8,7 @@ use crate::config::Kubernetes;
 use crate::config::values::Version;
 use crate::error::bad_input;
 
+pub const PUBLISHED_REPOSITORY: &str = "docker.io/kindest/node";
 const ASSEMBLED: &str = "assembled";
 
 #[derive(Clone, Debug)]
@@ -68,7 +69,7 @@ impl NodeSource {
             },
             (None, None) => match published().find(|(version, _)| is_wanted(version)) {
                 Some((version, digest)) => {
-                    Self::Named(format!("docker.io/kindest/node:{version}@{digest}"))
+                    Self::Named(format!("{PUBLISHED_REPOSITORY}:{version}@{digest}"))
                 }
                 None => bad_input!(
                     "Slipway knows no node image for Kubernetes {wanted}; choose one of {}, or \

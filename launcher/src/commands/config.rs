@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::wishes::Wishes;
 use crate::cli::{ConfigCommand, MachineFlags};
-use crate::config::{self, Size, consent};
+use crate::config::consent::{self, Purpose};
+use crate::config::{self, Size};
 use crate::error::bad_input;
 use crate::machine::Machine;
 use crate::paths::Paths;
@@ -24,8 +25,10 @@ pub fn allow(machine: &Machine, paths: &Paths, revoke: bool) -> Result<()> {
         return ui::print(format_args!("{file} is no longer allowed."));
     }
     consent.give(paths)?;
-    let mut keys = consent.reaching_keys(false);
-    keys.extend(consent.reaching_keys(true).into_iter().filter(|own| own.0 == "sandbox_allows"));
+    let mut keys = consent.reaching_keys(Purpose::Machine);
+    keys.extend(
+        consent.reaching_keys(Purpose::Sandbox).into_iter().filter(|own| own.0 == "sandbox_allows"),
+    );
     ui::print(
         format!("{file} is allowed, until it changes.\n{}", consent::describe(&keys)).trim_end(),
     )

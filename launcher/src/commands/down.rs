@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use slipway_images::Progress;
+use tokio::time::timeout;
 
 use super::snapshot;
 use crate::contexts::docker::DockerConfig;
 use crate::contexts::kube::Kubeconfig;
-use crate::machine::Machine;
+use crate::engine::EngineApi;
+use crate::machine::{Machine, Record};
 use crate::supervisor::control::{self, Request, Stop};
 use crate::ui::{self, Ui};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Returns once no supervisor is left, and whether there was one.
 pub async fn stop(machine: &Machine, force: bool, ui: &Ui) -> Result<bool> {
@@ -36,6 +40,24 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     Ok(())
+}
+
+/// Comes before the guest's power is cut, since what they write outlasts the machine.
+pub async fn stop_writers_of_shares(machine: &Machine, ui: &Ui) {
+    // That cut is also the way out of a guest that hangs.
+    if let Ok(Some(record)) = Record::load(machine)
+        && let Ok(Ok(_)) = timeout(ANSWER_TIMEOUT, machine.agent().health()).await
+    {
+        let api = EngineApi::of(machine, &record);
+        if !matches!(
+            timeout(record.patience().limit, api.stop_writers_of_shares()).await,
+            Ok(Ok(()))
+        ) {
+            ui.say(
+                "warning: not all containers that write to shared directories could be stopped.",
+            );
+        }
+    }
 }
 
 /// Also says which contexts are current, where ours were.
@@ -115,6 +137,7 @@ pub async fn delete(machine: &Machine, force: bool) -> Result<()> {
     );
     let ui = Ui::new();
     let _lock = machine.lock(&ui).await?;
+    stop_writers_of_shares(machine, &ui).await;
     stop(machine, true, &ui).await?;
     remove_contexts(machine, &ui)?;
     if machine.directory.exists() {

@@ -12,6 +12,7 @@ use super::wishes::Wishes;
 use crate::backend::{Backend, Builder};
 use crate::cli::{ImageCommand, MachineFlags};
 use crate::cluster::NodeSource;
+use crate::config::consent::Purpose;
 use crate::config::values::{Sha256, Url};
 use crate::engine::tools;
 use crate::error::bad_input;
@@ -49,8 +50,11 @@ pub fn ensure(
 
 pub async fn run(machine: &Machine, paths: &Paths, command: ImageCommand) -> Result<()> {
     let ui = &Ui::new();
+    let gather = |flags: &MachineFlags| {
+        Wishes::read(machine, paths, flags, false)?.allowed(paths, Purpose::Images)
+    };
     let build = |flags: &MachineFlags| {
-        let wishes = Wishes::gather(machine, paths, flags)?;
+        let wishes = gather(flags)?;
         ensure(&wishes, None, wishes.choose_backend(ui)?, ui)
     };
     match command {
@@ -72,7 +76,7 @@ pub async fn run(machine: &Machine, paths: &Paths, command: ImageCommand) -> Res
         ImageCommand::List(format) => cache::list(paths, &format),
         ImageCommand::Prune => cache::prune(paths, ui).await,
         ImageCommand::Import { bundle, sha256 } => {
-            let wishes = Wishes::gather(machine, paths, &MachineFlags::default())?;
+            let wishes = gather(&MachineFlags::default())?;
             import(&bundle, sha256, &wishes, ui).with_context(|| format!("cannot import {bundle}"))
         }
     }

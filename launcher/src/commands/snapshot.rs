@@ -1,13 +1,12 @@
 //! `snapshot`.
 
 use std::fs;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use slipway_guest::protocol::Command;
 use slipway_images::Progress;
-use tokio::time::timeout;
 
 use super::up::{self, Occasion};
 use super::wishes::Wishes;
@@ -16,14 +15,11 @@ use crate::cli::{Format, MachineFlags, SnapshotCommand};
 use crate::cluster;
 use crate::config::values::Name;
 use crate::config::{SettingsFile, Size};
-use crate::engine::EngineApi;
 use crate::machine::snapshot::Snapshot;
 use crate::machine::{Machine, Record};
 use crate::paths::{self, Paths};
 use crate::supervisor::control::{self, Request};
 use crate::ui::{self, Ui};
-
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn run(machine: &Machine, paths: &Paths, command: SnapshotCommand) -> Result<()> {
     let ui = &Ui::new();
@@ -79,23 +75,6 @@ pub async fn save(machine: &Machine, record: &Record, snapshot: &Snapshot, ui: &
     ask_to_save(machine, record, Request::Snapshot(snapshot.directory().into())).await
 }
 
-/// What they have written is no part of the snapshot, and must outlast the cut of the power whole.
-async fn stop_writers_of_shares(machine: &Machine, record: &Record, ui: &Ui) {
-    // A restore is also the way out of a guest that hangs.
-    if let Ok(Ok(_)) = timeout(ANSWER_TIMEOUT, machine.agent().health()).await {
-        let api = EngineApi::of(machine, record);
-        ui.step("Stopping the containers that write to shared directories");
-        if !matches!(
-            timeout(record.patience().limit, api.stop_writers_of_shares()).await,
-            Ok(Ok(()))
-        ) {
-            ui.say(
-                "warning: not all containers that write to shared directories could be stopped.",
-            );
-        }
-    }
-}
-
 async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: &Ui) -> Result<()> {
     let _lock = machine.lock(ui).await?;
     let snapshot = existing(machine, name)?;
@@ -131,7 +110,7 @@ async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: 
     if machine.suspension().exists() {
         up::wake_to_stop(machine, paths, ui).await?;
     }
-    stop_writers_of_shares(machine, &today, ui).await;
+    down::stop_writers_of_shares(machine, ui).await;
     down::stop(machine, true, ui).await?;
     if machine.kubeconfig().exists() {
         // The others stay, or kubectl would turn to another cluster meanwhile.

@@ -9,7 +9,7 @@ use slipway_net::Reach;
 use crate::backend::{self, Backend, Selection, Slowdown};
 use crate::cli::MachineFlags;
 use crate::cluster::Plan;
-use crate::config::consent::Consent;
+use crate::config::consent::{Consent, Purpose};
 use crate::config::values::{ImageName, Name};
 use crate::config::{
     Layers, MachineSpec, Mount, Origin, Project, Resolved, Settings, SettingsFile,
@@ -42,7 +42,7 @@ pub struct Wishes {
 impl Wishes {
     /// For a machine that is about to be started. It changes nothing but a consent.
     pub fn gather(machine: &Machine, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
-        Self::read(machine, paths, flags, false)?.allowed(paths, false)
+        Self::read(machine, paths, flags, false)?.allowed(paths, Purpose::Machine)
     }
 
     /// For `up`. A machine that goes on keeps the values of the project that it was started in.
@@ -54,7 +54,8 @@ impl Wishes {
                 if machine.suspension().exists() || machine.try_supervisor_lock()?.is_none() =>
             {
                 let file = SettingsFile { path, origin: Origin::Project, settings };
-                Self::with_file(machine, paths, flags, Some(file), false)?.allowed(paths, false)
+                Self::with_file(machine, paths, flags, Some(file), false)?
+                    .allowed(paths, Purpose::Machine)
             }
             _ => Self::gather(machine, paths, flags),
         }
@@ -63,7 +64,8 @@ impl Wishes {
     /// It has the working directory in place of the home directory, and of what the profile's machine
     /// remembers only what is closed. It is not pinned yet.
     pub fn of_a_sandbox(profile: &Name, paths: &Paths, flags: &MachineFlags) -> Result<Self> {
-        Self::read(&Machine::new(paths, profile.clone()), paths, flags, true)?.allowed(paths, true)
+        Self::read(&Machine::new(paths, profile.clone()), paths, flags, true)?
+            .allowed(paths, Purpose::Sandbox)
     }
 
     /// Asks for no consent, so nothing may be started or fetched with the result.
@@ -147,8 +149,8 @@ impl Wishes {
         self.project.as_ref().map(|project| Consent { project, outside_mounts, plans })
     }
 
-    fn allowed(self, paths: &Paths, is_sandbox: bool) -> Result<Self> {
-        self.consent().map(|consent| consent.require(paths, is_sandbox)).transpose()?;
+    pub fn allowed(self, paths: &Paths, purpose: Purpose) -> Result<Self> {
+        self.consent().map(|consent| consent.require(paths, purpose)).transpose()?;
         Ok(self)
     }
 

@@ -16,7 +16,16 @@ use crate::supervisor::Exposure;
 use crate::{files, text, ui};
 
 const FORMAT: u32 = 1;
+const READ_FOR_IMAGES: [&str; 4] = ["binaries", "ca_certificates", "containerd_tools", "mirrors"];
 const MAX_SHOWN_CHARACTERS: usize = 400;
+
+/// What the settings are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Machine,
+    Sandbox,
+    Images,
+}
 
 pub struct Consent<'a> {
     pub project: &'a Project,
@@ -60,7 +69,8 @@ impl Consent<'_> {
 
     /// Each key that reaches the host, with its value. A machine has the home directory and outlasts
     /// the command, so there that is also each key that chooses what the guest's root runs.
-    pub fn reaching_keys(&self, is_sandbox: bool) -> Vec<(&'static str, Value)> {
+    pub fn reaching_keys(&self, purpose: Purpose) -> Vec<(&'static str, Value)> {
+        let is_sandbox = purpose != Purpose::Machine;
         // No `..`, so that a new setting must be sorted here.
         let Settings {
             cpus: _,
@@ -125,9 +135,10 @@ impl Consent<'_> {
         let images = self.clusters().flat_map(|own| &own.node_image);
         let images: Vec<_> =
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
-        match is_sandbox {
-            true => keys.push(("sandbox_allows", json!(sandbox_allows))),
-            false => keys.extend([
+        match purpose {
+            Purpose::Images => keys.retain(|own| READ_FOR_IMAGES.contains(&own.0)),
+            Purpose::Sandbox => keys.push(("sandbox_allows", json!(sandbox_allows))),
+            Purpose::Machine => keys.extend([
                 ("provision", json!(provision)),
                 ("env", json!(env)),
                 ("docker", json!(docker)),
@@ -188,8 +199,8 @@ impl Consent<'_> {
     }
 
     /// Asks on a terminal, and otherwise refuses.
-    pub fn require(&self, paths: &Paths, is_sandbox: bool) -> Result<()> {
-        let (keys, before) = (self.reaching_keys(is_sandbox), files::read(&self.file(paths))?);
+    pub fn require(&self, paths: &Paths, purpose: Purpose) -> Result<()> {
+        let (keys, before) = (self.reaching_keys(purpose), files::read(&self.file(paths))?);
         if keys.is_empty() || before == Some(self.contents()) {
             return Ok(());
         }

@@ -13,6 +13,8 @@ use crate::machine::Machine;
 use crate::{files, paths, yaml};
 
 const CURRENT: &str = "currentContext";
+/// In a mark from just before the context is made current until just after, in case of a kill.
+const IS_SWITCHING: &str = "/Metadata/slipway/is_switching";
 const MARK: &str = "/Metadata/slipway";
 
 pub struct DockerConfig {
@@ -88,7 +90,8 @@ impl DockerConfig {
             "the Docker context {name} is not this machine's; remove it with `docker context rm \
              {name}`, or use another profile"
         );
-        let switches = current != name && switch.applies(mark.is_none());
+        let switches = current != name
+            && switch.applies(mark.is_none() || existing.pointer(IS_SWITCHING).is_some());
         let previous = if !switches {
             mark.map(|mark| mark.previous).unwrap_or_default()
         } else {
@@ -102,12 +105,15 @@ impl DockerConfig {
             "Metadata": { "Description": format!("Slipway machine {}", machine.profile), "slipway": Mark::new(machine, previous) },
             "Endpoints": { "docker": { "Host": machine.docker_host(), "SkipTLSVerify": false } },
         });
-        if meta != existing {
-            write_json(&self.meta_file(&name), &meta)?;
-        }
         if switches {
-            config.insert(CURRENT.into(), name.into());
+            let mut unfinished = meta.clone();
+            unfinished["Metadata"]["slipway"]["is_switching"] = true.into();
+            write_json(&self.meta_file(&name), &unfinished)?;
+            config.insert(CURRENT.into(), name.clone().into());
             write_json(&config_file, &config)?;
+        }
+        if switches || meta != existing {
+            write_json(&self.meta_file(&name), &meta)?;
         }
         Ok(())
     }

@@ -77,6 +77,32 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
     })
 }
 
+/// A port that another program has, where a sandbox's command would expect the sandbox.
+fn first_conflict(
+    forwards: &Forwards,
+    sources: &BTreeMap<Source, Vec<Published>>,
+) -> Option<SocketAddr> {
+    let is_ours = |address: SocketAddr| forwards.values().flatten().any(|own| own.0 == address);
+    let is_of = |source: Source, port: &Published| {
+        sources.get(&source).is_some_and(|all| all.iter().any(|own| own.in_guest == port.in_guest))
+    };
+    // The engine's own listeners have such ports, the same in each fork, and no client on the host.
+    let is_internal = |port: &Published| {
+        port.on_host.port() >= FIRST_EPHEMERAL_PORT
+            && is_of(Source::Listeners, port)
+            && !is_of(Source::Engine, port)
+    };
+    let conflict = |(port, forward): (&Published, &Result<_, String>)| {
+        let is_taken = match forward {
+            // An API server's new port is in the kubeconfig, but the registry is known by its name.
+            Ok(_) => is_of(Source::Registry, port),
+            Err(cause) => cause == TAKEN && !is_internal(port),
+        };
+        (is_taken && !is_ours(port.on_host)).then_some(port.on_host)
+    };
+    forwards.iter().find_map(conflict)
+}
+
 impl Ports {
     pub fn new(
         api: EngineApi,
@@ -176,21 +202,10 @@ impl Ports {
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
-        let is_ours = |address: SocketAddr| forwards.values().flatten().any(|own| own.0 == address);
-        // The engine's own listeners have such ports, the same in each fork, and no client on the host.
-        let is_internal = |port: &Published| {
-            port.on_host.port() >= FIRST_EPHEMERAL_PORT
-                && sources
-                    .range(..Source::Listeners)
-                    .flat_map(|(_, own)| own)
-                    .all(|own| own.in_guest != port.in_guest)
-        };
-        let taken =
-            forwards.iter().filter(|(_, own)| own.as_ref().is_err_and(|cause| cause == TAKEN));
-        let mut taken =
-            taken.map(|(port, _)| port).filter(|port| !is_ours(port.on_host) && !is_internal(port));
-        if let Some(port) = taken.next().filter(|_| self.is_sandbox) {
-            self.conflict().get_or_insert(port.on_host);
+        if self.is_sandbox
+            && let Some(address) = first_conflict(&forwards, &sources)
+        {
+            self.conflict().get_or_insert(address);
         }
     }
 

@@ -34,7 +34,8 @@ fn shared(world: &World) -> String {
 fn move_the_settings_to_the_profile(world: &World) {
     shell(
         world,
-        "mkdir -p .ssh project .config/slipway; mv slipway.yaml .config/slipway/default.yaml",
+        "mkdir -p .ssh project .config/slipway; cp slipway.lock project
+        mv slipway.lock .config/slipway; mv slipway.yaml .config/slipway/default.yaml",
     )
     .text();
 }

@@ -168,6 +168,7 @@ pub(super) async fn with_sandbox(
             }
         });
     }
+    down::stop_writers_of_shares(&sandbox.machine, ui).await;
     down::halt(&sandbox.machine, true).await.and(outcome)
 }
 
