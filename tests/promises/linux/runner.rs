@@ -100,6 +100,7 @@ impl Runner<'_> {
             }
             Work::Merge => {
                 users_files::write(home);
+                fs::remove_dir_all(home.path(".docker/contexts")).unwrap();
                 "slipway up".into()
             }
             Work::Build => "env SLIPWAY_CACHE=spare slipway image build".into(),
