@@ -89,9 +89,14 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
     qemu
 }
 
-fn ask(home: &Sandbox, request: Request) -> (Option<Reply>, UnixStream) {
+fn send(home: &Sandbox, request: Request) -> UnixStream {
     let stream = UnixStream::connect(home.path("agent.sock")).unwrap();
     let _ = protocol::write(&stream, &Hello { version: protocol::VERSION, request });
+    stream
+}
+
+fn ask(home: &Sandbox, request: Request) -> (Option<Reply>, UnixStream) {
+    let stream = send(home, request);
     (protocol::read(&stream).ok(), stream)
 }
 
@@ -139,7 +144,7 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     assert_eq!(fs::read(home.path("shared/watched/page")).unwrap(), b"saved");
 
     // The agent kills a program whose stream is closed.
-    let _crash = ask(home, script("sync; echo; echo c >/proc/sysrq-trigger".into()));
+    let _crash = send(home, script("sync; echo c >/proc/sysrq-trigger".into()));
     home.eventually("the console has the guest's last words", || {
         let console = BufReader::new(fs::File::open(home.path("console")).unwrap());
         console.lines().map_while(Result::ok).any(|line| line.contains("---[ end Kernel panic"))
