@@ -11,7 +11,10 @@ use crate::common::slipway;
 /// The keys that `verb` wants consent for. With no QEMU on the path it ends soon after that check.
 fn refused(home: &tempfile::TempDir, verb: &str) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
-    command.args([verb, "--backend", "qemu"]).args((verb == "run").then_some("true"));
+    command
+        .args(verb.split(' '))
+        .args(["--backend", "qemu"])
+        .args((verb == "run").then_some("true"));
     command.env_clear().env("HOME", home.path()).env("PATH", "/nowhere");
     let output = command.current_dir(home.path().join("project")).output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
@@ -101,7 +104,7 @@ fn a_consent_ends_when_the_file_its_kind_file_or_a_link_changes() {
         format!("\u{feff}# Saved again.\r\n{}", settings.replace('\n', "\r\n")),
     )
     .unwrap();
-    assert_eq!(refused(&home, "up"), "");
+    assert_eq!([refused(&home, "up"), refused(&home, "up --kubernetes=false")], ["", ""]);
 
     let changes: [&dyn Fn() -> std::io::Result<()>; 3] = [
         &|| fs::write(path("slipway.yaml"), format!("{settings}cpus: 1")),

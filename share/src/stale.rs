@@ -14,6 +14,8 @@ use crate::tree::Tree;
 
 /// How long the guest's one second of trust can last, with its clock slowed.
 const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);
+/// Only an agent that never asks lets it come to this. It then drops all its caches when it connects.
+const MAX_PENDING: usize = 1 << 20;
 /// Stands for a file that the server has dropped, and the guest still knows.
 const DROPPED: u64 = 0;
 
@@ -40,6 +42,9 @@ pub struct Stale {
 
 impl Stale {
     fn add(&mut self, item: Item) {
+        if self.pending.len() == MAX_PENDING {
+            (self.pending, self.misnamed) = Default::default();
+        }
         self.marks += 1;
         if let Item::Name(.., id) = item {
             self.misnamed.insert(id, self.marks);

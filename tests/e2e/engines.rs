@@ -89,6 +89,12 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     let users =
         podman(&home, "run --rm --init --network none -v /etc/passwd:/users:ro tiny cat /users");
     assert_eq!(users, fs::read_to_string("/etc/passwd").unwrap().trim());
+    // A build mounts directories of the engine's own.
+    let recipe = "FROM tiny\nRUN --mount=type=bind,target=/context --mount=type=cache,target=/cache cat /context/Containerfile";
+    fs::create_dir(home.path("app"))
+        .and_then(|()| fs::write(home.path("app/Containerfile"), recipe))
+        .unwrap();
+    podman(&home, "build --network none app");
     // The gate does not read this, so it is the guest that refuses.
     let pod = serde_json::json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "played" }, "spec": {
         "hostNetwork": true, "restartPolicy": "Never", "volumes": [{ "name": "v", "hostPath": { "path": "/opt" } }],

@@ -63,9 +63,23 @@ fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
 }
 
 /// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the user's.
-pub fn remove_contexts(machine: &Machine, is_gone: impl Fn(&str) -> bool) -> Result<()> {
+pub fn remove_contexts(machine: &Machine, is_gone: impl Fn(&str) -> bool, ui: &Ui) -> Result<()> {
     Kubeconfig { files: vec![machine.kubeconfig()] }.remove(machine, &is_gone)?;
-    kubeconfig_of_user(machine)?.remove(machine, &is_gone)
+    remove_users_contexts(machine, is_gone, ui)
+}
+
+pub fn remove_users_contexts(
+    machine: &Machine,
+    is_gone: impl Fn(&str) -> bool,
+    ui: &Ui,
+) -> Result<()> {
+    let config = kubeconfig_of_user(machine)?;
+    let had_one = config.current().is_some();
+    config.remove(machine, &is_gone)?;
+    if had_one && config.current().is_none() {
+        ui.say("kubectl now has no context; `kubectl config use-context` chooses one.");
+    }
+    Ok(())
 }
 
 /// The clusters of a running machine, for a command that holds its lock.
@@ -220,6 +234,6 @@ impl<'a> Clusters<'a> {
         self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        remove_contexts(self.machine, |own| own == context_name(self.machine, name))
+        remove_contexts(self.machine, |own| own == context_name(self.machine, name), self.ui)
     }
 }

@@ -14,8 +14,9 @@ use crate::{ui, yaml};
 
 pub fn allow(machine: &Machine, paths: &Paths, revoke: bool) -> Result<()> {
     let flags = &MachineFlags::default();
-    // A sandbox starts from less, so it counts all mounts that a machine would.
-    let wishes = Wishes::read(machine, paths, flags, true)?;
+    // A sandbox has less to begin with, so more of the mounts count. Only a machine can do without a kind file.
+    let read = |is_sandbox| Wishes::read(machine, paths, flags, is_sandbox);
+    let wishes = read(true).or_else(|_| read(false))?;
     let Some(consent) = wishes.consent() else {
         bad_input!("there is no slipway.yaml here; run this in the project's directory");
     };

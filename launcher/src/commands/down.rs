@@ -8,8 +8,8 @@ use slipway_images::Progress;
 use tokio::time::timeout;
 
 use super::snapshot;
+use crate::cluster;
 use crate::contexts::docker::DockerConfig;
-use crate::contexts::kube::Kubeconfig;
 use crate::engine::EngineApi;
 use crate::machine::{Machine, Record};
 use crate::supervisor::control::{self, Request, Stop};
@@ -68,21 +68,12 @@ fn remove_contexts(machine: &Machine, ui: &Ui) -> Result<()> {
         }
         Ok(())
     });
-    let kube = || {
-        let config = Kubeconfig::of_user()?;
-        let before = config.current();
-        config.remove(machine, &|_| true)?;
-        match config.current() {
-            None if before.is_some() => {
-                ui.say("kubectl now has no context; `kubectl config use-context` chooses one.")
-            }
-            None => {}
-            Some(context) => ui.say(&format!("kubectl's context is {context}.")),
-        }
+    // A machine that never had a cluster has no business in the user's kubeconfig.
+    let kube = if machine.kubeconfig().exists() {
+        cluster::remove_users_contexts(machine, |_| true, ui)
+    } else {
         Ok(())
     };
-    // A machine that never had a cluster has no business in the user's kubeconfig.
-    let kube = if machine.kubeconfig().exists() { kube() } else { Ok(()) };
     docker.and(kube).context("the machine has stopped, but its contexts are still in place")
 }
 

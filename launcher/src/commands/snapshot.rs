@@ -117,7 +117,7 @@ async fn restore(machine: &Machine, paths: &Paths, name: &Name, cold: bool, ui: 
         let is_kept = |context: &str| {
             record.clusters.keys().any(|name| cluster::context_name(machine, name) == context)
         };
-        cluster::remove_contexts(machine, |context| !is_kept(context))?;
+        cluster::remove_contexts(machine, |context| !is_kept(context), ui)?;
     }
     snapshot.install(machine, &record, backend, memory_of.is_some(), ui)?;
     let record = up::bring_up(machine, paths, &wishes, occasion, ui).await?;

@@ -155,7 +155,7 @@ async fn boot(
     down::stop(machine, false, ui).await?;
     let mut record = old.unwrap_or_else(|| Record::new(backend, wishes.spec.clone()));
     if record.spec.engine != wishes.spec.engine && !record.clusters.is_empty() {
-        cluster::remove_contexts(machine, |_| true)?;
+        cluster::remove_contexts(machine, |_| true, ui)?;
     }
     record.set_spec(wishes.spec.clone());
     (record.backend, record.shares) = (backend, wishes.shares.clone());

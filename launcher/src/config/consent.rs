@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Loadable, Mount, Project, Section, Settings};
+use super::{Kubernetes, Loadable, Mount, Project, Section, Settings};
 use crate::cluster::Plan;
 use crate::error::bad_input;
 use crate::paths::{Paths, resolved};
@@ -51,12 +51,21 @@ impl Consent<'_> {
         !resolved(path).starts_with(resolved(&self.project.file.with_file_name("")))
     }
 
-    fn clusters(&self) -> impl Iterator<Item = &super::Kubernetes> {
+    fn clusters(&self) -> impl Iterator<Item = &Kubernetes> {
         let Settings { kubernetes, clusters, .. } = &self.project.settings;
         kubernetes
             .iter()
             .chain(clusters.iter().flat_map(|all| all.0.values()))
             .map(|Section(own)| own)
+    }
+
+    fn archives(&self) -> impl Iterator<Item = &PathBuf> {
+        let lists =
+            self.project.settings.load.iter().chain(self.clusters().flat_map(|own| &own.load));
+        lists.flat_map(|list| &list.0).filter_map(|item| match item {
+            Loadable::Archive(path) => Some(path),
+            Loadable::Image(_) => None,
+        })
     }
 
     /// Those whose kind configuration the project names.
@@ -92,18 +101,13 @@ impl Consent<'_> {
             mirrors,
             ca_certificates,
             env,
-            load,
+            load: _,
             forward_agent,
             sandbox_allows,
             docker,
             provision,
         } = &self.project.settings;
-        let archives =
-            load.iter().chain(self.clusters().flat_map(|own| &own.load)).flat_map(|list| &list.0);
-        let archives = archives.filter_map(|item| match item {
-            Loadable::Archive(path) => Some(path).filter(|path| self.is_outside(path)),
-            Loadable::Image(_) => None,
-        });
+        let archives = self.archives().filter(|path| self.is_outside(path));
         let is_reaching = |path: &&PathBuf| !is_sandbox || self.is_outside(path);
         let kind_files = self.own_plans().filter_map(|plan| {
             let file = plan.kind_file.as_ref()?;
@@ -157,27 +161,30 @@ impl Consent<'_> {
         paths.config.join("allowed").join(format!("{name}.json"))
     }
 
+    /// The digest and the mounts of each kind file that the project names, whether or not this command's
+    /// flags use it. A plan has read its file already, and that may have changed since.
+    fn kind_files(&self) -> Vec<(String, Vec<PathBuf>)> {
+        let describe = |file: &PathBuf| {
+            let planned =
+                self.plans.iter().find(|plan| plan.kind_file.as_ref() == Some(file)).cloned();
+            let alone = Kubernetes { kind_config: Some(file.clone()), ..Kubernetes::default() };
+            let plan = planned.or_else(|| Plan::new(None, &alone).ok())?;
+            Some((
+                plan.config_digest,
+                plan.config.mounts().flat_map(|own| std::path::absolute(own.0)).collect(),
+            ))
+        };
+        self.clusters().flat_map(|own| &own.kind_config).filter_map(describe).collect()
+    }
+
     /// It covers the kind configurations, and where each path leads, since a link can be changed.
     fn contents(&self) -> Vec<u8> {
         let settings = &self.project.settings;
-        let loaded = settings.load.iter().chain(self.clusters().flat_map(|own| &own.load));
-        let named = settings
-            .mount_list()
-            .iter()
-            .map(|mount| mount.path.clone())
-            .chain(
-                loaded
-                    .flat_map(|list| list.0.clone())
-                    .filter_map(|mut item| item.archive().cloned()),
-            )
-            .chain(
-                self.own_plans()
-                    .flat_map(|plan| plan.config.mounts())
-                    .flat_map(|own| std::path::absolute(own.0)),
-            );
+        let (kind, extra_mounts): (Vec<_>, Vec<_>) = self.kind_files().into_iter().unzip();
+        let mounts = settings.mount_list().iter().map(|mount| &mount.path);
+        let named = mounts.chain(self.archives()).chain(extra_mounts.iter().flatten());
         let targets: Vec<String> =
-            named.map(|path| resolved(&path).to_string_lossy().into()).collect();
-        let kind: Vec<&String> = self.own_plans().map(|plan| &plan.config_digest).collect();
+            named.map(|path| resolved(path).to_string_lossy().into()).collect();
         let whole = json!([pruned(json!(settings)), targets, kind]).to_string();
         let digest = slipway_images::sha256_of_bytes(whole.as_bytes());
         json!({ "format": FORMAT, "file": self.project.file.to_string_lossy(), "sha256": digest })

@@ -8,7 +8,8 @@ use slipway_share::Access;
 use super::Record;
 use crate::config::values::Switch;
 use crate::config::{Mount, MountRules, Several};
-use crate::shares::Shares;
+use crate::paths::resolved;
+use crate::shares::{Shared, Shares};
 
 impl Record {
     /// Lowers this record of a snapshot to what `today` allows.
@@ -21,22 +22,25 @@ impl Record {
         }
         let (saved, mut rules) = (&self.shares, MountRules::of(&self.spec.mounts));
         let mut remembered = MountRules::of(self.settings.mount_list());
-        let named =
-            saved.0.iter().chain(&today.shares.0).map(|shared| (&shared.path, &shared.alias));
-        for (path, alias) in
-            named.filter(|(path, _)| today.shares.access(path) < saved.access(path))
-        {
-            let mount = Mount { path: alias.clone(), access: today.shares.access(path) };
-            rules.add(mount.clone());
-            remembered.add(mount);
+        // A project's entry is only taken away, and leaves no word of the user's behind.
+        let mut set = |rules: &mut MountRules, mount: Mount| {
+            let is_in_home =
+                home.is_some_and(|home| resolved(&mount.path).starts_with(resolved(home)));
+            if is_in_home || remembered.nearest(&mount.path).is_some() {
+                remembered.add(mount.clone());
+            }
+            rules.add(mount);
+        };
+        for Shared { path, alias, .. } in saved.0.iter().chain(&today.shares.0) {
+            if today.shares.access(path) < saved.access(path) {
+                set(&mut rules, Mount { path: alias.clone(), access: today.shares.access(path) });
+            }
         }
         // What is shared today inside a directory that has just been closed.
         for shared in &today.shares.0 {
             let access = shared.access.min(saved.access(&shared.path));
             if rules.nearest(&shared.path).is_some_and(|rule| rule.access < access) {
-                let mount = Mount { path: shared.alias.clone(), access };
-                rules.add(mount.clone());
-                remembered.add(mount);
+                set(&mut rules, Mount { path: shared.alias.clone(), access });
             }
         }
         for closed in today.settings.mount_list().iter().filter(|own| own.access == Access::Hidden)
