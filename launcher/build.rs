@@ -19,7 +19,8 @@ fn main() {
 }
 
 fn embed_agent() -> Result<(), String> {
-    let (system, processor) = (variable("CARGO_CFG_TARGET_OS"), variable("CARGO_CFG_TARGET_ARCH"));
+    let system = variable("CARGO_CFG_TARGET_OS");
+    let processor = variable("CARGO_CFG_TARGET_ARCH");
     let target = match (system.as_str(), processor.as_str()) {
         ("linux", "x86_64" | "aarch64") => variable("TARGET"),
         ("macos", "x86_64" | "aarch64") => format!("{processor}-unknown-linux-musl"),

@@ -57,7 +57,8 @@ impl Relay<'_> {
     }
 
     fn send(&self) {
-        let (mut plain, mut carrier) = (self.plain, self.carrier);
+        let mut plain = self.plain;
+        let mut carrier = self.carrier;
         let mut frame = vec![0; 4 + MAX_FRAME_BYTES];
         loop {
             let length = match plain.read(&mut frame[4..]) {
@@ -73,8 +74,11 @@ impl Relay<'_> {
     }
 
     fn receive(&self) -> io::Result<()> {
-        let (mut plain, mut carrier) = (self.plain, self.carrier);
-        let (mut head, mut buffer, mut has_told) = ([0; 4], vec![0; MAX_FRAME_BYTES], false);
+        let mut plain = self.plain;
+        let mut carrier = self.carrier;
+        let mut head = [0; 4];
+        let mut buffer = vec![0; MAX_FRAME_BYTES];
+        let mut has_told = false;
         loop {
             carrier.read_exact(&mut head)?;
             match u32::from_le_bytes(head) {

@@ -121,7 +121,8 @@ pub struct Health {
 impl Health {
     /// How busy the CPUs have been since an earlier [`Health::cpu_ticks`].
     pub fn cpu_percent_since(&self, (busy, all): (u64, u64)) -> Option<u64> {
-        let (busy, all) = (self.cpu_ticks.0.checked_sub(busy)?, self.cpu_ticks.1.checked_sub(all)?);
+        let busy = self.cpu_ticks.0.checked_sub(busy)?;
+        let all = self.cpu_ticks.1.checked_sub(all)?;
         Some(busy.checked_mul(100)?.checked_div(all)?.min(100))
     }
 }

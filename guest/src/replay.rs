@@ -144,7 +144,8 @@ mod tests {
     fn each_change_is_read_back_and_half_of_one_is_not() {
         for kind in KINDS {
             let path = OsString::from_vec(b"a\n/\xff".to_vec()).into();
-            let (change, mut bytes) = (Change { kind, path, ..Change::lost() }, Vec::new());
+            let change = Change { kind, path, ..Change::lost() };
+            let mut bytes = Vec::new();
             change.encode(&mut bytes);
             assert_eq!(Change::read(&mut &bytes[..]).unwrap(), change);
             assert!(Change::read(&mut &bytes[..bytes.len() - 1]).is_err());

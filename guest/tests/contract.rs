@@ -12,7 +12,8 @@ const CGROUP2: &str = "2 1 0:2 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw
 
 /// The misses, as `name: detail; fix`, of a sound host with `changes` made to it.
 fn misses(changes: &[(&str, &str)]) -> Vec<String> {
-    let (root, mounts) = (tempfile::tempdir().unwrap(), [ROOT, CGROUP2].concat());
+    let root = tempfile::tempdir().unwrap();
+    let mounts = [ROOT, CGROUP2].concat();
     let modules = "/br_netfilter.ko /ip_tables.ko /ip6_tables.ko /iptable_nat.ko /ip6table_nat.ko \
                    /nf_tables.ko /overlay.ko";
     let sound = [

@@ -167,7 +167,8 @@ fn follow(
     progress: &dyn Progress,
 ) -> Result<()> {
     let mut tail: Vec<String> = Vec::new();
-    let (mut configured, mut finished) = (0, false);
+    let mut configured = 0;
+    let mut finished = false;
     vm.run(job, &mut |line| {
         match line.strip_prefix(ANNOUNCEMENT) {
             Some("done") => finished = true,

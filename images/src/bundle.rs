@@ -82,7 +82,8 @@ impl Manifest {
             "it has format {format}, from a newer Slipway; upgrade Slipway"
         );
         let manifest: Self = serde_json::from_value(value).context(DAMAGED)?;
-        let (theirs, ours) = (&manifest.architecture, Architecture::HOST.to_string());
+        let theirs = &manifest.architecture;
+        let ours = Architecture::HOST.to_string();
         ensure!(*theirs == ours, "it is for {theirs}; get the one for {ours}");
 
         let is_plain = |name: &String| {

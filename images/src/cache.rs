@@ -75,10 +75,8 @@ impl Cache {
             fs::read_dir(self.directory("staging")?)?.flatten().map(|entry| entry.path());
         for path in unfinished.chain(self.entries().into_iter().filter(|path| !is_wanted(path))) {
             let name = path.file_name().unwrap_or_default();
-            let (_lock, doomed) = (
-                self.lock(&name.to_string_lossy(), progress)?,
-                self.directory("staging")?.join(name),
-            );
+            let _lock = self.lock(&name.to_string_lossy(), progress)?;
+            let doomed = self.directory("staging")?.join(name);
             // Moved first, so that half of an image is never taken for one.
             if fs::rename(&path, &doomed).is_ok() {
                 fs::remove_dir_all(&doomed)

@@ -103,7 +103,8 @@ mod tests {
         archive.symlink("a/l", "b/c").unwrap();
         let bytes = archive.finish().unwrap();
 
-        let (mut at, mut seen) = (0, Vec::new());
+        let mut at = 0;
+        let mut seen = Vec::new();
         while at < bytes.len() {
             let text = |from: usize, len: usize| str::from_utf8(&bytes[from..from + len]).unwrap();
             let field = |n: usize| usize::from_str_radix(text(at + 6 + n * 8, 8), 16).unwrap();

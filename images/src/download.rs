@@ -15,7 +15,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// The longest that a busy server is waited for, in all, without a byte of the file.
 const MAX_BUSY_TIME: Duration = Duration::from_secs(900);
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Failure {
     /// This URL will not give the file.
@@ -84,11 +84,13 @@ impl Downloader<'_> {
         let mut furthest = length_of(partial);
         let mut inherited = furthest > 0;
         (self.report)(furthest);
-        let (mut fruitless, mut backoff, mut busy_time) = (0, FIRST_BACKOFF, Duration::ZERO);
-        let mut patience = PATIENCE;
+        let mut fruitless = 0;
+        let mut backoff = FIRST_BACKOFF;
+        let mut busy_time = Duration::ZERO;
+        let mut timeout = TIMEOUT;
         loop {
             let size = artifact.size.unwrap_or(MAX_UNKNOWN_BYTES);
-            let pause = match self.append_rest(url, size, partial, patience) {
+            let pause = match self.append_rest(url, size, partial, timeout) {
                 Ok(()) => {
                     let actual = digest::of_file(partial)?;
                     if actual == artifact.sha256 {
@@ -107,7 +109,7 @@ impl Downloader<'_> {
                 }
                 Err(Failure::Interrupted(cause)) => {
                     // A server without ranges must be given time for the whole file.
-                    patience = (patience * 2).min(PATIENCE * 32);
+                    timeout = (timeout * 2).min(TIMEOUT * 32);
                     if length_of(partial) > furthest {
                         furthest = length_of(partial);
                         (fruitless, backoff, busy_time) = (0, FIRST_BACKOFF, Duration::ZERO);
@@ -143,14 +145,14 @@ impl Downloader<'_> {
         url: &str,
         size: u64,
         partial: &Path,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), Failure> {
         let mut have = length_of(partial);
         if have >= size {
             return Ok(());
         }
         let settings = self.client.get(url).config().http_status_as_error(false);
-        let mut request = settings.timeout_recv_body(Some(patience)).build();
+        let mut request = settings.timeout_recv_body(Some(timeout)).build();
         if have > 0 {
             request = request.header("Range", format!("bytes={have}-"));
         }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use crate::download::{Downloader, PATIENCE};
+use crate::download::{Downloader, TIMEOUT};
 use crate::{Cache, Progress, digest};
 
 const PARALLEL_DOWNLOADS: usize = 6;
@@ -72,8 +72,8 @@ pub(crate) fn http_client(authorities: &[Vec<u8>]) -> ureq::Agent {
     ureq::Agent::config_builder()
         .tls_config(tls)
         .user_agent(concat!("slipway/", env!("CARGO_PKG_VERSION")))
-        .timeout_connect(Some(PATIENCE))
-        .timeout_recv_response(Some(PATIENCE * 4))
+        .timeout_connect(Some(TIMEOUT))
+        .timeout_recv_response(Some(TIMEOUT * 4))
         .build()
         .into()
 }

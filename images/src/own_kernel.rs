@@ -26,8 +26,8 @@ impl OwnKernel<'_> {
         while let Some(directory) = directories.pop() {
             for entry in fs::read_dir(self.0.join(&directory))? {
                 let entry = entry?;
-                let (name, kind) =
-                    (format!("{directory}/{}", entry.file_name().display()), entry.file_type()?);
+                let name = format!("{directory}/{}", entry.file_name().display());
+                let kind = entry.file_type()?;
                 // Not links, by which `make modules_install` points to the whole source.
                 if kind.is_dir() {
                     directories.push(name);

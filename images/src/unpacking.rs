@@ -145,7 +145,8 @@ mod tests {
             (2, images),
         ];
         slipway_fuzzing::run(&seeds.map(|(kind, bytes)| [vec![kind], bytes].concat()), |input| {
-            let (([kind], bytes), root) = (fields(input), tempfile::tempdir().unwrap());
+            let ([kind], bytes) = fields(input);
+            let root = tempfile::tempdir().unwrap();
             let file = root.path().join("file");
             let contents = match kind % 3 {
                 0 => bytes.into(),

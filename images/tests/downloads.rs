@@ -26,9 +26,10 @@ struct Setting {
 }
 
 fn setting(behaviour: Behaviour) -> Setting {
-    let (listener, requests) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<_>>>::default());
-    let (url, seen) = (format!("http://{}", listener.local_addr().unwrap()), Arc::clone(&requests));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let requests = Arc::<Mutex<Vec<_>>>::default();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let seen = Arc::clone(&requests);
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let head: Vec<String> = BufReader::new(&stream)
@@ -102,7 +103,8 @@ fn a_file_of_unknown_size_is_resumed_also_from_its_end() {
         let setting =
             setting(|path, from| if from < 26 { honest(path, from) } else { (416, 0, b"") });
         fs::write(setting.stored(".part"), &PACKAGE[..left]).unwrap();
-        let (urls, sha256) = (vec![setting.url.clone()], setting.sha256.clone());
+        let urls = vec![setting.url.clone()];
+        let sha256 = setting.sha256.clone();
         let artifact = Artifact { name: "letters".into(), urls, sha256, size: None };
         assert_eq!(
             fs::read(&setting.cache.fetch(&[artifact], &Silent).unwrap()[0]).unwrap(),
@@ -139,7 +141,7 @@ fn a_package_that_has_left_the_mirror_comes_from_the_snapshot() {
 }
 
 #[test]
-fn a_bad_hash_is_named_with_the_cure_and_nothing_is_kept() {
+fn a_bad_hash_is_named_with_the_hint_and_nothing_is_kept() {
     let setting = setting(|_, _| (200, 26, b"the twenty-six letters xyz"));
     let error = setting.fetch().unwrap_err().to_string();
     assert!(

@@ -12,14 +12,19 @@ use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Command};
 
 use crate::agent::Agent;
-use crate::backend::Backend;
-use crate::cluster::{ApiServer, Credentials, KindConfig};
 use crate::config::Settings;
-use crate::contexts::kube::{Entry, Kubeconfig};
-use crate::engine::{Engine, EngineApi};
-use crate::machine::{Machine, Record};
-use crate::pins::Pins;
-use crate::{import, text, yaml};
+use crate::config::cluster::credentials::Credentials;
+use crate::config::cluster::kind_config::KindConfig;
+use crate::engine::{self, EngineApi};
+use crate::integrations::contexts::kube::{Entry, Kubeconfig};
+use crate::integrations::import;
+use crate::kube_api::ApiServer;
+use crate::model::backend::Backend;
+use crate::model::engine::EngineKind;
+use crate::model::text;
+use crate::platform::yaml;
+use crate::store::pins::Pins;
+use crate::store::{Machine, Record};
 
 const GUESTS_KUBECONFIG: &str = "\
 clusters: [{name: a, cluster: {server: 'https://127.0.0.1:1', certificate-authority-data: QQ==}}]
@@ -43,7 +48,7 @@ fn as_stream(input: &[u8]) -> Vec<u8> {
 }
 
 async fn ask(question: u8, agent: Agent) {
-    let api = |engine: Engine| EngineApi { agent: agent.clone(), engine };
+    let api = |engine: EngineKind| EngineApi { agent: agent.clone(), engine: engine::of(engine) };
     match question {
         0 => drop(agent.health().await),
         1 => drop(agent.contract().await),
@@ -54,9 +59,11 @@ async fn ask(question: u8, agent: Agent) {
             let _ = Credentials::from_guest(&output).and_then(|own| ApiServer::new(&own));
         }
         _ => {
-            let engine = if question == 4 { Engine::Podman } else { Engine::Containerd };
+            let engine = if question == 4 { EngineKind::Podman } else { EngineKind::Containerd };
             for container in api(engine).containers().await.unwrap_or_default() {
-                assert!(container.published(engine).all(|port| port.in_guest.port() > 0));
+                assert!(
+                    container.published(engine::of(engine)).all(|port| port.in_guest.port() > 0)
+                );
             }
         }
     }
@@ -128,20 +135,25 @@ fn read_settings(file: &Path) {
 }
 
 fn merge_kubeconfig(file: &Path) {
-    let (before, machine) = (fs::read(file).unwrap(), machine_beside(file));
+    let before = fs::read(file).unwrap();
+    let machine = machine_beside(file);
     let entry = Entry {
         name: machine.name(),
         credentials: Credentials::from_guest(GUESTS_KUBECONFIG).unwrap(),
     };
     let config = Kubeconfig { files: vec![file.into()] };
-    match config.add(&machine, &[entry], crate::contexts::Switch::Always) {
+    match config.add(&machine, &[entry], crate::integrations::contexts::Switch::Always) {
         Ok(()) => config.remove(&machine, &|_| true).unwrap(),
         Err(_) => assert!(fs::read(file).unwrap() == before),
     }
 }
 
 fn machine_beside(file: &Path) -> Machine {
-    Machine { profile: "default".parse().unwrap(), directory: file.with_file_name("") }
+    Machine {
+        profile: "default".parse().unwrap(),
+        directory: file.with_file_name(""),
+        is_sandbox: false,
+    }
 }
 
 /// The first byte says what kind of file the rest is.
@@ -194,7 +206,7 @@ fn fuzz_configuration() {
                 let _ = (config.topology(), config.name(), config.has_default_network());
                 assert!(serde_json::from_str::<Value>(&config.text()).is_ok());
             }
-            2 => drop(import::translate(&file)),
+            2 => drop(import::colima::translate(&file)),
             3 => merge_kubeconfig(&file),
             4 => drop(Pins::read(&file)),
             5 => {

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 #[test]
-fn an_old_qemu_is_refused_with_the_cure() {
+fn an_old_qemu_is_refused_with_the_hint() {
     let home = tempfile::tempdir().unwrap();
     let qemu = home.path().join(format!("qemu-system-{}", std::env::consts::ARCH));
     fs::write(&qemu, "#!/bin/sh\necho 'QEMU emulator version 6.2.0 (Debian 1:6.2+dfsg-2ubuntu6)'")

@@ -32,7 +32,8 @@ fn each_kind_of_drift_is_named_but_only_when_locked() {
         ("slipway.yaml", SETTINGS.replace("1.34", "1.35"), "Kubernetes v1.35"),
         ("slipway.lock", lock.replace("recipe = \"", "recipe = \"0"), "in another way"),
     ] {
-        let (path, before) = (home.path().join(file), fs::read(home.path().join(file)).unwrap());
+        let path = home.path().join(file);
+        let before = fs::read(home.path().join(file)).unwrap();
         assert_eq!(slipway(home.path(), "config check --locked").0, 0);
         fs::write(&path, text).unwrap();
         let (code, said) = slipway(home.path(), "config check --locked");

@@ -170,7 +170,7 @@ fn doctor_gives_every_miss_a_fix_and_writes_nothing() {
 }
 
 #[test]
-fn a_machine_that_does_not_exist_has_a_state_and_a_cure() {
+fn a_machine_that_does_not_exist_has_a_state_and_a_hint() {
     let home = tempfile::tempdir().unwrap();
     let status: Value = serde_json::from_str(&slipway(home.path(), "status --json").1).unwrap();
     assert!(

@@ -45,7 +45,8 @@ fn fixtures() -> Vec<PathBuf> {
 }
 
 fn holds(disk: &Path, text: &[u8]) -> bool {
-    let (mut disk, mut block) = (File::open(disk).unwrap().take(1 << 30), [0; 4096]);
+    let mut disk = File::open(disk).unwrap().take(1 << 30);
+    let mut block = [0; 4096];
     std::iter::from_fn(|| disk.read_exact(&mut block).ok().map(|()| block.starts_with(text)))
         .any(|is_there| is_there)
 }
@@ -60,7 +61,8 @@ fn each_stored_machine_opens() {
             assert_eq!(code, 0, "{said}");
             serde_json::from_str::<Value>(&said).unwrap()
         };
-        let (status, settings) = (json("status --json"), json("config show --json"));
+        let status = json("status --json");
+        let settings = json("config show --json");
         assert_eq!(
             (&status["state"], &status["disk_bytes"]),
             (&"stopped".into(), &(4_u64 << 30).into())
@@ -87,7 +89,8 @@ fn the_first_releases_supervisor_is_stopped() {
     let listener = UnixListener::bind(machine.join("control.sock")).unwrap();
     let supervisor = std::thread::spawn(move || {
         for mut command in listener.incoming().flatten() {
-            let (mut length, mut request) = ([0; 4], String::new());
+            let mut length = [0; 4];
+            let mut request = String::new();
             command.read_exact(&mut length).unwrap();
             (&command)
                 .take(u32::from_le_bytes(length).into())

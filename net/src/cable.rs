@@ -19,7 +19,8 @@ fn must_wait(error: &io::Error) -> bool {
 
 /// Serves the guest at the other end of `cable`, until that is closed.
 pub fn serve(config: &Config, cable: &UnixDatagram) -> io::Result<Infallible> {
-    let (mut stack, mut frame) = (Stack::new(config, false)?, vec![0; MAX_FRAME_BYTES]);
+    let mut stack = Stack::new(config, false)?;
+    let mut frame = vec![0; MAX_FRAME_BYTES];
     cable.set_nonblocking(true)?;
     stack.wake_for(cable)?;
     let mut pause = Some(Duration::ZERO);

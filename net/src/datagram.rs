@@ -187,7 +187,8 @@ mod tests {
 
     #[test]
     fn a_reply_is_found_behind_an_ip_header_unless_it_is_anothers() {
-        let (reply, request) = ([0, 0, 0, 0, 0, 7, 0, 1], [8, 0, 0, 0, 0, 7, 0, 1]);
+        let reply = [0, 0, 0, 0, 0, 7, 0, 1];
+        let request = [8, 0, 0, 0, 0, 7, 0, 1];
         let with_header = |message: &[u8]| [&[0x45; 20], message].concat();
         assert_eq!(own_echo(&reply, 9), Some(&reply[..]));
         assert_eq!(own_echo(&with_header(&reply), 7), Some(&reply[..]));

@@ -10,9 +10,9 @@
 pub mod cable;
 mod datagram;
 mod dns;
+mod egress;
 mod fragments;
 mod link;
-mod reach;
 mod stack;
 mod tcp;
 
@@ -20,8 +20,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use egress::{EgressPolicy, Opening};
 pub use link::Frame;
-pub use reach::{Opening, Reach};
 pub use stack::Stack;
 
 /// The guest's router, whose ports are those of the host's loopback.
@@ -40,7 +40,7 @@ pub struct Config {
     /// Asked in place of the host's resolver, if there are any.
     pub name_servers: Vec<SocketAddr>,
     #[serde(default)]
-    pub reach: Reach,
+    pub egress: EgressPolicy,
 }
 
 /// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored

@@ -15,7 +15,7 @@ use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::link::{Frame, Link};
 use crate::tcp::Connections;
-use crate::{Config, Reach, is_own};
+use crate::{Config, EgressPolicy, is_own};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -44,7 +44,7 @@ pub struct Stack {
     connections: Connections,
     datagrams: Datagrams,
     resolver: Resolver,
-    reach: Reach,
+    egress: EgressPolicy,
 }
 
 impl Stack {
@@ -59,7 +59,7 @@ impl Stack {
             connections: Connections::new(offload),
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
-            reach: config.reach.clone(),
+            egress: config.egress.clone(),
             poll,
         })
     }
@@ -83,15 +83,18 @@ impl Stack {
             _ => None,
         };
         let is_answered_here = is_own(packet.dst_addr()) && port.is_none_or(|own| own == dns::PORT);
-        match self.reach {
-            Reach::Everything | Reach::Fenced(_) if is_answered_here => Some(Ipv4Addr::LOCALHOST),
-            _ => self.reach.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),
+        match self.egress {
+            EgressPolicy::Open | EgressPolicy::Restricted(_) if is_answered_here => {
+                Some(Ipv4Addr::LOCALHOST)
+            }
+            _ => self.egress.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),
         }
     }
 
     fn receive_ip(&mut self, bytes: &[u8]) {
         let Ok(packet) = Ipv4Packet::new_checked(bytes) else { return };
-        let (from, to) = (packet.src_addr(), packet.dst_addr());
+        let from = packet.src_addr();
+        let to = packet.dst_addr();
         let is_plain = packet.version() == 4 && packet.header_len() >= 20;
         if !is_plain || from.is_unspecified() || to.is_multicast() || to.is_broadcast() {
             return;
@@ -105,7 +108,8 @@ impl Stack {
         let Some(host) = self.destination(&packet) else {
             return self.link.send_unreachable(bytes, Icmpv4DstUnreachable::HostUnreachable);
         };
-        let (link, watcher) = (&mut self.link, &mut self.watcher);
+        let link = &mut self.link;
+        let watcher = &mut self.watcher;
         let (kind, ports, payload) = match packet.next_header() {
             IpProtocol::Tcp => {
                 return self.connections.receive(&packet, host, &self.resolver, watcher, link);

@@ -20,7 +20,8 @@ fn is_the_guests(name: &[u8]) -> bool {
 
 impl Tree {
     pub fn set_attributes(&mut self, id: u64, wanted: &stat64, valid: Valid) -> Result<()> {
-        let (file, kind) = (self.writable(id)?, self.nodes.get(id)?.kind);
+        let file = self.writable(id)?;
+        let kind = self.nodes.get(id)?.kind;
         if valid.intersects(Valid::MODE | Valid::UID | Valid::GID | Valid::KILL_SUIDGID) {
             self.change_owner(id, |old| {
                 let pick = |which, new, old| if valid.contains(which) { new } else { old };
@@ -89,7 +90,8 @@ impl Tree {
     }
 
     pub fn extended_attribute_names(&mut self, id: u64) -> Result<Vec<u8>> {
-        let (file, mut names) = (self.nodes.file(id)?, vec![0; MAX_ATTRIBUTE_BYTES]);
+        let file = self.nodes.file(id)?;
+        let mut names = vec![0; MAX_ATTRIBUTE_BYTES];
         let length = fs::listxattr(path_of(&file), &mut names[..])?;
         let shown = names[..length].split(|byte| *byte == 0).filter(|name| is_the_guests(name));
         Ok(shown.flat_map(|name| name.iter().copied().chain([0])).collect())

@@ -82,7 +82,8 @@ impl Tree {
     pub fn collect_events(&mut self) {
         let Some(watcher) = self.nodes.watcher() else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
-        let (mut reader, mut events) = (inotify::Reader::new(watcher, &mut buffer), Vec::new());
+        let mut reader = inotify::Reader::new(watcher, &mut buffer);
+        let mut events = Vec::new();
         while (events.len() < MAX_EVENTS_AT_ONCE || !reader.is_buffer_empty())
             && let Ok(event) = reader.next()
         {

@@ -84,8 +84,10 @@ impl Tree {
         disarms: bool,
     ) -> Result<(u64, OpenOptions)> {
         self.check_room_for_a_handle()?;
-        let (file, flags) = (self.nodes.file(id)?, host_flags(asked));
-        let (stat, node) = (fs::fstat(&file)?, self.nodes.get_mut(id)?);
+        let file = self.nodes.file(id)?;
+        let flags = host_flags(asked);
+        let stat = fs::fstat(&file)?;
+        let node = self.nodes.get_mut(id)?;
         // A device or a pipe would be the host's.
         if node.kind != FileType::RegularFile {
             return Err(Errno::NXIO);
@@ -126,8 +128,8 @@ impl Tree {
         self.check_path(thread, id)?;
         self.retries.end(thread);
         self.check_room_for_a_handle()?;
-        let (file, flags) =
-            (self.nodes.file(id)?, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let file = self.nodes.file(id)?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let opened = reopen(&file, flags)?;
         let options = self.cache_option(id, &fs::fstat(&file)?)? | OpenOptions::CACHE_DIR;
         Ok((self.add_handle(id, opened)?, options))
@@ -165,7 +167,8 @@ impl Tree {
         add: &mut dyn FnMut(DirEntry, Entry) -> io::Result<usize>,
     ) -> io::Result<()> {
         let handle = self.handles.get(&number).ok_or(Errno::STALE)?;
-        let (directory, id) = (handle.file.try_clone()?, handle.node);
+        let directory = handle.file.try_clone()?;
+        let id = handle.node;
         let device = self.nodes.get(id)?.identity.0;
         fs::seek(&directory, SeekFrom::Start(offset))?;
         let mut buffer = Vec::with_capacity(8192);

@@ -266,7 +266,8 @@ impl Nodes {
     }
 
     pub fn file(&mut self, id: u64) -> Result<Arc<OwnedFd>> {
-        let (mut missing, mut at) = (Vec::new(), id);
+        let mut missing = Vec::new();
+        let mut at = id;
         let mut file = loop {
             match self.get(at)? {
                 Node { file: Some(file), .. } => break Arc::clone(file),

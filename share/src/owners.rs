@@ -57,7 +57,8 @@ pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T
         other => return other,
     }
     let widen = |file: &&OwnedFd| {
-        let (path, stat) = (path_of(file), fs::fstat(file).ok()?);
+        let path = path_of(file);
+        let stat = fs::fstat(file).ok()?;
         let mode = Mode::from_raw_mode(stat.st_mode);
         let all = match kind(&stat) {
             FileType::Directory => Mode::RWXU,
@@ -101,7 +102,8 @@ impl Owners {
     }
 
     pub fn of(&self, file: &OwnedFd, stat: &Stat) -> Owner {
-        let (natural, mut text) = (self.natural(stat), [0; 32]);
+        let natural = self.natural(stat);
+        let mut text = [0; 32];
         let stored = self.in_memory.get(&identity(stat)).copied().or_else(|| {
             let length = fs::getxattr(path_of(file), ATTRIBUTE, &mut text[..]).ok()?;
             Owner::parse(&text[..length])
@@ -118,7 +120,8 @@ impl Owners {
     }
 
     pub fn change(&mut self, file: &OwnedFd, stat: &Stat, old: Owner, new: Owner) -> Result<()> {
-        let (path, bits) = (path_of(file), privileged_bits(kind(stat)));
+        let path = path_of(file);
+        let bits = privileged_bits(kind(stat));
         if new.mode & !bits != stat.st_mode & 0o7777 && kind(stat) != FileType::Symlink {
             fs::chmod(&path, Mode::from_raw_mode(new.mode & !bits))?;
         }

@@ -66,8 +66,9 @@ impl Tree {
             let stamp = Stamp::of(&fs::fstat(&handle.file).ok()?);
             Some((*number, OpenFile { stamp, flock: handle.flock, locks: own.copied().collect() }))
         });
-        let (files, handles, open_files) =
-            (files.collect(), handles.collect(), open_files.collect());
+        let files = files.collect();
+        let handles = handles.collect();
+        let open_files = open_files.collect();
         Saved { last_id: self.nodes.unused_id(), files, handles, open_files }
     }
 
@@ -76,7 +77,9 @@ impl Tree {
         self.nodes.skip_ids(saved.last_id);
         let mut children: HashMap<u64, Vec<&Known>> = HashMap::new();
         saved.files.iter().for_each(|file| children.entry(file.parent).or_default().push(file));
-        let (mut directories, mut news, mut found) = (vec![ROOT_ID], Vec::new(), 1);
+        let mut directories = vec![ROOT_ID];
+        let mut news = Vec::new();
+        let mut found = 1;
         while let Some(directory) = directories.pop() {
             for file in children.remove(&directory).unwrap_or_default() {
                 let Ok(has_changed) = self.find_again(file) else {
@@ -138,7 +141,8 @@ impl Tree {
         flags: u32,
         open: Option<&OpenFile>,
     ) -> Result<()> {
-        let (file, flags) = (self.nodes.file(id)?, host_flags(flags) - fs::OFlags::TRUNC);
+        let file = self.nodes.file(id)?;
+        let flags = host_flags(flags) - fs::OFlags::TRUNC;
         let node = self.nodes.get(id)?;
         let may_write = node.place.access == Access::Writable;
         if !matches!(node.kind, FileType::RegularFile | FileType::Directory)

@@ -45,8 +45,8 @@ pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
 impl Tree {
     pub fn open(config: &Config) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let (root, (rules, place)) =
-            (fs::open(&config.root, flags, Mode::empty())?, Rules::new(config)?);
+        let root = fs::open(&config.root, flags, Mode::empty())?;
+        let (rules, place) = Rules::new(config)?;
         // The process has other shares, and the network, to find descriptors for.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize;
         Ok(Self {
@@ -67,7 +67,8 @@ impl Tree {
         if matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/') {
             return Err(Errno::INVAL);
         }
-        let (directory, node) = (self.nodes.file(parent)?, self.nodes.get(parent)?);
+        let directory = self.nodes.file(parent)?;
+        let node = self.nodes.get(parent)?;
         if node.kind != FileType::Directory {
             return Err(Errno::NOTDIR);
         }
@@ -134,7 +135,8 @@ impl Tree {
     }
 
     fn tell(&mut self, id: u64, file: &OwnedFd, stat: &Stat) -> Result<Entry> {
-        let (is_followed, owner) = (self.is_followed(id, stat), self.owners.of(file, stat));
+        let is_followed = self.is_followed(id, stat);
+        let owner = self.owners.of(file, stat);
         let trust = if is_followed { TRUST_IF_FOLLOWED } else { TRUST_OTHERWISE };
         let mut entry =
             Entry { inode: id, attr_timeout: trust, entry_timeout: trust, ..Entry::default() };

@@ -1,4 +1,4 @@
-//! A bind mount gets the host's path, or is refused with the cure.
+//! A bind mount gets the host's path, or is refused with the hint.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -10,7 +10,8 @@ use crate::Rig;
 const RUN: &str = "docker run --rm --network none";
 
 pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
-    let (home, outside) = (rig.up(), tempfile::tempdir().unwrap());
+    let home = rig.up();
+    let outside = tempfile::tempdir().unwrap();
     let copy = "cat /etc/passwd >/new/users; ! (echo >>/etc/passwd) 2>/dev/null && busybox md5sum </zone >/new/zone";
     let mounts = "-v \"$PWD/new:/new\" -v /etc/passwd:/etc/passwd --mount type=bind,src=/etc/localtime,dst=/zone,ro";
     home.shell(&format!(
@@ -29,16 +30,16 @@ pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
 
     symlink(&outside, home.path("outside")).unwrap();
     let outside = outside.path().display();
-    let cure = format!("is not shared with the machine; run `slipway restart --mount {outside}`");
+    let hint = format!("is not shared with the machine; run `slipway restart --mount {outside}`");
     for flag in [
         &format!("-v {outside}:/src:ro"),
         &format!("--mount type=bind,source={outside},target=/src"),
         "-v \"$PWD/outside:/src\"",
     ] {
-        home.shell(&format!("{RUN} {flag} busybox echo")).fails(125, &[&cure]);
+        home.shell(&format!("{RUN} {flag} busybox echo")).fails(125, &[&hint]);
     }
     home.shell(&format!("docker volume create -o type=none -o o=bind -o device={outside}"))
-        .fails(1, &[&cure]);
+        .fails(1, &[&hint]);
     for path in ["/etc", "/var/log", "/srv", "/"] {
         home.words(&format!("{RUN} -v {path}:/src busybox echo"))
             .fails(125, &[&format!("{path} is not shared")]);
@@ -51,14 +52,15 @@ pub fn the_rule_holds_for_clients_in_the_guest(rig: &Rig) {
     let home = rig.up();
     let volume = "--mount dst=/src,volume-opt=type=none,volume-opt=o=bind,volume-opt=device=/opt";
     for (flag, path) in [("-v /var/log:/src", "/var/log"), (volume, "/opt")] {
-        let cure =
+        let hint =
             format!("{path} is not shared with the machine; give it to `slipway restart --mount`");
-        home.in_guest(&format!("{RUN} {flag} busybox echo")).fails(125, &[&cure]);
+        home.in_guest(&format!("{RUN} {flag} busybox echo")).fails(125, &[&hint]);
     }
 }
 
 pub fn a_container_does_not_come_back_on_a_directory_that_is_closed(rig: &Rig) {
-    let (home, data) = (rig.up(), tempfile::tempdir().unwrap());
+    let home = rig.up();
+    let data = tempfile::tempdir().unwrap();
     let data = data.path().display();
     home.words(&format!("slipway restart --mount {data}")).text();
     let database =

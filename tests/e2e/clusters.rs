@@ -31,8 +31,10 @@ fn address_beyond_loopback() -> std::net::IpAddr {
 }
 
 pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
-    let (registry, web, names, address) =
-        (free_port(), free_port(), free_port(), address_beyond_loopback());
+    let registry = free_port();
+    let web = free_port();
+    let names = free_port();
+    let address = address_beyond_loopback();
     let home = &machine(
         rig,
         "docker",
@@ -125,7 +127,8 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     pods.iter().for_each(|(name, _)| expect_in_pod(home, name, "echo runs", "runs"));
     expect_in_pod(home, "writer", "busybox cat /volume/file", "kept");
     home.eventually("the UDP port answers", || {
-        let (client, mut answer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 512]);
+let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+let mut answer = [0; 512];
         let question = b"id\x01\0\0\x01\0\0\0\0\0\0\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
         client.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
         client.send_to(question, ("127.0.0.1", names)).unwrap();

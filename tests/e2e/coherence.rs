@@ -22,7 +22,8 @@ fn change_at_random(root: &Path, dice: &[u8]) -> io::Result<()> {
         let names = (0..=die % 5 / 2).map(|depth| ["a", "b"][usize::from(die >> (5 + depth) & 1)]);
         names.fold(root.to_owned(), |path, name| path.join(name))
     };
-    let (one, other) = (path(dice[1]), path(dice[2]));
+    let one = path(dice[1]);
+    let other = path(dice[2]);
     match dice[0] % 9 {
         0 | 1 => fs::write(one, &dice[..usize::from(dice[2]) % dice.len()]),
         2..=4 => {
@@ -74,7 +75,8 @@ pub fn a_running_process_opens_what_the_host_has_just_written(rig: &Rig) {
         .in_shared_home("while read -r _; do read -r text <built/f || text=gone; echo $text; done");
     let mut reader = reader.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut answers = BufReader::new(reader.stdout.take().unwrap()).lines();
-    let (directory, file) = (home.path("built"), home.path("built/f"));
+    let directory = home.path("built");
+    let file = home.path("built/f");
     for round in 0..40 {
         write_many_files(home, if round % 10 == 1 { 1000 } else { 0 });
         let _ = match round % 3 {
@@ -101,10 +103,8 @@ pub fn appends_and_renames_from_both_sides_lose_nothing(rig: &Rig) {
         line("guest")
     );
     let mut guest = home.in_shared_home(&script).spawn().unwrap();
-    let (mut log, [a, b]) = (
-        File::options().append(true).open(home.path("both/log")).unwrap(),
-        ["both/a", "both/b"].map(|name| home.path(name)),
-    );
+    let mut log = File::options().append(true).open(home.path("both/log")).unwrap();
+    let [a, b] = ["both/a", "both/b"].map(|name| home.path(name));
     while guest.try_wait().unwrap().is_none() {
         log.write_all(format!("{}\n", line("host")).as_bytes()).unwrap();
         let _ = fs::rename(&a, &b).or_else(|_| fs::rename(&b, &a));

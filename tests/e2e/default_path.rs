@@ -23,8 +23,8 @@ fn user(rig: &Rig) -> (Sandbox, Hub) {
 
 /// Shows each line of its progress to `watch`, and in the test's output.
 fn follow(home: &Sandbox, script: &str, mut watch: impl FnMut(&str)) {
-    let (mut child, start) =
-        (home.shell(script).stderr(Stdio::piped()).spawn().unwrap(), Instant::now());
+    let mut child = home.shell(script).stderr(Stdio::piped()).spawn().unwrap();
+    let start = Instant::now();
     for line in BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok) {
         println!("{:5.0?} {line}", start.elapsed());
         watch(&line);
@@ -52,7 +52,8 @@ fn check_others_are_told_of_the_creation(home: &Sandbox) {
 }
 
 pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
-    let ((home, hub), mut lines) = (&user(rig), Vec::new());
+    let (home, hub) = &user(rig);
+    let mut lines = Vec::new();
     hub.tokens.set_down(true);
     follow(home, "slipway up --kubernetes", |line| {
         lines.push(line.to_owned());

@@ -57,7 +57,8 @@ pub fn attach_exec_and_logs_stream(rig: &Rig) {
 }
 
 pub fn a_large_image_is_saved_and_loaded(rig: &Rig) {
-    let (home, contents) = (rig.up(), noise(48 << 20));
+    let home = rig.up();
+    let contents = noise(48 << 20);
     let mut layer = TarWriter::create(&home.path("layer.tar")).unwrap();
     layer.file("noise", 0o644, &contents).unwrap();
     layer.finish().unwrap();

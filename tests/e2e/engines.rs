@@ -37,7 +37,9 @@ fn podman(home: &Sandbox, arguments: &str) -> String {
 
 /// Starts Podman, whose own registry is its mirror of Docker's hub.
 fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
-    let (home, registry, web) = (machine(rig, engine), free_port(), free_port());
+    let home = machine(rig, engine);
+    let registry = free_port();
+    let web = free_port();
     rig.kit.add_with_libraries("podman-remote", "usr/bin/podman-remote", "podman").unwrap();
     up(
         rig,
@@ -95,7 +97,7 @@ fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
         .and_then(|()| fs::write(home.path("app/Containerfile"), recipe))
         .unwrap();
     podman(&home, "build --network none app");
-    // The gate does not read this, so it is the guest that refuses.
+    // The Docker proxy does not read this, so it is the guest that refuses.
     let pod = serde_json::json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "played" }, "spec": {
         "hostNetwork": true, "restartPolicy": "Never", "volumes": [{ "name": "v", "hostPath": { "path": "/opt" } }],
         "containers": [{ "name": "c", "image": "tiny", "command": ["echo"], "volumeMounts": [{ "name": "v", "mountPath": "/v" }] }],
@@ -118,7 +120,7 @@ pub fn podman_runs_containers_and_a_registry(rig: &Rig) {
     assert_eq!(podman(&home, "info -f {{.Host.Security.Rootless}}"), "false");
 }
 
-pub fn rootless_podman_runs_containers_and_each_cure_is_ours(rig: &Rig) {
+pub fn rootless_podman_runs_containers_and_each_hint_is_ours(rig: &Rig) {
     let home = podman_runs_containers(rig, "podman-rootless");
     let facts = "{{.Host.Security.Rootless}} {{.Host.CgroupControllers}} {{index .Store.GraphStatus \"Native Overlay Diff\"}}";
     assert_eq!(
@@ -172,10 +174,8 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let mut tools = TarWriter::create(&home.path("tools.tar")).unwrap();
     tools.copy("bin/busybox", 0o755, &rig.kit.program("busybox")).unwrap();
     tools.finish().unwrap();
-    let (url, hash) = (
-        serve_once(fs::read(home.path("tools.tar")).unwrap()),
-        home.words("openssl dgst -sha256 -r tools.tar").text(),
-    );
+    let url = serve_once(fs::read(home.path("tools.tar")).unwrap());
+    let hash = home.words("openssl dgst -sha256 -r tools.tar").text();
     up(
         rig,
         &home,

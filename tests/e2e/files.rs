@@ -13,7 +13,8 @@ use crate::Rig;
 use crate::docker::noise;
 
 pub fn a_share_behaves_like_a_disk(rig: &Rig) {
-    let (home, bytes) = (rig.up(), noise(3 << 20));
+    let home = rig.up();
+    let bytes = noise(3 << 20);
     fs::write(home.path("large"), &bytes).unwrap();
     let script = "mkdir disk; cd disk; ../probe files; cp ../large copy
         mkdir closed; touch closed/file; chown -R 999:998 closed; chmod 4500 closed/file; chmod 0 closed
@@ -22,8 +23,8 @@ pub fn a_share_behaves_like_a_disk(rig: &Rig) {
     assert_eq!(home.in_shared_home(script).text(), "999:998 4500 5\n0:0 644 3145728\n999 0");
     assert!(fs::read(home.path("disk/copy")).unwrap() == bytes);
     assert_eq!(fs::read(home.path("disk/mapped")).unwrap(), b"mapped");
-    let (file, user) =
-        (fs::metadata(home.path("disk/closed/file")).unwrap(), nix::unistd::getuid());
+    let file = fs::metadata(home.path("disk/closed/file")).unwrap();
+    let user = nix::unistd::getuid();
     assert_eq!((file.uid(), file.mode() & 0o7777), (user.as_raw(), 0o500));
     home.in_shared_home("touch .local/share/slipway/machines/default/machine.json")
         .fails(1, &["Read-only"]);
@@ -35,8 +36,8 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     fs::create_dir(path("")).unwrap();
     let mut watcher = home.in_shared_home("cd watched; exec ../probe watch");
     let mut watcher = watcher.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
-    let ((sender, events), output) =
-        (mpsc::channel(), BufReader::new(watcher.stdout.take().unwrap()));
+    let (sender, events) = mpsc::channel();
+    let output = BufReader::new(watcher.stdout.take().unwrap());
     std::thread::spawn(move || {
         output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
     });

@@ -160,7 +160,8 @@ pub fn delete_leaves_nothing(rig: &Rig) {
 }
 
 pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
-    let (home, is_slowed) = (rig.up(), rig.backend == "qemu" && cfg!(target_arch = "x86_64"));
+    let home = rig.up();
+    let is_slowed = rig.backend == "qemu" && cfg!(target_arch = "x86_64");
     let factor = home.words("slipway status --json").json()["clock_slowdown"].as_f64().unwrap();
     assert_eq!(factor, if is_slowed { 4.0 } else { 1.0 });
     // A slow host can only make it longer.

@@ -75,7 +75,8 @@ pub fn a_hundred_containers(rig: &Rig) {
 }
 
 pub fn five_thousand_connections(rig: &Rig) {
-    let (home, port) = (rig.up(), SocketAddr::from(([127, 0, 0, 1], free_port())));
+    let home = rig.up();
+    let port = SocketAddr::from(([127, 0, 0, 1], free_port()));
     home.in_shared_home(&format!(
         "cp probe /tmp; systemd-run -p TasksMax=infinity -u crowd /tmp/probe serve {port}"
     ))
@@ -102,7 +103,8 @@ pub fn five_thousand_connections(rig: &Rig) {
 
 pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
     // Not in the home, whose share keeps descriptors for the files that it has last seen.
-    let (home, image) = (rig.up(), Sandbox::new(&rig.kit));
+    let home = rig.up();
+    let image = Sandbox::new(&rig.kit);
     image
         .shell(
             "truncate -s 5000000000 zeros; tar -c zeros | cp --sparse=always /dev/stdin layer.tar",
@@ -117,7 +119,8 @@ pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
     fs::write(image.path("config.json"), config.to_string()).unwrap();
     fs::write(image.path("manifest.json"), manifest.to_string()).unwrap();
 
-    let (before, mut most) = (usage(home), Usage::default());
+    let before = usage(home);
+    let mut most = Usage::default();
     let mut stalled = home
         .words("docker run --name stalled --log-driver none --network none busybox cat /dev/zero");
     let mut stalled = stalled.stdout(Stdio::piped()).spawn().unwrap();
@@ -138,7 +141,8 @@ pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
 }
 
 pub fn fifty_cycles_of_up_and_down(rig: &Rig) {
-    let (home, mut seen) = (&rig.home, Vec::new());
+    let home = &rig.home;
+    let mut seen = Vec::new();
     for _ in 0..50 {
         home.words(&format!("slipway up --backend {}", rig.backend)).text();
         let running = usage(home);

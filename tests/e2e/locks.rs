@@ -88,7 +88,8 @@ fn write_side_by_side(home: &Sandbox, profiles: &[&str], mode: &str, time: Durat
 
     let ask = |query: &str| home.command(&["sqlite3", "sqlite/data/db", query]).text();
     assert_eq!(ask("PRAGMA integrity_check"), "ok", "{mode}");
-    let (stored, mut counts) = (ask("SELECT name FROM rows"), Vec::new());
+    let stored = ask("SELECT name FROM rows");
+    let mut counts = Vec::new();
     let stored: HashSet<&str> = stored.lines().collect();
     for text in printed() {
         // SQLite says the last when both sides reach the index of a WAL at the same moment.

@@ -83,7 +83,8 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
     let network = Network { mac_address: String::new(), stack: Default::default() };
     qemu.stdin(Stdio::from(OwnedFd::from(services::network(&network).unwrap())));
     services::vsock(&vsock("agent.sock"), move |_| Ok(UnixStream::connect(&raw.socket)?)).unwrap();
-    let (root, changes_socket) = (home.path("shared"), home.path("changes.sock"));
+    let root = home.path("shared");
+    let changes_socket = home.path("changes.sock");
     services::changes(&Share { tag: "share0".into(), root, read_only: false, changes_socket })
         .unwrap();
     qemu
@@ -126,7 +127,8 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     // This server answers only after the end of the question.
     let _server = ask(home, in_share("./probe serve 127.0.0.1:7 & sleep 2; echo ready; wait"));
     let (_, mut echo) = ask(home, Request::Connect(Target::Tcp("127.0.0.1:7".parse().unwrap())));
-    let (question, mut answer) = (crate::docker::noise(3 << 20), Vec::new());
+    let question = crate::docker::noise(3 << 20);
+    let mut answer = Vec::new();
     echo.write_all(&[b"e", &question[..]].concat())
         .and_then(|()| echo.shutdown(Shutdown::Write))
         .unwrap();

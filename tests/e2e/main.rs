@@ -6,12 +6,12 @@
 mod binds;
 mod clusters;
 mod coherence;
+mod customized;
 mod default_path;
 mod docker;
 mod engines;
 mod faults;
 mod files;
-mod furnished;
 mod image;
 mod kubernetes;
 mod lifecycle;
@@ -46,7 +46,7 @@ pub struct Rig {
     pub home: Sandbox,
     pub backend: &'static str,
     pub kit: Arc<Kit>,
-    furnished: OnceLock<furnished::Furnished>,
+    customized: OnceLock<customized::Customized>,
 }
 
 impl Rig {
@@ -107,7 +107,7 @@ const TESTS: &[Test] = tests! {
     Short {
         // First, so that their images are built while the emulated host's run builds Docker's.
         engines::podman_keeps_the_contract_and_runs_a_container: Needs::RealHost,
-        engines::rootless_podman_runs_containers_and_each_cure_is_ours: Needs::RealHost,
+        engines::rootless_podman_runs_containers_and_each_hint_is_ours: Needs::RealHost,
         lifecycle::up_gives_a_guest_that_keeps_the_contract: Needs::AnyBackend,
         lifecycle::a_second_up_changes_nothing: Needs::AnyBackend,
         lifecycle::a_program_runs_as_itself_in_pages_that_another_has_left: Needs::RealHost,
@@ -131,11 +131,11 @@ const TESTS: &[Test] = tests! {
         locks::sqlite_stays_whole_beside_the_host: Needs::RealHost,
         binds::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
         binds::the_rule_holds_for_clients_in_the_guest: Needs::RealHost,
-        furnished::settings_reach_the_guest: Needs::RealHost,
-        furnished::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,
-        furnished::the_offices_proxy_and_authority_reach_downloads_and_the_engine: Needs::RealHost,
-        furnished::the_ssh_agent_and_rsync_work: Needs::RealHost,
-        furnished::images_and_volumes_are_imported: Needs::RealHost,
+        customized::settings_reach_the_guest: Needs::RealHost,
+        customized::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,
+        customized::a_corporate_proxy_and_authority_reach_downloads_and_the_engine: Needs::RealHost,
+        customized::the_ssh_agent_and_rsync_work: Needs::RealHost,
+        customized::images_and_volumes_are_imported: Needs::RealHost,
         tools::a_compose_project_reloads_on_save: Needs::RealHost,
         ssh::commands_keep_their_words_input_and_exit_code: Needs::AnyBackend,
         ssh::the_terminal_resizes: Needs::AnyBackend,
@@ -249,7 +249,8 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
     };
     let trial = |&(name, test, needs, length): &Test| {
-        let (rig, kit) = (Arc::clone(&rig), kit.clone());
+        let rig = Arc::clone(&rig);
+        let kit = kit.clone();
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
             || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
             || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.contains(own));
@@ -262,7 +263,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
                 home: Sandbox::new(&kit),
                 backend,
                 kit,
-                furnished: OnceLock::new(),
+                customized: OnceLock::new(),
             });
             let start = Instant::now();
             let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| test(rig)));

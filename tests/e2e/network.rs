@@ -18,9 +18,11 @@ fn echo_check(address: &str) -> (u16, thread::JoinHandle<bool>) {
 }
 
 pub fn round_trip(mut stream: &TcpStream) -> bool {
-    let (sent, mut received) = (noise(BYTES), Vec::new());
+    let sent = noise(BYTES);
+    let mut received = Vec::new();
     thread::scope(|scope| {
-        let (mut writer, sent) = (stream, &sent);
+        let mut writer = stream;
+        let sent = &sent;
         scope.spawn(move || writer.write_all(sent).and_then(|()| writer.shutdown(Shutdown::Write)));
         stream.read_to_end(&mut received).is_ok()
     }) && received == sent
@@ -53,7 +55,8 @@ pub fn tcp_and_udp_reach_the_host(rig: &Rig) {
 
 /// The server's name is only in the host's hosts file.
 pub fn names_and_ping_follow_the_host(rig: &Rig) {
-    let (home, server) = (rig.up(), std::env::var("SLIPWAY_TEST_SERVER").unwrap());
+    let home = rig.up();
+    let server = std::env::var("SLIPWAY_TEST_SERVER").unwrap();
     let (port, check) = echo_check(&server);
     home.in_guest(&format!("exec 3<>/dev/tcp/{server}/{port}; cat <&3 >&3")).text();
     assert!(check.join().unwrap());
@@ -71,7 +74,8 @@ pub fn names_and_ping_follow_the_host(rig: &Rig) {
 fn serve_the_vpns_names() {
     let answer = |query: &[u8], is_stream: bool| {
         let end = 12 + query[12..].iter().position(|byte| *byte == 0).unwrap() + 5;
-        let (mut reply, kind) = (query[..end].to_vec(), query[end - 3]);
+        let mut reply = query[..end].to_vec();
+        let kind = query[end - 3];
         reply[2..12].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 0, 0, 0, 0, 0]);
         let data = match kind {
             _ if !query[12..].starts_with(b"\x02db\x04corp\x04test\0") => {
@@ -91,8 +95,8 @@ fn serve_the_vpns_names() {
         ]
         .concat()
     };
-    let (udp, tcp) =
-        (UdpSocket::bind("127.0.0.7:53").unwrap(), TcpListener::bind("127.0.0.7:53").unwrap());
+    let udp = UdpSocket::bind("127.0.0.7:53").unwrap();
+    let tcp = TcpListener::bind("127.0.0.7:53").unwrap();
     thread::spawn(move || {
         let mut query = [0; 512];
         while let Ok((length, client)) = udp.recv_from(&mut query) {
@@ -111,7 +115,8 @@ fn serve_the_vpns_names() {
 
 /// It edits the host's resolver files, so it runs only in the emulated host.
 pub fn names_follow_a_vpn_as_it_comes_and_goes(rig: &Rig) {
-    let (home, hosts) = (rig.up(), fs::read_to_string("/etc/hosts").unwrap());
+    let home = rig.up();
+    let hosts = fs::read_to_string("/etc/hosts").unwrap();
     let look_up = || home.in_guest("getent ahostsv4 db wiki | awk '/STREAM/ { print $1 }'").text();
     serve_the_vpns_names();
     fs::write("/etc/resolv.conf", "nameserver 127.0.0.7\nsearch corp.test\n").unwrap();

@@ -21,10 +21,10 @@ exec "$root/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2" --library-path "$root/lib
 "#;
 
 fn unpack_qemu() -> tempfile::TempDir {
-    let (directory, cache) = (tempfile::tempdir().unwrap(), slipway_tests::packages().unwrap().1);
-    let (lock, path) = (Lock::parse(include_str!("../oldest-qemu.amd64.lock")).unwrap(), |name| {
-        directory.path().join(name)
-    });
+    let directory = tempfile::tempdir().unwrap();
+    let cache = slipway_tests::packages().unwrap().1;
+    let lock = Lock::parse(include_str!("../oldest-qemu.amd64.lock")).unwrap();
+    let path = |name| directory.path().join(name);
     let mut archive = TarWriter::create(&path("all.tar")).unwrap();
     for (_, package) in lock.fetch(&["qemu"], &cache, &Silent).unwrap() {
         archive.package(&package).unwrap();
@@ -37,7 +37,9 @@ fn unpack_qemu() -> tempfile::TempDir {
 }
 
 pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
-    let (qemu, home, port) = (unpack_qemu(), &Sandbox::new(&rig.kit), free_port());
+    let qemu = unpack_qemu();
+    let home = &Sandbox::new(&rig.kit);
+    let port = free_port();
     let up = "PATH=$0:$PATH; qemu-system-x86_64 --version; slipway up --backend qemu";
     assert!(home.shell(up).arg(qemu.path()).text().contains("version 7.2."));
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();

@@ -12,7 +12,8 @@ fn loopback(port: u16) -> SocketAddr {
 
 pub fn published_ports_come_and_go(rig: &Rig) {
     let home = rig.up();
-    let (taken, free) = (TcpListener::bind("127.0.0.1:0").unwrap(), loopback(free_port()));
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let free = loopback(free_port());
     let taken = taken.local_addr().unwrap();
     let words = [&format!("cannot publish {taken}/tcp: another program on the host")[..]];
     for flag in ["--rm", "--name=kept"] {
@@ -70,7 +71,8 @@ pub fn the_hosts_own_address_is_used_and_a_privileged_port_is_named(rig: &Rig) {
 
 pub fn the_guests_listeners_come_and_go(rig: &Rig) {
     // Below the range in which a UDP port is taken for a client's.
-    let (home, port) = (rig.up(), free_port() % 10_000 + 10_000);
+    let home = rig.up();
+    let port = free_port() % 10_000 + 10_000;
     let listed = || {
         let status = home.words("slipway status --json").json();
         let ports = status["ports"].as_array().unwrap().iter();
@@ -101,7 +103,8 @@ pub fn the_guests_listeners_come_and_go(rig: &Rig) {
 }
 
 pub fn a_thousand_connections_lose_no_byte(rig: &Rig) {
-    let (home, inward) = (rig.up(), loopback(free_port()));
+    let home = rig.up();
+    let inward = loopback(free_port());
     let server = TcpListener::bind(loopback(0)).unwrap();
     let outward = server.local_addr().unwrap().port();
     std::thread::spawn(move || traffic::serve(&server));

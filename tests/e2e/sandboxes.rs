@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
-use crate::furnished::Furnished;
+use crate::customized::Customized;
 use crate::lifecycle::has_processes;
 
 fn project(rig: &Rig) -> Sandbox {
@@ -97,13 +97,14 @@ pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {
 
 /// A project that loads an image, a way to push another under its tag, and a script that tells which it has.
 fn with_a_moving_image(rig: &Rig) -> (Sandbox, impl Fn(&str), String) {
-    let Furnished { home: office, registry, .. } = rig.furnished();
+    let Customized { home: corporate, registry, .. } = rig.customized();
     let publish = move |mark: &str| {
-        let mut import = office.words(&format!("docker import -c LABEL\tmark={mark}"));
+        let mut import = corporate.words(&format!("docker import -c LABEL\tmark={mark}"));
         import.arg(rig.kit.busybox_image()).arg(format!("{registry}/moving")).text();
-        office.words(&format!("docker push {registry}/moving")).text();
+        corporate.words(&format!("docker push {registry}/moving")).text();
     };
-    let (home, registry) = (project(rig), registry.replace("localhost", "192.168.211.1"));
+    let home = project(rig);
+    let registry = registry.replace("localhost", "192.168.211.1");
     let settings = serde_json::json!({
         "backend": rig.backend, "load": format!("{registry}/moving"), "docker": { "insecure-registries": [registry] },
         "sandbox_allows": registry.replace("192.168.211.1", "host"),

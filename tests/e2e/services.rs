@@ -7,7 +7,7 @@ use slipway_images::Silent;
 use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
 use slipway_tests::cluster::{self, expect_in_pod, kind_config};
-use slipway_tests::office::{Office, SERVER};
+use slipway_tests::corporate_proxy::{CorporateProxy, SERVER};
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
@@ -53,10 +53,12 @@ fn ingress(port: u16) -> Vec<Value> {
 }
 
 pub fn load_balancers_and_an_ingress_reach_the_host(rig: &Rig) {
-    let (home, direct, routed) = (&Sandbox::new(&rig.kit), free_port(), free_port());
-    let office = Office::open(home).unwrap();
+    let home = &Sandbox::new(&rig.kit);
+    let direct = free_port();
+    let routed = free_port();
+    let corporate = CorporateProxy::open(home).unwrap();
     let settings = json!({
-        "backend": rig.backend, "memory": 5, "ca_certificates": "office.pem", "env": { "HTTPS_PROXY": office.proxy },
+        "backend": rig.backend, "memory": 5, "ca_certificates": "office.pem", "env": { "HTTPS_PROXY": corporate.proxy },
         "kubernetes": { "node_image": "assembled", "kind_config": "kind.yaml" },
     });
     fs::create_dir(home.path("data")).unwrap();
@@ -87,7 +89,7 @@ pub fn load_balancers_and_an_ingress_reach_the_host(rig: &Rig) {
         "web",
     );
     home.eventually("the node pulls by the proxy", || {
-        office.has_read("/v2/nodes/manifests/latest")
+        corporate.has_read("/v2/nodes/manifests/latest")
     });
     home.words("kubectl delete --wait=false service/direct pod/pulled").text();
     home.eventually("the port closes", || {

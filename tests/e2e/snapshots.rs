@@ -26,14 +26,16 @@ fn write_to_the_disk(home: &Sandbox, text: &str) {
 }
 
 pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
-    let (home, port) = (rig.up(), free_port());
+    let home = rig.up();
+    let port = free_port();
     home.words(&format!("docker run -di --name kept -p 127.0.0.1:{port}:7 busybox sh -c"))
         .arg("busybox nc -ll -p 7 -e cat & exec cat")
         .text();
     home.in_shared_home(COUNTER).text();
     fs::write(home.path("counted/note"), "old").unwrap();
     write_to_the_disk(home, "saved");
-    let (boot, mut attach) = (boot_id(home), home.words("docker attach kept"));
+    let boot = boot_id(home);
+    let mut attach = home.words("docker attach kept");
     let mut attached = attach.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut echo = BufReader::new(attached.stdout.take().unwrap()).lines();
     let mut say = |line: &str| {
@@ -82,7 +84,8 @@ pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
     let listed = home.words("slipway snapshot list --json").json();
     assert_eq!((listed[0]["name"].as_str(), listed[1].is_null()), (Some("latest"), true));
     home.words("slipway snapshot restore other").fails(1, &["no snapshot other"]);
-    let (boot, mut restore) = (boot_id(home), home.words("slipway snapshot restore"));
+    let boot = boot_id(home);
+    let mut restore = home.words("slipway snapshot restore");
     if rig.backend == "kvm" {
         let path = home.machine_file("snapshots/latest/state.json");
         let mut saved: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

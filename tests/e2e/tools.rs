@@ -7,10 +7,11 @@ use slipway_images::Architecture;
 use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
-use crate::furnished::Furnished;
+use crate::customized::Customized;
 
 fn add_plugin(home: &Sandbox, name: &str) {
-    let (lock, plugins) = (slipway_tests::packages().unwrap().0, home.path(".docker/cli-plugins"));
+    let lock = slipway_tests::packages().unwrap().0;
+    let plugins = home.path(".docker/cli-plugins");
     fs::create_dir_all(&plugins).unwrap();
     let path = format!("usr/libexec/docker/cli-plugins/{name}");
     if crate::IS_MAC {
@@ -43,7 +44,8 @@ CMD busybox httpd -h /tmp && /probe watch | while read -r _; do \
 "#;
 
 pub fn a_compose_project_reloads_on_save(rig: &Rig) {
-    let (Furnished { home, registry, .. }, port) = (rig.furnished(), free_port());
+    let Customized { home, registry, .. } = rig.customized();
+    let port = free_port();
     add_plugin(home, "docker-compose");
     home.in_shared_home("true").text();
     home.shell(&format!(
@@ -88,7 +90,7 @@ pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
 }
 
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
-    let Furnished { home, registry, .. } = rig.furnished();
+    let Customized { home, registry, .. } = rig.customized();
     add_plugin(home, "docker-buildx");
     let other = Architecture::ALL.into_iter().find(|own| *own != Architecture::HOST).unwrap();
     fs::create_dir(home.path("foreign")).unwrap();
@@ -101,7 +103,8 @@ pub fn buildx_builds_for_another_architecture(rig: &Rig) {
         format!("FROM scratch\nCOPY uname /\nRUN {say}\nCMD {say}"),
     )
     .unwrap();
-    let (image, platform) = (format!("{registry}/foreign"), format!("--platform linux/{other}"));
+    let image = format!("{registry}/foreign");
+    let platform = format!("--platform linux/{other}");
     let build =
         home.words(&format!("docker buildx build {platform} --push -t {image} foreign")).outcome();
     let line = format!(" {}\n", other.processor());
@@ -153,7 +156,8 @@ const JOB: &str = r#"slipway up; trap 'slipway down --force' EXIT; eval "$(slipw
     done"#;
 
 pub fn testcontainers_starts_a_container_and_reaps_it(rig: &Rig) {
-    let (home, root) = (&Sandbox::new(&rig.kit), tempfile::tempdir().unwrap());
+    let home = &Sandbox::new(&rig.kit);
+    let root = tempfile::tempdir().unwrap();
     let requirements = concat!(env!("CARGO_MANIFEST_DIR"), "/python-requirements.txt");
     let packages = Kit::cached("testcontainers-4.15.0", |directory| {
         std::process::Command::new("pip3")

@@ -124,14 +124,16 @@ impl EmulatedHost<'_> {
         confine(&mut qemu)?;
         let mut qemu = qemu.spawn().with_context(|| format!("cannot run {program}; install it"))?;
 
-        let ((progress, watchdog), limit, pid) =
-            (mpsc::channel::<()>(), self.silence_limit, Pid::from_raw(qemu.id() as i32));
+        let (progress, watchdog) = mpsc::channel::<()>();
+        let limit = self.silence_limit;
+        let pid = Pid::from_raw(qemu.id() as i32);
         std::thread::spawn(move || {
             let end = std::iter::repeat_with(|| watchdog.recv_timeout(limit)).find_map(Result::err);
             (end == Some(RecvTimeoutError::Timeout)).then(|| kill(pid, Signal::SIGKILL))
         });
-        let (mut console, mut transcript, mut buffer) =
-            (qemu.stdout.take().context("no console")?, Vec::new(), [0; 4096]);
+        let mut console = qemu.stdout.take().context("no console")?;
+        let mut transcript = Vec::new();
+        let mut buffer = [0; 4096];
         while let count @ 1.. = console.read(&mut buffer)? {
             let _ = progress.send(());
             transcript.extend_from_slice(&buffer[..count]);

@@ -131,7 +131,8 @@ impl Kit {
 
     /// Has no Slipway and no cache, but a `mirror` of Debian, and a client that needs no library.
     pub fn for_a_bare_host(architecture: Architecture) -> Result<Self> {
-        let (kit, lock) = (Self::with_busybox(architecture)?, Lock::built_in_for(architecture)?);
+        let kit = Self::with_busybox(architecture)?;
+        let lock = Lock::built_in_for(architecture)?;
         kit.add_with_libraries("docker", "usr/bin/docker", "docker")?;
         for (package, file) in lock.fetch(&DOCKER_GUEST, &packages()?.1, &Silent)? {
             let archive = if package.suite.ends_with("-security") { "debian-security" } else { "" };
@@ -141,7 +142,8 @@ impl Kit {
     }
 
     pub fn prepare(options: Options) -> Result<Self> {
-        let (kit, (lock, cache)) = (Self::with_busybox(Architecture::HOST)?, packages()?);
+        let kit = Self::with_busybox(Architecture::HOST)?;
+        let (lock, cache) = packages()?;
         kit.add_slipway()?;
         link(&profile_directory()?.join("slipway-probe"), &kit.program("slipway-probe"))?;
         if HOST_RUNS_DEBIANS_PROGRAMS {
@@ -193,8 +195,8 @@ impl Kit {
         if !HOST_RUNS_DEBIANS_PROGRAMS {
             return Ok(());
         }
-        let ((lock, cache), mut guests) =
-            (packages_for(self.architecture)?, Lock::built_in_for(self.architecture)?);
+        let (lock, cache) = packages_for(self.architecture)?;
+        let mut guests = Lock::built_in_for(self.architecture)?;
         let libraries = format!("usr/lib/{}-linux-gnu/", self.architecture.processor());
         let library = |name: &str| self.directory.join("lib").join(name);
         fs::create_dir_all(library(""))?;
@@ -250,7 +252,8 @@ impl Kit {
 
     /// Also returns their paths, the guest's first.
     pub(crate) fn build_images(&self, flags: &[&str]) -> Result<Vec<PathBuf>> {
-        let (home, cache) = (tempfile::tempdir()?, cache_directory()?);
+        let home = tempfile::tempdir()?;
+        let cache = cache_directory()?;
         // No test reaches the makers' releases.
         fs::write(home.path().join("slipway.yaml"), "containerd_tools: []")?;
         let mut build = Command::new(self.program("slipway"));

@@ -1,10 +1,10 @@
 //! The rig of the end-to-end tests and the benchmark.
 
 pub mod cluster;
+pub mod corporate_proxy;
 mod emulated_host;
 pub mod hub;
 mod kit;
-pub mod office;
 mod sandbox;
 pub mod tls;
 

@@ -145,7 +145,8 @@ impl Sandbox {
 
     /// The `/proc` directories of the processes that have this home in their arguments.
     pub fn processes(&self) -> Vec<PathBuf> {
-        let (mark, all) = (self.mark(), std::fs::read_dir("/proc").expect("/proc"));
+        let mark = self.mark();
+        let all = std::fs::read_dir("/proc").expect("/proc");
         let is_ours = |process: &PathBuf| {
             std::fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.contains(&mark))
         };

@@ -10,7 +10,7 @@ use crate::lock;
 /// Output past this is dropped until the reader has caught up.
 const BACKLOG_BYTES: usize = 256 << 10;
 /// A UART sends a byte at a time; a line that is left open is written after this long.
-const LINE_PATIENCE: Duration = Duration::from_millis(50);
+const LINE_TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Backlog {
@@ -33,11 +33,12 @@ impl Console {
                 let pending =
                     changed.wait_while(lock(backlog), |b| b.bytes.is_empty() && !b.closed);
                 let pending = pending.unwrap_or_else(PoisonError::into_inner);
-                let pending = changed.wait_timeout_while(pending, LINE_PATIENCE, |b| {
+                let pending = changed.wait_timeout_while(pending, LINE_TIMEOUT, |b| {
                     !b.bytes.contains(&b'\n') && !b.closed
                 });
                 let mut pending = pending.unwrap_or_else(PoisonError::into_inner).0;
-                let (bytes, closed) = (std::mem::take(&mut pending.bytes), pending.closed);
+                let bytes = std::mem::take(&mut pending.bytes);
+                let closed = pending.closed;
                 drop(pending);
                 // A machine outlives its log.
                 let _ = output.write_all(&bytes).and_then(|()| output.flush());

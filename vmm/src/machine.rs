@@ -61,8 +61,8 @@ impl Machine {
         ended: impl Fn(Result<Exit>) + Send + Sync + 'static,
     ) -> Result<Self> {
         check(config)?;
-        let (size, state) =
-            ((config.cpus, config.memory_bytes), saved.map(State::read).transpose()?);
+        let size = (config.cpus, config.memory_bytes);
+        let state = saved.map(State::read).transpose()?;
         if state.as_ref().is_some_and(|state| state.size != size) {
             return Err(Error::new(RESTORING, "it had other CPUs or memory"));
         }
@@ -93,8 +93,9 @@ impl Machine {
             arch::announce_new_generation(&vm, &memory)?;
             mapped = state.chunks;
         }
-        let (threads, platform, observer) =
-            (Threads::default(), Arc::new(platform), Arc::new(ended));
+        let threads = Threads::default();
+        let platform = Arc::new(platform);
+        let observer = Arc::new(ended);
         let mut machine =
             Self { threads, paused, platform, processors, vm, memory, mapped, size, observer };
         machine.resume().map(|()| machine)
@@ -110,7 +111,9 @@ impl Machine {
         let file = File::create_new(directory.join(saved::MEMORY)).during(SAVING)?;
         // SAFETY: the vCPUs and the devices have just been paused.
         let chunks = unsafe { image::write(&self.memory, &self.mapped, &file) }.during(SAVING)?;
-        let (origin, size, platform) = (Origin::here()?, self.size, self.platform.save());
+        let origin = Origin::here()?;
+        let size = self.size;
+        let platform = self.platform.save();
         State { origin, size, chunks, processors, platform, devices }
             .write(directory)
             .during(SAVING)
@@ -138,9 +141,11 @@ fn check(config: &VmConfig) -> Result<()> {
 }
 
 fn plug_devices(config: &VmConfig, vm: &Arc<VmFd>, memory: &Memory) -> Result<Bus> {
-    let (wiring, mut bus) = (KvmWiring::new(Arc::clone(vm))?, Bus::default());
+    let wiring = KvmWiring::new(Arc::clone(vm))?;
+    let mut bus = Bus::default();
     for (index, device) in devices(config)?.into_iter().enumerate() {
-        let (address, wiring) = (arch::bar_address(index), wiring.for_slot(bus.next_slot()));
+        let address = arch::bar_address(index);
+        let wiring = wiring.for_slot(bus.next_slot());
         bus.add(
             VirtioPci::new(device, address, memory.clone(), wiring).during("create a device")?,
         )?;

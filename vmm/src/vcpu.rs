@@ -34,8 +34,9 @@ impl Threads {
         register_signal_handler(SIGRTMIN(), on_kick).during("set up the vCPU signal")?;
         let mut threads = Self::default();
         for (index, mut vcpu) in vcpus.into_iter().enumerate() {
-            let (observer, platform, stopping) =
-                (Arc::clone(observer), Arc::clone(platform), Arc::clone(&threads.stopping));
+            let observer = Arc::clone(observer);
+            let platform = Arc::clone(platform);
+            let stopping = Arc::clone(&threads.stopping);
             let number = Arc::new(AtomicI32::new(0));
             let own_number = Arc::clone(&number);
             let body = move || {
@@ -58,7 +59,8 @@ impl Threads {
         self.stopping.store(true, Ordering::SeqCst);
         // A signal that lands just before `KVM_RUN` is lost, so keep sending.
         while let Some((_, number)) = self.handles.iter().find(|(own, _)| !own.is_finished()) {
-            let (process, thread) = (std::process::id(), number.load(Ordering::SeqCst));
+            let process = std::process::id();
+            let thread = number.load(Ordering::SeqCst);
             // SAFETY: this touches no memory, and reaches only our own threads, which all survive it.
             // musl's `pthread_kill` uses `tkill`, which seccomp could not hold to this process.
             unsafe { libc::syscall(libc::SYS_tgkill, process, thread, SIGRTMIN()) };

@@ -29,7 +29,8 @@ fn confined(root: &Path, work: impl FnOnce() + Send) {
 
 #[test]
 fn it_starts_no_program_and_touches_no_other_process() {
-    let (root, parent) = (tempfile::tempdir().unwrap(), std::os::unix::process::parent_id().into());
+    let root = tempfile::tempdir().unwrap();
+    let parent = std::os::unix::process::parent_id().into();
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     confined(root.path(), || {
         assert!(Command::new("true").status().is_err());

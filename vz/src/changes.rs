@@ -60,7 +60,8 @@ pub fn report(root: &Path, mut guest: impl Write) -> Result<()> {
     watcher.watch(root, RecursiveMode::Recursive)?;
     let mut stamps = Stamps::default();
     loop {
-        let (mut batch, start) = (BTreeSet::from([paths.recv()?]), Instant::now());
+        let mut batch = BTreeSet::from([paths.recv()?]);
+        let start = Instant::now();
         while start.elapsed() < LONGEST_WAIT
             && let Ok(path) = paths.recv_timeout(QUIET)
         {
@@ -80,8 +81,10 @@ mod tests {
 
     #[test]
     fn an_edit_is_reported_once_and_a_removal_as_its_directory() {
-        let (root, mut stamps) = (tempfile::tempdir().unwrap(), Stamps::default());
-        let (directory, file) = (root.path().join("src"), root.path().join("src/page"));
+        let root = tempfile::tempdir().unwrap();
+        let mut stamps = Stamps::default();
+        let directory = root.path().join("src");
+        let file = root.path().join("src/page");
         let mut reported = || -> Vec<PathBuf> {
             let changes = stamps.changes(root.path(), &[file.clone()].into());
             changes.into_iter().map(|change| change.path).collect()

@@ -67,7 +67,8 @@ pub struct Share {
 
 impl Description {
     pub fn new(config: &VmConfig, mac: &Mac, with_rosetta: bool) -> Result<Self> {
-        let (cpus, Mac { max_cpus, max_memory_bytes, .. }) = (usize::from(config.cpus), *mac);
+        let cpus = usize::from(config.cpus);
+        let Mac { max_cpus, max_memory_bytes, .. } = *mac;
         ensure!(cpus <= max_cpus, "this Mac gives a machine at most {max_cpus} CPUs; lower `cpus`");
         ensure!(
             config.memory_bytes <= max_memory_bytes,

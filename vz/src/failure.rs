@@ -1,4 +1,4 @@
-//! An `NSError` as plain data, and its cure.
+//! An `NSError` as plain data, and its hint.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub struct Failure {
 
 impl Failure {
     /// That of the deepest cause that has one. The codes are those of `VZError.h` and `errno.h`.
-    fn cure(&self) -> Option<&'static str> {
+    fn hint(&self) -> Option<&'static str> {
         let own = match (self.domain.as_str(), self.code) {
             _ if self.text.contains("entitlement") => Some(
                 "delete the `vz-helper` folders in Slipway's cache, so that it signs a new one",
@@ -41,7 +41,7 @@ impl Failure {
             ("NSPOSIXErrorDomain", 12) => Some("lower `memory`, or quit other programs"),
             _ => None,
         };
-        self.underlying.iter().find_map(Self::cure).or(own)
+        self.underlying.iter().find_map(Self::hint).or(own)
     }
 
     fn causes(&self) -> String {
@@ -53,7 +53,7 @@ impl Failure {
 /// One line, since a VMM's last line is taken as the cause of its end.
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}; {}", self.causes().replace('\n', " "), self.cure().unwrap_or(AGAIN))
+        write!(formatter, "{}; {}", self.causes().replace('\n', " "), self.hint().unwrap_or(AGAIN))
     }
 }
 
@@ -68,7 +68,7 @@ mod tests {
     }
 
     #[test]
-    fn the_deepest_cause_chooses_the_cure_and_every_error_has_one() {
+    fn the_deepest_cause_chooses_the_hint_and_every_error_has_one() {
         let mut invalid = failure("VZErrorDomain", 2, "Invalid\nconfiguration.");
         assert!(invalid.to_string().contains("check `cpus`"));
         invalid.underlying.push(failure("NSPOSIXErrorDomain", 1, "Not permitted"));

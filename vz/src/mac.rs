@@ -22,8 +22,8 @@ impl Mac {
         None
     }
 
-    /// Why it can run no guest, and the cure.
-    pub fn obstacle(&self) -> Option<String> {
+    /// Why it can run no guest, and the hint.
+    pub fn blocker(&self) -> Option<String> {
         if self.version < 13 {
             Some(format!(
                 "this is macOS {}, and Slipway needs 13 or later; upgrade it",
@@ -42,7 +42,7 @@ impl Mac {
     }
 
     /// Why it cannot save a running guest.
-    pub fn obstacle_to_saving(&self) -> Option<&'static str> {
+    pub fn why_cannot_save(&self) -> Option<&'static str> {
         let cause = "macOS saves a running machine only from version 14, and on Apple silicon";
         (self.version < 14 || !self.is_apple_silicon).then_some(cause)
     }
@@ -64,21 +64,21 @@ pub(crate) mod tests {
 
     #[test]
     fn an_unsupported_mac_gets_one_line() {
-        assert_eq!(Mac { version: 13, ..AIR }.obstacle(), None);
+        assert_eq!(Mac { version: 13, ..AIR }.blocker(), None);
         for (mac, words) in [
             (Mac { version: 12, can_virtualize: false, ..AIR }, "macOS 12"),
             (Mac { is_translated: true, can_virtualize: false, ..AIR }, "for Intel"),
             (Mac { can_virtualize: false, ..AIR }, "no virtualization"),
         ] {
-            let line = mac.obstacle().unwrap();
+            let line = mac.blocker().unwrap();
             assert!(line.contains(words) && line.contains("; ") && !line.contains('\n'), "{line}");
         }
     }
 
     #[test]
     fn saving_needs_version_14_and_apple_silicon() {
-        assert_eq!(AIR.obstacle_to_saving(), None);
-        assert!(Mac { version: 13, ..AIR }.obstacle_to_saving().is_some());
-        assert!(Mac { is_apple_silicon: false, ..AIR }.obstacle_to_saving().is_some());
+        assert_eq!(AIR.why_cannot_save(), None);
+        assert!(Mac { version: 13, ..AIR }.why_cannot_save().is_some());
+        assert!(Mac { is_apple_silicon: false, ..AIR }.why_cannot_save().is_some());
     }
 }

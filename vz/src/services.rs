@@ -22,7 +22,8 @@ const SEND_BUFFER_BYTES: usize = 1 << 20;
 
 /// Returns the socket that the guest's network card is attached to.
 pub fn network(network: &Network) -> Result<UnixDatagram> {
-    let ((ours, theirs), config) = (UnixDatagram::pair()?, network.stack.clone());
+    let (ours, theirs) = UnixDatagram::pair()?;
+    let config = network.stack.clone();
     for end in [&ours, &theirs].map(SockRef::from) {
         end.set_send_buffer_size(SEND_BUFFER_BYTES)?;
         // The ratio that Apple recommends.

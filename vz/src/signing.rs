@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 pub const CODESIGN: &str = "/usr/bin/codesign";
-const CURE: &str = "run `xcode-select --install`, and then the command again";
+const HINT: &str = "run `xcode-select --install`, and then the command again";
 const ENTITLEMENTS: &str = r#"<?xml version="1.0" encoding="UTF-8"?>
 <plist version="1.0"><dict><key>com.apple.security.virtualization</key><true/></dict></plist>
 "#;
@@ -27,10 +27,10 @@ pub fn make_helper(program: &Path, helper: &Path, codesign: &Path) -> Result<()>
     write().with_context(|| format!("cannot copy Slipway to {}", helper.display()))?;
     let mut sign = Command::new(codesign);
     sign.args(["--force", "--sign", "-", "--entitlements"]).args([&entitlements, helper]);
-    let output = sign.output().with_context(|| format!("cannot run codesign; {CURE}"))?;
+    let output = sign.output().with_context(|| format!("cannot run codesign; {HINT}"))?;
     ensure!(
         output.status.success(),
-        "codesign does not sign the machine's helper: {}; {CURE}",
+        "codesign does not sign the machine's helper: {}; {HINT}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
     Ok(())
@@ -56,7 +56,7 @@ mod tests {
             [("a", stand_in, "is empty"), ("b", path("missing"), "cannot run")]
         {
             let error = make_helper(&path("slipway"), &path(name), &codesign).unwrap_err();
-            assert!([words, CURE].iter().all(|part| error.to_string().contains(part)), "{error}");
+            assert!([words, HINT].iter().all(|part| error.to_string().contains(part)), "{error}");
         }
     }
 }

@@ -38,7 +38,8 @@ pub fn run(host: &Socket, command: &Command, environment: &[(String, String)]) -
     let group = Pid::from_raw(child.id() as i32);
     let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
     let ((mut stdin, stdout), stderr) = pipes.context("no pipes to the program")?;
-    let (writer, finished) = (Mutex::new(host), AtomicBool::new(false));
+    let writer = Mutex::new(host);
+    let finished = AtomicBool::new(false);
 
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -63,7 +64,8 @@ pub fn run(host: &Socket, command: &Command, environment: &[(String, String)]) -
 }
 
 fn forward(output: impl Read, host: &Mutex<&Socket>, reply: fn(String) -> Reply) {
-    let (mut output, mut line) = (BufReader::new(output), Vec::new());
+    let mut output = BufReader::new(output);
+    let mut line = Vec::new();
     while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|n| n > 0) {
         let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line)).into_owned();
         if !host.lock().is_ok_and(|host| protocol::write(*host, &reply(text)).is_ok()) {

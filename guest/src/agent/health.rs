@@ -10,7 +10,7 @@ use slipway_guest::protocol::{EngineState, Health};
 
 use crate::tool;
 
-const PING_PATIENCE: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Asking systemd takes time from the boot, so it is done this rarely.
 const SECONDS_BETWEEN_INQUIRIES: u64 = 10;
 
@@ -51,7 +51,7 @@ fn number_in(path: &str, position: usize) -> u64 {
 
 fn ping(socket: &str) -> io::Result<bool> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(PING_PATIENCE))?;
+    stream.set_read_timeout(Some(PING_TIMEOUT))?;
     stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
     let mut status = [0; 12];
     stream.read_exact(&mut status)?;
@@ -61,7 +61,8 @@ fn ping(socket: &str) -> io::Result<bool> {
 
 /// Lines of the form `NAME=VALUE`.
 fn show(properties: &str, unit: &str, is_users: bool) -> Result<String> {
-    let (runtime, uid) = (format!("XDG_RUNTIME_DIR=/run/user/{UID}"), format!("--reuid={UID}"));
+    let runtime = format!("XDG_RUNTIME_DIR=/run/user/{UID}");
+    let uid = format!("--reuid={UID}");
     let systemctl: &[&str] = match is_users {
         true => &["setpriv", &uid, "env", &runtime, "systemctl", "--user"],
         false => &["systemctl"],
@@ -89,8 +90,8 @@ fn engine_state(engine: &EngineService, now: u64) -> EngineState {
     let properties = show("ActiveState,Result", &engine.unit, engine.is_rootless);
     let has_failed = |line: &str| line == "ActiveState=failed" || line == "Result=exit-code";
     if properties.is_ok_and(|text| text.lines().any(has_failed)) {
-        let (mut argv, filter) =
-            (vec!["journalctl", "--no-pager", "-o", "cat", "-n", "15"], engine.journal_filter());
+        let mut argv = vec!["journalctl", "--no-pager", "-o", "cat", "-n", "15"];
+        let filter = engine.journal_filter();
         argv.extend(filter.iter().map(String::as_str));
         let log = tool::run(&argv);
         return EngineState::Failed { log: log.unwrap_or_else(|error| error.to_string()) };

@@ -54,7 +54,8 @@ fn list() -> Result<Vec<Listener>> {
 /// Returns when the host has gone.
 pub fn follow(host: &Socket) -> Result<()> {
     let events = SocketEvents::subscribe().context("cannot follow the guest's sockets")?;
-    let (mut told, mut looks) = (None, Vec::new());
+    let mut told = None;
+    let mut looks = Vec::new();
     loop {
         events.clear();
         let now = list()?;

@@ -11,7 +11,6 @@ mod invalidation;
 mod kernel;
 mod listeners;
 mod lock_waits;
-mod nudge;
 mod relay;
 mod replay;
 mod runtime;
@@ -19,6 +18,7 @@ mod server;
 mod shares;
 mod socket_events;
 mod tool;
+mod touch_events;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

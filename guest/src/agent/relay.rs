@@ -93,7 +93,8 @@ pub fn join(host: &Socket, local: &Socket) -> Result<()> {
 
 /// Has `serve` answer the stream that comes in frames.
 pub fn unframe(host: &Socket, serve: impl FnOnce(&Socket) + Send) -> Result<()> {
-    let ((plain, inner), carrier) = (UnixStream::pair()?, host.try_clone()?.into());
+    let (plain, inner) = UnixStream::pair()?;
+    let carrier = host.try_clone()?.into();
     thread::scope(|scope| {
         let builder = thread::Builder::new().stack_size(STACK_BYTES);
         if builder.spawn_scoped(scope, move || serve(&inner.into())).is_ok() {
@@ -123,7 +124,8 @@ fn pump(mut from: &Socket, mut to: &Socket) {
 
 fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
-    let (mut replies, host_has_gone) = (host, AtomicBool::new(false));
+    let mut replies = host;
+    let host_has_gone = AtomicBool::new(false);
     thread::scope(|scope| {
         let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || {
             let mut buffer = vec![0; 2 + usize::from(u16::MAX)];
@@ -135,7 +137,8 @@ fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
                 }
             }
         });
-        let (mut length, mut buffer) = ([0; 2], vec![0; usize::from(u16::MAX)]);
+        let mut length = [0; 2];
+        let mut buffer = vec![0; usize::from(u16::MAX)];
         while host.read_exact(&mut length).is_ok()
             && let datagram = &mut buffer[..usize::from(u16::from_le_bytes(length))]
             && host.read_exact(datagram).is_ok()

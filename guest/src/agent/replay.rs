@@ -30,7 +30,8 @@ const SIGNAL_INTERVAL_MILLISECONDS: u16 = 50;
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let root = Path::new(SHARES).join(tag);
     protocol::write(host, &Reply::Connected)?;
-    let (mut changes, mut burst_began) = (BufReader::new(host), None);
+    let mut changes = BufReader::new(host);
+    let mut burst_began = None;
     let mut pause = PollTimeout::ZERO;
     loop {
         let mut readable = [PollFd::new(host.as_fd(), PollFlags::POLLIN)];
@@ -93,8 +94,9 @@ pub fn refresh(file: &OwnedFd) -> nix::Result<FileStat> {
     // Rust's bindings for musl lack statx. Its numbers are those of `linux/stat.h` and `fcntl.h`.
     const FORCE_SYNC: libc::c_int = 0x2000;
     const BASIC_STATS: libc::c_uint = 0x7ff;
-    let (descriptor, flags, mut found) =
-        (file.as_raw_fd(), libc::AT_EMPTY_PATH | FORCE_SYNC, [0_u64; 32]);
+    let descriptor = file.as_raw_fd();
+    let flags = libc::AT_EMPTY_PATH | FORCE_SYNC;
+    let mut found = [0_u64; 32];
     // SAFETY: the call writes no more than the 256 bytes of `found`.
     Errno::result(unsafe {
         libc::syscall(libc::SYS_statx, descriptor, c"".as_ptr(), flags, BASIC_STATS, &raw mut found)
@@ -120,7 +122,8 @@ fn repeat(root: &Path, change: &Change) -> nix::Result<()> {
         Kind::Removed => remove(),
         Kind::Renamed => {
             let rename = || {
-                let (from, to) = (split(root, path)?, split(root, new_path)?);
+                let from = split(root, path)?;
+                let to = split(root, new_path)?;
                 with_intent(removal, || fcntl::renameat(&from.0, from.1, &to.0, to.1))
             };
             rename().or_else(|_| {
@@ -146,7 +149,8 @@ fn create(root: &Path, path: &Path, is_directory: bool) -> nix::Result<()> {
 }
 
 fn touch(file: &OwnedFd, kind: Kind) -> nix::Result<()> {
-    let (path, found) = (format!("/proc/self/fd/{}", file.as_raw_fd()), refresh(file)?);
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let found = refresh(file)?;
     // The kernel reports a new modification time alone as a write.
     let accessed = if kind == Kind::Written { TimeSpec::UTIME_OMIT } else { TimeSpec::UTIME_NOW };
     with_intent(Intent::Touch, || match kind {

@@ -79,7 +79,8 @@ fn prepare(arguments: &[OsString]) -> Result<()> {
 }
 
 fn settle_binds(bundle: &Path) -> Result<()> {
-    let (file, boot) = (bundle.join("config.json"), crate::boot_config()?);
+    let file = bundle.join("config.json");
+    let boot = crate::boot_config()?;
     let (mut config, mut has_changed): (Value, _) =
         (serde_json::from_slice(&fs::read(&file)?)?, false);
     for (index, mount) in config["mounts"].as_array_mut().into_iter().flatten().enumerate() {

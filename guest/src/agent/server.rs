@@ -13,7 +13,7 @@ use slipway_guest::contract::{self, Host};
 use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{clock, exec, health, invalidation, listeners, nudge, relay, replay, tool};
+use crate::{clock, exec, health, invalidation, listeners, relay, replay, tool, touch_events};
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
 const POWER_OFF: libc::c_int = 38;
@@ -28,8 +28,8 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     let ssh_agent = config.forwards_ssh_agent.then(|| relay::listen_for_everyone(SSH_AGENT_SOCKET));
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
-    let (runtimes, agent) =
-        (relay::listen_for_everyone(invalidation::SOCKET)?, Arc::clone(&shared));
+    let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;
+    let agent = Arc::clone(&shared);
     thread::spawn(move || {
         runtimes.incoming().for_each(|_client| invalidation::catch_up(&agent.config))
     });
@@ -96,7 +96,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::Connect(target) => return relay::connect(stream, &target, config.address.into()),
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
         Request::Replay(tag) if config.has_foreign_file_server => {
-            return nudge::follow(stream, &tag);
+            return touch_events::follow(stream, &tag);
         }
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),

@@ -31,7 +31,8 @@ pub fn attach_all(mounts: &[Mount]) -> Result<()> {
         attach("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     }
     for Mount { tag, source, target, is_read_only } in mounts {
-        let (whole, target) = (format!("{SHARES}/{tag}"), target.to_string_lossy());
+        let whole = format!("{SHARES}/{tag}");
+        let target = target.to_string_lossy();
         let share = || {
             if !Path::new(&whole).exists() {
                 attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;

@@ -106,10 +106,11 @@ impl SocketEvents {
         // licence, which outlive the call. The mappings are new, and so overlap nothing.
         unsafe {
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let (ring, mut links) =
-                (bpf(MAP_CREATE, &[RING_BUFFER, 0, 0, page as u32])?, Vec::new());
+            let ring = bpf(MAP_CREATE, &[RING_BUFFER, 0, 0, page as u32])?;
+            let mut links = Vec::new();
             for (kind, place, conditions) in HOOKS {
-                let (code, mut load) = (program(conditions, ring.as_raw_fd()), [0; 18]);
+                let code = program(conditions, ring.as_raw_fd());
+                let mut load = [0; 18];
                 (load[0], load[1], load[17]) = (kind, code.len() as u32, place);
                 load[2..4].copy_from_slice(&halves(code.as_ptr().expose_provenance()));
                 load[4..6].copy_from_slice(&halves(c"MIT".as_ptr().expose_provenance()));
@@ -118,7 +119,8 @@ impl SocketEvents {
                 links.push(bpf(LINK_CREATE, &link)?);
             }
             let positions = [(libc::PROT_WRITE, 0), (0, page as libc::off_t)].map(|(write, at)| {
-                let (anywhere, rights) = (std::ptr::null_mut(), libc::PROT_READ | write);
+                let anywhere = std::ptr::null_mut();
+                let rights = libc::PROT_READ | write;
                 libc::mmap(anywhere, page, rights, libc::MAP_SHARED, ring.as_raw_fd(), at)
             });
             if positions.contains(&libc::MAP_FAILED) {

@@ -11,7 +11,7 @@ pub fn systemd(host: &Host) -> Finding {
             format!("PID 1 is {other:?}, not systemd"),
             "nodes exit at once, or with `Failed to create /init.scope`",
             "boot with systemd; with OpenRC, set rc_cgroup_mode=\"unified\" in /etc/rc.conf and \
-             enable the cgroups service, which cures only some of this",
+             enable the cgroups service, which fixes only some of this",
         ),
     }
 }

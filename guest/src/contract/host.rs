@@ -73,7 +73,8 @@ impl Host {
             let (mount, file_system) = line.split_once(" - ")?;
             let point = mount.split(' ').nth(4)?.replace("\\040", " ");
             let mut fields = file_system.split(' ');
-            let (file_system, options) = (fields.next()?.to_owned(), fields.nth(1)?);
+            let file_system = fields.next()?.to_owned();
+            let options = fields.nth(1)?;
             let options = options.split(',').map(str::to_owned).collect();
             path.starts_with(&point).then_some((point.len(), Mount { file_system, options }))
         });

@@ -3,14 +3,16 @@
 use super::{Finding, Host, miss};
 
 fn at_least(host: &Host, floors: &[(&str, u64)], breaks: &'static str) -> Finding {
-    let (mut found, mut low, mut cures) = (Vec::new(), Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut low = Vec::new();
+    let mut hints = Vec::new();
     for (name, floor) in floors {
         let value = host.sysctl(name);
         let text =
             format!("{name} is {}", value.map_or("unknown".into(), |value| value.to_string()));
         if value.is_none_or(|value| value < *floor) {
             low.push(format!("{text}, below {floor}"));
-            cures.push(format!("{name}={floor}"));
+            hints.push(format!("{name}={floor}"));
         }
         found.push(text);
     }
@@ -19,7 +21,7 @@ fn at_least(host: &Host, floors: &[(&str, u64)], breaks: &'static str) -> Findin
     }
     let place =
         if host.is_in_container() { " on the machine that runs this container" } else { "" };
-    let fix = format!("run `sysctl -w {}`{place}, and keep it in /etc/sysctl.d", cures.join(" "));
+    let fix = format!("run `sysctl -w {}`{place}, and keep it in /etc/sysctl.d", hints.join(" "));
     miss(low.join("; "), breaks, fix)
 }
 

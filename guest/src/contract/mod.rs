@@ -18,7 +18,7 @@ pub struct Check {
     pub ok: bool,
     /// What was found, and for a miss what will break.
     pub detail: String,
-    /// For a miss, the cure on that host.
+    /// For a miss, the hint on that host.
     pub fix: Option<String>,
 }
 

@@ -34,7 +34,8 @@ fn member_header(archive: &mut impl Read) -> Result<(String, u64)> {
     let mut header = [0; 60];
     archive.read_exact(&mut header).context("it is cut short")?;
     let field = |range| String::from_utf8_lossy(&header[range]).trim_end().to_owned();
-    let (name, size) = (field(0..16), field(48..58));
+    let name = field(0..16);
+    let size = field(48..58);
     let name = name.strip_suffix('/').unwrap_or(&name);
     match size.parse() {
         Ok(size) if header.ends_with(b"`\n") && !name.contains('/') => Ok((name.into(), size)),
@@ -47,7 +48,8 @@ fn for_each_member(
     deb: &Path,
     mut visit: impl FnMut(&str, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
-    let (mut archive, mut magic) = (BufReader::new(File::open(deb)?), Vec::new());
+    let mut archive = BufReader::new(File::open(deb)?);
+    let mut magic = Vec::new();
     archive.by_ref().take(8).read_to_end(&mut magic)?;
     ensure!(magic == b"!<arch>\n", "it is not a Debian package");
     while !archive.fill_buf()?.is_empty() {

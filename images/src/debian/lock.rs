@@ -89,7 +89,8 @@ impl Lock {
     }
 
     fn artifact(&self, package: &Package, cache: &Cache) -> Artifact {
-        let (mirrors, path) = (&cache.mirrors, &package.path);
+        let mirrors = &cache.mirrors;
+        let path = &package.path;
         let (mut urls, snapshots) = match path.strip_prefix("pool/updates/") {
             // A point release moves security updates into the main archive.
             Some(rest) => (

@@ -62,7 +62,8 @@ pub fn update_lock(
     if parsed.sets.is_empty() {
         return Ok(());
     }
-    let (mut indexes, mut suites) = (BTreeMap::new(), BTreeMap::new());
+    let mut indexes = BTreeMap::new();
+    let mut suites = BTreeMap::new();
     for name in parsed.from.values().chain(&parsed.stable_suites()).collect::<BTreeSet<_>>() {
         let mirror =
             if name.ends_with(SECURITY) { &mirrors.debian_security } else { &mirrors.debian };
@@ -119,7 +120,8 @@ impl<'a> Resolver<'a> {
                 self.find(name).with_context(|| format!("Debian has no package named {name}"))
             });
             let roots: Vec<&Stanza> = essential.map(Ok).chain(named).collect::<Result<_>>()?;
-            let (mut seen, mut ordered) = (Vec::new(), Vec::new());
+            let mut seen = Vec::new();
+            let mut ordered = Vec::new();
             for root in &roots {
                 self.visit(root, &roots, &mut seen, &mut ordered)?;
             }

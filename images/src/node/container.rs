@@ -67,7 +67,8 @@ impl Image {
 
 pub fn write_archive(path: &Path, images: &[Image]) -> Result<()> {
     let mut archive = TarWriter::create(path)?;
-    let (mut manifest, mut written) = (Vec::new(), BTreeSet::new());
+    let mut manifest = Vec::new();
+    let mut written = BTreeSet::new();
     for image in images {
         for layer in image.layers.iter().filter(|layer| written.insert(&layer.sha256)) {
             archive.copy(&layer.name_in_archive(), 0o644, &layer.path)?;

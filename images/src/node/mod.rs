@@ -129,8 +129,9 @@ impl NodeImage {
             with_kernel_modules: false,
             excerpt: None,
         };
-        let (version, system_key, fingerprints) =
-            (binaries.version()?, system.cache_key(), binaries.fingerprints()?);
+        let version = binaries.version()?;
+        let system_key = system.cache_key();
+        let fingerprints = binaries.fingerprints()?;
         let key = digest::cache_key(
             [version.as_str(), &system_key]
                 .into_iter()

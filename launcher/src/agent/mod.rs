@@ -12,7 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 pub use self::input::Input;
-use crate::text;
+use crate::model::text;
+use crate::store::Machine;
 
 /// Of each of a command's two outputs, only the last this much is kept.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
@@ -57,6 +58,10 @@ fn unexpected() -> anyhow::Error {
 }
 
 impl Agent {
+    pub fn of(machine: &Machine) -> Self {
+        Self { socket: machine.agent_socket() }
+    }
+
     async fn send(&self, request: Request) -> Result<UnixStream> {
         let mut stream =
             UnixStream::connect(&self.socket).await.context("the machine is not running")?;

@@ -7,17 +7,21 @@ use slipway_guest::protocol::Health;
 use slipway_images::node::NodeImage;
 use slipway_images::{Cache, Progress};
 
-use super::memory::Topology;
-use super::{Clusters, NodeSource, Plan, images, is_node, role};
+use super::{Clusters, images};
 use crate::agent::Input;
-use crate::backend::{Builder, Slowdown};
-use crate::binds::Binds;
-use crate::config::Size;
-use crate::engine::Engine;
+use crate::config::cluster::node_image::NodeSource;
+use crate::config::cluster::plan::Plan;
+use crate::config::cluster::topology::Topology;
+use crate::driver::{self, Builder};
+use crate::engine::Container;
+use crate::model::backend::Slowdown;
+use crate::model::size::Size;
+use crate::store::binds::Binds;
 
 impl Clusters<'_> {
     pub(super) async fn create(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
-        let (name, mut config) = (&plan.name, plan.config.clone());
+        let name = &plan.name;
+        let mut config = plan.config.clone();
         self.check_client().await?;
         self.check_room(plan).await?;
         config.settle_ports()?;
@@ -61,14 +65,16 @@ impl Clusters<'_> {
             if let Some(title) = line.trim().strip_prefix("• ") {
                 step =
                     title.trim_end_matches(|c: char| !c.is_ascii_alphanumeric() && c != ')').into();
-                self.ui.step(&step);
+                self.reporter.step(&step);
             }
         };
-        let (text, mut earlier_ticks) = (config.text(), (0, 0));
+        let text = config.text();
+        let mut earlier_ticks = (0, 0);
         let show_load = |_: &Health, now: &Health| {
             let busy = now.cpu_percent_since(std::mem::replace(&mut earlier_ticks, now.cpu_ticks));
-            let (busy, used) = (busy.unwrap_or(0), Size(now.memory_used_bytes).roughly());
-            self.ui.detail(&format!(
+            let busy = busy.unwrap_or(0);
+            let used = Size(now.memory_used_bytes).roughly();
+            self.reporter.detail(&format!(
                 "the machine's CPUs are {busy}% busy, and {used} of memory is in use"
             ));
         };
@@ -91,14 +97,14 @@ impl Clusters<'_> {
     fn is_clock_too_fast_for(&self, plan: &Plan) -> bool {
         let weight =
             plan.weight() + self.record.clusters.values().map(|own| own.weight).sum::<u64>();
-        self.record.backend.is_emulated()
+        driver::of(self.record.backend).features().is_emulated
             && self.record.clock_slowdown < Slowdown::for_nodes(weight, self.record.spec.cpus)
     }
 
     async fn check_client(&self) -> Result<()> {
         let version = self.api.engine.client_command(&["--version"]);
         ensure!(
-            self.api.engine != Engine::Containerd || self.api.agent.succeeds(version).await?,
+            !self.api.engine.features().needs_tools || self.api.agent.succeeds(version).await?,
             "kind needs nerdctl; remove `containerd_tools` from the settings, or add nerdctl to it"
         );
         Ok(())
@@ -107,18 +113,20 @@ impl Clusters<'_> {
     async fn check_room(&self, plan: &Plan) -> Result<()> {
         let containers = self.api.containers().await?;
         let running = Topology::of(
-            containers.iter().filter(|node| node.is_running && is_node(node)).map(role),
+            containers.iter().filter(|node| node.is_running && node.is_node()).map(Container::role),
         );
         (running + plan.config.topology()).check_fits(self.record.spec.memory_bytes)
     }
 
     async fn pull_node_image(&mut self, name: &str) -> Result<()> {
-        self.record.loaded.pull(&self.api, name, self.ui).await.map_err(|cause| {
-            anyhow!(
-                "cannot pull {name}: {cause:#}\nCheck the network, or use `--node-image \
+        self.api.pull_if_missing(&mut self.record.loaded, name, self.reporter).await.map_err(
+            |cause| {
+                anyhow!(
+                    "cannot pull {name}: {cause:#}\nCheck the network, or use `--node-image \
                  assembled`, which needs no registry."
-            )
-        })
+                )
+            },
+        )
     }
 
     /// Returns the image's name, once the engine has it.
@@ -128,13 +136,13 @@ impl Clusters<'_> {
             NodeSource::Assembled(binaries) => {
                 let image = NodeImage::ensure(
                     binaries,
-                    &Builder(self.record.backend, cache),
+                    &Builder { backend: self.record.backend, cache, helper: self.helper },
                     cache,
-                    self.ui,
+                    self.reporter,
                 )?;
                 if !self.api.has_image(&image.tag).await? {
-                    self.ui.step("Loading the node image");
-                    self.api.load_image(&image.archive, self.ui).await?;
+                    self.reporter.step("Loading the node image");
+                    self.api.load_image(&image.archive, self.reporter).await?;
                 }
                 Ok(image.tag)
             }

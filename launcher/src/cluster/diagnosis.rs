@@ -7,7 +7,8 @@ use slipway_images::Progress;
 
 use super::Clusters;
 use crate::config::values::Name;
-use crate::{files, text};
+use crate::model::text;
+use crate::platform::files;
 
 const TOO_SLOW: &str = "kubeadm's time limit ran out; under emulation raise `clock_slowdown`, and otherwise its timeouts in the kind configuration";
 
@@ -85,10 +86,11 @@ fn report(complaint: &str, nodes: &[NodeLog]) -> String {
 impl Clusters<'_> {
     /// Saves every node's logs, and returns what they and `complaint` say of the cause.
     pub(super) async fn diagnose(&self, name: &Name, complaint: &str) -> Result<String> {
-        self.ui.step("Collecting the nodes' logs");
-        let (mut nodes, mut logs) = (Vec::new(), format!("{complaint}\n"));
+        self.reporter.step("Collecting the nodes' logs");
+        let mut nodes = Vec::new();
+        let mut logs = format!("{complaint}\n");
         for node in self.nodes_of(name).await? {
-            let arguments = match node.is_running && super::is_node(&node) {
+            let arguments = match node.is_running && node.is_node() {
                 true => vec!["exec", &node.name, "sh", "-c", NODE_LOGS],
                 false => vec!["logs", "--tail=100", &node.name],
             };

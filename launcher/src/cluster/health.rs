@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{ApiServer, Credentials, context_name};
+use super::context_name;
+use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::EngineApi;
-use crate::machine::{Machine, Record};
+use crate::kube_api::ApiServer;
+use crate::store::{Machine, Record};
 use crate::supervisor::control;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,8 +31,8 @@ impl Expected {
             return Some(format!("{} of {} nodes have joined", nodes.len(), self.nodes));
         }
         nodes.iter().find_map(|node| {
-            let (name, status) =
-                (node["metadata"]["name"].as_str().unwrap_or_default(), &node["status"]);
+            let name = node["metadata"]["name"].as_str().unwrap_or_default();
+            let status = &node["status"];
             let mut conditions = status["conditions"].as_array().into_iter().flatten();
             let ready =
                 conditions.find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
@@ -83,7 +85,7 @@ pub async fn health(machine: &Machine, record: &Record, name: &Name) -> String {
         if let Some(node) = nodes.iter().find(|node| !node.is_running) {
             return Ok(format!("{} has stopped", node.name));
         }
-        let nodes = nodes.iter().filter(|node| super::is_node(node)).count();
+        let nodes = nodes.iter().filter(|node| node.is_node()).count();
         let expected = Expected { nodes, boot_id: boot_id(&api).await?, ready: true };
         let server = ApiServer::new(&credentials(machine, &api, name).await?)?;
         anyhow::Ok(expected.check(&server).await.err().unwrap_or_else(|| "Ready".into()))

@@ -6,12 +6,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use slipway_images::Progress;
 
-use super::containerd_patches::{self, HOSTS_DIRECTORY};
-use super::{Clusters, Plan, is_node, role};
+use super::Clusters;
 use crate::agent::Input;
 use crate::config::Loadable;
+use crate::config::cluster::containerd_patches::{self, HOSTS_DIRECTORY};
+use crate::config::cluster::plan::Plan;
 use crate::config::values::Name;
-use crate::{registry, text};
+use crate::engine::registry;
+use crate::model::text;
 
 /// With an image's name in $3 it saves that; otherwise it reads an archive, packed or not. kind
 /// demands every platform that an image lists, of which containerd's store may have only one.
@@ -30,7 +32,8 @@ pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
     let place = |registry: &str| text::shell_word(&format!("{HOSTS_DIRECTORY}/{registry}"));
     let removals = known.keys().map(|registry| format!("rm -f {}/hosts.toml\n", place(registry)));
     let writes = wanted.iter().map(|(registry, hosts)| {
-        let (place, hosts) = (place(registry), text::shell_word(hosts));
+        let place = place(registry);
+        let hosts = text::shell_word(hosts);
         format!("mkdir -p {place}; printf %s {hosts} >{place}/hosts.toml\n")
     });
     // A directory that the kind configuration mounts there is the user's.
@@ -43,7 +46,7 @@ impl Clusters<'_> {
     pub async fn load(&self, name: &Name, item: &Loadable) -> Result<()> {
         let engine = self.api.engine;
         let (image, input) = match item {
-            Loadable::Archive(path) => ("", Input::file(path, self.ui).await?),
+            Loadable::Archive(path) => ("", Input::file(path, self.reporter).await?),
             Loadable::Image(image) => {
                 ensure!(
                     self.api.has_image(&image.0).await?,
@@ -52,14 +55,14 @@ impl Clusters<'_> {
                 (image.0.as_str(), Input::text(""))
             }
         };
-        self.ui.step(&format!("Loading {item} into the cluster {name}"));
+        self.reporter.step(&format!("Loading {item} into the cluster {name}"));
         let load = engine.script(LOAD, &[&name.0, engine.client(), image]);
-        let cure = match item {
+        let hint = match item {
             Loadable::Archive(_) => "an archive must be one that `docker save` writes",
             Loadable::Image(_) => "check that the nodes run and have room, and try again",
         };
         (self.api.agent.feed(load, input).await.map(drop))
-            .with_context(|| format!("cannot load {item}; {cure}"))
+            .with_context(|| format!("cannot load {item}; {hint}"))
     }
 
     /// Loads what the settings list, unless the nodes have had it with these contents.
@@ -67,7 +70,7 @@ impl Clusters<'_> {
         for item in &plan.load {
             let contents = match item {
                 Loadable::Image(name) => {
-                    self.record.loaded.provide(&self.api, item, self.ui).await?;
+                    self.api.provide(&mut self.record.loaded, item, self.reporter).await?;
                     self.api.image_id(&name.0).await?
                 }
                 Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),
@@ -94,7 +97,8 @@ impl Clusters<'_> {
 
     /// Tells the nodes of the machine's registry and mirrors, unless they know.
     pub(super) async fn configure_registries(&mut self, name: &Name) -> Result<()> {
-        let (engine, wanted) = (self.api.engine, self.wanted_hosts(name));
+        let engine = self.api.engine;
+        let wanted = self.wanted_hosts(name);
         let known = self
             .record
             .clusters
@@ -104,14 +108,14 @@ impl Clusters<'_> {
         if known == wanted {
             return Ok(());
         }
-        self.ui.step(&format!("Telling the cluster {name} of the registries"));
+        self.reporter.step(&format!("Telling the cluster {name} of the registries"));
         let script = hosts_script(&known, &wanted);
         let nodes = self.nodes_of(name).await?;
-        for node in nodes.iter().filter(|node| is_node(node)) {
+        for node in nodes.iter().filter(|node| node.is_node()) {
             let write = engine.client_command(&["exec", &node.name, "sh", "-ec", &script]);
             self.api.agent.run(write).await?;
         }
-        if let Some(node) = nodes.iter().find(|node| role(node) == Some("control-plane")) {
+        if let Some(node) = nodes.iter().find(|node| node.role() == Some("control-plane")) {
             // Where tools such as Tilt look for a local registry.
             let hosting = self
                 .record

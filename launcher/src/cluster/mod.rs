@@ -1,50 +1,30 @@
 //! Kubernetes clusters, made by kind inside the guest.
 
-mod api;
-mod containerd_patches;
 mod create;
-mod credentials;
 mod diagnosis;
 mod health;
 mod images;
-mod kind_config;
-mod memory;
 mod mounts;
-mod node_image;
-mod plan;
 mod ready;
+
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use slipway_images::{Cache, Progress};
 
-pub use self::api::ApiServer;
-pub use self::credentials::Credentials;
 pub use self::health::health;
-#[cfg(test)]
-pub use self::kind_config::KindConfig;
 pub use self::mounts::pack as pack_mount;
-pub use self::node_image::{NodeSource, PUBLISHED_REPOSITORY};
-pub use self::plan::Plan;
+use crate::config::cluster::credentials::Credentials;
+use crate::config::cluster::node_image;
+use crate::config::cluster::plan::{DEFAULT_NAME, KIND_CONFIGURATION, Plan};
+use crate::config::cluster::topology::Topology;
 use crate::config::values::Name;
-use crate::contexts::Switch;
-use crate::contexts::kube::{Entry, Kubeconfig};
-use crate::engine::{Container, EngineApi};
-use crate::machine::{ClusterRecord, Machine, Record};
+use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
+use crate::integrations::contexts::Switch;
+use crate::integrations::contexts::kube::{Entry, Kubeconfig};
+use crate::platform::reporter::Reporter;
+use crate::store::{ClusterRecord, Machine, Record};
 use crate::supervisor::control::{self, Request};
-use crate::ui::Ui;
-
-/// For a cluster that is given no name.
-const DEFAULT_NAME: &str = "slipway";
-pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
-
-fn role(container: &Container) -> Option<&str> {
-    container.label("io.x-k8s.kind.role")
-}
-
-/// Not the load balancer, which has its cluster's label too.
-pub fn is_node(container: &Container) -> bool {
-    matches!(role(container), Some("control-plane" | "worker"))
-}
 
 /// With the load balancer.
 async fn nodes_of(api: &EngineApi, name: &Name) -> Result<Vec<Container>> {
@@ -59,25 +39,29 @@ pub fn context_name(machine: &Machine, cluster: &Name) -> String {
 }
 
 fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
-    if machine.is_sandbox() { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
+    if machine.is_sandbox { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
 }
 
 /// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the user's.
-pub fn remove_contexts(machine: &Machine, is_gone: impl Fn(&str) -> bool, ui: &Ui) -> Result<()> {
+pub fn remove_contexts(
+    machine: &Machine,
+    is_gone: impl Fn(&str) -> bool,
+    reporter: &Reporter,
+) -> Result<()> {
     Kubeconfig { files: vec![machine.kubeconfig()] }.remove(machine, &is_gone)?;
-    remove_users_contexts(machine, is_gone, ui)
+    remove_users_contexts(machine, is_gone, reporter)
 }
 
 pub fn remove_users_contexts(
     machine: &Machine,
     is_gone: impl Fn(&str) -> bool,
-    ui: &Ui,
+    reporter: &Reporter,
 ) -> Result<()> {
     let config = kubeconfig_of_user(machine)?;
     let had_one = config.current().is_some();
     config.remove(machine, &is_gone)?;
     if had_one && config.current().is_none() {
-        ui.say("kubectl now has no context; `kubectl config use-context` chooses one.");
+        reporter.say("kubectl now has no context; `kubectl config use-context` chooses one.");
     }
     Ok(())
 }
@@ -87,12 +71,19 @@ pub struct Clusters<'a> {
     machine: &'a Machine,
     record: &'a mut Record,
     api: EngineApi,
-    ui: &'a Ui,
+    /// The program that runs the VMM of a builder.
+    helper: &'a Path,
+    reporter: &'a Reporter,
 }
 
 impl<'a> Clusters<'a> {
-    pub fn new(machine: &'a Machine, record: &'a mut Record, ui: &'a Ui) -> Self {
-        Self { api: EngineApi::of(machine, record), machine, record, ui }
+    pub fn new(
+        machine: &'a Machine,
+        record: &'a mut Record,
+        helper: &'a Path,
+        reporter: &'a Reporter,
+    ) -> Self {
+        Self { api: EngineApi::of(machine, record), machine, record, helper, reporter }
     }
 
     pub async fn nodes_of(&self, name: &Name) -> Result<Vec<Container>> {
@@ -109,11 +100,11 @@ impl<'a> Clusters<'a> {
     /// that itself; a node that will not start is reported when its cluster is waited for.
     pub async fn wake_nodes(&self) -> Result<()> {
         let containers = self.api.containers().await?;
-        let stopped = containers.iter().filter(|node| !node.is_running && role(node).is_some());
+        let stopped = containers.iter().filter(|node| !node.is_running && node.role().is_some());
         let start: Vec<&str> =
             ["start"].into_iter().chain(stopped.map(|node| node.name.as_str())).collect();
         if start.len() > 1 {
-            self.ui.step("Starting the clusters' nodes");
+            self.reporter.step("Starting the clusters' nodes");
             self.api.agent.exec(self.api.engine.client_command(&start), |_| {}).await?;
         }
         Ok(())
@@ -124,7 +115,7 @@ impl<'a> Clusters<'a> {
         for (name, cluster) in self.record.clusters.clone() {
             if !cluster.is_complete || self.nodes_of(&name).await?.is_empty() {
                 self.delete(&name).await?;
-            } else if !self.machine.is_sandbox() {
+            } else if !self.machine.is_sandbox {
                 self.refresh_copies(&cluster.copies).await?;
             }
         }
@@ -163,7 +154,7 @@ impl<'a> Clusters<'a> {
             Switch::Always,
         )?;
         let add = || Kubeconfig::of_user()?.add(self.machine, &entries, switch);
-        (!self.machine.is_sandbox()).then(add).transpose().with_context(|| {
+        (!self.machine.is_sandbox).then(add).transpose().with_context(|| {
             format!(
                 "the cluster is running, but kubectl does not point to it; `{}` reaches it \
                  another way",
@@ -183,11 +174,12 @@ impl<'a> Clusters<'a> {
 
     /// Takes a cluster that exists for the planned one, unless it was made otherwise.
     async fn adopt(&mut self, plan: &Plan) -> Result<()> {
-        let (name, nodes) = (&plan.name, self.nodes_of(&plan.name).await?);
+        let name = &plan.name;
+        let nodes = self.nodes_of(&plan.name).await?;
         // Published and assembled images both start their tag with the version.
         let tag = nodes
             .iter()
-            .find(|node| is_node(node))
+            .find(|node| node.is_node())
             .and_then(|node| node.image.split('@').next()?.rsplit_once("node:"));
         if let (Some(wanted), Some((_, tag))) = (&plan.version, tag)
             && !tag.starts_with(&format!("{}-", wanted.0.replace('+', "_")))
@@ -201,15 +193,13 @@ impl<'a> Clusters<'a> {
             );
         }
         let stored = self.record.clusters.get(name).map(|own| &own.made_from);
-        let roles = nodes.iter().filter(|node| is_node(node)).map(role);
-        let has_other_nodes = memory::Topology::of(roles) != plan.config.topology();
+        let roles = nodes.iter().filter(|node| node.is_node()).map(Container::role);
+        let has_other_nodes = Topology::of(roles) != plan.config.topology();
         for (what, wanted) in plan.ingredients()? {
             let has_changed =
                 stored.and_then(|own| own.get(&what)).is_some_and(|own| *own != wanted);
             let differs = match what.as_str() {
-                plan::KIND_CONFIGURATION => {
-                    plan.kind_file.is_some() && (has_changed || has_other_nodes)
-                }
+                KIND_CONFIGURATION => plan.kind_file.is_some() && (has_changed || has_other_nodes),
                 _ => has_changed,
             };
             ensure!(
@@ -229,11 +219,11 @@ impl<'a> Clusters<'a> {
     }
 
     pub async fn delete(&mut self, name: &Name) -> Result<()> {
-        self.ui.step(&format!("Removing the cluster {name}"));
+        self.reporter.step(&format!("Removing the cluster {name}"));
         self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
         self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        remove_contexts(self.machine, |own| own == context_name(self.machine, name), self.ui)
+        remove_contexts(self.machine, |own| own == context_name(self.machine, name), self.reporter)
     }
 }

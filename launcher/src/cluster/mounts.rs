@@ -11,14 +11,14 @@ use slipway_guest::boot::UID;
 use slipway_images::Progress;
 use tempfile::NamedTempFile;
 
-use super::kind_config::KindConfig;
-use super::{Clusters, Plan};
+use super::Clusters;
 use crate::agent::Input;
-use crate::binds::{self, Binds, Source};
-use crate::copies::{self, Selection};
-use crate::engine::Engine;
-use crate::error::bad_input;
-use crate::paths::cleaned;
+use crate::config::cluster::kind_config::KindConfig;
+use crate::config::cluster::plan::Plan;
+use crate::model::error::bad_input;
+use crate::platform::copies::{self, Selection};
+use crate::platform::paths::cleaned;
+use crate::store::binds::{self, Binds, Source};
 
 /// The copy keeps its inode, which running nodes have mounted.
 const UNPACK: &str = r#"fresh=$(mktemp -d -p /var/tmp); trap 'rm -rf "$fresh"' EXIT
@@ -69,18 +69,19 @@ impl Clusters<'_> {
 
     /// Makes a cluster's copies afresh, and removes those whose paths the user has since hidden.
     pub(super) async fn refresh_copies(&self, sources: &BTreeSet<PathBuf>) -> Result<()> {
-        let (binds, engine) = (Binds::of(self.record), self.api.engine);
-        let owner = if engine == Engine::PodmanRootless { UID } else { 0 };
+        let binds = Binds::of(self.record);
+        let engine = self.api.engine;
+        let owner = if engine.features().is_rootless { UID } else { 0 };
         for source in sources {
             let target = copy_of(source).to_string_lossy().into_owned();
             if binds.is_hidden(source) {
                 self.api.agent.run(engine.command(&["rm", "-rf", &target])).await?;
                 bad_input!("in `extraMounts`: {}", binds::refusal(self.machine, source));
             }
-            self.ui.step(&format!("Copying {}", source.display()));
+            self.reporter.step(&format!("Copying {}", source.display()));
             let archive = pack(source, &binds, &self.machine.directory)?;
             let unpack = engine.script(UNPACK, &[&target, &owner.to_string()]);
-            self.api.agent.feed(unpack, Input::file(archive.path(), self.ui).await?).await?;
+            self.api.agent.feed(unpack, Input::file(archive.path(), self.reporter).await?).await?;
         }
         Ok(())
     }

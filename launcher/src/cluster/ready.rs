@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use slipway_images::Progress;
 
-use super::api::ApiServer;
+use super::Clusters;
 use super::health::{Expected, boot_id};
-use super::{Clusters, Credentials, is_node};
+use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
+use crate::driver;
+use crate::kube_api::ApiServer;
 use crate::supervisor::control;
 
 /// Kubernetes backs off for minutes before it tries a failed container again.
-const PATIENCE_FACTOR: u32 = 3;
+const TIMEOUT_FACTOR: u32 = 3;
 
 impl Clusters<'_> {
     async fn credentials(&mut self, name: &Name) -> Result<Credentials> {
@@ -22,7 +24,7 @@ impl Clusters<'_> {
         }
         let ask = self.api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
         let credentials = Credentials::from_guest(&self.api.agent.run(ask).await?)?;
-        if self.machine.is_sandbox() {
+        if self.machine.is_sandbox {
             self.update(name, |cluster| cluster.credentials = Some(credentials.clone()))?;
         }
         Ok(credentials)
@@ -49,12 +51,13 @@ impl Clusters<'_> {
         name: &Name,
         has_default_network: bool,
     ) -> Result<Credentials> {
-        let (engine, agent) = (self.api.engine, self.api.agent.clone());
+        let engine = self.api.engine;
+        let agent = self.api.agent.clone();
         let nodes = self.nodes_of(name).await?;
         let stopped: Vec<&str> =
             nodes.iter().filter(|node| !node.is_running).map(|node| node.name.as_str()).collect();
         if !stopped.is_empty() {
-            self.ui.step(&format!("Starting the nodes of the cluster {name}"));
+            self.reporter.step(&format!("Starting the nodes of the cluster {name}"));
             agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
         let credentials = self.forwarded_credentials(name).await;
@@ -64,25 +67,26 @@ impl Clusters<'_> {
         let credentials = credentials?;
 
         let expected = Expected {
-            nodes: nodes.iter().filter(|node| is_node(node)).count(),
+            nodes: nodes.iter().filter(|node| node.is_node()).count(),
             boot_id: boot_id(&self.api).await?,
             ready: has_default_network,
         };
         let server =
             ApiServer::new(&credentials).context("the cluster's certificates cannot be used")?;
-        let (mut patience, mut has_said) = (self.record.patience(), false);
+        let mut timer = driver::stall_timer(self.record);
+        let mut has_said = false;
         let began = Instant::now();
-        patience.limit *= PATIENCE_FACTOR;
+        timer.limit *= TIMEOUT_FACTOR;
         while let Err(shortfall) = expected.check(&server).await {
             if !std::mem::replace(&mut has_said, true) {
-                self.ui.step(&format!("Waiting for the cluster {name}"));
+                self.reporter.step(&format!("Waiting for the cluster {name}"));
             }
-            self.ui.detail(&shortfall);
+            self.reporter.detail(&shortfall);
             self.check_nodes_run(name).await?;
-            if patience.has_run_out(&shortfall) {
+            if timer.has_expired(&shortfall) {
                 bail!(
                     "the cluster {name} {}: {shortfall}.\n{}",
-                    patience.complaint(),
+                    timer.complaint(),
                     self.diagnose(name, &shortfall).await?
                 );
             }

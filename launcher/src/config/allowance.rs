@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use slipway_net::Opening;
 
-use super::values::{not_a_choice, stored_as_text};
+use crate::model::scalar::{not_a_choice, stored_as_text};
 
 const EXPECTED: &str = "something that a sandbox can be allowed";
 
+/// Something that a sandbox may also reach, written `host`, `host:PORT` or `link-local`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Allowance(pub Opening);
 

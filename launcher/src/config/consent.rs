@@ -2,18 +2,19 @@
 //! only once the user has allowed the file, with these very contents.
 
 use std::fs;
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use super::cluster::plan::Plan;
 use super::{Kubernetes, Loadable, Mount, Project, Section, Settings};
-use crate::cluster::Plan;
-use crate::error::bad_input;
-use crate::paths::{Paths, resolved};
-use crate::supervisor::Exposure;
-use crate::{files, text, ui};
+use crate::model::error::bad_input;
+use crate::model::ports::Exposure;
+use crate::model::text;
+use crate::platform::files;
+use crate::platform::paths::{Paths, resolved};
+use crate::platform::reporter::Reporter;
 
 const FORMAT: u32 = 1;
 const READ_FOR_IMAGES: [&str; 4] = ["binaries", "ca_certificates", "containerd_tools", "mirrors"];
@@ -205,20 +206,18 @@ impl Consent<'_> {
             .with_context(|| format!("cannot remove {}", file.display()))
     }
 
-    /// Asks on a terminal, and otherwise refuses.
-    pub fn require(&self, paths: &Paths, purpose: Purpose) -> Result<()> {
-        let (keys, before) = (self.reaching_keys(purpose), files::read(&self.file(paths))?);
+    /// Asks if someone is there, and otherwise refuses.
+    pub fn require(&self, paths: &Paths, purpose: Purpose, reporter: &Reporter) -> Result<()> {
+        let keys = self.reaching_keys(purpose);
+        let before = files::read(&self.file(paths))?;
         if keys.is_empty() || before == Some(self.contents()) {
             return Ok(());
         }
-        let (file, state) =
-            (self.project.file.display(), if before.is_some() { "has changed, and " } else { "" });
+        let file = self.project.file.display();
+        let state = if before.is_some() { "has changed, and " } else { "" };
         let question =
             format!("{file} {state}reaches your host through these keys:\n{}", describe(&keys));
-        if io::stdin().is_terminal()
-            && io::stderr().is_terminal()
-            && ui::confirm(&format!("{question}\nAllow that?"))?
-        {
+        if reporter.is_interactive() && reporter.confirm(&format!("{question}\nAllow that?"))? {
             return self.give(paths);
         }
         bad_input!(

@@ -10,24 +10,34 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use super::table::Several;
-use super::values::{ImageName, Switch, Version, stored_as_text};
-use crate::paths;
+use super::values::{ImageName, Switch, Version};
+use crate::model::scalar::stored_as_text;
+use crate::platform::paths;
 
+/// How a cluster is made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Kubernetes {
+    /// Whether `up` makes it.
     pub enabled: Option<Switch>,
+    /// Of Kubernetes.
     pub version: Option<Version>,
+    /// kind's own configuration.
     pub kind_config: Option<PathBuf>,
+    /// A name, or `assembled` for an image that is built here.
     pub node_image: Option<ImageName>,
+    /// A directory of Kubernetes' programs, for an assembled image.
     pub binaries: Option<PathBuf>,
+    /// What its nodes are given.
     pub load: Option<Several<Loadable>>,
 }
 
 /// What can be loaded into a cluster's nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Loadable {
+    /// By its name in the engine or in a registry.
     Image(ImageName),
+    /// A file that `docker save` has written.
     Archive(PathBuf),
 }
 
@@ -113,6 +123,7 @@ impl Loadable {
 }
 
 impl Kubernetes {
+    /// A section that does not say is not.
     pub fn is_enabled(&self) -> bool {
         self.enabled == Some(Switch(true))
     }
@@ -129,6 +140,7 @@ impl Kubernetes {
         Ok(())
     }
 
+    /// These settings, with those of `lower` where these are silent.
     pub fn over(self, lower: Self) -> Self {
         Self {
             enabled: self.enabled.or(lower.enabled),

@@ -9,9 +9,9 @@ use slipway_share::Access;
 
 use super::values::Name;
 use super::{Mount, MountRules, Settings, Several};
-use crate::error::bad_input;
-use crate::paths::{Paths, resolved};
-use crate::text;
+use crate::model::error::bad_input;
+use crate::model::text;
+use crate::platform::paths::{Paths, resolved};
 
 const PROJECT_FILE: &str = "slipway.yaml";
 
@@ -104,7 +104,8 @@ impl Layers {
 
     /// Such an entry was written to narrow a machine's share, and must not become one of a sandbox.
     fn only_narrows_the_home(&self, mount: &Mount, origin: Origin) -> bool {
-        let (path, home) = (resolved(&mount.path), self.home.as_deref().map(resolved));
+        let path = resolved(&mount.path);
+        let home = self.home.as_deref().map(resolved);
         let concerns = |home: PathBuf| {
             home.starts_with(&path) || origin == Origin::Profile && path.starts_with(home)
         };
@@ -125,7 +126,8 @@ impl Layers {
         rules: &mut MountRules,
         users: &MountRules,
     ) -> Result<Vec<Mount>> {
-        let (before, flagged) = (rules.clone(), MountRules::of(self.flags.mount_list()));
+        let before = rules.clone();
+        let flagged = MountRules::of(self.flags.mount_list());
         let project = resolved(file.path.parent().unwrap_or(&file.path));
         let holds_home =
             self.home.as_deref().is_some_and(|home| resolved(home).starts_with(&project));

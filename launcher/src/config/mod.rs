@@ -1,171 +1,41 @@
-//! From files and flags to one checked [`MachineSpec`].
+//! The settings of `slipway.yaml`. Each value is checked as it is parsed.
 
 mod allowance;
-pub mod consent;
+pub(crate) mod certificates;
+pub(crate) mod cluster;
+pub(crate) mod consent;
+pub(crate) mod environment;
 mod kubernetes;
 mod layers;
 mod mount;
 mod settings;
-mod size;
+pub(crate) mod shares;
+mod spec;
 mod table;
-pub mod values;
+pub(crate) mod values;
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
-
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use slipway_images::{Cache, Mirrors, OwnKernel};
-
-pub use self::kubernetes::{Kubernetes, Loadable, Section, anchored};
-pub use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
-pub use self::mount::{Mount, MountRules};
+pub use self::allowance::Allowance;
+pub(crate) use self::kubernetes::anchored;
+pub use self::kubernetes::{Kubernetes, Loadable, Section};
+pub(crate) use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
+pub use self::mount::Mount;
+pub(crate) use self::mount::MountRules;
 pub use self::settings::{
-    DaemonSettings, Environment, RegistryMirrors, Runner, Script, Settings, Tool,
+    DaemonSettings, Environment, Mirrors as PackageMirrors, RegistryMirrors, Runner, Script,
+    Settings, Tool,
 };
-pub use self::size::Size;
-pub use self::table::Several;
-use self::values::Url;
-use crate::backend::{BackendChoice, Slowdown};
-use crate::certificates;
-use crate::engine::Engine;
-use crate::paths::Paths;
-use crate::supervisor::Exposure;
+pub(crate) use self::spec::MachineSpec;
+pub use self::table::{Several, Table};
+pub use self::values::{
+    ClockSlowdown, Cpus, DiskSize, FilePath, ImageName, Kernel, Line, Memory, Name, NameServer,
+    Registry, RegistryName, Seconds, Sha256, Switch, Url, Variable, Version,
+};
+pub use crate::model::backend::{BackendChoice, Slowdown};
+pub use crate::model::engine::EngineKind;
+pub use crate::model::ports::Exposure;
+pub use crate::model::size::Size;
 
 /// Every setting with its default, and a comment on each.
 pub const COMMENTED_DEFAULTS: &str = include_str!("default.yaml");
+/// The JSON Schema of `slipway.yaml`.
 pub const SCHEMA: &str = include_str!("schema.json");
-
-/// What a machine is started with. It cannot change while the machine runs.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MachineSpec {
-    pub cpus: u8,
-    pub memory_bytes: u64,
-    pub disk_bytes: u64,
-    pub backend: BackendChoice,
-    /// Not set if Slipway is to choose. It has an effect only under emulation.
-    #[serde(default)]
-    pub clock_slowdown: Option<Slowdown>,
-    pub engine: Engine,
-    #[serde(default = "Exposure::usual")]
-    pub ports: Exposure,
-    pub dns: Vec<SocketAddr>,
-    /// The port of the local registry, if there is one.
-    #[serde(default)]
-    pub registry: Option<u16>,
-    #[serde(default)]
-    pub registry_mirrors: RegistryMirrors,
-    /// Besides the home directory.
-    #[serde(default)]
-    pub mounts: Vec<Mount>,
-    #[serde(default)]
-    pub ca_certificates: Vec<PathBuf>,
-    #[serde(default)]
-    pub env: Environment,
-    #[serde(default)]
-    pub forward_agent: bool,
-    #[serde(default)]
-    pub docker: DaemonSettings,
-    /// Has an effect only on Apple silicon.
-    #[serde(default = "is_on")]
-    pub rosetta: bool,
-    /// The directory of an [`OwnKernel`].
-    #[serde(default)]
-    pub kernel: Option<PathBuf>,
-}
-
-fn is_on() -> bool {
-    true
-}
-
-fn host_memory() -> u64 {
-    // SAFETY: `sysconf` touches no memory.
-    let (pages, page) =
-        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
-    (pages.max(0) as u64 * page.max(0) as u64) >> 20 << 20
-}
-
-impl Settings {
-    pub fn mount_list(&self) -> &[Mount] {
-        self.mounts.as_ref().map_or(&[], |list| &list.0)
-    }
-
-    pub fn spec(&self) -> MachineSpec {
-        let host_cpus = std::thread::available_parallelism().map_or(2, usize::from);
-        let half_the_host = (host_memory() / 2) >> 28 << 28;
-        MachineSpec {
-            cpus: self.cpus.as_ref().map_or(host_cpus.min(4) as u8, |cpus| cpus.0),
-            memory_bytes: self
-                .memory
-                .as_ref()
-                .map_or(half_the_host.clamp(1 << 30, 4 << 30), |memory| memory.0.0),
-            disk_bytes: self.disk.as_ref().map_or(100 << 30, |disk| disk.0.0),
-            backend: self.backend.unwrap_or(BackendChoice::Auto),
-            clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
-            engine: self.engine.unwrap_or(Engine::Docker),
-            ports: self.ports.unwrap_or(Exposure::usual()),
-            dns: self.dns.iter().flatten().map(|server| server.0).collect(),
-            registry: self.registry.and_then(|registry| registry.0),
-            registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
-            mounts: MountRules::of(self.mount_list()).into_list(),
-            ca_certificates: self
-                .ca_certificates
-                .iter()
-                .flat_map(|list| &list.0)
-                .map(|path| path.0.clone().into())
-                .collect(),
-            env: self.env.clone().unwrap_or_default(),
-            forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
-            docker: self.docker.clone().unwrap_or_default(),
-            rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
-            kernel: self.kernel.clone().and_then(|kernel| kernel.0),
-        }
-    }
-
-    /// The cache of downloads and images, which fetches as these settings say.
-    pub fn cache(&self, paths: &Paths) -> Result<Cache> {
-        let authorities = certificates::named(&self.spec().ca_certificates)?;
-        Ok(Cache::new(&paths.cache, self.package_mirrors()).trusting(authorities))
-    }
-
-    pub fn package_mirrors(&self) -> Mirrors {
-        let (chosen, usual) = (self.mirrors.clone().unwrap_or_default(), Mirrors::default());
-        let pick = |chosen: Option<Url>, usual: String| chosen.map_or(usual, |url| url.0);
-        let debian = pick(chosen.debian, usual.debian);
-        Mirrors {
-            debian_security: pick(chosen.debian_security, Mirrors::security_beside(&debian)),
-            debian,
-            debian_snapshot: pick(chosen.debian_snapshot, usual.debian_snapshot),
-            conda_forge: pick(chosen.conda_forge, usual.conda_forge),
-        }
-    }
-}
-
-impl MachineSpec {
-    pub fn own_kernel(&self) -> Option<OwnKernel<'_>> {
-        self.kernel.as_deref().map(OwnKernel)
-    }
-
-    /// The flags or keys whose values differ in `other`, and so need a restart.
-    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let changes = [
-            ("cpus", self.cpus != other.cpus),
-            ("memory", self.memory_bytes != other.memory_bytes),
-            ("disk", self.disk_bytes != other.disk_bytes),
-            ("clock_slowdown", self.clock_slowdown != other.clock_slowdown),
-            ("engine", self.engine != other.engine),
-            ("ports", self.ports != other.ports),
-            ("dns", self.dns != other.dns),
-            ("registry", self.registry != other.registry),
-            ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),
-            ("mounts", self.mounts != other.mounts),
-            ("ca_certificates", self.ca_certificates != other.ca_certificates),
-            ("env", self.env != other.env),
-            ("forward_agent", self.forward_agent != other.forward_agent),
-            ("docker", self.docker != other.docker),
-            ("rosetta", self.rosetta != other.rosetta),
-            ("kernel", self.kernel != other.kernel),
-        ];
-        changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
-    }
-}

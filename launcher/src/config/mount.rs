@@ -7,8 +7,8 @@ use std::str::FromStr;
 
 use slipway_share::Access;
 
-use super::values::stored_as_text;
-use crate::paths::resolved;
+use crate::model::scalar::stored_as_text;
+use crate::platform::paths::resolved;
 
 /// `w` is Colima's.
 const SUFFIXES: [(&str, Access); 4] = [
@@ -18,9 +18,12 @@ const SUFFIXES: [(&str, Access); 4] = [
     ("w", Access::Writable),
 ];
 
+/// A path of the host, written like `~/code` or `/data:ro`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
+    /// The guest has it at the same place.
     pub path: PathBuf,
+    /// For all that is below it, but for other entries.
     pub access: Access,
 }
 

@@ -12,42 +12,70 @@ use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
     ClockSlowdown, Cpus, DiskSize, FilePath, Kernel, Line, Memory, Name, NameServer, Registry,
-    RegistryName, Sha256, Switch, Url, Variable, choice,
+    RegistryName, Sha256, Switch, Url, Variable,
 };
-use crate::backend::BackendChoice;
-use crate::engine::Engine;
-use crate::supervisor::Exposure;
-use crate::{paths, yaml};
+use crate::model::backend::BackendChoice;
+use crate::model::engine::EngineKind;
+use crate::model::ports::Exposure;
+use crate::model::scalar::choice;
+use crate::platform::{paths, yaml};
 
+/// Variables with their values.
 pub type Environment = Table<Variable, Line>;
+/// For each registry, the mirrors to try before it.
 pub type RegistryMirrors = Table<RegistryName, Several<Url>>;
 
+/// One layer of settings. What is not set here is taken from a lower layer, or is the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "settings such as `cpus: 4`, one on each line")]
 pub struct Settings {
+    /// Virtual CPUs.
     pub cpus: Option<Cpus>,
+    /// The guest's memory.
     pub memory: Option<Memory>,
+    /// The size of the sparse data disk.
     pub disk: Option<DiskSize>,
+    /// What runs the machine.
     pub backend: Option<BackendChoice>,
+    /// How many times slower an emulated guest's clock runs.
     pub clock_slowdown: Option<ClockSlowdown>,
+    /// Whether Rosetta runs amd64 images on Apple silicon.
     pub rosetta: Option<Switch>,
+    /// Debian's kernel, or one of the user's own.
     pub kernel: Option<Kernel>,
-    pub engine: Option<Engine>,
+    /// The container engine.
+    pub engine: Option<EngineKind>,
+    /// The archives of nerdctl, BuildKit and crictl.
     pub containerd_tools: Option<Vec<Tool>>,
+    /// Name servers to ask in place of the host's resolver.
     pub dns: Option<Vec<NameServer>>,
+    /// The main cluster.
     pub kubernetes: Option<Section>,
+    /// Further clusters, by name.
     pub clusters: Option<Table<Name, Section>>,
+    /// The local registry.
     pub registry: Option<Registry>,
+    /// Mirrors of container registries.
     pub registry_mirrors: Option<RegistryMirrors>,
+    /// Where the guest's packages come from.
     pub mirrors: Option<Mirrors>,
+    /// What is shared besides the home directory, and what is closed.
     pub mounts: Option<Several<Mount>>,
+    /// Further certificate authorities.
     pub ca_certificates: Option<Several<FilePath>>,
+    /// Variables for the engine, SSH sessions and provision scripts.
     pub env: Option<Environment>,
+    /// Images to pull, or archives to load, into the engine.
     pub load: Option<Several<Loadable>>,
+    /// Whether the guest can use the host's SSH agent.
     pub forward_agent: Option<Switch>,
+    /// Which of the guest's ports the host gets, and which of them the LAN reaches.
     pub ports: Option<Exposure>,
+    /// What a sandbox may also reach.
     pub sandbox_allows: Option<Several<Allowance>>,
+    /// Keys of Docker's `daemon.json`.
     pub docker: Option<DaemonSettings>,
+    /// Scripts that run once in each boot.
     pub provision: Option<Vec<Script>>,
 }
 
@@ -67,12 +95,16 @@ impl TryFrom<Table<String, Value>> for DaemonSettings {
     }
 }
 
-choice!(Runner, "a mode", { System = "system", User = "user" });
+choice!(/// Who runs a provision script.
+Runner, "a mode", { System = "system", User = "user" });
 
+/// An entry of `provision`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "the keys script and mode")]
 pub struct Script {
+    /// Who runs it. The default is root.
     pub mode: Option<Runner>,
+    /// Without a `#!` line it is run by `bash -e`.
     pub script: String,
 }
 
@@ -80,23 +112,31 @@ pub struct Script {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "the keys url and sha256")]
 pub struct Tool {
+    /// Where it is fetched.
     pub url: Url,
+    /// What it must hash to.
     pub sha256: Sha256,
 }
 
+/// Mirrors of the packages that images are built from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(
     deny_unknown_fields,
     expecting = "the keys debian, debian_security, debian_snapshot or conda_forge"
 )]
 pub struct Mirrors {
+    /// Of Debian's archive.
     pub debian: Option<Url>,
+    /// Of Debian's security archive.
     pub debian_security: Option<Url>,
+    /// Of Debian's snapshot archive, for packages that the others have dropped.
     pub debian_snapshot: Option<Url>,
+    /// Of conda-forge, which has the programs of an assembled node image.
     pub conda_forge: Option<Url>,
 }
 
 impl Settings {
+    /// Its paths are taken as relative to the file.
     pub fn read(path: &Path) -> Result<Self> {
         let mut settings: Self = yaml::read_file(path)?.unwrap_or_default();
         settings.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;

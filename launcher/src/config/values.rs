@@ -6,94 +6,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use serde::de::{self, Deserializer, Visitor};
-
-use super::Size;
-use crate::backend::Slowdown;
-use crate::text;
-
-/// Reads any scalar as text, and parses that.
-pub fn parse_scalar<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
-    from: D,
-    expected: &'static str,
-) -> Result<T, D::Error> {
-    struct Scalar<T>(&'static str, std::marker::PhantomData<T>);
-
-    impl<T: FromStr<Err = String>> Visitor<'_> for Scalar<T> {
-        type Value = T;
-
-        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-            formatter.write_str(self.0)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            text.trim().parse().map_err(E::custom)
-        }
-    }
-    // Asking for text gets it as written: the version 1.30 must not become the number 1.3.
-    from.deserialize_str(Scalar(expected, std::marker::PhantomData))
-}
-
-/// Stores a type as the text of its `Display` and `FromStr`.
-macro_rules! stored_as_text {
-    ($($name:ty: $expected:literal),* $(,)?) => {$(
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                $crate::config::values::parse_scalar(from, $expected)
-            }
-        }
-
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-                to.collect_str(self)
-            }
-        }
-    )*};
-}
-pub(crate) use stored_as_text;
-
-/// An enum whose values are words, read in any letter case.
-macro_rules! choice {
-    ($(#[$meta:meta])* $name:ident, $expected:literal, { $($variant:ident = $word:literal),* $(,)? }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name { $($variant),* }
-
-        impl std::str::FromStr for $name {
-            type Err = String;
-
-            fn from_str(given: &str) -> Result<Self, String> {
-                match given.to_ascii_lowercase().as_str() {
-                    $($word => Ok(Self::$variant),)*
-                    _ => Err($crate::config::values::not_a_choice(given, $expected, &[$($word),*])),
-                }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-                formatter.write_str(match self { $(Self::$variant => $word),* })
-            }
-        }
-
-        $crate::config::values::stored_as_text!($name: $expected);
-    };
-}
-pub(crate) use choice;
-
-pub fn not_a_choice(given: &str, expected: &str, choices: &[&str]) -> String {
-    let nearest = text::nearest(given, choices).unwrap_or_default();
-    format!(
-        "`{given}` is not {expected}; did you mean `{nearest}`? The choices are {}",
-        choices.join(", ")
-    )
-}
+use crate::model::backend::Slowdown;
+use crate::model::scalar::{not_a_choice, stored_as_text};
+use crate::model::size::Size;
+use crate::platform::host;
 
 /// A checked value that is shown and stored as the one inside it.
 macro_rules! checked {
     ($(#[$meta:meta])* $name:ident($inner:ty), $expected:literal, $parse:expr) => {
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[doc = concat!("Parsed from ", $expected, ".")]
         pub struct $name(pub $inner);
 
         impl FromStr for $name {
@@ -135,7 +58,7 @@ fn size_between(text: &str, least: u64, most: u64) -> Result<Size, String> {
 checked!(Memory(Size), "a size such as 4GiB", |text| size_between(
     text,
     512 << 20,
-    super::host_memory().max(512 << 20)
+    host::memory_bytes().max(512 << 20)
 ));
 checked!(DiskSize(Size), "a size such as 100GiB", |text| size_between(text, 1 << 30, 8 << 40));
 
@@ -176,8 +99,8 @@ checked!(
     let is_valid = (1..=32).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         && name.trim_matches('-') == name;
-    let cure = "use up to 32 letters and digits, with hyphens between them";
-    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; {cure}"))
+    let hint = "use up to 32 letters and digits, with hyphens between them";
+    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; {hint}"))
 });
 
 checked!(Url(String), "an http or https URL", |text| {
@@ -291,7 +214,7 @@ impl FromStr for Registry {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match (text.parse(), text.parse()) {
-            (Ok(Switch(is_on)), _) => Ok(Self(is_on.then_some(crate::registry::DEFAULT_PORT))),
+            (Ok(Switch(is_on)), _) => Ok(Self(is_on.then_some(DEFAULT_REGISTRY_PORT))),
             (_, Ok(port @ 1..)) => Ok(Self(Some(port))),
             _ => Err(format!("`{text}` is not true, false, or a port from 1 to 65535")),
         }
@@ -331,3 +254,6 @@ impl TryFrom<String> for Line {
 }
 
 checked!(FilePath(String), "a file's path", |text| Ok(text.into()));
+
+/// macOS has a service of its own at the registry's usual 5000.
+const DEFAULT_REGISTRY_PORT: u16 = 5001;

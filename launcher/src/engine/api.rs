@@ -10,18 +10,19 @@ use tokio::sync::Notify;
 
 use super::{Engine, docker_api, nerdctl};
 use crate::agent::{Agent, Input};
-use crate::cluster::CLUSTER_LABEL;
-use crate::machine::{Machine, Record};
-use crate::supervisor::Protocol;
+use crate::engine::{self};
+use crate::model::ports::Protocol;
+use crate::store::{Machine, Record};
 
 /// Followed by a published address, with or without its port, it gives the host's address for that.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
+pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
 const API_SERVER_PORT: u16 = 6443;
 
 #[derive(Clone)]
 pub struct EngineApi {
     pub agent: Agent,
-    pub engine: Engine,
+    pub engine: &'static dyn Engine,
 }
 
 #[derive(Debug, Default)]
@@ -84,9 +85,18 @@ impl Container {
         self.labels.get(key).map(String::as_str)
     }
 
-    pub fn published(&self, engine: Engine) -> impl Iterator<Item = Published> {
-        // These publish by NAT alone, which Linux does not apply to IPv6's loopback.
-        let lacks_proxy = matches!(engine, Engine::Podman | Engine::Containerd);
+    /// In a cluster of kind's.
+    pub fn role(&self) -> Option<&str> {
+        self.label("io.x-k8s.kind.role")
+    }
+
+    /// Not the load balancer, which has its cluster's label too.
+    pub fn is_node(&self) -> bool {
+        matches!(self.role(), Some("control-plane" | "worker"))
+    }
+
+    pub fn published(&self, engine: &dyn Engine) -> impl Iterator<Item = Published> {
+        let lacks_proxy = engine.features().publishes_by_nat;
         let ports = self.ports.iter().filter(|(address, ..)| self.is_running && address.port() > 0);
         ports.map(move |&(in_guest, own_port, protocol)| {
             let usual = Published::as_in_the_guest(in_guest, protocol);
@@ -108,11 +118,11 @@ pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
 
 impl EngineApi {
     pub fn of(machine: &Machine, record: &Record) -> Self {
-        Self { agent: machine.agent(), engine: record.spec.engine }
+        Self { agent: Agent::of(machine), engine: engine::of(record.spec.engine) }
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
-        match self.engine.has_docker_api() {
+        match self.engine.features().has_docker_api {
             true => docker_api::containers(self).await,
             false => nerdctl::containers(self).await,
         }
@@ -120,7 +130,7 @@ impl EngineApi {
 
     /// Notifies `changed` at once, and whenever a container starts or stops, until the engine does.
     pub async fn follow(&self, changed: &Notify) -> Result<()> {
-        match self.engine.has_docker_api() {
+        match self.engine.features().has_docker_api {
             true => docker_api::follow(self, changed).await,
             false => nerdctl::follow(self, changed).await,
         }
@@ -128,7 +138,7 @@ impl EngineApi {
 
     /// `name` must be fit for a URL, as every valid image name is.
     pub async fn has_image(&self, name: &str) -> Result<bool> {
-        if self.engine.has_docker_api() {
+        if self.engine.features().has_docker_api {
             return docker_api::has_image(self, name).await;
         }
         let inspect = self.engine.client_command(&["image", "inspect", name]);
@@ -137,7 +147,7 @@ impl EngineApi {
 
     pub async fn load_image(&self, archive: &Path, progress: &dyn Progress) -> Result<()> {
         let input = Input::file(archive, progress).await?;
-        match self.engine.has_docker_api() {
+        match self.engine.features().has_docker_api {
             true => docker_api::load_image(self, input).await,
             false => self.agent.feed(self.engine.client_command(&["load"]), input).await.map(drop),
         }
@@ -146,7 +156,7 @@ impl EngineApi {
 
     /// `None` if the engine has no such image.
     pub async fn image_id(&self, name: &str) -> Result<Option<String>> {
-        if self.engine.has_docker_api() {
+        if self.engine.features().has_docker_api {
             let image = self.inspect_image(name).await.unwrap_or_default();
             return Ok(image["Id"].as_str().map(String::from));
         }
@@ -168,8 +178,11 @@ impl EngineApi {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine;
+    use crate::model::engine::EngineKind;
+    use crate::model::ports::Protocol;
 
-    fn forwarded(engine: Engine, address: &str) -> (String, String) {
+    fn forwarded(engine: EngineKind, address: &str) -> (String, String) {
         let container = Container {
             is_running: true,
             labels: [("dev.slipway.listen.127.0.2.7:80".into(), "192.0.2.7:80".into())].into(),
@@ -177,19 +190,19 @@ mod tests {
             ipv6: "fc00::2".parse().ok(),
             ..Container::default()
         };
-        let port = container.published(engine).next().unwrap();
+        let port = container.published(engine::of(engine)).next().unwrap();
         (port.on_host.to_string(), port.target.to_string())
     }
 
     #[test]
     fn a_port_keeps_its_address_on_the_host_and_has_a_way_in() {
         for (engine, published, on_host, target) in [
-            (Engine::Docker, "0.0.0.0:80", "0.0.0.0:80", "127.0.0.1:80"),
-            (Engine::Docker, "[::]:80", "[::]:80", "[::1]:80"),
-            (Engine::Docker, "127.0.2.7:80", "192.0.2.7:80", "127.0.2.7:80"),
-            (Engine::Docker, "127.0.2.7:81", "127.0.2.7:81", "127.0.2.7:81"),
-            (Engine::Podman, "[::1]:80", "[::1]:80", "[fc00::2]:8"),
-            (Engine::PodmanRootless, "[::1]:80", "[::1]:80", "[::1]:80"),
+            (EngineKind::Docker, "0.0.0.0:80", "0.0.0.0:80", "127.0.0.1:80"),
+            (EngineKind::Docker, "[::]:80", "[::]:80", "[::1]:80"),
+            (EngineKind::Docker, "127.0.2.7:80", "192.0.2.7:80", "127.0.2.7:80"),
+            (EngineKind::Docker, "127.0.2.7:81", "127.0.2.7:81", "127.0.2.7:81"),
+            (EngineKind::Podman, "[::1]:80", "[::1]:80", "[fc00::2]:8"),
+            (EngineKind::PodmanRootless, "[::1]:80", "[::1]:80", "[::1]:80"),
         ] {
             assert_eq!(forwarded(engine, published), (on_host.into(), target.into()));
         }

@@ -46,7 +46,8 @@ pub async fn upload(
          Content-Type: application/x-tar\r\nTransfer-Encoding: chunked\r\n\r\n"
     );
     stream.write_all(head.as_bytes()).await?;
-    let (mut buffer, mut sent) = (vec![0; 256 << 10], 0);
+    let mut buffer = vec![0; 256 << 10];
+    let mut sent = 0;
     loop {
         let length = body.read(&mut buffer).await?;
         let chunk = [format!("{length:x}\r\n").as_bytes(), &buffer[..length], b"\r\n"].concat();
@@ -61,7 +62,8 @@ pub async fn upload(
 
 /// Returns the status, and the stream at the start of the body.
 pub async fn response(stream: UnixStream) -> Result<(u16, Body)> {
-    let (mut body, mut line) = (BufReader::new(stream.take(MAX_RESPONSE_BYTES)), String::new());
+    let mut body = BufReader::new(stream.take(MAX_RESPONSE_BYTES));
+    let mut line = String::new();
     body.read_line(&mut line).await?;
     let status = line.split(' ').nth(1).and_then(|code| code.parse().ok());
     let status = status.context("the engine did not answer; see `slipway logs --engine`")?;
@@ -74,7 +76,8 @@ pub async fn response(stream: UnixStream) -> Result<(u16, Body)> {
 
 /// The body of an answer that must be a success. `what` completes "the engine could not".
 pub async fn accepted(what: &str, stream: UnixStream) -> Result<Body> {
-    let ((status, mut body), mut text) = (response(stream).await?, String::new());
+    let (status, mut body) = response(stream).await?;
+    let mut text = String::new();
     if status >= 400 {
         body.read_to_string(&mut text).await?;
         bail!("the engine could not {what}: {}", field(&text, "message").unwrap_or(text).trim());

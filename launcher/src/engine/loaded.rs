@@ -1,56 +1,31 @@
-//! What the settings' `load` has put into an engine or a cluster, so that only a change is loaded again.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! Gives the engine what the settings' `load` lists.
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 use slipway_images::Progress;
 
-use super::EngineApi;
+use super::api::EngineApi;
 use crate::config::Loadable;
+use crate::store::loaded::Loaded;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Loaded {
-    loaded: Vec<Loadable>,
-    /// By item, the SHA-256 of an archive or the ID of an image.
-    loaded_contents: BTreeMap<String, String>,
-    /// The tags that came from a registry, which can move them.
-    pub pulled_tags: BTreeSet<String>,
-}
-
-impl Loaded {
-    /// An item that has since gone, and so has no `contents`, stays as it was loaded.
-    pub fn has(&self, item: &Loadable, contents: &Option<String>) -> bool {
-        self.loaded.contains(item)
-            && (contents.is_none()
-                || self.loaded_contents.get(&item.to_string()) == contents.as_ref())
-    }
-
-    pub fn add(&mut self, item: &Loadable, contents: Option<String>) {
-        self.loaded.retain(|other| other != item);
-        self.loaded.push(item.clone());
-        self.loaded_contents.extend(contents.map(|contents| (item.to_string(), contents)));
-    }
-
+impl EngineApi {
     /// Does nothing if the engine has the image.
-    pub async fn pull(
-        &mut self,
-        api: &EngineApi,
+    pub async fn pull_if_missing(
+        &self,
+        loaded: &mut Loaded,
         name: &str,
         progress: &dyn Progress,
     ) -> Result<()> {
-        if !api.has_image(name).await? {
-            api.pull(name, progress).await?;
-            self.pulled_tags.extend((!name.contains('@')).then(|| name.into()));
+        if !self.has_image(name).await? {
+            self.pull(name, progress).await?;
+            loaded.pulled_tags.extend((!name.contains('@')).then(|| name.into()));
         }
         Ok(())
     }
 
     /// Gives the engine `item`, and returns whether that was needed.
     pub async fn provide(
-        &mut self,
-        api: &EngineApi,
+        &self,
+        loaded: &mut Loaded,
         item: &Loadable,
         progress: &dyn Progress,
     ) -> Result<bool> {
@@ -58,20 +33,20 @@ impl Loaded {
             Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),
             Loadable::Image(_) => None,
         };
-        if self.has(item, &contents) {
+        if loaded.has(item, &contents) {
             return Ok(false);
         }
         match item {
             Loadable::Image(image) => self
-                .pull(api, &image.0, progress)
+                .pull_if_missing(loaded, &image.0, progress)
                 .await
                 .with_context(|| format!("cannot pull {image}, of `load`"))?,
             Loadable::Archive(archive) => {
                 progress.step(&format!("Loading {item}"));
-                api.load_image(archive, progress).await?;
+                self.load_image(archive, progress).await?;
             }
         }
-        self.add(item, contents);
+        loaded.add(item, contents);
         Ok(true)
     }
 }

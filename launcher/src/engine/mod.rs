@@ -2,100 +2,103 @@
 
 mod api;
 mod configuration;
+mod containerd;
+mod docker;
 mod docker_api;
 pub mod http;
 mod loaded;
 mod nerdctl;
+mod podman;
 mod pull;
+pub mod registry;
 pub mod tools;
 
-use slipway_guest::boot::{EngineService, UID, USER};
+use slipway_guest::boot::EngineService;
 use slipway_guest::protocol::Command;
 
 pub use self::api::{
-    Container, EngineApi, LISTEN_LABEL, Published, host_address, published_address,
+    CLUSTER_LABEL, Container, EngineApi, LISTEN_LABEL, Published, host_address, published_address,
 };
 pub use self::configuration::guest_files;
-pub use self::loaded::Loaded;
-use crate::config::values::choice;
+use crate::model::engine::EngineKind;
+use crate::store::{DOCKER_SOCKET, Machine, Record};
 
-choice!(Engine, "an engine", {
-    Docker = "docker", Podman = "podman", PodmanRootless = "podman-rootless", Containerd = "containerd",
-});
+/// Each file's path below the guest's root, and its contents.
+pub type GuestFiles = Vec<(String, String)>;
+pub type Variables = Vec<(&'static str, String)>;
 
-/// Sockets in a machine's directory.
-pub const DOCKER_SOCKET: &str = "docker.sock";
-pub const CONTAINERD_SOCKET: &str = "containerd.sock";
-pub const BUILDKIT_SOCKET: &str = "buildkit.sock";
+/// What an engine can do, and what it needs.
+#[derive(Clone, Copy, Default)]
+pub struct EngineFeatures {
+    pub has_docker_api: bool,
+    /// Its own client follows Docker's contexts, and needs no variables.
+    pub follows_context: bool,
+    /// It starts clusters' nodes again after a boot.
+    pub restarts_nodes: bool,
+    /// It publishes ports by NAT alone, which Linux does not apply to IPv6's loopback.
+    pub publishes_by_nat: bool,
+    pub is_rootless: bool,
+    /// Its `save` lists platforms of an image that it does not have.
+    pub saves_every_platform: bool,
+    /// Its client is one of `containerd_tools`, and runs only in the guest.
+    pub needs_tools: bool,
+}
 
-impl Engine {
-    pub fn is_podman(self) -> bool {
-        matches!(self, Self::Podman | Self::PodmanRootless)
-    }
-
-    pub fn has_docker_api(self) -> bool {
-        self != Self::Containerd
-    }
-
-    /// Its set in the image recipe.
-    pub fn packages(self) -> &'static str {
-        if self == Self::Containerd { "containerd" } else { self.client() }
-    }
+/// All that differs between container engines.
+pub trait Engine: Sync {
+    fn features(&self) -> EngineFeatures;
 
     /// Its client in the guest, which is also kind's name for the provider.
-    pub fn client(self) -> &'static str {
-        match self {
-            Self::Docker => "docker",
-            Self::Podman | Self::PodmanRootless => "podman",
-            Self::Containerd => "nerdctl",
-        }
+    fn client(&self) -> &'static str;
+
+    /// Its set in the image recipe.
+    fn packages(&self) -> &'static str {
+        self.client()
     }
 
-    pub fn service(self) -> EngineService {
-        let (socket, storage) = match self {
-            Self::Docker => ("/run/docker.sock".into(), "/var/lib/docker".into()),
-            Self::Podman => ("/run/podman/podman.sock".into(), "/var/lib/containers".into()),
-            Self::PodmanRootless => (
-                format!("/run/user/{UID}/podman/podman.sock"),
-                format!("/home/{USER}/.local/share/containers/storage"),
-            ),
-            Self::Containerd => {
-                ("/run/containerd/containerd.sock".into(), "/var/lib/containerd".into())
-            }
-        };
-        EngineService {
-            unit: format!("{}.service", self.packages()),
-            is_rootless: self == Self::PodmanRootless,
-            // systemd would send a node SIGTERM, which it does not take for a request to stop. With
-            // `stop --all`, each container's time limit would begin only after the one before.
-            stop_script: self.is_podman().then(|| {
-                let podman = format!("podman --url unix://{socket}");
-                format!("{podman} ps --quiet | xargs --no-run-if-empty -n 1 -P 16 {podman} stop")
-            }),
-            socket,
-            storage,
-        }
-    }
+    fn service(&self) -> EngineService;
+
+    /// The system's units that start it, with spaces between them.
+    fn units(&self) -> &'static str;
+
+    fn configuration(&self, record: &Record) -> GuestFiles;
 
     /// Each socket that the host gets, and the guest's socket behind it.
-    pub fn sockets(self) -> Vec<(&'static str, String)> {
-        match self {
-            Self::Containerd => vec![
-                (CONTAINERD_SOCKET, self.service().socket),
-                (BUILDKIT_SOCKET, "/run/buildkit/buildkitd.sock".into()),
-            ],
-            _ => vec![(DOCKER_SOCKET, self.service().socket)],
-        }
+    fn sockets(&self) -> Vec<(&'static str, String)> {
+        vec![(DOCKER_SOCKET, self.service().socket)]
     }
 
+    /// What its client needs in the guest.
+    fn guest_variables(&self) -> Variables {
+        Vec::new()
+    }
+
+    /// What its own clients need on the host, and the variables that would override those.
+    fn host_variables(&self, _machine: &Machine) -> (Variables, Vec<&'static str>) {
+        Default::default()
+    }
+}
+
+pub fn of(kind: EngineKind) -> &'static dyn Engine {
+    match kind {
+        EngineKind::Docker => &docker::Docker,
+        EngineKind::Podman => &podman::Podman { is_rootless: false },
+        EngineKind::PodmanRootless => &podman::Podman { is_rootless: true },
+        EngineKind::Containerd => &containerd::Containerd,
+    }
+}
+
+/// A drop-in for a systemd target.
+fn wants(units: &str) -> String {
+    format!("[Unit]\nWants={units}\n")
+}
+
+impl dyn Engine {
     /// Runs `argv` in the guest, where the engine's client reaches the engine.
-    pub fn command(self, argv: &[&str]) -> Command {
-        let mut environment = vec![("KIND_EXPERIMENTAL_PROVIDER".into(), self.client().into())];
-        if self.is_podman() {
-            // By the socket, so that root drives a rootless Podman just as the host's clients do.
-            environment
-                .push(("CONTAINER_HOST".into(), format!("unix://{}", self.service().socket)));
-        }
+    pub fn command(&self, argv: &[&str]) -> Command {
+        let provider = ("KIND_EXPERIMENTAL_PROVIDER", self.client().into());
+        let variables = [provider].into_iter().chain(self.guest_variables());
+        let environment = variables.map(|(name, value)| (name.into(), value)).collect();
         Command {
             argv: argv.iter().map(|&word| word.into()).collect(),
             environment,
@@ -104,17 +107,17 @@ impl Engine {
     }
 
     /// Runs the engine's client.
-    pub fn client_command(self, arguments: &[&str]) -> Command {
+    pub fn client_command(&self, arguments: &[&str]) -> Command {
         self.command(&[&[self.client()], arguments].concat())
     }
 
     /// Runs a bash script, whose arguments stay text.
-    pub fn script(self, script: &str, arguments: &[&str]) -> Command {
+    pub fn script(&self, script: &str, arguments: &[&str]) -> Command {
         self.command(&[&["bash", "-euo", "pipefail", "-c", script, "slipway"], arguments].concat())
     }
 
     /// Runs kind, with the image's stand-in for the engine's client first on its path.
-    pub fn kind(self, arguments: &[&str]) -> Command {
+    pub fn kind(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(&[&["/usr/bin/kind"], arguments].concat());
         let search_path = "/usr/libexec/slipway/kind:/usr/sbin:/usr/bin";
         command.environment.push(("PATH".into(), search_path.into()));

@@ -25,10 +25,8 @@ fn parse(inspection: &str) -> Result<Vec<Container>> {
 }
 
 fn container(inspection: &Value) -> Container {
-    let (text, network) = (
-        |value: &Value| value.as_str().unwrap_or_default().to_owned(),
-        &inspection["NetworkSettings"],
-    );
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let network = &inspection["NetworkSettings"];
     let port = |own: &str, binding: &Value| {
         let (own_port, protocol) = own.split_once('/')?;
         let host_port = binding["HostPort"].as_str()?.parse().ok()?;
@@ -57,7 +55,8 @@ pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::Engine;
+    use crate::engine;
+    use crate::model::engine::EngineKind;
 
     #[test]
     fn an_inspection_gives_the_name_labels_and_ports() {
@@ -71,7 +70,7 @@ mod tests {
             ("web", Some("front"), false)
         );
         let ports: Vec<String> = web
-            .published(Engine::Containerd)
+            .published(engine::of(EngineKind::Containerd))
             .map(|port| format!("{}/{}", port.on_host, port.protocol))
             .collect();
         assert_eq!(ports, ["127.0.0.1:5353/udp"]);

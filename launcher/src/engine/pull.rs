@@ -7,8 +7,8 @@ use slipway_guest::protocol::Health;
 use slipway_images::Progress;
 
 use super::EngineApi;
-use crate::config::Size;
-use crate::text;
+use crate::model::size::Size;
+use crate::model::text;
 
 /// Before each further attempt. The engine keeps the layers that it has finished.
 const BACKOFF_SECONDS: [u64; 4] = [2, 5, 15, 40];
@@ -39,7 +39,8 @@ fn is_transient(complaint: &str) -> bool {
 /// The clients show no figures without a terminal, so the guest's own are given.
 fn describe(first: &Health, now: &Health) -> String {
     let growth = |of: fn(&Health) -> u64| Size(of(now).saturating_sub(of(first))).roughly();
-    let (received, stored) = (growth(|own| own.received_bytes), growth(|own| own.disk_used_bytes));
+    let received = growth(|own| own.received_bytes);
+    let stored = growth(|own| own.disk_used_bytes);
     format!("{received} received, {stored} stored")
 }
 

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use slipway_images::{Artifact, Cache, Progress};
 
-use super::{Engine, EngineApi};
+use super::EngineApi;
 use crate::agent::Input;
 use crate::config::{Settings, Tool};
+use crate::engine::{self};
 
 /// The hashes of the archives that the guest has installed, in order.
 const INSTALLED: &str = "/usr/local/slipway-tools";
@@ -19,7 +20,7 @@ pub fn wanted(settings: &Settings) -> Result<Vec<Tool>> {
         tool: Vec<Tool>,
     }
     Ok(match &settings.containerd_tools {
-        _ if settings.engine != Some(Engine::Containerd) => Vec::new(),
+        _ if !engine::of(settings.spec().engine).features().needs_tools => Vec::new(),
         Some(own) => own.clone(),
         None => toml::from_str::<Recipe>(slipway_images::CONTAINERD_TOOLS)?.tool,
     })
@@ -66,15 +67,16 @@ pub async fn install(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::engine::EngineKind;
 
     #[test]
     fn only_containerd_gets_the_pinned_tools() {
         let of =
             |engine| wanted(&Settings { engine: Some(engine), ..Settings::default() }).unwrap();
-        let tools = of(Engine::Containerd);
+        let tools = of(EngineKind::Containerd);
         for name in ["/nerdctl-", "/buildkit-", "/crictl-"] {
             assert!(tools.iter().any(|tool| tool.url.0.contains(name)), "{name}");
         }
-        assert!(of(Engine::Podman).is_empty());
+        assert!(of(EngineKind::Podman).is_empty());
     }
 }

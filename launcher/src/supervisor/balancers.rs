@@ -12,9 +12,10 @@ use tokio::task::JoinHandle;
 
 use super::exposure::Source;
 use super::ports::Ports;
-use crate::cluster::{ApiServer, CLUSTER_LABEL, Credentials, is_node};
+use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
-use crate::engine::{EngineApi, Published, http};
+use crate::engine::{CLUSTER_LABEL, EngineApi, Published, http};
+use crate::kube_api::ApiServer;
 
 const SERVICES: &str = "/api/v1/services?fieldSelector=spec.type%3DLoadBalancer";
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -98,7 +99,7 @@ impl Balancers {
     async fn process_of_a_node(&self, cluster: &Name) -> Result<u32> {
         let containers = self.api.containers().await?;
         let node = containers.iter().find(|node| {
-            node.is_running && is_node(node) && node.label(CLUSTER_LABEL) == Some(&cluster.0)
+            node.is_running && node.is_node() && node.label(CLUSTER_LABEL) == Some(&cluster.0)
         });
         let name = &node.context("no node runs")?.name;
         let inspect = ["container", "inspect", "--format={{.State.Pid}}", "--", name];

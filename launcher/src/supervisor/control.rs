@@ -15,14 +15,15 @@ use tokio::sync::watch;
 
 use super::balancers::Balancers;
 use super::forward;
-use super::ports::{PortStatus, Ports, Protocol};
+use super::ports::{PortStatus, Ports};
 use super::saving::Saver;
-use super::upkeep::Clock;
+use super::sync::Clock;
 use crate::agent::read_message;
-use crate::cluster::Credentials;
+use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
-use crate::error;
-use crate::machine::Machine;
+use crate::model::error;
+use crate::model::ports::Protocol;
+use crate::store::Machine;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,7 +43,7 @@ pub enum Request {
     Cluster(Name, Option<Credentials>),
     /// Sets the guest's clock and the ports now, as they may be long out of date after a restore.
     CatchUp,
-    /// Saves the machine into this slot.
+    /// Saves the machine into this snapshot's directory.
     Snapshot(PathBuf),
     /// Saves the guest's memory, and stops.
     Suspend,
@@ -76,7 +77,7 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
 pub async fn demand(machine: &Machine, request: Request) -> Result<()> {
     let Ok(status) = ask(machine, request).await else {
         bail!(
-            "the machine has stopped, or is run by an older Slipway; `{}` cures both",
+            "the machine has stopped, or is run by an older Slipway; `{}` mends both",
             machine.command("restart")
         );
     };
@@ -147,7 +148,7 @@ impl Controls {
             Request::CatchUp => {
                 tokio::try_join!(self.clock.set(), self.ports.refresh()).map(drop)?
             }
-            Request::Snapshot(slot) => self.saver.snapshot(slot).await?,
+            Request::Snapshot(target) => self.saver.snapshot(target).await?,
             Request::Suspend => self.saver.suspend().await?,
         }
         Ok(())

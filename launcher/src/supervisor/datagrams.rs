@@ -19,7 +19,8 @@ const MAX_SENDERS: usize = 1024;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
 pub async fn serve(socket: UdpSocket, agent: Agent, target: Target) {
-    let (socket, mut buffer) = (Arc::new(socket), vec![0; usize::from(u16::MAX)]);
+    let socket = Arc::new(socket);
+    let mut buffer = vec![0; usize::from(u16::MAX)];
     let mut senders: HashMap<SocketAddr, mpsc::Sender<Vec<u8>>> = HashMap::new();
     // Ends the conversations with this task, so that the port is free again at once.
     let mut conversations = JoinSet::new();

@@ -1,24 +1,16 @@
 //! Which of the guest's ports the host gets, and who can reach them there.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use slipway_guest::protocol::Listener;
 
-use super::Protocol;
-use crate::config::values::{Name, choice};
+use crate::config::values::Name;
 use crate::engine::Published;
+use crate::model::ports::{Exposure, Protocol};
 
 /// Further ports are not forwarded.
 const MAX_PORTS: usize = 4096;
-
-choice!(
-    /// The setting `ports`, from the narrowest to the widest.
-    #[derive(PartialOrd, Ord)]
-    Exposure,
-    "a way to forward ports",
-    { None = "none", Loopback = "loopback", Published = "published", Open = "open" }
-);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -45,55 +37,42 @@ pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Published> {
     }
 }
 
-impl Exposure {
-    pub const fn usual() -> Self {
-        Self::Published
+/// The engine and the registry listen too, and what they ask for overrides that.
+pub fn merged(
+    exposure: Exposure,
+    wanted: &BTreeMap<Source, Vec<Published>>,
+) -> BTreeSet<Published> {
+    let placed = |port: &Published, is_listener| {
+        let exposure = if port.is_slipways { exposure.max(Exposure::Loopback) } else { exposure };
+        Some(Published { on_host: exposure.on_host(port.on_host, is_listener)?, ..*port })
+    };
+    let key = |port: &Published| (port.in_guest.port(), port.protocol);
+    let asked = wanted.range(..Source::Listeners).flat_map(|(_, ports)| ports);
+    let taken: BTreeSet<_> = asked.clone().filter(|port| port.via.is_none()).map(key).collect();
+    let heard = wanted.get(&Source::Listeners).into_iter().flatten();
+    let heard =
+        heard.filter(|port| !taken.contains(&key(port))).filter_map(|port| placed(port, true));
+    // Of two listeners that meet at one address, the one of its own family has it.
+    let mut by_address = BTreeMap::new();
+    for port in heard {
+        let first = by_address.entry((port.on_host, port.protocol)).or_insert(port);
+        *first = port.min(*first);
     }
-
-    /// The host's address for a port that is wanted at `address`, by a publishing or by a mere listener.
-    pub fn on_host(self, address: SocketAddr, is_listener: bool) -> Option<SocketAddr> {
-        let is_open = self >= if is_listener { Self::Open } else { Self::Published };
-        let ip = match address.ip() {
-            own if is_open || own.is_loopback() => own,
-            IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
-        };
-        (self != Self::None).then(|| SocketAddr::new(ip, address.port()))
-    }
-
-    /// The engine and the registry listen too, and what they ask for overrides that.
-    pub fn merged(self, wanted: &BTreeMap<Source, Vec<Published>>) -> BTreeSet<Published> {
-        let placed = |port: &Published, is_listener| {
-            let exposure = if port.is_slipways { self.max(Self::Loopback) } else { self };
-            Some(Published { on_host: exposure.on_host(port.on_host, is_listener)?, ..*port })
-        };
-        let key = |port: &Published| (port.in_guest.port(), port.protocol);
-        let asked = wanted.range(..Source::Listeners).flat_map(|(_, ports)| ports);
-        let taken: BTreeSet<_> = asked.clone().filter(|port| port.via.is_none()).map(key).collect();
-        let heard = wanted.get(&Source::Listeners).into_iter().flatten();
-        let heard =
-            heard.filter(|port| !taken.contains(&key(port))).filter_map(|port| placed(port, true));
-        // Of two listeners that meet at one address, the one of its own family has it.
-        let mut by_address = BTreeMap::new();
-        for port in heard {
-            let first = by_address.entry((port.on_host, port.protocol)).or_insert(port);
-            *first = port.min(*first);
-        }
-        let asked = asked.filter_map(|port| placed(port, false));
-        asked.chain(by_address.into_values()).take(MAX_PORTS).collect()
-    }
+    let asked = asked.filter_map(|port| placed(port, false));
+    asked.chain(by_address.into_values()).take(MAX_PORTS).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::ports::{Exposure, Protocol};
 
     fn forwarded(exposure: Exposure) -> String {
         let heard = ["0.0.0.0:5001", "[::]:80", "127.0.0.1:80", "172.17.0.1:53", "0.0.0.0:81"]
             .map(|address| Listener { address: address.parse().unwrap(), is_udp: false });
         let published = Published::as_in_the_guest("0.0.0.0:82".parse().unwrap(), Protocol::Tcp);
         let wanted = BTreeMap::from([
-            (Source::Registry, vec![crate::registry::published(5001)]),
+            (Source::Registry, vec![crate::engine::registry::published(5001)]),
             (Source::Engine, vec![published]),
             (Source::Listeners, heard.into_iter().flat_map(of_listener).collect()),
         ]);
@@ -101,7 +80,7 @@ mod tests {
             true => port.on_host.to_string(),
             false => format!("{}>{}", port.on_host, port.target),
         };
-        exposure.merged(&wanted).iter().map(shown).collect::<Vec<_>>().join(" ")
+        merged(exposure, &wanted).iter().map(shown).collect::<Vec<_>>().join(" ")
     }
 
     #[test]

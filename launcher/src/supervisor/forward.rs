@@ -110,7 +110,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_connection_holds_no_buffer_while_it_waits() {
-        let ((mut client, mut ours), mut buffer) = (tokio::io::duplex(64), Vec::new());
+        let (mut client, mut ours) = tokio::io::duplex(64);
+        let mut buffer = Vec::new();
         for _ in 0..2 {
             client.write_all(b"some").await.unwrap();
             refill(&mut buffer, &mut ours).await.unwrap();

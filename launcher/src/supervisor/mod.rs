@@ -3,13 +3,13 @@
 mod balancers;
 pub mod control;
 mod datagrams;
+mod docker_proxy;
 mod exposure;
 mod forward;
-mod gate;
 mod ports;
 mod public_files;
 mod saving;
-mod upkeep;
+mod sync;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -26,20 +26,22 @@ use tokio::sync::{oneshot, watch};
 
 use self::balancers::Balancers;
 use self::control::{Controls, Stop};
-pub use self::exposure::Exposure;
-use self::gate::Gate;
+use self::docker_proxy::DockerProxy;
+pub use self::ports::PortStatus;
 use self::ports::Ports;
-pub use self::ports::{PortStatus, Protocol, bind};
 use self::saving::Saver;
-use self::upkeep::Clock;
-use crate::backend::{Ending, Handle, Launch};
-use crate::binds::Binds;
-use crate::engine::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, EngineApi};
-use crate::machine::console::{self, ConsoleLog};
-use crate::machine::{Machine, Record};
-use crate::patience::Patience;
-use crate::{error, files, host, paths, registry, sandbox};
+use self::sync::Clock;
+use crate::agent::Agent;
+use crate::driver::{self, Ending, Handle, Launch};
+use crate::engine::{EngineApi, registry};
+use crate::model::error;
+use crate::model::stall_timer::StallTimer;
+use crate::platform::{files, host, paths};
+use crate::store::binds::Binds;
+use crate::store::console::{self, ConsoleLog};
+use crate::store::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, Machine, Record, sandbox};
 
+pub const ARGUMENT: &str = "__supervise";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// For work that ends whenever the guest, its agent or its engine does.
@@ -59,14 +61,14 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     let outcome = supervise(machine, launch).await;
     let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
         .map(|name| machine.directory.join(name));
-    for socket in of_engines.into_iter().chain([machine.agent().socket, machine.control_socket()]) {
+    for socket in of_engines.into_iter().chain([machine.agent_socket(), machine.control_socket()]) {
         let _ = fs::remove_file(socket);
     }
     let _ = fs::remove_dir_all(machine.resumed());
     if let Err(failure) = &outcome {
         let _ = files::replace(&machine.failure_file(), error::describe(failure).as_bytes());
     }
-    if machine.is_sandbox() && machine.try_command_lock()?.is_some() {
+    if machine.is_sandbox && machine.try_command_lock()?.is_some() {
         sandbox::remove(machine);
     }
     outcome
@@ -93,20 +95,21 @@ fn start_services(
         api.clone(),
         record.spec.registry.map(registry::published),
         record.spec.ports,
-        machine.is_sandbox(),
+        machine.is_sandbox,
     ));
     let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
     for (name, in_guest) in api.engine.sockets() {
         let listener = listen_privately(&machine.directory.join(name))?;
         if name == DOCKER_SOCKET {
             tokio::spawn(
-                Gate::new(machine, record, Arc::clone(&ports), ssh_agent.clone()).serve(listener),
+                DockerProxy::new(machine, record, Arc::clone(&ports), ssh_agent.clone())
+                    .serve(listener),
             );
         } else {
-            tokio::spawn(forward::serve_unix(listener, machine.agent(), Target::Unix(in_guest)));
+            tokio::spawn(forward::serve_unix(listener, Agent::of(machine), Target::Unix(in_guest)));
         }
     }
-    let clock = Arc::new(Clock(machine.agent().into()));
+    let clock = Arc::new(Clock(Agent::of(machine).into()));
     let controls = Controls {
         ports: Arc::clone(&ports),
         balancers: Balancers::new(api, Arc::clone(&ports)).into(),
@@ -119,29 +122,35 @@ fn start_services(
     tokio::spawn(clock.keep(record.clock_slowdown));
     tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
-        tokio::spawn(upkeep::replay_changes(machine.agent(), share.clone()));
+        tokio::spawn(sync::replay_changes(Agent::of(machine), share.clone()));
     }
-    tokio::spawn(public_files::serve(machine.agent(), Binds::of(record)));
+    tokio::spawn(public_files::serve(Agent::of(machine), Binds::of(record)));
     if record.spec.forward_agent {
-        tokio::spawn(upkeep::forward_ssh_agent(machine.agent(), ssh_agent));
+        tokio::spawn(sync::forward_ssh_agent(Agent::of(machine), ssh_agent));
     }
     Ok(())
 }
 
 async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
+    // This name holds even after an upgrade has replaced the file.
+    if cfg!(target_os = "linux") {
+        launch.helper = "/proc/self/exe".into();
+    }
     let (stop, mut stop_wanted) = watch::channel(None);
     let current = watch::Sender::new(None);
     start_services(machine, &record, &launch.config, current.subscribe(), stop.clone())?;
-    if machine.is_sandbox() {
-        let (machine, stop) = (machine.clone(), stop.clone());
+    if machine.is_sandbox {
+        let machine = machine.clone();
+        let stop = stop.clone();
         tokio::spawn(async move {
             sandbox::until_abandoned(&machine).await;
             control::ask_to_stop(&stop, Stop::AtOnce);
         });
     }
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
-        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        let mut signals = signal(kind)?;
+        let stop = stop.clone();
         tokio::spawn(async move {
             signals.recv().await.map(|()| control::ask_to_stop(&stop, Stop::Cleanly))
         });
@@ -153,7 +162,7 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
         launch.saved = None;
         let ending = tokio::select! {
             ending = &mut ended => ending??,
-            _ = stop_wanted.changed() => return shut_down(machine, record.patience(), &guest, ended, stop_wanted).await,
+            _ = stop_wanted.changed() => return shut_down(machine, driver::stall_timer(&record), &guest, ended, stop_wanted).await,
         };
         match ending {
             Ending::Rebooted => {}
@@ -169,7 +178,8 @@ type Ended = oneshot::Receiver<Result<Ending>>;
 async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
     let mut log =
         ConsoleLog::begin(machine.console_log()).context("cannot write the console log")?;
-    let ((started, guest), (ended, ending)) = (oneshot::channel(), oneshot::channel());
+    let (started, guest) = oneshot::channel();
+    let (ended, ending) = oneshot::channel();
     std::thread::spawn(move || match launch.start() {
         Ok(vm) => {
             let _ = started.send(Ok(vm.handle()));
@@ -183,15 +193,15 @@ async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
 /// Asks the guest to power off, and waits while it gets anywhere.
 async fn shut_down(
     machine: &Machine,
-    mut patience: Patience,
+    mut timer: StallTimer,
     guest: &Handle,
     mut ended: Ended,
     mut wanted: watch::Receiver<Option<Stop>>,
 ) -> Result<()> {
-    let agent = machine.agent();
+    let agent = Agent::of(machine);
     let until_stalled = async {
         let mut has_asked = false;
-        while !patience.has_run_out((
+        while !timer.has_expired((
             console::length(machine),
             fs::metadata(machine.written_disk()).and_then(|disk| disk.modified()).ok(),
         )) {
@@ -213,7 +223,7 @@ async fn shut_down(
     if !was_forced {
         bail!(console::explain(
             machine,
-            &format!("the guest's shutdown {}, so its power was cut", patience.complaint())
+            &format!("the guest's shutdown {}, so its power was cut", timer.complaint())
         ));
     }
     Ok(())

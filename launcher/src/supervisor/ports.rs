@@ -1,33 +1,33 @@
 //! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol::Target;
-use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::exposure::{Exposure, Source, of_listener};
+use super::exposure::{Source, merged, of_listener};
 use super::{RETRY_PAUSE, datagrams, forever, forward};
-use crate::config::values::choice;
 use crate::engine::{EngineApi, Published};
+use crate::model::ports::{Exposure, Protocol};
+use crate::platform::sockets::{TAKEN, bind};
 
-const TAKEN: &str = "another program on the host has this port; stop it, or choose another port";
 /// From here on, Linux picks ports for programs that leave the choice to it.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
-choice!(#[derive(PartialOrd, Ord)] Protocol, "a protocol", { Tcp = "tcp", Udp = "udp" });
-
+/// A port that the guest wants on the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PortStatus {
+    /// On the host.
     pub address: SocketAddr,
+    /// Where the guest has it.
     pub guest_address: SocketAddr,
+    /// TCP or UDP.
     pub protocol: Protocol,
     /// Why the host does not have this port.
     pub error: Option<String>,
@@ -46,35 +46,6 @@ pub struct Ports {
     is_sandbox: bool,
     /// The first port of a sandbox at which its command would have reached another program.
     conflict: Mutex<Option<SocketAddr>>,
-}
-
-/// Takes an address on the host, or gives the cause and the cure.
-pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
-    let attempt = || -> io::Result<Socket> {
-        let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
-        let socket = Socket::new(Domain::for_address(address), kind, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(true)?;
-        }
-        socket.set_reuse_address(protocol == Protocol::Tcp)?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        if protocol == Protocol::Tcp {
-            socket.listen(4096)?;
-        }
-        Ok(socket)
-    };
-    attempt().map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => TAKEN.into(),
-        ErrorKind::AddrNotAvailable => {
-            "the host has no such address; choose one that it has".into()
-        }
-        ErrorKind::PermissionDenied => format!(
-            "only root may bind this port; choose a higher one, or {}",
-            crate::host::privileged_port_cure(address.port())
-        ),
-        _ => error.to_string(),
-    })
 }
 
 /// A port that another program has, where a sandbox's command would expect the sandbox.
@@ -169,7 +140,7 @@ impl Ports {
     }
 
     /// Why the host could not give a container this port.
-    pub fn obstacle(&self, address: SocketAddr, protocol: Protocol) -> Option<String> {
+    pub fn blocker(&self, address: SocketAddr, protocol: Protocol) -> Option<String> {
         let address = self.exposure.on_host(address, false)?;
         // Then the engine is the judge, since the port's container may have ended just now.
         let is_ours = self.forwards().iter().any(|(port, forward)| {
@@ -189,7 +160,7 @@ impl Ports {
     pub async fn set(&self, source: Source, ports: Vec<Published>) {
         let mut sources = self.wanted.lock().await;
         sources.insert(source, ports);
-        let wanted = self.exposure.merged(&sources);
+        let wanted = merged(self.exposure, &sources);
         let stale: Vec<_> = self
             .forwards()
             .extract_if(.., |port, forward| forward.is_err() || !wanted.contains(port))

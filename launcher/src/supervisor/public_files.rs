@@ -9,9 +9,9 @@ use tokio::io::AsyncWriteExt;
 
 use super::forever;
 use crate::agent::{Agent, read_message};
-use crate::binds::{Binds, Source};
-use crate::copies::{self, Selection};
-use crate::paths;
+use crate::platform::copies::{self, Selection};
+use crate::platform::paths;
+use crate::store::binds::{Binds, Source};
 
 /// A client that says nothing, or reads nothing, keeps the others waiting no longer.
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
@@ -30,7 +30,8 @@ fn archive(binds: &Binds, path: &Path) -> Result<Vec<u8>> {
         path.display()
     );
     ensure!(path.exists(), "the host has no {}; remove that mount", path.display());
-    let (mut archive, is_hidden) = (Vec::new(), &|path: &Path| binds.is_hidden(path));
+    let mut archive = Vec::new();
+    let is_hidden = &|path: &Path| binds.is_hidden(path);
     copies::pack(
         path,
         COPY_NAME.as_ref(),
@@ -61,7 +62,7 @@ pub async fn serve(agent: Agent, binds: Binds) {
 mod tests {
     use super::*;
     use crate::config::MountRules;
-    use crate::shares::Shares;
+    use crate::config::shares::Shares;
 
     #[test]
     fn the_guest_gets_only_the_listed_files_that_are_not_hidden() {

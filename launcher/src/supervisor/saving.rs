@@ -9,10 +9,12 @@ use slipway_vmm::VmConfig;
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
-use crate::backend::{Backend, Handle, Order};
-use crate::machine::snapshot::parts;
-use crate::machine::{Machine, check_free_space};
-use crate::slot::Slot;
+use crate::agent::Agent;
+use crate::driver::{self, Handle, VmCommand};
+use crate::model::backend::Backend;
+use crate::platform::atomic_dir::AtomicDir;
+use crate::store::snapshot::parts;
+use crate::store::{Machine, check_free_space};
 
 pub struct Saver {
     machine: Machine,
@@ -33,54 +35,60 @@ impl Saver {
     }
 
     /// The guest goes on afterwards.
-    pub async fn snapshot(&self, slot: PathBuf) -> Result<()> {
-        let (guest, slot, machine) = (self.guest.lock().await, Slot(slot), self.machine.clone());
+    pub async fn snapshot(&self, target: PathBuf) -> Result<()> {
+        let guest = self.guest.lock().await;
+        let target = AtomicDir(target);
+        let machine = self.machine.clone();
         check_free_space(&machine.directory)?;
-        let staged = slot.stage()?;
+        let staged = target.stage()?;
         let directory = staged.path().to_owned();
-        let outcome = if self.backend.obstacle_to_saving().is_some() {
+        let outcome = if driver::of(self.backend).features().why_cannot_save.is_some() {
             parts::settings(&machine, None, &directory)?;
             self.freeze_disk("--freeze").await?;
             let copied = spawn_blocking(move || parts::disk(&machine, &directory)).await?;
             self.freeze_disk("--unfreeze").await.and(copied)
         } else {
-            let (guest, save) = (current(&guest)?, self.saving_memory());
+            let guest = current(&guest)?;
+            let save = self.saving_memory();
             let copy = move || {
                 let copied =
                     save(&guest, &directory).and_then(|()| parts::disk(&machine, &directory));
-                guest.order(&Order::Resume).and(copied)
+                guest.send(&VmCommand::Resume).and(copied)
             };
             spawn_blocking(copy).await?
         };
         outcome.or_else(|failure| check_free_space(&self.machine.directory).and(Err(failure)))?;
-        spawn_blocking(move || slot.commit(staged)).await?
+        spawn_blocking(move || target.commit(staged)).await?
     }
 
     /// Unless this fails, the guest stays paused and must never run again.
     pub async fn suspend(&self) -> Result<()> {
-        if let Some(obstacle) = self.backend.obstacle_to_saving() {
-            bail!("{obstacle}; stop it with `{}`", self.machine.command("down"));
+        if let Some(blocker) = driver::of(self.backend).features().why_cannot_save {
+            bail!("{blocker}; stop it with `{}`", self.machine.command("down"));
         }
         let turn = self.guest.lock().await;
-        let (guest, slot, save) =
-            (current(&turn)?, self.machine.suspension().0, self.saving_memory());
+        let guest = current(&turn)?;
+        let target = self.machine.suspension().0;
+        let save = self.saving_memory();
         check_free_space(&self.machine.directory)?;
         let suspend = move || {
-            let staged = slot.stage()?;
-            let outcome = save(&guest, staged.path()).and_then(|()| slot.commit(staged));
+            let staged = target.stage()?;
+            let outcome = save(&guest, staged.path()).and_then(|()| target.commit(staged));
             outcome.or_else(|failure| {
-                slot.clear().and_then(|()| guest.order(&Order::Resume)).and(Err(failure))
+                target.clear().and_then(|()| guest.send(&VmCommand::Resume)).and(Err(failure))
             })
         };
         spawn_blocking(suspend).await?
     }
 
     fn saving_memory(&self) -> impl Fn(&Handle, &Path) -> Result<()> + use<> {
-        let (machine, backend, config) = (self.machine.clone(), self.backend, self.config.clone());
+        let machine = self.machine.clone();
+        let backend = self.backend;
+        let config = self.config.clone();
         move |guest, directory| {
             parts::settings(&machine, Some(backend), directory)?;
             parts::boot_files(&config, directory)?;
-            let saved = guest.order(&Order::Save(machine.saving()));
+            let saved = guest.send(&VmCommand::Save(machine.saving()));
             // Also after a failure, so that the room is given back.
             parts::memory(&machine, directory).and(saved)
         }
@@ -88,7 +96,7 @@ impl Saver {
 
     async fn freeze_disk(&self, flag: &str) -> Result<()> {
         let argv = ["fsfreeze", flag, DATA_DISK].map(String::from).into();
-        self.machine.agent().run(Command { argv, ..Command::default() }).await.map(drop)
+        Agent::of(&self.machine).run(Command { argv, ..Command::default() }).await.map(drop)
     }
 }
 

@@ -122,7 +122,8 @@ mod tests {
             }
         });
         let seed = |(name, kind): (&str, TYPE)| {
-            let (mut query, name) = (Packet::new_query(7), Name::new_unchecked(name));
+            let mut query = Packet::new_query(7);
+            let name = Name::new_unchecked(name);
             let address = RData::A(GATEWAY.into());
             query.answers.push(ResourceRecord::new(name.clone(), CLASS::IN, 1, address));
             query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const TRUNCATED: u8 = 0x02;
 
 /// The whole answer of the first server that gives one. With no `servers`, the host's are asked.
@@ -27,7 +27,7 @@ fn ask_one(query: &[u8], server: SocketAddr) -> io::Result<Vec<u8>> {
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.connect(server)?;
     socket.send(query)?;
     let mut answer = vec![0; 1 << 16];
@@ -36,8 +36,8 @@ fn ask_one(query: &[u8], server: SocketAddr) -> io::Result<Vec<u8>> {
     match answer.get(..3) {
         Some([id @ .., flags]) if query.starts_with(id) && flags & TRUNCATED == 0 => Ok(answer),
         _ => {
-            let stream = TcpStream::connect_timeout(&server, PATIENCE)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            let stream = TcpStream::connect_timeout(&server, TIMEOUT)?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             write_message(&stream, query)?;
             read_message(&stream)
         }

@@ -77,7 +77,8 @@ impl Endpoint {
 
     /// Sends what the flow has to send, and returns how soon it must be looked at again.
     fn transmit(&mut self, sockets: &mut SocketSet<'_>, link: &mut Link) -> Option<Duration> {
-        let (now, mut wire) = (self.now(), Wire { incoming: None, link, offload: self.offload });
+        let now = self.now();
+        let mut wire = Wire { incoming: None, link, offload: self.offload };
         while self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
         {
         }

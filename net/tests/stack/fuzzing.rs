@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use simple_dns::TYPE;
 use slipway_fuzzing::{fields, joined, pieces};
-use slipway_net::{Config, GATEWAY, Opening, Reach, Stack};
+use slipway_net::{Config, EgressPolicy, GATEWAY, Opening, Stack};
 
 use crate::{ip_frame, listen, query};
 
@@ -60,8 +60,8 @@ fn fuzz_packets() {
     listener.set_nonblocking(true).unwrap();
     // It sends each query back, which is not a sound answer either.
     let name_server = UdpSocket::bind("127.0.0.1:0").unwrap();
-    let (name_servers, reach) =
-        (vec![name_server.local_addr().unwrap()], Reach::Fenced(vec![Opening::HostPort(port)]));
+    let name_servers = vec![name_server.local_addr().unwrap()];
+    let egress = EgressPolicy::Restricted(vec![Opening::HostPort(port)]);
     thread::spawn(move || {
         let mut query = [0; 2048];
         while let Ok((length, client)) = name_server.recv_from(&mut query) {
@@ -69,10 +69,11 @@ fn fuzz_packets() {
             let _ = name_server.send_to(&query[..length], client);
         }
     });
-    let config = Config { name_servers, reach };
+    let config = Config { name_servers, egress };
     slipway_fuzzing::run(&seeds, |input| {
         let mut stack = Stack::new(&config, input.len() % 2 == 0).unwrap();
-        let (mut last_sequence, mut clients) = (0, Vec::new());
+        let mut last_sequence = 0;
+        let mut clients = Vec::new();
         for mut frame in pieces(input).map(<[u8]>::to_vec) {
             aim(&mut frame, port, last_sequence);
             stack.receive(&frame);

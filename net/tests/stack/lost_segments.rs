@@ -40,7 +40,8 @@ fn await_segment(stack: &mut Stack, is_wanted: impl Fn(TcpPacket<&[u8]>) -> bool
 
 #[test]
 fn what_was_dropped_as_the_window_closed_is_sent_again() {
-    let ((listener, port), mut stack) = (listen(), Stack::new(&Config::default(), false).unwrap());
+    let (listener, port) = listen();
+    let mut stack = Stack::new(&Config::default(), false).unwrap();
     stack.receive(&segment(port, None, 20_000));
     let first = await_segment(&mut stack, |own| own.syn()) + 1;
     stack.receive(&segment(port, Some(first), 20_000));

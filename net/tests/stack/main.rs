@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use simple_dns::rdata::{RData, TXT};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
-use slipway_net::{Config, GATEWAY, GUEST, GUEST_MAC, NAME_SERVER, Reach, Stack};
+use slipway_net::{Config, EgressPolicy, GATEWAY, GUEST, GUEST_MAC, NAME_SERVER, Stack};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
@@ -80,8 +80,8 @@ impl Guest {
 
     fn dial_at(&mut self, address: std::net::Ipv4Addr, port: u16) -> SocketHandle {
         let buffer = || tcp::SocketBuffer::new(vec![0; 32 << 10]);
-        let (mut socket, own_port) =
-            (tcp::Socket::new(buffer(), buffer()), 2000 + self.sockets.iter().count() as u16);
+        let mut socket = tcp::Socket::new(buffer(), buffer());
+        let own_port = 2000 + self.sockets.iter().count() as u16;
         socket.set_ack_delay(None);
         socket.connect(self.interface.context(), (address, port), own_port).unwrap();
         self.sockets.add(socket)
@@ -104,7 +104,8 @@ impl Guest {
 
     /// On each connection: sends `request`, closes that half, and reads to the end.
     fn exchange(&mut self, handles: &[SocketHandle], request: &[u8]) -> Vec<Vec<u8>> {
-        let (mut sent, mut received) = (vec![0; handles.len()], vec![Vec::new(); handles.len()]);
+        let mut sent = vec![0; handles.len()];
+        let mut received = vec![Vec::new(); handles.len()];
         self.run_until(|sockets| {
             for (index, handle) in handles.iter().enumerate() {
                 let socket = sockets.get_mut::<tcp::Socket>(*handle);
@@ -144,7 +145,8 @@ fn many_connections_at_once_lose_no_byte() {
             thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
         }
     });
-    let (mut guest, request) = (Guest::new(&Config::default()), pattern(400_000));
+    let mut guest = Guest::new(&Config::default());
+    let request = pattern(400_000);
     let handles: Vec<_> = (0..40).map(|_| guest.dial(port)).collect();
     assert!(guest.exchange(&handles, &request).iter().all(|reply| *reply == request));
 }
@@ -153,11 +155,13 @@ fn many_connections_at_once_lose_no_byte() {
 fn a_server_that_closes_its_half_first_still_gets_everything() {
     let (listener, port) = listen();
     let server = thread::spawn(move || {
-        let (mut stream, mut request) = (listener.accept().unwrap().0, Vec::new());
+        let mut stream = listener.accept().unwrap().0;
+        let mut request = Vec::new();
         stream.write_all(b"go").and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         stream.read_to_end(&mut request).map(|_| request).unwrap()
     });
-    let (mut guest, request) = (Guest::new(&Config::default()), pattern(3 << 20));
+    let mut guest = Guest::new(&Config::default());
+    let request = pattern(3 << 20);
     let handle = guest.dial(port);
     assert_eq!(guest.exchange(&[handle], &request), [b"go"]);
     guest.run_until(|_| server.is_finished());
@@ -253,10 +257,11 @@ fn addresses_come_from_the_hosts_resolver() {
 
 #[test]
 fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
-    let (query, (_listener, port)) = (query("host.docker.internal", TYPE::A), listen());
-    for reach in [Reach::Everything, Reach::Fenced(Vec::new())] {
+    let query = query("host.docker.internal", TYPE::A);
+    let (_listener, port) = listen();
+    for egress in [EgressPolicy::Open, EgressPolicy::Restricted(Vec::new())] {
         for server in [NAME_SERVER, GATEWAY] {
-            let mut guest = Guest::new(&Config { reach: reach.clone(), ..Config::default() });
+            let mut guest = Guest::new(&Config { egress: egress.clone(), ..Config::default() });
             let handle = guest.dial_at(server, 53);
             let reply = guest.exchange(&[handle], &[&[0, query.len() as u8], &query[..]].concat());
             assert!(reply[0].ends_with(&GATEWAY.octets()));
@@ -279,7 +284,8 @@ fn wordy_name_server() -> SocketAddr {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = socket.local_addr().unwrap();
     thread::spawn(move || {
-        let (mut buffer, word) = ([0; 512], "x".repeat(250));
+        let mut buffer = [0; 512];
+        let word = "x".repeat(250);
         while let Ok((length, client)) = socket.recv_from(&mut buffer) {
             let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
             let text = (0..3).fold(TXT::new(), |text, _| text.with_string(&word).unwrap());
@@ -297,10 +303,8 @@ fn wordy_name_server() -> SocketAddr {
 
 #[test]
 fn other_records_are_forwarded_and_a_large_one_comes_over_tcp() {
-    let (config, query) = (
-        Config { name_servers: vec![wordy_name_server()], ..Config::default() },
-        query("a.test", TYPE::TXT),
-    );
+    let config = Config { name_servers: vec![wordy_name_server()], ..Config::default() };
+    let query = query("a.test", TYPE::TXT);
     assert!(
         Packet::parse(&send_udp(&config, 53, &query).1[8..])
             .unwrap()

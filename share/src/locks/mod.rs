@@ -86,7 +86,8 @@ impl Tree {
     /// file itself, or one beside it, such as a journal.
     fn needs_invalidation(&mut self, id: u64) -> Result<bool> {
         self.collect_events();
-        let (stat, node) = (fs::fstat(self.nodes.file(id)?)?, self.nodes.get(id)?);
+        let stat = fs::fstat(self.nodes.file(id)?)?;
+        let node = self.nodes.get(id)?;
         let parent = node.parent;
         if !self.is_followed(id, &stat) || node.told.is_some_and(|told| told != Stamp::of(&stat)) {
             self.mark_file_stale(id);

@@ -48,7 +48,8 @@ impl Locks {
 
     /// Whether `wanted` would wait, by way of other waits, for its own owner.
     pub(super) fn would_deadlock(&self, id: u64, wanted: &Lock) -> bool {
-        let (mut pending, mut seen) = (vec![(id, *wanted)], HashSet::new());
+        let mut pending = vec![(id, *wanted)];
+        let mut seen = HashSet::new();
         while let Some((id, lock)) = pending.pop() {
             for holder in self.files.get(&id).into_iter().flat_map(|own| own.conflicts(&lock)) {
                 if holder.owner == wanted.owner {

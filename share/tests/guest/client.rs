@@ -94,7 +94,8 @@ impl Client {
             .copied()
             .chain(names.iter().flat_map(|name| name.bytes().chain([0])))
             .collect();
-        let (low, high) = (node as u32, (node >> 32) as u32);
+        let low = node as u32;
+        let high = (node >> 32) as u32;
         let header = words(&[
             40 + body.len() as u32,
             opcode,

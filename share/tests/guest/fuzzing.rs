@@ -32,7 +32,8 @@ fn fuzz_fuse() {
         }
         for piece in pieces(input) {
             let ([opcode, node, group, room], body) = fields(piece);
-            let (length, group) = (40 + body.len() as u32, i32::from(group as i8) as u32);
+            let length = 40 + body.len() as u32;
+            let group = i32::from(group as i8) as u32;
             let header = words(&[length, opcode.into(), 7, 0, node.into(), 0, 0, group, 1, 0]);
             // With the last operation, the header is the input's too.
             let mut request = if opcode == 0xff { body.into() } else { [&header, body].concat() };

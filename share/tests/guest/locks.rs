@@ -60,8 +60,8 @@ fn host_gets(file: &File, kind: i32, byte: u64) -> bool {
 #[test]
 fn a_wait_ends_with_the_lock_an_interruption_or_a_deadlock() {
     let (mut guest, _changes) = followed();
-    let ([one, other], host) =
-        ([(); 2].map(|()| open(&mut guest, "free/file")), on_the_host(&guest, "free/file"));
+    let [one, other] = [(); 2].map(|()| open(&mut guest, "free/file"));
+    let host = on_the_host(&guest, "free/file");
     assert!(host_gets(&host, F_WRLCK, 0));
     assert_eq!(lock(&mut guest, SETLK, one, F_RDLCK, (0, 0)), Err(EAGAIN));
     assert_eq!(lock(&mut guest, SETLKW, one, F_RDLCK, (0, 0)), Err(WAITS));
@@ -145,7 +145,8 @@ proptest! {
     fn ranges_split_and_conflict_as_on_linux(requests in prop::collection::vec((0..3_usize, 0..3_i32, 0..8_u64, 0..4_u64), 0..30)) {
         let (mut guest, _changes) = followed();
         let peers = [(); 4].map(|()| on_the_host(&guest, "fixed/file"));
-        let (files, host) = ([(); 3].map(|()| open(&mut guest, "free/file")), on_the_host(&guest, "free/file"));
+let files = [(); 3].map(|()| open(&mut guest, "free/file"));
+let host = on_the_host(&guest, "free/file");
         for (owner, kind, first, more) in requests {
             let range = libc::flock { l_type: kind as _, l_whence: 0, l_start: first as _, l_len: more as i64 + 1, l_pid: 0 };
             let expected = fcntl(&peers[owner], FcntlArg::F_OFD_SETLK(&range)).map(drop).map_err(|error| error as i32);

@@ -25,8 +25,8 @@ use crate::client::*;
 fn protected(guest: &Client) -> Vec<(usize, Vec<u8>, u32, u64)> {
     let state = |directory: &str| {
         let file = guest.path(directory).join("file");
-        let (count, metadata) =
-            (fs::read_dir(guest.path(directory)).unwrap().count(), file.metadata().unwrap());
+        let count = fs::read_dir(guest.path(directory)).unwrap().count();
+        let metadata = file.metadata().unwrap();
         (count, fs::read(file).unwrap(), metadata.mode(), metadata.nlink())
     };
     ["outside", "share/fixed", "share/secret"].map(state).into()
@@ -42,7 +42,8 @@ fn no_name_or_link_leads_out() {
         assert_eq!(guest.rename((ROOT, "free"), (ROOT, name)), Err(EINVAL), "{name}");
     }
     assert_eq!(guest.look_up("out/file"), Err(ENOTDIR));
-    let (to_directory, to_file) = (guest.look_up("out").unwrap(), guest.look_up("file").unwrap());
+    let to_directory = guest.look_up("out").unwrap();
+    let to_file = guest.look_up("file").unwrap();
     assert!(guest.ask(OPENDIR, to_directory, &[0; 8], &[]).is_err());
     assert_eq!(guest.open(to_file, O_RDONLY), Err(ENXIO));
     assert!(guest.spoil(to_file).is_err() && guest.create(ROOT, "file", 0o644).is_err());
@@ -54,7 +55,8 @@ fn no_name_or_link_leads_out() {
 #[test]
 fn a_directory_that_the_host_swaps_or_takes_away_is_not_followed() {
     let mut guest = Client::new();
-    let (directory, file) = (guest.look_up("free").unwrap(), guest.look_up("free/file").unwrap());
+    let directory = guest.look_up("free").unwrap();
+    let file = guest.look_up("free/file").unwrap();
     fs::rename(guest.path("share/free"), guest.path("taken")).unwrap();
     std::os::unix::fs::symlink(guest.path("outside"), guest.path("share/free")).unwrap();
     guest.share.poll();
@@ -66,7 +68,8 @@ fn a_directory_that_the_host_swaps_or_takes_away_is_not_followed() {
 fn what_is_read_only_or_hidden_stays_so() {
     let mut guest = Client::new();
     let before = protected(&guest);
-    let (directory, file) = (guest.look_up("fixed").unwrap(), guest.look_up("fixed/file").unwrap());
+    let directory = guest.look_up("fixed").unwrap();
+    let file = guest.look_up("fixed/file").unwrap();
     assert!(guest.open(file, O_RDONLY).is_ok());
     for flags in [libc::O_WRONLY, libc::O_RDWR, libc::O_TRUNC] {
         assert_eq!(guest.open(file, flags), Err(EROFS));
@@ -105,11 +108,12 @@ fn the_guest_makes_nothing_that_the_hosts_kernel_would_honour() {
 #[test]
 fn more_files_are_known_than_descriptors_are_held() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap();
-    let (mut guest, count) = (Client::new(), (limit / 32).clamp(16, 1 << 16) + 50);
-    let (first, replaced) =
-        (guest.look_up("free/file").unwrap(), guest.look_up("fixed/file").unwrap());
-    let (directory, pipe) =
-        (guest.look_up("free").unwrap(), words(&[libc::S_IFIFO | 0o600, 0, 0, 0]));
+    let mut guest = Client::new();
+    let count = (limit / 32).clamp(16, 1 << 16) + 50;
+    let first = guest.look_up("free/file").unwrap();
+    let replaced = guest.look_up("fixed/file").unwrap();
+    let directory = guest.look_up("free").unwrap();
+    let pipe = words(&[libc::S_IFIFO | 0o600, 0, 0, 0]);
     for number in 0..count {
         guest.ask(MKNOD, directory, &pipe, &[&number.to_string()]).unwrap();
     }
@@ -133,7 +137,8 @@ fn only_the_hosts_changes_are_passed_on_and_repeating_them_alters_nothing() {
     let mut guest = Client::new();
     let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
     guest.share.poll();
-    let (directory, file) = (guest.look_up("free").unwrap(), guest.look_up("free/file").unwrap());
+    let directory = guest.look_up("free").unwrap();
+    let file = guest.look_up("free/file").unwrap();
     guest.create(directory, "own", 0o644).unwrap();
     fs::rename(guest.path("share/free/own"), guest.path("share/moved")).unwrap();
     while let Some(pause) = guest.share.poll() {

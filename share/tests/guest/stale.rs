@@ -8,7 +8,8 @@ use crate::client::*;
 #[test]
 fn a_name_that_the_host_has_replaced_makes_each_thread_walk_its_path_again() {
     let mut guest = Client::new();
-    let (directory, file) = (guest.look_up("free").unwrap(), guest.look_up("free/file").unwrap());
+    let directory = guest.look_up("free").unwrap();
+    let file = guest.look_up("free/file").unwrap();
     fs::rename(guest.path("share/free"), guest.path("share/old")).unwrap();
     for thread in [1, 2] {
         guest.thread = thread;

@@ -83,7 +83,8 @@ pub fn run_if_asked(seeds: &[Vec<u8>], test: &mut dyn FnMut(&[u8])) {
 
     let word = |word: &str| CString::new(word).expect("an argument has no zero").into_raw();
     let mut words: Vec<_> = ["fuzzer"].into_iter().chain(arguments.lines()).map(word).collect();
-    let (mut count, mut first) = (words.len() as c_int, words.as_mut_ptr());
+    let mut count = words.len() as c_int;
+    let mut first = words.as_mut_ptr();
     // SAFETY: the test and the words outlive the driver, after which the process ends.
     unsafe {
         TEST.set(Some(std::mem::transmute::<&mut dyn FnMut(&[u8]), Test>(test)));

@@ -16,8 +16,8 @@ const PAGE: usize = 4096;
 
 /// MiB for each second, with `depth` requests of `block` bytes at once. Small ones are scattered.
 fn rate(mut disk: &File, block: usize, depth: usize, writes: bool) -> Result<f64> {
-    let (mut ring, blocks) =
-        (IoUring::new(depth as u32)?, disk.seek(SeekFrom::End(0))? / block as u64);
+    let mut ring = IoUring::new(depth as u32)?;
+    let blocks = disk.seek(SeekFrom::End(0))? / block as u64;
     let memory = vec![7_u8; depth * block + PAGE].leak().as_mut_ptr();
     let memory = memory.map_addr(|address| address.next_multiple_of(PAGE));
     let stride = if block == PAGE { 40_503 } else { 1 };
@@ -26,7 +26,8 @@ fn rate(mut disk: &File, block: usize, depth: usize, writes: bool) -> Result<f64
     loop {
         if start.elapsed() < TIME {
             for slot in free.drain(..) {
-                let (file, buffer) = (Fd(disk.as_raw_fd()), memory.wrapping_add(slot * block));
+                let file = Fd(disk.as_raw_fd());
+                let buffer = memory.wrapping_add(slot * block);
                 let offset = count * stride % blocks * block as u64;
                 let entry = match writes {
                     true => opcode::Write::new(file, buffer, block as u32).offset(offset).build(),

@@ -19,7 +19,8 @@ fn allow_many_descriptors() -> Result<()> {
 }
 
 fn pour(mut stream: &TcpStream) -> io::Result<()> {
-    let (start, block) = (Instant::now(), vec![1; BLOCK_BYTES]);
+    let start = Instant::now();
+    let block = vec![1; BLOCK_BYTES];
     while start.elapsed() < STREAM_TIME {
         stream.write_all(&block)?;
     }
@@ -27,7 +28,8 @@ fn pour(mut stream: &TcpStream) -> io::Result<()> {
 }
 
 fn drain(mut stream: &TcpStream) -> io::Result<u64> {
-    let (mut block, mut total) = (vec![0; BLOCK_BYTES], 0);
+    let mut block = vec![0; BLOCK_BYTES];
+    let mut total = 0;
     while let count @ 1.. = stream.read(&mut block)? {
         total += count as u64;
     }
@@ -94,7 +96,8 @@ pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
         "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),
         "down" => drain(&dial(b"d")?)?,
         "up" => {
-            let (mut stream, mut count) = (dial(b"u")?, [0; 8]);
+            let mut stream = dial(b"u")?;
+            let mut count = [0; 8];
             pour(&stream)?;
             stream.read_exact(&mut count)?;
             u64::from_le_bytes(count)

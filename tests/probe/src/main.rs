@@ -51,7 +51,8 @@ fn names_and_links() -> Result<()> {
 }
 
 fn locks() -> Result<()> {
-    let (one, other) = (open("locked")?, open("locked")?);
+    let one = open("locked")?;
+    let other = open("locked")?;
     one.lock()?;
     assert!(other.try_lock().is_err());
     let range = |l_start| libc::flock {
@@ -70,7 +71,8 @@ fn locks() -> Result<()> {
 
 fn mapping_and_attribute() -> Result<()> {
     const LENGTH: NonZeroUsize = NonZeroUsize::new(6).unwrap();
-    let (file, mut value) = (open("mapped")?, [0_u8; 8]);
+    let file = open("mapped")?;
+    let mut value = [0_u8; 8];
     file.set_len(6)?;
     // SAFETY: the mapping is as long as what is copied to it, and each call stays within its buffer.
     unsafe {
@@ -78,7 +80,8 @@ fn mapping_and_attribute() -> Result<()> {
             mman::mmap(None, LENGTH, ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0)?;
         mapped.cast::<[u8; 6]>().write(*b"mapped");
         mman::msync(mapped, 6, MsFlags::MS_SYNC)?;
-        let (descriptor, name) = (file.as_raw_fd(), c"user.note".as_ptr());
+        let descriptor = file.as_raw_fd();
+        let name = c"user.note".as_ptr();
         assert_eq!(libc::fsetxattr(descriptor, name, c"kept".as_ptr().cast(), 4, 0), 0);
         assert_eq!(libc::fgetxattr(descriptor, name, value.as_mut_ptr().cast(), 8), 4);
     }
@@ -88,8 +91,8 @@ fn mapping_and_attribute() -> Result<()> {
 
 /// Prints a line when it is ready, and one for each event in the working directory.
 fn watch() -> Result<()> {
-    let (inotify, unwanted) =
-        (Inotify::init(InitFlags::empty())?, Flags::IN_ACCESS | Flags::IN_OPEN);
+    let inotify = Inotify::init(InitFlags::empty())?;
+    let unwanted = Flags::IN_ACCESS | Flags::IN_OPEN;
     inotify.add_watch(".", Flags::IN_ALL_EVENTS - unwanted - Flags::IN_CLOSE_NOWRITE)?;
     println!("watching");
     loop {
@@ -103,7 +106,8 @@ fn watch() -> Result<()> {
 
 /// Tells each client, by TCP and by UDP, what its address is.
 fn name_clients(address: &str) -> Result<()> {
-    let (listener, socket) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
+    let listener = TcpListener::bind(address)?;
+    let socket = UdpSocket::bind(address)?;
     std::thread::spawn(move || {
         while let Ok((_, peer)) = socket.recv_from(&mut [0]) {
             let _ = socket.send_to(peer.ip().to_canonical().to_string().as_bytes(), peer);

@@ -102,7 +102,8 @@ pub fn nothing_is_deleted_without_a_yes(world: &World) {
 }
 
 pub fn what_has_changed_is_loaded_again_or_named(world: &World) {
-    let (home, unshared) = (&world.home, tempfile::tempdir().unwrap());
+    let home = &world.home;
+    let unshared = tempfile::tempdir().unwrap();
     let mut settings: Value =
         serde_json::from_slice(&fs::read(home.path("slipway.yaml")).unwrap()).unwrap();
     settings["load"] = "app.tar".into();

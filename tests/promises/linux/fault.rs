@@ -73,7 +73,8 @@ impl Fault {
             &mut command,
             Duration::from_secs(if world.guest == Guest::Real { 900 } else { 100 }),
         );
-        let (_, mut said) = (command.kill(), String::new());
+        let _ = command.kill();
+        let mut said = String::new();
         output.rewind().and_then(|()| output.read_to_string(&mut said)).unwrap();
         assert!(has_ended && !said.contains("panicked"), "the command hung or panicked:\n{said}");
         let status = command.wait().unwrap();
@@ -84,13 +85,13 @@ impl Fault {
                 has_struck
                     && ["slipway", "again"]
                         .iter()
-                        .any(|cure| said.rsplit("error: ").next().unwrap().contains(cure))
+                        .any(|hint| said.rsplit("error: ").next().unwrap().contains(hint))
             }
             _ => false,
         };
         assert!(
             is_explained,
-            "the command ended with {status}, and gave no cause and cure:\n{said}"
+            "the command ended with {status}, and gave no cause and hint:\n{said}"
         );
         (has_struck, status.success())
     }

@@ -12,7 +12,8 @@ const ROOMY_BYTES: u64 = 4 << 30;
 
 /// The user stays who they are.
 pub fn become_able_to_mount() -> io::Result<()> {
-    let (user, group) = (getuid(), getgid());
+    let user = getuid();
+    let group = getgid();
     unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;

@@ -7,7 +7,7 @@ use std::{fs, io, thread};
 use nix::sched::{CloneFlags, unshare};
 use slipway_tests::Run;
 
-use super::fence::{ELSEWHERE, add_address};
+use super::egress::{ELSEWHERE, add_address};
 use super::world::World;
 
 /// The address that the server at `port` takes a client at the host's address `ip` to have.
@@ -16,7 +16,8 @@ fn seen_by_tcp(ip: Ipv4Addr, port: u16) -> Option<IpAddr> {
 }
 
 fn seen_by_udp(ip: Ipv4Addr, port: u16) -> Option<IpAddr> {
-    let (socket, mut answer) = (UdpSocket::bind((ip, 0)).ok()?, [0; 64]);
+    let socket = UdpSocket::bind((ip, 0)).ok()?;
+    let mut answer = [0; 64];
     socket
         .set_read_timeout(Some(Duration::from_secs(5)))
         .and_then(|()| socket.send_to(b"?", (ip, port)))

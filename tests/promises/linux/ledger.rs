@@ -31,7 +31,8 @@ impl Ledger {
 
     fn run(&self, script: &str) -> io::Result<(UnixStream, Receiver<u64>)> {
         let argv = ["bash", "-ec", script, &self.next.to_string()].map(String::from).into();
-        let (stream, (sender, numbers)) = (UnixStream::connect(&self.agent)?, mpsc::channel());
+        let stream = UnixStream::connect(&self.agent)?;
+        let (sender, numbers) = mpsc::channel();
         let request = Request::Exec(Command { argv, ..Command::default() });
         protocol::write(&stream, &Hello { version: protocol::VERSION, request })?;
         let replies = stream.try_clone()?;

@@ -11,7 +11,7 @@ use super::stand_in::serve;
 use super::world::World;
 
 /// What the examples take for granted.
-fn furnish(world: &World) {
+fn set_up(world: &World) {
     let home = &world.home;
     fs::copy(home.path("slipway.yaml"), home.path("ci.yaml")).unwrap();
     fs::write(home.path("kind.yaml"), "kind: Cluster\napiVersion: kind.x-k8s.io/v1alpha4").unwrap();
@@ -31,7 +31,7 @@ fn furnish(world: &World) {
 }
 
 pub fn the_manuals_commands_run(world: &World) {
-    furnish(world);
+    set_up(world);
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
     let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;

@@ -17,7 +17,8 @@ fn package(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
         header.set_mode(0o644);
         tar.append_data(&mut header, path, *contents)?;
     }
-    let (tar, mut package) = (tar.into_inner()?, ar::Builder::new(Vec::new()));
+    let tar = tar.into_inner()?;
+    let mut package = ar::Builder::new(Vec::new());
     package.append(&ar::Header::new("data.tar".into(), tar.len() as u64), &tar[..])?;
     Ok(package.into_inner()?)
 }
@@ -54,7 +55,8 @@ pub fn open(home: &Sandbox) -> Result<String> {
             ])?,
         ),
     ];
-    let (mut locked, lock) = (Vec::new(), home.path("slipway.lock"));
+    let mut locked = Vec::new();
+    let lock = home.path("slipway.lock");
     for (set, bytes) in &packages {
         fs::write(&lock, bytes)?;
         let sha256 = slipway_images::sha256_of_file(&lock)?;

@@ -1,7 +1,7 @@
 mod dead_node;
 mod defaults;
+mod egress;
 mod fault;
-mod fence;
 mod full_disk;
 mod host_disk;
 mod lan;
@@ -25,13 +25,13 @@ pub fn main() -> ExitCode {
         return stand_in::main(directory.as_ref());
     }
     // Before there is a second thread.
-    let obstacle = host_disk::become_able_to_mount().err();
-    if let Some(cause) = &obstacle {
+    let blocker = host_disk::become_able_to_mount().err();
+    if let Some(cause) = &blocker {
         println!("These tests need a user namespace, which this host refuses: {cause}");
     }
     let trial = |name: &str, guest: Guest, is_long: bool, test: fn(&World)| {
         let run = move || World::new(guest).map(|world| test(&world)).map_err(Into::into);
-        Trial::test(name, run).with_ignored_flag(is_long || obstacle.is_some())
+        Trial::test(name, run).with_ignored_flag(is_long || blocker.is_some())
     };
     macro_rules! with_the_stand_in {
         ($($name:ident),*) => { [$(trial(stringify!($name), Guest::StandIn, false, defaults::$name)),*] };
@@ -67,7 +67,7 @@ pub fn main() -> ExitCode {
             "guest::a_sandbox_reaches_only_what_it_is_allowed",
             Guest::Real,
             true,
-            fence::a_sandbox_reaches_only_what_it_is_allowed,
+            egress::a_sandbox_reaches_only_what_it_is_allowed,
         ),
         trial(
             "guest::a_client_from_elsewhere_is_never_taken_for_the_loopback",

@@ -142,7 +142,8 @@ impl Runner<'_> {
 
 pub fn run(world: &World, count: usize) {
     let seed = std::env::var(SEED_VARIABLE).map_or(1, |text| text.parse().expect("a number"));
-    let (mut random, is_real) = (fastrand::Rng::with_seed(seed), world.guest == Guest::Real);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let is_real = world.guest == Guest::Real;
     let ledger = Ledger::new(world.home.machine_file("agent.sock"));
     let mut runner = Runner { world, ledger, saved: None, disk_gib: 100, is_running: false };
     let mut usual = Vec::new();
@@ -156,12 +157,13 @@ pub fn run(world: &World, count: usize) {
     }
     println!("With the seed {seed}. Without faults: {usual:.0?}");
 
-    let (mut struck, mut checks) = (BTreeMap::<_, usize>::new(), 0);
+    let mut struck = BTreeMap::<_, usize>::new();
+    let mut checks = 0;
     while struck.values().sum::<usize>() < count {
-        let ((work, time), fault) =
-            (*random.choice(&usual).unwrap(), random.choice(Fault::ALL).unwrap());
-        let (delay, free_bytes) =
-            (time.mul_f64(random.f64()), random.choice([0, 0, 4, 64, 1024]).unwrap() << 10);
+        let (work, time) = *random.choice(&usual).unwrap();
+        let fault = random.choice(Fault::ALL).unwrap();
+        let delay = time.mul_f64(random.f64());
+        let free_bytes = random.choice([0, 0, 4, 64, 1024]).unwrap() << 10;
         println!("{}: {fault:?} at {delay:.0?} of {work:?}", struck.values().sum::<usize>() + 1);
         let mut has_struck = false;
         runner.carry_out(work, |line| {

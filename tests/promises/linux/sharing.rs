@@ -28,7 +28,8 @@ pub fn ten_ups_at_once_make_one_machine(world: &World) {
 fn count_secrets(directory: &Path, is_reachable: bool) -> usize {
     let is_reachable = is_reachable && directory.metadata().unwrap().mode() & 0o011 != 0;
     let count = |entry: fs::DirEntry| {
-        let (path, facts) = (entry.path(), entry.metadata().unwrap());
+        let path = entry.path();
+        let facts = entry.metadata().unwrap();
         let holds_a_key = |bytes: Vec<u8>| {
             ["PRIVATE KEY", "client-key-data"]
                 .iter()

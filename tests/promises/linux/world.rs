@@ -37,7 +37,8 @@ impl World {
             Guest::StandIn => Kit::of_slipway_alone(),
             Guest::Real => Kit::prepare(Options { images: &[&[]], for_long_tests: false }),
         }?;
-        let (home, port) = (Sandbox::new(&kit), free_port());
+        let home = Sandbox::new(&kit);
+        let port = free_port();
         let disk = HostDisk::mount(home.path(""))?;
         users_files::write(&home);
         let is_kvm = guest == Guest::Real && has_hardware_kvm();
@@ -102,7 +103,8 @@ impl World {
 
     /// Of a copy, so that the guest still has to replay the journal itself.
     pub fn check_file_system(&self) {
-        let (scratch, layers) = (tempfile::tempdir().unwrap(), self.home.machine_file("layers"));
+        let scratch = tempfile::tempdir().unwrap();
+        let layers = self.home.machine_file("layers");
         let disk = if layers.exists() { layers } else { self.home.machine_file("data.img") };
         let copy = scratch.path().join("copy");
         slipway_vmm::disk::copy(&disk, &copy).unwrap();

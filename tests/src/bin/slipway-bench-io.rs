@@ -94,8 +94,8 @@ fn files(ours: &Sandbox, peers: &Sandbox) -> Result<bool> {
         let seconds = home.in_shared_home(&script).text();
         seconds.parse().unwrap_or_else(|_| panic!("in {directory}: {seconds:.400}"))
     };
-    let (names, status) =
-        (["slipway", "virtiofsd"], "/tmp/git -c safe.directory=* status --porcelain");
+    let names = ["slipway", "virtiofsd"];
+    let status = "/tmp/git -c safe.directory=* status --porcelain";
     // The first run writes the index anew for the guest's view of the files.
     for index in 0..2 {
         timed(index, "cd repository", status);
@@ -158,9 +158,10 @@ fn main() -> Result<ExitCode> {
     let kit = Kit::prepare(Options { images: &[&[]], for_long_tests: false })?;
     kit.add_with_libraries("peers", "usr/libexec/virtiofsd", "virtiofsd")?;
     kit.add_with_libraries("peers", "usr/bin/passt.avx2", "passt.avx2")?;
-    let (peers, own_machine) = (Sandbox::new(&kit), has_hardware_kvm().then(|| Sandbox::new(&kit)));
-    let (ours, ports) =
-        (own_machine.as_ref().unwrap_or(&peers), [free_port(), free_port(), free_port()]);
+    let peers = Sandbox::new(&kit);
+    let own_machine = has_hardware_kvm().then(|| Sandbox::new(&kit));
+    let ours = own_machine.as_ref().unwrap_or(&peers);
+    let ports = [free_port(), free_port(), free_port()];
     fs::create_dir(peers.path("peer"))?;
     let helpers = [
         // With extended attributes, which ours has, and told that it may spare the guest their checks.

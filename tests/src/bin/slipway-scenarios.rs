@@ -127,7 +127,8 @@ impl Scenario {
     /// Returns its row of the table, and whether it passed.
     fn run(&self, kit: &Kit) -> Result<(String, bool)> {
         kit.add_images(&["--engine", self.engine])?;
-        let (home, nodes) = (Sandbox::new(kit), self.control_planes + self.workers);
+        let home = Sandbox::new(kit);
+        let nodes = self.control_planes + self.workers;
         let hub = Hub::open(kit, &home)?;
         hub.configure(&home)?;
         let flags = format!("--engine {} {}", self.engine, self.ask_for_cluster(&home)?);

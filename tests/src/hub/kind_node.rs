@@ -127,8 +127,8 @@ fn fill(storage: &Storage, kit: &Kit, assembled: &Path, version: &str) -> Result
     let [system, top] =
         [0, 1].map(|index| file(manifest[0]["Layers"][index].as_str().unwrap_or_default()));
 
-    let (mut node, mut balancer) =
-        (TarWriter::create(&file("node"))?, TarWriter::create(&file("balancer"))?);
+    let mut node = TarWriter::create(&file("node"))?;
+    let mut balancer = TarWriter::create(&file("balancer"))?;
     // This hides the units that the assembled image masks.
     node.file(&format!("{UNITS}/.wh..wh..opq"), 0o644, b"")?;
     for_each_file(File::open(top)?, |path, mode, size, contents| match path {
@@ -170,7 +170,8 @@ fn fill(storage: &Storage, kit: &Kit, assembled: &Path, version: &str) -> Result
 pub fn publish(kit: &Kit) -> Result<(PathBuf, String)> {
     let assembled =
         kit.build_images(&["--node-image", "assembled"])?.pop().context("no node image")?;
-    let (version, mut key) = (Programs::built_in()?.kubernetes, DefaultHasher::new());
+    let version = Programs::built_in()?.kubernetes;
+    let mut key = DefaultHasher::new();
     let recipe = [
         include_str!("kind_node.rs"),
         include_str!("storage.rs"),

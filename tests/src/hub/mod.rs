@@ -40,7 +40,8 @@ impl Hub {
         kit.add_kubectl()?;
         kit.add_program(&Lock::built_in()?, "docker-registry", "docker-registry")?;
         tls::certify(home, &format!("DNS:{HOST}"));
-        let (tokens, port) = (Tokens::serve(home)?, free_port());
+        let tokens = Tokens::serve(home)?;
+        let port = free_port();
         let settings = json!({
             "version": "0.1",
             "storage": {

@@ -30,7 +30,8 @@ impl Storage {
 
     /// Moves `file` in, and returns its descriptor.
     fn add_blob(&self, file: &Path, kind: &str) -> Result<Value> {
-        let (hash, size) = (sha256_of_file(file)?, file.metadata()?.len());
+        let hash = sha256_of_file(file)?;
+        let size = file.metadata()?.len();
         fs::rename(file, self.place(&format!("blobs/sha256/{}/{hash}/data", &hash[..2]))?)?;
         Ok(
             json!({ "mediaType": format!("{MEDIA}.{kind}"), "digest": format!("sha256:{hash}"), "size": size }),
@@ -50,7 +51,8 @@ impl Storage {
     }
 
     pub fn add_packed_layer(&self, tar: &Path) -> Result<Layer> {
-        let (diff_id, file) = (format!("sha256:{}", sha256_of_file(tar)?), self.0.join("packed"));
+        let diff_id = format!("sha256:{}", sha256_of_file(tar)?);
+        let file = self.0.join("packed");
         let mut packed = GzEncoder::new(File::create(&file)?, Compression::fast());
         io::copy(&mut File::open(tar)?, &mut packed)?;
         packed.finish()?;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::HOST;
 use super::kind_node::REPOSITORIES;
-use crate::{Run, Sandbox, office, tls};
+use crate::{Run, Sandbox, corporate, tls};
 
 const SIGNER: &str = "signer.pem";
 
@@ -45,7 +45,7 @@ fn sign_token(home: &Sandbox) -> Result<String> {
 
 fn answer(client: TcpStream, tls: Arc<ServerConfig>, status: &str, body: &str) -> Result<()> {
     let mut stream = StreamOwned::new(ServerConnection::new(tls)?, client);
-    office::head(&mut BufReader::new(&mut stream));
+    corporate_proxy::head(&mut BufReader::new(&mut stream));
     let length = body.len();
     write!(
         stream,
@@ -57,7 +57,8 @@ fn answer(client: TcpStream, tls: Arc<ServerConfig>, status: &str, body: &str) -
 impl Tokens {
     pub(super) fn serve(home: &Sandbox) -> Result<Self> {
         let body = json!({ "token": sign_token(home)? }).to_string();
-        let (listener, tls) = (TcpListener::bind("127.0.0.1:0")?, tls::server(&home.path(""))?);
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let tls = tls::server(&home.path(""))?;
         let tokens = Self { port: listener.local_addr()?.port(), is_down: Arc::default() };
         let is_down = Arc::clone(&tokens.is_down);
         std::thread::spawn(move || {

@@ -53,7 +53,8 @@ fn only(
 }
 
 fn program() -> Result<BpfProgram, BackendError> {
-    let (thread, kvm) = (libc::CLONE_THREAD as u64, u64::from(kvm_bindings::KVMIO) << 8);
+    let thread = libc::CLONE_THREAD as u64;
+    let kvm = u64::from(kvm_bindings::KVMIO) << 8;
     let families = [libc::AF_INET, libc::AF_INET6, libc::AF_UNIX].map(|family| family as u64);
     let of_sockets = [libc::FIONBIO, libc::FIONREAD].map(|request| request as u32 as u64);
     let requests = [only(1, MaskedEq(0xff00), &[kvm])?, only(1, Eq, &of_sockets)?].concat();

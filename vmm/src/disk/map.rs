@@ -35,8 +35,8 @@ impl Map {
     }
 
     pub(super) fn open(path: &Path, base_bytes: u64) -> io::Result<Self> {
-        let (file, mut header) =
-            (File::options().read(true).write(true).open(path)?, [0; HEADER.len()]);
+        let file = File::options().read(true).write(true).open(path)?;
+        let mut header = [0; HEADER.len()];
         if file.read_exact_at(&mut header, 0).is_err() || header != HEADER {
             return Err(io::Error::other("its map is damaged, or from a newer Slipway"));
         }

@@ -51,12 +51,14 @@ pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
     if cfg!(target_os = "macos") && disk.is_file() {
         return fs::copy(disk, target).map(drop);
     }
-    let (top, layers) = (File::open(written_file(disk))?, open_layers(disk)?);
+    let top = File::open(written_file(disk))?;
+    let layers = open_layers(disk)?;
     let mut copy = File::create_new(target)?;
     copy.set_len(top.metadata()?.len())?;
     let base = layers.iter().map(|(base, _)| (base, false));
     for (mut file, is_top) in base.chain([(&top, true)]) {
-        let (extents, facts) = (extents(file)?, file.metadata()?);
+        let extents = extents(file)?;
+        let facts = file.metadata()?;
         // NFS 3 and ramfs call a whole file data, and so may ZFS while it is being written.
         let hides_holes =
             extents.first() == Some(&(0..facts.len())) && facts.blocks() * 512 < facts.len();
@@ -81,7 +83,8 @@ pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
 
 fn copy_all_but_zeros(source: &File, range: Range<u64>, target: &File) -> io::Result<()> {
     const PIECE: usize = 64 << 10;
-    let (mut buffer, zeros) = (vec![0; PIECE], vec![0; PIECE]);
+    let mut buffer = vec![0; PIECE];
+    let zeros = vec![0; PIECE];
     for at in range.clone().step_by(PIECE) {
         let piece = &mut buffer[..(range.end - at).min(PIECE as u64) as usize];
         source.read_exact_at(piece, at)?;
@@ -99,7 +102,8 @@ pub(crate) fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
         let found = unsafe { libc::lseek(file.as_raw_fd(), from as libc::off_t, kind) };
         u64::try_from(found).map_err(|_| io::Error::last_os_error())
     };
-    let (mut extents, mut end) = (Vec::new(), 0);
+    let mut extents = Vec::new();
+    let mut end = 0;
     loop {
         match next(libc::SEEK_DATA, end) {
             Ok(start) => {
@@ -119,7 +123,8 @@ mod tests {
     #[test]
     fn zeros_that_pass_for_data_become_holes() {
         let mut bytes = vec![0; 8 << 20];
-        let (first, last) = (512, bytes.len() - 513);
+        let first = 512;
+        let last = bytes.len() - 513;
         (bytes[first], bytes[last]) = (1, 2);
         let [source, mut target] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         source.write_all_at(&bytes, 0).unwrap();

@@ -21,7 +21,8 @@ pub type Chunks = BTreeSet<u64>;
 /// Each chunk's offset in the file, its address, and its length.
 fn all_chunks(memory: &Memory) -> impl Iterator<Item = (u64, *mut u8, usize)> {
     memory.iter().flat_map(|region| {
-        let (start, length) = (region.start_addr().0, region.len() as usize);
+        let start = region.start_addr().0;
+        let length = region.len() as usize;
         (0..length).step_by(HUGE_PAGE).map(move |at| {
             (start + at as u64, region.as_ptr().wrapping_add(at), HUGE_PAGE.min(length - at))
         })
@@ -42,7 +43,8 @@ fn is_untouched(page_map: &File, start: *const u8, length: usize) -> bool {
 /// # Safety
 /// No vCPU and no device may be running.
 pub unsafe fn write(memory: &Memory, mapped: &Chunks, file: &File) -> io::Result<Chunks> {
-    let (page_map, mut written) = (File::open("/proc/self/pagemap").ok(), Chunks::new());
+    let page_map = File::open("/proc/self/pagemap").ok();
+    let mut written = Chunks::new();
     for (offset, start, length) in all_chunks(memory) {
         if !mapped.contains(&offset)
             && page_map.as_ref().is_some_and(|map| is_untouched(map, start, length))
@@ -78,11 +80,10 @@ pub unsafe fn map(memory: &Memory, chunks: &Chunks, file: &File) -> io::Result<(
     let wanted: Vec<_> =
         all_chunks(memory).filter(|(offset, ..)| chunks.contains(offset)).collect();
     for run in wanted.chunk_by(|one, next| one.0 + one.2 as u64 == next.0) {
-        let ((offset, start, _), length) = (run[0], run.iter().map(|chunk| chunk.2).sum());
-        let (rights, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
-        );
+        let (offset, start, _) = run[0];
+        let length = run.iter().map(|chunk| chunk.2).sum();
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
         // SAFETY: this replaces a part of one region, whose owner unmaps it with the rest.
         unsafe {
             if libc::mmap(
@@ -113,12 +114,14 @@ mod tests {
     #[test]
     fn memory_comes_back_through_two_saves_and_only_what_is_used_is_stored() {
         const RANGES: [(u64, u64); 2] = [(0, 9 << 20), (4 << 30, 4 << 30)];
-        let (mut memory, mut chunks) = (Memory::anonymous(&RANGES).unwrap(), Chunks::new());
+        let mut memory = Memory::anonymous(&RANGES).unwrap();
+        let mut chunks = Chunks::new();
         let places = [[0xfff, (9 << 20) - 8], [(4 << 30) + (2 << 20) - 4, 7 << 30]];
         let mut files = Vec::new();
         for addresses in places {
             addresses.iter().for_each(|at| memory.write_obj(!at, GuestAddress(*at)).unwrap());
-            let (file, next) = (tempfile::tempfile().unwrap(), Memory::anonymous(&RANGES).unwrap());
+            let file = tempfile::tempfile().unwrap();
+            let next = Memory::anonymous(&RANGES).unwrap();
             // SAFETY: no machine has these.
             unsafe {
                 chunks = write(&memory, &chunks, &file).unwrap();

@@ -21,7 +21,8 @@ struct Mappings {
 impl Memory {
     /// Zeroed RAM at each `(address, length)`, which costs the host nothing until it is touched.
     pub fn anonymous(ranges: &[(u64, u64)]) -> io::Result<Self> {
-        let (mut regions, mut reservations) = (Vec::new(), Vec::new());
+        let mut regions = Vec::new();
+        let mut reservations = Vec::new();
         for &(address, length) in ranges {
             let length = length as usize;
             // KVM maps huge pages only where the host's and the guest's addresses are aligned alike.

@@ -62,7 +62,8 @@ impl ConfigSpace {
 
     /// The BAR's address, unless the guest has turned it off.
     pub fn bar(&self) -> Option<u64> {
-        let (mut address, mut command) = ([0; 4], [0]);
+        let mut address = [0; 4];
+        let mut command = [0];
         self.read(BAR, &mut address);
         self.read(COMMAND, &mut command);
         (command[0] & MEMORY_ENABLED != 0).then_some(u32::from_le_bytes(address).into())

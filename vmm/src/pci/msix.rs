@@ -105,7 +105,8 @@ impl MsixTable {
     }
 
     fn refresh(&mut self, index: usize) {
-        let ([low, high, data, control], vector) = (self.entries[index], &self.vectors[index]);
+        let [low, high, data, control] = self.entries[index];
+        let vector = &self.vectors[index];
         let message = Message { address: u64::from(high) << 32 | u64::from(low), data };
         let mut open = self.live && control & MASKED == 0;
         if open && self.routed[index] != Some(message) {

@@ -62,7 +62,8 @@ impl Buffers {
     }
 
     fn pieces_between(&self, offset: usize, length: usize) -> impl Iterator<Item = libc::iovec> {
-        let (mut skip, mut wanted) = (offset, length);
+        let mut skip = offset;
+        let mut wanted = length;
         self.pieces.iter().filter_map(move |piece| {
             let start = skip.min(piece.iov_len);
             let iov_len = (piece.iov_len - start).min(wanted);
@@ -121,7 +122,8 @@ impl Buffers {
 
     /// Reads from a stream, or from a file at `offset`.
     pub fn fill_from(&self, source: RawFd, offset: Option<u64>) -> io::Result<usize> {
-        let (pieces, count) = (self.pieces.as_ptr(), self.count());
+        let pieces = self.pieces.as_ptr();
+        let count = self.count();
         // SAFETY: the kernel writes only to the pieces, which are mapped guest memory.
         transferred(unsafe {
             match offset {

@@ -31,7 +31,8 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn start(device: &SharedDevice, features: u64, mut queues: Vec<Queue>) -> io::Result<Self> {
-        let (epoll, stop) = (Epoll::new()?, EventFd::new(EFD_CLOEXEC)?);
+        let epoll = Epoll::new()?;
+        let stop = EventFd::new(EFD_CLOEXEC)?;
         watch(&epoll, stop.as_raw_fd(), EventSet::IN, STOP)?;
         for queue in &queues {
             // Every write is an edge, so the counter never needs reading.

@@ -91,10 +91,8 @@ fn many_requests_at_once_all_complete() {
 #[test]
 fn a_discard_gives_the_space_back() {
     with_each_engine(|driver, file| {
-        let (data, range) = (
-            driver.bytes(&vec![7; 1 << 20]),
-            driver.bytes([8_u64, 2040].map(u64::to_le_bytes).as_flattened()),
-        );
+        let data = driver.bytes(&vec![7; 1 << 20]);
+        let range = driver.bytes([8_u64, 2040].map(u64::to_le_bytes).as_flattened());
         assert_eq!(request(driver, WRITE, 0, &[data]), 0);
         assert_eq!(request(driver, DISCARD, 0, &[range]), 0);
         assert!(file.as_file().metadata().unwrap().blocks() < 256);
@@ -105,7 +103,8 @@ fn a_discard_gives_the_space_back() {
 #[test]
 fn what_lies_outside_the_disk_or_the_memory_is_refused() {
     with_each_engine(|driver, file| {
-        let (data, odd) = (driver.bytes(&[9; 1024]), driver.bytes(&[9; 100]));
+        let data = driver.bytes(&[9; 1024]);
+        let odd = driver.bytes(&[9; 100]);
         for (sector, data) in [(SECTORS - 1, data), (u64::MAX, data), (1 << 55, data), (0, odd)] {
             assert_eq!(request(driver, WRITE, sector, &[data]), 1);
         }
@@ -118,7 +117,8 @@ fn what_lies_outside_the_disk_or_the_memory_is_refused() {
 #[test]
 fn a_read_only_disk_is_shared_and_a_writable_one_is_not() {
     let file = disk();
-    let (mut driver, _second) = (Driver::start(open(&file, true), FEATURES), open(&file, true));
+    let mut driver = Driver::start(open(&file, true), FEATURES);
+    let _second = open(&file, true);
     let data = driver.bytes(&[9; 512]);
     assert_eq!(request(&mut driver, WRITE, 0, &[data]), 1);
     let writer = Block::open(&Disk { path: file.path().into(), read_only: false });
@@ -127,9 +127,11 @@ fn a_read_only_disk_is_shared_and_a_writable_one_is_not() {
 
 #[test]
 fn a_saved_device_goes_on_where_it_stopped() {
-    let (before, after) = (disk(), disk());
+    let before = disk();
+    let after = disk();
     let mut driver = Driver::start(open(&before, false), FEATURES);
-    let (data, space) = (driver.bytes(&[5; 512]), driver.space(512));
+    let data = driver.bytes(&[5; 512]);
+    let space = driver.space(512);
     assert_eq!(request(&mut driver, WRITE, 1, &[data]), 0);
     driver.migrate(|| {
         fs::copy(&before, &after).unwrap();
@@ -158,7 +160,8 @@ proptest! {
         fs::write(&base, original.iter().flat_map(|byte| [*byte; 512]).collect::<Vec<_>>()).unwrap();
         fs::create_dir(&layers).unwrap();
         disk::layer_over(&base, &layers).unwrap();
-        let (mut model, grown) = (original.clone(), SECTORS + 512);
+let mut model = original.clone();
+let grown = SECTORS + 512;
         model.resize(grown as usize, 0);
         fs::File::options().write(true).open(disk::written_file(&layers)).unwrap().set_len(grown * 512).unwrap();
         let start = || {

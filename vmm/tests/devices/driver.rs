@@ -77,8 +77,8 @@ impl Driver {
     }
 
     pub fn start_boxed(device: Box<dyn Device>, features: u64) -> Self {
-        let (memory, board) =
-            (Memory::anonymous(&[(0, MEMORY_BYTES)]).unwrap(), Arc::<Board>::default());
+        let memory = Memory::anonymous(&[(0, MEMORY_BYTES)]).unwrap();
+        let board = Arc::<Board>::default();
         let pci = VirtioPci::new(device, BAR, memory.clone(), board.clone()).unwrap();
         let mut driver = Self {
             pci,

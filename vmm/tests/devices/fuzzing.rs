@@ -40,8 +40,8 @@ fn act(driver: &mut Driver, host: &Host, queues: usize, input: &[u8]) -> Vec<Uni
     let mut clients: Vec<UnixStream> = Vec::new();
     for piece in pieces(input) {
         let ([kind, queue, low, high, split], bytes) = fields(piece);
-        let (queue, number) =
-            (usize::from(queue) % queues, usize::from(u16::from_le_bytes([low, high])));
+        let queue = usize::from(queue) % queues;
+        let number = usize::from(u16::from_le_bytes([low, high]));
         let register = &bytes[..bytes.len().min(8)];
         match kind % 8 {
             REQUEST => {
@@ -107,7 +107,8 @@ fn drive(kinds: &[&str], seeds: &[Vec<Vec<u8>>]) {
         scripts.iter().map(move |script| [&[kind, 0xff, 0xff, 0xff, 0xff], &script[..]].concat())
     };
     slipway_fuzzing::run(&(0..kinds.len() as u8).flat_map(for_kind).collect::<Vec<_>>(), |input| {
-        let (([kind, wanted @ ..], deeds), host) = (fields::<5>(input), Host::new());
+        let ([kind, wanted @ ..], deeds) = fields::<5>(input);
+        let host = Host::new();
         let device = host.device(kinds[usize::from(kind) % kinds.len()]);
         let description = device.describe();
         let features = (description.features | EVENT_IDX) & u64::from(u32::from_le_bytes(wanted));
@@ -149,7 +150,8 @@ fn vsock_packets() -> Vec<Vec<u8>> {
         ]);
         deed(REQUEST, 1, 0, &[&header, payload].concat())
     };
-    let (room, pause) = (deed(REQUEST, 0, 100, &[]), deed(SETTLE, 0, 0, &[]));
+    let room = deed(REQUEST, 0, 100, &[]);
+    let pause = deed(SETTLE, 0, 0, &[]);
     let mut deeds = vec![
         room.clone(),
         room.clone(),
@@ -169,7 +171,8 @@ fn vsock_packets() -> Vec<Vec<u8>> {
 }
 
 fn frames() -> Vec<Vec<u8>> {
-    let (mac, gateway) = (slipway_net::GUEST_MAC, slipway_net::GATEWAY.octets());
+    let mac = slipway_net::GUEST_MAC;
+    let gateway = slipway_net::GATEWAY.octets();
     let arp =
         [&[0; 12][..], &[0xff; 6], &mac, &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &mac, &[9; 10], &gateway];
     vec![deed(REQUEST, 1, 0, &arp.concat()), deed(REQUEST, 0, 20, &[]), deed(REQUEST, 0, 2000, &[])]
@@ -217,7 +220,8 @@ fn fuzz_snapshots() {
     let mut seeds: Vec<_> = (0..6).map(|kind| [&[kind], &changes[..]].concat()).collect();
     seeds.push([&b"\x06slipway disk map 1\n"[..], &[0x55; 40]].concat());
     slipway_fuzzing::run(&seeds, |input| {
-        let (([kind], changes), host) = (fields(input), Host::new());
+        let ([kind], changes) = fields(input);
+        let host = Host::new();
         let Some((kind, deeds)) = KINDS.iter().zip(&work).nth(usize::from(kind) % 7) else {
             return read_by_map(changes);
         };

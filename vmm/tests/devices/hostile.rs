@@ -32,7 +32,7 @@ impl Host {
 
     pub fn device(&self, kind: &str) -> Box<dyn Device> {
         let network =
-            slipway_net::Config { reach: slipway_net::Reach::Nothing, ..Default::default() };
+            slipway_net::Config { egress: slipway_net::EgressPolicy::Closed, ..Default::default() };
         let vsock = slipway_vmm::Vsock { socket: self.socket(), guest_port: 1024 };
         let share = slipway_share::Config {
             tag: "tag".into(),
@@ -79,7 +79,8 @@ proptest! {
         available in prop_oneof![0..9_u16, any::<u16>()],
         writes in vec((prop_oneof![0..0x40_u32, 0..BAR_BYTES], vec(any::<u8>(), 0..9)), 0..30),
     ) {
-        let (host, kind) = (Host::new(), KINDS[kind]);
+let host = Host::new();
+let kind = KINDS[kind];
         let mut driver = Driver::start_boxed(host.device(kind), EVENT_IDX);
         for queue in 0..driver.get(0x12, 2) as usize {
             let base = driver.ring_base(queue);

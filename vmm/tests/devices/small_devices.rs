@@ -60,8 +60,9 @@ fn reported_pages_are_released_and_their_neighbours_kept() {
 #[test]
 fn a_frame_waits_for_a_receive_buffer() {
     let mut driver = Driver::start(Net::new(Default::default()), EVENT_IDX);
-    let (mac, ours, gateway) =
-        (slipway_net::GUEST_MAC, slipway_net::GUEST.octets(), slipway_net::GATEWAY.octets());
+    let mac = slipway_net::GUEST_MAC;
+    let ours = slipway_net::GUEST.octets();
+    let gateway = slipway_net::GATEWAY.octets();
     let arp = [
         &[0; 12][..],
         &[0xff; 6],

@@ -137,7 +137,8 @@ fn the_host_keeps_within_its_credit_and_a_half_close_leaves_the_way_back() {
 #[test]
 fn a_slow_reader_stalls_only_itself_and_loses_nothing_when_the_guest_closes() {
     let mut guest = Guest::start();
-    let ((slow, slow_request), (quick, quick_request)) = (guest.accept(), guest.accept());
+    let (slow, slow_request) = guest.accept();
+    let (quick, quick_request) = guest.accept();
     for _ in 0..slow_request.buffer_bytes / 512 {
         guest.send(slow_request.host_port, DATA, 0, &[1; 512]);
     }
@@ -193,7 +194,8 @@ fn a_half_closed_stream_lies_still() {
     guest.send(host_port, SHUTDOWN, 2, b"");
     assert_eq!(read_all(&client), b"");
 
-    let (epoll, edges) = (Epoll::new().unwrap(), EventSet::IN | EventSet::EDGE_TRIGGERED);
+    let epoll = Epoll::new().unwrap();
+    let edges = EventSet::IN | EventSet::EDGE_TRIGGERED;
     epoll.ctl(ControlOperation::Add, client.as_raw_fd(), EpollEvent::new(edges, 0)).unwrap();
     let mut wakings = || {
         (0..3).for_each(|_| guest.send(host_port, CREDIT, 0, b""));
@@ -206,14 +208,16 @@ fn a_half_closed_stream_lies_still() {
 fn a_restore_resets_the_old_streams_ahead_of_any_new_one() {
     let mut guest = Guest::start();
     let (old_client, old) = guest.accept();
-    let (directory, mut new_client) = (guest.directory.path().to_owned(), None);
+    let directory = guest.directory.path().to_owned();
+    let mut new_client = None;
     guest.driver.migrate(|| {
         let device = device(&directory);
         new_client = Some(UnixStream::connect(directory.join("s")).unwrap());
         Box::new(device)
     });
     assert_eq!(read_all(&old_client), b"");
-    let (reset, request) = (guest.receive(), guest.receive());
+    let reset = guest.receive();
+    let request = guest.receive();
     assert_eq!((reset.operation, reset.host_port), (RESET, old.host_port));
     assert_eq!((request.operation, request.host_port), (REQUEST, old.host_port + 1));
 

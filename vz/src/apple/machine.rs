@@ -25,7 +25,7 @@ use crate::{Description, services};
 const IDENTIFIER: &str = "vz-identifier";
 const STATE: &str = "vz-state";
 /// The framework may never answer for a port at which nothing listens yet.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Observer = Box<dyn Fn(Result<()>) + Send + Sync>;
 
@@ -143,8 +143,8 @@ impl Machine {
 
     /// Comes before any call that only macOS 14 on Apple silicon has.
     fn check_saving(&self) -> Result<()> {
-        if let Some(obstacle) = inspect().obstacle_to_saving() {
-            bail!(obstacle);
+        if let Some(blocker) = inspect().why_cannot_save() {
+            bail!(blocker);
         }
         on(&self.queue, || {
             // SAFETY: this Mac has the method.
@@ -209,7 +209,7 @@ impl Machine {
             unsafe { device.connectToPort_completionHandler(port, &RcBlock::new(done)) };
             Ok(())
         })?;
-        completion.recv_timeout(CONNECT_PATIENCE).context("the guest does not answer")?
+        completion.recv_timeout(CONNECT_TIMEOUT).context("the guest does not answer")?
     }
 }
 

@@ -18,11 +18,13 @@ use crate::{Failure, Mac};
 
 pub fn inspect() -> Mac {
     let is_apple_silicon = cfg!(target_arch = "aarch64");
-    let (mut translated, mut length) = (0, size_of::<libc::c_int>());
+    let mut translated = 0;
+    let mut length = size_of::<libc::c_int>();
     // SAFETY: `sysctlbyname` writes at most `length` bytes, and none on a Mac that lacks the name.
     // The rest are properties of classes, and Rosetta's class is named only where it exists.
     unsafe {
-        let (name, value) = (c"sysctl.proc_translated".as_ptr(), (&raw mut translated).cast());
+        let name = c"sysctl.proc_translated".as_ptr();
+        let value = (&raw mut translated).cast();
         libc::sysctlbyname(name, value, &raw mut length, std::ptr::null_mut(), 0);
         Mac {
             version: NSProcessInfo::processInfo().operatingSystemVersion().majorVersion as u32,

@@ -41,10 +41,11 @@ fn sector_of(number: u64) -> Vec<u8> {
 
 impl Disk {
     pub fn connect(socket: &Path) -> Result<Self> {
-        let (device, memory) =
-            (Frontend::from_stream(UnixStream::connect(socket)?, 1), tempfile::tempfile()?);
-        let (kick, call, memory_size) =
-            (EventFd::new(0)?, EventFd::new(0)?, DATA + MAX_DATA_BYTES as u64);
+        let device = Frontend::from_stream(UnixStream::connect(socket)?, 1);
+        let memory = tempfile::tempfile()?;
+        let kick = EventFd::new(0)?;
+        let call = EventFd::new(0)?;
+        let memory_size = DATA + MAX_DATA_BYTES as u64;
         memory.set_len(memory_size)?;
         device.set_owner()?;
         device.get_features()?;
@@ -88,7 +89,8 @@ impl Disk {
         self.requests = self.requests.wrapping_add(1);
         self.memory.write_all_at(&self.requests.to_le_bytes(), AVAILABLE + 2)?;
         self.kick.write(1)?;
-        let (mut used, mut status) = ([0; 2], [0]);
+        let mut used = [0; 2];
+        let mut status = [0];
         while self
             .memory
             .read_exact_at(&mut used, USED + 2)
@@ -109,7 +111,8 @@ impl Disk {
 
     /// At least all of those below `end`.
     pub fn stored(&mut self, end: u64) -> Result<Vec<u64>> {
-        let (mut numbers, mut data) = (Vec::new(), vec![0; MAX_DATA_BYTES]);
+        let mut numbers = Vec::new();
+        let mut data = vec![0; MAX_DATA_BYTES];
         for first in (0..end).step_by(MAX_DATA_BYTES / SECTOR) {
             self.request(READ, first, MAX_DATA_BYTES)?;
             self.memory.read_exact_at(&mut data, DATA)?;

@@ -82,7 +82,8 @@ fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
         thawed: Condvar::new(),
     };
     // It takes the place of the vsock device, which ends when its front end comes and goes.
-    let (socket, staged) = (disk.with_file_name("agent.sock"), disk.with_file_name("staged.sock"));
+    let socket = disk.with_file_name("agent.sock");
+    let staged = disk.with_file_name("staged.sock");
     let _ = fs::remove_file(&staged);
     let listener = UnixListener::bind(&staged)?;
     fs::rename(staged, socket)?;

@@ -16,7 +16,8 @@ fn bar(sample: &Sample, y: usize, scale: f64, colour: &str, unit: &str) -> Strin
     let end = |value: &f64| BARS_AT + value * scale;
     let [least, most] =
         [sample.values.first(), sample.values.last()].map(|own| own.map_or(0.0, end));
-    let (length, middle) = (sample.median * scale, y + 7);
+    let length = sample.median * scale;
+    let middle = y + 7;
     [
         text(BARS_AT - 8.0, y + 11, "text-anchor='end'", &sample.name),
         format!("<rect x='{BARS_AT}' y='{y}' width='{length:.1}' height='14' fill='{colour}'/>"),
@@ -27,7 +28,8 @@ fn bar(sample: &Sample, y: usize, scale: f64, colour: &str, unit: &str) -> Strin
 }
 
 pub fn draw(report: &Report) -> String {
-    let (mut body, mut y) = (text(10.0, 20, "", &report.caption()), 48);
+    let mut body = text(10.0, 20, "", &report.caption());
+    let mut y = 48;
     for row in &report.rows {
         let Some((peer, _)) = &row.peer else { continue };
         let most = row.ours.values.iter().chain(&peer.values).copied().fold(0.0, f64::max);

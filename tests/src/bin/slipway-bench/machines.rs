@@ -23,7 +23,8 @@ pub fn cpus() -> usize {
 }
 
 fn started(kit: &Kit, memory: &str) -> Sandbox {
-    let (home, backend) = (Sandbox::new(kit), if has_hardware_kvm() { "kvm" } else { "qemu" });
+    let home = Sandbox::new(kit);
+    let backend = if has_hardware_kvm() { "kvm" } else { "qemu" };
     if let Ok(kernel) = std::env::var(KERNEL_VARIABLE) {
         let settings = serde_json::json!({ "kernel": kernel }).to_string();
         home.configure("", settings);

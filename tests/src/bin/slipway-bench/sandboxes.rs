@@ -27,8 +27,10 @@ fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
     fs::create_dir(home.path("project"))?;
     home.configure("project", settings);
     fs::write(home.path("project/kind.yaml"), cluster::kind_config(""))?;
-    let (start, mut first) = (Instant::now(), run(&home, "true").stderr(Stdio::piped()).spawn()?);
-    let (mut said, mut seconds) = (String::new(), None);
+    let start = Instant::now();
+    let mut first = run(&home, "true").stderr(Stdio::piped()).spawn()?;
+    let mut said = String::new();
+    let mut seconds = None;
     for line in BufReader::new(first.stderr.take().context("no pipe")?).lines() {
         said += &format!("{}\n", line?);
         if said.ends_with("Saving the machine\n") {
@@ -47,7 +49,8 @@ fn warm_beside_cold(
     (command, word): (&str, &str),
 ) -> Result<Vec<Row>> {
     let (mut home, first) = prepare(kit, settings.clone())?;
-    let (mut cold, mut warm) = (vec![first], Vec::new());
+    let mut cold = vec![first];
+    let mut warm = Vec::new();
     for round in 1..=ROUNDS {
         let start = Instant::now();
         let output = run(&home, command).text();
@@ -59,7 +62,8 @@ fn warm_beside_cold(
             cold.push(seconds);
         }
     }
-    let (warm, cold) = (Sample::new("warm", warm), Sample::new("made from nothing", cold));
+    let warm = Sample::new("warm", warm);
+    let cold = Sample::new("made from nothing", cold);
     Ok(vec![Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(0.05))])
 }
 
@@ -93,12 +97,14 @@ pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
 
 pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
     let (home, _) = prepare(kit, running_a_container(kit))?;
-    let (mut four, mut one) = (Vec::new(), Vec::new());
+    let mut four = Vec::new();
+    let mut one = Vec::new();
     for _ in 0..ROUNDS {
         four.push(memory_of_forks(&home, 4)?);
         one.push(memory_of_forks(&home, 1)?);
     }
-    let (four, one) = (Sample::new("four", four), Sample::new("one", one));
+    let four = Sample::new("four", four);
+    let one = Sample::new("one", one);
     Ok(vec![Row::new("Host memory of idle forks", "MiB", four, one, Target::AtMost(2.0))])
 }
 

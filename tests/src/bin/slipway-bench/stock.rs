@@ -11,7 +11,7 @@ use slipway_tests::{Kit, free_port, has_hardware_kvm};
 use crate::usage::mib_after;
 
 const RECIPE: &str = include_str!("stock.sh");
-const PATIENCE: Duration = Duration::from_secs(1200);
+const TIMEOUT: Duration = Duration::from_secs(1200);
 /// These two are as for Slipway's `qemu` backend, so that emulation favours neither.
 const TCG: &str = "-accel tcg,tb-size=2047 -cpu max,erms=off,fsrm=off,la57=off,pku=off,svm=off";
 const UNDER_TCG: &str = "mitigations=off systemd.default_timeout_start_sec=1h \
@@ -37,7 +37,8 @@ pub struct Stock {
 }
 
 fn ask(port: u16, question: &str) -> std::io::Result<String> {
-    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
+    let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+    let mut answer = String::new();
     stream.set_read_timeout(Some(Duration::from_secs(2)))?;
     stream.write_all(question.as_bytes())?;
     stream.read_to_string(&mut answer).map(|_| answer)
@@ -46,7 +47,9 @@ fn ask(port: u16, question: &str) -> std::io::Result<String> {
 impl Stock {
     /// Returns when docker answers.
     pub fn start(kit: &Kit, cpus: usize, memory: &str) -> Result<Self> {
-        let (docker_port, facts_port, start) = (free_port(), free_port(), Instant::now());
+        let docker_port = free_port();
+        let facts_port = free_port();
+        let start = Instant::now();
         let (accelerator, emulated) =
             if has_hardware_kvm() { ("-accel kvm -cpu host", "") } else { (TCG, UNDER_TCG) };
         let mut qemu = Command::new("qemu-system-x86_64");
@@ -68,7 +71,7 @@ impl Stock {
         while !ask(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n")
             .is_ok_and(|own| own.ends_with("OK"))
         {
-            let is_hopeless = stock.qemu.try_wait()?.is_some() || start.elapsed() > PATIENCE;
+            let is_hopeless = stock.qemu.try_wait()?.is_some() || start.elapsed() > TIMEOUT;
             ensure!(!is_hopeless, "the stock guest's docker never answered");
             std::thread::sleep(Duration::from_millis(100));
         }

@@ -33,7 +33,8 @@ pub fn cpu_percent(home: &Sandbox, time: Duration) -> f64 {
             fields.skip(11).take(2).flat_map(str::parse::<f64>).sum()
         })
     };
-    let (before, start) = (ticks(), Instant::now());
+    let before = ticks();
+    let start = Instant::now();
     std::thread::sleep(time);
     100.0 * (ticks() - before) / TICKS_IN_A_SECOND / start.elapsed().as_secs_f64()
 }

@@ -48,7 +48,8 @@ const MICROVMS_DEVICES: &str = "-device virtio-blk-device,drive=a -device virtio
     -device virtio-balloon-device";
 
 pub fn prepare(kit: &Kit) -> Result<()> {
-    let ((lock, cache), file) = (slipway_tests::packages()?, |name: &str| kit.directory.join(name));
+    let (lock, cache) = slipway_tests::packages()?;
+    let file = |name: &str| kit.directory.join(name);
     let kernel = Kernel::fetch(&lock, &cache, &Silent)?;
     fs::write(file("vmlinux"), kernel.elf()?)?;
     for name in ["initramfs", "with-probe"] {
@@ -104,7 +105,8 @@ struct Guest {
 
 impl Guest {
     fn start(command: &mut Command, kit: &Kit) -> Result<Self> {
-        let (started, (orders, input)) = (Instant::now(), UnixStream::pair()?);
+        let started = Instant::now();
+        let (orders, input) = UnixStream::pair()?;
         command.current_dir(&kit.directory).stdin(OwnedFd::from(input)).stdout(Stdio::piped());
         let mut vmm = command.spawn()?;
         let console = BufReader::new(vmm.stdout.take().context("no console")?);

@@ -21,7 +21,8 @@ pub struct Entry {
 /// Lays the kernel and all that it reads at boot into memory.
 pub fn load_guest(config: &VmConfig, memory: &Memory, affinities: &[u64]) -> Result<Entry> {
     let action = format!("load the kernel {}", config.kernel.display());
-    let (mut file, mut header) = (File::open(&config.kernel).during(&action)?, [[0; 8]; 8]);
+    let mut file = File::open(&config.kernel).during(&action)?;
+    let mut header = [[0; 8]; 8];
     file.read_exact_at(header.as_flattened_mut(), 0).during(&action)?;
     if !header[7].starts_with(b"ARM\x64") {
         return Err(Error::new(action, "it is not an uncompressed arm64 Image"));

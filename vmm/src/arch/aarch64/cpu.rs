@@ -23,7 +23,8 @@ pub fn create_vcpus(vm: &VmFd, count: u8) -> Result<Vec<VcpuFd>> {
     let mut model = kvm_vcpu_init::default();
     vm.get_preferred_target(&mut model).during("read the CPU's model")?;
     let create = |index: u8| {
-        let (vcpu, mut model) = (vm.create_vcpu(index.into()).during("create a vCPU")?, model);
+        let vcpu = vm.create_vcpu(index.into()).during("create a vCPU")?;
+        let mut model = model;
         model.features[0] |=
             1 << KVM_ARM_VCPU_PSCI_0_2 | u32::from(index > 0) << KVM_ARM_VCPU_POWER_OFF;
         vcpu.vcpu_init(&model).during("reset a vCPU")?;

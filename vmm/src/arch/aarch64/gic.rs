@@ -61,7 +61,8 @@ pub struct Gic {
 
 /// Where KVM wants only 32 bits, they are the value's first four bytes.
 fn set(device: &DeviceFd, group: u32, attribute: impl Into<u64>, value: u64) -> Result<()> {
-    let (attr, addr) = (attribute.into(), (&raw const value).expose_provenance() as u64);
+    let attr = attribute.into();
+    let addr = (&raw const value).expose_provenance() as u64;
     device
         .set_device_attr(&kvm_device_attr { flags: 0, group, attr, addr })
         .during(format_args!("set up the interrupt controller, at {group}:{attr:#x}"))
@@ -71,12 +72,13 @@ impl Gic {
     pub fn create(vm: &VmFd) -> Result<Self> {
         let create = |type_: u32| {
             vm.create_device(&mut kvm_create_device { type_, fd: 0, flags: 0 }).map_err(|error| {
-                let cure = "A host with an older interrupt controller, such as a Raspberry Pi, can \
+                let hint = "A host with an older interrupt controller, such as a Raspberry Pi, can \
                             only emulate; use `--backend qemu`";
-                Error::new("create a GICv3", format!("{error}. {cure}"))
+                Error::new("create a GICv3", format!("{error}. {hint}"))
             })
         };
-        let (main, translator) = (create(GIC_V3)?, create(ITS)?);
+        let main = create(GIC_V3)?;
+        let translator = create(ITS)?;
         set(&main, ADDRESSES, KVM_VGIC_V3_ADDR_TYPE_DIST, layout::GIC_DISTRIBUTOR.start)?;
         set(&main, ADDRESSES, KVM_VGIC_V3_ADDR_TYPE_REDIST, layout::GIC_REDISTRIBUTORS.start)?;
         set(&translator, ADDRESSES, KVM_VGIC_ITS_ADDR_TYPE, layout::GIC_TRANSLATOR.start)?;

@@ -72,8 +72,8 @@ fn madt(cpus: u8) -> Sdt {
 
 fn dsdt() -> Sdt {
     let name = |path: &str, value: &dyn Aml| aml::Name::new(path.into(), value);
-    let (first, last) =
-        (layout::PCI_WINDOW as u32, (layout::PCI_WINDOW + layout::PCI_WINDOW_BYTES - 1) as u32);
+    let first = layout::PCI_WINDOW as u32;
+    let last = (layout::PCI_WINDOW + layout::PCI_WINDOW_BYTES - 1) as u32;
     let pci_resources = name(
         "_CRS",
         &aml::ResourceTemplate::new(vec![
@@ -119,14 +119,10 @@ fn describe_generation(code: &mut Vec<u8>) {
     let kinds = [name("_HID", &"SLPW0001"), name("_CID", &"VM_Gen_Counter")];
     aml::Device::new(DEVICE.into(), vec![&kinds[0], &kinds[1], &address]).to_aml_bytes(code);
 
-    let (device, line) = (
-        aml::Path::new(DEVICE),
-        aml::Interrupt::new(true, true, false, false, layout::GENERATION_LINE),
-    );
-    let (resources, notify) = (
-        name("_CRS", &aml::ResourceTemplate::new(vec![&line])),
-        aml::Notify::new(&device, &CHANGED),
-    );
+    let device = aml::Path::new(DEVICE);
+    let line = aml::Interrupt::new(true, true, false, false, layout::GENERATION_LINE);
+    let resources = name("_CRS", &aml::ResourceTemplate::new(vec![&line]));
+    let notify = aml::Notify::new(&device, &CHANGED);
     let event = aml::Method::new("_EVT".into(), 1, true, vec![&notify]);
     aml::Device::new("_SB_.GED_".into(), vec![&name("_HID", &"ACPI0013"), &resources, &event])
         .to_aml_bytes(code);

@@ -65,7 +65,8 @@ fn describe(supported: &[kvm_cpuid_entry2], index: u32, count: u32) -> Vec<kvm_c
                 for (level, (eax, ebx, kind)) in
                     (0..).zip([(0, 1, 1), (core_bits, count, 2), (0, 0, 0)])
                 {
-                    let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | level);
+                    let flags = KVM_CPUID_FLAG_SIGNIFCANT_INDEX;
+                    let ecx = kind << 8 | level;
                     leaves.push(kvm_cpuid_entry2 {
                         index: level,
                         flags,

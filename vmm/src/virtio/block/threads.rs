@@ -25,11 +25,13 @@ impl Threads {
     pub fn new(files: &Arc<Files>) -> io::Result<Self> {
         let (requests, inbox) = mpsc::channel::<Request>();
         let (outbox, results) = mpsc::channel();
-        let (inbox, finished) =
-            (Arc::new(Mutex::new(inbox)), Arc::new(EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?));
+        let inbox = Arc::new(Mutex::new(inbox));
+        let finished = Arc::new(EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?);
         for _ in 0..THREADS {
-            let (inbox, outbox, files, finished) =
-                (Arc::clone(&inbox), outbox.clone(), Arc::downgrade(files), Arc::clone(&finished));
+            let inbox = Arc::clone(&inbox);
+            let outbox = outbox.clone();
+            let files = Arc::downgrade(files);
+            let finished = Arc::clone(&finished);
             let next = move || lock(&inbox).recv().ok();
             thread::Builder::new().name("block-io".into()).spawn(move || {
                 // An idle thread must not keep the disk's lock after the device has gone.

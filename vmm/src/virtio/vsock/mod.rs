@@ -42,7 +42,8 @@ impl Vsock {
     /// Replaces a socket that an earlier machine has left at the path.
     pub fn listen(config: &crate::Vsock) -> io::Result<Self> {
         let _ = std::fs::remove_file(&config.socket);
-        let (listener, epoll) = (UnixListener::bind(&config.socket)?, Epoll::new()?);
+        let listener = UnixListener::bind(&config.socket)?;
+        let epoll = Epoll::new()?;
         listener.set_nonblocking(true)?;
         watch(&epoll, listener.as_raw_fd(), EventSet::IN | EventSet::EDGE_TRIGGERED, LISTENER)?;
         Ok(Self {
@@ -96,8 +97,8 @@ impl Vsock {
             while self.last_port == u32::MAX || self.connections.contains_key(&self.last_port) {
                 self.last_port = self.last_port.wrapping_add(1);
             }
-            let (port, events) =
-                (self.last_port, EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED);
+            let port = self.last_port;
+            let events = EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED;
             if socket
                 .set_nonblocking(true)
                 .and_then(|()| watch(&self.epoll, socket.as_raw_fd(), events, port.into()))
@@ -173,7 +174,8 @@ impl Device for Vsock {
             self.receive(&chain.readable);
             0
         });
-        let (before, has_more) = (self.connections.len(), self.send(receive));
+        let before = self.connections.len();
+        let has_more = self.send(receive);
         let has_made_room = self.has_clients && self.connections.len() < before;
         Ok((has_more || has_made_room).then_some(Duration::ZERO))
     }

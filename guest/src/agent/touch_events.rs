@@ -1,0 +1,123 @@
+//! Raises events for the host's edits of a share whose server is not ours.
+//!
+//! Such a server would really carry out a repeated change. So a file is only given the modification
+//! time that it has, which the kernel reports as a write; and only if somebody watches it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::BufReader;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::Result;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{self, UtimensatFlags};
+use nix::sys::time::TimeSpec;
+use slipway_guest::boot::SHARES;
+use slipway_guest::protocol::{self, Reply};
+use slipway_guest::replay::Change;
+use socket2::Socket;
+
+use crate::replay::{hold, refresh};
+
+/// The list of watches takes a look at every process, which gets one part in this many of the time.
+const LISTING_SHARE: u32 = 5;
+
+pub fn follow(host: &Socket, tag: &str) -> Result<()> {
+    let root = Path::new(SHARES).join(tag);
+    let mut changes = BufReader::new(host);
+    protocol::write(host, &Reply::Connected)?;
+    let mut watched = HashSet::new();
+    let mut next_listing = Instant::now();
+    loop {
+        let is_new_batch = changes.buffer().is_empty();
+        let Ok(change) = Change::read(&mut changes) else { return Ok(()) };
+        // An older list would lack a watch that was added just before the change.
+        if is_new_batch {
+            std::thread::sleep(next_listing.saturating_duration_since(Instant::now()));
+            let start = Instant::now();
+            watched = watched_inodes(&root)?;
+            next_listing = start + start.elapsed() * LISTING_SHARE;
+        }
+        if !watched.is_empty() {
+            // It may be gone again, or read-only.
+            let _ = raise_event(&root, &change.path, &watched);
+        }
+    }
+}
+
+fn entries(directory: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(directory).into_iter().flatten().flatten()
+}
+
+/// Those of `root`'s file system on which any process has an inotify watch.
+fn watched_inodes(root: &Path) -> nix::Result<HashSet<u64>> {
+    let device = stat::stat(root)?.st_dev;
+    let device = stat::major(device) << 20 | stat::minor(device);
+    let mut inodes = HashSet::new();
+    let is_inotify = |descriptor: &fs::DirEntry| {
+        fs::read_link(descriptor.path()).is_ok_and(|file| file == Path::new("anon_inode:inotify"))
+    };
+    for process in entries("/proc".into()).map(|entry| entry.path()) {
+        for descriptor in entries(process.join("fd")).filter(is_inotify) {
+            let text = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name()));
+            for line in text.unwrap_or_default().lines() {
+                let number = |key: &str| {
+                    let digits = line.split(' ').find_map(|word| word.strip_prefix(key))?;
+                    u64::from_str_radix(digits, 16).ok()
+                };
+                inodes.extend(number("ino:").filter(|_| number("sdev:") == Some(device)));
+            }
+        }
+    }
+    Ok(inodes)
+}
+
+fn raise_event(root: &Path, path: &Path, watched: &HashSet<u64>) -> nix::Result<()> {
+    let is_watched =
+        |file: &OwnedFd| stat::fstat(file).is_ok_and(|own| watched.contains(&own.st_ino));
+    let file = hold(root, path)?;
+    if !is_watched(&file) && !is_watched(&hold(root, path.parent().unwrap_or(path))?) {
+        return Ok(());
+    }
+    let found = refresh(&file)?;
+    let name = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let modified = TimeSpec::new(found.st_mtime, found.st_mtime_nsec);
+    let follow = UtimensatFlags::FollowSymlink;
+    stat::utimensat(AT_FDCWD, name.as_str(), &TimeSpec::UTIME_OMIT, &modified, follow)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+
+    use super::*;
+
+    #[test]
+    fn only_a_watched_file_is_touched_and_it_keeps_its_time() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["seen", "unseen"] {
+            fs::create_dir(root.path().join(name)).unwrap();
+            fs::write(root.path().join(name).join("file"), "text").unwrap();
+        }
+        let modified = || fs::metadata(root.path().join("seen/file")).unwrap().modified().unwrap();
+        let before = modified();
+        let inotify = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
+        let watch = |name| inotify.add_watch(&root.path().join(name), AddWatchFlags::IN_ALL_EVENTS);
+        let seen = watch("seen").unwrap();
+        let watched = watched_inodes(root.path()).unwrap();
+        watch("unseen").unwrap();
+
+        for name in ["unseen/file", "seen/file"] {
+            raise_event(root.path(), name.as_ref(), &watched).unwrap();
+        }
+        let mut events = inotify.read_events().unwrap();
+        events.retain(|event| {
+            event.mask.intersects(AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB)
+        });
+        let events: Vec<_> = events.into_iter().map(|e| (e.wd, e.mask, e.name)).collect();
+        assert_eq!(events, [(seen, AddWatchFlags::IN_MODIFY, Some("file".into()))]);
+        assert_eq!(modified(), before);
+    }
+}

@@ -1,0 +1,403 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use slipway::config::{
+    BackendChoice, Cpus, DiskSize, EngineKind, ImageName, Kubernetes, Loadable, Memory, Mount,
+    Name, Registry, Seconds, Section, Settings, Several, Sha256, Switch, Version,
+};
+use slipway::{DEFAULT_PROFILE, Overrides, RunOptions, ServiceManager};
+
+/// Docker and kind in a small virtual machine that has all they need
+#[derive(Parser)]
+#[command(name = "slipway", version)]
+pub struct Cli {
+    /// Which machine to act on
+    #[arg(short, long, global = true, env = "SLIPWAY_PROFILE", default_value = DEFAULT_PROFILE, value_name = "NAME")]
+    pub profile: Name,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start the machine, creating it if need be, and point docker and kubectl at it
+    #[command(visible_alias = "start")]
+    Up(MachineFlags),
+    /// Stop the machine, and remove its contexts
+    #[command(visible_alias = "stop")]
+    Down {
+        /// Cut the power rather than shut down
+        #[arg(short, long)]
+        force: bool,
+        /// Save its memory, so that `up` goes on from here
+        #[arg(long, conflicts_with = "force")]
+        suspend: bool,
+    },
+    /// Stop the machine and start it again, with any new settings
+    Restart(MachineFlags),
+    /// Remove the machine, with its images, containers, volumes and clusters
+    Delete {
+        /// Do not ask
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// List all machines
+    List(Format),
+    /// Show the machine's state
+    Status(Format),
+    /// Show the guest's console
+    Logs {
+        /// Go on until the machine stops
+        #[arg(short, long)]
+        follow: bool,
+        /// Show the container engine's log instead
+        #[arg(long, conflicts_with = "follow")]
+        engine: bool,
+    },
+    /// Print the variables that point clients at the machine, for `eval`
+    Env {
+        /// [default: from SHELL]
+        #[arg(long, ignore_case = true)]
+        shell: Option<Shell>,
+    },
+    /// Print a kubeconfig with only this machine's clusters
+    Kubeconfig {
+        /// Print where it is stored instead
+        #[arg(long)]
+        path: bool,
+    },
+    /// Open a shell in the guest, or run a command there
+    Ssh {
+        /// Each word is passed as it is; for shell syntax use `sh -c`
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Print an entry for ~/.ssh/config
+    SshConfig,
+    /// Check this host, or a running guest, for what containers and kind need
+    Doctor {
+        /// Check the running machine instead of the host
+        #[arg(long)]
+        guest: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Manage the machine's Kubernetes clusters
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+    /// Save the machine as it is, and go back to that
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Run a command with a throwaway machine of its own
+    Run(RunFlags),
+    /// Pin the guest's packages and the settings' images in slipway.lock
+    Lock(MachineFlags),
+    /// Manage guest and node images
+    #[command(subcommand)]
+    Image(ImageCommand),
+    /// Check or show the settings
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Let this directory's slipway.yaml reach the host, for as long as it is unchanged
+    Allow {
+        /// Take that back
+        #[arg(long)]
+        revoke: bool,
+    },
+    /// Move over from Colima, Rancher Desktop or Docker Desktop
+    #[command(subcommand)]
+    Import(ImportCommand),
+    /// Start the machine at login, or cease to
+    Autostart {
+        #[arg(ignore_case = true)]
+        action: Action,
+        /// systemd, openrc or launchd [default: the one that runs this host]
+        #[arg(long, value_name = "NAME")]
+        with: Option<ServiceManager>,
+    },
+    /// Print the completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man {
+        /// Write a page for each command here instead
+        directory: Option<PathBuf>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Add a cluster to the running machine
+    Create {
+        /// [default: the one in the kind configuration, else slipway]
+        name: Option<Name>,
+        /// The Kubernetes version
+        #[arg(long, value_name = "VERSION")]
+        kubernetes: Option<Version>,
+        #[command(flatten)]
+        nodes: NodeFlags,
+    },
+    /// List the clusters, also those made by your own kind
+    List(Format),
+    /// Remove a cluster with all that is in it
+    Delete { name: Name },
+    /// Put the engine's images, or archives of images, on every node of a cluster
+    Load {
+        #[arg(required = true, value_name = "IMAGE|ARCHIVE")]
+        images: Vec<Loadable>,
+        /// The cluster [default: the only one, else that of --kubernetes]
+        #[arg(short, long)]
+        name: Option<Name>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Save its disk and settings, and its memory if it is running
+    Save {
+        /// A snapshot of this name is replaced
+        #[arg(default_value = "latest")]
+        name: Name,
+    },
+    /// Discard all that has happened since a snapshot, and run the machine from there
+    Restore {
+        #[arg(default_value = "latest")]
+        name: Name,
+        /// Boot the snapshot's disk, and leave its memory
+        #[arg(long)]
+        cold: bool,
+    },
+    /// List the machine's snapshots
+    List(Format),
+    /// Remove a snapshot
+    Delete { name: Name },
+}
+
+#[derive(Args)]
+pub struct RunFlags {
+    /// Run the command inside the guest, as root, in this directory
+    #[arg(long)]
+    pub in_guest: bool,
+    /// End the command after this long, such as 90s, 10m or 1h, and exit with 124
+    #[arg(long, value_name = "TIME")]
+    pub timeout: Option<Seconds>,
+    /// Let the guest reach nothing, once its snapshot is prepared
+    #[arg(long)]
+    pub no_network: bool,
+    /// If the run fails, put the guest's logs here
+    #[arg(long, value_name = "DIRECTORY")]
+    pub logs: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: MachineFlags,
+    /// Each word is passed as it is; for shell syntax use `sh -c`
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<String>,
+}
+
+impl RunFlags {
+    pub fn options(&self) -> RunOptions {
+        RunOptions {
+            command: self.command.clone(),
+            in_guest: self.in_guest,
+            timeout: self.timeout.as_ref().map(|limit| Duration::from_secs(limit.0)),
+            no_network: self.no_network,
+            logs: self.logs.clone(),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum ImportCommand {
+    /// Turn a colima.yaml into this profile's settings, and start nothing
+    Colima {
+        /// [default: that of Colima's profile of the same name]
+        file: Option<PathBuf>,
+        /// Replace the profile's settings if it has some
+        #[arg(long)]
+        force: bool,
+    },
+    /// Copy the images and volumes of another engine into the running machine
+    Docker {
+        /// Its socket, as a path or a unix:// URL
+        socket: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Build the images that `up` would, and print where they are
+    Build(MachineFlags),
+    /// Write the images that `up` would use to one file, and print its SHA-256
+    Export {
+        /// Such as images.tar.zst
+        bundle: PathBuf,
+        #[command(flatten)]
+        flags: MachineFlags,
+    },
+    /// Take the images of an exported file, so that `up` need not build them
+    Import {
+        #[arg(value_name = "FILE|URL")]
+        bundle: String,
+        /// What its SHA-256 must be. A URL needs this
+        #[arg(long, value_name = "HASH")]
+        sha256: Option<Sha256>,
+    },
+    /// List the cache's images, and the snapshots that `run` has prepared
+    List(Format),
+    /// Remove those snapshots, and all of the cache that no machine needs
+    Prune,
+}
+
+#[derive(Subcommand)]
+pub enum ConfigCommand {
+    /// Check the settings that `up` would use
+    Check(MachineFlags),
+    /// Print the settings that `up` would use
+    Show {
+        #[command(flatten)]
+        flags: MachineFlags,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a slipway.yaml that explains every key
+    Template,
+    /// Print the JSON Schema of slipway.yaml
+    Schema,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Action {
+    Enable,
+    Disable,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Shell {
+    Sh,
+    Bash,
+    Zsh,
+    Fish,
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Default)]
+pub struct NodeFlags {
+    /// kind's own configuration for the cluster
+    #[arg(long, value_name = "FILE")]
+    kind_config: Option<PathBuf>,
+    /// The nodes' image, or `assembled` for one built here [default: kind's published one]
+    #[arg(long, value_name = "IMAGE")]
+    node_image: Option<ImageName>,
+}
+
+impl NodeFlags {
+    pub fn settings(&self, version: Option<Version>) -> Result<Kubernetes> {
+        let kind_config = self.kind_config.clone();
+        let node_image = self.node_image.clone();
+        let mut settings = Kubernetes {
+            enabled: Some(Switch(true)),
+            version,
+            kind_config,
+            node_image,
+            ..Kubernetes::default()
+        };
+        settings.anchor_paths(&std::env::current_dir()?)?;
+        Ok(settings)
+    }
+}
+
+/// What `--kubernetes=` may say.
+#[derive(Clone)]
+enum KubernetesFlag {
+    Switch(Switch),
+    Version(Version),
+}
+
+fn kubernetes_flag(text: &str) -> Result<KubernetesFlag, String> {
+    text.parse().map(KubernetesFlag::Switch).or_else(|_| text.parse().map(KubernetesFlag::Version))
+}
+
+/// The machine remembers these, so they need be given only once.
+#[derive(Args, Default)]
+pub struct MachineFlags {
+    /// Run a Kubernetes cluster too
+    #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = kubernetes_flag)]
+    kubernetes: Option<KubernetesFlag>,
+    #[command(flatten)]
+    nodes: NodeFlags,
+    /// docker, podman, podman-rootless or containerd [default: docker]
+    #[arg(long, visible_alias = "runtime", short_alias = 'r')]
+    engine: Option<EngineKind>,
+    /// Run a registry, known everywhere as localhost:PORT [default port: 5001]
+    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    registry: Option<Registry>,
+    /// [default: the host's, up to 4]
+    #[arg(short, long, visible_alias = "cpu", value_name = "N")]
+    cpus: Option<Cpus>,
+    /// Such as 4GiB; a bare number is GiB [default: half the host's, up to 4GiB]
+    #[arg(short, long, value_name = "SIZE")]
+    memory: Option<Memory>,
+    /// The size of the sparse data disk [default: 100GiB]
+    #[arg(short, long, value_name = "SIZE")]
+    disk: Option<DiskSize>,
+    /// Share this too, or with :ro or :off narrow what is shared [default: the home directory]
+    #[arg(long, short_alias = 'V', value_name = "PATH[:ro|:off]")]
+    mount: Vec<Mount>,
+    /// Let the guest use this host's SSH agent
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ssh_agent: Option<Switch>,
+    /// auto, kvm, vz or qemu [default: auto]
+    #[arg(long)]
+    backend: Option<BackendChoice>,
+    /// Refuse anything that slipway.lock does not pin
+    #[arg(long)]
+    pub locked: bool,
+    /// The settings file [default: ./slipway.yaml, else the profile's own]
+    #[arg(short, long)]
+    pub file: Option<PathBuf>,
+}
+
+impl MachineFlags {
+    pub fn overrides(&self) -> Result<Overrides> {
+        let implied = self.nodes.kind_config.is_some() || self.nodes.node_image.is_some();
+        let kubernetes = match &self.kubernetes {
+            Some(KubernetesFlag::Version(version)) => {
+                Some(self.nodes.settings(Some(version.clone()))?)
+            }
+            Some(KubernetesFlag::Switch(enabled)) => {
+                Some(Kubernetes { enabled: Some(enabled.clone()), ..self.nodes.settings(None)? })
+            }
+            None => implied.then(|| self.nodes.settings(None)).transpose()?,
+        };
+        let cpus = self.cpus.clone();
+        let memory = self.memory.clone();
+        let disk = self.disk.clone();
+        let mut settings = Settings {
+            cpus,
+            memory,
+            disk,
+            backend: self.backend,
+            engine: self.engine,
+            kubernetes: kubernetes.map(Section),
+            registry: self.registry,
+            mounts: (!self.mount.is_empty()).then(|| Several(self.mount.clone())),
+            forward_agent: self.ssh_agent.clone(),
+            ..Settings::default()
+        };
+        settings.anchor_paths(&std::env::current_dir()?)?;
+        Ok(Overrides { settings, file: self.file.clone(), locked: self.locked })
+    }
+}

@@ -1,0 +1,149 @@
+//! The `slipway` command: it parses flags, calls one operation of the library, and prints.
+
+// These panic when the disk of a log is full.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
+mod arguments;
+mod manual;
+mod output;
+mod reports;
+mod status;
+mod terminal;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use slipway::{BadInput, OutputClosed, Slipway, config};
+
+use self::arguments::{
+    Action, Cli, ClusterCommand, Command, ConfigCommand, ImageCommand, ImportCommand,
+    SnapshotCommand,
+};
+use self::output::{print, print_json, print_list};
+use self::terminal::Terminal;
+
+fn main() -> ExitCode {
+    match slipway::run_helper().unwrap_or_else(|| slipway::block_on(run(Cli::parse()))) {
+        Ok(code) => code,
+        Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {}", slipway::describe(&error));
+            ExitCode::from(if error.is::<BadInput>() { 2 } else { 1 })
+        }
+    }
+}
+
+async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
+    let slipway = &Slipway::new(profile, std::env::current_exe()?, Terminal::new())?;
+    match command {
+        Command::Up(flags) => slipway.up(&flags.overrides()?).await,
+        Command::Restart(flags) => slipway.restart(&flags.overrides()?).await,
+        Command::Down { suspend: true, .. } => slipway.suspend().await,
+        Command::Down { force, .. } => slipway.down(force).await,
+        Command::Delete { force } => slipway.delete(force).await,
+        Command::List(format) => {
+            print_list(&slipway.list().await?, format.json, status::COLUMNS, status::cells)
+        }
+        Command::Status(format) if format.json => print_json(&slipway.status().await?),
+        Command::Status(_) => status::print(slipway.status().await?),
+        Command::Logs { engine: true, .. } => print(slipway.engine_log().await?),
+        Command::Logs { follow, .. } => slipway.console_log(follow, print).await,
+        Command::Env { shell } => reports::print_environment(slipway.client_environment()?, shell),
+        Command::Kubeconfig { path: true } => print(slipway.kubeconfig()?.display()),
+        Command::Kubeconfig { .. } => print(std::fs::read_to_string(slipway.kubeconfig()?)?),
+        Command::SshConfig => print(slipway.ssh_config()?),
+        Command::Ssh { command } => return slipway.ssh(&command).await.map(ExitCode::from),
+        Command::Doctor { guest, format } => {
+            return reports::print_diagnosis(&slipway.doctor(guest).await?, format.json);
+        }
+        Command::Cluster(command) => cluster(slipway, command).await,
+        Command::Image(command) => image(slipway, command).await,
+        Command::Snapshot(command) => snapshot(slipway, command).await,
+        Command::Run(flags) => {
+            return slipway
+                .run(&flags.machine.overrides()?, &flags.options())
+                .await
+                .map(ExitCode::from);
+        }
+        Command::Lock(flags) => slipway.lock(&flags.overrides()?).await,
+        Command::Config(command) => settings(slipway, command),
+        Command::Allow { revoke } => print(slipway.allow(revoke)?),
+        Command::Import(ImportCommand::Colima { file, force }) => {
+            reports::print_colima_import(slipway, &slipway.import_colima(file, force)?)
+        }
+        Command::Import(ImportCommand::Docker { socket }) => {
+            slipway.import_docker(&socket, &print).await
+        }
+        Command::Autostart { action, with } => {
+            let file = slipway.set_autostart(action == Action::Enable, with)?;
+            print(match action {
+                Action::Enable => {
+                    format!("{} starts at your next login, by {}", slipway.name(), file.display())
+                }
+                Action::Disable => format!("{} does not start at login.", slipway.name()),
+            })
+        }
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { directory } => manual::pages(directory.as_deref()),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+async fn cluster(slipway: &Slipway, command: ClusterCommand) -> Result<()> {
+    match command {
+        ClusterCommand::Create { name, kubernetes, nodes } => {
+            slipway.create_cluster(name, &nodes.settings(kubernetes)?).await
+        }
+        ClusterCommand::List(format) => {
+            reports::print_clusters(&slipway.clusters().await?, format.json)
+        }
+        ClusterCommand::Delete { name } => slipway.delete_cluster(&name).await,
+        ClusterCommand::Load { images, name } => slipway.load_into_cluster(images, name).await,
+    }
+}
+
+async fn image(slipway: &Slipway, command: ImageCommand) -> Result<()> {
+    match command {
+        ImageCommand::Build(flags) => slipway
+            .build_images(&flags.overrides()?)?
+            .iter()
+            .try_for_each(|path| print(path.display())),
+        ImageCommand::Export { bundle, flags } => {
+            let sha256 = slipway.export_images(&flags.overrides()?, &bundle)?;
+            print(format_args!("{sha256}  {}", bundle.display()))
+        }
+        ImageCommand::Import { bundle, sha256 } => {
+            slipway.import_images(&bundle, sha256)?.iter().try_for_each(print)
+        }
+        ImageCommand::List(format) => reports::print_cache(&slipway.cache_entries(), format.json),
+        ImageCommand::Prune => slipway.prune_cache().await,
+    }
+}
+
+async fn snapshot(slipway: &Slipway, command: SnapshotCommand) -> Result<()> {
+    match command {
+        SnapshotCommand::Save { name } => slipway.save_snapshot(&name).await,
+        SnapshotCommand::Restore { name, cold } => slipway.restore_snapshot(&name, cold).await,
+        SnapshotCommand::List(format) => {
+            reports::print_snapshots(&slipway.snapshots(), format.json)
+        }
+        SnapshotCommand::Delete { name } => slipway.delete_snapshot(&name).await,
+    }
+}
+
+fn settings(slipway: &Slipway, command: ConfigCommand) -> Result<()> {
+    match command {
+        ConfigCommand::Template => print(config::COMMENTED_DEFAULTS),
+        ConfigCommand::Schema => print(config::SCHEMA),
+        ConfigCommand::Check(flags) => match slipway.check_settings(&flags.overrides()?)? {
+            Some(file) => print(format_args!("{} is valid", file.display())),
+            None => print("There is no settings file; the other settings are valid"),
+        },
+        ConfigCommand::Show { flags, format } => {
+            let settings = slipway.settings(&flags.overrides()?, format.json)?;
+            if format.json { print_json(&settings) } else { print(slipway::to_yaml(&settings)) }
+        }
+    }
+}

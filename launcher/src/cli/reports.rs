@@ -1,0 +1,96 @@
+//! Prints what operations return, but for a machine's state.
+
+use std::process::ExitCode;
+use std::time::UNIX_EPOCH;
+
+use anyhow::Result;
+use slipway::config::{Name, Size};
+use slipway::{
+    CacheEntry, ClientEnvironment, ClusterSummary, ColimaImport, Diagnosis, Slipway,
+    SnapshotSummary, text,
+};
+
+use super::arguments::Shell;
+use super::output::{print, print_json, print_list};
+
+pub fn print_environment(environment: ClientEnvironment, shell: Option<Shell>) -> Result<()> {
+    let ClientEnvironment { set, unset, programs } = environment;
+    let is_fish = shell.map_or_else(
+        || std::env::var("SHELL").is_ok_and(|path| path.ends_with("fish")),
+        |shell| shell == Shell::Fish,
+    );
+    if let Some(directory) = programs.map(|path| path.display().to_string()) {
+        print(match is_fish {
+            true => format!("set -gx PATH {} $PATH;", text::fish_word(&directory)),
+            false => format!("export PATH={}:\"$PATH\";", text::shell_word(&directory)),
+        })?;
+    }
+    for (name, value) in set {
+        print(match is_fish {
+            true => format!("set -gx {name} {};", text::fish_word(&value)),
+            false => format!("export {name}={};", text::shell_word(&value)),
+        })?;
+    }
+    print(format_args!("{} {};", if is_fish { "set -e" } else { "unset" }, unset.join(" ")))
+}
+
+fn age(created: u64) -> String {
+    let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created);
+    let units = [(86_400, "d"), (3600, "h"), (60, "min")];
+    let (length, unit) =
+        units.into_iter().find(|(length, _)| seconds >= *length).unwrap_or((1, "s"));
+    format!("{} {unit}", seconds / length)
+}
+
+pub fn print_snapshots(all: &[SnapshotSummary], as_json: bool) -> Result<()> {
+    print_list(all, as_json, ["name", "age", "holds", "size"], |snapshot| {
+        let holds = if snapshot.has_memory { "disk and memory" } else { "disk" };
+        [
+            snapshot.name.to_string(),
+            age(snapshot.created),
+            holds.into(),
+            Size(snapshot.stored_bytes).roughly(),
+        ]
+    })
+}
+
+pub fn print_clusters(all: &[ClusterSummary], as_json: bool) -> Result<()> {
+    print_list(all, as_json, ["name", "nodes", "context", "image", "health"], |cluster| {
+        let nodes = format!("{}/{}", cluster.running_nodes, cluster.nodes);
+        let context = cluster.context.as_deref().unwrap_or("-");
+        [&cluster.name, &nodes, context, &cluster.image, &cluster.health].map(String::from)
+    })
+}
+
+pub fn print_cache(all: &[CacheEntry], as_json: bool) -> Result<()> {
+    print_list(all, as_json, ["name", "size", "used by"], |entry| {
+        let users: Vec<String> = entry.used_by.iter().map(Name::to_string).collect();
+        [entry.name.clone(), Size(entry.stored_bytes).roughly(), users.join(",")]
+    })
+}
+
+pub fn print_diagnosis(diagnosis: &Diagnosis, as_json: bool) -> Result<ExitCode> {
+    if as_json {
+        print_json(&serde_json::json!({ "checks": diagnosis.checks }))?;
+    }
+    for check in diagnosis.checks.iter().filter(|_| !as_json) {
+        let verdict = if check.ok { "ok  " } else { "MISS" };
+        let fix = check.fix.as_ref().map(|fix| format!("\n      fix: {fix}")).unwrap_or_default();
+        print(text::printable(&format!("{verdict}  {}: {}{fix}", check.name, check.detail)))?;
+    }
+    Ok(if diagnosis.can_work { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub fn print_colima_import(slipway: &Slipway, import: &ColimaImport) -> Result<()> {
+    print(format_args!(
+        "Wrote {}. `{}` starts the machine.",
+        import.written.display(),
+        slipway.command("up")
+    ))?;
+    if import.shares_nothing {
+        print("No directory is shared, as in Colima 0.10; `--mount ~` shares the home directory.")?;
+    }
+    import.left.iter().try_for_each(|(key, reason)| {
+        print(text::printable(&format!("Not carried: {key}: {reason}")))
+    })
+}

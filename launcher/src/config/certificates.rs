@@ -1,0 +1,79 @@
+//! Certificate authorities beyond the public ones, such as that of a corporate proxy.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::model::error::BadInput;
+use crate::platform::host::IS_MAC;
+use crate::platform::yaml;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// Where administrators add them: on Debian and Alpine, Fedora, Arch, and SUSE.
+const OF_THE_HOST: [&str; 4] = [
+    "/usr/local/share/ca-certificates",
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+    "/etc/pki/trust/anchors",
+];
+
+/// Only the certificates, so that a key in the same file stays on the host.
+fn read(path: &Path) -> Result<Vec<Vec<u8>>, String> {
+    let mut bytes = Vec::new();
+    (File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err("it is larger than the limit of 4 MiB".into());
+    }
+    let text = yaml::decode(&bytes).unwrap_or_default();
+    let lines: String = text.lines().flat_map(|line| [line.trim(), "\n"]).collect();
+    let mut found: Vec<CertificateDer> = CertificateDer::pem_slice_iter(lines.as_bytes())
+        .collect::<Result<_, _>>()
+        .map_err(|error| format!("it is damaged: {error}"))?;
+    if found.is_empty() {
+        found.push(bytes.into());
+    }
+    let check =
+        |der: CertificateDer| RootCertStore::empty().add(der.clone()).map(|()| der.to_vec());
+    (found.into_iter().map(check).collect::<Result<_, _>>()).map_err(|_| {
+        "it holds no certificate in PEM or DER; export it again as one of those".into()
+    })
+}
+
+/// Those of `ca_certificates`, in DER.
+pub fn named(paths: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
+    let problem = |path: &Path, cause| format!("{}, of `ca_certificates`: {cause}", path.display());
+    let each = paths.iter().map(|path| read(path).map_err(|cause| BadInput(problem(path, cause))));
+    Ok(each.collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// All that macOS trusts, since it does not tell which were added.
+fn of_the_keychains() -> Vec<Vec<u8>> {
+    let trusted = IS_MAC.then(rustls_native_certs::load_native_certs);
+    trusted.into_iter().flat_map(|found| found.certs).map(|der| der.to_vec()).collect()
+}
+
+/// Those and the host's own further ones, in PEM.
+pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
+    let added = OF_THE_HOST.iter().flat_map(|directory| entries(directory.as_ref()));
+    let added = added.flat_map(|path| entries(&path).chain([path]));
+    let added = added.chain(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
+    let mut text = String::new();
+    let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
+    for der in named(paths)?.into_iter().chain(added) {
+        let lines: String =
+            der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        text += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");
+    }
+    Ok(text)
+}

@@ -1,0 +1,341 @@
+//! kind's own configuration. Slipway only fills in what kind would choose for the wrong machine.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+use socket2::Socket;
+
+use super::containerd_patches;
+use super::topology::Topology;
+use crate::config::values::{ImageName, Name};
+use crate::model::error::{BadInput, bad_input};
+use crate::model::ports::Protocol;
+use crate::platform::sockets::bind;
+use crate::platform::yaml;
+
+const CONTAINERD_PATCHES: &str = "containerdConfigPatches";
+const KUBEADM_PATCHES: &str = "kubeadmConfigPatches";
+
+#[derive(Clone, Debug)]
+pub struct KindConfig(Value);
+
+/// YAML's `<<` key, which kind would not know for one in JSON.
+fn apply_merge_keys(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(apply_merge_keys),
+        Value::Object(map) => {
+            map.values_mut().for_each(apply_merge_keys);
+            let sources = match map.shift_remove("<<") {
+                Some(Value::Array(several)) => several,
+                one => one.into_iter().collect(),
+            };
+            for (key, value) in sources.iter().filter_map(Value::as_object).flatten() {
+                map.entry(key).or_insert_with(|| value.clone());
+            }
+        }
+        _ => {}
+    }
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map(Vec::as_slice).unwrap_or_default()
+}
+
+/// kind reads YAML 1.1.
+fn is_true(value: &Value) -> bool {
+    let word = value.as_str().unwrap_or_default().to_lowercase();
+    *value == true || ["y", "yes", "on"].contains(&word.as_str())
+}
+
+fn items_mut<'a>(
+    section: &'a mut Value,
+    key: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    section.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+impl KindConfig {
+    pub fn read(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else {
+            return Self::new(json!({ "kind": "Cluster", "apiVersion": "kind.x-k8s.io/v1alpha4" }));
+        };
+        let value = yaml::read_file(path)?.unwrap_or_default();
+        Self::new(value)
+            .map_err(|problem| BadInput(format!("{}: {problem}", path.display())).into())
+    }
+
+    /// Checks the parts that Slipway reads. The rest is for kind to judge.
+    fn new(mut value: Value) -> Result<Self> {
+        apply_merge_keys(&mut value);
+        let is_list_of_maps = |list: &Value| {
+            list.is_null()
+                || list.as_array().is_some_and(|items| items.iter().all(Value::is_object))
+        };
+        if value["kind"] != "Cluster" || !value["apiVersion"].is_string() {
+            bad_input!(
+                "this is not a kind configuration, which has `kind: Cluster` and `apiVersion: \
+                 kind.x-k8s.io/v1alpha4`"
+            );
+        }
+        if !(value["networking"].is_null() || value["networking"].is_object()) {
+            bad_input!("`networking` must be a section of keys");
+        }
+        if !is_list_of_maps(&value["nodes"]) {
+            bad_input!("`nodes` must be a list of entries such as `- role: worker`");
+        }
+        if items(&value["nodes"]).is_empty() {
+            value["nodes"] = json!([{ "role": "control-plane" }]);
+        }
+        for node in items(&value["nodes"]) {
+            for key in ["extraPortMappings", "extraMounts"] {
+                if !is_list_of_maps(&node[key]) {
+                    bad_input!("`{key}` must be a list of sections, each starting with `- `");
+                }
+            }
+            node["image"].as_str().map(str::parse::<ImageName>).transpose().map_err(BadInput)?;
+        }
+        value["name"].as_str().map(str::parse::<Name>).transpose().map_err(BadInput)?;
+        for key in [CONTAINERD_PATCHES, KUBEADM_PATCHES] {
+            if !(value[key].is_null() || value[key].is_array()) {
+                bad_input!("`{key}` must be a list of patches, each starting with `- |`");
+            }
+        }
+        // Now, rather than after the machine has started.
+        Self(value.clone()).take_mirrors()?;
+        Ok(Self(value))
+    }
+
+    /// Returns each registry's `hosts.toml`, which the nodes then need.
+    pub fn take_mirrors(&mut self) -> Result<BTreeMap<String, String>> {
+        // What these set is not known here, and containerd refuses mirrors beside a directory.
+        if self.0["containerdConfigPatchesJSON6902"].to_string().contains("mirrors") {
+            return Ok(BTreeMap::new());
+        }
+        let mut patches = items(&self.0[CONTAINERD_PATCHES]).to_vec();
+        let hosts = containerd_patches::take_mirrors(&mut patches)
+            .map_err(|problem| BadInput(format!("in `{CONTAINERD_PATCHES}`: {problem}")))?;
+        self.0[CONTAINERD_PATCHES] = patches.into();
+        Ok(hosts)
+    }
+
+    /// For an emulated guest whose clock is not slowed enough. The file's own patches still have the last word.
+    pub fn raise_time_limits(&mut self) {
+        let long = "30m";
+        let of = |version: &str| format!("kubeadm.k8s.io/{version}");
+        let timeouts = json!({
+            "controlPlaneComponentHealthCheck": long, "discovery": long, "etcdAPICall": long,
+            "kubeletHealthCheck": long, "kubernetesAPICall": long, "tlsBootstrap": long,
+        });
+        let ours = [
+            json!({"apiVersion": of("v1beta3"), "kind": "ClusterConfiguration", "apiServer": {"timeoutForControlPlane": long}}),
+            json!({"apiVersion": of("v1beta3"), "kind": "JoinConfiguration", "discovery": {"timeout": long}}),
+            json!({"apiVersion": of("v1beta4"), "kind": "InitConfiguration", "timeouts": timeouts}),
+            json!({"apiVersion": of("v1beta4"), "kind": "JoinConfiguration", "timeouts": timeouts}),
+            json!({"kind": "KubeletConfiguration", "runtimeRequestTimeout": long}),
+        ];
+        let ours = ours.map(|patch| Value::from(patch.to_string()));
+        self.0[KUBEADM_PATCHES] = [&ours, items(&self.0[KUBEADM_PATCHES])].concat().into();
+    }
+
+    pub fn name(&self) -> Option<Name> {
+        self.0["name"].as_str()?.parse().ok()
+    }
+
+    pub fn topology(&self) -> Topology {
+        Topology::of(items(&self.0["nodes"]).iter().map(|node| node["role"].as_str()))
+    }
+
+    /// For each node, the image that the configuration names.
+    pub fn images(&self) -> impl Iterator<Item = Option<&str>> {
+        items(&self.0["nodes"]).iter().map(|node| node["image"].as_str())
+    }
+
+    pub fn forget_images(&mut self) {
+        for node in items_mut(&mut self.0, "nodes").filter_map(Value::as_object_mut) {
+            node.shift_remove("image");
+        }
+    }
+
+    pub fn fill_images(&mut self, image: &str) {
+        for node in items_mut(&mut self.0, "nodes").filter(|node| node["image"].is_null()) {
+            node["image"] = image.into();
+        }
+    }
+
+    /// The source of each of the nodes' mounts, and whether that is read-only.
+    pub fn mounts(&self) -> impl Iterator<Item = (&Path, bool)> {
+        let all = items(&self.0["nodes"]).iter().flat_map(|node| items(&node["extraMounts"]));
+        all.filter_map(|own| {
+            Some((Path::new(own["hostPath"].as_str()?), is_true(&own["readOnly"])))
+        })
+    }
+
+    /// Replaces each of those sources.
+    pub fn map_mounts(
+        &mut self,
+        mut map: impl FnMut(&Path, bool) -> Result<PathBuf>,
+    ) -> Result<()> {
+        for mount in items_mut(&mut self.0, "nodes").flat_map(|node| items_mut(node, "extraMounts"))
+        {
+            if let Some(path) = mount["hostPath"].as_str() {
+                let mapped = map(Path::new(path), is_true(&mount["readOnly"]))?;
+                mount["hostPath"] = mapped.to_string_lossy().into();
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it chooses programs that the nodes run, and nodes are privileged.
+    pub fn chooses_programs(&self) -> bool {
+        let sections = items(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
+        sections.flat_map(|own| own.keys()).any(|key| key == "image" || key.contains("Patches"))
+    }
+
+    pub fn has_default_network(&self) -> bool {
+        !is_true(&self.0["networking"]["disableDefaultCNI"])
+    }
+
+    /// Checks that the host can have each fixed port, and picks the others: one that kind picked
+    /// would be free in the guest, but perhaps not on the host.
+    pub fn settle_ports(&mut self) -> Result<()> {
+        let (loopback, everywhere): (IpAddr, IpAddr) =
+            match self.0["networking"]["ipFamily"].as_str() {
+                Some("ipv6") => (Ipv6Addr::LOCALHOST.into(), Ipv6Addr::UNSPECIFIED.into()),
+                _ => (Ipv4Addr::LOCALHOST.into(), Ipv4Addr::UNSPECIFIED.into()),
+            };
+        let address = |given: &Value, usual| {
+            given.as_str().and_then(|text| text.parse().ok()).unwrap_or(usual)
+        };
+        let networking = &mut self.0["networking"];
+        let ip = address(&networking["apiServerAddress"], loopback);
+        let mut held = vec![hold(ip, networking, "apiServerPort", Protocol::Tcp)?];
+        for mapping in
+            items_mut(&mut self.0, "nodes").flat_map(|node| items_mut(node, "extraPortMappings"))
+        {
+            let protocol = mapping["protocol"].as_str().unwrap_or("tcp").parse();
+            let protocol = protocol
+                .map_err(|problem| BadInput(format!("in `extraPortMappings`: {problem}")))?;
+            held.push(hold(
+                address(&mapping["listenAddress"], everywhere),
+                mapping,
+                "hostPort",
+                protocol,
+            )?);
+        }
+        Ok(())
+    }
+
+    pub fn text(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+/// Binds the port at `key` in `section`, having picked one if there was none.
+fn hold(ip: IpAddr, section: &mut Value, key: &str, protocol: Protocol) -> Result<Socket> {
+    let bind = |port: u16| {
+        let address = SocketAddr::new(ip, port);
+        bind(address, protocol)
+            .map_err(|cause| anyhow!("the host cannot listen at {address}, for `{key}`: {cause}"))
+    };
+    let given = &section[key];
+    if !given.is_null() && *given != 0 && *given != -1 {
+        let port = given.as_u64().and_then(|port| u16::try_from(port).ok());
+        return bind(
+            port.ok_or_else(|| {
+                BadInput(format!("`{key}` is {given}; write a number up to 65535"))
+            })?,
+        );
+    }
+    // Below the range of outgoing connections, so that it is likely to be free after a restart too.
+    let first = 20_000 + (getrandom::u32()? % 10_000) as u16;
+    let socket =
+        (first + 1..first + 1000).fold(bind(first), |found, port| found.or_else(|_| bind(port)))?;
+    section[key] =
+        socket.local_addr()?.as_socket().context("the socket has no port")?.port().into();
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, UdpSocket};
+
+    use super::*;
+
+    fn config(body: &str) -> Result<KindConfig> {
+        let text = format!("kind: Cluster\napiVersion: v\n{body}");
+        KindConfig::new(yaml::parse(text.as_bytes(), 1000).unwrap().unwrap())
+    }
+
+    fn complaint(body: &str) -> String {
+        config(body).and_then(|mut config| config.settle_ports()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn only_ports_and_missing_images_are_added() {
+        let body = "future: {key: 'no'}\nnodes: [{image: own, extraPortMappings: [{containerPort: 1}]}, {role: worker}]";
+        let mut sent = config(body).unwrap();
+        sent.settle_ports().unwrap();
+        sent.fill_images("usual");
+        let mut expected = config(body).unwrap().0;
+        let picked = [
+            &sent.0["networking"]["apiServerPort"],
+            &sent.0["nodes"][0]["extraPortMappings"][0]["hostPort"],
+        ];
+        assert!(
+            picked[0] != picked[1]
+                && picked.iter().all(|port| (20_000..31_000).contains(&port.as_u64().unwrap()))
+        );
+        expected["networking"]["apiServerPort"] = picked[0].clone();
+        expected["nodes"][0]["extraPortMappings"][0]["hostPort"] = picked[1].clone();
+        expected["nodes"][1]["image"] = "usual".into();
+        assert_eq!(sent.0, expected);
+    }
+
+    #[test]
+    fn merge_keys_are_applied() {
+        let merged =
+            config("nodes: [&one {role: control-plane, image: own}, {<<: *one, role: worker}]")
+                .unwrap();
+        assert_eq!(merged.0["nodes"][1], json!({"role": "worker", "image": "own"}));
+    }
+
+    #[test]
+    fn what_the_host_cannot_give_is_named() {
+        let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+        let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let tcp_port = tcp.local_addr().unwrap().port();
+        let udp_port = udp.local_addr().unwrap().port();
+        let mapping = |keys: &str| format!("nodes: [{{extraPortMappings: [{{{keys}}}]}}]");
+        for (body, words) in [
+            (
+                format!("networking: {{apiServerPort: {tcp_port}}}"),
+                "for `apiServerPort`: another program",
+            ),
+            (
+                mapping(&format!("hostPort: {udp_port}, protocol: UDP")),
+                "for `hostPort`: another program",
+            ),
+            (mapping("listenAddress: 203.0.113.77"), "no such address"),
+            (mapping("hostPort: 70000"), "up to 65535"),
+            (mapping("protocol: SCTP"), "The choices are tcp, udp"),
+            ("nodes: [{extraMounts: {hostPath: x}}]".into(), "`extraMounts` must be a list"),
+            (
+                "containerdConfigPatches: ['[x']".into(),
+                "in `containerdConfigPatches`: TOML parse error",
+            ),
+            ("name: a.b".into(), "not a valid name"),
+        ] {
+            assert!(complaint(&body).contains(words), "{body}: {}", complaint(&body));
+        }
+    }
+
+    #[test]
+    fn too_little_memory_is_named() {
+        let topology = config("nodes: [{}, {}, {}, {role: worker}]").unwrap().topology();
+        assert!(topology.check_fits(2 << 30).unwrap_err().to_string().contains("--memory 3GiB"));
+        assert!(topology.check_fits(3 << 30).is_ok());
+    }
+}

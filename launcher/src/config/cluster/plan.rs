@@ -1,0 +1,187 @@
+//! Clusters to make, checked as far as that can be done without a machine.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use slipway_images::node::Binaries;
+
+use super::kind_config::KindConfig;
+use super::node_image::NodeSource;
+use super::topology::Topology;
+use crate::config::values::{Name, Version};
+use crate::config::{Kubernetes, Loadable, Section, Settings};
+use crate::model::error::bad_input;
+
+/// For a cluster that is given no name.
+pub const DEFAULT_NAME: &str = "slipway";
+/// What the locked kind puts in front of several control planes.
+const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
+
+pub const KIND_CONFIGURATION: &str = "kind configuration";
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub name: Name,
+    /// For the nodes whose image the kind configuration does not name, if there are any.
+    pub source: Option<NodeSource>,
+    /// It is Slipway that has chosen `source`, among kind's published images.
+    is_published: bool,
+    pub is_main: bool,
+    pub version: Option<Version>,
+    pub config: KindConfig,
+    pub kind_file: Option<PathBuf>,
+    /// Of the configuration as it was read, without its comments and layout.
+    pub config_digest: String,
+    pub load: Vec<Loadable>,
+}
+
+impl Plan {
+    /// With no `name`, the kind configuration's is taken.
+    pub fn new(name: Option<Name>, settings: &Kubernetes) -> Result<Self> {
+        let mut config = KindConfig::read(settings.kind_config.as_deref())?;
+        let config_digest = slipway_images::sha256_of_bytes(config.text().as_bytes());
+        // As with kind's own --image.
+        if settings.version.is_some() || settings.node_image.is_some() {
+            config.forget_images();
+        }
+        let source = NodeSource::choose(settings)?;
+        let lacks_image = config.images().any(|image| image.is_none());
+        Ok(Self {
+            name: name.or_else(|| config.name()).unwrap_or_else(|| Name(DEFAULT_NAME.into())),
+            is_published: lacks_image
+                && settings.node_image.is_none()
+                && settings.binaries.is_none(),
+            source: lacks_image.then_some(source),
+            is_main: false,
+            version: settings.version.clone(),
+            config,
+            kind_file: settings.kind_config.clone(),
+            config_digest,
+            load: settings.load.iter().flat_map(|list| list.0.clone()).collect(),
+        })
+    }
+
+    /// What kind cannot change in a cluster, each by its name for the user. Only the configuration
+    /// is there without having been asked for.
+    pub fn ingredients(&self) -> Result<BTreeMap<String, String>> {
+        let image = match &self.source {
+            Some(NodeSource::Named(name)) if !self.is_published => Some(name.clone()),
+            Some(NodeSource::Assembled(own @ Binaries::Directory { path, .. }))
+                if path.exists() =>
+            {
+                Some(own.fingerprints()?.join(" "))
+            }
+            _ => None,
+        };
+        let all = [(KIND_CONFIGURATION, Some(self.config_digest.clone())), ("node image", image)];
+        Ok(all.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.config.topology().weight()
+    }
+
+    /// The version as it was asked for, if Slipway has chosen the image for it.
+    pub fn published_version(&self) -> Option<String> {
+        self.is_published
+            .then(|| self.version.as_ref().map_or("default".into(), Version::to_string))
+    }
+
+    /// The images of nodes and of the load balancer that come from a registry.
+    pub fn named_images(&self) -> impl Iterator<Item = &str> {
+        let own = match &self.source {
+            Some(NodeSource::Named(name)) => Some(name.as_str()),
+            _ => None,
+        };
+        let is_assembled = matches!(self.source, Some(NodeSource::Assembled(_)));
+        let balancer = self.config.topology().needs_balancer() && !is_assembled;
+        self.config.images().flatten().chain(own).chain(balancer.then_some(BALANCER_IMAGE))
+    }
+
+    /// All that `settings` ask for, the one of `--kubernetes` first. `made` has the clusters that exist,
+    /// each with whether it is that one.
+    pub fn all(settings: &Settings, made: &BTreeMap<Name, bool>) -> Result<Vec<Self>> {
+        let main = settings.kubernetes.iter().map(|section| (None, section));
+        let further = settings.clusters.iter().flat_map(|clusters| clusters.iter());
+        let mut plans: Vec<Self> = Vec::new();
+        for (key, Section(wanted)) in
+            main.chain(further.map(|(name, section)| (Some(name), section)))
+        {
+            if !wanted.is_enabled() {
+                continue;
+            }
+            let mut name = key.cloned();
+            let mut wanted = wanted.clone();
+            // The file that a cluster was made from may be long gone.
+            if let Some((own, _)) =
+                made.iter().find(|(own, is_main)| key.map_or(**is_main, |key| key == *own))
+                && wanted.kind_config.take_if(|path| !path.exists()).is_some()
+            {
+                name = Some(own.clone());
+            }
+            let plan = Self { is_main: key.is_none(), ..Self::new(name, &wanted)? };
+            if plans.iter().any(|other| other.name == plan.name) {
+                bad_input!(
+                    "both `kubernetes` and `clusters` describe a cluster {}; rename one",
+                    plan.name
+                );
+            }
+            plans.push(plan);
+        }
+        let nodes =
+            plans.iter().fold(Topology::default(), |sum, plan| sum + plan.config.topology());
+        nodes.check_fits(settings.spec().memory_bytes)?;
+        Ok(plans)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_control_planes_need_the_balancers_image_too() {
+        let kind = tempfile::NamedTempFile::new().unwrap();
+        let images = |nodes: &str| {
+            std::fs::write(&kind, format!("{{kind: Cluster, apiVersion: v, nodes: {nodes}}}"))
+                .unwrap();
+            let settings =
+                Kubernetes { kind_config: Some(kind.path().into()), ..Kubernetes::default() };
+            let plan = Plan::new(None, &settings).unwrap();
+            plan.named_images()
+                .filter(|name| !name.contains('@'))
+                .map(String::from)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(images("[{}, {}]"), [BALANCER_IMAGE]);
+        assert!(images("[{}, {role: worker}]").is_empty());
+    }
+
+    #[test]
+    fn a_kind_configuration_gives_the_name_and_images_unless_the_settings_do() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("slipway.yaml");
+        let kind = directory.path().join("kind.yaml");
+        std::fs::write(&kind, "{kind: Cluster, apiVersion: v, name: own, nodes: [{image: mine}]}")
+            .unwrap();
+        let text = "memory: 2\nkubernetes: {kind_config: kind.yaml}\n\
+                    clusters: {named: {kind_config: kind.yaml, version: 1.34}, unwanted: false}";
+        std::fs::write(&file, text).unwrap();
+        let settings = Settings::read(&file).unwrap();
+        let planned = |made: &BTreeMap<Name, bool>| -> Result<Vec<(String, bool)>> {
+            let plans = Plan::all(&settings, made)?.into_iter();
+            Ok(plans.map(|plan| (plan.name.0, plan.config.images().eq([Some("mine")]))).collect())
+        };
+        assert_eq!(
+            planned(&BTreeMap::new()).unwrap(),
+            [("own".into(), true), ("named".into(), false)]
+        );
+
+        // Once they exist, they need the file no more.
+        std::fs::remove_file(kind).unwrap();
+        assert!(planned(&BTreeMap::new()).is_err());
+        let made = [(Name("own".into()), true), (Name("named".into()), false)].into();
+        assert_eq!(planned(&made).unwrap(), [("own".into(), false), ("named".into(), false)]);
+    }
+}

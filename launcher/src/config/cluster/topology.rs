@@ -1,0 +1,65 @@
+//! Refuses nodes that would only run out of memory, slowly.
+
+use std::ops::Add;
+
+use anyhow::Result;
+
+use crate::model::error::bad_input;
+use crate::model::size::Size;
+
+/// What an idle machine and idle nodes need, with a little to spare.
+const MACHINE_MIB: u64 = 400;
+const CONTROL_PLANE_MIB: u64 = 700;
+const WORKER_MIB: u64 = 250;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Topology {
+    control_planes: u64,
+    workers: u64,
+}
+
+impl Add for Topology {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            control_planes: self.control_planes + other.control_planes,
+            workers: self.workers + other.workers,
+        }
+    }
+}
+
+impl Topology {
+    /// As in kind, a node with no role is a control plane.
+    pub fn of<'a>(roles: impl Iterator<Item = Option<&'a str>>) -> Self {
+        roles.fold(Self::default(), |sum, role| {
+            let workers = u64::from(role == Some("worker"));
+            sum + Self { control_planes: 1 - workers, workers }
+        })
+    }
+
+    /// How much work the nodes are, counted in workers.
+    pub fn weight(self) -> u64 {
+        2 * self.control_planes + self.workers
+    }
+
+    pub fn needs_balancer(self) -> bool {
+        self.control_planes > 1
+    }
+
+    pub fn check_fits(self, machine_bytes: u64) -> Result<()> {
+        let Self { control_planes, workers } = self;
+        let needed =
+            (MACHINE_MIB + control_planes * CONTROL_PLANE_MIB + workers * WORKER_MIB) << 20;
+        if needed > machine_bytes {
+            bad_input!(
+                "{control_planes} control plane and {workers} worker nodes, in all clusters together, \
+                 need {}, and the machine has {}; raise it with `--memory {}`",
+                Size(needed).roughly(),
+                Size(machine_bytes),
+                Size(needed.next_multiple_of(1 << 30))
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! The guest's environment variables: the settings' own, and the host's proxies.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use slipway_guest::boot::SSH_AGENT_SOCKET;
+use slipway_net::GATEWAY;
+
+use super::MachineSpec;
+use crate::model::text;
+
+pub const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
+/// The guest itself, the host, and the clusters' nodes.
+const NEVER_BY_PROXY: &str =
+    "localhost,127.0.0.1,::1,host.docker.internal,192.168.211.0/24,172.30.0.0/16";
+
+/// A proxy on the host's loopback is at the gateway.
+fn seen_from_the_guest(url: &str) -> String {
+    let start = url.rfind('@').map(|at| at + 1).or(url.find("://").map(|at| at + 3)).unwrap_or(0);
+    let rest = &url[start..];
+    let length = rest.find(']').map(|at| at + 1).or(rest.find([':', '/'])).unwrap_or(rest.len());
+    let host = rest[..length].trim_matches(['[', ']']);
+    let is_local = host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified());
+    if is_local { format!("{}{GATEWAY}{}", &url[..start], &rest[length..]) } else { url.into() }
+}
+
+/// `of_host` gives the host's value of a variable.
+pub fn variables(
+    spec: &MachineSpec,
+    of_host: impl Fn(&str) -> Option<String>,
+) -> Vec<(String, String)> {
+    let mut all: BTreeMap<String, String> =
+        spec.env.iter().map(|(name, value)| (name.0.clone(), value.0.clone())).collect();
+    let mut has_proxy = false;
+    for upper in PROXY_VARIABLES {
+        // Some programs read one, and some the other.
+        let names = [upper.to_owned(), upper.to_lowercase()];
+        let value = (names.iter().find_map(|name| all.get(name).cloned()))
+            .or_else(|| names.iter().find_map(|name| of_host(name).filter(|text| !text.is_empty())))
+            .map(|value| text::printable(value.trim()).replace(['\n', '\t'], ""))
+            .filter(|value| !value.is_empty());
+        let value = match value {
+            Some(own) if upper == "NO_PROXY" && own == "*" => Some(own),
+            own if upper == "NO_PROXY" => has_proxy.then(|| {
+                own.map_or(NEVER_BY_PROXY.into(), |own| format!("{own},{NEVER_BY_PROXY}"))
+            }),
+            other => other.map(|url| seen_from_the_guest(&url)),
+        };
+        if let Some(value) = value {
+            has_proxy = true;
+            all.extend(names.map(|name| (name, value.clone())));
+        }
+    }
+    all.into_iter().collect()
+}
+
+/// The files that give `variables` to every service and every SSH session.
+pub fn guest_files(spec: &MachineSpec, variables: &[(String, String)]) -> Vec<(String, String)> {
+    let agent = spec.forward_agent.then(|| ("SSH_AUTH_SOCK".into(), SSH_AGENT_SOCKET.into()));
+    let settings = |variables: &mut dyn Iterator<Item = &(String, String)>,
+                    word: fn(&str) -> String| {
+        variables.map(|(name, value)| word(&format!("{name}={value}")) + " ").collect::<String>()
+    };
+    let services = settings(&mut variables.iter(), text::systemd_word);
+    let sessions = settings(&mut variables.iter().chain(&agent), text::double_quoted);
+    let sessions = if sessions.is_empty() { sessions } else { format!("SetEnv {sessions}\n") };
+    vec![
+        (
+            "etc/systemd/system.conf.d/environment.conf".into(),
+            format!("[Manager]\nDefaultEnvironment={services}\n"),
+        ),
+        ("etc/ssh/environment.conf".into(), sessions),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+
+    #[test]
+    fn a_proxy_on_the_loopback_moves_to_the_gateway() {
+        for (given, seen) in [
+            ("http://localhost:3128", "http://192.168.211.1:3128"),
+            ("127.0.0.1:3128/", "192.168.211.1:3128/"),
+            ("socks5://me:localhost@[::1]:1080", "socks5://me:localhost@192.168.211.1:1080"),
+            ("http://localhost.example.com", "http://localhost.example.com"),
+        ] {
+            assert_eq!(seen_from_the_guest(given), seen);
+        }
+    }
+
+    #[test]
+    fn the_settings_win_over_the_hosts_proxy() {
+        let value = |settings: &str, wanted: &str| {
+            let settings: Settings =
+                crate::platform::yaml::parse(settings.as_bytes(), 99).unwrap().unwrap();
+            let host = |name: &str| (name == "https_proxy").then(|| "http://host".into());
+            variables(&settings.spec(), host)
+                .into_iter()
+                .find(|(name, _)| name == wanted)
+                .map(|v| v.1)
+        };
+        assert_eq!(value("{}", "HTTPS_PROXY").unwrap(), "http://host");
+        assert_eq!(value("env: {HTTPS_PROXY: own}", "https_proxy").unwrap(), "own");
+        assert!(value("env: {no_proxy: .lan}", "NO_PROXY").unwrap().starts_with(".lan,localhost,"));
+        assert_eq!(value("env: {HTTPS_PROXY: ''}", "NO_PROXY"), None);
+    }
+}

@@ -1,0 +1,336 @@
+//! Which of the host's directories the guest gets.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_guest::boot::{self, UID};
+use slipway_share::Access;
+
+use super::Mount;
+use crate::model::backend::Features;
+use crate::model::error::bad_input;
+use crate::platform::paths::{self, Paths};
+
+/// Each is a device.
+const MAX_SHARES: usize = 16;
+/// The guest cannot do without its own, so no share may cover one.
+const ESSENTIAL: [&str; 16] = [
+    "/bin",
+    "/etc/ssh",
+    "/etc/ssl/certs",
+    "/etc/systemd",
+    "/lib",
+    "/lib64",
+    "/run/systemd",
+    "/sbin",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/libexec",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/var/lib/containerd",
+    "/var/lib/containers",
+    "/var/lib/docker",
+];
+/// Nor may one lie in these.
+const WHOLLY_THE_GUESTS: [&str; 5] = ["/.slipway", "/dev", "/home/slipway", "/proc", "/sys"];
+
+/// A path of the host, and the guest's access to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shared {
+    /// Free of links.
+    pub path: PathBuf,
+    /// For all that is below it, but for other entries.
+    pub access: Access,
+    /// As the user wrote it. The guest has it here too.
+    pub alias: PathBuf,
+}
+
+/// Each after any that it lies in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shares(pub Vec<Shared>);
+
+fn covers_the_guests_own(path: &Path) -> bool {
+    ESSENTIAL.iter().chain(&WHOLLY_THE_GUESTS).any(|own| Path::new(own).starts_with(path))
+        || WHOLLY_THE_GUESTS.iter().any(|own| path.starts_with(own))
+}
+
+impl Shared {
+    fn new(alias: &Path, access: Access) -> Self {
+        Self { path: paths::resolved(alias), access, alias: alias.into() }
+    }
+
+    /// Why it cannot be shared, and the hint.
+    pub fn blocker(path: &Path) -> Option<String> {
+        let real = paths::resolved(path);
+        if let Err(error) = real.metadata() {
+            let hint = match path.to_string_lossy().contains(':') {
+                true => {
+                    " (a path is shared at the same path, and only :ro, :rw or :off may follow it)"
+                }
+                false => "",
+            };
+            Some(format!("{error}{hint}; create it, or remove it from `mounts`"))
+        } else if covers_the_guests_own(path) || covers_the_guests_own(&real) {
+            Some("it would cover the guest's own files; share a directory in it".into())
+        } else {
+            real.to_str().is_none().then(|| "its real path is not UTF-8; rename it".into())
+        }
+    }
+}
+
+impl Shares {
+    /// A `home` that cannot be shared is left out, since the user has not asked for it.
+    pub fn resolve(home: Option<&Path>, mounts: &[Mount]) -> Result<Self> {
+        let home = home.filter(|home| Shared::blocker(home).is_none());
+        let asked = mounts.iter().map(|mount| Shared::new(&mount.path, mount.access));
+        let all = home.map(|home| Shared::new(home, Access::Writable)).into_iter().chain(asked);
+        let by_path: BTreeMap<PathBuf, Shared> = all.map(|one| (one.path.clone(), one)).collect();
+        let mut shares = Self::default();
+        for shared in by_path.into_values() {
+            let is_within = shares.0.iter().any(|outer| shared.path.starts_with(&outer.path));
+            let problem = match (shared.access, Shared::blocker(&shared.alias)) {
+                (Access::Hidden, _) if !is_within => continue,
+                (Access::Hidden, _) => None,
+                (_, Some(blocker)) => Some(blocker),
+                _ if is_within && shares.access(&shared.path) == Access::Hidden => {
+                    Some("it lies in a directory that is :off; remove one of the two".into())
+                }
+                _ if !is_within && !shared.path.is_dir() => {
+                    Some("it is not a directory; share the one that it is in".into())
+                }
+                _ => None,
+            };
+            if let Some(problem) = problem {
+                let path = shared.alias.display();
+                bad_input!("cannot share {path}: {problem}. `--mount {path}:off` also undoes it");
+            }
+            shares.0.push(shared);
+        }
+        if shares.roots(Features::default()).count() > MAX_SHARES {
+            bad_input!(
+                "more than {MAX_SHARES} directories are shared; share one that holds several"
+            );
+        }
+        Ok(shares)
+    }
+
+    /// Of a path that is free of links.
+    pub fn access(&self, path: &Path) -> Access {
+        let nearest = self.0.iter().rfind(|shared| path.starts_with(&shared.path));
+        nearest.map_or(Access::Hidden, |shared| shared.access)
+    }
+
+    /// Where the guest has the host's `path`, if it has it.
+    pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
+        let real = paths::resolved(path);
+        let is_reached = self.access(path) != Access::Hidden;
+        (self.access(&real) != Access::Hidden).then(|| if is_reached { path.into() } else { real })
+    }
+
+    /// The share whose device holds `shared`. Apple's has one access for all that is in it.
+    fn root_of<'a>(&'a self, shared: &'a Shared, features: Features) -> &'a Shared {
+        let outer =
+            self.0.iter().rfind(|outer| *outer != shared && shared.path.starts_with(&outer.path));
+        let widens = |outer: &Shared| {
+            (outer.access, shared.access) == (Access::ReadOnly, Access::Writable)
+                && shared.path.is_dir()
+        };
+        match outer {
+            Some(outer) if !(features.has_foreign_file_server && widens(outer)) => {
+                self.root_of(outer, features)
+            }
+            _ => shared,
+        }
+    }
+
+    /// Those that are devices, each with its tag.
+    fn roots(&self, features: Features) -> impl Iterator<Item = (String, &Shared)> {
+        let roots = self.0.iter().filter(move |shared| self.root_of(shared, features) == *shared);
+        roots.enumerate().map(|(index, root)| (format!("share{index}"), root))
+    }
+
+    /// Those on `root`'s device, itself first, each with its path below it.
+    fn within<'a>(
+        &'a self,
+        root: &'a Shared,
+        features: Features,
+    ) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
+        let own = self.0.iter().filter(move |shared| self.root_of(shared, features) == root);
+        own.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
+    }
+
+    /// Whether a guest that was saved with `other` can go on with these: it has the same devices.
+    pub fn fit_the_memory_of(&self, other: &Self, features: Features) -> bool {
+        let paths =
+            |all: &Self| all.roots(features).map(|(_, root)| root.path.clone()).collect::<Vec<_>>();
+        if features.has_foreign_file_server { self == other } else { paths(self) == paths(other) }
+    }
+
+    /// Refuses what the driver would not hold the guest to.
+    pub fn check(&self, features: Features) -> Result<()> {
+        for shared in self.0.iter().filter(|_| features.has_foreign_file_server) {
+            let root = self.root_of(shared, features);
+            if root.access != shared.access {
+                let inner = shared.alias.display();
+                let outer = root.alias.display();
+                bad_input!(
+                    "macOS cannot give {inner} another access than the rest of {outer}; turn that \
+                     :off, and share only the directories in it that you need"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn guest_mounts(&self, features: Features) -> Vec<boot::Mount> {
+        let mut mounts = Vec::new();
+        for (tag, root) in self.roots(features) {
+            let shown = |(_, shared): &(&Path, &Shared)| {
+                shared.access != Access::Hidden && shared.path.is_dir()
+            };
+            for (source, shared) in self.within(root, features).filter(shown) {
+                let has_alias = self.access(&shared.alias) == Access::Hidden;
+                let targets = [Some(&shared.path), has_alias.then_some(&shared.alias)];
+                mounts.extend(targets.into_iter().flatten().map(|target| boot::Mount {
+                    tag: tag.clone(),
+                    source: source.into(),
+                    target: target.clone(),
+                    is_read_only: shared.access == Access::ReadOnly,
+                }));
+            }
+        }
+        mounts.sort_by(|a, b| a.target.cmp(&b.target));
+        mounts
+    }
+
+    pub fn devices(
+        &self,
+        socket_directory: &Path,
+        paths: &Paths,
+        is_rootless: bool,
+        features: Features,
+    ) -> Vec<slipway_share::Config> {
+        // Or the guest could widen its own shares, or spoil another machine's disks.
+        let own = [&paths.config, &paths.machines, &paths.cache].map(|path| paths::resolved(path));
+        let own = own.iter().filter(|path| self.access(path) == Access::Writable);
+        let owner = match is_rootless {
+            true => (UID, UID),
+            false => (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()),
+        };
+        let device = |(tag, root): (String, &Shared)| {
+            let guarded = own.clone().filter_map(|path| path.strip_prefix(&root.path).ok());
+            let exceptions = (guarded.map(|path| (path, Access::ReadOnly)))
+                .chain(self.within(root, features).map(|(path, shared)| (path, shared.access)))
+                .filter(|(path, _)| *path != "" && !features.has_foreign_file_server);
+            slipway_share::Config {
+                changes_socket: socket_directory.join(format!("{tag}.sock")),
+                tag,
+                root: root.path.clone(),
+                access: root.access,
+                exceptions: exceptions.map(|(path, access)| (path.into(), access)).collect(),
+                owner,
+            }
+        };
+        self.roots(features).map(device).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::model::backend::Features;
+
+    /// In a directory with `home/{code,secret}`, `data`, and links from `home/out` and `link` to that.
+    fn resolve(entries: &[&str]) -> (tempfile::TempDir, Result<Shares>) {
+        let root = tempfile::tempdir().unwrap();
+        let path = |name: &str| root.path().join(name);
+        for name in ["home/code", "home/secret/inner", "data"] {
+            fs::create_dir_all(path(name)).unwrap();
+        }
+        for name in ["home/out", "link"] {
+            std::os::unix::fs::symlink(path("data"), path(name)).unwrap();
+        }
+        let mounts = entries.iter().map(|entry| path(entry).to_str().unwrap().parse().unwrap());
+        let shares = Shares::resolve(Some(&path("home")), &mounts.collect::<Vec<_>>());
+        (root, shares)
+    }
+
+    fn apples() -> Features {
+        Features { has_foreign_file_server: true, ..Features::default() }
+    }
+
+    fn mounted(entries: &[&str]) -> Vec<String> {
+        mounted_on(Features::default(), entries)
+    }
+
+    fn mounted_on(features: Features, entries: &[&str]) -> Vec<String> {
+        let (root, shares) = resolve(entries);
+        let show = |mount: boot::Mount| {
+            let target = mount.target.strip_prefix(&root).unwrap().display();
+            format!("{target} {}/{} {}", mount.tag, mount.source.display(), mount.is_read_only)
+        };
+        shares.unwrap().guest_mounts(features).into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn entries_add_to_the_home_directory_or_narrow_it() {
+        assert_eq!(mounted(&[]), ["home share0/ false"]);
+        assert_eq!(mounted(&["home:off"]), [""; 0]);
+        assert_eq!(mounted(&["home:off", "home/code"]), ["home/code share0/ false"]);
+        assert_eq!(
+            mounted(&["home:RO", "home/code:w", "home/secret:off", "link:ro"]),
+            [
+                "data share0/ true",
+                "home share1/ true",
+                "home/code share1/code false",
+                "link share0/ true"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_mac_can_widen_a_share_but_not_narrow_it() {
+        let widened = ["home:ro", "home/code:rw", "home/secret:ro"];
+        assert!(resolve(&widened).1.unwrap().check(apples()).is_ok());
+        assert_eq!(
+            mounted_on(apples(), &widened),
+            ["home share0/ true", "home/code share1/ false", "home/secret share0/secret true"]
+        );
+        for narrowed in
+            [&["home/secret:off"][..], &["home/code:ro"], &["home:ro", "home/secret:off"]]
+        {
+            let shares = resolve(narrowed).1.unwrap();
+            assert!(shares.check(Features::default()).is_ok());
+            assert!(shares.check(apples()).unwrap_err().to_string().contains("another access"));
+        }
+    }
+
+    #[test]
+    fn a_path_is_shared_only_if_what_it_leads_to_is() {
+        let (root, shares) = resolve(&["home/secret:off"]);
+        let in_guest = |name: &str| shares.as_ref().unwrap().in_guest(&root.path().join(name));
+        assert_eq!(in_guest("home/code/new"), Some(root.path().join("home/code/new")));
+        for name in ["home/out", "home/out/new", "home/secret/inner", "data", "homely"] {
+            assert_eq!(in_guest(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_shared_is_named() {
+        for (entries, words) in [
+            (&["missing"][..], "No such file"),
+            (&["data:/elsewhere"], "at the same path"),
+            (&["/usr"], "the guest's own files"),
+            (&["/dev/null"], "the guest's own files"),
+            (&["home/secret:off", "home/secret/inner"], "that is :off"),
+            (&["/etc/passwd"], "not a directory"),
+        ] {
+            assert!(resolve(entries).1.unwrap_err().to_string().contains(words), "{entries:?}");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The settings with their defaults filled in.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_images::{Cache, Mirrors, OwnKernel};
+
+use super::certificates;
+use super::mount::{Mount, MountRules};
+use super::settings::{DaemonSettings, Environment, RegistryMirrors, Settings};
+use super::values::Url;
+use crate::model::backend::{BackendChoice, Slowdown};
+use crate::model::engine::EngineKind;
+use crate::model::ports::Exposure;
+use crate::platform::host;
+use crate::platform::paths::Paths;
+
+/// What a machine is started with. It cannot change while the machine runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineSpec {
+    pub cpus: u8,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub backend: BackendChoice,
+    /// Not set if Slipway is to choose. It has an effect only under emulation.
+    #[serde(default)]
+    pub clock_slowdown: Option<Slowdown>,
+    pub engine: EngineKind,
+    #[serde(default = "Exposure::usual")]
+    pub ports: Exposure,
+    pub dns: Vec<SocketAddr>,
+    /// The port of the local registry, if there is one.
+    #[serde(default)]
+    pub registry: Option<u16>,
+    #[serde(default)]
+    pub registry_mirrors: RegistryMirrors,
+    /// Besides the home directory.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    #[serde(default)]
+    pub ca_certificates: Vec<PathBuf>,
+    #[serde(default)]
+    pub env: Environment,
+    #[serde(default)]
+    pub forward_agent: bool,
+    #[serde(default)]
+    pub docker: DaemonSettings,
+    /// Has an effect only on Apple silicon.
+    #[serde(default = "is_on")]
+    pub rosetta: bool,
+    /// The directory of an [`OwnKernel`].
+    #[serde(default)]
+    pub kernel: Option<PathBuf>,
+}
+
+fn is_on() -> bool {
+    true
+}
+
+impl Settings {
+    pub(crate) fn mount_list(&self) -> &[Mount] {
+        self.mounts.as_ref().map_or(&[], |list| &list.0)
+    }
+
+    pub(crate) fn spec(&self) -> MachineSpec {
+        let host_cpus = std::thread::available_parallelism().map_or(2, usize::from);
+        let half_the_host = (host::memory_bytes() / 2) >> 28 << 28;
+        MachineSpec {
+            cpus: self.cpus.as_ref().map_or(host_cpus.min(4) as u8, |cpus| cpus.0),
+            memory_bytes: self
+                .memory
+                .as_ref()
+                .map_or(half_the_host.clamp(1 << 30, 4 << 30), |memory| memory.0.0),
+            disk_bytes: self.disk.as_ref().map_or(100 << 30, |disk| disk.0.0),
+            backend: self.backend.unwrap_or(BackendChoice::Auto),
+            clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
+            engine: self.engine.unwrap_or(EngineKind::Docker),
+            ports: self.ports.unwrap_or(Exposure::usual()),
+            dns: self.dns.iter().flatten().map(|server| server.0).collect(),
+            registry: self.registry.and_then(|registry| registry.0),
+            registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
+            mounts: MountRules::of(self.mount_list()).into_list(),
+            ca_certificates: self
+                .ca_certificates
+                .iter()
+                .flat_map(|list| &list.0)
+                .map(|path| path.0.clone().into())
+                .collect(),
+            env: self.env.clone().unwrap_or_default(),
+            forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
+            docker: self.docker.clone().unwrap_or_default(),
+            rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
+            kernel: self.kernel.clone().and_then(|kernel| kernel.0),
+        }
+    }
+
+    /// The cache of downloads and images, which fetches as these settings say.
+    pub(crate) fn cache(&self, paths: &Paths) -> Result<Cache> {
+        let authorities = certificates::named(&self.spec().ca_certificates)?;
+        Ok(Cache::new(&paths.cache, self.package_mirrors()).trusting(authorities))
+    }
+
+    pub(crate) fn package_mirrors(&self) -> Mirrors {
+        let chosen = self.mirrors.clone().unwrap_or_default();
+        let usual = Mirrors::default();
+        let pick = |chosen: Option<Url>, usual: String| chosen.map_or(usual, |url| url.0);
+        let debian = pick(chosen.debian, usual.debian);
+        Mirrors {
+            debian_security: pick(chosen.debian_security, Mirrors::security_beside(&debian)),
+            debian,
+            debian_snapshot: pick(chosen.debian_snapshot, usual.debian_snapshot),
+            conda_forge: pick(chosen.conda_forge, usual.conda_forge),
+        }
+    }
+}
+
+impl MachineSpec {
+    pub fn own_kernel(&self) -> Option<OwnKernel<'_>> {
+        self.kernel.as_deref().map(OwnKernel)
+    }
+
+    /// The flags or keys whose values differ in `other`, and so need a restart.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("cpus", self.cpus != other.cpus),
+            ("memory", self.memory_bytes != other.memory_bytes),
+            ("disk", self.disk_bytes != other.disk_bytes),
+            ("clock_slowdown", self.clock_slowdown != other.clock_slowdown),
+            ("engine", self.engine != other.engine),
+            ("ports", self.ports != other.ports),
+            ("dns", self.dns != other.dns),
+            ("registry", self.registry != other.registry),
+            ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),
+            ("mounts", self.mounts != other.mounts),
+            ("ca_certificates", self.ca_certificates != other.ca_certificates),
+            ("env", self.env != other.env),
+            ("forward_agent", self.forward_agent != other.forward_agent),
+            ("docker", self.docker != other.docker),
+            ("rosetta", self.rosetta != other.rosetta),
+            ("kernel", self.kernel != other.kernel),
+        ];
+        changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+}

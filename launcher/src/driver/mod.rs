@@ -1,0 +1,153 @@
+//! What runs a guest. A driver only starts it, stops it, and serves the agent's socket.
+
+mod builder;
+mod clock;
+mod commands;
+mod kvm;
+mod process;
+mod qemu;
+mod select;
+mod vz;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_images::{Cache, Progress};
+use slipway_vmm::VmConfig;
+
+pub use self::builder::Builder;
+pub use self::commands::VmCommand;
+#[cfg(target_os = "linux")]
+use self::kvm::run_guest;
+pub use self::process::{Ending, Handle, Vm};
+pub use self::select::{Selection, select};
+#[cfg(target_os = "macos")]
+use self::vz::run_guest;
+use crate::model::backend::{Backend, Features, Slowdown};
+use crate::model::stall_timer::StallTimer;
+use crate::store::Record;
+use crate::store::snapshot::Snapshot;
+
+pub const VMM_ARGUMENT: &str = "__vmm";
+/// After a panic the guest resets, which ends the VMM's process.
+const X86_CONSOLE_ARGUMENTS: &str =
+    "console=ttyS0 panic=-1 8250.nr_uarts=1 reboot=acpi pci=lastbus=0 no_timer_check";
+
+/// Most of these save boot time. With the BPF security module, systemd would read all of the
+/// kernel's type information.
+const KERNEL_ARGUMENTS: &str = "quiet cryptomgr.notests audit=0 rcupdate.rcu_expedited=1 \
+    cgroup_no_v1=all lsm=landlock,yama transparent_hugepage=madvise \
+    modprobe.blacklist=autofs4,qemu_fw_cfg systemd.show_status=error TERM=dumb";
+
+/// All that differs between backends.
+pub trait Driver: Sync {
+    fn features(&self) -> Features;
+
+    /// The kernel's arguments for its console, and for what a panic does.
+    fn console_arguments(&self) -> &'static str;
+
+    /// Fails if it is known now that the memory in `directory` cannot be restored.
+    fn check_saved(&self, _directory: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// Does all that can fail before a start, and notes in `launch` what that will need.
+    fn prepare(
+        &self,
+        _launch: &mut Launch,
+        _cache: &Cache,
+        _progress: &dyn Progress,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// The guest dies with the calling thread, or on a Mac with this process.
+    fn start(&self, launch: &Launch) -> Result<Vm>;
+}
+
+pub fn of(backend: Backend) -> &'static dyn Driver {
+    match backend {
+        Backend::Kvm => &kvm::Kvm,
+        Backend::Qemu => &qemu::Qemu,
+        Backend::Vz => &vz::Vz,
+    }
+}
+
+impl dyn Driver {
+    pub fn kernel_command_line(&self, slowdown: Slowdown) -> String {
+        let features = self.features();
+        // An emulated CPU does not speculate. QEMU cannot see what a vhost-user device writes, and
+        // would run its translation of a page's former code unless the CPU had cleared the page first.
+        let emulated = if features.is_emulated { " mitigations=off init_on_alloc=1" } else { "" };
+        let clock = features.can_slow_clock.then(|| clock::kernel_arguments(slowdown));
+        format!(
+            "{} {KERNEL_ARGUMENTS}{emulated}{}",
+            self.console_arguments(),
+            clock.unwrap_or_default()
+        )
+    }
+}
+
+pub fn stall_timer(record: &Record) -> StallTimer {
+    StallTimer::new(of(record.backend).features(), record.clock_slowdown)
+}
+
+/// Fails with the cause if a snapshot has memory that this host cannot restore.
+pub fn check_memory(snapshot: &Snapshot) -> Result<()> {
+    let Some(backend) = snapshot.manifest()?.memory_of else { return Ok(()) };
+    select(backend.to_string().parse().map_err(anyhow::Error::msg)?)?;
+    of(backend).check_saved(snapshot.directory())
+}
+
+/// A guest that is ready to start, in this process or in another.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Launch {
+    pub backend: Backend,
+    pub config: VmConfig,
+    /// The directory of a saved guest to go on from, in place of a boot.
+    pub saved: Option<PathBuf>,
+    /// The program that runs the VMM.
+    pub helper: PathBuf,
+    /// Wanted before [`Driver::prepare`], and granted after it.
+    pub has_rosetta: bool,
+    /// What the driver has noted for itself.
+    details: serde_json::Value,
+}
+
+impl Launch {
+    pub fn new(backend: Backend, config: VmConfig, helper: &Path, wants_rosetta: bool) -> Self {
+        // Rosetta is offered as a share of the system's.
+        let has_rosetta = wants_rosetta && of(backend).features().has_foreign_file_server;
+        Self {
+            backend,
+            config,
+            saved: None,
+            helper: helper.into(),
+            has_rosetta,
+            details: ().into(),
+        }
+    }
+
+    pub fn prepared(mut self, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
+        of(self.backend).prepare(&mut self, cache, progress).map(|()| self)
+    }
+
+    pub fn start(&self) -> Result<Vm> {
+        of(self.backend).start(self)
+    }
+}
+
+/// The whole life of `slipway __vmm MACHINE [SAVED]`: a second copy of this program, which holds nothing but
+/// the guest.
+pub fn run_vmm_process() -> ExitCode {
+    let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
+    run_guest(&machine.unwrap_or_default(), saved.as_deref().map(Path::new)).unwrap_or_else(
+        |error| {
+            let _ = writeln!(std::io::stderr(), "{error:#}");
+            ExitCode::FAILURE
+        },
+    )
+}

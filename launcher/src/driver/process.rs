@@ -1,0 +1,267 @@
+//! A VMM as a child process, whose output is the guest's console.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use slipway_guest::boot;
+
+use super::commands::{self, VmCommand};
+use crate::model::text;
+use crate::platform::host;
+
+const MAX_LINE_BYTES: u64 = 4096;
+const POWER_CUT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How our own VMM exits when the guest has reset.
+pub(super) const REBOOT_STATUS: u8 = 3;
+
+/// Why a guest is no longer running.
+#[derive(Debug, PartialEq)]
+pub enum Ending {
+    PoweredOff,
+    Rebooted,
+    /// The cause, and a hint.
+    Failed(String),
+    /// It said nothing for too long, and was killed.
+    Stalled,
+}
+
+/// Controls a guest. It holds the process itself, so it cannot hit another with the same number.
+#[derive(Clone)]
+pub struct Handle {
+    child: Arc<Mutex<Child>>,
+    /// The VMM's standard input.
+    line: Arc<UnixStream>,
+    /// The guest then runs in a process of the system's, which a reset or a panic does not end.
+    is_apples: bool,
+}
+
+impl Handle {
+    /// Not for QEMU. One at a time.
+    pub fn send(&self, command: &VmCommand) -> Result<()> {
+        commands::give(&self.line, command)
+    }
+
+    pub fn kill(&self) {
+        // Apple's process would hold on to the disks for a while after the VMM's death.
+        if self.is_apples {
+            let _ = self.line.set_read_timeout(Some(POWER_CUT_TIMEOUT));
+            let _ = self.line.shutdown(Shutdown::Write).and_then(|()| (&*self.line).read(&mut [0]));
+        }
+        let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
+    }
+
+    fn wait(&self) -> io::Result<ExitStatus> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner).wait()
+    }
+}
+
+pub struct Vm {
+    process: Handle,
+    lines: Receiver<String>,
+    /// The host's count of kills for memory when the process began.
+    earlier_oom_kills: Option<u64>,
+    /// Dropped when the process has ended.
+    _helpers: Box<dyn Send>,
+}
+
+impl Vm {
+    #[cfg(target_os = "linux")]
+    pub(super) fn spawn(mut command: Command) -> io::Result<Self> {
+        use std::os::unix::process::CommandExt;
+        let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?);
+        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(die_with_us) };
+        Self::begin(command, false)
+    }
+
+    pub(super) fn spawn_apples(command: Command) -> io::Result<Self> {
+        Self::begin(command, true)
+    }
+
+    fn begin(mut command: Command, is_apples: bool) -> io::Result<Self> {
+        let (output, writer) = io::pipe()?;
+        let (line, input) = UnixStream::pair()?;
+        command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer);
+        let process =
+            Handle { child: Arc::new(Mutex::new(command.spawn()?)), line: line.into(), is_apples };
+        let (sender, lines) = mpsc::sync_channel(256);
+        thread::spawn(move || {
+            let mut output = BufReader::new(output);
+            let mut line = Vec::new();
+            while output
+                .by_ref()
+                .take(MAX_LINE_BYTES)
+                .read_until(b'\n', &mut line)
+                .is_ok_and(|count| count > 0)
+                && sender.send(text::printable(String::from_utf8_lossy(&line).trim_end())).is_ok()
+            {
+                line.clear();
+            }
+        });
+        Ok(Self { process, lines, earlier_oom_kills: host::oom_kills(), _helpers: Box::new(()) })
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn outlived_by(mut self, helpers: impl Send + 'static) -> Self {
+        self._helpers = Box::new(helpers);
+        self
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.process.clone()
+    }
+
+    /// Passes on each console line until the guest ends, or has been silent for `silence_limit`.
+    pub fn follow(self, silence_limit: Duration, mut on_line: impl FnMut(&str)) -> Result<Ending> {
+        let mut clues = Clues::default();
+        loop {
+            match self.lines.recv_timeout(silence_limit) {
+                Ok(line) => {
+                    clues.note(&line);
+                    on_line(&line);
+                    if self.process.is_apples && clues.has_heard_last_words() {
+                        return Ok(clues.failure.map_or(Ending::Rebooted, Ending::Failed));
+                    }
+                }
+                Err(RecvTimeoutError::Timeout) => return Ok(Ending::Stalled),
+                Err(RecvTimeoutError::Disconnected) => {
+                    let status = self.process.wait()?;
+                    return Ok(clues.ending(status, host::oom_kills() > self.earlier_oom_kills));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// What the console has said about the end. To a VMM, a panic looks like any other reset.
+#[derive(Default)]
+struct Clues {
+    failure: Option<String>,
+    announced_restart: bool,
+    last_line: String,
+}
+
+impl Clues {
+    fn note(&mut self, line: &str) {
+        if let Some((_, reason)) = line.split_once("Kernel panic - not syncing: ") {
+            self.failure.get_or_insert_with(|| {
+                format!(
+                    "the guest's kernel panicked: {reason}. If it ran out of memory, raise \
+                     `memory`; then run `slipway up`"
+                )
+            });
+        } else if let Some(reason) = line.strip_prefix(boot::FATAL) {
+            self.failure = Some(format!("the guest cannot boot: {reason}"));
+        }
+        self.announced_restart |= line.ends_with("reboot: Restarting system");
+        line.clone_into(&mut self.last_line);
+    }
+
+    fn has_heard_last_words(&self) -> bool {
+        self.announced_restart || self.last_line.contains("---[ end Kernel panic")
+    }
+
+    fn ending(self, status: ExitStatus, host_ran_out_of_memory: bool) -> Ending {
+        let guest_ended_it = status.success() || status.code() == Some(REBOOT_STATUS.into());
+        match self.failure {
+            Some(failure) => Ending::Failed(failure),
+            None if guest_ended_it && self.announced_restart => Ending::Rebooted,
+            None if status.success() => Ending::PoweredOff,
+            None if guest_ended_it => Ending::Failed(
+                "the guest's CPU reset itself; run `slipway up` to start it again".into(),
+            ),
+            None if status.code().is_none() => Ending::Failed(match status.signal() {
+                Some(libc::SIGKILL) if host_ran_out_of_memory => "the host ran out of memory, and \
+                    killed the VMM; lower `memory` or end other programs, then run `slipway up`"
+                    .into(),
+                Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => format!(
+                    "the VMM was killed by another program ({status}); run `slipway up` to start \
+                     it again"
+                ),
+                _ => format!(
+                    "the VMM crashed ({status}), which is a fault of its own; run `slipway up` to \
+                     start it again, and report it with the output of `slipway doctor`"
+                ),
+            }),
+            None => Ending::Failed(format!("the VMM failed: {}", self.last_line)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ending_of(script: &str, silence_limit: Duration) -> Ending {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]);
+        Vm::begin(command, false).unwrap().follow(silence_limit, |_| {}).unwrap()
+    }
+
+    #[test]
+    fn apples_machine_is_ended_at_the_guests_last_words() {
+        let directory = tempfile::tempdir().unwrap();
+        let end = |last_words: &str| {
+            let mut command = Command::new("sh");
+            command
+                .args(["-c", r#"echo "$0"; cat; touch stopped"#, last_words])
+                .current_dir(&directory);
+            let ending = Vm::spawn_apples(command).unwrap().follow(Duration::MAX, |_| {}).unwrap();
+            std::fs::remove_file(directory.path().join("stopped")).unwrap();
+            ending
+        };
+        assert_eq!(end("reboot: Restarting system"), Ending::Rebooted);
+        let panic =
+            end("Kernel panic - not syncing: woe\n---[ end Kernel panic - not syncing: woe ]---");
+        assert!(matches!(panic, Ending::Failed(text) if text.contains("panicked: woe.")));
+    }
+
+    #[test]
+    fn memory_is_blamed_only_for_a_kill_while_the_host_lacked_it() {
+        let blames_memory = |(signal, ran_out)| {
+            let ending = Clues::default().ending(ExitStatus::from_raw(signal), ran_out);
+            matches!(ending, Ending::Failed(text) if text.contains("memory"))
+        };
+        let cases = [(libc::SIGKILL, true), (libc::SIGKILL, false), (libc::SIGSEGV, true)];
+        assert_eq!(cases.map(blames_memory), [true, false, false]);
+    }
+
+    #[test]
+    fn each_way_of_ending_is_told_apart() {
+        let end = |script| ending_of(script, Duration::MAX);
+        assert_eq!(end("echo '[ 1.0] reboot: Power down'"), Ending::PoweredOff);
+        assert_eq!(end("echo '[ 1.0] reboot: Restarting system'; exit 3"), Ending::Rebooted);
+        assert_eq!(ending_of("exec cat", Duration::from_millis(10)), Ending::Stalled);
+        for (script, cause) in [
+            (
+                "echo '[ 1.0] Kernel panic - not syncing: out of luck'; exit 3",
+                "panicked: out of luck",
+            ),
+            ("echo 'slipway-agent: cannot boot: no disk'", "cannot boot: no disk"),
+            ("exit 3", "reset itself"),
+            ("kill -TERM $$", "killed by another program"),
+            ("echo 'cannot open /dev/kvm' >&2; exit 1", "failed: cannot open /dev/kvm"),
+        ] {
+            assert!(
+                matches!(end(script), Ending::Failed(text) if text.contains(cause)),
+                "{script}"
+            );
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Docker.
+
+use serde_json::{Value, json};
+use slipway_guest::boot::EngineService;
+use slipway_net::GATEWAY;
+
+use super::{Engine, EngineFeatures, GuestFiles};
+use crate::config::MachineSpec;
+use crate::store::Record;
+
+pub struct Docker;
+
+impl Engine for Docker {
+    fn features(&self) -> EngineFeatures {
+        EngineFeatures {
+            has_docker_api: true,
+            follows_context: true,
+            restarts_nodes: true,
+            saves_every_platform: true,
+            ..EngineFeatures::default()
+        }
+    }
+
+    fn client(&self) -> &'static str {
+        "docker"
+    }
+
+    fn service(&self) -> EngineService {
+        EngineService {
+            unit: self.units().into(),
+            is_rootless: false,
+            socket: "/run/docker.sock".into(),
+            storage: "/var/lib/docker".into(),
+            stop_script: None,
+        }
+    }
+
+    fn units(&self) -> &'static str {
+        "docker.service"
+    }
+
+    fn configuration(&self, record: &Record) -> GuestFiles {
+        daemon_files(&record.spec, record.has_containerd_image_store())
+    }
+}
+
+/// Docker takes mirrors only for its own hub, and trusts `localhost` by itself.
+fn daemon_files(spec: &MachineSpec, has_containerd_store: bool) -> GuestFiles {
+    let mirrors = spec.registry_mirrors.iter().filter(|(name, _)| name.0 == "docker.io");
+    let urls: Vec<_> = mirrors.flat_map(|(_, urls)| &urls.0).collect();
+    let plain: Vec<&str> =
+        urls.iter().filter_map(|url| url.0.strip_prefix("http://")?.split('/').next()).collect();
+    let mut settings = json!({
+        "registry-mirrors": urls, "insecure-registries": plain, "host-gateway-ip": GATEWAY,
+        "features": { "containerd-snapshotter": has_containerd_store },
+    });
+    // These need the classic store.
+    if ["storage-driver", "userns-remap"].iter().any(|key| spec.docker.0.0.contains_key(*key)) {
+        settings["features"]["containerd-snapshotter"] = false.into();
+    }
+    for (key, value) in spec.docker.0.iter() {
+        match (&mut settings[key], value) {
+            (Value::Array(ours), Value::Array(theirs)) => ours.extend(theirs.iter().cloned()),
+            (Value::Object(ours), Value::Object(theirs)) => ours.extend(theirs.clone()),
+            (ours, theirs) => *ours = theirs.clone(),
+        }
+    }
+    // Docker does not use it, and its server's port would appear on the host.
+    let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n\
+                  [debug]\nlevel = \"warn\"\n";
+    vec![
+        ("etc/docker/daemon.json".into(), settings.to_string()),
+        ("etc/containerd/config.toml".into(), no_cri.into()),
+    ]
+}

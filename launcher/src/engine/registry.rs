@@ -1,0 +1,53 @@
+//! The local registry and registry mirrors.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde_json::json;
+
+use super::Published;
+use crate::config::MachineSpec;
+use crate::model::ports::Protocol;
+use crate::model::text::toml_string;
+
+/// Its unit gives the guest this address.
+const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
+
+/// What the host, the engine and the nodes all call it.
+pub fn name(port: u16) -> String {
+    format!("localhost:{port}")
+}
+
+/// YAML, as the server wants it.
+pub fn server_configuration(port: u16) -> String {
+    json!({
+        "version": "0.1",
+        "log": { "level": "warn", "accesslog": { "disabled": true } },
+        "http": { "addr": format!(":{port}") },
+        "storage": {
+            "filesystem": { "rootdirectory": "/var/lib/docker-registry" },
+            "delete": { "enabled": true },
+        },
+    })
+    .to_string()
+}
+
+/// Each registry's name, and its `hosts.toml`.
+pub fn containerd_hosts(spec: &MachineSpec) -> BTreeMap<String, String> {
+    let mirror = |url: &str| {
+        format!("[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n", toml_string(url))
+    };
+    let mirrors = spec.registry_mirrors.iter();
+    let mut hosts: BTreeMap<String, String> = mirrors
+        .map(|(name, urls)| (name.0.clone(), urls.0.iter().map(|url| mirror(&url.0)).collect()))
+        .collect();
+    if let Some(port) = spec.registry {
+        hosts.insert(name(port), format!("[host.\"http://{ADDRESS_FOR_NODES}:{port}\"]\n"));
+    }
+    hosts
+}
+
+pub fn published(port: u16) -> Published {
+    let usual = Published::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
+    Published { is_slipways: true, ..usual }
+}

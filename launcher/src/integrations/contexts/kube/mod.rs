@@ -1,0 +1,259 @@
+//! The user's kubeconfig.
+
+mod lock;
+mod namespaces;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use self::lock::KubeconfigLock;
+use self::namespaces::Namespaces;
+use super::{Mark, Switch};
+use crate::config::cluster::credentials::Credentials;
+use crate::platform::{files, paths, yaml};
+use crate::store::Machine;
+
+const MAX_BYTES: usize = 64 << 20;
+const CURRENT: &str = "current-context";
+/// Each list, and the key under which its entries have their contents.
+const LISTS: [(&str, &str); 3] =
+    [("clusters", "cluster"), ("users", "user"), ("contexts", "context")];
+
+/// A cluster, under the name of its context.
+pub struct Entry {
+    pub name: String,
+    pub credentials: Credentials,
+}
+
+/// One kubeconfig file, with everything in it kept, known or not.
+#[derive(Clone, PartialEq)]
+struct Document(Value);
+
+fn mark_of(entry: &Value, key: &str) -> Option<Mark> {
+    let extensions = entry[key]["extensions"].as_array()?;
+    Mark::read(&extensions.iter().find(|extension| extension["name"] == "slipway")?["extension"])
+}
+
+/// kubectl reads YAML 1.1, in which these words are booleans. Written back as text they would not be.
+fn settle_booleans(value: &mut Value) {
+    const BOOLEANS: [&str; 4] =
+        ["insecure-skip-tls-verify", "disable-compression", "provideClusterInfo", "colors"];
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(settle_booleans),
+        Value::Object(map) => {
+            for (key, child) in map {
+                match child
+                    .as_str()
+                    .filter(|_| BOOLEANS.contains(&key.as_str()))
+                    .map(str::to_lowercase)
+                    .as_deref()
+                {
+                    Some("y" | "yes" | "on") => *child = true.into(),
+                    Some("n" | "no" | "off") => *child = false.into(),
+                    _ => settle_booleans(child),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+impl Document {
+    fn empty() -> Self {
+        Self(json!({ "apiVersion": "v1", "kind": "Config" }))
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let parsed = yaml::parse(&files::read(path)?.unwrap_or_default(), MAX_BYTES);
+        let Some(mut value): Option<Value> =
+            parsed.map_err(|problem| anyhow!(problem.in_file(path)))?
+        else {
+            return Ok(Self::empty());
+        };
+        let is_list = |list: &Value| {
+            list.is_null()
+                || list.as_array().is_some_and(|items| items.iter().all(Value::is_object))
+        };
+        ensure!(
+            value.is_object() && LISTS.iter().all(|(list, _)| is_list(&value[list])),
+            "{} is not a kubeconfig, and was left as it is",
+            path.display()
+        );
+        settle_booleans(&mut value);
+        Ok(Self(value))
+    }
+
+    fn entries(&self, list: &str) -> impl Iterator<Item = &Value> {
+        self.0[list].as_array().into_iter().flatten()
+    }
+
+    fn current(&self) -> String {
+        self.0[CURRENT].as_str().unwrap_or_default().into()
+    }
+
+    fn context(&self, name: &str) -> Option<&Value> {
+        self.entries("contexts").find(|entry| entry["name"] == name)
+    }
+
+    /// Takes out the entries that `is_ours` claims.
+    fn remove(&mut self, is_ours: impl Fn(&str, &Mark) -> bool) {
+        for (list, key) in LISTS {
+            let is_claimed = |entry: &Value| {
+                mark_of(entry, key)
+                    .is_some_and(|mark| is_ours(entry["name"].as_str().unwrap_or_default(), &mark))
+            };
+            if let Some(entries) = self.0.get_mut(list).and_then(Value::as_array_mut) {
+                entries.retain(|entry| !is_claimed(entry));
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        machine: &Machine,
+        Entry { name, credentials }: &Entry,
+        namespace: Option<Value>,
+    ) -> Result<()> {
+        self.remove(|own, mark| own == name && (mark.is_of(machine) || mark.is_orphaned()));
+        let contents = [
+            json!({ "server": credentials.server(), "certificate-authority-data": credentials.authority }),
+            json!({ "client-certificate-data": credentials.certificate, "client-key-data": credentials.key }),
+            json!({ "cluster": name, "user": name }),
+        ];
+        for ((list, key), mut content) in LISTS.into_iter().zip(contents) {
+            if self.entries(list).any(|entry| entry["name"] == *name) {
+                bail!(
+                    "its {key} {name} is not this machine's; remove it with `kubectl config \
+                     delete-{key} {name}`, or use another profile"
+                );
+            }
+            if let Some(namespace) = namespace.clone().filter(|_| key == "context") {
+                content["namespace"] = namespace;
+            }
+            content["extensions"] =
+                json!([{ "name": "slipway", "extension": Mark::new(machine, String::new()) }]);
+            self.0[list] = self
+                .entries(list)
+                .cloned()
+                .chain([json!({ "name": name, key: content })])
+                .collect();
+        }
+        Ok(())
+    }
+
+    /// Whether adding the entry would change nothing but what the user may have set, its namespace.
+    fn has(&self, machine: &Machine, Entry { name, credentials }: &Entry) -> bool {
+        let own = |(list, key): (&str, &str)| {
+            let entry = self.entries(list).find(|entry| entry["name"] == *name)?;
+            mark_of(entry, key).is_some_and(|mark| mark.is_of(machine)).then(|| &entry[key])
+        };
+        matches!(LISTS.map(own), [Some(cluster), Some(user), Some(_)]
+            if cluster["server"] == credentials.server() && user["client-key-data"] == credentials.key)
+    }
+}
+
+/// Applies `change` under kubectl's lock, and writes the file only if that has changed anything.
+fn edit(path: &Path, change: impl Fn(&mut Document) -> Result<()>) -> Result<()> {
+    let changed = || -> Result<Option<Document>> {
+        let before = Document::read(path)?;
+        let mut after = before.clone();
+        change(&mut after)
+            .map_err(|error| error.context(format!("cannot update {}", path.display())))?;
+        Ok((after != before).then_some(after))
+    };
+    // A file that needs no change may be one that we could not lock.
+    if changed()?.is_none() {
+        KubeconfigLock::break_if_abandoned(path);
+        files::remove_leftovers_beside(path);
+        return Ok(());
+    }
+    let _lock = KubeconfigLock::take(path)?;
+    changed()?
+        .map_or(Ok(()), |document| files::replace(path, yaml::to_string(&document.0).as_bytes()))
+}
+
+/// The files that kubectl would read, in its order.
+pub struct Kubeconfig {
+    pub files: Vec<PathBuf>,
+}
+
+impl Kubeconfig {
+    pub fn of_user() -> Result<Self> {
+        let listed = env::var_os("KUBECONFIG").unwrap_or_default();
+        let files = env::split_paths(&listed)
+            .filter(|path| !path.as_os_str().is_empty())
+            .map(std::path::absolute);
+        let files: Vec<PathBuf> = files.collect::<Result<_, _>>()?;
+        Ok(Self {
+            files: if files.is_empty() { vec![paths::home()?.join(".kube/config")] } else { files },
+        })
+    }
+
+    /// As in kubectl, the first file that exists takes new entries, or else the last.
+    pub fn target(&self) -> Option<&PathBuf> {
+        self.files.iter().find(|file| file.exists()).or(self.files.last())
+    }
+
+    /// The context that kubectl uses, if that exists. The first file that names one has the word.
+    pub fn current(&self) -> Option<String> {
+        let documents: Vec<Document> =
+            self.files.iter().flat_map(|file| Document::read(file)).collect();
+        let name = documents.iter().map(Document::current).find(|name| !name.is_empty())?;
+        documents.iter().any(|own| own.context(&name).is_some()).then_some(name)
+    }
+
+    /// Adds what is missing of `entries`. It is the last of them that may become the current context.
+    pub fn add(&self, machine: &Machine, entries: &[Entry], switch: Switch) -> Result<()> {
+        let Some(target) = self.target() else { return Ok(()) };
+        let namespaces = Namespaces::of(machine, target);
+        edit(target, |document| {
+            if let Some(last) =
+                entries.last().filter(|own| switch.applies(document.context(&own.name).is_none()))
+            {
+                document.0[CURRENT] = last.name.as_str().into();
+            }
+            for entry in entries {
+                let namespace = match document.context(&entry.name) {
+                    Some(old) => old["context"].get("namespace").cloned(),
+                    None => namespaces.get(&entry.name),
+                };
+                if !document.has(machine, entry) {
+                    document.add(machine, entry, namespace)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Removes the machine's entries that `is_gone` names. No other context takes the place of a current
+    /// one, or a script that is still running would act on another cluster.
+    pub fn remove(&self, machine: &Machine, is_gone: &dyn Fn(&str) -> bool) -> Result<()> {
+        for (index, file) in self.files.iter().enumerate().filter(|(_, file)| file.is_file()) {
+            let mut later = self.files[index + 1..].iter().flat_map(|file| Document::read(file));
+            // A name that leads nowhere keeps kubectl from taking that of a later file.
+            let keeps_name = later.any(|own| !own.current().is_empty());
+            edit(file, |document| {
+                let before = document.clone();
+                let current = document.current();
+                document.remove(|name, mark| mark.is_of(machine) && is_gone(name));
+                let is_removed =
+                    |name: &str| before.context(name).is_some() && document.context(name).is_none();
+                let removed = before
+                    .entries("contexts")
+                    .filter(|own| own["name"].as_str().is_some_and(is_removed));
+                Namespaces::of(machine, file).keep(removed);
+                if is_removed(&current) && !keeps_name {
+                    document.0[CURRENT] = "".into();
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

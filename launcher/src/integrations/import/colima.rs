@@ -1,0 +1,264 @@
+//! Turns a `colima.yaml` into a profile's settings.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde_json::{Map, Value, json};
+
+use crate::config::Settings;
+use crate::config::cluster::node_image::NodeSource;
+use crate::config::shares::Shares;
+use crate::model::error::bad_input;
+use crate::platform::paths::{self, Paths};
+use crate::platform::{files, yaml};
+use crate::store::Machine;
+
+/// Keys in lower case, each with the value at which Colima does what Slipway does.
+const AS_IN_SLIPWAY: [(&str, &str); 11] = [
+    ("arch", "host"),
+    ("arch", std::env::consts::ARCH),
+    ("autoactivate", "true"),
+    ("binfmt", "true"),
+    ("hostname", "colima"),
+    ("mountinotify", "true"),
+    ("nestedvirtualization", "false"),
+    ("network.address", "false"),
+    ("network.hostaddresses", "false"),
+    ("network.preferredroute", "false"),
+    ("sshport", "0"),
+];
+
+fn reason_for(key: &str) -> &'static str {
+    match key {
+        "arch" => "the machine has the host's architecture, and runs others' images by emulation",
+        "kubernetes.k3sargs" | "kubernetes.port" => {
+            "the cluster is kind's; see `kubernetes.kind_config`"
+        }
+        "mounttype" | "mountinotify" => "shares are virtio-fs, and always raise events",
+        "network.dnshosts" => "names resolve as on the host, and host.docker.internal is the host",
+        "sshconfig" => "Slipway leaves ~/.ssh alone; `slipway ssh-config` prints the entry",
+        "vmtype" => "Slipway picks its own; see `backend`",
+        _ => "Slipway has no such setting",
+    }
+}
+
+fn scalar(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.trim().into(),
+        other => other.to_string(),
+    }
+}
+
+/// In any letter case.
+fn member<'a>(section: &'a Value, key: &str) -> &'a Value {
+    let found =
+        section.as_object().into_iter().flatten().find(|(own, _)| own.eq_ignore_ascii_case(key));
+    found.map_or(&Value::Null, |(_, value)| value)
+}
+
+fn is_true(value: &Value) -> bool {
+    ["true", "yes", "on"].contains(&scalar(value).to_lowercase().as_str())
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// Why Slipway would refuse these settings.
+fn objection(settings: &Value) -> Option<String> {
+    let check = || -> Result<()> {
+        let parsed = yaml::parse(yaml::to_string(settings).as_bytes(), yaml::MAX_BYTES);
+        let mut settings: Settings = parsed.map_err(yaml::Problem::into_error)?.unwrap_or_default();
+        settings.anchor_paths(&std::env::current_dir()?)?;
+        settings
+            .kubernetes
+            .iter()
+            .try_for_each(|cluster| NodeSource::choose(&cluster.0).map(drop))?;
+        Shares::resolve(None, &settings.spec().mounts).map(drop)
+    };
+    check().err().map(|error| error.to_string())
+}
+
+#[derive(Default)]
+pub struct Translation {
+    pub settings: Value,
+    /// Each of Colima's keys that was not carried, and why.
+    left: Vec<(String, String)>,
+}
+
+impl Translation {
+    /// Adds `value` at `path`: as a key of a section, or with an empty second name to a list.
+    fn carry(&mut self, from: &str, path: &[&str], value: Value) {
+        let insert = |settings: &mut Value, value| match path {
+            [list, ""] => match &mut settings[list] {
+                Value::Array(items) => items.push(value),
+                none => *none = json!([value]),
+            },
+            _ => *path.iter().fold(settings, |section, key| &mut section[key]) = value,
+        };
+        let mut alone = Value::Null;
+        insert(&mut alone, value.clone());
+        match objection(&alone) {
+            Some(cause) => self.leave(from, &cause),
+            None => insert(&mut self.settings, value),
+        }
+    }
+
+    fn leave(&mut self, key: &str, reason: &str) {
+        self.left.push((key.into(), reason.into()));
+    }
+
+    fn section(&mut self, prefix: &str, keys: &Map<String, Value>) {
+        for (key, value) in keys {
+            let is_empty = [json!(null), json!(""), json!([]), json!({})].contains(value);
+            if !is_empty {
+                self.key(&format!("{prefix}{key}"), value);
+            }
+        }
+    }
+
+    fn key(&mut self, key: &str, value: &Value) {
+        match (key.to_lowercase().as_str(), value) {
+            ("network" | "kubernetes", Value::Object(keys)) => {
+                self.section(&format!("{key}."), keys)
+            }
+            ("cpu", _) => self.carry(key, &["cpus"], value.clone()),
+            (own @ ("memory" | "disk"), _) => self.carry(key, &[own], value.clone()),
+            ("runtime", _) => self.carry(key, &["engine"], value.clone()),
+            ("rosetta", _) => self.carry(key, &["rosetta"], is_true(value).into()),
+            ("forwardagent", _) => self.carry(key, &["forward_agent"], is_true(value).into()),
+            ("kubernetes.enabled", _) => {
+                self.carry(key, &["kubernetes", "enabled"], is_true(value).into())
+            }
+            ("kubernetes.version", _) => {
+                // kind has one patch release of each, and it is seldom the one that k3s has.
+                let minor: Vec<String> =
+                    scalar(value).split('.').take(2).map(String::from).collect();
+                self.carry(key, &["kubernetes", "version"], minor.join(".").into());
+            }
+            ("network.dns", _) => {
+                items(value).iter().for_each(|server| self.carry(key, &["dns", ""], server.clone()))
+            }
+            (own @ ("docker" | "env"), Value::Object(keys)) => {
+                for (name, value) in keys {
+                    let is_plain = own == "docker" || value.is_string();
+                    let value = if is_plain { value.clone() } else { scalar(value).into() };
+                    self.carry(&format!("{key}.{name}"), &[own, name], value);
+                }
+            }
+            ("provision", _) => items(value).iter().for_each(|script| self.script(key, script)),
+            ("mounts", _) => items(value).iter().for_each(|mount| self.mount(key, mount)),
+            ("portforwarder", _) if scalar(value).eq_ignore_ascii_case("none") => {
+                self.carry(key, &["ports"], "none".into())
+            }
+            ("portforwarder", _) => {}
+            (own, _) if AS_IN_SLIPWAY.contains(&(own, &scalar(value).to_lowercase())) => {}
+            (own, _) => self.leave(key, reason_for(own)),
+        }
+    }
+
+    fn script(&mut self, key: &str, entry: &Value) {
+        let mode = match member(entry, "mode").as_str().unwrap_or("system").to_lowercase().as_str()
+        {
+            "user" => "user",
+            "system" | "after-boot" | "ready" => "system",
+            other => return self.leave(key, &format!("Slipway has no mode `{other}`")),
+        };
+        match member(entry, "script").as_str() {
+            Some(script) => {
+                self.carry(key, &["provision", ""], json!({ "mode": mode, "script": script }))
+            }
+            None => self.leave(key, "an entry has no `script`"),
+        }
+    }
+
+    fn mount(&mut self, key: &str, entry: &Value) {
+        let location = member(entry, "location");
+        // YAML reads a bare ~ as nothing.
+        let path = if location.is_null() && entry.get("location").is_some() {
+            Some("~")
+        } else {
+            location.as_str()
+        };
+        let Some(path) = path else { return self.leave(key, "an entry has no `location`") };
+        if let Some(place) =
+            member(entry, "mountPoint").as_str().filter(|place| !["", path].contains(place))
+        {
+            self.leave(
+                &format!("{key}.mountPoint"),
+                &format!("{path} is shared at its own path, not at {place}"),
+            );
+        }
+        let access = if is_true(member(entry, "writable")) { "rw" } else { "ro" };
+        self.carry(key, &["mounts", ""], format!("{path}:{access}").into());
+    }
+}
+
+fn usual_file(machine: &Machine) -> Result<PathBuf> {
+    let home = paths::home()?;
+    let config = paths::config_home()?;
+    let places = [
+        paths::from_environment("COLIMA_HOME")?,
+        Some(home.join(".colima")),
+        Some(config.join("colima")),
+    ];
+    let files: Vec<PathBuf> = places
+        .into_iter()
+        .flatten()
+        .map(|place| place.join(&machine.profile.0).join("colima.yaml"))
+        .collect();
+    match files.iter().find(|file| file.exists()) {
+        Some(file) => Ok(file.clone()),
+        None => bad_input!("there is no {}; give the path of your colima.yaml", files[0].display()),
+    }
+}
+
+pub fn translate(file: &Path) -> Result<Translation> {
+    let Some(Value::Object(keys)) = yaml::read_file(file)? else {
+        bad_input!("{} is not a colima.yaml, which has keys such as `cpu: 2`", file.display());
+    };
+    let mut translation = Translation { settings: json!({}), ..Translation::default() };
+    // Colima shares the home directory only for an empty list. With `null`, or no key, it shares nothing.
+    if *member(&keys.clone().into(), "mounts") != json!([]) {
+        translation.carry("mounts", &["mounts", ""], "~:off".into());
+    }
+    translation.section("", &keys);
+    if let Some(cluster) = translation.settings.get_mut("kubernetes") {
+        cluster["enabled"] = (cluster["enabled"] == true).into();
+    }
+    Ok(translation)
+}
+
+/// What has become of a `colima.yaml`.
+pub struct ColimaImport {
+    /// The profile's settings file.
+    pub written: PathBuf,
+    /// The machine will have none of the host's directories.
+    pub shares_nothing: bool,
+    /// Each of Colima's keys that was not carried, and why.
+    pub left: Vec<(String, String)>,
+}
+
+pub fn import(
+    machine: &Machine,
+    paths: &Paths,
+    file: Option<PathBuf>,
+    force: bool,
+) -> Result<ColimaImport> {
+    let file = file.map_or_else(|| usual_file(machine), Ok)?;
+    let Translation { settings, left } = translate(&file)?;
+    let target = paths.config.join(format!("{}.yaml", machine.profile));
+    let contents = yaml::to_string(&settings);
+    ensure!(
+        force || files::read(&target)?.is_none_or(|old| old == contents.as_bytes()),
+        "{} exists; choose another --profile, or replace it with --force",
+        target.display()
+    );
+    files::replace(&target, contents.as_bytes())?;
+    Ok(ColimaImport {
+        written: target,
+        shares_nothing: settings["mounts"] == json!(["~:off"]),
+        left,
+    })
+}

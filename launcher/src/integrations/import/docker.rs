@@ -1,0 +1,262 @@
+//! Copies another engine's images and volumes into a machine.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use slipway_images::Progress;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use crate::engine::http::{self, escaped};
+use crate::engine::{self};
+use crate::model::error::bad_input;
+use crate::model::text;
+use crate::platform::paths;
+use crate::platform::reporter::Reporter;
+use crate::store::{DOCKER_SOCKET, Machine, Record};
+
+/// An empty image. A volume can be read and written only through a container, which never runs.
+const HELPER: &str = "slipway-import";
+
+struct Socket(PathBuf);
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn holder(volume: &str) -> String {
+    escaped(&format!("{HELPER}-{volume}"))
+}
+
+/// A container that exists from before a volume is made until it is whole.
+fn marker(volume: &str) -> String {
+    escaped(&format!("{HELPER}.{volume}"))
+}
+
+impl Socket {
+    async fn connect(&self) -> Result<UnixStream> {
+        let stream = UnixStream::connect(&self.0).await;
+        stream.with_context(|| {
+            format!("no engine answers at {}; start it, or give its socket", self.0.display())
+        })
+    }
+
+    async fn send(&self, request: &str, body: &[u8]) -> Result<UnixStream> {
+        let mut stream = self.connect().await?;
+        http::begin(&mut stream, request, body.len() as u64).await?;
+        stream.write_all(body).await?;
+        Ok(stream)
+    }
+
+    async fn call(&self, request: &str, body: &[u8]) -> Result<Value> {
+        let text =
+            http::successful(&format!("do `{request}`"), self.send(request, body).await?).await?;
+        Ok(serde_json::from_str(&text).unwrap_or_default())
+    }
+
+    async fn has(&self, path: &str) -> Result<bool> {
+        Ok(http::response(self.send(&format!("GET {path}"), b"").await?).await?.0 == 200)
+    }
+
+    /// Sends the archive that this engine gives for `download` to another engine's `upload`.
+    async fn pipe(
+        &self,
+        download: &str,
+        to: &Self,
+        upload: &str,
+        reporter: &Reporter,
+    ) -> Result<()> {
+        let mut archive = http::accepted("read it", self.send(download, b"").await?).await?;
+        archive.get_mut().set_limit(u64::MAX);
+        let mut stream = to.connect().await?;
+        http::upload(&mut stream, upload, archive, |sent| {
+            reporter.detail(&format!("{} MiB", sent >> 20))
+        })
+        .await?;
+        http::successful("store it", stream).await.map(drop)
+    }
+
+    async fn add_helper(&self, name: &str, binds: &[String]) -> Result<()> {
+        if !self.has(&format!("/images/{HELPER}/json")).await? {
+            self.call(&format!("POST /images/create?fromSrc=-&repo={HELPER}"), &[0; 1024]).await?;
+        }
+        let container =
+            json!({ "Image": HELPER, "Cmd": ["none"], "HostConfig": { "Binds": binds } });
+        let create = format!("POST /containers/create?name={name}");
+        self.call(&create, container.to_string().as_bytes()).await.map(drop)
+    }
+
+    async fn hold(&self, volume: &str) -> Result<()> {
+        self.let_go(volume).await;
+        self.add_helper(&holder(volume), &[format!("{volume}:/volume")]).await
+    }
+
+    async fn let_go(&self, volume: &str) {
+        let _ = self.call(&format!("DELETE /containers/{}", holder(volume)), b"").await;
+    }
+
+    async fn unmark(&self, volume: &str) -> Result<()> {
+        self.call(&format!("DELETE /containers/{}", marker(volume)), b"").await.map(drop)
+    }
+
+    async fn remove_if_unfinished(&self, volume: &str) -> Result<()> {
+        if !self.has(&format!("/containers/{}/json", marker(volume))).await? {
+            return Ok(());
+        }
+        self.let_go(volume).await;
+        let path = format!("/volumes/{}", escaped(volume));
+        if self.has(&path).await? {
+            self.call(&format!("DELETE {path}"), b"").await?;
+        }
+        self.unmark(volume).await
+    }
+}
+
+struct Import<'a> {
+    from: Socket,
+    to: Socket,
+    on_item: &'a dyn Fn(String) -> Result<()>,
+    reporter: &'a Reporter,
+    failures: usize,
+}
+
+impl Import<'_> {
+    /// The outcome is a success in words, or else a failure.
+    fn report(&mut self, what: &str, outcome: Result<&str>) -> Result<()> {
+        self.failures += usize::from(outcome.is_err());
+        let outcome = outcome.map_or_else(|error| format!("NOT copied: {error:#}"), String::from);
+        (self.on_item)(text::printable(&format!("{what}: {outcome}")))
+    }
+
+    async fn image(&self, id: &Value, tag: &str) -> Result<&'static str> {
+        if let Ok(own) = self.to.call(&format!("GET {}", http::image_path(tag)), b"").await {
+            return Ok(if own["Id"] == *id {
+                "here already"
+            } else {
+                "another of this name is here, and is kept"
+            });
+        }
+        self.reporter.step(&format!("Copying {tag}"));
+        let download = format!("GET /images/get?names={}", escaped(tag));
+        self.from.pipe(&download, &self.to, "POST /images/load?quiet=1", self.reporter).await?;
+        Ok("copied")
+    }
+
+    async fn volume(
+        &self,
+        volume: &Value,
+        name: &str,
+        in_use: &BTreeSet<&str>,
+    ) -> Result<&'static str> {
+        self.to.remove_if_unfinished(name).await?;
+        if self.to.has(&format!("/volumes/{}", escaped(name))).await? {
+            return Ok("one of this name is here, and is kept");
+        }
+        let has_own_files = volume["Driver"] == "local"
+            && volume["Options"].as_object().is_none_or(|options| options.is_empty());
+        ensure!(
+            !has_own_files || !in_use.contains(name),
+            "a running container uses it; stop that first"
+        );
+        let definition = json!({
+            "Name": name, "Driver": volume["Driver"], "DriverOpts": volume["Options"], "Labels": volume["Labels"],
+        });
+        let definition = definition.to_string();
+        let define = self.to.call("POST /volumes/create", definition.as_bytes());
+        if !has_own_files {
+            define.await?;
+            return Ok("defined; its files are its driver's");
+        }
+        self.reporter.step(&format!("Copying the volume {name}"));
+        self.to.add_helper(&marker(name), &[]).await?;
+        let copy = async {
+            define.await?;
+            self.to.hold(name).await?;
+            self.from.hold(name).await?;
+            let archive = format!("/containers/{}/archive", holder(name));
+            let upload = format!("PUT {archive}?path=/&copyUIDGID=false");
+            self.from
+                .pipe(&format!("GET {archive}?path=/volume"), &self.to, &upload, self.reporter)
+                .await
+        };
+        let outcome = copy.await;
+        self.from.let_go(name).await;
+        if let Err(error) = outcome {
+            let _ = self.to.remove_if_unfinished(name).await;
+            return Err(error);
+        }
+        self.to.let_go(name).await;
+        self.to.unmark(name).await.map(|()| "copied")
+    }
+
+    async fn all(&mut self) -> Result<()> {
+        for image in items(&self.from.call("GET /images/json", b"").await?) {
+            let is_worth_it = |tag: &&str| !tag.contains("<none>") && !tag.contains(HELPER);
+            for tag in items(&image["RepoTags"]).filter_map(Value::as_str).filter(is_worth_it) {
+                let outcome = self.image(&image["Id"], tag).await;
+                self.report(&format!("image {tag}"), outcome)?;
+            }
+        }
+        let containers = self.from.call("GET /containers/json?all=1", b"").await?;
+        let mounts = || {
+            items(&containers).flat_map(|own| items(&own["Mounts"]).map(move |mount| (own, mount)))
+        };
+        let running = mounts().filter(|(own, _)| {
+            ["running", "paused", "restarting"].iter().any(|state| own["State"] == *state)
+        });
+        let in_use = running.filter_map(|(_, mount)| mount["Name"].as_str()).collect();
+        for volume in items(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
+            let name = volume["Name"].as_str().unwrap_or_default();
+            let is_anonymous =
+                name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+            // Only its container tells what an anonymous volume holds.
+            let user = mounts().find(|(_, mount)| is_anonymous && mount["Name"] == name).map(
+                |(own, mount)| {
+                    let [owner, place] = [&own["Names"][0], &mount["Destination"]]
+                        .map(|text| text.as_str().unwrap_or_default());
+                    format!(" ({place} of {})", owner.trim_start_matches('/'))
+                },
+            );
+            let outcome = self.volume(volume, name, &in_use).await;
+            self.report(&format!("volume {name}{}", user.unwrap_or_default()), outcome)?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn import(
+    machine: &Machine,
+    record: &Record,
+    source: &str,
+    on_item: &dyn Fn(String) -> Result<()>,
+    reporter: &Reporter,
+) -> Result<()> {
+    let path = source.strip_prefix("unix://").unwrap_or(source);
+    if path.contains("://") {
+        bad_input!("{source} is not a socket on this host; `docker context ls` lists those");
+    }
+    let from = paths::resolved(&paths::cleaned(path.as_ref())?);
+    let to = machine.directory.join(DOCKER_SOCKET);
+    if from == paths::resolved(&to) {
+        bad_input!("{source} is this machine's own socket; `docker context ls` lists the others");
+    }
+    ensure!(
+        engine::of(record.spec.engine).features().has_docker_api,
+        "containerd has no Docker API to copy into; use `docker save` and `nerdctl load`"
+    );
+    let _lock = machine.lock(reporter).await?;
+    let mut import = Import { from: Socket(from), to: Socket(to), on_item, reporter, failures: 0 };
+    let outcome = import.all().await;
+    for engine in [&import.from, &import.to] {
+        let _ = engine.call(&format!("DELETE /images/{HELPER}"), b"").await;
+    }
+    outcome?;
+    ensure!(
+        import.failures == 0,
+        "{} could not be copied; a second run copies only what is missing",
+        import.failures
+    );
+    Ok(())
+}

@@ -1,0 +1,4 @@
+//! Moving over from other tools.
+
+pub mod colima;
+pub mod docker;

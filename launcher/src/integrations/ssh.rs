@@ -1,0 +1,179 @@
+//! A shell or a command in the guest: SSH over the agent's stream, with the host key pinned.
+
+use std::io::{self, IsTerminal};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::termios::{self, SetArg, Termios};
+use russh::client::{self, Msg};
+use russh::keys::{PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate};
+use russh::{Channel, ChannelMsg, Sig};
+use slipway_guest::boot::{SSH_SOCKET, USER};
+use slipway_guest::protocol::Target;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::agent::Agent;
+use crate::model::error::OutputClosed;
+use crate::model::text;
+use crate::store::{Keys, Machine};
+
+/// Users have it in their SSH settings.
+pub const PROXY_ARGUMENT: &str = "__ssh-proxy";
+
+struct PinnedHost(PublicKey);
+
+impl client::Handler for PinnedHost {
+    type Error = russh::Error;
+
+    async fn check_server_key(
+        &mut self,
+        offered: &PublicKeyOrCertificate,
+    ) -> Result<bool, russh::Error> {
+        Ok(
+            matches!(offered, PublicKeyOrCertificate::PublicKey { key, .. } if key.key_data() == self.0.key_data()),
+        )
+    }
+}
+
+/// Passes every key to the guest, until it is dropped.
+struct RawTerminal(Termios);
+
+impl RawTerminal {
+    fn enter() -> Result<Self> {
+        let usual = termios::tcgetattr(io::stdin())?;
+        let mut raw = usual.clone();
+        termios::cfmakeraw(&mut raw);
+        termios::tcsetattr(io::stdin(), SetArg::TCSADRAIN, &raw)?;
+        Ok(Self(usual))
+    }
+}
+
+impl Drop for RawTerminal {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSADRAIN, &self.0);
+    }
+}
+
+/// Columns and rows.
+fn terminal_size() -> (u32, u32) {
+    let mut size = libc::winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request writes one `winsize`, or nothing if it fails.
+    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) };
+    (size.ws_col.into(), size.ws_row.into())
+}
+
+async fn connect(agent: &Agent) -> Result<UnixStream> {
+    agent.connect(Target::Unix(SSH_SOCKET.into())).await
+}
+
+/// Runs `argv`, each word as it is, or a shell if there is none. Returns its exit code.
+pub async fn run(machine: &Machine, argv: &[String]) -> Result<u8> {
+    let keys = Keys::of(machine)?;
+    let pinned = PinnedHost(keys.host.public_key().clone());
+    let mut session =
+        match client::connect_stream(Arc::default(), connect(&Agent::of(machine)).await?, pinned)
+            .await
+        {
+            Err(russh::Error::UnknownKey) => bail!(
+                "the guest's SSH host key is not this machine's; `{}` puts it back",
+                machine.command("restart")
+            ),
+            other => other.context("cannot start an SSH session")?,
+        };
+    let login = session
+        .authenticate_publickey(USER, PrivateKeyWithHashAlg::new(Arc::new(keys.user), None))
+        .await?;
+    ensure!(
+        login.success(),
+        "the guest refused this machine's SSH key; `{}` puts it back",
+        machine.command("restart")
+    );
+
+    let channel = session.channel_open_session().await?;
+    let terminal = (io::stdin().is_terminal() && io::stdout().is_terminal())
+        .then(RawTerminal::enter)
+        .transpose()?;
+    if terminal.is_some() {
+        let kind = std::env::var("TERM").unwrap_or_else(|_| "xterm".into());
+        let (columns, rows) = terminal_size();
+        channel.request_pty(false, &kind, columns, rows, 0, 0, &[]).await?;
+    }
+    if argv.is_empty() {
+        channel.request_shell(false).await?;
+    } else {
+        channel
+            .exec(
+                false,
+                argv.iter().map(|word| text::shell_word(word)).collect::<Vec<_>>().join(" "),
+            )
+            .await?;
+    }
+    converse(channel).await
+}
+
+/// The same, but at SIGTERM it returns rather than dies, which puts the terminal back.
+pub async fn run_until_terminated(machine: &Machine, argv: &[String]) -> Result<u8> {
+    let mut terminated = signal(SignalKind::terminate())?;
+    tokio::select! {
+        code = run(machine, argv) => code,
+        _ = terminated.recv() => Ok(code_for(&Sig::TERM)),
+    }
+}
+
+async fn write_out(output: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
+    match async { output.write_all(bytes).await.and(output.flush().await) }.await {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
+        other => Ok(other?),
+    }
+}
+
+async fn converse(channel: Channel<Msg>) -> Result<u8> {
+    let (mut incoming, outgoing) = channel.split();
+    let outgoing = Arc::new(outgoing);
+    let input = Arc::clone(&outgoing);
+    tokio::spawn(async move {
+        let _ = input.data(tokio::io::stdin()).await;
+        input.eof().await
+    });
+    let mut resized = signal(SignalKind::window_change())?;
+    let mut stdout = tokio::io::stdout();
+    let mut stderr = tokio::io::stderr();
+    let mut code = None;
+    loop {
+        tokio::select! {
+            message = incoming.wait() => match message {
+                Some(ChannelMsg::Data { data }) => write_out(&mut stdout, &data).await?,
+                Some(ChannelMsg::ExtendedData { data, .. }) => write_out(&mut stderr, &data).await?,
+                Some(ChannelMsg::ExitStatus { exit_status }) => code = Some(u8::try_from(exit_status).unwrap_or(u8::MAX)),
+                Some(ChannelMsg::ExitSignal { signal_name, .. }) => code = Some(code_for(&signal_name)),
+                Some(ChannelMsg::Close) | None => {
+                    return code.context("the connection to the guest ended before the command did");
+                }
+                Some(_) => {}
+            },
+            _ = resized.recv() => {
+                let (columns, rows) = terminal_size();
+                outgoing.window_change(columns, rows, 0, 0).await?;
+            }
+        }
+    }
+}
+
+/// As a shell reports a death by signal.
+fn code_for(signal: &Sig) -> u8 {
+    let name = match signal {
+        Sig::Custom(name) => format!("SIG{name}"),
+        standard => format!("SIG{standard:?}"),
+    };
+    name.parse::<nix::sys::signal::Signal>().map_or(u8::MAX, |number| 128 + number as u8)
+}
+
+/// Joins standard input and output to the guest's `sshd`, for OpenSSH's `ProxyCommand`.
+pub async fn proxy(agent: &Agent) -> Result<()> {
+    let (mut from_guest, mut to_guest) = connect(agent).await?.into_split();
+    tokio::spawn(async move { tokio::io::copy(&mut tokio::io::stdin(), &mut to_guest).await });
+    tokio::io::copy(&mut from_guest, &mut tokio::io::stdout()).await?;
+    Ok(())
+}

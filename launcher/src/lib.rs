@@ -1,0 +1,55 @@
+//! Docker and kind in a small virtual machine. [`Slipway`] has all the operations of the `slipway`
+//! command, and `examples/sandbox.rs` shows one in use.
+//!
+//! The modules are layers, here from the top down, and imports point only down.
+
+#![warn(missing_docs)]
+// Operations report to an observer.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
+#[cfg(test)]
+mod fuzzing;
+
+mod ops;
+
+mod cluster;
+mod integrations;
+mod supervisor;
+
+mod agent;
+mod driver;
+mod engine;
+mod kube_api;
+
+pub mod config;
+mod store;
+
+mod model;
+mod platform;
+
+pub use self::config::shares::Shared;
+pub use self::integrations::autostart::ServiceManager;
+pub use self::integrations::import::colima::ColimaImport;
+pub use self::model::backend::Backend;
+pub use self::model::error::{BadInput, OutputClosed, describe};
+pub use self::model::ports::Protocol;
+pub use self::ops::Slipway;
+pub use self::ops::cache::CacheEntry;
+pub use self::ops::cluster::ClusterSummary;
+pub use self::ops::connect::ClientEnvironment;
+pub use self::ops::doctor::Diagnosis;
+pub use self::ops::helper::{block_on, run_helper};
+pub use self::ops::resolve::Overrides;
+pub use self::ops::run::options::RunOptions;
+pub use self::ops::snapshot::SnapshotSummary;
+pub use self::ops::status::{State, Status};
+pub use self::platform::activity::Activity;
+pub use self::platform::reporter::Observer;
+pub use self::platform::yaml::to_string as to_yaml;
+pub use self::store::DEFAULT_PROFILE;
+pub use self::supervisor::PortStatus;
+
+/// Keeps text as text, on a terminal and in a shell.
+pub mod text {
+    pub use crate::model::text::{fish_word, printable, shell_word};
+}

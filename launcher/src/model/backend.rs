@@ -1,0 +1,65 @@
+//! The backends by name, and what one can do.
+
+use serde::{Deserialize, Serialize};
+
+use super::scalar::choice;
+
+choice!(
+    /// What the user asks for.
+    BackendChoice, "a backend", { Auto = "auto", Kvm = "kvm", Vz = "vz", Qemu = "qemu" }
+);
+choice!(/// What runs a guest.
+ Backend, "a backend", { Kvm = "kvm", Vz = "vz", Qemu = "qemu" });
+
+/// What a backend's driver can do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Features {
+    /// Also set if the host is itself a guest of QEMU's emulator.
+    pub is_emulated: bool,
+    pub can_slow_clock: bool,
+    /// Shares are served by the system, and not by our own file server.
+    pub has_foreign_file_server: bool,
+    /// It takes a disk of [layers](slipway_vmm::disk).
+    pub takes_layers: bool,
+    pub boots_own_kernel: bool,
+    /// Several guests can go on from one saved memory.
+    pub can_fork: bool,
+    /// Why it cannot save a guest's memory.
+    pub why_cannot_save: Option<&'static str>,
+}
+
+/// How many of the host's seconds make one of the guest's.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub struct Slowdown(pub u8);
+
+impl Default for Slowdown {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
+impl Slowdown {
+    /// The host's own speed.
+    pub const NONE: Self = Self(1);
+    /// The most that may be chosen.
+    pub const MAX: u8 = 32;
+    const STEP: u64 = 4;
+
+    /// Enough for nodes of this weight, where a worker is 1, to share `cpus`.
+    pub fn for_nodes(weight: u64, cpus: u8) -> Self {
+        let steps = weight.div_ceil(2 * u64::from(cpus.max(1))).max(1);
+        Self((steps * Self::STEP).min(Self::MAX.into()) as u8)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_nodes_to_a_cpu_get_a_slower_clock() {
+        let cases = [(0, 2), (2, 2), (4, 2), (6, 2), (9, 2), (9, 4), (500, 1)];
+        let chosen = cases.map(|(weight, cpus)| Slowdown::for_nodes(weight, cpus).0);
+        assert_eq!(chosen, [4, 4, 4, 8, 12, 8, 32]);
+    }
+}

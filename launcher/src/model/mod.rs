@@ -1,0 +1,10 @@
+//! Plain types, which touch neither a file nor a process.
+
+pub mod backend;
+pub mod engine;
+pub mod error;
+pub mod ports;
+pub mod scalar;
+pub mod size;
+pub mod stall_timer;
+pub mod text;

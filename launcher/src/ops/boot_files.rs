@@ -1,0 +1,97 @@
+//! The initramfs: the agent, and every file that makes the shared image into this machine.
+
+use std::fs::File;
+use std::io::BufWriter;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result};
+use russh::keys::ssh_key::LineEnding;
+use sha2::{Digest, Sha256};
+use slipway_guest::boot::{
+    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY, RUNTIME_WRAPPERS,
+};
+use slipway_images::cpio::Initramfs;
+use slipway_images::guest::{BOOT_FILES, GuestImage};
+use slipway_net::{GATEWAY, GUEST, NAME_SERVER, PREFIX_LENGTH};
+
+use crate::config::{certificates, environment};
+use crate::driver::{self, Launch};
+use crate::engine;
+use crate::store::{Keys, Machine, Record};
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+
+pub fn write_initramfs(
+    machine: &Machine,
+    record: &Record,
+    image: &GuestImage,
+    launch: &Launch,
+) -> Result<()> {
+    let keys = Keys::of(machine)?;
+    let name = machine.name();
+    let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
+    let config = BootConfig {
+        address: GUEST,
+        prefix_length: PREFIX_LENGTH,
+        gateway: GATEWAY,
+        data_disk_is_new: !record.has_booted,
+        is_emulated: driver::of(record.backend).features().is_emulated,
+        engine: engine::of(record.spec.engine).service(),
+        mounts: record.shares.guest_mounts(driver::of(record.backend).features()),
+        sharing_command: machine.command("restart --mount"),
+        has_foreign_file_server: driver::of(record.backend).features().has_foreign_file_server,
+        has_rosetta: launch.has_rosetta,
+        forwards_ssh_agent: record.spec.forward_agent,
+        environment: variables.clone(),
+    };
+    let host_key = keys.host.public_key().to_openssh()?;
+    let digest = Sha256::digest(&host_key);
+    // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
+    let first_port = 32_768 + 48 * u16::from(digest[16]);
+    let machine_id: String = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let generated = [
+        (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
+        (CERTIFICATES_PATH, 0o644, certificates::for_the_guest(&record.spec.ca_certificates)?),
+        (
+            "etc/sysctl.d/91-ports.conf",
+            0o644,
+            format!("net.ipv4.ip_local_port_range = {first_port} 60999\n"),
+        ),
+        ("etc/hostname", 0o644, format!("{name}\n")),
+        ("etc/hosts", 0o644, format!("127.0.0.1 localhost\n::1 localhost\n{GUEST} {name}\n")),
+        ("etc/machine-id", 0o444, format!("{machine_id}\n")),
+        ("etc/resolv.conf", 0o644, format!("nameserver {NAME_SERVER}\noptions edns0\n")),
+        ("etc/ssh/authorized_keys", 0o644, keys.user.public_key().to_openssh()?),
+        ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
+    ];
+
+    let further =
+        [engine::guest_files(record), environment::guest_files(&record.spec, &variables)].concat();
+
+    let path = machine.initramfs();
+    let write = || -> std::io::Result<()> {
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let mut archive = match record.spec.own_kernel() {
+            Some(kernel) => {
+                let mut archive = Initramfs::new(BufWriter::new(file));
+                kernel.add_modules(&mut archive, ROOT_OVERLAY).map(|()| archive)
+            }
+            None => image.begin_initramfs(file),
+        }?;
+        let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
+        let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
+        let own =
+            own.chain(further.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
+        for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
+            archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
+        }
+        for wrapper in RUNTIME_WRAPPERS {
+            archive.symlink(&format!("{ROOT_OVERLAY}/{wrapper}"), &format!("/{AGENT_PATH}"))?;
+        }
+        archive.symlink("init", &format!("{ROOT_OVERLAY}/{AGENT_PATH}"))?;
+        archive.finish().map(drop)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    keys.write_known_hosts(machine)
+}

@@ -1,0 +1,79 @@
+//! `image list` and `image prune`: what Slipway keeps only to save time.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+use slipway_images::{Cache, Mirrors};
+
+use super::Slipway;
+use crate::config::values::Name;
+use crate::platform::paths::Paths;
+use crate::store::sandbox::Prepared;
+use crate::store::{Machine, Record};
+
+/// An image, or a snapshot that `run` has prepared. The JSON form is stable: it only ever gains keys.
+#[derive(Serialize)]
+pub struct CacheEntry {
+    /// Its directory's.
+    pub name: String,
+    /// What it takes of the host's disk.
+    pub stored_bytes: u64,
+    /// The machines that last booted it.
+    pub used_by: Vec<Name>,
+}
+
+fn users_of(image: &Path, paths: &Paths) -> Vec<Name> {
+    let uses = |machine: &Machine| {
+        Record::load(machine).is_ok_and(|own| own.is_some_and(|own| own.image == image))
+    };
+    Machine::all(paths).into_iter().filter(uses).map(|machine| machine.profile).collect()
+}
+
+impl Slipway {
+    /// Of all profiles.
+    pub fn cache_entries(&self) -> Vec<CacheEntry> {
+        let paths = &self.paths;
+        let images =
+            Cache::new(&paths.cache, Mirrors::default()).entries().into_iter().map(|image| {
+                let files = fs::read_dir(&image)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .flat_map(|file| file.metadata());
+                CacheEntry {
+                    name: image.file_name().unwrap_or_default().to_string_lossy().into(),
+                    stored_bytes: files.map(|file| file.blocks() * 512).sum(),
+                    used_by: users_of(&image, paths),
+                }
+            });
+        let prepared = Prepared::keys(paths).map(|key| CacheEntry {
+            stored_bytes: Prepared::peek(paths, &key).stored_bytes(),
+            name: format!("sandbox-{key}"),
+            used_by: Vec::new(),
+        });
+        let mut all: Vec<CacheEntry> = images.chain(prepared).collect();
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        all
+    }
+
+    /// Removes the prepared snapshots, and all of the cache that no machine needs.
+    pub async fn prune_cache(&self) -> Result<()> {
+        let Self { paths, reporter, .. } = self;
+        for key in Prepared::keys(paths) {
+            Prepared::hold(paths, &key, reporter).await?.snapshot.0.clear()?;
+        }
+        // A running machine on a Mac starts its helper again when its guest reboots.
+        let runs_any = Machine::all(paths).iter().any(|machine| machine.control_socket().exists());
+        let is_helper = |image: &Path| {
+            image.file_name().is_some_and(|name| name.to_string_lossy().starts_with("vz-"))
+        };
+        let is_wanted =
+            |image: &Path| runs_any && is_helper(image) || !users_of(image, paths).is_empty();
+        Cache::new(&paths.cache, Mirrors::default()).prune(is_wanted, reporter)?;
+        reporter.say("Only what the machines need is left.");
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! `cluster`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::Slipway;
+use crate::cluster::{self, Clusters};
+use crate::config::cluster::plan::Plan;
+use crate::config::values::Name;
+use crate::config::{self, Kubernetes, Loadable};
+use crate::driver;
+use crate::engine::{CLUSTER_LABEL, EngineApi};
+use crate::integrations::contexts::Switch;
+
+/// A cluster, also one that the user's own kind has made.
+#[derive(Default, Serialize)]
+pub struct ClusterSummary {
+    /// kind's name for it.
+    pub name: String,
+    /// Without the load balancer.
+    pub nodes: usize,
+    /// Of those, the ones that run.
+    pub running_nodes: usize,
+    /// `Ready`, or what it lacks.
+    pub health: String,
+    /// That of its first node.
+    pub image: String,
+    /// Not set for a cluster that the user's own kind has made.
+    pub context: Option<String>,
+}
+
+impl Slipway {
+    /// Adds a cluster to the running machine. With no `name`, the kind configuration's is taken.
+    pub async fn create_cluster(&self, name: Option<Name>, settings: &Kubernetes) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        let _lock = machine.lock(reporter).await?;
+        let mut record = super::running(machine).await?;
+        let plan = Plan::new(name, settings)?;
+        let name = &plan.name;
+        let cache = record.running_settings().cache(paths)?;
+        let timer = driver::stall_timer(&record);
+        let is_half_made = record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete);
+        let mut clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
+        ensure!(
+            is_half_made || clusters.nodes_of(name).await?.is_empty(),
+            "there is a cluster {name} already; choose another name, or run `{}`",
+            machine.command(&format!("cluster delete {name}"))
+        );
+        let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache, Switch::Always);
+        super::start::while_alive(machine, timer, creation).await?;
+        reporter.say(&format!(
+            "The cluster is ready, and kubectl points to it as {}.",
+            cluster::context_name(machine, name)
+        ));
+        Ok(())
+    }
+
+    /// Removes a cluster with all that is in it.
+    pub async fn delete_cluster(&self, name: &Name) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        let _lock = machine.lock(reporter).await?;
+        let mut record = super::running(machine).await?;
+        let is_remembered = record.clusters.contains_key(name);
+        // Or the next `up` would make it again.
+        if record.clusters.get(name).is_some_and(|cluster| cluster.is_main) {
+            record.settings.kubernetes = None;
+        }
+        if let Some(declared) = &mut record.settings.clusters {
+            declared.0.remove(name);
+        }
+        let mut clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
+        ensure!(
+            is_remembered || !clusters.nodes_of(name).await?.is_empty(),
+            "there is no cluster {name}; see `{}`",
+            machine.command("cluster list")
+        );
+        clusters.delete(name).await?;
+        reporter.say(&format!("The cluster {name} is deleted."));
+        Ok(())
+    }
+
+    /// Puts images on every node of a cluster: the one named, else the only one, else the main one.
+    pub async fn load_into_cluster(&self, images: Vec<Loadable>, name: Option<Name>) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        let _lock = machine.lock(reporter).await?;
+        let mut record = super::running(machine).await?;
+        let containers = EngineApi::of(machine, &record).containers().await?;
+        let all: BTreeSet<Name> =
+            containers.iter().filter_map(|node| node.label(CLUSTER_LABEL)?.parse().ok()).collect();
+        let main =
+            record.clusters.iter().find(|(_, cluster)| cluster.is_main).map(|(name, _)| name);
+        let usual = all.first().filter(|_| all.len() == 1).or(main).cloned();
+        ensure!(
+            !all.is_empty(),
+            "there is no cluster; add one with `{}`",
+            machine.command("cluster create")
+        );
+        let name = name.or(usual).filter(|name| all.contains(name)).with_context(|| {
+            let names: Vec<&str> = all.iter().map(|name| name.0.as_str()).collect();
+            format!("choose a cluster with --name; there are {}", names.join(", "))
+        })?;
+
+        let timer = driver::stall_timer(&record);
+        let clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
+        for item in images {
+            let item = match config::anchored(item.to_string().as_ref(), &std::env::current_dir()?)?
+            {
+                path if path.is_file() => Loadable::Archive(path),
+                _ => item,
+            };
+            super::start::while_alive(machine, timer, clusters.load(&name, &item)).await?;
+        }
+        reporter.say(&format!("The nodes of the cluster {name} have the images."));
+        Ok(())
+    }
+
+    /// The running machine's clusters.
+    pub async fn clusters(&self) -> Result<Vec<ClusterSummary>> {
+        let machine = &self.machine;
+        let record = &super::running(machine).await?;
+        let containers = EngineApi::of(machine, record).containers().await?;
+        let mut rows: BTreeMap<&str, ClusterSummary> = BTreeMap::new();
+        for (name, node) in containers
+            .iter()
+            .filter(|c| c.is_node())
+            .filter_map(|c| Some((c.label(CLUSTER_LABEL)?, c)))
+        {
+            let context = record
+                .clusters
+                .keys()
+                .find(|own| own.0 == name)
+                .map(|own| cluster::context_name(machine, own));
+            let row = rows.entry(name).or_insert_with(|| ClusterSummary {
+                name: name.into(),
+                image: node.image.clone(),
+                context,
+                ..ClusterSummary::default()
+            });
+            row.nodes += 1;
+            row.running_nodes += usize::from(node.is_running);
+        }
+        for row in rows.values_mut() {
+            row.health = match row.name.parse() {
+                Ok(name) => cluster::health(machine, record, &name).await,
+                Err(_) => "not asked, since Slipway cannot use its name".into(),
+            };
+        }
+        Ok(rows.into_values().collect())
+    }
+}

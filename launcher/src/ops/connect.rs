@@ -1,0 +1,101 @@
+//! `env`, `kubeconfig` and `ssh-config`: what other programs need to reach a machine.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use slipway_guest::boot::USER;
+
+use super::Slipway;
+use crate::engine;
+use crate::integrations::ssh;
+use crate::model::text;
+use crate::store::{Keys, Machine, Record};
+
+/// What points clients at a machine.
+pub struct ClientEnvironment {
+    /// Variables with their values.
+    pub set: Vec<(&'static str, String)>,
+    /// These would override the socket, or ask for TLS on it.
+    pub unset: Vec<&'static str>,
+    /// A directory for the front of the path.
+    pub programs: Option<PathBuf>,
+}
+
+impl ClientEnvironment {
+    pub(super) fn of(machine: &Machine, record: &Record, helper: &Path) -> Result<Self> {
+        let engine = engine::of(record.spec.engine);
+        let mut set = vec![("KIND_EXPERIMENTAL_PROVIDER", engine.client().into())];
+        let mut unset = vec!["DOCKER_CONTEXT", "DOCKER_TLS_VERIFY"];
+        if engine.features().has_docker_api {
+            set.extend([
+                ("DOCKER_HOST", machine.docker_host()),
+                // Inside a container, Testcontainers would dial the address of the engine's bridge,
+                // which is the guest's. On the host's network that is a stranger.
+                ("TESTCONTAINERS_HOST_OVERRIDE", "localhost".into()),
+                ("TESTCONTAINERS_CONNECTION_MODE", "docker_host".into()),
+            ]);
+        }
+        let (own, overriding) = engine.host_variables(machine);
+        set.extend(own);
+        unset.extend(overriding);
+        if !record.clusters.is_empty() {
+            set.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
+        }
+        let programs = engine
+            .features()
+            .needs_tools
+            .then(|| super::nerdctl::write_script(machine, helper))
+            .transpose()?;
+        Ok(Self { set, unset, programs })
+    }
+}
+
+impl Slipway {
+    /// What points clients at the machine.
+    pub fn client_environment(&self) -> Result<ClientEnvironment> {
+        ClientEnvironment::of(&self.machine, &super::existing(&self.machine)?, &self.paths.helper)
+    }
+
+    /// Runs a command in the guest, or with none a shell, on this process's own input and output.
+    /// Returns its exit code.
+    pub async fn ssh(&self, argv: &[String]) -> Result<u8> {
+        super::running(&self.machine).await?;
+        ssh::run_until_terminated(&self.machine, argv).await
+    }
+
+    /// A file with only this machine's clusters.
+    pub fn kubeconfig(&self) -> Result<PathBuf> {
+        let machine = &self.machine;
+        let has_cluster =
+            !super::existing(machine)?.clusters.is_empty() && machine.kubeconfig().exists();
+        ensure!(
+            has_cluster,
+            "the machine has no cluster; add one with `{}`",
+            machine.command("up --kubernetes")
+        );
+        Ok(machine.kubeconfig())
+    }
+
+    /// An entry for OpenSSH's settings.
+    pub fn ssh_config(&self) -> Result<String> {
+        let machine = &self.machine;
+        super::existing(machine)?;
+        // OpenSSH expands `%` everywhere, and `${` in file names, with no way to escape the latter.
+        ensure!(
+            !machine.directory.to_string_lossy().contains("${"),
+            "OpenSSH cannot name a path with `${{` in it; set SLIPWAY_HOME to another"
+        );
+        let literal = |path: &Path| path.to_string_lossy().replace('%', "%%");
+        let quoted = |path: &Path| text::double_quoted(&literal(path));
+        let program = text::shell_word(&literal(&self.paths.helper));
+        let socket = text::shell_word(&literal(&machine.agent_socket()));
+        Ok(format!(
+            "Host {name}\n  User {USER}\n  ProxyCommand {program} {role} {socket}\n  IdentityFile {}\n  IdentitiesOnly yes\n  \
+         HostKeyAlias {name}\n  UserKnownHostsFile {}\n  StrictHostKeyChecking yes",
+            quoted(&Keys::identity_file(machine)),
+            quoted(&Keys::known_hosts_file(machine)),
+            name = machine.name(),
+            role = ssh::PROXY_ARGUMENT,
+        ))
+    }
+}

@@ -1,0 +1,101 @@
+//! `doctor`: the guest contract, held against the user's own host or a running guest.
+
+use anyhow::Result;
+use slipway_guest::contract::{self, Check, Host};
+
+use super::Slipway;
+use crate::agent::Agent;
+use crate::driver;
+use crate::model::backend::BackendChoice;
+use crate::platform::host::IS_MAC;
+use crate::platform::paths;
+use crate::store::Machine;
+
+fn this_host() -> Result<Host> {
+    let uid = nix::unistd::getuid();
+    let home = paths::home()?;
+    let user = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);
+    let data =
+        paths::from_environment("XDG_DATA_HOME")?.unwrap_or_else(|| home.join(".local/share"));
+    // The storage of whichever engine this user would be running.
+    let mut candidates = [
+        data.join("containers/storage"),
+        data.join("docker"),
+        "/var/lib/docker".into(),
+        "/var/lib/containers/storage".into(),
+    ];
+    candidates.rotate_left(if uid.is_root() { 2 } else { 0 });
+    let storage = candidates
+        .iter()
+        .find_map(|path| path.canonicalize().ok())
+        .unwrap_or_else(|| candidates[0].clone());
+    Ok(Host {
+        root: "/".into(),
+        user: user.unwrap_or_else(|| uid.to_string()),
+        uid: uid.as_raw(),
+        home,
+        storage,
+        search_path: std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect(),
+    })
+}
+
+/// The checks of Slipway's own needs, and whether it can work at all.
+fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
+    let check = |name: &str, found: Result<&str, String>| {
+        // Each of these complaints gives the cause, and then the hint.
+        let (detail, fix) = found.as_ref().map_or_else(
+            |text| text.split_once("; ").unwrap_or((text, text)),
+            |detail| (*detail, ""),
+        );
+        Check {
+            name: name.into(),
+            ok: found.is_ok(),
+            detail: detail.into(),
+            fix: found.is_err().then(|| fix.into()),
+        }
+    };
+    let selection = driver::select(BackendChoice::Auto);
+    let usable = if IS_MAC { "Apple Virtualization is usable" } else { "KVM is usable" };
+    let virtualization = match &selection {
+        Ok(selection) => selection.slow_because.as_ref().map_or(Ok(usable), |reason| {
+            Err(format!("Slipway will emulate, slowly, because {reason}"))
+        }),
+        Err(error) => Err(error.to_string()),
+    };
+    let sockets = machine
+        .check_socket_paths()
+        .map(|()| "the machine's socket paths are usable")
+        .map_err(|error| error.to_string());
+    let can_work = selection.is_ok() && sockets.is_ok();
+    (vec![check("virtualization", virtualization), check("socket-paths", sockets)], can_work)
+}
+
+/// What `doctor` has found.
+pub struct Diagnosis {
+    /// Each with its fix, if it has failed.
+    pub checks: Vec<Check>,
+    /// On the host, whether Slipway can work at all. In the guest, whether every check holds.
+    pub can_work: bool,
+}
+
+impl Slipway {
+    /// Checks this host, or with `guest` the running machine, for what containers and kind need.
+    pub async fn doctor(&self, guest: bool) -> Result<Diagnosis> {
+        let machine = &self.machine;
+        let (checks, can_work) = if guest {
+            super::running(machine).await?;
+            let checks = Agent::of(machine).contract().await?;
+            let holds = checks.iter().all(|check| check.ok);
+            (checks, holds)
+        } else {
+            let (mut checks, can_work) = own_checks(machine);
+            // A Mac runs no containers itself, so there is nothing to hold against the contract.
+            for mut check in if IS_MAC { Vec::new() } else { contract::check(&this_host()?) } {
+                check.fix = check.fix.map(|fix| format!("{fix}. `slipway up` avoids this"));
+                checks.push(check);
+            }
+            (checks, can_work)
+        };
+        Ok(Diagnosis { checks, can_work })
+    }
+}

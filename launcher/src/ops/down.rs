@@ -1,0 +1,101 @@
+//! `down` and `delete`.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use slipway_images::Progress;
+
+use super::{Slipway, save, stop};
+use crate::cluster;
+use crate::integrations::contexts::docker::DockerConfig;
+use crate::platform::reporter::Reporter;
+use crate::store::Machine;
+use crate::supervisor::control::{self, Request, Stop};
+
+/// Also says which contexts are current, where ours were.
+fn remove_contexts(machine: &Machine, reporter: &Reporter) -> Result<()> {
+    let docker = DockerConfig::of_user().and_then(|config| {
+        if config.remove(machine)? {
+            reporter.say(&format!("docker's context is now {}.", config.current()?));
+        }
+        Ok(())
+    });
+    // A machine that never had a cluster has no business in the user's kubeconfig.
+    let kube = if machine.kubeconfig().exists() {
+        cluster::remove_users_contexts(machine, |_| true, reporter)
+    } else {
+        Ok(())
+    };
+    docker.and(kube).context("the machine has stopped, but its contexts are still in place")
+}
+
+impl Slipway {
+    /// Shuts the machine down, or with `force` cuts its power, and removes its contexts.
+    pub async fn down(&self, force: bool) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        if force {
+            // Ahead of the lock, which a command that waits for this very guest may hold.
+            let _ = control::ask(machine, Request::Stop(Stop::AtOnce)).await;
+        }
+        let _lock = machine.lock(reporter).await?;
+        let was_running = stop::stop(machine, force, reporter).await?;
+        if force {
+            machine.suspension().0.clear()?;
+        }
+        remove_contexts(machine, reporter)?;
+        let state = match machine.suspension().exists() {
+            true => {
+                format!("is suspended; `{}` discards its memory", machine.command("down --force"))
+            }
+            false if was_running || force => "has stopped".into(),
+            false => "is not running".into(),
+        };
+        reporter.say(&format!("{} {state}.", machine.name()));
+        Ok(())
+    }
+
+    /// Saves the memory and stops, so that the next `up` goes on from here.
+    pub async fn suspend(&self) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        let _lock = machine.lock(reporter).await?;
+        if !machine.suspension().exists() {
+            let record = super::running(machine).await?;
+            reporter.step("Saving the machine");
+            save::ask_to_save(machine, &record, Request::Suspend).await?;
+        }
+        stop::stop(machine, true, reporter).await?;
+        remove_contexts(machine, reporter)?;
+        reporter.say(&format!(
+            "{} is suspended, and `{}` goes on from here.",
+            machine.name(),
+            machine.command("up")
+        ));
+        Ok(())
+    }
+
+    /// Removes the machine with all its data. Without `force` it needs the observer's yes.
+    pub async fn delete(&self, force: bool) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        let question = format!(
+            "Delete {} with all its images, containers, volumes, clusters and snapshots?",
+            machine.name()
+        );
+        ensure!(
+            force || !machine.directory.exists() || reporter.confirm(&question)?,
+            "nothing was deleted; answer yes, or run `{}`",
+            machine.command("delete --force")
+        );
+        let _lock = machine.lock(reporter).await?;
+        stop::stop_writers_of_shares(machine, reporter).await;
+        stop::stop(machine, true, reporter).await?;
+        remove_contexts(machine, reporter)?;
+        if machine.directory.exists() {
+            fs::remove_dir_all(&machine.directory)
+                .with_context(|| format!("cannot remove {}", machine.directory.display()))?;
+            reporter.say(&format!("{} is deleted.", machine.name()));
+        } else {
+            reporter.say(&format!("There is no machine {}.", machine.profile));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! The background processes, each of which is the helper program with a hidden first argument.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::nerdctl;
+use crate::agent::Agent;
+use crate::integrations::ssh;
+use crate::model::error::BadInput;
+use crate::platform::host;
+use crate::store::Machine;
+use crate::{driver, supervisor};
+
+/// Does a helper process's whole work, if this process was started as one. A program that is its own
+/// helper calls this first, before it has threads, and goes on if it gets `None`.
+pub fn run_helper() -> Option<Result<ExitCode>> {
+    host::prepare_process();
+    let role = std::env::args_os().nth(1)?.into_string().ok()?;
+    // The VMM starts before the runtime, which it would only carry around.
+    if role == driver::VMM_ARGUMENT {
+        return Some(Ok(driver::run_vmm_process()));
+    }
+    [supervisor::ARGUMENT, nerdctl::ARGUMENT, ssh::PROXY_ARGUMENT]
+        .contains(&role.as_str())
+        .then(|| block_on(serve(&role)))
+}
+
+/// Runs operations on a runtime of one thread.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A read of standard input cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(role: &str) -> Result<ExitCode> {
+    let mut arguments = std::env::args_os().skip(2);
+    let path = PathBuf::from(arguments.next().context("a helper needs a path")?);
+    let not_text = |word: std::ffi::OsString| {
+        BadInput(format!("the argument {} is not UTF-8", word.display()))
+    };
+    let rest: Vec<String> =
+        arguments.map(|word| word.into_string().map_err(not_text)).collect::<Result<_, _>>()?;
+    match role {
+        supervisor::ARGUMENT => {
+            supervisor::run(&Machine::open(path)?, serde_json::from_str(&rest.concat())?).await?
+        }
+        ssh::PROXY_ARGUMENT => ssh::proxy(&Agent { socket: path }).await?,
+        // The first is `--`.
+        _ => {
+            return nerdctl::run(&Machine::open(path)?, rest.into_iter().skip(1).collect())
+                .await
+                .map(ExitCode::from);
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

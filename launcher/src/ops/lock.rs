@@ -1,0 +1,63 @@
+//! `lock`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::Slipway;
+use super::resolve::Overrides;
+use super::run::with_sandbox;
+use super::up::{self, Occasion};
+use crate::config::consent::Purpose;
+use crate::config::values::ImageName;
+use crate::engine::EngineApi;
+use crate::platform::reporter::Reporter;
+use crate::store::Machine;
+use crate::store::pins::{self, Pins};
+
+impl Slipway {
+    /// Pins the guest's packages and the settings' images in `slipway.lock`.
+    pub async fn lock(&self, overrides: &Overrides) -> Result<()> {
+        let Self { paths, reporter, .. } = self;
+        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?;
+        let settings = resolved.settings.clone();
+        let plans = std::mem::take(&mut resolved.clusters);
+        let loose = pins::loose_images(&settings, &plans);
+        let mut images = BTreeMap::new();
+        if !loose.is_empty() {
+            // The engine is asked, since it knows the mirrors, the proxy and the authorities.
+            resolved.settings.load = None;
+            let resolve = async |machine: &Machine| {
+                let api = EngineApi::of(
+                    machine,
+                    &up::bring_up(machine, paths, &resolved, Occasion::Up, reporter).await?,
+                );
+                for name in loose {
+                    let pinned = digest_of(&api, &name, reporter)
+                        .await
+                        .with_context(|| format!("cannot pin {name}"))?;
+                    images.insert(name, pinned);
+                }
+                Ok(0)
+            };
+            with_sandbox(paths, None, reporter, resolve).await?;
+        }
+        let path = pins::path_for(resolved.file.as_deref())?;
+        Pins::new(&settings, &plans, images, &path)?.write(&path)?;
+        reporter.say(&format!("{} is written.", path.display()));
+        Ok(())
+    }
+}
+
+async fn digest_of(api: &EngineApi, name: &str, reporter: &Reporter) -> Result<ImageName> {
+    if !api.has_image(name).await? {
+        api.pull(name, reporter).await?;
+    }
+    let inspect =
+        ["image", "inspect", "--format", "{{range .RepoDigests}}{{println .}}{{end}}", name];
+    let answer = api.agent.run(api.engine.client_command(&inspect)).await?;
+    let digest =
+        answer.lines().find_map(|line| line.trim().rsplit_once('@')).map(|(_, digest)| digest);
+    let digest = digest.context("it is from no registry; save it as an archive, and name that")?;
+    format!("{name}@{digest}").parse().map_err(anyhow::Error::msg)
+}

@@ -1,0 +1,88 @@
+//! All that can be done with a machine, each as a method of [`Slipway`]. None prints or exits.
+
+mod boot_files;
+pub mod cache;
+pub mod cluster;
+pub mod connect;
+pub mod doctor;
+mod down;
+pub mod helper;
+pub mod image;
+mod integrations;
+mod lock;
+mod logs;
+mod nerdctl;
+mod provision;
+pub mod resolve;
+pub mod run;
+mod save;
+mod settings;
+pub mod snapshot;
+mod start;
+pub mod status;
+mod stop;
+mod summary;
+mod up;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use crate::config::values::Name;
+use crate::platform::paths::Paths;
+use crate::platform::reporter::{Observer, Reporter};
+use crate::store::{Machine, Record};
+use crate::supervisor::control::{self, Request};
+
+/// One profile's machine, which need not exist yet.
+pub struct Slipway {
+    machine: Machine,
+    paths: Paths,
+    reporter: Reporter,
+}
+
+impl Slipway {
+    /// `helper` is the program for the background processes: `slipway` itself, or any program that
+    /// begins with [`run_helper`](crate::run_helper). Operations need a Tokio runtime with I/O and time.
+    pub fn new(profile: Name, helper: PathBuf, observer: impl Observer + 'static) -> Result<Self> {
+        let paths = Paths::find(helper)?;
+        Ok(Self {
+            machine: Machine::new(&paths, profile),
+            paths,
+            reporter: Reporter::new(Box::new(observer)),
+        })
+    }
+
+    /// The name of the guest, and of its contexts.
+    pub fn name(&self) -> String {
+        self.machine.name()
+    }
+
+    /// The command line that runs `subcommand` on this machine.
+    pub fn command(&self, subcommand: &str) -> String {
+        self.machine.command(subcommand)
+    }
+}
+
+/// The record of a machine that must exist.
+fn existing(machine: &Machine) -> Result<Record> {
+    Record::load(machine)?.with_context(|| {
+        format!(
+            "there is no machine {}; create it with `{}`",
+            machine.profile,
+            machine.command("up")
+        )
+    })
+}
+
+/// The record of a machine that must be running.
+async fn running(machine: &Machine) -> Result<Record> {
+    let answer = control::ask(machine, Request::Status).await;
+    if let Some(activity) =
+        machine.activity().filter(|own| answer.is_err() && own.starts_the_machine)
+    {
+        bail!("the machine is not running yet; wait for {activity}");
+    }
+    let record = existing(machine)?;
+    answer.map(|_| record)
+}

@@ -1,0 +1,34 @@
+//! The name of a prepared snapshot, which changes with anything that would make another machine.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::Result;
+use slipway_images::{sha256_of_bytes, sha256_of_file};
+
+use crate::cluster;
+use crate::config::{MountRules, certificates, environment};
+use crate::model::backend::Backend;
+use crate::ops::resolve::ResolvedConfig;
+use crate::store::binds::Binds;
+use crate::store::pins;
+
+pub fn of(resolved: &ResolvedConfig, backend: Backend, helper: &Path) -> Result<String> {
+    let ResolvedConfig { settings, spec, clusters, shares, cache, pinned_images, .. } = resolved;
+    // The program holds the agent, the recipes and their locks.
+    let program = helper.metadata()?;
+    let program = (program.len(), program.mtime(), program.mtime_nsec());
+    let files = pins::hashes_of_files(settings, clusters, Path::new("/"))?;
+    let binds = Binds::new(shares, MountRules::of(&spec.mounts));
+    let mut copies = Vec::new();
+    for source in clusters.iter().flat_map(|plan| plan.copied_mounts(&binds)) {
+        copies.push(sha256_of_file(
+            cluster::pack_mount(&source, &binds, &std::env::temp_dir())?.path(),
+        )?);
+    }
+    let variables = environment::variables(spec, |name| std::env::var(name).ok());
+    let authorities = certificates::for_the_guest(&spec.ca_certificates)?;
+    let resolved = (settings, spec, clusters, shares, cache, pinned_images, backend);
+    let inputs = (resolved, program, files, copies, variables, authorities);
+    Ok(sha256_of_bytes(format!("{inputs:?}").as_bytes())[..16].into())
+}

@@ -1,0 +1,95 @@
+//! `config` and `allow`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::Slipway;
+use super::resolve::{Overrides, ResolvedConfig};
+use crate::config::consent::{self, Purpose};
+use crate::config::{self};
+use crate::model::error::bad_input;
+use crate::model::size::Size;
+
+impl Slipway {
+    /// Checks the settings that `up` would use, and returns their file if there is one.
+    pub fn check_settings(&self, overrides: &Overrides) -> Result<Option<PathBuf>> {
+        Ok(self.resolve_unasked(overrides, false)?.file)
+    }
+
+    /// The settings that `up` would use, with every default filled in. Without `sizes_in_bytes` they
+    /// can be saved as a settings file.
+    pub fn settings(&self, overrides: &Overrides, sizes_in_bytes: bool) -> Result<Value> {
+        let ResolvedConfig { settings, spec, .. } = self.resolve_unasked(overrides, false)?;
+        let kubernetes = settings.kubernetes.clone().map(|section| section.0).unwrap_or_default();
+        let sizes = if sizes_in_bytes {
+            [("memory_bytes", json!(spec.memory_bytes)), ("disk_bytes", json!(spec.disk_bytes))]
+        } else {
+            [
+                ("memory", json!(Size(spec.memory_bytes).to_string())),
+                ("disk", json!(Size(spec.disk_bytes).to_string())),
+            ]
+        };
+        let [(memory_key, memory), (disk_key, disk)] = sizes;
+        Ok(json!({
+            "cpus": spec.cpus,
+            memory_key: memory,
+            disk_key: disk,
+            "backend": spec.backend,
+            "clock_slowdown": config::values::ClockSlowdown(spec.clock_slowdown),
+            "rosetta": spec.rosetta,
+            "kernel": config::values::Kernel(spec.kernel),
+            "engine": spec.engine,
+            "containerd_tools": settings.containerd_tools,
+            "load": settings.load,
+            "ports": spec.ports,
+            "dns": spec.dns,
+            "kubernetes": {
+                "enabled": kubernetes.is_enabled(),
+                "version": kubernetes.version,
+                "kind_config": kubernetes.kind_config,
+                "node_image": kubernetes.node_image,
+                "binaries": kubernetes.binaries,
+                "load": kubernetes.load,
+            },
+            "clusters": settings.clusters.clone().unwrap_or_default(),
+            "registry": spec.registry.map_or(json!(false), |port| json!(port)),
+            "registry_mirrors": spec.registry_mirrors,
+            "mirrors": settings.package_mirrors(),
+            "mounts": spec.mounts,
+            "ca_certificates": spec.ca_certificates,
+            "env": spec.env,
+            "forward_agent": spec.forward_agent,
+            "sandbox_allows": settings.sandbox_allows,
+            "docker": spec.docker,
+            "provision": settings.provision.clone().unwrap_or_default(),
+        }))
+    }
+
+    /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that covers.
+    pub fn allow(&self, revoke: bool) -> Result<String> {
+        // A sandbox has less to begin with, so more of the mounts count. Only a machine can do without a kind file.
+        let read = |is_sandbox| self.resolve_unasked(&Overrides::default(), is_sandbox);
+        let resolved = read(true).or_else(|_| read(false))?;
+        let Some(consent) = resolved.consent() else {
+            bad_input!("there is no slipway.yaml here; run this in the project's directory");
+        };
+        let file = consent.project.file.display();
+        if revoke {
+            consent.revoke(&self.paths)?;
+            return Ok(format!("{file} is no longer allowed."));
+        }
+        consent.give(&self.paths)?;
+        let mut keys = consent.reaching_keys(Purpose::Machine);
+        keys.extend(
+            consent
+                .reaching_keys(Purpose::Sandbox)
+                .into_iter()
+                .filter(|own| own.0 == "sandbox_allows"),
+        );
+        Ok(format!("{file} is allowed, until it changes.\n{}", consent::describe(&keys))
+            .trim_end()
+            .into())
+    }
+}

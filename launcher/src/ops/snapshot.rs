@@ -1,0 +1,150 @@
+//! `snapshot`.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::resolve::ResolvedConfig;
+use super::up::{self, Occasion};
+use super::{Slipway, save, stop, summary};
+use crate::config::SettingsFile;
+use crate::config::values::Name;
+use crate::platform::paths;
+use crate::store::snapshot::Snapshot;
+use crate::store::{Machine, Record};
+use crate::{cluster, driver};
+
+/// A stored snapshot. The JSON form is stable: it only ever gains keys.
+#[derive(Serialize)]
+pub struct SnapshotSummary {
+    /// As it was saved.
+    pub name: Name,
+    /// In seconds since 1970.
+    pub created: u64,
+    /// It holds the guest's memory as well as its disk.
+    pub has_memory: bool,
+    /// What it takes of the host's disk.
+    pub stored_bytes: u64,
+}
+
+fn existing(machine: &Machine, name: &Name) -> Result<Snapshot> {
+    let snapshot = machine.snapshot(name);
+    ensure!(
+        snapshot.exists(),
+        "there is no snapshot {name}; see `{}`",
+        machine.command("snapshot list")
+    );
+    Ok(snapshot)
+}
+
+impl Slipway {
+    /// Saves the disk and the settings, and the memory if the machine runs. It replaces one of this name.
+    pub async fn save_snapshot(&self, name: &Name) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        let _lock = machine.lock(reporter).await?;
+        let record = super::existing(machine)?;
+        let snapshot = machine.snapshot(name);
+        save::save(machine, &record, &snapshot, reporter).await?;
+        let cause = driver::of(record.backend)
+            .features()
+            .why_cannot_save
+            .unwrap_or("the machine is not running");
+        reporter.say(&match snapshot.manifest()?.memory_of {
+            Some(_) => format!("The snapshot {name} is saved."),
+            None => format!("The snapshot {name} has the disk only, since {cause}."),
+        });
+        Ok(())
+    }
+
+    /// Discards all that has happened since a snapshot, and runs the machine from there. With `cold` it
+    /// boots the snapshot's disk, and leaves its memory.
+    pub async fn restore_snapshot(&self, name: &Name, cold: bool) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        let _lock = machine.lock(reporter).await?;
+        let snapshot = existing(machine, name)?;
+        let saved = snapshot.record(machine)?;
+        let today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
+        let memory_of = snapshot.manifest()?.memory_of.filter(|_| !cold);
+        let mut record = saved.clone();
+        record.narrow_to(&today, paths::home().ok().as_deref())?;
+        let mut resolved = ResolvedConfig::as_recorded(&record, paths)?;
+        let check_memory = |backend| {
+            let cause = "you have since closed a directory that it has mounted";
+            ensure!(
+                record.shares.fit_the_memory_of(&saved.shares, driver::of(backend).features()),
+                cause
+            );
+            driver::check_memory(&snapshot).map(|()| backend)
+        };
+        let backend = match memory_of {
+            Some(backend) => check_memory(backend).with_context(|| {
+                let command = machine.command(&format!("snapshot restore {name} --cold"));
+                format!("`{command}` boots the snapshot's disk, since its memory cannot be used")
+            })?,
+            None => {
+                // That of today, as the snapshot may be from another host.
+                resolved.spec.backend = today.spec.backend;
+                resolved.to_remember.backend = today.settings.backend;
+                resolved.file =
+                    resolved.file.or(Some(SettingsFile::of_profile(&machine.profile, paths)));
+                resolved = resolved.pinned(false)?;
+                driver::select(resolved.spec.backend)?.backend
+            }
+        };
+        let occasion = match machine.try_supervisor_lock()? {
+            Some(_) => Occasion::Up,
+            None => Occasion::Replacement,
+        };
+        if machine.suspension().exists() {
+            up::wake_to_stop(machine, paths, reporter).await?;
+        }
+        stop::stop_writers_of_shares(machine, reporter).await;
+        stop::stop(machine, true, reporter).await?;
+        if machine.kubeconfig().exists() {
+            // The others stay, or kubectl would turn to another cluster meanwhile.
+            let is_kept = |context: &str| {
+                record.clusters.keys().any(|name| cluster::context_name(machine, name) == context)
+            };
+            cluster::remove_contexts(machine, |context| !is_kept(context), reporter)?;
+        }
+        snapshot.install(
+            machine,
+            &record,
+            driver::of(backend).features(),
+            memory_of.is_some(),
+            reporter,
+        )?;
+        let record = up::bring_up(machine, paths, &resolved, occasion, reporter).await?;
+        summary::announce(machine, &record, reporter);
+        Ok(())
+    }
+
+    /// Removes a snapshot.
+    pub async fn delete_snapshot(&self, name: &Name) -> Result<()> {
+        let _lock = self.machine.lock(&self.reporter).await?;
+        existing(&self.machine, name)?.0.clear()?;
+        self.reporter.say(&format!("The snapshot {name} is deleted."));
+        Ok(())
+    }
+
+    /// The oldest first.
+    pub fn snapshots(&self) -> Vec<SnapshotSummary> {
+        let entries = fs::read_dir(self.machine.snapshots()).into_iter().flatten().flatten();
+        let mut all = Vec::new();
+        for name in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            let snapshot = self.machine.snapshot(&name);
+            match snapshot.manifest() {
+                Ok(manifest) => all.push(SnapshotSummary {
+                    name,
+                    created: manifest.created,
+                    has_memory: manifest.memory_of.is_some(),
+                    stored_bytes: snapshot.stored_bytes(),
+                }),
+                Err(error) => self.reporter.say(&format!("warning: {name}: {error:#}")),
+            }
+        }
+        all.sort_by_key(|summary| (summary.created, summary.name.clone()));
+        all
+    }
+}

@@ -1,0 +1,262 @@
+//! Starts a machine's supervisor, and follows the boot.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use slipway_guest::protocol::{EngineState, VSOCK_PORT};
+use slipway_images::Progress;
+use slipway_images::guest::GuestImage;
+use slipway_vmm::{Disk, VmConfig, Vsock};
+
+use super::boot_files::write_initramfs;
+use super::resolve::ResolvedConfig;
+use super::stop;
+use crate::agent::Agent;
+use crate::driver::{self, Launch};
+use crate::model::stall_timer::StallTimer;
+use crate::model::text;
+use crate::platform::paths::Paths;
+use crate::platform::reporter::Reporter;
+use crate::platform::{files, host};
+use crate::store::{self, Machine, Record, console, snapshot};
+use crate::{engine, supervisor};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Before the guest has a vsock driver, a request gets no answer at all.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The kernel, the initramfs and the system disk.
+type BootFiles = [PathBuf; 3];
+
+fn prepare(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    resolved: &ResolvedConfig,
+    files: BootFiles,
+    reporter: &Reporter,
+) -> Result<Launch> {
+    let spec = &record.spec;
+    let [kernel, initramfs, system_disk] = files;
+    let config = VmConfig {
+        cpus: spec.cpus,
+        memory_bytes: spec.memory_bytes,
+        kernel,
+        initramfs,
+        command_line: driver::of(record.backend).kernel_command_line(record.clock_slowdown),
+        disks: vec![
+            Disk { path: system_disk, read_only: true },
+            Disk { path: machine.data_disk(), read_only: false },
+        ],
+        network: Some(slipway_net::Config {
+            name_servers: spec.dns.clone(),
+            egress: resolved.egress.clone(),
+        }),
+        vsock: Some(Vsock { socket: machine.agent_socket(), guest_port: VSOCK_PORT }),
+        shares: record.shares.devices(
+            &machine.directory,
+            paths,
+            engine::of(spec.engine).features().is_rootless,
+            driver::of(record.backend).features(),
+        ),
+        save_directory: Some(machine.saving()),
+    };
+    let _ = fs::remove_dir_all(machine.saving());
+    files::create_private_directory(&machine.saving())?;
+    Launch::new(record.backend, config, &paths.helper, spec.rosetta)
+        .prepared(&resolved.cache, reporter)
+}
+
+pub fn boot(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    resolved: &ResolvedConfig,
+    image: &GuestImage,
+    reporter: &Reporter,
+) -> Result<Child> {
+    files::create_private_directory(&machine.directory)?;
+    store::check_free_space(&machine.directory)?;
+    machine.fit_disk_to(driver::of(record.backend).features(), reporter)?;
+    reporter.step("Starting the machine");
+    let kernel = record.spec.own_kernel().map_or_else(|| image.kernel(), |own| own.file());
+    let files = [kernel, machine.initramfs(), image.system_disk()];
+    let launch = prepare(machine, paths, record, resolved, files, reporter)?;
+    machine.suspension().0.clear()?;
+    // In this order, as a disk that has grown would refuse the size in the old record.
+    record.save(machine)?;
+    machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
+    write_initramfs(machine, record, image, &launch)?;
+    supervise(machine, paths, &launch)
+}
+
+/// Goes on with a suspended machine.
+pub fn resume(
+    machine: &Machine,
+    paths: &Paths,
+    record: &Record,
+    resolved: &ResolvedConfig,
+    reporter: &Reporter,
+) -> Result<Child> {
+    reporter.step("Resuming the machine");
+    let files = [snapshot::KERNEL, snapshot::INITRAMFS, snapshot::SYSTEM_DISK]
+        .map(|name| machine.resumed().join(name));
+    let mut launch = prepare(machine, paths, record, resolved, files, reporter)?;
+    // Once the guest has run, this memory no longer fits its disk.
+    machine.suspension().0.take(launch.saved.insert(machine.resumed()))?;
+    supervise(machine, paths, &launch)
+}
+
+fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Child> {
+    // Handed over, so that no command finds the machine stopped while the supervisor is starting.
+    let lock = files::lock_within(&machine.lock_file("supervisor")?, LOCK_TIMEOUT)?;
+    let lock = lock.context("the machine has a supervisor already")?;
+    // The VMM of a supervisor that was killed takes a moment to die. Its successor names a failure.
+    if machine.written_disk().exists() {
+        let _ = files::lock_within(&machine.written_disk(), LOCK_TIMEOUT);
+    }
+    let _ = fs::remove_file(machine.failure_file());
+
+    let mut command = Command::new(&paths.helper);
+    command.arg(supervisor::ARGUMENT).arg(&machine.directory).arg(serde_json::to_string(launch)?);
+    command
+        .current_dir("/")
+        .stdin(lock)
+        .stdout(Stdio::null())
+        .stderr(File::create(machine.supervisor_log())?);
+    host::keep_descriptors_from_children();
+    // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    command.spawn().context("cannot start the supervisor")
+}
+
+fn why_it_stopped(machine: &Machine) -> anyhow::Error {
+    let said = |path| fs::read_to_string(path).ok().filter(|text| !text.is_empty());
+    let told = said(machine.failure_file()).or_else(|| said(machine.supervisor_log()));
+    anyhow!(told.unwrap_or_else(|| console::explain(
+        machine,
+        "the machine stopped before it was ready; run the command again"
+    )))
+}
+
+/// Returns when the engine answers. `supervisor` is set if this command has just started it.
+pub async fn wait_for_engine(
+    machine: &Machine,
+    record: &mut Record,
+    mut supervisor: Option<Child>,
+    reporter: &Reporter,
+) -> Result<()> {
+    let agent = Agent::of(machine);
+    let mut timer = driver::stall_timer(record);
+    let mut sectors_read = None;
+    let began = Instant::now();
+    loop {
+        if let Ok(Ok(health)) = tokio::time::timeout(ANSWER_TIMEOUT, agent.health()).await {
+            if !std::mem::replace(&mut record.has_booted, true) {
+                record.save(machine)?;
+            }
+            match health.engine {
+                EngineState::Ready => return Ok(()),
+                EngineState::Starting if sectors_read.is_none() => {
+                    reporter.step(&format!("Waiting for {}", record.spec.engine))
+                }
+                EngineState::Starting => {}
+                EngineState::Failed { log } => bail!(
+                    "{} does not start. The machine is left running, so that `{}` can look into \
+                     it. The engine's last words:\n{}",
+                    record.spec.engine,
+                    machine.command("ssh"),
+                    text::last_lines(&log, 15)
+                ),
+            }
+            sectors_read = Some(health.sectors_read);
+        }
+        let has_stopped = match &mut supervisor {
+            Some(child) => child.try_wait()?.is_some(),
+            None => machine.try_supervisor_lock()?.is_some(),
+        };
+        if has_stopped {
+            store::check_free_space(&machine.directory)?;
+            return Err(why_it_stopped(machine));
+        }
+        if timer.has_expired((console::length(machine), sectors_read)) {
+            store::check_free_space(&machine.directory)?;
+            let stage = if sectors_read.is_some() {
+                "while its engine was starting"
+            } else {
+                "and its agent does not answer"
+            };
+            // A machine that was running before may hold work, so it is not for this command to end.
+            let hint = if supervisor.is_some() {
+                stop::stop(machine, true, reporter).await?;
+                "It has been stopped; check the host's load and free memory, and run the command \
+                 again"
+                    .into()
+            } else {
+                format!("`{}` cuts its power", machine.command("down --force"))
+            };
+            bail!(console::explain(
+                machine,
+                &format!("the guest {} {stage}. {hint}", timer.complaint())
+            ));
+        }
+        tokio::time::sleep(POLL_INTERVAL.min(began.elapsed() / 8)).await;
+    }
+}
+
+/// Does `work`, which needs the guest, but ends with the cause if that dies or stops answering.
+pub async fn while_alive<T>(
+    machine: &Machine,
+    timer: StallTimer,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let agent = Agent::of(machine);
+    let until_silent = async {
+        // Counted rather than timed: `work` may keep this thread to itself for long.
+        let mut silence = Duration::ZERO;
+        while silence <= timer.limit {
+            tokio::time::sleep(ANSWER_TIMEOUT).await;
+            silence = match tokio::time::timeout(timer.limit, agent.health()).await {
+                Ok(Ok(_)) => Duration::ZERO,
+                Ok(Err(_)) => silence + ANSWER_TIMEOUT,
+                Err(_) => silence + timer.limit,
+            };
+        }
+    };
+    let failure = tokio::select! {
+        outcome = work => match outcome {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        },
+        () = until_silent => {
+            let hint = machine.command("down --force");
+            let problem = format!("the guest {}, and its agent does not answer", timer.complaint());
+            bail!(console::explain(machine, &format!("{problem}. `{hint}` cuts its power")));
+        }
+    };
+    Err(root_cause(machine, failure).await)
+}
+
+/// A failure may only follow from a full disk, or from the machine's end.
+pub async fn root_cause(machine: &Machine, failure: anyhow::Error) -> anyhow::Error {
+    if let Err(full_disk) = store::check_free_space(&machine.directory) {
+        return full_disk;
+    }
+    if matches!(tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).health()).await, Ok(Err(_)))
+    {
+        // The supervisor needs a moment to write down what happened.
+        let lock = machine
+            .lock_file("supervisor")
+            .and_then(|lock| files::lock_within(&lock, LAST_WORDS_TIMEOUT));
+        if matches!(lock, Ok(Some(_))) {
+            return why_it_stopped(machine);
+        }
+    }
+    failure
+}

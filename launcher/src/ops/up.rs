@@ -1,0 +1,319 @@
+//! `up` and `restart`. [`bring_up`] lists the steps.
+
+use std::process::Child;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use slipway_guest::protocol::Target;
+
+use super::resolve::{Overrides, ResolvedConfig};
+use super::{Slipway, image, provision, start, stop, summary};
+use crate::agent::Agent;
+use crate::cluster::Clusters;
+use crate::config::Loadable;
+use crate::config::consent::Purpose;
+use crate::driver;
+use crate::engine::{self, EngineApi, registry, tools};
+use crate::integrations::contexts::Switch;
+use crate::integrations::contexts::docker::DockerConfig;
+use crate::model::backend::BackendChoice;
+use crate::platform::paths::Paths;
+use crate::platform::reporter::Reporter;
+use crate::store::{Machine, Record};
+use crate::supervisor::control::{self, Request};
+
+impl Slipway {
+    /// Starts the machine, creating it if need be, and points docker and kubectl at it. Returns when
+    /// the engine and any cluster answer.
+    pub async fn up(&self, overrides: &Overrides) -> Result<()> {
+        self.start(Occasion::Up, || self.resolve_to_go_on(overrides)).await
+    }
+
+    /// Stops the machine and starts it again, with any new settings.
+    pub async fn restart(&self, overrides: &Overrides) -> Result<()> {
+        self.start(Occasion::Restart, || self.resolve(overrides, Purpose::Machine)).await
+    }
+
+    async fn start(
+        &self,
+        occasion: Occasion,
+        resolve: impl Fn() -> Result<ResolvedConfig>,
+    ) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        // Once before the lock, which is the first thing written, and again for what changed meanwhile.
+        resolve()?;
+        machine.check_socket_paths()?;
+        let _lock = machine.lock(reporter).await?;
+        let resolved = resolve()?;
+        resolved.name_the_file(reporter);
+        if occasion == Occasion::Restart && machine.suspension().exists() {
+            wake_to_stop(machine, paths, reporter).await?;
+        }
+        let record = bring_up(machine, paths, &resolved, occasion, reporter).await?;
+        summary::announce(machine, &record, reporter);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Up,
+    Restart,
+    /// In place of a machine that was running, and so with the contexts as the user has them.
+    Replacement,
+}
+
+/// Returns when all that the settings ask for answers. The caller holds the machine's lock.
+pub async fn bring_up(
+    machine: &Machine,
+    paths: &Paths,
+    resolved: &ResolvedConfig,
+    occasion: Occasion,
+    reporter: &Reporter,
+) -> Result<Record> {
+    reporter.note_machine_start();
+    let steps = Steps { machine, paths, resolved, occasion, reporter };
+    let (mut record, start) = steps.start_guest().await?;
+    steps.point_docker(&record, start)?;
+    steps.provision(&mut record, start).await?;
+    let timer = driver::stall_timer(&record);
+    let in_the_guest = async {
+        steps.install_tools(&record).await?;
+        steps.wait_for_registry(&record).await?;
+        steps.load_images(&mut record).await?;
+        steps.start_clusters(&mut record, start).await
+    };
+    start::while_alive(machine, timer, in_the_guest).await?;
+    steps.remember_settings(&mut record)?;
+    Ok(record)
+}
+
+/// How the guest has come to be running.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    WasRunning,
+    Resumed,
+    Booted,
+}
+
+#[derive(Clone, Copy)]
+struct Steps<'a> {
+    machine: &'a Machine,
+    paths: &'a Paths,
+    resolved: &'a ResolvedConfig,
+    occasion: Occasion,
+    reporter: &'a Reporter,
+}
+
+impl Steps<'_> {
+    /// Returns when the engine answers.
+    async fn start_guest(self) -> Result<(Record, Start)> {
+        let Self { machine, reporter, .. } = self;
+        let is_running =
+            control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
+        let old = match Record::load(machine)? {
+            old if self.occasion == Occasion::Restart => old,
+            Some(record) if machine.suspension().exists() => {
+                return Ok((self.resume(record).await?, Start::Resumed));
+            }
+            Some(mut record) if is_running => {
+                self.check_matches("running", &record)?;
+                match start::wait_for_engine(machine, &mut record, None, reporter).await {
+                    // It was dying when it was found.
+                    Err(cause) if machine.try_supervisor_lock()?.is_some() => {
+                        reporter.say(&format!("warning: {cause:#}"))
+                    }
+                    outcome => return outcome.map(|()| (record, Start::WasRunning)),
+                }
+                Some(record)
+            }
+            old => old,
+        };
+        let (mut record, supervisor) = self.boot(old).await?;
+        start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+        Ok((record, Start::Booted))
+    }
+
+    fn check_matches(self, state: &str, record: &Record) -> Result<()> {
+        let mut differences = record.spec.differences(&self.resolved.spec);
+        let backend = self.resolved.spec.backend;
+        if backend != BackendChoice::Auto && backend.to_string() != record.backend.to_string() {
+            differences.push("backend");
+        }
+        if !differences.is_empty() {
+            bail!(
+                "the machine is {state} with another setting of {}; run `{}` with the same flags",
+                differences.join(", "),
+                self.machine.command("restart")
+            );
+        }
+        Ok(())
+    }
+
+    async fn resume(self, mut record: Record) -> Result<Record> {
+        let Self { machine, paths, resolved, reporter, .. } = self;
+        self.check_matches("suspended", &record)?;
+        driver::check_memory(&machine.suspension()).with_context(|| {
+            format!(
+                "`{}` boots the machine from its disk, since it cannot be resumed",
+                machine.command("restart")
+            )
+        })?;
+        stop::stop(machine, true, reporter).await?;
+        let supervisor = start::resume(machine, paths, &record, resolved, reporter)?;
+        start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+        let catch_up = control::demand(machine, Request::CatchUp);
+        start::while_alive(machine, driver::stall_timer(&record), catch_up).await?;
+        Ok(record)
+    }
+
+    async fn boot(self, old: Option<Record>) -> Result<(Record, Child)> {
+        let Self { machine, paths, resolved, reporter, .. } = self;
+        let backend = resolved.choose_backend(reporter)?;
+        let (image, _) = image::ensure(resolved, old.as_ref(), backend, &paths.helper, reporter)?;
+        stop::stop(machine, false, reporter).await?;
+        let mut record = old.unwrap_or_else(|| Record::new(backend, resolved.spec.clone()));
+        if record.spec.engine != resolved.spec.engine && !record.clusters.is_empty() {
+            crate::cluster::remove_contexts(machine, |_| true, reporter)?;
+        }
+        record.set_spec(resolved.spec.clone());
+        record.backend = backend;
+        record.is_sandbox = machine.is_sandbox;
+        record.shares = resolved.shares.clone();
+        record.clock_slowdown = resolved.clock_slowdown(backend, &record);
+        record.image = image.directory().into();
+        record.project.clone_from(&resolved.project);
+        record.remember(&resolved.to_remember, false);
+        let supervisor = start::boot(machine, paths, &record, resolved, &image, reporter)?;
+        Ok((record, supervisor))
+    }
+
+    fn switch(self, start: Start) -> Switch {
+        match (self.occasion, start) {
+            (Occasion::Replacement, _) => Switch::Never,
+            (_, Start::WasRunning) => Switch::IfNew,
+            _ => Switch::Always,
+        }
+    }
+
+    fn point_docker(self, record: &Record, start: Start) -> Result<()> {
+        let machine = self.machine;
+        if machine.is_sandbox {
+            return Ok(());
+        }
+        if !engine::of(record.spec.engine).features().has_docker_api {
+            return DockerConfig::of_user()?.remove(machine).map(drop);
+        }
+        DockerConfig::of_user()?.add(machine, self.switch(start)).with_context(|| {
+            format!(
+                "the machine is running, but docker does not point to it; `{}` reaches it another way",
+                machine.command("env")
+            )
+        })
+    }
+
+    async fn provision(self, record: &mut Record, start: Start) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        // A fork's snapshot was made with these very scripts.
+        let is_fork = machine.is_sandbox && start != Start::Booted;
+        let Some(scripts) = self.resolved.settings.provision.as_ref().filter(|_| !is_fork) else {
+            return Ok(());
+        };
+        let api = EngineApi::of(machine, record);
+        start::while_alive(
+            machine,
+            driver::stall_timer(record),
+            provision::run(&api, scripts, reporter),
+        )
+        .await?;
+        // A script may have restarted the engine.
+        start::wait_for_engine(machine, record, None, reporter).await
+    }
+
+    async fn install_tools(self, record: &Record) -> Result<()> {
+        let wanted = tools::wanted(&self.resolved.settings)?;
+        tools::install(
+            &EngineApi::of(self.machine, record),
+            &wanted,
+            &self.resolved.cache,
+            self.reporter,
+        )
+        .await
+    }
+
+    async fn wait_for_registry(self, record: &Record) -> Result<()> {
+        let machine = self.machine;
+        let Some(address) = record.spec.registry.map(|port| registry::published(port).target)
+        else {
+            return Ok(());
+        };
+        let mut timer = driver::stall_timer(record);
+        while Agent::of(machine).connect(Target::Tcp(address)).await.is_err() {
+            if timer.has_expired(()) {
+                let log = machine.command("ssh -- sudo journalctl -u slipway-registry");
+                bail!("the registry {}; see `{log}`", timer.complaint());
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        control::forwarded(machine, address, "the registry").await.map(drop)
+    }
+
+    async fn load_images(self, record: &mut Record) -> Result<()> {
+        let Self { machine, resolved, reporter, .. } = self;
+        let api = EngineApi::of(machine, record);
+        for (name, pinned) in &resolved.pinned_images {
+            if api.provide(&mut record.loaded, &Loadable::Image(pinned.clone()), reporter).await? {
+                api.agent.run(api.engine.client_command(&["tag", &pinned.0, name])).await?;
+                record.save(machine)?;
+            }
+        }
+        for item in resolved.settings.load.iter().flat_map(|list| &list.0) {
+            if api.provide(&mut record.loaded, item, reporter).await? {
+                record.save(machine)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn start_clusters(self, record: &mut Record, start: Start) -> Result<()> {
+        let restarts_nodes = engine::of(record.spec.engine).features().restarts_nodes;
+        let mut clusters = Clusters::new(self.machine, record, &self.paths.helper, self.reporter);
+        if start == Start::Booted && !restarts_nodes {
+            clusters.wake_nodes().await?;
+        }
+        clusters.bring_up(&self.resolved.clusters, &self.resolved.cache, self.switch(start)).await
+    }
+
+    fn remember_settings(self, record: &mut Record) -> Result<()> {
+        if record.remember(&self.resolved.to_remember, true)
+            || record.project != self.resolved.project
+        {
+            record.project.clone_from(&self.resolved.project);
+            record.save(self.machine)?;
+        }
+        Ok(())
+    }
+}
+
+/// Resumes a suspended machine, so that its containers can be stopped and not just dropped. One whose
+/// memory cannot be used is left as it is.
+pub async fn wake_to_stop(machine: &Machine, paths: &Paths, reporter: &Reporter) -> Result<()> {
+    let mut record = super::existing(machine)?;
+    let wake = async {
+        driver::check_memory(&machine.suspension())?;
+        stop::stop(machine, true, reporter).await?;
+        let supervisor = start::resume(
+            machine,
+            paths,
+            &record,
+            &ResolvedConfig::as_recorded(&record, paths)?,
+            reporter,
+        )?;
+        start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await
+    };
+    if let Err(cause) = wake.await {
+        reporter
+            .say(&format!("warning: the suspended containers cannot be asked to stop: {cause:#}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! A directory that is replaced whole or not at all: its name is a link, which is renamed into place.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use super::files;
+
+/// Its name has no dot. Only one process at a time may change it.
+pub struct AtomicDir(pub PathBuf);
+
+impl AtomicDir {
+    pub fn is_filled(&self) -> bool {
+        self.0.is_dir()
+    }
+
+    fn parent(&self) -> PathBuf {
+        self.0.with_file_name("")
+    }
+
+    fn prefix(&self) -> String {
+        format!(".{}.", self.0.file_name().unwrap_or_default().display())
+    }
+
+    /// Removes earlier contents, and what an interruption has left.
+    fn sweep(&self) {
+        let current = fs::read_link(&self.0).ok().map(PathBuf::into_os_string);
+        for entry in fs::read_dir(self.parent()).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if name.to_string_lossy().starts_with(&self.prefix()) && Some(name) != current {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+
+    /// An empty directory, which goes away again unless it is committed.
+    pub fn stage(&self) -> Result<TempDir> {
+        files::create_private_directory(&self.parent())?;
+        self.sweep();
+        (tempfile::Builder::new().prefix(&self.prefix()).tempdir_in(self.parent()))
+            .with_context(|| format!("cannot write {}", self.0.display()))
+    }
+
+    pub fn commit(&self, staged: TempDir) -> Result<()> {
+        let commit = || -> io::Result<()> {
+            for entry in fs::read_dir(&staged)? {
+                File::open(entry?.path())?.sync_all()?;
+            }
+            File::open(&staged)?.sync_all()?;
+            let link = staged.path().join(".link");
+            symlink(Path::new(staged.path().file_name().unwrap_or_default()), &link)?;
+            fs::rename(link, &self.0)?;
+            let _ = staged.keep();
+            File::open(self.parent())?.sync_all()
+        };
+        commit()
+            .with_context(|| format!("cannot write {}", self.0.display()))
+            .map(|()| self.sweep())
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        match fs::remove_file(&self.0).and_then(|()| File::open(self.parent())?.sync_all()) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(error).with_context(|| format!("cannot remove {}", self.0.display()));
+            }
+            _ => self.sweep(),
+        }
+        Ok(())
+    }
+
+    /// Empties it for good, and moves what it held to `target`.
+    pub fn take(&self, target: &Path) -> Result<()> {
+        let _ = fs::remove_dir_all(target);
+        fs::rename(self.0.canonicalize()?, target)
+            .with_context(|| format!("cannot move {}", self.0.display()))?;
+        self.clear()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interrupted_change_leaves_the_last_contents_and_no_litter_stays() {
+        let root = tempfile::tempdir().unwrap();
+        let [target, neighbour] = ["a", "a-b"].map(|name| AtomicDir(root.path().join(name)));
+        let stage = |target: &AtomicDir, text: &str| {
+            target
+                .stage()
+                .inspect(|staged| fs::write(staged.path().join("file"), text).unwrap())
+                .unwrap()
+        };
+        let read = || fs::read_to_string(target.0.join("file")).unwrap();
+        let count = || fs::read_dir(&root).unwrap().count();
+        neighbour.commit(stage(&neighbour, "other")).unwrap();
+        target.commit(stage(&target, "one")).unwrap();
+        let _killed = stage(&target, "half").keep();
+        assert_eq!(read(), "one");
+        target.commit(stage(&target, "two")).unwrap();
+        assert_eq!((read().as_str(), count()), ("two", 4));
+
+        target.take(&root.path().join("taken")).unwrap();
+        assert!(!target.is_filled() && neighbour.is_filled() && count() == 3);
+    }
+}

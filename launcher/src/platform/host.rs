@@ -1,0 +1,90 @@
+//! What differs between hosts, outside the backends.
+
+use std::fs;
+use std::mem::offset_of;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub const IS_MAC: bool = cfg!(target_os = "macos");
+/// `sun_path`, less its final zero: 107 on Linux, and 103 on macOS.
+pub const MAX_SOCKET_PATH: usize =
+    size_of::<libc::sockaddr_un>() - offset_of!(libc::sockaddr_un, sun_path) - 1;
+
+/// For the start of every process, before it has threads.
+pub fn prepare_process() {
+    // Each forwarded connection takes descriptors, and the usual soft limit is 1,024 or less. macOS
+    // calls the hard limit infinite, but may refuse as much.
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let mut limits = [hard, 1 << 17, 24_576, 10_240].into_iter().filter(|limit| *limit > soft);
+        limits.any(|limit| setrlimit(Resource::RLIMIT_NOFILE, limit, hard).is_ok());
+    }
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    use_no_name_service_modules();
+}
+
+/// A static glibc would load the host's, which belong to another version of it, and crash.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+fn use_no_name_service_modules() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            name: *const libc::c_char,
+            sources: *const libc::c_char,
+        ) -> libc::c_int;
+    }
+    for (database, built_in) in
+        [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"services", c"files")]
+    {
+        // SAFETY: this is its declaration in `nss.h`, and it only reads the two strings.
+        unsafe { __nss_configure_lookup(database.as_ptr(), built_in.as_ptr()) };
+    }
+}
+
+/// For a process that lives long: glibc keeps what a burst has freed until it is asked.
+pub async fn keep_returning_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+        // SAFETY: this gives back only memory that is free, under the allocator's own locks.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
+pub fn memory_bytes() -> u64 {
+    // SAFETY: `sysconf` touches no memory.
+    let (pages, page) =
+        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+    (pages.max(0) as u64 * page.max(0) as u64) >> 20 << 20
+}
+
+/// Whether this host is itself a guest of QEMU's emulator.
+pub fn is_emulated() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes() == *b"TCGT";
+    // ARM keeps this maker's number for software.
+    #[cfg(target_arch = "aarch64")]
+    fs::read_to_string("/proc/cpuinfo").is_ok_and(|text| text.contains("CPU implementer\t: 0x00"))
+}
+
+/// How many processes Linux has killed for memory, of the host's or of a cgroup's.
+pub fn oom_kills() -> Option<u64> {
+    let counters = fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// Whoever waits for a descriptor that we have inherited must not wait for our children too.
+pub fn keep_descriptors_from_children() {
+    let listing = fs::read_dir(if IS_MAC { "/dev/fd" } else { "/proc/self/fd" });
+    let names = listing.into_iter().flatten().flatten().map(|entry| entry.file_name());
+    for descriptor in names.filter_map(|name| name.to_str()?.parse().ok()).filter(|own| *own > 2) {
+        // SAFETY: this touches no memory, and all that we open ourselves has the flag already.
+        unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
+/// For a port that only root may bind.
+pub fn privileged_port_hint(port: u16) -> String {
+    match IS_MAC {
+        true => "publish it on 0.0.0.0, where macOS lets anyone".into(),
+        false => format!("run `sudo sysctl net.ipv4.ip_unprivileged_port_start={port}`"),
+    }
+}

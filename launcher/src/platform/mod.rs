@@ -1,0 +1,11 @@
+//! The host's files, sockets and processes, with nothing that is particular to a machine.
+
+pub mod activity;
+pub mod atomic_dir;
+pub mod copies;
+pub mod files;
+pub mod host;
+pub mod paths;
+pub mod reporter;
+pub mod sockets;
+pub mod yaml;

@@ -1,0 +1,67 @@
+//! Where in the guest a bind mount of the host's path leads, or why it cannot.
+
+use std::path::{Path, PathBuf};
+
+use slipway_guest::binds::Meaning;
+use slipway_share::Access;
+
+use super::{Machine, Record};
+use crate::config::MountRules;
+use crate::config::shares::{Shared, Shares};
+use crate::model::text;
+use crate::platform::paths;
+
+pub enum Source {
+    /// At this path of the guest.
+    Shared(PathBuf),
+    OfTheGuest,
+    Copied,
+    Unshared,
+    /// The user has turned it `:off`.
+    Hidden,
+}
+
+#[derive(Clone)]
+pub struct Binds {
+    shares: Shares,
+    rules: MountRules,
+}
+
+impl Binds {
+    pub fn new(shares: &Shares, rules: MountRules) -> Self {
+        Self { shares: shares.clone(), rules }
+    }
+
+    pub fn of(record: &Record) -> Self {
+        Self::new(&record.shares, MountRules::of(&record.spec.mounts))
+    }
+
+    pub fn is_hidden(&self, path: &Path) -> bool {
+        self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
+    }
+
+    /// `path` is absolute and has no `..`.
+    pub fn source(&self, path: &Path, is_read_only: bool) -> Source {
+        match (self.shares.in_guest(path), Meaning::of(path, is_read_only)) {
+            (Some(shared), _) => Source::Shared(shared),
+            (None, Meaning::OfTheGuest) => Source::OfTheGuest,
+            _ if self.is_hidden(path) => Source::Hidden,
+            (None, Meaning::Copied) => Source::Copied,
+            (None, Meaning::Unshared) => Source::Unshared,
+        }
+    }
+}
+
+/// The cause, and a hint.
+pub fn refusal(machine: &Machine, path: &Path) -> String {
+    let real = paths::resolved(path);
+    let directory = if real.is_file() { real.with_file_name("") } else { real };
+    let share = format!("restart --mount {}", text::shell_word(&directory.to_string_lossy()));
+    let hint = match Shared::blocker(&directory) {
+        _ if path == "/" => "a monitor gets the machine's own with :ro".into(),
+        Some(_) if path.exists() => "copy it to a directory that is".into(),
+        Some(_) => format!("create it and run `{}`, or use a volume", machine.command(&share)),
+        None => format!("run `{}`", machine.command(&share)),
+    };
+    format!("{} is not shared with the machine; {hint}", path.display())
+}

@@ -1,0 +1,99 @@
+//! A machine's data disk: a raw file, or after a restore, layers over its snapshot's.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use slipway_images::Progress;
+use slipway_vmm::disk;
+
+use super::Machine;
+use crate::model::backend::Features;
+use crate::model::error::bad_input;
+use crate::model::size::Size;
+use crate::platform::atomic_dir::AtomicDir;
+
+impl Machine {
+    fn layers(&self) -> AtomicDir {
+        AtomicDir(self.directory.join("layers"))
+    }
+
+    pub fn data_disk(&self) -> PathBuf {
+        Some(self.layers())
+            .filter(AtomicDir::is_filled)
+            .map_or_else(|| self.raw_disk(), |layers| layers.0)
+    }
+
+    /// The file that takes the guest's writes.
+    pub fn written_disk(&self) -> PathBuf {
+        disk::written_file(&self.data_disk())
+    }
+
+    pub fn check_disk_size(&self, bytes: u64) -> Result<()> {
+        let current = fs::metadata(self.written_disk()).map_or(0, |disk| disk.len());
+        if bytes < current {
+            bad_input!(
+                "the data disk is {} and cannot shrink to {}; keep `disk` at that or more, or \
+                 start afresh with `{}`",
+                Size(current),
+                Size(bytes),
+                self.command("delete")
+            );
+        }
+        Ok(())
+    }
+
+    /// Creates the sparse data disk, or grows it. The guest formats it or grows its file system.
+    pub fn prepare_data_disk(&self, bytes: u64, is_new: bool) -> Result<()> {
+        let path = self.written_disk();
+        if !is_new && !path.exists() {
+            bail!(
+                "the data disk {} is missing; put it back, or start afresh with `{}`",
+                path.display(),
+                self.command("delete")
+            );
+        }
+        let disk = File::options().create(true).append(true).open(&path);
+        disk.and_then(|disk| disk.set_len(bytes)).with_context(|| {
+            format!("cannot make {} a sparse file of {}", path.display(), Size(bytes))
+        })
+    }
+
+    /// Replaces the disk's contents with those of `source`, which nobody will write again.
+    pub fn replace_disk(
+        &self,
+        source: &Path,
+        features: Features,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        if !features.takes_layers {
+            return self.copy_disk_from(source, progress);
+        }
+        let staged = self.layers().stage()?;
+        disk::layer_over(source, staged.path())
+            .with_context(|| format!("cannot use {}", source.display()))?;
+        self.layers().commit(staged)?;
+        let _ = fs::remove_file(self.raw_disk());
+        Ok(())
+    }
+
+    /// Makes one file of the layers, if the driver needs that.
+    pub fn fit_disk_to(&self, features: Features, progress: &dyn Progress) -> Result<()> {
+        match self.layers() {
+            layers if layers.is_filled() && !features.takes_layers => {
+                self.copy_disk_from(&layers.0, progress)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn copy_disk_from(&self, source: &Path, progress: &dyn Progress) -> Result<()> {
+        progress.step("Copying the disk");
+        let staged = self.layers().stage()?;
+        let copy = staged.path().join("copy");
+        (disk::copy(source, &copy).and_then(|()| File::open(&copy)?.sync_all()))
+            .and_then(|()| fs::rename(&copy, self.raw_disk()))
+            .with_context(|| format!("cannot copy {}", source.display()))?;
+        self.layers().clear()
+    }
+}

@@ -1,0 +1,53 @@
+//! A machine's SSH keys. The host makes the guest's too, so it is pinned from the first connection.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use russh::keys::PrivateKey;
+use russh::keys::ssh_key::LineEnding;
+use russh::keys::ssh_key::private::Ed25519Keypair;
+
+use super::Machine;
+use crate::platform::files;
+
+pub struct Keys {
+    pub user: PrivateKey,
+    pub host: PrivateKey,
+}
+
+fn load_or_create(path: &Path) -> Result<PrivateKey> {
+    if let Some(text) = files::read(path)? {
+        return PrivateKey::from_openssh(text).with_context(|| {
+            format!("{} is damaged; delete it, and restart the machine", path.display())
+        });
+    }
+    let mut seed = [0; 32];
+    getrandom::fill(&mut seed).context("the host has no source of randomness")?;
+    let key = PrivateKey::from(Ed25519Keypair::from_seed(&seed));
+    files::replace(path, key.to_openssh(LineEnding::LF)?.as_bytes())?;
+    Ok(key)
+}
+
+impl Keys {
+    /// The user's, and the host key.
+    pub const FILES: [&str; 2] = ["id_ed25519", "host_ed25519"];
+
+    pub fn identity_file(machine: &Machine) -> PathBuf {
+        machine.directory.join(Self::FILES[0])
+    }
+
+    pub fn known_hosts_file(machine: &Machine) -> PathBuf {
+        machine.directory.join("known_hosts")
+    }
+
+    pub fn of(machine: &Machine) -> Result<Self> {
+        let host = load_or_create(&machine.directory.join(Self::FILES[1]))?;
+        Ok(Self { user: load_or_create(&Self::identity_file(machine))?, host })
+    }
+
+    /// Pins the host key for OpenSSH.
+    pub fn write_known_hosts(&self, machine: &Machine) -> Result<()> {
+        let line = format!("{} {}\n", machine.name(), self.host.public_key().to_openssh()?);
+        files::replace(&Self::known_hosts_file(machine), line.as_bytes())
+    }
+}

@@ -1,0 +1,32 @@
+//! What the settings' `load` has put into an engine or a cluster, so that only a change is loaded again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Loadable;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Loaded {
+    loaded: Vec<Loadable>,
+    /// By item, the SHA-256 of an archive or the ID of an image.
+    loaded_contents: BTreeMap<String, String>,
+    /// The tags that came from a registry, which can move them.
+    pub pulled_tags: BTreeSet<String>,
+}
+
+impl Loaded {
+    /// An item that has since gone, and so has no `contents`, stays as it was loaded.
+    pub fn has(&self, item: &Loadable, contents: &Option<String>) -> bool {
+        self.loaded.contains(item)
+            && (contents.is_none()
+                || self.loaded_contents.get(&item.to_string()) == contents.as_ref())
+    }
+
+    pub fn add(&mut self, item: &Loadable, contents: Option<String>) {
+        self.loaded.retain(|other| other != item);
+        self.loaded.push(item.clone());
+        self.loaded_contents.extend(contents.map(|contents| (item.to_string(), contents)));
+    }
+}

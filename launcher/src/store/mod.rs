@@ -1,0 +1,228 @@
+//! A machine's directory, and what is stored in it.
+
+pub mod binds;
+pub mod console;
+mod disk;
+mod keys;
+pub mod loaded;
+mod narrowing;
+pub mod pins;
+mod record;
+pub mod sandbox;
+pub mod snapshot;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use slipway_images::Progress;
+
+pub use self::keys::Keys;
+pub use self::record::{ClusterRecord, Record};
+use crate::config::values::Name;
+use crate::model::error::FULL_DISK_HINT;
+use crate::model::size::Size;
+use crate::platform::activity::{Activity, ActivityFile};
+use crate::platform::files;
+use crate::platform::host::MAX_SOCKET_PATH;
+use crate::platform::paths::Paths;
+use crate::platform::reporter::Reporter;
+
+/// The profile of commands that name none.
+pub const DEFAULT_PROFILE: &str = "default";
+/// Beside the machines' directories, none of which has a dot.
+pub const SANDBOXES: &str = ".run";
+/// Sockets in a machine's directory.
+pub const DOCKER_SOCKET: &str = "docker.sock";
+pub const CONTAINERD_SOCKET: &str = "containerd.sock";
+pub const BUILDKIT_SOCKET: &str = "buildkit.sock";
+const LEAST_FREE_BYTES: u64 = 32 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub profile: Name,
+    pub directory: PathBuf,
+    /// It is thrown away when its command ends, and is in none of the user's files.
+    pub is_sandbox: bool,
+}
+
+/// Keeps other commands from changing a machine.
+pub struct CommandLock {
+    /// Dropped first, so that the next holder finds it free.
+    _activity: Option<Arc<ActivityFile>>,
+    _lock: File,
+}
+
+macro_rules! files_in_directory {
+    ($($(#[$meta:meta])* $method:ident = $name:literal;)*) => {
+        $($(#[$meta])* pub fn $method(&self) -> PathBuf {
+            self.directory.join($name)
+        })*
+    };
+}
+
+impl Machine {
+    pub fn new(paths: &Paths, profile: Name) -> Self {
+        Self { directory: paths.machines.join(&profile.0), profile, is_sandbox: false }
+    }
+
+    pub fn sandbox_at(directory: PathBuf) -> Self {
+        Self { profile: Name("sandbox".into()), directory, is_sandbox: true }
+    }
+
+    /// For a helper process, which is given only the directory.
+    pub fn open(directory: PathBuf) -> Result<Self> {
+        let profile = Name(directory.file_name().unwrap_or_default().to_string_lossy().into());
+        let machine = Self { profile, directory, is_sandbox: false };
+        let is_sandbox = Record::load(&machine)?.is_some_and(|record| record.is_sandbox);
+        Ok(if is_sandbox { Self::sandbox_at(machine.directory) } else { machine })
+    }
+
+    pub fn all(paths: &Paths) -> Vec<Self> {
+        let entries = fs::read_dir(&paths.machines).into_iter().flatten().flatten();
+        let mut names: Vec<Name> =
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        names.sort();
+        names
+            .into_iter()
+            .map(|name| Self::new(paths, name))
+            .filter(|machine| machine.record_file().exists())
+            .collect()
+    }
+
+    files_in_directory! {
+        record_file = "machine.json";
+        /// The data disk, unless it has layers.
+        raw_disk = "data.img";
+        /// The saved guest that the running one has gone on from.
+        resumed = "resumed";
+        /// The only one that the VMM may write, and empty but during a save.
+        saving = "saving";
+        snapshots = "snapshots";
+        initramfs = "initramfs";
+        kubeconfig = "kubeconfig";
+        /// The namespaces that the user had set in our contexts, while those are gone.
+        namespaces = "namespaces.json";
+        console_log = "console.log";
+        supervisor_log = "supervisor.log";
+        /// Why the machine last stopped without being asked to.
+        failure_file = "failure.txt";
+        agent_socket = "agent.sock";
+        control_socket = "control.sock";
+    }
+
+    pub fn docker_host(&self) -> String {
+        self.socket_url(DOCKER_SOCKET)
+    }
+
+    pub fn socket_url(&self, name: &str) -> String {
+        format!("unix://{}", self.directory.join(name).display())
+    }
+
+    /// The guest's host name, and the name of its contexts.
+    pub fn name(&self) -> String {
+        if self.profile.0 == DEFAULT_PROFILE {
+            "slipway".into()
+        } else {
+            format!("slipway-{}", self.profile)
+        }
+    }
+
+    /// The command line that runs `subcommand` on this machine.
+    pub fn command(&self, subcommand: &str) -> String {
+        if self.is_sandbox {
+            return match subcommand.strip_prefix("restart") {
+                Some(flags) => format!("slipway run{flags}"),
+                None => "slipway run --logs DIRECTORY".into(),
+            };
+        }
+        let profile = if self.profile.0 == DEFAULT_PROFILE {
+            String::new()
+        } else {
+            format!(" --profile {}", self.profile)
+        };
+        format!("slipway{profile} {subcommand}")
+    }
+
+    pub fn check_socket_paths(&self) -> Result<()> {
+        // No socket has a longer name.
+        let socket = self.directory.join(CONTAINERD_SOCKET);
+        let length = socket.as_os_str().len();
+        ensure!(
+            length <= MAX_SOCKET_PATH,
+            "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}; set \
+             SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
+            socket.display()
+        );
+        ensure!(
+            !socket.to_string_lossy().contains(['%', '?', '#']),
+            "Docker's clients read {} as a URL, where %, ? and # are not plain text; set \
+             SLIPWAY_HOME to a directory without them",
+            self.docker_host()
+        );
+        Ok(())
+    }
+
+    /// Lock files lie beside the directory, so that they outlast its deletion.
+    fn lock_path(&self, purpose: &str) -> PathBuf {
+        let name = self.directory.file_name().unwrap_or_default().display();
+        self.directory.with_file_name(".locks").join(format!("{name}.{purpose}"))
+    }
+
+    pub fn lock_file(&self, purpose: &str) -> Result<PathBuf> {
+        let path = self.lock_path(purpose);
+        files::create_private_directory(&path.with_file_name("")).map(|()| path)
+    }
+
+    /// What the command that is changing this machine is doing.
+    pub fn activity(&self) -> Option<Activity> {
+        Activity::read(&self.lock_path("activity"))
+    }
+
+    /// Waits until no other command is changing this machine, and then shows others the steps of `reporter`.
+    pub async fn lock(&self, reporter: &Reporter) -> Result<CommandLock> {
+        let mut awaited = None;
+        loop {
+            if let Some(lock) = self.try_command_lock()? {
+                let activity = ActivityFile::create(&self.lock_path("activity")).ok().map(Arc::new);
+                activity.iter().for_each(|file| reporter.publish_to(file));
+                return Ok(CommandLock { _activity: activity, _lock: lock });
+            }
+            let Activity { command, step, .. } = self.activity().unwrap_or_else(|| Activity {
+                command: awaited.clone().unwrap_or("another slipway command".into()),
+                ..Activity::default()
+            });
+            if awaited.as_ref() != Some(&command) {
+                reporter.step(&format!("Waiting for {command} on this machine"));
+            }
+            step.inspect(|step| reporter.detail(&format!("its step: {step}")));
+            awaited = Some(command);
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    pub fn try_command_lock(&self) -> Result<Option<File>> {
+        files::try_lock(&self.lock_file("command")?)
+    }
+
+    /// The lock that a supervisor holds for its whole life. `None` while one does.
+    pub fn try_supervisor_lock(&self) -> Result<Option<File>> {
+        files::try_lock(&self.lock_file("supervisor")?)
+    }
+}
+
+/// Fails if the file system of `path` is as good as full.
+pub fn check_free_space(path: &Path) -> Result<()> {
+    let Ok(space) = nix::sys::statvfs::statvfs(path) else { return Ok(()) };
+    #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
+    let free = u64::from(space.blocks_available()) * space.fragment_size();
+    ensure!(
+        space.blocks() == 0 || free >= LEAST_FREE_BYTES,
+        "only {} is free at {}. {FULL_DISK_HINT}",
+        Size(free).roughly(),
+        path.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! A restore brings back a snapshot's settings, but never access that the user has since taken away.
+
+use std::path::Path;
+
+use anyhow::Result;
+use slipway_share::Access;
+
+use super::Record;
+use crate::config::shares::{Shared, Shares};
+use crate::config::values::Switch;
+use crate::config::{Mount, MountRules, Several};
+use crate::platform::paths::resolved;
+
+impl Record {
+    /// Lowers this record of a snapshot to what `today` allows.
+    pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
+        if self.spec.forward_agent && !today.spec.forward_agent {
+            (self.spec.forward_agent, self.settings.forward_agent) = (false, Some(Switch(false)));
+        }
+        if self.spec.ports > today.spec.ports {
+            (self.spec.ports, self.settings.ports) = (today.spec.ports, Some(today.spec.ports));
+        }
+        let saved = &self.shares;
+        let mut rules = MountRules::of(&self.spec.mounts);
+        let mut remembered = MountRules::of(self.settings.mount_list());
+        // A project's entry is only taken away, and leaves no word of the user's behind.
+        let mut set = |rules: &mut MountRules, mount: Mount| {
+            let is_in_home =
+                home.is_some_and(|home| resolved(&mount.path).starts_with(resolved(home)));
+            if is_in_home || remembered.nearest(&mount.path).is_some() {
+                remembered.add(mount.clone());
+            }
+            rules.add(mount);
+        };
+        for Shared { path, alias, .. } in saved.0.iter().chain(&today.shares.0) {
+            if today.shares.access(path) < saved.access(path) {
+                set(&mut rules, Mount { path: alias.clone(), access: today.shares.access(path) });
+            }
+        }
+        // What is shared today inside a directory that has just been closed.
+        for shared in &today.shares.0 {
+            let access = shared.access.min(saved.access(&shared.path));
+            if rules.nearest(&shared.path).is_some_and(|rule| rule.access < access) {
+                set(&mut rules, Mount { path: shared.alias.clone(), access });
+            }
+        }
+        for closed in today.settings.mount_list().iter().filter(|own| own.access == Access::Hidden)
+        {
+            rules.add(closed.clone());
+            remembered.add(closed.clone());
+        }
+        let mounts = rules.into_list();
+        if mounts != self.spec.mounts {
+            self.shares = Shares::resolve(home, &mounts)?;
+            (self.spec.mounts, self.settings.mounts) =
+                (mounts, Some(Several(remembered.into_list())));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+    use crate::model::backend::Backend;
+
+    #[test]
+    fn a_restore_gives_each_path_the_narrower_access() {
+        let root = tempfile::tempdir().unwrap();
+        let names = ["home", "home/a", "home/a/inner", "home/b", "data"];
+        let paths = names.map(|name| root.path().canonicalize().unwrap().join(name));
+        paths.iter().for_each(|path| std::fs::create_dir(path).unwrap());
+        let record = |number: usize| {
+            let access = |index: usize| {
+                [None, Some(Access::Hidden), Some(Access::ReadOnly), Some(Access::Writable)]
+                    [number >> (2 * index) & 3]
+            };
+            let mounts = (0..5).filter_map(|index| {
+                Some(Mount { path: paths[index].clone(), access: access(index)? })
+            });
+            let settings =
+                Settings { mounts: Some(Several(mounts.collect())), ..Settings::default() };
+            let mut record = Record::new(Backend::Kvm, settings.spec());
+            record.shares = Shares::resolve(Some(&paths[0]), &record.spec.mounts).ok()?;
+            record.settings = settings;
+            Some(record)
+        };
+        let pairs = (0..1024).map(|number| (number, number * 389 % 1021));
+        for (saved, today) in pairs.filter_map(|(saved, today)| record(saved).zip(record(today))) {
+            let mut restored = saved.clone();
+            let case = (&saved.spec.mounts, &today.spec.mounts);
+            restored
+                .narrow_to(&today, Some(&paths[0]))
+                .unwrap_or_else(|error| panic!("{error} {case:?}"));
+            let next_start =
+                Shares::resolve(Some(&paths[0]), restored.settings.mount_list()).unwrap();
+            for path in &paths {
+                let narrower = saved.shares.access(path).min(today.shares.access(path));
+                assert_eq!(
+                    [&restored.shares, &next_start].map(|own| own.access(path)),
+                    [narrower; 2],
+                    "{path:?} {case:?}"
+                );
+            }
+        }
+    }
+}

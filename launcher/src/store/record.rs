@@ -1,0 +1,191 @@
+//! `machine.json`: what a machine remembers between runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Machine;
+use super::loaded::Loaded;
+use crate::config::cluster::credentials::Credentials;
+use crate::config::shares::Shares;
+use crate::config::values::{Memory, Name};
+use crate::config::{MachineSpec, Project, Settings};
+use crate::model::backend::{Backend, Slowdown};
+use crate::platform::files;
+
+/// Covers this file, the rest of the directory, and the layout of the data disk. A machine keeps the
+/// format that it was made with.
+const FORMAT: u32 = 2;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    /// What the user chose, without defaults.
+    pub settings: Settings,
+    /// The project whose values apply too, until the machine stops.
+    #[serde(default)]
+    pub project: Option<Project>,
+    /// Of the latest start.
+    pub spec: MachineSpec,
+    pub backend: Backend,
+    /// Of the latest start.
+    #[serde(default)]
+    pub clock_slowdown: Slowdown,
+    #[serde(default)]
+    pub shares: Shares,
+    #[serde(default)]
+    pub is_sandbox: bool,
+    /// Set once a guest has mounted the data disk, which from then on is never formatted.
+    pub has_booted: bool,
+    pub clusters: BTreeMap<Name, ClusterRecord>,
+    /// The cache's directory of the image that it last booted.
+    #[serde(default)]
+    pub image: PathBuf,
+    /// What the engine has been given because the settings ask for it.
+    #[serde(flatten)]
+    pub loaded: Loaded,
+    /// By engine, the clusters of those that the machine ran before.
+    #[serde(default)]
+    resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterRecord {
+    /// Not set while it is being made, or if that was interrupted.
+    pub is_complete: bool,
+    /// Without one, nodes are not Ready until the user has installed a pod network.
+    pub has_default_network: bool,
+    /// How much work its nodes are, counted in workers.
+    pub weight: u64,
+    /// It is the one of `--kubernetes`.
+    pub is_main: bool,
+    /// The `hosts.toml` of each registry for which its kind configuration has mirrors.
+    pub configured_hosts: BTreeMap<String, String>,
+    /// What its nodes have been told of registries.
+    pub registry_hosts: BTreeMap<String, String>,
+    /// What has been loaded because the settings ask for it.
+    #[serde(flatten)]
+    pub loaded: Loaded,
+    /// What kind cannot change, each by its name for the user.
+    pub made_from: BTreeMap<String, String>,
+    /// The host's paths of which its nodes mount copies.
+    pub copies: BTreeSet<PathBuf>,
+    /// With the guest's address. Only in a sandbox, whose cluster nobody can have replaced since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Credentials>,
+}
+
+impl Record {
+    pub fn new(backend: Backend, spec: MachineSpec) -> Self {
+        Self {
+            format: FORMAT,
+            settings: Settings::default(),
+            spec,
+            backend,
+            clock_slowdown: Slowdown::NONE,
+            shares: Shares::default(),
+            is_sandbox: false,
+            has_booted: false,
+            clusters: BTreeMap::new(),
+            image: PathBuf::new(),
+            project: None,
+            loaded: Loaded::default(),
+            resting_clusters: BTreeMap::new(),
+        }
+    }
+
+    /// In format 1, Docker has its classic store. Neither store sees the other's images and containers.
+    pub fn has_containerd_image_store(&self) -> bool {
+        self.format >= 2
+    }
+
+    /// Each engine has clusters of its own.
+    pub fn set_spec(&mut self, spec: MachineSpec) {
+        self.resting_clusters
+            .insert(self.spec.engine.to_string(), std::mem::take(&mut self.clusters));
+        self.clusters = self.resting_clusters.remove(&spec.engine.to_string()).unwrap_or_default();
+        if self.spec.engine != spec.engine {
+            self.loaded = Loaded::default();
+        }
+        self.spec = spec;
+    }
+
+    /// Keeps `settings` for later commands, and returns whether they are new. Those of clusters are
+    /// kept only once these run, or one that cannot be made would fail every later `up`.
+    pub fn remember(&mut self, settings: &Settings, clusters_are_running: bool) -> bool {
+        let mut settings = settings.clone();
+        if !clusters_are_running {
+            settings.kubernetes.clone_from(&self.settings.kubernetes);
+            settings.clusters.clone_from(&self.settings.clusters);
+        }
+        std::mem::replace(&mut self.settings, settings) != self.settings
+    }
+
+    /// With the project's values.
+    pub fn running_settings(&self) -> Settings {
+        let projects = self.project.as_ref().map(|project| project.settings.clone());
+        projects.unwrap_or_default().over(self.settings.clone())
+    }
+
+    /// `None` if the machine has not been created.
+    pub fn load(machine: &Machine) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = machine.record_file();
+        let Some(bytes) = files::read(&path)? else { return Ok(None) };
+        let damaged = || {
+            format!(
+                "{} is damaged; restore it, or start afresh with `{}`",
+                path.display(),
+                machine.command("delete")
+            )
+        };
+        let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        ensure!(
+            format <= FORMAT,
+            "{} has format {format}, from a newer Slipway; upgrade Slipway",
+            path.display()
+        );
+        let mut stored: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+        // Read as a plain size: the host may now have less memory than it had.
+        let [own, projects] = ["/settings/memory", "/project/settings/memory"]
+            .map(|pointer| stored.pointer_mut(pointer)?.take().as_str()?.parse().ok().map(Memory));
+        let mut record: Self = serde_json::from_value(stored).with_context(damaged)?;
+        record.settings.memory = own;
+        if let Some(project) = &mut record.project {
+            project.settings.memory = projects;
+        }
+        Ok(Some(record))
+    }
+
+    pub fn save(&self, machine: &Machine) -> Result<()> {
+        files::replace(&machine.record_file(), &serde_json::to_vec_pretty(self)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::backend::Backend;
+    use crate::model::engine::EngineKind;
+
+    #[test]
+    fn an_engines_clusters_come_back_with_it() {
+        let spec = |engine| Settings { engine: Some(engine), ..Settings::default() }.spec();
+        let mut record = Record::new(Backend::Kvm, spec(EngineKind::Docker));
+        record.clusters.insert(Name("kept".into()), ClusterRecord::default());
+        for (engine, count) in
+            [(EngineKind::Docker, 1), (EngineKind::Podman, 0), (EngineKind::Docker, 1)]
+        {
+            record.set_spec(spec(engine));
+            record = serde_json::from_value(serde_json::to_value(&record).unwrap()).unwrap();
+            assert_eq!(record.clusters.len(), count, "{engine}");
+        }
+    }
+}

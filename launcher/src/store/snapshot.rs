@@ -1,0 +1,191 @@
+//! A machine as it was at one moment: its disk, its settings, and if it was running, its memory.
+//!
+//! A suspended machine has one too, without the disk, since that cannot change until it goes on.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use slipway_images::Progress;
+use slipway_vmm::{VmConfig, disk};
+
+use super::{Keys, Machine, Record};
+use crate::config::values::Name;
+use crate::model::backend::{Backend, Features};
+use crate::platform::atomic_dir::AtomicDir;
+use crate::platform::files;
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "snapshot.json";
+const DISK: &str = "data.img";
+/// What a saved guest's memory refers to, and what it boots from should it restart.
+pub const KERNEL: &str = "vmlinux";
+pub const INITRAMFS: &str = "initramfs";
+pub const SYSTEM_DISK: &str = "system.erofs";
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    /// In seconds since 1970.
+    pub created: u64,
+    /// The backend that has saved the guest's memory, if one has.
+    pub memory_of: Option<Backend>,
+}
+
+pub struct Snapshot(pub AtomicDir);
+
+impl Machine {
+    pub fn snapshot(&self, name: &Name) -> Snapshot {
+        Snapshot(AtomicDir(self.snapshots().join(&name.0)))
+    }
+
+    pub fn suspension(&self) -> Snapshot {
+        Snapshot(AtomicDir(self.directory.join("suspended")))
+    }
+
+    /// The small files that must agree with the disk.
+    fn carried_files(&self) -> impl Iterator<Item = PathBuf> {
+        Keys::FILES
+            .map(|name| self.directory.join(name))
+            .into_iter()
+            .chain([self.kubeconfig(), self.record_file()])
+    }
+}
+
+fn namesake(file: &Path, directory: &Path) -> PathBuf {
+    directory.join(file.file_name().unwrap_or_default())
+}
+
+/// The parts of a snapshot, each of which writes into the directory that will become it.
+pub mod parts {
+    use super::*;
+
+    pub fn settings(machine: &Machine, memory_of: Option<Backend>, directory: &Path) -> Result<()> {
+        for file in machine.carried_files().filter(|file| file.exists()) {
+            fs::copy(&file, namesake(&file, directory))?;
+        }
+        let created = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let manifest = Manifest { format: FORMAT, created, memory_of };
+        Ok(fs::write(directory.join(MANIFEST), serde_json::to_vec(&manifest)?)?)
+    }
+
+    /// Nothing may be writing it.
+    pub fn disk(machine: &Machine, directory: &Path) -> Result<()> {
+        disk::copy(&machine.data_disk(), &directory.join(DISK)).context("cannot copy the disk")
+    }
+
+    /// Takes what the VMM has written, which may not replace any other part.
+    pub fn memory(machine: &Machine, directory: &Path) -> Result<()> {
+        for entry in fs::read_dir(machine.saving())? {
+            let file = entry?.path();
+            let is_anothers =
+                machine.carried_files().any(|own| own.file_name() == file.file_name());
+            match namesake(&file, directory) {
+                target if is_anothers || target.exists() => fs::remove_file(&file),
+                target => fs::rename(&file, target),
+            }?;
+        }
+        Ok(())
+    }
+
+    pub fn boot_files(config: &VmConfig, directory: &Path) -> Result<()> {
+        // The machine's own is written again in place.
+        fs::copy(&config.initramfs, directory.join(INITRAMFS))?;
+        for (file, name) in [(&config.kernel, KERNEL), (&config.disks[0].path, SYSTEM_DISK)] {
+            disk::link_or_copy(file, &directory.join(name))
+                .with_context(|| format!("cannot keep {}; restart the machine", file.display()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Snapshot {
+    pub fn exists(&self) -> bool {
+        self.0.is_filled()
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.0.0
+    }
+
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        fs::read_dir(self.directory()).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    /// Without the files that it shares with the cache.
+    pub fn stored_bytes(&self) -> u64 {
+        let own =
+            self.files().filter(|file| !file.ends_with(KERNEL) && !file.ends_with(SYSTEM_DISK));
+        own.flat_map(fs::metadata).map(|file| file.blocks() * 512).sum()
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        let path = self.directory().join(MANIFEST);
+        let damaged = || format!("{} is damaged; delete the snapshot", path.display());
+        let text = files::read(&path)?.with_context(damaged)?;
+        let stored: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
+        let format = stored["format"].as_u64().with_context(damaged)?;
+        ensure!(
+            format <= FORMAT.into(),
+            "the snapshot has format {format}, from a newer Slipway; upgrade Slipway"
+        );
+        serde_json::from_value(stored).with_context(damaged)
+    }
+
+    pub fn record(&self, machine: &Machine) -> Result<Record> {
+        let saved = Machine { directory: self.directory().into(), ..machine.clone() };
+        Record::load(&saved)?.with_context(|| {
+            format!("{} is damaged; delete the snapshot", self.directory().display())
+        })
+    }
+
+    /// Of a machine that is stopped or suspended.
+    pub fn take_at_rest(&self, machine: &Machine) -> Result<()> {
+        let staged = self.0.stage()?;
+        let suspension = machine.suspension();
+        match suspension.exists() {
+            true => suspension.link_all_but_the_disk(staged.path()),
+            false => parts::settings(machine, None, staged.path()),
+        }?;
+        parts::disk(machine, staged.path())?;
+        self.0.commit(staged)
+    }
+
+    fn link_all_but_the_disk(&self, directory: &Path) -> Result<()> {
+        let mut files = self.files().filter(|file| !file.ends_with(DISK));
+        Ok(files.try_for_each(|file| disk::link_or_copy(&file, &namesake(&file, directory)))?)
+    }
+
+    /// Makes a stopped machine this one, under `record`: suspended if that is `with_memory`, and it has any.
+    ///
+    /// The memory goes first and comes last, so it never meets another disk than its own.
+    pub fn install(
+        &self,
+        machine: &Machine,
+        record: &Record,
+        features: Features,
+        with_memory: bool,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let suspension = machine.suspension().0;
+        suspension.clear()?;
+        machine.replace_disk(&self.directory().join(DISK), features, progress)?;
+        record.save(machine)?;
+        for file in machine.carried_files().filter(|file| *file != machine.record_file()) {
+            match files::read(&namesake(&file, self.directory()))? {
+                Some(contents) if files::read(&file)?.as_ref() == Some(&contents) => {}
+                Some(contents) => files::replace(&file, &contents)?,
+                None => drop(fs::remove_file(file)),
+            }
+        }
+        if with_memory && self.manifest()?.memory_of.is_some() {
+            let staged = suspension.stage()?;
+            self.link_all_but_the_disk(staged.path())?;
+            suspension.commit(staged)?;
+        }
+        Ok(())
+    }
+}

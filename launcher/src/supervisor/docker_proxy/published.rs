@@ -1,0 +1,126 @@
+//! A container's ports are asked of the engine, but it is the host that must have them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use serde_json::Value;
+
+use super::member;
+use crate::engine::{LISTEN_LABEL, host_address, published_address};
+use crate::model::ports::Protocol;
+use crate::platform::sockets::bind;
+use crate::supervisor::ports::Ports;
+
+fn is_everyones(ip: IpAddr) -> bool {
+    ip.is_unspecified() || ip.is_loopback()
+}
+
+/// An address that only the host has becomes one of the loopback, and a label tells of the first.
+pub fn settle_addresses(description: &mut Value) {
+    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
+    let lists =
+        bindings.and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
+    let mut labels = Vec::new();
+    for binding in lists.filter_map(Value::as_array_mut).flatten() {
+        if let Some(Value::String(text)) = member(binding, "HostIp")
+            && let Ok(ip) = text.parse()
+            && !is_everyones(ip)
+            && bind(SocketAddr::new(ip, 0), Protocol::Udp).is_ok()
+        {
+            *text = match ip {
+                IpAddr::V4(ip) => {
+                    Ipv4Addr::from_bits(127 << 24 | ip.to_bits() << 8 >> 8).to_string()
+                }
+                IpAddr::V6(_) => Ipv6Addr::LOCALHOST.to_string(),
+            };
+            labels.push((format!("{LISTEN_LABEL}{text}"), ip.to_string()));
+        }
+    }
+    for (key, value) in labels {
+        if let own @ (Value::Null | Value::Object(_)) = &mut description["Labels"] {
+            own[key] = value.into();
+        }
+    }
+}
+
+/// Turns `-P` into a binding for each port that the container or its image exposes.
+pub fn name_all_ports(description: &mut Value, image: &Value) {
+    let exposed = [&description["ExposedPorts"], &image["Config"]["ExposedPorts"]];
+    let exposed = exposed.into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
+    let mut bindings =
+        description["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
+    for port in exposed {
+        if bindings.get(port).is_none_or(|list| list[0].is_null()) {
+            bindings.insert(port.clone(), serde_json::json!([{ "HostPort": "" }]));
+        }
+    }
+    description["HostConfig"]["PortBindings"] = bindings.into();
+}
+
+/// Chooses the ports that are left to the engine, which would choose alike in every fork of a snapshot.
+pub fn pick_ports(description: &mut Value) {
+    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
+    for (own, list) in bindings.and_then(Value::as_object_mut).into_iter().flatten() {
+        let protocol = if own.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
+        for binding in
+            list.as_array_mut().into_iter().flatten().filter(|binding| binding.is_object())
+        {
+            if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
+                && let Ok(socket) = bind((Ipv4Addr::UNSPECIFIED, 0).into(), protocol)
+                && let Some(address) = socket.local_addr().ok().and_then(|own| own.as_socket())
+            {
+                binding["HostPort"] = address.port().to_string().into();
+            }
+        }
+    }
+}
+
+pub fn has_ports(container: &Value) -> bool {
+    let host = &container["HostConfig"];
+    host["PublishAllPorts"] == true
+        || host["PortBindings"].as_object().is_some_and(|all| !all.is_empty())
+}
+
+/// The first fixed port of a container that the host would not give, with the cause and a hint.
+pub fn blocker(container: &Value, ports: &Ports) -> Option<String> {
+    let check = |own: &str, binding: &Value| {
+        let port = binding["HostPort"].as_str()?.parse().ok().filter(|port| *port > 0)?;
+        let in_guest = published_address(binding["HostIp"].as_str(), port);
+        let protocol = own.split_once('/').map_or("tcp", |(_, protocol)| protocol).parse().ok()?;
+        let address = host_address(in_guest, |key| container["Config"]["Labels"][key].as_str());
+        let cause = is_everyones(in_guest.ip()).then(|| ports.blocker(address, protocol))??;
+        Some(format!("cannot publish {address}/{protocol}: {cause}"))
+    };
+    let mut all = container["HostConfig"]["PortBindings"].as_object()?.iter();
+    all.find_map(|(own, bindings)| {
+        bindings.as_array()?.iter().find_map(|binding| check(own, binding))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_port_that_is_left_open_is_picked() {
+        let bindings = json!([{ "HostPort": "80" }, { "HostPort": "" }, { "HostIp": "::1" }, 7]);
+        let mut description = json!({ "HostConfig": { "PortBindings": { "80/tcp": bindings } } });
+        pick_ports(&mut description);
+        let bindings = &description["HostConfig"]["PortBindings"]["80/tcp"];
+        let port =
+            |index: usize| bindings[index]["HostPort"].as_str().unwrap().parse::<u16>().unwrap();
+        assert!(port(0) == 80 && port(1) > 1023 && port(2) > 1023 && bindings[3] == 7);
+    }
+
+    #[test]
+    fn addresses_that_the_guest_has_too_or_the_host_lacks_are_left_alone() {
+        let at = |ip: &str| json!({ "HostIp": ip, "HostPort": "80" });
+        let bindings = ["", "0.0.0.0", "127.0.0.2", "::1", "203.0.113.77"].map(at);
+        let given =
+            json!({ "HostConfig": { "PortBindings": { "80/tcp": bindings, "81/tcp": null } } });
+        let mut settled = given.clone();
+        settle_addresses(&mut settled);
+        assert_eq!(settled, given);
+    }
+}

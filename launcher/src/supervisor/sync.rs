@@ -1,0 +1,100 @@
+//! Keeps the guest in step with the host: its clock, its view of the shares, and the SSH agent.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use slipway_guest::protocol::Request;
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::sync::{Mutex, Semaphore};
+
+use super::{forever, forward};
+use crate::agent::Agent;
+use crate::model::backend::Slowdown;
+
+const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
+/// A slowed clock falls behind all the time, and tokens and certificates go by the date.
+const SLOWED_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
+/// In microseconds. A smaller error is not worth a jump.
+const CLOCK_TOLERANCE: i64 = 100_000;
+const MAX_SSH_AGENT_CLIENTS: usize = 64;
+
+/// The least by which the guest's clock is behind, given the host's before and after reading it.
+fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
+    guest.clamp(before, after.max(before)).saturating_sub(guest)
+}
+
+/// A guest's clock stands still while the host sleeps, and while the guest is saved. The lock keeps
+/// one error from being mended twice.
+pub struct Clock(pub Mutex<Agent>);
+
+impl Clock {
+    pub async fn set(&self) -> Result<()> {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        let agent = self.0.lock().await;
+        let error = clock_error(now(), agent.clock(0).await?, now());
+        if error.saturating_abs() > CLOCK_TOLERANCE {
+            agent.clock(error).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn keep(self: Arc<Self>, slowdown: Slowdown) {
+        let interval =
+            if slowdown == Slowdown::NONE { CLOCK_INTERVAL } else { SLOWED_CLOCK_INTERVAL };
+        forever(|| async {
+            loop {
+                self.set().await?;
+                tokio::time::sleep(interval).await;
+            }
+        })
+        .await;
+    }
+}
+
+pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {
+    forever(|| async {
+        let mut guest = agent.open(Request::Replay(share.tag.clone())).await?;
+        let changes = UnixStream::connect(&share.changes_socket).await?;
+        let (mut from_guest, to_guest) = guest.split();
+        tokio::select! {
+            () = forward::pump(changes, to_guest) => Ok(()),
+            _ = from_guest.read_u8() => Ok(()),
+        }
+    })
+    .await;
+}
+
+pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
+    let room = Arc::new(Semaphore::new(MAX_SSH_AGENT_CLIENTS));
+    let serve = || async {
+        loop {
+            let turn = Arc::clone(&room).acquire_owned().await?;
+            let client = agent.open(Request::AwaitSshAgentClient).await?;
+            if let Some(socket) = &socket
+                && let Ok(hosts) = UnixStream::connect(socket).await
+            {
+                tokio::spawn(async move {
+                    forward::join(hosts.into_split(), client).await;
+                    drop(turn);
+                });
+            }
+        }
+    };
+    forever(serve).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::supervisor::sync::clock_error;
+
+    #[test]
+    fn a_slow_answer_is_not_taken_for_a_wrong_clock() {
+        assert_eq!(clock_error(1000, 1500, 9000), 0);
+        assert_eq!(clock_error(1000, 400, 1010), 600);
+        assert_eq!(clock_error(1000, 2000, 1010), -990);
+        assert_eq!(clock_error(1000, i64::MIN, 900), i64::MAX);
+    }
+}
