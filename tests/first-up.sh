@@ -18,6 +18,8 @@ eventually() {
         ! "$@" 2>/dev/null || return 0
         sleep 1
     done
+    echo "never succeeded: $*" >&2
+    return 1
 }
 
 expect "no glibc, bash or systemd" "" "$(find /usr -name 'ld-*' -o -name bash -o -name 'systemd*')"

@@ -106,12 +106,9 @@ pub struct Health {
     pub sectors_read: u64,
     pub memory_available_bytes: u64,
     pub disk_available_bytes: u64,
-    #[serde(default)]
     pub memory_used_bytes: u64,
-    #[serde(default)]
     pub disk_used_bytes: u64,
     /// The CPUs' time since the boot, in ticks: that spent at work, and all.
-    #[serde(default)]
     pub cpu_ticks: (u64, u64),
     /// From the network, since the boot.
     #[serde(default)]

@@ -58,7 +58,7 @@ fn setting(behaviour: Behaviour) -> Setting {
         debian_snapshot: format!("{url}/snapshot"),
         conda_forge: url.clone(),
     };
-    let sha256 = Sha256::digest(PACKAGE).iter().map(|byte| format!("{byte:02x}")).collect();
+    let sha256 = hex::encode(Sha256::digest(PACKAGE));
     Setting { cache: Cache::new(root.path(), mirrors), root, sha256, url, requests }
 }
 

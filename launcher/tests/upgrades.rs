@@ -1,10 +1,9 @@
-//! What earlier releases have stored or left running, as far as it needs no guest.
+//! What earlier releases have stored, as far as it needs no guest.
 
 mod common;
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::os::unix::net::UnixListener;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -76,38 +75,4 @@ fn each_stored_machine_opens() {
         fs::write(home.path().join(PLACES[0]).join("slipway.lock"), "?").unwrap();
         assert!(slipway(home.path(), "config show").1.contains("slipway.lock is damaged"));
     }
-}
-
-/// It holds the lock, and knows two requests, in the bytes of the first release.
-#[test]
-fn the_first_releases_supervisor_is_stopped() {
-    let home = tempfile::Builder::new().tempdir_in("/tmp").unwrap();
-    let machine = install(&fixtures()[0], home.path());
-    fs::create_dir(machine.with_file_name(".locks")).unwrap();
-    let lock = File::create(machine.with_file_name(".locks/default.supervisor")).unwrap();
-    lock.lock().unwrap();
-    let listener = UnixListener::bind(machine.join("control.sock")).unwrap();
-    let supervisor = std::thread::spawn(move || {
-        for mut command in listener.incoming().flatten() {
-            let mut length = [0; 4];
-            let mut request = String::new();
-            command.read_exact(&mut length).unwrap();
-            (&command)
-                .take(u32::from_le_bytes(length).into())
-                .read_to_string(&mut request)
-                .unwrap();
-            if request == r#"{"stop":"cleanly"}"# || request == r#""status""# {
-                command.write_all(b"\x20\0\0\0{\"is_stopping\":false,\"ports\":[]}").unwrap();
-            }
-            if request.contains("stop") {
-                lock.unlock().unwrap();
-                return request;
-            }
-        }
-        unreachable!("a listener has no end")
-    });
-    assert!(slipway(home.path(), "status").1.contains("starting"));
-    let (code, said) = slipway(home.path(), "down");
-    assert!(code == 0 && said.contains("has stopped"), "{said}");
-    assert_eq!(supervisor.join().unwrap(), r#"{"stop":"cleanly"}"#);
 }

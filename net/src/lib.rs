@@ -39,7 +39,6 @@ pub const MAX_FRAME_BYTES: usize = 14 + 65_535;
 pub struct Config {
     /// Asked in place of the host's resolver, if there are any.
     pub name_servers: Vec<SocketAddr>,
-    #[serde(default)]
     pub egress: EgressPolicy,
 }
 

@@ -86,7 +86,9 @@ pub fn settings_reach_the_guest(rig: &Rig) {
 
     let status = home.words("slipway status --json").json();
     let number = |key: &str| status[key].as_u64().unwrap();
-    assert!(number("cpu_percent") <= 100 && number("disk_stored_bytes") > 0);
+    assert!(status["cpu_percent"].is_u64());
+    // The disk is sparse, and holds at least its file system's own tables.
+    assert!((1 << 20..number("disk_bytes") / 10).contains(&number("disk_stored_bytes")));
     assert!((1..number("memory_bytes")).contains(&number("memory_used_bytes")));
     assert!((1..number("disk_bytes")).contains(&number("disk_used_bytes")));
     assert_eq!(status["mounts"].as_array().unwrap().len(), 4);

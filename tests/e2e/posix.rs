@@ -40,5 +40,8 @@ pub fn the_suite_fails_only_where_the_manual_says(rig: &Rig) {
     let summary = report.lines().find(|line| line.starts_with("Summary")).expect(&report);
     println!("{summary}; {} of the failures are cases for device nodes", devices.len());
     assert_eq!(others, [""; 0], "{report}");
-    assert!(summary.starts_with(&format!("Summary: {} failed", devices.len())), "{report}");
+    assert!(
+        summary.starts_with("Summary: 86 failed") && summary.contains(" 298 passed"),
+        "{report}"
+    );
 }

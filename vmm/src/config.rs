@@ -16,10 +16,8 @@ pub struct VmConfig {
     pub disks: Vec<Disk>,
     pub network: Option<slipway_net::Config>,
     pub vsock: Option<Vsock>,
-    #[serde(default)]
     pub shares: Vec<slipway_share::Config>,
     /// The one directory that it can be saved into, which must exist.
-    #[serde(default)]
     pub save_directory: Option<PathBuf>,
 }
 

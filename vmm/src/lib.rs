@@ -37,7 +37,7 @@ pub use config::{Disk, VmConfig, Vsock};
 pub use {
     confinement::confine,
     error::Error,
-    machine::{Exit, Machine, run},
+    machine::{Exit, Machine},
     memory::Memory,
     saved::check_saved,
 };

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
@@ -27,14 +27,6 @@ pub enum Exit {
     PowerOff,
     /// Also a triple fault, and a panic if the kernel is told to reboot after one.
     Reboot,
-}
-
-/// Boots the machine, copies its console to `console`, and returns when it has stopped.
-pub fn run(config: &VmConfig, console: impl Write + Send + 'static) -> Result<Exit> {
-    let (sender, outcomes) = mpsc::channel();
-    let _machine =
-        Machine::start(config, None, console, move |outcome| drop(sender.send(outcome)))?;
-    outcomes.recv().during("follow the vCPUs")?
 }
 
 /// Dropping it cuts its power. The fields are dropped in order, and each needs the later ones.

@@ -23,21 +23,20 @@ impl Mac {
     }
 
     /// Why it can run no guest, and the hint.
-    pub fn blocker(&self) -> Option<String> {
+    pub fn blocker(&self) -> Option<(String, &'static str)> {
         if self.version < 13 {
-            Some(format!(
-                "this is macOS {}, and Slipway needs 13 or later; upgrade it",
-                self.version
+            Some((
+                format!("this is macOS {}, and Slipway needs 13 or later", self.version),
+                "upgrade it",
             ))
         } else if self.is_translated {
-            Some(
-                "this Slipway is for Intel Macs; install the one for Apple silicon (aarch64)"
-                    .into(),
-            )
+            Some((
+                "this Slipway is for Intel Macs".into(),
+                "install the one for Apple silicon (aarch64)",
+            ))
         } else {
-            let cause = "this Mac offers no virtualization, as inside a virtual machine; run \
-                         Slipway on the Mac itself";
-            (!self.can_virtualize).then(|| cause.into())
+            let cause = "this Mac offers no virtualization, as inside a virtual machine";
+            (!self.can_virtualize).then(|| (cause.into(), "run Slipway on the Mac itself"))
         }
     }
 
@@ -70,8 +69,8 @@ pub(crate) mod tests {
             (Mac { is_translated: true, can_virtualize: false, ..AIR }, "for Intel"),
             (Mac { can_virtualize: false, ..AIR }, "no virtualization"),
         ] {
-            let line = mac.blocker().unwrap();
-            assert!(line.contains(words) && line.contains("; ") && !line.contains('\n'), "{line}");
+            let (cause, _) = mac.blocker().unwrap();
+            assert!(cause.contains(words) && !cause.contains('\n'), "{cause}");
         }
     }
 

@@ -63,6 +63,14 @@ impl Agent {
     }
 
     async fn send(&self, request: Request) -> Result<UnixStream> {
+        match &request {
+            // The other words may be scripts, or hold secrets.
+            Request::Exec(command) => {
+                tracing::debug!("runs {:?} in the guest", command.argv.first())
+            }
+            Request::Health => tracing::trace!("asks the agent: {request:?}"),
+            _ => tracing::debug!("asks the agent: {request:?}"),
+        }
         let mut stream =
             UnixStream::connect(&self.socket).await.context("the machine is not running")?;
         let hello = protocol::encode(&Hello { version: protocol::VERSION, request })?;

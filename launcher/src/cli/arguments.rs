@@ -18,8 +18,26 @@ pub struct Cli {
     /// Which machine to act on
     #[arg(short, long, global = true, env = "SLIPWAY_PROFILE", default_value = DEFAULT_PROFILE, value_name = "NAME")]
     pub profile: Name,
+    /// Say what is being done in detail; SLIPWAY_LOG chooses more finely
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Command {
+    pub fn prints_json(&self) -> bool {
+        match self {
+            Self::List(format)
+            | Self::Status(format)
+            | Self::Doctor { format, .. }
+            | Self::Cluster(ClusterCommand::List(format))
+            | Self::Snapshot(SnapshotCommand::List(format))
+            | Self::Image(ImageCommand::List(format))
+            | Self::Config(ConfigCommand::Show { format, .. }) => format.json,
+            _ => false,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -57,6 +75,9 @@ pub enum Command {
         /// Show the container engine's log instead
         #[arg(long, conflicts_with = "follow")]
         engine: bool,
+        /// Show the log of the process that serves the machine's sockets and ports instead
+        #[arg(long, conflicts_with_all = ["follow", "engine"])]
+        supervisor: bool,
     },
     /// Print the variables that point clients at the machine, for `eval`
     Env {
@@ -83,6 +104,10 @@ pub enum Command {
         /// Check the running machine instead of the host
         #[arg(long)]
         guest: bool,
+        /// Write a tar archive for a bug report, with no key or token in it
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "slipway-report.tar")]
+        #[arg(conflicts_with_all = ["guest", "json"])]
+        bundle: Option<PathBuf>,
         #[command(flatten)]
         format: Format,
     },

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use slipway::{BadInput, OutputClosed, Slipway, config};
+use slipway::{ErrorCode, ErrorReport, OutputClosed, Slipway, config};
 
 use self::arguments::{
     Action, Cli, ClusterCommand, Command, ConfigCommand, ImageCommand, ImportCommand,
@@ -25,17 +25,28 @@ use self::output::{print, print_json, print_list};
 use self::terminal::Terminal;
 
 fn main() -> ExitCode {
-    match slipway::run_helper().unwrap_or_else(|| slipway::block_on(run(Cli::parse()))) {
-        Ok(code) => code,
-        Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {}", slipway::describe(&error));
-            ExitCode::from(if error.is::<BadInput>() { 2 } else { 1 })
-        }
+    if let Some(outcome) = slipway::run_helper() {
+        return outcome.unwrap_or_else(|error| report(&error, false));
     }
+    let cli = Cli::parse();
+    let as_json = cli.command.prints_json();
+    slipway::block_on(run(cli)).unwrap_or_else(|error| report(&error, as_json))
 }
 
-async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
+fn report(error: &anyhow::Error, as_json: bool) -> ExitCode {
+    if error.is::<OutputClosed>() {
+        return ExitCode::SUCCESS;
+    }
+    let report = ErrorReport::of(error);
+    if as_json {
+        let _ = print_json(&serde_json::json!({ "error": report }));
+    }
+    let _ = writeln!(std::io::stderr(), "error: {}", report.message);
+    ExitCode::from(if report.code == ErrorCode::BadInput { 2 } else { 1 })
+}
+
+async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
+    slipway::trace_to_stderr(verbose)?;
     let slipway = &Slipway::new(profile, std::env::current_exe()?, Terminal::new())?;
     match command {
         Command::Up(flags) => slipway.up(&flags.overrides()?).await,
@@ -49,13 +60,15 @@ async fn run(Cli { profile, command }: Cli) -> Result<ExitCode> {
         Command::Status(format) if format.json => print_json(&slipway.status().await?),
         Command::Status(_) => status::print(slipway.status().await?),
         Command::Logs { engine: true, .. } => print(slipway.engine_log().await?),
+        Command::Logs { supervisor: true, .. } => print(slipway.supervisor_log()?),
         Command::Logs { follow, .. } => slipway.console_log(follow, print).await,
         Command::Env { shell } => reports::print_environment(slipway.client_environment()?, shell),
         Command::Kubeconfig { path: true } => print(slipway.kubeconfig()?.display()),
         Command::Kubeconfig { .. } => print(std::fs::read_to_string(slipway.kubeconfig()?)?),
         Command::SshConfig => print(slipway.ssh_config()?),
         Command::Ssh { command } => return slipway.ssh(&command).await.map(ExitCode::from),
-        Command::Doctor { guest, format } => {
+        Command::Doctor { bundle: Some(file), .. } => slipway.write_bug_report(&file).await,
+        Command::Doctor { guest, format, .. } => {
             return reports::print_diagnosis(&slipway.doctor(guest).await?, format.json);
         }
         Command::Cluster(command) => cluster(slipway, command).await,

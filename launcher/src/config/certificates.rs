@@ -5,7 +5,6 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -71,9 +70,7 @@ pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     let mut text = String::new();
     let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
     for der in named(paths)?.into_iter().chain(added) {
-        let lines: String =
-            der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-        text += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");
+        text += &pem_rfc7468::encode_string("CERTIFICATE", pem_rfc7468::LineEnding::LF, &der)?;
     }
     Ok(text)
 }

@@ -25,38 +25,24 @@ pub struct MachineSpec {
     pub disk_bytes: u64,
     pub backend: BackendChoice,
     /// Not set if Slipway is to choose. It has an effect only under emulation.
-    #[serde(default)]
     pub clock_slowdown: Option<Slowdown>,
     pub engine: EngineKind,
     #[serde(default = "Exposure::usual")]
     pub ports: Exposure,
     pub dns: Vec<SocketAddr>,
     /// The port of the local registry, if there is one.
-    #[serde(default)]
     pub registry: Option<u16>,
-    #[serde(default)]
     pub registry_mirrors: RegistryMirrors,
     /// Besides the home directory.
-    #[serde(default)]
     pub mounts: Vec<Mount>,
-    #[serde(default)]
     pub ca_certificates: Vec<PathBuf>,
-    #[serde(default)]
     pub env: Environment,
-    #[serde(default)]
     pub forward_agent: bool,
-    #[serde(default)]
     pub docker: DaemonSettings,
     /// Has an effect only on Apple silicon.
-    #[serde(default = "is_on")]
     pub rosetta: bool,
     /// The directory of an [`OwnKernel`].
-    #[serde(default)]
     pub kernel: Option<PathBuf>,
-}
-
-fn is_on() -> bool {
-    true
 }
 
 impl Settings {

@@ -6,7 +6,8 @@ use std::{path::Path, process::ExitCode};
 use anyhow::Result;
 use slipway_images::Architecture;
 
-use super::process::Vm;
+use super::commands::{Inbox, VmCommand};
+use super::process::{REBOOT_STATUS, Vm};
 use super::{Driver, Launch, X86_CONSOLE_ARGUMENTS};
 use crate::model::backend::Features;
 use crate::platform::host;
@@ -50,16 +51,13 @@ impl Driver for Kvm {
 
     #[cfg(not(target_os = "linux"))]
     fn start(&self, _: &Launch) -> Result<Vm> {
-        anyhow::bail!(super::select::ONLY_ON_LINUX)
+        anyhow::bail!(super::select::only_on_linux())
     }
 }
 
 #[cfg(target_os = "linux")]
 pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     use slipway_vmm::{Exit, Machine};
-
-    use super::commands::{Inbox, VmCommand};
-    use super::process::REBOOT_STATUS;
 
     let _ = nix::sys::prctl::set_name(c"slipway-vmm");
     let config = serde_json::from_str(config)?;

@@ -27,6 +27,7 @@ pub use self::select::{Selection, select};
 #[cfg(target_os = "macos")]
 use self::vz::run_guest;
 use crate::model::backend::{Backend, Features, Slowdown};
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::stall_timer::StallTimer;
 use crate::store::Record;
 use crate::store::snapshot::Snapshot;
@@ -41,6 +42,10 @@ const X86_CONSOLE_ARGUMENTS: &str =
 const KERNEL_ARGUMENTS: &str = "quiet cryptomgr.notests audit=0 rcupdate.rcu_expedited=1 \
     cgroup_no_v1=all lsm=landlock,yama transparent_hugepage=madvise \
     modprobe.blacklist=autofs4,qemu_fw_cfg systemd.show_status=error TERM=dumb";
+
+fn unusable(cause: impl Into<String>, hint: impl Into<String>) -> Failure {
+    Failure::new(ErrorCode::NoVirtualization, cause, hint)
+}
 
 /// All that differs between backends.
 pub trait Driver: Sync {

@@ -4,34 +4,31 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Result, bail};
 use slipway_images::Architecture;
 use slipway_vz::Mac;
 
 use super::qemu::version::QemuVersion;
+use super::unusable;
 use crate::model::backend::{Backend, BackendChoice};
-
-pub const ONLY_ON_MACOS: &str =
-    "the vz backend is Apple's, and this is not macOS; use `--backend auto`";
-pub const ONLY_ON_LINUX: &str = "the kvm and qemu backends need Linux; use `--backend auto`";
+use crate::model::error::Failure;
 
 #[derive(Debug)]
 pub struct Selection {
     pub backend: Backend,
     /// Set when `auto` has had to settle for emulation: why, and the hint.
-    pub slow_because: Option<String>,
+    pub slow_because: Option<Failure>,
 }
 
 /// Why KVM cannot be used on the system at `root`, and the hint.
-fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<String> {
+fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<Failure> {
     let cpu = fs::read_to_string(root.join("proc/cpuinfo")).unwrap_or_default();
     let flags = cpu.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let has = |flag: &str| flags.split_whitespace().any(|own| own == flag);
     if root.join("sys/module/kvm_pvm").exists() {
-        return Some(
-            "this host's KVM is PVM, not hardware virtualization; use a host with VT-x or AMD-V"
-                .into(),
-        );
+        return Some(unusable(
+            "this host's KVM is PVM, not hardware virtualization",
+            "use a host with VT-x or AMD-V",
+        ));
     }
     // On ARM, /dev/kvm exists only where the hardware is behind it.
     if architecture == Architecture::Amd64 && !has("vmx") && !has("svm") {
@@ -40,20 +37,19 @@ fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<String> {
         } else {
             "turn on VT-x or AMD-V in the firmware"
         };
-        return Some(format!("the CPU offers no hardware virtualization; {hint}"));
+        return Some(unusable("the CPU offers no hardware virtualization", hint));
     }
     let error = File::options().read(true).write(true).open(root.join("dev/kvm")).err()?;
     Some(match error.kind() {
-        ErrorKind::NotFound if architecture == Architecture::Arm64 => {
-            "there is no /dev/kvm; in a virtual machine turn on nested virtualization, and in a \
-             container pass it `--device /dev/kvm`"
-                .into()
-        }
         ErrorKind::NotFound => {
-            let module = if has("vmx") { "kvm_intel" } else { "kvm_amd" };
-            format!(
-                "there is no /dev/kvm; run `sudo modprobe {module}`, or in a container pass it \
-                 `--device /dev/kvm`"
+            let first = match architecture {
+                Architecture::Arm64 => "in a virtual machine turn on nested virtualization, and",
+                Architecture::Amd64 if has("vmx") => "run `sudo modprobe kvm_intel`, or",
+                Architecture::Amd64 => "run `sudo modprobe kvm_amd`, or",
+            };
+            unusable(
+                "there is no /dev/kvm",
+                format!("{first} in a container pass it `--device /dev/kvm`"),
             )
         }
         ErrorKind::PermissionDenied => {
@@ -61,50 +57,62 @@ fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<String> {
             let is_alpine = root.join("etc/alpine-release").exists();
             let join =
                 if is_alpine { "doas addgroup $USER kvm" } else { "sudo usermod -aG kvm $USER" };
-            format!("you may not open /dev/kvm; run `{join}`, and log in again")
+            unusable("you may not open /dev/kvm", format!("run `{join}`, and log in again"))
         }
-        _ => format!("/dev/kvm does not open: {error}; stop any other hypervisor"),
+        _ => unusable(format!("/dev/kvm does not open: {error}"), "stop any other hypervisor"),
     })
 }
 
-pub fn select(choice: BackendChoice) -> Result<Selection> {
+pub fn only_on_macos() -> Failure {
+    unusable("the vz backend is Apple's, and this is not macOS", "use `--backend auto`")
+}
+
+pub fn only_on_linux() -> Failure {
+    unusable("the kvm and qemu backends need Linux", "use `--backend auto`")
+}
+
+pub fn select(choice: BackendChoice) -> Result<Selection, Failure> {
     match Mac::this() {
-        Some(mac) => decide_on_a_mac(choice, mac.blocker()),
+        Some(mac) => {
+            decide_on_a_mac(choice, mac.blocker().map(|(cause, hint)| unusable(cause, hint)))
+        }
         None => decide(choice, kvm_blocker(Path::new("/"), Architecture::HOST), || {
             QemuVersion::of_host().err()
         }),
     }
 }
 
-fn decide_on_a_mac(choice: BackendChoice, blocker: Option<String>) -> Result<Selection> {
+fn decide_on_a_mac(choice: BackendChoice, blocker: Option<Failure>) -> Result<Selection, Failure> {
     match (choice, blocker) {
-        (_, Some(blocker)) => bail!(blocker),
-        (BackendChoice::Kvm | BackendChoice::Qemu, _) => bail!(ONLY_ON_LINUX),
+        (_, Some(blocker)) => Err(blocker),
+        (BackendChoice::Kvm | BackendChoice::Qemu, _) => Err(only_on_linux()),
         _ => Ok(Selection { backend: Backend::Vz, slow_because: None }),
     }
 }
 
 fn decide(
     choice: BackendChoice,
-    kvm_blocker: Option<String>,
-    qemu_blocker: impl FnOnce() -> Option<String>,
-) -> Result<Selection> {
-    let (backend, slow_because) = match (choice, kvm_blocker) {
-        (BackendChoice::Vz, _) => bail!(ONLY_ON_MACOS),
-        (BackendChoice::Auto | BackendChoice::Kvm, None) => (Backend::Kvm, None),
-        (BackendChoice::Kvm, Some(blocker)) => {
-            bail!("cannot use KVM: {blocker}. `--backend qemu` emulates instead, slowly")
-        }
-        (BackendChoice::Qemu, _) => match qemu_blocker() {
-            Some(blocker) => bail!(blocker),
-            None => (Backend::Qemu, None),
-        },
-        (BackendChoice::Auto, Some(of_kvm)) => match qemu_blocker() {
-            Some(of_qemu) => bail!("cannot use KVM: {of_kvm}. Nor can Slipway emulate: {of_qemu}"),
-            None => (Backend::Qemu, Some(of_kvm)),
-        },
+    kvm_blocker: Option<Failure>,
+    qemu_blocker: impl FnOnce() -> Option<Failure>,
+) -> Result<Selection, Failure> {
+    let without_kvm = |Failure { cause, hint, .. }, further: &str| {
+        unusable(format!("cannot use KVM: {cause}"), format!("{hint}. {further}"))
     };
-    Ok(Selection { backend, slow_because })
+    let chosen = |backend, slow_because| Ok(Selection { backend, slow_because });
+    match (choice, kvm_blocker) {
+        (BackendChoice::Vz, _) => Err(only_on_macos()),
+        (BackendChoice::Auto | BackendChoice::Kvm, None) => chosen(Backend::Kvm, None),
+        (BackendChoice::Kvm, Some(of_kvm)) => {
+            Err(without_kvm(of_kvm, "`--backend qemu` emulates instead, slowly"))
+        }
+        (BackendChoice::Qemu, _) => qemu_blocker().map_or(chosen(Backend::Qemu, None), Err),
+        (BackendChoice::Auto, Some(of_kvm)) => match qemu_blocker() {
+            Some(of_qemu) => {
+                Err(without_kvm(of_kvm, &format!("Nor can Slipway emulate: {of_qemu}")))
+            }
+            None => chosen(Backend::Qemu, Some(of_kvm)),
+        },
+    }
 }
 
 #[cfg(test)]
@@ -120,6 +128,7 @@ mod tests {
         }
         let is_arm = flags.contains("asimd");
         kvm_blocker(root.path(), if is_arm { Architecture::Arm64 } else { Architecture::Amd64 })
+            .map(|own| own.to_string())
     }
 
     #[test]
@@ -135,17 +144,15 @@ mod tests {
 
     #[test]
     fn a_mac_has_only_apples_backend() {
-        let decide = |choice, blocker| {
-            decide_on_a_mac(choice, blocker).map(|made| made.backend).map_err(|e| e.to_string())
-        };
+        let decide = |choice, blocker| decide_on_a_mac(choice, blocker).map(|made| made.backend);
         assert_eq!(decide(BackendChoice::Auto, None), Ok(Backend::Vz));
-        assert_eq!(decide(BackendChoice::Qemu, None), Err(ONLY_ON_LINUX.into()));
-        assert_eq!(decide(BackendChoice::Vz, Some("old".into())), Err("old".into()));
+        assert_eq!(decide(BackendChoice::Qemu, None), Err(only_on_linux()));
+        assert_eq!(decide(BackendChoice::Vz, Some(unusable("old", ""))), Err(unusable("old", "")));
     }
 
     #[test]
     fn an_unusable_kvm_is_never_chosen() {
-        let broken = || Some("broken".to_owned());
+        let broken = || Some(unusable("broken", ""));
         let fallback = decide(BackendChoice::Auto, broken(), || None).unwrap();
         assert_eq!((fallback.backend, fallback.slow_because), (Backend::Qemu, broken()));
         assert!(
@@ -155,7 +162,7 @@ mod tests {
                 .contains("broken")
         );
         assert!(
-            decide(BackendChoice::Auto, broken(), || Some("install QEMU".into()))
+            decide(BackendChoice::Auto, broken(), || Some(unusable("none", "install QEMU")))
                 .unwrap_err()
                 .to_string()
                 .contains("install QEMU")

@@ -9,7 +9,7 @@ use slipway_vmm::VmConfig;
 use slipway_vz::{Description, Mac, signing};
 
 use super::process::Vm;
-use super::select::ONLY_ON_MACOS;
+use super::select::only_on_macos;
 use super::{Driver, Launch, VMM_ARGUMENT};
 use crate::model::backend::Features;
 use crate::platform::host;
@@ -37,7 +37,7 @@ impl Driver for Vz {
         let config =
             VmConfig { kernel: kernel::as_shipped(&launch.config.kernel), ..launch.config.clone() };
         let description =
-            Description::new(&config, &Mac::this().context(ONLY_ON_MACOS)?, launch.has_rosetta)?;
+            Description::new(&config, &Mac::this().ok_or_else(only_on_macos)?, launch.has_rosetta)?;
         let file = launch.helper.metadata()?;
         let name = format!("vz-helper-{:x}-{:x}-{:x}", file.ino(), file.len(), file.mtime());
         let directory = cache.entry(&name, progress, |directory| {

@@ -3,6 +3,7 @@
 //! Requests are HTTP/1.0, in which the answer's body is plain bytes up to the end of the stream.
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, Take};
 use tokio::net::UnixStream;
@@ -13,11 +14,8 @@ pub type Body = BufReader<Take<UnixStream>>;
 
 /// For a part of a path or a query.
 pub fn escaped(text: &str) -> String {
-    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._".contains(&byte) {
-        true => char::from(byte).into(),
-        false => format!("%{byte:02X}"),
-    };
-    text.bytes().map(escape).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
 /// Where an image is inspected. Its name's slashes and colon belong in the path as they are.

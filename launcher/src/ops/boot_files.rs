@@ -48,7 +48,7 @@ pub fn write_initramfs(
     let digest = Sha256::digest(&host_key);
     // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
     let first_port = 32_768 + 48 * u16::from(digest[16]);
-    let machine_id: String = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let machine_id = hex::encode(&digest[..16]);
     let generated = [
         (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
         (CERTIFICATES_PATH, 0o644, certificates::for_the_guest(&record.spec.ca_certificates)?),

@@ -7,6 +7,7 @@ use super::Slipway;
 use crate::agent::Agent;
 use crate::driver;
 use crate::model::backend::BackendChoice;
+use crate::model::error::Failure;
 use crate::platform::host::IS_MAC;
 use crate::platform::paths;
 use crate::store::Machine;
@@ -41,33 +42,25 @@ fn this_host() -> Result<Host> {
 
 /// The checks of Slipway's own needs, and whether it can work at all.
 fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
-    let check = |name: &str, found: Result<&str, String>| {
-        // Each of these complaints gives the cause, and then the hint.
-        let (detail, fix) = found.as_ref().map_or_else(
-            |text| text.split_once("; ").unwrap_or((text, text)),
-            |detail| (*detail, ""),
-        );
-        Check {
-            name: name.into(),
-            ok: found.is_ok(),
-            detail: detail.into(),
-            fix: found.is_err().then(|| fix.into()),
-        }
+    let check = |name: &str, when_well: &str, failure: Option<Failure>| Check {
+        name: name.into(),
+        ok: failure.is_none(),
+        detail: failure.as_ref().map_or(when_well, |failure| &failure.cause).into(),
+        fix: failure.map(|failure| failure.hint),
     };
     let selection = driver::select(BackendChoice::Auto);
     let usable = if IS_MAC { "Apple Virtualization is usable" } else { "KVM is usable" };
     let virtualization = match &selection {
-        Ok(selection) => selection.slow_because.as_ref().map_or(Ok(usable), |reason| {
-            Err(format!("Slipway will emulate, slowly, because {reason}"))
+        Ok(selection) => selection.slow_because.clone().map(|reason| Failure {
+            cause: format!("Slipway will emulate, slowly, because {}", reason.cause),
+            ..reason
         }),
-        Err(error) => Err(error.to_string()),
+        Err(failure) => Some(failure.clone()),
     };
-    let sockets = machine
-        .check_socket_paths()
-        .map(|()| "the machine's socket paths are usable")
-        .map_err(|error| error.to_string());
+    let sockets = machine.check_socket_paths();
     let can_work = selection.is_ok() && sockets.is_ok();
-    (vec![check("virtualization", virtualization), check("socket-paths", sockets)], can_work)
+    let sockets = check("socket-paths", "the machine's socket paths are usable", sockets.err());
+    (vec![check("virtualization", usable, virtualization), sockets], can_work)
 }
 
 /// What `doctor` has found.

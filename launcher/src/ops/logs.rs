@@ -44,6 +44,14 @@ impl Slipway {
         }
     }
 
+    /// What the supervisor has logged since the machine last started.
+    pub fn supervisor_log(&self) -> Result<String> {
+        super::existing(&self.machine)?;
+        let logs = [self.machine.supervisor_log(), self.machine.supervisor_errors()];
+        let bytes: Vec<u8> = logs.iter().flat_map(fs::read).flatten().collect();
+        Ok(text::printable(&String::from_utf8_lossy(&bytes)))
+    }
+
     /// The container engine's log of this boot.
     pub async fn engine_log(&self) -> Result<String> {
         let record = super::running(&self.machine).await?;

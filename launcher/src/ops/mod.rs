@@ -1,6 +1,7 @@
 //! All that can be done with a machine, each as a method of [`Slipway`]. None prints or exits.
 
 mod boot_files;
+mod bug_report;
 pub mod cache;
 pub mod cluster;
 pub mod connect;
@@ -29,6 +30,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 
 use crate::config::values::Name;
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::{Observer, Reporter};
 use crate::store::{Machine, Record};
@@ -67,11 +69,8 @@ impl Slipway {
 /// The record of a machine that must exist.
 fn existing(machine: &Machine) -> Result<Record> {
     Record::load(machine)?.with_context(|| {
-        format!(
-            "there is no machine {}; create it with `{}`",
-            machine.profile,
-            machine.command("up")
-        )
+        let hint = format!("create it with `{}`", machine.command("up"));
+        Failure::new(ErrorCode::NoMachine, format!("there is no machine {}", machine.profile), hint)
     })
 }
 
@@ -81,7 +80,11 @@ async fn running(machine: &Machine) -> Result<Record> {
     if let Some(activity) =
         machine.activity().filter(|own| answer.is_err() && own.starts_the_machine)
     {
-        bail!("the machine is not running yet; wait for {activity}");
+        bail!(Failure::new(
+            ErrorCode::NotRunning,
+            "the machine is not running yet",
+            format!("wait for {activity}")
+        ));
     }
     let record = existing(machine)?;
     answer.map(|_| record)

@@ -129,7 +129,7 @@ fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Child>
         .current_dir("/")
         .stdin(lock)
         .stdout(Stdio::null())
-        .stderr(File::create(machine.supervisor_log())?);
+        .stderr(File::create(machine.supervisor_errors())?);
     host::keep_descriptors_from_children();
     // SAFETY: between fork and exec this makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
@@ -138,7 +138,7 @@ fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Child>
 
 fn why_it_stopped(machine: &Machine) -> anyhow::Error {
     let said = |path| fs::read_to_string(path).ok().filter(|text| !text.is_empty());
-    let told = said(machine.failure_file()).or_else(|| said(machine.supervisor_log()));
+    let told = said(machine.failure_file()).or_else(|| said(machine.supervisor_errors()));
     anyhow!(told.unwrap_or_else(|| console::explain(
         machine,
         "the machine stopped before it was ready; run the command again"

@@ -5,6 +5,7 @@ pub mod atomic_dir;
 pub mod copies;
 pub mod files;
 pub mod host;
+pub mod logging;
 pub mod paths;
 pub mod reporter;
 pub mod sockets;

@@ -88,6 +88,7 @@ impl Reporter {
 impl Progress for Reporter {
     fn step(&self, title: &str) {
         let title = text::printable(title);
+        tracing::debug!("step: {title}");
         self.publish_step(Some(title.clone()));
         self.observer.step(&title);
     }

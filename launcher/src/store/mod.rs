@@ -16,13 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use slipway_images::Progress;
 
 pub use self::keys::Keys;
 pub use self::record::{ClusterRecord, Record};
 use crate::config::values::Name;
-use crate::model::error::FULL_DISK_HINT;
+use crate::model::error::{ErrorCode, FULL_DISK_HINT, Failure};
 use crate::model::size::Size;
 use crate::platform::activity::{Activity, ActivityFile};
 use crate::platform::files;
@@ -107,6 +107,8 @@ impl Machine {
         namespaces = "namespaces.json";
         console_log = "console.log";
         supervisor_log = "supervisor.log";
+        /// What the supervisor has written past its log: a panic, or a device's warning.
+        supervisor_errors = "supervisor-errors.log";
         /// Why the machine last stopped without being asked to.
         failure_file = "failure.txt";
         agent_socket = "agent.sock";
@@ -146,23 +148,30 @@ impl Machine {
         format!("slipway{profile} {subcommand}")
     }
 
-    pub fn check_socket_paths(&self) -> Result<()> {
+    pub fn check_socket_paths(&self) -> Result<(), Failure> {
         // No socket has a longer name.
         let socket = self.directory.join(CONTAINERD_SOCKET);
         let length = socket.as_os_str().len();
-        ensure!(
-            length <= MAX_SOCKET_PATH,
-            "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}; set \
-             SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
-            socket.display()
-        );
-        ensure!(
-            !socket.to_string_lossy().contains(['%', '?', '#']),
-            "Docker's clients read {} as a URL, where %, ? and # are not plain text; set \
-             SLIPWAY_HOME to a directory without them",
-            self.docker_host()
-        );
-        Ok(())
+        let (cause, hint) = if length > MAX_SOCKET_PATH {
+            (
+                format!(
+                    "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}",
+                    socket.display()
+                ),
+                "set SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
+            )
+        } else if socket.to_string_lossy().contains(['%', '?', '#']) {
+            (
+                format!(
+                    "Docker's clients read {} as a URL, where %, ? and # are not plain text",
+                    self.docker_host()
+                ),
+                "set SLIPWAY_HOME to a directory without them",
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Failure::new(ErrorCode::SocketPath, cause, hint))
     }
 
     /// Lock files lie beside the directory, so that they outlast its deletion.
@@ -218,11 +227,9 @@ pub fn check_free_space(path: &Path) -> Result<()> {
     let Ok(space) = nix::sys::statvfs::statvfs(path) else { return Ok(()) };
     #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
     let free = u64::from(space.blocks_available()) * space.fragment_size();
-    ensure!(
-        space.blocks() == 0 || free >= LEAST_FREE_BYTES,
-        "only {} is free at {}. {FULL_DISK_HINT}",
-        Size(free).roughly(),
-        path.display()
-    );
+    if space.blocks() > 0 && free < LEAST_FREE_BYTES {
+        let cause = format!("only {} is free at {}", Size(free).roughly(), path.display());
+        return Err(Failure::new(ErrorCode::DiskFull, cause, FULL_DISK_HINT).into());
+    }
     Ok(())
 }

@@ -26,7 +26,6 @@ pub struct Record {
     /// What the user chose, without defaults.
     pub settings: Settings,
     /// The project whose values apply too, until the machine stops.
-    #[serde(default)]
     pub project: Option<Project>,
     /// Of the latest start.
     pub spec: MachineSpec,
@@ -34,7 +33,6 @@ pub struct Record {
     /// Of the latest start.
     #[serde(default)]
     pub clock_slowdown: Slowdown,
-    #[serde(default)]
     pub shares: Shares,
     #[serde(default)]
     pub is_sandbox: bool,
@@ -42,13 +40,11 @@ pub struct Record {
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
     /// The cache's directory of the image that it last booted.
-    #[serde(default)]
     pub image: PathBuf,
     /// What the engine has been given because the settings ask for it.
     #[serde(flatten)]
     pub loaded: Loaded,
     /// By engine, the clusters of those that the machine ran before.
-    #[serde(default)]
     resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
 }
 

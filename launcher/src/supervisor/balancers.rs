@@ -12,6 +12,7 @@ use tokio::task::JoinHandle;
 
 use super::exposure::Source;
 use super::ports::Ports;
+use super::retry::FailureLog;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, EngineApi, Published, http};
@@ -80,15 +81,17 @@ impl Balancers {
     async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
         let changed = Arc::new(Notify::new());
         let listen = async {
+            let mut failures = FailureLog::new("watch a cluster's Services");
             loop {
-                let _ = server.watch(SERVICES, Arc::clone(&changed)).await;
+                failures.note(server.watch(SERVICES, Arc::clone(&changed)).await);
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             }
         };
         let apply = async {
+            let mut failures = FailureLog::new("serve a cluster's LoadBalancer Services");
             loop {
                 changed.notified().await;
-                while self.apply(&name, &server).await.is_err() {
+                while failures.note(self.apply(&name, &server).await) {
                     tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
                 }
             }

@@ -21,7 +21,7 @@ use super::sync::Clock;
 use crate::agent::read_message;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
-use crate::model::error;
+use crate::model::error::{self, ErrorCode, Failure};
 use crate::model::ports::Protocol;
 use crate::store::Machine;
 
@@ -55,10 +55,8 @@ pub struct Status {
     pub is_stopping: bool,
     pub ports: Vec<PortStatus>,
     /// Why the request has failed.
-    #[serde(default)]
     pub error: Option<String>,
     /// A port of a sandbox that another program has had, since the ports were last refreshed.
-    #[serde(default)]
     pub conflict: Option<SocketAddr>,
 }
 
@@ -69,7 +67,8 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
         read_message(&mut stream).await
     };
     exchange.await.with_context(|| {
-        format!("the machine is not running; start it with `{}`", machine.command("up"))
+        let hint = format!("start it with `{}`", machine.command("up"));
+        Failure::new(ErrorCode::NotRunning, "the machine is not running", hint)
     })
 }
 

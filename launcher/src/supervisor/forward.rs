@@ -69,8 +69,9 @@ pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
 }
 
 async fn relay(client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), dialer: Arc<Dialer>) {
-    if let Ok(guest) = dialer.dial().await {
-        join(client, guest).await;
+    match dialer.dial().await {
+        Ok(guest) => join(client, guest).await,
+        Err(cause) => tracing::debug!("a client is turned away: {cause:#}"),
     }
 }
 

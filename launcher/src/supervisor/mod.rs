@@ -8,6 +8,7 @@ mod exposure;
 mod forward;
 mod ports;
 mod public_files;
+mod retry;
 mod saving;
 mod sync;
 
@@ -36,28 +37,25 @@ use crate::driver::{self, Ending, Handle, Launch};
 use crate::engine::{EngineApi, registry};
 use crate::model::error;
 use crate::model::stall_timer::StallTimer;
+use crate::platform::logging::{self, RotatedLog};
 use crate::platform::{files, host, paths};
 use crate::store::binds::Binds;
-use crate::store::console::{self, ConsoleLog};
-use crate::store::{BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, Machine, Record, sandbox};
+use crate::store::{
+    BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, Machine, Record, console, sandbox,
+};
 
 pub const ARGUMENT: &str = "__supervise";
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-
-/// For work that ends whenever the guest, its agent or its engine does.
-async fn forever<F: Future<Output = Result<()>>>(mut work: impl FnMut() -> F) {
-    // A restored guest is there within moments.
-    let mut pause = Duration::from_millis(10);
-    loop {
-        let _ = work().await;
-        tokio::time::sleep(pause).await;
-        pause = RETRY_PAUSE.min(pause * 3 / 2);
-    }
-}
 
 /// The whole life of `slipway __supervise`, whose standard input is the supervisor's lock. A failure
 /// is left in a file for the next command.
 pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
+    // On a full disk the machine runs without its log.
+    let _ = logging::trace_to_file(machine.supervisor_log());
+    tracing::info!(
+        "Slipway {} supervises a guest on {}",
+        env!("CARGO_PKG_VERSION"),
+        launch.backend
+    );
     let outcome = supervise(machine, launch).await;
     let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
         .map(|name| machine.directory.join(name));
@@ -66,6 +64,7 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     }
     let _ = fs::remove_dir_all(machine.resumed());
     if let Err(failure) = &outcome {
+        tracing::error!("{failure:#}");
         let _ = files::replace(&machine.failure_file(), error::describe(failure).as_bytes());
     }
     if machine.is_sandbox && machine.try_command_lock()?.is_some() {
@@ -164,6 +163,7 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
             ending = &mut ended => ending??,
             _ = stop_wanted.changed() => return shut_down(machine, driver::stall_timer(&record), &guest, ended, stop_wanted).await,
         };
+        tracing::info!("the guest has ended: {ending:?}");
         match ending {
             Ending::Rebooted => {}
             Ending::PoweredOff | Ending::Stalled => return Ok(()),
@@ -177,7 +177,7 @@ type Ended = oneshot::Receiver<Result<Ending>>;
 /// Starts the guest on a thread that lives as long as it does.
 async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
     let mut log =
-        ConsoleLog::begin(machine.console_log()).context("cannot write the console log")?;
+        RotatedLog::begin(machine.console_log()).context("cannot write the console log")?;
     let (started, guest) = oneshot::channel();
     let (ended, ending) = oneshot::channel();
     std::thread::spawn(move || match launch.start() {
@@ -199,6 +199,7 @@ async fn shut_down(
     mut wanted: watch::Receiver<Option<Stop>>,
 ) -> Result<()> {
     let agent = Agent::of(machine);
+    tracing::info!("the machine is to stop");
     let until_stalled = async {
         let mut has_asked = false;
         while !timer.has_expired((

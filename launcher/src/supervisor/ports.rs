@@ -12,7 +12,8 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::exposure::{Source, merged, of_listener};
-use super::{RETRY_PAUSE, datagrams, forever, forward};
+use super::retry::{FailureLog, RETRY_PAUSE, forever};
+use super::{datagrams, forward};
 use crate::engine::{EngineApi, Published};
 use crate::model::ports::{Exposure, Protocol};
 use crate::platform::sockets::{TAKEN, bind};
@@ -115,9 +116,10 @@ impl Ports {
     pub async fn follow(self: Arc<Self>) {
         let changed = Notify::new();
         let apply = async {
+            let mut failures = FailureLog::new("list the containers' ports");
             loop {
                 changed.notified().await;
-                while self.refresh().await.is_err() {
+                while failures.note(self.refresh().await) {
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
             }
@@ -127,7 +129,11 @@ impl Ports {
                 self.set(Source::Listeners, listeners.into_iter().flat_map(of_listener).collect())
             })
         };
-        tokio::join!(forever(|| self.api.follow(&changed)), forever(listeners), apply);
+        tokio::join!(
+            forever("follow the engine's events", || self.api.follow(&changed)),
+            forever("follow the guest's listeners", listeners),
+            apply
+        );
     }
 
     pub async fn refresh(&self) -> Result<()> {
@@ -171,7 +177,11 @@ impl Ports {
         }
         let mut forwards = self.forwards();
         for port in wanted {
-            forwards.entry(port).or_insert_with(|| self.open(port));
+            forwards.entry(port).or_insert_with(|| {
+                self.open(port).inspect_err(|cause| {
+                    tracing::warn!("cannot forward {}/{}: {cause}", port.on_host, port.protocol)
+                })
+            });
         }
         if self.is_sandbox
             && let Some(address) = first_conflict(&forwards, &sources)

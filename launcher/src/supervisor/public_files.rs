@@ -7,7 +7,7 @@ use slipway_guest::binds::COPY_NAME;
 use slipway_guest::protocol::{self, Request};
 use tokio::io::AsyncWriteExt;
 
-use super::forever;
+use super::retry::forever;
 use crate::agent::{Agent, read_message};
 use crate::platform::copies::{self, Selection};
 use crate::platform::paths;
@@ -42,7 +42,7 @@ fn archive(binds: &Binds, path: &Path) -> Result<Vec<u8>> {
 }
 
 pub async fn serve(agent: Agent, binds: Binds) {
-    forever(|| async {
+    forever("serve the host's public files", || async {
         loop {
             let mut client = agent.open(Request::AwaitCopyClient).await?;
             let answer = async {

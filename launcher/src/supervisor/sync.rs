@@ -10,7 +10,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 
-use super::{forever, forward};
+use super::forward;
+use super::retry::forever;
 use crate::agent::Agent;
 use crate::model::backend::Slowdown;
 
@@ -44,7 +45,7 @@ impl Clock {
     pub async fn keep(self: Arc<Self>, slowdown: Slowdown) {
         let interval =
             if slowdown == Slowdown::NONE { CLOCK_INTERVAL } else { SLOWED_CLOCK_INTERVAL };
-        forever(|| async {
+        forever("set the guest's clock", || async {
             loop {
                 self.set().await?;
                 tokio::time::sleep(interval).await;
@@ -55,7 +56,7 @@ impl Clock {
 }
 
 pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {
-    forever(|| async {
+    forever("pass on a share's changes", || async {
         let mut guest = agent.open(Request::Replay(share.tag.clone())).await?;
         let changes = UnixStream::connect(&share.changes_socket).await?;
         let (mut from_guest, to_guest) = guest.split();
@@ -83,7 +84,7 @@ pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
             }
         }
     };
-    forever(serve).await;
+    forever("forward the SSH agent", serve).await;
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::HOST;
 use super::kind_node::REPOSITORIES;
-use crate::{Run, Sandbox, corporate, tls};
+use crate::{Run, Sandbox, corporate_proxy, tls};
 
 const SIGNER: &str = "signer.pem";
 

@@ -34,7 +34,7 @@ impl Driver for Qemu {
     }
 
     fn prepare(&self, launch: &mut Launch, _: &Cache, _: &dyn Progress) -> Result<()> {
-        launch.details = serde_json::to_value(QemuVersion::of_host().map_err(anyhow::Error::msg)?)?;
+        launch.details = serde_json::to_value(QemuVersion::of_host()?)?;
         Ok(())
     }
 
@@ -45,6 +45,6 @@ impl Driver for Qemu {
 
     #[cfg(not(target_os = "linux"))]
     fn start(&self, _: &Launch) -> Result<Vm> {
-        anyhow::bail!(super::select::ONLY_ON_LINUX)
+        anyhow::bail!(super::select::only_on_linux())
     }
 }

@@ -6,6 +6,9 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use slipway_images::Architecture;
 
+use crate::driver::unusable;
+use crate::model::error::Failure;
+
 const OLDEST: QemuVersion = QemuVersion(7, 2);
 const PACKAGE: &str = match Architecture::HOST {
     Architecture::Amd64 => "the package qemu-system-x86, or qemu-system-x86_64 on Alpine",
@@ -22,20 +25,24 @@ pub fn qemu_program() -> String {
 
 impl QemuVersion {
     /// The QEMU on the path, or why it cannot be used and the hint.
-    pub fn of_host() -> Result<Self, String> {
+    pub fn of_host() -> Result<Self, Failure> {
         let program = qemu_program();
         match Command::new(&program).arg("--version").output() {
             Ok(output) => Self::from_banner(&String::from_utf8_lossy(
                 &[output.stdout, output.stderr].concat(),
             )),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Err(format!("{program} is not on the PATH; install QEMU ({PACKAGE})"))
-            }
-            Err(error) => Err(format!("{program} does not run: {error}; install QEMU ({PACKAGE})")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(unusable(
+                format!("{program} is not on the PATH"),
+                format!("install QEMU ({PACKAGE})"),
+            )),
+            Err(error) => Err(unusable(
+                format!("{program} does not run: {error}"),
+                format!("install QEMU ({PACKAGE})"),
+            )),
         }
     }
 
-    fn from_banner(banner: &str) -> Result<Self, String> {
+    fn from_banner(banner: &str) -> Result<Self, Failure> {
         let read = || {
             let mut numbers =
                 banner.split_once(" version ")?.1.split(|c: char| !c.is_ascii_digit());
@@ -43,15 +50,21 @@ impl QemuVersion {
         };
         match read() {
             Some(version) if version >= OLDEST => Ok(version),
-            Some(Self(major, minor)) => Err(format!(
-                "QEMU {major}.{minor} is too old; install QEMU {}.{} or later, which Debian 12 and \
+            Some(Self(major, minor)) => Err(unusable(
+                format!("QEMU {major}.{minor} is too old"),
+                format!(
+                    "install QEMU {}.{} or later, which Debian 12 and \
                  Ubuntu 24.04 have",
-                OLDEST.0, OLDEST.1
+                    OLDEST.0, OLDEST.1
+                ),
             )),
-            None => Err(format!(
-                "`{} --version` says {:?}; install QEMU again ({PACKAGE})",
-                qemu_program(),
-                banner.lines().next().unwrap_or_default()
+            None => Err(unusable(
+                format!(
+                    "`{} --version` says {:?}",
+                    qemu_program(),
+                    banner.lines().next().unwrap_or_default()
+                ),
+                format!("install QEMU again ({PACKAGE})"),
             )),
         }
     }
@@ -66,7 +79,14 @@ mod tests {
         let read = |rest: &str| QemuVersion::from_banner(&format!("QEMU emulator version {rest}"));
         assert_eq!(read("7.2.22 (Debian 1:7.2+dfsg-7+deb12u18+b3)"), Ok(QemuVersion(7, 2)));
         assert_eq!(read("10.0.2\nCopyright"), Ok(QemuVersion(10, 0)));
-        assert!(read("7.1.0").unwrap_err().starts_with("QEMU 7.1 is too old; install QEMU 7.2"));
-        assert!(QemuVersion::from_banner("no libaio").unwrap_err().contains("no libaio"));
+        assert!(
+            read("7.1.0")
+                .unwrap_err()
+                .to_string()
+                .starts_with("QEMU 7.1 is too old; install QEMU 7.2")
+        );
+        assert!(
+            QemuVersion::from_banner("no libaio").unwrap_err().to_string().contains("no libaio")
+        );
     }
 }

@@ -52,7 +52,7 @@ impl DockerConfig {
     }
 
     fn meta_file(&self, name: &str) -> PathBuf {
-        let id: String = Sha256::digest(name).iter().map(|byte| format!("{byte:02x}")).collect();
+        let id = hex::encode(Sha256::digest(name));
         self.directory.join("contexts/meta").join(id).join("meta.json")
     }
 

@@ -96,6 +96,7 @@ impl DockerProxy {
                 && head.body != Body::Rest
             {
                 if let Some(cause) = refused {
+                    tracing::info!("a request to the engine is refused: {cause}");
                     let _ = to_client.lock().await.write_all(refusal(&cause).as_bytes()).await;
                 }
             }

@@ -107,6 +107,7 @@ impl StandIn {
             Request::Health => {
                 let health = json!({ "health": {
                     "engine": "ready", "uptime_seconds": 1, "sectors_read": 1, "memory_available_bytes": 1, "disk_available_bytes": 1,
+                    "memory_used_bytes": 1, "disk_used_bytes": 1, "cpu_ticks": [0, 0],
                 } });
                 protocol::write(&host, &health)?
             }
