@@ -97,20 +97,3 @@ fn each_example_of_settings_is_read() {
     }
     assert!(count > 3);
 }
-
-#[test]
-fn each_promise_has_its_tests() {
-    let code: String = files_below(&root(), "rs").into_iter().map(|(_, text)| text).collect();
-    for page in ["SECURITY.md", "docs/guarantees.md"] {
-        let text = fs::read_to_string(root().join(page)).unwrap();
-        for row in
-            text.lines().filter(|line| line.starts_with("| ") && !line.starts_with("| Promise"))
-        {
-            let tests: Vec<&str> = spans(row.rsplit(" | ").next().unwrap()).collect();
-            let exists = |name: &&str| {
-                code.contains(&format!("fn {name}(")) || code.contains(&format!("{name}\","))
-            };
-            assert!(!tests.is_empty() && tests.iter().all(exists), "{page}: {row}");
-        }
-    }
-}

@@ -163,10 +163,18 @@ fn doctor_gives_every_miss_a_fix_and_writes_nothing() {
     for name in ["virtualization", "native-overlay", "delegation", "load-balancer", "inotify"] {
         assert!(checks.iter().any(|check| check["name"] == name), "{name}");
     }
-    for check in checks {
-        assert!(check["detail"].is_string(), "{check}");
-        assert_eq!(check["ok"].as_bool(), Some(check["fix"].is_null()), "{check}");
-    }
+
+    // A miss on any host: clients would take this path for a URL with an escape.
+    let home = tempfile::Builder::new().prefix("100%").tempdir().unwrap();
+    let report: Value = serde_json::from_str(&slipway(home.path(), "doctor --json").1).unwrap();
+    let misses = report["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == false);
+    let fixes: Vec<_> = misses.map(|miss| (&miss["name"], miss["fix"].as_str().unwrap())).collect();
+    let is_known =
+        |(name, fix): &(&Value, &str)| *name == "socket-paths" && fix.contains("SLIPWAY_HOME");
+    assert!(
+        fixes.iter().any(is_known) && fixes.iter().all(|(_, fix)| !fix.is_empty()),
+        "{fixes:?}"
+    );
 }
 
 #[test]

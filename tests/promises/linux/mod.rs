@@ -1,5 +1,6 @@
 mod dead_node;
 mod defaults;
+mod diagnostics;
 mod egress;
 mod fault;
 mod full_disk;
@@ -34,35 +35,10 @@ pub fn main() -> ExitCode {
         Trial::test(name, run).with_ignored_flag(is_long || blocker.is_some())
     };
     macro_rules! with_the_stand_in {
-        ($($name:ident),*) => { [$(trial(stringify!($name), Guest::StandIn, false, defaults::$name)),*] };
+        ($($file:ident::$name:ident),*) => { [$(trial(stringify!($name), Guest::StandIn, false, $file::$name)),*] };
     }
     let mut trials = vec![
         trial("a_few_faults_lose_nothing", Guest::StandIn, false, |world| runner::run(world, 40)),
-        trial(
-            "ten_ups_at_once_make_one_machine",
-            Guest::StandIn,
-            false,
-            sharing::ten_ups_at_once_make_one_machine,
-        ),
-        trial(
-            "a_full_disk_pauses_the_guest",
-            Guest::StandIn,
-            false,
-            full_disk::a_full_disk_pauses_the_guest,
-        ),
-        trial(
-            "no_socket_or_key_is_open_to_others",
-            Guest::StandIn,
-            false,
-            sharing::no_socket_or_key_is_open_to_others,
-        ),
-        trial(
-            "a_node_that_ends_as_it_starts_is_explained",
-            Guest::StandIn,
-            false,
-            dead_node::a_node_that_ends_as_it_starts_is_explained,
-        ),
-        trial("the_manuals_commands_run", Guest::StandIn, false, manual::the_manuals_commands_run),
         trial(
             "guest::a_sandbox_reaches_only_what_it_is_allowed",
             Guest::Real,
@@ -87,11 +63,18 @@ pub fn main() -> ExitCode {
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];
     trials.extend(with_the_stand_in!(
-        a_project_needs_consent_and_its_values_do_not_outlast_it,
-        a_restore_widens_nothing_and_keeps_the_contexts,
-        no_other_cluster_becomes_current_and_a_chosen_one_stays,
-        nothing_is_deleted_without_a_yes,
-        what_has_changed_is_loaded_again_or_named
+        sharing::ten_ups_at_once_make_one_machine,
+        sharing::no_socket_or_key_is_open_to_others,
+        full_disk::a_full_disk_pauses_the_guest,
+        dead_node::a_node_that_ends_as_it_starts_is_explained,
+        manual::the_manuals_commands_run,
+        defaults::a_project_needs_consent_and_its_values_do_not_outlast_it,
+        defaults::a_restore_widens_nothing_and_keeps_the_contexts,
+        defaults::no_other_cluster_becomes_current_and_a_chosen_one_stays,
+        defaults::nothing_is_deleted_without_a_yes,
+        defaults::what_has_changed_is_loaded_again_or_named,
+        diagnostics::the_trace_names_steps_and_the_supervisor_keeps_a_log,
+        diagnostics::a_bug_report_holds_no_key_or_token
     ));
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials).exit_code()
