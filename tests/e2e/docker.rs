@@ -65,7 +65,7 @@ pub fn a_large_image_is_saved_and_loaded(rig: &Rig) {
     let id = home.words("docker import layer.tar large").text();
     home.words("docker save -o saved.tar large").text();
     // containerd's store keeps the layer compressed.
-    let layer = "tar -xf saved.tar blobs; tar -xOf \"$(find blobs -size +9999)\" noise >noise";
+    let layer = "tar -xf saved.tar blobs; tar -xzOf \"$(find blobs -size +9999)\" noise >noise";
     home.shell(layer).text();
     assert!(fs::read(home.path("noise")).unwrap() == contents);
 

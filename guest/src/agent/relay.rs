@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Reply, Target};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 pub const STACK_BYTES: usize = 256 << 10;
 
@@ -37,7 +37,12 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
             } else if is_remote {
                 socket.bind(&SocketAddr::new(own, 0).into())?;
             }
-            socket.connect(&address.into()).map(|()| socket)
+            // A server that is bound to all addresses answers a datagram from the one nearest to its
+            // sender, and a connected socket would drop that answer.
+            if !(is_remote && kind == Type::DGRAM) {
+                socket.connect(&address.into())?;
+            }
+            Ok(socket)
         };
         attempt().with_context(|| format!("cannot connect to {address}"))
     };
@@ -50,7 +55,9 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
             stream.set_tcp_nodelay(true)?;
             stream
         }
-        Target::Udp(address) => return relay_datagrams(host, dial(*address, Type::DGRAM)?),
+        Target::Udp(address) => {
+            return relay_datagrams(host, dial(*address, Type::DGRAM)?.into(), *address);
+        }
         Target::FromProcess(pid, target) => {
             // Only this thread moves, and it ends with the connection.
             setns(File::open(format!("/proc/{pid}/ns/net"))?, CloneFlags::CLONE_NEWNET)?;
@@ -122,7 +129,7 @@ fn pump(mut from: &Socket, mut to: &Socket) {
     let _ = to.shutdown(Shutdown::Write);
 }
 
-fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
+fn relay_datagrams(mut host: &Socket, local: UdpSocket, server: SocketAddr) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
     let mut replies = host;
     let host_has_gone = AtomicBool::new(false);
@@ -131,7 +138,9 @@ fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
             let mut buffer = vec![0; 2 + usize::from(u16::MAX)];
             // A read fails when an earlier datagram found no listener; a later one may.
             while !host_has_gone.load(Ordering::SeqCst) {
-                if let Ok(length) = (&local).read(&mut buffer[2..]) {
+                if let Ok((length, sender)) = local.recv_from(&mut buffer[2..])
+                    && sender.port() == server.port()
+                {
                     buffer[..2].copy_from_slice(&(length as u16).to_le_bytes());
                     let _ = replies.write_all(&buffer[..2 + length]);
                 }
@@ -143,10 +152,11 @@ fn relay_datagrams(mut host: &Socket, local: Socket) -> Result<()> {
             && let datagram = &mut buffer[..usize::from(u16::from_le_bytes(length))]
             && host.read_exact(datagram).is_ok()
         {
-            let _ = local.send(datagram);
+            let _ = local.send_to(datagram, server);
         }
         host_has_gone.store(true, Ordering::SeqCst);
-        let _ = local.shutdown(Shutdown::Both);
+        // Linux wakes the reader, also of a socket that is not connected.
+        let _ = SockRef::from(&local).shutdown(Shutdown::Both);
     });
     Ok(())
 }

@@ -36,7 +36,7 @@ fn start(world: &World, flags: &str, ports: &str) {
     for (network, address) in [
         ("--network host", "0.0.0.0:7001"),
         ("--network host", "[::]:7002"),
-        ("-p 7003:7", "0.0.0.0:7"),
+        ("-p 7003:7 -p 7003:7/udp", "0.0.0.0:7"),
     ] {
         let mounts = "-v /:/guest:ro -v \"$PWD/probe:/probe\"";
         home.shell(&format!("docker run -d --rm --stop-signal KILL {network} {mounts} busybox /probe name-clients {address}")).text();
@@ -66,10 +66,9 @@ pub fn a_client_from_elsewhere_is_never_taken_for_the_loopback(world: &World) {
             world.kit.add_images(&["--engine", engine]).unwrap();
             start(world, &format!("--engine {engine}"), "open");
             assert_eq!(from_the_lan(), [Some(false); 3], "{engine}");
-            assert_eq!(
-                [7001, 7002].map(|port| seen_by_udp(ELSEWHERE, port).unwrap().is_loopback()),
-                [false; 2]
-            );
+            let by_udp = [7001, 7002, 7003]
+                .map(|port| seen_by_udp(ELSEWHERE, port).map(|ip| ip.is_loopback()));
+            assert_eq!(by_udp, [Some(false); 3], "{engine}");
         }
     };
     // The namespace is that of one thread, and of the processes that it starts.
