@@ -194,30 +194,6 @@ fn a_machine_that_does_not_exist_has_a_state_and_a_hint() {
 }
 
 #[test]
-fn a_stored_machine_opens_and_a_newer_one_is_refused() {
-    let home = tempfile::tempdir().unwrap();
-    let directory = home
-        .path()
-        .join(if cfg!(target_os = "macos") {
-            "Library/Application Support"
-        } else {
-            ".local/share"
-        })
-        .join("slipway/machines/default");
-    fs::create_dir_all(&directory).unwrap();
-    let format_1 = r#"{"format": 1, "backend": "kvm", "has_booted": true, "clusters": {},
-        "settings": {"cpus": "3", "memory": "60TiB", "kubernetes": null},
-        "spec": {"cpus": 3, "memory_bytes": 65970697666560, "disk_bytes": 1073741824, "backend": "auto", "engine": "docker", "dns": []}}"#;
-    fs::write(directory.join("machine.json"), format_1).unwrap();
-    // It may have been made when the host had more memory.
-    let (code, output) = slipway(home.path(), "config show --memory 1");
-    assert!(code == 0 && output.contains("cpus: 3"), "{output}");
-
-    fs::write(directory.join("machine.json"), r#"{"format": 3}"#).unwrap();
-    assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
-}
-
-#[test]
 fn the_schema_and_the_template_have_every_key() {
     let schema: Value = serde_json::from_str(&with_file("", "config schema").1).unwrap();
     let keys = |section: &Value| {

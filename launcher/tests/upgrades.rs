@@ -76,3 +76,18 @@ fn each_stored_machine_opens() {
         assert!(slipway(home.path(), "config show").1.contains("slipway.lock is damaged"));
     }
 }
+
+#[test]
+fn a_stored_machine_opens_on_a_smaller_host_and_a_newer_one_is_refused() {
+    let home = tempfile::tempdir().unwrap();
+    let path = install(&fixtures()[0], home.path()).join("machine.json");
+    let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    record["settings"]["memory"] = "60TiB".into();
+    record["spec"]["memory_bytes"] = (60_u64 << 40).into();
+    fs::write(&path, record.to_string()).unwrap();
+    let (code, output) = slipway(home.path(), "config show --memory 1");
+    assert!(code == 0 && output.contains("it's kept"), "{output}");
+
+    fs::write(&path, r#"{"format": 3}"#).unwrap();
+    assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
+}

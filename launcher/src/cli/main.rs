@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use slipway::{ErrorCode, ErrorReport, OutputClosed, Slipway, config};
+use slipway::{BadInput, ErrorCode, ErrorReport, OutputClosed, Slipway, config};
 
 use self::arguments::{
     Action, Cli, ClusterCommand, Command, ConfigCommand, ImageCommand, ImportCommand,
@@ -28,9 +28,23 @@ fn main() -> ExitCode {
     if let Some(outcome) = slipway::run_helper() {
         return outcome.unwrap_or_else(|error| report(&error, false));
     }
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| refuse_usage(&error));
     let as_json = cli.command.prints_json();
     slipway::block_on(run(cli)).unwrap_or_else(|error| report(&error, as_json))
+}
+
+/// Also ends the process after `--help` and `--version`, which clap gives as errors.
+fn refuse_usage(error: &clap::Error) -> ! {
+    let mut flags = std::env::args_os().take_while(|word| word != "--");
+    if error.use_stderr() && flags.any(|flag| flag == "--json") {
+        let message = error.to_string().trim_start_matches("error: ").trim_end().into();
+        let _ = print_error_as_json(&ErrorReport::of(&BadInput(message).into()));
+    }
+    error.exit()
+}
+
+fn print_error_as_json(report: &ErrorReport) -> Result<()> {
+    print_json(&serde_json::json!({ "error": report }))
 }
 
 fn report(error: &anyhow::Error, as_json: bool) -> ExitCode {
@@ -39,7 +53,7 @@ fn report(error: &anyhow::Error, as_json: bool) -> ExitCode {
     }
     let report = ErrorReport::of(error);
     if as_json {
-        let _ = print_json(&serde_json::json!({ "error": report }));
+        let _ = print_error_as_json(&report);
     }
     let _ = writeln!(std::io::stderr(), "error: {}", report.message);
     ExitCode::from(if report.code == ErrorCode::BadInput { 2 } else { 1 })

@@ -7,7 +7,7 @@ use slipway_images::{BuilderJob, BuilderVm, Cache, Silent};
 use slipway_vmm::{Disk, VmConfig};
 
 use super::{Ending, Launch};
-use crate::driver::{self};
+use crate::driver;
 use crate::model::backend::{Backend, Slowdown};
 use crate::model::stall_timer::StallTimer;
 use crate::model::text;

@@ -1,7 +1,7 @@
 //! The guest's files that start the chosen engine, and tell it of registries.
 
 use super::registry;
-use crate::engine::{self};
+use crate::engine;
 use crate::store::Record;
 
 /// Each file's path below the guest's root, and its contents.

@@ -9,7 +9,7 @@ use slipway_images::{Artifact, Cache, Progress};
 use super::EngineApi;
 use crate::agent::Input;
 use crate::config::{Settings, Tool};
-use crate::engine::{self};
+use crate::engine;
 
 /// The hashes of the archives that the guest has installed, in order.
 const INSTALLED: &str = "/usr/local/slipway-tools";

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::Slipway;
 use crate::integrations::autostart::{self, ServiceManager};
+use crate::integrations::import;
 use crate::integrations::import::colima::{self, ColimaImport};
-use crate::integrations::import::{self};
 
 impl Slipway {
     /// Turns a `colima.yaml` into the profile's settings, which it replaces only with `force`. With no

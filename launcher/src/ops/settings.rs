@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::Slipway;
 use super::resolve::{Overrides, ResolvedConfig};
+use crate::config;
 use crate::config::consent::{self, Purpose};
-use crate::config::{self};
 use crate::model::error::bad_input;
 use crate::model::size::Size;
 

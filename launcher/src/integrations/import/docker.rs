@@ -9,8 +9,8 @@ use slipway_images::Progress;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
+use crate::engine;
 use crate::engine::http::{self, escaped};
-use crate::engine::{self};
 use crate::model::error::bad_input;
 use crate::model::text;
 use crate::platform::paths;

@@ -70,7 +70,7 @@ fn stray_character(source: &str, line: usize) -> Option<String> {
         } else if text.contains(":\u{a0}") || text.starts_with('\u{a0}') {
             "has a no-break space where YAML needs a plain one; type it again"
         } else if text.starts_with("```") {
-            "is a Markdown egress; remove it"
+            "is a Markdown fence; remove it"
         } else {
             return None;
         };

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::api::{self, Container, EngineApi};
+use super::{Container, EngineApi, published_address};
 
 /// A container may go between the two commands. The others are then still printed.
 const INSPECT_ALL: &str = "type -P nerdctl >/dev/null || exit 0
@@ -30,7 +30,7 @@ fn container(inspection: &Value) -> Container {
     let port = |own: &str, binding: &Value| {
         let (own_port, protocol) = own.split_once('/')?;
         let host_port = binding["HostPort"].as_str()?.parse().ok()?;
-        let address = api::published_address(binding["HostIp"].as_str(), host_port);
+        let address = published_address(binding["HostIp"].as_str(), host_port);
         Some((address, own_port.parse().ok()?, protocol.parse().ok()?))
     };
     let ports = network["Ports"].as_object().into_iter().flatten().flat_map(|(own, bindings)| {

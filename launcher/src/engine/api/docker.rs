@@ -10,9 +10,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
-use super::api::{self, Container, EngineApi};
-use super::http::{self, response, successful};
+use super::{Container, EngineApi, published_address};
 use crate::agent::Input;
+use crate::engine::http::{self, response, successful};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -40,7 +40,7 @@ struct Port {
 impl From<Summary> for Container {
     fn from(summary: Summary) -> Self {
         let port = |port: Port| {
-            let address = api::published_address(port.ip.as_deref(), port.public_port?);
+            let address = published_address(port.ip.as_deref(), port.public_port?);
             Some((address, port.private_port, port.protocol.parse().ok()?))
         };
         let mut networks = summary.network_settings["Networks"].as_object().into_iter().flatten();

@@ -1,5 +1,8 @@
 //! What Slipway itself asks of a running engine, whichever it is.
 
+mod docker;
+mod nerdctl;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
@@ -8,9 +11,9 @@ use anyhow::{Context, Result};
 use slipway_images::Progress;
 use tokio::sync::Notify;
 
-use super::{Engine, docker_api, nerdctl};
+use super::Engine;
 use crate::agent::{Agent, Input};
-use crate::engine::{self};
+use crate::engine;
 use crate::model::ports::Protocol;
 use crate::store::{Machine, Record};
 
@@ -123,7 +126,7 @@ impl EngineApi {
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
         match self.engine.features().has_docker_api {
-            true => docker_api::containers(self).await,
+            true => docker::containers(self).await,
             false => nerdctl::containers(self).await,
         }
     }
@@ -131,7 +134,7 @@ impl EngineApi {
     /// Notifies `changed` at once, and whenever a container starts or stops, until the engine does.
     pub async fn follow(&self, changed: &Notify) -> Result<()> {
         match self.engine.features().has_docker_api {
-            true => docker_api::follow(self, changed).await,
+            true => docker::follow(self, changed).await,
             false => nerdctl::follow(self, changed).await,
         }
     }
@@ -139,7 +142,7 @@ impl EngineApi {
     /// `name` must be fit for a URL, as every valid image name is.
     pub async fn has_image(&self, name: &str) -> Result<bool> {
         if self.engine.features().has_docker_api {
-            return docker_api::has_image(self, name).await;
+            return docker::has_image(self, name).await;
         }
         let inspect = self.engine.client_command(&["image", "inspect", name]);
         self.agent.succeeds(inspect).await
@@ -148,7 +151,7 @@ impl EngineApi {
     pub async fn load_image(&self, archive: &Path, progress: &dyn Progress) -> Result<()> {
         let input = Input::file(archive, progress).await?;
         match self.engine.features().has_docker_api {
-            true => docker_api::load_image(self, input).await,
+            true => docker::load_image(self, input).await,
             false => self.agent.feed(self.engine.client_command(&["load"]), input).await.map(drop),
         }
         .with_context(|| format!("cannot load {}", archive.display()))
