@@ -1,5 +1,8 @@
 //! What a project's `slipway.yaml` may do unasked. Nothing here starts a guest.
 
+// A Mac has no `qemu` backend to stop at.
+#![cfg(target_os = "linux")]
+
 mod common;
 
 use std::fs;
@@ -39,7 +42,6 @@ fn project() -> tempfile::TempDir {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn only_keys_that_reach_the_host_need_consent() {
     let home = project();
     for (settings, under_up, under_run) in [
@@ -77,7 +79,6 @@ fn only_keys_that_reach_the_host_need_consent() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_consent_ends_when_the_file_its_kind_file_or_a_link_changes() {
     let home = project();
     let path = |name: &str| home.path().join("project").join(name);

@@ -326,13 +326,9 @@ fn main() -> ExitCode {
     }
     let mut all = if Kit::given().is_some() { Vec::new() } else { trials("qemu", &kit) };
     let kvm = trials("kvm", &kit);
-    if has_hardware_kvm() {
+    if has_hardware_kvm() || arguments.list {
         all.extend(kvm);
-    } else if arguments.filter.is_none()
-        && arguments.skip.is_empty()
-        && !arguments.list
-        && !kit.for_long_tests
-    {
+    } else if arguments.filter.is_none() && arguments.skip.is_empty() && !kit.for_long_tests {
         all.retain(|trial| !trial.name().starts_with(DEFAULT_PATH));
         all.push(beside_the_others("kvm, in the emulated host", "kvm::"));
         all.push(beside_the_others("the default path, on qemu", DEFAULT_PATH));

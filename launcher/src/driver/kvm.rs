@@ -6,8 +6,7 @@ use std::{path::Path, process::ExitCode};
 use anyhow::Result;
 use slipway_images::Architecture;
 
-use super::commands::{Inbox, VmCommand};
-use super::process::{REBOOT_STATUS, Vm};
+use super::process::Vm;
 use super::{Driver, Launch, X86_CONSOLE_ARGUMENTS};
 use crate::model::backend::Features;
 use crate::platform::host;
@@ -58,6 +57,9 @@ impl Driver for Kvm {
 #[cfg(target_os = "linux")]
 pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     use slipway_vmm::{Exit, Machine};
+
+    use super::commands::{Inbox, VmCommand};
+    use super::process::REBOOT_STATUS;
 
     let _ = nix::sys::prctl::set_name(c"slipway-vmm");
     let config = serde_json::from_str(config)?;

@@ -66,7 +66,7 @@ pub fn run_guest(
     description: &str,
     saved: Option<&std::path::Path>,
 ) -> Result<std::process::ExitCode> {
-    use crate::driver::vz::commands::{Inbox, VmCommand};
+    use super::commands::{Inbox, VmCommand};
     let description = serde_json::from_str(description)?;
     let inbox = Inbox::new();
     let ended = inbox.observer();

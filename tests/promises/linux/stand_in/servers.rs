@@ -16,8 +16,13 @@ pub const BOOT_ID: &str = "this-boot";
 
 /// Gives `document` for all but a request to follow changes, and returns whether it was that.
 pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
-    let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
-    let head: String = lines.take_while(|line| !line.is_empty()).collect();
+    let mut request = BufReader::new(&mut stream);
+    let lines = request.by_ref().lines().map_while(Result::ok);
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    // Closing with a body unread would reset the connection.
+    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+    std::io::copy(&mut request.take(length.unwrap_or(0)), &mut std::io::sink())?;
+    let head = head.concat();
     let follows = head.contains("/events") || head.contains("watch=1");
     let rest = match document.to_string() {
         _ if follows => "\r\n".into(),
