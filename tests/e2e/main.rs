@@ -130,6 +130,7 @@ const TESTS: &[Test] = tests! {
         locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted: Needs::AnyBackend,
         locks::sqlite_stays_whole_beside_the_host: Needs::RealHost,
         binds::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
+        binds::a_create_is_checked_in_chunks_and_after_a_detached_exec: Needs::RealHost,
         binds::the_rule_holds_for_clients_in_the_guest: Needs::RealHost,
         customized::settings_reach_the_guest: Needs::RealHost,
         customized::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,

@@ -8,25 +8,53 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-const MAP_CREATE: u32 = 0;
-const PROGRAM_LOAD: u32 = 5;
-const LINK_CREATE: u32 = 28;
-const RING_BUFFER: u32 = 27;
+const BPF_MAP_CREATE: u32 = 0;
+const BPF_PROG_LOAD: u32 = 5;
+const BPF_LINK_CREATE: u32 = 28;
+const BPF_MAP_TYPE_RINGBUF: u32 = 27;
+
+const BPF_PROG_TYPE_CGROUP_SOCK: u32 = 9;
+const BPF_PROG_TYPE_SOCK_OPS: u32 = 13;
+
+const BPF_CGROUP_SOCK_OPS: u32 = 3;
+const BPF_CGROUP_INET4_POST_BIND: u32 = 12;
+const BPF_CGROUP_INET6_POST_BIND: u32 = 13;
+const BPF_CGROUP_INET_SOCK_RELEASE: u32 = 34;
+
+/// Offsets in `struct bpf_sock_ops` and `struct bpf_sock`.
+const SOCK_OPS_OP: i16 = 0;
+const SOCK_TYPE: i16 = 8;
+const SOCK_STATE: i16 = 72;
+
+const BPF_SOCK_OPS_TCP_LISTEN_CB: i32 = 11;
+/// Also the state of a UDP socket that is not connected.
+const BPF_TCP_CLOSE: i32 = 7;
+const BPF_TCP_LISTEN: i32 = 10;
 
 /// A program's type, where it is attached, and the offsets and values that its context must have.
 type Hook = (u32, u32, &'static [(i16, i32)]);
 
-const IS_UDP: (i16, i32) = (8, libc::SOCK_DGRAM);
+const IS_UDP: (i16, i32) = (SOCK_TYPE, libc::SOCK_DGRAM);
 const HOOKS: [Hook; 5] = [
-    // TCP begins to listen.
-    (13, 3, &[(0, 11)]),
-    // UDP is bound, for IPv4 and for IPv6.
-    (9, 12, &[IS_UDP]),
-    (9, 13, &[IS_UDP]),
-    // A listening socket is about to be closed, or one of UDP that is not connected.
-    (9, 34, &[(72, 10)]),
-    (9, 34, &[IS_UDP, (72, 7)]),
+    (BPF_PROG_TYPE_SOCK_OPS, BPF_CGROUP_SOCK_OPS, &[(SOCK_OPS_OP, BPF_SOCK_OPS_TCP_LISTEN_CB)]),
+    (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET4_POST_BIND, &[IS_UDP]),
+    (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET6_POST_BIND, &[IS_UDP]),
+    (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET_SOCK_RELEASE, &[(SOCK_STATE, BPF_TCP_LISTEN)]),
+    (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET_SOCK_RELEASE, &[IS_UDP, (SOCK_STATE, BPF_TCP_CLOSE)]),
 ];
+
+/// The start of `union bpf_attr` for `BPF_PROG_LOAD`.
+#[derive(Default)]
+#[repr(C)]
+struct ProgramLoad {
+    prog_type: u32,
+    insn_cnt: u32,
+    insns: u64,
+    license: u64,
+    /// From `log_level` to `prog_ifindex`.
+    unused: [u32; 11],
+    expected_attach_type: u32,
+}
 
 fn program(conditions: &[(i16, i32)], ring: RawFd) -> Vec<u64> {
     const MOVE: u8 = 0xbf;
@@ -79,10 +107,10 @@ fn program(conditions: &[(i16, i32)], ring: RawFd) -> Vec<u64> {
 
 /// # Safety
 /// Each address among `attributes` must be of memory that the command may read.
-unsafe fn bpf(command: u32, attributes: &[u32]) -> io::Result<OwnedFd> {
+unsafe fn bpf<T>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
     // SAFETY: these commands only read, and return a new descriptor.
     unsafe {
-        match libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) {
+        match libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>()) {
             -1 => Err(io::Error::last_os_error()),
             descriptor => Ok(OwnedFd::from_raw_fd(descriptor as RawFd)),
         }
@@ -101,22 +129,25 @@ pub struct SocketEvents {
 impl SocketEvents {
     pub fn subscribe() -> io::Result<Self> {
         let cgroup = File::open("/sys/fs/cgroup")?;
-        let halves = |address: usize| [address as u32, (address as u64 >> 32) as u32];
         // SAFETY: `sysconf` touches no memory. The only addresses given are those of `code` and the
         // licence, which outlive the call. The mappings are new, and so overlap nothing.
         unsafe {
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let ring = bpf(MAP_CREATE, &[RING_BUFFER, 0, 0, page as u32])?;
+            let ring = bpf(BPF_MAP_CREATE, &[BPF_MAP_TYPE_RINGBUF, 0, 0, page as u32])?;
             let mut links = Vec::new();
             for (kind, place, conditions) in HOOKS {
                 let code = program(conditions, ring.as_raw_fd());
-                let mut load = [0; 18];
-                (load[0], load[1], load[17]) = (kind, code.len() as u32, place);
-                load[2..4].copy_from_slice(&halves(code.as_ptr().expose_provenance()));
-                load[4..6].copy_from_slice(&halves(c"MIT".as_ptr().expose_provenance()));
-                let loaded = bpf(PROGRAM_LOAD, &load)?;
+                let load = ProgramLoad {
+                    prog_type: kind,
+                    insn_cnt: code.len() as u32,
+                    insns: code.as_ptr().expose_provenance() as u64,
+                    license: c"MIT".as_ptr().expose_provenance() as u64,
+                    expected_attach_type: place,
+                    ..ProgramLoad::default()
+                };
+                let loaded = bpf(BPF_PROG_LOAD, &load)?;
                 let link = [loaded.as_raw_fd() as u32, cgroup.as_raw_fd() as u32, place];
-                links.push(bpf(LINK_CREATE, &link)?);
+                links.push(bpf(BPF_LINK_CREATE, &link)?);
             }
             let positions = [(libc::PROT_WRITE, 0), (0, page as libc::off_t)].map(|(write, at)| {
                 let anywhere = std::ptr::null_mut();

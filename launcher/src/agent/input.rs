@@ -6,36 +6,44 @@ use anyhow::{Context, Result, ensure};
 use slipway_images::{Progress, Silent};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+const PIECE_BYTES: u64 = 1 << 20;
+
 pub struct Input<'a> {
     pub bytes: u64,
+    given: u64,
     source: Box<dyn AsyncRead + Send + Unpin + 'a>,
     progress: &'a dyn Progress,
 }
 
 impl<'a> Input<'a> {
     pub fn text(text: &'a str) -> Self {
-        Self { bytes: text.len() as u64, source: Box::new(text.as_bytes()), progress: &Silent }
+        Self { bytes: text.len() as u64, given: 0, source: Box::new(text.as_bytes()), progress: &Silent }
     }
 
     pub async fn file(path: &Path, progress: &'a dyn Progress) -> Result<Self> {
         let file = tokio::fs::File::open(path).await;
         let file = file.with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { bytes: file.metadata().await?.len(), source: Box::new(file), progress })
+        Ok(Self { bytes: file.metadata().await?.len(), given: 0, source: Box::new(file), progress })
+    }
+
+    /// The next piece, until all are given.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut piece = Vec::with_capacity((self.bytes - self.given).min(PIECE_BYTES) as usize);
+        if self.given == self.bytes {
+            return Ok(None);
+        }
+        let count = (&mut self.source).take(self.bytes - self.given).read_buf(&mut piece).await?;
+        ensure!(count > 0, "the file shrank while it was being read");
+        self.given += count as u64;
+        self.progress.detail(&format!("{} of {} MiB", self.given >> 20, self.bytes >> 20));
+        Ok(Some(piece))
     }
 
     /// It is no error if the guest stops reading: its answer says why.
-    pub async fn send(self, guest: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-        let mut source = self.source.take(self.bytes);
-        let mut buffer = vec![0; self.bytes.min(1 << 20) as usize];
-        while source.limit() > 0 {
-            let count = source.read(&mut buffer).await?;
-            ensure!(count > 0, "the file shrank while it was being read");
-            if guest.write_all(&buffer[..count]).await.is_err() {
-                break;
-            }
-            let sent = self.bytes - source.limit();
-            self.progress.detail(&format!("{} of {} MiB", sent >> 20, self.bytes >> 20));
-        }
+    pub async fn send(mut self, guest: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
+        while let Some(piece) = self.next().await?
+            && guest.write_all(&piece).await.is_ok()
+        {}
         Ok(())
     }
 }

@@ -1,16 +1,23 @@
-//! As much HTTP as Docker's API needs.
-//!
-//! Requests are HTTP/1.0, in which the answer's body is plain bytes up to the end of the stream.
+//! Requests to Docker's API, each on a stream of its own.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{self, Poll};
 
 use anyhow::{Context, Result, bail, ensure};
+use http_body_util::{BodyExt, Channel, Full};
+use hyper::body::{Body, Bytes, Incoming};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
+use hyper::http::request::Builder;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, Take};
+use tokio::io::AsyncWrite;
 use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
 
-const MAX_RESPONSE_BYTES: u64 = 32 << 20;
-
-pub type Body = BufReader<Take<UnixStream>>;
+const MAX_TEXT_BYTES: usize = 32 << 20;
 
 /// For a part of a path or a query.
 pub fn escaped(text: &str) -> String {
@@ -23,77 +30,177 @@ pub fn image_path(name: &str) -> String {
     format!("/images/{}/json", escaped(name).replace("%2F", "/").replace("%3A", ":"))
 }
 
-/// `request` is a method and a path. The caller sends the body.
-pub async fn begin(stream: &mut UnixStream, request: &str, body_length: u64) -> Result<()> {
-    let head = format!(
-        "{request} HTTP/1.0\r\nHost: engine\r\nContent-Type: application/json\r\n\
-         Content-Length: {body_length}\r\n\r\n"
-    );
-    Ok(stream.write_all(head.as_bytes()).await?)
+/// Hides a failed write, which hyper would report in place of the answer that says why the engine
+/// has stopped reading.
+struct LenientWriter(OwnedWriteHalf);
+
+impl AsyncWrite for LenientWriter {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes).map(|count| count.or(Ok(bytes.len())))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut task::Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut task::Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context).map(|_| Ok(()))
+    }
 }
 
-/// Sends a body of unknown length, and tells `count` how much has gone.
+fn head(request: &str, content_type: &str) -> Builder {
+    let (method, path) = request.split_once(' ').unwrap_or_default();
+    Request::builder().method(method).uri(path).header(HOST, "engine").header(CONTENT_TYPE, content_type)
+}
+
+async fn exchange<B>(stream: UnixStream, request: Request<B>) -> Result<Response>
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+{
+    let (reader, writer) = stream.into_split();
+    let stream = TokioIo::new(tokio::io::join(reader, LenientWriter(writer)));
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+    // It ends when the answer has been read or dropped.
+    tokio::spawn(connection);
+    let response = sender.send_request(request).await;
+    let response = response.context("the engine did not answer; see `slipway logs --engine`")?;
+    Ok(Response { status: response.status(), body: response.into_body() })
+}
+
+/// `request` is a method and a path.
+pub async fn send(stream: UnixStream, request: &str, body: &[u8]) -> Result<Response> {
+    let body = Full::new(Bytes::copy_from_slice(body));
+    exchange(stream, head(request, "application/json").body(body)?).await
+}
+
+/// Sends the archive whose pieces `next` gives. If that fails, the engine sees the request broken off.
 pub async fn upload(
-    stream: &mut UnixStream,
+    stream: UnixStream,
     request: &str,
-    mut body: impl AsyncRead + Unpin,
-    mut count: impl FnMut(u64),
-) -> Result<()> {
-    let head = format!(
-        "{request} HTTP/1.1\r\nHost: engine\r\nConnection: close\r\n\
-         Content-Type: application/x-tar\r\nTransfer-Encoding: chunked\r\n\r\n"
-    );
-    stream.write_all(head.as_bytes()).await?;
-    let mut buffer = vec![0; 256 << 10];
-    let mut sent = 0;
-    loop {
-        let length = body.read(&mut buffer).await?;
-        let chunk = [format!("{length:x}\r\n").as_bytes(), &buffer[..length], b"\r\n"].concat();
-        // If the engine stops reading, its answer says why.
-        if stream.write_all(&chunk).await.is_err() || length == 0 {
-            return Ok(());
+    length: Option<u64>,
+    mut next: impl AsyncFnMut() -> Result<Option<Bytes>>,
+) -> Result<Response> {
+    let (mut pieces, body) = Channel::<Bytes, io::Error>::new(1);
+    let head = length.into_iter().fold(head(request, "application/x-tar"), |head, length| head.header(CONTENT_LENGTH, length));
+    let mut answer = pin!(exchange(stream, head.body(body)?));
+    let mut feed = pin!(async move {
+        loop {
+            let Some(piece) = next().await.transpose() else { return Ok(()) };
+            match piece {
+                Ok(piece) => {
+                    if pieces.send_data(piece).await.is_err() {
+                        return Ok(());
+                    }
+                }
+                Err(cause) => {
+                    pieces.abort(io::ErrorKind::UnexpectedEof.into());
+                    return Err(cause);
+                }
+            }
         }
-        sent += length as u64;
-        count(sent);
+    });
+    tokio::select! {
+        biased;
+        fed = &mut feed => {
+            fed?;
+            answer.await
+        }
+        response = &mut answer => match response? {
+            early if early.status.is_success() => feed.await.map(|()| early),
+            refusal => Ok(refusal),
+        },
     }
 }
 
-/// Returns the status, and the stream at the start of the body.
-pub async fn response(stream: UnixStream) -> Result<(u16, Body)> {
-    let mut body = BufReader::new(stream.take(MAX_RESPONSE_BYTES));
-    let mut line = String::new();
-    body.read_line(&mut line).await?;
-    let status = line.split(' ').nth(1).and_then(|code| code.parse().ok());
-    let status = status.context("the engine did not answer; see `slipway logs --engine`")?;
-    while !line.trim_end().is_empty() {
-        line.clear();
-        body.read_line(&mut line).await?;
-    }
-    Ok((status, body))
+pub struct Response {
+    pub status: StatusCode,
+    body: Incoming,
 }
 
-/// The body of an answer that must be a success. `what` completes "the engine could not".
-pub async fn accepted(what: &str, stream: UnixStream) -> Result<Body> {
-    let (status, mut body) = response(stream).await?;
-    let mut text = String::new();
-    if status >= 400 {
-        body.read_to_string(&mut text).await?;
-        bail!("the engine could not {what}: {}", field(&text, "message").unwrap_or(text).trim());
+impl Response {
+    /// The next piece of the body. It is an error if the body is cut short.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let frame = self.body.frame().await.transpose().context("the engine's answer is cut short")?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
-    Ok(body)
-}
 
-/// The same, as text. An answer that reports progress may also end in a failure.
-pub async fn successful(what: &str, stream: UnixStream) -> Result<String> {
-    let mut text = String::new();
-    accepted(what, stream).await?.read_to_string(&mut text).await?;
-    let failure = text.contains("\"error\"").then(|| field(&text, "error")).flatten();
-    ensure!(failure.is_none(), "the engine could not {what}: {}", failure.unwrap_or_default());
-    Ok(text)
+    async fn text(mut self) -> Result<String> {
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.next().await? {
+            bytes.extend(piece);
+            ensure!(bytes.len() <= MAX_TEXT_BYTES, "the engine's answer is over {} MiB", MAX_TEXT_BYTES >> 20);
+        }
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+
+    /// Fails with the engine's words unless it is a success. `what` completes "the engine could not".
+    pub async fn accepted(self, what: &str) -> Result<Self> {
+        if self.status < StatusCode::BAD_REQUEST {
+            return Ok(self);
+        }
+        let text = self.text().await?;
+        bail!("the engine could not {what}: {}", field(&text, "message").unwrap_or(text).trim())
+    }
+
+    /// The same, as text. An answer that reports progress may also end in a failure.
+    pub async fn successful(self, what: &str) -> Result<String> {
+        let text = self.accepted(what).await?.text().await?;
+        let failure = text.contains("\"error\"").then(|| field(&text, "error")).flatten();
+        ensure!(failure.is_none(), "the engine could not {what}: {}", failure.unwrap_or_default());
+        Ok(text)
+    }
 }
 
 /// From the first line that is a JSON object with this key.
 fn field(text: &str, key: &str) -> Option<String> {
     text.lines()
         .find_map(|line| Some(serde_json::from_str::<Value>(line).ok()?[key].as_str()?.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    /// An engine that reads the start of a request, answers, and hangs up.
+    fn answering(answer: &'static str) -> UnixStream {
+        let (ours, mut engine) = UnixStream::pair().unwrap();
+        tokio::spawn(async move {
+            assert!(engine.read(&mut [0; 512]).await.unwrap() > 0);
+            engine.write_all(answer.as_bytes()).await.unwrap();
+        });
+        ours
+    }
+
+    async fn load(answer: &'static str) -> Result<String> {
+        send(answering(answer), "POST /images/load", b"").await?.successful("load").await
+    }
+
+    #[tokio::test]
+    async fn a_failure_is_found_across_chunks_and_a_cut_answer_is_one() {
+        let split = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\n{\"err\r\n9\r\nor\":\"no\"}\r\n0\r\n\r\n";
+        assert_eq!(load(split).await.unwrap_err().to_string(), "the engine could not load: no");
+        assert!(load(&split[..57]).await.unwrap_err().to_string().contains("cut short"));
+        assert!(load("").await.unwrap_err().to_string().contains("did not answer"));
+    }
+
+    #[tokio::test]
+    async fn an_engine_that_stops_reading_is_heard() {
+        let refusal = "HTTP/1.1 500 No\r\nContent-Length: 18\r\n\r\n{\"message\":\"full\"}";
+        let endless = async || Ok(Some(Bytes::from_static(&[0; 1 << 16])));
+        let response = upload(answering(refusal), "PUT /a", None, endless).await.unwrap();
+        assert!(response.successful("store").await.unwrap_err().to_string().ends_with(": full"));
+    }
+
+    #[tokio::test]
+    async fn an_archive_that_cannot_be_read_never_looks_whole() {
+        let (ours, mut engine) = UnixStream::pair().unwrap();
+        let mut pieces = vec![Err(anyhow::anyhow!("unreadable")), Ok(Some("some".into()))];
+        let outcome = upload(ours, "PUT /a", None, async || pieces.pop().unwrap()).await;
+        assert_eq!(outcome.err().unwrap().to_string(), "unreadable");
+        let mut request = String::new();
+        engine.read_to_string(&mut request).await.unwrap();
+        assert!(!request.ends_with("\n0\r\n\r\n"), "{request}");
+    }
 }

@@ -6,13 +6,12 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::Value;
 use slipway_guest::protocol::Target;
-use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
 use super::{Container, EngineApi, published_address};
 use crate::agent::Input;
-use crate::engine::http::{self, response, successful};
+use crate::engine::http::{self, Response};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -56,48 +55,48 @@ impl From<Summary> for Container {
     }
 }
 
-async fn send(api: &EngineApi, request: &str, body_length: u64) -> Result<UnixStream> {
-    let mut stream = api.agent.connect(Target::Unix(api.engine.service().socket)).await?;
-    http::begin(&mut stream, request, body_length).await?;
-    Ok(stream)
+async fn connect(api: &EngineApi) -> Result<UnixStream> {
+    api.agent.connect(Target::Unix(api.engine.service().socket)).await
+}
+
+async fn send(api: &EngineApi, request: &str) -> Result<Response> {
+    http::send(connect(api).await?, request, b"").await
 }
 
 pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
-    let stream = send(api, "GET /containers/json?all=1", 0).await?;
-    let text = successful("list its containers", stream).await?;
+    let text = send(api, "GET /containers/json?all=1").await?.successful("list its containers").await?;
     let list: Vec<Summary> =
         serde_json::from_str(&text).context("the engine's list of containers is malformed")?;
     Ok(list.into_iter().map(Container::from).collect())
 }
 
 pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
-    // {"type":["container"],"event":["start","die"]}
-    let filter = "%7B%22type%22:%5B%22container%22%5D,%22event%22:%5B%22start%22,%22die%22%5D%7D";
-    let mut events =
-        response(send(api, &format!("GET /events?filters={filter}"), 0).await?).await?.1;
+    let filter = http::escaped(r#"{"type":["container"],"event":["start","die"]}"#);
+    let mut events = send(api, &format!("GET /events?filters={filter}")).await?;
     loop {
         changed.notify_one();
-        if events.read(&mut [0; 8192]).await? == 0 {
+        if events.next().await?.is_none() {
             return Ok(());
         }
     }
 }
 
 pub async fn has_image(api: &EngineApi, name: &str) -> Result<bool> {
-    Ok(response(send(api, &format!("GET /images/{name}/json"), 0).await?).await?.0 == 200)
+    Ok(send(api, &format!("GET /images/{name}/json")).await?.status.is_success())
 }
 
-pub async fn load_image(api: &EngineApi, archive: Input<'_>) -> Result<()> {
-    let mut stream = send(api, "POST /images/load?quiet=1", archive.bytes).await?;
-    archive.send(&mut stream).await?;
-    successful("load the image", stream).await.map(drop)
+pub async fn load_image(api: &EngineApi, mut archive: Input<'_>) -> Result<()> {
+    let length = Some(archive.bytes);
+    let next = async || Ok(archive.next().await?.map(Into::into));
+    let response = http::upload(connect(api).await?, "POST /images/load?quiet=1", length, next).await?;
+    response.successful("load the image").await.map(drop)
 }
 
 impl EngineApi {
     /// `what` completes "the engine could not".
     pub async fn get(&self, path: &str, what: &str) -> Result<Value> {
-        let stream = send(self, &format!("GET {path}"), 0).await?;
-        Ok(serde_json::from_str(&successful(what, stream).await?)?)
+        let response = send(self, &format!("GET {path}")).await?;
+        Ok(serde_json::from_str(&response.successful(what).await?)?)
     }
 
     /// All that the engine knows of a container. `name` must be fit for a URL.
@@ -111,7 +110,7 @@ impl EngineApi {
 
     /// With its anonymous volumes, and only if it is not running. `name` must be fit for a URL.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let stream = send(self, &format!("DELETE /containers/{name}?v=1"), 0).await?;
-        successful("remove the container", stream).await.map(drop)
+        let response = send(self, &format!("DELETE /containers/{name}?v=1")).await?;
+        response.successful("remove the container").await.map(drop)
     }
 }

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use slipway_images::Progress;
-use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use crate::engine;
-use crate::engine::http::{self, escaped};
+use crate::engine::http::{self, Response, escaped};
 use crate::model::error::bad_input;
 use crate::model::text;
 use crate::platform::paths;
@@ -43,21 +42,17 @@ impl Socket {
         })
     }
 
-    async fn send(&self, request: &str, body: &[u8]) -> Result<UnixStream> {
-        let mut stream = self.connect().await?;
-        http::begin(&mut stream, request, body.len() as u64).await?;
-        stream.write_all(body).await?;
-        Ok(stream)
+    async fn send(&self, request: &str, body: &[u8]) -> Result<Response> {
+        http::send(self.connect().await?, request, body).await
     }
 
     async fn call(&self, request: &str, body: &[u8]) -> Result<Value> {
-        let text =
-            http::successful(&format!("do `{request}`"), self.send(request, body).await?).await?;
+        let text = self.send(request, body).await?.successful(&format!("do `{request}`")).await?;
         Ok(serde_json::from_str(&text).unwrap_or_default())
     }
 
     async fn has(&self, path: &str) -> Result<bool> {
-        Ok(http::response(self.send(&format!("GET {path}"), b"").await?).await?.0 == 200)
+        Ok(self.send(&format!("GET {path}"), b"").await?.status.is_success())
     }
 
     /// Sends the archive that this engine gives for `download` to another engine's `upload`.
@@ -68,14 +63,15 @@ impl Socket {
         upload: &str,
         reporter: &Reporter,
     ) -> Result<()> {
-        let mut archive = http::accepted("read it", self.send(download, b"").await?).await?;
-        archive.get_mut().set_limit(u64::MAX);
-        let mut stream = to.connect().await?;
-        http::upload(&mut stream, upload, archive, |sent| {
-            reporter.detail(&format!("{} MiB", sent >> 20))
-        })
-        .await?;
-        http::successful("store it", stream).await.map(drop)
+        let mut archive = self.send(download, b"").await?.accepted("read it").await?;
+        let mut sent = 0;
+        let next = async || {
+            let piece = archive.next().await?;
+            sent += piece.as_ref().map_or(0, |piece| piece.len());
+            reporter.detail(&format!("{} MiB", sent >> 20));
+            Ok(piece)
+        };
+        http::upload(to.connect().await?, upload, None, next).await?.successful("store it").await.map(drop)
     }
 
     async fn add_helper(&self, name: &str, binds: &[String]) -> Result<()> {

@@ -15,8 +15,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::{Value, json};
 use slipway_guest::protocol::Target;
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, oneshot};
 
 use self::request::{Body, Head};
 use super::forward::{self, BUFFER_BYTES, Dialer};
@@ -26,8 +27,24 @@ use crate::engine::EngineApi;
 use crate::store::binds::Binds;
 use crate::store::{Machine, Record};
 
-/// A larger description of a container goes to the engine unread.
-const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
+/// Of a container or a volume that is to be created.
+const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
+
+/// What the two directions of one connection share. Clients wait for each answer, so the engine's
+/// next bytes belong to the last request.
+struct Connection {
+    to_client: Mutex<OwnedWriteHalf>,
+    changes_ports: AtomicBool,
+    engine_has_ended: AtomicBool,
+    /// Is told whether the next answer takes the connection over.
+    on_answer: Mutex<Option<oneshot::Sender<bool>>>,
+}
+
+impl Connection {
+    async fn answer(&self, bytes: &[u8]) -> io::Result<()> {
+        self.to_client.lock().await.write_all(bytes).await
+    }
+}
 
 pub struct DockerProxy {
     machine: Machine,
@@ -84,39 +101,65 @@ impl DockerProxy {
     async fn converse(self: Arc<Self>, client: UnixStream) {
         let Ok(engine) = self.engine.dial().await else { return };
         let (from_client, to_client) = client.into_split();
-        let (mut from_engine, mut to_engine) = engine.into_split();
-        // Clients wait for each answer, so the next bytes of the engine's belong to the last request.
-        let to_client = Mutex::new(to_client);
-        let changes_ports = AtomicBool::new(false);
+        let (from_engine, mut to_engine) = engine.into_split();
+        let connection = Connection {
+            to_client: Mutex::new(to_client),
+            changes_ports: AtomicBool::new(false),
+            engine_has_ended: AtomicBool::new(false),
+            on_answer: Mutex::new(None),
+        };
         let requests = async {
             let mut from_client = BufReader::with_capacity(BUFFER_BYTES, from_client);
-            while let Ok(head) = Head::read(&mut from_client).await
-                && let Ok(refused) =
-                    self.admit(&head, &mut from_client, &mut to_engine, &changes_ports).await
-                && head.body != Body::Rest
-            {
-                if let Some(cause) = refused {
-                    tracing::info!("a request to the engine is refused: {cause}");
-                    let _ = to_client.lock().await.write_all(refusal(&cause).as_bytes()).await;
-                }
-            }
+            let _ = self.pass_requests(&mut from_client, &mut to_engine, &connection).await;
             let _ = to_engine.shutdown().await;
         };
-        let answers = async {
-            let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-            while from_engine.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
-                if changes_ports.swap(false, Ordering::Relaxed) {
-                    let _ = self.ports.refresh().await;
-                }
-                if to_client.lock().await.write_all(&buffer).await.is_err() {
-                    break;
-                }
-                buffer.clear();
+        tokio::join!(requests, self.pass_answers(from_engine, &connection));
+    }
+
+    async fn pass_requests(
+        &self,
+        client: &mut (impl AsyncBufRead + Unpin),
+        engine: &mut (impl AsyncWrite + Unpin),
+        connection: &Connection,
+    ) -> io::Result<()> {
+        loop {
+            let head = Head::read(client).await?;
+            let (on_answer, is_hijack) = oneshot::channel();
+            *connection.on_answer.lock().await = head.may_hijack.then_some(on_answer);
+            if let Some(cause) = self.admit(&head, client, engine, connection).await? {
+                tracing::info!("a request to the engine is refused: {cause}");
+                connection.answer(refusal(&cause).as_bytes()).await?;
+            } else if head.body == Body::Rest || connection.engine_has_ended.load(Ordering::Relaxed) {
+                return Ok(());
+            } else if head.may_hijack && is_hijack.await.unwrap_or(true) {
+                return tokio::io::copy_buf(client, engine).await.map(drop);
             }
-            drop(from_engine);
-            let _ = to_client.lock().await.shutdown().await;
-        };
-        tokio::join!(requests, answers);
+        }
+    }
+
+    async fn pass_answers(&self, mut engine: OwnedReadHalf, connection: &Connection) {
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+        let mut head = Vec::new();
+        while engine.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
+            if connection.changes_ports.swap(false, Ordering::Relaxed) {
+                let _ = self.ports.refresh().await;
+            }
+            if let waiting @ Some(_) = &mut *connection.on_answer.lock().await {
+                head.extend(&buffer);
+                if let Some(is_hijack) = request::is_hijack(&head) {
+                    let _ = waiting.take().map(|on_answer| on_answer.send(is_hijack));
+                    head = Vec::new();
+                }
+            }
+            if connection.answer(&buffer).await.is_err() {
+                break;
+            }
+            buffer.clear();
+        }
+        drop(engine);
+        connection.engine_has_ended.store(true, Ordering::Relaxed);
+        connection.on_answer.lock().await.take();
+        let _ = connection.to_client.lock().await.shutdown().await;
     }
 
     async fn settle_container(&self, description: &mut Value) -> Result<(), String> {
@@ -140,16 +183,19 @@ impl DockerProxy {
         head: &Head,
         client: &mut (impl AsyncBufRead + Unpin),
         engine: &mut (impl AsyncWrite + Unpin),
-        changes_ports: &AtomicBool,
+        connection: &Connection,
     ) -> io::Result<Option<String>> {
         let path: Vec<&str> = head.posted_to.iter().map(String::as_str).collect();
         match (&path[..], &head.body) {
-            (
-                [kind @ ("containers" | "volumes"), "create"],
-                &Body::Bytes(length @ ..=MAX_DESCRIPTION_BYTES),
-            ) => {
-                let mut body = vec![0; length as usize];
-                client.read_exact(&mut body).await?;
+            ([kind @ ("containers" | "volumes"), "create"], Body::Bytes(_) | Body::Chunks) => {
+                if head.awaits_continue {
+                    connection.answer(b"HTTP/1.1 100 Continue\r\n\r\n").await?;
+                }
+                let Some(mut body) = head.read_body(client, MAX_DESCRIPTION_BYTES).await? else {
+                    let cause = format!("the description is over {} MiB; pass such data in a file", MAX_DESCRIPTION_BYTES >> 20);
+                    connection.answer(refusal(&cause).as_bytes()).await?;
+                    return Err(io::Error::other(cause));
+                };
                 if let Ok(given) = serde_json::from_slice::<Value>(&body) {
                     let mut description = given.clone();
                     let settled = match *kind {
@@ -165,7 +211,7 @@ impl DockerProxy {
                 }
                 return engine.write_all(&head.with_body(&body)).await.map(|()| None);
             }
-            (["containers", name, "start" | "restart"], Body::Bytes(_)) => {
+            (["containers", name, "start" | "restart"], Body::Bytes(_) | Body::Chunks) => {
                 let container = self.api.inspect(name).await.unwrap_or_default();
                 if let Some(cause) = published::blocker(&container, &self.ports) {
                     // As the engine does when a start fails. `docker run --rm` waits for it.
@@ -177,7 +223,7 @@ impl DockerProxy {
                         .await
                         .map(|()| Some(cause));
                 }
-                changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
+                connection.changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
             }
             ([], Body::Bytes(0)) if self.api.engine.features().saves_every_platform => {
                 if let Some(target) =

@@ -2,23 +2,32 @@
 
 use std::io;
 
+use httparse::Status;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAX_HEAD_BYTES: usize = 1 << 20;
+const MAX_HEADERS: usize = 128;
+const MAX_CHUNK_LINE_BYTES: u64 = 4096;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub enum Body {
     Bytes(u64),
     Chunks,
     /// The rest of the stream, which need not be HTTP.
+    #[default]
     Rest,
 }
 
+#[derive(Default)]
 pub struct Head {
     pub bytes: Vec<u8>,
     /// Of a POST, without the API's version or the query.
     pub posted_to: Vec<String>,
     pub body: Body,
+    /// The engine may take the connection over for a raw stream, which its answer tells.
+    pub may_hijack: bool,
+    /// The client sends the body only after a `100 Continue`.
+    pub awaits_continue: bool,
 }
 
 impl Head {
@@ -29,8 +38,8 @@ impl Head {
             let room = (MAX_HEAD_BYTES - bytes.len()) as u64;
             let count = client.take(room).read_until(b'\n', &mut bytes).await?;
             if count <= 2 || !bytes.ends_with(b"\n") {
-                let (posted_to, body) = understand(&bytes).unwrap_or((Vec::new(), Body::Rest));
-                return Ok(Self { bytes, posted_to, body });
+                let head = understand(&bytes).unwrap_or_default();
+                return Ok(Self { bytes, ..head });
             }
         }
     }
@@ -46,14 +55,15 @@ impl Head {
         [b"GET ", target.as_bytes(), rest].concat()
     }
 
-    /// The same request with another body.
+    /// The same request with another body, which is sent whole and at once.
     pub fn with_body(&self, body: &[u8]) -> Vec<u8> {
-        let line = |line: &[u8]| match line.to_ascii_lowercase().starts_with(b"content-length:") {
-            true => format!("Content-Length: {}\r\n", body.len()).into_bytes(),
-            false => line.into(),
+        let is_kept = |line: &&[u8]| {
+            let names = ["content-length:", "transfer-encoding:", "expect:"];
+            let line = line.trim_ascii().to_ascii_lowercase();
+            !line.is_empty() && !names.iter().any(|name| line.starts_with(name.as_bytes()))
         };
-        let head = self.bytes.split_inclusive(|byte| *byte == b'\n').flat_map(line);
-        head.chain(body.iter().copied()).collect()
+        let kept: Vec<&[u8]> = self.bytes.split_inclusive(|byte| *byte == b'\n').filter(is_kept).collect();
+        [&kept.concat(), format!("Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()
     }
 
     /// Passes on the head, and the body as it comes.
@@ -63,49 +73,95 @@ impl Head {
         engine: &mut (impl AsyncWrite + Unpin),
     ) -> io::Result<()> {
         engine.write_all(&self.bytes).await?;
+        self.copy_body(client, engine, true).await
+    }
+
+    /// The body without its framing, or `None` if it takes more than `limit` bytes with that.
+    pub async fn read_body(&self, client: &mut (impl AsyncBufRead + Unpin), limit: u64) -> io::Result<Option<Vec<u8>>> {
+        let mut client = client.take(limit + 1);
+        let mut body = Vec::new();
+        self.copy_body(&mut client, &mut body, false).await?;
+        Ok((client.limit() > 0).then_some(body))
+    }
+
+    async fn copy_body(
+        &self,
+        client: &mut (impl AsyncBufRead + Unpin),
+        to: &mut (impl AsyncWrite + Unpin),
+        with_framing: bool,
+    ) -> io::Result<()> {
         match self.body {
-            Body::Bytes(length) => {
-                tokio::io::copy_buf(&mut client.take(length), engine).await.map(drop)
-            }
-            Body::Rest => tokio::io::copy_buf(client, engine).await.map(drop),
+            Body::Bytes(length) => tokio::io::copy_buf(&mut client.take(length), to).await.map(drop),
+            Body::Rest => tokio::io::copy_buf(client, to).await.map(drop),
             Body::Chunks => loop {
-                let mut line = Vec::new();
-                client.take(4096).read_until(b'\n', &mut line).await?;
-                engine.write_all(&line).await?;
-                let rest = match httparse::parse_chunk_size(&line) {
-                    Ok(httparse::Status::Complete((_, 0))) => {
-                        return engine.write_all(&Self::read(client).await?.bytes).await;
-                    }
-                    Ok(httparse::Status::Complete((_, size))) => size.saturating_add(2),
-                    _ => return tokio::io::copy_buf(client, engine).await.map(drop),
+                let mut framing = Vec::new();
+                client.take(MAX_CHUNK_LINE_BYTES).read_until(b'\n', &mut framing).await?;
+                if with_framing {
+                    to.write_all(&framing).await?;
+                }
+                let Ok(Status::Complete((_, size))) = httparse::parse_chunk_size(&framing) else {
+                    return tokio::io::copy_buf(client, to).await.map(drop);
                 };
-                tokio::io::copy_buf(&mut client.take(rest), engine).await?;
+                tokio::io::copy_buf(&mut client.take(size), to).await?;
+                // The end of the chunk's line, or after the last chunk any trailers.
+                let end = Self::read(client).await?.bytes;
+                if with_framing {
+                    to.write_all(&end).await?;
+                }
+                if size == 0 {
+                    return Ok(());
+                }
             },
         }
     }
 }
 
-fn understand(bytes: &[u8]) -> Option<(Vec<String>, Body)> {
-    let mut headers = [httparse::EMPTY_HEADER; 128];
+fn header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a [u8]> {
+    headers.iter().find(|own| own.name.eq_ignore_ascii_case(name)).map(|own| own.value)
+}
+
+fn understand(bytes: &[u8]) -> Option<Head> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     request.parse(bytes).ok()?.is_complete().then_some(())?;
-    let header =
-        |name: &str| request.headers.iter().find(|own| own.name.eq_ignore_ascii_case(name));
+    let has = |name: &str| header(request.headers, name).is_some();
     let is_prefix = |part: &&str| {
         let version = part.strip_prefix('v').unwrap_or("-");
         matches!(*part, "" | "libpod") || version.starts_with(|c: char| c.is_ascii_digit())
     };
     let path: Vec<&str> =
         request.path?.split('?').next()?.split('/').skip_while(is_prefix).collect();
-    let is_hijacked = matches!(path[..], ["containers", _, "attach"] | ["exec", _, "start"]);
-    let body = match header("content-length") {
-        _ if is_hijacked || header("upgrade").or(header("expect")).is_some() => Body::Rest,
-        _ if header("transfer-encoding").is_some() => Body::Chunks,
-        Some(length) => Body::Bytes(str::from_utf8(length.value).ok()?.trim().parse().ok()?),
+    let may_hijack = has("upgrade") || matches!(path[..], ["containers", _, "attach"] | ["exec", _, "start"]);
+    let body = match header(request.headers, "content-length") {
+        // Some clients go on from such a body to standard input, and never end it.
+        _ if has("transfer-encoding") && may_hijack => Body::Rest,
+        _ if has("transfer-encoding") => Body::Chunks,
+        Some(length) => Body::Bytes(str::from_utf8(length).ok()?.trim().parse().ok()?),
         None => Body::Bytes(0),
     };
     let posted_to = path.into_iter().filter(|_| request.method == Some("POST"));
-    Some((posted_to.map(String::from).collect(), body))
+    Some(Head {
+        bytes: Vec::new(),
+        posted_to: posted_to.map(String::from).collect(),
+        body,
+        may_hijack,
+        awaits_continue: has("expect"),
+    })
+}
+
+/// Whether the answer that starts with `bytes` is followed by a raw stream, once that can be told.
+pub fn is_hijack(bytes: &[u8]) -> Option<bool> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut response = httparse::Response::new(&mut headers);
+    match response.parse(bytes) {
+        Ok(Status::Partial) if bytes.len() < MAX_HEAD_BYTES => None,
+        Ok(Status::Complete(_)) if response.code >= Some(200) => {
+            let framing = ["content-length", "transfer-encoding"].map(|name| header(response.headers, name));
+            Some(framing == [None, None])
+        }
+        // A `101`, or what is not understood, and so is best passed on as it is.
+        _ => Some(true),
+    }
 }
 
 #[cfg(test)]
@@ -134,7 +190,7 @@ mod tests {
         "POST /v1.45/build HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nPOST\r\n0\r\n\r\n",
         "POST /v5.4.2/libpod/containers/create?name=a/b HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}",
         "POST /volumes/create HTTP/1.0\n\n",
-        "POST /containers/a/attach HTTP/1.1\r\n\r\n",
+        "POST /containers/a/attach HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n",
         "POST /containers/typed/start HTTP/1.1\r\n\r\n",
     ];
 
@@ -145,6 +201,33 @@ mod tests {
             paths,
             ["", "build", "containers/create", "volumes/create", "containers/a/attach"]
         );
+    }
+
+    #[tokio::test]
+    async fn a_body_in_chunks_is_read_whole_up_to_the_limit() {
+        let request = "POST /volumes/create HTTP/1.1\r\nExpect: 100-continue\r\nHost: a\r\n\
+                       Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n1;x\r\n}\r\n0\r\nA: b\r\n\r\nnext";
+        let mut stream = request.as_bytes();
+        let head = Head::read(&mut stream).await.unwrap();
+        assert!(head.awaits_continue);
+        assert_eq!(head.read_body(&mut { stream }, 10).await.unwrap(), None);
+        let body = head.read_body(&mut stream, 100).await.unwrap().unwrap();
+        assert_eq!(stream, b"next");
+        assert_eq!(head.with_body(&body), b"POST /volumes/create HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{}");
+    }
+
+    #[test]
+    fn only_an_answer_without_an_end_takes_the_connection_over() {
+        for (answer, expected) in [
+            ("HTTP/1.1 101 UPGRADED\r\nUpgrade: tcp\r\n\r\n", Some(true)),
+            ("HTTP/1.1 200 OK\r\nContent-Type: application/vnd.docker.raw-stream\r\n\r\nout", Some(true)),
+            ("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", Some(false)),
+            ("HTTP/1.1 404 Not Found\r\nTransfer-Encoding: chunked\r\n\r\n", Some(false)),
+            ("HTTP/1.1 200 OK\r\nContent-", None),
+            ("\x01\0\0\0", Some(true)),
+        ] {
+            assert_eq!(is_hijack(answer.as_bytes()), expected, "{answer}");
+        }
     }
 
     proptest! {

@@ -20,7 +20,7 @@ pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
     let lines = request.by_ref().lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     // Closing with a body unread would reset the connection.
-    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     std::io::copy(&mut request.take(length.unwrap_or(0)), &mut std::io::sink())?;
     let head = head.concat();
     let follows = head.contains("/events") || head.contains("watch=1");
