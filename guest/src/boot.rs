@@ -13,6 +13,17 @@ pub const CONFIG_PATH: &str = "etc/slipway/boot.json";
 /// Links to the agent, which the engines find before the OCI runtimes of the same names.
 pub const RUNTIME_WRAPPERS: [&str; 2] =
     ["usr/libexec/slipway/runtime/runc", "usr/libexec/slipway/runtime/crun"];
+/// Links to the agent, which kind finds before the engines' clients of the same names.
+pub const KIND_SHIMS: [&str; 3] = [
+    "usr/libexec/slipway/kind/docker",
+    "usr/libexec/slipway/kind/nerdctl",
+    "usr/libexec/slipway/kind/podman",
+];
+/// For the shims: the image in place of kind's load balancer, and a script for each node that has booted.
+pub const BALANCER_IMAGE_VARIABLE: &str = "SLIPWAY_BALANCER_IMAGE";
+pub const NODE_SCRIPT_VARIABLE: &str = "SLIPWAY_NODE_SCRIPT";
+/// Followed by a published address, with or without its port, it gives the host's address for that.
+pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
 
 /// The unprivileged account of every guest.
 pub const USER: &str = "slipway";

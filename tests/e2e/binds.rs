@@ -88,7 +88,8 @@ pub fn a_container_does_not_come_back_on_a_directory_that_is_closed(rig: &Rig) {
 
 pub fn a_create_is_checked_in_chunks_and_after_a_detached_exec(rig: &Rig) {
     let home = rig.up();
-    let id = home.words("docker run -d --rm --network none --stop-signal KILL busybox sleep 1d").text();
+    let id =
+        home.words("docker run -d --rm --network none --stop-signal KILL busybox sleep 1d").text();
     let stream = UnixStream::connect(home.machine_file("docker.sock")).unwrap();
     let mut answers = BufReader::new(&stream);
     let mut post = |path: &str, body: &str, in_chunks: bool| {
@@ -97,10 +98,20 @@ pub fn a_create_is_checked_in_chunks_and_after_a_detached_exec(rig: &Rig) {
             true => format!("Transfer-Encoding: chunked\r\n\r\n{length:x}\r\n{body}\r\n0\r\n\r\n"),
             false => format!("Content-Length: {length}\r\n\r\n{body}"),
         };
-        write!(&stream, "POST {path} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n{rest}").unwrap();
-        let head: Vec<String> = (&mut answers).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
-        io::read_to_string((&mut answers).take(length.unwrap_or_else(|| panic!("{head:?}")))).unwrap()
+        write!(
+            &stream,
+            "POST {path} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n{rest}"
+        )
+        .unwrap();
+        let head: Vec<String> = (&mut answers)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let length =
+            head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+        io::read_to_string((&mut answers).take(length.unwrap_or_else(|| panic!("{head:?}"))))
+            .unwrap()
     };
     let exec = post(&format!("/containers/{}/exec", id.trim()), r#"{"Cmd": ["echo"]}"#, false);
     let exec: serde_json::Value = serde_json::from_str(&exec).unwrap();

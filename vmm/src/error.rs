@@ -1,18 +1,20 @@
 use std::fmt::Display;
 
-/// What the VMM was doing, and why it could not.
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// What the VMM was doing. Its source says why it could not.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action}: {cause}")]
+#[error("cannot {action}")]
 pub struct Error {
     action: String,
-    cause: String,
+    source: Cause,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub(crate) fn new(action: impl Display, cause: impl Display) -> Self {
-        Self { action: action.to_string(), cause: cause.to_string() }
+    pub(crate) fn new(action: impl Display, cause: impl Into<Cause>) -> Self {
+        Self { action: action.to_string(), source: cause.into() }
     }
 
     pub(crate) fn unexpected(exit: &kvm_ioctls::VcpuExit) -> Self {
@@ -25,7 +27,7 @@ pub(crate) trait During<T> {
     fn during(self, action: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> During<T> for std::result::Result<T, E> {
+impl<T, E: Into<Cause>> During<T> for std::result::Result<T, E> {
     fn during(self, action: impl Display) -> Result<T> {
         self.map_err(|cause| Error::new(action, cause))
     }

@@ -1,6 +1,6 @@
 //! A KVM micro-VMM: direct kernel boot, and virtio devices on a PCI bus.
 //!
-//! [`run`] boots a [`VmConfig`], and a [`Machine`] can also be saved and restored. The devices also work without KVM: behind [`virtio::VirtioPci`]
+//! A [`Machine`] boots a [`VmConfig`], and can be saved and restored. The devices also work without KVM: behind [`virtio::VirtioPci`]
 //! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`]. Other systems than
 //! Linux get only the configuration and [`disk`].
 
@@ -14,6 +14,8 @@ mod config;
 mod confinement;
 #[cfg(target_os = "linux")]
 mod console;
+#[cfg(target_os = "linux")]
+pub mod devices;
 pub mod disk;
 #[cfg(target_os = "linux")]
 mod error;

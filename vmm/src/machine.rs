@@ -15,7 +15,7 @@ use crate::memory::image::{self, Chunks};
 use crate::pci::Bus;
 use crate::saved::{self, Origin, RESTORING, State};
 use crate::vcpu::{Observer, Threads};
-use crate::virtio::{Balloon, Block, Device, Entropy, Fs, Net, VirtioPci, Vsock};
+use crate::virtio::VirtioPci;
 use crate::wiring::KvmWiring;
 use crate::{Memory, VmConfig, arch};
 
@@ -135,7 +135,7 @@ fn check(config: &VmConfig) -> Result<()> {
 fn plug_devices(config: &VmConfig, vm: &Arc<VmFd>, memory: &Memory) -> Result<Bus> {
     let wiring = KvmWiring::new(Arc::clone(vm))?;
     let mut bus = Bus::default();
-    for (index, device) in devices(config)?.into_iter().enumerate() {
+    for (index, device) in crate::devices::all(config)?.into_iter().enumerate() {
         let address = arch::bar_address(index);
         let wiring = wiring.for_slot(bus.next_slot());
         bus.add(
@@ -171,29 +171,4 @@ fn give_memory(vm: &VmFd, memory: &Memory) -> Result<()> {
         unsafe { vm.set_user_memory_region(description) }.during("give the guest its memory")?;
     }
     Ok(())
-}
-
-fn devices(config: &VmConfig) -> Result<Vec<Box<dyn Device>>> {
-    let mut devices: Vec<Box<dyn Device>> = Vec::new();
-    for disk in &config.disks {
-        devices.push(Box::new(
-            Block::open(disk).during(format_args!("open {}", disk.path.display()))?,
-        ));
-    }
-    if let Some(network) = &config.network {
-        devices.push(Box::new(Net::new(network.clone())));
-    }
-    if let Some(vsock) = &config.vsock {
-        devices.push(Box::new(
-            Vsock::listen(vsock).during(format_args!("listen at {}", vsock.socket.display()))?,
-        ));
-    }
-    for share in &config.shares {
-        devices.push(Box::new(
-            Fs::open(share).during(format_args!("share {}", share.root.display()))?,
-        ));
-    }
-    devices.push(Box::new(Entropy));
-    devices.push(Box::new(Balloon));
-    Ok(devices)
 }

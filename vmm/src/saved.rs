@@ -87,6 +87,8 @@ impl State {
 
 #[cfg(test)]
 mod tests {
+    use std::error::Error as _;
+
     use super::*;
 
     #[test]
@@ -96,7 +98,14 @@ mod tests {
             [(r#"{"format": 2, "processor": 7}"#, "has format 2"), ("{", "damaged")]
         {
             fs::write(directory.path().join(STATE), text).unwrap();
-            assert!(check_saved(directory.path()).unwrap_err().to_string().contains(words));
+            assert!(
+                check_saved(directory.path())
+                    .unwrap_err()
+                    .source()
+                    .unwrap()
+                    .to_string()
+                    .contains(words)
+            );
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
+use procfs::{CpuTime, Current, CurrentSI, KernelStats, Meminfo, Uptime};
 use slipway_guest::boot::{DATA_DISK, EngineService, UID};
 use slipway_guest::protocol::{EngineState, Health};
 
@@ -15,38 +16,35 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const SECONDS_BETWEEN_INQUIRIES: u64 = 10;
 
 pub fn measure(engine: &EngineService) -> Health {
-    let uptime_seconds = number_in("/proc/uptime", 0);
+    let uptime_seconds = Uptime::current().map_or(0, |own| own.uptime as u64);
     let disk = nix::sys::statvfs::statvfs(DATA_DISK);
-    // The third line, `MemAvailable: N kB`.
-    let memory_available_bytes = number_in("/proc/meminfo", 7) << 10;
+    let memory = Meminfo::current().ok();
+    let memory_available_bytes = memory.as_ref().and_then(|own| own.mem_available).unwrap_or(0);
+    let disks = procfs::diskstats().unwrap_or_default();
+    let cards = procfs::net::dev_status().unwrap_or_default();
     Health {
         engine: engine_state(engine, uptime_seconds),
         uptime_seconds,
-        sectors_read: number_in("/sys/block/vda/stat", 2) + number_in("/sys/block/vdb/stat", 2),
+        sectors_read: disks
+            .iter()
+            .filter(|own| own.name.starts_with("vd"))
+            .map(|own| own.sectors_read)
+            .sum(),
         memory_available_bytes,
         disk_available_bytes: disk.map_or(0, |disk| disk.blocks_available() * disk.fragment_size()),
-        memory_used_bytes: (number_in("/proc/meminfo", 1) << 10)
-            .saturating_sub(memory_available_bytes),
+        memory_used_bytes: memory
+            .map_or(0, |own| own.mem_total.saturating_sub(memory_available_bytes)),
         disk_used_bytes: disk
             .map_or(0, |disk| (disk.blocks() - disk.blocks_free()) * disk.fragment_size()),
-        cpu_ticks: cpu_ticks(),
-        received_bytes: number_in("/sys/class/net/eth0/statistics/rx_bytes", 0),
+        cpu_ticks: KernelStats::current().map_or((0, 0), |own| busy_and_all_ticks(&own.total)),
+        received_bytes: cards.get("eth0").map_or(0, |card| card.recv_bytes),
     }
 }
 
-fn cpu_ticks() -> (u64, u64) {
-    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
-    let ticks: Vec<u64> = text.split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
-    // The fourth is idle time, and the fifth is idle while a disk works.
-    let (all, idle): (u64, u64) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum());
-    (all - idle, all)
-}
-
-/// The whole part of the word at `position` in a file.
-fn number_in(path: &str, position: usize) -> u64 {
-    let text = fs::read_to_string(path).unwrap_or_default();
-    let word = text.split_whitespace().nth(position).and_then(|word| word.split('.').next());
-    word.and_then(|word| word.parse().ok()).unwrap_or(0)
+fn busy_and_all_ticks(cpu: &CpuTime) -> (u64, u64) {
+    let elsewhere: u64 = [cpu.irq, cpu.softirq, cpu.steal].into_iter().flatten().sum();
+    let busy = cpu.user + cpu.nice + cpu.system + elsewhere;
+    (busy, busy + cpu.idle + cpu.iowait.unwrap_or(0))
 }
 
 fn ping(socket: &str) -> io::Result<bool> {

@@ -9,6 +9,7 @@ mod health;
 mod init;
 mod invalidation;
 mod kernel;
+mod kind_shim;
 mod listeners;
 mod lock_waits;
 mod relay;
@@ -33,10 +34,16 @@ fn boot_config() -> Result<BootConfig> {
 
 fn main() -> ExitCode {
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    let is_wrapper =
-        |name: &_| boot::RUNTIME_WRAPPERS.iter().any(|own| Path::new(own).ends_with(name));
-    if let Some(name) = program.file_name().filter(is_wrapper) {
+    let name = program.file_name().unwrap_or_default();
+    let is_one_of =
+        |links: &[&str]| links.iter().any(|link| Path::new(link).file_name() == Some(name));
+    if is_one_of(&boot::RUNTIME_WRAPPERS) {
         return runtime::wrap(name);
+    } else if is_one_of(&boot::KIND_SHIMS) {
+        match kind_shim::run(name, &std::env::args().skip(1).collect::<Vec<_>>()) {
+            Ok(code) => return code,
+            Err(error) => eprintln!("slipway-agent: {error:#}"),
+        }
     } else if std::process::id() == 1 {
         let Err(error) = init::run();
         eprintln!("{}{error:#}", boot::FATAL);

@@ -40,7 +40,11 @@ const HOOKS: [Hook; 5] = [
     (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET4_POST_BIND, &[IS_UDP]),
     (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET6_POST_BIND, &[IS_UDP]),
     (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET_SOCK_RELEASE, &[(SOCK_STATE, BPF_TCP_LISTEN)]),
-    (BPF_PROG_TYPE_CGROUP_SOCK, BPF_CGROUP_INET_SOCK_RELEASE, &[IS_UDP, (SOCK_STATE, BPF_TCP_CLOSE)]),
+    (
+        BPF_PROG_TYPE_CGROUP_SOCK,
+        BPF_CGROUP_INET_SOCK_RELEASE,
+        &[IS_UDP, (SOCK_STATE, BPF_TCP_CLOSE)],
+    ),
 ];
 
 /// The start of `union bpf_attr` for `BPF_PROG_LOAD`.
@@ -110,7 +114,8 @@ fn program(conditions: &[(i16, i32)], ring: RawFd) -> Vec<u64> {
 unsafe fn bpf<T>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
     // SAFETY: these commands only read, and return a new descriptor.
     unsafe {
-        match libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>()) {
+        match libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>())
+        {
             -1 => Err(io::Error::last_os_error()),
             descriptor => Ok(OwnedFd::from_raw_fd(descriptor as RawFd)),
         }

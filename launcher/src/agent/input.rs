@@ -17,7 +17,12 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn text(text: &'a str) -> Self {
-        Self { bytes: text.len() as u64, given: 0, source: Box::new(text.as_bytes()), progress: &Silent }
+        Self {
+            bytes: text.len() as u64,
+            given: 0,
+            source: Box::new(text.as_bytes()),
+            progress: &Silent,
+        }
     }
 
     pub async fn file(path: &Path, progress: &'a dyn Progress) -> Result<Self> {

@@ -163,7 +163,7 @@ async fn snapshot(slipway: &Slipway, command: SnapshotCommand) -> Result<()> {
 fn settings(slipway: &Slipway, command: ConfigCommand) -> Result<()> {
     match command {
         ConfigCommand::Template => print(config::COMMENTED_DEFAULTS),
-        ConfigCommand::Schema => print(config::SCHEMA),
+        ConfigCommand::Schema => print_json(&config::schema()),
         ConfigCommand::Check(flags) => match slipway.check_settings(&flags.overrides()?)? {
             Some(file) => print(format_args!("{} is valid", file.display())),
             None => print("There is no settings file; the other settings are valid"),

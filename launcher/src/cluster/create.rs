@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use slipway_guest::boot::{BALANCER_IMAGE_VARIABLE, NODE_SCRIPT_VARIABLE};
 use slipway_guest::protocol::Health;
 use slipway_images::node::NodeImage;
 use slipway_images::{Cache, Progress};
@@ -48,7 +49,7 @@ impl Clusters<'_> {
             let image = self.provide_image(source, cache).await?;
             config.fill_images(&image);
             if matches!(source, NodeSource::Assembled(_)) {
-                command.environment.push(("SLIPWAY_BALANCER_IMAGE".into(), image));
+                command.environment.push((BALANCER_IMAGE_VARIABLE.into(), image));
             }
         }
 
@@ -59,7 +60,7 @@ impl Clusters<'_> {
         })?;
         // Ahead of kubeadm, which may have to pull.
         let script = images::hosts_script(&BTreeMap::new(), &self.wanted_hosts(name));
-        command.environment.push(("SLIPWAY_NODE_SCRIPT".into(), script));
+        command.environment.push((NODE_SCRIPT_VARIABLE.into(), script));
         let mut step = String::from("Checking the configuration");
         let on_line = |line: &str| {
             if let Some(title) = line.trim().strip_prefix("• ") {

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
+use merge::Merge;
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
@@ -15,12 +17,13 @@ use crate::model::scalar::stored_as_text;
 use crate::platform::paths;
 
 /// How a cluster is made.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, Merge)]
 #[serde(deny_unknown_fields)]
+#[merge(strategy = merge::option::overwrite_none)]
 pub struct Kubernetes {
     /// Whether `up` makes it.
     pub enabled: Option<Switch>,
-    /// Of Kubernetes.
+    /// The version of Kubernetes, such as 1.34.
     pub version: Option<Version>,
     /// kind's own configuration.
     pub kind_config: Option<PathBuf>,
@@ -28,7 +31,7 @@ pub struct Kubernetes {
     pub node_image: Option<ImageName>,
     /// A directory of Kubernetes' programs, for an assembled image.
     pub binaries: Option<PathBuf>,
-    /// What its nodes are given.
+    /// Images or archives to load into the nodes.
     pub load: Option<Several<Loadable>>,
 }
 
@@ -75,7 +78,7 @@ pub fn anchored(path: &Path, directory: &Path) -> Result<PathBuf> {
 }
 
 /// `true` is short for a section, and a section is enabled unless it says otherwise.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Merge)]
 pub struct Section(pub Kubernetes);
 
 impl<'de> Deserialize<'de> for Section {
@@ -141,14 +144,8 @@ impl Kubernetes {
     }
 
     /// These settings, with those of `lower` where these are silent.
-    pub fn over(self, lower: Self) -> Self {
-        Self {
-            enabled: self.enabled.or(lower.enabled),
-            version: self.version.or(lower.version),
-            kind_config: self.kind_config.or(lower.kind_config),
-            node_image: self.node_image.or(lower.node_image),
-            binaries: self.binaries.or(lower.binaries),
-            load: self.load.or(lower.load),
-        }
+    pub fn over(mut self, lower: Self) -> Self {
+        self.merge(lower);
+        self
     }
 }

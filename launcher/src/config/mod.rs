@@ -8,6 +8,7 @@ pub(crate) mod environment;
 mod kubernetes;
 mod layers;
 mod mount;
+mod schema;
 mod settings;
 pub(crate) mod shares;
 mod spec;
@@ -20,6 +21,7 @@ pub use self::kubernetes::{Kubernetes, Loadable, Section};
 pub(crate) use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
 pub use self::mount::Mount;
 pub(crate) use self::mount::MountRules;
+pub use self::schema::schema;
 pub use self::settings::{
     DaemonSettings, Environment, Mirrors as PackageMirrors, RegistryMirrors, Runner, Script,
     Settings, Tool,
@@ -37,5 +39,3 @@ pub use crate::model::size::Size;
 
 /// Every setting with its default, and a comment on each.
 pub const COMMENTED_DEFAULTS: &str = include_str!("default.yaml");
-/// The JSON Schema of `slipway.yaml`.
-pub const SCHEMA: &str = include_str!("schema.json");

@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
+use merge::Merge;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -26,14 +28,15 @@ pub type Environment = Table<Variable, Line>;
 pub type RegistryMirrors = Table<RegistryName, Several<Url>>;
 
 /// One layer of settings. What is not set here is taken from a lower layer, or is the default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, Merge)]
 #[serde(deny_unknown_fields, expecting = "settings such as `cpus: 4`, one on each line")]
+#[merge(strategy = merge::option::overwrite_none)]
 pub struct Settings {
-    /// Virtual CPUs.
+    /// The number of CPUs.
     pub cpus: Option<Cpus>,
-    /// The guest's memory.
+    /// The guest's memory, such as 4GiB. A bare number is GiB.
     pub memory: Option<Memory>,
-    /// The size of the sparse data disk.
+    /// The size of the sparse data disk. It can grow, but not shrink.
     pub disk: Option<DiskSize>,
     /// What runs the machine.
     pub backend: Option<BackendChoice>,
@@ -41,27 +44,28 @@ pub struct Settings {
     pub clock_slowdown: Option<ClockSlowdown>,
     /// Whether Rosetta runs amd64 images on Apple silicon.
     pub rosetta: Option<Switch>,
-    /// Debian's kernel, or one of the user's own.
+    /// `debian`, or the directory of a kernel of your own.
     pub kernel: Option<Kernel>,
     /// The container engine.
     pub engine: Option<EngineKind>,
-    /// The archives of nerdctl, BuildKit and crictl.
+    /// Tar archives of programs, in place of the pinned nerdctl, BuildKit and crictl.
     pub containerd_tools: Option<Vec<Tool>>,
     /// Name servers to ask in place of the host's resolver.
     pub dns: Option<Vec<NameServer>>,
-    /// The main cluster.
+    /// The main cluster, made by kind.
+    #[merge(strategy = merge::option::recurse)]
     pub kubernetes: Option<Section>,
     /// Further clusters, by name.
     pub clusters: Option<Table<Name, Section>>,
-    /// The local registry.
+    /// A local registry, at localhost:5001 or at this port.
     pub registry: Option<Registry>,
-    /// Mirrors of container registries.
+    /// For each registry, the URLs to try first.
     pub registry_mirrors: Option<RegistryMirrors>,
     /// Where the guest's packages come from.
     pub mirrors: Option<Mirrors>,
-    /// What is shared besides the home directory, and what is closed.
+    /// Paths to share besides the home directory, each perhaps followed by `:ro` or `:off`.
     pub mounts: Option<Several<Mount>>,
-    /// Further certificate authorities.
+    /// Files of further certificate authorities.
     pub ca_certificates: Option<Several<FilePath>>,
     /// Variables for the engine, SSH sessions and provision scripts.
     pub env: Option<Environment>,
@@ -71,7 +75,7 @@ pub struct Settings {
     pub forward_agent: Option<Switch>,
     /// Which of the guest's ports the host gets, and which of them the LAN reaches.
     pub ports: Option<Exposure>,
-    /// What a sandbox may also reach.
+    /// What a sandbox may also reach: `host`, `host:PORT` or `link-local`.
     pub sandbox_allows: Option<Several<Allowance>>,
     /// Keys of Docker's `daemon.json`.
     pub docker: Option<DaemonSettings>,
@@ -99,7 +103,7 @@ choice!(/// Who runs a provision script.
 Runner, "a mode", { System = "system", User = "user" });
 
 /// An entry of `provision`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "the keys script and mode")]
 pub struct Script {
     /// Who runs it. The default is root.
@@ -109,7 +113,7 @@ pub struct Script {
 }
 
 /// A tar archive of programs.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "the keys url and sha256")]
 pub struct Tool {
     /// Where it is fetched.
@@ -119,7 +123,7 @@ pub struct Tool {
 }
 
 /// Mirrors of the packages that images are built from.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "the keys debian, debian_security, debian_snapshot or conda_forge"
@@ -166,36 +170,8 @@ impl Settings {
     }
 
     /// These settings, with those of `lower` where these are silent.
-    pub fn over(self, lower: Self) -> Self {
-        let kubernetes = match (self.kubernetes, lower.kubernetes) {
-            (Some(Section(upper)), Some(Section(lower))) => Some(Section(upper.over(lower))),
-            (upper, lower) => upper.or(lower),
-        };
-        Self {
-            cpus: self.cpus.or(lower.cpus),
-            memory: self.memory.or(lower.memory),
-            disk: self.disk.or(lower.disk),
-            backend: self.backend.or(lower.backend),
-            clock_slowdown: self.clock_slowdown.or(lower.clock_slowdown),
-            rosetta: self.rosetta.or(lower.rosetta),
-            kernel: self.kernel.or(lower.kernel),
-            engine: self.engine.or(lower.engine),
-            containerd_tools: self.containerd_tools.or(lower.containerd_tools),
-            load: self.load.or(lower.load),
-            ports: self.ports.or(lower.ports),
-            dns: self.dns.or(lower.dns),
-            kubernetes,
-            clusters: self.clusters.or(lower.clusters),
-            registry: self.registry.or(lower.registry),
-            registry_mirrors: self.registry_mirrors.or(lower.registry_mirrors),
-            mirrors: self.mirrors.or(lower.mirrors),
-            mounts: self.mounts.or(lower.mounts),
-            ca_certificates: self.ca_certificates.or(lower.ca_certificates),
-            env: self.env.or(lower.env),
-            forward_agent: self.forward_agent.or(lower.forward_agent),
-            sandbox_allows: self.sandbox_allows.or(lower.sandbox_allows),
-            docker: self.docker.or(lower.docker),
-            provision: self.provision.or(lower.provision),
-        }
+    pub fn over(mut self, lower: Self) -> Self {
+        self.merge(lower);
+        self
     }
 }

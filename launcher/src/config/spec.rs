@@ -108,25 +108,11 @@ impl MachineSpec {
     }
 
     /// The flags or keys whose values differ in `other`, and so need a restart.
-    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let changes = [
-            ("cpus", self.cpus != other.cpus),
-            ("memory", self.memory_bytes != other.memory_bytes),
-            ("disk", self.disk_bytes != other.disk_bytes),
-            ("clock_slowdown", self.clock_slowdown != other.clock_slowdown),
-            ("engine", self.engine != other.engine),
-            ("ports", self.ports != other.ports),
-            ("dns", self.dns != other.dns),
-            ("registry", self.registry != other.registry),
-            ("registry_mirrors", self.registry_mirrors != other.registry_mirrors),
-            ("mounts", self.mounts != other.mounts),
-            ("ca_certificates", self.ca_certificates != other.ca_certificates),
-            ("env", self.env != other.env),
-            ("forward_agent", self.forward_agent != other.forward_agent),
-            ("docker", self.docker != other.docker),
-            ("rosetta", self.rosetta != other.rosetta),
-            ("kernel", self.kernel != other.kernel),
-        ];
-        changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let [own, other] = [self, other].map(|spec| serde_json::to_value(spec).unwrap_or_default());
+        // The caller compares the backends that were selected, since `auto` may mean the same.
+        let fields = own.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
+        let changed = fields.filter(|(name, value)| other[name] != **value);
+        changed.map(|(name, _)| name.trim_end_matches("_bytes").into()).collect()
     }
 }

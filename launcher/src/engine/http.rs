@@ -35,7 +35,11 @@ pub fn image_path(name: &str) -> String {
 struct LenientWriter(OwnedWriteHalf);
 
 impl AsyncWrite for LenientWriter {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes).map(|count| count.or(Ok(bytes.len())))
     }
 
@@ -43,14 +47,21 @@ impl AsyncWrite for LenientWriter {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut task::Context) -> Poll<io::Result<()>> {
+    fn poll_shutdown(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(context).map(|_| Ok(()))
     }
 }
 
 fn head(request: &str, content_type: &str) -> Builder {
     let (method, path) = request.split_once(' ').unwrap_or_default();
-    Request::builder().method(method).uri(path).header(HOST, "engine").header(CONTENT_TYPE, content_type)
+    Request::builder()
+        .method(method)
+        .uri(path)
+        .header(HOST, "engine")
+        .header(CONTENT_TYPE, content_type)
 }
 
 async fn exchange<B>(stream: UnixStream, request: Request<B>) -> Result<Response>
@@ -81,7 +92,9 @@ pub async fn upload(
     mut next: impl AsyncFnMut() -> Result<Option<Bytes>>,
 ) -> Result<Response> {
     let (mut pieces, body) = Channel::<Bytes, io::Error>::new(1);
-    let head = length.into_iter().fold(head(request, "application/x-tar"), |head, length| head.header(CONTENT_LENGTH, length));
+    let head = length.into_iter().fold(head(request, "application/x-tar"), |head, length| {
+        head.header(CONTENT_LENGTH, length)
+    });
     let mut answer = pin!(exchange(stream, head.body(body)?));
     let mut feed = pin!(async move {
         loop {
@@ -120,7 +133,8 @@ pub struct Response {
 impl Response {
     /// The next piece of the body. It is an error if the body is cut short.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let frame = self.body.frame().await.transpose().context("the engine's answer is cut short")?;
+        let frame =
+            self.body.frame().await.transpose().context("the engine's answer is cut short")?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
@@ -128,7 +142,11 @@ impl Response {
         let mut bytes = Vec::new();
         while let Some(piece) = self.next().await? {
             bytes.extend(piece);
-            ensure!(bytes.len() <= MAX_TEXT_BYTES, "the engine's answer is over {} MiB", MAX_TEXT_BYTES >> 20);
+            ensure!(
+                bytes.len() <= MAX_TEXT_BYTES,
+                "the engine's answer is over {} MiB",
+                MAX_TEXT_BYTES >> 20
+            );
         }
         Ok(String::from_utf8_lossy(&bytes).into())
     }

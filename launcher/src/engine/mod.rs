@@ -15,7 +15,7 @@ use slipway_guest::boot::EngineService;
 use slipway_guest::protocol::Command;
 
 pub use self::api::{
-    CLUSTER_LABEL, Container, EngineApi, LISTEN_LABEL, Published, host_address, published_address,
+    CLUSTER_LABEL, Container, EngineApi, Published, host_address, published_address,
 };
 pub use self::configuration::guest_files;
 use crate::model::engine::EngineKind;

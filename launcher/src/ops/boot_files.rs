@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
 use slipway_guest::boot::{
-    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, ROOT_OVERLAY, RUNTIME_WRAPPERS,
+    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, ROOT_OVERLAY,
+    RUNTIME_WRAPPERS,
 };
 use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage};
@@ -86,8 +87,8 @@ pub fn write_initramfs(
         for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
         }
-        for wrapper in RUNTIME_WRAPPERS {
-            archive.symlink(&format!("{ROOT_OVERLAY}/{wrapper}"), &format!("/{AGENT_PATH}"))?;
+        for link in RUNTIME_WRAPPERS.into_iter().chain(KIND_SHIMS) {
+            archive.symlink(&format!("{ROOT_OVERLAY}/{link}"), &format!("/{AGENT_PATH}"))?;
         }
         archive.symlink("init", &format!("{ROOT_OVERLAY}/{AGENT_PATH}"))?;
         archive.finish().map(drop)

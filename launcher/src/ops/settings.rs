@@ -32,7 +32,7 @@ impl Slipway {
             ]
         };
         let [(memory_key, memory), (disk_key, disk)] = sizes;
-        Ok(json!({
+        let defaults_filled_in = json!({
             "cpus": spec.cpus,
             memory_key: memory,
             disk_key: disk,
@@ -41,8 +41,6 @@ impl Slipway {
             "rosetta": spec.rosetta,
             "kernel": config::values::Kernel(spec.kernel),
             "engine": spec.engine,
-            "containerd_tools": settings.containerd_tools,
-            "load": settings.load,
             "ports": spec.ports,
             "dns": spec.dns,
             "kubernetes": {
@@ -61,10 +59,15 @@ impl Slipway {
             "ca_certificates": spec.ca_certificates,
             "env": spec.env,
             "forward_agent": spec.forward_agent,
-            "sandbox_allows": settings.sandbox_allows,
             "docker": spec.docker,
             "provision": settings.provision.clone().unwrap_or_default(),
-        }))
+        });
+        let given = serde_json::to_value(&settings)?;
+        let given = given.as_object().into_iter().flatten();
+        let given =
+            given.filter(|(key, _)| !sizes_in_bytes || !["memory", "disk"].contains(&key.as_str()));
+        let all = given.chain(defaults_filled_in.as_object().into_iter().flatten());
+        Ok(all.map(|(key, value)| (key, value.clone())).collect())
     }
 
     /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that covers.

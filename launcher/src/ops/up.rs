@@ -138,7 +138,7 @@ impl Steps<'_> {
         let mut differences = record.spec.differences(&self.resolved.spec);
         let backend = self.resolved.spec.backend;
         if backend != BackendChoice::Auto && backend.to_string() != record.backend.to_string() {
-            differences.push("backend");
+            differences.push("backend".into());
         }
         if !differences.is_empty() {
             bail!(

@@ -1,4 +1,4 @@
-//! Lends a device to another VMM, so that QEMU's guests get the same disk, network, streams and files.
+//! Serves a device to another VMM, so that QEMU's guests get the same disk, network, streams and files.
 
 use std::fs::File;
 use std::io::{self, Write};

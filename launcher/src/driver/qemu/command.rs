@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use slipway_images::Architecture;
-use slipway_vmm::VmConfig;
-use slipway_vmm::virtio::{Block, Device, Fs, Net, Vsock, vhost_user};
+use slipway_vmm::virtio::{Device, vhost_user};
+use slipway_vmm::{VmConfig, devices};
 
 use super::version::{QemuVersion, qemu_program};
 use crate::driver::process::Vm;
@@ -121,10 +121,8 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
         // A machine's own, which may have layers, and must outlast a full disk of the host's.
         if let Some(vsock) = config.vsock.as_ref().filter(|_| !disk.read_only) {
             let name = format!("disk{index}");
-            let path = disk.path.display();
-            let device = Block::open(disk).with_context(|| format!("cannot open {path}"))?;
             let socket = vsock.socket.with_file_name(format!("{name}.sock"));
-            qemu.args(["-chardev", &servers.serve(&name, Box::new(device), &socket)?]);
+            qemu.args(["-chardev", &servers.serve(&name, devices::disk(disk)?, &socket)?]);
             qemu.args([
                 "-device",
                 &format!("vhost-user-blk-pci,chardev={name},num-queues=1,queue-size=256"),
@@ -143,15 +141,16 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
     }
     if let Some(vsock) = &config.vsock {
         let beside = |name: &str| vsock.socket.with_file_name(name);
-        let device = Vsock::listen(vsock)
-            .with_context(|| format!("cannot listen at {}", vsock.socket.display()))?;
-        qemu.args(["-chardev", &servers.serve("vsock", Box::new(device), &beside("vsock.sock"))?]);
+        qemu.args([
+            "-chardev",
+            &servers.serve("vsock", devices::vsock(vsock)?, &beside("vsock.sock"))?,
+        ]);
         qemu.args(["-device", "vhost-user-vsock-pci,chardev=vsock"]);
         if let Some(network) = &config.network {
             let mac = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
             qemu.args([
                 "-chardev",
-                &servers.serve("net", Box::new(Net::new(network.clone())), &beside("net.sock"))?,
+                &servers.serve("net", devices::network(network), &beside("net.sock"))?,
             ]);
             qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
             let vectors = if version < FIRST_WITH_NETWORK_VECTORS { ",vectors=0" } else { "" };
@@ -164,9 +163,7 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
     for share in &config.shares {
         let tag = &share.tag;
         let socket = share.changes_socket.with_extension("vu");
-        let device =
-            Fs::open(share).with_context(|| format!("cannot share {}", share.root.display()))?;
-        qemu.args(["-chardev", &servers.serve(tag, Box::new(device), &socket)?]);
+        qemu.args(["-chardev", &servers.serve(tag, devices::share(share)?, &socket)?]);
         qemu.args([
             "-device",
             &format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=512"),

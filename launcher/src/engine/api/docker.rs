@@ -64,7 +64,8 @@ async fn send(api: &EngineApi, request: &str) -> Result<Response> {
 }
 
 pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
-    let text = send(api, "GET /containers/json?all=1").await?.successful("list its containers").await?;
+    let text =
+        send(api, "GET /containers/json?all=1").await?.successful("list its containers").await?;
     let list: Vec<Summary> =
         serde_json::from_str(&text).context("the engine's list of containers is malformed")?;
     Ok(list.into_iter().map(Container::from).collect())
@@ -88,7 +89,8 @@ pub async fn has_image(api: &EngineApi, name: &str) -> Result<bool> {
 pub async fn load_image(api: &EngineApi, mut archive: Input<'_>) -> Result<()> {
     let length = Some(archive.bytes);
     let next = async || Ok(archive.next().await?.map(Into::into));
-    let response = http::upload(connect(api).await?, "POST /images/load?quiet=1", length, next).await?;
+    let response =
+        http::upload(connect(api).await?, "POST /images/load?quiet=1", length, next).await?;
     response.successful("load the image").await.map(drop)
 }
 

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use slipway_guest::boot::LISTEN_LABEL;
 use slipway_images::Progress;
 use tokio::sync::Notify;
 
@@ -17,8 +18,6 @@ use crate::engine;
 use crate::model::ports::Protocol;
 use crate::store::{Machine, Record};
 
-/// Followed by a published address, with or without its port, it gives the host's address for that.
-pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
 pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
 const API_SERVER_PORT: u16 = 6443;
 

@@ -71,7 +71,11 @@ impl Socket {
             reporter.detail(&format!("{} MiB", sent >> 20));
             Ok(piece)
         };
-        http::upload(to.connect().await?, upload, None, next).await?.successful("store it").await.map(drop)
+        http::upload(to.connect().await?, upload, None, next)
+            .await?
+            .successful("store it")
+            .await
+            .map(drop)
     }
 
     async fn add_helper(&self, name: &str, binds: &[String]) -> Result<()> {

@@ -129,7 +129,8 @@ impl DockerProxy {
             if let Some(cause) = self.admit(&head, client, engine, connection).await? {
                 tracing::info!("a request to the engine is refused: {cause}");
                 connection.answer(refusal(&cause).as_bytes()).await?;
-            } else if head.body == Body::Rest || connection.engine_has_ended.load(Ordering::Relaxed) {
+            } else if head.body == Body::Rest || connection.engine_has_ended.load(Ordering::Relaxed)
+            {
                 return Ok(());
             } else if head.may_hijack && is_hijack.await.unwrap_or(true) {
                 return tokio::io::copy_buf(client, engine).await.map(drop);
@@ -192,7 +193,10 @@ impl DockerProxy {
                     connection.answer(b"HTTP/1.1 100 Continue\r\n\r\n").await?;
                 }
                 let Some(mut body) = head.read_body(client, MAX_DESCRIPTION_BYTES).await? else {
-                    let cause = format!("the description is over {} MiB; pass such data in a file", MAX_DESCRIPTION_BYTES >> 20);
+                    let cause = format!(
+                        "the description is over {} MiB; pass such data in a file",
+                        MAX_DESCRIPTION_BYTES >> 20
+                    );
                     connection.answer(refusal(&cause).as_bytes()).await?;
                     return Err(io::Error::other(cause));
                 };

@@ -3,9 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde_json::Value;
+use slipway_guest::boot::LISTEN_LABEL;
 
 use super::member;
-use crate::engine::{LISTEN_LABEL, host_address, published_address};
+use crate::engine::{host_address, published_address};
 use crate::model::ports::Protocol;
 use crate::platform::sockets::bind;
 use crate::supervisor::ports::Ports;

@@ -62,8 +62,10 @@ impl Head {
             let line = line.trim_ascii().to_ascii_lowercase();
             !line.is_empty() && !names.iter().any(|name| line.starts_with(name.as_bytes()))
         };
-        let kept: Vec<&[u8]> = self.bytes.split_inclusive(|byte| *byte == b'\n').filter(is_kept).collect();
-        [&kept.concat(), format!("Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()
+        let kept: Vec<&[u8]> =
+            self.bytes.split_inclusive(|byte| *byte == b'\n').filter(is_kept).collect();
+        [&kept.concat(), format!("Content-Length: {}\r\n\r\n", body.len()).as_bytes(), body]
+            .concat()
     }
 
     /// Passes on the head, and the body as it comes.
@@ -77,7 +79,11 @@ impl Head {
     }
 
     /// The body without its framing, or `None` if it takes more than `limit` bytes with that.
-    pub async fn read_body(&self, client: &mut (impl AsyncBufRead + Unpin), limit: u64) -> io::Result<Option<Vec<u8>>> {
+    pub async fn read_body(
+        &self,
+        client: &mut (impl AsyncBufRead + Unpin),
+        limit: u64,
+    ) -> io::Result<Option<Vec<u8>>> {
         let mut client = client.take(limit + 1);
         let mut body = Vec::new();
         self.copy_body(&mut client, &mut body, false).await?;
@@ -91,7 +97,9 @@ impl Head {
         with_framing: bool,
     ) -> io::Result<()> {
         match self.body {
-            Body::Bytes(length) => tokio::io::copy_buf(&mut client.take(length), to).await.map(drop),
+            Body::Bytes(length) => {
+                tokio::io::copy_buf(&mut client.take(length), to).await.map(drop)
+            }
             Body::Rest => tokio::io::copy_buf(client, to).await.map(drop),
             Body::Chunks => loop {
                 let mut framing = Vec::new();
@@ -131,7 +139,8 @@ fn understand(bytes: &[u8]) -> Option<Head> {
     };
     let path: Vec<&str> =
         request.path?.split('?').next()?.split('/').skip_while(is_prefix).collect();
-    let may_hijack = has("upgrade") || matches!(path[..], ["containers", _, "attach"] | ["exec", _, "start"]);
+    let may_hijack =
+        has("upgrade") || matches!(path[..], ["containers", _, "attach"] | ["exec", _, "start"]);
     let body = match header(request.headers, "content-length") {
         // Some clients go on from such a body to standard input, and never end it.
         _ if has("transfer-encoding") && may_hijack => Body::Rest,
@@ -156,7 +165,8 @@ pub fn is_hijack(bytes: &[u8]) -> Option<bool> {
     match response.parse(bytes) {
         Ok(Status::Partial) if bytes.len() < MAX_HEAD_BYTES => None,
         Ok(Status::Complete(_)) if response.code >= Some(200) => {
-            let framing = ["content-length", "transfer-encoding"].map(|name| header(response.headers, name));
+            let framing =
+                ["content-length", "transfer-encoding"].map(|name| header(response.headers, name));
             Some(framing == [None, None])
         }
         // A `101`, or what is not understood, and so is best passed on as it is.
@@ -213,14 +223,20 @@ mod tests {
         assert_eq!(head.read_body(&mut { stream }, 10).await.unwrap(), None);
         let body = head.read_body(&mut stream, 100).await.unwrap().unwrap();
         assert_eq!(stream, b"next");
-        assert_eq!(head.with_body(&body), b"POST /volumes/create HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{}");
+        assert_eq!(
+            head.with_body(&body),
+            b"POST /volumes/create HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{}"
+        );
     }
 
     #[test]
     fn only_an_answer_without_an_end_takes_the_connection_over() {
         for (answer, expected) in [
             ("HTTP/1.1 101 UPGRADED\r\nUpgrade: tcp\r\n\r\n", Some(true)),
-            ("HTTP/1.1 200 OK\r\nContent-Type: application/vnd.docker.raw-stream\r\n\r\nout", Some(true)),
+            (
+                "HTTP/1.1 200 OK\r\nContent-Type: application/vnd.docker.raw-stream\r\n\r\nout",
+                Some(true),
+            ),
             ("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", Some(false)),
             ("HTTP/1.1 404 Not Found\r\nTransfer-Encoding: chunked\r\n\r\n", Some(false)),
             ("HTTP/1.1 200 OK\r\nContent-", None),

@@ -6,13 +6,14 @@ mod uring;
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
+use std::mem::offset_of;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, virtio_blk_config,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -189,12 +190,18 @@ impl Block {
 
 impl Device for Block {
     fn describe(&self) -> Description {
-        let mut config = vec![0; 60];
-        config[..8].copy_from_slice(&(self.geometry.bytes / SECTOR).to_le_bytes());
-        // Segments in a request; then sectors, ranges and alignment of a discard.
-        for (at, value) in [(12, u32::from(QUEUE_SIZE) - 2), (36, u32::MAX >> 10), (40, 1), (44, 8)]
-        {
-            config[at..at + 4].copy_from_slice(&value.to_le_bytes());
+        // Up to the fields of features that are not offered.
+        let mut config = vec![0; offset_of!(virtio_blk_config, max_secure_erase_sectors)];
+        let mut set = |at: usize, bytes: &[u8]| config[at..][..bytes.len()].copy_from_slice(bytes);
+        set(offset_of!(virtio_blk_config, capacity), &(self.geometry.bytes / SECTOR).to_le_bytes());
+        for (at, value) in [
+            // A request's header and its status take a descriptor each.
+            (offset_of!(virtio_blk_config, seg_max), u32::from(QUEUE_SIZE) - 2),
+            (offset_of!(virtio_blk_config, max_discard_sectors), u32::MAX >> 10),
+            (offset_of!(virtio_blk_config, max_discard_seg), 1),
+            (offset_of!(virtio_blk_config, discard_sector_alignment), 8),
+        ] {
+            set(at, &value.to_le_bytes());
         }
         let access = if self.geometry.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_DISCARD };
         let features = bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_FLUSH, access]);

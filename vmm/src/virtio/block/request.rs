@@ -1,10 +1,12 @@
 //! Checks what the driver asks of the disk.
 
 use std::fs::File;
+use std::mem::offset_of;
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    virtio_blk_discard_write_zeroes as Range, virtio_blk_outhdr,
 };
 
 use super::Files;
@@ -13,7 +15,7 @@ use crate::virtio::buffers::Buffers;
 use crate::virtio::queue::Chain;
 
 pub const SECTOR: u64 = 512;
-const HEADER_BYTES: usize = 16;
+const HEADER_BYTES: usize = size_of::<virtio_blk_outhdr>();
 /// For `fallocate`.
 pub const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 
@@ -101,23 +103,28 @@ fn operation(chain: &Chain, geometry: Geometry) -> Option<Result<Operation, u32>
     let sector = |at: usize| chain.readable.read_array(at).map(u64::from_le_bytes);
     let transfer = |buffers: Buffers| {
         Some(Transfer {
-            offset: geometry.locate(sector(8)?, buffers.len() as u64)?,
+            offset: geometry
+                .locate(sector(offset_of!(virtio_blk_outhdr, sector))?, buffers.len() as u64)?,
             buffers,
             step: None,
         })
     };
     let room = chain.writable.len().checked_sub(1)?;
-    Some(Ok(match word(0)? {
+    Some(Ok(match word(offset_of!(virtio_blk_outhdr, type_))? {
         VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if geometry.read_only => return None,
         VIRTIO_BLK_T_IN => Operation::Read(transfer(chain.writable.part(0, room))?),
         VIRTIO_BLK_T_OUT => {
             Operation::Write(transfer(chain.readable.part(HEADER_BYTES, usize::MAX))?)
         }
         VIRTIO_BLK_T_FLUSH => Operation::Flush,
-        // One range with no flags: a sector and a count.
-        VIRTIO_BLK_T_DISCARD if chain.readable.len() == 2 * HEADER_BYTES && word(28)? == 0 => {
-            let length = u64::from(word(24)?) * SECTOR;
-            Operation::Discard { offset: geometry.locate(sector(16)?, length)?, length }
+        // One range, with no flags.
+        VIRTIO_BLK_T_DISCARD
+            if chain.readable.len() == HEADER_BYTES + size_of::<Range>()
+                && word(HEADER_BYTES + offset_of!(Range, flags))? == 0 =>
+        {
+            let length = u64::from(word(HEADER_BYTES + offset_of!(Range, num_sectors))?) * SECTOR;
+            let first = sector(HEADER_BYTES + offset_of!(Range, sector))?;
+            Operation::Discard { offset: geometry.locate(first, length)?, length }
         }
         _ => return Some(Err(VIRTIO_BLK_S_UNSUPP)),
     }))

@@ -1,0 +1,85 @@
+//! The arguments with which a node is run.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use slipway_guest::boot::{CERTIFICATES_PATH, LISTEN_LABEL};
+
+pub struct Node {
+    pub arguments: Vec<String>,
+    pub is_balancer: bool,
+}
+
+/// A port at an address that only the host has is published on the loopback, and a label tells the
+/// supervisor of the first.
+fn published_on_the_loopback(word: &str) -> Option<[String; 2]> {
+    let (address, inner_port) = word.strip_prefix("--publish=")?.rsplit_once(':')?;
+    let address: SocketAddr = address.parse().ok()?;
+    let ip: IpAddr = match address.ip() {
+        ip if ip.is_unspecified() || ip.is_loopback() => return None,
+        IpAddr::V4(ip) => {
+            let [_, second, third, fourth] = ip.octets();
+            Ipv4Addr::new(127, second, third, fourth).into()
+        }
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    let inside = SocketAddr::new(ip, address.port());
+    Some([
+        format!("--label={LISTEN_LABEL}{inside}={address}"),
+        format!("--publish={inside}:{inner_port}"),
+    ])
+}
+
+impl Node {
+    /// `given` is what kind puts after `run`.
+    pub fn of(given: &[&str], balancer_image: Option<&str>) -> Self {
+        let is_balancer = given.iter().any(|word| word.ends_with("role=external-load-balancer"));
+        let mut arguments =
+            vec![format!("--volume=/{CERTIFICATES_PATH}:/etc/ssl/certs/slipway.pem:ro")];
+        if is_balancer {
+            // Its first process is a shell that ignores every other signal.
+            arguments.push("--stop-signal=KILL".into());
+        }
+        for &word in given {
+            let image = balancer_image.filter(|_| word.starts_with("docker.io/envoyproxy/envoy:"));
+            match published_on_the_loopback(word) {
+                Some(words) => arguments.extend(words),
+                None => arguments.push(image.unwrap_or(word).into()),
+            }
+        }
+        Self { arguments, is_balancer }
+    }
+}
+
+/// The line for which kind waits.
+pub fn ends_the_boot(line: &str) -> bool {
+    line.split_once("Reached target ")
+        .is_some_and(|(_, target)| target.contains("Multi-User System"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(given: &str, balancer_image: Option<&str>) -> String {
+        Node::of(&given.split(' ').collect::<Vec<_>>(), balancer_image).arguments[1..].join(" ")
+    }
+
+    #[test]
+    fn only_an_address_that_the_guest_lacks_is_replaced() {
+        let kept = "--name a --publish=127.0.0.1:1:6443/TCP --publish=[::]:80:80/TCP --publish=0.0.0.0::80/tcp node";
+        assert_eq!(changed(kept, Some("own")), kept);
+        assert_eq!(
+            changed("--publish=192.0.2.7:80:8/UDP --publish=[2001:db8::7]:81:8/tcp", None),
+            "--label=dev.slipway.listen.127.0.2.7:80=192.0.2.7:80 --publish=127.0.2.7:80:8/UDP \
+             --label=dev.slipway.listen.[::1]:81=[2001:db8::7]:81 --publish=[::1]:81:8/tcp"
+        );
+    }
+
+    #[test]
+    fn the_load_balancer_can_be_stopped_and_have_another_image() {
+        let role = "--label io.x-k8s.kind.role=external-load-balancer";
+        let given = format!("{role} docker.io/envoyproxy/envoy:v1");
+        assert_eq!(changed(&given, Some("own")), format!("--stop-signal=KILL {role} own"));
+        assert_eq!(changed(&given, None), format!("--stop-signal=KILL {given}"));
+    }
+}
