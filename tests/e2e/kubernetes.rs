@@ -23,8 +23,9 @@ pub fn a_cluster_runs_pods_and_survives_a_restore_and_a_restart(rig: &Rig) {
     fs::create_dir_all(home.path(".kube")).unwrap();
     fs::write(home.path(".kube/config"), USERS_KUBECONFIG).unwrap();
     // A guest of the emulated host is emulated twice, and its clock is not slowed.
-    let kind = Kit::given()
-        .map_or(cluster::kind_config(""), |_| include_str!("../slow-host.kind.yaml").into());
+    let kind = Kit::given().map_or(cluster::kind_config(""), |_| {
+        include_str!("../fixtures/slow-host.kind.yaml").into()
+    });
     fs::write(home.path("kind.yaml"), kind).unwrap();
     let settings = format!(
         "backend: {}\nmemory: 5GiB\nkubernetes: {{node_image: assembled, kind_config: \

@@ -23,7 +23,7 @@ exec "$root/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2" --library-path "$root/lib
 fn unpack_qemu() -> tempfile::TempDir {
     let directory = tempfile::tempdir().unwrap();
     let cache = slipway_tests::packages().unwrap().1;
-    let lock = Lock::parse(include_str!("../oldest-qemu.amd64.lock")).unwrap();
+    let lock = Lock::parse(include_str!("../fixtures/oldest-qemu.amd64.lock")).unwrap();
     let path = |name| directory.path().join(name);
     let mut archive = TarWriter::create(&path("all.tar")).unwrap();
     for (_, package) in lock.fetch(&["qemu"], &cache, &Silent).unwrap() {

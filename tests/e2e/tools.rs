@@ -158,7 +158,7 @@ const JOB: &str = r#"slipway up; trap 'slipway down --force' EXIT; eval "$(slipw
 pub fn testcontainers_starts_a_container_and_reaps_it(rig: &Rig) {
     let home = &Sandbox::new(&rig.kit);
     let root = tempfile::tempdir().unwrap();
-    let requirements = concat!(env!("CARGO_MANIFEST_DIR"), "/python-requirements.txt");
+    let requirements = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/python-requirements.txt");
     let packages = Kit::cached("testcontainers-4.15.0", |directory| {
         std::process::Command::new("pip3")
             .args(["install", "-qr", requirements, "--target"])

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Reply, Target};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 pub const STACK_BYTES: usize = 256 << 10;
 
@@ -56,7 +56,7 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
             stream
         }
         Target::Udp(address) => {
-            return relay_datagrams(host, dial(*address, Type::DGRAM)?.into(), *address);
+            return relay_datagrams(host, dial(*address, Type::DGRAM)?, *address);
         }
         Target::FromProcess(pid, target) => {
             // Only this thread moves, and it ends with the connection.
@@ -129,7 +129,7 @@ fn pump(mut from: &Socket, mut to: &Socket) {
     let _ = to.shutdown(Shutdown::Write);
 }
 
-fn relay_datagrams(mut host: &Socket, local: UdpSocket, server: SocketAddr) -> Result<()> {
+fn relay_datagrams(mut host: &Socket, local: Socket, server: SocketAddr) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
     let mut replies = host;
     let host_has_gone = AtomicBool::new(false);
@@ -138,8 +138,10 @@ fn relay_datagrams(mut host: &Socket, local: UdpSocket, server: SocketAddr) -> R
             let mut buffer = vec![0; 2 + usize::from(u16::MAX)];
             // A read fails when an earlier datagram found no listener; a later one may.
             while !host_has_gone.load(Ordering::SeqCst) {
-                if let Ok((length, sender)) = local.recv_from(&mut buffer[2..])
-                    && sender.port() == server.port()
+                // The standard library's `recv_from` panics on the empty address after a shutdown.
+                if let Ok(sender) = local.peek_sender()
+                    && let Ok(length) = (&local).read(&mut buffer[2..])
+                    && sender.as_socket().is_some_and(|sender| sender.port() == server.port())
                 {
                     buffer[..2].copy_from_slice(&(length as u16).to_le_bytes());
                     let _ = replies.write_all(&buffer[..2 + length]);
@@ -152,11 +154,11 @@ fn relay_datagrams(mut host: &Socket, local: UdpSocket, server: SocketAddr) -> R
             && let datagram = &mut buffer[..usize::from(u16::from_le_bytes(length))]
             && host.read_exact(datagram).is_ok()
         {
-            let _ = local.send_to(datagram, server);
+            let _ = local.send_to(datagram, &server.into());
         }
         host_has_gone.store(true, Ordering::SeqCst);
         // Linux wakes the reader, also of a socket that is not connected.
-        let _ = SockRef::from(&local).shutdown(Shutdown::Both);
+        let _ = local.shutdown(Shutdown::Both);
     });
     Ok(())
 }

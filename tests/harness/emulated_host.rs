@@ -49,7 +49,7 @@ fn confine(qemu: &mut Command) -> Result<()> {
 pub struct EmulatedHost<'a> {
     /// Becomes `/work`, whose `bin` is on the path.
     pub kit: &'a Kit,
-    /// Sets of `tests/packages.toml` to unpack beside BusyBox. With none the host is bare, like a
+    /// Sets of `tests/fixtures/packages.toml` to unpack beside BusyBox. With none the host is bare, like a
     /// small Alpine: it also has cgroup v1, and a home without extended attributes.
     pub sets: &'a [&'a str],
     /// It is ended when its console shows nothing for this long. A slow machine is no failure.
@@ -182,7 +182,7 @@ impl EmulatedHost<'_> {
             0o644,
             format!("export PATH=/work/bin:/usr/bin; exec {}\n", words.join(" ")).as_bytes(),
         )?;
-        archive.file("init", 0o755, include_bytes!("../emulated-host-init.sh"))?;
+        archive.file("init", 0o755, include_bytes!("emulated-host-init.sh"))?;
         Ok(archive.finish().map(drop)?)
     }
 }

@@ -175,7 +175,7 @@ pub fn publish(kit: &Kit) -> Result<(PathBuf, String)> {
     let recipe = [
         include_str!("kind_node.rs"),
         include_str!("storage.rs"),
-        include_str!("../../packages.amd64.lock"),
+        include_str!("../../fixtures/packages.amd64.lock"),
     ];
     (assembled.parent().and_then(Path::file_name), recipe).hash(&mut key);
     let root = Kit::cached(&format!("hub-{:016x}", key.finish()), |root| {

@@ -58,8 +58,8 @@ pub fn packages() -> Result<(Lock, Cache)> {
 
 pub fn packages_for(architecture: Architecture) -> Result<(Lock, Cache)> {
     let lock = match architecture {
-        Architecture::Amd64 => include_str!("../packages.amd64.lock"),
-        Architecture::Arm64 => include_str!("../packages.arm64.lock"),
+        Architecture::Amd64 => include_str!("../fixtures/packages.amd64.lock"),
+        Architecture::Arm64 => include_str!("../fixtures/packages.arm64.lock"),
     };
     Ok((Lock::parse(lock)?, Cache::new(cache_directory()?, Mirrors::default())))
 }

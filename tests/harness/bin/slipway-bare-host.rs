@@ -19,7 +19,7 @@ fn main() -> Result<ExitCode> {
     let kit = Kit::for_a_bare_host(own)?;
     let file = |name: &str| kit.directory.join(name);
     fs::copy(&archive, file("release.tar.gz")).with_context(|| format!("cannot read {archive}"))?;
-    fs::write(file("first-up.sh"), include_str!("../../first-up.sh"))?;
+    fs::write(file("first-up.sh"), include_str!("../first-up.sh"))?;
     extract(
         &packages_for(foreign)?.0,
         "busybox-static",
