@@ -20,7 +20,7 @@ use slipway_vz::services;
 
 use crate::Rig;
 
-fn lend(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
+fn serve_by_vhost_user(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
     let listener = UnixListener::bind(home.path(name)).unwrap();
     thread::spawn(move || vhost_user::serve(Box::new(device), listener.accept()?.0));
     format!("socket,id={name},path={name}")
@@ -71,8 +71,8 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
     {
         std::os::unix::fs::symlink(target, home.path(link)).unwrap();
     }
-    qemu.args(["-chardev", &lend("vsock", Vsock::listen(&raw).unwrap(), home)])
-        .args(["-chardev", &lend("files", files.unwrap(), home)])
+    qemu.args(["-chardev", &serve_by_vhost_user("vsock", Vsock::listen(&raw).unwrap(), home)])
+        .args(["-chardev", &serve_by_vhost_user("files", files.unwrap(), home)])
         .args(["-device", "vhost-user-vsock-pci,chardev=vsock"])
         .args(["-device", "vhost-user-fs-pci,chardev=files,tag=share0,queue-size=512"])
         .args(["-append", "console=hvc0 panic=0 quiet mitigations=off", "-kernel"])

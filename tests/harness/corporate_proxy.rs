@@ -1,4 +1,4 @@
-//! An office's proxy, which opens TLS with a certificate authority of its own.
+//! A corporate proxy, which opens TLS with a certificate authority of its own.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};

@@ -100,17 +100,17 @@ struct Guest {
     console: BufReader<ChildStdout>,
     started: Instant,
     /// Its end would cut the power of ours.
-    _orders: UnixStream,
+    _commands: UnixStream,
 }
 
 impl Guest {
     fn start(command: &mut Command, kit: &Kit) -> Result<Self> {
         let started = Instant::now();
-        let (orders, input) = UnixStream::pair()?;
+        let (commands, input) = UnixStream::pair()?;
         command.current_dir(&kit.directory).stdin(OwnedFd::from(input)).stdout(Stdio::piped());
         let mut vmm = command.spawn()?;
         let console = BufReader::new(vmm.stdout.take().context("no console")?);
-        Ok(Self { vmm, console, started, _orders: orders })
+        Ok(Self { vmm, console, started, _commands: commands })
     }
 
     /// What follows `words` on the next line that has them.
