@@ -33,7 +33,7 @@ services:
     build: .
     depends_on: {store: {condition: service_healthy}}
     ports: ["127.0.0.1:PORT:80"]
-    volumes: [./src:/src, ../probe:/probe, /usr:/usr:ro]
+    volumes: [./src:/src, ../probe:/probe, /:/guest:ro]
     stop_signal: SIGKILL
 "#;
 /// It reads the source only when inotify says so.
