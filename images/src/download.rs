@@ -112,7 +112,9 @@ impl Downloader<'_> {
                     timeout = (timeout * 2).min(TIMEOUT * 32);
                     if length_of(partial) > furthest {
                         furthest = length_of(partial);
-                        (fruitless, backoff, busy_time) = (0, FIRST_BACKOFF, Duration::ZERO);
+                        fruitless = 0;
+                        backoff = FIRST_BACKOFF;
+                        busy_time = Duration::ZERO;
                         continue;
                     }
                     fruitless += 1;

@@ -102,7 +102,8 @@ impl FileSystem for Served {
         let mut tree = self.tree();
         tree.handles.clear();
         tree.nodes.clear();
-        (tree.locks, tree.stale) = (Locks::default(), Stale::default());
+        tree.locks = Locks::default();
+        tree.stale = Stale::default();
     }
 
     fn lookup(&self, caller: &Context, parent: u64, name: &CStr) -> Result<Entry> {

@@ -308,7 +308,8 @@ impl Nodes {
         if let Some(node) = self.all.get_mut(&id).filter(|_| id != ROOT_ID)
             && (node.parent, &*node.name) != (parent, name)
         {
-            (node.parent, node.name) = (parent, name.into());
+            node.parent = parent;
+            node.name = name.into();
         }
     }
 
@@ -373,7 +374,8 @@ impl Nodes {
     /// The directory has gone, and another may get its number.
     pub fn end_watch(&mut self, watch: i32) {
         if let Some(node) = self.by_watch.remove(&watch).and_then(|id| self.all.get_mut(&id)) {
-            (node.watch, node.is_followed) = (None, false);
+            node.watch = None;
+            node.is_followed = false;
             self.by_identity.remove(&(node.identity, node.place.access));
         }
     }

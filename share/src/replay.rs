@@ -42,7 +42,8 @@ impl Tree {
         // It has gone before the guest saw it. This stands in for it, for one call.
         let inode = self.nodes.unused_id();
         let mut entry = Entry { inode, attr_timeout: TRUST_IF_FOLLOWED, ..Entry::default() };
-        (entry.attr.st_mode, entry.attr.st_nlink) = (mode | 0o777, 1);
+        entry.attr.st_mode = mode | 0o777;
+        entry.attr.st_nlink = 1;
         Ok(entry)
     }
 

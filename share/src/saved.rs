@@ -128,7 +128,8 @@ impl Tree {
         // For what it notes of the file's owner.
         self.describe(known.id)?;
         let node = self.nodes.get_mut(known.id)?;
-        (node.lookups, node.told) = (known.lookups, known.told);
+        node.lookups = known.lookups;
+        node.told = known.told;
         Ok(known.told != Some(Stamp::of(&stat)))
     }
 

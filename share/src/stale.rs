@@ -69,7 +69,8 @@ impl Stale {
 impl Tree {
     pub fn mark_file_stale(&mut self, id: u64) {
         if let Ok(node) = self.nodes.get_mut(id) {
-            (node.has_stale_attributes, node.cached) = (true, None);
+            node.has_stale_attributes = true;
+            node.cached = None;
             self.stale.add(Item::File(id));
         }
     }

@@ -55,8 +55,10 @@ impl Clusters<'_> {
 
         self.update(name, |cluster| {
             cluster.has_default_network = config.has_default_network();
-            (cluster.weight, cluster.configured_hosts) = (plan.weight(), configured_hosts);
-            (cluster.copies, cluster.made_from) = (copies, made_from);
+            cluster.weight = plan.weight();
+            cluster.configured_hosts = configured_hosts;
+            cluster.copies = copies;
+            cluster.made_from = made_from;
         })?;
         // Ahead of kubeadm, which may have to pull.
         let script = images::hosts_script(&BTreeMap::new(), &self.wanted_hosts(name));

@@ -15,10 +15,12 @@ impl Record {
     /// Lowers this record of a snapshot to what `today` allows.
     pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
         if self.spec.forward_agent && !today.spec.forward_agent {
-            (self.spec.forward_agent, self.settings.forward_agent) = (false, Some(Switch(false)));
+            self.spec.forward_agent = false;
+            self.settings.forward_agent = Some(Switch(false));
         }
         if self.spec.ports > today.spec.ports {
-            (self.spec.ports, self.settings.ports) = (today.spec.ports, Some(today.spec.ports));
+            self.spec.ports = today.spec.ports;
+            self.settings.ports = Some(today.spec.ports);
         }
         let saved = &self.shares;
         let mut rules = MountRules::of(&self.spec.mounts);

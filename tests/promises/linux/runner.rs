@@ -74,7 +74,8 @@ impl Runner<'_> {
                 self.world.command("slipway delete --force").text();
                 self.world.check_nothing_is_left();
                 fs::remove_dir_all(home.path("cache")).unwrap();
-                (self.ledger, self.saved) = (Ledger::new(home.machine_file("agent.sock")), None);
+                self.ledger = Ledger::new(home.machine_file("agent.sock"));
+                self.saved = None;
             }
             _ => {
                 if !self.is_running {

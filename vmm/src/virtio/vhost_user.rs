@@ -256,7 +256,8 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
         let state = &mut self.ring(index)?.state;
-        (state.next_avail, state.next_used) = (base as u16, base as u16);
+        state.next_avail = base as u16;
+        state.next_used = base as u16;
         Ok(())
     }
 

@@ -106,7 +106,11 @@ fn enter_pvh(vcpu: &VcpuFd, entry: u64) -> std::result::Result<(), kvm_ioctls::E
     let mut special = vcpu.get_sregs()?;
     let data = flat(0x10, 0x3);
     special.cs = flat(0x08, 0xb);
-    (special.ds, special.es, special.fs, special.gs, special.ss) = (data, data, data, data, data);
+    special.ds = data;
+    special.es = data;
+    special.fs = data;
+    special.gs = data;
+    special.ss = data;
     special.tr =
         kvm_segment { limit: 0x67, selector: 0x18, type_: 0xb, present: 1, ..Default::default() };
     (special.cr0, special.cr4) = (1, 0);

@@ -251,7 +251,8 @@ impl Device for Block {
 
     fn pause(&mut self, queues: &mut [Queue]) {
         while self.in_flight + self.done.len() > 0 && self.collect(true, &mut queues[0]).is_ok() {}
-        (self.engine, self.in_flight) = (None, 0);
+        self.engine = None;
+        self.in_flight = 0;
     }
 
     fn stop(&mut self, queues: &mut [Queue]) {

@@ -241,7 +241,8 @@ impl VirtioPci {
         self.halt(Halt::Stop);
         lock(&self.device).restore(state.device)?;
         self.msix.restore(&state.msix);
-        (self.config_space, self.common) = (state.config_space, state.common);
+        self.config_space = state.config_space;
+        self.common = state.common;
         self.refresh_msix();
         self.follow_status();
         // One that was on its way through the hypervisor is in no saved state.

@@ -96,7 +96,8 @@ impl Connection {
 
     /// Takes a packet from the guest.
     pub fn receive(&mut self, header: &Header, payload: &Buffers) {
-        (self.guest_buffer_bytes, self.guest_forwarded) = (header.buffer_bytes, header.forwarded);
+        self.guest_buffer_bytes = header.buffer_bytes;
+        self.guest_forwarded = header.forwarded;
         let unread_bytes = self.sent.wrapping_sub(header.forwarded);
         while self
             .unread_packets
@@ -200,7 +201,8 @@ impl Connection {
 
     /// Every packet tells the guest how much it may send.
     fn header(&mut self, operation: u16, length: usize) -> Header {
-        (self.forwarded_as_told, self.owes_credit) = (self.forwarded, false);
+        self.forwarded_as_told = self.forwarded;
+        self.owes_credit = false;
         let (host_port, guest_port) = self.ports;
         Header {
             host_port,
