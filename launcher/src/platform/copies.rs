@@ -44,8 +44,8 @@ pub fn pack(root: &Path, name: &Path, selection: &Selection, archive: impl Write
             );
             continue;
         };
-        bytes = bytes + metadata.len();
-        count = count + 1;
+        bytes += metadata.len();
+        count += 1;
         ensure!(
             bytes <= MAX_BYTES && count <= MAX_FILES,
             "it holds more than 1 GiB or {MAX_FILES} files; share it, or mount a smaller part of it"

@@ -67,8 +67,8 @@ impl Buffers {
         self.pieces.iter().filter_map(move |piece| {
             let start = skip.min(piece.iov_len);
             let iov_len = (piece.iov_len - start).min(wanted);
-            skip = skip - start;
-            wanted = wanted - iov_len;
+            skip -= start;
+            wanted -= iov_len;
             (iov_len > 0).then_some(libc::iovec {
                 iov_base: piece.iov_base.wrapping_byte_add(start),
                 iov_len,
