@@ -1,7 +1,7 @@
 //! What the host tells the agent through the initramfs.
 
-use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,9 @@ pub const BALANCER_IMAGE_VARIABLE: &str = "SLIPWAY_BALANCER_IMAGE";
 pub const NODE_SCRIPT_VARIABLE: &str = "SLIPWAY_NODE_SCRIPT";
 /// Followed by a published address, with or without its port, it gives the host's address for that.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
+/// The systemd slices whose limits hold all containers together: the system's, and a rootless engine's.
+pub const CONTAINERS_SLICE: &str = "machine.slice";
+pub const ROOTLESS_CONTAINERS_SLICE: &str = "user.slice";
 
 /// The unprivileged account of every guest.
 pub const USER: &str = "slipway";
@@ -42,11 +45,30 @@ pub const ROSETTA_TAG: &str = "rosetta";
 /// Starts the console line with which the agent gives up on a boot.
 pub const FATAL: &str = "slipway-agent: cannot boot: ";
 
+/// Where a port is published in the guest when `ip` is an address that only the host has.
+pub fn loopback_for(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(ip) => {
+            let [_, second, third, fourth] = ip.octets();
+            Ipv4Addr::new(127, second, third, fourth).into()
+        }
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    }
+}
+
+/// Where the guest has a path of the host's temporary directories. It keeps its own `/tmp`, which
+/// scripts empty without a thought.
+pub fn temporary_in_guest(path: &Path) -> PathBuf {
+    Path::new("/host_mnt").join(path.strip_prefix("/").unwrap_or(path))
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BootConfig {
     pub address: Ipv4Addr,
     pub prefix_length: u8,
     pub gateway: Ipv4Addr,
+    /// Where a connection goes whose port nothing holds on the guest's own loopback.
+    pub host_loopback: Option<Ipv4Addr>,
     /// Set until a boot has succeeded. Without it the agent never formats the data disk.
     pub data_disk_is_new: bool,
     /// The processor is emulated, at whatever depth.

@@ -4,6 +4,7 @@
 pub mod binds;
 pub mod boot;
 pub mod contract;
+pub mod ext4;
 pub mod framing;
 pub mod protocol;
 pub mod replay;

@@ -29,6 +29,9 @@ pub enum Request {
     Health,
     /// How often systemd has had to start the engine and the agent again.
     Restarts,
+    Usage,
+    /// Lets a full data disk have a part of its reserve, ahead of a removal. Is answered like `Usage`.
+    ReleaseReserve,
     /// Waits for the boot to end, then checks the guest contract.
     Contract,
     Connect(Target),
@@ -85,6 +88,7 @@ pub enum Reply {
         engine: u32,
         agent: u32,
     },
+    Usage(Usage),
     Contract(Vec<Check>),
     Connected,
     /// One line, without its end.
@@ -122,6 +126,36 @@ impl Health {
         let all = self.cpu_ticks.1.checked_sub(all)?;
         Some(busy.checked_mul(100)?.checked_div(all)?.min(100))
     }
+}
+
+/// What containers can run out of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Without the reserve.
+    pub disk_bytes: Gauge,
+    pub inodes: Gauge,
+    /// The processes and threads of all containers.
+    pub tasks: Gauge,
+    pub tracked_connections: Gauge,
+    /// The latest of this boot.
+    pub oom_kill: Option<OomKill>,
+}
+
+/// Both are zero for what cannot be read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gauge {
+    pub used: u64,
+    pub limit: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OomKill {
+    pub program: String,
+    /// The start of its container's ID.
+    pub container: Option<String>,
+    /// A container's or a pod's own limit was reached, and not the machine's.
+    pub is_of_own_limit: bool,
+    pub seconds_ago: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

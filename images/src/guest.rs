@@ -17,6 +17,7 @@ const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
 
 /// Laid over the system disk at each boot, so that a change to them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
+    "add-swap.sh" => "usr/libexec/slipway/add-swap", 0o755;
     "buildkit.service" => "etc/systemd/system/buildkit.service", 0o644;
     "buildkit.socket" => "etc/systemd/system/buildkit.socket", 0o644;
     "containerd.conf" => "etc/systemd/system/containerd.service.d/slipway.conf", 0o644;
@@ -31,10 +32,14 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "podman.conf" => "etc/systemd/system/podman.service.d/slipway.conf", 0o644;
     "podman.conf" => "etc/systemd/user/podman.service.d/slipway.conf", 0o644;
     "podman-restart.conf" => "etc/systemd/user/podman-restart.service.d/slipway.conf", 0o644;
+    "rotate-logs.sh" => "usr/libexec/slipway/rotate-logs", 0o755;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
+    "slipway-logs.service" => "etc/systemd/system/slipway-logs.service", 0o644;
+    "slipway-logs.timer" => "etc/systemd/system/slipway-logs.timer", 0o644;
     "slipway-registry.service" => "etc/systemd/system/slipway-registry.service", 0o644;
     "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;
     "slipway-ssh@.service" => "etc/systemd/system/slipway-ssh@.service", 0o644;
+    "slipway-swap.service" => "etc/systemd/system/slipway-swap.service", 0o644;
     "sshd_config" => "etc/ssh/sshd_config", 0o644;
     "sudoers" => "etc/sudoers.d/slipway", 0o440;
     "sysctl.conf" => "etc/sysctl.d/90-slipway.conf", 0o644;

@@ -153,6 +153,7 @@ fn machine_beside(file: &Path) -> Machine {
         profile: "default".parse().unwrap(),
         directory: file.with_file_name(""),
         is_sandbox: false,
+        similar_profile: None,
     }
 }
 

@@ -15,16 +15,17 @@ disk: 60
 arch: host
 runtime: docker
 hostname: ''
-vmType: vz
+vmType: krunkit
 rosetta: false
-kubernetes: {enabled: true, version: v1.31.2+k3s1, k3sArgs: [--disable=traefik]}
-network: {address: true, dns: [192.0.2.53], dnsHosts: {}}
+kubernetes: {enabled: true, version: v1.31.2+k3s1, k3sArgs: [--disable=servicelb]}
+network: {address: true, dns: [192.0.2.53], dnsHosts: {db.test: 192.0.2.7}}
 forwardAgent: true
 docker: {features: {buildkit: true}, hosts: [tcp://0.0.0.0:2375]}
 env: {PORT: 8080, ANSWER: 'no', EMPTY: }
 provision:
   - {mode: user, script: 'echo \"$HOME\"'}
-  - {mode: dependency, script: apt update}
+  - {mode: dependency, script: date}
+  - {mode: system, script: 'date && sudo apt-get install htop'}
 mounts:
   - {location: ~/code, writable: true}
   - {location: ~/notes, mountPoint: /notes}
@@ -39,7 +40,8 @@ fn import(contents: &[u8]) -> (Value, Vec<String>) {
     }
     fs::write(home.path().join(".colima/default/colima.yaml"), contents).unwrap();
     let (code, output) = slipway(home.path(), "import colima");
-    assert_eq!((code, slipway(home.path(), "list --json").1.trim()), (0, "[]"), "{output}");
+    let listed: Value = serde_json::from_str(&slipway(home.path(), "list --json").1).unwrap();
+    assert_eq!((code, &listed[0]["state"]), (0, &json!("absent")), "{output}");
     let left =
         output.lines().filter_map(|line| line.strip_prefix("Not carried: ")?.split(':').next());
     let shown =
@@ -54,7 +56,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
         "cpus": 3, "memory_bytes": 3_u64 << 29, "disk_bytes": 60_u64 << 30, "engine": "docker",
         "dns": ["192.0.2.53:53"], "forward_agent": true, "docker": {"features": {"buildkit": true}},
         "env": {"ANSWER": "no", "EMPTY": "", "PORT": "8080"}, "provision": [{"mode": "user", "script": "echo \"$HOME\""}],
-        "mounts": ["~:off", "~/code:rw", "~/notes:ro"],
+        "mounts": ["~:off", "~/code:rw,any-owner", "~/notes:ro,any-owner"], "dns_hosts": {"db.test": "192.0.2.7"},
     });
     expected
         .as_object()
@@ -73,6 +75,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
             "network.address",
             "docker.hosts",
             "provision",
+            "provision",
             "mounts.mountPoint",
             "mounts"
         ]
@@ -88,13 +91,42 @@ fn each_of_colimas_settings_is_carried_or_listed() {
 #[test]
 fn a_value_that_slipway_lacks_leaves_the_default() {
     let (settings, left) =
-        import(b"arch: s390x\nruntime: incus\nmounts: []\nkubernetes: {version: v1.24.4+k3s1}");
+        import(b"arch: s390x\nruntime: incus\nmounts: []\nkubernetes: {enabled: true, version: v1.24.4+k3s1}");
     assert_eq!(left, ["arch", "runtime", "kubernetes.version"]);
     assert_eq!(
         (&settings["mounts"], &settings["kubernetes"]["enabled"]),
-        (&json!([]), &json!(false))
+        (&json!(["~:rw,any-owner"]), &json!(true))
     );
-    assert_eq!(import(b"mounts: [{location: ~, writable: true}]").0["mounts"], json!(["~:rw"]));
+    assert_eq!(
+        import(b"mounts: [{location: ~, writable: true}]").0["mounts"],
+        json!(["~:rw,any-owner"])
+    );
+}
+
+#[test]
+fn colimas_defaults_are_not_reported() {
+    let defaults = "arch: host\nhostname: null\nautoActivate: true\nvmType: qemu\nnestedVirtualization: false
+kubernetes: {enabled: false, version: v1.23.6+k3s1, k3sArgs: [--disable=traefik], port: 0}
+network: {address: false, mode: shared, dnsHosts: {host.docker.internal: host.lima.internal}}
+mountType: sshfs\nmountInotify: false\ncpuType: host\nsshConfig: true\nsshPort: 0\nrootDisk: 20\nmounts: []";
+    let (settings, left) = import(defaults.as_bytes());
+    assert_eq!((&settings["dns_hosts"], left), (&json!({}), Vec::new()));
+    assert_eq!(import(defaults.replace("sshfs", "9p").as_bytes()).1, ["mountType"]);
+}
+
+#[test]
+fn a_mistyped_profile_gets_the_nearest_name() {
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join("colima.yaml"), "cpu: 1").unwrap();
+    slipway(home.path(), "-p work import colima colima.yaml");
+    for command in ["status", "down", "delete", "ssh", "snapshot save"] {
+        let suggests = |name| {
+            slipway(home.path(), &format!("-p {name} {command}"))
+                .1
+                .contains("Did you mean `--profile work`?")
+        };
+        assert_eq!(["wrok", "work", "other"].map(suggests), [true, false, false], "{command}");
+    }
 }
 
 #[test]

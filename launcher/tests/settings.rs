@@ -19,7 +19,10 @@ fn with_file(contents: impl AsRef<[u8]>, arguments: &str) -> (i32, String) {
 fn shown(contents: impl AsRef<[u8]>, flags: &str) -> Value {
     let (code, output) = with_file(contents, &format!("config show --json{flags}"));
     assert_eq!(code, 0, "{output}");
-    serde_json::from_str(&output).unwrap()
+    let mut settings: Value = serde_json::from_str(&output).unwrap();
+    // They name the file, which is another each time.
+    settings["origins"].take();
+    settings
 }
 
 #[test]
@@ -71,7 +74,8 @@ fn flags_win_over_the_file_and_the_template_is_valid_throughout() {
     let home = tempfile::tempdir().unwrap();
     let show = |text: &str| {
         fs::write(home.path().join("slipway.yaml"), text).unwrap();
-        slipway(home.path(), "config show --memory 2")
+        let (code, text) = slipway(home.path(), "config show --memory 2");
+        (code, text.split("\n#").next().unwrap().to_owned())
     };
     let first = show(&active.join("\n"));
     assert_eq!((first.0, show(&first.1)), (0, first));

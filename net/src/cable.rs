@@ -19,7 +19,7 @@ fn must_wait(error: &io::Error) -> bool {
 
 /// Serves the guest at the other end of `cable`, until that is closed.
 pub fn serve(config: &Config, cable: &UnixDatagram) -> io::Result<Infallible> {
-    let mut stack = Stack::new(config, false)?;
+    let mut stack = Stack::new(config, false)?.leaving(crate::DescriptorReserve::of_this_process());
     let mut frame = vec![0; MAX_FRAME_BYTES];
     cable.set_nonblocking(true)?;
     stack.wake_for(cable)?;

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{GATEWAY, PREFIX_LENGTH};
+use crate::{GATEWAY, HOST_LOOPBACK, PREFIX_LENGTH};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum EgressPolicy {
@@ -35,7 +35,7 @@ impl EgressPolicy {
         };
         let address = *dialled.ip();
         let port = dialled.port();
-        if address == GATEWAY {
+        if address == GATEWAY || address == HOST_LOOPBACK {
             let is_open = opens(Opening::Host) || opens(Opening::HostPort(port));
             return is_open.then_some(Ipv4Addr::LOCALHOST);
         }

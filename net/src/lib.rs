@@ -9,6 +9,7 @@
 
 pub mod cable;
 mod datagram;
+mod descriptors;
 mod dns;
 mod egress;
 mod fragments;
@@ -16,10 +17,12 @@ mod link;
 mod stack;
 mod tcp;
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use descriptors::DescriptorReserve;
 pub use egress::{EgressPolicy, Opening};
 pub use link::Frame;
 pub use stack::Stack;
@@ -30,6 +33,8 @@ pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
 /// Apart from the gateway, because kind, minikube and k3d redirect port 53 of
 /// `host.docker.internal` to Docker's resolver, which would then be its own upstream.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
+/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback.
+pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
 pub const PREFIX_LENGTH: u8 = 24;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x53, 0x4c, 0x50, 0x00, 0x02];
 /// No frame in either direction is longer.
@@ -39,11 +44,13 @@ pub const MAX_FRAME_BYTES: usize = 14 + 65_535;
 pub struct Config {
     /// Asked in place of the host's resolver, if there are any.
     pub name_servers: Vec<SocketAddr>,
+    /// Names in lower case, each with an address, or with the name whose addresses it has.
+    pub hosts: BTreeMap<String, String>,
     pub egress: EgressPolicy,
 }
 
 /// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored
 /// containers may have the gateway for their name server.
 fn is_own(address: Ipv4Addr) -> bool {
-    address == GATEWAY || address == NAME_SERVER
+    [GATEWAY, NAME_SERVER, HOST_LOOPBACK].contains(&address)
 }

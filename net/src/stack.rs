@@ -15,7 +15,7 @@ use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::link::{Frame, Link};
 use crate::tcp::Connections;
-use crate::{Config, EgressPolicy, is_own};
+use crate::{Config, DescriptorReserve, EgressPolicy, is_own};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -23,11 +23,13 @@ const DNS_ANSWERS: Token = Token(0);
 pub(crate) struct Watcher {
     registry: Registry,
     last_token: usize,
+    reserve: Option<DescriptorReserve>,
 }
 
 impl Watcher {
     /// The socket is watched, edge-triggered, until it is closed.
     pub fn watch(&mut self, socket: &impl AsRawFd, interest: Interest) -> io::Result<Token> {
+        self.reserve.map(|reserve| reserve.admit(socket.as_raw_fd())).transpose()?;
         self.last_token += 1;
         let token = Token(self.last_token);
         self.registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
@@ -53,7 +55,11 @@ impl Stack {
         let poll = Poll::new()?;
         Ok(Self {
             events: Events::with_capacity(256),
-            watcher: Watcher { registry: poll.registry().try_clone()?, last_token: DNS_ANSWERS.0 },
+            watcher: Watcher {
+                registry: poll.registry().try_clone()?,
+                last_token: DNS_ANSWERS.0,
+                reserve: None,
+            },
             link: Link::default(),
             fragments: Reassembler::default(),
             connections: Connections::new(offload),
@@ -62,6 +68,12 @@ impl Stack {
             egress: config.egress.clone(),
             poll,
         })
+    }
+
+    /// Refuses the guest a connection that would take a descriptor of `reserve`.
+    pub fn leaving(mut self, reserve: DescriptorReserve) -> Self {
+        self.watcher.reserve = Some(reserve);
+        self
     }
 
     /// Takes a frame from the guest. Its checksums are not checked, so the guest may leave them out.

@@ -62,8 +62,9 @@ impl Tree {
     pub fn change_owner(&mut self, id: u64, change: impl FnOnce(Owner) -> Owner) -> Result<()> {
         let file = self.writable(id)?;
         let stat = fs::fstat(&file)?;
-        let old = self.owners.of(&file, &stat);
-        self.owners.change(&file, &stat, old, change(old))
+        let place = self.nodes.get(id)?.place;
+        let old = self.owners.of(&file, &stat, place);
+        self.owners.change(&file, &stat, place, old, change(old))
     }
 
     /// Before the guest's bytes go into a file that is set-user-ID on the host.

@@ -33,11 +33,18 @@ pub struct Changes {
     own: Vec<(u64, CString, Flags)>,
     /// The first half of a rename.
     moving: Option<Event>,
+    /// Of the names in the root, only those that the guest knows are reported.
+    pub omits_unknown_names: bool,
 }
 
 impl Changes {
-    pub fn listen(socket: &Path) -> io::Result<Self> {
-        Ok(Self { outbox: Outbox::listen(socket)?, own: Vec::new(), moving: None })
+    pub fn listen(socket: &Path, omits_unknown_names: bool) -> io::Result<Self> {
+        Ok(Self {
+            outbox: Outbox::listen(socket)?,
+            own: Vec::new(),
+            moving: None,
+            omits_unknown_names,
+        })
     }
 
     pub fn expect(&mut self, parent: u64, name: &CStr) {
@@ -123,6 +130,12 @@ impl Tree {
         } else if self.locate(parent, name).is_ok_and(|(_, at)| at.access != Access::Hidden) {
             if flags.intersects(OF_A_NAME) {
                 self.mark_file_stale(parent);
+            }
+            if self.changes.omits_unknown_names
+                && parent == ROOT_ID
+                && self.nodes.child(parent, name).is_none()
+            {
+                return;
             }
             // A new file may have got the number of the one that it replaces.
             if !(flags.intersects(OF_A_NAME) && self.check_name(parent, name))

@@ -21,6 +21,11 @@ pub struct Config {
     pub exceptions: Vec<(PathBuf, Access)>,
     /// The user and group that the guest sees in place of the host's user.
     pub owner: (u32, u32),
+    /// Paths below the root, or the empty one, with whether the user's files there belong to whoever asks.
+    pub any_owner: Vec<(PathBuf, bool)>,
+    /// Much happens in its root that does not concern the guest, which hears of that only once it has
+    /// listed the root.
+    pub is_temporary: bool,
     /// Whoever connects here gets the host's changes, to repeat them in the guest.
     pub changes_socket: PathBuf,
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 
-use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ZeroCopyReader};
+use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ROOT_ID, ZeroCopyReader};
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
@@ -125,6 +125,7 @@ impl Tree {
     }
 
     pub fn open_directory(&mut self, thread: i32, id: u64) -> Result<(u64, OpenOptions)> {
+        self.changes.omits_unknown_names &= id != ROOT_ID;
         self.check_path(thread, id)?;
         self.retries.end(thread);
         self.check_room_for_a_handle()?;

@@ -54,12 +54,12 @@ impl Tree {
         let mut owner = Owner { uid: caller.uid, gid: caller.gid, mode: mode & 0o7777 };
         let around = fs::fstat(&directory)?;
         if around.st_mode & libc::S_ISGID != 0 {
-            owner.gid = self.owners.of(&directory, &around).gid;
+            owner.gid = self.owners.of(&directory, &around, place).gid;
             owner.mode |= if wanted == FileType::Directory { libc::S_ISGID } else { 0 };
         }
         self.owners.forget(&stat);
         // Some file systems have no modes, and the file is there all the same.
-        let _ = self.owners.change(&file, &stat, self.owners.natural(&stat), owner);
+        let _ = self.owners.change(&file, &stat, place, self.owners.natural(&stat, place), owner);
         Ok((self.enter(parent, name, file, place)?, made))
     }
 

@@ -11,6 +11,7 @@ use rustix::io::{Errno, Result};
 use rustix::process::{getegid, geteuid};
 
 use crate::nodes::{Identity, identity, kind};
+use crate::rules::Place;
 
 /// Holds `UID:GID:BITS`, the last in octal. Stored files depend on this form.
 pub const ATTRIBUTE: &str = "user.slipway.owner";
@@ -83,26 +84,29 @@ pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
 pub struct Owners {
     on_host: (u32, u32),
     in_guest: (u32, u32),
+    /// The user and group of the request in hand.
+    pub caller: (u32, u32),
     in_memory: HashMap<Identity, Owner>,
 }
 
 impl Owners {
     pub fn new(in_guest: (u32, u32)) -> Self {
         let on_host = (geteuid().as_raw(), getegid().as_raw());
-        Self { on_host, in_guest, in_memory: HashMap::new() }
+        Self { on_host, in_guest, caller: in_guest, in_memory: HashMap::new() }
     }
 
     /// Of a file that the guest has never given away.
-    pub fn natural(&self, stat: &Stat) -> Owner {
+    pub fn natural(&self, stat: &Stat, place: Place) -> Owner {
+        let (uid, gid) = if place.is_anyones { self.caller } else { self.in_guest };
         Owner {
-            uid: if stat.st_uid == self.on_host.0 { self.in_guest.0 } else { stat.st_uid },
-            gid: if stat.st_gid == self.on_host.1 { self.in_guest.1 } else { stat.st_gid },
+            uid: if stat.st_uid == self.on_host.0 { uid } else { stat.st_uid },
+            gid: if stat.st_gid == self.on_host.1 { gid } else { stat.st_gid },
             mode: stat.st_mode & 0o7777,
         }
     }
 
-    pub fn of(&self, file: &OwnedFd, stat: &Stat) -> Owner {
-        let natural = self.natural(stat);
+    pub fn of(&self, file: &OwnedFd, stat: &Stat, place: Place) -> Owner {
+        let natural = self.natural(stat, place);
         let mut text = [0; 32];
         let stored = self.in_memory.get(&identity(stat)).copied().or_else(|| {
             let length = fs::getxattr(path_of(file), ATTRIBUTE, &mut text[..]).ok()?;
@@ -119,7 +123,14 @@ impl Owners {
         self.in_memory.remove(&identity(stat));
     }
 
-    pub fn change(&mut self, file: &OwnedFd, stat: &Stat, old: Owner, new: Owner) -> Result<()> {
+    pub fn change(
+        &mut self,
+        file: &OwnedFd,
+        stat: &Stat,
+        place: Place,
+        old: Owner,
+        new: Owner,
+    ) -> Result<()> {
         let path = path_of(file);
         let bits = privileged_bits(kind(stat));
         if new.mode & !bits != stat.st_mode & 0o7777 && kind(stat) != FileType::Symlink {
@@ -131,7 +142,7 @@ impl Owners {
         if record(old) == record(new) && is_readable && stat.st_mode & bits == 0 {
             return Ok(());
         }
-        let is_natural = record(new) == Owner { mode: 0, ..self.natural(stat) };
+        let is_natural = record(new) == Owner { mode: 0, ..self.natural(stat, place) };
         let text = format!("{}:{}:{:o}", new.uid, new.gid, record(new).mode);
         let stored = as_owner(&[file], || match is_natural {
             true => fs::removexattr(&path, ATTRIBUTE),

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use crate::{Access, Config};
 
@@ -9,6 +10,8 @@ use crate::{Access, Config};
 #[derive(Clone, Copy)]
 pub struct Place {
     pub access: Access,
+    /// The user's files belong to whoever asks.
+    pub is_anyones: bool,
     /// Set on the way to an exception, and at one. Such a file must keep its name.
     pub rule: Option<usize>,
 }
@@ -16,6 +19,7 @@ pub struct Place {
 #[derive(Default)]
 struct Rule {
     access: Option<Access>,
+    is_anyones: Option<bool>,
     children: Vec<(CString, usize)>,
 }
 
@@ -24,22 +28,31 @@ pub struct Rules(Vec<Rule>);
 impl Rules {
     /// Also returns the root's place.
     pub fn new(config: &Config) -> std::io::Result<(Self, Place)> {
-        let mut rules = vec![Rule::default()];
+        let mut rules = Self(vec![Rule::default()]);
         for (path, access) in &config.exceptions {
-            let mut at = 0;
-            for name in path {
-                let name = CString::new(name.as_bytes())?;
-                let known = rules[at].children.iter().find(|(own, _)| *own == name);
-                at = known.map(|(_, rule)| *rule).unwrap_or_else(|| {
-                    let new = rules.len();
-                    rules[at].children.push((name, new));
-                    rules.push(Rule::default());
-                    new
-                });
-            }
-            rules[at].access = Some(*access);
+            rules.at(path)?.access = Some(*access);
         }
-        Ok((Self(rules), Place { access: config.access, rule: Some(0) }))
+        for (path, is_anyones) in &config.any_owner {
+            rules.at(path)?.is_anyones = Some(*is_anyones);
+        }
+        let is_anyones = rules.0[0].is_anyones == Some(true);
+        Ok((rules, Place { access: config.access, is_anyones, rule: Some(0) }))
+    }
+
+    fn at(&mut self, path: &Path) -> std::io::Result<&mut Rule> {
+        let rules = &mut self.0;
+        let mut at = 0;
+        for name in path {
+            let name = CString::new(name.as_bytes())?;
+            let known = rules[at].children.iter().find(|(own, _)| *own == name);
+            at = known.map(|(_, rule)| *rule).unwrap_or_else(|| {
+                let new = rules.len();
+                rules[at].children.push((name, new));
+                rules.push(Rule::default());
+                new
+            });
+        }
+        Ok(&mut rules[at])
     }
 
     /// The place of `name` in a directory. `is_alias` tells whether another name there is the same
@@ -48,6 +61,11 @@ impl Rules {
         let children = || parent.rule.into_iter().flat_map(|rule| &self.0[rule].children);
         let found = children().find(|(own, _)| **own == *name);
         let rule = found.or_else(|| children().find(|(own, _)| is_alias(own))).map(|found| found.1);
-        Place { access: rule.and_then(|rule| self.0[rule].access).unwrap_or(parent.access), rule }
+        let own = rule.map(|rule| &self.0[rule]);
+        Place {
+            access: own.and_then(|own| own.access).unwrap_or(parent.access),
+            is_anyones: own.and_then(|own| own.is_anyones).unwrap_or(parent.is_anyones),
+            rule,
+        }
     }
 }

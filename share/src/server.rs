@@ -1,10 +1,11 @@
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fuse_backend_rs::abi::fuse_abi::Opcode;
+use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode};
 use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use rustix::event::epoll;
@@ -93,6 +94,9 @@ impl Share {
     }
 
     fn handle(&self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {
+        let word = |at: usize| Some(u32::from_le_bytes(*request.get(at..)?.first_chunk()?));
+        self.served.tree().owners.caller =
+            word(offset_of!(InHeader, uid)).zip(word(offset_of!(InHeader, gid)))?;
         let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request)).ok()?;
         // Only a writer that has been split keeps what it is given.
         let writer = FuseDevWriter::new(self.discard.as_raw_fd(), reply).ok()?.split_at(0).ok()?;
@@ -105,7 +109,10 @@ impl Share {
 
     /// Goes on for the guest of an earlier server, which is told of what has changed since.
     pub fn restore(&mut self, saved: Saved) {
-        self.served.tree().restore(saved);
+        let mut tree = self.served.tree();
+        // The guest may have listed the root.
+        tree.changes.omits_unknown_names = false;
+        tree.restore(saved);
     }
 
     /// Passes on the host's changes. Returns how soon it must be called again, should the share's

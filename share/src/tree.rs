@@ -52,7 +52,7 @@ impl Tree {
         Ok(Self {
             nodes: Nodes::new(root, place, (descriptors / 32).clamp(16, 1 << 16))?,
             owners: Owners::new(config.owner),
-            changes: Changes::listen(&config.changes_socket)?,
+            changes: Changes::listen(&config.changes_socket, config.is_temporary)?,
             stale: Stale::default(),
             retries: Retries::default(),
             locks: Locks::default(),
@@ -136,10 +136,12 @@ impl Tree {
 
     fn tell(&mut self, id: u64, file: &OwnedFd, stat: &Stat) -> Result<Entry> {
         let is_followed = self.is_followed(id, stat);
-        let owner = self.owners.of(file, stat);
+        let place = self.nodes.get(id)?.place;
+        let owner = self.owners.of(file, stat, place);
         let trust = if is_followed { TRUST_IF_FOLLOWED } else { TRUST_OTHERWISE };
-        let mut entry =
-            Entry { inode: id, attr_timeout: trust, entry_timeout: trust, ..Entry::default() };
+        // Linux checks rights against the owner that it has cached.
+        let attr_timeout = if place.is_anyones { Duration::ZERO } else { trust };
+        let mut entry = Entry { inode: id, attr_timeout, entry_timeout: trust, ..Entry::default() };
         let shown = &mut entry.attr;
         shown.st_ino = self.inode_number(stat.st_dev, stat.st_ino);
         shown.st_mode = stat.st_mode & libc::S_IFMT | owner.mode;

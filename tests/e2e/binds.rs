@@ -13,7 +13,7 @@ const RUN: &str = "docker run --rm --network none";
 
 pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
     let home = rig.up();
-    let outside = tempfile::tempdir().unwrap();
+    let outside = slipway_tests::unshared_directory();
     let copy = "cat /etc/passwd >/new/users; ! (echo >>/etc/passwd) 2>/dev/null && busybox md5sum </zone >/new/zone";
     let mounts = "-v \"$PWD/new:/new\" -v /etc/passwd:/etc/passwd --mount type=bind,src=/etc/localtime,dst=/zone,ro";
     home.shell(&format!(
@@ -62,7 +62,7 @@ pub fn the_rule_holds_for_clients_in_the_guest(rig: &Rig) {
 
 pub fn a_container_does_not_come_back_on_a_directory_that_is_closed(rig: &Rig) {
     let home = rig.up();
-    let data = tempfile::tempdir().unwrap();
+    let data = slipway_tests::unshared_directory();
     let data = data.path().display();
     home.words(&format!("slipway restart --mount {data}")).text();
     let database =

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use slipway_images::debian::Lock;
-use slipway_tests::cluster::{self, BUSYBOX, expect_in_pod, kind_config};
+use slipway_tests::cluster::{self, expect_in_pod, kind_config};
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
@@ -45,7 +45,7 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     );
     fs::create_dir(home.path("data")).unwrap();
     fs::write(home.path("data/greeting"), "from the host").unwrap();
-    let unshared = tempfile::tempdir().unwrap();
+    let unshared = slipway_tests::unshared_directory();
     fs::write(unshared.path().join("old"), "").unwrap();
     let node = json!({
         "role": "control-plane",
@@ -110,16 +110,8 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     ];
     let mut objects: Vec<_> =
         pods.iter().map(|(name, image)| cluster::pod(name, image, "sleep 1d")).collect();
-    let mut writer = cluster::pod("writer", BUSYBOX, "echo kept >/volume/file; busybox sleep 1d");
-    writer["spec"]["securityContext"] = json!({"runAsUser": 999});
-    writer["spec"]["volumes"] =
-        json!([{"name": "v", "persistentVolumeClaim": {"claimName": "claim"}}]);
-    writer["spec"]["containers"][0]["volumeMounts"] =
-        json!([{"name": "v", "mountPath": "/volume"}]);
+    objects.extend(cluster::writer_with_a_claim());
     objects.extend([
-        writer,
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "claim"},
-            "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}}),
         json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "names", "namespace": "kube-system"}, "spec": {
             "type": "NodePort", "selector": {"k8s-app": "kube-dns"}, "ports": [{"port": 53, "protocol": "UDP", "nodePort": 30053}]}}),
     ]);
@@ -173,11 +165,15 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
 pub fn each_sandbox_gets_a_fresh_cluster(rig: &Rig) {
     let home = &machine(rig, "docker", "kubernetes: {node_image: assembled}");
     // A second one of that name would be refused.
-    let script = "kubectl create configmap mine >&2; kubectl get nodes --no-headers";
-    for is_first in [true, false] {
-        let outcome = home.words("slipway run -- sh -ec").arg(script).outcome();
-        assert!(outcome.code == Some(0) && outcome.stdout.contains(" Ready"), "{outcome:?}");
+    let script = "kubectl create configmap mine >&2; kubectl get nodes --no-headers; exit $0";
+    for (is_first, code) in [(true, 0), (false, 3)] {
+        let outcome = home
+            .words("slipway run --logs logs -- sh -ec")
+            .args([script, &code.to_string()])
+            .outcome();
+        assert!(outcome.code == Some(code) && outcome.stdout.contains(" Ready"), "{outcome:?}");
         assert_eq!(outcome.stderr.contains("Preparing a snapshot"), is_first, "{outcome:?}");
     }
+    home.shell("grep -q 'Serving securely' logs/pod-kube-apiserver-*.log").text();
     assert!(!home.path(".kube/config").exists() && !crate::lifecycle::has_processes(home));
 }

@@ -28,15 +28,19 @@ impl Drop for Customized {
 impl Customized {
     fn start(rig: &Rig) -> Self {
         let home = Sandbox::new(&rig.kit);
-        let extra = tempfile::tempdir().unwrap();
+        let extra = slipway_tests::unshared_directory();
         let port = free_port();
         let corporate = CorporateProxy::open(&home).unwrap();
-        home.shell("mkdir -p secret parent/fixed; echo x >secret/key; echo x >parent/fixed/file")
-            .text();
+        home.shell(
+            "mkdir -p secret parent/fixed anyones; echo x >secret/key; echo x >parent/fixed/file",
+        )
+        .text();
         let settings = json!({
             "backend": rig.backend,
             "registry": port,
-            "mounts": if crate::IS_MAC { ["~/secret", "parent/fixed"] } else { ["~/secret:off", "parent/fixed:ro"] },
+            "mounts": if crate::IS_MAC { ["~/secret", "parent/fixed", "anyones"] } else { ["~/secret:off", "parent/fixed:ro", "anyones:any-owner"] },
+            "host_loopback": true,
+            "dns_hosts": { "db.test": "192.0.2.7", "api.test": "host.lima.internal" },
             "ca_certificates": "office.pem",
             "env": { "AWKWARD": AWKWARD },
             "docker": { "labels": ["from=settings"] },
@@ -91,7 +95,8 @@ pub fn settings_reach_the_guest(rig: &Rig) {
     assert!((1 << 20..number("disk_bytes") / 10).contains(&number("disk_stored_bytes")));
     assert!((1..number("memory_bytes")).contains(&number("memory_used_bytes")));
     assert!((1..number("disk_bytes")).contains(&number("disk_used_bytes")));
-    assert_eq!(status["mounts"].as_array().unwrap().len(), 4);
+    let mounts = status["mounts"].as_array().unwrap().iter();
+    assert_eq!(mounts.filter(|own| own["is_temporary"] == false).count(), 5);
 
     // The guest has a systemd to judge the unit, which names a program in the shared home.
     fs::copy(rig.kit.program("slipway"), home.path("slipway")).unwrap();
@@ -120,6 +125,7 @@ pub fn narrowed_shares_hold_against_the_guests_root(rig: &Rig) {
             'mv parent other' 'ln parent/fixed/file link' 'mknod device c 1 1'; do
             ! $attempt 2>/dev/null || echo $attempt
         done
+        ! ls \"/host_mnt$PWD\" 2>/dev/null || echo by the temporary directory
         ls | grep secret || cat parent/fixed/file";
     assert_eq!(home.in_shared_home(attempts).text(), "x");
 }

@@ -22,7 +22,7 @@ pub fn a_panic_is_reported_with_the_console(rig: &Rig) {
 }
 
 pub fn a_hang_is_reported_and_ended(rig: &Rig) {
-    let home = &rig.home;
+    let home = rig.up();
     home.words("slipway down").text();
     fs::write(home.machine_file("console.log"), "").unwrap();
     std::thread::scope(|scope| {
@@ -47,13 +47,14 @@ pub fn a_hang_is_reported_and_ended(rig: &Rig) {
 }
 
 pub fn a_damaged_data_disk_is_never_formatted(rig: &Rig) {
-    let home = &rig.home;
+    let home = rig.up();
     home.words("slipway down").text();
     let [disk, layers] = ["data.img", "layers"].map(|name| home.machine_file(name));
     let is_there = |path: &&PathBuf| path.exists();
     let whole = [&layers, &disk].into_iter().find(is_there).unwrap();
     fs::rename(whole, home.machine_file("aside")).unwrap();
     fs::write(&disk, [1; 4096]).unwrap();
+    File::options().write(true).open(&disk).unwrap().set_len(1 << 30).unwrap();
     home.words("slipway up")
         .fails(1, &["holds no ext4 file system", "e2fsck", "last console lines"]);
     let mut after = [0; 4096];
@@ -65,7 +66,7 @@ pub fn a_damaged_data_disk_is_never_formatted(rig: &Rig) {
 
 pub fn a_full_disk_is_named(rig: &Rig) {
     let small = std::env::var("SLIPWAY_TEST_SMALL_DISK").unwrap();
-    rig.home
+    rig.up()
         .words("slipway up")
         .env("SLIPWAY_HOME", &small)
         .fails(1, &["The disk is full", "SLIPWAY_HOME"]);

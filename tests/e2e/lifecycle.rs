@@ -1,5 +1,4 @@
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use slipway_tests::{Run, Sandbox};
@@ -9,6 +8,10 @@ use crate::terminal::Terminal;
 
 pub fn state(home: &Sandbox) -> serde_json::Value {
     home.words("slipway status --json").json()["state"].take()
+}
+
+fn stored_mib(home: &Sandbox) -> u64 {
+    home.words("slipway list --json").json()[0]["disk_stored_bytes"].as_u64().unwrap() >> 20
 }
 
 pub fn has_processes(home: &Sandbox) -> bool {
@@ -29,6 +32,7 @@ pub fn boot_id(home: &Sandbox) -> String {
 }
 
 pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
+    rig.home.words("slipway down").text();
     rig.home.words("docker context create earlier --docker host=unix:///nowhere").text();
     rig.home.words("docker context use earlier").text();
     // Past 4 GiB, so that memory lies on both sides of the devices' window.
@@ -49,7 +53,7 @@ pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
     );
 
     // The contract's checks read files. This uses what they promise, as an unprivileged user.
-    let rootless_overlay = "mkdir -p o/{lower,upper,work,merged} && unshare -Urm mount -t overlay \
+    let rootless_overlay = "cd; mkdir -p o/{lower,upper,work,merged} && unshare -Urm mount -t overlay \
                             -o userxattr,lowerdir=o/lower,upperdir=o/upper,workdir=o/work none \
                             o/merged";
     home.command(&["slipway", "ssh", "--", "bash", "-c", rootless_overlay]).text();
@@ -91,12 +95,11 @@ pub fn freed_memory_and_disk_return_to_the_host(rig: &Rig) {
     home.in_guest("rm /dev/shm/ballast").text();
     home.eventually("the memory returns", || resident_mib() + 200 < full);
 
-    let stored_mib = || fs::metadata(home.machine_file("data.img")).unwrap().blocks() >> 11;
     home.in_guest("head -c 64M /dev/zero >/srv/ballast; sync").text();
-    let full = stored_mib();
+    let full = stored_mib(home);
     assert!(full < 1024, "the data disk is not sparse: {full} MiB");
     home.in_guest("rm /srv/ballast; sync").text();
-    home.eventually("the disk space returns", || stored_mib() + 48 < full);
+    home.eventually("the disk space returns", || stored_mib(home) + 48 < full);
 }
 
 /// An emulator keeps its translation of a page that a device has overwritten behind its back.
@@ -126,7 +129,8 @@ pub fn data_survives_down_and_up(rig: &Rig) {
     home.words("slipway ssh -- true").fails(1, &["not running", "slipway up"]);
 
     // On a terminal, where progress is drawn. One CPU makes the later tests faster on an emulated host.
-    let mut terminal = Terminal::run(home.words("slipway up --disk 101GiB --cpus 1"));
+    let before = stored_mib(home);
+    let mut terminal = Terminal::run(home.words("slipway up --disk 120GiB --cpus 1"));
     terminal.expect("✓ Starting the machine");
     assert_eq!(terminal.exit_code(), Some(0));
     assert_eq!(
@@ -136,8 +140,11 @@ pub fn data_survives_down_and_up(rig: &Rig) {
     assert_eq!(
         home.in_guest("dumpe2fs -h /dev/vdb 2>&1 | awk '/^Block count/ { print $3 / 2^18 }'")
             .text(),
-        "101"
+        "120"
     );
+    // The new inode tables would be 320 MiB, and a thread of this name would be writing them.
+    assert_eq!(home.in_guest("sync; ps -e | grep -c ext4lazyinit || true").text(), "0");
+    assert!(stored_mib(home) < before + 100);
 }
 
 pub fn the_guest_can_reboot(rig: &Rig) {
@@ -151,7 +158,7 @@ pub fn the_guest_can_reboot(rig: &Rig) {
 }
 
 pub fn delete_leaves_nothing(rig: &Rig) {
-    let home = &rig.home;
+    let home = rig.up();
     assert_eq!(home.words("slipway delete").feed(b"yes\n").code, Some(0));
     assert_eq!(state(home), "absent");
     assert!(!home.machine_file("").exists());

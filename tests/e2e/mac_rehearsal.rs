@@ -57,6 +57,8 @@ fn stand_in(home: &Sandbox, image: &Path) -> Command {
         access: slipway_share::Access::Writable,
         exceptions: Vec::new(),
         owner: (0, 0),
+        any_owner: Vec::new(),
+        is_temporary: false,
         changes_socket: home.path("unheard.sock"),
     });
     let mut qemu = home.words(

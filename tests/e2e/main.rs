@@ -6,10 +6,12 @@
 mod binds;
 mod clusters;
 mod coherence;
+mod compatibility;
 mod customized;
 mod default_path;
 mod docker;
 mod engines;
+mod exhaustion;
 mod faults;
 mod files;
 mod image;
@@ -22,12 +24,14 @@ mod mac_rehearsal;
 mod network;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod oldest_qemu;
+mod port_ranges;
 mod ports;
 mod posix;
 mod sandboxes;
 mod services;
 mod snapshots;
 mod ssh;
+mod stack;
 mod terminal;
 mod tools;
 mod upgrades;
@@ -41,7 +45,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use slipway_images::Architecture;
 use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
 
-/// A machine that the tests of one backend share, in order. Each leaves it able to come `up`.
+/// A machine that the tests of one backend share. Each takes it in any state, and leaves it able to come `up`.
 pub struct Rig {
     pub home: Sandbox,
     pub backend: &'static str,
@@ -93,6 +97,8 @@ enum Length {
     Long,
     /// Long, and it needs the node image.
     WithCluster,
+    /// Long, and it needs the image with PostgreSQL.
+    WithStack,
 }
 
 type Test = (&'static str, fn(&Rig), Needs, Length);
@@ -122,6 +128,7 @@ const TESTS: &[Test] = tests! {
         ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
+        port_ranges::a_range_is_forwarded_and_shown_like_any_port: Needs::RealHost,
         files::a_share_behaves_like_a_disk: Needs::AnyBackend,
         files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
         coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: Needs::RealHost,
@@ -132,6 +139,11 @@ const TESTS: &[Test] = tests! {
         binds::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,
         binds::a_create_is_checked_in_chunks_and_after_a_detached_exec: Needs::RealHost,
         binds::the_rule_holds_for_clients_in_the_guest: Needs::RealHost,
+        compatibility::containers_get_the_hosts_temporary_files_and_none_of_its_sockets: Needs::RealHost,
+        compatibility::monitors_get_their_mounts_and_the_guest_the_hosts_names_and_zone: Needs::RealHost,
+        compatibility::the_host_network_reaches_the_hosts_loopback: Needs::RealHost,
+        compatibility::with_any_owner_each_user_owns_the_files: Needs::RealHost,
+        exhaustion::a_killed_client_leaves_no_socket: Needs::RealHost,
         customized::settings_reach_the_guest: Needs::RealHost,
         customized::narrowed_shares_hold_against_the_guests_root: Needs::RealHost,
         customized::a_corporate_proxy_and_authority_reach_downloads_and_the_engine: Needs::RealHost,
@@ -160,6 +172,12 @@ const TESTS: &[Test] = tests! {
         tools::the_engine_builds_from_a_git_url: Needs::RealHost,
         tools::buildx_builds_for_another_architecture: Needs::RealHost,
         tools::testcontainers_starts_a_container_and_reaps_it: Needs::RealHost,
+        compatibility::docker_runs_in_docker: Needs::RealHost,
+        exhaustion::a_full_disk_leaves_a_way_out: Needs::RealHost,
+        exhaustion::containers_cannot_starve_the_engine: Needs::RealHost,
+        exhaustion::too_many_clients_are_refused_and_all_else_goes_on: Needs::RealHost,
+        exhaustion::each_engine_limits_its_containers_and_their_logs: Needs::RealHost,
+        snapshots::the_ssh_agent_serves_the_first_client_after_a_resume: Needs::Kvm,
         lifecycle::the_guest_can_reboot: Needs::Kvm,
         faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
@@ -180,6 +198,9 @@ const TESTS: &[Test] = tests! {
         default_path::the_hosts_own_kind_gives_a_working_cluster: Needs::NodeImage,
         default_path::other_projects_kind_files_work: Needs::NodeImage,
         image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,
+    }
+    WithStack {
+        stack::a_compose_stack_comes_back_whole: Needs::AnyBackend,
     }
     WithCluster {
         clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: Needs::RealHost,
@@ -214,13 +235,17 @@ struct LazyKit {
     docker_image: Arc<OnceLock<Result<(), String>>>,
     for_long_tests: bool,
     with_node_image: bool,
+    with_stack: bool,
 }
 
 impl LazyKit {
     fn get(&self) -> Result<Arc<Kit>, Failed> {
         let images: &[&[&str]] =
             if self.with_node_image { &[&["--node-image", "assembled"]] } else { &[] };
-        let prepare = || Kit::prepare(Options { images, for_long_tests: self.for_long_tests });
+        let prepare = || {
+            let kit = Kit::prepare(Options { images, for_long_tests: self.for_long_tests })?;
+            self.with_stack.then(|| stack::add_to(&kit)).transpose().map(|_| kit)
+        };
         let kit = self.kit.get_or_init(|| {
             Kit::given()
                 .map_or_else(prepare, Ok)
@@ -276,7 +301,9 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         })
         .with_ignored_flag(is_unable || is_long)
     };
-    TESTS.iter().filter(applies).map(trial).collect()
+    let mut trials: Vec<Trial> = TESTS.iter().filter(applies).map(trial).collect();
+    slipway_tests::seed().inspect(|seed| fastrand::Rng::with_seed(*seed).shuffle(&mut trials));
+    trials
 }
 
 /// Runs this program again in the emulated host, with the same arguments.
@@ -312,15 +339,18 @@ fn main() -> ExitCode {
     arguments.test_threads = Some(1);
     let for_long_tests = arguments.ignored || arguments.include_ignored;
     let filter = arguments.filter.as_deref().unwrap_or_default();
-    let wants_a_cluster = TESTS.iter().any(|(name, .., length)| {
-        let is_chosen = |backend| format!("{backend}::{name}").contains(filter);
-        *length == Length::WithCluster && ["kvm", "qemu", "vz"].into_iter().any(is_chosen)
-    });
+    let wants = |wanted: Length| {
+        TESTS.iter().any(|(name, .., length)| {
+            let is_chosen = |backend| format!("{backend}::{name}").contains(filter);
+            for_long_tests && *length == wanted && ["kvm", "qemu", "vz"].into_iter().any(is_chosen)
+        })
+    };
     let kit = LazyKit {
         kit: Arc::default(),
         docker_image: Arc::default(),
         for_long_tests,
-        with_node_image: for_long_tests && wants_a_cluster,
+        with_node_image: wants(Length::WithCluster),
+        with_stack: wants(Length::WithStack),
     };
     if IS_MAC {
         return libtest_mimic::run(&arguments, trials("vz", &kit)).exit_code();

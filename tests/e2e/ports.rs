@@ -51,6 +51,10 @@ pub fn published_ports_come_and_go(rig: &Rig) {
         client.send_to(b"ping", free).unwrap();
         client.recv(&mut [0; 16]).is_ok_and(|length| length == 4)
     });
+    home.eventually("an empty one does too", || {
+        client.send_to(b"", free).unwrap();
+        client.recv(&mut [0; 16]).is_ok_and(|length| length == 0)
+    });
 
     home.words("docker rm -f ports").text();
     home.eventually("the port closes", || TcpStream::connect(free).is_err());

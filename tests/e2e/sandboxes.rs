@@ -50,8 +50,10 @@ fn is_clean(home: &Sandbox) -> bool {
 
 pub fn a_command_gets_a_machine_of_its_own(rig: &Rig) {
     let home = &project(rig);
-    let script = "docker run --rm --network none -v \"$PWD:/src\" busybox sh -c 'echo made >/src/file'; exit 7";
-    run(home, "--logs ../logs", script).fails(7, &["Preparing a snapshot"]);
+    let script = "docker run --name job --network none -v \"$PWD:/src\" busybox sh -c 'echo made >/src/file; echo said >&2'
+        ! docker create -v /tmp:/tmp busybox echo || exit; exit 7";
+    run(home, "--logs ../logs", script).fails(7, &["Preparing a snapshot", "/tmp is not shared"]);
+    assert_eq!(fs::read(home.path("logs/container-job.log")).unwrap(), b"said\n");
     assert_eq!(fs::read(home.path("project/file")).unwrap(), b"made\n");
     assert!(fs::read_to_string(home.path("logs/journal.log")).unwrap().contains("dockerd"));
     assert!(is_clean(home) && !home.path(".docker").exists() && !home.path(".kube").exists());

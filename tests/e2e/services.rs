@@ -91,7 +91,15 @@ pub fn load_balancers_and_an_ingress_reach_the_host(rig: &Rig) {
     home.eventually("the node pulls by the proxy", || {
         corporate.has_read("/v2/nodes/manifests/latest")
     });
-    home.words("kubectl delete --wait=false service/direct pod/pulled").text();
+    home.words("kubectl delete --wait=false pod/pulled").text();
+
+    cluster::apply(home, &cluster::writer_with_a_claim());
+    expect_in_pod(home, "writer", "busybox cat /volume/file", "kept");
+    assert!(home.shell("slipway down; slipway up").status().unwrap().success());
+    answers(format!("http://127.0.0.1:{direct}"));
+    expect_in_pod(home, "writer", "busybox head -n 2 /volume/file", "kept\nkept");
+
+    home.words("kubectl delete --wait=false service/direct").text();
     home.eventually("the port closes", || {
         std::net::TcpStream::connect(("127.0.0.1", direct)).is_err()
     });

@@ -1,6 +1,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 use std::time::UNIX_EPOCH;
 
@@ -96,10 +97,32 @@ pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
         restore.fails(1, &["another processor", "restore latest --cold"]);
         assert_eq!(boot_id(home), boot);
     } else if listed[0]["has_memory"] == false {
-        home.words("slipway down --suspend").fails(1, &["slipway down"]);
+        let refusal = home.words("slipway down --suspend").outcome().stderr;
+        assert!(refusal.starts_with("error: ") && refusal.contains("slipway down"), "{refusal}");
     }
     restore.arg("--cold").text();
     assert_eq!(home.in_guest("cat /srv/mark").text(), "saved");
     assert_ne!(boot_id(home), boot);
+    let of_deleted =
+        || home.words("slipway list --json").json()[0]["deleted_snapshot_bytes"].as_u64().unwrap();
+    assert_eq!(of_deleted(), 0);
     home.words("slipway snapshot delete latest").text();
+    let stored = home.words("slipway list --json").json()[0]["disk_stored_bytes"].as_u64().unwrap();
+    assert!(crate::IS_MAC || (1 << 20..=stored).contains(&of_deleted()));
+}
+
+pub fn the_ssh_agent_serves_the_first_client_after_a_resume(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    let agent = UnixListener::bind(home.path("agent")).unwrap();
+    std::thread::spawn(move || {
+        agent.incoming().flatten().try_for_each(|mut client| client.write_all(b"keys"))
+    });
+    let up = format!("slipway up --backend {} --cpus 1 --ssh-agent", rig.backend);
+    let client =
+        r#"socket(S, 1, 1, 0); connect(S, pack("Sa108", 1, $ENV{SSH_AUTH_SOCK})); print <S>"#;
+    for _ in 0..3 {
+        home.words(&up).env("SSH_AUTH_SOCK", home.path("agent")).text();
+        assert_eq!(home.words("slipway ssh -- perl -e").arg(client).text(), "keys");
+        home.words("slipway down --suspend").text();
+    }
 }

@@ -11,6 +11,12 @@ pub fn commands_keep_their_words_input_and_exit_code(rig: &Rig) {
     let words = home
         .command(&["slipway", "ssh", "--", "printf", "[%s]", "a b", "$HOME", "it's", "", "x\ny"])
         .text();
+    let directory = |from: &std::path::Path| home.words("slipway ssh pwd").current_dir(from).text();
+    let shared = home.path("").canonicalize().unwrap();
+    assert_eq!(
+        [directory(&shared), directory("/usr".as_ref())],
+        [shared.to_str().unwrap(), "/home/slipway"]
+    );
     assert_eq!(words, "[a b][$HOME][it's][][x\ny]");
     let outcome = home
         .command(&["slipway", "ssh", "sh", "-c", "wc -c; id -un >&2; exit 9"])

@@ -53,6 +53,22 @@ pub fn web_server(name: &str, node: &str, node_port: Option<u16>) -> [Value; 2] 
     [pod, service]
 }
 
+/// The pod `writer`, which adds the line `kept` to `/volume/file` each time that it starts, and its `claim`.
+pub fn writer_with_a_claim() -> [Value; 2] {
+    let mut writer = pod("writer", BUSYBOX, "echo kept >>/volume/file; busybox sleep 1d");
+    let spec = &mut writer["spec"];
+    spec["securityContext"] = json!({ "runAsUser": 999 });
+    spec["volumes"] = json!([{ "name": "v", "persistentVolumeClaim": { "claimName": "claim" } }]);
+    spec["containers"][0]["volumeMounts"] = json!([{ "name": "v", "mountPath": "/volume" }]);
+    let claim = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": { "name": "claim" },
+        "spec": { "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "1Gi" } } },
+    });
+    [writer, claim]
+}
+
 /// Waits until a script in the pod `name` prints `expected`.
 #[track_caller]
 pub fn expect_in_pod(home: &Sandbox, name: &str, script: &str, expected: &str) {

@@ -84,6 +84,16 @@ pub fn free_port() -> u16 {
         .port()
 }
 
+/// A directory that no machine has by default, unlike those in `/tmp`.
+pub fn unshared_directory() -> tempfile::TempDir {
+    tempfile::tempdir_in("/var/tmp").expect("a temporary directory")
+}
+
+/// It decides each random order and delay.
+pub fn seed() -> Option<u64> {
+    std::env::var("SLIPWAY_TEST_SEED").ok().map(|text| text.parse().expect("a number"))
+}
+
 impl Sandbox {
     pub fn new(kit: &Kit) -> Self {
         // Every path that Slipway writes must survive these characters.

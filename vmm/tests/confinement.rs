@@ -14,7 +14,7 @@ fn confined(root: &Path, work: impl FnOnce() + Send) {
         fs::create_dir_all(root.join(name)).unwrap();
         fs::write(root.join(name).join("file"), name).unwrap();
     }
-    let share = |name: &str, access: &str| json!({ "tag": name, "root": root.join(name), "access": access, "exceptions": [], "owner": [0, 0], "changes_socket": "" });
+    let share = |name: &str, access: &str| json!({ "tag": name, "root": root.join(name), "access": access, "exceptions": [], "owner": [0, 0], "any_owner": [], "is_temporary": false, "changes_socket": "" });
     let config = serde_json::from_value(json!({
         "cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "", "disks": [],
         "shares": [share("shared", "writable"), share("shown", "read_only")], "save_directory": root.join("saving"),

@@ -130,6 +130,8 @@ mod tests {
             access: Access::ReadOnly,
             exceptions: Vec::new(),
             owner: (501, 20),
+            any_owner: Vec::new(),
+            is_temporary: false,
             changes_socket: "changes".into(),
         };
         VmConfig {

@@ -2,14 +2,15 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::MsFlags;
 use slipway_guest::boot::{DATA_DISK, UID, USER};
+use slipway_guest::ext4::Superblock;
 
-use crate::{init, tool};
+use crate::{disk_reserve, init, tool};
 
 const DEVICE: &str = "/dev/vdb";
 /// By way of a snapshot, since the machine's own disk may have layers.
@@ -35,34 +36,12 @@ const KEPT: [(&str, u32); 15] = [
     ("/var/tmp", 0o1777),
 ];
 
-struct Superblock([u8; 1024]);
-
-impl Superblock {
-    fn read() -> Result<Self> {
-        let mut bytes = [0; 1024];
-        File::open(DEVICE)?.read_exact_at(&mut bytes, 1024).context("cannot read the data disk")?;
-        Ok(Self(bytes))
-    }
-
-    fn word(&self, at: usize) -> u64 {
-        u32::from_le_bytes([0, 1, 2, 3].map(|byte| self.0[at + byte])).into()
-    }
-
-    fn is_ext4(&self) -> bool {
-        self.word(0x38) & 0xffff == 0xef53
-    }
-
-    fn has_errors(&self) -> bool {
-        self.word(0x38) >> 16 & 2 != 0
-    }
-
-    fn size_bytes(&self) -> u64 {
-        (self.word(0x150) << 32 | self.word(0x4)) << (10 + self.word(0x18).min(6))
-    }
+fn superblock() -> Result<Superblock> {
+    Superblock::read(DEVICE.as_ref()).context("cannot read the data disk")
 }
 
 pub fn attach(is_new: bool) -> Result<()> {
-    let mut superblock = Superblock::read()?;
+    let mut superblock = superblock()?;
     if !superblock.is_ext4() {
         ensure!(
             is_new,
@@ -85,17 +64,33 @@ pub fn attach(is_new: bool) -> Result<()> {
             options,
             DEVICE,
         ])?;
-        superblock = Superblock::read()?;
+        superblock = self::superblock()?;
     } else if superblock.has_errors() {
         repair()?;
     }
-    init::attach(DEVICE, DATA_DISK, "ext4", MsFlags::MS_NOATIME, "discard")?;
+    mount(MsFlags::empty(), "noinit_itable")
+        .with_context(|| format!("the data disk needs a repair by hand; {REPAIR}"))?;
     // ext4 leaves out a last block group that would be too small to use.
     if File::open(DEVICE)?.seek(SeekFrom::End(0))? >= superblock.size_bytes() + (16 << 20) {
-        println!("slipway-agent: growing the data disk");
-        tool::run(&["resize2fs", DEVICE])?;
+        grow()?;
     }
+    let _ = fs::remove_dir_all(format!("{DATA_DISK}/tmp"));
+    disk_reserve::set_up();
     bind_kept_directories()
+}
+
+fn mount(flags: MsFlags, option: &str) -> Result<()> {
+    let options = format!("discard,{option}");
+    init::attach(DEVICE, DATA_DISK, "ext4", MsFlags::MS_NOATIME | flags, &options)
+}
+
+/// The new inode tables read as zeros, and writing them would take 2 MiB of the host for each 128 MiB.
+/// Linux skips that only if it may do it later, so it is allowed to for the time of the growth.
+fn grow() -> Result<()> {
+    println!("slipway-agent: growing the data disk");
+    mount(MsFlags::MS_REMOUNT, "init_itable")?;
+    tool::run(&["resize2fs", DEVICE])?;
+    mount(MsFlags::MS_REMOUNT, "noinit_itable")
 }
 
 fn repair() -> Result<()> {
@@ -112,7 +107,6 @@ fn repair() -> Result<()> {
 }
 
 fn bind_kept_directories() -> Result<()> {
-    let _ = fs::remove_dir_all(format!("{DATA_DISK}/tmp"));
     for (path, mode) in KEPT {
         let stored = format!("{DATA_DISK}{path}");
         if !Path::new(&stored).exists() {

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::FromBufReadSI;
+use procfs::net::{TcpNetEntries, TcpState};
 use slipway_guest::protocol::{self, Listener, Reply};
 use socket2::Socket;
 
@@ -15,19 +17,16 @@ use crate::socket_events::SocketEvents;
 
 /// The event of a close comes just before it, so the list is read again after these milliseconds.
 const SECOND_LOOKS: [u16; 3] = [2000, 200, 10];
-const LISTENING: &str = "0A";
-const UNCONNECTED: &str = "07";
+/// UDP's tables have the columns and the states of TCP's.
+const UNCONNECTED: TcpState = TcpState::Close;
 
-/// A line of `/proc/net/tcp` or its like, if the socket is in `state`.
-fn address_in(line: &str, state: &str) -> Option<SocketAddr> {
-    let mut fields = line.split_whitespace();
-    let (address, port) = fields.nth(1)?.split_once(':')?;
-    (fields.nth(1)? == state).then_some(())?;
-    let word = |at| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
-    let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let ip = <[u8; 4]>::try_from(&*bytes).map(IpAddr::from);
-    let ip = ip.or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from)).ok()?;
-    Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+/// A line of `/proc/net/tcp` or its like, if the socket is in `state`. It is parsed as a table of its
+/// own, so that the reader can stop early.
+fn address_in(line: &str, state: TcpState) -> Option<SocketAddr> {
+    let table = format!("heading\n{line}");
+    let table = TcpNetEntries::from_buf_read(table.as_bytes(), procfs::current_system_info());
+    let address = table.ok()?.0.pop().filter(|socket| socket.state == state)?.local_address;
+    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
 
 fn list() -> Result<Vec<Listener>> {
@@ -42,7 +41,7 @@ fn list() -> Result<Vec<Listener>> {
             table.map(|table| BufReader::new(table).lines().map_while(Result::ok).skip(1))
         };
         // Listeners come first, and the connections after them may be many.
-        let tcp = lines("tcp")?.map_while(|line| address_in(&line, LISTENING));
+        let tcp = lines("tcp")?.map_while(|line| address_in(&line, TcpState::Listen));
         found.extend(tcp.map(|address| Listener { address, is_udp: false }));
         let udp = lines("udp")?.filter_map(|line| address_in(&line, UNCONNECTED));
         let udp = udp.filter(|address| !is_a_clients(address.port()));
@@ -80,8 +79,8 @@ mod tests {
     #[test]
     fn the_kernels_lines_give_addresses() {
         let read = |address: &str, state: &str| {
-            let line = format!("   0: {address} 00000000:0000 {state} 00000000:00000000");
-            address_in(&line, LISTENING).map(|address| address.to_string())
+            let line = format!("   0: {address} 00000000:0000 {state} 0:0 00:0 0 0 0 1");
+            address_in(&line, TcpState::Listen).map(|address| address.to_string())
         };
         assert_eq!(read("0100007F:1F90", "0A").unwrap(), "127.0.0.1:8080");
         assert_eq!(read("00000000000000000000000001000000:0035", "0A").unwrap(), "[::1]:53");

@@ -1,11 +1,14 @@
 //! Slipway's agent. As PID 1 it prepares the guest and becomes systemd, which starts it again to
 //! serve the host.
 
+mod bpf;
 mod clock;
 mod data_disk;
+mod disk_reserve;
 mod emulators;
 mod exec;
 mod health;
+mod host_loopback;
 mod init;
 mod invalidation;
 mod kernel;
@@ -20,6 +23,7 @@ mod shares;
 mod socket_events;
 mod tool;
 mod touch_events;
+mod usage;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

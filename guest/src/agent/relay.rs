@@ -9,6 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,6 +19,8 @@ use slipway_guest::protocol::{self, Reply, Target};
 use socket2::{Domain, Socket, Type};
 
 pub const STACK_BYTES: usize = 256 << 10;
+/// How long a write to a Unix socket waits before it asks whether the host still listens.
+const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Has a local route and is no interface's address, which would make programs try IPv6 outwards.
 pub const REMOTE_CLIENTS_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 0, 0, 0, 0, 2);
@@ -48,7 +51,10 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
     };
     let local: Socket = match target {
         Target::Unix(path) => {
-            UnixStream::connect(path).with_context(|| format!("cannot connect to {path}"))?.into()
+            let stream =
+                UnixStream::connect(path).with_context(|| format!("cannot connect to {path}"))?;
+            stream.set_write_timeout(Some(STALLED_WRITE_TIMEOUT))?;
+            stream.into()
         }
         Target::Tcp(address) => {
             let stream = dial(*address, Type::STREAM)?;
@@ -112,13 +118,13 @@ pub fn unframe(host: &Socket, serve: impl FnOnce(&Socket) + Send) -> Result<()> 
 }
 
 /// Copies one direction. Its end is passed on as a half close, and the other direction goes on.
-fn pump(mut from: &Socket, mut to: &Socket) {
+fn pump(mut from: &Socket, to: &Socket) {
     let mut buffer = vec![0; 64 << 10];
     loop {
         match from.read(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Ok(0) | Err(_) => break,
-            Ok(count) if to.write_all(&buffer[..count]).is_ok() => {}
+            Ok(count) if deliver(&buffer[..count], from, to).is_ok() => {}
             Ok(_) => {
                 // Tells the sender that nobody listens. What `to` has still to say gets through.
                 let _ = from.shutdown(Shutdown::Read);
@@ -127,6 +133,26 @@ fn pump(mut from: &Socket, mut to: &Socket) {
         }
     }
     let _ = to.shutdown(Shutdown::Write);
+}
+
+/// Gives up on a reader that has stalled once no answer could reach the sender. Docker neither reads
+/// nor closes the input of an `exec` that has ended.
+fn deliver(mut bytes: &[u8], from: &Socket, mut to: &Socket) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match to.write(bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && from.send(&[]).is_ok() => {}
+            Err(error) => {
+                if error.kind() == io::ErrorKind::WouldBlock {
+                    // Ends the other direction too.
+                    let _ = to.shutdown(Shutdown::Both);
+                }
+                return Err(error);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn relay_datagrams(mut host: &Socket, local: Socket, server: SocketAddr) -> Result<()> {

@@ -1,5 +1,5 @@
 //! Stands between every engine and its OCI runtime, so that no client gets round the rule for bind
-//! mounts, and no process starts before the guest has seen the host's changes.
+//! mounts or the limits of containers, and no process starts before the guest has seen the host's changes.
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 use slipway_guest::binds::{COPY_NAME, COPY_SOCKET, Meaning};
-use slipway_guest::boot::BootConfig;
+use slipway_guest::boot::{BootConfig, CONTAINERS_SLICE, temporary_in_guest};
 use slipway_guest::protocol;
 
 use crate::{invalidation, tool};
@@ -73,46 +73,69 @@ fn prepare(arguments: &[OsString]) -> Result<()> {
     let _ = UnixStream::connect(invalidation::SOCKET).and_then(|mut agent| agent.read(&mut [0]));
     let bundle = option(arguments, "--bundle").or_else(|| option(arguments, "-b"));
     match bundle.filter(|_| verb != "exec") {
-        Some(bundle) => settle_binds(&std::path::absolute(bundle)?),
+        Some(bundle) => settle(&std::path::absolute(bundle)?),
         None => Ok(()),
     }
 }
 
-fn settle_binds(bundle: &Path) -> Result<()> {
+fn settle(bundle: &Path) -> Result<()> {
     let file = bundle.join("config.json");
-    let boot = crate::boot_config()?;
-    let (mut config, mut has_changed): (Value, _) =
-        (serde_json::from_slice(&fs::read(&file)?)?, false);
+    let given: Value = serde_json::from_slice(&fs::read(&file)?)?;
+    let mut config = given.clone();
+    settle_binds(&mut config, bundle, &crate::boot_config()?)?;
+    // Docker, BuildKit and nerdctl would put a container beside the services that must outlive it.
+    if let Some(Value::String(group)) = config.pointer_mut("/linux/cgroupsPath")
+        && let Some(rest) = group.strip_prefix("system.slice:")
+    {
+        *group = format!("{CONTAINERS_SLICE}:{rest}");
+    }
+    if config != given {
+        fs::write(file, config.to_string())?;
+    }
+    Ok(())
+}
+
+fn is_shared(path: &Path, boot: &BootConfig) -> bool {
+    boot.mounts.iter().any(|mount| path.starts_with(&mount.target))
+}
+
+fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<()> {
     for (index, mount) in config["mounts"].as_array_mut().into_iter().flatten().enumerate() {
         let options = mount["options"].as_array().cloned().unwrap_or_default();
         let has = |names: [&str; 2]| options.iter().any(|own| names.iter().any(|name| own == name));
         let is_bind = mount["type"] == "bind" || has(["bind", "rbind"]);
         let Some(source) = mount["source"].as_str().filter(|_| is_bind) else { continue };
-        let source = bundle.join(source);
-        if is_copied(&source, has(["ro", "rro"]), &boot)? {
-            let copy = fetch_copy(&source, &bundle.join(format!("slipway-{index}")))?;
-            let others = options.iter().filter(|own| *own != "rw").cloned();
-            (mount["source"], mount["options"]) =
-                (json!(copy), others.chain(["ro".into()]).collect());
-            has_changed = true;
+        let mut source = bundle.join(source);
+        // A client in the guest has not passed the host's proxy, which does the same.
+        if let temporary = temporary_in_guest(&source)
+            && !is_shared(&source, boot)
+            && is_shared(&temporary, boot)
+        {
+            if !temporary.exists() {
+                let cannot = || format!("{} is not shared with the machine", source.display());
+                fs::create_dir_all(&temporary).with_context(cannot)?;
+            }
+            mount["source"] = json!(temporary);
+            source = temporary;
         }
-    }
-    if has_changed {
-        fs::write(file, config.to_string())?;
+        if is_copied(&source, has(["ro", "rro"]), boot)? {
+            mount["source"] = json!(fetch_copy(&source, &bundle.join(format!("slipway-{index}")))?);
+            let others = options.iter().filter(|own| *own != "rw").cloned();
+            mount["options"] = others.chain(["ro".into()]).collect();
+        }
     }
     Ok(())
 }
 
 /// Fails if the source is neither the host's nor meant to be the guest's.
 fn is_copied(source: &Path, is_read_only: bool, boot: &BootConfig) -> Result<bool> {
-    let is_shared = |path: &Path| boot.mounts.iter().any(|mount| path.starts_with(&mount.target));
-    if !is_shared(source) && Meaning::of(source, is_read_only) == Meaning::Copied {
+    if !is_shared(source, boot) && Meaning::of(source, is_read_only) == Meaning::Copied {
         return Ok(true);
     }
     let real = source.canonicalize().unwrap_or_else(|_| source.into());
     let real = origin_of_volume(&real).unwrap_or(real);
     let text = real.to_string_lossy();
-    if is_shared(&real)
+    if is_shared(&real, boot)
         || Meaning::of(&real, is_read_only) == Meaning::OfTheGuest
         || ADDED_BY_ENGINES.iter().any(|own| text.starts_with(own))
     {

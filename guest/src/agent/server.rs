@@ -8,12 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use slipway_guest::binds::COPY_SOCKET;
-use slipway_guest::boot::{BootConfig, SSH_AGENT_SOCKET, UID, USER};
+use slipway_guest::boot::{BootConfig, SSH_AGENT_SOCKET, SSH_SOCKET, UID, USER};
 use slipway_guest::contract::{self, Host};
 use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{clock, exec, health, invalidation, listeners, relay, replay, tool, touch_events};
+use crate::{
+    clock, disk_reserve, exec, health, host_loopback, invalidation, listeners, relay, replay, tool,
+    touch_events, usage,
+};
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
 const POWER_OFF: libc::c_int = 38;
@@ -26,6 +29,10 @@ struct Agent {
 
 pub fn run(config: BootConfig) -> Result<Infallible> {
     let ssh_agent = config.forwards_ssh_agent.then(|| relay::listen_for_everyone(SSH_AGENT_SOCKET));
+    let _links =
+        config.host_loopback.map(host_loopback::redirect).transpose().inspect_err(|error| {
+            eprintln!("slipway-agent: cannot lead the loopback to the host's: {error}")
+        });
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
     let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;
@@ -75,7 +82,16 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
     if matches!(request, Request::Exec(_) | Request::Connect(Target::Unix(_))) {
         invalidation::catch_up(config);
     }
+    match &request {
+        // Whoever logs in may have come to remove something.
+        Request::Connect(Target::Unix(path)) if path == SSH_SOCKET => disk_reserve::release(),
+        Request::ReleaseReserve => disk_reserve::release(),
+        // The host sends this every few seconds, so the agent needs no timer.
+        Request::Clock(_) => disk_reserve::restore(),
+        _ => {}
+    }
     let reply = match request {
+        Request::Usage | Request::ReleaseReserve => Reply::Usage(usage::measure(&config.engine)),
         Request::Health => Reply::Health(health::measure(&config.engine)),
         Request::Restarts => Reply::Restarts {
             engine: health::restarts(&config.engine.unit, config.engine.is_rootless)?,

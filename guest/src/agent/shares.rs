@@ -11,9 +11,12 @@ use slipway_guest::boot::{Mount, SHARES};
 
 use crate::init::attach;
 
+/// Monitors mount these. udev and the journal would make them, but neither keeps anything there.
+const FOR_MONITORS: [&str; 3] = ["/dev/disk/", "/run/udev/data/", "/var/log/journal/"];
+
 /// The engines want a mount's source to exist, before the runtime replaces it with the host's.
 pub fn make_placeholders() {
-    for path in COPIED.into_iter().filter(|path| !Path::new(path).exists()) {
+    for path in COPIED.into_iter().chain(FOR_MONITORS).filter(|path| !Path::new(path).exists()) {
         // On a full data disk the engine then refuses that mount, which is no reason not to boot.
         let _ = if path.ends_with('/') {
             fs::create_dir_all(path)

@@ -17,12 +17,11 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn text(text: &'a str) -> Self {
-        Self {
-            bytes: text.len() as u64,
-            given: 0,
-            source: Box::new(text.as_bytes()),
-            progress: &Silent,
-        }
+        Self::bytes(text.as_bytes())
+    }
+
+    pub fn bytes(bytes: &'a [u8]) -> Self {
+        Self { bytes: bytes.len() as u64, given: 0, source: Box::new(bytes), progress: &Silent }
     }
 
     pub async fn file(path: &Path, progress: &'a dyn Progress) -> Result<Self> {
@@ -33,11 +32,12 @@ impl<'a> Input<'a> {
 
     /// The next piece, until all are given.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        let mut piece = Vec::with_capacity((self.bytes - self.given).min(PIECE_BYTES) as usize);
-        if self.given == self.bytes {
+        let left = self.bytes - self.given;
+        if left == 0 {
             return Ok(None);
         }
-        let count = (&mut self.source).take(self.bytes - self.given).read_buf(&mut piece).await?;
+        let mut piece = Vec::with_capacity(left.min(PIECE_BYTES) as usize);
+        let count = (&mut self.source).take(left).read_buf(&mut piece).await?;
         ensure!(count > 0, "the file shrank while it was being read");
         self.given += count as u64;
         self.progress.detail(&format!("{} of {} MiB", self.given >> 20, self.bytes >> 20));

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
-use slipway_guest::protocol::{self, Command, Health, Hello, Listener, Reply, Request, Target};
+use slipway_guest::protocol::{
+    self, Command, Health, Hello, Listener, Reply, Request, Target, Usage,
+};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -117,6 +119,18 @@ impl Agent {
             Reply::Restarts { engine, agent } => Ok((engine, agent)),
             _ => Err(unexpected()),
         }
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.ask(Request::Usage).await?.0 {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Lets a full data disk have a part of its reserve.
+    pub async fn release_reserve(&self) -> Result<()> {
+        self.ask(Request::ReleaseReserve).await.map(drop)
     }
 
     pub async fn contract(&self) -> Result<Vec<Check>> {

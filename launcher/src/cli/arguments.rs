@@ -215,7 +215,7 @@ pub struct RunFlags {
     /// Let the guest reach nothing, once its snapshot is prepared
     #[arg(long)]
     pub no_network: bool,
-    /// If the run fails, put the guest's logs here
+    /// If the run fails, put the logs of the guest, its containers and its pods here
     #[arg(long, value_name = "DIRECTORY")]
     pub logs: Option<PathBuf>,
     #[command(flatten)]
@@ -283,12 +283,18 @@ pub enum ImageCommand {
 pub enum ConfigCommand {
     /// Check the settings that `up` would use
     Check(MachineFlags),
-    /// Print the settings that `up` would use
+    /// Print the settings that `up` would use, and where each comes from
     Show {
         #[command(flatten)]
         flags: MachineFlags,
         #[command(flatten)]
         format: Format,
+    },
+    /// Make the machine forget settings that it remembers from earlier flags and files
+    Forget {
+        /// Such as cpus, or kubernetes.version
+        #[arg(required = true, value_name = "KEY")]
+        keys: Vec<String>,
     },
     /// Print a slipway.yaml that explains every key
     Template,
@@ -379,7 +385,7 @@ pub struct MachineFlags {
     #[arg(short, long, value_name = "SIZE")]
     disk: Option<DiskSize>,
     /// Share this too, or with :ro or :off narrow what is shared [default: the home directory]
-    #[arg(long, short_alias = 'V', value_name = "PATH[:ro|:off]")]
+    #[arg(long, short_alias = 'V', value_name = "PATH[:ro|:off|:any-owner]")]
     mount: Vec<Mount>,
     /// Let the guest use this host's SSH agent
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]

@@ -21,7 +21,7 @@ use self::arguments::{
     Action, Cli, ClusterCommand, Command, ConfigCommand, ImageCommand, ImportCommand,
     SnapshotCommand,
 };
-use self::output::{print, print_json, print_list};
+use self::output::{print, print_json};
 use self::terminal::Terminal;
 
 fn main() -> ExitCode {
@@ -68,9 +68,7 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Down { suspend: true, .. } => slipway.suspend().await,
         Command::Down { force, .. } => slipway.down(force).await,
         Command::Delete { force } => slipway.delete(force).await,
-        Command::List(format) => {
-            print_list(&slipway.list().await?, format.json, status::COLUMNS, status::cells)
-        }
+        Command::List(format) => status::print_all(&slipway.list().await?, format.json),
         Command::Status(format) if format.json => print_json(&slipway.status().await?),
         Command::Status(_) => status::print(slipway.status().await?),
         Command::Logs { engine: true, .. } => print(slipway.engine_log().await?),
@@ -95,7 +93,7 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
                 .map(ExitCode::from);
         }
         Command::Lock(flags) => slipway.lock(&flags.overrides()?).await,
-        Command::Config(command) => settings(slipway, command),
+        Command::Config(command) => settings(slipway, command).await,
         Command::Allow { revoke } => print(slipway.allow(revoke)?),
         Command::Import(ImportCommand::Colima { file, force }) => {
             reports::print_colima_import(slipway, &slipway.import_colima(file, force)?)
@@ -160,7 +158,7 @@ async fn snapshot(slipway: &Slipway, command: SnapshotCommand) -> Result<()> {
     }
 }
 
-fn settings(slipway: &Slipway, command: ConfigCommand) -> Result<()> {
+async fn settings(slipway: &Slipway, command: ConfigCommand) -> Result<()> {
     match command {
         ConfigCommand::Template => print(config::COMMENTED_DEFAULTS),
         ConfigCommand::Schema => print_json(&config::schema()),
@@ -169,8 +167,14 @@ fn settings(slipway: &Slipway, command: ConfigCommand) -> Result<()> {
             None => print("There is no settings file; the other settings are valid"),
         },
         ConfigCommand::Show { flags, format } => {
-            let settings = slipway.settings(&flags.overrides()?, format.json)?;
-            if format.json { print_json(&settings) } else { print(slipway::to_yaml(&settings)) }
+            let overrides = flags.overrides()?;
+            let settings = slipway.settings(&overrides, format.json)?;
+            reports::print_settings(
+                settings,
+                &slipway.origins_of_settings(&overrides)?,
+                format.json,
+            )
         }
+        ConfigCommand::Forget { keys } => slipway.forget_settings(&keys).await,
     }
 }

@@ -1,10 +1,11 @@
 //! Prints what operations return, but for a machine's state.
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
-use slipway::config::{Name, Size};
+use slipway::config::{Name, Origins, Size};
 use slipway::{
     CacheEntry, ClientEnvironment, ClusterSummary, ColimaImport, Diagnosis, Slipway,
     SnapshotSummary, text,
@@ -32,6 +33,33 @@ pub fn print_environment(environment: ClientEnvironment, shell: Option<Shell>) -
         })?;
     }
     print(format_args!("{} {};", if is_fish { "set -e" } else { "unset" }, unset.join(" ")))
+}
+
+/// The origins are comments, so that the text can be saved as a settings file.
+pub fn print_settings(
+    mut settings: serde_json::Value,
+    origins: &Origins,
+    as_json: bool,
+) -> Result<()> {
+    if as_json {
+        settings["origins"] = serde_json::json!(origins);
+        return print_json(&settings);
+    }
+    print(slipway::to_yaml(&settings))?;
+    let mut keys_by_origin: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (key, all) in origins {
+        all.iter().for_each(|origin| keys_by_origin.entry(origin).or_default().push(key));
+    }
+    keys_by_origin.remove("default");
+    for (origin, keys) in keys_by_origin {
+        let source = match origin {
+            "flag" => "From flags".into(),
+            "remembered" => "Remembered, until `slipway config forget KEY`".into(),
+            file => format!("From {file:?}"),
+        };
+        print(format_args!("# {source}: {}", keys.join(", ")))?;
+    }
+    print("# The other values are defaults.")
 }
 
 fn age(created: u64) -> String {

@@ -1,15 +1,16 @@
 //! Prints machines' states.
 
 use anyhow::Result;
-use slipway::config::{Mount, Name, Size};
-use slipway::{Activity, PortStatus, Shared, Status};
+use slipway::config::{Name, Size};
+use slipway::{Activity, PortStatus, State, Status, text};
 
 use super::output;
 
-pub const COLUMNS: [&str; 8] =
+const SHORTEST_RANGE: usize = 10;
+const COLUMNS: [&str; 8] =
     ["profile", "state", "backend", "engine", "cpus", "memory", "disk", "clusters"];
 
-pub fn cells(status: &Status) -> [String; 8] {
+fn cells(status: &Status) -> [String; 8] {
     fn shown(value: Option<impl ToString>) -> String {
         value.map_or("-".into(), |value| value.to_string())
     }
@@ -25,6 +26,36 @@ pub fn cells(status: &Status) -> [String; 8] {
             status.clusters.iter().map(Name::to_string).reduce(|all, name| format!("{all},{name}")),
         ),
     ]
+}
+
+pub fn print_all(machines: &[Status], as_json: bool) -> Result<()> {
+    output::print_list(machines, as_json, COLUMNS, cells)?;
+    let failed = machines
+        .iter()
+        .filter(|own| !as_json && own.state == State::Failed && own.backend.is_none());
+    failed.flat_map(|own| &own.error).try_for_each(|damage| output::print(text::printable(damage)))
+}
+
+/// Consecutive ports in the same state take one line.
+fn port_lines(ports: &[PortStatus]) -> Vec<String> {
+    let mut ports: Vec<&PortStatus> = ports.iter().collect();
+    ports.sort_by_key(|port| (port.protocol, port.address));
+    let follows = |a: &&PortStatus, b: &&PortStatus| {
+        (a.protocol, a.address.ip(), &a.error) == (b.protocol, b.address.ip(), &b.error)
+            && a.address.port().checked_add(1) == Some(b.address.port())
+    };
+    let line = |run: &[&PortStatus]| {
+        let PortStatus { address, protocol, error, .. } = run[0];
+        let end =
+            run[1..].last().map(|last| format!("-{}", last.address.port())).unwrap_or_default();
+        let error =
+            error.as_ref().map(|cause| format!(" is not forwarded: {cause}")).unwrap_or_default();
+        format!("{address}{end}/{protocol}{error}")
+    };
+    let runs = ports
+        .chunk_by(follows)
+        .flat_map(|run| run.chunks(if run.len() < SHORTEST_RANGE { 1 } else { run.len() }));
+    runs.map(line).collect()
 }
 
 pub fn print(status: Status) -> Result<()> {
@@ -44,28 +75,21 @@ pub fn print(status: Status) -> Result<()> {
     rows.extend(status.memory_used_bytes.map(|bytes| ("memory in use", size(bytes))));
     rows.extend(status.disk_used_bytes.map(|bytes| ("disk in use", size(bytes))));
     rows.extend(status.disk_stored_bytes.map(|bytes| ("disk on the host", size(bytes))));
+    let held = status.deleted_snapshot_bytes.filter(|bytes| *bytes > 0);
+    rows.extend(held.map(|bytes| ("of that, from a deleted snapshot", size(bytes))));
     let restarts =
         [("engine restarts", status.engine_restarts), ("agent restarts", status.agent_restarts)];
     for (name, count) in restarts {
         rows.extend(count.filter(|count| *count > 0).map(|count| (name, count.to_string())));
     }
-    let mount = |Shared { path, access, .. }| ("mount", Mount { path, access }.to_string());
-    rows.extend(status.mounts.into_iter().map(mount));
+    rows.extend(status.mounts.iter().map(|shared| ("mount", shared.entry().to_string())));
     rows.extend(status.docker_host.map(|url| ("docker host", url)));
     rows.extend(status.registry.map(|name| ("registry", name)));
     rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));
-    rows.extend(status.ports.iter().map(|PortStatus { address, protocol, error, .. }| {
-        (
-            "port",
-            format!(
-                "{address}/{protocol}{}",
-                error
-                    .as_ref()
-                    .map(|cause| format!(" is not forwarded: {cause}"))
-                    .unwrap_or_default()
-            ),
-        )
-    }));
+    rows.extend(port_lines(&status.ports).into_iter().map(|line| ("port", line)));
+    for problem in status.problems {
+        rows.push(("warning", format!("{}; {}", problem.detail, problem.fix.unwrap_or_default())));
+    }
     rows.extend(status.error.map(|error| ("error", error)));
     output::print_table(
         &rows.into_iter().map(|(name, value)| [name.into(), value]).collect::<Vec<_>>(),

@@ -11,7 +11,6 @@ use crate::config::values::Name;
 use crate::engine::EngineApi;
 use crate::kube_api::ApiServer;
 use crate::store::{Machine, Record};
-use crate::supervisor::control;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -64,11 +63,7 @@ async fn credentials(machine: &Machine, api: &EngineApi, name: &Name) -> Result<
     if let Some(known) = Credentials::stored(&machine.kubeconfig(), &context_name(machine, name)) {
         return Ok(known);
     }
-    let ask = api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
-    let mut credentials = Credentials::from_guest(&api.agent.run(ask).await?)?;
-    credentials.address =
-        control::forwarded(machine, credentials.address, "the API server").await?;
-    Ok(credentials)
+    super::forwarded(machine, super::credentials_of(api, name).await?).await
 }
 
 /// `Ready`, or what the cluster of a running machine lacks.

@@ -33,6 +33,18 @@ async fn nodes_of(api: &EngineApi, name: &Name) -> Result<Vec<Container>> {
     Ok(containers)
 }
 
+/// With the guest's address.
+async fn credentials_of(api: &EngineApi, name: &Name) -> Result<Credentials> {
+    let ask = api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
+    Credentials::from_guest(&api.agent.run(ask).await?)
+}
+
+/// With the host's address, so that the guest can name only one that leads back to itself.
+async fn forwarded(machine: &Machine, credentials: Credentials) -> Result<Credentials> {
+    let address = control::forwarded(machine, credentials.address, "the API server").await?;
+    Ok(Credentials { address, ..credentials })
+}
+
 /// Neither part of the name can hold a dot, so no two clusters share one.
 pub fn context_name(machine: &Machine, cluster: &Name) -> String {
     if cluster.0 == DEFAULT_NAME { machine.name() } else { format!("{}.{cluster}", machine.name()) }
@@ -111,26 +123,15 @@ impl<'a> Clusters<'a> {
     }
 
     /// Makes the planned clusters that are missing, starts all, and hands them to the user's kubectl.
+    /// One that does not come up fails this only once the others have been handed over.
     pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache, switch: Switch) -> Result<()> {
         for (name, cluster) in self.record.clusters.clone() {
-            if !cluster.is_complete || self.nodes_of(&name).await?.is_empty() {
-                self.delete(&name).await?;
-            } else if !self.machine.is_sandbox {
+            if !self.remove_if_broken(&name).await? && !self.machine.is_sandbox {
                 self.refresh_copies(&cluster.copies).await?;
             }
         }
         for plan in plans {
-            if self.nodes_of(&plan.name).await?.is_empty() {
-                self.create(plan, cache).await?;
-            } else {
-                self.adopt(plan).await?;
-            }
-            if plan.is_main
-                && self.record.clusters.get(&plan.name).is_some_and(|cluster| !cluster.is_main)
-            {
-                self.record.clusters.values_mut().for_each(|cluster| cluster.is_main = false);
-                self.update(&plan.name, |cluster| cluster.is_main = true)?;
-            }
+            self.provide(plan, cache).await?;
         }
 
         // The last becomes the current context: the first that was asked for.
@@ -139,21 +140,75 @@ impl<'a> Clusters<'a> {
             plans.first().map_or(cluster.is_main, |plan| plan.name == *name)
         });
         let mut entries = Vec::new();
-        for (name, cluster) in clusters {
-            let credentials = self.start_and_wait(&name, cluster.has_default_network).await?;
-            self.configure_registries(&name).await?;
-            self.announce(&name, Some(credentials.clone())).await;
-            entries.push(Entry { name: context_name(self.machine, &name), credentials });
+        let mut failure = None;
+        for (name, _) in clusters {
+            match self.start(&name).await {
+                Ok(entry) => entries.push(entry),
+                Err(cause) => failure = failure.or(Some(cause)),
+            }
         }
+        // kubectl must not turn to another cluster than the one that was meant.
+        self.hand_over(&entries, if failure.is_some() { Switch::Never } else { switch })?;
+        failure.map_or(Ok(()), Err)?;
+        for plan in plans {
+            self.load_planned(plan).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes one more cluster, whatever state the others are in.
+    pub async fn add(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
+        self.remove_if_broken(&plan.name).await?;
+        self.provide(plan, cache).await?;
+        let entry = self.start(&plan.name).await?;
+        self.hand_over(&[entry], Switch::Always)?;
+        self.load_planned(plan).await
+    }
+
+    /// For one that is half made or has lost its nodes. Returns whether it was.
+    async fn remove_if_broken(&mut self, name: &Name) -> Result<bool> {
+        let Some(cluster) = self.record.clusters.get(name) else { return Ok(false) };
+        let is_broken = !cluster.is_complete || self.nodes_of(name).await?.is_empty();
+        if is_broken {
+            self.delete(name).await?;
+        }
+        Ok(is_broken)
+    }
+
+    async fn provide(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
+        if self.nodes_of(&plan.name).await?.is_empty() {
+            self.create(plan, cache).await?;
+        } else {
+            self.adopt(plan).await?;
+        }
+        if plan.is_main
+            && self.record.clusters.get(&plan.name).is_some_and(|cluster| !cluster.is_main)
+        {
+            self.record.clusters.values_mut().for_each(|cluster| cluster.is_main = false);
+            self.update(&plan.name, |cluster| cluster.is_main = true)?;
+        }
+        Ok(())
+    }
+
+    async fn start(&mut self, name: &Name) -> Result<Entry> {
+        let has_default_network =
+            self.record.clusters.get(name).is_some_and(|own| own.has_default_network);
+        let credentials = self.start_and_wait(name, has_default_network).await?;
+        self.configure_registries(name).await?;
+        self.announce(name, Some(credentials.clone())).await;
+        Ok(Entry { name: context_name(self.machine, name), credentials })
+    }
+
+    fn hand_over(&self, entries: &[Entry], switch: Switch) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
         Kubeconfig { files: vec![self.machine.kubeconfig()] }.add(
             self.machine,
-            &entries,
+            entries,
             Switch::Always,
         )?;
-        let add = || Kubeconfig::of_user()?.add(self.machine, &entries, switch);
+        let add = || Kubeconfig::of_user()?.add(self.machine, entries, switch);
         (!self.machine.is_sandbox).then(add).transpose().with_context(|| {
             format!(
                 "the cluster is running, but kubectl does not point to it; `{}` reaches it \
@@ -161,9 +216,6 @@ impl<'a> Clusters<'a> {
                 self.machine.command("env")
             )
         })?;
-        for plan in plans {
-            self.load_planned(plan).await?;
-        }
         Ok(())
     }
 

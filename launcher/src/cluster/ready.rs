@@ -11,7 +11,6 @@ use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::driver;
 use crate::kube_api::ApiServer;
-use crate::supervisor::control;
 
 /// Kubernetes backs off for minutes before it tries a failed container again.
 const TIMEOUT_FACTOR: u32 = 3;
@@ -22,19 +21,10 @@ impl Clusters<'_> {
         {
             return Ok(known);
         }
-        let ask = self.api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
-        let credentials = Credentials::from_guest(&self.api.agent.run(ask).await?)?;
+        let credentials = super::credentials_of(&self.api, name).await?;
         if self.machine.is_sandbox {
             self.update(name, |cluster| cluster.credentials = Some(credentials.clone()))?;
         }
-        Ok(credentials)
-    }
-
-    async fn forwarded_credentials(&mut self, name: &Name) -> Result<Credentials> {
-        let mut credentials = self.credentials(name).await?;
-        // So the guest can name only an address that leads back to itself.
-        credentials.address =
-            control::forwarded(self.machine, credentials.address, "the API server").await?;
         Ok(credentials)
     }
 
@@ -60,7 +50,8 @@ impl Clusters<'_> {
             self.reporter.step(&format!("Starting the nodes of the cluster {name}"));
             agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
-        let credentials = self.forwarded_credentials(name).await;
+        let credentials =
+            async { super::forwarded(self.machine, self.credentials(name).await?).await }.await;
         if credentials.is_err() {
             self.check_nodes_run(name).await?;
         }

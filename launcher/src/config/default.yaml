@@ -40,7 +40,8 @@
 #  features: {buildkit: true}
 
 # The home directory is shared, at the same path. These add to that, or narrow it: :ro is read-only,
-# and :off is not shared. So ["~:off", ~/code] shares only ~/code.
+# and :off is not shared. So ["~:off", ~/code] shares only ~/code. With :any-owner, your files there
+# belong to whoever looks. Containers can mount from /tmp and $TMPDIR too, unless ~ is :ro or :off.
 #mounts: [/tmp:ro, ~/.ssh:off]
 
 # Variables for the engine, SSH sessions and provision scripts. The host's proxy variables are added.
@@ -70,6 +71,13 @@
 
 # Name servers to ask. The default is to resolve names as the host does.
 #dns: [192.0.2.53]
+
+# Names of your own for containers and pods, each with an address or with the name that it stands for.
+#dns_hosts:
+#  api.test: host.docker.internal
+
+# Whether a container on the host network reaches the host's servers at 127.0.0.1. Never in a sandbox.
+#host_loopback: false
 
 # A cluster, made by kind. `kubernetes: true` takes the defaults.
 #kubernetes:

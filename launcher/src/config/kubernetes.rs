@@ -142,10 +142,4 @@ impl Kubernetes {
         }
         Ok(())
     }
-
-    /// These settings, with those of `lower` where these are silent.
-    pub fn over(mut self, lower: Self) -> Self {
-        self.merge(lower);
-        self
-    }
 }

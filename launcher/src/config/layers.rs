@@ -68,6 +68,8 @@ pub struct Layers {
     pub home: Option<PathBuf>,
     /// Shared unless an entry says otherwise.
     pub usual_share: Option<PathBuf>,
+    /// The same. A sandbox has none.
+    pub temporary_directories: Vec<PathBuf>,
     pub is_sandbox: bool,
 }
 
@@ -82,10 +84,7 @@ pub struct Resolved {
 
 impl Layers {
     fn access(&self, rules: &MountRules, path: &Path) -> Access {
-        let usual = self
-            .usual_share
-            .iter()
-            .map(|path| Mount { path: path.clone(), access: Access::Writable });
+        let usual = self.usual_share.iter().map(|path| Mount::new(path, Access::Writable));
         let all = MountRules::of(usual.collect::<Vec<_>>().iter().chain(rules.iter()));
         all.nearest(path).map_or(Access::Hidden, |rule| rule.access)
     }
@@ -93,8 +92,12 @@ impl Layers {
     /// Adds those of `earlier` that only take access away, for paths of which `rules` say nothing.
     fn keep_closed(&self, mut rules: MountRules, earlier: &MountRules) -> MountRules {
         for mount in earlier.iter() {
-            let narrows =
-                mount.access == Access::Hidden || mount.access < self.access(&rules, &mount.path);
+            let is_temporary = |own: &PathBuf| resolved(&mount.path).starts_with(resolved(own));
+            let narrows = mount.access == Access::Hidden
+                || mount.access < self.access(&rules, &mount.path)
+                || mount.access == Access::ReadOnly
+                    && mount.path.exists()
+                    && self.temporary_directories.iter().any(is_temporary);
             if narrows && rules.get(&mount.path).is_none() {
                 rules.add(mount.clone());
             }
@@ -231,6 +234,7 @@ mod tests {
             remembered: with_mounts(remembered),
             home: Some("/h".into()),
             usual_share: Some(if is_sandbox { "/h/p" } else { "/h" }.into()),
+            temporary_directories: vec!["/tmp".into()],
             is_sandbox,
         };
         let show = |list: &[Mount]| list.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ");
@@ -261,6 +265,7 @@ mod tests {
                 "",
                 "/data:rw /h/.ssh:off /h/a:ro|/data:rw /h/.ssh:off /h/a:ro|",
             ),
+            ("/tmp:ro /tmp/gone/too:ro", (Named, "/h/a"), "", "/h/a:rw /tmp:ro|/h/a:rw /tmp:ro|"),
             ("/h/.ssh:off", (Profile, ""), "/h/.ssh", "/h/.ssh:rw|/h/.ssh:rw|"),
             ("/h:ro", (Project, "/h/p"), "/h/p", "/h:ro /h/p:rw|/h:ro /h/p:rw|"),
             ("", (Project, "/h:ro /h/p"), "", "/h:ro /h/p:rw||"),

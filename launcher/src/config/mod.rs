@@ -8,11 +8,13 @@ pub(crate) mod environment;
 mod kubernetes;
 mod layers;
 mod mount;
+mod origins;
 mod schema;
 mod settings;
 pub(crate) mod shares;
 mod spec;
 mod table;
+mod temporary;
 pub(crate) mod values;
 
 pub use self::allowance::Allowance;
@@ -21,6 +23,7 @@ pub use self::kubernetes::{Kubernetes, Loadable, Section};
 pub(crate) use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
 pub use self::mount::Mount;
 pub(crate) use self::mount::MountRules;
+pub use self::origins::Origins;
 pub use self::schema::schema;
 pub use self::settings::{
     DaemonSettings, Environment, Mirrors as PackageMirrors, RegistryMirrors, Runner, Script,
@@ -29,8 +32,8 @@ pub use self::settings::{
 pub(crate) use self::spec::MachineSpec;
 pub use self::table::{Several, Table};
 pub use self::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, ImageName, Kernel, Line, Memory, Name, NameServer,
-    Registry, RegistryName, Seconds, Sha256, Switch, Url, Variable, Version,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, ImageName, Kernel, Line, Memory, Name,
+    NameServer, Registry, RegistryName, Seconds, Sha256, Switch, Url, Variable, Version,
 };
 pub use crate::model::backend::{BackendChoice, Slowdown};
 pub use crate::model::engine::EngineKind;

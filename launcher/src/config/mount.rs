@@ -18,6 +18,8 @@ const SUFFIXES: [(&str, Access); 4] = [
     ("w", Access::Writable),
 ];
 
+const ANY_OWNER: &str = "any-owner";
+
 /// A path of the host, written like `~/code` or `/data:ro`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -25,35 +27,63 @@ pub struct Mount {
     pub path: PathBuf,
     /// For all that is below it, but for other entries.
     pub access: Access,
+    /// The user's files there belong to whoever in the guest looks at them.
+    pub any_owner: bool,
+}
+
+impl Mount {
+    /// With the usual owners.
+    pub fn new(path: impl Into<PathBuf>, access: Access) -> Self {
+        Self { path: path.into(), access, any_owner: false }
+    }
+
+    /// `None` unless each of `options`, which have commas between them, is one.
+    fn with_options(path: &str, options: &str) -> Option<Self> {
+        let mut access = None;
+        let mut any_owner = false;
+        for option in options.split(',').map(|option| option.trim().to_ascii_lowercase()) {
+            match SUFFIXES.iter().find(|(own, _)| *own == option) {
+                Some((_, own)) if access.is_none() => access = Some(*own),
+                None if option == ANY_OWNER => any_owner = true,
+                _ => return None,
+            }
+        }
+        Some(Self { path: path.into(), access: access.unwrap_or(Access::Writable), any_owner })
+    }
 }
 
 impl FromStr for Mount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let suffixed = text.rsplit_once(':').and_then(|(path, suffix)| {
-            let known = SUFFIXES.iter().find(|(own, _)| own.eq_ignore_ascii_case(suffix.trim()));
-            Some((path, known?.1))
-        });
-        let (path, access) = match suffixed {
-            None if text.eq_ignore_ascii_case("none") => ("~", Access::Hidden),
-            other => other.unwrap_or((text, Access::Writable)),
-        };
-        if path.is_empty() || path.contains(char::is_control) {
+        let mount =
+            match text.rsplit_once(':').and_then(|(path, rest)| Self::with_options(path, rest)) {
+                Some(mount) => mount,
+                None if text.eq_ignore_ascii_case("none") => Self::new("~", Access::Hidden),
+                // YAML's brackets have split `[~:ro,any-owner]`.
+                None if text.eq_ignore_ascii_case(ANY_OWNER) => {
+                    return Err(format!(
+                        "`{text}` is no path; put quotes around the entry that it belongs to"
+                    ));
+                }
+                None => Self::new(text, Access::Writable),
+            };
+        if mount.path.as_os_str().is_empty() || text.contains(char::is_control) {
             return Err(format!("{text:?} is not a path; write it like ~/code or /data:ro"));
         }
-        Ok(Self { path: path.into(), access })
+        Ok(mount)
     }
 }
 
 impl fmt::Display for Mount {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let suffix = SUFFIXES.iter().find(|(_, access)| *access == self.access);
-        write!(formatter, "{}:{}", self.path.display(), suffix.map_or("", |(word, _)| word))
+        write!(formatter, "{}:{}", self.path.display(), suffix.map_or("", |(word, _)| word))?;
+        if self.any_owner { write!(formatter, ",{ANY_OWNER}") } else { Ok(()) }
     }
 }
 
-stored_as_text!(Mount: "a path, perhaps followed by :ro or :off");
+stored_as_text!(Mount: "a path, perhaps followed by :ro, :off or :any-owner");
 
 /// The last word on each path, whatever link it was named by.
 #[derive(Clone, Default)]
@@ -90,5 +120,29 @@ impl MountRules {
         let mut list: Vec<Mount> = self.0.into_values().collect();
         list.sort_by(|a, b| a.path.cmp(&b.path));
         list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_follow_the_last_colon_in_any_order() {
+        for (text, read) in [
+            ("/a:Any-Owner", "/a:rw,any-owner"),
+            ("/a:any-owner, RO", "/a:ro,any-owner"),
+            ("/a:b:off", "/a:b:off"),
+            ("/a:ro,rw", "/a:ro,rw:rw"),
+            ("/a:ro,other", "/a:ro,other:rw"),
+            ("None", "~:off"),
+        ] {
+            assert_eq!(text.parse::<Mount>().unwrap().to_string(), read);
+        }
+        for (text, words) in
+            [("any-owner", "quotes"), (":ro", "not a path"), ("/a\n", "not a path")]
+        {
+            assert!(text.parse::<Mount>().unwrap_err().contains(words), "{text}");
+        }
     }
 }

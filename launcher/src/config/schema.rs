@@ -12,8 +12,8 @@ use super::mount::Mount;
 use super::settings::{DaemonSettings, Settings};
 use super::table::{Several, Table};
 use super::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, ImageName, Kernel, Line, Memory, Name, NameServer,
-    Registry, RegistryName, Sha256, Switch, Url, Variable, Version,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, ImageName, Kernel, Line, Memory, Name,
+    NameServer, Registry, RegistryName, Sha256, Switch, Url, Variable, Version,
 };
 use crate::model::backend::Slowdown;
 
@@ -45,7 +45,7 @@ macro_rules! written_as {
 }
 
 written_as! {
-    Allowance, FilePath, ImageName, Kernel, Loadable, Mount, Name, NameServer, RegistryName, Sha256 => { "type": "string" };
+    Allowance, FilePath, Host, ImageName, Kernel, Loadable, Mount, Name, NameServer, RegistryName, Sha256 => { "type": "string" };
     Cpus => { "type": "integer", "minimum": 1, "maximum": 64 };
     Memory, DiskSize => {
         "type": ["number", "string"],

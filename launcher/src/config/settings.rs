@@ -13,8 +13,8 @@ use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, Kernel, Line, Memory, Name, NameServer, Registry,
-    RegistryName, Sha256, Switch, Url, Variable,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, Kernel, Line, Memory, Name, NameServer,
+    Registry, RegistryName, Sha256, Switch, Url, Variable,
 };
 use crate::model::backend::BackendChoice;
 use crate::model::engine::EngineKind;
@@ -52,6 +52,10 @@ pub struct Settings {
     pub containerd_tools: Option<Vec<Tool>>,
     /// Name servers to ask in place of the host's resolver.
     pub dns: Option<Vec<NameServer>>,
+    /// Names of your own, each with an IP address or with the name that it stands for.
+    pub dns_hosts: Option<Table<Host, Host>>,
+    /// Whether a port of the guest's loopback that nothing holds leads to the host's.
+    pub host_loopback: Option<Switch>,
     /// The main cluster, made by kind.
     #[merge(strategy = merge::option::recurse)]
     pub kubernetes: Option<Section>,
@@ -63,7 +67,7 @@ pub struct Settings {
     pub registry_mirrors: Option<RegistryMirrors>,
     /// Where the guest's packages come from.
     pub mirrors: Option<Mirrors>,
-    /// Paths to share besides the home directory, each perhaps followed by `:ro` or `:off`.
+    /// Paths to share besides the home directory, each perhaps followed by `:ro`, `:off` or `:any-owner`.
     pub mounts: Option<Several<Mount>>,
     /// Files of further certificate authorities.
     pub ca_certificates: Option<Several<FilePath>>,

@@ -46,6 +46,12 @@ pub struct Shared {
     pub access: Access,
     /// As the user wrote it. The guest has it here too.
     pub alias: PathBuf,
+    /// The user's files there belong to whoever in the guest looks at them.
+    #[serde(default)]
+    pub any_owner: bool,
+    /// It is one of the host's temporary directories, or in one, and the guest has it below `/host_mnt`.
+    #[serde(default)]
+    pub is_temporary: bool,
 }
 
 /// Each after any that it lies in.
@@ -58,8 +64,17 @@ fn covers_the_guests_own(path: &Path) -> bool {
 }
 
 impl Shared {
-    fn new(alias: &Path, access: Access) -> Self {
-        Self { path: paths::resolved(alias), access, alias: alias.into() }
+    pub(super) fn new(Mount { path, access, any_owner }: Mount) -> Self {
+        Self { path: paths::resolved(&path), access, alias: path, any_owner, is_temporary: false }
+    }
+
+    /// The entry of `mounts` that would give it.
+    pub fn entry(&self) -> Mount {
+        Mount { path: self.path.clone(), access: self.access, any_owner: self.any_owner }
+    }
+
+    fn place_in_guest(&self, path: &Path) -> PathBuf {
+        if self.is_temporary { boot::temporary_in_guest(path) } else { path.into() }
     }
 
     /// Why it cannot be shared, and the hint.
@@ -68,7 +83,7 @@ impl Shared {
         if let Err(error) = real.metadata() {
             let hint = match path.to_string_lossy().contains(':') {
                 true => {
-                    " (a path is shared at the same path, and only :ro, :rw or :off may follow it)"
+                    " (a path is shared at the same path, and only :ro, :rw, :off or :any-owner may follow it)"
                 }
                 false => "",
             };
@@ -85,8 +100,8 @@ impl Shares {
     /// A `home` that cannot be shared is left out, since the user has not asked for it.
     pub fn resolve(home: Option<&Path>, mounts: &[Mount]) -> Result<Self> {
         let home = home.filter(|home| Shared::blocker(home).is_none());
-        let asked = mounts.iter().map(|mount| Shared::new(&mount.path, mount.access));
-        let all = home.map(|home| Shared::new(home, Access::Writable)).into_iter().chain(asked);
+        let home = home.map(|home| Mount::new(home, Access::Writable));
+        let all = home.into_iter().chain(mounts.iter().cloned()).map(Shared::new);
         let by_path: BTreeMap<PathBuf, Shared> = all.map(|one| (one.path.clone(), one)).collect();
         let mut shares = Self::default();
         for shared in by_path.into_values() {
@@ -119,15 +134,20 @@ impl Shares {
 
     /// Of a path that is free of links.
     pub fn access(&self, path: &Path) -> Access {
-        let nearest = self.0.iter().rfind(|shared| path.starts_with(&shared.path));
-        nearest.map_or(Access::Hidden, |shared| shared.access)
+        self.nearest(path).map_or(Access::Hidden, |shared| shared.access)
+    }
+
+    fn nearest(&self, path: &Path) -> Option<&Shared> {
+        self.0.iter().rfind(|shared| path.starts_with(&shared.path))
     }
 
     /// Where the guest has the host's `path`, if it has it.
     pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
         let real = paths::resolved(path);
         let is_reached = self.access(path) != Access::Hidden;
-        (self.access(&real) != Access::Hidden).then(|| if is_reached { path.into() } else { real })
+        let shared = self.nearest(&real).filter(|shared| shared.access != Access::Hidden)?;
+        // A link in a temporary directory would lead to the guest's own.
+        Some(shared.place_in_guest(if is_reached && !shared.is_temporary { path } else { &real }))
     }
 
     /// The share whose device holds `shared`. Apple's has one access for all that is in it.
@@ -149,7 +169,8 @@ impl Shares {
     /// Those that are devices, each with its tag.
     fn roots(&self, features: Features) -> impl Iterator<Item = (String, &Shared)> {
         let roots = self.0.iter().filter(move |shared| self.root_of(shared, features) == *shared);
-        roots.enumerate().map(|(index, root)| (format!("share{index}"), root))
+        let kind = |root: &Shared| if root.is_temporary { "temp" } else { "share" };
+        roots.enumerate().map(move |(index, root)| (format!("{}{index}", kind(root)), root))
     }
 
     /// Those on `root`'s device, itself first, each with its path below it.
@@ -197,7 +218,7 @@ impl Shares {
                 mounts.extend(targets.into_iter().flatten().map(|target| boot::Mount {
                     tag: tag.clone(),
                     source: source.into(),
-                    target: target.clone(),
+                    target: shared.place_in_guest(target),
                     is_read_only: shared.access == Access::ReadOnly,
                 }));
             }
@@ -225,7 +246,10 @@ impl Shares {
             let exceptions = (guarded.map(|path| (path, Access::ReadOnly)))
                 .chain(self.within(root, features).map(|(path, shared)| (path, shared.access)))
                 .filter(|(path, _)| *path != "" && !features.has_foreign_file_server);
+            let owners = self.within(root, features);
             slipway_share::Config {
+                any_owner: owners.map(|(path, shared)| (path.into(), shared.any_owner)).collect(),
+                is_temporary: root.is_temporary,
                 changes_socket: socket_directory.join(format!("{tag}.sock")),
                 tag,
                 root: root.path.clone(),

@@ -10,7 +10,8 @@ use slipway_images::{Cache, Mirrors, OwnKernel};
 use super::certificates;
 use super::mount::{Mount, MountRules};
 use super::settings::{DaemonSettings, Environment, RegistryMirrors, Settings};
-use super::values::Url;
+use super::table::Table;
+use super::values::{Host, Url};
 use crate::model::backend::{BackendChoice, Slowdown};
 use crate::model::engine::EngineKind;
 use crate::model::ports::Exposure;
@@ -30,6 +31,10 @@ pub struct MachineSpec {
     #[serde(default = "Exposure::usual")]
     pub ports: Exposure,
     pub dns: Vec<SocketAddr>,
+    #[serde(default)]
+    pub dns_hosts: Table<Host, Host>,
+    #[serde(default)]
+    pub host_loopback: bool,
     /// The port of the local registry, if there is one.
     pub registry: Option<u16>,
     pub registry_mirrors: RegistryMirrors,
@@ -65,6 +70,8 @@ impl Settings {
             engine: self.engine.unwrap_or(EngineKind::Docker),
             ports: self.ports.unwrap_or(Exposure::usual()),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
+            dns_hosts: self.dns_hosts.clone().unwrap_or_default(),
+            host_loopback: self.host_loopback.as_ref().is_some_and(|switch| switch.0),
             registry: self.registry.and_then(|registry| registry.0),
             registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
             mounts: MountRules::of(self.mount_list()).into_list(),

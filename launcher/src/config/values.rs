@@ -60,7 +60,15 @@ checked!(Memory(Size), "a size such as 4GiB", |text| size_between(
     512 << 20,
     host::memory_bytes().max(512 << 20)
 ));
-checked!(DiskSize(Size), "a size such as 100GiB", |text| size_between(text, 1 << 30, 8 << 40));
+checked!(DiskSize(Size), "a size such as 100GiB", |text| size_between(
+    text,
+    DiskSize::LEAST_BYTES,
+    8 << 40
+));
+
+impl DiskSize {
+    pub(crate) const LEAST_BYTES: u64 = 1 << 30;
+}
 
 checked!(Cpus(u8), "a number of CPUs", |text| match text.parse::<f64>() {
     Ok(count) if count.fract() == 0.0 && (1.0..=64.0).contains(&count) => Ok(count as u8),
@@ -117,6 +125,17 @@ checked!(Url(String), "an http or https URL", |text| {
 checked!(NameServer(SocketAddr), "an IP address", |text| {
     (text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53))))
         .map_err(|_| format!("`{text}` is not an IP address, with or without a port"))
+});
+
+checked!(Host(String), "a host's name or an IP address", |text| {
+    let name = text.trim_end_matches('.').to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..64).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    (name.parse::<IpAddr>().is_ok() || name.split('.').all(is_label)).then_some(name).ok_or_else(
+        || format!("{text:?} is not a host's name or an IP address; write it like db.test"),
+    )
 });
 
 checked!(

@@ -1,6 +1,6 @@
 //! The guest's files that start the chosen engine, and tell it of registries.
 
-use super::registry;
+use super::{limits, registry};
 use crate::engine;
 use crate::store::Record;
 
@@ -8,8 +8,9 @@ use crate::store::Record;
 pub fn guest_files(record: &Record) -> Vec<(String, String)> {
     let spec = &record.spec;
     let engine = engine::of(spec.engine);
-    let mut units = vec!["slipway-agent.service", "slipway-ssh.socket", engine.units()];
-    let mut files = engine.configuration(record);
+    let mut units =
+        vec!["slipway-agent.service", "slipway-ssh.socket", "slipway-swap.service", engine.units()];
+    let mut files = [engine.configuration(record), limits::guest_files(spec.memory_bytes)].concat();
     if let Some(port) = spec.registry {
         units.push("slipway-registry.service");
         files.push(("etc/slipway/registry.json".into(), registry::server_configuration(port)));
@@ -57,6 +58,22 @@ mod tests {
     }
 
     #[test]
+    fn logs_are_rotated_unless_their_driver_has_no_such_option() {
+        let options = |docker: &str| {
+            let settings: Settings =
+                crate::platform::yaml::parse(docker.as_bytes(), 99).unwrap().unwrap();
+            let files = guest_files(&Record::new(Backend::Kvm, settings.spec()));
+            serde_json::from_str::<serde_json::Value>(&files[0].1).unwrap()["log-opts"].take()
+        };
+        assert_eq!(
+            options("docker: {log-opts: {max-size: 1g}}"),
+            json!({"max-size": "1g", "max-file": "3"})
+        );
+        assert_eq!(options("docker: {log-driver: json-file}")["max-size"], "10m");
+        assert_eq!(options("docker: {log-driver: journald}"), json!(null));
+    }
+
+    #[test]
     fn nerdctl_knows_the_host() {
         let settings: toml::Value = toml::from_str(&file("containerd", "nerdctl.toml")).unwrap();
         assert_eq!(settings["host_gateway_ip"].as_str(), Some("192.168.211.1"));
@@ -66,7 +83,7 @@ mod tests {
     fn each_engine_gets_the_mirrors_in_its_own_format() {
         assert_eq!(
             file("docker", "daemon.json"),
-            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000","own.test"],"host-gateway-ip":"192.168.211.1","features":{"containerd-snapshotter":true,"cdi":true},"debug":true}"#
+            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000","own.test"],"host-gateway-ip":"192.168.211.1","features":{"containerd-snapshotter":true,"cdi":true},"log-opts":{"max-size":"10m","max-file":"3"},"debug":true}"#
         );
         let podman: toml::Value =
             toml::from_str(&file("podman", "registries.conf.d/slipway.conf")).unwrap();

@@ -32,7 +32,7 @@ impl Engine for Containerd {
     }
 
     fn units(&self) -> &'static str {
-        "containerd.service buildkit.socket"
+        "containerd.service buildkit.socket slipway-logs.timer"
     }
 
     fn sockets(&self) -> Vec<(&'static str, String)> {

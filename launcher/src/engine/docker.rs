@@ -16,6 +16,7 @@ impl Engine for Docker {
             has_docker_api: true,
             follows_context: true,
             restarts_nodes: true,
+            publishes_by_proxy: true,
             saves_every_platform: true,
             ..EngineFeatures::default()
         }
@@ -54,6 +55,10 @@ fn daemon_files(spec: &MachineSpec, has_containerd_store: bool) -> GuestFiles {
         "registry-mirrors": urls, "insecure-registries": plain, "host-gateway-ip": GATEWAY,
         "features": { "containerd-snapshotter": has_containerd_store },
     });
+    // Other drivers refuse these options, or rotate by themselves.
+    if spec.docker.0.0.get("log-driver").is_none_or(|driver| driver == "json-file") {
+        settings["log-opts"] = json!({ "max-size": "10m", "max-file": "3" });
+    }
     // These need the classic store.
     if ["storage-driver", "userns-remap"].iter().any(|key| spec.docker.0.0.contains_key(*key)) {
         settings["features"]["containerd-snapshotter"] = false.into();

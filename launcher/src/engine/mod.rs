@@ -5,13 +5,17 @@ mod configuration;
 mod containerd;
 mod docker;
 pub mod http;
+mod limits;
 mod loaded;
 mod podman;
+pub mod port_ranges;
 mod pull;
 pub mod registry;
 pub mod tools;
 
-use slipway_guest::boot::EngineService;
+use std::path::Path;
+
+use slipway_guest::boot::{EngineService, KIND_SHIMS};
 use slipway_guest::protocol::Command;
 
 pub use self::api::{
@@ -35,6 +39,8 @@ pub struct EngineFeatures {
     pub restarts_nodes: bool,
     /// It publishes ports by NAT alone, which Linux does not apply to IPv6's loopback.
     pub publishes_by_nat: bool,
+    /// It starts a process and adds firewall rules for each port, and that process drops empty datagrams.
+    pub publishes_by_proxy: bool,
     pub is_rootless: bool,
     /// Its `save` lists platforms of an image that it does not have.
     pub saves_every_platform: bool,
@@ -114,11 +120,12 @@ impl dyn Engine {
         self.command(&[&["bash", "-euo", "pipefail", "-c", script, "slipway"], arguments].concat())
     }
 
-    /// Runs kind, with the image's stand-in for the engine's client first on its path.
+    /// Runs kind, with the agent's shim for the engine's client first on its path.
     pub fn kind(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(&[&["/usr/bin/kind"], arguments].concat());
-        let search_path = "/usr/libexec/slipway/kind:/usr/sbin:/usr/bin";
-        command.environment.push(("PATH".into(), search_path.into()));
+        let shims = Path::new(KIND_SHIMS[0]).with_file_name("");
+        let search_path = format!("/{}:/usr/sbin:/usr/bin", shims.display());
+        command.environment.push(("PATH".into(), search_path));
         command
     }
 }

@@ -1,6 +1,7 @@
 //! A shell or a command in the guest: SSH over the agent's stream, with the host key pinned.
 
 use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -69,7 +70,7 @@ async fn connect(agent: &Agent) -> Result<UnixStream> {
 }
 
 /// Runs `argv`, each word as it is, or a shell if there is none. Returns its exit code.
-pub async fn run(machine: &Machine, argv: &[String]) -> Result<u8> {
+pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -> Result<u8> {
     let keys = Keys::of(machine)?;
     let pinned = PinnedHost(keys.host.public_key().clone());
     let mut session =
@@ -100,24 +101,26 @@ pub async fn run(machine: &Machine, argv: &[String]) -> Result<u8> {
         let (columns, rows) = terminal_size();
         channel.request_pty(false, &kind, columns, rows, 0, 0, &[]).await?;
     }
-    if argv.is_empty() {
-        channel.request_shell(false).await?;
-    } else {
-        channel
-            .exec(
-                false,
-                argv.iter().map(|word| text::shell_word(word)).collect::<Vec<_>>().join(" "),
-            )
-            .await?;
-    }
+    let command = match argv {
+        [] => r#"exec "$SHELL" -l"#.into(),
+        _ => argv.iter().map(|word| text::shell_word(word)).collect::<Vec<_>>().join(" "),
+    };
+    // The guest's user may not be allowed in, and then stays at home.
+    let enter = directory
+        .map(|own| format!("cd {} 2>/dev/null; ", text::shell_word(&own.to_string_lossy())));
+    channel.exec(false, enter.unwrap_or_default() + &command).await?;
     converse(channel).await
 }
 
 /// The same, but at SIGTERM it returns rather than dies, which puts the terminal back.
-pub async fn run_until_terminated(machine: &Machine, argv: &[String]) -> Result<u8> {
+pub async fn run_until_terminated(
+    machine: &Machine,
+    argv: &[String],
+    directory: Option<&Path>,
+) -> Result<u8> {
     let mut terminated = signal(SignalKind::terminate())?;
     tokio::select! {
-        code = run(machine, argv) => code,
+        code = run(machine, argv, directory) => code,
         _ = terminated.recv() => Ok(code_for(&Sig::TERM)),
     }
 }

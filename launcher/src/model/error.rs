@@ -20,6 +20,8 @@ pub enum ErrorCode {
     NoMachine,
     /// The machine exists, and is not running.
     NotRunning,
+    /// The machine is running, and does not answer.
+    Unresponsive,
     /// The host cannot run a guest in the way that was asked for.
     NoVirtualization,
     /// The machine's sockets would have paths that clients cannot use.

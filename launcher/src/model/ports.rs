@@ -4,6 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::scalar::choice;
 
+/// Further ports are not forwarded. One on all addresses counts twice.
+pub const MAX_PORTS: usize = 32_768;
+
 choice!(/// Of a port.
 #[derive(PartialOrd, Ord)] Protocol, "a protocol", { Tcp = "tcp", Udp = "udp" });
 

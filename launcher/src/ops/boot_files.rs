@@ -13,11 +13,12 @@ use slipway_guest::boot::{
 };
 use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage};
-use slipway_net::{GATEWAY, GUEST, NAME_SERVER, PREFIX_LENGTH};
+use slipway_net::{GATEWAY, GUEST, HOST_LOOPBACK, NAME_SERVER, PREFIX_LENGTH};
 
 use crate::config::{certificates, environment};
 use crate::driver::{self, Launch};
 use crate::engine;
+use crate::platform::host;
 use crate::store::{Keys, Machine, Record};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
@@ -31,16 +32,18 @@ pub fn write_initramfs(
     let keys = Keys::of(machine)?;
     let name = machine.name();
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
+    let features = driver::of(record.backend).features();
     let config = BootConfig {
         address: GUEST,
         prefix_length: PREFIX_LENGTH,
         gateway: GATEWAY,
+        host_loopback: record.spec.host_loopback.then_some(HOST_LOOPBACK),
         data_disk_is_new: !record.has_booted,
-        is_emulated: driver::of(record.backend).features().is_emulated,
+        is_emulated: features.is_emulated,
         engine: engine::of(record.spec.engine).service(),
-        mounts: record.shares.guest_mounts(driver::of(record.backend).features()),
+        mounts: record.all_shares().map(|shares| shares.guest_mounts(features)).concat(),
         sharing_command: machine.command("restart --mount"),
-        has_foreign_file_server: driver::of(record.backend).features().has_foreign_file_server,
+        has_foreign_file_server: features.has_foreign_file_server,
         has_rosetta: launch.has_rosetta,
         forwards_ssh_agent: record.spec.forward_agent,
         environment: variables.clone(),
@@ -86,6 +89,9 @@ pub fn write_initramfs(
             own.chain(further.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
         for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
+        }
+        if let Some(zone) = host::time_zone() {
+            archive.file(&format!("{ROOT_OVERLAY}/etc/localtime"), 0o644, &zone)?;
         }
         for link in RUNTIME_WRAPPERS.into_iter().chain(KIND_SHIMS) {
             archive.symlink(&format!("{ROOT_OVERLAY}/{link}"), &format!("/{AGENT_PATH}"))?;

@@ -12,7 +12,6 @@ use crate::config::values::Name;
 use crate::config::{self, Kubernetes, Loadable};
 use crate::driver;
 use crate::engine::{CLUSTER_LABEL, EngineApi};
-use crate::integrations::contexts::Switch;
 
 /// A cluster, also one that the user's own kind has made.
 #[derive(Default, Serialize)]
@@ -48,7 +47,7 @@ impl Slipway {
             "there is a cluster {name} already; choose another name, or run `{}`",
             machine.command(&format!("cluster delete {name}"))
         );
-        let creation = clusters.bring_up(std::slice::from_ref(&plan), &cache, Switch::Always);
+        let creation = clusters.add(&plan, &cache);
         super::start::while_alive(machine, timer, creation).await?;
         reporter.say(&format!(
             "The cluster is ready, and kubectl points to it as {}.",

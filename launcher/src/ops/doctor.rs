@@ -3,14 +3,14 @@
 use anyhow::Result;
 use slipway_guest::contract::{self, Check, Host};
 
-use super::Slipway;
+use super::{Slipway, problems};
 use crate::agent::Agent;
 use crate::driver;
 use crate::model::backend::BackendChoice;
 use crate::model::error::Failure;
 use crate::platform::host::IS_MAC;
 use crate::platform::paths;
-use crate::store::Machine;
+use crate::store::{Machine, Record};
 
 fn this_host() -> Result<Host> {
     let uid = nix::unistd::getuid();
@@ -73,9 +73,10 @@ pub struct Diagnosis {
 
 impl Slipway {
     /// Checks this host, or with `guest` the running machine, for what containers and kind need.
+    /// Either way it adds what the machine is running out of.
     pub async fn doctor(&self, guest: bool) -> Result<Diagnosis> {
         let machine = &self.machine;
-        let (checks, can_work) = if guest {
+        let (mut checks, can_work) = if guest {
             super::running(machine).await?;
             let checks = Agent::of(machine).contract().await?;
             let holds = checks.iter().all(|check| check.ok);
@@ -89,6 +90,9 @@ impl Slipway {
             }
             (checks, can_work)
         };
+        if let Ok(Some(record)) = Record::load(machine) {
+            checks.extend(problems::find(machine, &record).await);
+        }
         Ok(Diagnosis { checks, can_work })
     }
 }

@@ -2,15 +2,15 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use slipway_images::Progress;
 
 use super::{Slipway, save, stop};
-use crate::cluster;
 use crate::integrations::contexts::docker::DockerConfig;
 use crate::platform::reporter::Reporter;
 use crate::store::Machine;
 use crate::supervisor::control::{self, Request, Stop};
+use crate::{cluster, driver};
 
 /// Also says which contexts are current, where ours were.
 fn remove_contexts(machine: &Machine, reporter: &Reporter) -> Result<()> {
@@ -20,11 +20,13 @@ fn remove_contexts(machine: &Machine, reporter: &Reporter) -> Result<()> {
         }
         Ok(())
     });
-    // A machine that never had a cluster has no business in the user's kubeconfig.
-    let kube = if machine.kubeconfig().exists() {
-        cluster::remove_users_contexts(machine, |_| true, reporter)
-    } else {
-        Ok(())
+    let remove = || cluster::remove_users_contexts(machine, |_| true, reporter);
+    let kube = match machine.kubeconfig().exists() {
+        true => remove(),
+        // Whether it had a cluster is not known once its directory has been deleted.
+        false if !machine.record_file().exists() => remove().or(Ok(())),
+        // A machine that never had one has no business in the user's kubeconfig.
+        false => Ok(()),
     };
     docker.and(kube).context("the machine has stopped, but its contexts are still in place")
 }
@@ -39,6 +41,8 @@ impl Slipway {
         }
         let _lock = machine.lock(reporter).await?;
         let was_running = stop::stop(machine, force, reporter).await?;
+        // A supervisor that was killed has left them.
+        machine.try_supervisor_lock()?.inspect(|_| machine.remove_sockets());
         if force {
             machine.suspension().0.clear()?;
         }
@@ -51,6 +55,7 @@ impl Slipway {
             false => "is not running".into(),
         };
         reporter.say(&format!("{} {state}.", machine.name()));
+        machine.typo_hint().inspect(|hint| reporter.say(hint));
         Ok(())
     }
 
@@ -59,7 +64,12 @@ impl Slipway {
         let Self { machine, reporter, .. } = self;
         let _lock = machine.lock(reporter).await?;
         if !machine.suspension().exists() {
-            let record = super::running(machine).await?;
+            let record = super::existing(machine)?;
+            if let Some(blocker) = driver::of(record.backend).features().why_cannot_save {
+                bail!("{blocker}; stop it with `{}`", machine.command("down"));
+            }
+            save::wait_until_settled(machine, &record).await?;
+            super::running(machine).await?;
             reporter.step("Saving the machine");
             save::ask_to_save(machine, &record, Request::Suspend).await?;
         }
@@ -95,6 +105,7 @@ impl Slipway {
             reporter.say(&format!("{} is deleted.", machine.name()));
         } else {
             reporter.say(&format!("There is no machine {}.", machine.profile));
+            machine.typo_hint().inspect(|hint| reporter.say(hint));
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ mod integrations;
 mod lock;
 mod logs;
 mod nerdctl;
+mod problems;
 mod provision;
 pub mod resolve;
 pub mod run;
@@ -29,7 +30,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
+use crate::agent::Agent;
 use crate::config::values::Name;
+use crate::driver;
 use crate::model::error::{ErrorCode, Failure};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::{Observer, Reporter};
@@ -69,12 +72,13 @@ impl Slipway {
 /// The record of a machine that must exist.
 fn existing(machine: &Machine) -> Result<Record> {
     Record::load(machine)?.with_context(|| {
-        let hint = format!("create it with `{}`", machine.command("up"));
+        let typo = machine.typo_hint().map(|hint| format!(". {hint}")).unwrap_or_default();
+        let hint = format!("create it with `{}`{typo}", machine.command("up"));
         Failure::new(ErrorCode::NoMachine, format!("there is no machine {}", machine.profile), hint)
     })
 }
 
-/// The record of a machine that must be running.
+/// The record of a machine that must be running, once its guest has answered.
 async fn running(machine: &Machine) -> Result<Record> {
     let answer = control::ask(machine, Request::Status).await;
     if let Some(activity) =
@@ -87,5 +91,7 @@ async fn running(machine: &Machine) -> Result<Record> {
         ));
     }
     let record = existing(machine)?;
-    answer.map(|_| record)
+    answer?;
+    start::while_alive(machine, driver::stall_timer(&record), Agent::of(machine).clock(0)).await?;
+    Ok(record)
 }

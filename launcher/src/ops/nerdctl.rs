@@ -36,7 +36,7 @@ pub fn write_script(machine: &Machine, program: &Path) -> Result<PathBuf> {
 pub async fn run(machine: &Machine, arguments: Vec<String>) -> Result<u8> {
     let record = super::running(machine).await?;
     let own = std::env::current_dir()?;
-    let directory = record.shares.in_guest(&own);
+    let directory = record.in_guest(&own);
     let mut words =
         arguments.iter().take_while(|word| !["run", "exec", "create"].contains(&word.as_str()));
     if directory.is_none() && words.any(|word| NEED_THE_DIRECTORY.contains(&word.as_str())) {
@@ -57,5 +57,5 @@ pub async fn run(machine: &Machine, arguments: Vec<String>) -> Result<u8> {
             .then(|| format!("{name}={value}"))
     }));
     argv.push("nerdctl".into());
-    ssh::run_until_terminated(machine, &[argv, arguments].concat()).await
+    ssh::run_until_terminated(machine, &[argv, arguments].concat(), None).await
 }

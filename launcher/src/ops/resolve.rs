@@ -12,7 +12,7 @@ use crate::config::consent::{Consent, Purpose};
 use crate::config::shares::Shares;
 use crate::config::values::{ImageName, Name};
 use crate::config::{
-    Layers, MachineSpec, Mount, Origin, Project, Resolved, Settings, SettingsFile,
+    Layers, MachineSpec, Mount, Origin, Origins, Project, Resolved, Settings, SettingsFile,
 };
 use crate::driver::{self, Selection};
 use crate::model::backend::{Backend, Slowdown};
@@ -38,6 +38,7 @@ pub struct Overrides {
 pub struct ResolvedConfig {
     pub file: Option<PathBuf>,
     pub settings: Settings,
+    pub origins: Origins,
     /// Without the project's values.
     pub to_remember: Settings,
     pub project: Option<Project>,
@@ -45,6 +46,7 @@ pub struct ResolvedConfig {
     pub spec: MachineSpec,
     pub clusters: Vec<Plan>,
     pub shares: Shares,
+    pub temporary_shares: Shares,
     pub cache: Cache,
     /// From `slipway.lock`: images' names, each with the one that it stands for.
     pub pinned_images: Vec<(String, ImageName)>,
@@ -131,13 +133,19 @@ impl Slipway {
                 true => Some(std::env::current_dir()?).filter(|own| !holds_home(own)),
                 false => home.clone(),
             },
+            temporary_directories: if is_sandbox {
+                Vec::new()
+            } else {
+                paths::temporary_directories()
+            },
             home,
             is_sandbox,
         };
         let Resolved { settings, to_remember, project, outside_mounts } = layers.resolve()?;
         let made = record.iter().filter(|_| !is_sandbox).flat_map(|record| &record.clusters);
         let made = made.map(|(name, cluster)| (name.clone(), cluster.is_main)).collect();
-        let spec = settings.spec();
+        let mut spec = settings.spec();
+        spec.host_loopback &= !is_sandbox;
         let clusters = Plan::all(&settings, &made)?;
         if let Some(kernel) = spec.own_kernel().filter(|kernel| !kernel.is_whole()) {
             bad_input!(
@@ -150,6 +158,12 @@ impl Slipway {
             settings.sandbox_allows.iter().flat_map(|list| &list.0).map(|allowance| allowance.0);
         let resolved = ResolvedConfig {
             shares: Shares::resolve(layers.usual_share.as_deref(), &spec.mounts)?,
+            temporary_shares: Shares::temporary(
+                &layers.temporary_directories,
+                layers.home.as_deref(),
+                &spec.mounts,
+            ),
+            origins: layers.origins(),
             file: layers.file.map(|file| file.path),
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
@@ -217,6 +231,8 @@ impl ResolvedConfig {
             spec: record.spec.clone(),
             clusters: Vec::new(),
             shares: record.shares.clone(),
+            temporary_shares: record.temporary_shares.clone(),
+            origins: Origins::new(),
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
             egress: EgressPolicy::Open,

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::Slipway;
 use super::resolve::{Overrides, ResolvedConfig};
-use crate::config;
 use crate::config::consent::{self, Purpose};
+use crate::config::{self, Origins};
 use crate::model::error::bad_input;
 use crate::model::size::Size;
 
@@ -32,7 +32,7 @@ impl Slipway {
             ]
         };
         let [(memory_key, memory), (disk_key, disk)] = sizes;
-        let defaults_filled_in = json!({
+        let mut defaults_filled_in = json!({
             "cpus": spec.cpus,
             memory_key: memory,
             disk_key: disk,
@@ -43,14 +43,9 @@ impl Slipway {
             "engine": spec.engine,
             "ports": spec.ports,
             "dns": spec.dns,
-            "kubernetes": {
-                "enabled": kubernetes.is_enabled(),
-                "version": kubernetes.version,
-                "kind_config": kubernetes.kind_config,
-                "node_image": kubernetes.node_image,
-                "binaries": kubernetes.binaries,
-                "load": kubernetes.load,
-            },
+            "dns_hosts": spec.dns_hosts,
+            "host_loopback": spec.host_loopback,
+            "kubernetes": kubernetes,
             "clusters": settings.clusters.clone().unwrap_or_default(),
             "registry": spec.registry.map_or(json!(false), |port| json!(port)),
             "registry_mirrors": spec.registry_mirrors,
@@ -62,12 +57,39 @@ impl Slipway {
             "docker": spec.docker,
             "provision": settings.provision.clone().unwrap_or_default(),
         });
+        defaults_filled_in["kubernetes"]["enabled"] = kubernetes.is_enabled().into();
         let given = serde_json::to_value(&settings)?;
         let given = given.as_object().into_iter().flatten();
         let given =
             given.filter(|(key, _)| !sizes_in_bytes || !["memory", "disk"].contains(&key.as_str()));
         let all = given.chain(defaults_filled_in.as_object().into_iter().flatten());
         Ok(all.map(|(key, value)| (key, value.clone())).collect())
+    }
+
+    /// Where each of those settings comes from.
+    pub fn origins_of_settings(&self, overrides: &Overrides) -> Result<Origins> {
+        Ok(self.resolve_unasked(overrides, false)?.origins)
+    }
+
+    /// Makes the machine forget what it remembers of these keys, such as `cpus` or `kubernetes.version`.
+    pub async fn forget_settings(&self, keys: &[String]) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        let _lock = machine.lock(reporter).await?;
+        let mut record = super::existing(machine)?;
+        let mut outcomes = Vec::new();
+        for key in keys {
+            outcomes.push(match record.settings.unset(key)? {
+                true => format!(
+                    "{key} is forgotten. A running machine keeps it until `{}`.",
+                    machine.command("restart")
+                ),
+                false => format!("The machine does not remember {key}."),
+            });
+        }
+        machine.check_disk_size(record.settings.spec().disk_bytes)?;
+        record.save(machine)?;
+        outcomes.iter().for_each(|outcome| reporter.say(outcome));
+        Ok(())
     }
 
     /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that covers.

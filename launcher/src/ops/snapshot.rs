@@ -10,6 +10,7 @@ use super::up::{self, Occasion};
 use super::{Slipway, save, stop, summary};
 use crate::config::SettingsFile;
 use crate::config::values::Name;
+use crate::model::size::Size;
 use crate::platform::paths;
 use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record};
@@ -72,7 +73,9 @@ impl Slipway {
         let check_memory = |backend| {
             let cause = "you have since closed a directory that it has mounted";
             ensure!(
-                record.shares.fit_the_memory_of(&saved.shares, driver::of(backend).features()),
+                (record.all_shares().into_iter().zip(saved.all_shares())).all(
+                    |(own, saved)| own.fit_the_memory_of(saved, driver::of(backend).features())
+                ),
                 cause
             );
             driver::check_memory(&snapshot).map(|()| backend)
@@ -123,8 +126,16 @@ impl Slipway {
     /// Removes a snapshot.
     pub async fn delete_snapshot(&self, name: &Name) -> Result<()> {
         let _lock = self.machine.lock(&self.reporter).await?;
+        let held = || self.machine.stored_disk().map_or(0, |disk| disk.of_deleted_snapshot);
+        let held_before = held();
         existing(&self.machine, name)?.0.clear()?;
         self.reporter.say(&format!("The snapshot {name} is deleted."));
+        if held() > held_before {
+            self.reporter.say(&format!(
+                "{} of it stay in use, since the machine's disk was restored from it.",
+                Size(held()).roughly()
+            ));
+        }
         Ok(())
     }
 

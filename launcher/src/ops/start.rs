@@ -14,9 +14,11 @@ use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use super::boot_files::write_initramfs;
 use super::resolve::ResolvedConfig;
-use super::stop;
+use super::{problems, stop};
 use crate::agent::Agent;
+use crate::config::shares::Shares;
 use crate::driver::{self, Launch};
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::stall_timer::StallTimer;
 use crate::model::text;
 use crate::platform::paths::Paths;
@@ -44,6 +46,21 @@ fn prepare(
 ) -> Result<Launch> {
     let spec = &record.spec;
     let [kernel, initramfs, system_disk] = files;
+    let devices = |shares: &Shares| {
+        let is_rootless = engine::of(spec.engine).features().is_rootless;
+        shares.devices(
+            &machine.directory,
+            paths,
+            is_rootless,
+            driver::of(record.backend).features(),
+        )
+    };
+    // A saved guest needs its devices, and a temporary directory may not have outlasted the host's boot.
+    record
+        .temporary_shares
+        .directories()
+        .iter()
+        .try_for_each(|own| files::create_private_directory(own))?;
     let config = VmConfig {
         cpus: spec.cpus,
         memory_bytes: spec.memory_bytes,
@@ -56,15 +73,11 @@ fn prepare(
         ],
         network: Some(slipway_net::Config {
             name_servers: spec.dns.clone(),
+            hosts: spec.dns_hosts.iter().map(|(name, to)| (name.0.clone(), to.0.clone())).collect(),
             egress: resolved.egress.clone(),
         }),
         vsock: Some(Vsock { socket: machine.agent_socket(), guest_port: VSOCK_PORT }),
-        shares: record.shares.devices(
-            &machine.directory,
-            paths,
-            engine::of(spec.engine).features().is_rootless,
-            driver::of(record.backend).features(),
-        ),
+        shares: record.all_shares().into_iter().flat_map(devices).collect(),
         save_directory: Some(machine.saving()),
     };
     let _ = fs::remove_dir_all(machine.saving());
@@ -167,13 +180,23 @@ pub async fn wait_for_engine(
                     reporter.step(&format!("Waiting for {}", record.spec.engine))
                 }
                 EngineState::Starting => {}
-                EngineState::Failed { log } => bail!(
-                    "{} does not start. The machine is left running, so that `{}` can look into \
-                     it. The engine's last words:\n{}",
-                    record.spec.engine,
-                    machine.command("ssh"),
-                    text::last_lines(&log, 15)
-                ),
+                EngineState::Failed { log } => {
+                    let problems = problems::find(machine, record).await.into_iter().map(|own| {
+                        format!(
+                            "\nThe likely cause: {}; {}",
+                            own.detail,
+                            own.fix.unwrap_or_default()
+                        )
+                    });
+                    bail!(
+                        "{} does not start. The machine is left running, so that `{}` can look \
+                         into it. The engine's last words:\n{}{}",
+                        record.spec.engine,
+                        machine.command("ssh"),
+                        text::last_lines(&log, 15),
+                        problems.collect::<String>()
+                    )
+                }
             }
             sectors_read = Some(health.sectors_read);
         }
@@ -235,9 +258,9 @@ pub async fn while_alive<T>(
             Err(failure) => failure,
         },
         () = until_silent => {
-            let hint = machine.command("down --force");
             let problem = format!("the guest {}, and its agent does not answer", timer.complaint());
-            bail!(console::explain(machine, &format!("{problem}. `{hint}` cuts its power")));
+            let hint = format!("`{}` cuts its power", machine.command("down --force"));
+            bail!(Failure::new(ErrorCode::Unresponsive, problem, console::explain(machine, &hint)));
         }
     };
     Err(root_cause(machine, failure).await)

@@ -1,15 +1,16 @@
 //! `status` and `list`.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
+use slipway_guest::contract::Check;
 use slipway_guest::protocol::{EngineState, Health};
+use slipway_share::Access;
 
-use super::Slipway;
+use super::{Slipway, problems};
 use crate::agent::Agent;
 use crate::cluster;
 use crate::config::shares::Shared;
@@ -17,6 +18,7 @@ use crate::config::values::Name;
 use crate::engine::{self, registry};
 use crate::model::backend::Backend;
 use crate::model::engine::EngineKind;
+use crate::model::error::{self, ErrorCode, Failure};
 use crate::model::scalar::choice;
 use crate::platform::activity::Activity;
 use crate::store::{Machine, Record, check_free_space};
@@ -29,7 +31,7 @@ const CPU_SAMPLE: Duration = Duration::from_millis(250);
 choice!(/// What a machine is doing.
 State, "a state", {
     Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
-    Failed = "failed", Stopping = "stopping", Suspended = "suspended",
+    Failed = "failed", Stopping = "stopping", Suspended = "suspended", Unresponsive = "unresponsive",
 });
 
 /// A machine as it is now. The JSON form is stable: it only ever gains keys.
@@ -75,12 +77,16 @@ pub struct Status {
     pub memory_used_bytes: Option<u64>,
     /// As the guest counts it.
     pub disk_used_bytes: Option<u64>,
-    /// What the sparse disk takes of the host's.
+    /// What the sparse disk takes of the host's, with what it shares with a snapshot.
     pub disk_stored_bytes: Option<u64>,
+    /// The part of that which is left of a deleted snapshot, from which the disk was restored.
+    pub deleted_snapshot_bytes: Option<u64>,
     /// How often the engine has died and been started again in this boot. `list` does not ask.
     pub engine_restarts: Option<u32>,
     /// The same for the agent.
     pub agent_restarts: Option<u32>,
+    /// What the machine is running out of, each with its fix. `list` does not ask.
+    pub problems: Vec<Check>,
     /// Why the engine or the machine has failed, or cannot go on.
     pub error: Option<String>,
 }
@@ -95,9 +101,13 @@ async fn cpu_percent(machine: &Machine) -> Option<u64> {
     health(machine).await?.cpu_percent_since(earlier)
 }
 
-async fn inspect(machine: &Machine) -> Result<Status> {
-    let record = Record::load(machine)?;
-    let supervisor = control::ask(machine, Request::Status).await.ok();
+async fn inspect(machine: &Machine, record: Option<&Record>) -> Status {
+    let supervisor = control::ask(machine, Request::Status).await;
+    let silence = (supervisor.as_ref().err())
+        .and_then(|cause| cause.downcast_ref::<Failure>())
+        .filter(|failure| failure.code == ErrorCode::Unresponsive)
+        .map(Failure::to_string);
+    let supervisor = supervisor.ok();
     let health: Option<Health> = match &supervisor {
         Some(_) => health(machine).await,
         None => None,
@@ -107,25 +117,35 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         activity.as_ref().is_some_and(|own| own.starts_the_machine && own.step.is_some());
     let (state, error) = match (&supervisor, health.as_ref().map(|health| &health.engine)) {
         _ if is_being_started => (State::Starting, None),
+        _ if silence.is_some() => (State::Unresponsive, silence),
         (None, _) if record.is_none() => (State::Absent, None),
         (None, _) if machine.suspension().exists() => (State::Suspended, None),
         (None, _) => (State::Stopped, std::fs::read_to_string(machine.failure_file()).ok()),
         (Some(supervisor), _) if supervisor.is_stopping => (State::Stopping, None),
         (_, Some(EngineState::Ready)) => (State::Running, None),
         (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
+        // A command that saves it has paused it.
+        (Some(supervisor), None) if supervisor.has_answered && activity.is_some() => {
+            (State::Running, None)
+        }
+        (Some(supervisor), None) if supervisor.has_answered => {
+            (State::Unresponsive, Some(control::unresponsive(machine, "the guest").to_string()))
+        }
         (_, _) => (State::Starting, None),
     };
     let full_disk = supervisor.as_ref().and_then(|_| check_free_space(&machine.directory).err());
-    let error = error.or(full_disk.map(|cause| format!("the guest's writes wait, since {cause}")));
-    let spec = record.as_ref().map(|record| &record.spec);
+    let error = full_disk.map(|cause| format!("the guest's writes wait, since {cause}")).or(error);
+    let spec = record.map(|record| &record.spec);
     let clusters: Vec<Name> =
         record.iter().flat_map(|record| record.clusters.keys().cloned()).collect();
-    Ok(Status {
+    let stored_disk = machine.stored_disk();
+    let shares = record.into_iter().flat_map(Record::all_shares).flat_map(|shares| &shares.0);
+    Status {
         profile: machine.profile.clone(),
         state,
         activity,
-        clock_slowdown: record.as_ref().map(|record| record.clock_slowdown.0),
-        backend: record.as_ref().map(|record| record.backend),
+        clock_slowdown: record.map(|record| record.clock_slowdown.0),
+        backend: record.map(|record| record.backend),
         engine: spec.map(|spec| spec.engine),
         cpus: spec.map(|spec| spec.cpus),
         memory_bytes: spec.map(|spec| spec.memory_bytes),
@@ -138,31 +158,39 @@ async fn inspect(machine: &Machine) -> Result<Status> {
         clusters,
         cluster_health: BTreeMap::new(),
         ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
-        mounts: record.map(|record| record.shares.0).unwrap_or_default(),
+        mounts: shares
+            .filter(|own| !own.is_temporary || own.access != Access::Hidden)
+            .cloned()
+            .collect(),
         uptime_seconds: health.as_ref().map(|health| health.uptime_seconds),
         cpu_percent: None,
         engine_restarts: None,
         agent_restarts: None,
         memory_used_bytes: health.as_ref().map(|health| health.memory_used_bytes),
         disk_used_bytes: health.as_ref().map(|health| health.disk_used_bytes),
-        disk_stored_bytes: machine.written_disk().metadata().ok().map(|disk| disk.blocks() * 512),
+        disk_stored_bytes: stored_disk.as_ref().map(|disk| disk.bytes),
+        deleted_snapshot_bytes: stored_disk.map(|disk| disk.of_deleted_snapshot),
+        problems: Vec::new(),
         error,
-    })
+    }
 }
 
 impl Slipway {
     /// The machine's state, with what it uses and how its clusters are.
     pub async fn status(&self) -> Result<Status> {
         let machine = &self.machine;
-        let mut status = inspect(machine).await?;
-        if let (Some(_), Some(record)) = (status.uptime_seconds, Record::load(machine)?) {
+        let record = Record::load(machine)?;
+        let mut status = inspect(machine, record.as_ref()).await;
+        machine.typo_hint().inspect(|hint| self.reporter.say(hint));
+        if let (Some(_), Some(record)) = (status.uptime_seconds, record) {
+            status.problems = problems::find(machine, &record).await;
             for name in &status.clusters {
                 status
                     .cluster_health
                     .insert(name.clone(), cluster::health(machine, &record, name).await);
             }
         }
-        if status.state == State::Running {
+        if status.state == State::Running && status.uptime_seconds.is_some() {
             status.cpu_percent = cpu_percent(machine).await;
             let restarts =
                 tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).restarts()).await;
@@ -176,7 +204,14 @@ impl Slipway {
     pub async fn list(&self) -> Result<Vec<Status>> {
         let mut machines = Vec::new();
         for machine in Machine::all(&self.paths) {
-            machines.push(inspect(&machine).await?);
+            machines.push(match Record::load(&machine) {
+                Ok(record) => inspect(&machine, record.as_ref()).await,
+                Err(damage) => Status {
+                    state: State::Failed,
+                    error: Some(error::describe(&damage)),
+                    ..inspect(&machine, None).await
+                },
+            });
         }
         Ok(machines)
     }

@@ -46,6 +46,9 @@ impl Slipway {
         let _lock = machine.lock(reporter).await?;
         let resolved = resolve()?;
         resolved.name_the_file(reporter);
+        if let Some(hint) = machine.typo_hint() {
+            reporter.say(&format!("note: the profile {} is new. {hint}", machine.profile));
+        }
         if occasion == Occasion::Restart && machine.suspension().exists() {
             wake_to_stop(machine, paths, reporter).await?;
         }
@@ -180,6 +183,8 @@ impl Steps<'_> {
         record.backend = backend;
         record.is_sandbox = machine.is_sandbox;
         record.shares = resolved.shares.clone();
+        record.temporary_shares =
+            resolved.temporary_shares.that_fit(driver::of(backend).features());
         record.clock_slowdown = resolved.clock_slowdown(backend, &record);
         record.image = image.directory().into();
         record.project.clone_from(&resolved.project);

@@ -4,6 +4,7 @@ use std::fs;
 use std::mem::offset_of;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
 
 pub const IS_MAC: bool = cfg!(target_os = "macos");
 /// `sun_path`, less its final zero: 107 on Linux, and 103 on macOS.
@@ -12,6 +13,8 @@ pub const MAX_SOCKET_PATH: usize =
 
 /// For the start of every process, before it has threads.
 pub fn prepare_process() {
+    // Slipway must be able to use its own files.
+    umask(umask(Mode::empty()) - Mode::S_IRWXU);
     // Each forwarded connection takes descriptors, and the usual soft limit is 1,024 or less. macOS
     // calls the hard limit infinite, but may refuse as much.
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
@@ -54,6 +57,11 @@ pub fn memory_bytes() -> u64 {
     let (pages, page) =
         unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
     (pages.max(0) as u64 * page.max(0) as u64) >> 20 << 20
+}
+
+/// The rules of the host's time zone, in the TZif format. A host without any is on UTC.
+pub fn time_zone() -> Option<Vec<u8>> {
+    fs::read("/etc/localtime").ok()
 }
 
 /// Whether this host is itself a guest of QEMU's emulator.

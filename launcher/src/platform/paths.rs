@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result};
 use directories::{BaseDirs, ProjectDirs};
 
+use super::host::IS_MAC;
 use crate::model::error::bad_input;
 
 const NO_HOME: &str = "cannot find the home directory; set HOME or SLIPWAY_HOME";
@@ -33,6 +34,14 @@ pub fn home() -> Result<PathBuf> {
 /// Where other programs keep their settings.
 pub fn config_home() -> Result<PathBuf> {
     from_environment("XDG_CONFIG_HOME")?.map_or_else(|| Ok(home()?.join(".config")), Ok)
+}
+
+/// Where programs put temporary files.
+pub fn temporary_directories() -> Vec<PathBuf> {
+    let usual = ["/tmp"].into_iter().chain(IS_MAC.then_some("/var/folders")).map(PathBuf::from);
+    usual
+        .chain(from_environment("TMPDIR").ok().flatten().and_then(|own| cleaned(&own).ok()))
+        .collect()
 }
 
 /// Absolute and without `..`, from the working directory, as Go's programs make it.

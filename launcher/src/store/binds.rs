@@ -23,17 +23,18 @@ pub enum Source {
 
 #[derive(Clone)]
 pub struct Binds {
-    shares: Shares,
+    shares: Vec<Shares>,
     rules: MountRules,
 }
 
 impl Binds {
     pub fn new(shares: &Shares, rules: MountRules) -> Self {
-        Self { shares: shares.clone(), rules }
+        Self { shares: vec![shares.clone()], rules }
     }
 
     pub fn of(record: &Record) -> Self {
-        Self::new(&record.shares, MountRules::of(&record.spec.mounts))
+        let shares = record.all_shares().map(Shares::clone).into();
+        Self { shares, rules: MountRules::of(&record.spec.mounts) }
     }
 
     pub fn is_hidden(&self, path: &Path) -> bool {
@@ -42,7 +43,8 @@ impl Binds {
 
     /// `path` is absolute and has no `..`.
     pub fn source(&self, path: &Path, is_read_only: bool) -> Source {
-        match (self.shares.in_guest(path), Meaning::of(path, is_read_only)) {
+        let shared = self.shares.iter().find_map(|shares| shares.in_guest(path));
+        match (shared, Meaning::of(path, is_read_only)) {
             (Some(shared), _) => Source::Shared(shared),
             (None, Meaning::OfTheGuest) => Source::OfTheGuest,
             _ if self.is_hidden(path) => Source::Hidden,

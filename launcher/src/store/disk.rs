@@ -1,17 +1,27 @@
 //! A machine's data disk: a raw file, or after a restore, layers over its snapshot's.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use slipway_guest::ext4::Superblock;
 use slipway_images::Progress;
 use slipway_vmm::disk;
 
 use super::Machine;
+use crate::config::DiskSize;
 use crate::model::backend::Features;
 use crate::model::error::bad_input;
 use crate::model::size::Size;
 use crate::platform::atomic_dir::AtomicDir;
+
+/// What a data disk takes of the host's.
+pub struct StoredDisk {
+    pub bytes: u64,
+    /// The part of those that a deleted snapshot has left, since the disk was restored from it.
+    pub of_deleted_snapshot: u64,
+}
 
 impl Machine {
     fn layers(&self) -> AtomicDir {
@@ -27,6 +37,35 @@ impl Machine {
     /// The file that takes the guest's writes.
     pub fn written_disk(&self) -> PathBuf {
         disk::written_file(&self.data_disk())
+    }
+
+    pub fn stored_disk(&self) -> Option<StoredDisk> {
+        let written = fs::metadata(self.written_disk()).ok()?.blocks() * 512;
+        let base = disk::base_file(&self.data_disk()).and_then(|base| fs::metadata(base).ok());
+        let (base, links) = base.map_or((0, 0), |base| (base.blocks() * 512, base.nlink()));
+        Some(StoredDisk {
+            bytes: written + base,
+            of_deleted_snapshot: if links == 1 { base } else { 0 },
+        })
+    }
+
+    /// Growing a file that has lost its end would hide that.
+    fn check_is_whole(&self, file: &Path) -> Result<()> {
+        let length = fs::metadata(file)?.len();
+        let superblock = Superblock::read(file).ok().filter(Superblock::is_ext4);
+        let least = superblock.map_or(DiskSize::LEAST_BYTES, |own| own.size_bytes());
+        if length < least {
+            bail!(
+                "the data disk {} has been cut short to {}, of at least {}, and is left as it is. Put \
+                 a whole copy back, go back to a snapshot with `{}`, or start afresh with `{}`",
+                file.display(),
+                Size(length).roughly(),
+                Size(least).roughly(),
+                self.command("snapshot restore"),
+                self.command("delete")
+            );
+        }
+        Ok(())
     }
 
     pub fn check_disk_size(&self, bytes: u64) -> Result<()> {
@@ -53,6 +92,12 @@ impl Machine {
                 self.command("delete")
             );
         }
+        let files = [Some(path.clone()), disk::base_file(&self.data_disk())];
+        files
+            .iter()
+            .flatten()
+            .filter(|_| !is_new)
+            .try_for_each(|file| self.check_is_whole(file))?;
         let disk = File::options().create(true).append(true).open(&path);
         disk.and_then(|disk| disk.set_len(bytes)).with_context(|| {
             format!("cannot make {} a sparse file of {}", path.display(), Size(bytes))

@@ -7,11 +7,13 @@ mod keys;
 pub mod loaded;
 mod narrowing;
 pub mod pins;
+mod profiles;
 mod record;
 pub mod sandbox;
 pub mod snapshot;
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +40,7 @@ pub const SANDBOXES: &str = ".run";
 pub const DOCKER_SOCKET: &str = "docker.sock";
 pub const CONTAINERD_SOCKET: &str = "containerd.sock";
 pub const BUILDKIT_SOCKET: &str = "buildkit.sock";
+const RECORD_FILE: &str = "machine.json";
 const LEAST_FREE_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Debug)]
@@ -46,6 +49,8 @@ pub struct Machine {
     pub directory: PathBuf,
     /// It is thrown away when its command ends, and is in none of the user's files.
     pub is_sandbox: bool,
+    /// The profile that may have been meant, if this one does not exist.
+    pub similar_profile: Option<Name>,
 }
 
 /// Keeps other commands from changing a machine.
@@ -56,7 +61,7 @@ pub struct CommandLock {
 }
 
 macro_rules! files_in_directory {
-    ($($(#[$meta:meta])* $method:ident = $name:literal;)*) => {
+    ($($(#[$meta:meta])* $method:ident = $name:expr;)*) => {
         $($(#[$meta])* pub fn $method(&self) -> PathBuf {
             self.directory.join($name)
         })*
@@ -65,35 +70,39 @@ macro_rules! files_in_directory {
 
 impl Machine {
     pub fn new(paths: &Paths, profile: Name) -> Self {
-        Self { directory: paths.machines.join(&profile.0), profile, is_sandbox: false }
+        let similar_profile = profiles::similar(paths, &profile);
+        Self {
+            directory: paths.machines.join(&profile.0),
+            profile,
+            is_sandbox: false,
+            similar_profile,
+        }
     }
 
     pub fn sandbox_at(directory: PathBuf) -> Self {
-        Self { profile: Name("sandbox".into()), directory, is_sandbox: true }
+        Self { profile: Name("sandbox".into()), directory, is_sandbox: true, similar_profile: None }
     }
 
     /// For a helper process, which is given only the directory.
     pub fn open(directory: PathBuf) -> Result<Self> {
         let profile = Name(directory.file_name().unwrap_or_default().to_string_lossy().into());
-        let machine = Self { profile, directory, is_sandbox: false };
+        let machine = Self { profile, directory, is_sandbox: false, similar_profile: None };
         let is_sandbox = Record::load(&machine)?.is_some_and(|record| record.is_sandbox);
         Ok(if is_sandbox { Self::sandbox_at(machine.directory) } else { machine })
     }
 
+    /// Also those of profiles that have only a settings file.
     pub fn all(paths: &Paths) -> Vec<Self> {
-        let entries = fs::read_dir(&paths.machines).into_iter().flatten().flatten();
-        let mut names: Vec<Name> =
-            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        names.sort();
-        names
-            .into_iter()
-            .map(|name| Self::new(paths, name))
-            .filter(|machine| machine.record_file().exists())
-            .collect()
+        profiles::all(paths).into_iter().map(|name| Self::new(paths, name)).collect()
+    }
+
+    /// A sentence to follow one that says that there is no such machine.
+    pub fn typo_hint(&self) -> Option<String> {
+        self.similar_profile.as_ref().map(|name| format!("Did you mean `--profile {name}`?"))
     }
 
     files_in_directory! {
-        record_file = "machine.json";
+        record_file = RECORD_FILE;
         /// The data disk, unless it has layers.
         raw_disk = "data.img";
         /// The saved guest that the running one has gone on from.
@@ -113,6 +122,14 @@ impl Machine {
         failure_file = "failure.txt";
         agent_socket = "agent.sock";
         control_socket = "control.sock";
+    }
+
+    /// For the holder of the supervisor's lock.
+    pub fn remove_sockets(&self) {
+        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        for socket in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket())) {
+            let _ = fs::remove_file(socket.path());
+        }
     }
 
     pub fn docker_host(&self) -> String {
@@ -222,12 +239,16 @@ impl Machine {
     }
 }
 
+/// On the file system of `path`, if that tells.
+pub fn free_space(path: &Path) -> Option<u64> {
+    let space = nix::sys::statvfs::statvfs(path).ok().filter(|space| space.blocks() > 0)?;
+    #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
+    Some(u64::from(space.blocks_available()) * space.fragment_size())
+}
+
 /// Fails if the file system of `path` is as good as full.
 pub fn check_free_space(path: &Path) -> Result<()> {
-    let Ok(space) = nix::sys::statvfs::statvfs(path) else { return Ok(()) };
-    #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
-    let free = u64::from(space.blocks_available()) * space.fragment_size();
-    if space.blocks() > 0 && free < LEAST_FREE_BYTES {
+    if let Some(free) = free_space(path).filter(|free| *free < LEAST_FREE_BYTES) {
         let cause = format!("only {} is free at {}", Size(free).roughly(), path.display());
         return Err(Failure::new(ErrorCode::DiskFull, cause, FULL_DISK_HINT).into());
     }

@@ -23,27 +23,30 @@ impl Record {
             self.settings.ports = Some(today.spec.ports);
         }
         let saved = &self.shares;
+        let temporary = &self.temporary_shares;
         let mut rules = MountRules::of(&self.spec.mounts);
         let mut remembered = MountRules::of(self.settings.mount_list());
         // A project's entry is only taken away, and leaves no word of the user's behind.
         let mut set = |rules: &mut MountRules, mount: Mount| {
             let is_in_home =
                 home.is_some_and(|home| resolved(&mount.path).starts_with(resolved(home)));
-            if is_in_home || remembered.nearest(&mount.path).is_some() {
+            let is_temporary = temporary.access(&resolved(&mount.path)) == Access::Writable;
+            if is_in_home || is_temporary || remembered.nearest(&mount.path).is_some() {
                 remembered.add(mount.clone());
             }
             rules.add(mount);
         };
-        for Shared { path, alias, .. } in saved.0.iter().chain(&today.shares.0) {
-            if today.shares.access(path) < saved.access(path) {
-                set(&mut rules, Mount { path: alias.clone(), access: today.shares.access(path) });
+        for Shared { path, alias, any_owner, .. } in saved.0.iter().chain(&today.shares.0) {
+            let access = today.shares.access(path);
+            if access < saved.access(path).max(temporary.access(path)) {
+                set(&mut rules, Mount { path: alias.clone(), access, any_owner: *any_owner });
             }
         }
         // What is shared today inside a directory that has just been closed.
         for shared in &today.shares.0 {
             let access = shared.access.min(saved.access(&shared.path));
             if rules.nearest(&shared.path).is_some_and(|rule| rule.access < access) {
-                set(&mut rules, Mount { path: shared.alias.clone(), access });
+                set(&mut rules, Mount { path: shared.alias.clone(), access, ..shared.entry() });
             }
         }
         for closed in today.settings.mount_list().iter().filter(|own| own.access == Access::Hidden)
@@ -54,6 +57,8 @@ impl Record {
         let mounts = rules.into_list();
         if mounts != self.spec.mounts {
             self.shares = Shares::resolve(home, &mounts)?;
+            self.temporary_shares =
+                Shares::temporary(&self.temporary_shares.directories(), home, &mounts);
             (self.spec.mounts, self.settings.mounts) =
                 (mounts, Some(Several(remembered.into_list())));
         }
@@ -68,6 +73,32 @@ mod tests {
     use crate::model::backend::Backend;
 
     #[test]
+    fn a_restore_does_not_open_a_temporary_directory_again() {
+        let root = tempfile::tempdir().unwrap();
+        let [home, tmp] =
+            ["home", "tmp"].map(|name| root.path().canonicalize().unwrap().join(name));
+        [&home, &tmp].iter().for_each(|path| std::fs::create_dir(path).unwrap());
+        let record = |mounts: Vec<Mount>| {
+            let settings =
+                Settings { mounts: Some(Several(mounts.clone())), ..Settings::default() };
+            let mut record = Record::new(Backend::Kvm, settings.spec());
+            record.shares = Shares::resolve(Some(&home), &mounts).unwrap();
+            record.temporary_shares =
+                Shares::temporary(std::slice::from_ref(&tmp), Some(&home), &mounts);
+            record.settings = settings;
+            record
+        };
+        for (path, access) in
+            [(&tmp, Access::ReadOnly), (&tmp, Access::Hidden), (&home, Access::ReadOnly)]
+        {
+            let mut restored = record(Vec::new());
+            restored.narrow_to(&record(vec![Mount::new(path, access)]), Some(&home)).unwrap();
+            assert_eq!(restored.temporary_shares, Shares::default());
+            assert_eq!(restored.settings.mount_list(), [Mount::new(path, access)]);
+        }
+    }
+
+    #[test]
     fn a_restore_gives_each_path_the_narrower_access() {
         let root = tempfile::tempdir().unwrap();
         let names = ["home", "home/a", "home/a/inner", "home/b", "data"];
@@ -78,9 +109,7 @@ mod tests {
                 [None, Some(Access::Hidden), Some(Access::ReadOnly), Some(Access::Writable)]
                     [number >> (2 * index) & 3]
             };
-            let mounts = (0..5).filter_map(|index| {
-                Some(Mount { path: paths[index].clone(), access: access(index)? })
-            });
+            let mounts = (0..5).filter_map(|index| Some(Mount::new(&paths[index], access(index)?)));
             let settings =
                 Settings { mounts: Some(Several(mounts.collect())), ..Settings::default() };
             let mut record = Record::new(Backend::Kvm, settings.spec());

@@ -1,7 +1,7 @@
 //! `machine.json`: what a machine remembers between runs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,8 @@ pub struct Record {
     #[serde(default)]
     pub clock_slowdown: Slowdown,
     pub shares: Shares,
+    #[serde(default)]
+    pub temporary_shares: Shares,
     #[serde(default)]
     pub is_sandbox: bool,
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
@@ -84,6 +86,7 @@ impl Record {
             backend,
             clock_slowdown: Slowdown::NONE,
             shares: Shares::default(),
+            temporary_shares: Shares::default(),
             is_sandbox: false,
             has_booted: false,
             clusters: BTreeMap::new(),
@@ -97,6 +100,15 @@ impl Record {
     /// In format 1, Docker has its classic store. Neither store sees the other's images and containers.
     pub fn has_containerd_image_store(&self) -> bool {
         self.format >= 2
+    }
+
+    pub fn all_shares(&self) -> [&Shares; 2] {
+        [&self.shares, &self.temporary_shares]
+    }
+
+    /// Where the guest has the host's `path`, if it has it.
+    pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
+        self.all_shares().into_iter().find_map(|shares| shares.in_guest(path))
     }
 
     /// Each engine has clusters of its own.

@@ -5,8 +5,11 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol;
 use tokio::io::AsyncWriteExt;
@@ -24,6 +27,9 @@ use crate::config::values::Name;
 use crate::model::error::{self, ErrorCode, Failure};
 use crate::model::ports::Protocol;
 use crate::store::Machine;
+
+/// For a request that the supervisor answers without the guest.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,6 +59,9 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub is_stopping: bool,
+    /// The guest has answered since it last booted. An older supervisor does not say.
+    #[serde(default)]
+    pub has_answered: bool,
     pub ports: Vec<PortStatus>,
     /// Why the request has failed.
     pub error: Option<String>,
@@ -66,10 +75,27 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
         stream.write_all(&protocol::encode(&request)?).await?;
         read_message(&mut stream).await
     };
-    exchange.await.with_context(|| {
+    let is_quick = matches!(request, Request::Status | Request::Stop(_));
+    let limit = if is_quick { ANSWER_TIMEOUT } else { Duration::MAX };
+    let Ok(answer) = tokio::time::timeout(limit, exchange).await else {
+        bail!(unresponsive(machine, "the machine's supervisor"));
+    };
+    answer.with_context(|| {
         let hint = format!("start it with `{}`", machine.command("up"));
         Failure::new(ErrorCode::NotRunning, "the machine is not running", hint)
     })
+}
+
+pub fn unresponsive(machine: &Machine, who: &str) -> Failure {
+    let hint = format!("`{}` cuts the machine's power", machine.command("down --force"));
+    Failure::new(ErrorCode::Unresponsive, format!("{who} does not answer"), hint)
+}
+
+/// The system's word for who listens at the control socket, even if that does not answer.
+pub async fn supervisor_process(machine: &Machine) -> Option<Pid> {
+    let stream = UnixStream::connect(machine.control_socket()).await.ok()?;
+    // It is zero for a process of another namespace.
+    stream.peer_cred().ok()?.pid().filter(|number| *number > 1).map(Pid::from_raw)
 }
 
 /// For a request that can fail, to a supervisor that is running.
@@ -124,6 +150,7 @@ impl Controls {
         let must_stop = suspends && error.is_none();
         let status = Status {
             is_stopping: self.stop.borrow().is_some(),
+            has_answered: self.clock.has_been_read.load(Ordering::Relaxed),
             ports: self.ports.status(),
             error,
             conflict: *self.ports.conflict(),

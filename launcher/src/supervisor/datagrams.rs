@@ -12,6 +12,7 @@ use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::descriptors;
 use crate::agent::Agent;
 
 /// For each port. Datagrams from further senders are dropped.
@@ -20,12 +21,14 @@ const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
 pub async fn serve(socket: UdpSocket, agent: Agent, target: Target) {
     let socket = Arc::new(socket);
-    let mut buffer = vec![0; usize::from(u16::MAX)];
     let mut senders: HashMap<SocketAddr, mpsc::Sender<Vec<u8>>> = HashMap::new();
     // Ends the conversations with this task, so that the port is free again at once.
     let mut conversations = JoinSet::new();
     loop {
-        let Ok((length, sender)) = socket.recv_from(&mut buffer).await else { continue };
+        // A range has thousands of ports, so one that waits holds no buffer.
+        let _ = socket.readable().await;
+        let mut buffer = Vec::with_capacity(u16::MAX.into());
+        let Ok((length, sender)) = socket.try_recv_buf_from(&mut buffer) else { continue };
         while conversations.try_join_next().is_some() {
             senders.retain(|_, inbox| !inbox.is_closed());
         }
@@ -55,6 +58,7 @@ async fn converse(
 ) -> Result<()> {
     let target =
         if sender.ip().is_loopback() { target } else { Target::ForRemoteClient(target.into()) };
+    descriptors::check_room()?;
     let (mut from_guest, mut to_guest) = agent.connect(target).await?.into_split();
     let inward = async {
         while let Ok(Some(framed)) = tokio::time::timeout(IDLE_LIMIT, datagrams.recv()).await {

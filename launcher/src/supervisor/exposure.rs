@@ -7,10 +7,7 @@ use slipway_guest::protocol::Listener;
 
 use crate::config::values::Name;
 use crate::engine::Published;
-use crate::model::ports::{Exposure, Protocol};
-
-/// Further ports are not forwarded.
-const MAX_PORTS: usize = 4096;
+use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {

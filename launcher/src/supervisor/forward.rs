@@ -12,6 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
+use super::descriptors;
+use super::retry::FailureLog;
 use crate::agent::Agent;
 
 pub const BUFFER_BYTES: usize = 64 << 10;
@@ -21,11 +23,13 @@ const DIALS_AT_ONCE: usize = 32;
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
     mut attempt: impl FnMut() -> F,
 ) -> T {
+    let mut failures = FailureLog::new("accept a client");
     loop {
         match attempt().await {
             Ok(value) => return value,
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-        }
+            Err(cause) => failures.note(Err(cause.into())),
+        };
+        tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
 
@@ -44,6 +48,7 @@ impl Dialer {
 
     pub async fn dial(&self) -> Result<UnixStream> {
         let _turn = self.turns.acquire().await?;
+        descriptors::check_room()?;
         self.agent.connect(self.target.clone()).await
     }
 }
@@ -52,7 +57,9 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target) {
     let dialer = Arc::new(Dialer::new(agent, target));
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
-        tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
+        if descriptors::check_room().is_ok() {
+            tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
+        }
     }
 }
 
@@ -64,7 +71,9 @@ pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
         let (client, peer) = persistently(|| listener.accept()).await;
         let _ = client.set_nodelay(true);
         let dialer = if peer.ip().is_loopback() { &local } else { &remote };
-        tokio::spawn(relay(client.into_split(), Arc::clone(dialer)));
+        if descriptors::check_room().is_ok() {
+            tokio::spawn(relay(client.into_split(), Arc::clone(dialer)));
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod balancers;
 pub mod control;
 mod datagrams;
+mod descriptors;
 mod docker_proxy;
 mod exposure;
 mod forward;
@@ -10,17 +11,18 @@ mod ports;
 mod public_files;
 mod retry;
 mod saving;
+mod shutdown;
 mod sync;
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
-use slipway_vmm::VmConfig;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
@@ -36,15 +38,13 @@ use crate::agent::Agent;
 use crate::driver::{self, Ending, Handle, Launch};
 use crate::engine::{EngineApi, registry};
 use crate::model::error;
-use crate::model::stall_timer::StallTimer;
 use crate::platform::logging::{self, RotatedLog};
 use crate::platform::{files, host, paths};
 use crate::store::binds::Binds;
-use crate::store::{
-    BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET, Machine, Record, console, sandbox,
-};
+use crate::store::{DOCKER_SOCKET, Machine, Record, console, sandbox};
 
 pub const ARGUMENT: &str = "__supervise";
+const SOCKET_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The whole life of `slipway __supervise`, whose standard input is the supervisor's lock. A failure
 /// is left in a file for the next command.
@@ -56,12 +56,13 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
         env!("CARGO_PKG_VERSION"),
         launch.backend
     );
+    // Held open, so that no later directory gets its number.
+    let directory = fs::File::open(&machine.directory)?;
     let outcome = supervise(machine, launch).await;
-    let of_engines = [BUILDKIT_SOCKET, CONTAINERD_SOCKET, DOCKER_SOCKET]
-        .map(|name| machine.directory.join(name));
-    for socket in of_engines.into_iter().chain([machine.agent_socket(), machine.control_socket()]) {
-        let _ = fs::remove_file(socket);
+    if inode(&machine.directory) != Some(directory.metadata()?.ino()) {
+        return outcome;
     }
+    machine.remove_sockets();
     let _ = fs::remove_dir_all(machine.resumed());
     if let Err(failure) = &outcome {
         tracing::error!("{failure:#}");
@@ -71,6 +72,25 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
         sandbox::remove(machine);
     }
     outcome
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|own| own.ino())
+}
+
+/// Nothing could stop the machine once its directory, or only its control socket, has been deleted.
+async fn stop_when_unreachable(machine: Machine, stop: watch::Sender<Option<Stop>>) {
+    let sockets = || [machine.control_socket(), machine.agent_socket()].map(|own| inode(&own));
+    let [control, _] = sockets();
+    while control.is_some() && sockets()[0] == control {
+        tokio::time::sleep(SOCKET_CHECK_INTERVAL).await;
+    }
+    tracing::warn!("the control socket has been removed");
+    control::ask_to_stop(&stop, Stop::Cleanly);
+    while sockets()[1].is_some() {
+        tokio::time::sleep(SOCKET_CHECK_INTERVAL).await;
+    }
+    control::ask_to_stop(&stop, Stop::AtOnce);
 }
 
 /// The machine's directory keeps others out between the bind and the change of mode.
@@ -85,10 +105,12 @@ fn listen_privately(path: &Path) -> Result<UnixListener> {
 fn start_services(
     machine: &Machine,
     record: &Record,
-    config: &VmConfig,
+    launch: &Launch,
+    clock: Arc<Clock>,
     guest: watch::Receiver<Option<Handle>>,
     stop: watch::Sender<Option<Stop>>,
 ) -> Result<()> {
+    let config = &launch.config;
     let api = EngineApi::of(machine, record);
     let ports = Arc::new(Ports::new(
         api.clone(),
@@ -108,15 +130,17 @@ fn start_services(
             tokio::spawn(forward::serve_unix(listener, Agent::of(machine), Target::Unix(in_guest)));
         }
     }
-    let clock = Arc::new(Clock(Agent::of(machine).into()));
     let controls = Controls {
         ports: Arc::clone(&ports),
         balancers: Balancers::new(api, Arc::clone(&ports)).into(),
         clock: Arc::clone(&clock),
         saver: Saver::new(machine.clone(), record.backend, config.clone(), guest),
-        stop,
+        stop: stop.clone(),
     };
     tokio::spawn(Arc::new(controls).serve(listen_privately(&machine.control_socket())?));
+    tokio::spawn(stop_when_unreachable(machine.clone(), stop));
+    let time_zone = host::time_zone().filter(|_| launch.saved.is_none());
+    tokio::spawn(sync::keep_time_zone(Agent::of(machine), time_zone));
     tokio::spawn(ports.follow());
     tokio::spawn(clock.keep(record.clock_slowdown));
     tokio::spawn(host::keep_returning_freed_memory());
@@ -138,7 +162,15 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
     }
     let (stop, mut stop_wanted) = watch::channel(None);
     let current = watch::Sender::new(None);
-    start_services(machine, &record, &launch.config, current.subscribe(), stop.clone())?;
+    let clock = Arc::new(Clock::new(Agent::of(machine)));
+    start_services(
+        machine,
+        &record,
+        &launch,
+        Arc::clone(&clock),
+        current.subscribe(),
+        stop.clone(),
+    )?;
     if machine.is_sandbox {
         let machine = machine.clone();
         let stop = stop.clone();
@@ -161,11 +193,11 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
         launch.saved = None;
         let ending = tokio::select! {
             ending = &mut ended => ending??,
-            _ = stop_wanted.changed() => return shut_down(machine, driver::stall_timer(&record), &guest, ended, stop_wanted).await,
+            _ = stop_wanted.changed() => return shutdown::shut_down(machine, driver::stall_timer(&record), &guest, ended, stop_wanted).await,
         };
         tracing::info!("the guest has ended: {ending:?}");
         match ending {
-            Ending::Rebooted => {}
+            Ending::Rebooted => clock.has_been_read.store(false, Ordering::Relaxed),
             Ending::PoweredOff | Ending::Stalled => return Ok(()),
             Ending::Failed(cause) => bail!(console::explain(machine, &cause)),
         }
@@ -188,44 +220,4 @@ async fn boot(machine: &Machine, launch: Launch) -> Result<(Handle, Ended)> {
         Err(error) => drop(started.send(Err(error))),
     });
     Ok((guest.await??, ending))
-}
-
-/// Asks the guest to power off, and waits while it gets anywhere.
-async fn shut_down(
-    machine: &Machine,
-    mut timer: StallTimer,
-    guest: &Handle,
-    mut ended: Ended,
-    mut wanted: watch::Receiver<Option<Stop>>,
-) -> Result<()> {
-    let agent = Agent::of(machine);
-    tracing::info!("the machine is to stop");
-    let until_stalled = async {
-        let mut has_asked = false;
-        while !timer.has_expired((
-            console::length(machine),
-            fs::metadata(machine.written_disk()).and_then(|disk| disk.modified()).ok(),
-        )) {
-            has_asked = has_asked
-                || matches!(
-                    tokio::time::timeout(Duration::from_secs(5), agent.shut_down()).await,
-                    Ok(Ok(()))
-                );
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    };
-    let was_forced = tokio::select! {
-        _ = &mut ended => return Ok(()),
-        _ = wanted.wait_for(|stop| *stop == Some(Stop::AtOnce)) => true,
-        () = until_stalled => false,
-    };
-    guest.kill();
-    let _ = ended.await;
-    if !was_forced {
-        bail!(console::explain(
-            machine,
-            &format!("the guest's shutdown {}, so its power was cut", timer.complaint())
-        ));
-    }
-    Ok(())
 }

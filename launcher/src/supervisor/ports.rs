@@ -1,25 +1,29 @@
 //! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol::Target;
+use socket2::Socket;
 use tokio::net::{TcpListener, UdpSocket};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 
 use super::exposure::{Source, merged, of_listener};
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
-use super::{datagrams, forward};
+use super::{datagrams, descriptors, forward};
+use crate::engine::port_ranges::PortRange;
 use crate::engine::{EngineApi, Published};
-use crate::model::ports::{Exposure, Protocol};
+use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
 use crate::platform::sockets::{TAKEN, bind};
 
 /// From here on, Linux picks ports for programs that leave the choice to it.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+/// So that they fit in one message, each with an error.
+const MAX_PORTS_IN_STATUS: usize = 8192;
 
 /// A port that the guest wants on the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,10 +41,15 @@ pub struct PortStatus {
 /// Each with the address that the host has given it.
 type Forwards = BTreeMap<Published, Result<(SocketAddr, JoinHandle<()>), String>>;
 
+/// By the ID of each container that has any.
+pub type RangesByContainer = Arc<BTreeMap<String, Vec<PortRange>>>;
+
 pub struct Ports {
     api: EngineApi,
     wanted: tokio::sync::Mutex<BTreeMap<Source, Vec<Published>>>,
     forwards: Mutex<Forwards>,
+    /// Not set until the engine has answered.
+    ranges: watch::Sender<Option<RangesByContainer>>,
     /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
     exposure: Exposure,
@@ -75,6 +84,10 @@ fn first_conflict(
     forwards.iter().find_map(conflict)
 }
 
+fn bind_within_limit(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
+    descriptors::admit(bind(address, protocol)?).map_err(|cause| cause.to_string())
+}
+
 impl Ports {
     pub fn new(
         api: EngineApi,
@@ -87,6 +100,7 @@ impl Ports {
             api,
             wanted,
             forwards: Mutex::default(),
+            ranges: watch::Sender::default(),
             refreshing: tokio::sync::Mutex::default(),
             exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
             is_sandbox,
@@ -109,7 +123,13 @@ impl Ports {
             protocol: port.protocol,
             error: forward.as_ref().err().cloned(),
         };
-        self.forwards().iter().map(status).collect()
+        let forwards = self.forwards();
+        let mut room = 0..MAX_PORTS_IN_STATUS;
+        forwards
+            .iter()
+            .filter(|(port, _)| port.is_slipways || room.next().is_some())
+            .map(status)
+            .collect()
     }
 
     /// Runs for the supervisor's life, through restarts of the engine and of the guest.
@@ -141,20 +161,43 @@ impl Ports {
         let containers = self.api.containers().await?;
         let published =
             containers.iter().flat_map(|container| container.published(self.api.engine));
-        self.set(Source::Engine, published.collect()).await;
+        self.set(Source::Engine, published.take(MAX_PORTS).collect()).await;
+        let with_ranges = containers.into_iter().filter(|own| !own.port_ranges.is_empty());
+        self.ranges.send_replace(Some(Arc::new(
+            with_ranges.map(|own| (own.id, own.port_ranges)).collect(),
+        )));
         Ok(())
     }
 
-    /// Why the host could not give a container this port.
-    pub fn blocker(&self, address: SocketAddr, protocol: Protocol) -> Option<String> {
-        let address = self.exposure.on_host(address, false)?;
-        // Then the engine is the judge, since the port's container may have ended just now.
-        let is_ours = self.forwards().iter().any(|(port, forward)| {
-            (port.on_host.port(), port.protocol) == (address.port(), protocol)
-                && port.via.is_none()
-                && forward.is_ok()
-        });
-        (!is_ours).then(|| bind(address, protocol).err()).flatten()
+    pub async fn ranges(&self) -> RangesByContainer {
+        if self.ranges.borrow().is_none() {
+            let _ = self.refresh().await;
+        }
+        self.ranges.borrow().clone().unwrap_or_default()
+    }
+
+    /// The first of a container's ports that the host would not give, and why.
+    pub fn blocker(&self, wanted: &[(SocketAddr, Protocol)]) -> Option<String> {
+        // For these the engine is the judge, since the port's container may have ended just now.
+        let ours: BTreeSet<_> = (self.forwards().iter())
+            .filter(|(port, forward)| port.via.is_none() && forward.is_ok())
+            .map(|(port, _)| (port.on_host.port(), port.protocol))
+            .collect();
+        // Held to the end, since they must fit within the limit of descriptors all at once.
+        let mut trials = Vec::new();
+        let mut tried = BTreeSet::new();
+        for &(asked, protocol) in wanted {
+            let address = self.exposure.on_host(asked, false)?;
+            if !ours.contains(&(address.port(), protocol)) && tried.insert((address, protocol)) {
+                match bind_within_limit(address, protocol) {
+                    Ok(socket) => trials.push(socket),
+                    Err(cause) => {
+                        return Some(format!("cannot publish {asked}/{protocol}: {cause}"));
+                    }
+                }
+            }
+        }
+        None
     }
 
     /// For one that is on the loopback anyway.
@@ -177,11 +220,18 @@ impl Ports {
         }
         let mut forwards = self.forwards();
         for port in wanted {
-            forwards.entry(port).or_insert_with(|| {
-                self.open(port).inspect_err(|cause| {
-                    tracing::warn!("cannot forward {}/{}: {cause}", port.on_host, port.protocol)
-                })
-            });
+            forwards.entry(port).or_insert_with(|| self.open(port));
+        }
+        // A range would fill the log.
+        let mut failed =
+            forwards.iter().filter_map(|(port, own)| Some((port, own.as_ref().err()?)));
+        if let Some((port, cause)) = failed.next() {
+            let count = failed.count();
+            tracing::warn!(
+                "cannot forward {}/{}, nor {count} more: {cause}",
+                port.on_host,
+                port.protocol
+            );
         }
         if self.is_sandbox
             && let Some(address) = first_conflict(&forwards, &sources)
@@ -191,7 +241,7 @@ impl Ports {
     }
 
     fn open(&self, port: Published) -> Result<(SocketAddr, JoinHandle<()>), String> {
-        let socket = match bind(port.on_host, port.protocol) {
+        let socket = match bind_within_limit(port.on_host, port.protocol) {
             // Forks of one snapshot all want the same ports.
             Err(_) if self.is_sandbox && port.is_slipways => {
                 bind((port.on_host.ip(), 0).into(), port.protocol)

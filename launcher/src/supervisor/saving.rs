@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use slipway_guest::boot::DATA_DISK;
 use slipway_guest::protocol::Command;
 use slipway_vmm::VmConfig;
@@ -63,9 +63,6 @@ impl Saver {
 
     /// Unless this fails, the guest stays paused and must never run again.
     pub async fn suspend(&self) -> Result<()> {
-        if let Some(blocker) = driver::of(self.backend).features().why_cannot_save {
-            bail!("{blocker}; stop it with `{}`", self.machine.command("down"));
-        }
         let turn = self.guest.lock().await;
         let guest = current(&turn)?;
         let target = self.machine.suspension().0;

@@ -1,19 +1,21 @@
-//! Keeps the guest in step with the host: its clock, its view of the shares, and the SSH agent.
+//! Keeps the guest in step with the host: its clock, its time zone, its view of the shares, and the SSH agent.
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use slipway_guest::protocol::Request;
+use slipway_guest::protocol::{Command, Request};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::forward;
-use super::retry::forever;
-use crate::agent::Agent;
+use super::retry::{FailureLog, forever};
+use crate::agent::{Agent, Input};
 use crate::model::backend::Slowdown;
+use crate::platform::host;
 
 const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
 /// A slowed clock falls behind all the time, and tokens and certificates go by the date.
@@ -27,15 +29,24 @@ fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
     guest.clamp(before, after.max(before)).saturating_sub(guest)
 }
 
-/// A guest's clock stands still while the host sleeps, and while the guest is saved. The lock keeps
-/// one error from being mended twice.
-pub struct Clock(pub Mutex<Agent>);
+/// A guest's clock stands still while the host sleeps, and while the guest is saved.
+pub struct Clock {
+    /// The lock keeps one error from being mended twice.
+    agent: Mutex<Agent>,
+    /// The guest has answered in this boot, so its silence does not mean that it is starting.
+    pub has_been_read: AtomicBool,
+}
 
 impl Clock {
+    pub fn new(agent: Agent) -> Self {
+        Self { agent: agent.into(), has_been_read: false.into() }
+    }
+
     pub async fn set(&self) -> Result<()> {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        let agent = self.0.lock().await;
+        let agent = self.agent.lock().await;
         let error = clock_error(now(), agent.clock(0).await?, now());
+        self.has_been_read.store(true, Ordering::Relaxed);
         if error.saturating_abs() > CLOCK_TOLERANCE {
             agent.clock(error).await?;
         }
@@ -52,6 +63,20 @@ impl Clock {
             }
         })
         .await;
+    }
+}
+
+/// `known` is the zone that the guest has, if it has just booted with it.
+pub async fn keep_time_zone(agent: Agent, mut known: Option<Vec<u8>>) {
+    let mut failures = FailureLog::new("set the guest's time zone");
+    loop {
+        tokio::time::sleep(CLOCK_INTERVAL).await;
+        if let Some(zone) = host::time_zone().filter(|zone| Some(zone) != known.as_ref()) {
+            let script = "cat >/etc/localtime.new && mv /etc/localtime.new /etc/localtime";
+            let argv = ["sh", "-c", script].map(String::from).into();
+            let set = agent.feed(Command { argv, ..Command::default() }, Input::bytes(&zone)).await;
+            known = (!failures.note(set.map(drop))).then_some(zone);
+        }
     }
 }
 

@@ -1,16 +1,25 @@
 //! Addresses come from the host's own resolver, which knows its hosts file and its VPN's domains.
 //! It has no call for other records, so those are asked of the host's name servers.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use dns_lookup::{AddrInfoHints, LookupErrorKind};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 
 use super::upstream;
-use crate::GATEWAY;
+use crate::{Config, GATEWAY};
 
-const NAMES_OF_THE_HOST: [&str; 2] = ["host.docker.internal", "host.slipway.internal"];
+/// Ours, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
+const NAMES_OF_THE_HOST: [&str; 7] = [
+    "host.slipway.internal",
+    "host.docker.internal",
+    "gateway.docker.internal",
+    "kubernetes.docker.internal",
+    "host.containers.internal",
+    "host.lima.internal",
+    "host.rancher-desktop.internal",
+];
 /// The host's resolver does not tell the real one, and a VPN may change the answer at any time.
 const TIME_TO_LIVE: u32 = 5;
 const PLAIN_DATAGRAM_BYTES: u16 = 512;
@@ -22,11 +31,7 @@ pub(super) enum Transport {
     Stream,
 }
 
-pub(super) fn to(
-    query: &[u8],
-    transport: Transport,
-    name_servers: &[SocketAddr],
-) -> Option<Vec<u8>> {
+pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<Vec<u8>> {
     if query.len() > MAX_QUERY_BYTES {
         return None;
     }
@@ -38,11 +43,9 @@ pub(super) fn to(
 
     let name = question.qname.to_string().to_ascii_lowercase();
     let wants_address = matches!(question.qtype, QTYPE::TYPE(TYPE::A | TYPE::AAAA));
-    let addresses = if NAMES_OF_THE_HOST.contains(&name.as_str()) {
-        Some(Ok(vec![GATEWAY.into()]))
-    } else {
-        (wants_address && name_servers.is_empty()).then(|| look_up(&name))
-    };
+    let name_servers = &config.name_servers;
+    let addresses = own_addresses(&name, config)
+        .or_else(|| (wants_address && name_servers.is_empty()).then(|| look_up(&name)));
     let forwarded = addresses.is_none().then(|| upstream::ask(query, name_servers)).flatten();
     match addresses {
         Some(Ok(addresses)) => {
@@ -66,6 +69,21 @@ pub(super) fn to(
     reply.answers.clear();
     reply.set_flags(PacketFlag::TRUNCATION);
     reply.build_bytes_vec().ok()
+}
+
+/// For the user's names and the host's. A name that stands for an unknown one is the host's to resolve.
+fn own_addresses(asked: &str, config: &Config) -> Option<Result<Vec<IpAddr>, RCODE>> {
+    let aliases =
+        std::iter::successors(Some(asked), |name| config.hosts.get(*name).map(String::as_str));
+    // No chain is longer, but for a circle.
+    let target = aliases.take(config.hosts.len() + 1).last()?;
+    let is_users = config.hosts.contains_key(asked);
+    match target.parse() {
+        Ok(address) if is_users => Some(Ok(vec![address])),
+        _ if NAMES_OF_THE_HOST.contains(&target) => Some(Ok(vec![GATEWAY.into()])),
+        _ if config.hosts.contains_key(target) => Some(Err(RCODE::NameError)),
+        _ => is_users.then(|| look_up(target)),
+    }
 }
 
 fn record<'a>(question: &Question<'a>, address: IpAddr) -> Option<ResourceRecord<'a>> {
@@ -111,9 +129,35 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_users_names_lead_to_addresses_to_the_host_or_to_each_other() {
+        let hosts = [
+            ("db.test", "192.0.2.7"),
+            ("alias.test", "db.test"),
+            ("mine.test", "host.lima.internal"),
+            ("gateway.docker.internal", "192.0.2.8"),
+            ("circle.test", "circle.test"),
+        ];
+        let hosts = hosts.map(|(name, target)| (name.into(), target.into())).into();
+        let config = Config { hosts, ..Config::default() };
+        let found =
+            |name| own_addresses(name, &config).map(|own| own.map(|all| all[0].to_string()));
+        for (name, address) in [
+            ("alias.test", "192.0.2.7"),
+            ("mine.test", "192.168.211.1"),
+            ("host.rancher-desktop.internal", "192.168.211.1"),
+            ("gateway.docker.internal", "192.0.2.8"),
+        ] {
+            assert_eq!(found(name), Some(Ok(address.into())), "{name}");
+        }
+        assert_eq!(found("circle.test"), Some(Err(RCODE::NameError)));
+        assert_eq!([found("other.test"), found("192.0.2.9")], [None, None]);
+    }
+
+    #[test]
     fn fuzz_dns() {
         let server = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let servers = [server.local_addr().unwrap()];
+        let config =
+            Config { name_servers: vec![server.local_addr().unwrap()], ..Config::default() };
         std::thread::spawn(move || {
             let mut query = [0; 4096];
             while let Ok((length, client)) = server.recv_from(&mut query) {
@@ -133,7 +177,7 @@ mod tests {
         };
         let seeds = [(NAMES_OF_THE_HOST[0], TYPE::A), ("a.test", TYPE::SRV)].map(seed);
         slipway_fuzzing::run(&seeds, |query| {
-            if let Some(answer) = to(query, Transport::Datagram, &servers) {
+            if let Some(answer) = to(query, Transport::Datagram, &config) {
                 assert_eq!(answer[..2], query[..2]);
             }
         });

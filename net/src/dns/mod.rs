@@ -4,7 +4,7 @@ mod answer;
 mod upstream;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -30,7 +30,7 @@ pub(crate) struct Answer {
 }
 
 struct Shared {
-    name_servers: Vec<SocketAddr>,
+    config: Config,
     answers: Sender<Answer>,
     waker: Waker,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Resolver {
 impl Resolver {
     pub fn new(config: &Config, waker: Waker) -> Self {
         let (sender, answers) = mpsc::channel();
-        let shared = Shared { name_servers: config.name_servers.clone(), answers: sender, waker };
+        let shared = Shared { config: config.clone(), answers: sender, waker };
         Self { shared: Arc::new(shared), answers }
     }
 
@@ -59,7 +59,7 @@ impl Resolver {
     pub fn ask(&self, client: SocketAddrV4, server: Ipv4Addr, query: &[u8]) {
         let query = query.to_vec();
         let _ = self.spawn(move |shared| {
-            if let Some(message) = answer::to(&query, Transport::Datagram, &shared.name_servers) {
+            if let Some(message) = answer::to(&query, Transport::Datagram, &shared.config) {
                 let _ = shared.answers.send(Answer { client, server, message });
                 let _ = shared.waker.wake();
             }
@@ -78,7 +78,7 @@ impl Resolver {
         ours.set_write_timeout(Some(STREAM_IDLE_LIMIT))?;
         self.spawn(move |shared| {
             while let Ok(query) = upstream::read_message(&ours)
-                && let Some(answer) = answer::to(&query, Transport::Stream, &shared.name_servers)
+                && let Some(answer) = answer::to(&query, Transport::Stream, &shared.config)
                 && upstream::write_message(&ours, &answer).is_ok()
             {}
         })?;

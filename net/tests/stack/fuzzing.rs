@@ -69,7 +69,7 @@ fn fuzz_packets() {
             let _ = name_server.send_to(&query[..length], client);
         }
     });
-    let config = Config { name_servers, egress };
+    let config = Config { name_servers, egress, ..Config::default() };
     slipway_fuzzing::run(&seeds, |input| {
         let mut stack = Stack::new(&config, input.len() % 2 == 0).unwrap();
         let mut last_sequence = 0;

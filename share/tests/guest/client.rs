@@ -35,6 +35,7 @@ pub type Reply = Result<Vec<u8>, i32>;
 
 pub struct Client {
     pub share: Share,
+    pub user: u32,
     pub group: u32,
     pub thread: u32,
     scratch: tempfile::TempDir,
@@ -56,6 +57,8 @@ fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
         access: Access::Writable,
         exceptions: rules.map(|(name, access)| (name.into(), access)).collect(),
         owner: (1234, 1234),
+        any_owner: vec![("anyones".into(), true), ("anyones/usual".into(), false)],
+        is_temporary: scratch.join("temporary").exists(),
         changes_socket: scratch.join("changes"),
     };
     Share::open(&config).unwrap()
@@ -72,7 +75,15 @@ impl Client {
         }
         std::os::unix::fs::symlink(path("outside"), path("share/out")).unwrap();
         std::os::unix::fs::symlink(path("outside/file"), path("share/file")).unwrap();
-        Self { share: serve(scratch.path(), None), group: 0, thread: 1, scratch }
+        Self { share: serve(scratch.path(), None), user: 0, group: 0, thread: 1, scratch }
+    }
+
+    /// The same, as one of the host's temporary directories.
+    pub fn of_a_temporary_directory() -> Self {
+        let mut client = Self::new();
+        fs::write(client.path("temporary"), "").unwrap();
+        client.share = serve(client.scratch.path(), None);
+        client
     }
 
     /// Goes on with a new server after `meanwhile`, and with one more rule.
@@ -103,7 +114,7 @@ impl Client {
             0,
             low,
             high,
-            0,
+            self.user,
             self.group,
             self.thread,
             0,

@@ -155,6 +155,41 @@ fn only_the_hosts_changes_are_passed_on_and_repeating_them_alters_nothing() {
 }
 
 #[test]
+fn with_any_owner_a_file_is_the_askers_whoever_has_made_it() {
+    let mut guest = Client::new();
+    fs::create_dir_all(guest.path("share/anyones/usual")).unwrap();
+    let [anyones, usual] = ["anyones", "anyones/usual"].map(|path| guest.look_up(path).unwrap());
+    guest.user = 7;
+    let made = [anyones, usual].map(|directory| guest.create(directory, "file", 0o600).unwrap());
+    guest.user = 8;
+    assert_eq!([anyones, made[0], usual, made[1]].map(|node| guest.owner(node).1), [8, 8, 1234, 7]);
+    // For how many seconds the guest may trust that.
+    assert_eq!(number(&guest.ask(GETATTR, anyones, &[0; 16], &[]).unwrap(), 0), 0);
+}
+
+#[test]
+fn of_a_temporary_directory_the_guest_hears_only_what_it_knows_until_it_lists_it() {
+    let mut guest = Client::of_a_temporary_directory();
+    let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
+    let mut first_report = |guest: &mut Client, names: &[&str]| {
+        guest.share.poll();
+        names.iter().for_each(|name| fs::remove_file(guest.path("share").join(name)).unwrap());
+        while let Some(pause) = guest.share.poll() {
+            std::thread::sleep(pause);
+        }
+        let mut reports = std::iter::from_fn(|| Change::read(&mut changes).ok());
+        reports.find(|change| change.kind == Kind::Removed).unwrap().path
+    };
+    ["unknown", "known", "later"]
+        .iter()
+        .for_each(|name| fs::write(guest.path("share").join(name), "").unwrap());
+    guest.look_up("known").unwrap();
+    assert_eq!(first_report(&mut guest, &["unknown", "known"]), std::path::Path::new("known"));
+    guest.ask(OPENDIR, ROOT, &[0; 8], &[]).unwrap();
+    assert_eq!(first_report(&mut guest, &["later"]), std::path::Path::new("later"));
+}
+
+#[test]
 fn a_restored_guest_hears_what_has_changed_and_cannot_write_over_it() {
     let mut guest = Client::new();
     let file = guest.look_up("free/file").unwrap();

@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::Value;
+use serde_json::json;
 use slipway_tests::Run;
 
 use super::users_files;
@@ -103,7 +104,7 @@ pub fn nothing_is_deleted_without_a_yes(world: &World) {
 
 pub fn what_has_changed_is_loaded_again_or_named(world: &World) {
     let home = &world.home;
-    let unshared = tempfile::tempdir().unwrap();
+    let unshared = slipway_tests::unshared_directory();
     let mut settings: Value =
         serde_json::from_slice(&fs::read(home.path("slipway.yaml")).unwrap()).unwrap();
     settings["load"] = "app.tar".into();
@@ -139,4 +140,29 @@ pub fn what_has_changed_is_loaded_again_or_named(world: &World) {
     write_kind_file(true, "");
     shell(world, &format!("slipway restart --mount {}:off", unshared.path().display())).outcome();
     create().fails(2, &["extraMounts", "is not shared"]);
+}
+
+pub fn a_remembered_setting_has_its_origin_and_can_be_forgotten(world: &World) {
+    world.command("slipway up --registry=false --ssh-agent --disk 101").text();
+    let shown = |flags: &str| world.command(&format!("slipway config show --json{flags}")).json();
+    let origins = shown(" --engine podman")["origins"].take();
+    let file = world.home.path("slipway.yaml");
+    assert_eq!(
+        ["engine", "cpus", "forward_agent", "ports"].map(|key| origins[key].clone()),
+        [json!(["flag"]), json!([file]), json!(["remembered"]), json!(["default"])]
+    );
+    let text = world.command("slipway config show").text();
+    assert!(text.contains("config forget KEY`: disk, forward_agent, registry\n"), "{text}");
+
+    world
+        .command("slipway config forget registry forward_agnet")
+        .fails(2, &["did you mean `forward_agent`"]);
+    world.command("slipway config forget disk").fails(2, &["cannot shrink"]);
+    world.command("slipway config forget forward-agent memory").text();
+    let after = shown("");
+    assert_eq!(
+        (&after["forward_agent"], &after["origins"]["registry"]),
+        (&json!(false), &json!(["remembered"]))
+    );
+    world.command("slipway up").fails(1, &["forward_agent", "slipway restart"]);
 }

@@ -97,7 +97,7 @@ impl Fault {
     }
 }
 
-fn ends_within(command: &mut Child, time: Duration) -> bool {
+pub fn ends_within(command: &mut Child, time: Duration) -> bool {
     let start = Instant::now();
     while command.try_wait().unwrap().is_none() {
         let Some(left) = time.checked_sub(start.elapsed()) else { return false };

@@ -9,6 +9,8 @@ mod lan;
 mod ledger;
 mod manual;
 mod mirror;
+mod random_commands;
+mod recovery;
 mod runner;
 mod sharing;
 mod stand_in;
@@ -60,6 +62,12 @@ pub fn main() -> ExitCode {
             true,
             full_disk::a_full_disk_pauses_the_guest,
         ),
+        trial(
+            "guest::random_commands_end_well",
+            Guest::Real,
+            true,
+            random_commands::each_ends_well_and_nothing_is_left,
+        ),
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];
     trials.extend(with_the_stand_in!(
@@ -67,10 +75,17 @@ pub fn main() -> ExitCode {
         sharing::no_socket_or_key_is_open_to_others,
         full_disk::a_full_disk_pauses_the_guest,
         dead_node::a_node_that_ends_as_it_starts_is_explained,
+        random_commands::each_ends_well_and_nothing_is_left,
+        recovery::a_machine_ends_when_its_directory_is_deleted,
+        recovery::what_does_not_answer_is_called_that_and_can_be_ended,
+        recovery::damage_to_one_file_is_named_and_spares_the_rest,
+        recovery::a_cluster_is_made_beside_one_that_is_broken,
+        recovery::a_nearly_full_disk_of_the_host_is_named,
         manual::the_manuals_commands_run,
         defaults::a_project_needs_consent_and_its_values_do_not_outlast_it,
         defaults::a_restore_widens_nothing_and_keeps_the_contexts,
         defaults::no_other_cluster_becomes_current_and_a_chosen_one_stays,
+        defaults::a_remembered_setting_has_its_origin_and_can_be_forgotten,
         defaults::nothing_is_deleted_without_a_yes,
         defaults::what_has_changed_is_loaded_again_or_named,
         diagnostics::the_trace_names_steps_and_the_supervisor_keeps_a_log,

@@ -11,9 +11,6 @@ use super::ledger::Ledger;
 use super::users_files;
 use super::world::{Guest, World};
 
-/// It decides the order and the delays. Where those fall in a command is up to the host's scheduler.
-const SEED_VARIABLE: &str = "SLIPWAY_TEST_SEED";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Work {
     Up,
@@ -142,7 +139,8 @@ impl Runner<'_> {
 }
 
 pub fn run(world: &World, count: usize) {
-    let seed = std::env::var(SEED_VARIABLE).map_or(1, |text| text.parse().expect("a number"));
+    // Where a delay falls in a command is still up to the host's scheduler.
+    let seed = slipway_tests::seed().unwrap_or(1);
     let mut random = fastrand::Rng::with_seed(seed);
     let is_real = world.guest == Guest::Real;
     let ledger = Ledger::new(world.home.machine_file("agent.sock"));

@@ -23,6 +23,11 @@ pub fn written_file(disk: &Path) -> PathBuf {
     if disk.is_dir() { disk.join(TOP) } else { disk.into() }
 }
 
+/// The file below the one that is written, if the disk has layers.
+pub fn base_file(disk: &Path) -> Option<PathBuf> {
+    disk.is_dir().then(|| disk.join(BASE))
+}
+
 /// The base and the map, if the disk has layers.
 pub fn open_layers(disk: &Path) -> io::Result<Option<(File, Map)>> {
     if !disk.is_dir() {

@@ -16,13 +16,20 @@ const HEADER_BYTES: usize = 12;
 /// A network card whose cable ends in the user-mode stack.
 pub struct Net {
     config: Config,
+    /// Read ahead of the confinement, which forbids that.
+    reserve: slipway_net::DescriptorReserve,
     stack: Option<Stack>,
     frame: Vec<u8>,
 }
 
 impl Net {
     pub fn new(config: Config) -> Self {
-        Self { config, stack: None, frame: vec![0; MAX_FRAME_BYTES] }
+        Self {
+            config,
+            reserve: slipway_net::DescriptorReserve::of_this_process(),
+            stack: None,
+            frame: vec![0; MAX_FRAME_BYTES],
+        }
     }
 }
 
@@ -48,7 +55,7 @@ impl Device for Net {
         let offload = has_feature(features, VIRTIO_NET_F_GUEST_CSUM)
             && has_feature(features, VIRTIO_NET_F_GUEST_TSO4);
         if self.stack.is_none() {
-            self.stack = Some(Stack::new(&self.config, offload)?);
+            self.stack = Some(Stack::new(&self.config, offload)?.leaving(self.reserve));
         }
         Ok(self.stack.as_ref().map(Stack::as_raw_fd))
     }

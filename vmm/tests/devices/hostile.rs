@@ -40,6 +40,8 @@ impl Host {
             access: slipway_share::Access::Writable,
             exceptions: Vec::new(),
             owner: (0, 0),
+            any_owner: Vec::new(),
+            is_temporary: false,
             changes_socket: self.socket(),
         };
         match kind {

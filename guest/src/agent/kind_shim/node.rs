@@ -1,8 +1,8 @@
 //! The arguments with which a node is run.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
-use slipway_guest::boot::{CERTIFICATES_PATH, LISTEN_LABEL};
+use slipway_guest::boot::{CERTIFICATES_PATH, LISTEN_LABEL, loopback_for};
 
 pub struct Node {
     pub arguments: Vec<String>,
@@ -14,15 +14,10 @@ pub struct Node {
 fn published_on_the_loopback(word: &str) -> Option<[String; 2]> {
     let (address, inner_port) = word.strip_prefix("--publish=")?.rsplit_once(':')?;
     let address: SocketAddr = address.parse().ok()?;
-    let ip: IpAddr = match address.ip() {
-        ip if ip.is_unspecified() || ip.is_loopback() => return None,
-        IpAddr::V4(ip) => {
-            let [_, second, third, fourth] = ip.octets();
-            Ipv4Addr::new(127, second, third, fourth).into()
-        }
-        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
-    };
-    let inside = SocketAddr::new(ip, address.port());
+    if address.ip().is_unspecified() || address.ip().is_loopback() {
+        return None;
+    }
+    let inside = SocketAddr::new(loopback_for(address.ip()), address.port());
     Some([
         format!("--label={LISTEN_LABEL}{inside}={address}"),
         format!("--publish={inside}:{inner_port}"),

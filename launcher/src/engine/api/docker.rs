@@ -12,10 +12,12 @@ use tokio::sync::Notify;
 use super::{Container, EngineApi, published_address};
 use crate::agent::Input;
 use crate::engine::http::{self, Response};
+use crate::engine::port_ranges::PortRange;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Summary {
+    id: String,
     names: Vec<String>,
     image: String,
     state: String,
@@ -23,6 +25,8 @@ struct Summary {
     ports: Option<Vec<Port>>,
     #[serde(default)]
     network_settings: Value,
+    #[serde(default)]
+    host_config: Value,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +47,13 @@ impl From<Summary> for Container {
             Some((address, port.private_port, port.protocol.parse().ok()?))
         };
         let mut networks = summary.network_settings["Networks"].as_object().into_iter().flatten();
+        let routed = networks.clone().filter(|(_, network)| network["Gateway"] != "");
         Self {
+            id: summary.id,
+            port_ranges: PortRange::all_in(&summary.host_config),
+            ipv4: routed
+                .filter_map(|(_, network)| network["IPAddress"].as_str()?.parse().ok())
+                .collect(),
             name: summary.names.first().map_or("", |name| name.trim_start_matches('/')).into(),
             image: summary.image,
             is_running: summary.state == "running",

@@ -13,6 +13,7 @@ use slipway_images::Progress;
 use tokio::sync::Notify;
 
 use super::Engine;
+use super::port_ranges::{self, PortRange};
 use crate::agent::{Agent, Input};
 use crate::engine;
 use crate::model::ports::Protocol;
@@ -29,12 +30,16 @@ pub struct EngineApi {
 
 #[derive(Debug, Default)]
 pub struct Container {
+    pub id: String,
     pub name: String,
     pub image: String,
     pub is_running: bool,
     pub(super) labels: BTreeMap<String, String>,
     /// The published address, the container's own port, and the protocol.
     pub(super) ports: Vec<(SocketAddr, u16, Protocol)>,
+    pub port_ranges: Vec<PortRange>,
+    /// On each of its networks that has a way out.
+    pub(super) ipv4: Vec<Ipv4Addr>,
     pub(super) ipv6: Option<Ipv6Addr>,
 }
 
@@ -98,18 +103,32 @@ impl Container {
     }
 
     pub fn published(&self, engine: &dyn Engine) -> impl Iterator<Item = Published> {
-        let lacks_proxy = engine.features().publishes_by_nat;
-        let ports = self.ports.iter().filter(|(address, ..)| self.is_running && address.port() > 0);
-        ports.map(move |&(in_guest, own_port, protocol)| {
+        let features = engine.features();
+        let ports = self.ports.iter().filter(|(address, ..)| address.port() > 0);
+        let of_engine = ports.map(move |&(in_guest, own_port, protocol)| {
             let usual = Published::as_in_the_guest(in_guest, protocol);
-            let direct = self.ipv6.filter(|_| lacks_proxy && in_guest.is_ipv6());
+            let direct = match self.ipv4[..] {
+                [own] if features.publishes_by_proxy && protocol == Protocol::Udp => {
+                    Some(own.into())
+                }
+                _ => self
+                    .ipv6
+                    .filter(|_| features.publishes_by_nat && in_guest.is_ipv6())
+                    .map(IpAddr::from),
+            };
             Published {
                 on_host: host_address(in_guest, |key| self.label(key)),
                 target: direct.map_or(usual.target, |own| (own, own_port).into()),
                 is_slipways: own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some(),
                 ..usual
             }
-        })
+        });
+        let of_ranges =
+            port_ranges::expanded(&self.port_ranges).filter_map(|(address, own_port, protocol)| {
+                let target = (*self.ipv4.first()?, own_port).into();
+                Some(Published { target, ..Published::as_in_the_guest(address, protocol) })
+            });
+        of_engine.chain(of_ranges).take_while(|_| self.is_running)
     }
 }
 

@@ -188,6 +188,7 @@ mod tests {
             profile: name.parse().unwrap(),
             directory: root.path().join(name),
             is_sandbox: false,
+            similar_profile: None,
         });
         machines.iter().for_each(|machine| fs::create_dir(&machine.directory).unwrap());
         (root, docker, machines)

@@ -13,20 +13,40 @@ use crate::platform::paths::{self, Paths};
 use crate::platform::{files, yaml};
 use crate::store::Machine;
 
-/// Keys in lower case, each with the value at which Colima does what Slipway does.
-const AS_IN_SLIPWAY: [(&str, &str); 11] = [
+/// Keys in lower case, each with a value that needs no word: Colima's default in one of its releases,
+/// or one at which it does what Slipway does.
+const UNREMARKABLE: [(&str, &str); 28] = [
     ("arch", "host"),
     ("arch", std::env::consts::ARCH),
     ("autoactivate", "true"),
     ("binfmt", "true"),
+    ("cputype", "host"),
+    ("forcediskimage", "false"),
     ("hostname", "colima"),
+    ("kubernetes.ingress", "false"),
+    ("kubernetes.k3sargs", r#"["--disable=traefik"]"#),
+    ("kubernetes.port", "0"),
+    ("layer", "false"),
+    ("modelrunner", "docker"),
+    ("mountinotify", "false"),
     ("mountinotify", "true"),
+    ("mounttype", "sshfs"),
+    ("mounttype", "virtiofs"),
     ("nestedvirtualization", "false"),
     ("network.address", "false"),
+    ("network.gatewayaddress", "192.168.5.2"),
     ("network.hostaddresses", "false"),
+    ("network.interface", "en0"),
+    ("network.mode", "shared"),
     ("network.preferredroute", "false"),
+    ("rootdisk", "20"),
+    ("sshconfig", "true"),
     ("sshport", "0"),
+    ("vmtype", "qemu"),
+    ("vmtype", "vz"),
 ];
+/// Colima's guest is Ubuntu, and was Alpine.
+const PACKAGE_MANAGERS: [&str; 6] = ["apt", "apt-get", "add-apt-repository", "dpkg", "snap", "apk"];
 
 fn reason_for(key: &str) -> &'static str {
     match key {
@@ -34,8 +54,7 @@ fn reason_for(key: &str) -> &'static str {
         "kubernetes.k3sargs" | "kubernetes.port" => {
             "the cluster is kind's; see `kubernetes.kind_config`"
         }
-        "mounttype" | "mountinotify" => "shares are virtio-fs, and always raise events",
-        "network.dnshosts" => "names resolve as on the host, and host.docker.internal is the host",
+        "mounttype" => "shares are virtio-fs, and always raise events",
         "sshconfig" => "Slipway leaves ~/.ssh alone; `slipway ssh-config` prints the entry",
         "vmtype" => "Slipway picks its own; see `backend`",
         _ => "Slipway has no such setting",
@@ -63,6 +82,15 @@ fn is_true(value: &Value) -> bool {
 
 fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn package_manager_in(script: &str) -> Option<&str> {
+    let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let words =
+        lines.flat_map(|line| line.split(|own: char| own.is_whitespace() || ";&|(".contains(own)));
+    words
+        .map(|word| word.trim_start_matches("/usr/bin/"))
+        .find(|word| PACKAGE_MANAGERS.contains(word))
 }
 
 /// Why Slipway would refuse these settings.
@@ -140,6 +168,14 @@ impl Translation {
             ("network.dns", _) => {
                 items(value).iter().for_each(|server| self.carry(key, &["dns", ""], server.clone()))
             }
+            ("network.dnshosts", Value::Object(names)) => {
+                let is_usual = |name: &str, to: &Value| {
+                    name == "host.docker.internal" && to == "host.lima.internal"
+                };
+                for (name, to) in names.iter().filter(|(name, to)| !is_usual(name, to)) {
+                    self.carry(&format!("{key}.{name}"), &["dns_hosts", name], to.clone());
+                }
+            }
             (own @ ("docker" | "env"), Value::Object(keys)) => {
                 for (name, value) in keys {
                     let is_plain = own == "docker" || value.is_string();
@@ -153,7 +189,7 @@ impl Translation {
                 self.carry(key, &["ports"], "none".into())
             }
             ("portforwarder", _) => {}
-            (own, _) if AS_IN_SLIPWAY.contains(&(own, &scalar(value).to_lowercase())) => {}
+            (own, _) if UNREMARKABLE.contains(&(own, &scalar(value).to_lowercase())) => {}
             (own, _) => self.leave(key, reason_for(own)),
         }
     }
@@ -166,6 +202,13 @@ impl Translation {
             other => return self.leave(key, &format!("Slipway has no mode `{other}`")),
         };
         match member(entry, "script").as_str() {
+            Some(script) if let Some(program) = package_manager_in(script) => self.leave(
+                key,
+                &format!(
+                    "a script calls {program}, and the guest's packages are fixed; run that program in a \
+                     container, or have a script put it in /usr/local/bin"
+                ),
+            ),
             Some(script) => {
                 self.carry(key, &["provision", ""], json!({ "mode": mode, "script": script }))
             }
@@ -191,7 +234,7 @@ impl Translation {
             );
         }
         let access = if is_true(member(entry, "writable")) { "rw" } else { "ro" };
-        self.carry(key, &["mounts", ""], format!("{path}:{access}").into());
+        self.carry(key, &["mounts", ""], format!("{path}:{access},any-owner").into());
     }
 }
 
@@ -220,12 +263,16 @@ pub fn translate(file: &Path) -> Result<Translation> {
     };
     let mut translation = Translation { settings: json!({}), ..Translation::default() };
     // Colima shares the home directory only for an empty list. With `null`, or no key, it shares nothing.
-    if *member(&keys.clone().into(), "mounts") != json!([]) {
-        translation.carry("mounts", &["mounts", ""], "~:off".into());
-    }
+    let shares_home = *member(&keys.clone().into(), "mounts") == json!([]);
+    let home = if shares_home { "~:rw,any-owner" } else { "~:off" };
+    translation.carry("mounts", &["mounts", ""], home.into());
     translation.section("", &keys);
     if let Some(cluster) = translation.settings.get_mut("kubernetes") {
         cluster["enabled"] = (cluster["enabled"] == true).into();
+    }
+    // Every file names a version, also of a cluster that the user has never had.
+    if translation.settings["kubernetes"]["enabled"] != true {
+        translation.left.retain(|(key, _)| !key.eq_ignore_ascii_case("kubernetes.version"));
     }
     Ok(translation)
 }

@@ -55,7 +55,7 @@ pub async fn run(
             let kill = engine.script(r#"kill -s "$1" "$(<"$2")""#, &[signal.as_str(), PID_FILE]);
             let _ = Agent::of(machine).run(kill).await;
         };
-        return follow(ssh::run(machine, &argv), send, signals, limit, reporter).await;
+        return follow(ssh::run(machine, &argv, None), send, signals, limit, reporter).await;
     }
     check_ports(machine, Request::RefreshPorts).await?;
     let mut child = match on_the_host(machine, record, helper, &options.command)?.spawn() {

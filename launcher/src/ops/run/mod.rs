@@ -2,36 +2,30 @@
 
 mod command;
 mod key;
+mod logs;
 pub mod options;
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::SocketAddrV4;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use slipway_guest::protocol::Command;
 use slipway_net::{EgressPolicy, GATEWAY};
 
 use super::resolve::{Overrides, ResolvedConfig};
 use super::run::options::RunOptions;
 use super::up::{self, Occasion};
 use super::{Slipway, save, stop};
-use crate::agent::Agent;
 use crate::config::consent::Purpose;
 use crate::config::environment;
 use crate::driver;
 use crate::engine::EngineApi;
 use crate::model::backend::Backend;
 use crate::model::error::bad_input;
-use crate::model::text;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 use crate::store::Machine;
 use crate::store::sandbox::{Prepared, Sandbox};
-
-const JOURNAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Slipway {
     /// Runs a command with a throwaway machine of its own, on this process's own input and output, and
@@ -195,7 +189,7 @@ pub(super) async fn with_sandbox(
     let sandbox = Sandbox::create(paths)?;
     let outcome = work(&sandbox.machine).await;
     if let Some(directory) = logs.filter(|_| !matches!(outcome, Ok(0))) {
-        reporter.say(&match keep_logs(&sandbox.machine, directory).await {
+        reporter.say(&match logs::keep(&sandbox.machine, directory).await {
             Ok(()) => format!("The sandbox's logs are in {}.", directory.display()),
             Err(error) => {
                 format!("warning: cannot write logs to {}: {error:#}", directory.display())
@@ -219,22 +213,4 @@ async fn prepare(
     }
     stop::stop(machine, false, reporter).await?;
     prepared.snapshot.take_at_rest(machine).map(|()| 0)
-}
-
-async fn keep_logs(machine: &Machine, directory: &Path) -> Result<()> {
-    fs::create_dir_all(directory)?;
-    for entry in fs::read_dir(&machine.directory)? {
-        let name = entry?.file_name();
-        if name.to_string_lossy().ends_with(".log") {
-            fs::copy(machine.directory.join(&name), directory.join(name))?;
-        }
-    }
-    let agent = Agent::of(machine);
-    let argv = ["journalctl", "--no-pager"].map(String::from).into();
-    let journal =
-        tokio::time::timeout(JOURNAL_TIMEOUT, agent.run(Command { argv, ..Command::default() }));
-    if let Ok(Ok(journal)) = journal.await {
-        fs::write(directory.join("journal.log"), text::printable(&journal))?;
-    }
-    Ok(())
 }

@@ -2,27 +2,56 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use serde::de::{
     self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
+use unsafe_libyaml as libyaml;
 
 const MAX_NESTING: usize = 128;
 
-/// The scanner's time grows with the square of the depth of brackets, so they are counted first.
+/// The scanner's time grows with the square of the depth of brackets, so it is stopped at the limit.
+/// What it cannot scan is left for the parser to name.
 pub fn check_nesting(source: &str) -> Result<(), String> {
-    let mut depth: usize = 0;
-    for byte in source.bytes() {
-        match byte {
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        if depth > MAX_NESTING {
-            return Err(format!("its brackets nest deeper than the limit of {MAX_NESTING}"));
-        }
+    if source.matches(['[', '{']).count() <= MAX_NESTING {
+        return Ok(());
     }
-    Ok(())
+    let mut parser = MaybeUninit::uninit();
+    let mut token = MaybeUninit::uninit();
+    let mut depth: usize = 0;
+    // SAFETY: the parser is set up before it is used, stays in place, and is freed once, while
+    // `source` lives. A token is read only after a scan has written it, and is then freed.
+    unsafe {
+        if libyaml::yaml_parser_initialize(parser.as_mut_ptr()).fail {
+            return Ok(());
+        }
+        libyaml::yaml_parser_set_input_string(
+            parser.as_mut_ptr(),
+            source.as_ptr(),
+            source.len() as u64,
+        );
+        while depth <= MAX_NESTING
+            && libyaml::yaml_parser_scan(parser.as_mut_ptr(), token.as_mut_ptr()).ok
+        {
+            let kind = token.assume_init_ref().type_;
+            libyaml::yaml_token_delete(token.as_mut_ptr());
+            match kind {
+                libyaml::YAML_FLOW_SEQUENCE_START_TOKEN
+                | libyaml::YAML_FLOW_MAPPING_START_TOKEN => depth += 1,
+                libyaml::YAML_FLOW_SEQUENCE_END_TOKEN | libyaml::YAML_FLOW_MAPPING_END_TOKEN => {
+                    depth = depth.saturating_sub(1)
+                }
+                libyaml::YAML_STREAM_END_TOKEN | libyaml::YAML_NO_TOKEN => break,
+                _ => {}
+            }
+        }
+        libyaml::yaml_parser_delete(parser.as_mut_ptr());
+    }
+    match depth > MAX_NESTING {
+        true => Err(format!("its brackets nest deeper than the limit of {MAX_NESTING}")),
+        false => Ok(()),
+    }
 }
 
 pub fn check_expansion(source: &str, max_bytes: usize) -> Result<(), serde_yaml::Error> {
@@ -104,5 +133,24 @@ impl<'de> Visitor<'de> for Budget<'_> {
 
     fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<(), A::Error> {
         tagged.variant_seed(self)?.1.newtype_variant_seed(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brackets_count_only_outside_texts_and_comments() {
+        let colours = "printf '\\033[1m\\033[0m' # {\n  ".repeat(200);
+        let many = "[".repeat(200);
+        for source in
+            [format!("script: |\n  {colours}"), format!("a: '{many}' # {many}\nb: x{many}")]
+        {
+            assert_eq!(check_nesting(&source), Ok(()));
+        }
+        assert_eq!(check_nesting(&format!("[{}]", "[],".repeat(200))), Ok(()));
+        // Brackets in a text do not close any either.
+        assert!(check_nesting(&"[']',".repeat(200)).is_err());
     }
 }

@@ -1,25 +1,30 @@
 //! Carries Docker's API into the guest, and steps in where the engine would not know of the host:
 //! when a container is created, for its mounts, and when it is started, for its ports. It also
-//! keeps `docker save` from writing an archive that kind cannot load.
+//! takes over ranges of ports, and keeps `docker save` from writing an archive that kind cannot load.
 
 mod binds;
 mod published;
+mod ranges;
 mod request;
 mod save;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use slipway_guest::protocol::Target;
-use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, oneshot};
 
 use self::request::{Body, Head};
+use super::descriptors;
 use super::forward::{self, BUFFER_BYTES, Dialer};
 use super::ports::Ports;
 use crate::agent::Agent;
@@ -29,6 +34,7 @@ use crate::store::{Machine, Record};
 
 /// Of a container or a volume that is to be created.
 const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
+const HANG_UP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What the two directions of one connection share. Clients wait for each answer, so the engine's
 /// next bytes belong to the last request.
@@ -44,6 +50,18 @@ impl Connection {
     async fn answer(&self, bytes: &[u8]) -> io::Result<()> {
         self.to_client.lock().await.write_all(bytes).await
     }
+
+    /// Nobody reads from a client while the engine does not, so its death would go unnoticed.
+    async fn until_client_has_gone(&self) {
+        loop {
+            let readiness = self.to_client.lock().await.ready(Interest::WRITABLE).await;
+            // Also after a hang-up, so that what the client has sent can still arrive.
+            tokio::time::sleep(HANG_UP_INTERVAL).await;
+            if readiness.is_ok_and(|ready| ready.is_write_closed()) {
+                return;
+            }
+        }
+    }
 }
 
 pub struct DockerProxy {
@@ -54,6 +72,7 @@ pub struct DockerProxy {
     ports: Arc<Ports>,
     ssh_agent: Option<PathBuf>,
     forwards_ssh_agent: bool,
+    takes_ranges: bool,
 }
 
 /// The key of a JSON object, which Go reads in any letter case.
@@ -62,14 +81,21 @@ fn member<'a>(object: &'a mut Value, key: &str) -> Option<&'a mut Value> {
     members.find(|(own, _)| own.eq_ignore_ascii_case(key)).map(|(_, value)| value)
 }
 
-fn refusal(cause: &str) -> String {
-    let body = json!({ "message": format!("Slipway: {cause}"), "cause": cause, "response": 500 })
-        .to_string();
-    format!(
-        "HTTP/1.1 500 Internal Server Error\r\nContent-Type: application/json\r\n\
-         Content-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
+fn response(status: &str, body: &Value) -> Vec<u8> {
+    let body = body.to_string();
+    let length = body.len();
+    format!("HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}").into()
+}
+
+fn refusal(cause: &str) -> Vec<u8> {
+    let body = json!({ "message": format!("Slipway: {cause}"), "cause": cause, "response": 500 });
+    response("500 Internal Server Error", &body)
+}
+
+/// Go's clients drop an answer that comes before their request.
+async fn refuse(mut client: UnixStream, cause: &str) {
+    let _ = tokio::time::timeout(Duration::from_millis(20), client.read(&mut [0; 4096])).await;
+    let _ = client.write_all(&refusal(cause)).await;
 }
 
 impl DockerProxy {
@@ -80,7 +106,11 @@ impl DockerProxy {
         ssh_agent: Option<PathBuf>,
     ) -> Arc<Self> {
         let api = EngineApi::of(machine, record);
+        let has_default_address = ranges::DEFAULT_ADDRESS_KEYS
+            .iter()
+            .any(|key| record.spec.docker.0.0.contains_key(*key));
         Arc::new(Self {
+            takes_ranges: api.engine.features().publishes_by_proxy && !has_default_address,
             machine: machine.clone(),
             engine: Dialer::new(Agent::of(machine), Target::Unix(api.engine.service().socket)),
             api,
@@ -94,12 +124,18 @@ impl DockerProxy {
     pub async fn serve(self: Arc<Self>, listener: UnixListener) {
         loop {
             let (client, _) = forward::persistently(|| listener.accept()).await;
-            tokio::spawn(Arc::clone(&self).converse(client));
+            match descriptors::check_room() {
+                Ok(()) => drop(tokio::spawn(Arc::clone(&self).converse(client))),
+                Err(cause) => refuse(client, &cause.to_string()).await,
+            }
         }
     }
 
     async fn converse(self: Arc<Self>, client: UnixStream) {
-        let Ok(engine) = self.engine.dial().await else { return };
+        let engine = match self.engine.dial().await {
+            Ok(engine) => engine,
+            Err(cause) => return refuse(client, &format!("{cause:#}")).await,
+        };
         let (from_client, to_client) = client.into_split();
         let (from_engine, mut to_engine) = engine.into_split();
         let connection = Connection {
@@ -113,7 +149,11 @@ impl DockerProxy {
             let _ = self.pass_requests(&mut from_client, &mut to_engine, &connection).await;
             let _ = to_engine.shutdown().await;
         };
-        tokio::join!(requests, self.pass_answers(from_engine, &connection));
+        let both = async { tokio::join!(requests, self.pass_answers(from_engine, &connection)) };
+        tokio::select! {
+            _ = both => {}
+            () = connection.until_client_has_gone() => {}
+        }
     }
 
     async fn pass_requests(
@@ -126,9 +166,16 @@ impl DockerProxy {
             let head = Head::read(client).await?;
             let (on_answer, is_hijack) = oneshot::channel();
             *connection.on_answer.lock().await = head.may_hijack.then_some(on_answer);
-            if let Some(cause) = self.admit(&head, client, engine, connection).await? {
+            if let Some(target) = head.fetched()
+                && let Some(answer) = self.answer_with_ranges(target).await
+            {
+                connection.answer(&response("200 OK", &answer)).await?;
+                if head.is_last {
+                    return Ok(());
+                }
+            } else if let Some(cause) = self.admit(&head, client, engine, connection).await? {
                 tracing::info!("a request to the engine is refused: {cause}");
-                connection.answer(refusal(&cause).as_bytes()).await?;
+                connection.answer(&refusal(&cause)).await?;
             } else if head.body == Body::Rest || connection.engine_has_ended.load(Ordering::Relaxed)
             {
                 return Ok(());
@@ -163,8 +210,19 @@ impl DockerProxy {
         let _ = connection.to_client.lock().await.shutdown().await;
     }
 
-    async fn settle_container(&self, description: &mut Value) -> Result<(), String> {
+    async fn settle_container(
+        &self,
+        head: &Head,
+        description: &mut Value,
+        connection: &Connection,
+    ) -> Result<(), String> {
         self.settle_binds(description).await?;
+        if self.takes_ranges
+            && head.version.is_none_or(|minor| minor >= ranges::FIRST_API_WITH_ANNOTATIONS)
+            && self.take_ranges(description).await
+        {
+            connection.changes_ports.store(true, Ordering::Relaxed);
+        }
         published::settle_addresses(description);
         if self.machine.is_sandbox {
             if description["HostConfig"]["PublishAllPorts"] == true
@@ -186,6 +244,10 @@ impl DockerProxy {
         engine: &mut (impl AsyncWrite + Unpin),
         connection: &Connection,
     ) -> io::Result<Option<String>> {
+        if head.removes {
+            // An agent that was saved by an older Slipway has no reserve.
+            let _ = self.api.agent.release_reserve().await;
+        }
         let path: Vec<&str> = head.posted_to.iter().map(String::as_str).collect();
         match (&path[..], &head.body) {
             ([kind @ ("containers" | "volumes"), "create"], Body::Bytes(_) | Body::Chunks) => {
@@ -197,14 +259,14 @@ impl DockerProxy {
                         "the description is over {} MiB; pass such data in a file",
                         MAX_DESCRIPTION_BYTES >> 20
                     );
-                    connection.answer(refusal(&cause).as_bytes()).await?;
+                    connection.answer(&refusal(&cause)).await?;
                     return Err(io::Error::other(cause));
                 };
                 if let Ok(given) = serde_json::from_slice::<Value>(&body) {
                     let mut description = given.clone();
                     let settled = match *kind {
                         "volumes" => self.settle_volume(&mut description).await,
-                        _ => self.settle_container(&mut description).await,
+                        _ => self.settle_container(head, &mut description, connection).await,
                     };
                     if let Err(cause) = settled {
                         return Ok(Some(cause));
@@ -217,7 +279,9 @@ impl DockerProxy {
             }
             (["containers", name, "start" | "restart"], Body::Bytes(_) | Body::Chunks) => {
                 let container = self.api.inspect(name).await.unwrap_or_default();
-                if let Some(cause) = published::blocker(&container, &self.ports) {
+                let wanted = published::fixed_ports(&container);
+                let conflict = self.range_conflict(&container, &wanted).await;
+                if let Some(cause) = conflict.or_else(|| self.ports.blocker(&wanted)) {
                     // As the engine does when a start fails. `docker run --rm` waits for it.
                     if container["HostConfig"]["AutoRemove"] == true {
                         let _ = self.api.remove(name).await;

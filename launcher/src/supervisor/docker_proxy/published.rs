@@ -1,15 +1,15 @@
 //! A container's ports are asked of the engine, but it is the host that must have them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde_json::Value;
-use slipway_guest::boot::LISTEN_LABEL;
+use slipway_guest::boot::{LISTEN_LABEL, loopback_for};
 
 use super::member;
+use crate::engine::port_ranges::PortRange;
 use crate::engine::{host_address, published_address};
-use crate::model::ports::Protocol;
+use crate::model::ports::{MAX_PORTS, Protocol};
 use crate::platform::sockets::bind;
-use crate::supervisor::ports::Ports;
 
 fn is_everyones(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip.is_loopback()
@@ -27,12 +27,7 @@ pub fn settle_addresses(description: &mut Value) {
             && !is_everyones(ip)
             && bind(SocketAddr::new(ip, 0), Protocol::Udp).is_ok()
         {
-            *text = match ip {
-                IpAddr::V4(ip) => {
-                    Ipv4Addr::from_bits(127 << 24 | ip.to_bits() << 8 >> 8).to_string()
-                }
-                IpAddr::V6(_) => Ipv6Addr::LOCALHOST.to_string(),
-            };
+            *text = loopback_for(ip).to_string();
             labels.push((format!("{LISTEN_LABEL}{text}"), ip.to_string()));
         }
     }
@@ -79,22 +74,37 @@ pub fn has_ports(container: &Value) -> bool {
     let host = &container["HostConfig"];
     host["PublishAllPorts"] == true
         || host["PortBindings"].as_object().is_some_and(|all| !all.is_empty())
+        || !PortRange::all_in(host).is_empty()
 }
 
-/// The first fixed port of a container that the host would not give, with the cause and a hint.
-pub fn blocker(container: &Value, ports: &Ports) -> Option<String> {
-    let check = |own: &str, binding: &Value| {
+/// Where the host must have the ports for which a container has named a number.
+pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
+    let on_host = |own: &str, binding: &Value| {
         let port = binding["HostPort"].as_str()?.parse().ok().filter(|port| *port > 0)?;
         let in_guest = published_address(binding["HostIp"].as_str(), port);
-        let protocol = own.split_once('/').map_or("tcp", |(_, protocol)| protocol).parse().ok()?;
         let address = host_address(in_guest, |key| container["Config"]["Labels"][key].as_str());
-        let cause = is_everyones(in_guest.ip()).then(|| ports.blocker(address, protocol))??;
-        Some(format!("cannot publish {address}/{protocol}: {cause}"))
+        is_everyones(in_guest.ip()).then_some((address, port_and_protocol(own)?.1))
     };
-    let mut all = container["HostConfig"]["PortBindings"].as_object()?.iter();
-    all.find_map(|(own, bindings)| {
-        bindings.as_array()?.iter().find_map(|binding| check(own, binding))
-    })
+    let host = &container["HostConfig"];
+    let mut all = Vec::new();
+    for (own, bindings) in host["PortBindings"].as_object().into_iter().flatten() {
+        all.extend(
+            bindings.as_array().into_iter().flatten().filter_map(|binding| on_host(own, binding)),
+        );
+    }
+    for range in PortRange::all_in(host) {
+        // A host may have no IPv6, which is no reason not to start.
+        let ip = range.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        let ports = range.pairs().map(|(port, _)| (SocketAddr::new(ip, port), range.protocol));
+        all.extend(ports.take(MAX_PORTS.saturating_sub(all.len())));
+    }
+    all
+}
+
+/// A key of `PortBindings`, such as `80/tcp`.
+pub fn port_and_protocol(key: &str) -> Option<(u16, Protocol)> {
+    let (port, protocol) = key.split_once('/').unwrap_or((key, "tcp"));
+    port.parse().ok().zip(protocol.parse().ok())
 }
 
 #[cfg(test)]

@@ -23,9 +23,15 @@ pub struct Head {
     pub bytes: Vec<u8>,
     /// Of a POST, without the API's version or the query.
     pub posted_to: Vec<String>,
+    /// The API's minor version, if the path names one.
+    pub version: Option<u32>,
+    /// It removes something, for which the engine needs a little room on its disk.
+    pub removes: bool,
     pub body: Body,
     /// The engine may take the connection over for a raw stream, which its answer tells.
     pub may_hijack: bool,
+    /// The client reads the answer until the connection is closed.
+    pub is_last: bool,
     /// The client sends the body only after a `100 Continue`.
     pub awaits_continue: bool,
 }
@@ -148,12 +154,20 @@ fn understand(bytes: &[u8]) -> Option<Head> {
         Some(length) => Body::Bytes(str::from_utf8(length).ok()?.trim().parse().ok()?),
         None => Body::Bytes(0),
     };
+    let removes = request.method == Some("DELETE") || path.last() == Some(&"prune");
+    let version =
+        request.path?.strip_prefix("/v1.").and_then(|rest| rest.split('/').next()?.parse().ok());
     let posted_to = path.into_iter().filter(|_| request.method == Some("POST"));
     Some(Head {
         bytes: Vec::new(),
         posted_to: posted_to.map(String::from).collect(),
+        version,
+        removes,
         body,
         may_hijack,
+        is_last: request.version == Some(0)
+            || header(request.headers, "connection")
+                .is_some_and(|own| own.eq_ignore_ascii_case(b"close")),
         awaits_continue: has("expect"),
     })
 }

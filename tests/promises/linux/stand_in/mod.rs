@@ -26,8 +26,11 @@ pub const VARIABLE: &str = "SLIPWAY_TEST_STAND_IN";
 pub const PORT_FILE: &str = "port";
 /// While this file exists, the node ends as soon as it starts, and the file is its log.
 pub const DEAD_NODE_FILE: &str = "dead-node";
+/// It is there from the start.
+const FIRST_CLUSTER: &str = "slipway";
 
 struct StandIn {
+    clusters: Mutex<Vec<String>>,
     directory: PathBuf,
     port: u16,
     /// With whether it is frozen.
@@ -76,6 +79,7 @@ fn be_a_builder() -> Result<()> {
 
 fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
     let stand_in = StandIn {
+        clusters: Mutex::new(vec![FIRST_CLUSTER.into()]),
         directory: directory.into(),
         port: fs::read_to_string(directory.join(PORT_FILE))?.parse()?,
         disk: Mutex::new((Disk::connect(disk)?, false)),
@@ -162,7 +166,10 @@ impl StandIn {
                 self.thawed.notify_all();
             }
             [.., "logs", _, _] => print(self.last_words_of_node().unwrap_or_default())?,
-            [.., "get", "kubeconfig", _, _] if self.last_words_of_node().is_some() => {}
+            [.., "create", "cluster", _, _, _, name] => {
+                self.clusters.lock().expect("no panic").push(name.into())
+            }
+            [.., "get", "kubeconfig", _, FIRST_CLUSTER] if self.last_words_of_node().is_some() => {}
             [.., "get", "kubeconfig", _, _] => print(self.kubeconfig()?)?,
             [.., "/proc/sys/kernel/random/boot_id"] => print(servers::BOOT_ID.into())?,
             _ => {}

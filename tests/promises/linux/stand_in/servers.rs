@@ -1,4 +1,4 @@
-//! An engine that runs one cluster, whose node is Ready.
+//! An engine that runs clusters, each with one node that is Ready.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -10,7 +10,7 @@ use rustls::{ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 use slipway_tests::tls;
 
-use super::{DEAD_NODE_FILE, StandIn, hold_open};
+use super::{DEAD_NODE_FILE, FIRST_CLUSTER, StandIn, hold_open};
 
 pub const BOOT_ID: &str = "this-boot";
 
@@ -38,13 +38,19 @@ impl StandIn {
     }
 
     pub fn be_the_engine(&self, host: &UnixStream) -> Result<()> {
-        let containers = json!([{
-            "Names": ["/slipway-control-plane"],
-            "Image": "node",
-            "State": if self.last_words_of_node().is_some() { "exited" } else { "running" },
-            "Labels": { "io.x-k8s.kind.cluster": "slipway", "io.x-k8s.kind.role": "control-plane" },
-            "Ports": [{ "IP": "127.0.0.1", "PrivatePort": 6443, "PublicPort": self.port, "Type": "tcp" }],
-        }]);
+        let node = |cluster: &str| {
+            let is_dead = cluster == FIRST_CLUSTER && self.last_words_of_node().is_some();
+            json!({
+                "Id": cluster,
+                "Names": [format!("/{cluster}-control-plane")],
+                "Image": "node",
+                "State": if is_dead { "exited" } else { "running" },
+                "Labels": { "io.x-k8s.kind.cluster": cluster, "io.x-k8s.kind.role": "control-plane" },
+                "Ports": [{ "IP": "127.0.0.1", "PrivatePort": 6443, "PublicPort": self.port, "Type": "tcp" }],
+            })
+        };
+        let containers: Value =
+            self.clusters.lock().expect("no panic").iter().map(|name| node(name)).collect();
         if serve(host, &containers)? { hold_open(host) } else { Ok(()) }
     }
 

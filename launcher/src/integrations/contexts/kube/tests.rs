@@ -34,6 +34,7 @@ fn setting(contents: impl AsRef<[u8]>) -> Setting {
         profile: name.parse().unwrap(),
         directory: root.path().join(name),
         is_sandbox: false,
+        similar_profile: None,
     });
     machines.iter().for_each(|machine| fs::create_dir(&machine.directory).unwrap());
     Setting {

@@ -1,0 +1,62 @@
+//! Where each setting comes from, and how a machine forgets one.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Layers, Settings};
+use crate::model::error::bad_input;
+use crate::model::text;
+
+/// For each key, `flag`, a file's path, `remembered` or `default`. A merged one may have several.
+pub type Origins = BTreeMap<String, Vec<String>>;
+
+/// Their values are made of all layers, and not taken from the first that has one.
+const MERGED: [&str; 2] = ["kubernetes", "mounts"];
+
+impl Layers {
+    pub fn origins(&self) -> Origins {
+        let file = self.file.iter().map(|file| (file.path.display().to_string(), &file.settings));
+        let layers = [("flag".into(), &self.flags)].into_iter().chain(file);
+        let layers = layers.chain([("remembered".into(), &self.remembered)]);
+        let layers: Vec<(String, Value)> = layers.map(|(name, own)| (name, json!(own))).collect();
+        let origins_of = |key: String| {
+            let setting = layers.iter().filter(|(_, values)| !values[&key].is_null());
+            let count = if MERGED.contains(&key.as_str()) { layers.len() } else { 1 };
+            let names: Vec<String> = setting.take(count).map(|(name, _)| name.clone()).collect();
+            (key, if names.is_empty() { vec!["default".into()] } else { names })
+        };
+        Settings::keys().into_iter().map(origins_of).collect()
+    }
+}
+
+impl Settings {
+    fn keys() -> Vec<String> {
+        json!(Self::default()).as_object().into_iter().flat_map(|all| all.keys().cloned()).collect()
+    }
+
+    /// Unsets a key such as `cpus` or `kubernetes.version`, and returns whether it was set.
+    pub(crate) fn unset(&mut self, key: &str) -> Result<bool> {
+        let (first, rest) = key.split_once('.').unzip();
+        let first = first.unwrap_or(key).to_ascii_lowercase().replace('-', "_");
+        let keys = Self::keys();
+        if !keys.contains(&first) {
+            let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
+            let nearest = text::nearest(&first, &keys).unwrap_or_default();
+            bad_input!("there is no setting `{key}`; did you mean `{nearest}`?");
+        }
+        // The host may no longer have that much, and then it would not be read back.
+        let memory = self.memory.take();
+        if first == "memory" {
+            return Ok(memory.is_some());
+        }
+        let mut values = json!(self);
+        let old = match rest {
+            Some(inner) => values[&first].as_object_mut().and_then(|section| section.remove(inner)),
+            None => Some(values[&first].take()),
+        };
+        *self = Self { memory, ..serde_json::from_value(values)? };
+        Ok(old.is_some_and(|value| !value.is_null()))
+    }
+}

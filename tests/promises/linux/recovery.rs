@@ -1,0 +1,109 @@
+//! A machine whose files or processes have come to harm says so, and can be ended.
+
+use std::fs::{self, File};
+
+use nix::sys::signal::{Signal, kill};
+use serde_json::Value;
+use slipway_tests::Run;
+
+use super::stand_in::DEAD_NODE_FILE;
+use super::world::World;
+
+fn status(world: &World) -> Value {
+    world.command("slipway status --json").json()
+}
+
+fn signal_all(world: &World, word: &str, signal: Signal) {
+    world.processes(word).into_iter().try_for_each(|process| kill(process, signal)).unwrap();
+}
+
+pub fn a_machine_ends_when_its_directory_is_deleted(world: &World) {
+    for (deleted, next) in [
+        ("", "slipway down"),
+        ("../..", "slipway delete --force"),
+        ("", "slipway up; slipway down"),
+    ] {
+        world.command("slipway up").text();
+        fs::remove_dir_all(world.home.machine_file(deleted).canonicalize().unwrap()).unwrap();
+        world.command("sh -ec").arg(next).text();
+        world.check_nothing_is_left();
+    }
+}
+
+pub fn what_does_not_answer_is_called_that_and_can_be_ended(world: &World) {
+    let mut settings: Value =
+        serde_json::from_slice(&fs::read(world.home.path("slipway.yaml")).unwrap()).unwrap();
+    settings["clock_slowdown"] = 1.into();
+    world.home.configure("", settings);
+    world.command("slipway up").text();
+    world.home.eventually("the supervisor has heard the guest", || {
+        signal_all(world, "\0-nodefaults\0", Signal::SIGCONT);
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        signal_all(world, "\0-nodefaults\0", Signal::SIGSTOP);
+        status(world)["state"] == "unresponsive"
+    });
+    world
+        .command("slipway ssh")
+        .env("SLIPWAY_STALL_SECONDS", "1")
+        .fails(1, &["does not answer", "down --force"]);
+    let said = world.command("slipway down").outcome();
+    let note = "note: the guest does not answer; `slipway down --force` cuts the power";
+    assert!(
+        said.code == Some(0)
+            && said.stderr.contains(note)
+            && said.stderr.contains("its power was cut"),
+        "{said:?}"
+    );
+    world.check_nothing_is_left();
+
+    world.command("slipway up").text();
+    signal_all(world, "\0__supervise\0", Signal::SIGSTOP);
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(status(world)["state"], "unresponsive"));
+        world.command("slipway down").fails(1, &["supervisor does not answer", "down --force"]);
+    });
+    world.command("slipway down --force").text();
+    world.check_nothing_is_left();
+}
+
+pub fn damage_to_one_file_is_named_and_spares_the_rest(world: &World) {
+    world
+        .command("sh -ec")
+        .arg("umask 777; slipway up; slipway snapshot save; slipway down")
+        .text();
+    let disk = world.home.machine_file("data.img");
+    assert_eq!(world.command("stat -c %a").arg(&disk).text(), "600");
+
+    File::options().write(true).open(&disk).unwrap().set_len(5 << 20).unwrap();
+    world.command("slipway up").fails(1, &["cut short to 5", "snapshot restore"]);
+    assert_eq!(fs::metadata(&disk).unwrap().len(), 5 << 20);
+    world.command("slipway snapshot restore").text();
+
+    let damaged = world.home.machine_file("../other/machine.json");
+    fs::create_dir(damaged.with_file_name("")).and_then(|()| fs::write(damaged, "{")).unwrap();
+    let list = world.command("slipway list --json").json();
+    assert_eq!([&list[0]["state"], &list[1]["state"]], ["running", "failed"]);
+    assert!(world.command("slipway list").text().contains("other/machine.json is damaged"));
+    world.command("slipway -p other delete --force").text();
+}
+
+pub fn a_cluster_is_made_beside_one_that_is_broken(world: &World) {
+    world.command("slipway up").text();
+    fs::write(world.home.path(DEAD_NODE_FILE), "").unwrap();
+    world.command("slipway up").fails(1, &["slipway-control-plane has stopped"]);
+    world.command("slipway cluster create second").text();
+    assert!(world.command("slipway kubeconfig").text().contains("slipway.second"));
+}
+
+pub fn a_nearly_full_disk_of_the_host_is_named(world: &World) {
+    world.command("slipway up").text();
+    assert_eq!(status(world)["problems"], serde_json::json!([]));
+    world.disk.leave_only(500 << 20);
+    for command in ["slipway status", "slipway doctor"] {
+        let said = world.command(command).text();
+        assert!(
+            said.contains("the host has only") && said.contains("slipway image prune"),
+            "{said}"
+        );
+    }
+}
