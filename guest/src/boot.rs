@@ -110,6 +110,13 @@ pub struct EngineService {
 }
 
 impl EngineService {
+    /// The directory of the slice that holds its containers.
+    pub fn containers_cgroup(&self) -> String {
+        let users =
+            format!("user.slice/user-{UID}.slice/user@{UID}.service/{ROOTLESS_CONTAINERS_SLICE}");
+        format!("/sys/fs/cgroup/{}", if self.is_rootless { &users } else { CONTAINERS_SLICE })
+    }
+
     /// The arguments with which `journalctl` shows its log.
     pub fn journal_filter(&self) -> Vec<String> {
         match self.is_rootless {

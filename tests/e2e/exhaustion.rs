@@ -76,14 +76,15 @@ pub fn containers_cannot_starve_the_engine(rig: &Rig) {
     home.words(&format!("{RUN} -d --name bomb -v /:/guest:ro busybox perl -e {sleepers}")).text();
     assert!(problem(home, "pids").contains("docker kill"));
     home.words("docker rm -f bomb").text();
+    let kills = || {
+        home.in_guest("awk '/^oom_kill / { print $2 }' /proc/vmstat").text().parse::<u32>().unwrap()
+    };
+    let earlier = kills();
     home.words(&format!(
         "{RUN} -d --name bomb -v /:/guest:ro busybox perl -e fork,$own.='x'x9999while(1)"
     ))
     .text();
-    let kills = || {
-        home.in_guest("awk '/^oom_kill / { print $2 }' /proc/vmstat").text().parse::<u32>().unwrap()
-    };
-    home.eventually("the bomb has used all memory", || kills() > 50);
+    home.eventually("the bomb has used all memory", || kills() > earlier);
     assert_eq!(home.words("slipway status --json").json()["state"], "running");
     home.shell("docker ps | grep -q bomb; docker rm -f bomb").text();
     works(home);

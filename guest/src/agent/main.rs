@@ -15,6 +15,7 @@ mod kernel;
 mod kind_shim;
 mod listeners;
 mod lock_waits;
+mod memory_limit;
 mod relay;
 mod replay;
 mod runtime;

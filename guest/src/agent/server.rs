@@ -14,8 +14,8 @@ use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::{
-    clock, disk_reserve, exec, health, host_loopback, invalidation, listeners, relay, replay, tool,
-    touch_events, usage,
+    clock, disk_reserve, exec, health, host_loopback, invalidation, listeners, memory_limit, relay,
+    replay, tool, touch_events, usage,
 };
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
@@ -33,6 +33,11 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
         config.host_loopback.map(host_loopback::redirect).transpose().inspect_err(|error| {
             eprintln!("slipway-agent: cannot lead the loopback to the host's: {error}")
         });
+    let slice = config.engine.containers_cgroup();
+    thread::spawn(move || {
+        let Err(error) = memory_limit::follow(slice.as_ref());
+        eprintln!("slipway-agent: {error:#}");
+    });
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
     let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;

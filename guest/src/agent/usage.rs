@@ -6,20 +6,12 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use nix::sys::statvfs::statvfs;
 use procfs::{Current, Uptime};
-use slipway_guest::boot::{
-    CONTAINERS_SLICE, DATA_DISK, EngineService, ROOTLESS_CONTAINERS_SLICE, UID,
-};
+use slipway_guest::boot::{DATA_DISK, EngineService};
 use slipway_guest::protocol::{Gauge, OomKill, Usage};
 
 const CONTAINER_ID_LENGTH: usize = 64;
 
 pub fn measure(engine: &EngineService) -> Usage {
-    let slice = match engine.is_rootless {
-        true => {
-            format!("user.slice/user-{UID}.slice/user@{UID}.service/{ROOTLESS_CONTAINERS_SLICE}")
-        }
-        false => CONTAINERS_SLICE.into(),
-    };
     let disk = statvfs(DATA_DISK).ok();
     let disk_bytes = disk.map(|disk| {
         let used = (disk.blocks() - disk.blocks_free()) * disk.fragment_size();
@@ -30,7 +22,7 @@ pub fn measure(engine: &EngineService) -> Usage {
     Usage {
         disk_bytes: disk_bytes.unwrap_or_default(),
         inodes: inodes.unwrap_or_default(),
-        tasks: gauge(&format!("/sys/fs/cgroup/{slice}/pids."), "current"),
+        tasks: gauge(&format!("{}/pids.", engine.containers_cgroup()), "current"),
         tracked_connections: gauge("/proc/sys/net/netfilter/nf_conntrack_", "count"),
         oom_kill: latest_oom_kill(),
     }

@@ -4,17 +4,14 @@ use slipway_guest::boot::{CONTAINERS_SLICE, ROOTLESS_CONTAINERS_SLICE};
 
 use super::GuestFiles;
 
-/// The memory that containers cannot have.
-fn reserved_bytes(memory_bytes: u64) -> u64 {
-    (memory_bytes / 16).clamp(160 << 20, 512 << 20)
-}
+/// The memory that containers cannot have at first. The agent moves that limit once memory is short.
+const RESERVED_BYTES: u64 = 256 << 20;
 
 pub fn guest_files(memory_bytes: u64) -> GuestFiles {
-    let reserved = reserved_bytes(memory_bytes);
-    // systemd takes percentages of what the kernel leaves. That allows a task for each 128 KiB.
+    let reserved = RESERVED_BYTES.min(memory_bytes * 2 / 5);
+    // systemd takes percentages of what the kernel allows, which is a task for each 128 KiB.
     let percent = 100 - (100 * reserved).div_ceil(memory_bytes);
-    let limits = format!("[Slice]\nMemoryMax={percent}%\nTasksMax=50%\nCPUWeight=50\n");
-    // Compressed swap counts for no slice, so the whole guest can still run short.
+    let limits = format!("[Slice]\nMemoryMax={percent}%\nTasksMax=25%\nCPUWeight=50\n");
     let protection = format!("[Slice]\nMemoryMin={reserved}\n");
     vec![
         (format!("etc/systemd/system/{CONTAINERS_SLICE}.d/slipway.conf"), limits.clone()),

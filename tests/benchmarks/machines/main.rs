@@ -3,6 +3,7 @@
 
 mod chart;
 mod machines;
+mod ports;
 mod report;
 mod sandboxes;
 mod stock;
@@ -24,8 +25,9 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     ("up", machines::beside_stock),
+    ("ports", ports::range_beside_none),
     ("boot", vmm::boot),
     ("block", vmm::block),
     ("restore", machines::restored),
@@ -59,7 +61,7 @@ fn main() -> Result<ExitCode> {
     // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
     let (here, nested): (Vec<Part>, Vec<Part>) = (PARTS.into_iter())
         .filter(|(name, _)| wants(name))
-        .partition(|(name, _)| has_hardware_kvm() || *name == "up");
+        .partition(|(name, _)| has_hardware_kvm() || ["up", "ports"].contains(name));
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
     for (_, measure) in here {
         for row in measure(&kit)? {
