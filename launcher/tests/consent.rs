@@ -38,6 +38,7 @@ fn project() -> tempfile::TempDir {
         let text = format!("{{kind: Cluster, apiVersion: v, nodes: [{node}]}}");
         fs::write(home.path().join(format!("project/{name}.yaml")), text).unwrap();
     }
+    fs::copy(home.path().join("project/plain.yaml"), home.path().join("outside.yaml")).unwrap();
     home
 }
 
@@ -66,6 +67,14 @@ fn only_keys_that_reach_the_host_need_consent() {
             "forward_agent sandbox_allows",
         ),
         ("{mirrors: {debian: 'http://x.test'}, load: ../a.tar}", "mirrors load", "mirrors load"),
+        ("kubernetes: {kind_config: ../outside.yaml}", "kind_config", "kind_config"),
+        ("kubernetes: {node_image: x}", "node_image", ""),
+        ("clusters: {a: {node_image: Assembled, enabled: false}}", "", ""),
+        (
+            "{dns_hosts: {a.test: 192.0.2.1}, host_loopback: true, mirrors: {}}",
+            "dns_hosts",
+            "dns_hosts",
+        ),
         ("kubernetes: {kind_config: mounts.yaml}", "extraMounts", "extraMounts"),
         ("kubernetes: {kind_config: image.yaml}", "kind_config", ""),
     ] {
@@ -76,6 +85,13 @@ fn only_keys_that_reach_the_host_need_consent() {
             "{settings}"
         );
     }
+}
+
+#[test]
+fn the_users_own_kind_file_needs_none() {
+    let home = project();
+    fs::write(home.path().join("project/slipway.yaml"), "cpus: 1").unwrap();
+    assert_eq!(refused(&home, "up --kind-config mounts.yaml"), "");
 }
 
 #[test]

@@ -55,6 +55,14 @@ fn flags_win_over_the_file_and_the_template_is_valid_throughout() {
     assert_eq!(shown("cpus: 2\nkubernetes: true", " --cpus 3 --kubernetes=false")["cpus"], 3);
     assert_eq!(shown("kubernetes: yes", " --kubernetes=false")["kubernetes"]["enabled"], false);
 
+    let plain = shown("{kubernetes: 'Yes', clusters: {bare: }, clock_slowdown: 8, disk: 8T}", "");
+    assert!(
+        plain["kubernetes"]["enabled"] == true && plain["clusters"]["bare"]["enabled"] == "true"
+    );
+    assert_eq!(plain["clock_slowdown"], "8");
+    assert_eq!(shown("disk: 1", "")["disk_bytes"], 1 << 30);
+    assert_eq!(shown("", "")["disk_bytes"], 100_u64 << 30);
+
     let template = with_file("", "config template").1;
     assert_eq!(shown(&template, ""), shown("", ""));
     let is_setting =
@@ -203,6 +211,9 @@ fn the_schema_and_the_template_have_every_key() {
     let keys = |section: &Value| {
         section["properties"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
     };
+    let definitions = &schema["$defs"];
+    assert_eq!(definitions["SeveralMount"]["anyOf"][1]["type"], "array");
+    assert!(definitions["LineByVariable"]["propertyNames"]["pattern"].is_string());
     let template = with_file("", "config template").1;
     for (file, section) in
         [("zzz: 1", &schema), ("kubernetes: {zzz: 1}", &schema["$defs"]["cluster"])]
@@ -229,6 +240,8 @@ fn what_the_guest_could_not_be_given_is_refused() {
         ("mounts: [/]", "the guest's own files"),
         ("env: {A B: c}", "not a variable's name"),
         ("env: {A: \"b\\nc\"}", "line break"),
+        ("dns_hosts: {'a b': c}", "not a host's name"),
+        ("mounts: {a: b}", "one item, or a list"),
         ("docker: {hosts: []}", "`hosts`"),
         ("provision: [{mode: root, script: x}]", "system, user"),
         ("ca_certificates: slipway.yaml", "no certificate in PEM or DER"),

@@ -41,7 +41,7 @@ use std::process::{Command, ExitCode};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use libtest_mimic::{Arguments, Failed, Trial};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use slipway_images::Architecture;
 use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
 
@@ -89,6 +89,8 @@ enum Needs {
     RealHost,
     /// The same, on Linux on x86-64, where a node image can be assembled and served.
     NodeImage,
+    /// The same, and an earlier release's program.
+    Release,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -207,6 +209,7 @@ const TESTS: &[Test] = tests! {
         clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::RealHost,
         clusters::each_sandbox_gets_a_fresh_cluster: Needs::RealHost,
         services::load_balancers_and_an_ingress_reach_the_host: Needs::RealHost,
+        upgrades::a_cluster_of_an_earlier_release_comes_up: Needs::Release,
         upgrades::another_system_disk_keeps_containers_volumes_and_clusters: Needs::RealHost,
         kubernetes::a_cluster_runs_pods_and_survives_a_restore_and_a_restart: Needs::AnyBackend,
     }
@@ -269,7 +272,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let applies = |(_, _, needs, _): &&Test| match needs {
         _ if IS_MAC => true,
         Needs::AnyBackend => true,
-        Needs::RealHost | Needs::NodeImage => {
+        Needs::RealHost | Needs::NodeImage | Needs::Release => {
             backend == if is_on_hardware { "kvm" } else { "qemu" }
         }
         Needs::Kvm | Needs::Variable(_) => backend == "kvm",
@@ -278,11 +281,16 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         let rig = Arc::clone(&rig);
         let kit = kit.clone();
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
+            || needs == Needs::Release && std::env::var_os(upgrades::RELEASE_VARIABLE).is_none()
             || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
             || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.contains(own));
         let is_long = length != Length::Short
             || backend == "kvm" && !is_on_hardware && name != SHORT_IN_THE_EMULATED_HOST;
-        Trial::test(format!("{backend}::{name}"), move || {
+        Trial::ignorable_test(format!("{backend}::{name}"), move || {
+            // Also when the long tests are asked for.
+            if is_unable {
+                return Ok(Completion::ignored_with("it cannot run here"));
+            }
             let kit =
                 if name.starts_with("engines::") { kit.get() } else { kit.with_docker_image() }?;
             let rig = rig.get_or_init(|| Rig {
@@ -294,7 +302,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
             let start = Instant::now();
             let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| test(rig)));
             print!("{} s, ", start.elapsed().as_secs());
-            outcome.map_err(|_| {
+            outcome.map(|()| Completion::Completed).map_err(|_| {
                 println!("{}", rig.last_words());
                 "see the output above".into()
             })

@@ -2,9 +2,11 @@
 
 use std::fs;
 
-use slipway_tests::{Run, Sandbox, cluster};
+use slipway_tests::{Kit, Run, Sandbox, cluster};
 
 use crate::Rig;
+
+pub const RELEASE_VARIABLE: &str = "SLIPWAY_TEST_RELEASE";
 
 pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
     let fixtures = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/stored")).unwrap();
@@ -29,6 +31,27 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
         );
         assert_eq!(home.shell(&script).arg(rig.kit.busybox_image()).text(), "second\nfirst");
     }
+}
+
+/// The variable names the `slipway` of an earlier release. A cluster's disk is too large to store.
+pub fn a_cluster_of_an_earlier_release_comes_up(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    fs::write(home.path("kind.yaml"), include_str!("../fixtures/slow-host.kind.yaml")).unwrap();
+    let create = format!(
+        r#""$0" up --backend {} --node-image assembled --kind-config kind.yaml; kubectl create configmap kept; "$0" down"#,
+        rig.backend
+    );
+    let mut release = home.shell(&create);
+    release.arg(std::env::var_os(RELEASE_VARIABLE).unwrap());
+    // It has images of its own, which are worth keeping.
+    assert!(
+        release.env("SLIPWAY_CACHE", Kit::lasting_cache().unwrap()).status().unwrap().success()
+    );
+    println!("{}", fs::read_to_string(home.machine_file("machine.json")).unwrap());
+
+    assert!(home.words("slipway up").status().unwrap().success());
+    home.words("kubectl get configmap kept").text();
+    cluster::prove_working(home, 1, None);
 }
 
 pub fn another_system_disk_keeps_containers_volumes_and_clusters(rig: &Rig) {

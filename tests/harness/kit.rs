@@ -174,6 +174,11 @@ impl Kit {
         Ok("this-program")
     }
 
+    /// Where downloads and images are kept from one run to the next.
+    pub fn lasting_cache() -> Result<PathBuf> {
+        cache_directory()
+    }
+
     pub fn cache(&self) -> PathBuf {
         self.directory.join("cache")
     }

@@ -1,7 +1,6 @@
 //! Stands between every engine and its OCI runtime, so that no client gets round the rule for bind
 //! mounts or the limits of containers, and no process starts before the guest has seen the host's changes.
 
-use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -42,10 +41,12 @@ fn option(arguments: &[OsString], name: &str) -> Option<PathBuf> {
     joined.map(PathBuf::from).or(next.map(PathBuf::from))
 }
 
-/// Returns only if the runtime is not started.
 pub fn wrap(name: &OsStr) -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
-    let Err(error) = prepare(&arguments).and_then(|()| start(name, &arguments));
+    let error = match prepare(&arguments).and_then(|()| run(name, &arguments)) {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     let message = format!("Slipway: {error:#}");
     // containerd reads the cause there, and conmon here.
     if let Some(Ok(mut log)) =
@@ -57,12 +58,40 @@ pub fn wrap(name: &OsStr) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn start(name: &OsStr, arguments: &[OsString]) -> Result<Infallible> {
+fn run(name: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
     let mut places = tool::SEARCH_PATH.split(':').map(|directory| Path::new(directory).join(name));
     let runtime = places
         .find(|path| path.exists())
         .with_context(|| format!("the guest has no {}", name.display()))?;
-    Err(Command::new(runtime).args(arguments).exec().into())
+    let mut runtime = Command::new(runtime);
+    runtime.args(arguments);
+    match arguments {
+        [.., verb, id, signal] if verb == "kill" && signal == "9" => {
+            let status = runtime.status()?;
+            if status.success() {
+                let _ = kill_all_of(id);
+            }
+            Ok(ExitCode::from(status.code().map_or(1, |code| code as u8)))
+        }
+        _ => Err(runtime.exec().into()),
+    }
+}
+
+/// The runtime signals only a container's first process, whose end is that of the others. Among
+/// thousands that are busy, its turn to run can come later than the engine waits.
+fn kill_all_of(container: &OsStr) -> Result<()> {
+    let scope = format!("{}.scope", container.display());
+    for entry in fs::read_dir(crate::boot_config()?.engine.containers_cgroup())?.flatten() {
+        if entry
+            .file_name()
+            .to_string_lossy()
+            .split_once('-')
+            .is_some_and(|(_, rest)| rest == scope)
+        {
+            fs::write(entry.path().join("cgroup.kill"), "1")?;
+        }
+    }
+    Ok(())
 }
 
 fn prepare(arguments: &[OsString]) -> Result<()> {

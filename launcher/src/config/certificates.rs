@@ -74,3 +74,28 @@ pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     }
     Ok(text)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guest_gets_a_files_certificate_without_its_key() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("both.pem");
+        let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout /dev/stdout";
+        let both =
+            std::process::Command::new("openssl").args(make.split(' ')).output().unwrap().stdout;
+        let both = String::from_utf8(both).unwrap();
+        let certificate = &both[both.find("-----BEGIN CERTIFICATE").unwrap()..];
+        let given = |size: u64| {
+            fs::write(&file, both.clone() + &"\n".repeat(size as usize - both.len())).unwrap();
+            for_the_guest(std::slice::from_ref(&file))
+        };
+        let text = given(MAX_FILE_BYTES).unwrap();
+        assert!(
+            text.starts_with(certificate) && both.contains("KEY") && !text.contains("PRIVATE KEY")
+        );
+        assert!(given(MAX_FILE_BYTES + 1).unwrap_err().to_string().contains("limit of 4 MiB"));
+    }
+}

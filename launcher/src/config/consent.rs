@@ -237,3 +237,23 @@ pub fn describe(keys: &[(&str, Value)]) -> String {
     };
     keys.iter().map(line).collect::<Vec<_>>().join("\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_is_not_set_is_no_part_of_a_consent() {
+        assert_eq!(
+            pruned(json!({ "a": null, "b": [{ "c": null, "d": 1 }] })),
+            json!({ "b": [{ "d": 1 }] })
+        );
+    }
+
+    #[test]
+    fn a_value_that_is_cut_short_says_so() {
+        let is_cut =
+            |length| describe(&[("env", "x".repeat(length).into())]).ends_with(" and more");
+        assert_eq!([0, 2].map(|quotes| is_cut(MAX_SHOWN_CHARACTERS - quotes)), [true, false]);
+    }
+}

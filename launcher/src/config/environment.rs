@@ -105,6 +105,14 @@ mod tests {
         assert_eq!(value("{}", "HTTPS_PROXY").unwrap(), "http://host");
         assert_eq!(value("env: {HTTPS_PROXY: own}", "https_proxy").unwrap(), "own");
         assert!(value("env: {no_proxy: .lan}", "NO_PROXY").unwrap().starts_with(".lan,localhost,"));
+        assert_eq!(value("env: {NO_PROXY: '*'}", "no_proxy").unwrap(), "*");
         assert_eq!(value("env: {HTTPS_PROXY: ''}", "NO_PROXY"), None);
+    }
+
+    #[test]
+    fn a_value_stays_text_for_systemd_and_for_sshd() {
+        let files = guest_files(&Settings::default().spec(), &[("A".into(), r#"5% "b""#.into())]);
+        assert!(files[0].1.contains(r#"DefaultEnvironment="A=5%% \"b\"""#), "{files:?}");
+        assert!(files[1].1.starts_with(r#"SetEnv "A=5% \"b\"""#), "{files:?}");
     }
 }

@@ -215,15 +215,14 @@ mod tests {
         Settings { mounts: (!list.is_empty()).then_some(Several(list)), ..Settings::default() }
     }
 
-    /// The home is `/h`, and the project `/h/p`. Gives what is shared, what is remembered, and what
-    /// needs consent.
-    fn resolve(
+    /// The home is `/h`, and the project `/h/p`.
+    fn layers(
         is_sandbox: bool,
         remembered: &str,
         (origin, file): (Origin, &str),
         flags: &str,
-    ) -> String {
-        let layers = Layers {
+    ) -> Layers {
+        Layers {
             flags: with_mounts(flags),
             file: Some(SettingsFile {
                 path: "/h/p/slipway.yaml".into(),
@@ -236,7 +235,12 @@ mod tests {
             usual_share: Some(if is_sandbox { "/h/p" } else { "/h" }.into()),
             temporary_directories: vec!["/tmp".into()],
             is_sandbox,
-        };
+        }
+    }
+
+    /// Gives what is shared, what is remembered, and what needs consent.
+    fn resolve(is_sandbox: bool, remembered: &str, file: (Origin, &str), flags: &str) -> String {
+        let layers = layers(is_sandbox, remembered, file, flags);
         let show = |list: &[Mount]| list.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ");
         layers.resolve().map_or_else(
             |error| error.to_string(),
@@ -268,11 +272,39 @@ mod tests {
             ("/tmp:ro /tmp/gone/too:ro", (Named, "/h/a"), "", "/h/a:rw /tmp:ro|/h/a:rw /tmp:ro|"),
             ("/h/.ssh:off", (Profile, ""), "/h/.ssh", "/h/.ssh:rw|/h/.ssh:rw|"),
             ("/h:ro", (Project, "/h/p"), "/h/p", "/h:ro /h/p:rw|/h:ro /h/p:rw|"),
+            ("/h/a:ro", (Project, "/h/a/b:ro"), "", "/h/a:ro /h/a/b:ro|/h/a:ro|"),
+            ("", (Project, "/h/p/a:ro /h/p/a/b"), "", "/h/p/a:ro /h/p/a/b:rw||"),
             ("", (Project, "/h:ro /h/p"), "", "/h:ro /h/p:rw||"),
         ] {
             assert_eq!(resolve(false, remembered, file, flags), expected);
         }
         assert!(resolve(false, "/h:ro", (Project, "/h/p"), "").contains("you have set /h:ro"));
+    }
+
+    #[test]
+    fn the_profiles_file_closes_what_is_remembered_as_open_and_opens_nothing() {
+        for (remembered, of_profile, shared) in
+            [("/h/a", "/h/a:off", "/h/a:off"), ("/h/a:ro", "/h/a", "/h/a:ro")]
+        {
+            let layers = Layers {
+                profile_mounts: with_mounts(of_profile).mount_list().into(),
+                ..layers(false, remembered, (Origin::Project, ""), "")
+            };
+            assert_eq!(layers.resolve().unwrap().settings, with_mounts(shared));
+        }
+    }
+
+    #[test]
+    fn a_project_that_is_the_home_directory_needs_consent_to_share_that_with_a_sandbox() {
+        let outside = |home: &str| {
+            let layers = Layers {
+                home: Some(home.into()),
+                usual_share: None,
+                ..layers(true, "", (Origin::Project, "/h/p/a"), "")
+            };
+            layers.resolve().unwrap().outside_mounts.len()
+        };
+        assert_eq!([outside("/h/p"), outside("/h")], [1, 0]);
     }
 
     #[test]

@@ -60,3 +60,20 @@ impl Settings {
         Ok(old.is_some_and(|value| !value.is_null()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_unset_alone_and_says_whether_it_was_set() {
+        let read = |text: &str| {
+            crate::platform::yaml::parse::<Settings>(text.as_bytes(), 99).unwrap().unwrap()
+        };
+        let mut settings = read("{cpus: 1, memory: 1, kubernetes: {version: '1.34', load: a}}");
+        let outcomes =
+            ["CPUs", "cpus", "kubernetes.version", "env.A"].map(|key| settings.unset(key).unwrap());
+        assert_eq!(outcomes, [true, false, true, false]);
+        assert_eq!(settings, read("{memory: 1, kubernetes: {load: a}}"));
+    }
+}

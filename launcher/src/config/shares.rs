@@ -357,4 +357,65 @@ mod tests {
             assert!(resolve(entries).1.unwrap_err().to_string().contains(words), "{entries:?}");
         }
     }
+
+    #[test]
+    fn a_link_keeps_its_name_only_where_the_guest_has_it() {
+        let (root, shares) = resolve(&["data"]);
+        let in_guest = |name: &str| shares.as_ref().unwrap().in_guest(&root.path().join(name));
+        assert_eq!(in_guest("home/out"), Some(root.path().join("home/out")));
+        assert_eq!(in_guest("link"), Some(root.path().canonicalize().unwrap().join("data")));
+
+        std::os::unix::fs::symlink("/usr", root.path().join("system")).unwrap();
+        assert!(Shared::blocker(&root.path().join("system")).is_some());
+    }
+
+    #[test]
+    fn there_is_a_limit_to_the_devices() {
+        let root = tempfile::tempdir().unwrap();
+        let mount = |number: usize| {
+            let path = root.path().join(number.to_string());
+            fs::create_dir(&path).map(|()| Mount::new(path, Access::Writable)).unwrap()
+        };
+        let mounts: Vec<_> = (0..=MAX_SHARES).map(mount).collect();
+        assert!(
+            Shares::resolve(None, &mounts[1..]).is_ok() && Shares::resolve(None, &mounts).is_err()
+        );
+    }
+
+    #[test]
+    fn saved_memory_needs_the_same_devices_and_on_a_mac_the_same_access() {
+        let (root, saved) = resolve(&[]);
+        let saved = saved.unwrap();
+        let fits = |entry: &str| {
+            let mount = root.path().join(entry).to_str().unwrap().parse().unwrap();
+            let today = Shares::resolve(Some(&root.path().join("home")), &[mount]).unwrap();
+            [Features::default(), apples()]
+                .map(|features| today.fit_the_memory_of(&saved, features))
+        };
+        assert_eq!(
+            ["home", "home:ro", "data"].map(fits),
+            [[true, true], [true, false], [false, false]]
+        );
+    }
+
+    #[test]
+    fn slipways_own_directories_are_read_only_and_stay_hidden_where_they_are() {
+        let (root, shares) = resolve(&["home/secret:off"]);
+        let [config, machines, cache] =
+            ["home/config", "home/secret/inner", "data"].map(|name| root.path().join(name));
+        let paths = Paths { config, machines, cache, helper: PathBuf::new() };
+        let exceptions = |features| {
+            shares
+                .as_ref()
+                .unwrap()
+                .devices(root.path(), &paths, false, features)
+                .remove(0)
+                .exceptions
+        };
+        assert_eq!(
+            exceptions(Features::default()),
+            [("config".into(), Access::ReadOnly), ("secret".into(), Access::Hidden)]
+        );
+        assert_eq!(exceptions(apples()), []);
+    }
 }

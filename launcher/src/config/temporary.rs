@@ -100,6 +100,18 @@ mod tests {
     }
 
     #[test]
+    fn only_a_directory_that_can_be_shared_is() {
+        let root = tempfile::tempdir().unwrap();
+        let directories = ["/".into(), "/etc/passwd".into(), root.path().into()];
+        let shares = Shares::temporary(
+            &directories,
+            None,
+            &[Mount::new(root.path().join("a"), Access::Hidden)],
+        );
+        assert_eq!(shares.directories(), [root.path()]);
+    }
+
+    #[test]
     fn a_mac_has_none_of_which_a_part_is_hidden() {
         let apples = Features { has_foreign_file_server: true, ..Features::default() };
         assert_eq!(temporary("tmp/home", &[], apples).0, "/home/own:rw");

@@ -338,4 +338,28 @@ mod tests {
         assert!(topology.check_fits(2 << 30).unwrap_err().to_string().contains("--memory 3GiB"));
         assert!(topology.check_fits(3 << 30).is_ok());
     }
+
+    #[test]
+    fn the_networks_keys_are_read_as_kind_reads_them() {
+        let has_network = |body| config(body).unwrap().has_default_network();
+        assert_eq!(["", "networking: {disableDefaultCNI: Yes}"].map(has_network), [true, false]);
+        config("networking: {apiServerPort: -1}").unwrap().settle_ports().unwrap();
+
+        // A host may have no IPv6, and then the error names the address too.
+        let taken =
+            TcpListener::bind("[::1]:0").and_then(|own| Ok((own.local_addr()?.port(), own)));
+        let port = taken.as_ref().map_or(6443, |own| own.0);
+        assert!(
+            complaint(&format!("networking: {{ipFamily: ipv6, apiServerPort: {port}}}"))
+                .contains("[::1]:")
+        );
+    }
+
+    #[test]
+    fn the_files_own_patches_follow_those_that_raise_time_limits() {
+        let mut config = config("kubeadmConfigPatches: [own]").unwrap();
+        config.raise_time_limits();
+        let patches = items(&config.0[KUBEADM_PATCHES]);
+        assert!(patches[0].to_string().contains("30m") && patches[patches.len() - 1] == "own");
+    }
 }

@@ -93,6 +93,7 @@ mod tests {
 
     #[test]
     fn versions_pick_a_pinned_image_or_are_refused_with_the_choices() {
+        assert!(choose("{node_image: own, binaries: bin}").contains("remove one of them"));
         for (settings, expected) in [
             ("{}", "kindest/node:v1.37.0@sha256:a1ed"),
             ("version: 1.34", "kindest/node:v1.34.3@sha256:0849"),
@@ -102,6 +103,7 @@ mod tests {
             ("{node_image: Assembled, version: v1.34}", "CondaForge"),
             ("{node_image: assembled, version: v1.33}", "name a directory"),
             ("{binaries: bin, version: 1.38.0-alpha.1}", "v1.38.0-alpha.1"),
+            ("{node_image: assembled, binaries: bin, version: 1.38.0}", "Directory"),
             ("binaries: bin", "full `version`"),
         ] {
             let assembles = settings.contains("ssembled") || settings.contains("binaries");

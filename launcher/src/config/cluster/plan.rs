@@ -184,4 +184,33 @@ mod tests {
         let made = [(Name("own".into()), true), (Name("named".into()), false)].into();
         assert_eq!(planned(&made).unwrap(), [("own".into(), false), ("named".into(), false)]);
     }
+
+    fn plan(settings: &str) -> Plan {
+        Plan::new(None, &crate::platform::yaml::parse(settings.as_bytes(), 999).unwrap().unwrap())
+            .unwrap()
+    }
+
+    #[test]
+    fn only_an_image_that_the_user_has_named_binds_a_cluster() {
+        let image = |settings| plan(settings).ingredients().unwrap().remove("node image");
+        assert_eq!(
+            [image("version: '1.34'"), image("node_image: own")],
+            [None, Some("own".into())]
+        );
+        assert_eq!(plan("{}").weight(), 2);
+        assert!(plan("node_image: own").named_images().eq(["own"]));
+        let versions =
+            ["{}", "version: '1.34'", "node_image: own"].map(|own| plan(own).published_version());
+        assert_eq!(versions, [Some("default".into()), Some("v1.34".into()), None]);
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn binaries_bind_a_cluster_while_they_are_there() {
+        let directory = tempfile::tempdir().unwrap();
+        let own = plan(&format!("{{binaries: {:?}, version: 1.34.3}}", directory.path()));
+        assert!(own.ingredients().is_err() && own.published_version().is_none());
+        drop(directory);
+        assert_eq!(own.ingredients().unwrap().len(), 1);
+    }
 }

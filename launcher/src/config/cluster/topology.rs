@@ -63,3 +63,17 @@ impl Topology {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_add_up_to_their_weight_and_their_memory() {
+        let of = |roles: &[&'static str]| Topology::of(roles.iter().copied().map(Some));
+        let nodes = of(&["control-plane"; 3]) + of(&["worker"; 4]);
+        assert_eq!(nodes.weight(), 10);
+        let needed = (400 + 3 * 700 + 4 * 250) << 20;
+        assert!(nodes.check_fits(needed).is_ok() && nodes.check_fits(needed - 1).is_err());
+    }
+}

@@ -134,4 +134,15 @@ mod tests {
         settle_addresses(&mut settled);
         assert_eq!(settled, given);
     }
+
+    #[test]
+    fn a_port_is_fixed_if_it_has_a_number_and_an_address_that_the_engine_can_have() {
+        let at = |ip: &str, port: &str| json!({ "HostIp": ip, "HostPort": port });
+        let bindings =
+            json!({ "1/udp": [at("", "0"), at("203.0.113.77", "7"), at("127.0.2.7", "8")] });
+        let labels = json!({ "dev.slipway.listen.127.0.2.7": "192.0.2.7" });
+        let container =
+            json!({ "HostConfig": { "PortBindings": bindings }, "Config": { "Labels": labels } });
+        assert_eq!(fixed_ports(&container), [("192.0.2.7:8".parse().unwrap(), Protocol::Udp)]);
+    }
 }

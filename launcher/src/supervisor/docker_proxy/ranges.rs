@@ -238,6 +238,8 @@ mod tests {
         let mut given = json!({ "9/tcp": null, "10/tcp": [{ "HostIp": "", "HostPort": "" }] });
         bindings((100..115).zip(100..), "", "tcp", &mut given);
         bindings([(80, 5000), (7016, 5016)].into_iter(), "", "udp", &mut given);
+        bindings((0..16).zip(200..), "::1", "tcp", &mut given);
+        bindings([(2017, 5017)].into_iter(), "", "udp", &mut given);
         bindings((2000..2016).zip(5000..), "", "udp", &mut given);
         bindings((65_516..=65_535).zip(5000..), "127.0.0.1", "tcp", &mut given);
         let ranges = long_ranges(given.as_object().unwrap());
@@ -247,7 +249,10 @@ mod tests {
         );
         let mut container = json!({ "HostConfig": { "PortBindings": given }, "State": { "Running": true }, "NetworkSettings": { "Ports": null } });
         move_to_annotation(&mut container["HostConfig"], &ranges);
-        assert_eq!(container["HostConfig"]["PortBindings"].as_object().unwrap().len(), 2 + 15 + 2);
+        assert_eq!(
+            container["HostConfig"]["PortBindings"].as_object().unwrap().len(),
+            2 + 15 + 16 + 3
+        );
 
         restore_in_details(&mut container).unwrap();
         assert_eq!(container["HostConfig"], json!({ "PortBindings": given, "Annotations": {} }));
@@ -273,5 +278,23 @@ mod tests {
         restore_in_list(&mut list, &[("a".into(), vec![range])].into()).unwrap();
         assert_eq!(list[0]["Ports"], json!([port(9), published("::", 1), published("::1", 7)]));
         assert_eq!(list[1], container("exited"));
+    }
+
+    #[test]
+    fn a_guest_cannot_make_a_list_endless() {
+        let all = PortRange {
+            host_ip: None,
+            host_port: 1,
+            container_port: 1,
+            count: u16::MAX,
+            protocol: Protocol::Tcp,
+        };
+        let container = json!({ "Id": "a", "State": "running" });
+        let mut list = json!([container, container]);
+        restore_in_list(&mut list, &[("a".into(), vec![all; 9])].into()).unwrap();
+        assert_eq!(
+            [0, 1].map(|index| list[index]["Ports"].as_array().unwrap().len()),
+            [MAX_PORTS, 0]
+        );
     }
 }

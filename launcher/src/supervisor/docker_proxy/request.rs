@@ -243,6 +243,13 @@ mod tests {
         );
     }
 
+    #[tokio::test]
+    async fn neither_an_endless_head_nor_the_body_of_an_attach_is_waited_for() {
+        let endless = "A: b\r\n".repeat(MAX_HEAD_BYTES);
+        assert_eq!(Head::read(&mut endless.as_bytes()).await.unwrap().bytes.len(), MAX_HEAD_BYTES);
+        assert_eq!(Head::read(&mut PIECES[4].as_bytes()).await.unwrap().body, Body::Rest);
+    }
+
     #[test]
     fn only_an_answer_without_an_end_takes_the_connection_over() {
         for (answer, expected) in [
@@ -253,7 +260,9 @@ mod tests {
             ),
             ("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", Some(false)),
             ("HTTP/1.1 404 Not Found\r\nTransfer-Encoding: chunked\r\n\r\n", Some(false)),
+            ("HTTP/1.1 101 UPGRADED\r\nContent-Length: 0\r\n\r\n", Some(true)),
             ("HTTP/1.1 200 OK\r\nContent-", None),
+            (&format!("HTTP/1.1 200 OK\r\nA: {}", "b".repeat(MAX_HEAD_BYTES)), Some(true)),
             ("\x01\0\0\0", Some(true)),
         ] {
             assert_eq!(is_hijack(answer.as_bytes()), expected, "{answer}");

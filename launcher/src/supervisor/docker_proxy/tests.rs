@@ -412,3 +412,18 @@ async fn a_range_is_forwarded_shown_and_kept_from_others() {
     rig.read_answer().await.unwrap();
     assert_eq!(rig.client.fill_buf().await.unwrap(), b"");
 }
+
+#[tokio::test]
+async fn a_client_is_told_why_the_engine_cannot_be_reached() {
+    let mut rig = Rig::new("", false).await;
+    std::fs::remove_file(rig.proxy.machine.agent_socket()).unwrap();
+    rig.client = BufReader::new(UnixStream::connect(rig.path("docker.sock")).await.unwrap());
+    assert!(rig.ask("GET /_ping", Value::Null).await.unwrap_err().contains("not running"));
+}
+
+#[tokio::test]
+async fn the_end_of_a_clients_requests_is_passed_on() {
+    let mut rig = Rig::new("", false).await;
+    rig.client.shutdown().await.unwrap();
+    assert_eq!(rig.client.fill_buf().await.unwrap(), b"");
+}

@@ -10,7 +10,7 @@ current-context: work
 unknown: {kept: [1, 2]}
 clusters:
 - name: work
-  cluster: {server: 'https://work.example', insecure-skip-tls-verify: yes}
+  cluster: {server: 'https://work.example', insecure-skip-tls-verify: yes, disable-compression: Off}
 contexts:
 - {name: work, context: {cluster: work, user: work}}
 users:
@@ -89,7 +89,8 @@ fn the_users_entries_stay_and_none_of_them_becomes_current() {
         assert_eq!(setting.contents(), before);
         let text = fs::read_to_string(&setting.path).unwrap();
         assert!(
-            text.contains("insecure-skip-tls-verify: true") && text.contains("- \"no\"\n"),
+            text.contains("insecure-skip-tls-verify: true\n    disable-compression: false")
+                && text.contains("- \"no\"\n"),
             "{text}"
         );
     }
@@ -166,4 +167,31 @@ fn the_context_of_a_later_file_does_not_take_over() {
     setting.add(0).unwrap();
     setting.remove(0);
     assert_eq!(setting.config.current(), None);
+}
+
+#[test]
+fn an_entry_that_is_right_is_not_written_again_and_only_its_own_name_is_replaced() {
+    let setting = setting("");
+    setting.add(0).unwrap();
+    let mut contents = setting.contents();
+    contents["clusters"][0]["cluster"]["proxy-url"] = "http://mine".into();
+    fs::write(&setting.path, contents.to_string()).unwrap();
+    setting.add(0).unwrap();
+    assert_eq!(setting.contents(), contents);
+
+    let credentials = Credentials::stored(&setting.path, "slipway").unwrap();
+    let second = Entry { name: "slipway.second".into(), credentials };
+    setting.config.add(&setting.machines[0], std::slice::from_ref(&second), Switch::Never).unwrap();
+    assert_eq!(setting.contents()["clusters"][0], contents["clusters"][0]);
+    assert!(setting.config.add(&setting.machines[1], &[second], Switch::Never).is_err());
+    assert!(Credentials::stored(&setting.path, "other").is_none());
+}
+
+#[test]
+fn a_dead_slipways_lock_goes_even_if_nothing_changes() {
+    let setting = setting(USERS_FILE);
+    let lock = setting.path.with_added_extension("lock");
+    fs::write(&lock, "slipway\n").unwrap();
+    setting.remove(0);
+    assert!(!lock.exists());
 }
