@@ -27,7 +27,9 @@ mod unpacking;
 pub use architecture::Architecture;
 pub use builder::{BuilderJob, BuilderVm};
 pub use cache::Cache;
-pub use digest::{of_bytes as sha256_of_bytes, of_file as sha256_of_file};
+pub use digest::{
+    of_bytes as sha256_of_bytes, of_file as sha256_of_file, of_reader as sha256_of_reader,
+};
 pub use fetch::{Artifact, Mirrors};
 pub use own_kernel::OwnKernel;
 pub use progress::{Progress, Silent, this_command};

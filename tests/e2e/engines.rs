@@ -188,6 +188,14 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let bound = "ctr run --rm --mount type=bind,src=/opt,dst=/v,options=rbind --rootfs /srv/root two /busybox echo";
     home.in_guest(bound).fails(1, &["/opt is not shared"]);
 
+    // A log in nerdctl's place, which is open for appending.
+    let log = "/var/lib/nerdctl/a/containers/default/b/b-json.log";
+    home.in_guest("install -D /dev/null $0; head -c 21M /dev/zero >>$0").arg(log).text();
+    home.eventually("the log is rotated", || {
+        let sizes = home.in_guest("stat -c %s $0*").arg(log).text();
+        sizes == format!("0\n{}", 10 << 20)
+    });
+
     let address = home.shell("eval \"$(slipway env)\"; echo \"$CONTAINERD_ADDRESS\"").text();
     let mut frame = [0; 9];
     UnixStream::connect(address).unwrap().read_exact(&mut frame).unwrap();

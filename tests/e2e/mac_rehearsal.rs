@@ -48,7 +48,7 @@ fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
     home.words("slipway image build --backend qemu").text().into()
 }
 
-fn stand_in(home: &Sandbox, image: &Path) -> Command {
+fn mock(home: &Sandbox, image: &Path) -> Command {
     let vsock = |name| slipway_vmm::Vsock { socket: home.path(name), guest_port: VSOCK_PORT };
     let raw = vsock("raw.sock");
     let files = Fs::open(&slipway_share::Config {
@@ -112,7 +112,7 @@ fn script(text: String) -> Request {
 
 pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     let home = &Sandbox::new(&rig.kit);
-    let mut qemu = stand_in(home, &prepare(rig, home)).spawn().unwrap();
+    let mut qemu = mock(home, &prepare(rig, home)).spawn().unwrap();
     home.eventually("docker answers", || {
         assert_eq!(qemu.try_wait().unwrap(), None);
         matches!(ask(home, Request::Health).0, Some(Reply::Health(own)) if own.engine == EngineState::Ready)

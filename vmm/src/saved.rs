@@ -60,7 +60,7 @@ fn read_if_usable(directory: &Path) -> Result<Vec<u8>> {
         ));
     }
     let (saved, here): (Origin, _) = (parse(&text)?, Origin::here()?);
-    if !here.processor.can_stand_in_for(&saved.processor) {
+    if !here.processor.is_compatible_with(&saved.processor) {
         let cause =
             "it was saved on another processor, or on one with features that this one lacks";
         return Err(Error::new(RESTORING, cause));

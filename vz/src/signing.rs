@@ -45,15 +45,15 @@ mod tests {
         let root = tempfile::Builder::new().prefix("it's $5,").tempdir().unwrap();
         let path = |name: &str| root.path().join(name);
         fs::write(path("slipway"), "program").unwrap();
-        let stand_in = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/codesign");
+        let mock = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/codesign");
 
-        make_helper(&path("slipway"), &path("helper"), &stand_in).unwrap();
+        make_helper(&path("slipway"), &path("helper"), &mock).unwrap();
         assert_eq!(fs::read_to_string(path("helper")).unwrap(), format!("program{ENTITLEMENTS}"));
         assert_eq!(fs::read_to_string(path("slipway")).unwrap(), "program");
 
         fs::write(path("slipway"), "").unwrap();
         for (name, codesign, words) in
-            [("a", stand_in, "is empty"), ("b", path("missing"), "cannot run")]
+            [("a", mock, "is empty"), ("b", path("missing"), "cannot run")]
         {
             let error = make_helper(&path("slipway"), &path(name), &codesign).unwrap_err();
             assert!([words, HINT].iter().all(|part| error.to_string().contains(part)), "{error}");

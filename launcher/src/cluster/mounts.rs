@@ -2,6 +2,7 @@
 //! one may be a copy of a path that is not shared.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
@@ -32,13 +33,11 @@ fn copy_of(path: &Path) -> PathBuf {
     Path::new(NODE_COPIES).iter().chain(path.iter().skip(1)).collect()
 }
 
-/// A temporary archive in `directory`.
-pub fn pack(source: &Path, binds: &Binds, directory: &Path) -> Result<NamedTempFile> {
-    let archive = NamedTempFile::new_in(directory)?;
+/// Writes the tar archive from which the guest makes its copy of `source`.
+pub fn pack(source: &Path, binds: &Binds, archive: &File) -> Result<()> {
     let selection = Selection { is_hidden: &|path| binds.is_hidden(path), is_public: false };
-    copies::pack(source, "copy".as_ref(), &selection, BufWriter::new(archive.as_file()))
-        .with_context(|| format!("cannot copy {}, of `extraMounts`", source.display()))?;
-    Ok(archive)
+    copies::pack(source, "copy".as_ref(), &selection, BufWriter::new(archive))
+        .with_context(|| format!("cannot copy {}, of `extraMounts`", source.display()))
 }
 
 impl Plan {
@@ -79,7 +78,8 @@ impl Clusters<'_> {
                 bad_input!("in `extraMounts`: {}", binds::refusal(self.machine, source));
             }
             self.reporter.step(&format!("Copying {}", source.display()));
-            let archive = pack(source, &binds, &self.machine.directory)?;
+            let archive = NamedTempFile::new_in(&self.machine.directory)?;
+            pack(source, &binds, archive.as_file())?;
             let unpack = engine.script(UNPACK, &[&target, &owner.to_string()]);
             self.api.agent.feed(unpack, Input::file(archive.path(), self.reporter).await?).await?;
         }

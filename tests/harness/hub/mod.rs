@@ -1,4 +1,4 @@
-//! A stand-in for Docker's hub: Debian's registry under a host name, with TLS and a token service.
+//! A mock for Docker's hub: Debian's registry under a host name, with TLS and a token service.
 //! It has kind's node image, kind's load balancer, and BusyBox.
 
 mod kind_node;

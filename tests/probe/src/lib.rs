@@ -38,9 +38,9 @@ fn drain(mut stream: &TcpStream) -> io::Result<u64> {
 
 /// A client's first byte says what it wants.
 fn answer(mut client: &TcpStream) -> io::Result<()> {
-    let mut wish = [0];
-    client.read_exact(&mut wish)?;
-    match &wish {
+    let mut request = [0];
+    client.read_exact(&mut request)?;
+    match &request {
         b"d" => pour(client),
         b"u" => client.write_all(&drain(client)?.to_le_bytes()),
         _ => {
@@ -89,8 +89,8 @@ pub fn crowd(server: SocketAddr, count: usize, while_open: impl FnOnce()) -> Res
 /// `up` and `down` return MiB for each second, as the receiver counts them; `crowd` returns seconds.
 pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
     let start = Instant::now();
-    let dial = |wish: &[u8]| {
-        TcpStream::connect(server).and_then(|mut own| own.write_all(wish).map(|()| own))
+    let dial = |request: &[u8]| {
+        TcpStream::connect(server).and_then(|mut own| own.write_all(request).map(|()| own))
     };
     let bytes = match kind {
         "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),

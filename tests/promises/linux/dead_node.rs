@@ -4,7 +4,7 @@ use std::fs;
 
 use slipway_tests::Run;
 
-use super::stand_in::DEAD_NODE_FILE;
+use super::mock::DEAD_NODE_FILE;
 use super::world::World;
 
 pub fn a_node_that_ends_as_it_starts_is_explained(world: &World) {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use slipway_tests::Run;
 
-use super::stand_in::serve;
+use super::mock::serve;
 use super::world::World;
 
 /// What the examples take for granted.

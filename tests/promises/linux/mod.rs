@@ -9,11 +9,11 @@ mod lan;
 mod ledger;
 mod manual;
 mod mirror;
+mod mock;
 mod random_commands;
 mod recovery;
 mod runner;
 mod sharing;
-mod stand_in;
 mod users_files;
 mod world;
 
@@ -24,8 +24,8 @@ use libtest_mimic::{Arguments, Trial};
 use self::world::{Guest, World};
 
 pub fn main() -> ExitCode {
-    if let Some(directory) = std::env::var_os(stand_in::VARIABLE) {
-        return stand_in::main(directory.as_ref());
+    if let Some(directory) = std::env::var_os(mock::VARIABLE) {
+        return mock::main(directory.as_ref());
     }
     // Before there is a second thread.
     let blocker = host_disk::become_able_to_mount().err();
@@ -36,11 +36,11 @@ pub fn main() -> ExitCode {
         let run = move || World::new(guest).map(|world| test(&world)).map_err(Into::into);
         Trial::test(name, run).with_ignored_flag(is_long || blocker.is_some())
     };
-    macro_rules! with_the_stand_in {
-        ($($file:ident::$name:ident),*) => { [$(trial(stringify!($name), Guest::StandIn, false, $file::$name)),*] };
+    macro_rules! with_the_mock {
+        ($($file:ident::$name:ident),*) => { [$(trial(stringify!($name), Guest::Mock, false, $file::$name)),*] };
     }
     let mut trials = vec![
-        trial("a_few_faults_lose_nothing", Guest::StandIn, false, |world| runner::run(world, 40)),
+        trial("a_few_faults_lose_nothing", Guest::Mock, false, |world| runner::run(world, 40)),
         trial(
             "guest::a_sandbox_reaches_only_what_it_is_allowed",
             Guest::Real,
@@ -53,9 +53,7 @@ pub fn main() -> ExitCode {
             true,
             lan::a_client_from_elsewhere_is_never_taken_for_the_loopback,
         ),
-        trial("processes::faults_lose_nothing", Guest::StandIn, true, |world| {
-            runner::run(world, 500)
-        }),
+        trial("processes::faults_lose_nothing", Guest::Mock, true, |world| runner::run(world, 500)),
         trial(
             "guest::a_full_disk_pauses_the_guest",
             Guest::Real,
@@ -70,7 +68,7 @@ pub fn main() -> ExitCode {
         ),
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];
-    trials.extend(with_the_stand_in!(
+    trials.extend(with_the_mock!(
         sharing::ten_ups_at_once_make_one_machine,
         sharing::no_socket_or_key_is_open_to_others,
         full_disk::a_full_disk_pauses_the_guest,

@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 use slipway_tests::Run;
 
-use super::stand_in::DEAD_NODE_FILE;
+use super::mock::DEAD_NODE_FILE;
 use super::world::World;
 
 fn status(world: &World) -> Value {

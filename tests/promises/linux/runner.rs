@@ -49,7 +49,7 @@ impl Runner<'_> {
         self.world.command("slipway up").text();
         self.ledger.check();
         users_files::check_whole(&self.world.home);
-        users_files::check_point_to_slipway(&self.world.home, self.world.guest == Guest::StandIn);
+        users_files::check_point_to_slipway(&self.world.home, self.world.guest == Guest::Mock);
         self.is_running = true;
     }
 

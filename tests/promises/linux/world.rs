@@ -12,12 +12,12 @@ use slipway_images::Architecture;
 use slipway_tests::{Kit, Options, Run, Sandbox, free_port, has_hardware_kvm, tls};
 
 use super::host_disk::HostDisk;
-use super::{mirror, stand_in, users_files};
+use super::{mirror, mock, users_files};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Guest {
     /// In place of QEMU, a program that is ready at once and has a cluster. All else is real.
-    StandIn,
+    Mock,
     Real,
 }
 
@@ -26,7 +26,7 @@ pub struct World {
     pub disk: HostDisk,
     pub home: Sandbox,
     pub guest: Guest,
-    /// That of the stand-in's API server.
+    /// That of the mock's API server.
     port: u16,
     pub kit: Kit,
 }
@@ -34,7 +34,7 @@ pub struct World {
 impl World {
     pub fn new(guest: Guest) -> Result<Self> {
         let kit = match guest {
-            Guest::StandIn => Kit::of_slipway_alone(),
+            Guest::Mock => Kit::of_slipway_alone(),
             Guest::Real => Kit::prepare(Options { images: &[&[]], for_long_tests: false }),
         }?;
         let home = Sandbox::new(&kit);
@@ -44,11 +44,11 @@ impl World {
         let is_kvm = guest == Guest::Real && has_hardware_kvm();
         let mut settings =
             json!({ "backend": if is_kvm { "kvm" } else { "qemu" }, "cpus": 1, "memory": "2GiB" });
-        if guest == Guest::StandIn {
+        if guest == Guest::Mock {
             let qemu = format!("qemu-system-{}", Architecture::HOST.processor());
             symlink(kit.add_this_program()?, kit.program(&qemu))?;
             tls::certify(&home, "IP:127.0.0.1");
-            fs::write(home.path(stand_in::PORT_FILE), port.to_string())?;
+            fs::write(home.path(mock::PORT_FILE), port.to_string())?;
             let url = mirror::open(&home)?;
             settings["mirrors"] = json!({ "debian": url, "debian_snapshot": url });
             settings["kubernetes"] = true.into();
@@ -60,9 +60,9 @@ impl World {
     /// A command line whose words hold no spaces.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.home.words(line);
-        if self.guest == Guest::StandIn {
+        if self.guest == Guest::Mock {
             command
-                .env(stand_in::VARIABLE, self.home.path(""))
+                .env(mock::VARIABLE, self.home.path(""))
                 .env("SLIPWAY_CACHE", self.home.path("cache"));
             command.env("SLIPWAY_STALL_SECONDS", "30");
         }

@@ -1,10 +1,11 @@
 //! The name of a prepared snapshot, which changes with anything that would make another machine.
 
+use std::io::Seek;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
-use slipway_images::{sha256_of_bytes, sha256_of_file};
+use slipway_images::{sha256_of_bytes, sha256_of_reader};
 
 use crate::cluster;
 use crate::config::{MountRules, certificates, environment};
@@ -22,9 +23,11 @@ pub fn of(resolved: &ResolvedConfig, backend: Backend, helper: &Path) -> Result<
     let binds = Binds::new(shares, MountRules::of(&spec.mounts));
     let mut copies = Vec::new();
     for source in clusters.iter().flat_map(|plan| plan.copied_mounts(&binds)) {
-        copies.push(sha256_of_file(
-            cluster::pack_mount(&source, &binds, &std::env::temp_dir())?.path(),
-        )?);
+        // The file has no name, since running guests share the temporary directory.
+        let mut archive = tempfile::tempfile()?;
+        cluster::pack_mount(&source, &binds, &archive)?;
+        archive.rewind()?;
+        copies.push(sha256_of_reader(archive)?);
     }
     let variables = environment::variables(spec, |name| std::env::var(name).ok());
     let authorities = certificates::for_the_guest(&spec.ca_certificates)?;

@@ -67,7 +67,7 @@ impl Model {
         Ok(Self(lines.map(String::from).collect()))
     }
 
-    pub fn can_stand_in_for(&self, saved: &Self) -> bool {
+    pub fn is_compatible_with(&self, saved: &Self) -> bool {
         self.0 == saved.0
     }
 }

@@ -41,7 +41,7 @@ impl Model {
         Self { identity: (leaf(0, 0)[1], leaf(1, 0)[0] >> 4), features: features.collect() }
     }
 
-    pub fn can_stand_in_for(&self, saved: &Self) -> bool {
+    pub fn is_compatible_with(&self, saved: &Self) -> bool {
         self.identity == saved.identity
             && self.features.iter().zip(&saved.features).all(|(here, needed)| needed & !here == 0)
     }
@@ -57,8 +57,8 @@ mod tests {
             Model::of(&[kvm_cpuid_entry2 { function: 1, eax, ecx, ..Default::default() }])
         };
         let saved = model(0x651, 0b011);
-        assert!(model(0x652, 0b111).can_stand_in_for(&saved));
-        assert!(!model(0x651, 0b110).can_stand_in_for(&saved));
-        assert!(!model(0x661, 0b011).can_stand_in_for(&saved));
+        assert!(model(0x652, 0b111).is_compatible_with(&saved));
+        assert!(!model(0x651, 0b110).is_compatible_with(&saved));
+        assert!(!model(0x661, 0b011).is_compatible_with(&saved));
     }
 }

@@ -22,14 +22,14 @@ pub use self::servers::serve;
 use super::ledger;
 
 /// Names the directory with its certificates, and with the file that holds its API server's port.
-pub const VARIABLE: &str = "SLIPWAY_TEST_STAND_IN";
+pub const VARIABLE: &str = "SLIPWAY_TEST_MOCK";
 pub const PORT_FILE: &str = "port";
 /// While this file exists, the node ends as soon as it starts, and the file is its log.
 pub const DEAD_NODE_FILE: &str = "dead-node";
 /// It is there from the start.
 const FIRST_CLUSTER: &str = "slipway";
 
-struct StandIn {
+struct Mock {
     clusters: Mutex<Vec<String>>,
     directory: PathBuf,
     port: u16,
@@ -78,7 +78,7 @@ fn be_a_builder() -> Result<()> {
 }
 
 fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
-    let stand_in = StandIn {
+    let mock = Mock {
         clusters: Mutex::new(vec![FIRST_CLUSTER.into()]),
         directory: directory.into(),
         port: fs::read_to_string(directory.join(PORT_FILE))?.parse()?,
@@ -94,7 +94,7 @@ fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
     UnixStream::connect(disk.with_file_name("vsock.sock"))?;
     thread::scope(|scope| {
         for host in listener.incoming().flatten() {
-            scope.spawn(|| stand_in.answer(host));
+            scope.spawn(|| mock.answer(host));
         }
     });
     Ok(())
@@ -104,7 +104,7 @@ fn hold_open(mut host: &UnixStream) -> Result<()> {
     Ok(io::copy(&mut host, &mut io::sink()).map(drop)?)
 }
 
-impl StandIn {
+impl Mock {
     fn answer(&self, host: UnixStream) -> Result<()> {
         let say = |reply: Reply| protocol::write(&host, &reply);
         match protocol::read::<Hello>(&host)?.request {
@@ -136,7 +136,7 @@ impl StandIn {
                 thread::sleep(Duration::from_millis(10));
                 std::process::exit(0)
             }
-            other => say(Reply::Error(format!("the stand-in does not know {other:?}")))?,
+            other => say(Reply::Error(format!("the mock does not know {other:?}")))?,
         }
         Ok(())
     }

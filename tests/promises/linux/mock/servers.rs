@@ -10,7 +10,7 @@ use rustls::{ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 use slipway_tests::tls;
 
-use super::{DEAD_NODE_FILE, FIRST_CLUSTER, StandIn, hold_open};
+use super::{DEAD_NODE_FILE, FIRST_CLUSTER, Mock, hold_open};
 
 pub const BOOT_ID: &str = "this-boot";
 
@@ -32,7 +32,7 @@ pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
     Ok(stream.flush().map(|()| follows)?)
 }
 
-impl StandIn {
+impl Mock {
     pub fn last_words_of_node(&self) -> Option<String> {
         fs::read_to_string(self.directory.join(DEAD_NODE_FILE)).ok()
     }
