@@ -45,6 +45,12 @@ pub fn a_range_is_forwarded_and_shown_like_any_port(rig: &Rig) {
     }
     home.words("docker restart range").text();
     home.eventually("it answers again", answers);
-    home.words("docker rm -f range").text();
+    home.shell(
+        "docker network create ranged; docker network connect ranged range
+        docker network disconnect bridge range",
+    )
+    .text();
+    home.eventually("it answers on its new network", answers);
+    home.shell("docker rm -f range; docker network rm ranged").text();
     home.eventually("the ports close", || TcpListener::bind(("127.0.0.1", last)).is_ok());
 }

@@ -82,7 +82,10 @@ pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
 }
 
 pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
-    let filter = http::escaped(r#"{"type":["container"],"event":["start","die"]}"#);
+    // A container that changes its network changes the address to which ports are forwarded.
+    let filter = http::escaped(
+        r#"{"type":["container","network"],"event":["start","die","connect","disconnect"]}"#,
+    );
     let mut events = send(api, &format!("GET /events?filters={filter}")).await?;
     loop {
         changed.notify_one();
