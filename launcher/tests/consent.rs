@@ -113,7 +113,8 @@ fn a_consent_ends_when_the_file_its_kind_file_or_a_link_changes() {
         );
         assert_eq!([refused(&home, "up"), refused(&home, "run")], ["", ""]);
     };
-    let settings = "mounts: [link]\nkubernetes: {kind_config: plain.yaml}\nclusters: {second: {}}\n";
+    let settings =
+        "mounts: [link]\nkubernetes: {kind_config: plain.yaml}\nclusters: {second: {}}\n";
     fs::write(path("slipway.yaml"), settings).unwrap();
     allow();
     fs::write(

@@ -223,6 +223,11 @@ fn autostart_writes_a_service_and_removes_only_its_own() {
         let file = home.path().join(file);
         assert_eq!([run("enable", manager), run("enable", manager)], [Some(0); 2]);
         assert!(fs::read_to_string(&file).unwrap().contains(wanted), "{manager}");
+        if manager == "launchd" {
+            let job = fs::read_to_string(&file).unwrap();
+            assert!(job.contains("<key>ProcessType</key><string>Interactive</string>"));
+            assert!(job.contains("/Library/Logs/slipway-work.log</string>"));
+        }
         if manager == "openrc" {
             let stop = Command::new("sh")
                 .args(["-c", ". \"$0\"; stop"])

@@ -15,6 +15,8 @@ use crate::stack::Watcher;
 /// At the limit, the conversation that has been silent longest is forgotten.
 const MAX_CONVERSATIONS: usize = 4096;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
+/// While nothing answers, the route of a conversation is looked up again this often.
+const ROUTE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -34,6 +36,8 @@ struct Conversation {
     key: Key,
     socket: Socket,
     last_used: Instant,
+    /// When an answer came, or the route was looked up.
+    last_confirmed: Instant,
     /// The start of the guest's latest packet, to quote if the host reports an error.
     latest: Vec<u8>,
 }
@@ -55,6 +59,21 @@ pub(crate) fn reason_for(error: &io::Error) -> Icmpv4DstUnreachable {
         ErrorKind::PermissionDenied => Icmpv4DstUnreachable::CommProhibited,
         _ => Icmpv4DstUnreachable::HostUnreachable,
     }
+}
+
+fn connect(key: Key, host: Ipv4Addr) -> io::Result<Socket> {
+    let protocol = match key.kind {
+        Kind::Udp => Protocol::UDP,
+        Kind::Echo => Protocol::ICMPV4,
+    };
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
+    socket.set_nonblocking(true)?;
+    if cfg!(target_os = "macos") {
+        // It sends no datagram that is longer than this, which is 9 KiB at first.
+        socket.set_send_buffer_size(1 << 16)?;
+    }
+    socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
+    Ok(socket)
 }
 
 impl Datagrams {
@@ -87,26 +106,26 @@ impl Datagrams {
         host: Ipv4Addr,
         watcher: &mut Watcher,
     ) -> io::Result<&mut Conversation> {
+        let known = self.tokens.get(&key).and_then(|token| self.conversations.get_mut(token));
+        if known.is_some_and(|conversation| conversation.has_lost_its_route(host)) {
+            self.forget(|conversation| conversation.key == key);
+        }
         if !self.tokens.contains_key(&key) {
             if self.conversations.len() == MAX_CONVERSATIONS {
                 let oldest = self.conversations.values().map(|c| c.last_used).min();
                 self.forget(|conversation| Some(conversation.last_used) == oldest);
             }
-            let protocol = match key.kind {
-                Kind::Udp => Protocol::UDP,
-                Kind::Echo => Protocol::ICMPV4,
-            };
-            let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
-            socket.set_nonblocking(true)?;
-            if cfg!(target_os = "macos") {
-                // It sends no datagram that is longer than this, which is 9 KiB at first.
-                socket.set_send_buffer_size(1 << 16)?;
-            }
-            socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
+            let socket = connect(key, host)?;
             let token = watcher.watch(&socket, Interest::READABLE)?;
             let last_used = Instant::now();
-            self.conversations
-                .insert(token, Conversation { key, socket, last_used, latest: Vec::new() });
+            let conversation = Conversation {
+                key,
+                socket,
+                last_used,
+                last_confirmed: last_used,
+                latest: Vec::new(),
+            };
+            self.conversations.insert(token, conversation);
             self.tokens.insert(key, token);
             self.next_sweep.get_or_insert(last_used + IDLE_LIMIT);
         }
@@ -163,10 +182,24 @@ fn own_echo(received: &[u8], identifier: u16) -> Option<&[u8]> {
 }
 
 impl Conversation {
+    /// A connected socket keeps its source address, also when the host has moved to another network.
+    fn has_lost_its_route(&mut self, host: Ipv4Addr) -> bool {
+        if self.last_confirmed.elapsed() < ROUTE_CHECK_INTERVAL {
+            return false;
+        }
+        self.last_confirmed = Instant::now();
+        let source = |socket: &Socket| Some(socket.local_addr().ok()?.as_socket()?.ip());
+        connect(self.key, host).is_ok_and(|fresh| source(&fresh) != source(&self.socket))
+    }
+
     /// Returns whether there may be more to read.
     fn relay_one(&mut self, buffer: &mut [u8], link: &mut Link) -> bool {
         let Key { kind, guest, remote } = self.key;
-        match (self.socket.read(buffer), kind) {
+        let received = self.socket.read(buffer);
+        if received.is_ok() {
+            self.last_confirmed = Instant::now();
+        }
+        match (received, kind) {
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => return false,
             (Err(error), _) => link.send_unreachable(&self.latest, reason_for(&error)),
             (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),

@@ -1,6 +1,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
@@ -25,6 +27,16 @@ pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
     home.processes().into_iter().find(|path| {
         fs::read_to_string(path.join("comm")).is_ok_and(|name| name.trim() == "slipway-vmm")
     })
+}
+
+/// On any backend.
+pub fn signal_the_vmm(home: &Sandbox, signal: Signal) {
+    let is_vmm = |line: &&str| {
+        line.contains(&home.mark()) && (line.contains("__vmm") || line.contains("qemu-system"))
+    };
+    let processes = home.words("ps -Ao pid,args").env("COLUMNS", "9999").text();
+    let number = processes.lines().find(is_vmm).unwrap().split_whitespace().next().unwrap();
+    kill(Pid::from_raw(number.parse().unwrap()), signal).unwrap();
 }
 
 pub fn boot_id(home: &Sandbox) -> String {

@@ -29,6 +29,7 @@ mod ports;
 mod posix;
 mod sandboxes;
 mod services;
+mod sleep;
 mod snapshots;
 mod ssh;
 mod stack;
@@ -209,6 +210,7 @@ const TESTS: &[Test] = tests! {
         clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::RealHost,
         clusters::each_sandbox_gets_a_fresh_cluster: Needs::RealHost,
         services::load_balancers_and_an_ingress_reach_the_host: Needs::RealHost,
+        sleep::a_cluster_carries_on_after_ten_minutes_of_standstill: Needs::RealHost,
         upgrades::a_cluster_of_an_earlier_release_comes_up: Needs::Release,
         upgrades::another_system_disk_keeps_containers_volumes_and_clusters: Needs::RealHost,
         kubernetes::a_cluster_runs_pods_and_survives_a_restore_and_a_restart: Needs::AnyBackend,

@@ -5,15 +5,14 @@ use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
 use anyhow::Result;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use slipway_images::archive::TarWriter;
 use slipway_images::debian::Lock;
 use slipway_images::{Architecture, Silent};
 use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
-use crate::lifecycle::{boot_id, state};
+use crate::lifecycle::{boot_id, signal_the_vmm, state};
 
 const IMAGE: &str = "stack.tar";
 const PLUGIN: &str = "docker-compose";
@@ -170,21 +169,7 @@ impl Project {
             || self.query("select count(*) from pgbench_history").parse::<u32>().unwrap();
         home.eventually("pgbench is at work", || transactions() > 50);
         let committed = transactions();
-        let is_vmm = |line: &&str| {
-            line.contains(&home.mark()) && (line.contains("__vmm") || line.contains("qemu-system"))
-        };
-        let vmm = home
-            .words("ps -Ao pid,args")
-            .env("COLUMNS", "9999")
-            .text()
-            .lines()
-            .find(is_vmm)
-            .map(String::from);
-        kill(
-            Pid::from_raw(vmm.unwrap().split_whitespace().next().unwrap().parse().unwrap()),
-            Signal::SIGKILL,
-        )
-        .unwrap();
+        signal_the_vmm(home, Signal::SIGKILL);
         pgbench.wait().unwrap();
         home.eventually("the machine stops", || state(home) == "stopped");
         home.words("slipway up").text();

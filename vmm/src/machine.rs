@@ -11,7 +11,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::console::Console;
 use crate::error::{During, Error, Result};
-use crate::memory::image::{self, Chunks};
+use crate::memory::image::{self, Chunks, PageMap};
 use crate::pci::Bus;
 use crate::saved::{self, Origin, RESTORING, State};
 use crate::vcpu::{Observer, Threads};
@@ -39,6 +39,8 @@ pub struct Machine {
     vm: Arc<VmFd>,
     memory: Memory,
     mapped: Chunks,
+    page_map: PageMap,
+    origin: Origin,
     size: (u8, u64),
     observer: Observer,
 }
@@ -74,6 +76,8 @@ impl Machine {
         }?;
 
         let bus = plug_devices(config, &vm, &memory)?;
+        let page_map = PageMap::open();
+        let origin = Origin::here()?;
         // All files are open by now, and no thread has been started.
         crate::confine(config)?;
         let console = Console::new(console).during("start the console")?;
@@ -88,8 +92,19 @@ impl Machine {
         let threads = Threads::default();
         let platform = Arc::new(platform);
         let observer = Arc::new(ended);
-        let mut machine =
-            Self { threads, paused, platform, processors, vm, memory, mapped, size, observer };
+        let mut machine = Self {
+            threads,
+            paused,
+            platform,
+            processors,
+            vm,
+            memory,
+            mapped,
+            page_map,
+            origin,
+            size,
+            observer,
+        };
         machine.resume().map(|()| machine)
     }
 
@@ -102,8 +117,9 @@ impl Machine {
         let processors = self.processors.save(&self.vm, &self.paused)?;
         let file = File::create_new(directory.join(saved::MEMORY)).during(SAVING)?;
         // SAFETY: the vCPUs and the devices have just been paused.
-        let chunks = unsafe { image::write(&self.memory, &self.mapped, &file) }.during(SAVING)?;
-        let origin = Origin::here()?;
+        let chunks = unsafe { image::write(&self.memory, &self.page_map, &self.mapped, &file) }
+            .during(SAVING)?;
+        let origin = self.origin.clone();
         let size = self.size;
         let platform = self.platform.save();
         State { origin, size, chunks, processors, platform, devices }

@@ -17,7 +17,7 @@ const STATE: &str = "state.json";
 pub const MEMORY: &str = "memory";
 pub const RESTORING: &str = "restore the machine";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
     format: u32,
     processor: arch::Model,

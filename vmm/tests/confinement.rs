@@ -72,6 +72,7 @@ fn it_opens_only_its_own_files() {
             File::create(path("shown/file")).map(drop),
             File::create(path("new")).map(drop),
             File::open("/proc/self/mem").map(drop),
+            File::open("/proc/cpuinfo").map(drop),
         ] {
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PermissionDenied);
         }

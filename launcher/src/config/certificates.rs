@@ -1,5 +1,6 @@
 //! Certificate authorities beyond the public ones, such as that of a corporate proxy.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -67,9 +68,14 @@ pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     let added = OF_THE_HOST.iter().flat_map(|directory| entries(directory.as_ref()));
     let added = added.flat_map(|path| entries(&path).chain([path]));
     let added = added.chain(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
-    let mut text = String::new();
     let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
-    for der in named(paths)?.into_iter().chain(added) {
+    bundle(named(paths)?, added.collect())
+}
+
+/// The host's are sorted, since it gives them in any order, and the text is part of a sandbox's key.
+fn bundle(named: Vec<Vec<u8>>, of_the_host: BTreeSet<Vec<u8>>) -> Result<String> {
+    let mut text = String::new();
+    for der in named.into_iter().chain(of_the_host) {
         text += &pem_rfc7468::encode_string("CERTIFICATE", pem_rfc7468::LineEnding::LF, &der)?;
     }
     Ok(text)

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use slipway_images::{Cache, Progress, kernel};
+use slipway_images::{Architecture, Cache, Progress, kernel};
 use slipway_vmm::VmConfig;
 use slipway_vz::{Description, Mac, signing};
 
@@ -28,9 +28,13 @@ impl Driver for Vz {
         }
     }
 
-    /// After a reset, Apple's framework would boot the guest again.
+    /// After a reset, Apple's framework would boot the guest again. Before macOS 15.5 it offers
+    /// Intel's protection keys in a way with which Linux 6.12 does not boot (Lima's issue 3334).
     fn console_arguments(&self) -> &'static str {
-        "console=hvc0 panic=0"
+        match Architecture::HOST {
+            Architecture::Amd64 => "console=hvc0 panic=0 nopku",
+            Architecture::Arm64 => "console=hvc0 panic=0",
+        }
     }
 
     fn prepare(&self, launch: &mut Launch, cache: &Cache, progress: &dyn Progress) -> Result<()> {

@@ -72,7 +72,8 @@ impl Service {
         )
     }
 
-    fn launchd(&self) -> String {
+    /// launchd throttles a job's CPU and disk unless it is interactive, and keeps no output by itself.
+    fn launchd(&self, log: &Path) -> String {
         let string = |text: &str| {
             let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
             format!("<string>{text}</string>")
@@ -86,8 +87,10 @@ impl Service {
              <key>Label</key>{}\n  <key>ProgramArguments</key><array>{arguments}</array>\n  \
              <key>EnvironmentVariables</key><dict>\n{variables}  </dict>\n  \
              <key>WorkingDirectory</key><string>/</string>\n  <key>RunAtLoad</key><true/>\n  \
+             <key>ProcessType</key><string>Interactive</string>\n  <key>StandardErrorPath</key>{}\n  \
              <key>AbandonProcessGroup</key><true/>\n</dict></plist>\n",
             string(&format!("dev.{}", self.name)),
+            string(&log.to_string_lossy()),
         )
     }
 }
@@ -163,7 +166,10 @@ pub fn set(
     let (contents, mode) = match manager {
         ServiceManager::Systemd => (service.systemd(), 0o600),
         ServiceManager::OpenRc => (service.openrc(), 0o700),
-        ServiceManager::Launchd => (service.launchd(), 0o600),
+        ServiceManager::Launchd => {
+            let log = paths::home()?.join(format!("Library/Logs/{}.log", service.name));
+            (service.launchd(&log), 0o600)
+        }
     };
     files::replace(&file, contents.as_bytes())?;
     fs::set_permissions(&file, Permissions::from_mode(mode))?;

@@ -53,15 +53,33 @@ impl Flow {
         }
     }
 
+    /// For a flow that the guest has forgotten. If it had ended its stream, the host still gets the rest.
+    pub fn abandon(&mut self) {
+        let is_cut_short = self.guest().is_none_or(|guest| {
+            matches!(
+                guest.state(),
+                State::SynReceived | State::Established | State::FinWait1 | State::FinWait2
+            )
+        });
+        if is_cut_short {
+            // The host's peer must not see a clean end.
+            let _ = self.host.set_linger(Some(Duration::ZERO));
+            self.handle = None;
+        }
+        self.syn = None;
+        self.is_draining = true;
+    }
+
     fn guest(&self) -> Option<&tcp::Socket<'static>> {
         self.handle.map(|handle| self.sockets.get(handle))
     }
 
     /// Whether the conversation with the guest is over, though bytes for the host may remain.
     pub fn guest_is_closed(&self) -> bool {
-        self.guest().is_none_or(|guest| {
-            matches!(guest.state(), State::Closed | State::TimeWait | State::Listen)
-        })
+        self.is_draining
+            || self.guest().is_none_or(|guest| {
+                matches!(guest.state(), State::Closed | State::TimeWait | State::Listen)
+            })
     }
 
     pub fn is_finished(&self) -> bool {

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use mio::event::Event;
 use mio::{Interest, Token};
 use smoltcp::iface::{Config, Interface, PollResult, SocketSet};
-use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket};
-use socket2::{Domain, Socket, Type};
+use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket, TcpSeqNumber};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use self::flow::Flow;
 use self::wire::Wire;
@@ -24,6 +24,11 @@ use crate::{GATEWAY, datagram, is_own};
 
 /// Further connections are refused.
 const MAX_CONNECTIONS: usize = 8192;
+/// The guest's own probes end at this stack, so the host must find out that a peer is out of reach.
+const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(15))
+    .with_retries(8);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
@@ -33,6 +38,8 @@ struct Key {
 
 struct Entry {
     key: Key,
+    /// Tells a repeated SYN from that of a new connection between the same ports.
+    first_sequence: TcpSeqNumber,
     flow: Flow,
     deadline: Option<Instant>,
     is_due: bool,
@@ -117,6 +124,7 @@ fn dial(address: SocketAddrV4) -> io::Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&KEEP_ALIVE)?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
@@ -155,19 +163,25 @@ impl Connections {
             guest: SocketAddrV4::new(packet.src_addr(), segment.src_port()),
             remote: SocketAddrV4::new(packet.dst_addr(), segment.dst_port()),
         };
+        let opens = segment.syn() && !segment.ack() && !segment.rst();
+        let first_sequence = segment.seq_number();
         if let Some((token, entry)) =
             self.tokens.get(&key).and_then(|t| Some((*t, self.entries.get_mut(t)?)))
         {
-            if entry.flow.syn.is_none() {
-                if let Some(ack) = ack_before_a_closed_window(packet, &segment) {
-                    self.endpoint.deliver(&ack, &mut entry.flow.sockets, link);
+            if !opens || first_sequence == entry.first_sequence {
+                if entry.flow.syn.is_none() {
+                    if let Some(ack) = ack_before_a_closed_window(packet, &segment) {
+                        self.endpoint.deliver(&ack, &mut entry.flow.sockets, link);
+                    }
+                    self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
+                    entry.mark_due(token, &mut self.due);
                 }
-                self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
-                entry.mark_due(token, &mut self.due);
+                return;
             }
-            return;
+            entry.flow.abandon();
+            entry.mark_due(token, &mut self.due);
+            self.tokens.remove(&key);
         }
-        let opens = segment.syn() && !segment.ack() && !segment.rst();
         // A SYN is held in memory, and no honest one is longer than the MTU.
         if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
             return self.endpoint.reset(bytes, link);
@@ -182,7 +196,10 @@ impl Connections {
         {
             Ok((token, socket)) => {
                 let flow = Flow::new(socket, bytes.to_vec());
-                self.entries.insert(token, Entry { key, flow, deadline: None, is_due: false });
+                self.entries.insert(
+                    token,
+                    Entry { key, first_sequence, flow, deadline: None, is_due: false },
+                );
                 self.tokens.insert(key, token);
             }
             Err(error) => self.endpoint.refuse(bytes, &error, link),
@@ -242,7 +259,9 @@ impl Connections {
         if link.is_busy() {
             entry.mark_due(token, &mut self.due);
         } else if flow.is_finished() {
-            self.tokens.remove(&entry.key);
+            if self.tokens.get(&entry.key) == Some(&token) {
+                self.tokens.remove(&entry.key);
+            }
             self.entries.remove(&token);
         } else if flow.guest_is_closed() {
             flow.is_draining = true;

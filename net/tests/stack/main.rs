@@ -2,6 +2,7 @@
 
 mod fuzzing;
 mod lost_segments;
+mod moved_host;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};

@@ -11,17 +11,9 @@ use crate::VmConfig;
 /// The newest whose rights are handled. An older kernel enforces those that it knows.
 const VERSION: ABI = ABI::V9;
 /// The C library loads its name services, and they read their settings, at any later lookup.
-const READ: [&str; 9] = [
-    "/etc",
-    "/lib",
-    "/lib64",
-    "/usr",
-    "/nix/store",
-    "/gnu/store",
-    "/proc/cpuinfo",
-    "/proc/self/pagemap",
-    "/sys/devices/system/cpu",
-];
+/// Nothing of `/proc` can be here: a rule holds for an inode, and those are made afresh once evicted.
+const READ: [&str; 7] =
+    ["/etc", "/lib", "/lib64", "/usr", "/nix/store", "/gnu/store", "/sys/devices/system/cpu"];
 const NAME_SERVICES: [&str; 6] = [
     "/run/avahi-daemon",
     "/run/NetworkManager",
@@ -41,7 +33,6 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let never = make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock | IoctlDev | ResolveUnix});
     let save = make_bitflags!(AccessFs::{MakeReg | ReadFile | WriteFile | Truncate});
-    let device = make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev});
     let shares = config.shares.iter().flat_map(|share| {
         let exceptions = share.exceptions.iter().map(|(_, access)| access);
         let is_written = exceptions.chain([&share.access]).any(|own| *own == Access::Writable);
@@ -60,7 +51,6 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
         .add_rules(path_beneath_rules(READ, read))?
         .add_rules(path_beneath_rules(linked, read))?
         .add_rules(path_beneath_rules(NAME_SERVICES, read | AccessFs::ResolveUnix))?
-        .add_rules(path_beneath_rules(["/dev/kvm"], device))?
         .add_rules(path_beneath_rules(&config.save_directory, save))?
         .add_rules(shares)?
         .restrict_self()

@@ -29,26 +29,38 @@ fn all_chunks(memory: &Memory) -> impl Iterator<Item = (u64, *mut u8, usize)> {
     })
 }
 
-/// Asks the kernel, since reading to find out would take as long as the machine is large.
-fn is_untouched(page_map: &File, start: *const u8, length: usize) -> bool {
-    // SAFETY: `sysconf` touches no memory.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let mut entries = vec![[0; 8]; length / page];
-    page_map.read_exact_at(entries.as_flattened_mut(), (start.addr() / page * 8) as u64).is_ok()
-        && entries.iter().all(|entry| u64::from_ne_bytes(*entry) & HAS_CONTENTS == 0)
+/// Tells which pages have been touched. Reading them to find out would take as long as the machine is large.
+pub struct PageMap(Option<File>);
+
+impl PageMap {
+    /// A confined process could not. On a kernel without the file, every page counts as touched.
+    pub fn open() -> Self {
+        Self(File::open("/proc/self/pagemap").ok())
+    }
+
+    fn is_untouched(&self, start: *const u8, length: usize) -> bool {
+        let Some(file) = &self.0 else { return false };
+        // SAFETY: `sysconf` touches no memory.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let mut entries = vec![[0; 8]; length / page];
+        file.read_exact_at(entries.as_flattened_mut(), (start.addr() / page * 8) as u64).is_ok()
+            && entries.iter().all(|entry| u64::from_ne_bytes(*entry) & HAS_CONTENTS == 0)
+    }
 }
 
 /// `mapped` are the chunks that came from an earlier file.
 ///
 /// # Safety
 /// No vCPU and no device may be running.
-pub unsafe fn write(memory: &Memory, mapped: &Chunks, file: &File) -> io::Result<Chunks> {
-    let page_map = File::open("/proc/self/pagemap").ok();
+pub unsafe fn write(
+    memory: &Memory,
+    page_map: &PageMap,
+    mapped: &Chunks,
+    file: &File,
+) -> io::Result<Chunks> {
     let mut written = Chunks::new();
     for (offset, start, length) in all_chunks(memory) {
-        if !mapped.contains(&offset)
-            && page_map.as_ref().is_some_and(|map| is_untouched(map, start, length))
-        {
+        if !mapped.contains(&offset) && page_map.is_untouched(start, length) {
             continue;
         }
         // SAFETY: the chunk is mapped, and the caller promises that nothing changes it.
@@ -112,6 +124,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_confined_thread_can_tell_which_pages_are_untouched() {
+        let memory = Memory::anonymous(&[(0, 8 << 20)]).unwrap();
+        memory.write_obj(1_u8, GuestAddress(0)).unwrap();
+        let config = serde_json::json!({
+            "cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "", "disks": [], "shares": [],
+        });
+        let page_map = PageMap::open();
+        let look = || {
+            crate::confine(&serde_json::from_value(config).unwrap()).unwrap();
+            all_chunks(&memory)
+                .map(|(_, start, length)| page_map.is_untouched(start, length))
+                .collect()
+        };
+        let untouched: Vec<bool> = std::thread::scope(|scope| scope.spawn(look).join().unwrap());
+        assert_eq!([untouched[0], untouched[3]], [false, true]);
+    }
+
+    #[test]
     fn memory_comes_back_through_two_saves_and_only_what_is_used_is_stored() {
         const RANGES: [(u64, u64); 2] = [(0, 9 << 20), (4 << 30, 4 << 30)];
         let mut memory = Memory::anonymous(&RANGES).unwrap();
@@ -124,7 +154,7 @@ mod tests {
             let next = Memory::anonymous(&RANGES).unwrap();
             // SAFETY: no machine has these.
             unsafe {
-                chunks = write(&memory, &chunks, &file).unwrap();
+                chunks = write(&memory, &PageMap::open(), &chunks, &file).unwrap();
                 map(&next, &chunks, &file).unwrap();
             }
             assert!(file.metadata().unwrap().blocks() < 4096);

@@ -56,7 +56,7 @@ impl Processors {
 }
 
 /// The lines of `/proc/cpuinfo` that tell of the kinds of cores, and of the timer's speed.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Model(BTreeSet<String>);
 
 impl Model {

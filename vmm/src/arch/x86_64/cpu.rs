@@ -6,7 +6,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 
-use super::layout;
+use super::{features, layout};
 use crate::error::{During, Error, Result};
 
 const MSR_MISC_ENABLE: u32 = 0x1a0;
@@ -40,23 +40,21 @@ pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry: u64) -> Result<Vec<V
 
 /// The host's features, on one socket of `count` cores with a thread each.
 fn describe(supported: &[kvm_cpuid_entry2], index: u32, count: u32) -> Vec<kvm_cpuid_entry2> {
-    const VMX: u32 = 1 << 5;
     const TSC_DEADLINE: u32 = 1 << 24;
     const HYPERVISOR: u32 = 1 << 31;
     const SEVERAL_CORES: u32 = 1 << 28;
-    const SVM: u32 = 1 << 2;
     let core_bits = count.next_power_of_two().ilog2();
     // Only the third level of cache is shared.
     let with_sharers =
         |eax: u32| eax & 0x3fff | if eax >> 5 & 7 == 3 { (count - 1) << 14 } else { 0 };
 
     let mut leaves = Vec::new();
-    for mut leaf in supported.iter().copied() {
+    for mut leaf in features::offered(supported) {
         match leaf.function {
             1 => {
                 leaf.ebx =
                     leaf.ebx & 0xffff | index << 24 | count.next_power_of_two().min(255) << 16;
-                leaf.ecx = leaf.ecx & !VMX | TSC_DEADLINE | HYPERVISOR;
+                leaf.ecx |= TSC_DEADLINE | HYPERVISOR;
                 leaf.edx |= SEVERAL_CORES;
             }
             4 if leaf.eax != 0 => leaf.eax = with_sharers(leaf.eax) | (count - 1).min(63) << 26,
@@ -80,7 +78,6 @@ fn describe(supported: &[kvm_cpuid_entry2], index: u32, count: u32) -> Vec<kvm_c
                 continue;
             }
             0xb | 0x1f => continue,
-            0x8000_0001 => leaf.ecx &= !SVM,
             0x8000_0008 => leaf.ecx = core_bits << 12 | (count - 1),
             0x8000_001d if leaf.eax != 0 => leaf.eax = with_sharers(leaf.eax),
             0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (index, index, 0),

@@ -1,6 +1,7 @@
 mod acpi;
 mod boot;
 mod cpu;
+mod features;
 mod layout;
 mod model;
 mod platform;

@@ -17,7 +17,7 @@ const FEATURES: [(u32, u32, [u32; 4]); 7] = [
     (0x8000_0001, 0, [0, 0, !0, !0]),
 ];
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Model {
     /// The maker, and the family and model without the stepping.
     identity: (u32, u32),

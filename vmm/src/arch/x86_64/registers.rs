@@ -13,6 +13,7 @@ use super::cpu::MSR_MTRR_DEFAULT_TYPE;
 use crate::error::{During, Error, Result};
 
 const MSR_TIME_STAMP_COUNTER: u32 = 0x10;
+const MSR_TSC_DEADLINE: u32 = 0x6e0;
 const MSR_ASYNC_FAULTS: u32 = 0x4b56_4d02;
 const MSR_ASYNC_FAULT_VECTOR: u32 = 0x4b56_4d06;
 const READING: &str = "read a vCPU's registers";
@@ -54,6 +55,15 @@ fn one_msr(index: u32, data: u64) -> Option<Msrs> {
 fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
     let mut msrs = one_msr(index, 0)?;
     (vcpu.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
+}
+
+/// A deadline is zero once it has passed, which it may have done just after the APIC was read. So the
+/// timer is made to fire at once: an interrupt too many does no harm, and a lost one stops the vCPU.
+fn restored_value(index: u32, saved: u64, time_stamp_counter: u64) -> u64 {
+    match (index, saved) {
+        (MSR_TIME_STAMP_COUNTER, _) | (MSR_TSC_DEADLINE, 0) => time_stamp_counter,
+        _ => saved,
+    }
 }
 
 impl Registers {
@@ -102,7 +112,7 @@ impl Registers {
             if *index == MSR_ASYNC_FAULT_VECTOR { MSR_ASYNC_FAULTS - 1 } else { *index }
         });
         for (index, saved) in msrs {
-            let value = if index == MSR_TIME_STAMP_COUNTER { time_stamp_counter } else { saved };
+            let value = restored_value(index, saved, time_stamp_counter);
             // Some can be read but not written.
             if read_msr(vcpu, index) != Some(value)
                 && one_msr(index, value).is_none_or(|msr| vcpu.set_msrs(&msr) != Ok(1))
@@ -114,5 +124,16 @@ impl Registers {
             }
         }
         vcpu.set_vcpu_events(&self.events).during(WRITING)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_deadline_that_has_passed_is_set_again() {
+        let saved = [(MSR_TSC_DEADLINE, 0), (MSR_TSC_DEADLINE, 9), (MSR_ASYNC_FAULTS, 0)];
+        assert_eq!(saved.map(|(index, value)| restored_value(index, value, 7)), [7, 9, 0]);
     }
 }
