@@ -37,8 +37,10 @@ fn install(fixture: &Path, home: &Path) -> PathBuf {
 
 fn fixtures() -> Vec<PathBuf> {
     let all = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored")).unwrap();
-    let all: Vec<_> =
-        all.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("generate")).collect();
+    let all: Vec<_> = all
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|own| own == "gz"))
+        .collect();
     assert!(!all.is_empty());
     all
 }
@@ -90,4 +92,27 @@ fn a_stored_machine_opens_on_a_smaller_host_and_a_newer_one_is_refused() {
 
     fs::write(&path, r#"{"format": 3}"#).unwrap();
     assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
+}
+
+/// A cluster's disk is too large to store, so this is only the record that the release wrote.
+#[test]
+fn a_stored_cluster_is_known_with_its_settings() {
+    let home = tempfile::tempdir().unwrap();
+    let machine = install(&fixtures()[0], home.path());
+    let record = include_str!("../../tests/stored/format-1-cluster.json");
+    let record = record.replace("/tmp/slipway-stored", home.path().to_str().unwrap());
+    fs::write(machine.join("machine.json"), record).unwrap();
+    fs::remove_file(home.path().join(PLACES[0]).join("default.yaml")).unwrap();
+    fs::write(home.path().join("kind.yaml"), "{kind: Cluster, apiVersion: kind.x-k8s.io/v1alpha4}")
+        .unwrap();
+    let json = |line: &str| {
+        let (_, said) = slipway(home.path(), line);
+        serde_json::from_str::<Value>(&said).expect(&said)
+    };
+    assert_eq!(json("status --json")["clusters"], serde_json::json!(["slipway"]));
+    // A node image is assembled only there.
+    if cfg!(target_arch = "x86_64") {
+        let kubernetes = &json("config show --json")["kubernetes"];
+        assert!(kubernetes["enabled"] == true && kubernetes["node_image"] == "assembled");
+    }
 }

@@ -47,7 +47,6 @@ pub fn a_cluster_of_an_earlier_release_comes_up(rig: &Rig) {
     assert!(
         release.env("SLIPWAY_CACHE", Kit::lasting_cache().unwrap()).status().unwrap().success()
     );
-    println!("{}", fs::read_to_string(home.machine_file("machine.json")).unwrap());
 
     assert!(home.words("slipway up").status().unwrap().success());
     home.words("kubectl get configmap kept").text();
