@@ -201,18 +201,18 @@ impl Translation {
             "system" | "after-boot" | "ready" => "system",
             other => return self.leave(key, &format!("Slipway has no mode `{other}`")),
         };
-        match member(entry, "script").as_str() {
-            Some(script) if let Some(program) = package_manager_in(script) => self.leave(
+        let Some(script) = member(entry, "script").as_str() else {
+            return self.leave(key, "an entry has no `script`");
+        };
+        match package_manager_in(script) {
+            Some(program) => self.leave(
                 key,
                 &format!(
                     "a script calls {program}, and the guest's packages are fixed; run that program in a \
                      container, or have a script put it in /usr/local/bin"
                 ),
             ),
-            Some(script) => {
-                self.carry(key, &["provision", ""], json!({ "mode": mode, "script": script }))
-            }
-            None => self.leave(key, "an entry has no `script`"),
+            None => self.carry(key, &["provision", ""], json!({ "mode": mode, "script": script })),
         }
     }
 

@@ -7,7 +7,6 @@ use std::mem::MaybeUninit;
 use serde::de::{
     self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
-use unsafe_libyaml as libyaml;
 
 const MAX_NESTING: usize = 128;
 
@@ -23,30 +22,29 @@ pub fn check_nesting(source: &str) -> Result<(), String> {
     // SAFETY: the parser is set up before it is used, stays in place, and is freed once, while
     // `source` lives. A token is read only after a scan has written it, and is then freed.
     unsafe {
-        if libyaml::yaml_parser_initialize(parser.as_mut_ptr()).fail {
+        if unsafe_libyaml::yaml_parser_initialize(parser.as_mut_ptr()).fail {
             return Ok(());
         }
-        libyaml::yaml_parser_set_input_string(
+        unsafe_libyaml::yaml_parser_set_input_string(
             parser.as_mut_ptr(),
             source.as_ptr(),
             source.len() as u64,
         );
         while depth <= MAX_NESTING
-            && libyaml::yaml_parser_scan(parser.as_mut_ptr(), token.as_mut_ptr()).ok
+            && unsafe_libyaml::yaml_parser_scan(parser.as_mut_ptr(), token.as_mut_ptr()).ok
         {
             let kind = token.assume_init_ref().type_;
-            libyaml::yaml_token_delete(token.as_mut_ptr());
+            unsafe_libyaml::yaml_token_delete(token.as_mut_ptr());
             match kind {
-                libyaml::YAML_FLOW_SEQUENCE_START_TOKEN
-                | libyaml::YAML_FLOW_MAPPING_START_TOKEN => depth += 1,
-                libyaml::YAML_FLOW_SEQUENCE_END_TOKEN | libyaml::YAML_FLOW_MAPPING_END_TOKEN => {
-                    depth = depth.saturating_sub(1)
-                }
-                libyaml::YAML_STREAM_END_TOKEN | libyaml::YAML_NO_TOKEN => break,
+                unsafe_libyaml::YAML_FLOW_SEQUENCE_START_TOKEN
+                | unsafe_libyaml::YAML_FLOW_MAPPING_START_TOKEN => depth += 1,
+                unsafe_libyaml::YAML_FLOW_SEQUENCE_END_TOKEN
+                | unsafe_libyaml::YAML_FLOW_MAPPING_END_TOKEN => depth = depth.saturating_sub(1),
+                unsafe_libyaml::YAML_STREAM_END_TOKEN | unsafe_libyaml::YAML_NO_TOKEN => break,
                 _ => {}
             }
         }
-        libyaml::yaml_parser_delete(parser.as_mut_ptr());
+        unsafe_libyaml::yaml_parser_delete(parser.as_mut_ptr());
     }
     match depth > MAX_NESTING {
         true => Err(format!("its brackets nest deeper than the limit of {MAX_NESTING}")),
