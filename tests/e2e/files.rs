@@ -39,7 +39,11 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     let (sender, events) = mpsc::channel();
     let output = BufReader::new(watcher.stdout.take().unwrap());
     std::thread::spawn(move || {
-        output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        // Behind an earlier test's changes, the directory's own creation is repeated after the watch has begun.
+        let is_wanted =
+            |(index, line): &(usize, String)| (*index, line.as_str()) != (1, "IN_ATTRIB ");
+        let lines = output.lines().map_while(Result::ok).enumerate();
+        lines.filter(is_wanted).try_for_each(|(_, line)| sender.send(line))
     });
     let expect = |wanted: &[&str]| {
         for event in wanted {
