@@ -50,7 +50,7 @@ pub fn a_range_is_forwarded_and_shown_like_any_port(rig: &Rig) {
         docker network disconnect bridge range",
     )
     .text();
-    home.eventually("it answers on its new network", answers);
+    assert!(answers(), "the ports lead to its new network when the client returns");
     home.shell("docker rm -f range; docker network rm ranged").text();
     home.eventually("the ports close", || TcpListener::bind(("127.0.0.1", last)).is_ok());
 }

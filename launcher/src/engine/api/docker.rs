@@ -82,10 +82,7 @@ pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
 }
 
 pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
-    // A container that changes its network changes the address to which ports are forwarded.
-    let filter = http::escaped(
-        r#"{"type":["container","network"],"event":["start","die","connect","disconnect"]}"#,
-    );
+    let filter = http::escaped(r#"{"type":["container"],"event":["start","die"]}"#);
     let mut events = send(api, &format!("GET /events?filters={filter}")).await?;
     loop {
         changed.notify_one();

@@ -293,6 +293,10 @@ impl DockerProxy {
                 }
                 connection.changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
             }
+            // The container's address changes. The engine's event for that comes before its list shows it.
+            (["networks", _, "connect" | "disconnect"], _) => {
+                connection.changes_ports.store(true, Ordering::Relaxed);
+            }
             ([], Body::Bytes(0)) if self.api.engine.features().saves_every_platform => {
                 if let Some(target) =
                     save::narrowed(&self.api, head.fetched().unwrap_or_default()).await
