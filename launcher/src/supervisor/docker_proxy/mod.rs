@@ -293,7 +293,7 @@ impl DockerProxy {
                 }
                 connection.changes_ports.store(published::has_ports(&container), Ordering::Relaxed);
             }
-            // The container's address changes. The engine's event for that comes before its list shows it.
+            // Ranges and UDP are forwarded to the container's own address, which this changes.
             (["networks", _, "connect" | "disconnect"], _) => {
                 connection.changes_ports.store(true, Ordering::Relaxed);
             }
