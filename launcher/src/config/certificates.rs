@@ -69,13 +69,9 @@ pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     let added = added.flat_map(|path| entries(&path).chain([path]));
     let added = added.chain(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
     let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
-    bundle(named(paths)?, added.collect())
-}
-
-/// The host's are sorted, since it gives them in any order, and the text is part of a sandbox's key.
-fn bundle(named: Vec<Vec<u8>>, of_the_host: BTreeSet<Vec<u8>>) -> Result<String> {
     let mut text = String::new();
-    for der in named.into_iter().chain(of_the_host) {
+    // The host's are sorted, since it gives them in any order, and the text is part of a sandbox's key.
+    for der in named(paths)?.into_iter().chain(BTreeSet::from_iter(added)) {
         text += &pem_rfc7468::encode_string("CERTIFICATE", pem_rfc7468::LineEnding::LF, &der)?;
     }
     Ok(text)

@@ -71,12 +71,12 @@ macro_rules! files_in_directory {
 impl Machine {
     pub fn new(paths: &Paths, profile: Name) -> Self {
         let similar_profile = profiles::similar(paths, &profile);
-        Self {
-            directory: paths.machines.join(&profile.0),
-            profile,
-            is_sandbox: false,
-            similar_profile,
-        }
+        Self { similar_profile, ..Self::of_known_profile(paths, profile) }
+    }
+
+    fn of_known_profile(paths: &Paths, profile: Name) -> Self {
+        let directory = paths.machines.join(&profile.0);
+        Self { profile, directory, is_sandbox: false, similar_profile: None }
     }
 
     pub fn sandbox_at(directory: PathBuf) -> Self {
@@ -93,7 +93,7 @@ impl Machine {
 
     /// Also those of profiles that have only a settings file.
     pub fn all(paths: &Paths) -> Vec<Self> {
-        profiles::all(paths).into_iter().map(|name| Self::new(paths, name)).collect()
+        profiles::all(paths).into_iter().map(|name| Self::of_known_profile(paths, name)).collect()
     }
 
     /// A sentence to follow one that says that there is no such machine.
