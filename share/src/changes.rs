@@ -75,6 +75,14 @@ impl Tree {
         result
     }
 
+    /// Follows a close of the server's own, which the guest must not take for the host's.
+    pub fn discard_close_event(&mut self, id: u64) {
+        let Ok(node) = self.nodes.get(id) else { return };
+        self.changes.expect_close(node.parent, &node.name);
+        self.collect_events();
+        self.changes.own.pop();
+    }
+
     pub fn pass_on_changes(&mut self) -> Option<Duration> {
         // Its other half would have come by the second look.
         let waiting = self.changes.moving.as_ref().map(|event| event.cookie);

@@ -1,14 +1,11 @@
-//! Open files and directories.
+//! Opens files and directories, and lists those.
 
-use std::fs::File;
 use std::io::{self, IoSlice};
-use std::os::fd::OwnedFd;
 
 use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ROOT_ID, ZeroCopyReader};
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use crate::locks::Mode;
 use crate::nodes::{Stamp, is_settled};
 use crate::owners::{Owner, reopen};
 use crate::tree::Tree;
@@ -17,12 +14,6 @@ use crate::{Access, MAX_MESSAGE_BYTES};
 /// `FOPEN_NOFLUSH`, which the library lacks: closing the file needs no request of its own.
 // SAFETY: the library only copies the bits into its reply.
 pub const NO_FLUSH: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 5) };
-
-pub struct Handle {
-    pub file: File,
-    pub node: u64,
-    pub flock: Mode,
-}
 
 /// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
 pub fn host_flags(flags: u32) -> OFlags {
@@ -36,34 +27,6 @@ pub fn append_option(flags: u32) -> OpenOptions {
 }
 
 impl Tree {
-    pub fn check_room_for_a_handle(&self) -> Result<()> {
-        if self.handles.len() < self.max_handles { Ok(()) } else { Err(Errno::NFILE) }
-    }
-
-    pub fn add_handle(&mut self, node: u64, file: OwnedFd) -> Result<u64> {
-        let number = self.nodes.unused_id();
-        self.add_handle_as(number, node, file).map(|()| number)
-    }
-
-    pub fn add_handle_as(&mut self, number: u64, node: u64, file: OwnedFd) -> Result<()> {
-        self.nodes.get_mut(node)?.open_handles += 1;
-        self.handles.insert(number, Handle { file: file.into(), node, flock: Mode::Unlocked });
-        Ok(())
-    }
-
-    /// An honest guest asks for one that is not there only if a restore has left it out.
-    pub fn handle(&mut self, number: u64) -> Result<&mut File> {
-        Ok(&mut self.handles.get_mut(&number).ok_or(Errno::STALE)?.file)
-    }
-
-    /// An open file that the guest is about to change.
-    pub fn writable_handle(&mut self, number: u64) -> Result<&mut File> {
-        let id = self.handles.get(&number).ok_or(Errno::STALE)?.node;
-        // The descriptor itself says whether it may be written.
-        let _ = self.writable(id);
-        self.handle(number)
-    }
-
     /// Whether the guest's cached contents of a file are still right.
     fn cache_option(&mut self, id: u64, stat: &Stat) -> Result<OpenOptions> {
         let is_settled = is_settled(stat);
@@ -83,7 +46,7 @@ impl Tree {
         asked: u32,
         disarms: bool,
     ) -> Result<(u64, OpenOptions)> {
-        self.check_room_for_a_handle()?;
+        self.make_room_for_a_handle()?;
         let file = self.nodes.file(id)?;
         let flags = host_flags(asked);
         let stat = fs::fstat(&file)?;
@@ -128,23 +91,12 @@ impl Tree {
         self.changes.omits_unknown_names &= id != ROOT_ID;
         self.check_path(thread, id)?;
         self.retries.end(thread);
-        self.check_room_for_a_handle()?;
+        self.make_room_for_a_handle()?;
         let file = self.nodes.file(id)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let opened = reopen(&file, flags)?;
         let options = self.cache_option(id, &fs::fstat(&file)?)? | OpenOptions::CACHE_DIR;
         Ok((self.add_handle(id, opened)?, options))
-    }
-
-    pub fn close(&mut self, number: u64) {
-        if let Some(Handle { node: id, .. }) = self.handles.remove(&number) {
-            if let Ok(node) = self.nodes.get(id) {
-                self.changes.expect_close(node.parent, &node.name);
-            }
-            self.nodes.close_handle(id);
-            self.unlock_where(id, |lock| lock.handle == number);
-            self.locks.wake();
-        }
     }
 
     /// At the end that the host knows, which another writer may have moved.
@@ -167,9 +119,8 @@ impl Tree {
         looks_up: bool,
         add: &mut dyn FnMut(DirEntry, Entry) -> io::Result<usize>,
     ) -> io::Result<()> {
-        let handle = self.handles.get(&number).ok_or(Errno::STALE)?;
-        let directory = handle.file.try_clone()?;
-        let id = handle.node;
+        let directory = self.handle(number)?.try_clone()?;
+        let id = self.handle_entry(number)?.node;
         let device = self.nodes.get(id)?.identity.0;
         fs::seek(&directory, SeekFrom::Start(offset))?;
         let mut buffer = Vec::with_capacity(8192);

@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use slipway_guest::replay::{Intent, Query};
 
 use crate::files::{NO_FLUSH, append_option, host_flags};
+use crate::handles::Handles;
 use crate::locks::{self, LAST_BYTE, Lock, Locks};
 use crate::stale::Stale;
 use crate::tree::Tree;
@@ -100,7 +101,7 @@ impl FileSystem for Served {
 
     fn destroy(&self) {
         let mut tree = self.tree();
-        tree.handles.clear();
+        tree.handles = Handles::new(tree.handles.max_descriptors);
         tree.nodes.clear();
         tree.locks = Locks::default();
         tree.stale = Stale::default();
@@ -239,7 +240,7 @@ impl FileSystem for Served {
             other => other,
         };
         self.change(|tree| {
-            tree.check_room_for_a_handle()?;
+            tree.make_room_for_a_handle()?;
             tree.retries.end(caller.pid);
             let mode = libc::S_IFREG | asked.mode & 0o7777;
             let (entry, file) = tree.create(caller, (parent, name), mode, open)?;

@@ -78,6 +78,7 @@ impl Tree {
 
     pub fn remove(&mut self, parent: u64, name: &CStr, flags: AtFlags) -> Result<()> {
         let (directory, _) = self.prepare(parent, name, false)?;
+        self.keep_if_open(parent, name)?;
         as_owner(&[&directory], || fs::unlinkat(&directory, name, flags))?;
         self.nodes.rename(parent, name, None);
         Ok(())
@@ -90,6 +91,9 @@ impl Tree {
         }
         let (source, _) = self.prepare(from.0, from.1, false)?;
         let (target, _) = self.prepare(to.0, to.1, false)?;
+        if !flags.intersects(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE) {
+            self.keep_if_open(to.0, to.1)?;
+        }
         let rename = || fs::renameat_with(&source, from.1, &target, to.1, flags);
         match rename() {
             // A directory must be writable to get a new `..`.

@@ -92,7 +92,9 @@ pub struct Node {
     pub briefly_trusted_at: Option<Instant>,
     pub lookups: u64,
     file: Option<Arc<OwnedFd>>,
-    /// It was open when its turn came to be let go.
+    /// While it has any, `file` is kept.
+    pins: u32,
+    /// It was pinned when its turn came to be let go.
     is_overdue: bool,
     watch: Option<i32>,
 }
@@ -214,6 +216,7 @@ impl Nodes {
             briefly_trusted_at: None,
             lookups: 0,
             file: None,
+            pins: 0,
             is_overdue: false,
             watch,
         };
@@ -248,7 +251,7 @@ impl Nodes {
             let Some(oldest) = self.held.pop_front() else { break };
             match self.all.get_mut(&oldest) {
                 Some(_) if oldest == ROOT_ID => {}
-                Some(node) if node.open_handles > 0 => node.is_overdue = true,
+                Some(node) if node.pins > 0 => node.is_overdue = true,
                 Some(node) => node.file = None,
                 None => {}
             }
@@ -257,10 +260,15 @@ impl Nodes {
         Ok(Arc::clone(self.get_mut(id)?.file.insert(Arc::new(file))))
     }
 
-    pub fn close_handle(&mut self, id: u64) {
+    pub fn pin(&mut self, id: u64) -> Result<()> {
+        self.file(id)?;
+        self.get_mut(id).map(|node| node.pins += 1)
+    }
+
+    pub fn unpin(&mut self, id: u64) {
         let Some(node) = self.all.get_mut(&id) else { return };
-        node.open_handles -= 1;
-        if node.open_handles == 0 && std::mem::take(&mut node.is_overdue) {
+        node.pins -= 1;
+        if node.pins == 0 && std::mem::take(&mut node.is_overdue) {
             node.file = None;
         }
     }

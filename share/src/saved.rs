@@ -12,6 +12,7 @@ use slipway_guest::replay::{Change, Kind};
 
 use crate::Access;
 use crate::files::host_flags;
+use crate::handles::Handle;
 use crate::locks::{LAST_BYTE, Lock, Mode};
 use crate::nodes::{Stamp, hold, kind};
 use crate::owners::reopen;
@@ -58,18 +59,26 @@ impl Tree {
             lookups: node.lookups,
             told: node.told,
         });
-        let handles = self.handles.iter().filter_map(|(number, handle)| {
-            Some((*number, handle.node, fs::fcntl_getfl(&handle.file).ok()?.bits()))
-        });
-        let open_files = self.handles.iter().filter_map(|(number, handle)| {
-            let own = self.locks.held_on(handle.node).iter().filter(|lock| lock.handle == *number);
-            let stamp = Stamp::of(&fs::fstat(&handle.file).ok()?);
-            Some((*number, OpenFile { stamp, flock: handle.flock, locks: own.copied().collect() }))
-        });
         let files = files.collect();
-        let handles = handles.collect();
-        let open_files = open_files.collect();
+        let mut handles = Vec::new();
+        let mut open_files = HashMap::new();
+        for number in Vec::from_iter(self.handles.all.keys().copied()) {
+            if let Ok((id, flags, open)) = self.save_handle(number) {
+                handles.push((number, id, flags));
+                open_files.insert(number, open);
+            }
+        }
         Saved { last_id: self.nodes.unused_id(), files, handles, open_files }
+    }
+
+    /// Returns its file and its flags first.
+    fn save_handle(&mut self, number: u64) -> Result<(u64, u32, OpenFile)> {
+        let file = self.handle(number)?;
+        let flags = fs::fcntl_getfl(&file)?.bits();
+        let stamp = Stamp::of(&fs::fstat(&file)?);
+        let Handle { node, flock, .. } = *self.handle_entry(number)?;
+        let own = self.locks.held_on(node).iter().filter(|lock| lock.handle == number);
+        Ok((node, flags, OpenFile { stamp, flock, locks: own.copied().collect() }))
     }
 
     /// What cannot be found again is stale to the guest, as if it had been removed.
@@ -157,7 +166,7 @@ impl Tree {
         if !only_reads && open.map(|own| own.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {
             return Err(Errno::STALE);
         }
-        self.check_room_for_a_handle()?;
+        self.make_room_for_a_handle()?;
         self.add_handle_as(number, id, reopen(&file, flags)?)?;
         self.try_lock(Lock { handle: number, ..Lock::whole(flock) }, true)?;
         locks.iter().try_for_each(|lock| match lock.first <= lock.last && lock.last <= LAST_BYTE {

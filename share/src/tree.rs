@@ -1,6 +1,5 @@
 //! A share's whole state, and how a name becomes a file that the guest knows.
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,7 +12,7 @@ use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
 use crate::changes::Changes;
-use crate::files::Handle;
+use crate::handles::Handles;
 use crate::locks::Locks;
 use crate::nodes::{Nodes, Stamp, hold, identity, kind};
 use crate::owners::{Owners, as_owner, privileged_bits};
@@ -33,8 +32,7 @@ pub struct Tree {
     pub stale: Stale,
     pub retries: Retries,
     pub locks: Locks,
-    pub handles: HashMap<u64, Handle>,
-    pub max_handles: usize,
+    pub handles: Handles,
     rules: Rules,
 }
 
@@ -56,8 +54,7 @@ impl Tree {
             stale: Stale::default(),
             retries: Retries::default(),
             locks: Locks::default(),
-            handles: HashMap::new(),
-            max_handles: (descriptors / 8).min(1 << 16),
+            handles: Handles::new(descriptors / 8),
             rules,
         })
     }

@@ -33,6 +33,10 @@ pub struct Locks {
 }
 
 impl Locks {
+    pub fn has_descriptor_of(&self, id: u64) -> bool {
+        self.files.contains_key(&id)
+    }
+
     pub fn held_on(&self, id: u64) -> &[Lock] {
         self.files.get(&id).map_or(&[], |ranges| &ranges.held)
     }
@@ -42,7 +46,7 @@ impl Tree {
     /// The locks of a handle's file, with a descriptor that can take what the handle can.
     fn ranges(&mut self, handle: u64) -> Result<(u64, &mut Ranges)> {
         let is_writable = fs::fcntl_getfl(self.handle(handle)?)?.intersects(OFlags::ACCMODE);
-        let id = self.handles[&handle].node;
+        let id = self.handle_entry(handle)?.node;
         if self.locks.files.get(&id).is_none_or(|own| is_writable && !own.is_writable) {
             let access = if is_writable { OFlags::RDWR } else { OFlags::RDONLY };
             let file: OwnedFd = reopen(&*self.nodes.file(id)?, access | OFlags::CLOEXEC)?;
@@ -64,15 +68,16 @@ impl Tree {
 
     pub fn try_lock(&mut self, wanted: Lock, is_flock: bool) -> Result<()> {
         if is_flock {
-            let handle = self.handles.get_mut(&wanted.handle).ok_or(Errno::STALE)?;
             let operation = match wanted.mode {
                 Mode::Unlocked => FlockOperation::NonBlockingUnlock,
                 Mode::Shared => FlockOperation::NonBlockingLockShared,
                 Mode::Exclusive => FlockOperation::NonBlockingLockExclusive,
             };
+            let outcome = fs::flock(self.handle(wanted.handle)?, operation);
             // A conversion that fails has given up the old lock.
-            handle.flock = Mode::Unlocked;
-            return fs::flock(&handle.file, operation).map(|()| handle.flock = wanted.mode);
+            self.handle_entry(wanted.handle)?.flock =
+                outcome.map_or(Mode::Unlocked, |()| wanted.mode);
+            return outcome;
         }
         let id = self.ranges(wanted.handle)?.0;
         let claimed =
@@ -108,7 +113,7 @@ impl Tree {
             Some(Wait { is_interrupted: true, .. }) => return Err(Errno::INTR),
             _ => {}
         }
-        let id = self.handles.get(&wanted.handle).ok_or(Errno::STALE)?.node;
+        let id = self.handle_entry(wanted.handle)?.node;
         let awaited = match self.try_lock(wanted, is_flock) {
             Err(Errno::AGAIN) if self.locks.may_wait => {
                 if !is_flock && self.locks.would_deadlock(id, &wanted) {
