@@ -125,4 +125,76 @@ mod tests {
         };
         assert_eq!(filtered(&table(1 << 5, 1 << 2)), table(0, 0));
     }
+
+    /// `host` has leaves 7 and 0xD, and `guest` those of them that change. Those of `gone` are left out.
+    fn check_recorded(host: &[Leaf], guest: &[Leaf], gone: &[u32]) {
+        let kept = host.iter().filter(|leaf| leaf.0 != 0xd || !gone.contains(&leaf.1));
+        let changed =
+            |leaf: &Leaf| guest.iter().find(|own| (own.0, own.1) == (leaf.0, leaf.1)).copied();
+        assert_eq!(
+            filtered(host),
+            kept.map(|leaf| changed(leaf).unwrap_or(*leaf)).collect::<Vec<_>>()
+        );
+    }
+
+    /// As a guest of Linux 6.1 sees it, by the Firecracker project's record.
+    #[test]
+    fn sapphire_rapids_loses_amx() {
+        let host = [
+            (7, 0, [2, 0xf1bf_27eb, 0x1b41_5f4e, 0xafc1_4410]),
+            (7, 1, [0x30, 0, 0, 0]),
+            (0xd, 0, [0x6_02e7, 576, 11_008, 0]),
+            (0xd, 1, [0x1f, 576, 0, 0]),
+            (0xd, 17, [64, 2752, 2, 0]),
+            (0xd, 18, [8192, 2816, 6, 0]),
+        ];
+        let guest = [
+            (7, 0, [2, 0xf1bf_27eb, 0x1b41_5f4e, 0xac81_4410]),
+            (0xd, 0, [0x2e7, 576, 2696, 0]),
+            (0xd, 1, [0xf, 576, 0, 0]),
+        ];
+        check_recorded(&[&host[..], &COMPONENTS].concat(), &guest, &[17, 18]);
+    }
+
+    /// Genoa as a guest of Linux 6.18 sees it, by the same record. Its components lie closer than Intel's.
+    #[test]
+    fn zen_4_loses_its_shadow_stacks() {
+        let host = [
+            (7, 0, [1, 0xf1bf_07ab, 0x0041_5fce, 0x9c00_0010]),
+            (7, 1, [0x20, 0, 0, 0]),
+            (0xd, 0, [0x2e7, 576, 2440, 0]),
+            (0xd, 1, [0xf, 576, 0x1800, 0]),
+            (0xd, 2, [256, 576, 0, 0]),
+            (0xd, 5, [64, 832, 0, 0]),
+            (0xd, 6, [512, 896, 0, 0]),
+            (0xd, 7, [1024, 1408, 0, 0]),
+            (0xd, 9, [8, 2432, 0, 0]),
+            (0xd, 11, [16, 0, 1, 0]),
+            (0xd, 12, [24, 0, 1, 0]),
+        ];
+        let guest =
+            [(7, 0, [1, 0xf1bf_07ab, 0x0041_5f4e, 0x9c00_0010]), (0xd, 1, [0xf, 576, 0, 0])];
+        check_recorded(&host, &guest, &[11, 12]);
+    }
+
+    /// A Core i9-12900K, by the libcpuid project's record. It is of the bare processor, of which KVM offers less.
+    #[test]
+    fn a_hybrid_core_loses_that_flag_and_the_supervisors_state() {
+        let host = [
+            (7, 0, [1, 0x239c_a7eb, 0x98c0_27ac, 0xfc1c_c410]),
+            (7, 1, [0x40_0810, 0, 0, 0]),
+            (0xd, 0, [0x207, 832, 2696, 0]),
+            (0xd, 1, [0xf, 976, 0x1_9900, 0]),
+            (0xd, 2, [256, 576, 0, 0]),
+            (0xd, 8, [128, 0, 1, 0]),
+            (0xd, 9, [8, 2688, 0, 0]),
+            (0xd, 11, [16, 0, 1, 0]),
+            (0xd, 12, [24, 0, 1, 0]),
+            (0xd, 15, [808, 0, 1, 0]),
+            (0xd, 16, [8, 0, 1, 0]),
+        ];
+        let guest =
+            [(7, 0, [1, 0x239c_a7eb, 0x98c0_272c, 0xfc0c_4410]), (0xd, 1, [0xf, 976, 0, 0])];
+        check_recorded(&host, &guest, &[8, 11, 12, 15, 16]);
+    }
 }
