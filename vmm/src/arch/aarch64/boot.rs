@@ -19,7 +19,12 @@ pub struct Entry {
 }
 
 /// Lays the kernel and all that it reads at boot into memory.
-pub fn load_guest(config: &VmConfig, memory: &Memory, affinities: &[u64]) -> Result<Entry> {
+pub fn load_guest(
+    config: &VmConfig,
+    memory: &Memory,
+    affinities: &[u64],
+    has_pmu: bool,
+) -> Result<Entry> {
     let action = format!("load the kernel {}", config.kernel.display());
     let mut file = File::open(&config.kernel).during(&action)?;
     let mut header = [[0; 8]; 8];
@@ -35,7 +40,8 @@ pub fn load_guest(config: &VmConfig, memory: &Memory, affinities: &[u64]) -> Res
 
     let room = kernel.saturating_add(size_in_memory)..layout::RAM + config.memory_bytes.min(REACH);
     let initramfs = initramfs::load(&config.initramfs, memory, room)?;
-    let tree = device_tree::write(config, affinities, initramfs).during("describe the machine")?;
+    let tree = device_tree::write(config, affinities, has_pmu, initramfs)
+        .during("describe the machine")?;
     let device_tree = layout::DEVICE_TREE.start;
     memory.write_slice(&tree, GuestAddress(device_tree)).during("write the device tree")?;
     Ok(Entry { kernel, device_tree })

@@ -58,6 +58,7 @@ fn leaf(tree: &mut FdtWriter, name: &str, properties: &[(&str, Property)]) -> Fd
 pub fn write(
     config: &VmConfig,
     affinities: &[u64],
+    has_pmu: bool,
     initramfs: Range<u64>,
 ) -> FdtWriterResult<Vec<u8>> {
     let mut tree = FdtWriter::new()?;
@@ -80,6 +81,14 @@ pub fn write(
             [("device_type", Text("memory")), ("reg", Wide(&[layout::RAM, config.memory_bytes]))];
         leaf(tree, &format!("memory@{:x}", layout::RAM), &memory)?;
         processors(tree, affinities)?;
+        if has_pmu {
+            let interrupt = Cells(&[PRIVATE, layout::PMU_INTERRUPT, HIGH_LEVEL]);
+            leaf(
+                tree,
+                "pmu",
+                &[("compatible", Text("arm,armv8-pmuv3")), ("interrupts", interrupt)],
+            )?;
+        }
         interrupt_controller(tree)?;
         console_and_clock(tree)?;
         let generation = [

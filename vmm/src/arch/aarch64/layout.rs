@@ -22,6 +22,8 @@ pub const DEVICE_TREE: Range<u64> = RAM..RAM + (2 << 20);
 /// Counted from the first shared peripheral interrupt.
 pub const UART_INTERRUPT: u32 = 1;
 pub const GENERATION_INTERRUPT: u32 = 2;
+/// Counted from the first private one. Arm's Base System Architecture has it here.
+pub const PMU_INTERRUPT: u32 = 7;
 
 /// The `(address, length)` of each piece of RAM.
 pub fn ram_ranges(bytes: u64) -> Vec<(u64, u64)> {

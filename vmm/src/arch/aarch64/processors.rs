@@ -7,7 +7,7 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::boot;
-use super::cpu::{self, Registers};
+use super::cpu::{self, Extensions, Registers};
 use super::gic::{Gic, GicState};
 use crate::error::{During, Result};
 use crate::{Memory, VmConfig};
@@ -15,20 +15,28 @@ use crate::{Memory, VmConfig};
 pub struct Processors {
     gic: Gic,
     affinities: Vec<u64>,
+    extensions: Extensions,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ProcessorState {
     vcpus: Vec<Registers>,
     gic: GicState,
+    /// The first release gave its guests none.
+    #[serde(default)]
+    extensions: Extensions,
 }
 
 impl Processors {
-    fn new(vm: &VmFd, count: u8) -> Result<(Self, Vec<VcpuFd>)> {
-        let vcpus = cpu::create_vcpus(vm, count)?;
+    fn new(vm: &VmFd, count: u8, extensions: Extensions) -> Result<(Self, Vec<VcpuFd>)> {
+        let vcpus = cpu::create_vcpus(vm, count, extensions)?;
         let affinities = vcpus.iter().map(cpu::affinity).collect::<Result<_>>()?;
         // KVM takes no further vCPU after this.
-        Ok((Self { gic: Gic::create(vm)?, affinities }, vcpus))
+        let gic = Gic::create(vm)?;
+        if extensions.pmu {
+            vcpus.iter().try_for_each(cpu::start_pmu)?;
+        }
+        Ok((Self { gic, affinities, extensions }, vcpus))
     }
 
     pub fn boot(
@@ -37,18 +45,23 @@ impl Processors {
         config: &VmConfig,
         memory: &Memory,
     ) -> Result<(Self, Vec<VcpuFd>)> {
-        let (this, vcpus) = Self::new(vm, config.cpus)?;
-        cpu::enter(&vcpus[0], &boot::load_guest(config, memory, &this.affinities)?)?;
+        let (this, vcpus) = Self::new(vm, config.cpus, Extensions::of_this_host(vm))?;
+        let entry = boot::load_guest(config, memory, &this.affinities, this.extensions.pmu)?;
+        cpu::enter(&vcpus[0], &entry)?;
         Ok((this, vcpus))
     }
 
     pub fn save(&self, _: &VmFd, vcpus: &[VcpuFd]) -> Result<ProcessorState> {
         let vcpus = vcpus.iter().map(Registers::read).collect::<Result<_>>()?;
-        Ok(ProcessorState { vcpus, gic: self.gic.save(&self.affinities)? })
+        Ok(ProcessorState {
+            vcpus,
+            gic: self.gic.save(&self.affinities)?,
+            extensions: self.extensions,
+        })
     }
 
     pub fn restore(_: &Kvm, vm: &VmFd, state: &ProcessorState) -> Result<(Self, Vec<VcpuFd>)> {
-        let (this, vcpus) = Self::new(vm, state.vcpus.len() as u8)?;
+        let (this, vcpus) = Self::new(vm, state.vcpus.len() as u8, state.extensions)?;
         state.vcpus.iter().zip(&vcpus).try_for_each(|(saved, vcpu)| saved.write(vcpu))?;
         this.gic.restore(&state.gic)?;
         Ok((this, vcpus))
