@@ -19,6 +19,8 @@ pub const KIND_SHIMS: [&str; 3] = [
     "usr/libexec/slipway/kind/nerdctl",
     "usr/libexec/slipway/kind/podman",
 ];
+/// Under this name the agent is the program of the self-test's container.
+pub const SELFTEST_NAME: &str = "slipway-selftest";
 /// For the shims: the image in place of kind's load balancer, and a script for each node that has booted.
 pub const BALANCER_IMAGE_VARIABLE: &str = "SLIPWAY_BALANCER_IMAGE";
 pub const NODE_SCRIPT_VARIABLE: &str = "SLIPWAY_NODE_SCRIPT";
@@ -80,6 +82,8 @@ pub struct BootConfig {
     pub sharing_command: String,
     /// It is Apple's, for which no change may be [repeated](crate::replay).
     pub has_foreign_file_server: bool,
+    /// Of all shares together, if their server cannot have any number.
+    pub max_cached_files: Option<u64>,
     pub has_rosetta: bool,
     pub forwards_ssh_agent: bool,
     /// For every program that the agent runs.

@@ -48,6 +48,8 @@ pub enum Request {
     AwaitCopyClient,
     /// Moves the clock by this many microseconds, and reads it.
     Clock(i64),
+    /// Gives the kernel's random generator a new key, with these bytes in it.
+    Reseed([u8; 32]),
     /// Is not answered. The stream then carries another, in [frames](crate::framing).
     Framed,
 }
@@ -99,6 +101,7 @@ pub enum Reply {
     Listeners(Vec<Listener>),
     /// Microseconds since 1970.
     Clock(i64),
+    Reseeded,
     Error(String),
 }
 
@@ -128,7 +131,7 @@ impl Health {
     }
 }
 
-/// What containers can run out of.
+/// What containers can run out of, or must do without.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// Without the reserve.
@@ -139,6 +142,8 @@ pub struct Usage {
     pub tracked_connections: Gauge,
     /// The latest of this boot.
     pub oom_kill: Option<OomKill>,
+    /// Why Rosetta is not used, though the host has offered it.
+    pub rosetta_failure: Option<String>,
 }
 
 /// Both are zero for what cannot be read.

@@ -41,6 +41,7 @@ pub use self::ops::doctor::Diagnosis;
 pub use self::ops::helper::{block_on, run_helper};
 pub use self::ops::resolve::Overrides;
 pub use self::ops::run::options::RunOptions;
+pub use self::ops::selftest::{HostFacts, SelfTest, TrialResult, Verdict};
 pub use self::ops::snapshot::SnapshotSummary;
 pub use self::ops::status::{State, Status};
 pub use self::platform::activity::Activity;

@@ -146,6 +146,7 @@ fn bad_flags_exit_2() {
         ("up --kubernetes=1.2", "choose one of"),
         ("up --kubernetes --memory 1", "--memory 2GiB"),
         ("up -f /dev/zero", "larger than the limit"),
+        ("doctor --kubernetes", "add --selftest"),
         ("up --profile ../x", "not a valid name"),
     ] {
         let (code, output) = with_file("", arguments);
@@ -154,39 +155,28 @@ fn bad_flags_exit_2() {
 }
 
 #[test]
-fn a_home_unfit_for_a_socket_is_named_before_anything_is_made() {
-    let home = tempfile::Builder::new().prefix(&"long".repeat(25)).tempdir().unwrap();
-    let (code, output) = slipway(home.path(), "up");
-    assert!(
-        code == 1 && output.contains("allows 107") && output.contains("SLIPWAY_HOME"),
-        "{output}"
-    );
-    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
-    assert_eq!(slipway(home.path(), "doctor --json").0, 1);
-
-    let home = tempfile::Builder::new().prefix("100%").tempdir().unwrap();
-    assert!(slipway(home.path(), "up").1.contains("as a URL"));
+fn any_home_gets_a_short_and_plain_socket_path() {
+    for name in [&"long".repeat(25), "Application Support", "José", "100%"] {
+        let home = tempfile::Builder::new().prefix(name).tempdir().unwrap();
+        let status: Value = serde_json::from_str(&slipway(home.path(), "status --json").1).unwrap();
+        let url = status["docker_host"].as_str().unwrap();
+        assert!(url.starts_with("unix:///var/tmp/slipway-") && url.len() < 70, "{url}");
+        assert!(slipway(home.path(), "doctor").1.contains("ok    socket-paths"));
+        assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+    }
 }
 
 #[test]
-fn doctor_gives_every_miss_a_fix_and_writes_nothing() {
+fn doctor_gives_every_miss_a_fix() {
     let report: Value = serde_json::from_str(&with_file("", "doctor --json").1).unwrap();
     let checks = report["checks"].as_array().unwrap();
-    for name in ["virtualization", "native-overlay", "delegation", "load-balancer", "inotify"] {
+    let of_linux = ["native-overlay", "delegation", "load-balancer", "inotify"];
+    for name in of_linux.into_iter().filter(|_| cfg!(target_os = "linux")).chain(["virtualization"])
+    {
         assert!(checks.iter().any(|check| check["name"] == name), "{name}");
     }
-
-    // A miss on any host: clients would take this path for a URL with an escape.
-    let home = tempfile::Builder::new().prefix("100%").tempdir().unwrap();
-    let report: Value = serde_json::from_str(&slipway(home.path(), "doctor --json").1).unwrap();
-    let misses = report["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == false);
-    let fixes: Vec<_> = misses.map(|miss| (&miss["name"], miss["fix"].as_str().unwrap())).collect();
-    let is_known =
-        |(name, fix): &(&Value, &str)| *name == "socket-paths" && fix.contains("SLIPWAY_HOME");
-    assert!(
-        fixes.iter().any(is_known) && fixes.iter().all(|(_, fix)| !fix.is_empty()),
-        "{fixes:?}"
-    );
+    let has_fix = |check: &Value| check["fix"].as_str().is_some_and(|fix| !fix.is_empty());
+    assert!(checks.iter().all(|check| check["ok"] != has_fix(check)), "{checks:?}");
 }
 
 #[test]

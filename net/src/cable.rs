@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use crate::{Config, MAX_FRAME_BYTES, Stack};
 
+/// Each frame costs a system call on both sides, and a cable has no segmentation offload.
+pub const MTU: u16 = 65_520;
 /// macOS calls a full socket writable, so only trying tells when it has room again.
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
 /// Then the answers get their turn.
@@ -19,7 +21,8 @@ fn must_wait(error: &io::Error) -> bool {
 
 /// Serves the guest at the other end of `cable`, until that is closed.
 pub fn serve(config: &Config, cable: &UnixDatagram) -> io::Result<Infallible> {
-    let mut stack = Stack::new(config, false)?.leaving(crate::DescriptorReserve::of_this_process());
+    let reserve = crate::DescriptorReserve::of_this_process();
+    let mut stack = Stack::with_mtu(config, false, MTU.into())?.leaving(reserve);
     let mut frame = vec![0; MAX_FRAME_BYTES];
     cable.set_nonblocking(true)?;
     stack.wake_for(cable)?;

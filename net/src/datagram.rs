@@ -68,10 +68,7 @@ fn connect(key: Key, host: Ipv4Addr) -> io::Result<Socket> {
     };
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
     socket.set_nonblocking(true)?;
-    if cfg!(target_os = "macos") {
-        // It sends no datagram that is longer than this, which is 9 KiB at first.
-        socket.set_send_buffer_size(1 << 16)?;
-    }
+    crate::enlarge_buffers(&socket);
     socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
     Ok(socket)
 }

@@ -7,6 +7,7 @@
 // These panic when the disk of a log is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
+mod buffers;
 pub mod cable;
 mod datagram;
 mod descriptors;
@@ -22,6 +23,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use buffers::enlarge_buffers;
 pub use descriptors::DescriptorReserve;
 pub use egress::{EgressPolicy, Opening};
 pub use link::Frame;

@@ -13,7 +13,7 @@ use smoltcp::wire::{
 use crate::datagram::{self, Datagrams, Kind};
 use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
-use crate::link::{Frame, Link};
+use crate::link::{Frame, Link, MTU};
 use crate::tcp::Connections;
 use crate::{Config, DescriptorReserve, EgressPolicy, is_own};
 
@@ -52,6 +52,10 @@ pub struct Stack {
 impl Stack {
     /// With `offload`, frames to the guest may carry partial checksums and segments past the MTU.
     pub fn new(config: &Config, offload: bool) -> io::Result<Self> {
+        Self::with_mtu(config, offload, MTU)
+    }
+
+    pub(crate) fn with_mtu(config: &Config, offload: bool, mtu: usize) -> io::Result<Self> {
         let poll = Poll::new()?;
         Ok(Self {
             events: Events::with_capacity(256),
@@ -62,7 +66,7 @@ impl Stack {
             },
             link: Link::default(),
             fragments: Reassembler::default(),
-            connections: Connections::new(offload),
+            connections: Connections::new(offload, mtu),
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
             egress: config.egress.clone(),

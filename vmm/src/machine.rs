@@ -46,7 +46,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Boots it, or goes on from the directory `saved`, with the disks as they were at that save.
+    /// Boots it, or loads the directory `saved` and stays paused. The disks must be as at that save.
     /// `ended` hears when the guest has stopped. The calling thread is [confined](crate::confine).
     pub fn start(
         config: &VmConfig,
@@ -105,7 +105,10 @@ impl Machine {
             size,
             observer,
         };
-        machine.resume().map(|()| machine)
+        if saved.is_none() {
+            machine.resume()?;
+        }
+        Ok(machine)
     }
 
     /// Writes all but its disks into `directory`, the configuration's. It is left paused, even if this fails.

@@ -34,7 +34,7 @@ pub enum Caching {
     Cached,
 }
 
-/// Those with which a flush reaches the drive.
+/// Those with which a flush leaves the Mac's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Synchronization {
     /// `F_FULLFSYNC`, which also empties the drive's own cache.
@@ -65,8 +65,15 @@ pub struct Share {
     pub changes_socket: PathBuf,
 }
 
+/// The settings that only a Mac has.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub rosetta: bool,
+    pub full_sync: bool,
+}
+
 impl Description {
-    pub fn new(config: &VmConfig, mac: &Mac, with_rosetta: bool) -> Result<Self> {
+    pub fn new(config: &VmConfig, mac: &Mac, options: Options) -> Result<Self> {
         let cpus = usize::from(config.cpus);
         let Mac { max_cpus, max_memory_bytes, .. } = *mac;
         ensure!(cpus <= max_cpus, "this Mac gives a machine at most {max_cpus} CPUs; lower `cpus`");
@@ -79,10 +86,9 @@ impl Description {
             path: disk.path.clone(),
             read_only: disk.read_only,
             caching: Caching::Cached,
-            synchronization: if disk.read_only {
-                Synchronization::Fsync
-            } else {
-                Synchronization::Full
+            synchronization: match options.full_sync && !disk.read_only {
+                true => Synchronization::Full,
+                false => Synchronization::Fsync,
             },
         };
         let mac_address = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
@@ -96,7 +102,7 @@ impl Description {
             network: config.network.clone().map(|stack| Network { mac_address, stack }),
             vsock: config.vsock.clone(),
             shares: config.shares.iter().map(Share::new).collect::<Result<_>>()?,
-            rosetta: (with_rosetta && mac.has_rosetta).then(|| ROSETTA_TAG.into()),
+            rosetta: (options.rosetta && mac.has_rosetta).then(|| ROSETTA_TAG.into()),
         })
     }
 }
@@ -121,6 +127,8 @@ impl Share {
 mod tests {
     use super::*;
     use crate::mac::tests::AIR;
+
+    const ALL: Options = Options { rosetta: true, full_sync: true };
 
     fn config() -> VmConfig {
         let disk = |path: &str, read_only| slipway_vmm::Disk { path: path.into(), read_only };
@@ -150,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_machine_keeps_to_the_frameworks_rules() {
-        let machine = Description::new(&config(), &AIR, true).unwrap();
+        let machine = Description::new(&config(), &AIR, ALL).unwrap();
         let [system, data] = &machine.disks[..] else { panic!("{machine:?}") };
         assert!(system.read_only && !data.read_only && machine.shares[0].read_only);
         assert_eq!((data.caching, data.synchronization), (Caching::Cached, Synchronization::Full));
@@ -159,9 +167,17 @@ mod tests {
     }
 
     #[test]
+    fn the_drives_cache_is_emptied_only_with_full_sync() {
+        let machine = Description::new(&config(), &AIR, Options { full_sync: false, ..ALL });
+        assert_eq!(machine.unwrap().disks[1].synchronization, Synchronization::Fsync);
+    }
+
+    #[test]
     fn rosetta_is_shared_only_if_it_is_wanted_and_installed() {
-        let tag = |has_rosetta, wanted| {
-            Description::new(&config(), &Mac { has_rosetta, ..AIR }, wanted).unwrap().rosetta
+        let tag = |has_rosetta, rosetta| {
+            Description::new(&config(), &Mac { has_rosetta, ..AIR }, Options { rosetta, ..ALL })
+                .unwrap()
+                .rosetta
         };
         assert_eq!(
             [tag(true, true), tag(true, false), tag(false, true)],
@@ -178,7 +194,7 @@ mod tests {
             (VmConfig { memory_bytes: 17 << 30, ..config() }, "at most 16384 MiB"),
             (with_a_secret, "/Users/a only as a whole"),
         ] {
-            let error = Description::new(&config, &AIR, true).unwrap_err().to_string();
+            let error = Description::new(&config, &AIR, ALL).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }
     }

@@ -16,7 +16,7 @@ pub mod services;
 pub mod signing;
 
 #[cfg(target_os = "macos")]
-pub use apple::Machine;
-pub use description::Description;
+pub use apple::{Machine, exclude_from_backups};
+pub use description::{Description, Options};
 pub use failure::Failure;
 pub use mac::Mac;

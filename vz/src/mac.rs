@@ -9,6 +9,8 @@ pub struct Mac {
     pub is_translated: bool,
     pub can_virtualize: bool,
     pub has_rosetta: bool,
+    /// For one process.
+    pub max_open_files: u64,
     pub max_cpus: usize,
     pub max_memory_bytes: u64,
 }
@@ -40,6 +42,12 @@ impl Mac {
         }
     }
 
+    /// Apple's file server holds a descriptor for each file that the guest has cached. The other half is
+    /// for what the guest finds before it next counts them.
+    pub fn max_cached_files(&self) -> u64 {
+        self.max_open_files.max(10_240) / 2
+    }
+
     /// Why it cannot save a running guest.
     pub fn why_cannot_save(&self) -> Option<&'static str> {
         let cause = "macOS saves a running machine only from version 14, and on Apple silicon";
@@ -57,6 +65,7 @@ pub(crate) mod tests {
         is_translated: false,
         can_virtualize: true,
         has_rosetta: true,
+        max_open_files: 61_440,
         max_cpus: 8,
         max_memory_bytes: 16 << 30,
     };

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Hello, Request};
+use slipway_net::enlarge_buffers;
 use slipway_vmm::Vsock;
 use socket2::SockRef;
 
@@ -44,6 +45,7 @@ fn serve_each(
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)
         .with_context(|| format!("cannot listen at {}", socket.display()))?;
+    enlarge_buffers(&listener);
     let serve = Arc::new(serve);
     thread::Builder::new().spawn(move || {
         for client in listener.incoming() {
@@ -71,6 +73,7 @@ pub fn vsock<C: AsFd>(
         let connection = connect(port)?;
         let carrier = UnixStream::from(connection.as_fd().try_clone_to_owned()?);
         carrier.set_nonblocking(false)?;
+        enlarge_buffers(&carrier);
         protocol::write(&carrier, &Hello { version: protocol::VERSION, request: Request::Framed })?;
         framing::join(&client, &carrier, Side::Waits);
         Ok(())

@@ -1,16 +1,25 @@
 //! Lets programs for other processors run.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use slipway_guest::boot::{BootConfig, ROSETTA_TAG};
 
+use crate::amd64_probe;
 use crate::init::attach;
 
 const RULES: &str = "/usr/share/qemu/binfmt.d";
 const REGISTRY: &str = "/proc/sys/fs/binfmt_misc";
 const ROSETTA: &str = "/.slipway/rosetta";
+const ROSETTA_FAILURE: &str = "/.slipway/rosetta-failure";
+const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Why Rosetta is not used, if it was offered.
+pub fn rosetta_failure() -> Option<String> {
+    fs::read_to_string(ROSETTA_FAILURE).ok()
+}
 
 /// The kernel opens each emulator now, so it also serves containers that do not have it.
 pub fn register(config: &BootConfig) -> Result<()> {
@@ -22,6 +31,7 @@ pub fn register(config: &BootConfig) -> Result<()> {
         && let Err(error) = prefer_rosetta()
     {
         println!("slipway-agent: QEMU will run amd64 programs, since Rosetta cannot: {error:#}");
+        fs::write(ROSETTA_FAILURE, format!("{error:#}"))?;
     }
     Ok(())
 }
@@ -33,6 +43,8 @@ fn add(rule: &str) -> std::io::Result<()> {
 /// Of two rules that fit, the kernel takes the later.
 fn prefer_rosetta() -> Result<()> {
     attach(ROSETTA_TAG, ROSETTA, "virtiofs", MsFlags::MS_NODEV, "")?;
+    // It aborts on some kernels, such as those whose vDSO has no `DT_HASH`.
+    amd64_probe::check(format!("{ROSETTA}/rosetta").as_ref(), "/run".as_ref(), PROBE_TIMEOUT)?;
     let qemus = fs::read_to_string(format!("{RULES}/qemu-x86_64.conf"))?;
     Ok(add(&rosettas_rule(&qemus).context("QEMU's rule for amd64 is damaged")?)?)
 }

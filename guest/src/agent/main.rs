@@ -1,15 +1,18 @@
 //! Slipway's agent. As PID 1 it prepares the guest and becomes systemd, which starts it again to
 //! serve the host.
 
+mod amd64_probe;
 mod bpf;
 mod clock;
 mod data_disk;
 mod disk_reserve;
 mod emulators;
+mod entropy;
 mod exec;
 mod health;
 mod host_loopback;
 mod init;
+mod inode_limit;
 mod invalidation;
 mod kernel;
 mod kind_shim;
@@ -19,6 +22,7 @@ mod memory_limit;
 mod relay;
 mod replay;
 mod runtime;
+mod selftest;
 mod server;
 mod shares;
 mod socket_events;
@@ -48,6 +52,12 @@ fn main() -> ExitCode {
         match kind_shim::run(name, &std::env::args().skip(1).collect::<Vec<_>>()) {
             Ok(code) => return code,
             Err(error) => eprintln!("slipway-agent: {error:#}"),
+        }
+    } else if name == boot::SELFTEST_NAME {
+        let arguments: Vec<String> = std::env::args().skip(1).collect();
+        match selftest::run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(error) => eprintln!("{error:#}"),
         }
     } else if std::process::id() == 1 {
         let Err(error) = init::run();

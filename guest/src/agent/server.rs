@@ -14,8 +14,8 @@ use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::{
-    clock, disk_reserve, exec, health, host_loopback, invalidation, listeners, memory_limit, relay,
-    replay, tool, touch_events, usage,
+    clock, disk_reserve, entropy, exec, health, host_loopback, inode_limit, invalidation,
+    listeners, memory_limit, relay, replay, tool, touch_events, usage,
 };
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
@@ -38,6 +38,12 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
         let Err(error) = memory_limit::follow(slice.as_ref());
         eprintln!("slipway-agent: {error:#}");
     });
+    if let Some(limit) = config.max_cached_files.filter(|_| !config.mounts.is_empty()) {
+        thread::spawn(move || {
+            let Err(error) = inode_limit::follow(limit);
+            eprintln!("slipway-agent: {error:#}");
+        });
+    }
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
     let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;
@@ -127,6 +133,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         }
         Request::AwaitCopyClient => return relay::await_client(stream, &agent.copies),
         Request::Clock(step) => Reply::Clock(clock::advance(step)?),
+        Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,
         Request::Framed => return relay::unframe(stream, |inner| answer(inner, agent)),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;

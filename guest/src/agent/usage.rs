@@ -25,6 +25,7 @@ pub fn measure(engine: &EngineService) -> Usage {
         tasks: gauge(&format!("{}/pids.", engine.containers_cgroup()), "current"),
         tracked_connections: gauge("/proc/sys/net/netfilter/nf_conntrack_", "count"),
         oom_kill: latest_oom_kill(),
+        rosetta_failure: crate::emulators::rosetta_failure(),
     }
 }
 

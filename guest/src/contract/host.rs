@@ -66,6 +66,10 @@ impl Host {
             .any(|marker| self.has(marker))
     }
 
+    pub fn file_system_of(&self, path: &Path) -> Option<String> {
+        self.mount_of(path).map(|mount| mount.file_system)
+    }
+
     /// The mount that holds `path`.
     pub(super) fn mount_of(&self, path: &Path) -> Option<Mount> {
         let table = self.read("/proc/self/mountinfo");

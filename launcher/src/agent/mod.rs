@@ -2,6 +2,7 @@
 
 mod input;
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use tokio::net::UnixStream;
 
 pub use self::input::Input;
 use crate::model::text;
+use crate::platform::host::IS_MAC;
 use crate::store::Machine;
 
 /// Of each of a command's two outputs, only the last this much is kept.
@@ -64,17 +66,31 @@ impl Agent {
         Self { socket: machine.agent_socket() }
     }
 
+    /// A Mac's backlog holds 128, and one more is refused just as if nothing listened.
+    async fn dial(&self) -> std::io::Result<UnixStream> {
+        let mut pauses_ms = [1, 4, 16, 64, 256].into_iter().filter(|_| IS_MAC);
+        loop {
+            match (UnixStream::connect(&self.socket).await, pauses_ms.next()) {
+                (Err(error), Some(pause)) if error.kind() == ErrorKind::ConnectionRefused => {
+                    tokio::time::sleep(Duration::from_millis(pause)).await
+                }
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+
     async fn send(&self, request: Request) -> Result<UnixStream> {
         match &request {
             // The other words may be scripts, or hold secrets.
             Request::Exec(command) => {
                 tracing::debug!("runs {:?} in the guest", command.argv.first())
             }
+            Request::Reseed(_) => tracing::debug!("gives the guest a seed"),
             Request::Health => tracing::trace!("asks the agent: {request:?}"),
             _ => tracing::debug!("asks the agent: {request:?}"),
         }
-        let mut stream =
-            UnixStream::connect(&self.socket).await.context("the machine is not running")?;
+        let mut stream = self.dial().await.context("the machine is not running")?;
+        slipway_net::enlarge_buffers(&stream);
         let hello = protocol::encode(&Hello { version: protocol::VERSION, request })?;
         stream.write_all(&hello).await.context("the guest's agent is not listening")?;
         Ok(stream)
@@ -170,6 +186,12 @@ impl Agent {
             Reply::Clock(now) => Ok(now),
             _ => Err(unexpected()),
         }
+    }
+
+    pub async fn reseed(&self) -> Result<()> {
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed)?;
+        self.ask(Request::Reseed(seed)).await.map(drop)
     }
 
     pub async fn shut_down(&self) -> Result<()> {

@@ -108,8 +108,13 @@ pub enum Command {
         #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "slipway-report.tar")]
         #[arg(conflicts_with_all = ["guest", "json"])]
         bundle: Option<PathBuf>,
+        /// Try a container, a share, a port, DNS and a snapshot on a throwaway machine
+        #[arg(long, conflicts_with_all = ["guest", "bundle"])]
+        selftest: bool,
         #[command(flatten)]
         format: Format,
+        #[command(flatten, next_help_heading = "The machine of --selftest")]
+        machine: MachineFlags,
     },
     /// Manage the machine's Kubernetes clusters
     #[command(subcommand)]
@@ -402,6 +407,11 @@ pub struct MachineFlags {
 }
 
 impl MachineFlags {
+    pub fn are_given(&self) -> Result<bool> {
+        let Overrides { settings, file, locked } = self.overrides()?;
+        Ok(settings != Settings::default() || file.is_some() || locked)
+    }
+
     pub fn overrides(&self) -> Result<Overrides> {
         let implied = self.nodes.kind_config.is_some() || self.nodes.node_image.is_some();
         let kubernetes = match &self.kubernetes {

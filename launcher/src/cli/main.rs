@@ -79,6 +79,14 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Kubeconfig { .. } => print(std::fs::read_to_string(slipway.kubeconfig()?)?),
         Command::SshConfig => print(slipway.ssh_config()?),
         Command::Ssh { command } => return slipway.ssh(&command).await.map(ExitCode::from),
+        Command::Doctor { selftest: true, machine, format, .. } => {
+            let report = slipway.selftest(&machine.overrides()?).await?;
+            return reports::print_selftest(&report, format.json);
+        }
+        Command::Doctor { machine, .. } if machine.are_given()? => {
+            Err(BadInput("those flags are for the machine of a self-test; add --selftest".into())
+                .into())
+        }
         Command::Doctor { bundle: Some(file), .. } => slipway.write_bug_report(&file).await,
         Command::Doctor { guest, format, .. } => {
             return reports::print_diagnosis(&slipway.doctor(guest).await?, format.json);

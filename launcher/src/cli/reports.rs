@@ -7,8 +7,8 @@ use std::time::UNIX_EPOCH;
 use anyhow::Result;
 use slipway::config::{Name, Origins, Size};
 use slipway::{
-    CacheEntry, ClientEnvironment, ClusterSummary, ColimaImport, Diagnosis, Slipway,
-    SnapshotSummary, text,
+    CacheEntry, ClientEnvironment, ClusterSummary, ColimaImport, Diagnosis, SelfTest, Slipway,
+    SnapshotSummary, TrialResult, Verdict, text,
 };
 
 use super::arguments::Shell;
@@ -107,6 +107,24 @@ pub fn print_diagnosis(diagnosis: &Diagnosis, as_json: bool) -> Result<ExitCode>
         print(text::printable(&format!("{verdict}  {}: {}{fix}", check.name, check.detail)))?;
     }
     Ok(if diagnosis.can_work { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub fn print_selftest(report: &SelfTest, as_json: bool) -> Result<ExitCode> {
+    let code = if report.has_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    if as_json {
+        return print_json(report).map(|()| code);
+    }
+    print(slipway::to_yaml(&serde_json::json!(report.host)))?;
+    for TrialResult { name, verdict, milliseconds, detail } in &report.results {
+        let verdict = match verdict {
+            Verdict::Passed => "ok  ",
+            Verdict::Failed => "FAIL",
+            Verdict::Skipped => "skip",
+        };
+        let seconds = *milliseconds as f64 / 1000.0;
+        print(text::printable(&format!("{verdict}  {name:<9} {seconds:>7.1} s  {detail}")))?;
+    }
+    Ok(code)
 }
 
 pub fn print_colima_import(slipway: &Slipway, import: &ColimaImport) -> Result<()> {

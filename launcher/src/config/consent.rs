@@ -89,6 +89,7 @@ impl Consent<'_> {
             backend: _,
             clock_slowdown: _,
             rosetta: _,
+            full_sync,
             engine: _,
             registry: _,
             mounts: _,
@@ -147,6 +148,7 @@ impl Consent<'_> {
             Purpose::Images => keys.retain(|own| READ_FOR_IMAGES.contains(&own.0)),
             Purpose::Sandbox => keys.push(("sandbox_allows", json!(sandbox_allows))),
             Purpose::Machine => keys.extend([
+                ("full_sync", json!(full_sync.as_ref().filter(|switch| !switch.0))),
                 ("provision", json!(provision)),
                 ("env", json!(env)),
                 ("docker", json!(docker)),

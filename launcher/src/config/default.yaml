@@ -21,6 +21,10 @@
 # On Apple silicon, whether Rosetta runs amd64 images if it is installed. Otherwise QEMU does, more slowly.
 #rosetta: true
 
+# On a Mac, whether a sync in the guest also empties the drive's own cache. Without that a sync is many
+# times faster, but a loss of the Mac's power can damage the machine's disk. Sandboxes never do it.
+#full_sync: true
+
 # On Linux, the directory of a kernel of your own in place of Debian's.
 #kernel: debian
 

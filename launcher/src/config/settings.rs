@@ -44,6 +44,8 @@ pub struct Settings {
     pub clock_slowdown: Option<ClockSlowdown>,
     /// Whether Rosetta runs amd64 images on Apple silicon.
     pub rosetta: Option<Switch>,
+    /// Whether a sync in the guest also empties the cache of a Mac's drive.
+    pub full_sync: Option<Switch>,
     /// `debian`, or the directory of a kernel of your own.
     pub kernel: Option<Kernel>,
     /// The container engine.

@@ -12,6 +12,7 @@ use super::Mount;
 use crate::model::backend::Features;
 use crate::model::error::bad_input;
 use crate::platform::paths::{self, Paths};
+use crate::platform::socket_links;
 
 /// Each is a device.
 const MAX_SHARES: usize = 16;
@@ -235,7 +236,8 @@ impl Shares {
         features: Features,
     ) -> Vec<slipway_share::Config> {
         // Or the guest could widen its own shares, or spoil another machine's disks.
-        let own = [&paths.config, &paths.machines, &paths.cache].map(|path| paths::resolved(path));
+        let own = [&paths.config, &paths.machines, &paths.cache, &socket_links::directory()]
+            .map(|path| paths::resolved(path));
         let own = own.iter().filter(|path| self.access(path) == Access::Writable);
         let owner = match is_rootless {
             true => (UID, UID),

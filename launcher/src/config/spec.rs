@@ -46,8 +46,15 @@ pub struct MachineSpec {
     pub docker: DaemonSettings,
     /// Has an effect only on Apple silicon.
     pub rosetta: bool,
+    /// Has an effect only on a Mac.
+    #[serde(default = "usual_full_sync")]
+    pub full_sync: bool,
     /// The directory of an [`OwnKernel`].
     pub kernel: Option<PathBuf>,
+}
+
+fn usual_full_sync() -> bool {
+    true
 }
 
 impl Settings {
@@ -85,6 +92,7 @@ impl Settings {
             forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
             docker: self.docker.clone().unwrap_or_default(),
             rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
+            full_sync: self.full_sync.as_ref().map_or(usual_full_sync(), |switch| switch.0),
             kernel: self.kernel.clone().and_then(|kernel| kernel.0),
         }
     }

@@ -41,8 +41,8 @@ impl BuilderVm for Builder<'_> {
         };
         let timer = StallTimer::new(driver::of(self.backend).features(), Slowdown::NONE);
         let mut console = Vec::new();
-        let launch =
-            Launch::new(self.backend, config, self.helper, false).prepared(self.cache, &Silent)?;
+        let launch = Launch::new(self.backend, config, self.helper, Default::default())
+            .prepared(self.cache, &Silent)?;
         let ending = launch.start()?.follow(timer.limit, |line| {
             if console.len() == CONSOLE_LINES {
                 console.remove(0);

@@ -14,6 +14,8 @@ use slipway_guest::protocol;
 pub enum VmCommand {
     /// Pauses the guest, and writes all but its disks into this directory.
     Save(PathBuf),
+    /// Is answered once the guest has been loaded.
+    Ping,
     Resume,
     /// The end of the input means this too.
     CutPower,

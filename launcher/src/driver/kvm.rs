@@ -75,6 +75,6 @@ pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => Ok(machine.save(&directory)?),
         VmCommand::Resume => Ok(machine.resume()?),
-        VmCommand::CutPower => Ok(()),
+        VmCommand::Ping | VmCommand::CutPower => Ok(()),
     })
 }

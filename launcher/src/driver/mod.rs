@@ -12,11 +12,13 @@ mod vz;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use slipway_images::{Cache, Progress};
 use slipway_vmm::VmConfig;
+pub use slipway_vz::Options as MacOptions;
 
 pub use self::builder::Builder;
 pub use self::commands::VmCommand;
@@ -116,22 +118,22 @@ pub struct Launch {
     pub saved: Option<PathBuf>,
     /// The program that runs the VMM.
     pub helper: PathBuf,
-    /// Wanted before [`Driver::prepare`], and granted after it.
+    pub mac_options: MacOptions,
+    /// Set by [`Driver::prepare`].
     pub has_rosetta: bool,
     /// What the driver has noted for itself.
     details: serde_json::Value,
 }
 
 impl Launch {
-    pub fn new(backend: Backend, config: VmConfig, helper: &Path, wants_rosetta: bool) -> Self {
-        // Rosetta is offered as a share of the system's.
-        let has_rosetta = wants_rosetta && of(backend).features().has_foreign_file_server;
+    pub fn new(backend: Backend, config: VmConfig, helper: &Path, mac_options: MacOptions) -> Self {
         Self {
             backend,
             config,
             saved: None,
             helper: helper.into(),
-            has_rosetta,
+            mac_options,
+            has_rosetta: false,
             details: ().into(),
         }
     }
@@ -140,8 +142,16 @@ impl Launch {
         of(self.backend).prepare(&mut self, cache, progress).map(|()| self)
     }
 
+    /// A saved guest stays paused until it gets [`VmCommand::Resume`], so after a failure it has not run.
     pub fn start(&self) -> Result<Vm> {
-        of(self.backend).start(self)
+        let vm = of(self.backend).start(self)?;
+        if self.saved.is_none() || vm.handle().send(&VmCommand::Ping).is_ok() {
+            return Ok(vm);
+        }
+        match vm.follow(Duration::MAX, |_| {})? {
+            Ending::Failed(cause) => bail!(cause),
+            _ => bail!("the VMM has ended before it had loaded the machine"),
+        }
     }
 }
 

@@ -23,6 +23,8 @@ impl Driver for Vz {
         Features {
             is_emulated: host::is_emulated(),
             has_foreign_file_server: true,
+            max_cached_files: Mac::this().map(|mac| mac.max_cached_files()),
+            needs_reseeding: true,
             why_cannot_save: Mac::this().and_then(|mac| mac.why_cannot_save()),
             ..Features::default()
         }
@@ -41,7 +43,12 @@ impl Driver for Vz {
         let config =
             VmConfig { kernel: kernel::as_shipped(&launch.config.kernel), ..launch.config.clone() };
         let description =
-            Description::new(&config, &Mac::this().ok_or_else(only_on_macos)?, launch.has_rosetta)?;
+            Description::new(&config, &Mac::this().ok_or_else(only_on_macos)?, launch.mac_options)?;
+        #[cfg(target_os = "macos")]
+        for disk in config.disks.iter().filter(|disk| !disk.read_only) {
+            // Some file systems cannot be told, and the machine runs without.
+            let _ = slipway_vz::exclude_from_backups(&disk.path.with_file_name(""));
+        }
         let file = launch.helper.metadata()?;
         let name = format!("vz-helper-{:x}-{:x}-{:x}", file.ino(), file.len(), file.mtime());
         let directory = cache.entry(&name, progress, |directory| {
@@ -79,6 +86,7 @@ pub fn run_guest(
     })?;
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => machine.save(&directory),
+        VmCommand::Ping => Ok(()),
         VmCommand::Resume => machine.resume(),
         VmCommand::CutPower => machine.cut_power(),
     })

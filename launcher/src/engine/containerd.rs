@@ -44,7 +44,7 @@ impl Engine for Containerd {
 
     fn host_variables(&self, machine: &Machine) -> (Variables, Vec<&'static str>) {
         let set = vec![
-            ("CONTAINERD_ADDRESS", machine.directory.join(CONTAINERD_SOCKET).display().to_string()),
+            ("CONTAINERD_ADDRESS", machine.socket(CONTAINERD_SOCKET).display().to_string()),
             ("CONTAINER_RUNTIME_ENDPOINT", machine.socket_url(CONTAINERD_SOCKET)),
             ("BUILDKIT_HOST", machine.socket_url(BUILDKIT_SOCKET)),
         ];

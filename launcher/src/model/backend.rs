@@ -19,6 +19,10 @@ pub struct Features {
     pub can_slow_clock: bool,
     /// Shares are served by the system, and not by our own file server.
     pub has_foreign_file_server: bool,
+    /// Of all shares together, if their server cannot have any number.
+    pub max_cached_files: Option<u64>,
+    /// It has no VMGENID, by which a restored guest would know to reseed.
+    pub needs_reseeding: bool,
     /// It takes a disk of [layers](slipway_vmm::disk).
     pub takes_layers: bool,
     pub boots_own_kernel: bool,

@@ -44,6 +44,7 @@ pub fn write_initramfs(
         mounts: record.all_shares().map(|shares| shares.guest_mounts(features)).concat(),
         sharing_command: machine.command("restart --mount"),
         has_foreign_file_server: features.has_foreign_file_server,
+        max_cached_files: features.max_cached_files,
         has_rosetta: launch.has_rosetta,
         forwards_ssh_agent: record.spec.forward_agent,
         environment: variables.clone(),

@@ -12,7 +12,7 @@ use crate::platform::host::IS_MAC;
 use crate::platform::paths;
 use crate::store::{Machine, Record};
 
-fn this_host() -> Result<Host> {
+pub(super) fn this_host() -> Result<Host> {
     let uid = nix::unistd::getuid();
     let home = paths::home()?;
     let user = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);

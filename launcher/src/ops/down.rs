@@ -1,7 +1,5 @@
 //! `down` and `delete`.
 
-use std::fs;
-
 use anyhow::{Context, Result, bail, ensure};
 use slipway_images::Progress;
 
@@ -100,7 +98,8 @@ impl Slipway {
         stop::stop(machine, true, reporter).await?;
         remove_contexts(machine, reporter)?;
         if machine.directory.exists() {
-            fs::remove_dir_all(&machine.directory)
+            machine
+                .remove_directory()
                 .with_context(|| format!("cannot remove {}", machine.directory.display()))?;
             reporter.say(&format!("{} is deleted.", machine.name()));
         } else {

@@ -18,6 +18,7 @@ mod provision;
 pub mod resolve;
 pub mod run;
 mod save;
+pub mod selftest;
 mod settings;
 pub mod snapshot;
 mod start;

@@ -24,11 +24,24 @@ fn is_nearly_all(gauge: &Gauge) -> bool {
         && u128::from(gauge.used) * 100 >= u128::from(gauge.limit) * u128::from(NEARLY_ALL_PERCENT)
 }
 
+/// Empty if the guest does not answer.
+pub async fn usage(machine: &Machine) -> Usage {
+    let usage = tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).usage()).await;
+    usage.ok().and_then(Result::ok).unwrap_or_default()
+}
+
+pub fn of_rosetta(usage: &Usage) -> Option<Check> {
+    let cause = usage.rosetta_failure.as_ref()?;
+    Some(problem(
+        "rosetta",
+        format!("QEMU runs amd64 images, more slowly, since Rosetta does not work: {cause:.300}"),
+        "update macOS, or set `rosetta: false`".into(),
+    ))
+}
+
 /// Of the host's disk, and of the guest if that answers.
 pub async fn find(machine: &Machine, record: &Record) -> Vec<Check> {
-    let usage = tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).usage()).await;
-    let mut problems =
-        of_guest(machine, record, &usage.ok().and_then(Result::ok).unwrap_or_default());
+    let mut problems = of_guest(machine, record, &usage(machine).await);
     if let Some(free) =
         store::free_space(&machine.directory).filter(|own| *own < LITTLE_HOST_DISK_BYTES)
     {
@@ -106,7 +119,7 @@ fn of_guest(machine: &Machine, record: &Record, usage: &Usage) -> Vec<Check> {
         let minutes = seconds_ago / 60;
         problem("memory", format!("{program:.16}{place} was killed {minutes} min ago, when {whose} memory was used up"), fix)
     });
-    [kill, disk, inodes, tasks, connections].into_iter().flatten().collect()
+    [kill, disk, inodes, tasks, connections, of_rosetta(usage)].into_iter().flatten().collect()
 }
 
 #[cfg(test)]
@@ -129,7 +142,7 @@ mod tests {
                 inodes: gauge,
                 tasks: gauge,
                 tracked_connections: gauge,
-                oom_kill: None,
+                ..Usage::default()
             };
             found(usage).into_iter().map(|check| check.name).collect::<Vec<_>>().join(" ")
         };

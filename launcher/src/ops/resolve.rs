@@ -146,6 +146,7 @@ impl Slipway {
         let made = made.map(|(name, cluster)| (name.clone(), cluster.is_main)).collect();
         let mut spec = settings.spec();
         spec.host_loopback &= !is_sandbox;
+        spec.full_sync &= !is_sandbox;
         let clusters = Plan::all(&settings, &made)?;
         if let Some(kernel) = spec.own_kernel().filter(|kernel| !kernel.is_whole()) {
             bad_input!(

@@ -39,6 +39,7 @@ impl Slipway {
             "backend": spec.backend,
             "clock_slowdown": config::values::ClockSlowdown(spec.clock_slowdown),
             "rosetta": spec.rosetta,
+            "full_sync": spec.full_sync,
             "kernel": config::values::Kernel(spec.kernel),
             "engine": spec.engine,
             "ports": spec.ports,

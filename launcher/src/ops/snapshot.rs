@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::resolve::ResolvedConfig;
 use super::up::{self, Occasion};
-use super::{Slipway, save, stop, summary};
+use super::{Slipway, save, start, stop, summary};
 use crate::config::SettingsFile;
 use crate::config::values::Name;
 use crate::model::size::Size;
@@ -78,7 +78,8 @@ impl Slipway {
                 ),
                 cause
             );
-            driver::check_memory(&snapshot).map(|()| backend)
+            driver::check_memory(&snapshot)?;
+            start::try_memory(&snapshot, paths, &record, &resolved, reporter).map(|()| backend)
         };
         let backend = match memory_of {
             Some(backend) => check_memory(backend).with_context(|| {

@@ -2,14 +2,14 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use slipway_guest::protocol::{EngineState, VSOCK_PORT};
-use slipway_images::Progress;
 use slipway_images::guest::GuestImage;
+use slipway_images::{Progress, Silent};
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use super::boot_files::write_initramfs;
@@ -17,13 +17,15 @@ use super::resolve::ResolvedConfig;
 use super::{problems, stop};
 use crate::agent::Agent;
 use crate::config::shares::Shares;
-use crate::driver::{self, Launch};
+use crate::driver::{self, Launch, MacOptions};
 use crate::model::error::{ErrorCode, Failure};
 use crate::model::stall_timer::StallTimer;
 use crate::model::text;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 use crate::platform::{files, host};
+use crate::store::sandbox::Sandbox;
+use crate::store::snapshot::Snapshot;
 use crate::store::{self, Machine, Record, console, snapshot};
 use crate::{engine, supervisor};
 
@@ -49,7 +51,7 @@ fn prepare(
     let devices = |shares: &Shares| {
         let is_rootless = engine::of(spec.engine).features().is_rootless;
         shares.devices(
-            &machine.directory,
+            &machine.socket_directory(),
             paths,
             is_rootless,
             driver::of(record.backend).features(),
@@ -82,7 +84,8 @@ fn prepare(
     };
     let _ = fs::remove_dir_all(machine.saving());
     files::create_private_directory(&machine.saving())?;
-    Launch::new(record.backend, config, &paths.helper, spec.rosetta)
+    let mac_options = MacOptions { rosetta: spec.rosetta, full_sync: spec.full_sync };
+    Launch::new(record.backend, config, &paths.helper, mac_options)
         .prepared(&resolved.cache, reporter)
 }
 
@@ -118,12 +121,33 @@ pub fn resume(
     reporter: &Reporter,
 ) -> Result<Child> {
     reporter.step("Resuming the machine");
-    let files = [snapshot::KERNEL, snapshot::INITRAMFS, snapshot::SYSTEM_DISK]
-        .map(|name| machine.resumed().join(name));
+    let files = saved_boot_files(&machine.resumed());
     let mut launch = prepare(machine, paths, record, resolved, files, reporter)?;
     // Once the guest has run, this memory no longer fits its disk.
     machine.suspension().0.take(launch.saved.insert(machine.resumed()))?;
-    supervise(machine, paths, &launch)
+    supervise(machine, paths, &launch).inspect_err(|_| drop(machine.suspend_again()))
+}
+
+fn saved_boot_files(directory: &Path) -> BootFiles {
+    [snapshot::KERNEL, snapshot::INITRAMFS, snapshot::SYSTEM_DISK].map(|name| directory.join(name))
+}
+
+/// Loads a snapshot into a throwaway VMM without running it. Only that shows whether the host takes it.
+pub fn try_memory(
+    snapshot: &Snapshot,
+    paths: &Paths,
+    record: &Record,
+    resolved: &ResolvedConfig,
+    reporter: &Reporter,
+) -> Result<()> {
+    reporter.step("Checking the snapshot");
+    let sandbox = Sandbox::create(paths)?;
+    let features = driver::of(record.backend).features();
+    snapshot.install(&sandbox.machine, record, features, false, &Silent)?;
+    let files = saved_boot_files(snapshot.directory());
+    let mut launch = prepare(&sandbox.machine, paths, record, resolved, files, reporter)?;
+    launch.saved = Some(snapshot.directory().into());
+    launch.start().map(drop)
 }
 
 fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Child> {

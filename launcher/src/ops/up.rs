@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
 
 use super::resolve::{Overrides, ResolvedConfig};
-use super::{Slipway, image, provision, start, stop, summary};
+use super::{Slipway, image, problems, provision, start, stop, summary};
 use crate::agent::Agent;
 use crate::cluster::Clusters;
 use crate::config::Loadable;
@@ -134,6 +134,15 @@ impl Steps<'_> {
         };
         let (mut record, supervisor) = self.boot(old).await?;
         start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+        if driver::of(record.backend).features().has_foreign_file_server
+            && let Some(problem) = problems::of_rosetta(&problems::usage(machine).await)
+        {
+            reporter.say(&format!(
+                "warning: {}; {}.",
+                problem.detail,
+                problem.fix.unwrap_or_default()
+            ));
+        }
         Ok((record, Start::Booted))
     }
 
@@ -156,16 +165,28 @@ impl Steps<'_> {
     async fn resume(self, mut record: Record) -> Result<Record> {
         let Self { machine, paths, resolved, reporter, .. } = self;
         self.check_matches("suspended", &record)?;
-        driver::check_memory(&machine.suspension()).with_context(|| {
+        let hint = || {
             format!(
                 "`{}` boots the machine from its disk, since it cannot be resumed",
                 machine.command("restart")
             )
-        })?;
+        };
+        driver::check_memory(&machine.suspension()).with_context(hint)?;
         stop::stop(machine, true, reporter).await?;
         let supervisor = start::resume(machine, paths, &record, resolved, reporter)?;
-        start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
-        let catch_up = control::demand(machine, Request::CatchUp);
+        match start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await {
+            Err(cause) if machine.suspension().exists() => return Err(cause.context(hint())),
+            outcome => outcome?,
+        }
+        let catch_up = async {
+            if driver::of(record.backend).features().needs_reseeding
+                && let Err(cause) = Agent::of(machine).reseed().await
+            {
+                reporter
+                    .say(&format!("warning: the guest has its saved random numbers: {cause:#}"));
+            }
+            control::demand(machine, Request::CatchUp).await
+        };
         start::while_alive(machine, driver::stall_timer(&record), catch_up).await?;
         Ok(record)
     }

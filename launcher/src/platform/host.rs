@@ -92,7 +92,7 @@ pub fn keep_descriptors_from_children() {
 /// For a port that only root may bind.
 pub fn privileged_port_hint(port: u16) -> String {
     match IS_MAC {
-        true => "publish it on 0.0.0.0, where macOS lets anyone".into(),
+        true => "publish it on 127.0.0.1 or 0.0.0.0".into(),
         false => format!("run `sudo sysctl net.ipv4.ip_unprivileged_port_start={port}`"),
     }
 }

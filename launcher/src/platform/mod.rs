@@ -8,5 +8,6 @@ pub mod host;
 pub mod logging;
 pub mod paths;
 pub mod reporter;
+pub mod socket_links;
 pub mod sockets;
 pub mod yaml;

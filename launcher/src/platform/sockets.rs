@@ -1,33 +1,28 @@
 //! Listening sockets on the host.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::host;
+use super::host::{self, IS_MAC};
 use crate::model::ports::Protocol;
 
 pub const TAKEN: &str =
     "another program on the host has this port; stop it, or choose another port";
+/// For a connection that does not leave the host.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Takes an address on the host, or gives the cause and a hint.
+/// Takes an address on the host, or gives the cause and a hint. For a privileged port of its loopback
+/// a Mac gives only the wildcard address, so the caller must follow [`Peers`].
 pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
-    let attempt = || -> io::Result<Socket> {
-        let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
-        let socket = Socket::new(Domain::for_address(address), kind, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(true)?;
-        }
-        socket.set_reuse_address(protocol == Protocol::Tcp)?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        if protocol == Protocol::Tcp {
-            socket.listen(4096)?;
-        }
-        Ok(socket)
+    let attempt = |address, reuses_address| listen(address, protocol, reuses_address);
+    let outcome = match IS_MAC {
+        true => bind_on_a_mac(address, protocol, &attempt),
+        false => attempt(address, protocol == Protocol::Tcp),
     };
-    attempt().map_err(|error| match error.kind() {
+    outcome.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => TAKEN.into(),
         ErrorKind::AddrNotAvailable => {
             "the host has no such address; choose one that it has".into()
@@ -38,4 +33,135 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
         ),
         _ => error.to_string(),
     })
+}
+
+/// Whom a listener may serve.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Peers {
+    All,
+    /// It is bound more widely than was asked.
+    OfTheLoopback,
+}
+
+impl Peers {
+    pub fn of(asked: SocketAddr, bound: SocketAddr) -> Self {
+        if asked.ip().is_loopback() && !bound.ip().is_loopback() {
+            Self::OfTheLoopback
+        } else {
+            Self::All
+        }
+    }
+
+    pub fn include(self, peer: SocketAddr) -> bool {
+        self == Self::All || peer.ip().is_loopback()
+    }
+}
+
+fn listen(address: SocketAddr, protocol: Protocol, reuses_address: bool) -> io::Result<Socket> {
+    let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.set_reuse_address(reuses_address)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    match protocol {
+        Protocol::Tcp => socket.listen(4096)?,
+        Protocol::Udp => slipway_net::enlarge_buffers(&socket),
+    }
+    Ok(socket)
+}
+
+/// Binds an address, with `SO_REUSEADDR` or without.
+type Attempt<'a> = &'a dyn Fn(SocketAddr, bool) -> io::Result<Socket>;
+
+fn bind_on_a_mac(address: SocketAddr, protocol: Protocol, attempt: Attempt) -> io::Result<Socket> {
+    match bind_alone(address, protocol, attempt) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && address.ip().is_loopback() => {
+            let wildcard: IpAddr = if address.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
+            bind_alone((wildcard, address.port()).into(), protocol, attempt)
+        }
+        outcome => outcome,
+    }
+}
+
+/// With `SO_REUSEADDR`, BSD binds over a listener whose address only overlaps ours. Without it, it also
+/// refuses a port that has only closed connections. A dial tells the two apart.
+fn bind_alone(address: SocketAddr, protocol: Protocol, attempt: Attempt) -> io::Result<Socket> {
+    // The wildcard of IPv4 does not collide with that of IPv6, though both get the loopback's clients.
+    let loopback = (address.ip() == Ipv4Addr::UNSPECIFIED).then_some(Ipv4Addr::LOCALHOST.into());
+    let is_in_use = [address.ip()].into_iter().chain(loopback).any(|ip| {
+        attempt((ip, address.port()).into(), false)
+            .is_err_and(|own| own.kind() == ErrorKind::AddrInUse)
+    });
+    if is_in_use && (protocol == Protocol::Udp || has_listener(address)?) {
+        return Err(ErrorKind::AddrInUse.into());
+    }
+    attempt(address, protocol == Protocol::Tcp)
+}
+
+fn has_listener(address: SocketAddr) -> io::Result<bool> {
+    let answers = |ip: IpAddr| {
+        TcpStream::connect_timeout(&(ip, address.port()).into(), PROBE_TIMEOUT).is_ok()
+    };
+    if !address.ip().is_unspecified() {
+        return Ok(answers(address.ip()));
+    }
+    let mut own = nix::ifaddrs::getifaddrs()?.filter_map(|interface| match address {
+        SocketAddr::V4(_) => Some(interface.address?.as_sockaddr_in()?.ip().into()),
+        SocketAddr::V6(_) => Some(interface.address?.as_sockaddr_in6()?.ip().into()),
+    });
+    Ok(own.any(answers))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// A Mac's rules, for a port that counts as privileged, or that has something at another address.
+    fn on_a_mac(
+        address: SocketAddr,
+        is_privileged: bool,
+        is_in_use: bool,
+    ) -> Result<SocketAddr, ErrorKind> {
+        let attempt = |address: SocketAddr, reuses_address: bool| match () {
+            () if is_privileged && !address.ip().is_unspecified() => {
+                Err(ErrorKind::PermissionDenied.into())
+            }
+            () if is_in_use && !reuses_address => Err(ErrorKind::AddrInUse.into()),
+            () => listen((address.ip(), 0).into(), Protocol::Tcp, false),
+        };
+        let socket =
+            bind_on_a_mac(address, Protocol::Tcp, &attempt).map_err(|error| error.kind())?;
+        Ok(socket.local_addr().unwrap().as_socket().unwrap())
+    }
+
+    #[test]
+    fn a_mac_serves_a_privileged_port_of_the_loopback_to_that_alone() {
+        let [local, remote] = ["127.0.0.1:80", "192.0.2.1:80"].map(|text| text.parse().unwrap());
+        let peers = Peers::of(local, on_a_mac(local, true, false).unwrap());
+        assert!(peers.include(local) && !peers.include(remote));
+        assert_eq!(Peers::of(local, on_a_mac(local, false, false).unwrap()), Peers::All);
+        assert_eq!(on_a_mac(remote, true, false), Err(ErrorKind::PermissionDenied));
+    }
+
+    #[test]
+    fn a_mac_sees_a_listener_at_an_overlapping_address_but_not_closed_connections() {
+        let other = TcpListener::bind("127.0.0.1:0").unwrap();
+        let silent = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        silent.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        let silent = silent.local_addr().unwrap().as_socket().unwrap();
+        for ip in [Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST] {
+            let beside = |other: SocketAddr| on_a_mac((ip, other.port()).into(), false, true).err();
+            assert_eq!(beside(other.local_addr().unwrap()), Some(ErrorKind::AddrInUse));
+            assert_eq!(beside(silent), None);
+        }
+    }
 }

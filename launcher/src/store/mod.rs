@@ -27,10 +27,9 @@ use crate::config::values::Name;
 use crate::model::error::{ErrorCode, FULL_DISK_HINT, Failure};
 use crate::model::size::Size;
 use crate::platform::activity::{Activity, ActivityFile};
-use crate::platform::files;
-use crate::platform::host::MAX_SOCKET_PATH;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
+use crate::platform::{files, socket_links};
 
 /// The profile of commands that name none.
 pub const DEFAULT_PROFILE: &str = "default";
@@ -120,8 +119,27 @@ impl Machine {
         supervisor_errors = "supervisor-errors.log";
         /// Why the machine last stopped without being asked to.
         failure_file = "failure.txt";
-        agent_socket = "agent.sock";
-        control_socket = "control.sock";
+    }
+
+    /// Its directory, by the path that names its sockets.
+    pub fn socket_directory(&self) -> PathBuf {
+        socket_links::short_path(&self.directory).unwrap_or_else(|_| self.directory.clone())
+    }
+
+    pub fn socket(&self, name: &str) -> PathBuf {
+        self.socket_directory().join(name)
+    }
+
+    pub fn agent_socket(&self) -> PathBuf {
+        self.socket("agent.sock")
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.socket("control.sock")
+    }
+
+    pub fn remove_directory(&self) -> std::io::Result<()> {
+        fs::remove_dir_all(&self.directory).map(|()| socket_links::remove(&self.directory))
     }
 
     /// For the holder of the supervisor's lock.
@@ -137,7 +155,7 @@ impl Machine {
     }
 
     pub fn socket_url(&self, name: &str) -> String {
-        format!("unix://{}", self.directory.join(name).display())
+        format!("unix://{}", self.socket(name).display())
     }
 
     /// The guest's host name, and the name of its contexts.
@@ -166,29 +184,14 @@ impl Machine {
     }
 
     pub fn check_socket_paths(&self) -> Result<(), Failure> {
-        // No socket has a longer name.
-        let socket = self.directory.join(CONTAINERD_SOCKET);
-        let length = socket.as_os_str().len();
-        let (cause, hint) = if length > MAX_SOCKET_PATH {
-            (
-                format!(
-                    "the socket path {} has {length} bytes, and the system allows {MAX_SOCKET_PATH}",
-                    socket.display()
-                ),
-                "set SLIPWAY_HOME to a shorter directory, or use a shorter profile name",
-            )
-        } else if socket.to_string_lossy().contains(['%', '?', '#']) {
-            (
-                format!(
-                    "Docker's clients read {} as a URL, where %, ? and # are not plain text",
-                    self.docker_host()
-                ),
-                "set SLIPWAY_HOME to a directory without them",
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Failure::new(ErrorCode::SocketPath, cause, hint))
+        socket_links::short_path(&self.directory).map(drop).map_err(|cause| {
+            let cause = format!(
+                "sockets in {} need a shorter or plainer path, and {cause:#}",
+                self.directory.display()
+            );
+            let hint = "mend that, or set SLIPWAY_HOME to a short path of ASCII letters and digits";
+            Failure::new(ErrorCode::SocketPath, cause, hint)
+        })
     }
 
     /// Lock files lie beside the directory, so that they outlast its deletion.

@@ -64,7 +64,7 @@ pub async fn until_abandoned(machine: &Machine) {
 }
 
 pub fn remove(machine: &Machine) {
-    let _ = fs::remove_dir_all(&machine.directory);
+    let _ = machine.remove_directory();
     LOCKS
         .iter()
         .flat_map(|purpose| machine.lock_file(purpose))

@@ -46,6 +46,14 @@ impl Machine {
         Snapshot(AtomicDir(self.directory.join("suspended")))
     }
 
+    /// Gives back the memory that a resume has taken. The guest must not have run since.
+    pub fn suspend_again(&self) -> Result<()> {
+        let suspension = self.suspension().0;
+        let staged = suspension.stage()?;
+        fs::rename(self.resumed(), &staged)?;
+        suspension.commit(staged)
+    }
+
     /// The small files that must agree with the disk.
     fn carried_files(&self) -> impl Iterator<Item = PathBuf> {
         Keys::FILES

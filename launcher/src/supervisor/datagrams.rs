@@ -14,12 +14,13 @@ use tokio::task::JoinSet;
 
 use super::descriptors;
 use crate::agent::Agent;
+use crate::platform::sockets::Peers;
 
 /// For each port. Datagrams from further senders are dropped.
 const MAX_SENDERS: usize = 1024;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
-pub async fn serve(socket: UdpSocket, agent: Agent, target: Target) {
+pub async fn serve(socket: UdpSocket, peers: Peers, agent: Agent, target: Target) {
     let socket = Arc::new(socket);
     let mut senders: HashMap<SocketAddr, mpsc::Sender<Vec<u8>>> = HashMap::new();
     // Ends the conversations with this task, so that the port is free again at once.
@@ -32,7 +33,7 @@ pub async fn serve(socket: UdpSocket, agent: Agent, target: Target) {
         while conversations.try_join_next().is_some() {
             senders.retain(|_, inbox| !inbox.is_closed());
         }
-        if !senders.contains_key(&sender) && senders.len() < MAX_SENDERS {
+        if peers.include(sender) && !senders.contains_key(&sender) && senders.len() < MAX_SENDERS {
             let (inbox, datagrams) = mpsc::channel(32);
             conversations.spawn(converse(
                 Arc::clone(&socket),

@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 use super::descriptors;
 use super::retry::FailureLog;
 use crate::agent::Agent;
+use crate::platform::sockets::Peers;
 
 pub const BUFFER_BYTES: usize = 64 << 10;
 const DIALS_AT_ONCE: usize = 32;
@@ -63,7 +64,7 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target) {
     }
 }
 
-pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
+pub async fn serve_tcp(listener: TcpListener, peers: Peers, agent: Agent, target: Target) {
     let remote =
         Arc::new(Dialer::new(agent.clone(), Target::ForRemoteClient(target.clone().into())));
     let local = Arc::new(Dialer::new(agent, target));
@@ -71,7 +72,7 @@ pub async fn serve_tcp(listener: TcpListener, agent: Agent, target: Target) {
         let (client, peer) = persistently(|| listener.accept()).await;
         let _ = client.set_nodelay(true);
         let dialer = if peer.ip().is_loopback() { &local } else { &remote };
-        if descriptors::check_room().is_ok() {
+        if peers.include(peer) && descriptors::check_room().is_ok() {
             tokio::spawn(relay(client.into_split(), Arc::clone(dialer)));
         }
     }

@@ -1,6 +1,7 @@
 //! The background process that owns a running machine: its guest, its sockets and its ports.
 
 mod balancers;
+mod blocking;
 pub mod control;
 mod datagrams;
 mod descriptors;
@@ -26,6 +27,7 @@ use slipway_guest::protocol::Target;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
+use tokio::task::spawn_blocking;
 
 use self::balancers::Balancers;
 use self::control::{Controls, Stop};
@@ -35,7 +37,7 @@ use self::ports::Ports;
 use self::saving::Saver;
 use self::sync::Clock;
 use crate::agent::Agent;
-use crate::driver::{self, Ending, Handle, Launch};
+use crate::driver::{self, Ending, Handle, Launch, VmCommand};
 use crate::engine::{EngineApi, registry};
 use crate::model::error;
 use crate::platform::logging::{self, RotatedLog};
@@ -58,11 +60,15 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     );
     // Held open, so that no later directory gets its number.
     let directory = fs::File::open(&machine.directory)?;
-    let outcome = supervise(machine, launch).await;
+    let mut is_still_saved = launch.saved.is_some();
+    let outcome = supervise(machine, launch, &mut is_still_saved).await;
     if inode(&machine.directory) != Some(directory.metadata()?.ino()) {
         return outcome;
     }
     machine.remove_sockets();
+    if is_still_saved && let Err(cause) = machine.suspend_again() {
+        tracing::error!("the saved memory is lost: {cause:#}");
+    }
     let _ = fs::remove_dir_all(machine.resumed());
     if let Err(failure) = &outcome {
         tracing::error!("{failure:#}");
@@ -99,6 +105,7 @@ fn listen_privately(path: &Path) -> Result<UnixListener> {
     let listener =
         UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    slipway_net::enlarge_buffers(&listener);
     Ok(listener)
 }
 
@@ -120,7 +127,7 @@ fn start_services(
     ));
     let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
     for (name, in_guest) in api.engine.sockets() {
-        let listener = listen_privately(&machine.directory.join(name))?;
+        let listener = listen_privately(&machine.socket(name))?;
         if name == DOCKER_SOCKET {
             tokio::spawn(
                 DockerProxy::new(machine, record, Arc::clone(&ports), ssh_agent.clone())
@@ -154,7 +161,8 @@ fn start_services(
     Ok(())
 }
 
-async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
+/// Clears `is_still_saved` before a restored guest runs.
+async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut bool) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
     // This name holds even after an upgrade has replaced the file.
     if cfg!(target_os = "linux") {
@@ -188,7 +196,14 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
     }
 
     loop {
-        let (guest, mut ended) = boot(machine, launch.clone()).await?;
+        let (guest, mut ended) = tokio::select! {
+            started = boot(machine, launch.clone()) => started?,
+            () = until_overdue(stop.subscribe()) => bail!("the VMM has not started; {}", shutdown::HUNG_SHARE_HINT),
+        };
+        if std::mem::take(is_still_saved) {
+            let guest = guest.clone();
+            spawn_blocking(move || guest.send(&VmCommand::Resume)).await??;
+        }
         current.send_replace(Some(guest.clone()));
         launch.saved = None;
         let ending = tokio::select! {
@@ -202,6 +217,12 @@ async fn supervise(machine: &Machine, mut launch: Launch) -> Result<()> {
             Ending::Failed(cause) => bail!(console::explain(machine, &cause)),
         }
     }
+}
+
+/// Returns a while after the machine has been told to stop.
+async fn until_overdue(mut stop: watch::Receiver<Option<Stop>>) {
+    let _ = stop.wait_for(Option::is_some).await;
+    tokio::time::sleep(shutdown::KILL_TIMEOUT).await;
 }
 
 type Ended = oneshot::Receiver<Result<Ending>>;

@@ -18,7 +18,7 @@ use super::{datagrams, descriptors, forward};
 use crate::engine::port_ranges::PortRange;
 use crate::engine::{EngineApi, Published};
 use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
-use crate::platform::sockets::{TAKEN, bind};
+use crate::platform::sockets::{Peers, TAKEN, bind};
 
 /// From here on, Linux picks ports for programs that leave the choice to it.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
@@ -248,8 +248,10 @@ impl Ports {
             }
             outcome => outcome,
         }?;
-        let address =
-            socket.local_addr().ok().and_then(|own| own.as_socket()).unwrap_or(port.on_host);
+        let bound = socket.local_addr().ok().and_then(|own| own.as_socket());
+        let bound = bound.ok_or("its socket has no address")?;
+        let address = SocketAddr::new(port.on_host.ip(), bound.port());
+        let peers = Peers::of(port.on_host, bound);
         let agent = self.api.agent.clone();
         let target = match port.protocol {
             Protocol::Tcp => Target::Tcp(port.target),
@@ -259,9 +261,9 @@ impl Ports {
             port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
         match port.protocol {
             Protocol::Tcp => TcpListener::from_std(socket.into())
-                .map(|listener| tokio::spawn(forward::serve_tcp(listener, agent, target))),
+                .map(|listener| tokio::spawn(forward::serve_tcp(listener, peers, agent, target))),
             Protocol::Udp => UdpSocket::from_std(socket.into())
-                .map(|socket| tokio::spawn(datagrams::serve(socket, agent, target))),
+                .map(|socket| tokio::spawn(datagrams::serve(socket, peers, agent, target))),
         }
         .map(|task| (address, task))
         .map_err(|error| error.to_string())

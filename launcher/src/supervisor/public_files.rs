@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use slipway_guest::binds::COPY_NAME;
 use slipway_guest::protocol::{self, Request};
 use tokio::io::AsyncWriteExt;
 
+use super::blocking;
 use super::retry::forever;
 use crate::agent::{Agent, read_message};
 use crate::platform::copies::{self, Selection};
@@ -47,7 +48,9 @@ pub async fn serve(agent: Agent, binds: Binds) {
             let mut client = agent.open(Request::AwaitCopyClient).await?;
             let answer = async {
                 let (path, binds): (PathBuf, _) = (read_message(&mut client).await?, binds.clone());
-                let archive = tokio::task::spawn_blocking(move || archive(&binds, &path)).await?;
+                let archive = blocking::look_up(move || archive(&binds, &path)).await;
+                let archive = archive
+                    .unwrap_or_else(|| Err(anyhow!("the host's file system does not answer")));
                 let outcome = archive.as_ref().map(drop).map_err(|cause| format!("{cause:#}"));
                 client.write_all(&protocol::encode(&outcome)?).await?;
                 client.write_all(&archive.unwrap_or_default()).await

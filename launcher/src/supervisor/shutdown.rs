@@ -6,14 +6,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::sync::watch;
 
-use super::Ended;
 use super::control::Stop;
+use super::{Ended, blocking};
 use crate::agent::Agent;
 use crate::driver::Handle;
 use crate::model::stall_timer::{LIMIT_VARIABLE, StallTimer};
 use crate::store::{Machine, console};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// It is longer than Apple's framework gets to stop, and shorter than `down` waits for a supervisor.
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(12);
+pub const HUNG_SHARE_HINT: &str = "check the network mounts in the shared directories";
 /// A guest that is out of memory prints and writes without end, so progress counts only this long.
 const MAX_STALL_LIMITS: u32 = 5;
 
@@ -53,8 +56,14 @@ pub async fn shut_down(
         _ = wanted.wait_for(|stop| *stop == Some(Stop::AtOnce)) => None,
         problem = until_stalled(machine, timer) => Some(problem),
     };
-    guest.kill();
-    let _ = ended.await;
+    let guest = guest.clone();
+    let kill = async {
+        blocking::on_a_thread(move || guest.kill()).await;
+        ended.await
+    };
+    if tokio::time::timeout(KILL_TIMEOUT, kill).await.is_err() {
+        bail!("the guest's power is cut, but its VMM has not ended; {HUNG_SHARE_HINT}");
+    }
     if let Some(problem) = problem {
         bail!(console::explain(machine, &format!("{problem}, so its power was cut")));
     }

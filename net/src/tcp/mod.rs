@@ -50,6 +50,7 @@ struct Endpoint {
     interface: Interface,
     epoch: Instant,
     offload: bool,
+    mtu: usize,
 }
 
 pub(crate) struct Connections {
@@ -66,7 +67,7 @@ impl Endpoint {
     }
 
     fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet<'_>, link: &mut Link) {
-        let mut wire = Wire { incoming: Some(packet), link, offload: self.offload };
+        let mut wire = Wire { incoming: Some(packet), link, offload: self.offload, mtu: self.mtu };
         self.interface.poll_ingress_single(self.now(), &mut wire, sockets);
     }
 
@@ -85,7 +86,7 @@ impl Endpoint {
     /// Sends what the flow has to send, and returns how soon it must be looked at again.
     fn transmit(&mut self, sockets: &mut SocketSet<'_>, link: &mut Link) -> Option<Duration> {
         let now = self.now();
-        let mut wire = Wire { incoming: None, link, offload: self.offload };
+        let mut wire = Wire { incoming: None, link, offload: self.offload, mtu: self.mtu };
         while self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
         {
         }
@@ -132,15 +133,15 @@ fn dial(address: SocketAddrV4) -> io::Result<Socket> {
 }
 
 impl Connections {
-    pub fn new(offload: bool) -> Self {
+    pub fn new(offload: bool, mtu: usize) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = RandomState::new().hash_one(0);
-        let mut wire = Wire { incoming: None, link: &mut Link::default(), offload };
+        let mut wire = Wire { incoming: None, link: &mut Link::default(), offload, mtu };
         let mut interface = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GATEWAY.into(), 0)]));
         interface.set_any_ip(true);
         Self {
-            endpoint: Endpoint { interface, epoch: Instant::now(), offload },
+            endpoint: Endpoint { interface, epoch: Instant::now(), offload, mtu },
             entries: HashMap::new(),
             tokens: HashMap::new(),
             due: VecDeque::new(),

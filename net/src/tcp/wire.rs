@@ -6,12 +6,13 @@ use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
 use smoltcp::time::Instant;
 use smoltcp::wire::{EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket};
 
-use crate::link::{self, ETHERNET_HEADER, Link, MTU};
+use crate::link::{self, ETHERNET_HEADER, Link};
 
 pub(super) struct Wire<'a> {
     pub incoming: Option<&'a [u8]>,
     pub link: &'a mut Link,
     pub offload: bool,
+    pub mtu: usize,
 }
 
 pub(super) struct Incoming<'a>(&'a [u8]);
@@ -51,7 +52,7 @@ impl phy::Device for Wire<'_> {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
-        capabilities.max_transmission_unit = MTU;
+        capabilities.max_transmission_unit = self.mtu;
         capabilities.checksum.ipv4 = Checksum::Tx;
         capabilities.checksum.tcp = if self.offload { Checksum::None } else { Checksum::Tx };
         capabilities.segmentation.tcpv4 = NonZeroUsize::new(65_000).filter(|_| self.offload);

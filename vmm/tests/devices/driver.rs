@@ -161,7 +161,7 @@ impl Driver {
     pub fn replace(&mut self, device: Box<dyn Device>, state: VirtioPciState) -> io::Result<()> {
         self.board = Arc::default();
         self.pci = VirtioPci::new(device, BAR, self.memory.clone(), self.board.clone()).unwrap();
-        self.pci.restore(state)
+        self.pci.restore(state).map(|()| self.pci.resume())
     }
 
     /// Page-aligned room for the device to write to.

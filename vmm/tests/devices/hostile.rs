@@ -97,6 +97,7 @@ let kind = KINDS[kind];
         // A device that starts looks at its queues at once, and saving waits for it.
         let state = driver.pci.save();
         driver.pci.restore(state).unwrap();
+        driver.pci.resume();
         for (offset, data) in writes {
             driver.pci.write_bar(offset as usize, &data);
             driver.pci.read_bar(offset as usize, &mut data.clone());

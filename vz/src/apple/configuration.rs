@@ -112,7 +112,9 @@ fn network_card(network: &Network) -> Result<Retained<VZNetworkDeviceConfigurati
         );
         let card = VZVirtioNetworkDeviceConfiguration::new();
         card.setMACAddress(&*address.context("macOS refuses the guest's Ethernet address")?);
-        card.setAttachment(Some(&Attachment::initWithFileHandle(Attachment::alloc(), &cable)));
+        let attachment = Attachment::initWithFileHandle(Attachment::alloc(), &cable);
+        attachment.setMaximumTransmissionUnit(slipway_net::cable::MTU as isize);
+        card.setAttachment(Some(&attachment));
         Ok(card.into_super())
     }
 }

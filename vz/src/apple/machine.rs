@@ -102,7 +102,8 @@ unsafe fn outcome(error: *mut NSError) -> Result<()> {
 }
 
 impl Machine {
-    /// Boots it, or goes on from the directory `saved`. `ended` hears when the guest has stopped.
+    /// Boots it, or loads the directory `saved` and stays paused.
+    /// `ended` hears when the guest has stopped.
     pub fn start(
         description: &Description,
         saved: Option<&Path>,
@@ -114,7 +115,7 @@ impl Machine {
             on(&queue, || create(description, identifier, &queue, Box::new(ended)))?;
         let this: &Self = Box::leak(Box::new(Self { queue, objects, identifier }));
         match saved {
-            Some(directory) => this.restore(directory).and_then(|()| this.resume()),
+            Some(directory) => this.restore(directory),
             // SAFETY: this is on the queue.
             None => this.call(|machine, done| unsafe { machine.startWithCompletionHandler(done) }),
         }

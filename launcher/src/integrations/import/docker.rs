@@ -238,7 +238,7 @@ pub async fn import(
         bad_input!("{source} is not a socket on this host; `docker context ls` lists those");
     }
     let from = paths::resolved(&paths::cleaned(path.as_ref())?);
-    let to = machine.directory.join(DOCKER_SOCKET);
+    let to = machine.socket(DOCKER_SOCKET);
     if from == paths::resolved(&to) {
         bad_input!("{source} is this machine's own socket; `docker context ls` lists the others");
     }

@@ -1,14 +1,16 @@
 //! A new container's bind mounts name the host's paths, and the engine reads them as the guest's.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 use slipway_guest::boot::SSH_AGENT_SOCKET;
 
 use super::{DockerProxy, member};
 use crate::platform::paths;
-use crate::store::DOCKER_SOCKET;
-use crate::store::binds::{self, Source};
+use crate::store::binds::{self, Binds, Source};
+use crate::store::{DOCKER_SOCKET, Machine};
+use crate::supervisor::blocking;
 
 /// For a path of the host's that is copied, and that the guest lacks. The engine wants it to exist.
 const MAKE_PLACEHOLDER: &str = r#"[[ ! -e $1 ]] || exit 0
@@ -71,22 +73,20 @@ impl DockerProxy {
     }
 
     async fn in_guest(&self, path: &Path, is_read_only: bool) -> Result<PathBuf, String> {
-        let real = paths::resolved(path);
-        let is = |other: &Path| paths::resolved(other) == real;
-        // A socket of the host's leads nowhere from a share.
-        if is(&self.machine.directory.join(DOCKER_SOCKET)) || is("/var/run/docker.sock".as_ref()) {
-            return Ok(self.api.engine.service().socket.into());
-        }
-        if path == SSH_AGENT_SOCKET || self.ssh_agent.as_deref().is_some_and(is) {
-            let hint = self.machine.command("restart --ssh-agent");
-            return (self.forwards_ssh_agent.then(|| SSH_AGENT_SOCKET.into()))
-                .ok_or_else(|| format!("the SSH agent is not forwarded; run `{hint}`"));
-        }
-        let engine = self.api.engine;
         let text = path.to_string_lossy();
-        match self.binds.source(path, is_read_only) {
-            Source::Shared(shared) => Ok(shared),
-            Source::OfTheGuest => {
+        let (host, own) = (Arc::clone(&self.host_paths), path.to_owned());
+        let found = blocking::look_up(move || host.classify(&own, is_read_only)).await;
+        let found = found.ok_or_else(|| {
+            let seconds = blocking::LOOKUP_TIMEOUT.as_secs();
+            format!(
+                "the host's {text} has not answered for {seconds} s; check the mount that it is on"
+            )
+        })?;
+        let engine = self.api.engine;
+        match found? {
+            Found::EngineSocket => Ok(engine.service().socket.into()),
+            Found::At(place) => Ok(place),
+            Found::OfTheGuest => {
                 match self.api.agent.succeeds(engine.command(&["test", "-e", &text])).await {
                     Ok(false) => Err(format!(
                         "{text} means the machine's own, and it has none; remove that mount"
@@ -94,18 +94,52 @@ impl DockerProxy {
                     _ => Ok(path.into()),
                 }
             }
-            Source::Copied if !path.exists() => {
-                Err(format!("the host has no {text}; remove that mount"))
+            Found::Copied { is_directory } => {
+                let make = engine.script(MAKE_PLACEHOLDER, &[&text, &is_directory.to_string()]);
+                let made = self.api.agent.run(make).await;
+                made.map(|_| path.into()).map_err(|cause| format!("{cause:#}"))
             }
-            Source::Copied => {
-                let make = engine.script(MAKE_PLACEHOLDER, &[&text, &path.is_dir().to_string()]);
-                self.api
-                    .agent
-                    .run(make)
-                    .await
-                    .map(|_| path.into())
-                    .map_err(|cause| format!("{cause:#}"))
-            }
+        }
+    }
+}
+
+/// What a path of the host's means to one machine.
+pub struct HostPaths {
+    pub machine: Machine,
+    pub binds: Binds,
+    pub ssh_agent: Option<PathBuf>,
+    pub forwards_ssh_agent: bool,
+}
+
+enum Found {
+    EngineSocket,
+    /// At this path of the guest.
+    At(PathBuf),
+    OfTheGuest,
+    Copied {
+        is_directory: bool,
+    },
+}
+
+impl HostPaths {
+    /// It blocks for as long as the path's file system does.
+    fn classify(&self, path: &Path, is_read_only: bool) -> Result<Found, String> {
+        let real = paths::resolved(path);
+        let is = |other: &Path| paths::resolved(other) == real;
+        // A socket of the host's leads nowhere from a share.
+        if is(&self.machine.socket(DOCKER_SOCKET)) || is("/var/run/docker.sock".as_ref()) {
+            return Ok(Found::EngineSocket);
+        }
+        if path == SSH_AGENT_SOCKET || self.ssh_agent.as_deref().is_some_and(is) {
+            let hint = self.machine.command("restart --ssh-agent");
+            return (self.forwards_ssh_agent.then(|| Found::At(SSH_AGENT_SOCKET.into())))
+                .ok_or_else(|| format!("the SSH agent is not forwarded; run `{hint}`"));
+        }
+        match self.binds.source(path, is_read_only) {
+            Source::Shared(shared) => Ok(Found::At(shared)),
+            Source::OfTheGuest => Ok(Found::OfTheGuest),
+            Source::Copied if path.exists() => Ok(Found::Copied { is_directory: path.is_dir() }),
+            Source::Copied => Err(format!("the host has no {}; remove that mount", path.display())),
             Source::Unshared | Source::Hidden => Err(binds::refusal(&self.machine, path)),
         }
     }

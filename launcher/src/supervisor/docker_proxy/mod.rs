@@ -68,10 +68,8 @@ pub struct DockerProxy {
     machine: Machine,
     api: EngineApi,
     engine: Dialer,
-    binds: Binds,
+    host_paths: Arc<binds::HostPaths>,
     ports: Arc<Ports>,
-    ssh_agent: Option<PathBuf>,
-    forwards_ssh_agent: bool,
     takes_ranges: bool,
 }
 
@@ -114,10 +112,13 @@ impl DockerProxy {
             machine: machine.clone(),
             engine: Dialer::new(Agent::of(machine), Target::Unix(api.engine.service().socket)),
             api,
-            binds: Binds::of(record),
+            host_paths: Arc::new(binds::HostPaths {
+                machine: machine.clone(),
+                binds: Binds::of(record),
+                ssh_agent,
+                forwards_ssh_agent: record.spec.forward_agent,
+            }),
             ports,
-            ssh_agent,
-            forwards_ssh_agent: record.spec.forward_agent,
         })
     }
 

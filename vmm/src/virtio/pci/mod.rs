@@ -225,12 +225,12 @@ impl VirtioPci {
         lock(&self.device).sync()
     }
 
-    /// Goes on after a save.
+    /// Goes on after a save or a restore.
     pub fn resume(&mut self) {
         self.follow_status();
     }
 
-    /// Goes on from the state of a device like this one, over the same memory contents.
+    /// Takes the state of a device like this one, over the same memory contents, and stays paused.
     pub fn restore(&mut self, state: VirtioPciState) -> io::Result<()> {
         if state.common.queues.len() != self.doorbells.len() {
             return Err(io::Error::other(format!(
@@ -244,7 +244,6 @@ impl VirtioPci {
         self.config_space = state.config_space;
         self.common = state.common;
         self.refresh_msix();
-        self.follow_status();
         // One that was on its way through the hypervisor is in no saved state.
         let vectors = self.common.queues.iter().filter_map(|queue| self.msix.vector(queue.vector));
         vectors.for_each(|vector| vector.raise());

@@ -1,0 +1,98 @@
+//! Short paths for sockets, by a link to the directory that they are in.
+//!
+//! A socket's path has about 100 bytes at most. Clients read it as a URL, and those for Java and Node
+//! break on a space, as in a Mac's `Application Support`.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use slipway_images::sha256_of_bytes;
+
+use super::host::MAX_SOCKET_PATH;
+
+/// With its slash, no socket of a machine has a longer name.
+const LONGEST_NAME: usize = "/containerd.sock".len();
+
+/// Holds the user's links. Unlike `/tmp`, it is not shared with guests, nor emptied every few days.
+pub fn directory() -> PathBuf {
+    format!("/var/tmp/slipway-{}", geteuid()).into()
+}
+
+fn is_usable(sockets: &Path) -> bool {
+    let bytes = sockets.as_os_str().as_encoded_bytes();
+    bytes.len() + LONGEST_NAME <= MAX_SOCKET_PATH
+        && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+@".contains(byte))
+}
+
+/// A path to the directory `sockets` by which each socket in it can be named. It never changes.
+pub fn short_path(sockets: &Path) -> Result<PathBuf> {
+    if is_usable(sockets) { Ok(sockets.into()) } else { link_in(&directory(), sockets) }
+}
+
+fn link_in(links: &Path, sockets: &Path) -> Result<PathBuf> {
+    let _ = DirBuilder::new().mode(0o700).create(links);
+    let found = fs::symlink_metadata(links)
+        .with_context(|| format!("cannot create {}", links.display()))?;
+    ensure!(
+        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
+        "{} is not a directory that only you can write",
+        links.display()
+    );
+    let link = links.join(&sha256_of_bytes(sockets.as_os_str().as_encoded_bytes())[..12]);
+    match fs::read_link(&link) {
+        Ok(target) => ensure!(target == sockets, "{} leads to another place", link.display()),
+        Err(_) if !sockets.exists() => {}
+        Err(_) => match symlink(sockets, &link) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                return Err(error).with_context(|| format!("cannot create {}", link.display()));
+            }
+            _ => {}
+        },
+    }
+    Ok(link)
+}
+
+/// Follows the removal of the directory `sockets`.
+pub fn remove(sockets: &Path) {
+    let _ = short_path(sockets).ok().filter(|link| link != sockets).map(fs::remove_file);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn only_a_short_and_plain_path_is_used_as_it_is() {
+        let longest = format!("/{}", "a".repeat(MAX_SOCKET_PATH - LONGEST_NAME - 1));
+        assert!(is_usable("/home/a.b/.local/share".as_ref()) && is_usable(longest.as_ref()));
+        for path in
+            [&format!("{longest}a"), "/Application Support", "/José", "/100%", "/a#b", "/a?"]
+        {
+            assert!(!is_usable(path.as_ref()), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_link_comes_back_and_is_never_in_a_directory_that_others_can_write() {
+        let root = tempfile::tempdir().unwrap();
+        let [links, sockets] = ["links", "a b"].map(|name| root.path().join(name));
+        let link = link_in(&links, &sockets).unwrap();
+        assert!(!link.is_symlink());
+        fs::create_dir(&sockets).unwrap();
+        for _ in 0..2 {
+            assert_eq!(link_in(&links, &sockets).unwrap(), link);
+            assert_eq!(fs::read_link(&link).unwrap(), sockets);
+            fs::remove_file(&link).unwrap();
+        }
+        symlink("/elsewhere", &link).unwrap();
+        assert!(link_in(&links, &sockets).unwrap_err().to_string().contains("another place"));
+        fs::set_permissions(&links, fs::Permissions::from_mode(0o777)).unwrap();
+        assert!(link_in(&links, &sockets).unwrap_err().to_string().contains("only you"));
+    }
+}
