@@ -20,7 +20,7 @@ jobs:
       - run: apt-get update && apt-get install --yes --no-install-recommends gpgv gh
       - run: >-
           cargo run --locked --package slipway-images --bin slipway-lock
-          images/recipes/packages.toml tests/fixtures/packages.toml tests/fixtures/oldest-qemu.toml tests/fixtures/stack.toml
+          images/recipes/packages.toml tests/fixtures/packages.toml tests/fixtures/oldest-qemu.toml tests/fixtures/stack.toml tests/fixtures/hosts.toml
       - name: Propose the change, if a package has changed
         env:
           GH_TOKEN: ${{ github.token }}

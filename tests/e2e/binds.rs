@@ -90,7 +90,7 @@ pub fn a_create_is_checked_in_chunks_and_after_a_detached_exec(rig: &Rig) {
     let home = rig.up();
     let id =
         home.words("docker run -d --rm --network none --stop-signal KILL busybox sleep 1d").text();
-    let stream = UnixStream::connect(home.machine_file("docker.sock")).unwrap();
+    let stream = UnixStream::connect(home.socket("docker.sock")).unwrap();
     let mut answers = BufReader::new(&stream);
     let mut post = |path: &str, body: &str, in_chunks: bool| {
         let length = body.len();

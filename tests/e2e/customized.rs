@@ -173,8 +173,7 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
         docker run -di --network none --name user -v busy:/v busybox cat",
     )
     .text();
-    let import =
-        || to.words("slipway import docker").arg(from.machine_file("docker.sock")).outcome();
+    let import = || to.words("slipway import docker").arg(from.socket("docker.sock")).outcome();
     let first = import();
     assert_eq!(first.code, Some(1), "{first:?}");
     for line in [

@@ -18,7 +18,7 @@ pub fn noise(length: usize) -> Vec<u8> {
 pub fn the_stock_client_imports_and_runs_an_image(rig: &Rig) {
     let home = rig.up();
     assert_eq!(home.words("docker context show").text(), "slipway");
-    assert_eq!(fs::metadata(home.machine_file("docker.sock")).unwrap().mode() & 0o777, 0o600);
+    assert_eq!(fs::metadata(home.socket("docker.sock")).unwrap().mode() & 0o777, 0o600);
     assert_eq!(home.words("docker run --rm busybox echo hello").text(), "hello");
 
     let info = "eval \"$(slipway env)\"; DOCKER_CONFIG=none docker info --format '{{.Driver}} \

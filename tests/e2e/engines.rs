@@ -200,7 +200,7 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let mut frame = [0; 9];
     UnixStream::connect(address).unwrap().read_exact(&mut frame).unwrap();
     assert_eq!(frame[3], 4, "HTTP/2 begins with SETTINGS");
-    assert!(!home.machine_file("docker.sock").exists());
+    assert!(!home.socket("docker.sock").exists());
     home.shell("eval \"$(slipway env)\"; nerdctl ps").fails(127, &["nerdctl", "No such file"]);
     home.words("slipway cluster create").fails(1, &["kind needs nerdctl", "containerd_tools"]);
 

@@ -122,7 +122,7 @@ pub fn each_engine_limits_its_containers_and_their_logs(rig: &Rig) {
 pub fn too_many_clients_are_refused_and_all_else_goes_on(rig: &Rig) {
     let home = &machine(rig, "ulimit -n 256", "");
     let follow = |_| {
-        let mut stream = UnixStream::connect(home.machine_file("docker.sock")).unwrap();
+        let mut stream = UnixStream::connect(home.socket("docker.sock")).unwrap();
         let _ = stream.write_all(b"GET /events HTTP/1.1\r\nHost: a\r\n\r\n");
         stream
     };
@@ -149,9 +149,12 @@ pub fn a_killed_client_leaves_no_socket(rig: &Rig) {
     let home = rig.up();
     home.words(&format!("{RUN} -d --name deaf busybox sleep 1d")).text();
     // The proxy's to the client, and the device's to the proxy.
+    let status = home.words("slipway status --json").json();
+    let url = status["docker_host"].as_str().unwrap();
+    let sockets = url.trim_start_matches("unix://").trim_end_matches("docker.sock");
     let on_the_host = || {
         let table = fs::read_to_string("/proc/net/unix").unwrap_or_default();
-        table.lines().filter(|line| line.contains(&home.mark())).count()
+        table.lines().filter(|line| line.contains(sockets)).count()
     };
     let in_the_guest =
         || home.in_guest("ss -xpH | grep -c '\"agent\"'").text().parse::<u32>().unwrap();

@@ -20,6 +20,8 @@ use slipway_vz::services;
 
 use crate::Rig;
 
+const MAX_CACHED_FILES: u64 = 1000;
+
 fn serve_by_vhost_user(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
     let listener = UnixListener::bind(home.path(name)).unwrap();
     thread::spawn(move || vhost_user::serve(Box::new(device), listener.accept()?.0));
@@ -33,8 +35,16 @@ fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
     home.words("slipway up --backend qemu --mount none --mount shared").text();
     let config = home.in_guest(&format!("cat /{CONFIG_PATH}")).json();
     home.words("slipway down").text();
-    let config =
-        BootConfig { has_foreign_file_server: true, ..serde_json::from_value(config).unwrap() };
+    let config = BootConfig {
+        has_foreign_file_server: true,
+        has_rosetta: true,
+        max_cached_files: Some(MAX_CACHED_FILES),
+        ..serde_json::from_value(config).unwrap()
+    };
+    fs::create_dir(home.path("rosetta")).unwrap();
+    fs::write(home.path("rosetta/rosetta"), "#!/bin/sh\necho no DT_HASH >&2; kill -ABRT $$")
+        .unwrap();
+    home.words("chmod +x rosetta/rosetta").text();
     let mut more = Initramfs::new(
         fs::File::options().append(true).open(home.machine_file("initramfs")).unwrap(),
     );
@@ -51,16 +61,21 @@ fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
 fn mock(home: &Sandbox, image: &Path) -> Command {
     let vsock = |name| slipway_vmm::Vsock { socket: home.path(name), guest_port: VSOCK_PORT };
     let raw = vsock("raw.sock");
-    let files = Fs::open(&slipway_share::Config {
-        tag: "share0".into(),
-        root: home.path("shared"),
-        access: slipway_share::Access::Writable,
-        exceptions: Vec::new(),
-        owner: (0, 0),
-        any_owner: Vec::new(),
-        is_temporary: false,
-        changes_socket: home.path("unheard.sock"),
-    });
+    let share = |tag: &str, root: &str| {
+        let config = slipway_share::Config {
+            tag: tag.into(),
+            root: home.path(root),
+            access: slipway_share::Access::Writable,
+            exceptions: Vec::new(),
+            owner: (0, 0),
+            any_owner: Vec::new(),
+            is_temporary: false,
+            changes_socket: home.path(&format!("{tag}.unheard")),
+        };
+        let chardev = serve_by_vhost_user(&format!("{tag}.vu"), Fs::open(&config).unwrap(), home);
+        let device = format!("vhost-user-fs-pci,chardev={tag}.vu,tag={tag},queue-size=512");
+        ["-chardev".into(), chardev, "-device".into(), device]
+    };
     let mut qemu = home.words(
         "qemu-system-x86_64 -nodefaults -display none -no-reboot -cpu max -m 2G -M q35,memory-backend=ram \
          -object memory-backend-memfd,id=ram,share=on,size=2G -device virtio-serial-pci \
@@ -74,9 +89,9 @@ fn mock(home: &Sandbox, image: &Path) -> Command {
         std::os::unix::fs::symlink(target, home.path(link)).unwrap();
     }
     qemu.args(["-chardev", &serve_by_vhost_user("vsock", Vsock::listen(&raw).unwrap(), home)])
-        .args(["-chardev", &serve_by_vhost_user("files", files.unwrap(), home)])
         .args(["-device", "vhost-user-vsock-pci,chardev=vsock"])
-        .args(["-device", "vhost-user-fs-pci,chardev=files,tag=share0,queue-size=512"])
+        .args([share("share0", "shared"), share("rosetta", "rosetta")].concat())
+        .args(["-global", &format!("virtio-net-device.host_mtu={}", slipway_net::cable::MTU)])
         .args(["-append", "console=hvc0 panic=0 quiet mitigations=off", "-kernel"])
         .arg(slipway_images::kernel::as_shipped(&image.join("vmlinux")))
         .arg("-initrd")
@@ -125,6 +140,33 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     let all_ways =
         format!("for kind in up down crowd; do ./probe traffic $kind {address} >/dev/null; done");
     assert_eq!(ask(home, in_share(&all_ways)).0, Some(Reply::Exited(0)));
+
+    let output = |text: &str| ask(home, in_share(text)).0;
+    assert_eq!(output("cat /sys/class/net/eth0/mtu"), Some(Reply::Stdout("65520".into())));
+    assert_eq!(ask(home, Request::Reseed([7; 32])).0, Some(Reply::Reseeded));
+    let Some(Reply::Usage(usage)) = ask(home, Request::Usage).0 else { panic!("no usage") };
+    let failure = usage.rosetta_failure.unwrap();
+    assert!(failure.contains("SIGABRT") && failure.ends_with("no DT_HASH"), "{failure}");
+    assert_eq!(output("test -e /proc/sys/fs/binfmt_misc/rosetta"), Some(Reply::Exited(1)));
+
+    // Our server has a watch for each directory that the guest knows, as Apple's has a descriptor.
+    let known = || {
+        let tables = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+        let tables = tables.flat_map(|table| fs::read_to_string(table.path()));
+        tables.map(|table| table.matches("inotify wd:").count() as u64).sum::<u64>()
+    };
+    for (count, is_kept) in [(MAX_CACHED_FILES / 2, true), (3 * MAX_CACHED_FILES, false)] {
+        (0..count).for_each(|name| {
+            fs::create_dir_all(home.path(&format!("shared/many/{name}"))).unwrap()
+        });
+        let look = format!("seq -f many/%g 0 {} | xargs stat >/dev/null; sleep 1", count - 1);
+        assert_eq!(output(&look), Some(Reply::Exited(0)));
+        assert!(
+            if is_kept { known() >= count } else { known() <= MAX_CACHED_FILES },
+            "{}",
+            known()
+        );
+    }
 
     // This server answers only after the end of the question.
     let _server = ask(home, in_share("./probe serve 127.0.0.1:7 & sleep 2; echo ready; wait"));

@@ -28,6 +28,7 @@ mod port_ranges;
 mod ports;
 mod posix;
 mod sandboxes;
+mod selftest;
 mod services;
 mod sleep;
 mod snapshots;
@@ -44,7 +45,7 @@ use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use slipway_images::Architecture;
-use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, has_hardware_kvm};
+use slipway_tests::{EmulatedHost, Kit, Options, Run, Sandbox, System, has_hardware_kvm};
 
 /// A machine that the tests of one backend share. Each takes it in any state, and leaves it able to come `up`.
 pub struct Rig {
@@ -160,6 +161,7 @@ const TESTS: &[Test] = tests! {
         snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
+        selftest::each_trial_passes_and_nothing_is_left: Needs::RealHost,
         sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
         faults::a_dead_engine_or_agent_is_restarted: Needs::RealHost,
         faults::a_full_disk_is_named: Needs::Variable("SLIPWAY_TEST_SMALL_DISK"),
@@ -188,6 +190,7 @@ const TESTS: &[Test] = tests! {
         sandboxes::a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run: Needs::RealHost,
         locks::sqlite_stays_whole_for_a_minute_in_each_mode_and_a_dead_guest_holds_no_lock: Needs::RealHost,
         binds::a_container_does_not_come_back_on_a_directory_that_is_closed: Needs::RealHost,
+        selftest::podman_passes_too: Needs::RealHost,
         posix::the_suite_fails_only_where_the_manual_says: Needs::RealHost,
         #[cfg(target_os = "linux")]
         mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: Needs::RealHost,
@@ -210,6 +213,7 @@ const TESTS: &[Test] = tests! {
         clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: Needs::RealHost,
         clusters::each_sandbox_gets_a_fresh_cluster: Needs::RealHost,
         services::load_balancers_and_an_ingress_reach_the_host: Needs::RealHost,
+        selftest::a_cluster_is_tried_on_request: Needs::RealHost,
         sleep::a_cluster_carries_on_after_ten_minutes_of_standstill: Needs::RealHost,
         upgrades::a_cluster_of_an_earlier_release_comes_up: Needs::Release,
         upgrades::another_system_disk_keeps_containers_volumes_and_clusters: Needs::RealHost,
@@ -222,7 +226,8 @@ const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps
 const DEFAULT_PATH: &str = "qemu::default_path::";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
-const NOT_ON_A_MAC: [&str; 8] = [
+const NOT_ON_A_MAC: [&str; 9] = [
+    "selftest::",
     "a_running_machine_comes_back_with_all_that_it_had",
     "a_share_behaves_like_a_disk",
     "the_hosts_edits_raise_events_and_show_at_once",
@@ -322,7 +327,9 @@ fn in_emulated_host(kit: &LazyKit) -> Result<(), Failed> {
     let kit = kit.with_docker_image()?;
     let argv: Vec<String> =
         [kit.add_this_program()?.into()].into_iter().chain(std::env::args().skip(1)).collect();
-    match (EmulatedHost { kit: &kit, sets: &["host"], silence_limit }).run(&argv)? {
+    match (EmulatedHost { kit: &kit, system: System::Debian(&["host"]), silence_limit })
+        .run(&argv)?
+    {
         0 => Ok(()),
         _ => Err("a test failed in the emulated host; its output is above".into()),
     }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::TcpListener;
+use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -11,6 +12,7 @@ use crate::Kit;
 
 pub struct Sandbox {
     home: tempfile::TempDir,
+    links: tempfile::TempDir,
     programs: PathBuf,
     cache: PathBuf,
 }
@@ -96,10 +98,14 @@ pub fn seed() -> Option<u64> {
 
 impl Sandbox {
     pub fn new(kit: &Kit) -> Self {
-        // Every path that Slipway writes must survive these characters.
+        // Every path that Slipway writes must survive these characters, and a socket's this length.
+        let prefix = "it's $5 at José's café on the long Königsallee,";
         let home =
-            tempfile::Builder::new().prefix("it's $5,").tempdir().expect("a temporary directory");
-        Self { home, programs: kit.directory.join("bin"), cache: kit.cache() }
+            tempfile::Builder::new().prefix(prefix).tempdir().expect("a temporary directory");
+        let links = tempfile::tempdir().expect("a temporary directory");
+        let this = Self { home, links, programs: kit.directory.join("bin"), cache: kit.cache() };
+        symlink(this.machine_file(""), this.links.path().join("machine")).expect("a link");
+        this
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -170,13 +176,17 @@ impl Sandbox {
         self.path(data).join("slipway/machines/default").join(name)
     }
 
+    /// The same, by a path that is short enough to dial.
+    pub fn socket(&self, name: &str) -> PathBuf {
+        self.links.path().join("machine").join(name)
+    }
+
     /// Without the time that the client takes to start.
     pub fn ping_docker(&self) -> bool {
-        let answer =
-            UnixStream::connect(self.machine_file("docker.sock")).and_then(|mut stream| {
-                stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
-                std::io::read_to_string(stream)
-            });
+        let answer = UnixStream::connect(self.socket("docker.sock")).and_then(|mut stream| {
+            stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
+            std::io::read_to_string(stream)
+        });
         answer.is_ok_and(|answer| answer.ends_with("OK"))
     }
 

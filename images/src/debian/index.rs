@@ -56,6 +56,7 @@ impl Index {
     pub fn fetch(
         mirror: &str,
         suite: &str,
+        components: &[String],
         architecture: &str,
         keyring: &Path,
     ) -> Result<(Self, Suite)> {
@@ -63,16 +64,18 @@ impl Index {
         let release = parse_stanza(&verified_text(&signed, keyring)?);
         ensure!(field(&release, "Codename") == suite, "the mirror gave another suite for {suite}");
 
-        let path = format!("main/binary-{architecture}/Packages.xz");
-        let packed = get(&format!("{mirror}/dists/{suite}/{path}"))?;
-        let actual = digest::of_bytes(&packed);
-        let is_listed = field(&release, "SHA256").lines().any(|line| {
-            matches!(line.split_whitespace().collect::<Vec<_>>()[..],
-                [hash, _, name] if hash == actual && name == path)
-        });
-        ensure!(is_listed, "{suite}'s {path} does not match its signed InRelease");
         let mut text = String::new();
-        liblzma::read::XzDecoder::new(packed.as_slice()).read_to_string(&mut text)?;
+        for component in components {
+            let path = format!("{component}/binary-{architecture}/Packages.xz");
+            let packed = get(&format!("{mirror}/dists/{suite}/{path}"))?;
+            let actual = digest::of_bytes(&packed);
+            let is_listed = field(&release, "SHA256").lines().any(|line| {
+                matches!(line.split_whitespace().collect::<Vec<_>>()[..],
+                    [hash, _, name] if hash == actual && name == path)
+            });
+            ensure!(is_listed, "{suite}'s {path} does not match its signed InRelease");
+            liblzma::read::XzDecoder::new(packed.as_slice()).read_to_string(&mut text)?;
+        }
 
         let date = field(&release, "Date");
         let snapshot =

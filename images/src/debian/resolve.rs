@@ -21,6 +21,9 @@ const SECURITY: &str = "-security";
 pub struct Recipe {
     /// A stable release. Its updates and security updates are taken too.
     suite: String,
+    /// The parts of the archive that are read besides `main`.
+    #[serde(default)]
+    components: Vec<String>,
     /// Packages that come from another suite, by name, for as long as that has the newest.
     #[serde(default)]
     from: BTreeMap<String, String>,
@@ -62,12 +65,13 @@ pub fn update_lock(
     if parsed.sets.is_empty() {
         return Ok(());
     }
+    parsed.components.push("main".into());
     let mut indexes = BTreeMap::new();
     let mut suites = BTreeMap::new();
     for name in parsed.from.values().chain(&parsed.stable_suites()).collect::<BTreeSet<_>>() {
         let mirror =
             if name.ends_with(SECURITY) { &mirrors.debian_security } else { &mirrors.debian };
-        let (index, suite) = Index::fetch(mirror, name, architecture, keyring)?;
+        let (index, suite) = Index::fetch(mirror, name, &parsed.components, architecture, keyring)?;
         indexes.insert(name.clone(), index);
         suites.insert(name.clone(), suite);
     }

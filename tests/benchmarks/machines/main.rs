@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use slipway_tests::{EmulatedHost, Kit, Options, has_hardware_kvm};
+use slipway_tests::{EmulatedHost, Kit, Options, System, has_hardware_kvm};
 
 use crate::report::{Report, Row};
 
@@ -77,7 +77,8 @@ fn main() -> Result<ExitCode> {
         let mut argv = vec![kit.add_this_program()?.to_owned()];
         argv.extend(nested.iter().map(|(name, _)| name.to_string()));
         let (code, console) =
-            EmulatedHost { kit: &kit, sets: &["host", "qemu"], silence_limit }.transcribe(&argv)?;
+            EmulatedHost { kit: &kit, system: System::Debian(&["host", "qemu"]), silence_limit }
+                .transcribe(&argv)?;
         for line in console.lines().filter_map(|line| line.strip_prefix(ROW)) {
             rows.push(serde_json::from_str(line).context("the console has damaged a row")?);
         }

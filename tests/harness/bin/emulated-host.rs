@@ -4,7 +4,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use slipway_tests::{EmulatedHost, Kit, Options};
+use slipway_tests::{EmulatedHost, Kit, Options, System};
 
 fn main() -> anyhow::Result<ExitCode> {
     let for_long_tests = std::env::var_os("KUBERNETES").is_some();
@@ -15,7 +15,10 @@ fn main() -> anyhow::Result<ExitCode> {
         argv.push("sh".into());
     }
     argv.splice(..0, ["env".into(), "SLIPWAY_CACHE=/work/cache".into()]);
-    let host =
-        EmulatedHost { kit: &kit, sets: &["host"], silence_limit: Duration::from_secs(3 * 3600) };
+    let host = EmulatedHost {
+        kit: &kit,
+        system: System::Debian(&["host"]),
+        silence_limit: Duration::from_secs(3 * 3600),
+    };
     Ok(host.run(&argv)?.into())
 }

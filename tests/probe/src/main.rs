@@ -11,12 +11,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
 
 use anyhow::{Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
 use nix::sys::mman::{self, MapFlags, MsFlags, ProtFlags};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
 use slipway_probe as traffic;
 
 fn open(name: &str) -> Result<File> {
@@ -119,6 +121,22 @@ fn name_clients(address: &str) -> Result<()> {
     }
 }
 
+/// Gives each client of a vsock port a shell.
+fn vsock_shell(port: u32) -> Result<()> {
+    let listener =
+        socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::bind(listener.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_ANY, port))?;
+    socket::listen(&listener, Backlog::MAXCONN)?;
+    loop {
+        let client = socket::accept4(&listener, SockFlag::SOCK_CLOEXEC)?;
+        Command::new("sh")
+            .stdin(client.try_clone()?)
+            .stdout(client.try_clone()?)
+            .stderr(client)
+            .status()?;
+    }
+}
+
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -127,6 +145,7 @@ fn main() -> Result<()> {
         }
         ["disk", device] => disk::measure(device),
         ["watch"] => watch(),
+        ["vsock-shell", port] => vsock_shell(port.parse()?),
         ["serve", address] => traffic::serve(&TcpListener::bind(address)?),
         ["name-clients", address] => name_clients(address),
         ["traffic", kind, address] => {
@@ -135,7 +154,7 @@ fn main() -> Result<()> {
         }
         _ => bail!(
             "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | name-clients ADDRESS | \
-             traffic KIND ADDRESS"
+             traffic KIND ADDRESS | vsock-shell PORT"
         ),
     }
 }

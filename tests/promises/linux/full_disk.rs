@@ -6,7 +6,7 @@ use super::ledger::Ledger;
 use super::world::World;
 
 pub fn a_full_disk_pauses_the_guest(world: &World) {
-    let mut ledger = Ledger::new(world.home.machine_file("agent.sock"));
+    let mut ledger = Ledger::new(world.home.socket("agent.sock"));
     // The second time, the disk has layers.
     for script in ["slipway up", "slipway snapshot save|slipway snapshot restore"] {
         script.split('|').for_each(|line| drop(world.command(line).text()));

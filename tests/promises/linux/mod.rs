@@ -5,6 +5,7 @@ mod egress;
 mod fault;
 mod full_disk;
 mod host_disk;
+mod hung_mount;
 mod lan;
 mod ledger;
 mod manual;
@@ -68,6 +69,14 @@ pub fn main() -> ExitCode {
         ),
         trial("guest::faults_lose_nothing", Guest::Real, true, |world| runner::run(world, 30)),
     ];
+    for (prefix, guest) in [("", Guest::Mock), ("guest::", Guest::Real)] {
+        trials.push(trial(
+            &format!("{prefix}status_and_down_answer_beside_a_hung_mount"),
+            guest,
+            guest == Guest::Real || !hung_mount::can_be_made(),
+            hung_mount::status_and_down_answer_beside_a_hung_mount,
+        ));
+    }
     trials.extend(with_the_mock!(
         sharing::ten_ups_at_once_make_one_machine,
         sharing::no_socket_or_key_is_open_to_others,

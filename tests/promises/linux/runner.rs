@@ -71,7 +71,7 @@ impl Runner<'_> {
                 self.world.command("slipway delete --force").text();
                 self.world.check_nothing_is_left();
                 fs::remove_dir_all(home.path("cache")).unwrap();
-                self.ledger = Ledger::new(home.machine_file("agent.sock"));
+                self.ledger = Ledger::new(home.socket("agent.sock"));
                 self.saved = None;
             }
             _ => {
@@ -143,7 +143,7 @@ pub fn run(world: &World, count: usize) {
     let seed = slipway_tests::seed().unwrap_or(1);
     let mut random = fastrand::Rng::with_seed(seed);
     let is_real = world.guest == Guest::Real;
-    let ledger = Ledger::new(world.home.machine_file("agent.sock"));
+    let ledger = Ledger::new(world.home.socket("agent.sock"));
     let mut runner = Runner { world, ledger, saved: None, disk_gib: 100, is_running: false };
     let mut usual = Vec::new();
     for work in ALL_WORK.into_iter().filter(|work| !is_real || *work < Work::Merge) {

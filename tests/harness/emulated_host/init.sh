@@ -14,16 +14,37 @@ echo 3 >/proc/sys/kernel/printk
 for module in /modules/*.ko; do
     insmod "$module"
 done
-mount -t ext4 /dev/vda /work
-mkdir "$HOME" "$TMPDIR"
-if [ -e /bare ]; then
+[ ! -e /dev/vda ] || mount -t ext4 /dev/vda /work
+mkdir -p "$HOME" "$TMPDIR" /var/tmp
+chmod 1777 /var/tmp
+case $(cat /system) in
+bare)
     mount -t ramfs home "$HOME"
     mount -t tmpfs cgroups /sys/fs/cgroup
     for controller in cpu pids; do
         mkdir /sys/fs/cgroup/$controller
         mount -t cgroup -o $controller $controller /sys/fs/cgroup/$controller
     done
-fi
+    ;;
+alpine)
+    mkdir -p /run/openrc
+    echo sysinit >/run/openrc/softlevel
+    /etc/init.d/cgroups --nodeps start
+    # OpenRC gives each service a cgroup of root's, and a login stays in that of sshd.
+    mkdir /sys/fs/cgroup/openrc.sshd
+    echo $$ >/sys/fs/cgroup/openrc.sshd/cgroup.procs
+    # Only Debian's build of OpenRC has needed glibc.
+    rm -r /usr/lib/*-linux-gnu /usr/lib64/*
+    touch /etc/alpine-release
+    echo 1 >/proc/sys/kernel/io_uring_disabled
+    ulimit -Sn 1024
+    ulimit -Hn 4096
+    ;;
+zfs)
+    truncate -s 16G /work/pool
+    /usr/sbin/zpool create -m "$HOME" home /work/pool
+    ;;
+esac
 chown -R 1000:1000 /work
 
 printf 'root:x:0:0::/:/bin/sh\ntester:x:1000:1000::%s:/bin/sh\n' "$HOME" >/etc/passwd
