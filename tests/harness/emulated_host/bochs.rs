@@ -20,7 +20,7 @@ display_library: term
 ata0-master: type=cdrom, path=host.iso, status=inserted
 boot: cdrom
 com1: enabled=1, mode=file, dev=/dev/stdout
-speaker: enabled=0
+sound: driver=dummy
 log: /dev/null
 panic: action=fatal
 ";

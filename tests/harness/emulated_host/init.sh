@@ -27,9 +27,9 @@ bare)
     done
     ;;
 alpine)
-    mkdir -p /run/openrc
-    echo sysinit >/run/openrc/softlevel
-    /etc/init.d/cgroups --nodeps start
+    mkdir -p /run /etc/runlevels/sysinit
+    ln -s /etc/init.d/cgroups /etc/runlevels/sysinit
+    /usr/sbin/openrc sysinit
     # OpenRC gives each service a cgroup of root's, and a login stays in that of sshd.
     mkdir /sys/fs/cgroup/openrc.sshd
     echo $$ >/sys/fs/cgroup/openrc.sshd/cgroup.procs

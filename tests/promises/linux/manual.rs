@@ -39,8 +39,11 @@ pub fn the_manuals_commands_run(world: &World) {
         pages.chain([root.join("README.md")]).filter(|page| page.extension().unwrap() == "md")
     {
         let text = fs::read_to_string(&page).unwrap().replace("cargo run --release --", "slipway");
-        let lines: Vec<&str> =
-            text.lines().filter(|line| line.starts_with("    slipway ")).collect();
+        // The mock runs no container. The end-to-end suite has the self-test.
+        let lines: Vec<&str> = text
+            .lines()
+            .filter(|line| line.starts_with("    slipway ") && !line.contains("--selftest"))
+            .collect();
         for line in &lines {
             println!("{}:{line}", page.display());
             world.command("sh -ec").arg(line).text();
