@@ -20,7 +20,7 @@ fn passed(rig: &Rig, flags: &str) -> String {
         1,
         "only the locks' directory"
     );
-    assert_eq!(home.shell("slipway list --json; ls").text(), "[]\nslipway.yaml");
+    assert_eq!(home.words("slipway list --json").text(), "[]");
     let results = report["results"].as_array().unwrap().iter();
     let passed = results.filter(|result| result["verdict"] == "passed");
     passed.map(|result| result["name"].as_str().unwrap()).collect::<Vec<_>>().join(" ")

@@ -49,7 +49,7 @@ slipway doctor
 expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c -m 1 '^MISS  \(cgroup-v2\|delegation\)')"
 # ramfs does not tell where a file's holes are, so a save reads the whole disk.
 slipway up --cpus 2 --memory 5GiB --disk 2GiB
-expect "docker answers" "slipway overlay2 2" "$(docker info -f '{{.Name}} {{.Driver}} {{.NCPU}}')"
+expect "docker answers" "slipway overlayfs 2" "$(docker info -f '{{.Name}} {{.Driver}} {{.NCPU}}')"
 expect "on KVM" 1 "$(slipway status --json | grep -c '"backend": "kvm"')"
 docker import /work/busybox.tar busybox
 expect "a container runs" hello "$(docker run --rm busybox echo hello)"

@@ -9,7 +9,8 @@ use crate::config::MachineSpec;
 use crate::model::backend::Backend;
 use crate::model::engine::EngineKind;
 use crate::ops::doctor::this_host;
-use crate::platform::{host, paths};
+use crate::platform::host;
+use crate::platform::paths::{self, Paths};
 
 /// What a host does not tell is left unset.
 #[derive(Serialize)]
@@ -26,7 +27,7 @@ pub struct HostFacts {
     pub cpus: usize,
     /// All that the host has.
     pub memory_bytes: u64,
-    /// That of the home directory.
+    /// That of the machine's disk, and of its share.
     pub file_system: Option<String>,
     /// The limit for one process.
     pub open_files: u64,
@@ -43,7 +44,11 @@ fn value_of(text: &str, key: &str, separator: char) -> Option<String> {
 }
 
 impl HostFacts {
-    pub(super) fn gather(backend: Option<Backend>, spec: &MachineSpec) -> Result<Self> {
+    pub(super) fn gather(
+        backend: Option<Backend>,
+        spec: &MachineSpec,
+        paths: &Paths,
+    ) -> Result<Self> {
         let linux = this_host()?;
         let mac = Mac::this();
         let cpu = linux.read("/proc/cpuinfo");
@@ -61,7 +66,7 @@ impl HostFacts {
             .or_else(|| arm.map(|(maker, part)| format!("implementer {maker}, part {part}"))),
             cpus: std::thread::available_parallelism()?.get(),
             memory_bytes: host::memory_bytes(),
-            file_system: linux.file_system_of(&paths::resolved(&linux.home)),
+            file_system: linux.file_system_of(&paths::resolved(&paths.machines)),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
             backend,
             engine: spec.engine,

@@ -5,23 +5,26 @@ mod trials;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 use slipway_images::Progress;
+use slipway_share::Access;
 
 pub use self::facts::HostFacts;
 use self::trials::Trials;
 use super::Slipway;
 use super::resolve::Overrides;
 use super::run::with_sandbox;
+use crate::config::Mount;
 use crate::config::consent::Purpose;
 use crate::config::shares::Shares;
 use crate::driver;
 use crate::model::error;
 use crate::model::ports::Exposure;
 use crate::model::scalar::choice;
-use crate::platform::paths;
+use crate::platform::files;
 use crate::platform::reporter::Reporter;
+use crate::store::Machine;
 
 choice!(/// How a trial has ended.
 Verdict, "a verdict", { Passed = "passed", Failed = "failed", Skipped = "skipped" });
@@ -100,11 +103,6 @@ impl Slipway {
     pub async fn selftest(&self, overrides: &Overrides) -> Result<SelfTest> {
         let Self { paths, reporter, .. } = self;
         let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.pinned(overrides.locked)?;
-        let home = paths::home()?;
-        // Its file system is the one that the user's own shares are on.
-        let shared = (tempfile::Builder::new().prefix("slipway-selftest-").tempdir_in(&home))
-            .with_context(|| format!("cannot create a directory in {}", home.display()))?;
-        resolved.shares = Shares::resolve(Some(shared.path()), &[])?;
         resolved.spec.mounts.clear();
         resolved.spec.registry = None;
         resolved.spec.ports = Exposure::Loopback;
@@ -115,11 +113,14 @@ impl Slipway {
         clusters.retain(|plan| plan.is_main && overrides.settings.kubernetes.is_some());
 
         let backend = driver::select(resolved.spec.backend).ok().map(|own| own.backend);
-        let host = HostFacts::gather(backend, &resolved.spec)?;
+        let host = HostFacts::gather(backend, &resolved.spec, paths)?;
         let mut results = Results { all: Vec::new(), reporter };
-        let work = async |machine: &_| {
-            let trials =
-                Trials { machine, paths, resolved: &resolved, shared: shared.path(), reporter };
+        let work = async |machine: &Machine| {
+            // It goes with the machine, also if this command is killed.
+            let shared = &machine.directory.join("shared");
+            files::create_private_directory(shared)?;
+            resolved.shares = Shares::resolve(None, &[Mount::new(shared, Access::Writable)])?;
+            let trials = Trials { machine, paths, resolved: &resolved, shared, reporter };
             results.add("machine", None, trials.machine()).await;
             results.add("container", Some("machine"), trials.container()).await;
             results.add("share", Some("container"), trials.share()).await;

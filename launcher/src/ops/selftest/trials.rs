@@ -1,6 +1,7 @@
 //! What the self-test tries. Each trial returns what it has seen.
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::time::Duration;
@@ -93,11 +94,8 @@ impl Trials<'_> {
 
     pub async fn container(&self) -> Result<String> {
         let api = self.api()?;
-        let shared = self
-            .resolved
-            .shares
-            .in_guest(self.shared)
-            .context("the home directory cannot be shared")?;
+        let shared =
+            self.resolved.shares.in_guest(self.shared).context("its directory is not shared")?;
         let free = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let arguments = [
             api.engine.client(),
@@ -114,16 +112,15 @@ impl Trials<'_> {
     }
 
     pub async fn share(&self) -> Result<String> {
-        let [source, target] = ["source", "target"].map(|name| self.shared.join(name));
-        fs::write(&source, "")?;
+        // Opened first, since the guest could put links under these names.
+        let mut source = File::create_new(self.shared.join("source"))?;
+        let target = File::create_new(self.shared.join("target"))?;
         let mut written = Ok(());
         let arguments = ["copy-on-change", "/shared/source", "/shared/target"];
-        self.in_container(&arguments, |_| written = fs::write(&source, GREETING)).await?;
+        self.in_container(&arguments, |_| written = source.write_all(GREETING.as_bytes())).await?;
         written?;
-        // The guest could have made it a link, or a pipe.
-        let is_copied =
-            fs::symlink_metadata(&target)?.is_file() && fs::read(&target)? == GREETING.as_bytes();
-        ensure!(is_copied, "the container's copy of the host's file has other contents");
+        let copy = answer_of(tokio::fs::File::from(target)).await?;
+        ensure!(copy == GREETING, "the container's copy of the host's file holds {copy:?}");
         Ok("the host's edit raises an event, and the container's write arrives".into())
     }
 
