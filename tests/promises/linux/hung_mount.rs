@@ -24,7 +24,6 @@ struct HungMount {
 
 impl HungMount {
     fn at(path: PathBuf) -> Self {
-        fs::create_dir(&path).unwrap();
         let server = File::options().read(true).write(true).open("/dev/fuse").unwrap();
         let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", server.as_raw_fd());
         mount(Some("hung"), &path, Some("fuse"), MsFlags::empty(), Some(&options[..])).unwrap();
@@ -39,6 +38,8 @@ impl Drop for HungMount {
 }
 
 pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
+    // Before the boot, or the guest would hear of the new name and look at it at once.
+    fs::create_dir(world.home.path("hung")).unwrap();
     world.command("slipway up").text();
     let hung = HungMount::at(world.home.path("hung"));
     let body = serde_json::json!({ "HostConfig": { "Binds": [format!("{}/in:/in", hung.path.display())] } });
