@@ -26,7 +26,7 @@ eventually() {
 system=$(cat /system)
 home_file_system=$(awk -v home="$HOME" '$2 == home { print $3 }' /proc/mounts)
 [ "$system" = zfs ] ||
-    expect "no glibc, bash or systemd" "" "$(find /usr -name 'ld-*' -o -name bash -o -name 'systemd*')"
+    expect "no glibc, bash or systemd" "" "$(find /usr -name 'ld-linux*' -o -name bash -o -name 'systemd*')"
 case $system in
 bare)
     expect "cgroup v1" cgroup "$(awk '$3 ~ /^cgroup/ { print $3 }' /proc/mounts | uniq)"
@@ -45,7 +45,8 @@ mv slipway-*/slipway /work/bin
 httpd -p 8080 -h /work/mirror
 echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
 slipway allow
-slipway doctor
+[ "$system" != alpine ] || expect "doctor names musl" 1 "$(slipway doctor | grep -c '^MISS  glibc-resolver')"
+[ "$system" != zfs ] || expect "doctor names ZFS" 1 "$(slipway doctor | grep -c 'file-system: .* zfs')"
 expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c -m 1 '^MISS  \(cgroup-v2\|delegation\)')"
 # ramfs does not tell where a file's holes are, so a save reads the whole disk.
 slipway up --cpus 2 --memory 5GiB --disk 2GiB

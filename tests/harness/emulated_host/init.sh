@@ -28,6 +28,7 @@ bare)
     ;;
 alpine)
     mkdir -p /run /etc/runlevels/sysinit
+    touch /etc/fstab /etc/insserv.conf
     ln -s /etc/init.d/cgroups /etc/runlevels/sysinit
     /usr/sbin/openrc sysinit
     # OpenRC gives each service a cgroup of root's, and a login stays in that of sshd.

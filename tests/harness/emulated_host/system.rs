@@ -22,7 +22,7 @@ pub enum System<'a> {
     Debian(&'a [&'a str]),
     /// With cgroup v1, and a home without extended attributes.
     Bare,
-    /// With OpenRC's cgroups and Alpine's limits.
+    /// With musl, OpenRC's cgroups and Alpine's limits.
     Alpine,
     /// With a home on ZFS.
     Zfs,
@@ -61,7 +61,7 @@ impl System<'_> {
         let (name, usual_sets, own_set): (_, &[&str], _) = match self {
             Self::Debian(sets) => ("debian", sets, None),
             Self::Bare => ("bare", &[], None),
-            Self::Alpine => ("alpine", &[], Some("openrc")),
+            Self::Alpine => ("alpine", &[], Some("alpine")),
             Self::Zfs => ("zfs", &[], Some("zfs")),
         };
         for directory in ["bin", "sbin", "lib", "lib64"] {
