@@ -46,7 +46,7 @@ httpd -p 8080 -h /work/mirror
 echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
 slipway allow
 [ "$system" != alpine ] || expect "doctor names musl" 1 "$(slipway doctor | grep -c '^MISS  glibc-resolver')"
-[ "$system" != zfs ] || expect "doctor names ZFS" 1 "$(slipway doctor | grep -c 'file-system: .* zfs')"
+[ "$system" != zfs ] || expect "doctor names ZFS" 1 "$(slipway doctor | grep -c '^MISS .* is on ZFS')"
 expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c -m 1 '^MISS  \(cgroup-v2\|delegation\)')"
 # ramfs does not tell where a file's holes are, so a save reads the whole disk.
 slipway up --cpus 2 --memory 5GiB --disk 2GiB
