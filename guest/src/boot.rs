@@ -39,6 +39,10 @@ pub const SSH_SOCKET: &str = "/run/slipway/ssh.sock";
 pub const SSH_AGENT_SOCKET: &str = "/run/host-services/ssh-auth.sock";
 /// The user's further certificate authorities. It is there even if it is empty.
 pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
+/// Names the system disk, to which alone the user's packages fit.
+pub const SYSTEM_DISK_PATH: &str = "etc/slipway/system-disk";
+/// How nodes reach the guest. To a rootless node, the guest's usual address is its own.
+pub const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
 /// Where the data disk is mounted, and below which each share is, by its tag.
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";

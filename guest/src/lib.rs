@@ -4,7 +4,9 @@
 pub mod binds;
 pub mod boot;
 pub mod contract;
+pub mod debug;
 pub mod ext4;
 pub mod framing;
+pub mod images;
 pub mod protocol;
 pub mod replay;

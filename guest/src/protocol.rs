@@ -5,7 +5,7 @@
 //! answers with [`Reply`] messages. After [`Reply::Connected`] the stream carries plain bytes.
 
 use std::io::{self, Read, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,8 @@ pub enum Request {
     Replay(String),
     /// Is answered now, and again whenever the list changes.
     Listeners,
+    /// Describes the network of the process with this number.
+    Network(u32),
     /// Is answered when a program connects to the SSH agent's socket, and then carries its bytes.
     AwaitSshAgentClient,
     /// The same for [`COPY_SOCKET`](crate::binds::COPY_SOCKET).
@@ -75,6 +77,14 @@ pub struct Listener {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Network {
+    /// Without the loopback's. Those of IPv4 come first.
+    pub addresses: Vec<IpAddr>,
+    /// Of TCP.
+    pub listeners: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Command {
     pub argv: Vec<String>,
     pub environment: Vec<(String, String)>,
@@ -99,6 +109,7 @@ pub enum Reply {
     Exited(i32),
     ShuttingDown,
     Listeners(Vec<Listener>),
+    Network(Network),
     /// Microseconds since 1970.
     Clock(i64),
     Reseeded,

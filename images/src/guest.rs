@@ -15,6 +15,9 @@ pub(crate) const FINISH: &str = include_str!("../recipes/guest/finish.sh");
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
 
+/// As in `packages.toml`.
+pub const SUITE: &str = "trixie";
+
 /// Laid over the system disk at each boot, so that a change to them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "add-swap.sh" => "usr/libexec/slipway/add-swap", 0o755;
@@ -23,8 +26,10 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "containerd.conf" => "etc/systemd/system/containerd.service.d/slipway.conf", 0o644;
     "containers.conf" => "etc/containers/containers.conf.d/slipway.conf", 0o644;
     "delegate.conf" => "etc/systemd/system/user@.service.d/delegate.conf", 0o644;
+    "dpkg.conf" => "etc/dpkg/dpkg.cfg.d/slipway", 0o644;
     "install-tool.sh" => "usr/libexec/slipway/install-tool", 0o755;
     "journald.conf" => "etc/systemd/journald.conf.d/slipway.conf", 0o644;
+    "keep-packages.sh" => "usr/libexec/slipway/keep-packages", 0o755;
     "limits.conf" => "etc/security/limits.d/slipway.conf", 0o644;
     "modules.conf" => "etc/modules-load.d/slipway.conf", 0o644;
     "no-watchdog.conf" => "etc/systemd/system/service.d/slipway.conf", 0o644;
@@ -35,8 +40,11 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "podman-restart.conf" => "etc/systemd/user/podman-restart.service.d/slipway.conf", 0o644;
     "rotate-logs.sh" => "usr/libexec/slipway/rotate-logs", 0o755;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
+    "slipway-images.service" => "etc/systemd/system/slipway-images.service", 0o644;
+    "slipway-images.socket" => "etc/systemd/system/slipway-images.socket", 0o644;
     "slipway-logs.service" => "etc/systemd/system/slipway-logs.service", 0o644;
     "slipway-logs.timer" => "etc/systemd/system/slipway-logs.timer", 0o644;
+    "slipway-packages.service" => "etc/systemd/system/slipway-packages.service", 0o644;
     "slipway-registry.service" => "etc/systemd/system/slipway-registry.service", 0o644;
     "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;
     "slipway-ssh@.service" => "etc/systemd/system/slipway-ssh@.service", 0o644;

@@ -1,90 +1,145 @@
-//! Asks a cluster's API server from the host, by the way that kubectl will take.
+//! Asks a cluster's API server from the host.
 
-use std::io::Read;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
 use serde_json::Value;
+use slipway_guest::protocol::Target;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio::sync::Notify;
-use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+use tokio_rustls::TlsConnector;
 
+use crate::agent::Agent;
 use crate::config::cluster::credentials::Credentials;
+use crate::engine::{Container, EngineApi};
+use crate::platform::tls_provider;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct ApiServer {
-    client: ureq::Agent,
-    server: String,
+    tls: TlsConnector,
+    /// On the host.
+    address: SocketAddr,
+    /// A way to it that does not lead through that address.
+    bypass: Option<(Agent, Target)>,
+}
+
+/// Those of a list.
+pub fn items(list: &Value) -> &[Value] {
+    list["items"].as_array().map_or(&[], Vec::as_slice)
 }
 
 impl ApiServer {
+    /// By the way that kubectl takes.
     pub fn new(credentials: &Credentials) -> Result<Self> {
-        let authority = Certificate::from_pem(&BASE64_STANDARD.decode(&credentials.authority)?)?;
-        let certificate =
-            Certificate::from_pem(&BASE64_STANDARD.decode(&credentials.certificate)?)?;
-        let key = PrivateKey::from_pem(&BASE64_STANDARD.decode(&credentials.key)?)?;
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, and this stays on the host"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        // The client would panic on a key that it cannot use, or that is not the certificate's.
-        let pair = (
-            vec![certificate.der().to_vec().into()],
-            key.der().to_vec().try_into().map_err(anyhow::Error::msg)?,
-        );
-        rustls::sign::CertifiedKey::from_der(pair.0, pair.1, &provider)?;
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::new_with_certs(&[authority]))
-            .client_cert(Some(ClientCert::new_with_certs(&[certificate], key)))
-            .unversioned_rustls_crypto_provider(Arc::new(provider))
-            .build();
-        let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).max_redirects(0);
-        Ok(Self {
-            client: config.timeout_global(Some(Duration::from_secs(30))).build().into(),
-            server: credentials.server(),
-        })
+        let certificate = |text: &str| {
+            anyhow::Ok(CertificateDer::from_pem_slice(&BASE64_STANDARD.decode(text)?)?)
+        };
+        let key = PrivateKeyDer::from_pem_slice(&BASE64_STANDARD.decode(&credentials.key)?)?;
+        let mut roots = RootCertStore::empty();
+        roots.add(certificate(&credentials.authority)?)?;
+        let config = ClientConfig::builder_with_provider(tls_provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(vec![certificate(&credentials.certificate)?], key)?;
+        Ok(Self { tls: Arc::new(config).into(), address: credentials.address, bypass: None })
     }
 
-    pub async fn get(&self, path: &str) -> Result<Value> {
-        let request = self.client.get(format!("{}{path}", self.server));
-        tokio::task::spawn_blocking(move || {
-            Ok(serde_json::from_slice(&request.call()?.body_mut().read_to_vec()?)?)
-        })
-        .await?
+    /// Straight to the one of `containers` that publishes it. A client of the host's port would keep
+    /// the machine awake.
+    pub fn within(self, api: &EngineApi, containers: &[Container]) -> Self {
+        let mut published = containers.iter().flat_map(|own| own.published(api.engine));
+        let port = published.find(|port| port.is_slipways && port.on_host == self.address);
+        Self { bypass: port.map(|port| (api.agent.clone(), Target::Tcp(port.target))), ..self }
+    }
+
+    async fn exchange(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Incoming>> {
+        // kind puts `localhost` in every certificate.
+        let name = match self.address.ip() {
+            any if any.is_unspecified() => ServerName::try_from("localhost")?,
+            own => own.into(),
+        };
+        let stream = TokioIo::new(self.tls.connect(name, stream).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        // It ends when the answer has been read or dropped.
+        tokio::spawn(connection);
+        Ok(sender.send_request(request).await?)
+    }
+
+    /// `None` if the server has no such path.
+    async fn send(&self, path: &str, patch: Option<&Value>) -> Result<Option<Incoming>> {
+        let request = Request::builder()
+            .method(patch.map_or(Method::GET, |_| Method::PATCH))
+            .uri(path)
+            .header(HOST, self.address.to_string())
+            .header(CONTENT_TYPE, "application/merge-patch+json")
+            .body(patch.map(Value::to_string).unwrap_or_default().into())?;
+        let response = match &self.bypass {
+            Some((agent, target)) => {
+                self.exchange(agent.connect(target.clone()).await?, request).await
+            }
+            None => self.exchange(TcpStream::connect(self.address).await?, request).await,
+        };
+        let response = response.context("the cluster's API server does not answer")?;
+        let status = response.status();
+        ensure!(
+            status.is_success() || status == StatusCode::NOT_FOUND,
+            "the cluster's API server answers {status}"
+        );
+        Ok(status.is_success().then(|| response.into_body()))
+    }
+
+    async fn ask(&self, path: &str, patch: Option<&Value>) -> Result<Option<Value>> {
+        let ask = async {
+            let Some(body) = self.send(path, patch).await? else { return Ok(None) };
+            let bytes =
+                Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|own| anyhow!(own))?;
+            Ok(Some(serde_json::from_slice(&bytes.to_bytes())?))
+        };
+        tokio::time::timeout(ANSWER_TIMEOUT, ask)
+            .await
+            .context("the cluster's API server does not answer")?
     }
 
     /// `None` if the server has no such path.
     pub async fn find(&self, path: &str) -> Result<Option<Value>> {
-        match self.get(path).await {
-            Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(404))) => {
-                Ok(None)
-            }
-            other => other.map(Some),
-        }
+        self.ask(path, None).await
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        self.find(path).await?.with_context(|| format!("the cluster has no {path}"))
     }
 
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
-        let request = self.client.patch(format!("{}{path}", self.server));
-        let request = request.content_type("application/merge-patch+json");
-        let body = patch.to_string();
-        tokio::task::spawn_blocking(move || Ok(request.send(body).map(drop)?)).await?
+        self.ask(path, Some(patch)).await.map(drop)
     }
 
-    /// Notifies `changed` at once, and at each change of the list at `query`, until the server ends
-    /// the watch or nobody else has `changed`.
-    pub async fn watch(&self, query: &str, changed: Arc<Notify>) -> Result<()> {
-        let request = self.client.get(format!("{}{query}&watch=1", self.server));
-        let request = request.config().timeout_global(None).build();
-        tokio::task::spawn_blocking(move || {
-            let mut events = request.call()?.into_body().into_reader();
+    /// Notifies `changed` at once, and at each change of the list at `query`, until the server ends the watch.
+    pub async fn watch(&self, query: &str, changed: &Notify) -> Result<()> {
+        let events = self.send(&format!("{query}&watch=1"), None).await?;
+        let mut events = events.with_context(|| format!("the cluster has no {query}"))?;
+        changed.notify_one();
+        while events.frame().await.transpose()?.is_some() {
             changed.notify_one();
-            while Arc::strong_count(&changed) > 1 && events.read(&mut [0; 8192])? > 0 {
-                changed.notify_one();
-            }
-            Ok(())
-        })
-        .await?
+        }
+        Ok(())
     }
 }

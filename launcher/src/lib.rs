@@ -17,8 +17,10 @@ mod integrations;
 mod supervisor;
 
 mod agent;
+mod discovery;
 mod driver;
 mod engine;
+mod http_relay;
 mod kube_api;
 
 pub mod config;
@@ -44,12 +46,14 @@ pub use self::ops::run::options::RunOptions;
 pub use self::ops::selftest::{HostFacts, SelfTest, TrialResult, Verdict};
 pub use self::ops::snapshot::SnapshotSummary;
 pub use self::ops::status::{State, Status};
+pub use self::ops::tunnels::Endpoint;
+pub use self::ops::volume::{VolumeEntry, VolumePath};
 pub use self::platform::activity::Activity;
 pub use self::platform::logging::trace_to_stderr;
 pub use self::platform::reporter::Observer;
 pub use self::platform::yaml::to_string as to_yaml;
 pub use self::store::DEFAULT_PROFILE;
-pub use self::supervisor::PortStatus;
+pub use self::supervisor::{NamesStatus, PortStatus};
 
 /// Keeps text as text, on a terminal and in a shell.
 pub mod text {

@@ -11,7 +11,7 @@ const LAYERS: [&[&str]; 6] = [
     &["fuzzing"],
     &["ops"],
     &["cluster", "integrations", "supervisor"],
-    &["agent", "driver", "engine", "kube_api"],
+    &["agent", "discovery", "driver", "engine", "http_relay", "kube_api"],
     &["config", "store"],
     &["model", "platform"],
 ];

@@ -25,7 +25,7 @@ env: {PORT: 8080, ANSWER: 'no', EMPTY: }
 provision:
   - {mode: user, script: 'echo \"$HOME\"'}
   - {mode: dependency, script: date}
-  - {mode: system, script: 'date && sudo apt-get install htop'}
+  - {mode: system, script: 'date && sudo snap install htop'}
 mounts:
   - {location: ~/code, writable: true}
   - {location: ~/notes, mountPoint: /notes}

@@ -37,6 +37,9 @@ pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
 /// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback.
 pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
+/// What the names in [`DOMAIN`] resolve to. It leads to the host's proxy for them.
+pub const NAME_PROXY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 80);
+pub const DOMAIN: &str = "slipway.localhost";
 pub const PREFIX_LENGTH: u8 = 24;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x53, 0x4c, 0x50, 0x00, 0x02];
 /// No frame in either direction is longer.
@@ -49,10 +52,18 @@ pub struct Config {
     /// Names in lower case, each with an address, or with the name whose addresses it has.
     pub hosts: BTreeMap<String, String>,
     pub egress: EgressPolicy,
+    /// On the host's loopback.
+    pub name_proxy_port: Option<u16>,
+}
+
+/// What stands before [`DOMAIN`] in `name`, which is in lower case. That is nothing for the domain itself.
+pub fn within_domain(name: &str) -> Option<&str> {
+    let rest = name.strip_suffix(DOMAIN)?;
+    rest.strip_suffix('.').or(rest.is_empty().then_some(rest))
 }
 
 /// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored
 /// containers may have the gateway for their name server.
 fn is_own(address: Ipv4Addr) -> bool {
-    [GATEWAY, NAME_SERVER, HOST_LOOPBACK].contains(&address)
+    [GATEWAY, NAME_SERVER, HOST_LOOPBACK, NAME_PROXY].contains(&address)
 }

@@ -15,7 +15,7 @@ use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::link::{Frame, Link, MTU};
 use crate::tcp::Connections;
-use crate::{Config, DescriptorReserve, EgressPolicy, is_own};
+use crate::{Config, DescriptorReserve, EgressPolicy, NAME_PROXY, is_own};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -47,6 +47,7 @@ pub struct Stack {
     datagrams: Datagrams,
     resolver: Resolver,
     egress: EgressPolicy,
+    name_proxy_port: Option<u16>,
 }
 
 impl Stack {
@@ -70,6 +71,7 @@ impl Stack {
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
             egress: config.egress.clone(),
+            name_proxy_port: config.name_proxy_port,
             poll,
         })
     }
@@ -90,7 +92,8 @@ impl Stack {
         }
     }
 
-    fn destination(&self, packet: &Ipv4Packet<&[u8]>) -> Option<Ipv4Addr> {
+    /// What has no port has port 0.
+    fn destination(&self, packet: &Ipv4Packet<&[u8]>) -> Option<SocketAddrV4> {
         // TCP and UDP have it in the same place.
         let port = match (packet.next_header(), packet.payload()) {
             (IpProtocol::Tcp | IpProtocol::Udp, &[_, _, high, low, ..]) => {
@@ -98,13 +101,21 @@ impl Stack {
             }
             _ => None,
         };
-        let is_answered_here = is_own(packet.dst_addr()) && port.is_none_or(|own| own == dns::PORT);
-        match self.egress {
-            EgressPolicy::Open | EgressPolicy::Restricted(_) if is_answered_here => {
-                Some(Ipv4Addr::LOCALHOST)
-            }
-            _ => self.egress.host_address(SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0))),
+        let dialled = SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0));
+        if let Some(own) = self.name_proxy_port
+            && (packet.dst_addr(), packet.next_header()) == (NAME_PROXY, IpProtocol::Tcp)
+            && [80, 443, own].contains(&dialled.port())
+        {
+            return Some(SocketAddrV4::new(Ipv4Addr::LOCALHOST, own));
         }
+        let is_answered_here = is_own(packet.dst_addr()) && port.is_none_or(|own| own == dns::PORT);
+        let address = match self.egress {
+            EgressPolicy::Open | EgressPolicy::Restricted(_) if is_answered_here => {
+                Ipv4Addr::LOCALHOST
+            }
+            _ => self.egress.host_address(dialled)?,
+        };
+        Some(SocketAddrV4::new(address, dialled.port()))
     }
 
     fn receive_ip(&mut self, bytes: &[u8]) {
@@ -155,7 +166,7 @@ impl Stack {
             guest: SocketAddrV4::new(from, ports.0),
             remote: SocketAddrV4::new(to, ports.1),
         };
-        self.datagrams.send(key, host, bytes, payload, watcher, link);
+        self.datagrams.send(key, *host.ip(), bytes, payload, watcher, link);
     }
 
     /// Does all the work that is due, without blocking. Returns how soon it must be called again,

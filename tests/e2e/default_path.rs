@@ -22,7 +22,7 @@ fn user(rig: &Rig) -> (Sandbox, Hub) {
 }
 
 /// Shows each line of its progress to `watch`, and in the test's output.
-fn follow(home: &Sandbox, script: &str, mut watch: impl FnMut(&str)) {
+pub fn follow(home: &Sandbox, script: &str, mut watch: impl FnMut(&str)) {
     let mut child = home.shell(script).stderr(Stdio::piped()).spawn().unwrap();
     let start = Instant::now();
     for line in BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok) {
@@ -67,6 +67,11 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     assert!(home.words("kubectl get nodes").text().contains("slipway-control-plane   Ready"));
     assert_eq!(status(home)["cluster_health"], json!({ "slipway": "Ready" }));
     cluster::prove_pulling_and_resolving(home, "busybox");
+
+    // The pod above has found no such image in the engine.
+    home.words("docker import").arg(rig.kit.busybox_image()).arg("own").text();
+    cluster::apply(home, &[cluster::pod("own", "own", "sleep 1d")]);
+    expect_in_pod(home, "own", "echo runs", "runs");
 
     // Of the platforms that it lists, the engine gets only its own.
     let listed = home.shell("docker run --rm -v \"$PWD:/src\" busybox busybox ls /src").text();

@@ -8,12 +8,14 @@ mod clusters;
 mod coherence;
 mod compatibility;
 mod customized;
+mod debug;
 mod default_path;
 mod docker;
 mod engines;
 mod exhaustion;
 mod faults;
 mod files;
+mod idle;
 mod image;
 mod kubernetes;
 mod lifecycle;
@@ -21,6 +23,7 @@ mod load;
 mod locks;
 #[cfg(target_os = "linux")]
 mod mac_rehearsal;
+mod names;
 mod network;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod oldest_qemu;
@@ -37,6 +40,8 @@ mod stack;
 mod terminal;
 mod tools;
 mod upgrades;
+mod volumes;
+mod workday;
 
 use std::panic::AssertUnwindSafe;
 use std::process::{Command, ExitCode};
@@ -133,6 +138,10 @@ const TESTS: &[Test] = tests! {
         ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
         port_ranges::a_range_is_forwarded_and_shown_like_any_port: Needs::RealHost,
+        names::a_container_answers_by_its_name_on_the_host_and_in_containers: Needs::RealHost,
+        names::forward_and_proxy_reach_any_port: Needs::RealHost,
+        debug::a_shell_has_tools_in_a_running_or_stopped_container_and_changes_nothing: Needs::RealHost,
+        volumes::files_go_in_and_out_and_an_archive_keeps_owners: Needs::RealHost,
         files::a_share_behaves_like_a_disk: Needs::AnyBackend,
         files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
         coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: Needs::RealHost,
@@ -173,6 +182,11 @@ const TESTS: &[Test] = tests! {
     }
     Long {
         engines::podman_runs_containers_and_a_registry: Needs::RealHost,
+        idle::an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client: Needs::AnyBackend,
+        names::a_browser_opens_a_compose_service_with_https_and_a_websocket: Needs::RealHost,
+        names::rootless_podman_has_names_a_shell_volumes_and_images_for_nodes: Needs::RealHost,
+        debug::installed_packages_outlast_a_restart: Needs::RealHost,
+        workday::from_a_build_to_the_ingress_and_through_a_sleep: Needs::NodeImage,
         docker::a_large_image_is_saved_and_loaded: Needs::Kvm,
         tools::the_engine_builds_from_a_git_url: Needs::RealHost,
         tools::buildx_builds_for_another_architecture: Needs::RealHost,

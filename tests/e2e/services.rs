@@ -1,41 +1,54 @@
 //! A long test of what connects a cluster's pods with the host.
 
 use std::fs;
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use slipway_images::Silent;
 use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
+use slipway_images::debian::Lock;
 use slipway_tests::cluster::{self, expect_in_pod, kind_config};
 use slipway_tests::corporate_proxy::{CorporateProxy, SERVER};
 use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
 
-/// A real ingress controller, as the image `traefik:1`. It takes the C library from its node.
-fn import_traefik(home: &Sandbox) {
-    let pinned = json!({ "kubernetes": "", "package": [{
-        "path": "linux-64/traefik-3.7.1-h1266ff2_0.conda",
-        "sha256": "3b807f754028a8c3df7e3f3abc88c441b33dc6d85601ec14faaca91b106a448a",
-        "size": 88791147,
-        "programs": ["traefik"],
-    }]});
-    let programs: Programs = serde_json::from_value(pinned).unwrap();
+/// One program of a package of conda-forge's.
+pub fn conda_program(name: &str, path: &str, sha256: &str, size: u64) -> PathBuf {
+    let package = json!({ "path": path, "sha256": sha256, "size": size, "programs": [name] });
+    let programs: Programs =
+        serde_json::from_value(json!({ "kubernetes": "", "package": [package] })).unwrap();
+    programs.fetch(name, &slipway_tests::packages().unwrap().1, &Silent).unwrap()
+}
+
+/// A real ingress controller, as the engine's image `traefik:1`.
+pub fn import_traefik(home: &Sandbox) {
+    let hash = "3b807f754028a8c3df7e3f3abc88c441b33dc6d85601ec14faaca91b106a448a";
     let program =
-        programs.fetch("traefik", &slipway_tests::packages().unwrap().1, &Silent).unwrap();
+        conda_program("traefik", "linux-64/traefik-3.7.1-h1266ff2_0.conda", hash, 88_791_147);
     let mut image = TarWriter::create(&home.path("traefik.tar")).unwrap();
     image.copy("traefik", 0o755, &program).unwrap();
+    let cache = slipway_tests::packages().unwrap().1;
+    for (_, package) in Lock::built_in().unwrap().fetch(&["libc"], &cache, &Silent).unwrap() {
+        image.package(&package).unwrap();
+    }
     ["lib", "lib64"].iter().for_each(|name| image.symlink(name, &format!("usr/{name}")).unwrap());
     image.finish().unwrap();
-    home.shell("docker import traefik.tar traefik:1; slipway cluster load traefik:1").text();
+    home.command(&[
+        "docker",
+        "import",
+        "-c",
+        "ENTRYPOINT [\"/traefik\"]",
+        "traefik.tar",
+        "traefik:1",
+    ])
+    .text();
 }
 
 fn ingress(port: u16) -> Vec<Value> {
     let mut controller = cluster::pod("traefik", "traefik:1", "");
     let spec = &mut controller["spec"];
-    spec["volumes"] = json!([{ "name": "usr", "hostPath": { "path": "/usr" } }]);
-    spec["containers"][0]["volumeMounts"] =
-        json!([{ "name": "usr", "mountPath": "/usr", "readOnly": true }]);
     spec["containers"][0]["command"] =
         json!(["/traefik", "--providers.kubernetesingress", "--global.checknewversion=false"]);
     let backend = json!({ "service": { "name": "web", "port": { "number": 80 } } });

@@ -9,7 +9,7 @@ use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 use crate::Rig;
 use crate::customized::Customized;
 
-fn add_plugin(home: &Sandbox, name: &str) {
+pub fn add_plugin(home: &Sandbox, name: &str) {
     let lock = slipway_tests::packages().unwrap().0;
     let plugins = home.path(".docker/cli-plugins");
     fs::create_dir_all(&plugins).unwrap();

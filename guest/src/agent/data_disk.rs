@@ -18,7 +18,7 @@ const REPAIR: &str = "run `slipway snapshot save repair`, then `e2fsck` on snaps
                       in the machine's directory, and `slipway snapshot restore repair`";
 
 /// Each is kept under the same path on the disk. Stored disks depend on this list: only add to it.
-const KEPT: [(&str, u32); 15] = [
+const KEPT: [(&str, u32); 17] = [
     ("/etc/cni/net.d", 0o755),
     ("/etc/containers/networks", 0o755),
     ("/home", 0o755),
@@ -27,6 +27,8 @@ const KEPT: [(&str, u32); 15] = [
     ("/srv", 0o755),
     ("/tmp", 0o1777),
     ("/usr/local", 0o755),
+    ("/var/cache/apt", 0o755),
+    ("/var/lib/apt/lists", 0o755),
     ("/var/lib/buildkit", 0o700),
     ("/var/lib/containerd", 0o711),
     ("/var/lib/containers", 0o755),
@@ -40,7 +42,13 @@ fn superblock() -> Result<Superblock> {
     Superblock::read(DEVICE.as_ref()).context("cannot read the data disk")
 }
 
-pub fn attach(is_new: bool) -> Result<()> {
+/// For the time before there are programs to format or repair it. Returns whether it is mounted.
+pub fn mount_if_sound(place: &str) -> bool {
+    superblock().is_ok_and(|own| own.is_ext4() && !own.has_errors())
+        && mount(place, MsFlags::empty(), "noinit_itable").is_ok()
+}
+
+pub fn attach(is_new: bool, is_mounted: bool) -> Result<()> {
     let mut superblock = superblock()?;
     if !superblock.is_ext4() {
         ensure!(
@@ -65,11 +73,13 @@ pub fn attach(is_new: bool) -> Result<()> {
             DEVICE,
         ])?;
         superblock = self::superblock()?;
-    } else if superblock.has_errors() {
+    } else if superblock.has_errors() && !is_mounted {
         repair()?;
     }
-    mount(MsFlags::empty(), "noinit_itable")
-        .with_context(|| format!("the data disk needs a repair by hand; {REPAIR}"))?;
+    if !is_mounted {
+        mount(DATA_DISK, MsFlags::empty(), "noinit_itable")
+            .with_context(|| format!("the data disk needs a repair by hand; {REPAIR}"))?;
+    }
     // ext4 leaves out a last block group that would be too small to use.
     if File::open(DEVICE)?.seek(SeekFrom::End(0))? >= superblock.size_bytes() + (16 << 20) {
         grow()?;
@@ -79,18 +89,18 @@ pub fn attach(is_new: bool) -> Result<()> {
     bind_kept_directories()
 }
 
-fn mount(flags: MsFlags, option: &str) -> Result<()> {
+fn mount(place: &str, flags: MsFlags, option: &str) -> Result<()> {
     let options = format!("discard,{option}");
-    init::attach(DEVICE, DATA_DISK, "ext4", MsFlags::MS_NOATIME | flags, &options)
+    init::attach(DEVICE, place, "ext4", MsFlags::MS_NOATIME | flags, &options)
 }
 
 /// The new inode tables read as zeros, and writing them would take 2 MiB of the host for each 128 MiB.
 /// Linux skips that only if it may do it later, so it is allowed to for the time of the growth.
 fn grow() -> Result<()> {
     println!("slipway-agent: growing the data disk");
-    mount(MsFlags::MS_REMOUNT, "init_itable")?;
+    mount(DATA_DISK, MsFlags::MS_REMOUNT, "init_itable")?;
     tool::run(&["resize2fs", DEVICE])?;
-    mount(MsFlags::MS_REMOUNT, "noinit_itable")
+    mount(DATA_DISK, MsFlags::MS_REMOUNT, "noinit_itable")
 }
 
 fn repair() -> Result<()> {

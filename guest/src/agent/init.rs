@@ -11,16 +11,23 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
-use slipway_guest::boot::{self, BootConfig};
+use slipway_guest::boot::{self, ADDRESS_FOR_NODES, BootConfig};
 
+use crate::packages::{self, Packages};
 use crate::relay::REMOTE_CLIENTS_IPV6;
 use crate::{data_disk, emulators, kernel, shares};
+
+/// In the initramfs.
+const EARLY_DATA_DISK: &str = "/data";
 
 pub fn run() -> Result<Infallible> {
     println!("slipway-agent: mounting the system disk");
     attach("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
     load_early_modules()?;
-    enter_system_disk()?;
+    let has_data_disk = data_disk::mount_if_sound(EARLY_DATA_DISK);
+    let packages =
+        if has_data_disk { packages::choose(EARLY_DATA_DISK) } else { Packages::Withheld };
+    enter_system_disk(&packages, has_data_disk)?;
     let config = crate::boot_config()?;
     if config.is_emulated
         && let Err(error) = switch_tasks_rarely()
@@ -33,7 +40,8 @@ pub fn run() -> Result<Infallible> {
             kernel::prepare()?;
             start_network(&config).and_then(|()| emulators::register(&config))
         });
-        data_disk::attach(config.data_disk_is_new)?;
+        data_disk::attach(config.data_disk_is_new, has_data_disk)?;
+        packages.announce()?;
         shares::make_placeholders();
         shares::attach_all(&config.mounts)?;
         trust_certificates()?;
@@ -73,13 +81,22 @@ fn load_early_modules() -> Result<()> {
     Ok(())
 }
 
-/// Makes the root an overlay: the system disk below, and the host's boot files in memory above.
-fn enter_system_disk() -> Result<()> {
+/// Makes the root an overlay of the system disk, the user's packages, and the host's boot files in memory.
+fn enter_system_disk(packages: &Packages, has_data_disk: bool) -> Result<()> {
     attach("/dev/vda", "/system", "erofs", MsFlags::MS_RDONLY, "")
         .context("the system disk is damaged; delete the image from Slipway's cache")?;
     fs::create_dir("/work")?;
-    let layers = format!("lowerdir=/system,upperdir=/{},workdir=/work", boot::ROOT_OVERLAY);
+    let top = format!("/{}", boot::ROOT_OVERLAY);
+    let middle = match packages {
+        Packages::Layer(directory) => format!("{}:", directory.display()),
+        _ => String::new(),
+    };
+    let layers = format!("lowerdir={middle}/system,upperdir={top},workdir=/work");
     attach("root", "/new", "overlay", MsFlags::empty(), &layers)?;
+    attach(&top, &format!("/new{}", packages::CHANGES), "", MsFlags::MS_BIND, "")?;
+    if has_data_disk {
+        attach(EARLY_DATA_DISK, &format!("/new{}", boot::DATA_DISK), "", MsFlags::MS_MOVE, "")?;
+    }
     attach("/dev", "/new/dev", "", MsFlags::MS_MOVE, "")?;
     let no_programs = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     attach("proc", "/new/proc", "proc", no_programs, "")?;
@@ -120,6 +137,7 @@ fn start_network(config: &BootConfig) -> Result<()> {
          address add {address}/{prefix_length} dev eth0\n\
          link set eth0 up\n\
          route add default via {gateway}\n\
+         route add local {ADDRESS_FOR_NODES}/32 dev lo\n\
          route add local {REMOTE_CLIENTS_IPV6}/128 dev lo\n"
     );
     let mut ip =

@@ -1,18 +1,20 @@
-//! Tells the host of the sockets that listen in the guest's own network.
+//! Tells the host of the sockets that listen in the guest's own network, or in a container's.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::FromBufReadSI;
 use procfs::net::{TcpNetEntries, TcpState};
-use slipway_guest::protocol::{self, Listener, Reply};
+use slipway_guest::protocol::{self, Listener, Network, Reply};
 use socket2::Socket;
 
+use crate::relay;
 use crate::socket_events::SocketEvents;
 
 /// The event of a close comes just before it, so the list is read again after these milliseconds.
@@ -37,7 +39,7 @@ fn list() -> Result<Vec<Listener>> {
     let mut found = BTreeSet::new();
     for family in ["", "6"] {
         let lines = |protocol: &str| {
-            let table = File::open(format!("/proc/net/{protocol}{family}"));
+            let table = File::open(format!("/proc/thread-self/net/{protocol}{family}"));
             table.map(|table| BufReader::new(table).lines().map_while(Result::ok).skip(1))
         };
         // Listeners come first, and the connections after them may be many.
@@ -48,6 +50,22 @@ fn list() -> Result<Vec<Listener>> {
         found.extend(udp.map(|address| Listener { address, is_udp: true }));
     }
     Ok(found.into_iter().collect())
+}
+
+/// The calling thread stays in that network.
+pub fn network_of(pid: u32) -> Result<Network> {
+    relay::enter_network_of(pid)?;
+    let ip = |interface: InterfaceAddress| {
+        let address = interface.address?;
+        let ipv6 = address.as_sockaddr_in6().map(|own| own.ip());
+        let ipv6 = ipv6.filter(|own| !own.is_unicast_link_local()).map(IpAddr::from);
+        ipv6.or(address.as_sockaddr_in().map(|own| own.ip().into()))
+    };
+    let tcp = list()?.into_iter().filter(|listener| !listener.is_udp);
+    Ok(Network {
+        addresses: getifaddrs()?.filter_map(ip).filter(|own| !own.is_loopback()).collect(),
+        listeners: tcp.map(|listener| listener.address).collect(),
+    })
 }
 
 /// Returns when the host has gone.

@@ -5,12 +5,14 @@ mod amd64_probe;
 mod bpf;
 mod clock;
 mod data_disk;
+mod debug;
 mod disk_reserve;
 mod emulators;
 mod entropy;
 mod exec;
 mod health;
 mod host_loopback;
+mod images;
 mod init;
 mod inode_limit;
 mod invalidation;
@@ -19,6 +21,7 @@ mod kind_shim;
 mod listeners;
 mod lock_waits;
 mod memory_limit;
+mod packages;
 mod relay;
 mod replay;
 mod runtime;
@@ -30,10 +33,11 @@ mod tool;
 mod touch_events;
 mod usage;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use slipway_guest::boot::{self, BootConfig};
 
 fn boot_config() -> Result<BootConfig> {
@@ -63,11 +67,22 @@ fn main() -> ExitCode {
         let Err(error) = init::run();
         eprintln!("{}{error:#}", boot::FATAL);
         init::power_off();
-    } else if std::env::args().nth(1).as_deref() == Some("serve") {
-        let Err(error) = boot_config().and_then(server::run);
-        eprintln!("slipway-agent: {error:#}");
     } else {
-        eprintln!("slipway-agent runs only inside a Slipway guest");
+        let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+        let outcome = match &arguments[..] {
+            [role] if role == "serve" => {
+                boot_config().and_then(server::run).map(|never| match never {})
+            }
+            [role] if role == "images" => images::run().map(|never| match never {}),
+            [role, subject, command @ ..] if role == slipway_guest::debug::ARGUMENT => {
+                debug::run(subject, command)
+            }
+            _ => Err(anyhow!("it runs only inside a Slipway guest")),
+        };
+        match outcome {
+            Ok(code) => return code,
+            Err(error) => eprintln!("slipway-agent: {error:#}"),
+        }
     }
     ExitCode::FAILURE
 }

@@ -65,13 +65,18 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
             return relay_datagrams(host, dial(*address, Type::DGRAM)?, *address);
         }
         Target::FromProcess(pid, target) => {
-            // Only this thread moves, and it ends with the connection.
-            setns(File::open(format!("/proc/{pid}/ns/net"))?, CloneFlags::CLONE_NEWNET)?;
+            enter_network_of(*pid)?;
             return connect(host, target, own);
         }
         Target::ForRemoteClient(_) => return connect(host, target, own),
     };
     join(host, &local)
+}
+
+/// Only the calling thread moves, and that ends with its request.
+pub fn enter_network_of(pid: u32) -> Result<()> {
+    let network = File::open(format!("/proc/{pid}/ns/net")).context("the container has ended")?;
+    Ok(setns(network, CloneFlags::CLONE_NEWNET)?)
 }
 
 /// Any user may connect, also of a container that is given the socket.

@@ -15,7 +15,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::{
     clock, disk_reserve, entropy, exec, health, host_loopback, inode_limit, invalidation,
-    listeners, memory_limit, relay, replay, tool, touch_events, usage,
+    listeners, memory_limit, packages, relay, replay, tool, touch_events, usage,
 };
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
@@ -54,6 +54,7 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     let listener = Socket::new(Domain::VSOCK, Type::STREAM, None).context("no vsock")?;
     listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::VSOCK_PORT))?;
     listener.listen(4096)?;
+    packages::note_good_boot();
     println!("slipway-agent: listening");
     loop {
         let served = listener.accept().and_then(|(stream, peer)| {
@@ -127,6 +128,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         }
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),
+        Request::Network(pid) => Reply::Network(listeners::network_of(pid)?),
         Request::AwaitSshAgentClient => {
             let listener = agent.ssh_agent.as_ref().context("the SSH agent is not forwarded")?;
             return relay::await_client(stream, listener);

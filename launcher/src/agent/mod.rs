@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
 use slipway_guest::protocol::{
-    self, Command, Health, Hello, Listener, Reply, Request, Target, Usage,
+    self, Command, Health, Hello, Listener, Network, Reply, Request, Target, Usage,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -152,6 +152,13 @@ impl Agent {
     pub async fn contract(&self) -> Result<Vec<Check>> {
         match self.ask(Request::Contract).await?.0 {
             Reply::Contract(checks) => Ok(checks),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub async fn network_of(&self, pid: u32) -> Result<Network> {
+        match self.ask(Request::Network(pid)).await?.0 {
+            Reply::Network(network) => Ok(network),
             _ => Err(unexpected()),
         }
     }

@@ -9,7 +9,7 @@ use slipway::config::{
     BackendChoice, Cpus, DiskSize, EngineKind, ImageName, Kubernetes, Loadable, Memory, Mount,
     Name, Registry, Seconds, Section, Settings, Several, Sha256, Switch, Version,
 };
-use slipway::{DEFAULT_PROFILE, Overrides, RunOptions, ServiceManager};
+use slipway::{DEFAULT_PROFILE, Endpoint, Overrides, RunOptions, ServiceManager, VolumePath};
 
 /// Docker and kind in a small virtual machine that has all they need
 #[derive(Parser)]
@@ -34,6 +34,7 @@ impl Command {
             | Self::Cluster(ClusterCommand::List(format))
             | Self::Snapshot(SnapshotCommand::List(format))
             | Self::Image(ImageCommand::List(format))
+            | Self::Volume(VolumeCommand::Ls { format, .. })
             | Self::Config(ConfigCommand::Show { format, .. }) => format.json,
             _ => false,
         }
@@ -99,6 +100,50 @@ pub enum Command {
     },
     /// Print an entry for ~/.ssh/config
     SshConfig,
+    /// Open a shell with the usual tools in any container or pod, without changing it
+    Debug {
+        #[arg(value_name = "CONTAINER|pod/NAME")]
+        target: String,
+        /// Which of a pod's containers [default: its first]
+        #[arg(short, long, value_name = "NAME")]
+        container: Option<String>,
+        /// Each word is passed as it is; for shell syntax use `sh -c`
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Reach the files of the engine's volumes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Lead a port of the host's loopback to a container, a pod or a Service, until interrupted
+    Forward {
+        /// Such as db:5432, pod/api:9229 or postgres.shop:5432
+        #[arg(value_name = "TARGET:PORT")]
+        endpoint: Endpoint,
+        /// The host's port [default: the same one if it is free]
+        #[arg(long)]
+        port: Option<u16>,
+    },
+    /// Serve a SOCKS5 and HTTP proxy to all containers, pods and Services, until interrupted
+    Proxy {
+        /// The host's port [default: 1080 if it is free]
+        #[arg(long)]
+        port: Option<u16>,
+    },
+    /// Make your browsers trust https://NAME.slipway.localhost
+    Trust {
+        /// Take that back
+        #[arg(long)]
+        remove: bool,
+        /// Change the system's store instead, for curl and other programs. This uses sudo
+        #[arg(long)]
+        system: bool,
+        /// Only print the authority's certificate
+        #[arg(long, conflicts_with_all = ["remove", "system"])]
+        print: bool,
+    },
+    /// Get docker, kubectl and other clients
+    #[command(subcommand)]
+    Tools(ToolsCommand),
     /// Check this host, or a running guest, for what containers and kind need
     Doctor {
         /// Check the running machine instead of the host
@@ -184,6 +229,54 @@ pub enum ClusterCommand {
         /// The cluster [default: the only one, else that of --kubernetes]
         #[arg(short, long)]
         name: Option<Name>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// List the volumes, or the files in one
+    #[command(visible_alias = "list")]
+    Ls {
+        #[arg(value_name = "VOLUME[:PATH]")]
+        place: Option<VolumePath>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Copy a file or a directory into a volume, or out of one
+    Cp {
+        #[arg(value_name = "PATH|VOLUME:PATH")]
+        source: PathBuf,
+        #[arg(value_name = "VOLUME:PATH|PATH")]
+        target: PathBuf,
+    },
+    /// Write a volume to a tar archive, which is compressed if its name ends in gz
+    Export {
+        #[arg(value_parser = volume_name)]
+        volume: String,
+        file: PathBuf,
+    },
+    /// Fill a new or empty volume from a tar archive
+    Import {
+        #[arg(value_parser = volume_name)]
+        volume: String,
+        file: PathBuf,
+    },
+}
+
+fn volume_name(text: &str) -> Result<String, String> {
+    match text.parse()? {
+        VolumePath { volume, path } if path.is_empty() => Ok(volume),
+        _ => Err("this takes a whole volume; for a part of one, use `volume cp`".into()),
+    }
+}
+
+#[derive(Subcommand)]
+pub enum ToolsCommand {
+    /// Fetch pinned clients into ~/.local/bin and Docker's plugins, but none that you have
+    Install {
+        /// docker, buildx, compose, kubectl, helm or kind [default: all]
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
     },
 }
 
@@ -336,6 +429,9 @@ pub struct NodeFlags {
     /// The nodes' image, or `assembled` for one built here [default: kind's published one]
     #[arg(long, value_name = "IMAGE")]
     node_image: Option<ImageName>,
+    /// Install Traefik, so that an Ingress or an HTTPRoute for NAME.localhost answers on the host
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ingress: Option<Switch>,
 }
 
 impl NodeFlags {
@@ -347,6 +443,7 @@ impl NodeFlags {
             version,
             kind_config,
             node_image,
+            ingress: self.ingress.clone(),
             ..Kubernetes::default()
         };
         settings.anchor_paths(&std::env::current_dir()?)?;
@@ -413,7 +510,9 @@ impl MachineFlags {
     }
 
     pub fn overrides(&self) -> Result<Overrides> {
-        let implied = self.nodes.kind_config.is_some() || self.nodes.node_image.is_some();
+        let implied = self.nodes.kind_config.is_some()
+            || self.nodes.node_image.is_some()
+            || self.nodes.ingress == Some(Switch(true));
         let kubernetes = match &self.kubernetes {
             Some(KubernetesFlag::Version(version)) => {
                 Some(self.nodes.settings(Some(version.clone()))?)
@@ -421,7 +520,11 @@ impl MachineFlags {
             Some(KubernetesFlag::Switch(enabled)) => {
                 Some(Kubernetes { enabled: Some(enabled.clone()), ..self.nodes.settings(None)? })
             }
-            None => implied.then(|| self.nodes.settings(None)).transpose()?,
+            None if implied => Some(self.nodes.settings(None)?),
+            None if self.nodes.ingress.is_some() => {
+                Some(Kubernetes { enabled: None, ..self.nodes.settings(None)? })
+            }
+            None => None,
         };
         let cpus = self.cpus.clone();
         let memory = self.memory.clone();

@@ -11,15 +11,16 @@ mod status;
 mod terminal;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use slipway::{BadInput, ErrorCode, ErrorReport, OutputClosed, Slipway, config};
+use slipway::{BadInput, ErrorCode, ErrorReport, OutputClosed, Slipway, VolumePath, config};
 
 use self::arguments::{
     Action, Cli, ClusterCommand, Command, ConfigCommand, ImageCommand, ImportCommand,
-    SnapshotCommand,
+    SnapshotCommand, ToolsCommand, VolumeCommand,
 };
 use self::output::{print, print_json};
 use self::terminal::Terminal;
@@ -79,6 +80,22 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Kubeconfig { .. } => print(std::fs::read_to_string(slipway.kubeconfig()?)?),
         Command::SshConfig => print(slipway.ssh_config()?),
         Command::Ssh { command } => return slipway.ssh(&command).await.map(ExitCode::from),
+        Command::Debug { target, container, command } => {
+            return slipway
+                .debug(&target, container.as_deref(), &command)
+                .await
+                .map(ExitCode::from);
+        }
+        Command::Volume(command) => volume(slipway, command).await,
+        Command::Forward { endpoint, port } => {
+            slipway.forward(&endpoint, port, print).await.map(drop)
+        }
+        Command::Proxy { port } => slipway.proxy(port, print).await.map(drop),
+        Command::Trust { print: true, .. } => {
+            print(std::fs::read_to_string(slipway.authority_file()?)?)
+        }
+        Command::Trust { remove, system, .. } => slipway.set_trust(!remove, system),
+        Command::Tools(ToolsCommand::Install { names }) => slipway.install_clients(&names),
         Command::Doctor { selftest: true, machine, format, .. } => {
             let report = slipway.selftest(&machine.overrides()?).await?;
             return reports::print_selftest(&report, format.json);
@@ -134,6 +151,32 @@ async fn cluster(slipway: &Slipway, command: ClusterCommand) -> Result<()> {
         }
         ClusterCommand::Delete { name } => slipway.delete_cluster(&name).await,
         ClusterCommand::Load { images, name } => slipway.load_into_cluster(images, name).await,
+    }
+}
+
+async fn volume(slipway: &Slipway, command: VolumeCommand) -> Result<()> {
+    let in_volume =
+        |path: &Path| path.to_str().filter(|own| own.contains(':'))?.parse::<VolumePath>().ok();
+    match command {
+        VolumeCommand::Ls { place: Some(place), format } => {
+            reports::print_volume(&slipway.list_volume(&place).await?, format.json)
+        }
+        VolumeCommand::Ls { format, .. } => {
+            output::print_list(&slipway.volumes().await?, format.json, ["volume"], |name| {
+                [name.clone()]
+            })
+        }
+        VolumeCommand::Cp { source, target } => match (in_volume(&source), in_volume(&target)) {
+            (Some(source), None) => slipway.copy_from_volume(&source, &target).await,
+            (None, Some(target)) => slipway.copy_to_volume(&source, &target).await,
+            _ => Err(BadInput(
+                "write just one of the two as VOLUME:PATH; put ./ before a path that has a colon"
+                    .into(),
+            )
+            .into()),
+        },
+        VolumeCommand::Export { volume, file } => slipway.export_volume(&volume, &file).await,
+        VolumeCommand::Import { volume, file } => slipway.import_volume(&volume, &file).await,
     }
 }
 

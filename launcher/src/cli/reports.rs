@@ -8,7 +8,7 @@ use anyhow::Result;
 use slipway::config::{Name, Origins, Size};
 use slipway::{
     CacheEntry, ClientEnvironment, ClusterSummary, ColimaImport, Diagnosis, SelfTest, Slipway,
-    SnapshotSummary, TrialResult, Verdict, text,
+    SnapshotSummary, TrialResult, Verdict, VolumeEntry, text,
 };
 
 use super::arguments::Shell;
@@ -138,5 +138,12 @@ pub fn print_colima_import(slipway: &Slipway, import: &ColimaImport) -> Result<(
     }
     import.left.iter().try_for_each(|(key, reason)| {
         print(text::printable(&format!("Not carried: {key}: {reason}")))
+    })
+}
+
+pub fn print_volume(entries: &[VolumeEntry], as_json: bool) -> Result<()> {
+    print_list(entries, as_json, ["mode", "owner", "size", "name"], |entry| {
+        let VolumeEntry { mode, user, group, bytes, name } = entry;
+        [mode.clone(), format!("{user}:{group}"), bytes.to_string(), name.clone()]
     })
 }

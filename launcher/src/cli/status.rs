@@ -85,6 +85,11 @@ pub fn print(status: Status) -> Result<()> {
     rows.extend(status.mounts.iter().map(|shared| ("mount", shared.entry().to_string())));
     rows.extend(status.docker_host.map(|url| ("docker host", url)));
     rows.extend(status.registry.map(|name| ("registry", name)));
+    if let Some(names) = status.names {
+        let urls = names.url.into_iter().chain(names.https_url);
+        rows.extend(urls.map(|url| ("names", url.replacen("//", "//NAME.", 1))));
+        rows.extend(names.error.map(|cause| ("warning", format!("names are not served: {cause}"))));
+    }
     rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));
     rows.extend(port_lines(&status.ports).into_iter().map(|line| ("port", line)));
     for problem in status.problems {

@@ -18,6 +18,7 @@ use crate::engine::Container;
 use crate::model::backend::Slowdown;
 use crate::model::size::Size;
 use crate::store::binds::Binds;
+use crate::supervisor::web_ports;
 
 impl Clusters<'_> {
     pub(super) async fn create(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
@@ -25,6 +26,7 @@ impl Clusters<'_> {
         let mut config = plan.config.clone();
         self.check_client().await?;
         self.check_room(plan).await?;
+        web_ports::vacate(config.host_ports()).await;
         config.settle_ports()?;
         self.settle_mounts(&mut config)?;
         let copies = plan.copied_mounts(&Binds::of(self.record));
@@ -57,11 +59,14 @@ impl Clusters<'_> {
             cluster.has_default_network = config.has_default_network();
             cluster.weight = plan.weight();
             cluster.configured_hosts = configured_hosts;
+            cluster.has_engine_images = plan.engine_images.unwrap_or(true);
+            cluster.has_image_cache = plan.image_cache.unwrap_or(true);
             cluster.copies = copies;
             cluster.made_from = made_from;
         })?;
         // Ahead of kubeadm, which may have to pull.
-        let script = images::hosts_script(&BTreeMap::new(), &self.wanted_hosts(name));
+        let hosts = self.wanted_hosts(name)?;
+        let script = images::hosts_script(&BTreeMap::new(), &hosts);
         command.environment.push((NODE_SCRIPT_VARIABLE.into(), script));
         let mut step = String::from("Checking the configuration");
         let on_line = |line: &str| {
@@ -93,7 +98,9 @@ impl Clusters<'_> {
                 "kind could not create the cluster {name}, at the step \"{step}\". Nothing of it is left.\n{report}"
             );
         }
-        self.update(name, |cluster| cluster.is_complete = true)
+        // A local registry has still to be announced in the cluster.
+        let settled = if self.record.spec.registry.is_none() { hosts } else { BTreeMap::new() };
+        self.update(name, |cluster| (cluster.is_complete, cluster.registry_hosts) = (true, settled))
     }
 
     /// The clock's speed is chosen at the boot, when this cluster may not have been known.

@@ -5,11 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::context_name;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::EngineApi;
-use crate::kube_api::ApiServer;
+use crate::kube_api::{ApiServer, items};
 use crate::store::{Machine, Record};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +24,7 @@ pub(super) struct Expected {
 impl Expected {
     /// What the list of nodes still lacks.
     fn shortfall(&self, list: &Value) -> Option<String> {
-        let nodes = list["items"].as_array().map(Vec::as_slice).unwrap_or_default();
+        let nodes = items(list);
         if nodes.len() < self.nodes {
             return Some(format!("{} of {} nodes have joined", nodes.len(), self.nodes));
         }
@@ -60,7 +59,7 @@ pub(super) async fn boot_id(api: &EngineApi) -> Result<String> {
 }
 
 async fn credentials(machine: &Machine, api: &EngineApi, name: &Name) -> Result<Credentials> {
-    if let Some(known) = Credentials::stored(&machine.kubeconfig(), &context_name(machine, name)) {
+    if let Some(known) = Credentials::stored(&machine.kubeconfig(), &machine.context_name(name)) {
         return Ok(known);
     }
     super::forwarded(machine, super::credentials_of(api, name).await?).await
@@ -80,9 +79,9 @@ pub async fn health(machine: &Machine, record: &Record, name: &Name) -> String {
         if let Some(node) = nodes.iter().find(|node| !node.is_running) {
             return Ok(format!("{} has stopped", node.name));
         }
-        let nodes = nodes.iter().filter(|node| node.is_node()).count();
-        let expected = Expected { nodes, boot_id: boot_id(&api).await?, ready: true };
-        let server = ApiServer::new(&credentials(machine, &api, name).await?)?;
+        let count = nodes.iter().filter(|node| node.is_node()).count();
+        let expected = Expected { nodes: count, boot_id: boot_id(&api).await?, ready: true };
+        let server = ApiServer::new(&credentials(machine, &api, name).await?)?.within(&api, &nodes);
         anyhow::Ok(expected.check(&server).await.err().unwrap_or_else(|| "Ready".into()))
     };
     match tokio::time::timeout(ANSWER_TIMEOUT * record.clock_slowdown.0.into(), ask).await {

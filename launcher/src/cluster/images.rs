@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use slipway_guest::boot::ADDRESS_FOR_NODES;
+use slipway_guest::images::{CACHE_HEADER, ENGINE_HEADER, PORT, TOKEN_HEADER};
 use slipway_images::Progress;
 
-use super::Clusters;
+use super::{APPLY, Clusters, DELETE};
 use crate::agent::Input;
-use crate::config::Loadable;
-use crate::config::cluster::containerd_patches::{self, HOSTS_DIRECTORY};
+use crate::config::cluster::containerd_patches::{self, ANY_REGISTRY, HOSTS_DIRECTORY};
 use crate::config::cluster::plan::Plan;
 use crate::config::values::Name;
+use crate::config::{Loadable, MachineSpec};
 use crate::engine::registry;
 use crate::model::text;
+use crate::store::{ClusterRecord, Keys};
 
 /// With an image's name in $3 it saves that; otherwise it reads an archive, packed or not. kind
 /// demands every platform that an image lists, of which containerd's store may have only one.
@@ -40,6 +43,36 @@ pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
     let guard =
         String::from("! grep -qE ' /etc/containerd(/certs.d[^ ]*)? ' /proc/mounts || exit 0\n");
     [guard].into_iter().chain(removals).chain(writes).collect()
+}
+
+/// The guest's own registry, then the mirrors of the kind configuration, then the machine's.
+fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
+    let configured = &cluster.configured_hosts;
+    let mut hosts =
+        containerd_patches::merge_hosts(configured.clone(), registry::containerd_hosts(spec));
+    hosts.entry(ANY_REGISTRY.into()).or_default();
+    // The local registry is in the guest already, and what was pushed there must win.
+    let local = spec.registry.map(registry::name);
+    for (name, entries) in hosts.iter_mut().filter(|(name, _)| Some(*name) != local.as_ref()) {
+        // The cache could not reach a mirror that only the nodes know.
+        let is_cached = cluster.has_image_cache
+            && !configured.contains_key(name)
+            && !configured.contains_key(ANY_REGISTRY);
+        let wishes = [(ENGINE_HEADER, cluster.has_engine_images), (CACHE_HEADER, is_cached)];
+        let wishes: String = wishes
+            .iter()
+            .filter(|own| own.1)
+            .map(|(header, _)| format!(", {header} = \"1\""))
+            .collect();
+        if !wishes.is_empty() {
+            *entries = format!(
+                "[host.\"http://{ADDRESS_FOR_NODES}:{PORT}\"]\ncapabilities = [\"pull\", \"resolve\"]\n\
+                 header = {{ {TOKEN_HEADER} = \"{token}\"{wishes} }}\n{entries}"
+            );
+        }
+    }
+    hosts.retain(|name, entries| !entries.is_empty() || configured.contains_key(name));
+    hosts
 }
 
 impl Clusters<'_> {
@@ -88,17 +121,15 @@ impl Clusters<'_> {
         Ok(())
     }
 
-    /// Of the cluster's kind configuration and of the machine's settings.
-    pub(super) fn wanted_hosts(&self, name: &Name) -> Hosts {
-        let configured = self.record.clusters.get(name).map(|own| own.configured_hosts.clone());
-        let of_machine = registry::containerd_hosts(&self.record.spec);
-        containerd_patches::merge_hosts(configured.unwrap_or_default(), of_machine)
+    pub(super) fn wanted_hosts(&self, name: &Name) -> Result<Hosts> {
+        let cluster = self.record.clusters.get(name).cloned().unwrap_or_default();
+        Ok(hosts_of(&cluster, &self.record.spec, &Keys::of(self.machine)?.image_token()?))
     }
 
     /// Tells the nodes of the machine's registry and mirrors, unless they know.
     pub(super) async fn configure_registries(&mut self, name: &Name) -> Result<()> {
         let engine = self.api.engine;
-        let wanted = self.wanted_hosts(name);
+        let wanted = self.wanted_hosts(name)?;
         let known = self
             .record
             .clusters
@@ -115,35 +146,60 @@ impl Clusters<'_> {
             let write = engine.client_command(&["exec", &node.name, "sh", "-ec", &script]);
             self.api.agent.run(write).await?;
         }
-        if let Some(node) = nodes.iter().find(|node| node.role() == Some("control-plane")) {
+        let local = self.record.spec.registry.map(registry::name);
+        if local.is_some() || known.keys().any(|own| own.starts_with("localhost:")) {
             // Where tools such as Tilt look for a local registry.
-            let hosting = self
-                .record
-                .spec
-                .registry
-                .map(|port| format!("host: \"{}\"\n", registry::name(port)));
+            let hosting = local.map(|name| format!("host: \"{name}\"\n"));
             let map = json!({
                 "apiVersion": "v1",
                 "kind": "ConfigMap",
                 "metadata": { "name": "local-registry-hosting", "namespace": "kube-public" },
                 "data": { "localRegistryHosting.v1": hosting },
             });
-            let verb = if hosting.is_some() {
-                ["apply", "--validate=false"]
-            } else {
-                ["delete", "--ignore-not-found"]
-            };
-            let kubectl = [
-                "exec",
-                "-i",
-                &node.name,
-                "kubectl",
-                "--kubeconfig=/etc/kubernetes/admin.conf",
-                "--filename=-",
-            ];
-            let command = engine.client_command(&[&kubectl[..], &verb].concat());
-            self.api.agent.feed(command, Input::text(&map.to_string())).await?;
+            let verb = if hosting.is_some() { APPLY } else { DELETE };
+            self.kubectl(name, verb, Input::text(&map.to_string())).await?;
         }
         self.update(name, |cluster| cluster.registry_hosts = wanted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+
+    /// Each registry's hosts in order, and for the guest's own what is asked of it.
+    fn order(cluster: &ClusterRecord) -> Vec<String> {
+        let settings = b"{registry: true, registry_mirrors: {quay.io: 'http://near'}}";
+        let settings: Settings = crate::platform::yaml::parse(settings, 99).unwrap().unwrap();
+        let show = |(name, text): (String, String)| {
+            let file: serde_json::Value = toml::from_str(&text).unwrap();
+            let host = |(url, own): (&String, &serde_json::Value)| match own["header"].as_object() {
+                Some(headers) => headers.keys().map(|key| &key[10..]).collect::<Vec<_>>().join("+"),
+                None => url.clone(),
+            };
+            let mut hosts: Vec<_> = file["host"].as_object().unwrap().iter().collect();
+            hosts.sort_by_key(|(url, _)| text.find(*url));
+            format!("{name} {}", hosts.into_iter().map(host).collect::<Vec<_>>().join(" "))
+        };
+        hosts_of(cluster, &settings.spec(), "secret").into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn the_guest_is_asked_first_and_a_cluster_of_an_earlier_release_stays_as_it_is() {
+        let local = "localhost:5001 http://192.168.211.3:5001";
+        let mut cluster = ClusterRecord::default();
+        assert_eq!(order(&cluster), [local, "quay.io http://near"]);
+        (cluster.has_engine_images, cluster.has_image_cache) = (true, true);
+        cluster.configured_hosts.insert("own.test".into(), "[host.\"http://own\"]\n".into());
+        assert_eq!(
+            order(&cluster),
+            [
+                "_default cache+engine+token",
+                local,
+                "own.test engine+token http://own",
+                "quay.io cache+engine+token http://near"
+            ]
+        );
     }
 }

@@ -4,6 +4,7 @@ mod create;
 mod diagnosis;
 mod health;
 mod images;
+mod ingress;
 mod mounts;
 mod ready;
 
@@ -14,9 +15,10 @@ use slipway_images::{Cache, Progress};
 
 pub use self::health::health;
 pub use self::mounts::pack as pack_mount;
+use crate::agent::Input;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::cluster::node_image;
-use crate::config::cluster::plan::{DEFAULT_NAME, KIND_CONFIGURATION, Plan};
+use crate::config::cluster::plan::{KIND_CONFIGURATION, Plan};
 use crate::config::cluster::topology::Topology;
 use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
@@ -25,6 +27,9 @@ use crate::integrations::contexts::kube::{Entry, Kubeconfig};
 use crate::platform::reporter::Reporter;
 use crate::store::{ClusterRecord, Machine, Record};
 use crate::supervisor::control::{self, Request};
+
+const APPLY: &[&str] = &["apply", "--server-side", "--force-conflicts", "--validate=false"];
+const DELETE: &[&str] = &["delete", "--ignore-not-found"];
 
 /// With the load balancer.
 async fn nodes_of(api: &EngineApi, name: &Name) -> Result<Vec<Container>> {
@@ -43,11 +48,6 @@ async fn credentials_of(api: &EngineApi, name: &Name) -> Result<Credentials> {
 async fn forwarded(machine: &Machine, credentials: Credentials) -> Result<Credentials> {
     let address = control::forwarded(machine, credentials.address, "the API server").await?;
     Ok(Credentials { address, ..credentials })
-}
-
-/// Neither part of the name can hold a dot, so no two clusters share one.
-pub fn context_name(machine: &Machine, cluster: &Name) -> String {
-    if cluster.0 == DEFAULT_NAME { machine.name() } else { format!("{}.{cluster}", machine.name()) }
 }
 
 fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
@@ -102,6 +102,18 @@ impl<'a> Clusters<'a> {
         nodes_of(&self.api, name).await
     }
 
+    /// Runs a control plane's own kubectl on the objects in `input`.
+    async fn kubectl(&self, name: &Name, arguments: &[&str], input: Input<'_>) -> Result<()> {
+        let nodes = self.nodes_of(name).await?;
+        let node = nodes.iter().find(|node| node.role() == Some("control-plane"));
+        let node = node.with_context(|| format!("the cluster {name} has no control plane"))?;
+        let kubectl =
+            ["exec", "-i", &node.name, "kubectl", "--kubeconfig=/etc/kubernetes/admin.conf"];
+        let command =
+            self.api.engine.client_command(&[&kubectl, arguments, &["--filename=-"]].concat());
+        self.api.agent.feed(command, input).await.map(drop)
+    }
+
     /// Changes what is stored of a cluster, which may be new.
     fn update(&mut self, name: &Name, change: impl FnOnce(&mut ClusterRecord)) -> Result<()> {
         change(self.record.clusters.entry(name.clone()).or_default());
@@ -152,6 +164,7 @@ impl<'a> Clusters<'a> {
         failure.map_or(Ok(()), Err)?;
         for plan in plans {
             self.load_planned(plan).await?;
+            self.settle_ingress(plan, cache).await?;
         }
         Ok(())
     }
@@ -162,7 +175,8 @@ impl<'a> Clusters<'a> {
         self.provide(plan, cache).await?;
         let entry = self.start(&plan.name).await?;
         self.hand_over(&[entry], Switch::Always)?;
-        self.load_planned(plan).await
+        self.load_planned(plan).await?;
+        self.settle_ingress(plan, cache).await
     }
 
     /// For one that is half made or has lost its nodes. Returns whether it was.
@@ -196,7 +210,7 @@ impl<'a> Clusters<'a> {
         let credentials = self.start_and_wait(name, has_default_network).await?;
         self.configure_registries(name).await?;
         self.announce(name, Some(credentials.clone())).await;
-        Ok(Entry { name: context_name(self.machine, name), credentials })
+        Ok(Entry { name: self.machine.context_name(name), credentials })
     }
 
     fn hand_over(&self, entries: &[Entry], switch: Switch) -> Result<()> {
@@ -267,6 +281,12 @@ impl<'a> Clusters<'a> {
                 cluster.has_default_network = plan.config.has_default_network();
             })?;
         }
+        if plan.engine_images.or(plan.image_cache).is_some() {
+            self.update(name, |cluster| {
+                cluster.has_engine_images = plan.engine_images.unwrap_or(cluster.has_engine_images);
+                cluster.has_image_cache = plan.image_cache.unwrap_or(cluster.has_image_cache);
+            })?;
+        }
         Ok(())
     }
 
@@ -276,6 +296,6 @@ impl<'a> Clusters<'a> {
         self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        remove_contexts(self.machine, |own| own == context_name(self.machine, name), self.reporter)
+        remove_contexts(self.machine, |own| own == self.machine.context_name(name), self.reporter)
     }
 }

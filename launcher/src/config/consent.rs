@@ -92,6 +92,9 @@ impl Consent<'_> {
             full_sync,
             engine: _,
             registry: _,
+            names: _,
+            idle_sleep: _,
+            clusters_sleep: _,
             mounts: _,
             kubernetes: _,
             clusters: _,
@@ -142,6 +145,7 @@ impl Consent<'_> {
             ("extraMounts", json!(extra_mounts.collect::<Vec<_>>())),
         ];
         let images = self.clusters().flat_map(|own| &own.node_image);
+        let controllers: Vec<_> = self.clusters().flat_map(|own| &own.ingress_image).collect();
         let images: Vec<_> =
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
         match purpose {
@@ -153,6 +157,7 @@ impl Consent<'_> {
                 ("env", json!(env)),
                 ("docker", json!(docker)),
                 ("node_image", json!(images)),
+                ("ingress_image", json!(controllers)),
                 ("ports", json!(ports.filter(|own| *own > Exposure::Loopback))),
             ]),
         }

@@ -65,6 +65,15 @@
 # of the guest listen on, and with `loopback` none. `none` does not forward them to the host at all.
 #ports: published
 
+# Whether http://NAME.slipway.localhost reaches a container or a Service. A number is the port for
+# that, which is otherwise 7780 for the default profile. Ports 80 and 443 are taken too if they can be.
+#names: true
+
+# How long a machine with no running container and no client stays awake, such as 5m. The next
+# client wakes it. With clusters_sleep it also sleeps while clusters run, and their pods stand still.
+#idle_sleep: false
+#clusters_sleep: false
+
 # What the sandboxes of `run` may also reach: `host` is the host's loopback, `host:PORT` one port of it,
 # and `link-local` is 169.254.0.0/16, where clouds serve their credentials.
 #sandbox_allows: ["host:3128"]
@@ -96,6 +105,13 @@
 #  binaries: kubernetes/server/bin
 #  # Images or archives to load into the nodes.
 #  load: [busybox]
+#  # Whether pods get the engine's images before those of a registry.
+#  engine_images: true
+#  # Whether the nodes pull each layer once, through a cache that outlasts the cluster.
+#  image_cache: true
+#  # Installs Traefik, for Ingress and the Gateway API, from this image in place of the pinned one.
+#  ingress: true
+#  ingress_image: traefik:v3.7.1
 
 # Further clusters by name, each with the keys of `kubernetes`.
 #clusters:

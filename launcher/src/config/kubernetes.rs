@@ -33,6 +33,14 @@ pub struct Kubernetes {
     pub binaries: Option<PathBuf>,
     /// Images or archives to load into the nodes.
     pub load: Option<Several<Loadable>>,
+    /// Whether pods get the engine's images before those of a registry.
+    pub engine_images: Option<Switch>,
+    /// Whether the nodes pull layers through the machine's cache.
+    pub image_cache: Option<Switch>,
+    /// Whether it has Traefik, for Ingress and the Gateway API.
+    pub ingress: Option<Switch>,
+    /// An image of Traefik, in place of the pinned one.
+    pub ingress_image: Option<ImageName>,
 }
 
 /// What can be loaded into a cluster's nodes.

@@ -32,8 +32,9 @@ pub use self::settings::{
 pub(crate) use self::spec::MachineSpec;
 pub use self::table::{Several, Table};
 pub use self::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, Host, ImageName, Kernel, Line, Memory, Name,
-    NameServer, Registry, RegistryName, Seconds, Sha256, Switch, Url, Variable, Version,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, IdleSleep, ImageName, Kernel, Line, Memory,
+    Name, NameServer, Names, Registry, RegistryName, Seconds, Sha256, Switch, Url, Variable,
+    Version,
 };
 pub use crate::model::backend::{BackendChoice, Slowdown};
 pub use crate::model::engine::EngineKind;

@@ -12,8 +12,8 @@ use super::mount::Mount;
 use super::settings::{DaemonSettings, Settings};
 use super::table::{Several, Table};
 use super::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, Host, ImageName, Kernel, Line, Memory, Name,
-    NameServer, Registry, RegistryName, Sha256, Switch, Url, Variable, Version,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, IdleSleep, ImageName, Kernel, Line, Memory,
+    Name, NameServer, Names, Registry, RegistryName, Sha256, Switch, Url, Variable, Version,
 };
 use crate::model::backend::Slowdown;
 
@@ -54,7 +54,8 @@ written_as! {
     };
     ClockSlowdown => { "oneOf": [{ "const": "auto" }, { "type": "integer", "minimum": 1, "maximum": Slowdown::MAX }] };
     Switch => { "type": "boolean" };
-    Registry => { "type": ["boolean", "integer"], "minimum": 1, "maximum": u16::MAX };
+    IdleSleep => { "oneOf": [{ "const": false }, { "type": ["number", "string"] }] };
+    Names, Registry => { "type": ["boolean", "integer"], "minimum": 1, "maximum": u16::MAX };
     Url => { "type": "string", "pattern": "^[Hh][Tt][Tt][Pp][Ss]?://" };
     Version => { "type": ["string", "number"] };
     Variable => { "type": "string", "pattern": "^[A-Za-z_][A-Za-z0-9_]*$" };

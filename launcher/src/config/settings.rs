@@ -13,8 +13,8 @@ use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
-    ClockSlowdown, Cpus, DiskSize, FilePath, Host, Kernel, Line, Memory, Name, NameServer,
-    Registry, RegistryName, Sha256, Switch, Url, Variable,
+    ClockSlowdown, Cpus, DiskSize, FilePath, Host, IdleSleep, Kernel, Line, Memory, Name,
+    NameServer, Names, Registry, RegistryName, Sha256, Switch, Url, Variable,
 };
 use crate::model::backend::BackendChoice;
 use crate::model::engine::EngineKind;
@@ -81,6 +81,12 @@ pub struct Settings {
     pub forward_agent: Option<Switch>,
     /// Which of the guest's ports the host gets, and which of them the LAN reaches.
     pub ports: Option<Exposure>,
+    /// Whether containers and Services have names under slipway.localhost, or the port for those.
+    pub names: Option<Names>,
+    /// How long a machine with no container and no client stays awake, such as 5m.
+    pub idle_sleep: Option<IdleSleep>,
+    /// Whether it also sleeps while clusters run.
+    pub clusters_sleep: Option<Switch>,
     /// What a sandbox may also reach: `host`, `host:PORT` or `link-local`.
     pub sandbox_allows: Option<Several<Allowance>>,
     /// Keys of Docker's `daemon.json`.

@@ -238,14 +238,21 @@ impl Shares {
         // Or the guest could widen its own shares, or spoil another machine's disks.
         let own = [&paths.config, &paths.machines, &paths.cache, &socket_links::directory()]
             .map(|path| paths::resolved(path));
-        let own = own.iter().filter(|path| self.access(path) == Access::Writable);
+        let own = own.into_iter().filter(|path| self.access(path) == Access::Writable);
+        let authority = Some(paths::resolved(&paths.authority()));
+        let authority = authority.filter(|path| self.access(path) != Access::Hidden);
+        let own: Vec<_> = (own.map(|path| (path, Access::ReadOnly)))
+            .chain(authority.map(|path| (path, Access::Hidden)))
+            .collect();
         let owner = match is_rootless {
             true => (UID, UID),
             false => (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()),
         };
         let device = |(tag, root): (String, &Shared)| {
-            let guarded = own.clone().filter_map(|path| path.strip_prefix(&root.path).ok());
-            let exceptions = (guarded.map(|path| (path, Access::ReadOnly)))
+            let guarded = own
+                .iter()
+                .filter_map(|(path, access)| Some((path.strip_prefix(&root.path).ok()?, *access)));
+            let exceptions = guarded
                 .chain(self.within(root, features).map(|(path, shared)| (path, shared.access)))
                 .filter(|(path, _)| *path != "" && !features.has_foreign_file_server);
             let owners = self.within(root, features);
@@ -419,5 +426,10 @@ mod tests {
             [("config".into(), Access::ReadOnly), ("secret".into(), Access::Hidden)]
         );
         assert_eq!(exceptions(apples()), []);
+
+        let paths = Paths { machines: root.path().join("home/code"), ..paths.clone() };
+        let device =
+            shares.unwrap().devices(root.path(), &paths, false, Features::default()).remove(0);
+        assert!(device.exceptions.contains(&("code/.authority".into(), Access::Hidden)));
     }
 }

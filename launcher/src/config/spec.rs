@@ -11,7 +11,7 @@ use super::certificates;
 use super::mount::{Mount, MountRules};
 use super::settings::{DaemonSettings, Environment, RegistryMirrors, Settings};
 use super::table::Table;
-use super::values::{Host, Url};
+use super::values::{Host, IdleSleep, Names, Url};
 use crate::model::backend::{BackendChoice, Slowdown};
 use crate::model::engine::EngineKind;
 use crate::model::ports::Exposure;
@@ -30,6 +30,12 @@ pub struct MachineSpec {
     pub engine: EngineKind,
     #[serde(default = "Exposure::usual")]
     pub ports: Exposure,
+    #[serde(default)]
+    pub names: Names,
+    #[serde(default)]
+    pub idle_sleep: IdleSleep,
+    #[serde(default)]
+    pub clusters_sleep: bool,
     pub dns: Vec<SocketAddr>,
     #[serde(default)]
     pub dns_hosts: Table<Host, Host>,
@@ -76,6 +82,9 @@ impl Settings {
             clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
             engine: self.engine.unwrap_or(EngineKind::Docker),
             ports: self.ports.unwrap_or(Exposure::usual()),
+            names: self.names.unwrap_or_default(),
+            idle_sleep: self.idle_sleep.unwrap_or_default(),
+            clusters_sleep: self.clusters_sleep.as_ref().is_some_and(|switch| switch.0),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
             dns_hosts: self.dns_hosts.clone().unwrap_or_default(),
             host_loopback: self.host_loopback.as_ref().is_some_and(|switch| switch.0),

@@ -251,6 +251,67 @@ impl fmt::Display for Registry {
 
 stored_as_text!(Registry: "true, false, or a port");
 
+/// Whether containers and Services have names, and at which port of the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Names {
+    /// They have none.
+    Off,
+    /// At a port of Slipway's choice.
+    #[default]
+    On,
+    /// At this one.
+    Port(u16),
+}
+
+impl FromStr for Names {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(Switch(is_on)) => Ok(if is_on { Self::On } else { Self::Off }),
+            Err(_) => text.parse().map(|Registry(port)| port.map_or(Self::Off, Self::Port)),
+        }
+    }
+}
+
+impl fmt::Display for Names {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Port(port) => port.fmt(formatter),
+            switch => (*switch == Self::On).fmt(formatter),
+        }
+    }
+}
+
+stored_as_text!(Names: "true, false, or a port");
+
+/// The seconds after which an idle machine sleeps, or nothing if it never does.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct IdleSleep(pub Option<u64>);
+
+impl FromStr for IdleSleep {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(Switch(false)) => Ok(Self(None)),
+            _ => text.parse().map(|Seconds(own)| Self(Some(own))).map_err(|own| own + ", or false"),
+        }
+    }
+}
+
+impl fmt::Display for IdleSleep {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(seconds) if seconds % 60 == 0 => write!(formatter, "{}m", seconds / 60),
+            Some(seconds) => write!(formatter, "{seconds}s"),
+            None => formatter.write_str("false"),
+        }
+    }
+}
+
+stored_as_text!(IdleSleep: "a time such as 5m, or false");
+
 checked!(Variable(String), "a variable's name", |text| {
     let is_valid = text.starts_with(|c: char| !c.is_ascii_digit())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

@@ -59,6 +59,13 @@ impl Handle {
         let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
+    pub fn signal(&self, signal: nix::sys::signal::Signal) {
+        let mut child = self.child.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Ok(None) = child.try_wait() {
+            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(child.id() as i32), signal);
+        }
+    }
+
     fn wait(&self) -> io::Result<ExitStatus> {
         self.child.lock().unwrap_or_else(PoisonError::into_inner).wait()
     }

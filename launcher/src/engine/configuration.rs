@@ -8,8 +8,14 @@ use crate::store::Record;
 pub fn guest_files(record: &Record) -> Vec<(String, String)> {
     let spec = &record.spec;
     let engine = engine::of(spec.engine);
-    let mut units =
-        vec!["slipway-agent.service", "slipway-ssh.socket", "slipway-swap.service", engine.units()];
+    let mut units = vec![
+        "slipway-agent.service",
+        "slipway-ssh.socket",
+        "slipway-swap.service",
+        "slipway-images.socket",
+        "slipway-packages.service",
+        engine.units(),
+    ];
     let mut files = [engine.configuration(record), limits::guest_files(spec.memory_bytes)].concat();
     if let Some(port) = spec.registry {
         units.push("slipway-registry.service");

@@ -1,6 +1,7 @@
 //! containerd, with nerdctl and BuildKit.
 
 use slipway_guest::boot::EngineService;
+use slipway_guest::images::Store;
 use slipway_net::GATEWAY;
 
 use super::{Engine, EngineFeatures, GuestFiles, Variables, registry};
@@ -33,6 +34,10 @@ impl Engine for Containerd {
 
     fn units(&self) -> &'static str {
         "containerd.service buildkit.socket slipway-logs.timer"
+    }
+
+    fn image_store(&self, _: &Record) -> Store {
+        Store::Containerd { namespace: "default".into() }
     }
 
     fn sockets(&self) -> Vec<(&'static str, String)> {

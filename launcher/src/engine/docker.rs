@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 use slipway_guest::boot::EngineService;
+use slipway_guest::images::Store;
 use slipway_net::GATEWAY;
 
 use super::{Engine, EngineFeatures, GuestFiles};
-use crate::config::MachineSpec;
 use crate::store::Record;
 
 pub struct Docker;
@@ -41,19 +41,33 @@ impl Engine for Docker {
     }
 
     fn configuration(&self, record: &Record) -> GuestFiles {
-        daemon_files(&record.spec, record.has_containerd_image_store())
+        // Docker does not use it, and its server's port would appear on the host.
+        let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n\
+                      [debug]\nlevel = \"warn\"\n";
+        vec![
+            ("etc/docker/daemon.json".into(), daemon_settings(record).to_string()),
+            ("etc/containerd/config.toml".into(), no_cri.into()),
+        ]
+    }
+
+    fn image_store(&self, record: &Record) -> Store {
+        match daemon_settings(record)["features"]["containerd-snapshotter"] == true {
+            true => Store::Containerd { namespace: "moby".into() },
+            false => Store::Unpacked { client: vec!["docker".into()], prefixes_localhost: false },
+        }
     }
 }
 
 /// Docker takes mirrors only for its own hub, and trusts `localhost` by itself.
-fn daemon_files(spec: &MachineSpec, has_containerd_store: bool) -> GuestFiles {
+fn daemon_settings(record: &Record) -> Value {
+    let spec = &record.spec;
     let mirrors = spec.registry_mirrors.iter().filter(|(name, _)| name.0 == "docker.io");
     let urls: Vec<_> = mirrors.flat_map(|(_, urls)| &urls.0).collect();
     let plain: Vec<&str> =
         urls.iter().filter_map(|url| url.0.strip_prefix("http://")?.split('/').next()).collect();
     let mut settings = json!({
         "registry-mirrors": urls, "insecure-registries": plain, "host-gateway-ip": GATEWAY,
-        "features": { "containerd-snapshotter": has_containerd_store },
+        "features": { "containerd-snapshotter": record.has_containerd_image_store() },
     });
     // Other drivers refuse these options, or rotate by themselves.
     if spec.docker.0.0.get("log-driver").is_none_or(|driver| driver == "json-file") {
@@ -70,11 +84,5 @@ fn daemon_files(spec: &MachineSpec, has_containerd_store: bool) -> GuestFiles {
             (ours, theirs) => *ours = theirs.clone(),
         }
     }
-    // Docker does not use it, and its server's port would appear on the host.
-    let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n\
-                  [debug]\nlevel = \"warn\"\n";
-    vec![
-        ("etc/docker/daemon.json".into(), settings.to_string()),
-        ("etc/containerd/config.toml".into(), no_cri.into()),
-    ]
+    settings
 }

@@ -5,6 +5,7 @@ mod configuration;
 mod containerd;
 mod docker;
 pub mod http;
+pub mod layers;
 mod limits;
 mod loaded;
 mod podman;
@@ -16,10 +17,11 @@ pub mod tools;
 use std::path::Path;
 
 use slipway_guest::boot::{EngineService, KIND_SHIMS};
+use slipway_guest::images::Store;
 use slipway_guest::protocol::Command;
 
 pub use self::api::{
-    CLUSTER_LABEL, Container, EngineApi, Published, host_address, published_address,
+    CLUSTER_LABEL, Container, EngineApi, Published, first_process, host_address, published_address,
 };
 pub use self::configuration::guest_files;
 use crate::model::engine::EngineKind;
@@ -66,6 +68,8 @@ pub trait Engine: Sync {
     fn units(&self) -> &'static str;
 
     fn configuration(&self, record: &Record) -> GuestFiles;
+
+    fn image_store(&self, record: &Record) -> Store;
 
     /// Each socket that the host gets, and the guest's socket behind it.
     fn sockets(&self) -> Vec<(&'static str, String)> {

@@ -1,6 +1,7 @@
 //! Podman, as root or as the guest's user.
 
 use slipway_guest::boot::{EngineService, UID, USER};
+use slipway_guest::images::Store;
 use slipway_net::GATEWAY;
 
 use super::{Engine, EngineFeatures, GuestFiles, Variables, registry};
@@ -64,6 +65,11 @@ impl Engine for Podman {
             ));
         }
         files
+    }
+
+    fn image_store(&self, _: &Record) -> Store {
+        let client = vec!["podman".into(), format!("--url=unix://{}", self.service().socket)];
+        Store::Unpacked { client, prefixes_localhost: true }
     }
 
     /// By the socket, so that root drives a rootless Podman just as the host's clients do.

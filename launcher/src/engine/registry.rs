@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use serde_json::json;
+use slipway_guest::boot::ADDRESS_FOR_NODES;
 
 use super::Published;
 use crate::config::MachineSpec;
 use crate::model::ports::Protocol;
 use crate::model::text::toml_string;
-
-/// Its unit gives the guest this address.
-const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
 
 /// What the host, the engine and the nodes all call it.
 pub fn name(port: u16) -> String {

@@ -1,5 +1,6 @@
 //! A shell or a command in the guest: SSH over the agent's stream, with the host key pinned.
 
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use russh::keys::{PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate};
 use russh::{Channel, ChannelMsg, Sig};
 use slipway_guest::boot::{SSH_SOCKET, USER};
 use slipway_guest::protocol::Target;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -22,6 +23,7 @@ use crate::store::{Keys, Machine};
 
 /// Users have it in their SSH settings.
 pub const PROXY_ARGUMENT: &str = "__ssh-proxy";
+const MAX_COMPLAINT_BYTES: usize = 4096;
 
 struct PinnedHost(PublicKey);
 
@@ -69,8 +71,7 @@ async fn connect(agent: &Agent) -> Result<UnixStream> {
     agent.connect(Target::Unix(SSH_SOCKET.into())).await
 }
 
-/// Runs `argv`, each word as it is, or a shell if there is none. Returns its exit code.
-pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -> Result<u8> {
+async fn log_in(machine: &Machine) -> Result<client::Handle<PinnedHost>> {
     let keys = Keys::of(machine)?;
     let pinned = PinnedHost(keys.host.public_key().clone());
     let mut session =
@@ -91,7 +92,49 @@ pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -
         "the guest refused this machine's SSH key; `{}` puts it back",
         machine.command("restart")
     );
+    Ok(session)
+}
 
+fn command_line(argv: &[String]) -> String {
+    argv.iter().map(|word| text::shell_word(word)).collect::<Vec<_>>().join(" ")
+}
+
+/// Runs `argv`, which must succeed, between two files.
+pub async fn transfer(
+    machine: &Machine,
+    argv: &[String],
+    input: Option<File>,
+    output: Option<File>,
+) -> Result<()> {
+    let session = log_in(machine).await?;
+    let channel = session.channel_open_session().await?;
+    channel.exec(false, command_line(argv)).await?;
+    let input: Box<dyn AsyncRead + Send + Unpin> = match input {
+        Some(file) => Box::new(tokio::fs::File::from_std(file)),
+        None => Box::new(tokio::io::empty()),
+    };
+    let output: Box<dyn AsyncWrite + Send + Unpin> = match output {
+        Some(file) => Box::new(tokio::fs::File::from_std(file)),
+        None => Box::new(tokio::io::sink()),
+    };
+    let mut complaints = Vec::new();
+    let keep = async |bytes: &[u8]| {
+        complaints.extend(bytes);
+        complaints.drain(..complaints.len().saturating_sub(MAX_COMPLAINT_BYTES));
+        Ok(())
+    };
+    let code = converse(channel, input, output, keep).await?;
+    ensure!(
+        code == 0,
+        "{}",
+        text::last_lines(&String::from_utf8_lossy(&complaints), 5).trim_start()
+    );
+    Ok(())
+}
+
+/// Runs `argv`, each word as it is, or a shell if there is none. Returns its exit code.
+pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -> Result<u8> {
+    let session = log_in(machine).await?;
     let channel = session.channel_open_session().await?;
     let terminal = (io::stdin().is_terminal() && io::stdout().is_terminal())
         .then(RawTerminal::enter)
@@ -103,13 +146,14 @@ pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -
     }
     let command = match argv {
         [] => r#"exec "$SHELL" -l"#.into(),
-        _ => argv.iter().map(|word| text::shell_word(word)).collect::<Vec<_>>().join(" "),
+        _ => command_line(argv),
     };
     // The guest's user may not be allowed in, and then stays at home.
     let enter = directory
         .map(|own| format!("cd {} 2>/dev/null; ", text::shell_word(&own.to_string_lossy())));
     channel.exec(false, enter.unwrap_or_default() + &command).await?;
-    converse(channel).await
+    let complain = async |bytes: &[u8]| write_out(&mut tokio::io::stderr(), bytes).await;
+    converse(channel, tokio::io::stdin(), tokio::io::stdout(), complain).await
 }
 
 /// The same, but at SIGTERM it returns rather than dies, which puts the terminal back.
@@ -132,23 +176,26 @@ async fn write_out(output: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Resu
     }
 }
 
-async fn converse(channel: Channel<Msg>) -> Result<u8> {
+async fn converse(
+    channel: Channel<Msg>,
+    input: impl AsyncRead + Send + Unpin + 'static,
+    mut output: impl AsyncWrite + Unpin,
+    mut complain: impl AsyncFnMut(&[u8]) -> Result<()>,
+) -> Result<u8> {
     let (mut incoming, outgoing) = channel.split();
     let outgoing = Arc::new(outgoing);
-    let input = Arc::clone(&outgoing);
+    let sender = Arc::clone(&outgoing);
     tokio::spawn(async move {
-        let _ = input.data(tokio::io::stdin()).await;
-        input.eof().await
+        let _ = sender.data(input).await;
+        sender.eof().await
     });
     let mut resized = signal(SignalKind::window_change())?;
-    let mut stdout = tokio::io::stdout();
-    let mut stderr = tokio::io::stderr();
     let mut code = None;
     loop {
         tokio::select! {
             message = incoming.wait() => match message {
-                Some(ChannelMsg::Data { data }) => write_out(&mut stdout, &data).await?,
-                Some(ChannelMsg::ExtendedData { data, .. }) => write_out(&mut stderr, &data).await?,
+                Some(ChannelMsg::Data { data }) => write_out(&mut output, &data).await?,
+                Some(ChannelMsg::ExtendedData { data, .. }) => complain(&data).await?,
                 Some(ChannelMsg::ExitStatus { exit_status }) => code = Some(u8::try_from(exit_status).unwrap_or(u8::MAX)),
                 Some(ChannelMsg::ExitSignal { signal_name, .. }) => code = Some(code_for(&signal_name)),
                 Some(ChannelMsg::Close) | None => {

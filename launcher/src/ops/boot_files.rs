@@ -9,10 +9,12 @@ use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
 use slipway_guest::boot::{
     AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, ROOT_OVERLAY,
-    RUNTIME_WRAPPERS,
+    RUNTIME_WRAPPERS, SYSTEM_DISK_PATH,
 };
+use slipway_guest::images;
+use slipway_images::Mirrors;
 use slipway_images::cpio::Initramfs;
-use slipway_images::guest::{BOOT_FILES, GuestImage};
+use slipway_images::guest::{BOOT_FILES, GuestImage, SUITE};
 use slipway_net::{GATEWAY, GUEST, HOST_LOOPBACK, NAME_SERVER, PREFIX_LENGTH};
 
 use crate::config::{certificates, environment};
@@ -22,6 +24,16 @@ use crate::platform::host;
 use crate::store::{Keys, Machine, Record};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+
+fn apt_sources(mirrors: &Mirrors) -> String {
+    let source = |url: &str, suite: &str| {
+        format!(
+            "Types: deb\nURIs: {url}\nSuites: {suite}\nComponents: main\n\
+             Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n"
+        )
+    };
+    source(&mirrors.debian, SUITE) + &source(&mirrors.debian_security, &format!("{SUITE}-security"))
+}
 
 pub fn write_initramfs(
     machine: &Machine,
@@ -54,7 +66,23 @@ pub fn write_initramfs(
     // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
     let first_port = 32_768 + 48 * u16::from(digest[16]);
     let machine_id = hex::encode(&digest[..16]);
+    let first_mirrors = record.spec.registry_mirrors.iter();
+    let images = images::Config {
+        token: keys.image_token()?,
+        store: engine::of(record.spec.engine).image_store(record),
+        mirrors: first_mirrors
+            .filter_map(|(name, urls)| Some((name.0.clone(), urls.0.first()?.0.clone())))
+            .collect(),
+    };
+    let system_disk = image.directory().file_name().unwrap_or_default().to_string_lossy().into();
     let generated = [
+        (images::CONFIG_PATH, 0o600, serde_json::to_string(&images)?),
+        (SYSTEM_DISK_PATH, 0o644, system_disk),
+        (
+            "etc/apt/sources.list.d/debian.sources",
+            0o644,
+            apt_sources(&record.running_settings().package_mirrors()),
+        ),
         (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
         (CERTIFICATES_PATH, 0o644, certificates::for_the_guest(&record.spec.ca_certificates)?),
         (

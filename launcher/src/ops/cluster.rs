@@ -35,7 +35,7 @@ impl Slipway {
     pub async fn create_cluster(&self, name: Option<Name>, settings: &Kubernetes) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = machine.lock(reporter).await?;
-        let mut record = super::running(machine).await?;
+        let (mut record, _awake) = super::running(machine).await?;
         let plan = Plan::new(name, settings)?;
         let name = &plan.name;
         let cache = record.running_settings().cache(paths)?;
@@ -51,7 +51,7 @@ impl Slipway {
         super::start::while_alive(machine, timer, creation).await?;
         reporter.say(&format!(
             "The cluster is ready, and kubectl points to it as {}.",
-            cluster::context_name(machine, name)
+            machine.context_name(name)
         ));
         Ok(())
     }
@@ -60,7 +60,7 @@ impl Slipway {
     pub async fn delete_cluster(&self, name: &Name) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = machine.lock(reporter).await?;
-        let mut record = super::running(machine).await?;
+        let (mut record, _awake) = super::running(machine).await?;
         let is_remembered = record.clusters.contains_key(name);
         // Or the next `up` would make it again.
         if record.clusters.get(name).is_some_and(|cluster| cluster.is_main) {
@@ -84,7 +84,7 @@ impl Slipway {
     pub async fn load_into_cluster(&self, images: Vec<Loadable>, name: Option<Name>) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = machine.lock(reporter).await?;
-        let mut record = super::running(machine).await?;
+        let (mut record, _awake) = super::running(machine).await?;
         let containers = EngineApi::of(machine, &record).containers().await?;
         let all: BTreeSet<Name> =
             containers.iter().filter_map(|node| node.label(CLUSTER_LABEL)?.parse().ok()).collect();
@@ -118,7 +118,7 @@ impl Slipway {
     /// The running machine's clusters.
     pub async fn clusters(&self) -> Result<Vec<ClusterSummary>> {
         let machine = &self.machine;
-        let record = &super::running(machine).await?;
+        let (record, _awake) = &super::running(machine).await?;
         let containers = EngineApi::of(machine, record).containers().await?;
         let mut rows: BTreeMap<&str, ClusterSummary> = BTreeMap::new();
         for (name, node) in containers
@@ -130,7 +130,7 @@ impl Slipway {
                 .clusters
                 .keys()
                 .find(|own| own.0 == name)
-                .map(|own| cluster::context_name(machine, own));
+                .map(|own| machine.context_name(own));
             let row = rows.entry(name).or_insert_with(|| ClusterSummary {
                 name: name.into(),
                 image: node.image.clone(),

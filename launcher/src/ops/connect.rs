@@ -59,7 +59,7 @@ impl Slipway {
     /// Runs a command in the guest, or with none a shell, on this process's own input and output.
     /// It starts in the working directory if the guest has that. Returns its exit code.
     pub async fn ssh(&self, argv: &[String]) -> Result<u8> {
-        let record = super::running(&self.machine).await?;
+        let (record, _awake) = super::running(&self.machine).await?;
         let directory = std::env::current_dir().ok().and_then(|own| record.in_guest(&own));
         ssh::run_until_terminated(&self.machine, argv, directory.as_deref()).await
     }

@@ -77,7 +77,7 @@ impl Slipway {
     pub async fn doctor(&self, guest: bool) -> Result<Diagnosis> {
         let machine = &self.machine;
         let (mut checks, can_work) = if guest {
-            super::running(machine).await?;
+            let _running = super::running(machine).await?;
             let checks = Agent::of(machine).contract().await?;
             let holds = checks.iter().all(|check| check.ok);
             (checks, holds)

@@ -38,6 +38,7 @@ impl Slipway {
             let _ = control::ask(machine, Request::Stop(Stop::AtOnce)).await;
         }
         let _lock = machine.lock(reporter).await?;
+        let _awake = if force { None } else { Some(control::keep_awake(machine).await) };
         let was_running = stop::stop(machine, force, reporter).await?;
         // A supervisor that was killed has left them.
         machine.try_supervisor_lock()?.inspect(|_| machine.remove_sockets());
@@ -60,7 +61,7 @@ impl Slipway {
     /// Saves the memory and stops, so that the next `up` goes on from here.
     pub async fn suspend(&self) -> Result<()> {
         let Self { machine, reporter, .. } = self;
-        let _lock = machine.lock(reporter).await?;
+        let _lock = self.lock_awake().await?;
         if !machine.suspension().exists() {
             let record = super::existing(machine)?;
             if let Some(blocker) = driver::of(record.backend).features().why_cannot_save {
@@ -93,7 +94,7 @@ impl Slipway {
             "nothing was deleted; answer yes, or run `{}`",
             machine.command("delete --force")
         );
-        let _lock = machine.lock(reporter).await?;
+        let _lock = self.lock_awake().await?;
         stop::stop_writers_of_shares(machine, reporter).await;
         stop::stop(machine, true, reporter).await?;
         remove_contexts(machine, reporter)?;

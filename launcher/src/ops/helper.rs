@@ -9,8 +9,9 @@ use super::nerdctl;
 use crate::agent::Agent;
 use crate::integrations::ssh;
 use crate::model::error::BadInput;
-use crate::platform::host;
+use crate::platform::{host, paths};
 use crate::store::Machine;
+use crate::supervisor::control;
 use crate::{driver, supervisor};
 
 /// Does a helper process's whole work, if this process was started as one. A program that is its own
@@ -48,7 +49,12 @@ async fn serve(role: &str) -> Result<ExitCode> {
         supervisor::ARGUMENT => {
             supervisor::run(&Machine::open(path)?, serde_json::from_str(&rest.concat())?).await?
         }
-        ssh::PROXY_ARGUMENT => ssh::proxy(&Agent { socket: path }).await?,
+        ssh::PROXY_ARGUMENT => {
+            let _awake =
+                control::keep_awake(&Machine::open(paths::resolved(&path.with_file_name("")))?)
+                    .await;
+            ssh::proxy(&Agent { socket: path }).await?
+        }
         // The first is `--`.
         _ => {
             return nerdctl::run(&Machine::open(path)?, rest.into_iter().skip(1).collect())

@@ -54,7 +54,7 @@ impl Slipway {
 
     /// The container engine's log of this boot.
     pub async fn engine_log(&self) -> Result<String> {
-        let record = super::running(&self.machine).await?;
+        let (record, _awake) = super::running(&self.machine).await?;
         let filter = engine::of(record.spec.engine).service().journal_filter();
         let argv = [vec!["journalctl".into(), "--no-pager".into()], filter].concat();
         let command = slipway_guest::protocol::Command { argv, ..Default::default() };

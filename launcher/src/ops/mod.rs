@@ -5,6 +5,7 @@ mod bug_report;
 pub mod cache;
 pub mod cluster;
 pub mod connect;
+mod debug;
 pub mod doctor;
 mod down;
 pub mod helper;
@@ -25,7 +26,9 @@ mod start;
 pub mod status;
 mod stop;
 mod summary;
+pub mod tunnels;
 mod up;
+pub mod volume;
 
 use std::path::PathBuf;
 
@@ -37,8 +40,8 @@ use crate::driver;
 use crate::model::error::{ErrorCode, Failure};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::{Observer, Reporter};
-use crate::store::{Machine, Record};
-use crate::supervisor::control::{self, Request};
+use crate::store::{CommandLock, Machine, Record};
+use crate::supervisor::control::{self, Awake, Request};
 
 /// One profile's machine, which need not exist yet.
 pub struct Slipway {
@@ -68,6 +71,11 @@ impl Slipway {
     pub fn command(&self, subcommand: &str) -> String {
         self.machine.command(subcommand)
     }
+
+    /// For a command that changes the machine, and must not take its sleep for a suspension.
+    async fn lock_awake(&self) -> Result<(CommandLock, Awake)> {
+        Ok((self.machine.lock(&self.reporter).await?, control::keep_awake(&self.machine).await))
+    }
 }
 
 /// The record of a machine that must exist.
@@ -80,7 +88,7 @@ fn existing(machine: &Machine) -> Result<Record> {
 }
 
 /// The record of a machine that must be running, once its guest has answered.
-async fn running(machine: &Machine) -> Result<Record> {
+async fn running(machine: &Machine) -> Result<(Record, Awake)> {
     let answer = control::ask(machine, Request::Status).await;
     if let Some(activity) =
         machine.activity().filter(|own| answer.is_err() && own.starts_the_machine)
@@ -93,6 +101,7 @@ async fn running(machine: &Machine) -> Result<Record> {
     }
     let record = existing(machine)?;
     answer?;
+    let awake = control::keep_awake(machine).await;
     start::while_alive(machine, driver::stall_timer(&record), Agent::of(machine).clock(0)).await?;
-    Ok(record)
+    Ok((record, awake))
 }

@@ -34,7 +34,7 @@ pub fn write_script(machine: &Machine, program: &Path) -> Result<PathBuf> {
 
 /// Returns nerdctl's exit code.
 pub async fn run(machine: &Machine, arguments: Vec<String>) -> Result<u8> {
-    let record = super::running(machine).await?;
+    let (record, _awake) = super::running(machine).await?;
     let own = std::env::current_dir()?;
     let directory = record.in_guest(&own);
     let mut words =

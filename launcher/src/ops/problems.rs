@@ -9,6 +9,7 @@ use crate::agent::Agent;
 use crate::engine;
 use crate::model::size::Size;
 use crate::store::{self, Machine, Record};
+use crate::supervisor::control::{self, Request};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const NEARLY_ALL_PERCENT: u64 = 90;
@@ -41,7 +42,10 @@ pub fn of_rosetta(usage: &Usage) -> Option<Check> {
 
 /// Of the host's disk, and of the guest if that answers.
 pub async fn find(machine: &Machine, record: &Record) -> Vec<Check> {
-    let mut problems = of_guest(machine, record, &usage(machine).await);
+    let is_asleep = record.spec.idle_sleep.0.is_some()
+        && control::ask(machine, Request::Status).await.is_ok_and(|own| own.is_asleep);
+    let usage = if is_asleep { Usage::default() } else { usage(machine).await };
+    let mut problems = of_guest(machine, record, &usage);
     if let Some(free) =
         store::free_space(&machine.directory).filter(|own| *own < LITTLE_HOST_DISK_BYTES)
     {

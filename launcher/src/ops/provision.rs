@@ -14,6 +14,7 @@ use crate::model::text;
 const RUN_ONCE: &str = r#"mkdir -p /run/slipway/provision; script=/run/slipway/provision/$1
     cat >"$script"
     ! cmp -s "$script" "$script.done" || exit 0
+    [[ ! -e /.slipway/data/packages/outdated ]] || systemctl start slipway-packages || :
     chown "$2" "$script"; chmod 700 "$script"; cd /
     [[ $2 == root ]] || export HOME=/home/$2
     setpriv --reuid="$2" --regid="$2" --init-groups "$script" >"$script.log" 2>&1 </dev/null ||

@@ -10,7 +10,7 @@ use super::Slipway;
 use crate::config::cluster::plan::Plan;
 use crate::config::consent::{Consent, Purpose};
 use crate::config::shares::Shares;
-use crate::config::values::{ImageName, Name};
+use crate::config::values::{IdleSleep, ImageName, Name, Names};
 use crate::config::{
     Layers, MachineSpec, Mount, Origin, Origins, Project, Resolved, Settings, SettingsFile,
 };
@@ -147,6 +147,9 @@ impl Slipway {
         let mut spec = settings.spec();
         spec.host_loopback &= !is_sandbox;
         spec.full_sync &= !is_sandbox;
+        if is_sandbox {
+            (spec.names, spec.idle_sleep) = (Names::Off, IdleSleep(None));
+        }
         let clusters = Plan::all(&settings, &made)?;
         if let Some(kernel) = spec.own_kernel().filter(|kernel| !kernel.is_whole()) {
             bad_input!(

@@ -43,7 +43,7 @@ impl Slipway {
     /// Saves the disk and the settings, and the memory if the machine runs. It replaces one of this name.
     pub async fn save_snapshot(&self, name: &Name) -> Result<()> {
         let Self { machine, reporter, .. } = self;
-        let _lock = machine.lock(reporter).await?;
+        let _lock = self.lock_awake().await?;
         let record = super::existing(machine)?;
         let snapshot = machine.snapshot(name);
         save::save(machine, &record, &snapshot, reporter).await?;
@@ -62,7 +62,7 @@ impl Slipway {
     /// boots the snapshot's disk, and leaves its memory.
     pub async fn restore_snapshot(&self, name: &Name, cold: bool) -> Result<()> {
         let Self { machine, paths, reporter } = self;
-        let _lock = machine.lock(reporter).await?;
+        let _lock = self.lock_awake().await?;
         let snapshot = existing(machine, name)?;
         let saved = snapshot.record(machine)?;
         let today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
@@ -108,7 +108,7 @@ impl Slipway {
         if machine.kubeconfig().exists() {
             // The others stay, or kubectl would turn to another cluster meanwhile.
             let is_kept = |context: &str| {
-                record.clusters.keys().any(|name| cluster::context_name(machine, name) == context)
+                record.clusters.keys().any(|name| machine.context_name(name) == context)
             };
             cluster::remove_contexts(machine, |context| !is_kept(context), reporter)?;
         }
@@ -120,7 +120,7 @@ impl Slipway {
             reporter,
         )?;
         let record = up::bring_up(machine, paths, &resolved, occasion, reporter).await?;
-        summary::announce(machine, &record, reporter);
+        summary::announce(machine, &record, reporter).await;
         Ok(())
     }
 

@@ -77,6 +77,8 @@ fn prepare(
             name_servers: spec.dns.clone(),
             hosts: spec.dns_hosts.iter().map(|(name, to)| (name.0.clone(), to.0.clone())).collect(),
             egress: resolved.egress.clone(),
+            // The supervisor finds one.
+            name_proxy_port: None,
         }),
         vsock: Some(Vsock { socket: machine.agent_socket(), guest_port: VSOCK_PORT }),
         shares: record.all_shares().into_iter().flat_map(devices).collect(),

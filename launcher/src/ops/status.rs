@@ -22,8 +22,8 @@ use crate::model::error::{self, ErrorCode, Failure};
 use crate::model::scalar::choice;
 use crate::platform::activity::Activity;
 use crate::store::{Machine, Record, check_free_space};
-use crate::supervisor::PortStatus;
 use crate::supervisor::control::{self, Request};
+use crate::supervisor::{NamesStatus, PortStatus};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const CPU_SAMPLE: Duration = Duration::from_millis(250);
@@ -32,6 +32,7 @@ choice!(/// What a machine is doing.
 State, "a state", {
     Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
     Failed = "failed", Stopping = "stopping", Suspended = "suspended", Unresponsive = "unresponsive",
+    Asleep = "asleep",
 });
 
 /// A machine as it is now. The JSON form is stable: it only ever gains keys.
@@ -67,6 +68,8 @@ pub struct Status {
     pub cluster_health: BTreeMap<Name, String>,
     /// Those that are forwarded, or should be.
     pub ports: Vec<PortStatus>,
+    /// Where containers and Services are reached by name, unless that is turned off.
+    pub names: Option<NamesStatus>,
     /// The host's directories that the guest has.
     pub mounts: Vec<Shared>,
     /// By the guest's clock.
@@ -109,8 +112,8 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> Status {
         .map(Failure::to_string);
     let supervisor = supervisor.ok();
     let health: Option<Health> = match &supervisor {
-        Some(_) => health(machine).await,
-        None => None,
+        Some(supervisor) if !supervisor.is_asleep => health(machine).await,
+        _ => None,
     };
     let activity = machine.activity();
     let is_being_started =
@@ -122,6 +125,7 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> Status {
         (None, _) if machine.suspension().exists() => (State::Suspended, None),
         (None, _) => (State::Stopped, std::fs::read_to_string(machine.failure_file()).ok()),
         (Some(supervisor), _) if supervisor.is_stopping => (State::Stopping, None),
+        (Some(supervisor), _) if supervisor.is_asleep => (State::Asleep, None),
         (_, Some(EngineState::Ready)) => (State::Running, None),
         (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
         // A command that saves it has paused it.
@@ -157,6 +161,7 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> Status {
         kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
         clusters,
         cluster_health: BTreeMap::new(),
+        names: supervisor.as_ref().and_then(|supervisor| supervisor.names.clone()),
         ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
         mounts: shares
             .filter(|own| !own.is_temporary || own.access != Access::Hidden)

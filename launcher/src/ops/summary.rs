@@ -2,17 +2,18 @@
 
 use slipway_vz::Mac;
 
-use crate::cluster;
 use crate::engine::{self, registry};
+use crate::integrations::clients;
 use crate::integrations::contexts::docker::DockerConfig;
 use crate::integrations::contexts::kube::Kubeconfig;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record};
+use crate::supervisor::control::{self, Request};
 
-pub fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
+pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
     let engine = engine::of(record.spec.engine);
     let is_ours = |context: &String| {
-        record.clusters.keys().any(|name| cluster::context_name(machine, name) == *context)
+        record.clusters.keys().any(|name| machine.context_name(name) == *context)
     };
     let docker = DockerConfig::of_user()
         .and_then(|config| config.current())
@@ -45,7 +46,7 @@ pub fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
         };
         reporter.say(&format!(
             "kubectl {state}; `kubectl config use-context {}` changes that.",
-            cluster::context_name(machine, name)
+            machine.context_name(name)
         ));
     }
     if !engine.features().follows_context {
@@ -57,6 +58,35 @@ pub fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
     }
     if let Some(port) = record.spec.registry {
         reporter.say(&format!("The registry is {}.", registry::name(port)));
+    }
+    let names = control::ask(machine, Request::Status)
+        .await
+        .ok()
+        .and_then(|own| own.names)
+        .unwrap_or_default();
+    let has_ingress = record.clusters.values().any(|own| own.ingress_image.is_some());
+    match (names.url, names.error) {
+        (Some(url), _) => {
+            reporter.say(&format!("Containers are at {}.", url.replacen("//", "//NAME.", 1)));
+            if has_ingress {
+                reporter
+                    .say(&format!("The ingress is at {}.", url.replacen("//slipway", "//HOST", 1)));
+            }
+        }
+        (_, Some(cause)) => reporter.say(&format!("warning: names are not served: {cause}.")),
+        _ if has_ingress && !machine.is_sandbox => reporter
+            .say("warning: the ingress is reached by name, and `names` or `ports` turns that off."),
+        _ => {}
+    }
+    let needed =
+        [("docker", engine.features().follows_context), ("kubectl", !record.clusters.is_empty())];
+    for (client, _) in needed
+        .into_iter()
+        .filter(|(client, is_needed)| *is_needed && !clients::is_on_the_path(client))
+    {
+        reporter.say(&format!(
+            "note: {client} is not on your path; `slipway tools install` fetches it."
+        ));
     }
     if record.spec.rosetta
         && Mac::this().is_some_and(|mac| mac.is_apple_silicon && !mac.has_rosetta)

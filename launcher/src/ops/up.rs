@@ -43,7 +43,7 @@ impl Slipway {
         // Once before the lock, which is the first thing written, and again for what changed meanwhile.
         resolve()?;
         machine.check_socket_paths()?;
-        let _lock = machine.lock(reporter).await?;
+        let _lock = self.lock_awake().await?;
         let resolved = resolve()?;
         resolved.name_the_file(reporter);
         if let Some(hint) = machine.typo_hint() {
@@ -53,7 +53,7 @@ impl Slipway {
             wake_to_stop(machine, paths, reporter).await?;
         }
         let record = bring_up(machine, paths, &resolved, occasion, reporter).await?;
-        summary::announce(machine, &record, reporter);
+        summary::announce(machine, &record, reporter).await;
         Ok(())
     }
 }

@@ -11,3 +11,8 @@ pub mod reporter;
 pub mod socket_links;
 pub mod sockets;
 pub mod yaml;
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, and this stays on the host")]
+pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

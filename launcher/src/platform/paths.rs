@@ -67,6 +67,11 @@ pub fn resolved(path: &Path) -> PathBuf {
 }
 
 impl Paths {
+    /// Holds the certificate authority. No machine's directory has a dot.
+    pub fn authority(&self) -> PathBuf {
+        self.machines.join(".authority")
+    }
+
     pub fn find(helper: PathBuf) -> Result<Self> {
         let mut paths = match from_environment("SLIPWAY_HOME")? {
             Some(home) => Self {

@@ -45,6 +45,12 @@ impl Keys {
         Ok(Self { user: load_or_create(&Self::identity_file(machine))?, host })
     }
 
+    /// With this the nodes get images from the guest.
+    pub fn image_token(&self) -> Result<String> {
+        let secret = self.host.key_data().ed25519().context("the host key is not Ed25519")?;
+        Ok(slipway_images::sha256_of_bytes(&[b"images", &secret.private.as_ref()[..]].concat()))
+    }
+
     /// Pins the host key for OpenSSH.
     pub fn write_known_hosts(&self, machine: &Machine) -> Result<()> {
         let line = format!("{} {}\n", machine.name(), self.host.public_key().to_openssh()?);

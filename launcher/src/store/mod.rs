@@ -1,5 +1,6 @@
 //! A machine's directory, and what is stored in it.
 
+pub mod authority;
 pub mod binds;
 pub mod console;
 mod disk;
@@ -23,6 +24,7 @@ use slipway_images::Progress;
 
 pub use self::keys::Keys;
 pub use self::record::{ClusterRecord, Record};
+use crate::config::cluster::plan::DEFAULT_NAME;
 use crate::config::values::Name;
 use crate::model::error::{ErrorCode, FULL_DISK_HINT, Failure};
 use crate::model::size::Size;
@@ -165,6 +167,11 @@ impl Machine {
         } else {
             format!("slipway-{}", self.profile)
         }
+    }
+
+    /// Neither part of the name can hold a dot, so no two clusters share one.
+    pub fn context_name(&self, cluster: &Name) -> String {
+        if cluster.0 == DEFAULT_NAME { self.name() } else { format!("{}.{cluster}", self.name()) }
     }
 
     /// The command line that runs `subcommand` on this machine.

@@ -63,6 +63,10 @@ pub struct ClusterRecord {
     pub is_main: bool,
     /// The `hosts.toml` of each registry for which its kind configuration has mirrors.
     pub configured_hosts: BTreeMap<String, String>,
+    pub has_engine_images: bool,
+    pub has_image_cache: bool,
+    /// Of the ingress controller, if that is installed.
+    pub ingress_image: Option<String>,
     /// What its nodes have been told of registries.
     pub registry_hosts: BTreeMap<String, String>,
     /// What has been loaded because the settings ask for it.

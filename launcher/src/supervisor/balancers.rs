@@ -16,7 +16,7 @@ use super::retry::FailureLog;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, EngineApi, Published, http};
-use crate::kube_api::ApiServer;
+use crate::kube_api::{ApiServer, items};
 
 const SERVICES: &str = "/api/v1/services?fieldSelector=spec.type%3DLoadBalancer";
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -79,11 +79,12 @@ impl Balancers {
     }
 
     async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
-        let changed = Arc::new(Notify::new());
+        let server = server.within(&self.api, &self.api.containers().await.unwrap_or_default());
+        let changed = Notify::new();
         let listen = async {
             let mut failures = FailureLog::new("watch a cluster's Services");
             loop {
-                failures.note(server.watch(SERVICES, Arc::clone(&changed)).await);
+                failures.note(server.watch(SERVICES, &changed).await);
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             }
         };
@@ -104,16 +105,13 @@ impl Balancers {
         let node = containers.iter().find(|node| {
             node.is_running && node.is_node() && node.label(CLUSTER_LABEL) == Some(&cluster.0)
         });
-        let name = &node.context("no node runs")?.name;
-        let inspect = ["container", "inspect", "--format={{.State.Pid}}", "--", name];
-        Ok(self.api.agent.run(self.api.engine.client_command(&inspect)).await?.trim().parse()?)
+        self.api.process_of(&node.context("no node runs")?.name).await
     }
 
     async fn apply(&self, name: &Name, server: &ApiServer) -> Result<()> {
         let list = server.get(SERVICES).await?;
         let is_ours = |service: &&Value| service["spec"]["loadBalancerClass"].is_null();
-        let services: Vec<_> =
-            list["items"].as_array().into_iter().flatten().filter(is_ours).collect();
+        let services: Vec<_> = items(&list).iter().filter(is_ours).collect();
         let pid = if services.is_empty() { 0 } else { self.process_of_a_node(name).await? };
         let all = services.iter().flat_map(|service| ports_of(service, pid));
         self.ports.set(Source::Cluster(name.clone()), all.collect()).await;

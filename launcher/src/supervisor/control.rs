@@ -12,21 +12,24 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
 use super::balancers::Balancers;
 use super::forward;
+use super::names::{NameProxy, NamesStatus};
 use super::ports::{PortStatus, Ports};
 use super::saving::Saver;
+use super::sleep::Sleep;
 use super::sync::Clock;
 use crate::agent::read_message;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
+use crate::driver;
 use crate::model::error::{self, ErrorCode, Failure};
 use crate::model::ports::Protocol;
-use crate::store::Machine;
+use crate::store::{Machine, Record};
 
 /// For a request that the supervisor answers without the guest.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -53,6 +56,8 @@ pub enum Request {
     Snapshot(PathBuf),
     /// Saves the guest's memory, and stops.
     Suspend,
+    /// Is answered once the machine is awake, which it stays until the asker hangs up.
+    KeepAwake,
 }
 
 /// The answer to every request.
@@ -67,20 +72,40 @@ pub struct Status {
     pub error: Option<String>,
     /// A port of a sandbox that another program has had, since the ports were last refreshed.
     pub conflict: Option<SocketAddr>,
+    #[serde(default)]
+    pub is_asleep: bool,
+    pub names: Option<NamesStatus>,
+}
+
+/// The machine does not sleep while a command has this.
+pub struct Awake {
+    _connection: Option<UnixStream>,
+}
+
+async fn exchange(machine: &Machine, request: &Request) -> std::io::Result<(Status, UnixStream)> {
+    let mut stream = UnixStream::connect(machine.control_socket()).await?;
+    stream.write_all(&protocol::encode(request)?).await?;
+    Ok((read_message(&mut stream).await?, stream))
+}
+
+/// Does nothing for a machine that is not running, or does not answer. What comes next will say so.
+pub async fn keep_awake(machine: &Machine) -> Awake {
+    let record = Record::load(machine).ok().flatten().filter(|own| own.spec.idle_sleep.0.is_some());
+    let Some(record) = record else { return Awake { _connection: None } };
+    let answer = tokio::time::timeout(
+        driver::stall_timer(&record).limit,
+        exchange(machine, &Request::KeepAwake),
+    );
+    Awake { _connection: answer.await.ok().and_then(Result::ok).map(|own| own.1) }
 }
 
 pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
-    let exchange = async {
-        let mut stream = UnixStream::connect(machine.control_socket()).await?;
-        stream.write_all(&protocol::encode(&request)?).await?;
-        read_message(&mut stream).await
-    };
     let is_quick = matches!(request, Request::Status | Request::Stop(_));
     let limit = if is_quick { ANSWER_TIMEOUT } else { Duration::MAX };
-    let Ok(answer) = tokio::time::timeout(limit, exchange).await else {
+    let Ok(answer) = tokio::time::timeout(limit, exchange(machine, &request)).await else {
         bail!(unresponsive(machine, "the machine's supervisor"));
     };
-    answer.with_context(|| {
+    answer.map(|own| own.0).with_context(|| {
         let hint = format!("start it with `{}`", machine.command("up"));
         Failure::new(ErrorCode::NotRunning, "the machine is not running", hint)
     })
@@ -131,7 +156,9 @@ pub(super) struct Controls {
     pub ports: Arc<Ports>,
     pub balancers: Arc<Balancers>,
     pub clock: Arc<Clock>,
-    pub saver: Saver,
+    pub saver: Arc<Saver>,
+    pub sleep: Sleep,
+    pub names: Option<Arc<NameProxy>>,
     pub stop: watch::Sender<Option<Stop>>,
 }
 
@@ -146,6 +173,10 @@ impl Controls {
     async fn answer(self: Arc<Self>, mut stream: UnixStream) -> Result<()> {
         let request = read_message(&mut stream).await?;
         let suspends = matches!(request, Request::Suspend);
+        let lease = match request {
+            Request::KeepAwake => Some(self.sleep.lease().await),
+            _ => None,
+        };
         let error = self.obey(request).await.err().map(|failure| error::describe(&failure));
         let must_stop = suspends && error.is_none();
         let status = Status {
@@ -154,17 +185,22 @@ impl Controls {
             ports: self.ports.status(),
             error,
             conflict: *self.ports.conflict(),
+            is_asleep: self.sleep.is_asleep(),
+            names: self.names.as_ref().map(|own| own.status()),
         };
         let answered = async { stream.write_all(&protocol::encode(&status)?).await }.await;
         if must_stop {
             ask_to_stop(&self.stop, Stop::AtOnce);
+        }
+        if lease.is_some() {
+            let _ = stream.read_u8().await;
         }
         Ok(answered?)
     }
 
     async fn obey(&self, request: Request) -> Result<()> {
         match request {
-            Request::Status => {}
+            Request::Status | Request::KeepAwake => {}
             Request::RefreshPorts => {
                 *self.ports.conflict() = None;
                 let _ = self.ports.refresh().await;

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::descriptors;
+use super::sleep::Sleep;
 use crate::agent::Agent;
 use crate::platform::sockets::Peers;
 
@@ -20,7 +21,7 @@ use crate::platform::sockets::Peers;
 const MAX_SENDERS: usize = 1024;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
-pub async fn serve(socket: UdpSocket, peers: Peers, agent: Agent, target: Target) {
+pub async fn serve(socket: UdpSocket, peers: Peers, agent: Agent, target: Target, sleep: Sleep) {
     let socket = Arc::new(socket);
     let mut senders: HashMap<SocketAddr, mpsc::Sender<Vec<u8>>> = HashMap::new();
     // Ends the conversations with this task, so that the port is free again at once.
@@ -41,6 +42,7 @@ pub async fn serve(socket: UdpSocket, peers: Peers, agent: Agent, target: Target
                 datagrams,
                 agent.clone(),
                 target.clone(),
+                sleep.clone(),
             ));
             senders.insert(sender, inbox);
         }
@@ -56,7 +58,9 @@ async fn converse(
     mut datagrams: mpsc::Receiver<Vec<u8>>,
     agent: Agent,
     target: Target,
+    sleep: Sleep,
 ) -> Result<()> {
+    let _lease = sleep.lease().await;
     let target =
         if sender.ip().is_loopback() { target } else { Target::ForRemoteClient(target.into()) };
     descriptors::check_room()?;

@@ -14,6 +14,7 @@ use tokio::sync::Semaphore;
 
 use super::descriptors;
 use super::retry::FailureLog;
+use super::sleep::Sleep;
 use crate::agent::Agent;
 use crate::platform::sockets::Peers;
 
@@ -54,17 +55,23 @@ impl Dialer {
     }
 }
 
-pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target) {
+pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target, sleep: Sleep) {
     let dialer = Arc::new(Dialer::new(agent, target));
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
         if descriptors::check_room().is_ok() {
-            tokio::spawn(relay(client.into_split(), Arc::clone(&dialer)));
+            tokio::spawn(relay(client.into_split(), Arc::clone(&dialer), sleep.clone()));
         }
     }
 }
 
-pub async fn serve_tcp(listener: TcpListener, peers: Peers, agent: Agent, target: Target) {
+pub async fn serve_tcp(
+    listener: TcpListener,
+    peers: Peers,
+    agent: Agent,
+    target: Target,
+    sleep: Sleep,
+) {
     let remote =
         Arc::new(Dialer::new(agent.clone(), Target::ForRemoteClient(target.clone().into())));
     let local = Arc::new(Dialer::new(agent, target));
@@ -73,12 +80,17 @@ pub async fn serve_tcp(listener: TcpListener, peers: Peers, agent: Agent, target
         let _ = client.set_nodelay(true);
         let dialer = if peer.ip().is_loopback() { &local } else { &remote };
         if peers.include(peer) && descriptors::check_room().is_ok() {
-            tokio::spawn(relay(client.into_split(), Arc::clone(dialer)));
+            tokio::spawn(relay(client.into_split(), Arc::clone(dialer), sleep.clone()));
         }
     }
 }
 
-async fn relay(client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), dialer: Arc<Dialer>) {
+async fn relay(
+    client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    dialer: Arc<Dialer>,
+    sleep: Sleep,
+) {
+    let _lease = sleep.lease().await;
     match dialer.dial().await {
         Ok(guest) => join(client, guest).await,
         Err(cause) => tracing::debug!("a client is turned away: {cause:#}"),

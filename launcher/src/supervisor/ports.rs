@@ -14,7 +14,8 @@ use tokio::task::JoinHandle;
 
 use super::exposure::{Source, merged, of_listener};
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
-use super::{datagrams, descriptors, forward};
+use super::sleep::Sleep;
+use super::{datagrams, descriptors, forward, web_ports};
 use crate::engine::port_ranges::PortRange;
 use crate::engine::{EngineApi, Published};
 use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
@@ -54,6 +55,7 @@ pub struct Ports {
     refreshing: tokio::sync::Mutex<()>,
     exposure: Exposure,
     is_sandbox: bool,
+    sleep: Sleep,
     /// The first port of a sandbox at which its command would have reached another program.
     conflict: Mutex<Option<SocketAddr>>,
 }
@@ -94,6 +96,7 @@ impl Ports {
         registry: Option<Published>,
         exposure: Exposure,
         is_sandbox: bool,
+        sleep: Sleep,
     ) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
         Self {
@@ -104,6 +107,7 @@ impl Ports {
             refreshing: tokio::sync::Mutex::default(),
             exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
             is_sandbox,
+            sleep,
             conflict: Mutex::default(),
         }
     }
@@ -218,6 +222,9 @@ impl Ports {
             task.abort();
             let _ = task.await;
         }
+        let is_new = |port: &&Published| port.protocol == Protocol::Tcp && !self.is_open(port);
+        web_ports::vacate(wanted.iter().filter(is_new).map(|port| port.on_host.port()).collect())
+            .await;
         let mut forwards = self.forwards();
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
@@ -260,10 +267,12 @@ impl Ports {
         let target =
             port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
         match port.protocol {
-            Protocol::Tcp => TcpListener::from_std(socket.into())
-                .map(|listener| tokio::spawn(forward::serve_tcp(listener, peers, agent, target))),
-            Protocol::Udp => UdpSocket::from_std(socket.into())
-                .map(|socket| tokio::spawn(datagrams::serve(socket, peers, agent, target))),
+            Protocol::Tcp => TcpListener::from_std(socket.into()).map(|listener| {
+                tokio::spawn(forward::serve_tcp(listener, peers, agent, target, self.sleep.clone()))
+            }),
+            Protocol::Udp => UdpSocket::from_std(socket.into()).map(|socket| {
+                tokio::spawn(datagrams::serve(socket, peers, agent, target, self.sleep.clone()))
+            }),
         }
         .map(|task| (address, task))
         .map_err(|error| error.to_string())

@@ -8,7 +8,7 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 
 use super::upstream;
-use crate::{Config, GATEWAY};
+use crate::{Config, GATEWAY, NAME_PROXY, within_domain};
 
 /// Ours, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
 const NAMES_OF_THE_HOST: [&str; 7] = [
@@ -81,6 +81,9 @@ fn own_addresses(asked: &str, config: &Config) -> Option<Result<Vec<IpAddr>, RCO
     match target.parse() {
         Ok(address) if is_users => Some(Ok(vec![address])),
         _ if NAMES_OF_THE_HOST.contains(&target) => Some(Ok(vec![GATEWAY.into()])),
+        _ if config.name_proxy_port.is_some() && within_domain(target).is_some() => {
+            Some(Ok(vec![NAME_PROXY.into()]))
+        }
         _ if config.hosts.contains_key(target) => Some(Err(RCODE::NameError)),
         _ => is_users.then(|| look_up(target)),
     }
@@ -138,19 +141,20 @@ mod tests {
             ("circle.test", "circle.test"),
         ];
         let hosts = hosts.map(|(name, target)| (name.into(), target.into())).into();
-        let config = Config { hosts, ..Config::default() };
+        let config = Config { hosts, name_proxy_port: Some(1), ..Config::default() };
         let found =
             |name| own_addresses(name, &config).map(|own| own.map(|all| all[0].to_string()));
         for (name, address) in [
             ("alias.test", "192.0.2.7"),
             ("mine.test", "192.168.211.1"),
+            ("web.shop.slipway.localhost", "192.168.211.80"),
             ("host.rancher-desktop.internal", "192.168.211.1"),
             ("gateway.docker.internal", "192.0.2.8"),
         ] {
             assert_eq!(found(name), Some(Ok(address.into())), "{name}");
         }
         assert_eq!(found("circle.test"), Some(Err(RCODE::NameError)));
-        assert_eq!([found("other.test"), found("192.0.2.9")], [None, None]);
+        assert_eq!([found("notslipway.localhost"), found("192.0.2.9")], [None, None]);
     }
 
     #[test]

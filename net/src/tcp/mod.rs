@@ -6,7 +6,7 @@ mod wire;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
@@ -153,7 +153,7 @@ impl Connections {
     pub fn receive(
         &mut self,
         packet: &Ipv4Packet<&[u8]>,
-        host: Ipv4Addr,
+        host: SocketAddrV4,
         resolver: &Resolver,
         watcher: &mut Watcher,
         link: &mut Link,
@@ -190,7 +190,7 @@ impl Connections {
         let socket = if is_own(*key.remote.ip()) && key.remote.port() == dns::PORT {
             resolver.open_stream()
         } else {
-            dial(SocketAddrV4::new(host, key.remote.port()))
+            dial(host)
         };
         match socket
             .and_then(|s| Ok((watcher.watch(&s, Interest::READABLE | Interest::WRITABLE)?, s)))

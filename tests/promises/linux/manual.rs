@@ -10,6 +10,10 @@ use slipway_tests::Run;
 use super::mock::serve;
 use super::world::World;
 
+/// The mock runs no container, and no test reaches the makers' releases. Other tests have these commands.
+const NOT_FOR_THE_MOCK: [&str; 9] =
+    ["--ingress", "--selftest", "debug", "forward", "proxy", "ssh", "tools", "trust", "volume"];
+
 /// What the examples take for granted.
 fn set_up(world: &World) {
     let home = &world.home;
@@ -39,10 +43,11 @@ pub fn the_manuals_commands_run(world: &World) {
         pages.chain([root.join("README.md")]).filter(|page| page.extension().unwrap() == "md")
     {
         let text = fs::read_to_string(&page).unwrap().replace("cargo run --release --", "slipway");
-        // The mock runs no container. The end-to-end suite has the self-test.
+        let needs_a_guest =
+            |line: &str| line.split(' ').any(|word| NOT_FOR_THE_MOCK.contains(&word));
         let lines: Vec<&str> = text
             .lines()
-            .filter(|line| line.starts_with("    slipway ") && !line.contains("--selftest"))
+            .filter(|line| line.starts_with("    slipway ") && !needs_a_guest(line))
             .collect();
         for line in &lines {
             println!("{}:{line}", page.display());

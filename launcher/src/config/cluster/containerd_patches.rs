@@ -14,7 +14,7 @@ pub const HOSTS_DIRECTORY: &str = "/etc/containerd/certs.d";
 /// What has `registry` in version 2 of containerd's settings, and in later ones.
 const PLUGINS: [&str; 2] = ["io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images"];
 /// The directory for the registries that have none of their own.
-const ANY_REGISTRY: &str = "_default";
+pub const ANY_REGISTRY: &str = "_default";
 
 /// What has been taken out of the patches.
 #[derive(Default)]

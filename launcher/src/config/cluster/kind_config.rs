@@ -228,6 +228,13 @@ impl KindConfig {
         Ok(())
     }
 
+    /// Those that `extraPortMappings` name.
+    pub fn host_ports(&self) -> Vec<u16> {
+        let nodes = self.0["nodes"].as_array().into_iter().flatten();
+        let mappings = nodes.filter_map(|node| node["extraPortMappings"].as_array()).flatten();
+        mappings.filter_map(|own| own["hostPort"].as_u64()?.try_into().ok()).collect()
+    }
+
     pub fn text(&self) -> String {
         self.0.to_string()
     }

@@ -18,6 +18,8 @@ pub const DEFAULT_NAME: &str = "slipway";
 /// What the locked kind puts in front of several control planes.
 const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
 
+const INGRESS_IMAGE: &str = "docker.io/library/traefik:v3.7.1@sha256:6b9cbca6fac42ab0075f5437d8dc1685cfd188626d8d515839ea94f8b6271c42";
+
 pub const KIND_CONFIGURATION: &str = "kind configuration";
 
 #[derive(Clone, Debug)]
@@ -34,6 +36,11 @@ pub struct Plan {
     /// Of the configuration as it was read, without its comments and layout.
     pub config_digest: String,
     pub load: Vec<Loadable>,
+    /// Where these three are not set, a cluster that exists stays as it is.
+    pub engine_images: Option<bool>,
+    pub image_cache: Option<bool>,
+    pub ingress: Option<bool>,
+    pub ingress_image: String,
 }
 
 impl Plan {
@@ -59,6 +66,14 @@ impl Plan {
             kind_file: settings.kind_config.clone(),
             config_digest,
             load: settings.load.iter().flat_map(|list| list.0.clone()).collect(),
+            engine_images: settings.engine_images.as_ref().map(|switch| switch.0),
+            image_cache: settings.image_cache.as_ref().map(|switch| switch.0),
+            ingress: settings.ingress.as_ref().map(|switch| switch.0),
+            ingress_image: settings
+                .ingress_image
+                .as_ref()
+                .map_or(INGRESS_IMAGE, |own| &own.0)
+                .into(),
         })
     }
 

@@ -50,6 +50,7 @@ impl From<Summary> for Container {
         let routed = networks.clone().filter(|(_, network)| network["Gateway"] != "");
         Self {
             id: summary.id,
+            addresses: super::addresses_in(&summary.network_settings),
             port_ranges: PortRange::all_in(&summary.host_config),
             ipv4: routed
                 .filter_map(|(_, network)| network["IPAddress"].as_str()?.parse().ok())
@@ -105,6 +106,11 @@ pub async fn load_image(api: &EngineApi, mut archive: Input<'_>) -> Result<()> {
 }
 
 impl EngineApi {
+    /// For an answer that is read as it comes.
+    pub async fn stream(&self, path: &str) -> Result<Response> {
+        send(self, &format!("GET {path}")).await
+    }
+
     /// `what` completes "the engine could not".
     pub async fn get(&self, path: &str, what: &str) -> Result<Value> {
         let response = send(self, &format!("GET {path}")).await?;

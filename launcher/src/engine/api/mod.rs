@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 use slipway_guest::boot::LISTEN_LABEL;
 use slipway_images::Progress;
 use tokio::sync::Notify;
@@ -34,13 +35,15 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub is_running: bool,
-    pub(super) labels: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
     /// The published address, the container's own port, and the protocol.
     pub(super) ports: Vec<(SocketAddr, u16, Protocol)>,
     pub port_ranges: Vec<PortRange>,
     /// On each of its networks that has a way out.
     pub(super) ipv4: Vec<Ipv4Addr>,
     pub(super) ipv6: Option<Ipv6Addr>,
+    /// On all its networks.
+    pub addresses: Vec<IpAddr>,
 }
 
 /// A port for the host to forward.
@@ -132,9 +135,23 @@ impl Container {
     }
 }
 
+/// In the `NetworkSettings` of any engine.
+fn addresses_in(settings: &Value) -> Vec<IpAddr> {
+    let networks = settings["Networks"].as_object().into_iter().flat_map(|all| all.values());
+    let texts = networks.flat_map(|own| [&own["IPAddress"], &own["GlobalIPv6Address"]]);
+    texts.filter_map(|text| text.as_str()?.parse().ok()).collect()
+}
+
 /// Engines leave out the address of a port that is published at all of them.
 pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
     SocketAddr::new(ip.and_then(|ip| ip.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port)
+}
+
+/// `None` if the container does not run.
+pub fn first_process(inspection: &Value) -> Option<u32> {
+    let state =
+        Some(&inspection["State"]).filter(|own| own["Running"] == true || own["Paused"] == true)?;
+    state["Pid"].as_u64().and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0)
 }
 
 impl EngineApi {
@@ -147,6 +164,34 @@ impl EngineApi {
             true => docker::containers(self).await,
             false => nerdctl::containers(self).await,
         }
+    }
+
+    /// All that the engine knows of the container that has this name or ID.
+    pub async fn describe(&self, name: &str) -> Result<Value> {
+        if self.engine.features().has_docker_api {
+            return self.inspect(&super::http::escaped(name)).await;
+        }
+        let inspect = self.engine.client_command(&["container", "inspect", "--", name]);
+        let list: Vec<Value> = serde_json::from_str(&self.agent.run(inspect).await?)?;
+        list.into_iter().next().with_context(|| format!("there is no container {name}"))
+    }
+
+    /// The number in the guest of a container's first process.
+    pub async fn process_of(&self, name: &str) -> Result<u32> {
+        first_process(&self.describe(name).await?).with_context(|| format!("{name} has stopped"))
+    }
+
+    /// Whether a container runs that is not one of `ignored`.
+    pub async fn runs_any(&self, ignored: impl Fn(&Container) -> bool) -> Result<bool> {
+        const TASKS: &str =
+            r#"for own in $(ctr namespaces list -q); do ctr -n "$own" tasks list -q; done"#;
+        let running = self.containers().await?.into_iter().filter(|own| own.is_running);
+        let (ignored, others): (Vec<_>, Vec<_>) = running.partition(ignored);
+        // nerdctl sees only one of containerd's namespaces.
+        Ok(!others.is_empty()
+            || !self.engine.features().has_docker_api
+                && self.agent.run(self.engine.script(TASKS, &[])).await?.lines().count()
+                    > ignored.len())
     }
 
     /// Notifies `changed` at once, and whenever a container starts or stops, until the engine does.

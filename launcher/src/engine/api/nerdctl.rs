@@ -44,6 +44,7 @@ fn container(inspection: &Value) -> Container {
         labels: labels.map(|(key, value)| (key.clone(), text(value))).collect(),
         ports: ports.collect(),
         ipv6: text(&network["GlobalIPv6Address"]).parse().ok(),
+        addresses: super::addresses_in(network),
         ..Container::default()
     }
 }

@@ -45,8 +45,8 @@ const UNREMARKABLE: [(&str, &str); 28] = [
     ("vmtype", "qemu"),
     ("vmtype", "vz"),
 ];
-/// Colima's guest is Ubuntu, and was Alpine.
-const PACKAGE_MANAGERS: [&str; 6] = ["apt", "apt-get", "add-apt-repository", "dpkg", "snap", "apk"];
+/// Colima's guest is Ubuntu, and was Alpine. Ours has only Debian's.
+const PACKAGE_MANAGERS: [&str; 3] = ["add-apt-repository", "snap", "apk"];
 
 fn reason_for(key: &str) -> &'static str {
     match key {
@@ -207,10 +207,7 @@ impl Translation {
         match package_manager_in(script) {
             Some(program) => self.leave(
                 key,
-                &format!(
-                    "a script calls {program}, and the guest's packages are fixed; run that program in a \
-                     container, or have a script put it in /usr/local/bin"
-                ),
+                &format!("a script calls {program}, which a Debian guest lacks; use apt-get there"),
             ),
             None => self.carry(key, &["provision", ""], json!({ "mode": mode, "script": script })),
         }

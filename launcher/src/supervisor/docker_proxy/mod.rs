@@ -3,6 +3,7 @@
 //! takes over ranges of ports, and keeps `docker save` from writing an archive that kind cannot load.
 
 mod binds;
+mod polls;
 mod published;
 mod ranges;
 mod request;
@@ -21,12 +22,14 @@ use slipway_guest::protocol::Target;
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, Notify, oneshot};
 
 use self::request::{Body, Head};
 use super::descriptors;
 use super::forward::{self, BUFFER_BYTES, Dialer};
 use super::ports::Ports;
+use super::sleep::{Lease, Sleep};
+use super::web_ports;
 use crate::agent::Agent;
 use crate::engine::EngineApi;
 use crate::store::binds::Binds;
@@ -35,6 +38,8 @@ use crate::store::{Machine, Record};
 /// Of a container or a volume that is to be created.
 const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
 const HANG_UP_INTERVAL: Duration = Duration::from_secs(5);
+/// After this much silence the answer to a poll counts as whole.
+const ANSWER_PAUSE: Duration = Duration::from_millis(100);
 
 /// What the two directions of one connection share. Clients wait for each answer, so the engine's
 /// next bytes belong to the last request.
@@ -44,11 +49,25 @@ struct Connection {
     engine_has_ended: AtomicBool,
     /// Is told whether the next answer takes the connection over.
     on_answer: Mutex<Option<oneshot::Sender<bool>>>,
+    /// That of the last request, and whether its answer has begun.
+    lease: Mutex<Option<(Lease, bool)>>,
+    has_answered: Notify,
 }
 
 impl Connection {
     async fn answer(&self, bytes: &[u8]) -> io::Result<()> {
+        self.lease.lock().await.iter_mut().for_each(|(_, is_answered)| *is_answered = true);
+        self.has_answered.notify_one();
         self.to_client.lock().await.write_all(bytes).await
+    }
+
+    /// A client may keep its connection for ever after a poll.
+    async fn keep_ending_polls(&self) {
+        loop {
+            self.has_answered.notified().await;
+            while tokio::time::timeout(ANSWER_PAUSE, self.has_answered.notified()).await.is_ok() {}
+            self.lease.lock().await.take_if(|(own, is_answered)| own.is_of_a_poll && *is_answered);
+        }
     }
 
     /// Nobody reads from a client while the engine does not, so its death would go unnoticed.
@@ -71,6 +90,8 @@ pub struct DockerProxy {
     host_paths: Arc<binds::HostPaths>,
     ports: Arc<Ports>,
     takes_ranges: bool,
+    sleep: Sleep,
+    polls: polls::Polls,
 }
 
 /// The key of a JSON object, which Go reads in any letter case.
@@ -102,6 +123,7 @@ impl DockerProxy {
         record: &Record,
         ports: Arc<Ports>,
         ssh_agent: Option<PathBuf>,
+        sleep: Sleep,
     ) -> Arc<Self> {
         let api = EngineApi::of(machine, record);
         let has_default_address = ranges::DEFAULT_ADDRESS_KEYS
@@ -119,6 +141,8 @@ impl DockerProxy {
                 forwards_ssh_agent: record.spec.forward_agent,
             }),
             ports,
+            sleep,
+            polls: polls::Polls::default(),
         })
     }
 
@@ -133,38 +157,74 @@ impl DockerProxy {
     }
 
     async fn converse(self: Arc<Self>, client: UnixStream) {
-        let engine = match self.engine.dial().await {
-            Ok(engine) => engine,
-            Err(cause) => return refuse(client, &format!("{cause:#}")).await,
-        };
         let (from_client, to_client) = client.into_split();
-        let (from_engine, mut to_engine) = engine.into_split();
+        let mut from_client = BufReader::with_capacity(BUFFER_BYTES, from_client);
+        let head = Head::read(&mut from_client).await.ok().filter(|own| !own.bytes.is_empty());
+        let Some(head) = head else { return };
         let connection = Connection {
             to_client: Mutex::new(to_client),
             changes_ports: AtomicBool::new(false),
             engine_has_ended: AtomicBool::new(false),
             on_answer: Mutex::new(None),
+            lease: Mutex::new(None),
+            has_answered: Notify::new(),
+        };
+        let subscription = match self.recorded_answer(&head) {
+            Some(answer) => connection.answer(&answer).await.ok().and(None),
+            None if self.is_subscription(&head) => Some(head),
+            None => self.relay(head, &mut from_client, &connection).await,
+        };
+        if let Some(head) = subscription {
+            drop(connection.lease);
+            let _ =
+                self.serve_subscription(head, from_client, connection.to_client.into_inner()).await;
+        }
+    }
+
+    /// Returns at the connection's end, or with a request that is a subscription.
+    async fn relay(
+        &self,
+        first: Head,
+        from_client: &mut (impl AsyncBufRead + Unpin),
+        connection: &Connection,
+    ) -> Option<Head> {
+        *connection.lease.lock().await = Some((self.lease_for(&first).await, false));
+        let (from_engine, mut to_engine) = match self.engine.dial().await {
+            Ok(engine) => engine.into_split(),
+            Err(cause) => {
+                return connection.answer(&refusal(&format!("{cause:#}"))).await.ok().and(None);
+            }
         };
         let requests = async {
-            let mut from_client = BufReader::with_capacity(BUFFER_BYTES, from_client);
-            let _ = self.pass_requests(&mut from_client, &mut to_engine, &connection).await;
+            if let Ok(Some(head)) =
+                self.pass_requests(first, from_client, &mut to_engine, connection).await
+            {
+                return Err(head);
+            }
             let _ = to_engine.shutdown().await;
+            Ok(())
         };
-        let both = async { tokio::join!(requests, self.pass_answers(from_engine, &connection)) };
+        let answers = async {
+            self.pass_answers(from_engine, connection).await;
+            Ok(())
+        };
         tokio::select! {
-            _ = both => {}
-            () = connection.until_client_has_gone() => {}
+            ended = async { tokio::try_join!(requests, answers) } => ended.err(),
+            () = connection.until_client_has_gone() => None,
+            () = connection.keep_ending_polls(), if self.sleep.idle_limit.is_some() => None,
+            // It is idle then, and its client makes another.
+            () = self.sleep.until_asleep() => None,
         }
     }
 
     async fn pass_requests(
         &self,
+        mut head: Head,
         client: &mut (impl AsyncBufRead + Unpin),
         engine: &mut (impl AsyncWrite + Unpin),
         connection: &Connection,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<Head>> {
         loop {
-            let head = Head::read(client).await?;
             let (on_answer, is_hijack) = oneshot::channel();
             *connection.on_answer.lock().await = head.may_hijack.then_some(on_answer);
             if let Some(target) = head.fetched()
@@ -172,16 +232,24 @@ impl DockerProxy {
             {
                 connection.answer(&response("200 OK", &answer)).await?;
                 if head.is_last {
-                    return Ok(());
+                    return Ok(None);
                 }
             } else if let Some(cause) = self.admit(&head, client, engine, connection).await? {
                 tracing::info!("a request to the engine is refused: {cause}");
                 connection.answer(&refusal(&cause)).await?;
             } else if head.body == Body::Rest || connection.engine_has_ended.load(Ordering::Relaxed)
             {
-                return Ok(());
+                return Ok(None);
             } else if head.may_hijack && is_hijack.await.unwrap_or(true) {
-                return tokio::io::copy_buf(client, engine).await.map(drop);
+                return tokio::io::copy_buf(client, engine).await.map(|_| None);
+            }
+            head = Head::read(client).await?;
+            if self.is_subscription(&head) {
+                return Ok(Some(head));
+            }
+            if !head.bytes.is_empty() {
+                let lease = self.lease_for(&head).await;
+                *connection.lease.lock().await = Some((lease, false));
             }
         }
     }
@@ -281,6 +349,7 @@ impl DockerProxy {
             (["containers", name, "start" | "restart"], Body::Bytes(_) | Body::Chunks) => {
                 let container = self.api.inspect(name).await.unwrap_or_default();
                 let wanted = published::fixed_ports(&container);
+                web_ports::vacate(wanted.iter().map(|own| own.0.port()).collect()).await;
                 let conflict = self.range_conflict(&container, &wanted).await;
                 if let Some(cause) = conflict.or_else(|| self.ports.blocker(&wanted)) {
                     // As the engine does when a start fails. `docker run --rm` waits for it.

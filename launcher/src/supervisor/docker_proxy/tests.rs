@@ -88,10 +88,21 @@ impl Rig {
                 tokio::spawn(be_the_guest(host, Arc::clone(&shared)));
             }
         });
-        let ports =
-            Ports::new(EngineApi::of(&machine, &record), None, record.spec.ports, is_sandbox);
-        let proxy =
-            DockerProxy::new(&machine, &record, ports.into(), Some(root.path().join("keys")));
+        let sleep = Sleep::new(None);
+        let ports = Ports::new(
+            EngineApi::of(&machine, &record),
+            None,
+            record.spec.ports,
+            is_sandbox,
+            sleep.clone(),
+        );
+        let proxy = DockerProxy::new(
+            &machine,
+            &record,
+            ports.into(),
+            Some(root.path().join("keys")),
+            sleep,
+        );
         let socket = root.path().join("docker.sock");
         tokio::spawn(Arc::clone(&proxy).serve(UnixListener::bind(&socket).unwrap()));
         Self {

@@ -1,0 +1,78 @@
+//! What a request of the distribution API asks for.
+
+use hyper::Uri;
+
+use super::blobs::Digest;
+
+#[derive(Debug, PartialEq)]
+pub enum Object {
+    Tag(String),
+    Manifest(Digest),
+    Blob(Digest),
+}
+
+/// Its texts are fit for a URL, and for containerd's filters.
+#[derive(Debug, PartialEq)]
+pub struct Pull {
+    pub registry: String,
+    pub repository: String,
+    pub object: Object,
+}
+
+fn plain(text: &str, further: &str) -> Option<String> {
+    let is_plain = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c) || further.contains(c))
+        && !text.contains("/.");
+    is_plain.then(|| text.into())
+}
+
+impl Pull {
+    /// containerd tells a mirror the image's registry in `ns`.
+    pub fn of(uri: &Uri) -> Option<Self> {
+        let (_, registry) =
+            form_urlencoded::parse(uri.query()?.as_bytes()).find(|own| own.0 == "ns")?;
+        let (rest, reference) = uri.path().strip_prefix("/v2/")?.rsplit_once('/')?;
+        let (repository, kind) = rest.rsplit_once('/')?;
+        let object = match (kind, Digest::parse(reference)) {
+            ("blobs", digest) => Object::Blob(digest?),
+            ("manifests", Some(digest)) => Object::Manifest(digest),
+            ("manifests", None) => Object::Tag(plain(reference, "")?),
+            _ => return None,
+        };
+        Some(Self { registry: plain(&registry, ":")?, repository: plain(repository, "/")?, object })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_plain_names_and_whole_digests_are_taken() {
+        let pull = |target: &str| Pull::of(&target.parse().unwrap());
+        assert_eq!(
+            pull("/v2/team/manifests/app/manifests/1.2_b?ns=hub.test%3A5000"),
+            Some(Pull {
+                registry: "hub.test:5000".into(),
+                repository: "team/manifests/app".into(),
+                object: Object::Tag("1.2_b".into())
+            })
+        );
+        let digest = format!("sha256:{}", "a".repeat(64));
+        let blob = pull(&format!("/v2/app/blobs/{digest}?ns=a")).unwrap();
+        assert_eq!(blob.object, Object::Blob(Digest::parse(&digest).unwrap()));
+        for refused in [
+            "/v2/app/manifests/1",
+            "/v2/app/manifests/1?ns=a/b",
+            "/v2/app/manifests/1?ns=-x",
+            "/v2/app/../x/manifests/1?ns=a",
+            "/v2/app/manifests/1,name~=.?ns=a",
+            "/v2/app/blobs/sha256:..?ns=a",
+            "/v2/app/tags/list?ns=a",
+        ] {
+            assert_eq!(pull(refused), None, "{refused}");
+        }
+    }
+}

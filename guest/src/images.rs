@@ -1,0 +1,36 @@
+//! The registry that a cluster's nodes try first. It has the engine's images, and a cache of layers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Below the guest's root. Only root can read it.
+pub const CONFIG_PATH: &str = "etc/slipway/images.json";
+/// As in `slipway-images.socket`. It is one that no program is known to want.
+pub const PORT: u16 = 1009;
+/// Keeps containers from reading the engine's images. Only the nodes' containerd knows its value.
+pub const TOKEN_HEADER: &str = "x-slipway-token";
+/// With these, a node says what it wants.
+pub const ENGINE_HEADER: &str = "x-slipway-engine";
+pub const CACHE_HEADER: &str = "x-slipway-cache";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub token: String,
+    pub store: Store,
+    /// For each registry that has mirrors, the URL of the first.
+    pub mirrors: BTreeMap<String, String>,
+}
+
+/// How an engine keeps its images.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Store {
+    /// Packed, in containerd's content store.
+    Containerd { namespace: String },
+    /// Only unpacked, so that this command of its client must save them.
+    Unpacked {
+        client: Vec<String>,
+        /// What it builds as `app` is called `localhost/app`.
+        prefixes_localhost: bool,
+    },
+}

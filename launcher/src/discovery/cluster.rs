@@ -1,0 +1,283 @@
+//! A cluster's Services, and the rules of its ingress.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use slipway_guest::protocol::Target;
+use slipway_net::DOMAIN;
+
+use super::{Discovery, PORT_LABEL, from_process};
+use crate::config::cluster::credentials::Credentials;
+use crate::config::values::Name;
+use crate::engine::http::escaped;
+use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
+use crate::kube_api::{ApiServer, items};
+
+pub const INGRESS_NAMESPACE: &str = "slipway-ingress";
+
+pub struct Cluster {
+    pub name: Name,
+    pub server: ApiServer,
+    api: EngineApi,
+    /// One that runs.
+    node: String,
+}
+
+pub(super) fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(super) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn port_number(port: &Value) -> Option<u16> {
+    port["port"].as_u64()?.try_into().ok()
+}
+
+/// The entry of a Service's `ports` that takes HTTP.
+fn web_port(service: &Value) -> Option<&Value> {
+    let mut tcp = list(&service["spec"]["ports"]).iter().filter(|port| port["protocol"] == "TCP");
+    if let Some(wanted) = service["metadata"]["annotations"][PORT_LABEL].as_str() {
+        return tcp.find(|port| port["name"] == wanted || port_number(port) == wanted.parse().ok());
+    }
+    let is_alone = tcp.clone().count() == 1;
+    tcp.find(|port| is_alone || port["name"] == "http" || port["port"] == 80)
+}
+
+/// What a name of a cluster's DNS, or a site's, says.
+#[derive(Debug, Default, PartialEq)]
+struct ServiceName<'a> {
+    /// Of a headless Service.
+    pod: Option<&'a str>,
+    service: &'a str,
+    namespace: &'a str,
+    cluster: Option<&'a str>,
+}
+
+impl<'a> ServiceName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        let name = name.strip_prefix("service/").or(name.strip_prefix("svc/")).unwrap_or(name);
+        let of_dns = name.strip_suffix(".svc.cluster.local").or(name.strip_suffix(".svc"));
+        let plain = |service, namespace| Self { service, namespace, ..Self::default() };
+        Some(match of_dns.unwrap_or(name).split('.').collect::<Vec<_>>()[..] {
+            [service] => plain(service, "default"),
+            [service, namespace] => plain(service, namespace),
+            [pod, service, namespace] if of_dns.is_some() => {
+                Self { pod: Some(pod), ..plain(service, namespace) }
+            }
+            [service, namespace, cluster] => {
+                Self { cluster: Some(cluster), ..plain(service, namespace) }
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Discovery {
+    /// Those of `running` that Slipway has made.
+    pub(super) fn clusters(&self, running: &[Container]) -> Vec<Cluster> {
+        let nodes = running.iter().filter(|own| own.is_node());
+        let nodes: BTreeMap<Name, &Container> = nodes
+            .filter_map(|node| Some((node.label(CLUSTER_LABEL)?.parse().ok()?, node)))
+            .collect();
+        let open = |(name, node): (Name, &Container)| {
+            let credentials =
+                Credentials::stored(&self.machine.kubeconfig(), &self.machine.context_name(&name))?;
+            let server = ApiServer::new(&credentials).ok()?.within(&self.api, running);
+            Some(Cluster { name, server, api: self.api.clone(), node: node.name.clone() })
+        };
+        nodes.into_iter().filter_map(open).collect()
+    }
+}
+
+impl Cluster {
+    /// A node reaches the addresses of all pods and Services.
+    pub(super) async fn at(&self, address: SocketAddr) -> Result<Target> {
+        Ok(from_process(self.api.process_of(&self.node).await?, address))
+    }
+
+    fn name_of(&self, service: &Value) -> String {
+        let [own, namespace] = ["name", "namespace"].map(|key| text(&service["metadata"][key]));
+        format!("{own}.{namespace}.{}", self.name)
+    }
+
+    pub(super) async fn service(&self, namespace: &str, name: &str) -> Result<Option<Value>> {
+        let path = format!("/api/v1/namespaces/{}/services/{}", escaped(namespace), escaped(name));
+        Ok(self.server.find(&path).await?.filter(|own| own["kind"] == "Service"))
+    }
+
+    /// A pod of a Service that has no address itself, with the ports that it has there.
+    async fn endpoint(&self, service: &Value, pod: Option<&str>) -> Result<(IpAddr, Value)> {
+        let [name, namespace] =
+            ["name", "namespace"].map(|key| escaped(text(&service["metadata"][key])));
+        let path = format!(
+            "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name%3D{name}"
+        );
+        let is_wanted = |own: &&Value| {
+            own["conditions"]["ready"] != false && pod.is_none_or(|pod| own["hostname"] == pod)
+        };
+        let place = |slice: &Value| {
+            let endpoint = list(&slice["endpoints"]).iter().find(is_wanted)?;
+            Some((text(&endpoint["addresses"][0]).parse().ok()?, slice["ports"].clone()))
+        };
+        let found = items(&self.server.get(&path).await?).iter().find_map(place);
+        found.with_context(|| {
+            format!("the Service {} has no such pod that is ready", self.name_of(service))
+        })
+    }
+
+    pub(super) async fn site(&self, service: &Value) -> Result<Target> {
+        let unclear = || {
+            format!(
+                "the Service {} has no plain port of HTTP; name one with the annotation {PORT_LABEL}",
+                self.name_of(service)
+            )
+        };
+        let port = web_port(service).with_context(unclear)?;
+        let (ip, number) = match text(&service["spec"]["clusterIP"]).parse() {
+            Ok(ip) => (ip, port_number(port)),
+            Err(_) => {
+                let (ip, ports) = self.endpoint(service, None).await?;
+                (
+                    ip,
+                    list(&ports)
+                        .iter()
+                        .find(|own| text(&own["name"]) == text(&port["name"]))
+                        .and_then(port_number),
+                )
+            }
+        };
+        self.at(SocketAddr::new(ip, number.with_context(unclear)?)).await
+    }
+
+    /// The full name and the address of what `name` means here.
+    pub(super) async fn resolve(&self, name: &str) -> Result<Option<(String, IpAddr)>> {
+        let name =
+            ServiceName::parse(name).filter(|own| own.cluster.is_none_or(|own| own == self.name.0));
+        let Some(name) = name else { return Ok(None) };
+        let Some(service) = self.service(name.namespace, name.service).await? else {
+            return Ok(None);
+        };
+        let ip = match text(&service["spec"]["clusterIP"]).parse() {
+            Ok(ip) if name.pod.is_none() => ip,
+            _ => self.endpoint(&service, name.pod).await?.0,
+        };
+        Ok(Some((self.name_of(&service), ip)))
+    }
+
+    /// The full name of the Service or pod that has `ip`.
+    pub(super) async fn owner_of(&self, ip: IpAddr) -> Result<Option<String>> {
+        let has_it = |own: &&Value| {
+            list(&own["spec"]["clusterIPs"]).iter().any(|own| text(own).parse() == Ok(ip))
+        };
+        if let Some(service) =
+            items(&self.server.get("/api/v1/services").await?).iter().find(has_it)
+        {
+            return Ok(Some(self.name_of(service)));
+        }
+        Ok(self
+            .pods_with("status.podIP", &ip.to_string())
+            .await?
+            .first()
+            .map(|pod| pod.full_name.clone()))
+    }
+
+    pub(super) async fn ingress(&self, port: u16) -> Result<Option<Target>> {
+        let service = self.service(INGRESS_NAMESPACE, "traefik").await?.unwrap_or_default();
+        let Ok(ip) = text(&service["spec"]["clusterIP"]).parse() else { return Ok(None) };
+        self.at(SocketAddr::new(ip, port)).await.map(Some)
+    }
+
+    /// Those that Ingresses and routes of the Gateway API name.
+    async fn routed_hosts(&self) -> Result<Vec<String>> {
+        let mut hosts = Vec::new();
+        for kind in [
+            "networking.k8s.io/v1/ingresses",
+            "gateway.networking.k8s.io/v1/httproutes",
+            "gateway.networking.k8s.io/v1/grpcroutes",
+        ] {
+            for object in
+                items(&self.server.find(&format!("/apis/{kind}")).await?.unwrap_or_default())
+            {
+                let of_rules = list(&object["spec"]["rules"]).iter().map(|rule| &rule["host"]);
+                hosts.extend(
+                    of_rules
+                        .chain(list(&object["spec"]["hostnames"]))
+                        .filter_map(Value::as_str)
+                        .map(String::from),
+                );
+            }
+        }
+        Ok(hosts)
+    }
+
+    pub(super) async fn routes(&self, host: &str) -> Result<bool> {
+        let covers =
+            |rule: &String| rule.strip_prefix('*').map_or(rule == host, |end| host.ends_with(end));
+        Ok(self.routed_hosts().await?.iter().any(covers))
+    }
+
+    pub(super) async fn sites(&self) -> Result<Vec<String>> {
+        let services = self.server.get("/api/v1/services").await?;
+        let services = items(&services);
+        let is_in = |service: &Value, namespace| service["metadata"]["namespace"] == namespace;
+        let is_the_users = |own: &&Value| {
+            !is_in(own, "kube-system")
+                && !is_in(own, INGRESS_NAMESPACE)
+                && own["metadata"]["name"] != "kubernetes"
+        };
+        let mut names: Vec<String> = services
+            .iter()
+            .filter(is_the_users)
+            .map(|own| format!("{}.{DOMAIN}", self.name_of(own)))
+            .collect();
+        if services.iter().any(|own| is_in(own, INGRESS_NAMESPACE)) {
+            names.extend(self.routed_hosts().await?);
+        }
+        Ok(names)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_way_to_name_a_service_is_understood() {
+        let db = |namespace| ServiceName { service: "db", namespace, ..ServiceName::default() };
+        for (name, expected) in [
+            ("service/db", db("default")),
+            ("db.shop", db("shop")),
+            ("db.shop.svc.cluster.local", db("shop")),
+            ("db-0.db.shop.svc", ServiceName { pod: Some("db-0"), ..db("shop") }),
+            ("db.shop.dev", ServiceName { cluster: Some("dev"), ..db("shop") }),
+        ] {
+            assert_eq!(ServiceName::parse(name), Some(expected));
+        }
+        assert_eq!(ServiceName::parse("a.b.c.d"), None);
+    }
+
+    #[test]
+    fn a_services_port_is_the_annotated_one_the_only_one_or_that_of_http() {
+        let chosen = |annotation: Option<&str>, ports: &[(&str, u16)]| {
+            let ports = ports
+                .iter()
+                .map(|(name, port)| json!({"name": name, "port": port, "protocol": "TCP"}));
+            let service = json!({
+                "metadata": {"annotations": {PORT_LABEL: annotation}}, "spec": {"ports": ports.collect::<Vec<_>>()},
+            });
+            web_port(&service).and_then(port_number)
+        };
+        let ports = [("metrics", 9), ("admin", 7), ("http", 8)];
+        assert_eq!(
+            [chosen(None, &ports[..1]), chosen(None, &ports[..2]), chosen(None, &ports)],
+            [Some(9), None, Some(8)]
+        );
+        assert_eq!([chosen(Some("admin"), &ports), chosen(Some("9"), &ports)], [Some(7), Some(9)]);
+    }
+}

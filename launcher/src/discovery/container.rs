@@ -1,0 +1,154 @@
+//! A container's names, and the port that they lead to.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result, bail};
+use slipway_guest::protocol::{Network, Target};
+
+use super::{PORT_LABEL, from_process};
+use crate::engine::{Container, EngineApi, first_process};
+
+/// Without the domain. A cluster's nodes have none.
+pub fn names(container: &Container) -> Vec<String> {
+    let compose = |key: &str| container.label(&format!("com.docker.compose.{key}"));
+    let service =
+        compose("service").zip(compose("project")).filter(|_| compose("oneoff") != Some("True"));
+    let all =
+        [Some(container.name.clone()), service.map(|(own, project)| format!("{own}.{project}"))];
+    all.into_iter()
+        .flatten()
+        .filter(|_| container.role().is_none())
+        .map(|own| own.to_ascii_lowercase())
+        .collect()
+}
+
+pub fn named<'a>(running: &'a [Container], name: &str) -> Option<&'a Container> {
+    running.iter().find(|own| names(own).iter().any(|own| own == name))
+}
+
+fn listed(ports: &BTreeSet<u16>) -> String {
+    ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ")
+}
+
+/// The error completes a sentence about the container.
+fn choose_port(
+    label: Option<&str>,
+    exposed: &BTreeSet<u16>,
+    heard: &BTreeSet<u16>,
+) -> Result<u16, String> {
+    if let Some(text) = label {
+        return text
+            .trim()
+            .parse()
+            .map_err(|_| format!("has the label {PORT_LABEL}={text}, which is no port"));
+    }
+    let both: BTreeSet<u16> = exposed & heard;
+    let choice = [(exposed.len() == 1, exposed), (!both.is_empty(), &both)];
+    let choice = choice.into_iter().find(|own| own.0).map_or(heard, |own| own.1);
+    match choice.first() {
+        None => Err("has no port that listens at 0.0.0.0; start its server at that address".into()),
+        Some(only) if choice.len() == 1 => Ok(*only),
+        Some(_) if choice.contains(&80) => Ok(80),
+        Some(_) => {
+            Err(format!("listens on {}; choose one with the label {PORT_LABEL}", listed(choice)))
+        }
+    }
+}
+
+/// Where a client from outside would reach `port`. A server may trust its loopback.
+fn outer_address(network: &Network, port: u16) -> Option<SocketAddr> {
+    let takes = |listener: IpAddr, own: IpAddr| {
+        listener == own || listener.is_unspecified() && (listener.is_ipv6() || own.is_ipv4())
+    };
+    let listeners = network.listeners.iter().filter(|own| own.port() == port);
+    let ip = network.addresses.iter().find(|own| listeners.clone().any(|at| takes(at.ip(), **own)));
+    ip.map(|ip| (*ip, port).into())
+}
+
+pub async fn site(api: &EngineApi, container: &Container) -> Result<Target> {
+    let name = &container.name;
+    let inspection = api.describe(name).await?;
+    let pid = first_process(&inspection).with_context(|| format!("{name} has stopped"))?;
+    let network = api.agent.network_of(pid).await?;
+    let exposed = inspection["Config"]["ExposedPorts"].as_object().into_iter().flatten();
+    let exposed: BTreeSet<u16> =
+        exposed.filter_map(|(key, _)| key.strip_suffix("/tcp")?.parse().ok()).collect();
+    let label = container.label(PORT_LABEL);
+    if inspection["HostConfig"]["NetworkMode"] == "host" && label.is_none() && exposed.is_empty() {
+        bail!("{name} is on the host network; name its port with the label {PORT_LABEL}");
+    }
+    let heard = network
+        .listeners
+        .iter()
+        .filter(|own| !own.ip().is_loopback())
+        .map(SocketAddr::port)
+        .collect();
+    let port = choose_port(label, &exposed, &heard)
+        .map_err(|problem| anyhow::anyhow!("{name} {problem}"))?;
+    let address = outer_address(&network, port).with_context(|| {
+        format!(
+            "nothing in {name} listens on port {port} at 0.0.0.0; start its server at that address, \
+             or name another port with the label {PORT_LABEL}"
+        )
+    })?;
+    Ok(from_process(pid, address))
+}
+
+/// For a port that the user has named, which may be a debugger's on the loopback.
+pub async fn socket(api: &EngineApi, pid: u32, port: u16) -> Result<Target> {
+    let network = api.agent.network_of(pid).await?;
+    let inner = network.listeners.iter().find(|own| own.port() == port).copied();
+    let address = outer_address(&network, port).or(inner);
+    Ok(from_process(pid, address.unwrap_or(([127, 0, 0, 1], port).into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_label_comes_first_then_the_exposed_port_then_the_one_that_listens() {
+        let choose = |label, exposed: &[u16], heard: &[u16]| {
+            choose_port(label, &exposed.iter().copied().collect(), &heard.iter().copied().collect())
+        };
+        assert_eq!(choose(Some(" 9"), &[1], &[1]), Ok(9));
+        assert_eq!(choose(None, &[1], &[2]), Ok(1));
+        assert_eq!(choose(None, &[1, 2], &[2, 3]), Ok(2));
+        assert_eq!(choose(None, &[], &[3]), Ok(3));
+        assert_eq!(choose(None, &[], &[22, 80, 443]), Ok(80));
+        assert!(choose(None, &[], &[1, 2]).unwrap_err().contains("1, 2; choose"));
+        assert!(choose(Some("web"), &[], &[1]).is_err() && choose(None, &[], &[]).is_err());
+    }
+
+    #[test]
+    fn a_name_never_leads_to_the_loopback() {
+        let network = Network {
+            addresses: ["172.17.0.2", "fd00::2"].map(|own| own.parse().unwrap()).into(),
+            listeners: ["127.0.0.1:1", "[::]:2", "[fd00::2]:3"]
+                .map(|own| own.parse().unwrap())
+                .into(),
+        };
+        let address = |port| outer_address(&network, port).map(|own| own.to_string());
+        assert_eq!(
+            [1, 2, 3].map(address),
+            [None, Some("172.17.0.2:2".into()), Some("[fd00::2]:3".into())]
+        );
+    }
+
+    #[test]
+    fn a_compose_service_has_a_second_name_and_a_node_has_none() {
+        let of = |labels: &[(&str, &str)]| {
+            let labels = labels
+                .iter()
+                .map(|(key, own)| (key.replace("C.", "com.docker.compose."), own.to_string()));
+            let mut container = Container::default();
+            (container.name, container.labels) = ("Shop-Web-1".into(), labels.collect());
+            names(&container)
+        };
+        let service = [("C.service", "web"), ("C.project", "shop"), ("C.oneoff", "True")];
+        assert_eq!(of(&service[..2]), ["shop-web-1", "web.shop"]);
+        assert_eq!(of(&service), ["shop-web-1"]);
+        assert!(of(&[("io.x-k8s.kind.role", "worker")]).is_empty());
+    }
+}

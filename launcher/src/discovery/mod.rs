@@ -1,0 +1,134 @@
+//! Finds containers, Services and pods by their names or addresses, and the agent's way to each.
+
+mod cluster;
+mod container;
+mod pod;
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result, bail};
+use slipway_guest::protocol::Target;
+use slipway_net::{DOMAIN, within_domain};
+
+pub use self::cluster::{Cluster, INGRESS_NAMESPACE};
+pub use self::pod::Pod;
+use crate::config::values::{Host, Name};
+use crate::engine::{Container, EngineApi};
+use crate::store::Machine;
+
+/// A container's label, or a Service's annotation, that names its port of HTTP.
+const PORT_LABEL: &str = "dev.slipway.port";
+
+#[derive(Clone)]
+pub struct Discovery {
+    machine: Machine,
+    api: EngineApi,
+}
+
+/// The agent dials from the network of a process, since only that works with every engine.
+fn from_process(pid: u32, address: impl Into<SocketAddr>) -> Target {
+    Target::FromProcess(pid, Target::Tcp(address.into()).into())
+}
+
+/// A client of a database must not get the wrong one of two.
+fn the_only<T>(mut found: Vec<(String, T)>, asked: &str) -> Result<Option<T>> {
+    if found.len() > 1 {
+        let names: Vec<&str> = found.iter().map(|own| own.0.as_str()).collect();
+        bail!("{asked} can mean several things; name one of {}", names.join(", "));
+    }
+    Ok(found.pop().map(|own| own.1))
+}
+
+impl Discovery {
+    pub fn new(machine: &Machine, api: EngineApi) -> Self {
+        Self { machine: machine.clone(), api }
+    }
+
+    async fn running(&self) -> Result<Vec<Container>> {
+        Ok(self.api.containers().await?.into_iter().filter(|own| own.is_running).collect())
+    }
+
+    pub async fn cluster(&self, name: &Name) -> Result<Cluster> {
+        let mut all = self.clusters(&self.running().await?).into_iter();
+        all.find(|own| own.name == *name)
+            .with_context(|| format!("the cluster {name} does not run"))
+    }
+
+    /// The host names that lead somewhere. A cluster that does not answer is left out.
+    pub async fn sites(&self) -> Result<BTreeSet<String>> {
+        let running = self.running().await?;
+        let mut names: Vec<String> = running
+            .iter()
+            .flat_map(container::names)
+            .map(|own| format!("{own}.{DOMAIN}"))
+            .collect();
+        for cluster in self.clusters(&running) {
+            names.extend(cluster.sites().await.unwrap_or_default());
+        }
+        let valid = names.into_iter().filter_map(|name| name.parse::<Host>().ok());
+        Ok(valid.map(|host| host.0).filter(|name| name.ends_with(".localhost")).collect())
+    }
+
+    /// Where HTTP for `host` goes. Outside our domain only an ingress has names, and that also takes TLS.
+    pub async fn site(&self, host: &str, is_tls: bool) -> Result<Option<Target>> {
+        let running = self.running().await?;
+        let name = within_domain(host);
+        if let Some(own) = name.and_then(|name| container::named(&running, name)) {
+            return container::site(&self.api, own).await.map(Some);
+        }
+        let clusters = self.clusters(&running);
+        if let [service, namespace, cluster] =
+            name.unwrap_or_default().split('.').collect::<Vec<_>>()[..]
+            && let Some(cluster) = clusters.iter().find(|own| own.name.0 == cluster)
+            && let Some(service) = cluster.service(namespace, service).await?
+        {
+            return cluster.site(&service).await.map(Some);
+        }
+        let mut for_any_host = None;
+        for cluster in &clusters {
+            let Some(ingress) = cluster.ingress(if is_tls { 443 } else { 80 }).await? else {
+                continue;
+            };
+            if cluster.routes(host).await? {
+                return Ok(Some(ingress));
+            }
+            for_any_host.get_or_insert(ingress);
+        }
+        Ok(for_any_host.filter(|_| name.is_none()))
+    }
+
+    /// `host` is an address, a site's name with or without the domain, a name of a cluster's DNS,
+    /// `service/NAME` or `pod/NAME`.
+    pub async fn socket(&self, host: &str, port: u16) -> Result<Target> {
+        let host = &host.trim_matches(['[', ']', '.']).to_ascii_lowercase();
+        if let Some(path) = host.strip_prefix("pod/") {
+            let pid = self.pod(path).await?.process_of_network(&self.api).await?;
+            return container::socket(&self.api, pid.context("the pod does not run")?, port).await;
+        }
+        let running = self.running().await?;
+        let name = within_domain(host).unwrap_or(host);
+        let address = host.parse::<IpAddr>().ok();
+        let by_address =
+            running.iter().find(|own| address.is_some_and(|ip| own.addresses.contains(&ip)));
+        if let Some(own) = by_address.or(container::named(&running, name)) {
+            let pid = self.api.process_of(&own.name).await?;
+            return match address {
+                Some(ip) => Ok(from_process(pid, (ip, port))),
+                None => container::socket(&self.api, pid, port).await,
+            };
+        }
+        let mut found = Vec::new();
+        for cluster in self.clusters(&running) {
+            let place = match address {
+                Some(ip) => cluster.owner_of(ip).await?.map(|owner| (owner, ip)),
+                None => cluster.resolve(name).await?,
+            };
+            if let Some((full_name, ip)) = place {
+                found.push((full_name, cluster.at((ip, port).into()).await?));
+            }
+        }
+        the_only(found, host)?
+            .with_context(|| format!("no running container, pod or Service is {host}"))
+    }
+}

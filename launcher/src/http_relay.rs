@@ -1,0 +1,303 @@
+//! Passes HTTP requests on to servers in the guest, with streamed bodies, upgrades and gRPC.
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::Result;
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, StatusCode, Uri, Version};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
+
+use crate::model::error;
+
+/// A name may come to mean another container while the first still runs.
+const REUSE_LIMIT: Duration = Duration::from_secs(5);
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
+type Dialling<T> = Pin<Box<dyn Future<Output = Result<T, Unreachable>> + Send>>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unreachable {
+    #[error("nothing has this name")]
+    Unknown,
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<anyhow::Error> for Unreachable {
+    fn from(cause: anyhow::Error) -> Self {
+        Self::Failed(error::describe(&cause))
+    }
+}
+
+#[derive(Clone)]
+struct Connector(Arc<dyn Fn(Uri) -> Dialling<UnixStream> + Send + Sync>);
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = TokioIo<UnixStream>;
+    type Error = Unreachable;
+    type Future = Dialling<Self::Response>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Unreachable>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let stream = self.0(uri);
+        Box::pin(async { stream.await.map(TokioIo::new) })
+    }
+}
+
+/// Keeps connections to the servers for further requests.
+pub struct HttpRelay {
+    http1: Client<Connector, Incoming>,
+    http2: Client<Connector, Incoming>,
+}
+
+/// An answer of our own, which no browser takes for another kind.
+pub fn page(status: StatusCode, kind: &'static str, text: String) -> Response {
+    let mut response = Response::new(Either::Right(text.into()));
+    *response.status_mut() = status;
+    for (name, value) in [
+        (header::CONTENT_TYPE, kind),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Response {
+    page(status, "text/plain; charset=utf-8", format!("Slipway: {cause}\n"))
+}
+
+/// Answers a client of HTTP/1 or HTTP/2 until it goes.
+pub async fn serve<F: Future<Output = Response> + Send + 'static>(
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request<Incoming>) -> F,
+) {
+    let service = service_fn(|request| {
+        let response = answer(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let mut server = auto::Builder::new(TokioExecutor::new());
+    server.http1().timer(TokioTimer::new()).preserve_header_case(true);
+    let _ = server.serve_connection_with_upgrades(TokioIo::new(client), service).await;
+}
+
+/// Carries bytes both ways once `client` has switched protocols.
+pub async fn tunnel(
+    client: OnUpgrade,
+    mut server: impl AsyncRead + AsyncWrite + Unpin,
+) -> Result<()> {
+    let mut client = TokioIo::new(client.await?);
+    tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_BYTES, BUFFER_BYTES)
+        .await?;
+    Ok(())
+}
+
+/// Removes what is meant for one connection only (RFC 9110, 7.6.1).
+fn remove_hop_headers(headers: &mut HeaderMap) {
+    let named = headers.get_all(header::CONNECTION).iter().filter_map(|own| own.to_str().ok());
+    let named: Vec<String> =
+        named.flat_map(|own| own.split(',')).map(|own| own.trim().into()).collect();
+    let usual = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
+    for name in named.iter().map(String::as_str).chain(usual) {
+        headers.remove(name);
+    }
+}
+
+fn is_grpc(request: &Request<Incoming>) -> bool {
+    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
+    request.version() == Version::HTTP_2
+        && kind.is_some_and(|own| own.split(['+', ';']).next() == Some("application/grpc"))
+}
+
+/// HTTP/2 may split the cookies, which HTTP/1 wants in one header.
+fn convert_to_http1(request: &mut Request<Incoming>) {
+    *request.version_mut() = Version::HTTP_11;
+    let headers = request.headers_mut();
+    let cookies: Vec<&[u8]> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+impl HttpRelay {
+    /// `dial` gets the host and port of a request.
+    pub fn new<F>(dial: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<UnixStream, Unreachable>> + Send + 'static,
+    {
+        let connector = Connector(Arc::new(move |uri| Box::pin(dial(uri))));
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(REUSE_LIMIT)
+            .http1_preserve_header_case(true);
+        Self {
+            http1: builder.build(connector.clone()),
+            http2: builder.http2_only(true).build(connector),
+        }
+    }
+
+    /// `request` has a whole URL. `held` is kept for as long as an upgraded connection.
+    pub async fn pass(
+        &self,
+        mut request: Request<Incoming>,
+        held: impl Send + 'static,
+    ) -> Result<Response, Unreachable> {
+        let upgrade = request.headers().get(header::UPGRADE).cloned();
+        // Its settings are for this connection alone.
+        let upgrade = upgrade.filter(|protocol| protocol != "h2c");
+        let client_upgrade = hyper::upgrade::on(&mut request);
+        remove_hop_headers(request.headers_mut());
+        if let Some(protocol) = upgrade {
+            let switch = [
+                (header::CONNECTION, HeaderValue::from_static("upgrade")),
+                (header::UPGRADE, protocol),
+            ];
+            request.headers_mut().extend(switch);
+        }
+        let answer = if is_grpc(&request) {
+            self.http2.request(request)
+        } else {
+            convert_to_http1(&mut request);
+            self.http1.request(request)
+        };
+        let mut response = answer.await.map_err(|failure| {
+            let of_dial =
+                failure.source().and_then(|own| own.downcast_ref::<Unreachable>()).cloned();
+            of_dial.unwrap_or_else(|| {
+                anyhow::Error::new(failure)
+                    .context("the server gives no answer in plain HTTP")
+                    .into()
+            })
+        })?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let server = hyper::upgrade::on(&mut response);
+            tokio::spawn(async move {
+                let _held = held;
+                tunnel(client_upgrade, TokioIo::new(server.await?)).await
+            });
+        } else {
+            remove_hop_headers(response.headers_mut());
+            *response.version_mut() = Version::HTTP_11;
+        }
+        Ok(response.map(Either::Left))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, Channel};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+
+    use super::*;
+
+    /// Tells what it was asked in a header, and echoes the body with its trailers, or an upgraded stream.
+    async fn echo(mut request: Request<Incoming>) -> Response {
+        let seen = format!("{:?} {:?}", request.version(), request.headers());
+        let mut head = hyper::Response::builder().header("seen", seen);
+        if let Some(protocol) = request.headers().get(header::UPGRADE) {
+            head = head.status(101).header("upgrade", protocol).header("connection", "upgrade");
+            let upgrade = hyper::upgrade::on(&mut request);
+            tokio::spawn(async {
+                let (mut input, mut output) =
+                    tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
+                tokio::io::copy(&mut input, &mut output).await
+            });
+        }
+        head.body(Either::Left(request.into_body())).unwrap()
+    }
+
+    fn through_the_relay() -> DuplexStream {
+        let relay = Arc::new(HttpRelay::new(|uri: Uri| async move {
+            let (ours, server) = UnixStream::pair().unwrap();
+            tokio::spawn(serve(server, echo));
+            (uri.host() == Some("known")).then_some(ours).ok_or(Unreachable::Unknown)
+        }));
+        let (client, ours) = tokio::io::duplex(1 << 16);
+        tokio::spawn(serve(ours, move |request| {
+            let relay = Arc::clone(&relay);
+            async move {
+                relay
+                    .pass(request, ())
+                    .await
+                    .unwrap_or_else(|own| refusal(StatusCode::NOT_FOUND, own))
+            }
+        }));
+        client
+    }
+
+    async fn read_until(stream: &mut DuplexStream, end: &str) -> String {
+        let mut text = String::new();
+        while !text.ends_with(end) {
+            text.push(stream.read_u8().await.unwrap().into());
+        }
+        text
+    }
+
+    #[tokio::test]
+    async fn an_upgrade_passes_and_the_headers_of_one_connection_do_not() {
+        let mut client = through_the_relay();
+        client.write_all(b"GET http://other/ HTTP/1.1\r\n\r\n").await.unwrap();
+        assert!(
+            read_until(&mut client, "nothing has this name\n").await.starts_with("HTTP/1.1 404")
+        );
+        let request = "GET http://known/ HTTP/1.1\r\nConnection: Upgrade, Own\r\nOwn: 1\r\nUpgrade: websocket\r\n\r\n";
+        client.write_all(request.as_bytes()).await.unwrap();
+        let head = read_until(&mut client, "\r\n\r\n").await;
+        assert!(head.starts_with("HTTP/1.1 101") && !head.contains("\"own\""), "{head}");
+        client.write_all(b"raw").await.unwrap();
+        assert_eq!(read_until(&mut client, "raw").await, "raw");
+    }
+
+    #[tokio::test]
+    async fn bodies_stream_and_only_grpc_stays_http2() {
+        let stream = TokioIo::new(through_the_relay());
+        let (mut client, connection) =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+        tokio::spawn(connection);
+        for (kind, is_http2) in [("application/grpc+proto", true), ("application/grpc-web", false)]
+        {
+            let (mut input, body) = Channel::<Bytes>::new(1);
+            let head =
+                Request::post("http://known/").header("content-type", kind).header("cookie", "a=1");
+            input.send_data("first".into()).await.unwrap();
+            let mut response = client
+                .send_request(head.header("cookie", "b=2").body(body).unwrap())
+                .await
+                .unwrap();
+            let seen = response.headers()["seen"].to_str().unwrap();
+            assert_eq!(
+                (seen.starts_with("HTTP/2"), seen.contains("a=1; b=2")),
+                (is_http2, !is_http2),
+                "{seen}"
+            );
+            assert_eq!(response.frame().await.unwrap().unwrap().into_data().unwrap(), "first");
+            if is_http2 {
+                let status = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
+                input.send_trailers(status.clone()).await.unwrap();
+                assert_eq!(response.collect().await.unwrap().trailers(), Some(&status));
+            }
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! `volume`: the files of the engine's volumes.
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Slipway;
+use crate::engine::EngineApi;
+use crate::integrations::ssh;
+use crate::platform::files;
+use crate::supervisor::control::Awake;
+
+const SCRIPT: &str = include_str!("volume.sh");
+/// What is copied has this name in its archive.
+const ITEM: &str = "item";
+
+/// A volume, or a path in one, written `VOLUME[:PATH]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumePath {
+    /// Its name.
+    pub volume: String,
+    /// Below its root.
+    pub path: String,
+}
+
+impl FromStr for VolumePath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (volume, path) = text.split_once(':').unwrap_or((text, ""));
+        let is_valid = volume.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && volume.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        (is_valid.then(|| Self { volume: volume.into(), path: path.into() }))
+            .ok_or_else(|| format!("`{text}` is not a volume; write it like data or data:/path"))
+    }
+}
+
+/// A file in a volume. The JSON form is stable: it only ever gains keys.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct VolumeEntry {
+    /// As `ls -l` shows it.
+    pub mode: String,
+    /// As a container sees it.
+    pub user: u32,
+    /// The same.
+    pub group: u32,
+    /// Its length.
+    pub bytes: u64,
+    /// Without its directory.
+    pub name: String,
+}
+
+fn entry(record: &[u8]) -> Option<VolumeEntry> {
+    let text = String::from_utf8_lossy(record);
+    let [mode, user, group, bytes, name] = text.splitn(5, ' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let [mode, name] = [mode, name].map(String::from);
+    Some(VolumeEntry {
+        mode,
+        user: user.parse().ok()?,
+        group: group.parse().ok()?,
+        bytes: bytes.parse().ok()?,
+        name,
+    })
+}
+
+/// Follows no link, so that nothing from the guest lands outside `target`.
+fn move_over(source: &Path, target: &Path) -> io::Result<()> {
+    if ![source, target].iter().all(|own| own.symlink_metadata().is_ok_and(|own| own.is_dir())) {
+        return fs::rename(source, target);
+    }
+    fs::read_dir(source)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        move_over(&source.join(&name), &target.join(&name))
+    })
+}
+
+fn unpack(mut archive: File, target: &Path) -> io::Result<()> {
+    let scratch =
+        tempfile::Builder::new().prefix(".slipway-").tempdir_in(target.with_file_name(""))?;
+    archive.rewind()?;
+    tar::Archive::new(archive).unpack(&scratch)?;
+    move_over(&scratch.path().join(ITEM), target)
+}
+
+struct Volume<'a> {
+    slipway: &'a Slipway,
+    is_rootless: bool,
+    root: String,
+    _awake: Awake,
+}
+
+impl Volume<'_> {
+    async fn run(
+        &self,
+        [action, path, name]: [&str; 3],
+        input: Option<File>,
+        output: Option<&File>,
+    ) -> Result<()> {
+        // In Podman's own namespace, owners have the numbers that containers see.
+        let user: &[&str] = if self.is_rootless {
+            &["env", "-u", "CONTAINER_HOST", "podman", "unshare"]
+        } else {
+            &["sudo"]
+        };
+        let argv =
+            [user, &["bash", "-c", SCRIPT, "volume", action, &self.root, path, name]].concat();
+        let argv: Vec<String> = argv.into_iter().map(String::from).collect();
+        ssh::transfer(&self.slipway.machine, &argv, input, output.map(File::try_clone).transpose()?)
+            .await
+    }
+}
+
+impl Slipway {
+    async fn volume(&self, name: &str, may_create: bool) -> Result<Volume<'_>> {
+        let (record, _awake) = super::running(&self.machine).await?;
+        let EngineApi { agent, engine } = EngineApi::of(&self.machine, &record);
+        let inspect = engine.client_command(&["volume", "inspect", name]);
+        if may_create && !agent.succeeds(inspect.clone()).await? {
+            agent.run(engine.client_command(&["volume", "create", name])).await?;
+        }
+        let hint = || format!("there is no volume {name}; see `{}`", self.command("volume ls"));
+        let list: Value = serde_json::from_str(&agent.run(inspect).await.with_context(hint)?)?;
+        let volume = &list[0];
+        ensure!(
+            volume["Options"]["device"].is_null()
+                && volume["Driver"].as_str().is_none_or(|own| own == "local"),
+            "the files of {name} are there only while a container mounts it; use `{} cp` on that",
+            engine.client()
+        );
+        let root =
+            volume["Mountpoint"].as_str().context("the engine does not say where the volume is")?;
+        Ok(Volume {
+            slipway: self,
+            is_rootless: engine.features().is_rootless,
+            root: root.into(),
+            _awake,
+        })
+    }
+
+    /// The names of the engine's volumes.
+    pub async fn volumes(&self) -> Result<Vec<String>> {
+        let (record, _awake) = super::running(&self.machine).await?;
+        let EngineApi { agent, engine } = EngineApi::of(&self.machine, &record);
+        Ok(agent
+            .run(engine.client_command(&["volume", "ls", "--quiet"]))
+            .await?
+            .lines()
+            .map(String::from)
+            .collect())
+    }
+
+    /// What a directory in a volume holds.
+    pub async fn list_volume(
+        &self,
+        VolumePath { volume, path }: &VolumePath,
+    ) -> Result<Vec<VolumeEntry>> {
+        let mut list = tempfile::tempfile()?;
+        let listed =
+            self.volume(volume, false).await?.run(["list", path, ""], None, Some(&list)).await;
+        listed.with_context(|| format!("cannot list {volume}:{path}"))?;
+        list.rewind()?;
+        let records = io::BufRead::split(io::BufReader::new(list), 0).map_while(Result::ok);
+        let mut entries: Vec<VolumeEntry> = records.filter_map(|own| entry(&own)).collect();
+        entries.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(entries)
+    }
+
+    /// Copies a file or a directory, as `cp -r` does.
+    pub async fn copy_from_volume(
+        &self,
+        VolumePath { volume, path }: &VolumePath,
+        target: &Path,
+    ) -> Result<()> {
+        let name = Path::new(path).file_name().unwrap_or(volume.as_ref());
+        let target =
+            std::path::absolute(if target.is_dir() { target.join(name) } else { target.into() })?;
+        let copy = async {
+            let archive = tempfile::tempfile_in(target.with_file_name(""))?;
+            self.volume(volume, false).await?.run(["get", path, ""], None, Some(&archive)).await?;
+            anyhow::Ok(unpack(archive, &target)?)
+        };
+        copy.await.with_context(|| format!("cannot copy {volume}:{path} to {}", target.display()))
+    }
+
+    /// The same in the other direction. The copies belong to the volume's owner.
+    pub async fn copy_to_volume(
+        &self,
+        source: &Path,
+        VolumePath { volume, path }: &VolumePath,
+    ) -> Result<()> {
+        let copy = async {
+            let real = source.canonicalize()?;
+            let mut archive = tar::Builder::new(tempfile::tempfile()?);
+            archive.follow_symlinks(false);
+            match real.is_dir() {
+                true => archive.append_dir_all(ITEM, &real),
+                false => archive.append_path_with_name(&real, ITEM),
+            }?;
+            let mut archive = archive.into_inner()?;
+            archive.rewind()?;
+            // `DIRECTORY/.` means what is in it.
+            let is_contents =
+                source == "." || source.as_os_str().as_encoded_bytes().ends_with(b"/.");
+            let name =
+                source.file_name().filter(|_| !is_contents).unwrap_or_default().to_string_lossy();
+            self.volume(volume, false).await?.run(["put", path, &name], Some(archive), None).await
+        };
+        copy.await.with_context(|| format!("cannot copy {} to {volume}:{path}", source.display()))
+    }
+
+    /// Writes a whole volume as a tar archive, with its owners. A name that ends in `gz` is compressed.
+    pub async fn export_volume(&self, name: &str, file: &Path) -> Result<()> {
+        let export = async {
+            let file = std::path::absolute(file)?;
+            let archive = files::temporary_in(&file.with_file_name(""))?;
+            let packing =
+                if file.to_string_lossy().to_lowercase().ends_with("gz") { "gzip" } else { "" };
+            self.volume(name, false)
+                .await?
+                .run(["export", "", packing], None, Some(archive.as_file()))
+                .await?;
+            archive.as_file().sync_all()?;
+            anyhow::Ok(archive.persist(file).map(drop)?)
+        };
+        export
+            .await
+            .with_context(|| format!("cannot export the volume {name} to {}", file.display()))
+    }
+
+    /// Fills a volume that is new or empty from such an archive.
+    pub async fn import_volume(&self, name: &str, file: &Path) -> Result<()> {
+        let import = async {
+            let archive = File::open(file)?;
+            self.volume(name, true).await?.run(["import", "", ""], Some(archive), None).await
+        };
+        import
+            .await
+            .with_context(|| format!("cannot import {} into the volume {name}", file.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_archive_of_the_guest_writes_nothing_but_the_target() {
+        let home = tempfile::tempdir().unwrap();
+        let path = |name: &str| home.path().join(name);
+        ["copy", "secret"].iter().for_each(|name| fs::create_dir(path(name)).unwrap());
+        fs::write(path("copy/old"), "").unwrap();
+        std::os::unix::fs::symlink(path("secret"), path("copy/earlier")).unwrap();
+        let attempt = |names: &[&str]| {
+            let mut archive = tar::Builder::new(tempfile::tempfile().unwrap());
+            let mut header = tar::Header::new_gnu();
+            header.set_size(0);
+            header.set_mode(0o644);
+            header.set_entry_type(tar::EntryType::Symlink);
+            archive.append_link(&mut header.clone(), "item/link", path("secret")).unwrap();
+            header.set_entry_type(tar::EntryType::Regular);
+            names
+                .iter()
+                .for_each(|name| archive.append_data(&mut header, name, io::empty()).unwrap());
+            unpack(archive.into_inner().unwrap(), &path("copy")).is_ok()
+        };
+        assert!(attempt(&["item/new", "beside"]));
+        assert!(!attempt(&["item/link/key"]) && !attempt(&["item/earlier/key"]));
+        assert!(
+            path("copy/new").exists() && path("copy/old").exists() && !path("secret/key").exists()
+        );
+        assert_eq!(fs::read_dir(&home).unwrap().count(), 2);
+    }
+}

@@ -1,0 +1,48 @@
+#!/bin/bash
+# Does `slipway volume` in the guest: ACTION ROOT PATH [NAME], where ROOT is the volume's directory.
+set -euo pipefail
+root=$(realpath "$2") name=${4:-}
+
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+# A container may have left a link that leads to the host's files.
+check() {
+    [[ $(realpath --canonicalize-missing "$1")/ == "$root"/* ]] || fail "the path leads out of the volume"
+}
+
+path=$root/$3
+check "$path"
+path=$(realpath --canonicalize-missing "$path")
+[[ $1 == put || -e $path ]] || fail "the volume has no such path"
+keep=(--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude='trusted.*')
+
+case $1 in
+list)
+    [[ -d $path ]] && depth=1 || depth=0
+    find "$path" -mindepth $depth -maxdepth $depth -printf '%M %U %G %s %f\0'
+    ;;
+get) tar --create --directory "${path%/*}" --transform 's|^[^/]*|item|S' -- "${path##*/}" ;;
+put)
+    if [[ -d $path || $3 == */ ]]; then
+        path=$path/$name
+        check "$path"
+    fi
+    mkdir -p "${path%/*}"
+    # It is unpacked beside its place, so that a broken stream replaces nothing.
+    scratch=$(mktemp -d "$root/.slipway-XXXXXX")
+    trap 'rm -rf "$scratch"' EXIT
+    tar --extract --no-same-owner --directory "$scratch"
+    chown -hR --reference="$root" "$scratch"
+    [[ -d $scratch/item && ! -L $scratch/item ]] && slash=/ || slash=
+    rsync --archive --ignore-times --no-perms "$scratch/item$slash" "$path"
+    ;;
+export) tar --create --sparse "${keep[@]}" --directory "$root" . | if [[ $name == gzip ]]; then gzip; else cat; fi ;;
+import)
+    [[ -z $(ls -A "$root") ]] || fail "it is not empty; remove it, or name a new one"
+    gzip -dcf | tar --extract --same-permissions --same-owner "${keep[@]}" --directory "$root" ||
+        { find "$root" -mindepth 1 -delete && fail "the file must be a tar archive, plain or gzipped"; }
+    ;;
+esac

@@ -1,0 +1,162 @@
+//! The proxy on the host's loopback that leads names to containers, Services and ingresses.
+
+mod requests;
+mod tls;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_net::DOMAIN;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::task::JoinSet;
+
+use self::requests::Router;
+use super::sleep::Sleep;
+use super::{descriptors, forward, web_ports};
+use crate::config::values::{Name, Names};
+use crate::discovery::Discovery;
+use crate::engine::EngineApi;
+use crate::model::ports::Protocol;
+use crate::platform::sockets::{Peers, bind};
+use crate::store::{DEFAULT_PROFILE, Machine};
+
+const FIRST_PORT: u16 = 7780;
+const PORT_COUNT: u16 = 100;
+
+/// Where names are served. A container's name goes in front of the URLs' host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NamesStatus {
+    /// Without a port if the proxy has port 80.
+    pub url: Option<String>,
+    /// Without a port if the proxy has port 443.
+    pub https_url: Option<String>,
+    /// This one takes both HTTP and HTTPS, for as long as the machine runs.
+    pub port: Option<u16>,
+    /// Why they are not served.
+    pub error: Option<String>,
+}
+
+pub struct NameProxy {
+    pub port: Result<u16, String>,
+    web_ports: Mutex<Vec<u16>>,
+}
+
+type Listeners = Vec<(TcpListener, Peers)>;
+
+/// A profile always begins with the same one.
+fn candidates(profile: &Name) -> impl Iterator<Item = u16> + use<> {
+    let hash = u16::from_str_radix(&slipway_images::sha256_of_bytes(profile.0.as_bytes())[..4], 16);
+    let first =
+        if profile.0 == DEFAULT_PROFILE { 0 } else { 1 + hash.unwrap_or(0) % (PORT_COUNT - 1) };
+    (0..PORT_COUNT).map(move |step| FIRST_PORT + (first + step) % PORT_COUNT)
+}
+
+fn listen(port: u16) -> Result<Listeners, String> {
+    let at = |ip: IpAddr| {
+        let asked = SocketAddr::new(ip, port);
+        let listener = TcpListener::from_std(bind(asked, Protocol::Tcp)?.into())
+            .map_err(|own| own.to_string())?;
+        let bound = listener.local_addr().map_err(|own| own.to_string())?;
+        Ok::<_, String>((listener, Peers::of(asked, bound)))
+    };
+    let first = at(Ipv4Addr::LOCALHOST.into())?;
+    match at(Ipv6Addr::LOCALHOST.into()) {
+        // Browsers would reach that other program.
+        Err(cause) if cause == crate::platform::sockets::TAKEN => Err(cause),
+        second => Ok([first].into_iter().chain(second).collect()),
+    }
+}
+
+fn serve(router: &Arc<Router>, listeners: Listeners) -> JoinSet<()> {
+    let accept = |(listener, peers): (TcpListener, Peers)| {
+        let router = Arc::clone(router);
+        async move {
+            loop {
+                let (client, peer) = forward::persistently(|| listener.accept()).await;
+                if peers.include(peer) && descriptors::check_room().is_ok() {
+                    tokio::spawn(Arc::clone(&router).converse(client));
+                }
+            }
+        }
+    };
+    listeners.into_iter().map(accept).collect()
+}
+
+impl NameProxy {
+    /// `vacating` listens at [`web_ports::SOCKET`].
+    pub fn start(
+        machine: &Machine,
+        api: EngineApi,
+        names: Names,
+        authority: PathBuf,
+        sleep: Sleep,
+        vacating: UnixListener,
+    ) -> Arc<Self> {
+        let router = Arc::new(Router::new(
+            Discovery::new(machine, api.clone()),
+            api.agent,
+            authority,
+            sleep,
+        ));
+        let attempt = |port: u16| listen(port).map(|listeners| (port, listeners));
+        let chosen: Result<_, String> = match names {
+            Names::Port(port) => attempt(port).map_err(|cause| format!("port {port} of `names`: {cause}")),
+            _ => candidates(&machine.profile).find_map(|port| attempt(port).ok()).ok_or_else(|| {
+                format!("the {PORT_COUNT} ports from {FIRST_PORT} are taken; name another in `names`")
+            }),
+        };
+        let port = chosen.map(|(port, listeners)| {
+            serve(&router, listeners).detach_all();
+            port
+        });
+        let held = web_ports::PORTS.into_iter().filter(|_| port.is_ok()).flat_map(attempt);
+        let (web_ports, listeners): (Vec<u16>, Vec<Listeners>) = held.unzip();
+        let mut tasks = serve(&router, listeners.into_iter().flatten().collect());
+        let proxy = Arc::new(Self { port, web_ports: web_ports.into() });
+        let holder = Arc::clone(&proxy);
+        tokio::spawn(async move {
+            let _asker = forward::persistently(|| vacating.accept()).await;
+            holder.web_ports().clear();
+            tasks.shutdown().await;
+        });
+        proxy
+    }
+
+    fn web_ports(&self) -> MutexGuard<'_, Vec<u16>> {
+        self.web_ports.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn status(&self) -> NamesStatus {
+        let port = self.port.as_ref().ok().copied();
+        let url = |scheme: &str, usual: u16| match port? {
+            own if own == usual || self.web_ports().contains(&usual) => {
+                Some(format!("{scheme}://{DOMAIN}"))
+            }
+            own => Some(format!("{scheme}://{DOMAIN}:{own}")),
+        };
+        NamesStatus {
+            url: url("http", 80),
+            https_url: url("https", 443),
+            port,
+            error: self.port.clone().err(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn each_profile_has_its_own_first_port_and_then_tries_all() {
+        let ports = |profile: &str| candidates(&Name(profile.into())).collect::<Vec<_>>();
+        assert_eq!(ports("default")[..2], [7780, 7781]);
+        assert_ne!(ports("work")[0], 7780);
+        assert_eq!(BTreeSet::from_iter(ports("work")), (7780..7880).collect());
+    }
+}

@@ -1,0 +1,69 @@
+//! Learns the name that a client of TLS wants, and has a certificate for each of ours.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+use rustls::ServerConfig;
+use rustls::server::Acceptor;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio_rustls::TlsAcceptor;
+
+use crate::platform::tls_provider;
+use crate::store::authority::Authority;
+
+/// A connection of TLS begins with this byte, and no request of HTTP does.
+pub const HANDSHAKE: u8 = 22;
+const MAX_HELLO_BYTES: usize = 64 << 10;
+const MAX_KEPT: usize = 256;
+/// Within this time a new authority is taken up.
+const KEEPING_TIME: Duration = Duration::from_secs(600);
+
+/// All that was read, and the name in it.
+pub async fn read_hello(
+    client: &mut (impl AsyncRead + Unpin),
+) -> Result<(Vec<u8>, Option<String>)> {
+    let mut acceptor = Acceptor::default();
+    let mut bytes = Vec::with_capacity(4096);
+    loop {
+        let known = bytes.len();
+        ensure!(known < MAX_HELLO_BYTES && client.read_buf(&mut bytes).await? > 0, "no hello");
+        let mut new = &bytes[known..];
+        while !new.is_empty() && acceptor.read_tls(&mut new)? > 0 {}
+        if let Some(accepted) = acceptor.accept().map_err(|(cause, _)| cause)? {
+            let name = accepted.client_hello().server_name().map(str::to_ascii_lowercase);
+            return Ok((bytes, name));
+        }
+    }
+}
+
+pub struct Certificates {
+    authority: PathBuf,
+    kept: Mutex<HashMap<String, (SystemTime, TlsAcceptor)>>,
+}
+
+impl Certificates {
+    pub fn new(authority: PathBuf) -> Self {
+        Self { authority, kept: Mutex::default() }
+    }
+
+    pub fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_full = kept.len() >= MAX_KEPT;
+        kept.retain(|_, (made, _)| !is_full && made.elapsed().is_ok_and(|age| age < KEEPING_TIME));
+        if let Some((_, acceptor)) = kept.get(host) {
+            return Ok(acceptor.clone());
+        }
+        let (certificate, key) = Authority::open(&self.authority)?.certify(host)?;
+        let mut config = ServerConfig::builder_with_provider(tls_provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate], key)?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        kept.insert(host.into(), (SystemTime::now(), acceptor.clone()));
+        Ok(acceptor)
+    }
+}

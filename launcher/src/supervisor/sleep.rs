@@ -1,0 +1,137 @@
+//! Whether the machine is asleep, and the clients that need it awake.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+struct State {
+    leases: usize,
+    last_use: Instant,
+    is_asleep: bool,
+}
+
+#[derive(Clone)]
+pub struct Sleep {
+    state: watch::Sender<State>,
+    /// Not set if it never sleeps.
+    pub idle_limit: Option<Duration>,
+}
+
+/// The machine is awake for as long as there is one.
+pub struct Lease {
+    sleep: Sleep,
+    /// Its end does not begin the idle time anew.
+    pub is_of_a_poll: bool,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.sleep.state.send_modify(|state| state.leases -= 1);
+        if !self.is_of_a_poll {
+            self.sleep.note_use();
+        }
+    }
+}
+
+impl Sleep {
+    pub fn new(idle_limit: Option<Duration>) -> Self {
+        let state = State { leases: 0, last_use: Instant::now(), is_asleep: false };
+        Self { state: watch::Sender::new(state), idle_limit }
+    }
+
+    async fn until(&self, condition: impl Fn(&State) -> bool) {
+        let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    async fn take_lease(&self, is_of_a_poll: bool) -> Lease {
+        self.state.send_modify(|state| state.leases += 1);
+        let lease = Lease { sleep: self.clone(), is_of_a_poll };
+        self.until_awake().await;
+        lease
+    }
+
+    /// Wakes the machine, and returns when it answers.
+    pub async fn lease(&self) -> Lease {
+        self.take_lease(false).await
+    }
+
+    pub async fn lease_for_a_poll(&self) -> Lease {
+        self.take_lease(true).await
+    }
+
+    pub fn note_use(&self) {
+        self.state.send_modify(|state| state.last_use = Instant::now());
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.state.borrow().is_asleep
+    }
+
+    /// A poll may be on its way even so.
+    pub fn is_unused(&self) -> bool {
+        self.idle_limit.is_some_and(|limit| self.state.borrow().last_use.elapsed() >= limit)
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.state.borrow().leases > 0
+    }
+
+    /// From now on clients wait. Returns false if one has come meanwhile.
+    pub fn begin(&self) -> bool {
+        let may = self.is_unused() && !self.has_leases();
+        self.state.send_modify(|state| state.is_asleep |= may);
+        may
+    }
+
+    pub fn end(&self) {
+        self.note_use();
+        self.state.send_modify(|state| state.is_asleep = false);
+    }
+
+    pub async fn until_asleep(&self) {
+        self.until(|state| state.is_asleep).await;
+    }
+
+    pub async fn until_awake(&self) {
+        self.until(|state| !state.is_asleep).await;
+    }
+
+    pub async fn until_wanted(&self) {
+        self.until(|state| state.leases > 0).await;
+    }
+
+    pub async fn until_unwanted(&self) {
+        self.until(|state| state.leases == 0).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::timeout;
+
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(5);
+
+    #[tokio::test]
+    async fn a_client_delays_sleep_a_poll_does_not_and_both_wait_for_the_waking() {
+        let sleep = Sleep::new(Some(LIMIT));
+        let let_time_pass = || sleep.state.send_modify(|state| state.last_use -= LIMIT);
+        let client = sleep.lease().await;
+        let_time_pass();
+        assert!(!sleep.begin());
+        drop(client);
+        assert!(!sleep.begin());
+        let_time_pass();
+        drop(sleep.lease_for_a_poll().await);
+        assert!(sleep.begin());
+
+        assert!(timeout(Duration::ZERO, sleep.lease()).await.is_err() && !sleep.has_leases());
+        let wake = async {
+            sleep.until_wanted().await;
+            sleep.end();
+        };
+        tokio::join!(sleep.lease_for_a_poll(), wake);
+        assert!(!sleep.is_asleep() && !sleep.begin());
+    }
+}

@@ -1,0 +1,47 @@
+//! A machine that sleeps while nothing needs it.
+
+use std::fs::{self, File};
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+use crate::lifecycle::{boot_id, state, vmm_process};
+use crate::names::Background;
+
+pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    home.configure("", format!("{{backend: {}, memory: 1, idle_sleep: 30s}}", rig.backend));
+    home.words("slipway up").text();
+    home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
+    let boot = boot_id(home);
+    let events = File::create(home.path("events")).unwrap();
+    let mut events = Background(
+        home.words("docker events --format {{.Action}}").stdout(events).spawn().unwrap(),
+    );
+    let poll = || home.words("docker images --format {{.Repository}}").text();
+    let falls_asleep =
+        || home.eventually("it sleeps", || poll() == "busybox" && state(home) == "asleep");
+    let sleeps = || home.words("slipway logs --supervisor").text().matches("is asleep").count();
+
+    falls_asleep();
+    home.eventually("it has been saved", || sleeps() == 1);
+    assert_eq!(vmm_process(home).is_some(), rig.backend == "qemu");
+    assert_eq!((poll(), state(home)), ("busybox".into(), "asleep".into()));
+
+    // Its sleep outlasts the idle time by the host's clock, also where the guest's is not slowed.
+    assert_eq!(
+        home.words("docker run --rm busybox sh -c").arg("sleep 40; echo woken").text(),
+        "woken"
+    );
+    assert_eq!(sleeps(), 1);
+    home.eventually("the stream has the events", || {
+        fs::read_to_string(home.path("events")).unwrap().contains("create\n")
+    });
+    assert!(events.0.try_wait().unwrap().is_none());
+
+    falls_asleep();
+    assert_eq!(boot_id(home), boot);
+    falls_asleep();
+    home.words("slipway down").text();
+    assert_eq!(state(home), "stopped");
+}

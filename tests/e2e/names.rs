@@ -1,0 +1,179 @@
+//! Containers by name, and at any port.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+
+/// A command that runs until the test is done with it.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// Also returns the address that it prints.
+pub fn listening(home: &Sandbox, line: &str) -> (Background, String) {
+    let mut child = Background(home.words(line).stdout(Stdio::piped()).spawn().unwrap());
+    let address = BufReader::new(child.0.stdout.take().unwrap()).lines().next();
+    (child, address.expect("an address").unwrap())
+}
+
+pub fn curl(home: &Sandbox, arguments: &str) -> Command {
+    home.words(&format!("curl --silent --show-error --max-time 300 {arguments}"))
+}
+
+/// The one that stays, whoever has 80 and 443.
+pub fn steady_port(home: &Sandbox) -> u64 {
+    home.words("slipway status --json").json()["names"]["port"].as_u64().unwrap()
+}
+
+/// It serves its name at `address`.
+fn start_server(home: &Sandbox, name: &str, address: &str) {
+    let serve = format!(
+        "cd /tmp; echo {name} >index.html; busybox httpd -p {address}; echo up; exec sleep 1d"
+    );
+    home.words(&format!("docker run -d --stop-timeout 0 --name {name} busybox sh -c"))
+        .arg(serve)
+        .text();
+    home.eventually("the server listens", || {
+        home.words(&format!("docker logs {name}")).text() == "up"
+    });
+}
+
+fn check_names(home: &Sandbox) {
+    start_server(home, "web", "8123");
+    let port = steady_port(home);
+    let at = |scheme: &str, name: &str| format!("{scheme}://{name}.slipway.localhost:{port}");
+    assert_eq!(curl(home, &at("http", "web")).text(), "web");
+    let inside = "docker exec web busybox wget -qO- http://web.slipway.localhost";
+    assert_eq!(home.words(inside).text(), "web");
+
+    curl(home, &at("https", "web")).fails(60, &["certificate"]);
+    home.shell("slipway trust --print >authority.pem").text();
+    let secure =
+        format!("--cacert authority.pem --write-out %{{http_version}} {}", at("https", "web"));
+    assert_eq!(curl(home, &secure).text(), "web\n2");
+
+    let page = curl(home, &format!("--write-out %{{http_code}} {}", at("http", "other"))).text();
+    assert!(page.contains(&at("http", "web")) && page.ends_with("404"), "{page}");
+    let rebound = curl(home, &format!("--header Host:example.com {}", at("http", "web"))).text();
+    assert_eq!(rebound, "Slipway: only names that end in .localhost are served");
+    home.words("docker rm -f web").text();
+}
+
+pub fn a_container_answers_by_its_name_on_the_host_and_in_containers(rig: &Rig) {
+    let home = rig.up();
+    check_names(home);
+    let key = home.machine_file("../.authority/1/key.pem").canonicalize().unwrap();
+    if !crate::IS_MAC {
+        home.in_guest("cat \"$0\"").arg(key).fails(1, &["key.pem"]);
+    }
+}
+
+pub fn forward_and_proxy_reach_any_port(rig: &Rig) {
+    let home = rig.up();
+    start_server(home, "db", "5432");
+    start_server(home, "shy", "127.0.0.1:9229");
+    let by_name = curl(home, &format!("http://shy.slipway.localhost:{}", steady_port(home))).text();
+    assert!(by_name.contains("no port that listens at 0.0.0.0"), "{by_name}");
+    let (_forward, address) = listening(home, "slipway forward shy:9229");
+    assert_eq!(curl(home, &format!("http://{address}")).text(), "shy");
+    home.words("slipway forward absent:1")
+        .fails(1, &["no running container, pod or Service is absent"]);
+
+    let (_proxy, proxy) = listening(home, "slipway proxy");
+    let ip =
+        home.words("docker inspect -f {{.NetworkSettings.Networks.bridge.IPAddress}} db").text();
+    for way in ["--socks5-hostname", "--proxy", "--proxytunnel --proxy"] {
+        for host in ["db", &ip] {
+            assert_eq!(curl(home, &format!("{way} {proxy} http://{host}:5432")).text(), "db");
+        }
+    }
+    let taken = proxy.rsplit(':').next().unwrap();
+    home.words(&format!("slipway proxy --port {taken}")).fails(1, &["another program"]);
+    home.words("docker rm -f db shy").text();
+}
+
+pub fn rootless_podman_has_names_a_shell_volumes_and_images_for_nodes(rig: &Rig) {
+    rig.kit.add_images(&["--engine", "podman-rootless"]).unwrap();
+    let home = &Sandbox::new(&rig.kit);
+    home.words(&format!("slipway up --backend {} --engine podman-rootless", rig.backend)).text();
+    home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
+    check_names(home);
+    crate::debug::check_shells(home);
+    crate::volumes::check_copies(home);
+    check_image_is_served_to_nodes(home);
+}
+
+/// As a node asks for it, and from a container as a node would.
+fn check_image_is_served_to_nodes(home: &Sandbox) {
+    home.words("docker tag busybox localhost/app:dev").text();
+    let token = home.in_guest("cat /etc/slipway/images.json").json()["token"].take();
+    let fetch = |token: &str, object: &str, filter: &str| {
+        let headers = format!("--header x-slipway-token:{token} --header x-slipway-engine:1");
+        let url = format!("http://192.168.211.3:1009/v2/library/app/{object}?ns=docker.io");
+        let mut command = home.words("docker run --rm busybox sh -o pipefail -c");
+        command.arg(format!("busybox wget -qO- {headers} '{url}' | busybox {filter}"));
+        command
+    };
+    fetch("guessed", "manifests/dev", "cat").fails(1, &["404"]);
+    let token = token.as_str().unwrap();
+    let layer = fetch(token, "manifests/dev", "cat").json()["layers"][0]["digest"].take();
+    let layer = layer.as_str().unwrap();
+    assert_eq!(fetch(token, &format!("blobs/{layer}"), "sha256sum").text()[..64], layer[7..]);
+}
+
+/// One request: a page that opens a WebSocket and reports what it hears, that socket, or the report.
+const SERVER: &str = r#"read -r _ path _
+while read -r name value && [ -n "$value" ]; do
+    [ "$name" != Sec-WebSocket-Key: ] || key=$(echo "$value" | busybox tr -d '\r')
+done
+if [ -n "$key" ]; then
+    sum=$(printf %s258EAFA5-E914-47DA-95CA-C5AB0DC85B11 "$key" | busybox sha1sum | busybox cut -c -40)
+    printf 'HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: %s\r\n\r\n' \
+        "$(echo "$sum" | busybox xxd -r -p | busybox base64)"
+    busybox head -c 1 >/dev/null
+    printf '\201\004pong'
+    exec cat >/dev/null
+fi
+echo "$path" >>/tmp/paths
+printf 'HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n'
+echo '<script>const socket = new WebSocket(`wss://${location.host}`); socket.onopen = () => socket.send("ping");
+    socket.onmessage = message => fetch(`/heard/${message.data}/${isSecureContext}`)</script>'
+"#;
+const PROJECT: &str = "name: shop\nservices: {web: {image: busybox, stop_signal: SIGKILL, volumes: ['./server:/server'], \
+    command: 'busybox nc -ll -p 3000 -e sh /server'}}";
+
+pub fn a_browser_opens_a_compose_service_with_https_and_a_websocket(rig: &Rig) {
+    let home = rig.up();
+    crate::tools::add_plugin(home, "docker-compose");
+    fs::write(home.path("server"), SERVER).unwrap();
+    fs::write(home.path("shop.yaml"), PROJECT).unwrap();
+    home.shell("docker compose -f shop.yaml up -d; slipway trust").text();
+    let url = format!("https://web.shop.slipway.localhost:{}", steady_port(home));
+    home.eventually("the server listens", || {
+        curl(home, &format!("-k {url}")).text().contains("<script>")
+    });
+    let browser = |flag: &str| {
+        let quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
+        let mut command = home
+            .words(&format!("chromium --headless {quiet} --user-data-dir=browser {flag} {url}"));
+        command.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
+        command
+    };
+    let open =
+        Background(browser("--remote-debugging-port=0").stderr(Stdio::null()).spawn().unwrap());
+    home.eventually("the page has heard the server", || {
+        home.words("docker exec shop-web-1 cat /tmp/paths").text().contains("/heard/pong/true")
+    });
+    drop(open);
+    home.words("slipway trust --remove").text();
+    assert!(browser("--dump-dom").text().contains("ERR_CERT_AUTHORITY_INVALID"));
+    home.words("docker compose -f shop.yaml down").text();
+}

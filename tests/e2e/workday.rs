@@ -1,0 +1,200 @@
+//! The inner loop on a cluster of two nodes, with the stock clients.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use slipway_tests::cluster::{self, expect_in_pod, kind_config};
+use slipway_tests::hub::Hub;
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+use crate::default_path::follow;
+use crate::lifecycle::state;
+use crate::names::{curl, listening, steady_port};
+use crate::services::{conda_program, import_traefik};
+
+const TEMPLATES: &str = "
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: shop}
+spec:
+  selector: {matchLabels: {app: shop}}
+  template:
+    metadata: {labels: {app: shop}}
+    spec:
+      terminationGracePeriodSeconds: 0
+      containers: [{name: shop, image: shop, imagePullPolicy: Always}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: shop}
+spec: {selector: {app: shop}, ports: [{port: 8000, targetPort: 80}]}
+---
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata: {name: shop}
+spec:
+  rules:
+  {{- range list \"shop.localhost\" \"shop.slipway.localhost\" }}
+    - host: {{ . }}
+      http: {paths: [{path: /, pathType: Prefix, backend: {service: {name: shop, port: {number: 8000} } } }]}
+  {{- end }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata: {name: shop}
+spec:
+  parentRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: slipway, namespace: slipway-ingress}]
+  hostnames: [route.localhost]
+  rules:
+    - matches: [{path: {type: PathPrefix, value: /}}]
+      backendRefs: [{group: '', kind: Service, name: shop, port: 8000, weight: 1}]
+";
+
+/// The Gateway API's kinds without their schemas and defaults, since its release is out of reach.
+fn gateway_kinds() -> Vec<Value> {
+    let definition = |kind: &str| {
+        let plural = (kind.to_lowercase() + "s").replace("sss", "sses").replace("cys", "cies");
+        let version = |name: &str| {
+            json!({
+                "name": name, "served": true, "storage": name == "v1", "subresources": {"status": {}},
+                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+            })
+        };
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.gateway.networking.k8s.io"), "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {
+                "group": "gateway.networking.k8s.io", "scope": if kind == "GatewayClass" { "Cluster" } else { "Namespaced" },
+                "names": {"kind": kind, "plural": plural}, "versions": [version("v1"), version("v1beta1")],
+            },
+        })
+    };
+    [
+        "BackendTLSPolicy",
+        "GatewayClass",
+        "Gateway",
+        "GRPCRoute",
+        "HTTPRoute",
+        "ReferenceGrant",
+        "TLSRoute",
+    ]
+    .map(definition)
+    .into()
+}
+
+fn check_each_layer_is_pulled_once(home: &Sandbox) {
+    let on = |node: &str| {
+        let mut pod = cluster::pod(node, "busybox", "sleep 1d");
+        pod["spec"]["nodeName"] = format!("slipway-{node}").into();
+        pod
+    };
+    let downloads = || {
+        let log = fs::read_to_string(home.path("registry.log")).unwrap();
+        log.lines()
+            .filter(|own| {
+                own.contains("\"GET /v2/library/busybox/blobs/") && own.contains("\" 200 ")
+            })
+            .count()
+    };
+    cluster::apply(home, &[on("worker"), on("control-plane")]);
+    ["worker", "control-plane"]
+        .iter()
+        .for_each(|name| expect_in_pod(home, name, "echo runs", "runs"));
+    assert_eq!(downloads(), 2, "its layer and its configuration");
+}
+
+fn check_other_ways_in(home: &Sandbox, port: u64) {
+    assert_eq!(
+        curl(home, &format!("http://shop.default.slipway.slipway.localhost:{port}")).text(),
+        "second"
+    );
+    let (_proxy, proxy) = listening(home, "slipway proxy");
+    let pods = home.words("kubectl get pods -l app=shop -o json").json();
+    let pod = pods["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|own| own["metadata"]["deletionTimestamp"].is_null())
+        .unwrap();
+    let [name, ip] =
+        [&pod["metadata"]["name"], &pod["status"]["podIP"]].map(|own| own.as_str().unwrap());
+    for host in ["shop.default.svc.cluster.local:8000", ip] {
+        assert_eq!(
+            curl(home, &format!("--socks5-hostname {proxy} http://{host}")).text(),
+            "second"
+        );
+    }
+    let (_forward, address) = listening(home, &format!("slipway forward pod/{name}:80"));
+    assert_eq!(curl(home, &format!("http://{address}")).text(), "second");
+    assert_eq!(
+        home.words(&format!("slipway debug pod/{name} -- curl -s localhost")).text(),
+        "second"
+    );
+
+    let mut ended = cluster::pod("ended", "shop", "echo last >/words; exit 1");
+    ended["spec"]["restartPolicy"] = "Never".into();
+    cluster::apply(home, &[ended]);
+    home.eventually("the pod fails", || {
+        home.words("kubectl get pod ended").text().contains("Error")
+    });
+    assert_eq!(home.words("slipway debug pod/ended -- cat words").text(), "last");
+}
+
+pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
+    let home = &Sandbox::new(&rig.kit);
+    let hub = Hub::open(&rig.kit, home).unwrap();
+    let hash = "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b";
+    let helm =
+        conda_program("helm", "linux-64/kubernetes-helm-4.2.0-h519d9b9_0.conda", hash, 14_583_884);
+    fs::copy(helm, rig.kit.program("helm")).unwrap();
+    crate::tools::add_plugin(home, "docker-buildx");
+    home.shell("mkdir -p app chart/templates").text();
+    for (name, text) in [
+        ("kind.yaml", &*kind_config("nodes: [{role: control-plane}, {role: worker}]")),
+        (
+            "app/Dockerfile",
+            "FROM busybox\nCOPY index.html /site/\nCMD [\"busybox\", \"httpd\", \"-f\", \"-h\", \"/site\"]",
+        ),
+        ("chart/Chart.yaml", "{apiVersion: v2, name: shop, version: 1.0.0}"),
+        ("chart/templates/all.yaml", TEMPLATES),
+    ] {
+        fs::write(home.path(name), text).unwrap();
+    }
+    let mut settings = hub.settings();
+    settings["kubernetes"] = json!({"node_image": hub.node_image, "kind_config": "kind.yaml", "ingress_image": "traefik:1"});
+    (settings["idle_sleep"], settings["clusters_sleep"]) = ("1m".into(), true.into());
+    home.configure("", settings);
+    let run = |script: &str| follow(home, script, |_| {});
+    run("slipway up");
+    check_each_layer_is_pulled_once(home);
+    import_traefik(home);
+    cluster::apply(home, &gateway_kinds());
+    run("slipway up --ingress; slipway trust --print >authority.pem");
+
+    let port = steady_port(home);
+    let shows = |text: &str| {
+        let trusted = format!("--cacert authority.pem https://shop.slipway.localhost:{port}");
+        for way in [
+            trusted,
+            format!("-k https://shop.localhost:{port}"),
+            format!("http://route.localhost:{port}"),
+        ] {
+            home.eventually(&way, || curl(home, &way).outcome().stdout.trim() == text);
+        }
+    };
+    // A build would have the client fetch a token, and only the guest knows the hub's name.
+    run("docker pull busybox");
+    run("echo first >app/index.html; docker build -t shop app; helm install shop chart");
+    shows("first");
+    run(
+        "echo second >app/index.html; docker build -t shop app; kubectl rollout restart deployment shop; kubectl rollout status deployment shop",
+    );
+    shows("second");
+    check_other_ways_in(home, port);
+
+    home.eventually("it sleeps", || state(home) == "asleep");
+    assert_eq!(home.words("kubectl get deployment -o name").text(), "deployment.apps/shop");
+    home.eventually("it sleeps again", || state(home) == "asleep");
+    assert_eq!(curl(home, &format!("http://shop.localhost:{port}")).text(), "second");
+}
