@@ -237,9 +237,10 @@ pub async fn import(
     if path.contains("://") {
         bad_input!("{source} is not a socket on this host; `docker context ls` lists those");
     }
-    let from = paths::resolved(&paths::cleaned(path.as_ref())?);
+    // It is dialled as it is given, since a link may be all that makes its path short enough.
+    let from = paths::cleaned(path.as_ref())?;
     let to = machine.socket(DOCKER_SOCKET);
-    if from == paths::resolved(&to) {
+    if paths::resolved(&from) == paths::resolved(&to) {
         bad_input!("{source} is this machine's own socket; `docker context ls` lists the others");
     }
     ensure!(
