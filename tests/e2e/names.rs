@@ -174,6 +174,6 @@ pub fn a_browser_opens_a_compose_service_with_https_and_a_websocket(rig: &Rig) {
     });
     drop(open);
     home.words("slipway trust --remove").text();
-    assert!(browser("--dump-dom").text().contains("ERR_CERT_AUTHORITY_INVALID"));
+    assert!(browser("--dump-dom").outcome().stderr.contains("ERR_CERT_AUTHORITY_INVALID"));
     home.words("docker compose -f shop.yaml down").text();
 }
