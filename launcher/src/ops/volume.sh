@@ -22,7 +22,7 @@ keep=(--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude='trusted.*'
 case $1 in
 list)
     [[ -d $path ]] && depth=1 || depth=0
-    find "$path" -mindepth $depth -maxdepth $depth -printf '%M %U %G %s %f\0'
+    find "$path" -mindepth "$depth" -maxdepth "$depth" -printf '%M %U %G %s %f\0'
     ;;
 get) tar --create --directory "${path%/*}" --transform 's|^[^/]*|item|S' -- "${path##*/}" ;;
 put)
