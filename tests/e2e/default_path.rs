@@ -68,11 +68,6 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     assert_eq!(status(home)["cluster_health"], json!({ "slipway": "Ready" }));
     cluster::prove_pulling_and_resolving(home, "busybox");
 
-    // The pod above has found no such image in the engine.
-    home.words("docker import").arg(rig.kit.busybox_image()).arg("own").text();
-    cluster::apply(home, &[cluster::pod("own", "own", "sleep 1d")]);
-    expect_in_pod(home, "own", "echo runs", "runs");
-
     // Of the platforms that it lists, the engine gets only its own.
     let listed = home.shell("docker run --rm -v \"$PWD:/src\" busybox busybox ls /src").text();
     assert!(listed.contains("slipway.yaml"), "{listed}");
@@ -84,6 +79,11 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     let images =
         home.words("docker exec slipway-control-plane ctr -n k8s.io images list -q").text();
     assert!(images.contains("/by-slipway:1") && images.contains("/by-kind:1"), "{images}");
+
+    // Only the engine has this name.
+    home.words("docker tag busybox own").text();
+    cluster::apply(home, &[cluster::pod("own", "own", "sleep 1d")]);
+    expect_in_pod(home, "own", "echo runs", "runs");
 
     let balancer = format!("docker.io/envoyproxy/envoy:{BALANCER_TAG}");
     home.command(&["grep", "-qF", &balancer]).arg(rig.kit.program("kind")).text();
