@@ -70,9 +70,8 @@ pub fn temporary_in_guest(path: &Path) -> PathBuf {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BootConfig {
-    pub address: Ipv4Addr,
-    pub prefix_length: u8,
-    pub gateway: Ipv4Addr,
+    /// That of IPv4, and that of IPv6.
+    pub networks: [Network; 2],
     /// Where a connection goes whose port nothing holds on the guest's own loopback.
     pub host_loopback: Option<Ipv4Addr>,
     /// Set until a boot has succeeded. Without it the agent never formats the data disk.
@@ -92,6 +91,13 @@ pub struct BootConfig {
     pub forwards_ssh_agent: bool,
     /// For every program that the agent runs.
     pub environment: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Network {
+    pub address: IpAddr,
+    pub prefix_length: u8,
+    pub gateway: IpAddr,
 }
 
 /// A directory of a share, and where the guest sees it.

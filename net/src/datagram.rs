@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use mio::{Interest, Token};
-use smoltcp::wire::{Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::link::{self, Link};
+use crate::icmp;
+use crate::link::Link;
+use crate::packet::Packet;
 use crate::stack::Watcher;
 
 /// At the limit, the conversation that has been silent longest is forgotten.
@@ -28,8 +29,8 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub kind: Kind,
-    pub guest: SocketAddrV4,
-    pub remote: SocketAddrV4,
+    pub guest: SocketAddr,
+    pub remote: SocketAddr,
 }
 
 struct Conversation {
@@ -51,25 +52,17 @@ pub(crate) struct Datagrams {
     buffer: Vec<u8>,
 }
 
-pub(crate) fn reason_for(error: &io::Error) -> Icmpv4DstUnreachable {
-    match error.kind() {
-        ErrorKind::ConnectionRefused => Icmpv4DstUnreachable::PortUnreachable,
-        ErrorKind::NetworkUnreachable => Icmpv4DstUnreachable::NetUnreachable,
-        // Also ping on a host whose net.ipv4.ping_group_range leaves the user out.
-        ErrorKind::PermissionDenied => Icmpv4DstUnreachable::CommProhibited,
-        _ => Icmpv4DstUnreachable::HostUnreachable,
-    }
-}
-
-fn connect(key: Key, host: Ipv4Addr) -> io::Result<Socket> {
-    let protocol = match key.kind {
-        Kind::Udp => Protocol::UDP,
-        Kind::Echo => Protocol::ICMPV4,
+fn connect(key: Key, host: IpAddr) -> io::Result<Socket> {
+    let protocol = match (key.kind, host) {
+        (Kind::Udp, _) => Protocol::UDP,
+        (Kind::Echo, IpAddr::V4(_)) => Protocol::ICMPV4,
+        (Kind::Echo, IpAddr::V6(_)) => Protocol::ICMPV6,
     };
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
+    let address = SocketAddr::new(host, key.remote.port());
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, Some(protocol))?;
     socket.set_nonblocking(true)?;
     crate::enlarge_buffers(&socket);
-    socket.connect(&SocketAddrV4::new(host, key.remote.port()).into())?;
+    socket.connect(&address.into())?;
     Ok(socket)
 }
 
@@ -78,20 +71,20 @@ impl Datagrams {
     pub fn send(
         &mut self,
         key: Key,
-        host: Ipv4Addr,
-        packet: &[u8],
+        host: IpAddr,
+        packet: &Packet,
         payload: &[u8],
         watcher: &mut Watcher,
         link: &mut Link,
     ) {
         let sent = self.conversation(key, host, watcher).and_then(|conversation| {
             conversation.last_used = Instant::now();
-            link::quotation(packet).clone_into(&mut conversation.latest);
+            icmp::quotation(packet.bytes).clone_into(&mut conversation.latest);
             conversation.socket.send(payload)
         });
         match sent {
             Err(error) if error.kind() != ErrorKind::WouldBlock => {
-                link.send_unreachable(packet, reason_for(&error))
+                link.refuse(packet, (&error).into())
             }
             _ => {}
         }
@@ -100,7 +93,7 @@ impl Datagrams {
     fn conversation(
         &mut self,
         key: Key,
-        host: Ipv4Addr,
+        host: IpAddr,
         watcher: &mut Watcher,
     ) -> io::Result<&mut Conversation> {
         let known = self.tokens.get(&key).and_then(|token| self.conversations.get_mut(token));
@@ -166,21 +159,19 @@ impl Datagrams {
     }
 }
 
-/// Linux gives a ping socket only its own replies. macOS gives it all ICMP, with the IP header.
-fn own_echo(received: &[u8], identifier: u16) -> Option<&[u8]> {
+/// Linux gives a ping socket only its own replies, under an identifier of its choice. macOS gives it
+/// all ICMP, and for IPv4 with the IP header.
+fn own_echo(received: &[u8], from: IpAddr, identifier: Option<u16>) -> Option<&[u8]> {
     let first = *received.first()?;
-    if first >> 4 != 4 {
-        return Some(received);
-    }
-    let message = received.get(usize::from(first & 0xf) * 4..)?;
-    let echo = Icmpv4Packet::new_checked(message).ok()?;
-    (echo.msg_type() == Icmpv4Message::EchoReply && echo.echo_ident() == identifier)
-        .then_some(message)
+    let has_header = from.is_ipv4() && first >> 4 == 4;
+    let message = received.get(if has_header { usize::from(first & 0xf) * 4 } else { 0 }..)?;
+    let found = icmp::reply_identifier(message, from)?;
+    identifier.is_none_or(|own| own == found).then_some(message)
 }
 
 impl Conversation {
     /// A connected socket keeps its source address, also when the host has moved to another network.
-    fn has_lost_its_route(&mut self, host: Ipv4Addr) -> bool {
+    fn has_lost_its_route(&mut self, host: IpAddr) -> bool {
         if self.last_confirmed.elapsed() < ROUTE_CHECK_INTERVAL {
             return false;
         }
@@ -198,11 +189,12 @@ impl Conversation {
         }
         match (received, kind) {
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => return false,
-            (Err(error), _) => link.send_unreachable(&self.latest, reason_for(&error)),
+            (Err(error), _) => link.send(icmp::error(guest.ip(), &self.latest, (&error).into())),
             (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),
             (Ok(length), Kind::Echo) => {
-                if let Some(echo) = own_echo(&buffer[..length], guest.port()) {
-                    link.send_echo_reply(*remote.ip(), *guest.ip(), guest.port(), echo);
+                let identifier = cfg!(target_os = "macos").then_some(guest.port());
+                if let Some(echo) = own_echo(&buffer[..length], remote.ip(), identifier) {
+                    link.send(icmp::echo_reply(remote.ip(), guest.ip(), guest.port(), echo));
                 }
             }
         }
@@ -220,11 +212,14 @@ mod tests {
         let reply = [0, 0, 0, 0, 0, 7, 0, 1];
         let request = [8, 0, 0, 0, 0, 7, 0, 1];
         let with_header = |message: &[u8]| [&[0x45; 20], message].concat();
-        assert_eq!(own_echo(&reply, 9), Some(&reply[..]));
-        assert_eq!(own_echo(&with_header(&reply), 7), Some(&reply[..]));
+        let [ipv4, ipv6] = ["192.0.2.1", "2001:db8::1"].map(|text| text.parse().unwrap());
+        assert_eq!(own_echo(&reply, ipv4, None), Some(&reply[..]));
+        assert_eq!(own_echo(&with_header(&reply), ipv4, Some(7)), Some(&reply[..]));
         for foreign in [with_header(&reply), with_header(&request), vec![0x4f; 24], Vec::new()] {
-            assert_eq!(own_echo(&foreign, 9), None);
+            assert_eq!(own_echo(&foreign, ipv4, Some(9)), None);
         }
-        assert_eq!(own_echo(&with_header(&request), 7), None);
+        assert_eq!(own_echo(&with_header(&request), ipv4, Some(7)), None);
+        let reply = [129, 0, 0, 0, 0, 7, 0, 1];
+        assert_eq!([7, 9].map(|own| own_echo(&reply, ipv6, Some(own)).is_some()), [true, false]);
     }
 }

@@ -14,19 +14,22 @@ mod descriptors;
 mod dns;
 mod egress;
 mod fragments;
+mod icmp;
 mod link;
+mod neighbours;
+mod packet;
 mod stack;
 mod tcp;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
 pub use buffers::enlarge_buffers;
 pub use descriptors::DescriptorReserve;
 pub use egress::{EgressPolicy, Opening};
-pub use link::Frame;
+pub use link::{Frame, Offload};
 pub use stack::Stack;
 
 /// The guest's router, whose ports are those of the host's loopback.
@@ -41,6 +44,10 @@ pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
 pub const NAME_PROXY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 80);
 pub const DOMAIN: &str = "slipway.localhost";
 pub const PREFIX_LENGTH: u8 = 24;
+/// Unique local addresses, so that programs prefer IPv4 for a name that has both.
+pub const GATEWAY_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 1, 0, 0, 0, 1);
+pub const GUEST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 1, 0, 0, 0, 2);
+pub const IPV6_PREFIX_LENGTH: u8 = 64;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x53, 0x4c, 0x50, 0x00, 0x02];
 /// No frame in either direction is longer.
 pub const MAX_FRAME_BYTES: usize = 14 + 65_535;
@@ -64,6 +71,9 @@ pub fn within_domain(name: &str) -> Option<&str> {
 
 /// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored
 /// containers may have the gateway for their name server.
-fn is_own(address: Ipv4Addr) -> bool {
-    [GATEWAY, NAME_SERVER, HOST_LOOPBACK, NAME_PROXY].contains(&address)
+fn is_own(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(own) => [GATEWAY, NAME_SERVER, HOST_LOOPBACK, NAME_PROXY].contains(&own),
+        IpAddr::V6(own) => own == GATEWAY_IPV6,
+    }
 }

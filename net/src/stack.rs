@@ -1,21 +1,20 @@
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
-use smoltcp::wire::{
-    EthernetFrame, EthernetProtocol, Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet, IpProtocol,
-    Ipv4Packet, UdpPacket,
-};
+use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpAddress, IpProtocol, UdpPacket};
 
 use crate::datagram::{self, Datagrams, Kind};
 use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
-use crate::link::{Frame, Link, MTU};
+use crate::icmp::{self, Unreachable};
+use crate::link::{Frame, Link, MTU, Offload};
+use crate::packet::{Header, Packet};
 use crate::tcp::Connections;
-use crate::{Config, DescriptorReserve, EgressPolicy, NAME_PROXY, is_own};
+use crate::{Config, DescriptorReserve, EgressPolicy, NAME_PROXY, is_own, neighbours};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -51,12 +50,11 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// With `offload`, frames to the guest may carry partial checksums and segments past the MTU.
-    pub fn new(config: &Config, offload: bool) -> io::Result<Self> {
+    pub fn new(config: &Config, offload: Offload) -> io::Result<Self> {
         Self::with_mtu(config, offload, MTU)
     }
 
-    pub(crate) fn with_mtu(config: &Config, offload: bool, mtu: usize) -> io::Result<Self> {
+    pub(crate) fn with_mtu(config: &Config, offload: Offload, mtu: usize) -> io::Result<Self> {
         let poll = Poll::new()?;
         Ok(Self {
             events: Events::with_capacity(256),
@@ -86,87 +84,82 @@ impl Stack {
     pub fn receive(&mut self, frame: &[u8]) {
         let Ok(frame) = EthernetFrame::new_checked(frame) else { return };
         match frame.ethertype() {
-            EthernetProtocol::Arp => self.link.answer_arp(frame.payload()),
-            EthernetProtocol::Ipv4 => self.receive_ip(frame.payload()),
+            EthernetProtocol::Arp => neighbours::answer_arp(frame.payload(), &mut self.link),
+            EthernetProtocol::Ipv4 | EthernetProtocol::Ipv6 => self.receive_ip(frame.payload()),
             _ => {}
         }
     }
 
-    /// What has no port has port 0.
-    fn destination(&self, packet: &Ipv4Packet<&[u8]>) -> Option<SocketAddrV4> {
-        // TCP and UDP have it in the same place.
-        let port = match (packet.next_header(), packet.payload()) {
-            (IpProtocol::Tcp | IpProtocol::Udp, &[_, _, high, low, ..]) => {
-                Some(u16::from_be_bytes([high, low]))
-            }
-            _ => None,
-        };
-        let dialled = SocketAddrV4::new(packet.dst_addr(), port.unwrap_or(0));
+    /// The host's name for where `packet` goes, unless the guest may not go there.
+    fn destination(&self, packet: &Packet) -> Option<SocketAddr> {
+        let dialled = packet.destination();
+        let protocol = packet.header.protocol;
         if let Some(own) = self.name_proxy_port
-            && (packet.dst_addr(), packet.next_header()) == (NAME_PROXY, IpProtocol::Tcp)
+            && (dialled.ip(), protocol) == (NAME_PROXY.into(), IpProtocol::Tcp)
             && [80, 443, own].contains(&dialled.port())
         {
-            return Some(SocketAddrV4::new(Ipv4Addr::LOCALHOST, own));
+            return Some((Ipv4Addr::LOCALHOST, own).into());
         }
-        let is_answered_here = is_own(packet.dst_addr()) && port.is_none_or(|own| own == dns::PORT);
+        let has_ports = matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp);
+        let is_answered_here = is_own(dialled.ip()) && (!has_ports || dialled.port() == dns::PORT);
         let address = match self.egress {
             EgressPolicy::Open | EgressPolicy::Restricted(_) if is_answered_here => {
-                Ipv4Addr::LOCALHOST
+                Ipv4Addr::LOCALHOST.into()
             }
             _ => self.egress.host_address(dialled)?,
         };
-        Some(SocketAddrV4::new(address, dialled.port()))
+        Some(SocketAddr::new(address, dialled.port()))
     }
 
     fn receive_ip(&mut self, bytes: &[u8]) {
-        let Ok(packet) = Ipv4Packet::new_checked(bytes) else { return };
-        let from = packet.src_addr();
-        let to = packet.dst_addr();
-        let is_plain = packet.version() == 4 && packet.header_len() >= 20;
-        if !is_plain || from.is_unspecified() || to.is_multicast() || to.is_broadcast() {
+        let is_unicast = |address| IpAddress::from(address).is_unicast();
+        let Some(packet) = Packet::parse(bytes).filter(|own| is_unicast(own.header.from)) else {
             return;
-        }
-        if packet.more_frags() || packet.frag_offset() != 0 {
-            if let Some(whole) = self.fragments.add(&packet) {
+        };
+        if let Some(fragment) = packet.fragment {
+            // One that holds a further fragment's header would have no end of nesting.
+            let whole = self.fragments.add(&packet, fragment);
+            if let Some(whole) = whole.filter(|_| packet.header.protocol != IpProtocol::Ipv6Frag) {
                 self.receive_ip(&whole);
             }
-            return;
+        } else if let Some(advertisement) = neighbours::advertisement(&packet) {
+            self.link.send(advertisement);
+        } else if is_unicast(packet.header.to) {
+            match self.destination(&packet) {
+                Some(host) => self.deliver(&packet, host),
+                None => self.link.refuse(&packet, Unreachable::Host),
+            }
         }
-        let Some(host) = self.destination(&packet) else {
-            return self.link.send_unreachable(bytes, Icmpv4DstUnreachable::HostUnreachable);
-        };
+    }
+
+    fn deliver(&mut self, packet: &Packet, host: SocketAddr) {
+        let Header { from, to, protocol } = packet.header;
         let link = &mut self.link;
         let watcher = &mut self.watcher;
-        let (kind, ports, payload) = match packet.next_header() {
+        let (kind, port, payload) = match protocol {
             IpProtocol::Tcp => {
-                return self.connections.receive(&packet, host, &self.resolver, watcher, link);
+                return self.connections.receive(packet, host, &self.resolver, watcher, link);
             }
             IpProtocol::Udp => {
-                let Ok(udp) = UdpPacket::new_checked(packet.payload()) else { return };
+                let Ok(udp) = UdpPacket::new_checked(packet.payload) else { return };
                 if is_own(to) && udp.dst_port() == dns::PORT {
-                    let client = SocketAddrV4::new(from, udp.src_port());
+                    let client = SocketAddr::new(from, udp.src_port());
                     return self.resolver.ask(client, to, udp.payload());
                 }
-                (Kind::Udp, (udp.src_port(), udp.dst_port()), udp.payload())
+                (Kind::Udp, udp.src_port(), udp.payload())
             }
-            IpProtocol::Icmp => {
-                let Ok(icmp) = Icmpv4Packet::new_checked(packet.payload()) else { return };
-                if icmp.msg_type() != Icmpv4Message::EchoRequest {
-                    return;
-                }
+            _ if icmp::is_icmp(packet) => {
+                let Some(identifier) = icmp::request_identifier(packet.payload, to) else { return };
                 if is_own(to) {
-                    return link.send_echo_reply(to, from, icmp.echo_ident(), packet.payload());
+                    return link.send(icmp::echo_reply(to, from, identifier, packet.payload));
                 }
-                (Kind::Echo, (icmp.echo_ident(), 0), packet.payload())
+                (Kind::Echo, identifier, packet.payload)
             }
-            _ => return link.send_unreachable(bytes, Icmpv4DstUnreachable::ProtoUnreachable),
+            _ => return link.refuse(packet, Unreachable::Protocol),
         };
-        let key = datagram::Key {
-            kind,
-            guest: SocketAddrV4::new(from, ports.0),
-            remote: SocketAddrV4::new(to, ports.1),
-        };
-        self.datagrams.send(key, *host.ip(), bytes, payload, watcher, link);
+        let guest = SocketAddr::new(from, port);
+        let key = datagram::Key { kind, guest, remote: packet.destination() };
+        self.datagrams.send(key, host.ip(), packet, payload, watcher, link);
     }
 
     /// Does all the work that is due, without blocking. Returns how soon it must be called again,
@@ -190,7 +183,7 @@ impl Stack {
             self.datagrams.notice(event.token());
         }
         while let Some(dns::Answer { client, server, message }) = self.resolver.next_answer() {
-            self.link.send_udp(SocketAddrV4::new(server, dns::PORT), client, &message);
+            self.link.send_udp(SocketAddr::new(server, dns::PORT), client, &message);
         }
         let deadlines =
             [self.datagrams.work(&mut self.link), self.connections.work(&mut self.link)];

@@ -3,7 +3,8 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
-use slipway_tests::Run;
+use slipway_net::GATEWAY_IPV6;
+use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 use crate::docker::noise;
@@ -37,8 +38,11 @@ pub fn tcp_and_udp_reach_the_host(rig: &Rig) {
     assert!(check.join().unwrap());
     home.in_guest(&format!("exec 3<>/dev/tcp/host.docker.internal/{port}"))
         .fails(1, &["Connection refused"]);
+    check_a_large_datagram(home, "127.0.0.1", "host.docker.internal");
+}
 
-    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+fn check_a_large_datagram(home: &Sandbox, on_host: &str, in_guest: &str) {
+    let server = UdpSocket::bind((on_host, 0)).unwrap();
     let port = server.local_addr().unwrap().port();
     thread::spawn(move || {
         let mut buffer = [0; 9000];
@@ -47,27 +51,41 @@ pub fn tcp_and_udp_reach_the_host(rig: &Rig) {
     });
     // Larger than a frame, in both directions.
     let script = format!(
-        "exec 3<>/dev/udp/host.docker.internal/{port}; dd if=/dev/zero bs=5000 count=1 >&3; dd \
+        "exec 3<>/dev/udp/{in_guest}/{port}; dd if=/dev/zero bs=5000 count=1 >&3; dd \
          bs=9000 count=1 <&3 | wc -c"
     );
     assert_eq!(home.in_guest(&script).text(), "5000");
+}
+
+/// The gateway leads to `::1` as it would to any other address.
+pub fn ipv6_leaves_the_guest_and_a_container(rig: &Rig) {
+    let home = rig.up();
+    let (port, check) = echo_check("::1");
+    home.words("docker network create --ipv6 six").text();
+    let echo = format!("busybox nc {GATEWAY_IPV6} {port} -e cat");
+    home.words(&format!("docker run --rm --network six busybox {echo}")).text();
+    home.words("docker network rm six").text();
+    assert!(check.join().unwrap());
+    home.in_guest(&format!("exec 3<>/dev/tcp/{GATEWAY_IPV6}/{port}"))
+        .fails(1, &["Connection refused"]);
+    home.in_guest("exec 3<>/dev/tcp/64:ff9b::7f00:1/80").fails(1, &["No route to host"]);
+    check_a_large_datagram(home, "::1", &GATEWAY_IPV6.to_string());
 }
 
 /// The server's name is only in the host's hosts file.
 pub fn names_and_ping_follow_the_host(rig: &Rig) {
     let home = rig.up();
     let server = std::env::var("SLIPWAY_TEST_SERVER").unwrap();
-    let (port, check) = echo_check(&server);
-    home.in_guest(&format!("exec 3<>/dev/tcp/{server}/{port}; cat <&3 >&3")).text();
-    assert!(check.join().unwrap());
-    assert!(
-        home.in_guest(&format!("ping -c 2 -W 60 -s 3000 {server}")).text().contains(" 2 received")
-    );
-    assert!(
-        home.in_guest(&format!("RES_OPTIONS=use-vc getent hosts {server}"))
-            .text()
-            .ends_with(&server)
-    );
+    for server in [server.as_str(), "six.test"] {
+        let (port, check) = echo_check(server);
+        home.in_guest(&format!("exec 3<>/dev/tcp/{server}/{port}; cat <&3 >&3")).text();
+        assert!(check.join().unwrap());
+        let pings = home.in_guest(&format!("ping -c 2 -W 60 -s 3000 {server}")).text();
+        assert!(pings.contains(" 2 received"), "{pings}");
+        let found = home.in_guest(&format!("RES_OPTIONS=use-vc getent hosts {server}")).text();
+        assert!(found.ends_with(server), "{found}");
+    }
+    assert_eq!(home.in_guest("dig +short AAAA unrouted.test").text(), "");
 }
 
 /// Knows one address, for `db.corp.test`, and so much text about it that it comes only by TCP.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
-use slipway_guest::boot::{self, ADDRESS_FOR_NODES, BootConfig};
+use slipway_guest::boot::{self, ADDRESS_FOR_NODES, BootConfig, Network};
 
 use crate::packages::{self, Packages};
 use crate::relay::REMOTE_CLIENTS_IPV6;
@@ -131,15 +131,20 @@ fn switch_tasks_rarely() -> Result<()> {
 }
 
 fn start_network(config: &BootConfig) -> Result<()> {
-    let BootConfig { address, prefix_length, gateway, .. } = config;
-    let script = format!(
+    let mut script = format!(
         "link set lo up\n\
-         address add {address}/{prefix_length} dev eth0\n\
          link set eth0 up\n\
-         route add default via {gateway}\n\
          route add local {ADDRESS_FOR_NODES}/32 dev lo\n\
          route add local {REMOTE_CLIENTS_IPV6}/128 dev lo\n"
     );
+    for Network { address, prefix_length, gateway } in &config.networks {
+        // Nothing else on the link could have the address, and a check would withhold it for a second.
+        let flags = if address.is_ipv6() { "nodad" } else { "" };
+        script += &format!(
+            "address add {address}/{prefix_length} dev eth0 {flags}\n\
+             route add default via {gateway}\n"
+        );
+    }
     let mut ip =
         Command::new("/usr/sbin/ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
     ip.stdin.take().context("no pipe to ip")?.write_all(script.as_bytes())?;

@@ -22,7 +22,7 @@ pub const STACK_BYTES: usize = 256 << 10;
 /// How long a write to a Unix socket waits before it asks whether the host still listens.
 const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Has a local route and is no interface's address, which would make programs try IPv6 outwards.
+/// Has a local route and is no interface's address, so that no other connection comes from it.
 pub const REMOTE_CLIENTS_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 0, 0, 0, 0, 2);
 
 /// `own` is the guest's address, from which clients of other hosts come.

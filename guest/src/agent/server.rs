@@ -121,7 +121,9 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
                 storage: config.engine.storage.clone().into(),
             }))
         }
-        Request::Connect(target) => return relay::connect(stream, &target, config.address.into()),
+        Request::Connect(target) => {
+            return relay::connect(stream, &target, config.networks[0].address);
+        }
         Request::Exec(command) => Reply::Exited(exec::run(stream, &command, &config.environment)?),
         Request::Replay(tag) if config.has_foreign_file_server => {
             return touch_events::follow(stream, &tag);

@@ -8,14 +8,17 @@ use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use sha2::{Digest, Sha256};
 use slipway_guest::boot::{
-    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, ROOT_OVERLAY,
+    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, Network, ROOT_OVERLAY,
     RUNTIME_WRAPPERS, SYSTEM_DISK_PATH,
 };
 use slipway_guest::images;
 use slipway_images::Mirrors;
 use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage, SUITE};
-use slipway_net::{GATEWAY, GUEST, HOST_LOOPBACK, NAME_SERVER, PREFIX_LENGTH};
+use slipway_net::{
+    GATEWAY, GATEWAY_IPV6, GUEST, GUEST_IPV6, HOST_LOOPBACK, IPV6_PREFIX_LENGTH, NAME_SERVER,
+    PREFIX_LENGTH,
+};
 
 use crate::config::{certificates, environment};
 use crate::driver::{self, Launch};
@@ -46,9 +49,18 @@ pub fn write_initramfs(
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
     let features = driver::of(record.backend).features();
     let config = BootConfig {
-        address: GUEST,
-        prefix_length: PREFIX_LENGTH,
-        gateway: GATEWAY,
+        networks: [
+            Network {
+                address: GUEST.into(),
+                prefix_length: PREFIX_LENGTH,
+                gateway: GATEWAY.into(),
+            },
+            Network {
+                address: GUEST_IPV6.into(),
+                prefix_length: IPV6_PREFIX_LENGTH,
+                gateway: GATEWAY_IPV6.into(),
+            },
+        ],
         host_loopback: record.spec.host_loopback.then_some(HOST_LOOPBACK),
         data_disk_is_new: !record.has_booted,
         is_emulated: features.is_emulated,

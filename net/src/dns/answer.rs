@@ -1,7 +1,7 @@
 //! Addresses come from the host's own resolver, which knows its hosts file and its VPN's domains.
 //! It has no call for other records, so those are asked of the host's name servers.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
 use dns_lookup::{AddrInfoHints, LookupErrorKind};
 use simple_dns::rdata::RData;
@@ -47,6 +47,10 @@ pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<
     let addresses = own_addresses(&name, config)
         .or_else(|| (wants_address && name_servers.is_empty()).then(|| look_up(&name)));
     let forwarded = addresses.is_none().then(|| upstream::ask(query, name_servers)).flatten();
+    let forwarded = forwarded.map(|own| match wants_address {
+        true => without_unreachable_ipv6(&own).unwrap_or(own),
+        false => own,
+    });
     match addresses {
         Some(Ok(addresses)) => {
             reply.answers.extend(addresses.iter().filter_map(|a| record(question, *a)))
@@ -69,6 +73,27 @@ pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<
     reply.answers.clear();
     reply.set_flags(PacketFlag::TRUNCATION);
     reply.build_bytes_vec().ok()
+}
+
+/// Whether the host could send to `address` now. Finding that out sends nothing.
+fn has_route(address: Ipv6Addr) -> bool {
+    let source = || {
+        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+        socket.connect((address, super::PORT)).and_then(|()| socket.local_addr())
+    };
+    // A router may offer a default route and no address.
+    matches!(source().map(|own| own.ip()), Ok(IpAddr::V6(own)) if !own.is_unicast_link_local())
+}
+
+/// Another server's `answer`, if it has addresses that the host cannot reach.
+fn without_unreachable_ipv6(answer: &[u8]) -> Option<Vec<u8>> {
+    let mut parsed = Packet::parse(answer).ok()?;
+    let count = parsed.answers.len();
+    parsed.answers.retain(|record| match &record.rdata {
+        RData::AAAA(own) => has_route(own.address.into()),
+        _ => true,
+    });
+    (parsed.answers.len() < count).then(|| parsed.build_bytes_vec_compressed().ok())?
 }
 
 /// For the user's names and the host's. A name that stands for an unknown one is the host's to resolve.
@@ -112,6 +137,7 @@ fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
             let mut addresses: Vec<IpAddr> =
                 found.flatten().map(|info| info.sockaddr.ip()).collect();
             addresses.dedup();
+            addresses.retain(|own| !matches!(own, IpAddr::V6(own) if !has_route(*own)));
             Ok(addresses)
         }
         Err(error) => match error.kind() {

@@ -4,7 +4,7 @@ mod answer;
 mod upstream;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -23,9 +23,9 @@ const MAX_THREADS: usize = 128;
 const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Answer {
-    pub client: SocketAddrV4,
+    pub client: SocketAddr,
     /// The address that was asked.
-    pub server: Ipv4Addr,
+    pub server: IpAddr,
     pub message: Vec<u8>,
 }
 
@@ -56,7 +56,7 @@ impl Resolver {
     }
 
     /// Starts on a query that came by UDP.
-    pub fn ask(&self, client: SocketAddrV4, server: Ipv4Addr, query: &[u8]) {
+    pub fn ask(&self, client: SocketAddr, server: IpAddr, query: &[u8]) {
         let query = query.to_vec();
         let _ = self.spawn(move |shared| {
             if let Some(message) = answer::to(&query, Transport::Datagram, &shared.config) {

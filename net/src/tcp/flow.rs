@@ -1,7 +1,7 @@
 //! One connection: a smoltcp socket towards the guest, joined to a socket of the host.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddrV4};
+use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
 use smoltcp::iface::{SocketHandle, SocketSet};
@@ -42,7 +42,7 @@ impl Flow {
     }
 
     /// Gets ready to accept the guest's SYN for `remote`.
-    pub fn listen(&mut self, remote: SocketAddrV4) {
+    pub fn listen(&mut self, remote: SocketAddr) {
         let buffer = || SocketBuffer::new(vec![0; BUFFER_BYTES]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
         // The programs at each end have made those choices already.

@@ -6,21 +6,22 @@ mod wire;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
 use mio::{Interest, Token};
 use smoltcp::iface::{Config, Interface, PollResult, SocketSet};
-use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket, TcpSeqNumber};
+use smoltcp::wire::{HardwareAddress, IpCidr, TcpPacket, TcpSeqNumber};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use self::flow::Flow;
 use self::wire::Wire;
 use crate::dns::{self, Resolver};
-use crate::link::Link;
+use crate::link::{Link, Offload};
+use crate::packet::Packet;
 use crate::stack::Watcher;
-use crate::{GATEWAY, datagram, is_own};
+use crate::{GATEWAY, GATEWAY_IPV6, icmp, is_own};
 
 /// Further connections are refused.
 const MAX_CONNECTIONS: usize = 8192;
@@ -32,8 +33,8 @@ const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
-    guest: SocketAddrV4,
-    remote: SocketAddrV4,
+    guest: SocketAddr,
+    remote: SocketAddr,
 }
 
 struct Entry {
@@ -49,7 +50,7 @@ struct Entry {
 struct Endpoint {
     interface: Interface,
     epoch: Instant,
-    offload: bool,
+    offload: Offload,
     mtu: usize,
 }
 
@@ -76,10 +77,10 @@ impl Endpoint {
         self.deliver(packet, &mut SocketSet::new(Vec::new()), link);
     }
 
-    fn refuse(&mut self, syn: &[u8], error: &io::Error, link: &mut Link) {
+    fn refuse(&mut self, key: Key, syn: &[u8], error: &io::Error, link: &mut Link) {
         match error.kind() {
             ErrorKind::ConnectionRefused => self.reset(syn, link),
-            _ => link.send_unreachable(syn, datagram::reason_for(error)),
+            _ => link.send(icmp::error(key.guest.ip(), syn, error.into())),
         }
     }
 
@@ -105,24 +106,18 @@ impl Entry {
 /// If one segment both acknowledges bytes and closes the window, smoltcp 0.14 drops its timer of
 /// retransmission, and never sends again what the guest has discarded. So it first gets the
 /// acknowledgement alone, with a window that is open.
-fn ack_before_a_closed_window(
-    packet: &Ipv4Packet<&[u8]>,
-    segment: &TcpPacket<&[u8]>,
-) -> Option<Vec<u8>> {
+fn ack_before_a_closed_window(packet: &Packet, segment: &TcpPacket<&[u8]>) -> Option<Vec<u8>> {
     if segment.window_len() > 0 || !segment.ack() || segment.syn() || segment.rst() {
         return None;
     }
-    let length = u16::from(packet.header_len()) + u16::from(segment.header_len());
-    let mut headers = Ipv4Packet::new_unchecked(packet.as_ref()[..length.into()].to_vec());
-    headers.set_total_len(length);
-    let mut ack = TcpPacket::new_unchecked(headers.payload_mut());
+    let mut ack = TcpPacket::new_unchecked(packet.payload[..segment.header_len().into()].to_vec());
     ack.set_fin(false);
     ack.set_window_len(1);
-    Some(headers.into_inner())
+    Some(packet.header.before(&ack.into_inner()))
 }
 
-fn dial(address: SocketAddrV4) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+fn dial(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEP_ALIVE)?;
@@ -133,12 +128,13 @@ fn dial(address: SocketAddrV4) -> io::Result<Socket> {
 }
 
 impl Connections {
-    pub fn new(offload: bool, mtu: usize) -> Self {
+    pub fn new(offload: Offload, mtu: usize) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = RandomState::new().hash_one(0);
         let mut wire = Wire { incoming: None, link: &mut Link::default(), offload, mtu };
         let mut interface = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
-        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GATEWAY.into(), 0)]));
+        let everything = [GATEWAY.into(), GATEWAY_IPV6.into()].map(|own| IpCidr::new(own, 0));
+        interface.update_ip_addrs(|addresses| addresses.extend(everything));
         interface.set_any_ip(true);
         Self {
             endpoint: Endpoint { interface, epoch: Instant::now(), offload, mtu },
@@ -152,17 +148,17 @@ impl Connections {
     /// Takes a segment from the guest. `host` is the host's name for its destination.
     pub fn receive(
         &mut self,
-        packet: &Ipv4Packet<&[u8]>,
-        host: SocketAddrV4,
+        packet: &Packet,
+        host: SocketAddr,
         resolver: &Resolver,
         watcher: &mut Watcher,
         link: &mut Link,
     ) {
-        let Ok(segment) = TcpPacket::new_checked(packet.payload()) else { return };
-        let bytes = packet.as_ref();
+        let Ok(segment) = TcpPacket::new_checked(packet.payload) else { return };
+        let bytes = packet.bytes;
         let key = Key {
-            guest: SocketAddrV4::new(packet.src_addr(), segment.src_port()),
-            remote: SocketAddrV4::new(packet.dst_addr(), segment.dst_port()),
+            guest: SocketAddr::new(packet.header.from, segment.src_port()),
+            remote: packet.destination(),
         };
         let opens = segment.syn() && !segment.ack() && !segment.rst();
         let first_sequence = segment.seq_number();
@@ -187,7 +183,7 @@ impl Connections {
         if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
             return self.endpoint.reset(bytes, link);
         }
-        let socket = if is_own(*key.remote.ip()) && key.remote.port() == dns::PORT {
+        let socket = if is_own(key.remote.ip()) && key.remote.port() == dns::PORT {
             resolver.open_stream()
         } else {
             dial(host)
@@ -203,7 +199,7 @@ impl Connections {
                 );
                 self.tokens.insert(key, token);
             }
-            Err(error) => self.endpoint.refuse(bytes, &error, link),
+            Err(error) => self.endpoint.refuse(key, bytes, &error, link),
         }
     }
 
@@ -248,7 +244,7 @@ impl Connections {
         let flow = &mut entry.flow;
         if let Some(syn) = flow.syn.take() {
             if let Some(error) = flow.host.take_error().unwrap_or_else(Some) {
-                self.endpoint.refuse(&syn, &error, link);
+                self.endpoint.refuse(entry.key, &syn, &error, link);
             } else {
                 flow.listen(entry.key.remote);
                 self.endpoint.deliver(&syn, &mut flow.sockets, link);

@@ -4,14 +4,15 @@ use std::num::NonZeroUsize;
 
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket};
+use smoltcp::wire::{EthernetProtocol, IpProtocol, TcpPacket, checksum};
 
-use crate::link::{self, ETHERNET_HEADER, Link};
+use crate::link::{self, ETHERNET_HEADER, Link, Offload};
+use crate::packet::{Header, Packet};
 
 pub(super) struct Wire<'a> {
     pub incoming: Option<&'a [u8]>,
     pub link: &'a mut Link,
-    pub offload: bool,
+    pub offload: Offload,
     pub mtu: usize,
 }
 
@@ -19,7 +20,7 @@ pub(super) struct Incoming<'a>(&'a [u8]);
 
 pub(super) struct Outgoing<'a> {
     link: &'a mut Link,
-    offload: bool,
+    offload: Offload,
     segment_size: Option<u16>,
 }
 
@@ -54,8 +55,14 @@ impl phy::Device for Wire<'_> {
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = self.mtu;
         capabilities.checksum.ipv4 = Checksum::Tx;
-        capabilities.checksum.tcp = if self.offload { Checksum::None } else { Checksum::Tx };
-        capabilities.segmentation.tcpv4 = NonZeroUsize::new(65_000).filter(|_| self.offload);
+        capabilities.checksum.tcp = Checksum::Tx;
+        if self.offload != Offload::None {
+            let largest = NonZeroUsize::new(65_000);
+            capabilities.checksum.tcp = Checksum::None;
+            capabilities.segmentation.tcpv4 = largest;
+            capabilities.segmentation.tcpv6 =
+                largest.filter(|_| self.offload == Offload::Ipv4AndIpv6);
+        }
         capabilities
     }
 }
@@ -74,25 +81,20 @@ impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
         let mut frame = link::blank_frame(EthernetProtocol::Ipv4, length);
         let result = fill(&mut frame.bytes[ETHERNET_HEADER..]);
-        let mut packet = Ipv4Packet::new_unchecked(&mut frame.bytes[ETHERNET_HEADER..]);
-        if self.offload && packet.next_header() == IpProtocol::Tcp {
-            let sum = pseudo_header_sum(&packet);
-            TcpPacket::new_unchecked(packet.payload_mut()).set_checksum(sum);
+        let Some(Packet { header, .. }) = Packet::parse(&frame.bytes[ETHERNET_HEADER..]) else {
+            return result;
+        };
+        frame.set_family(header.to);
+        if self.offload != Offload::None && header.protocol == IpProtocol::Tcp {
+            let Header { from, to, protocol } = header;
+            let segment = &mut frame.bytes[ETHERNET_HEADER + header.length()..];
+            let sum =
+                checksum::pseudo_header(&from.into(), &to.into(), protocol, segment.len() as u32);
+            TcpPacket::new_unchecked(segment).set_checksum(sum);
             frame.partial_checksum = true;
             frame.segment_size = self.segment_size;
         }
         self.link.push(frame);
         result
     }
-}
-
-fn pseudo_header_sum(packet: &Ipv4Packet<&mut [u8]>) -> u16 {
-    let length = packet.total_len() - u16::from(packet.header_len());
-    let addresses = [packet.src_addr().to_bits(), packet.dst_addr().to_bits()];
-    let mut sum = u32::from(u8::from(IpProtocol::Tcp)) + u32::from(length);
-    sum += addresses.iter().map(|address| (address >> 16) + (address & 0xffff)).sum::<u32>();
-    while sum > 0xffff {
-        sum = (sum >> 16) + (sum & 0xffff);
-    }
-    sum as u16
 }

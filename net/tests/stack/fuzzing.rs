@@ -7,15 +7,21 @@ use std::time::Duration;
 
 use simple_dns::TYPE;
 use slipway_fuzzing::{fields, joined, pieces};
-use slipway_net::{Config, EgressPolicy, GATEWAY, Opening, Stack};
+use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Offload, Opening, Stack};
 
-use crate::{ip_frame, listen, query};
+use crate::{ip_frame, ipv6, listen, query};
 
 /// The port by which an input means the test's own server.
 const OWN_PORT: [u8; 2] = [0, 7];
 
 /// Keeps a frame to the gateway, and gives it the numbers that an input cannot know.
 fn aim(frame: &mut [u8], port: u16, last_sequence: u32) {
+    if frame.get(14).is_some_and(|first| first >> 4 == 6) {
+        if let Some(destination) = frame.get_mut(38..54) {
+            destination.copy_from_slice(&GATEWAY_IPV6.octets());
+        }
+        return;
+    }
     if let Some(destination) = frame.get_mut(30..34) {
         destination.copy_from_slice(&GATEWAY.octets());
     }
@@ -55,6 +61,25 @@ fn fuzz_packets() {
         ip_frame(17, &[&[0, 9, 0, 53, 0, 8 + question.len() as u8, 0, 0], &question[..]].concat()),
         ip_frame(1, &[8, 0, 0, 0, 1, 2, 3, 4]),
         [&[0; 12][..], &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &[9; 16], &GATEWAY.octets()].concat(),
+        joined(&[
+            ipv6::frame(
+                GATEWAY_IPV6,
+                58,
+                &[&[135, 0, 0, 0, 0, 0, 0, 0][..], &GATEWAY_IPV6.octets()].concat(),
+            ),
+            ipv6::frame(
+                GATEWAY_IPV6,
+                44,
+                &[&[58, 0, 0, 1, 0, 0, 0, 5], &ipv6::ECHO_REQUEST[..8]].concat(),
+            ),
+            ipv6::frame(GATEWAY_IPV6, 44, &[58, 0, 0, 8, 0, 0, 0, 5, 9]),
+            ipv6::frame(GATEWAY_IPV6, 17, &ipv6::udp(53, &question)),
+            ipv6::frame(
+                GATEWAY_IPV6,
+                6,
+                &[0, 9, 0, 53, 0, 0, 0, 0, 0, 0, 0, 0, 0x50, 2, 1, 0, 0, 0, 0, 0],
+            ),
+        ]),
     ];
     let (listener, port) = listen();
     listener.set_nonblocking(true).unwrap();
@@ -71,7 +96,8 @@ fn fuzz_packets() {
     });
     let config = Config { name_servers, egress, ..Config::default() };
     slipway_fuzzing::run(&seeds, |input| {
-        let mut stack = Stack::new(&config, input.len() % 2 == 0).unwrap();
+        let offload = [Offload::None, Offload::Ipv4, Offload::Ipv4AndIpv6][input.len() % 3];
+        let mut stack = Stack::new(&config, offload).unwrap();
         let mut last_sequence = 0;
         let mut clients = Vec::new();
         for mut frame in pieces(input).map(<[u8]>::to_vec) {
@@ -85,6 +111,10 @@ fn fuzz_packets() {
             }
             stack.poll().unwrap();
             while let Some(answer) = stack.take_frame() {
+                if answer.is_ipv6() {
+                    smoltcp::wire::Ipv6Packet::new_checked(&answer.bytes[14..]).unwrap();
+                    continue;
+                }
                 let Ok(packet) = smoltcp::wire::Ipv4Packet::new_checked(&answer.bytes[14..]) else {
                     assert_eq!(answer.bytes[12..14], [8, 6], "only ARP is not IP");
                     continue;

@@ -1,8 +1,11 @@
 //! The stack against a guest made of smoltcp, and servers on the host's loopback.
 
+mod forgotten_flows;
 mod fuzzing;
+mod ipv6;
 mod lost_segments;
-mod moved_host;
+#[cfg(target_os = "linux")]
+mod namespaces;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
@@ -13,11 +16,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use simple_dns::rdata::{RData, TXT};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
-use slipway_net::{Config, EgressPolicy, GATEWAY, GUEST, GUEST_MAC, NAME_SERVER, Stack};
+use slipway_net::{
+    Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, GUEST, GUEST_IPV6, GUEST_MAC, NAME_SERVER,
+    Offload, Stack,
+};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
-use smoltcp::wire::{EthernetAddress, IpCidr};
+use smoltcp::wire::{EthernetAddress, IpAddress, IpCidr};
 
 struct Cable(Stack);
 struct Received(Vec<u8>);
@@ -65,13 +71,15 @@ struct Guest {
 
 impl Guest {
     fn new(config: &Config) -> Self {
-        let mut cable = Cable(Stack::new(config, false).unwrap());
+        let mut cable = Cable(Stack::new(config, Offload::None).unwrap());
         let mut interface = Interface::new(
             iface::Config::new(EthernetAddress(GUEST_MAC).into()),
             &mut cable,
             smoltcp::time::Instant::now(),
         );
-        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GUEST.into(), 24)]));
+        let own = [IpCidr::new(GUEST.into(), 24), IpCidr::new(GUEST_IPV6.into(), 64)];
+        interface.update_ip_addrs(|addresses| addresses.extend(own));
+        interface.routes_mut().add_default_ipv6_route(GATEWAY_IPV6).unwrap();
         Self { cable, interface, sockets: SocketSet::new(Vec::new()) }
     }
 
@@ -79,12 +87,12 @@ impl Guest {
         self.dial_at(GATEWAY, port)
     }
 
-    fn dial_at(&mut self, address: std::net::Ipv4Addr, port: u16) -> SocketHandle {
+    fn dial_at(&mut self, address: impl Into<IpAddress>, port: u16) -> SocketHandle {
         let buffer = || tcp::SocketBuffer::new(vec![0; 32 << 10]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
         let own_port = 2000 + self.sockets.iter().count() as u16;
         socket.set_ack_delay(None);
-        socket.connect(self.interface.context(), (address, port), own_port).unwrap();
+        socket.connect(self.interface.context(), (address.into(), port), own_port).unwrap();
         self.sockets.add(socket)
     }
 
@@ -138,14 +146,18 @@ fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|index| (index % 251) as u8).collect()
 }
 
-#[test]
-fn many_connections_at_once_lose_no_byte() {
-    let (listener, port) = listen();
+fn echo(listener: TcpListener) {
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
         }
     });
+}
+
+#[test]
+fn many_connections_at_once_lose_no_byte() {
+    let (listener, port) = listen();
+    echo(listener);
     let mut guest = Guest::new(&Config::default());
     let request = pattern(400_000);
     let handles: Vec<_> = (0..40).map(|_| guest.dial(port)).collect();
@@ -228,7 +240,7 @@ fn exchange_frame(mut stack: Stack, frame: &[u8]) -> Vec<u8> {
 fn send_udp(config: &Config, port: u16, payload: &[u8]) -> (u8, Vec<u8>) {
     let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
     let frame = ip_frame(17, &[header.as_flattened(), payload].concat());
-    let answer = exchange_frame(Stack::new(config, false).unwrap(), &frame);
+    let answer = exchange_frame(Stack::new(config, Offload::None).unwrap(), &frame);
     (answer[23], answer[34..].to_vec())
 }
 
@@ -270,13 +282,14 @@ fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
             let header = [4000, 53, 8 + query.len() as u16, 0].map(u16::to_be_bytes);
             let mut frame = ip_frame(17, &[header.as_flattened(), &query].concat());
             frame[30..34].copy_from_slice(&server.octets());
-            let answer = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
+            let answer =
+                exchange_frame(Stack::new(&Config::default(), Offload::None).unwrap(), &frame);
             assert!(answer[26..30] == server.octets() && answer.ends_with(&GATEWAY.octets()));
         }
     }
     let mut frame = ip_frame(17, [4000, port, 8, 0].map(u16::to_be_bytes).as_flattened());
     frame[30..34].copy_from_slice(&NAME_SERVER.octets());
-    let refusal = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
+    let refusal = exchange_frame(Stack::new(&Config::default(), Offload::None).unwrap(), &frame);
     assert_eq!((refusal[23], refusal[34], refusal[35]), (1, 3, 1), "host unreachable");
 }
 
@@ -330,7 +343,7 @@ proptest! {
             prop::option::of((15..23_usize, any::<u8>())),
         ), 1..30),
     ) {
-        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()], ..Config::default() }, true).unwrap();
+        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()], ..Config::default() }, Offload::Ipv4AndIpv6).unwrap();
         for (protocol, rest, damage) in packets {
             let ports = if protocol == 1 { [8, 0, 0, 0] } else { [0, 9, 0, 53] };
             let mut frame = ip_frame(protocol, &[&ports[..], &rest].concat());

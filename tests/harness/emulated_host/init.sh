@@ -56,7 +56,8 @@ chmod 660 /dev/kvm
 # There is no network card. What tests take for another machine is an address of this one.
 ip link set lo up
 ip address add 192.0.2.10/32 dev lo
-printf '127.0.0.1 localhost\n192.0.2.10 server.test\n' >/etc/hosts
+ip address add 2001:db8::10/128 dev lo
+printf '%s\n' '127.0.0.1 localhost' '192.0.2.10 server.test' '2001:db8::10 six.test' '2001:db8::11 unrouted.test' >/etc/hosts
 touch /etc/resolv.conf
 chown tester /etc/hosts /etc/resolv.conf
 echo 53 >/proc/sys/net/ipv4/ip_unprivileged_port_start

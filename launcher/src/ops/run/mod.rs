@@ -6,7 +6,6 @@ mod logs;
 pub mod options;
 
 use std::collections::BTreeSet;
-use std::net::SocketAddrV4;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -169,7 +168,7 @@ fn warn_of_a_proxy_out_of_reach(resolved: &ResolvedConfig, reporter: &Reporter) 
         variables.iter().filter(|(name, _)| name.ends_with("_PROXY")).find_map(|(_, url)| {
             let port =
                 url.rsplit_once(&format!("{GATEWAY}:"))?.1.trim_end_matches('/').parse().ok()?;
-            resolved.egress.host_address(SocketAddrV4::new(GATEWAY, port)).is_none().then_some(port)
+            resolved.egress.host_address((GATEWAY, port).into()).is_none().then_some(port)
         });
     if let Some(port) = port {
         reporter.say(&format!(

@@ -1,0 +1,57 @@
+//! Tells the guest the Ethernet address of the stack's own addresses, by ARP and by IPv6's discovery.
+
+use std::net::IpAddr;
+
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, ArpRepr, EthernetProtocol, Icmpv6Packet, IpProtocol,
+    NdiscNeighborFlags, NdiscRepr,
+};
+
+use crate::link::{ETHERNET_HEADER, GATEWAY_MAC, Link, blank_frame};
+use crate::packet::{Header, Packet};
+use crate::{GATEWAY_IPV6, is_own};
+
+pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
+    let Ok(ArpRepr::EthernetIpv4 {
+        operation: ArpOperation::Request,
+        source_hardware_addr,
+        source_protocol_addr,
+        target_protocol_addr: asked,
+        ..
+    }) = ArpPacket::new_checked(request).and_then(|packet| ArpRepr::parse(&packet))
+    else {
+        return;
+    };
+    if !is_own(asked.into()) {
+        return;
+    }
+    let reply = ArpRepr::EthernetIpv4 {
+        operation: ArpOperation::Reply,
+        source_hardware_addr: GATEWAY_MAC,
+        source_protocol_addr: asked,
+        target_hardware_addr: source_hardware_addr,
+        target_protocol_addr: source_protocol_addr,
+    };
+    let mut frame = blank_frame(EthernetProtocol::Arp, reply.buffer_len());
+    reply.emit(&mut ArpPacket::new_unchecked(&mut frame.bytes[ETHERNET_HEADER..]));
+    link.push(frame);
+}
+
+/// The advertisement, if `packet` is a solicitation for the gateway.
+pub(crate) fn advertisement(packet: &Packet) -> Option<(Header, Vec<u8>)> {
+    let Header { from: IpAddr::V6(asker), protocol: IpProtocol::Icmpv6, .. } = packet.header else {
+        return None;
+    };
+    let request = NdiscRepr::parse(&Icmpv6Packet::new_unchecked(packet.payload)).ok()?;
+    let NdiscRepr::NeighborSolicit { target_addr: GATEWAY_IPV6, .. } = request else { return None };
+    let reply = NdiscRepr::NeighborAdvert {
+        flags: NdiscNeighborFlags::all(),
+        target_addr: GATEWAY_IPV6,
+        lladdr: Some(GATEWAY_MAC.into()),
+    };
+    let mut bytes = vec![0; reply.buffer_len()];
+    let mut message = Icmpv6Packet::new_unchecked(&mut bytes);
+    reply.emit(&mut message);
+    message.fill_checksum(&GATEWAY_IPV6, &asker);
+    Some((Header { from: GATEWAY_IPV6.into(), to: asker.into(), ..packet.header }, bytes))
+}
