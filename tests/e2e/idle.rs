@@ -26,6 +26,11 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
     falls_asleep();
     home.eventually("it has been saved", || sleeps() == 1);
     assert_eq!(vmm_process(home).is_some(), rig.backend == "qemu");
+    for process in home.processes() {
+        let status = fs::read_to_string(process.join("status")).unwrap_or_default();
+        let guests_ram = status.lines().find(|line| line.starts_with("RssShmem:"));
+        assert!(guests_ram.is_none_or(|line| line.ends_with(" 0 kB")), "{status}");
+    }
     assert_eq!((poll(), state(home)), ("busybox".into(), "asleep".into()));
 
     // Its sleep outlasts the idle time by the host's clock, also where the guest's is not slowed.

@@ -24,7 +24,9 @@ const MAX_CACHED_FILES: u64 = 1000;
 
 fn serve_by_vhost_user(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
     let listener = UnixListener::bind(home.path(name)).unwrap();
-    thread::spawn(move || vhost_user::serve(Box::new(device), listener.accept()?.0));
+    thread::spawn(move || {
+        vhost_user::Backends::default().serve(Box::new(device), listener.accept()?.0)
+    });
     format!("socket,id={name},path={name}")
 }
 

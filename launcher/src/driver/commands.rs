@@ -16,6 +16,8 @@ pub enum VmCommand {
     Save(PathBuf),
     /// Is answered once the guest has been loaded.
     Ping,
+    /// For a Mac that cannot save.
+    Pause,
     Resume,
     /// The end of the input means this too.
     CutPower,

@@ -74,6 +74,7 @@ pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     })?;
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => Ok(machine.save(&directory)?),
+        VmCommand::Pause => anyhow::bail!("this VMM pauses only to save"),
         VmCommand::Resume => Ok(machine.resume()?),
         VmCommand::Ping | VmCommand::CutPower => Ok(()),
     })

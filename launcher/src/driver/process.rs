@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,7 +13,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+#[cfg(target_os = "linux")]
+use nix::sys::signal::Signal;
 use slipway_guest::boot;
+#[cfg(target_os = "linux")]
+use slipway_vmm::virtio::vhost_user::Backends;
 
 use super::commands::{self, VmCommand};
 use crate::model::text;
@@ -42,6 +47,9 @@ pub struct Handle {
     line: Arc<UnixStream>,
     /// The guest then runs in a process of the system's, which a reset or a panic does not end.
     is_apples: bool,
+    /// Our devices, if the VMM is QEMU.
+    #[cfg(target_os = "linux")]
+    backends: Option<Backends>,
 }
 
 impl Handle {
@@ -59,11 +67,38 @@ impl Handle {
         let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
-    pub fn signal(&self, signal: nix::sys::signal::Signal) {
-        let mut child = self.child.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Ok(None) = child.try_wait() {
-            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(child.id() as i32), signal);
+    /// Lets the guest stand still while `wait` runs. QEMU's is meanwhile paged out to a nameless file in
+    /// `directory`. After a failure the guest must be killed.
+    pub fn pause_during(&self, directory: &Path, wait: impl FnOnce()) -> Result<()> {
+        #[cfg(target_os = "linux")]
+        if let Some(backends) = &self.backends {
+            self.signal(Signal::SIGSTOP)?;
+            match tempfile::tempfile_in(directory) {
+                Ok(swap) => backends.page_out_during(swap, wait)?,
+                Err(_) => wait(),
+            }
+            return self.signal(Signal::SIGCONT);
         }
+        let _ = directory;
+        self.send(&VmCommand::Pause)?;
+        wait();
+        self.send(&VmCommand::Resume)
+    }
+
+    /// Returns when it has taken effect on every thread.
+    #[cfg(target_os = "linux")]
+    fn signal(&self, signal: Signal) -> Result<()> {
+        use nix::sys::wait::{Id, WaitPidFlag, waitid};
+        let mut child = self.child.lock().unwrap_or_else(PoisonError::into_inner);
+        if child.try_wait()?.is_none() {
+            let process = nix::unistd::Pid::from_raw(child.id() as i32);
+            nix::sys::signal::kill(process, signal)?;
+            if signal == Signal::SIGSTOP {
+                let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+                waitid(Id::Pid(process), flags)?;
+            }
+        }
+        Ok(())
     }
 
     fn wait(&self) -> io::Result<ExitStatus> {
@@ -98,8 +133,13 @@ impl Vm {
         let (output, writer) = io::pipe()?;
         let (line, input) = UnixStream::pair()?;
         command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer);
-        let process =
-            Handle { child: Arc::new(Mutex::new(command.spawn()?)), line: line.into(), is_apples };
+        let process = Handle {
+            child: Arc::new(Mutex::new(command.spawn()?)),
+            line: line.into(),
+            is_apples,
+            #[cfg(target_os = "linux")]
+            backends: None,
+        };
         let (sender, lines) = mpsc::sync_channel(256);
         thread::spawn(move || {
             let mut output = BufReader::new(output);
@@ -120,6 +160,12 @@ impl Vm {
     #[cfg(target_os = "linux")]
     pub(super) fn outlived_by(mut self, helpers: impl Send + 'static) -> Self {
         self._helpers = Box::new(helpers);
+        self
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn served_by(mut self, backends: Backends) -> Self {
+        self.process.backends = Some(backends);
         self
     }
 

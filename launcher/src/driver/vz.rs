@@ -87,6 +87,7 @@ pub fn run_guest(
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => machine.save(&directory),
         VmCommand::Ping => Ok(()),
+        VmCommand::Pause => machine.pause(),
         VmCommand::Resume => machine.resume(),
         VmCommand::CutPower => machine.cut_power(),
     })

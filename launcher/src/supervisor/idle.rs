@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use nix::sys::signal::Signal;
+use anyhow::{Context, Result, bail};
+use tokio::runtime;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -98,22 +98,30 @@ impl Sleeper {
         }
     }
 
-    /// A guest that cannot be saved stands still, and keeps its memory.
-    pub async fn sleep(&self, guest: &Handle, ended: &mut Ended) -> Waking {
+    async fn pause_until_wanted(&self, guest: &Handle) -> Result<()> {
+        let (this, guest, runtime) = (self.clone(), guest.clone(), runtime::Handle::current());
+        let pause = move || {
+            guest.pause_during(&this.machine.directory, || {
+                runtime.block_on(this.until_wanted());
+            })
+        };
+        let outcome = blocking::on_a_thread(pause).await.context("no thread can be started")?;
+        outcome.context("the machine cannot be woken; run `slipway up` to start it again")
+    }
+
+    /// A guest that cannot be saved stands still.
+    pub async fn sleep(&self, guest: &Handle, ended: &mut Ended) -> Result<Waking> {
         if self.features().why_cannot_save.is_some() {
-            guest.signal(Signal::SIGSTOP);
-            self.until_wanted().await;
-            guest.signal(Signal::SIGCONT);
-            return Waking::InPlace;
+            return self.pause_until_wanted(guest).await.map(|()| Waking::InPlace);
         }
         if let Err(cause) = self.saver.suspend().await {
             tracing::warn!("the machine stays awake, since it cannot be saved: {cause:#}");
-            return Waking::InPlace;
+            return Ok(Waking::InPlace);
         }
         let guest = guest.clone();
         blocking::on_a_thread(move || guest.kill()).await;
         let _ = ended.await;
-        if self.until_wanted().await { Waking::FromSuspension } else { Waking::Never }
+        Ok(if self.until_wanted().await { Waking::FromSuspension } else { Waking::Never })
     }
 
     async fn catch_up(&self) -> Result<()> {

@@ -126,7 +126,7 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
                 _ = stop_wanted.changed() => return shutdown::shut_down(machine, driver::stall_timer(&record), &guest, ended, stop_wanted).await,
                 () = sleeper.until_idle() => {}
             }
-            match sleeper.sleep(&guest, &mut ended).await {
+            match sleeper.sleep(&guest, &mut ended).await? {
                 Waking::InPlace => {}
                 Waking::Never => return Ok(()),
                 Waking::FromSuspension => {

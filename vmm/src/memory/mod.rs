@@ -1,4 +1,5 @@
 pub(crate) mod image;
+pub(crate) mod paging;
 
 use std::io;
 use std::ops::Deref;

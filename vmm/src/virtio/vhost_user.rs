@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
@@ -18,11 +18,12 @@ use vhost::vhost_user::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
-use vm_memory::{GuestAddress, GuestRegionMmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::worker::{Halt, SharedDevice, Worker};
-use super::{Description, Device, Interrupt, Queue, has_feature};
+use super::{Description, Device, Interrupt, Queue, has_feature, warn};
+use crate::memory::paging::PagedOut;
 use crate::{Memory, lock};
 
 /// The front end keeps any further queue, such as vsock's for events, to itself.
@@ -32,19 +33,44 @@ const VERSION_1: u32 = 1;
 const REPLY: u32 = 4;
 const NEEDS_REPLY: u32 = 8;
 
-/// Serves `device` to the front end at the other end of `socket`, until that goes away.
-pub fn serve(device: Box<dyn Device>, socket: UnixStream) -> io::Result<()> {
-    let backend = Backend {
-        description: device.describe(),
-        device: Arc::new(Mutex::new(device)),
-        features: 0,
-        memory: None,
-        layout: Vec::new(),
-        rings: Default::default(),
-        worker: None,
-    };
-    let mut handler =
-        BackendReqHandler::from_stream(socket.try_clone()?, Arc::new(Mutex::new(backend)));
+/// The devices of one guest.
+#[derive(Clone, Default)]
+pub struct Backends(Arc<Mutex<Vec<Weak<Mutex<Backend>>>>>);
+
+impl Backends {
+    /// Serves `device` to the front end at the other end of `socket`, until that goes away.
+    pub fn serve(&self, device: Box<dyn Device>, socket: UnixStream) -> io::Result<()> {
+        let backend = Arc::new(Mutex::new(Backend {
+            description: device.describe(),
+            device: Arc::new(Mutex::new(device)),
+            features: 0,
+            memory: None,
+            layout: Vec::new(),
+            rings: Default::default(),
+            worker: None,
+        }));
+        lock(&self.0).push(Arc::downgrade(&backend));
+        answer_requests(backend, socket)
+    }
+
+    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room. The front end must stand
+    /// still meanwhile, and must never go on if this fails.
+    pub fn page_out_during(&self, swap: File, wait: impl FnOnce()) -> io::Result<()> {
+        let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
+        let mut all: Vec<_> = all.iter().map(|backend| lock(backend)).collect();
+        all.iter_mut().for_each(|backend| backend.halt(Halt::Pause));
+        let ram = all.iter().find_map(|backend| backend.ram());
+        let paged = ram.map(|ram| PagedOut::new(ram.try_clone()?, swap)).transpose();
+        let paged =
+            paged.inspect_err(|cause| warn(&format!("the guest keeps its memory: {cause}")));
+        wait();
+        paged.ok().flatten().map(PagedOut::page_in).transpose()?;
+        all.iter_mut().try_for_each(|backend| backend.relaunch().map_err(io::Error::other))
+    }
+}
+
+fn answer_requests(backend: Arc<Mutex<Backend>>, socket: UnixStream) -> io::Result<()> {
+    let mut handler = BackendReqHandler::from_stream(socket.try_clone()?, backend);
     loop {
         let [request, flags] = peek_header(&socket);
         match handler.handle_request() {
@@ -126,9 +152,13 @@ impl Backend {
         self.layout.iter().find_map(within).ok_or(Error::InvalidParam)
     }
 
-    fn halt(&mut self) {
-        let queues =
-            self.worker.take().map(|mut worker| worker.halt(Halt::Stop)).unwrap_or_default();
+    /// QEMU has all of it in one file.
+    fn ram(&self) -> Option<&File> {
+        Some(self.memory.as_ref()?.iter().next()?.file_offset()?.file())
+    }
+
+    fn halt(&mut self, how: Halt) {
+        let queues = self.worker.take().map(|mut worker| worker.halt(how)).unwrap_or_default();
         for (ring, queue) in self.rings.iter_mut().zip(queues) {
             ring.state = queue.ring.state();
         }
@@ -136,7 +166,7 @@ impl Backend {
 
     /// Runs the device if every ring is ready.
     fn relaunch(&mut self) -> Result<()> {
-        self.halt();
+        self.halt(Halt::Stop);
         let mut queues = Vec::new();
         for ring in self.rings.iter().take(self.description.queue_sizes.len()) {
             let (Some(memory), Some(kick)) = (&self.memory, &ring.kick) else { return Ok(()) };
@@ -177,7 +207,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn reset_owner(&mut self) -> Result<()> {
-        self.halt();
+        self.halt(Halt::Stop);
         self.rings = Default::default();
         Ok(())
     }
@@ -262,7 +292,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
-        self.halt();
+        self.halt(Halt::Stop);
         let ring = self.ring(index)?;
         ring.kick = None;
         Ok(VhostUserVringState::new(index, ring.state.next_avail.into()))

@@ -155,12 +155,16 @@ impl Machine {
         })
     }
 
+    pub fn pause(&self) -> Result<()> {
+        // SAFETY: this is on the queue.
+        self.call(|machine, done| unsafe { machine.pauseWithCompletionHandler(done) })
+    }
+
     /// Pauses it, and writes all but its disks into `directory`.
     pub fn save(&self, directory: &Path) -> Result<()> {
         self.check_saving()?;
         fs::write(directory.join(IDENTIFIER), &self.identifier)?;
-        // SAFETY: this is on the queue.
-        self.call(|machine, done| unsafe { machine.pauseWithCompletionHandler(done) })?;
+        self.pause()?;
         // SAFETY: this is on the queue, and this Mac has the method.
         self.call(|machine, done| unsafe {
             machine.saveMachineStateToURL_completionHandler(&url(&directory.join(STATE)), done);

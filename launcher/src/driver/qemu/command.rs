@@ -40,7 +40,10 @@ fn option_value(path: &Path) -> String {
 
 /// The devices that QEMU uses by vhost-user, each with its socket. Dropping this waits until they are closed.
 #[derive(Default)]
-struct VhostUserServers(Vec<(PathBuf, JoinHandle<()>)>);
+struct VhostUserServers {
+    backends: vhost_user::Backends,
+    threads: Vec<(PathBuf, JoinHandle<()>)>,
+}
 
 impl VhostUserServers {
     /// Serves `device` at `path`, and returns the option by which QEMU connects to it.
@@ -48,21 +51,22 @@ impl VhostUserServers {
         let _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)
             .with_context(|| format!("cannot listen at {}", path.display()))?;
+        let backends = self.backends.clone();
         let serve = move || {
             if let Err(error) =
-                listener.accept().and_then(|(socket, _)| vhost_user::serve(device, socket))
+                listener.accept().and_then(|(socket, _)| backends.serve(device, socket))
             {
                 let _ = writeln!(io::stderr(), "a vhost-user device has stopped: {error}");
             }
         };
-        self.0.push((path.into(), thread::spawn(serve)));
+        self.threads.push((path.into(), thread::spawn(serve)));
         Ok(format!("socket,id={name},path={}", option_value(path)))
     }
 }
 
 impl Drop for VhostUserServers {
     fn drop(&mut self) {
-        for (socket, thread) in self.0.drain(..) {
+        for (socket, thread) in self.threads.drain(..) {
             // In case QEMU never came for it.
             let is_gone = UnixStream::connect(&socket).is_err() && !socket.exists();
             if !is_gone {
@@ -176,5 +180,5 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
         "virtio-balloon-pci,free-page-reporting=on",
     ]);
     let vm = Vm::spawn(qemu).with_context(|| format!("cannot run {}", qemu_program()))?;
-    Ok(vm.outlived_by(servers))
+    Ok(vm.served_by(servers.backends.clone()).outlived_by(servers))
 }

@@ -1,0 +1,70 @@
+//! Moves RAM that is shared with another VMM to the disk and back, as swap would.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+
+use vmm_sys_util::fallocate::{FallocateMode, fallocate};
+
+use crate::disk::extents;
+
+pub(crate) struct PagedOut {
+    ram: File,
+    swap: File,
+    extents: Vec<Range<u64>>,
+}
+
+fn copy(mut source: &File, mut target: &File, extents: &[Range<u64>]) -> io::Result<()> {
+    for Range { start, end } in extents {
+        source.seek(SeekFrom::Start(*start))?;
+        target.seek(SeekFrom::Start(*start))?;
+        if io::copy(&mut source.take(end - start), &mut target)? < end - start {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}
+
+impl PagedOut {
+    /// Nothing may touch `ram` until it is paged in. After a failure it is as it was.
+    pub fn new(ram: File, swap: File) -> io::Result<Self> {
+        let extents = extents(&ram)?;
+        copy(&ram, &swap, &extents)?;
+        // A full disk must show now, and only clean pages leave the host's cache.
+        swap.sync_data()?;
+        fallocate(&ram, FallocateMode::PunchHole, true, 0, ram.metadata()?.len())?;
+        Ok(Self { ram, swap, extents })
+    }
+
+    pub fn page_in(self) -> io::Result<()> {
+        copy(&self.swap, &self.ram, &self.extents)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use super::*;
+
+    #[test]
+    fn ram_is_given_up_only_once_the_disk_has_it_and_comes_back() {
+        let ram = tempfile::tempfile_in("/dev/shm").unwrap();
+        let places = [4090, 3 << 20, (64 << 20) - 8];
+        places.iter().for_each(|at| ram.write_all_at(&u64::to_le_bytes(*at), *at).unwrap());
+        let blocks = || ram.metadata().unwrap().blocks();
+        let before = blocks();
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        assert!(PagedOut::new(ram.try_clone().unwrap(), full).is_err() && blocks() == before);
+
+        let paged = PagedOut::new(ram.try_clone().unwrap(), tempfile::tempfile().unwrap()).unwrap();
+        assert_eq!(blocks(), 0);
+        paged.page_in().unwrap();
+        assert_eq!(blocks(), before);
+        for at in places {
+            let mut bytes = [0; 8];
+            ram.read_exact_at(&mut bytes, at).unwrap();
+            assert_eq!(u64::from_le_bytes(bytes), at);
+        }
+    }
+}
