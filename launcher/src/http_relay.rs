@@ -21,10 +21,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
 use crate::model::error;
+use crate::platform::sockets::BUFFER_BYTES;
 
 /// A name may come to mean another container while the first still runs.
 const REUSE_LIMIT: Duration = Duration::from_secs(5);
-const BUFFER_BYTES: usize = 64 << 10;
 
 pub type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
 type Dialling<T> = Pin<Box<dyn Future<Output = Result<T, Unreachable>> + Send>>;

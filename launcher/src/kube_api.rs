@@ -24,6 +24,7 @@ use tokio_rustls::TlsConnector;
 use crate::agent::Agent;
 use crate::config::cluster::credentials::Credentials;
 use crate::engine::{Container, EngineApi};
+use crate::model::json::elements;
 use crate::platform::tls_provider;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,7 +41,7 @@ pub struct ApiServer {
 
 /// Those of a list.
 pub fn items(list: &Value) -> &[Value] {
-    list["items"].as_array().map_or(&[], Vec::as_slice)
+    elements(&list["items"])
 }
 
 impl ApiServer {
@@ -128,6 +129,7 @@ impl ApiServer {
         self.find(path).await?.with_context(|| format!("the cluster has no {path}"))
     }
 
+    /// An object that has gone meanwhile needs none.
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
         self.ask(path, Some(patch)).await.map(drop)
     }

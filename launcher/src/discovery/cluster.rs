@@ -14,6 +14,7 @@ use crate::config::values::Name;
 use crate::engine::http::escaped;
 use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
 use crate::kube_api::{ApiServer, items};
+use crate::model::json::elements;
 
 pub const INGRESS_NAMESPACE: &str = "slipway-ingress";
 
@@ -23,10 +24,6 @@ pub struct Cluster {
     api: EngineApi,
     /// One that runs.
     node: String,
-}
-
-pub(super) fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub(super) fn text(value: &Value) -> &str {
@@ -39,7 +36,8 @@ fn port_number(port: &Value) -> Option<u16> {
 
 /// The entry of a Service's `ports` that takes HTTP.
 fn web_port(service: &Value) -> Option<&Value> {
-    let mut tcp = list(&service["spec"]["ports"]).iter().filter(|port| port["protocol"] == "TCP");
+    let mut tcp =
+        elements(&service["spec"]["ports"]).iter().filter(|port| port["protocol"] == "TCP");
     if let Some(wanted) = service["metadata"]["annotations"][PORT_LABEL].as_str() {
         return tcp.find(|port| port["name"] == wanted || port_number(port) == wanted.parse().ok());
     }
@@ -120,7 +118,7 @@ impl Cluster {
             own["conditions"]["ready"] != false && pod.is_none_or(|pod| own["hostname"] == pod)
         };
         let place = |slice: &Value| {
-            let endpoint = list(&slice["endpoints"]).iter().find(is_wanted)?;
+            let endpoint = elements(&slice["endpoints"]).iter().find(is_wanted)?;
             Some((text(&endpoint["addresses"][0]).parse().ok()?, slice["ports"].clone()))
         };
         let found = items(&self.server.get(&path).await?).iter().find_map(place);
@@ -143,7 +141,7 @@ impl Cluster {
                 let (ip, ports) = self.endpoint(service, None).await?;
                 (
                     ip,
-                    list(&ports)
+                    elements(&ports)
                         .iter()
                         .find(|own| text(&own["name"]) == text(&port["name"]))
                         .and_then(port_number),
@@ -171,7 +169,7 @@ impl Cluster {
     /// The full name of the Service or pod that has `ip`.
     pub(super) async fn owner_of(&self, ip: IpAddr) -> Result<Option<String>> {
         let has_it = |own: &&Value| {
-            list(&own["spec"]["clusterIPs"]).iter().any(|own| text(own).parse() == Ok(ip))
+            elements(&own["spec"]["clusterIPs"]).iter().any(|own| text(own).parse() == Ok(ip))
         };
         if let Some(service) =
             items(&self.server.get("/api/v1/services").await?).iter().find(has_it)
@@ -202,10 +200,10 @@ impl Cluster {
             for object in
                 items(&self.server.find(&format!("/apis/{kind}")).await?.unwrap_or_default())
             {
-                let of_rules = list(&object["spec"]["rules"]).iter().map(|rule| &rule["host"]);
+                let of_rules = elements(&object["spec"]["rules"]).iter().map(|rule| &rule["host"]);
                 hosts.extend(
                     of_rules
-                        .chain(list(&object["spec"]["hostnames"]))
+                        .chain(elements(&object["spec"]["hostnames"]))
                         .filter_map(Value::as_str)
                         .map(String::from),
                 );

@@ -10,6 +10,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
 use slipway_net::{DOMAIN, within_domain};
+use tokio::net::UnixStream;
 
 pub use self::cluster::{Cluster, INGRESS_NAMESPACE};
 pub use self::pod::Pod;
@@ -43,6 +44,10 @@ fn the_only<T>(mut found: Vec<(String, T)>, asked: &str) -> Result<Option<T>> {
 impl Discovery {
     pub fn new(machine: &Machine, api: EngineApi) -> Self {
         Self { machine: machine.clone(), api }
+    }
+
+    pub async fn connect(&self, target: Target) -> Result<UnixStream> {
+        self.api.agent.connect(target).await
     }
 
     async fn running(&self) -> Result<Vec<Container>> {
@@ -85,17 +90,30 @@ impl Discovery {
         {
             return cluster.site(&service).await.map(Some);
         }
-        let mut for_any_host = None;
+        let port = if is_tls { 443 } else { 80 };
+        // An ingress also gets the names that no rule has, and can answer with its default.
+        let takes_any = name.is_none();
+        let needs_no_rule = takes_any && clusters.len() == 1;
+        let mut otherwise = Ok(None);
         for cluster in &clusters {
-            let Some(ingress) = cluster.ingress(if is_tls { 443 } else { 80 }).await? else {
-                continue;
+            let routing = async {
+                let Some(ingress) = cluster.ingress(port).await? else { return Ok(None) };
+                anyhow::Ok(Some((needs_no_rule || cluster.routes(host).await?, ingress)))
             };
-            if cluster.routes(host).await? {
-                return Ok(Some(ingress));
+            match routing.await {
+                Ok(Some((true, ingress))) => return Ok(Some(ingress)),
+                Ok(Some((false, ingress))) if takes_any => {
+                    otherwise = otherwise.map(|first| first.or(Some(ingress)));
+                }
+                Ok(_) => {}
+                // It may have had the rule, but so may a later one.
+                Err(cause) => {
+                    otherwise =
+                        Err(cause.context(format!("cannot ask the cluster {}", cluster.name)))
+                }
             }
-            for_any_host.get_or_insert(ingress);
         }
-        Ok(for_any_host.filter(|_| name.is_none()))
+        otherwise
     }
 
     /// `host` is an address, a site's name with or without the domain, a name of a cluster's DNS,

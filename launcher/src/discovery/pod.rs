@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::cluster::{Cluster, list, text};
+use super::cluster::{Cluster, text};
 use super::{Discovery, the_only};
 use crate::engine::EngineApi;
 use crate::engine::http::escaped;
 use crate::kube_api::items;
 use crate::model::error::bad_input;
+use crate::model::json::elements;
 
 /// The oldest process whose cgroup has either of two texts in its path.
 const OLDEST_PROCESS: &str = r#"for file in $(grep -slF -e "$1" -e "$2" /proc/[0-9]*/cgroup); do
@@ -51,7 +52,7 @@ impl Pod {
                 .as_str();
         let name = name.or(usual).unwrap_or(text(&self.object["spec"]["containers"][0]["name"]));
         let statuses = ["containerStatuses", "initContainerStatuses"]
-            .map(|key| list(&self.object["status"][key]));
+            .map(|key| elements(&self.object["status"][key]));
         let status = statuses.into_iter().flatten().find(|own| own["name"] == name);
         let id =
             status.and_then(|own| text(&own["containerID"]).split_once("://")).map(|own| own.1);

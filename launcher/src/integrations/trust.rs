@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::clients::is_on_the_path;
 use crate::platform::host::IS_MAC;
 use crate::platform::reporter::Reporter;
 use crate::platform::{files, paths};
@@ -71,7 +72,7 @@ fn set_in_system(authority: &Authority, is_trusted: bool) -> Result<()> {
     let change = if is_trusted { r#"install -m 644 "$1" "$2""# } else { r#"rm -f "$2""# };
     let as_root = match nix::unistd::geteuid().is_root() {
         true => "env",
-        false if which::which("sudo").is_err() && which::which("doas").is_ok() => "doas",
+        false if !is_on_the_path("sudo") && is_on_the_path("doas") => "doas",
         false => "sudo",
     };
     let script = format!("PATH=$PATH:/usr/sbin:/sbin; {change}; {update}");

@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod engine;
 pub mod error;
+pub mod json;
 pub mod ports;
 pub mod scalar;
 pub mod size;

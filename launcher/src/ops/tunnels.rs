@@ -14,7 +14,6 @@ use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::task::JoinSet;
 
 use super::Slipway;
-use crate::agent::Agent;
 use crate::discovery::Discovery;
 use crate::engine::EngineApi;
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
@@ -53,13 +52,12 @@ impl FromStr for Endpoint {
 #[derive(Clone)]
 struct Dialer {
     discovery: Discovery,
-    agent: Agent,
 }
 
 impl Dialer {
     /// Looks each time, since a container or a pod may have been replaced.
     async fn dial(&self, host: &str, port: u16) -> Result<UnixStream> {
-        self.agent.connect(self.discovery.socket(host, port).await?).await
+        self.discovery.connect(self.discovery.socket(host, port).await?).await
     }
 
     async fn dial_for(&self, uri: &Uri) -> Result<UnixStream> {
@@ -124,10 +122,7 @@ impl Slipway {
     async fn dialer(&self) -> Result<(Dialer, Awake)> {
         let (record, awake) = super::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
-        Ok((
-            Dialer { agent: api.agent.clone(), discovery: Discovery::new(&self.machine, api) },
-            awake,
-        ))
+        Ok((Dialer { discovery: Discovery::new(&self.machine, api) }, awake))
     }
 
     async fn serve_clients<F>(

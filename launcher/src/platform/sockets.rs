@@ -11,6 +11,8 @@ use crate::model::ports::Protocol;
 
 pub const TAKEN: &str =
     "another program on the host has this port; stop it, or choose another port";
+/// For each direction of a stream that is passed on.
+pub const BUFFER_BYTES: usize = 64 << 10;
 /// For a connection that does not leave the host.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 

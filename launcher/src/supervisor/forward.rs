@@ -16,9 +16,8 @@ use super::descriptors;
 use super::retry::FailureLog;
 use super::sleep::Sleep;
 use crate::agent::Agent;
-use crate::platform::sockets::Peers;
+use crate::platform::sockets::{BUFFER_BYTES, Peers};
 
-pub const BUFFER_BYTES: usize = 64 << 10;
 const DIALS_AT_ONCE: usize = 32;
 
 /// Accepting fails while descriptors are short, which passes.

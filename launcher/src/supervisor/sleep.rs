@@ -26,7 +26,10 @@ pub struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.sleep.state.send_modify(|state| state.leases -= 1);
+        self.sleep.state.send_if_modified(|state| {
+            state.leases -= 1;
+            state.leases == 0 && self.sleep.idle_limit.is_some()
+        });
         if !self.is_of_a_poll {
             self.sleep.note_use();
         }
@@ -44,7 +47,11 @@ impl Sleep {
     }
 
     async fn take_lease(&self, is_of_a_poll: bool) -> Lease {
-        self.state.send_modify(|state| state.leases += 1);
+        // Every open connection waits on the state, so only a change that matters is announced.
+        self.state.send_if_modified(|state| {
+            state.leases += 1;
+            state.is_asleep
+        });
         let lease = Lease { sleep: self.clone(), is_of_a_poll };
         self.until_awake().await;
         lease
@@ -60,7 +67,10 @@ impl Sleep {
     }
 
     pub fn note_use(&self) {
-        self.state.send_modify(|state| state.last_use = Instant::now());
+        self.state.send_if_modified(|state| {
+            state.last_use = Instant::now();
+            false
+        });
     }
 
     pub fn is_asleep(&self) -> bool {

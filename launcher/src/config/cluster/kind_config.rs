@@ -12,6 +12,7 @@ use super::containerd_patches;
 use super::topology::Topology;
 use crate::config::values::{ImageName, Name};
 use crate::model::error::{BadInput, bad_input};
+use crate::model::json::elements;
 use crate::model::ports::Protocol;
 use crate::platform::sockets::bind;
 use crate::platform::yaml;
@@ -38,10 +39,6 @@ fn apply_merge_keys(value: &mut Value) {
         }
         _ => {}
     }
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map(Vec::as_slice).unwrap_or_default()
 }
 
 /// kind reads YAML 1.1.
@@ -86,10 +83,10 @@ impl KindConfig {
         if !is_list_of_maps(&value["nodes"]) {
             bad_input!("`nodes` must be a list of entries such as `- role: worker`");
         }
-        if items(&value["nodes"]).is_empty() {
+        if elements(&value["nodes"]).is_empty() {
             value["nodes"] = json!([{ "role": "control-plane" }]);
         }
-        for node in items(&value["nodes"]) {
+        for node in elements(&value["nodes"]) {
             for key in ["extraPortMappings", "extraMounts"] {
                 if !is_list_of_maps(&node[key]) {
                     bad_input!("`{key}` must be a list of sections, each starting with `- `");
@@ -114,7 +111,7 @@ impl KindConfig {
         if self.0["containerdConfigPatchesJSON6902"].to_string().contains("mirrors") {
             return Ok(BTreeMap::new());
         }
-        let mut patches = items(&self.0[CONTAINERD_PATCHES]).to_vec();
+        let mut patches = elements(&self.0[CONTAINERD_PATCHES]).to_vec();
         let hosts = containerd_patches::take_mirrors(&mut patches)
             .map_err(|problem| BadInput(format!("in `{CONTAINERD_PATCHES}`: {problem}")))?;
         self.0[CONTAINERD_PATCHES] = patches.into();
@@ -137,7 +134,7 @@ impl KindConfig {
             json!({"kind": "KubeletConfiguration", "runtimeRequestTimeout": long}),
         ];
         let ours = ours.map(|patch| Value::from(patch.to_string()));
-        self.0[KUBEADM_PATCHES] = [&ours, items(&self.0[KUBEADM_PATCHES])].concat().into();
+        self.0[KUBEADM_PATCHES] = [&ours, elements(&self.0[KUBEADM_PATCHES])].concat().into();
     }
 
     pub fn name(&self) -> Option<Name> {
@@ -145,12 +142,12 @@ impl KindConfig {
     }
 
     pub fn topology(&self) -> Topology {
-        Topology::of(items(&self.0["nodes"]).iter().map(|node| node["role"].as_str()))
+        Topology::of(elements(&self.0["nodes"]).iter().map(|node| node["role"].as_str()))
     }
 
     /// For each node, the image that the configuration names.
     pub fn images(&self) -> impl Iterator<Item = Option<&str>> {
-        items(&self.0["nodes"]).iter().map(|node| node["image"].as_str())
+        elements(&self.0["nodes"]).iter().map(|node| node["image"].as_str())
     }
 
     pub fn forget_images(&mut self) {
@@ -167,7 +164,7 @@ impl KindConfig {
 
     /// The source of each of the nodes' mounts, and whether that is read-only.
     pub fn mounts(&self) -> impl Iterator<Item = (&Path, bool)> {
-        let all = items(&self.0["nodes"]).iter().flat_map(|node| items(&node["extraMounts"]));
+        let all = elements(&self.0["nodes"]).iter().flat_map(|node| elements(&node["extraMounts"]));
         all.filter_map(|own| {
             Some((Path::new(own["hostPath"].as_str()?), is_true(&own["readOnly"])))
         })
@@ -190,7 +187,8 @@ impl KindConfig {
 
     /// Whether it chooses programs that the nodes run, and nodes are privileged.
     pub fn chooses_programs(&self) -> bool {
-        let sections = items(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
+        let sections =
+            elements(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
         sections.flat_map(|own| own.keys()).any(|key| key == "image" || key.contains("Patches"))
     }
 
@@ -230,8 +228,8 @@ impl KindConfig {
 
     /// Those that `extraPortMappings` name.
     pub fn host_ports(&self) -> Vec<u16> {
-        let nodes = self.0["nodes"].as_array().into_iter().flatten();
-        let mappings = nodes.filter_map(|node| node["extraPortMappings"].as_array()).flatten();
+        let nodes = elements(&self.0["nodes"]).iter();
+        let mappings = nodes.flat_map(|node| elements(&node["extraPortMappings"]));
         mappings.filter_map(|own| own["hostPort"].as_u64()?.try_into().ok()).collect()
     }
 
@@ -366,7 +364,7 @@ mod tests {
     fn the_files_own_patches_follow_those_that_raise_time_limits() {
         let mut config = config("kubeadmConfigPatches: [own]").unwrap();
         config.raise_time_limits();
-        let patches = items(&config.0[KUBEADM_PATCHES]);
+        let patches = elements(&config.0[KUBEADM_PATCHES]);
         assert!(patches[0].to_string().contains("30m") && patches[patches.len() - 1] == "own");
     }
 }

@@ -113,7 +113,7 @@ impl EngineApi {
 
     /// `what` completes "the engine could not".
     pub async fn get(&self, path: &str, what: &str) -> Result<Value> {
-        let response = send(self, &format!("GET {path}")).await?;
+        let response = self.stream(path).await?;
         Ok(serde_json::from_str(&response.successful(what).await?)?)
     }
 

@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use crate::engine;
 use crate::engine::http::{self, Response, escaped};
 use crate::model::error::bad_input;
+use crate::model::json::elements;
 use crate::model::text;
 use crate::platform::paths;
 use crate::platform::reporter::Reporter;
@@ -20,10 +21,6 @@ use crate::store::{DOCKER_SOCKET, Machine, Record};
 const HELPER: &str = "slipway-import";
 
 struct Socket(PathBuf);
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
 
 fn holder(volume: &str) -> String {
     escaped(&format!("{HELPER}-{volume}"))
@@ -192,22 +189,26 @@ impl Import<'_> {
     }
 
     async fn all(&mut self) -> Result<()> {
-        for image in items(&self.from.call("GET /images/json", b"").await?) {
+        for image in elements(&self.from.call("GET /images/json", b"").await?) {
             let is_worth_it = |tag: &&str| !tag.contains("<none>") && !tag.contains(HELPER);
-            for tag in items(&image["RepoTags"]).filter_map(Value::as_str).filter(is_worth_it) {
+            for tag in
+                elements(&image["RepoTags"]).iter().filter_map(Value::as_str).filter(is_worth_it)
+            {
                 let outcome = self.image(&image["Id"], tag).await;
                 self.report(&format!("image {tag}"), outcome)?;
             }
         }
         let containers = self.from.call("GET /containers/json?all=1", b"").await?;
         let mounts = || {
-            items(&containers).flat_map(|own| items(&own["Mounts"]).map(move |mount| (own, mount)))
+            elements(&containers)
+                .iter()
+                .flat_map(|own| elements(&own["Mounts"]).iter().map(move |mount| (own, mount)))
         };
         let running = mounts().filter(|(own, _)| {
             ["running", "paused", "restarting"].iter().any(|state| own["State"] == *state)
         });
         let in_use = running.filter_map(|(_, mount)| mount["Name"].as_str()).collect();
-        for volume in items(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
+        for volume in elements(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
             let name = volume["Name"].as_str().unwrap_or_default();
             let is_anonymous =
                 name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());

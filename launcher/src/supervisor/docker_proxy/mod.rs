@@ -26,12 +26,13 @@ use tokio::sync::{Mutex, Notify, oneshot};
 
 use self::request::{Body, Head};
 use super::descriptors;
-use super::forward::{self, BUFFER_BYTES, Dialer};
+use super::forward::{self, Dialer};
 use super::ports::Ports;
 use super::sleep::{Lease, Sleep};
 use super::web_ports;
 use crate::agent::Agent;
 use crate::engine::EngineApi;
+use crate::platform::sockets::BUFFER_BYTES;
 use crate::store::binds::Binds;
 use crate::store::{Machine, Record};
 

@@ -95,12 +95,7 @@ impl NameProxy {
         sleep: Sleep,
         vacating: UnixListener,
     ) -> Arc<Self> {
-        let router = Arc::new(Router::new(
-            Discovery::new(machine, api.clone()),
-            api.agent,
-            authority,
-            sleep,
-        ));
+        let router = Arc::new(Router::new(Discovery::new(machine, api), authority, sleep));
         let attempt = |port: u16| listen(port).map(|listeners| (port, listeners));
         let chosen: Result<_, String> = match names {
             Names::Port(port) => attempt(port).map_err(|cause| format!("port {port} of `names`: {cause}")),

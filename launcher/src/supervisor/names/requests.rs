@@ -16,7 +16,6 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::tls::{self, Certificates};
-use crate::agent::Agent;
 use crate::config::values::Host;
 use crate::discovery::Discovery;
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
@@ -28,7 +27,6 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Router {
     discovery: Discovery,
-    agent: Agent,
     relay: HttpRelay,
     certificates: Certificates,
     sleep: Sleep,
@@ -70,17 +68,17 @@ fn index(
 }
 
 impl Router {
-    pub fn new(discovery: Discovery, agent: Agent, authority: PathBuf, sleep: Sleep) -> Self {
-        let dialler = (discovery.clone(), agent.clone());
+    pub fn new(discovery: Discovery, authority: PathBuf, sleep: Sleep) -> Self {
+        let for_requests = discovery.clone();
         let relay = HttpRelay::new(move |uri: Uri| {
-            let (discovery, agent) = dialler.clone();
+            let discovery = for_requests.clone();
             async move {
                 let name = uri.host().and_then(local_name).unwrap_or_default();
                 let target = discovery.site(&name, false).await?.ok_or(Unreachable::Unknown)?;
-                Ok(agent.connect(target).await?)
+                Ok(discovery.connect(target).await?)
             }
         });
-        Self { discovery, agent, relay, certificates: Certificates::new(authority), sleep }
+        Self { discovery, relay, certificates: Certificates::new(authority), sleep }
     }
 
     pub async fn converse(self: Arc<Self>, client: TcpStream) {
@@ -110,7 +108,7 @@ impl Router {
         // Our authority cannot vouch for this name, so the ingress shows its own certificate.
         let _lease = self.sleep.lease().await;
         let target = self.discovery.site(&name, true).await?.context("there is no ingress")?;
-        forward::join((reader, writer), self.agent.connect(target).await?).await;
+        forward::join((reader, writer), self.discovery.connect(target).await?).await;
         Ok(())
     }
 
