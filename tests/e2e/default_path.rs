@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use slipway_images::debian::Lock;
 use slipway_tests::cluster::{self, expect_in_pod};
-use slipway_tests::hub::{BALANCER_TAG, Hub};
+use slipway_tests::hub::{Access, BALANCER_TAG, Hub};
 use slipway_tests::{Run, Sandbox, free_port, tls};
 
 use crate::Rig;
@@ -54,11 +54,11 @@ fn check_others_are_told_of_the_creation(home: &Sandbox) {
 pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
     let mut lines = Vec::new();
-    hub.tokens.set_down(true);
+    hub.tokens.admit(Access::Down);
     follow(home, "slipway up --kubernetes", |line| {
         lines.push(line.to_owned());
         if line.contains(" again, after: ") {
-            hub.tokens.set_down(false);
+            hub.tokens.admit(Access::Anyone);
         } else if line == "Starting control-plane" {
             check_others_are_told_of_the_creation(home);
         }
@@ -80,10 +80,7 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
         home.words("docker exec slipway-control-plane ctr -n k8s.io images list -q").text();
     assert!(images.contains("/by-slipway:1") && images.contains("/by-kind:1"), "{images}");
 
-    // Only the engine has this name.
-    home.words("docker tag busybox own").text();
-    cluster::apply(home, &[cluster::pod("own", "own", "sleep 1d")]);
-    expect_in_pod(home, "own", "echo runs", "runs");
+    cluster::prove_taking_the_engines_image(home, "busybox");
 
     let balancer = format!("docker.io/envoyproxy/envoy:{BALANCER_TAG}");
     home.command(&["grep", "-qF", &balancer]).arg(rig.kit.program("kind")).text();

@@ -76,6 +76,26 @@ pub fn a_container_answers_by_its_name_on_the_host_and_in_containers(rig: &Rig) 
     }
 }
 
+/// On a host that lets its user have port 80.
+pub fn port_80_is_the_proxys_until_a_container_wants_it(rig: &Rig) {
+    let home = rig.up();
+    let url = || home.words("slipway status --json").json()["names"]["url"].take();
+    let fetch = |name: &str, port: u64| {
+        let header = format!("--header Host:{name}.slipway.localhost");
+        home.words(&format!("busybox wget -qO- {header} http://127.0.0.1:{port}")).text()
+    };
+    start_server(home, "web", "80");
+    assert_eq!((url(), fetch("web", 80)), ("http://slipway.localhost".into(), "web".into()));
+    home.words("docker run -d --name holder --stop-timeout 0 -p 80:80 busybox sh -c")
+        .arg("cd /tmp; echo holder >index.html; busybox httpd; echo up; exec sleep 1d")
+        .text();
+    home.eventually("it listens", || home.words("docker logs holder").text() == "up");
+    let port = steady_port(home);
+    assert_eq!([fetch("web", 80), fetch("web", port)], ["holder", "web"]);
+    assert_eq!(url(), format!("http://slipway.localhost:{port}"));
+    home.words("docker rm -f web holder").text();
+}
+
 pub fn forward_and_proxy_reach_any_port(rig: &Rig) {
     let home = rig.up();
     start_server(home, "db", "5432");
@@ -152,7 +172,7 @@ const PROJECT: &str = "name: shop\nservices: {web: {image: busybox, stop_signal:
 
 pub fn a_browser_opens_a_compose_service_with_https_and_a_websocket(rig: &Rig) {
     let home = rig.up();
-    crate::tools::add_plugin(home, "docker-compose");
+    home.add_docker_plugin("docker-compose");
     fs::write(home.path("server"), SERVER).unwrap();
     fs::write(home.path("shop.yaml"), PROJECT).unwrap();
     home.shell("docker compose -f shop.yaml up -d; slipway trust").text();

@@ -1,25 +1,12 @@
 //! Stock clients, unchanged.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 
 use slipway_images::Architecture;
 use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
 use crate::customized::Customized;
-
-pub fn add_plugin(home: &Sandbox, name: &str) {
-    let lock = slipway_tests::packages().unwrap().0;
-    let plugins = home.path(".docker/cli-plugins");
-    fs::create_dir_all(&plugins).unwrap();
-    let path = format!("usr/libexec/docker/cli-plugins/{name}");
-    if crate::IS_MAC {
-        symlink(home.shell(&format!("command -v {name}")).text(), plugins.join(name)).unwrap();
-    } else {
-        slipway_tests::extract(&lock, name, &path, &plugins.join(name)).unwrap();
-    }
-}
 
 const PROJECT: &str = r#"
 services:
@@ -46,7 +33,7 @@ CMD busybox httpd -h /tmp && /probe watch | while read -r _; do \
 pub fn a_compose_project_reloads_on_save(rig: &Rig) {
     let Customized { home, registry, .. } = rig.customized();
     let port = free_port();
-    add_plugin(home, "docker-compose");
+    home.add_docker_plugin("docker-compose");
     home.in_shared_home("true").text();
     home.shell(&format!(
         "docker tag busybox {registry}/base; docker push {registry}/base; docker rmi {registry}/base
@@ -75,7 +62,7 @@ pub fn a_compose_project_reloads_on_save(rig: &Rig) {
 
 pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
     let home = rig.up();
-    add_plugin(home, "docker-buildx");
+    home.add_docker_plugin("docker-buildx");
     home.in_guest(
         "git init -q -b main /srv/app.git; cd /srv/app.git; echo cloned >file
         printf 'FROM busybox\\nCOPY file /\\n' >Dockerfile
@@ -91,7 +78,7 @@ pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
 
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
     let Customized { home, registry, .. } = rig.customized();
-    add_plugin(home, "docker-buildx");
+    home.add_docker_plugin("docker-buildx");
     let other = Architecture::ALL.into_iter().find(|own| *own != Architecture::HOST).unwrap();
     fs::create_dir(home.path("foreign")).unwrap();
     let lock = slipway_tests::packages_for(other).unwrap().0;

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use slipway_tests::cluster::{self, expect_in_pod, kind_config};
-use slipway_tests::hub::Hub;
+use slipway_tests::hub::{Access, Hub};
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
@@ -83,10 +83,21 @@ fn gateway_kinds() -> Vec<Value> {
     .into()
 }
 
-fn check_each_layer_is_pulled_once(home: &Sandbox) {
+fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hub) {
+    hub.tokens.admit(Access::Login("ada:lovelace"));
+    cluster::apply(home, &[cluster::pod("stranger", "busybox", "sleep 1d")]);
+    home.eventually("a pod without the secret is refused", || {
+        home.words("kubectl get pod stranger -o json").text().contains("401 Unauthorized")
+    });
+    home.shell(
+        "kubectl delete pod stranger
+        kubectl create secret docker-registry hub --docker-username ada --docker-password lovelace",
+    )
+    .text();
     let on = |node: &str| {
         let mut pod = cluster::pod(node, "busybox", "sleep 1d");
         pod["spec"]["nodeName"] = format!("slipway-{node}").into();
+        pod["spec"]["imagePullSecrets"] = json!([{"name": "hub"}]);
         pod
     };
     let downloads = || {
@@ -102,6 +113,7 @@ fn check_each_layer_is_pulled_once(home: &Sandbox) {
         .iter()
         .for_each(|name| expect_in_pod(home, name, "echo runs", "runs"));
     assert_eq!(downloads(), 2, "its layer and its configuration");
+    hub.tokens.admit(Access::Anyone);
 }
 
 fn check_other_ways_in(home: &Sandbox, port: u64) {
@@ -148,7 +160,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     let helm =
         conda_program("helm", "linux-64/kubernetes-helm-4.2.0-h519d9b9_0.conda", hash, 14_583_884);
     fs::copy(helm, rig.kit.program("helm")).unwrap();
-    crate::tools::add_plugin(home, "docker-buildx");
+    home.add_docker_plugin("docker-buildx");
     home.shell("mkdir -p app chart/templates").text();
     for (name, text) in [
         ("kind.yaml", &*kind_config("nodes: [{role: control-plane}, {role: worker}]")),
@@ -167,7 +179,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     home.configure("", settings);
     let run = |script: &str| follow(home, script, |_| {});
     run("slipway up");
-    check_each_layer_is_pulled_once(home);
+    check_each_layer_is_pulled_once_with_the_pods_secret(home, &hub);
     import_traefik(home);
     cluster::apply(home, &gateway_kinds());
     run("slipway up --ingress; slipway trust --print >authority.pem");

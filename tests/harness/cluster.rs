@@ -137,3 +137,10 @@ pub fn prove_pulling_and_resolving(home: &Sandbox, image: &str) {
         expect_in_pod(home, "pulled", &look_up, &format!("Address: {}", hub::ADDRESS));
     }
 }
+
+/// Checks that a pod runs the engine's image `source` under a name that no registry has.
+pub fn prove_taking_the_engines_image(home: &Sandbox, source: &str) {
+    home.command(&["docker", "tag", source, "own"]).text();
+    apply(home, &[pod("own", "own", "sleep 1d")]);
+    expect_in_pod(home, "own", "echo runs", "runs");
+}

@@ -154,6 +154,18 @@ impl Sandbox {
         self.words("slipway allow").current_dir(directory).text();
     }
 
+    pub fn add_docker_plugin(&self, name: &str) {
+        let plugins = self.path(".docker/cli-plugins");
+        std::fs::create_dir_all(&plugins).expect("the plugins' directory");
+        if cfg!(target_os = "macos") {
+            let own = self.shell(&format!("command -v {name}")).text();
+            return symlink(own, plugins.join(name)).expect("a link");
+        }
+        let lock = crate::packages().expect("the lock").0;
+        let path = format!("usr/libexec/docker/cli-plugins/{name}");
+        crate::extract(&lock, name, &path, &plugins.join(name)).expect("the plugin");
+    }
+
     /// The part of this home's path that no program has to quote.
     pub fn mark(&self) -> String {
         self.path("").to_string_lossy().rsplit(',').next().unwrap_or_default().to_owned()

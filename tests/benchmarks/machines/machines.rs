@@ -115,6 +115,29 @@ pub fn restored(kit: &Kit) -> Result<Vec<Row>> {
     ])
 }
 
+pub fn woken(kit: &Kit) -> Result<Vec<Row>> {
+    let restoring = saved(started(kit, "800M"));
+    let sleeping = stopped(started(kit, "800M"));
+    sleeping.configure("", "idle_sleep: 10s");
+    sleeping.words("slipway up").text();
+    let mut rounds: Vec<[f64; 2]> = Vec::new();
+    for round in 1..=ROUNDS {
+        sleeping.eventually("it has been saved", || {
+            sleep(SETTLING);
+            sleeping.words("slipway logs --supervisor").text().matches("is asleep").count() == round
+        });
+        let restored = restore(&restoring);
+        let start = Instant::now();
+        assert!(sleeping.ping_docker());
+        let woken = start.elapsed().as_secs_f64();
+        rounds.push([woken, restored]);
+        eprintln!("Round {round}: waking {woken:.2} s, a restore {restored:.2} s");
+    }
+    let [ours, restores] =
+        [("waking", 0), ("restore", 1)].map(|(name, index)| Sample::column(name, &rounds, index));
+    Ok(vec![Row::new("Waking until docker answers", "s", ours, restores, Target::AtMost(1.5))])
+}
+
 pub fn idle(kit: &Kit) -> Result<Vec<Row>> {
     let home = started(kit, "4G");
     home.words("docker import").arg(kit.busybox_image()).arg("busybox").text();

@@ -3,7 +3,9 @@
 
 mod chart;
 mod machines;
+mod names;
 mod ports;
+mod rebuild;
 mod report;
 mod sandboxes;
 mod stock;
@@ -25,12 +27,15 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 12] = [
     ("up", machines::beside_stock),
     ("ports", ports::range_beside_none),
+    ("names", names::beside_a_published_port),
+    ("rebuild", rebuild::beside_kind_load),
     ("boot", vmm::boot),
     ("block", vmm::block),
     ("restore", machines::restored),
+    ("wake", machines::woken),
     ("idle", machines::idle),
     ("forks", sandboxes::forks),
     ("container", sandboxes::with_a_container),
@@ -59,9 +64,10 @@ fn main() -> Result<ExitCode> {
     let kit = Kit::given().map_or_else(|| prepare(wants), Ok)?;
 
     // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
-    let (here, nested): (Vec<Part>, Vec<Part>) = (PARTS.into_iter())
-        .filter(|(name, _)| wants(name))
-        .partition(|(name, _)| has_hardware_kvm() || ["up", "ports"].contains(name));
+    let (here, nested): (Vec<Part>, Vec<Part>) =
+        (PARTS.into_iter()).filter(|(name, _)| wants(name)).partition(|(name, _)| {
+            has_hardware_kvm() || ["up", "ports", "names", "rebuild"].contains(name)
+        });
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
     for (_, measure) in here {
         for row in measure(&kit)? {

@@ -149,6 +149,8 @@ impl Scenario {
             let checks = catch_unwind(AssertUnwindSafe(|| {
                 cluster::prove_working(&home, nodes, self.node_port);
                 cluster::prove_pulling_and_resolving(&home, "busybox");
+                home.words("docker import").arg(kit.busybox_image()).arg("imported").text();
+                cluster::prove_taking_the_engines_image(&home, "imported");
                 (self.check)(&home);
             }));
             if checks.is_ok() {

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use slipway_images::debian::Lock;
 
 pub use self::kind_node::BALANCER_TAG;
+pub use self::tokens::Access;
 use self::tokens::Tokens;
 use crate::{Kit, Run, Sandbox, free_port, tls};
 

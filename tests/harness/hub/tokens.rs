@@ -3,8 +3,7 @@
 use std::fs;
 use std::io::{BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
@@ -18,9 +17,20 @@ use crate::{Run, Sandbox, corporate_proxy, tls};
 
 const SIGNER: &str = "signer.pem";
 
+/// Who gets a token.
+#[derive(Clone, Copy, Default)]
+pub enum Access {
+    #[default]
+    Anyone,
+    /// Whoever gives this `USER:PASSWORD`.
+    Login(&'static str),
+    /// It answers with the status 503.
+    Down,
+}
+
 pub struct Tokens {
     port: u16,
-    is_down: Arc<AtomicBool>,
+    access: Arc<Mutex<Access>>,
 }
 
 fn sign_token(home: &Sandbox) -> Result<String> {
@@ -43,9 +53,16 @@ fn sign_token(home: &Sandbox) -> Result<String> {
     Ok(format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(fs::read(home.path("signature"))?)))
 }
 
-fn answer(client: TcpStream, tls: Arc<ServerConfig>, status: &str, body: &str) -> Result<()> {
+fn answer(client: TcpStream, tls: Arc<ServerConfig>, access: Access, token: &str) -> Result<()> {
     let mut stream = StreamOwned::new(ServerConnection::new(tls)?, client);
-    corporate_proxy::head(&mut BufReader::new(&mut stream));
+    let head = corporate_proxy::head(&mut BufReader::new(&mut stream));
+    let (status, body) = match access {
+        Access::Down => ("503 Service Unavailable", ""),
+        Access::Login(login) if !head.contains(&BASE64_STANDARD.encode(login)) => {
+            ("401 Unauthorized", "")
+        }
+        _ => ("200 OK", token),
+    };
     let length = body.len();
     write!(
         stream,
@@ -59,16 +76,13 @@ impl Tokens {
         let body = json!({ "token": sign_token(home)? }).to_string();
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let tls = tls::server(&home.path(""))?;
-        let tokens = Self { port: listener.local_addr()?.port(), is_down: Arc::default() };
-        let is_down = Arc::clone(&tokens.is_down);
+        let tokens = Self { port: listener.local_addr()?.port(), access: Arc::default() };
+        let access = Arc::clone(&tokens.access);
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (status, body) = match is_down.load(Ordering::Relaxed) {
-                    true => ("503 Service Unavailable", String::new()),
-                    false => ("200 OK", body.clone()),
-                };
-                let tls = Arc::clone(&tls);
-                std::thread::spawn(move || answer(client, tls, status, &body));
+                let access = *access.lock().unwrap_or_else(PoisonError::into_inner);
+                let (tls, body) = (Arc::clone(&tls), body.clone());
+                std::thread::spawn(move || answer(client, tls, access, &body));
             }
         });
         Ok(tokens)
@@ -80,8 +94,7 @@ impl Tokens {
         json!({ "realm": realm, "service": HOST, "issuer": HOST, "rootcertbundle": SIGNER })
     }
 
-    /// While it is down, it answers with the status 503.
-    pub fn set_down(&self, is_down: bool) {
-        self.is_down.store(is_down, Ordering::Relaxed);
+    pub fn admit(&self, access: Access) {
+        *self.access.lock().unwrap_or_else(PoisonError::into_inner) = access;
     }
 }
