@@ -75,7 +75,7 @@
 #clusters_sleep: false
 
 # What the sandboxes of `run` may also reach: `host` is the host's loopback, `host:PORT` one port of it,
-# and `link-local` is 169.254.0.0/16, where clouds serve their credentials.
+# and `link-local` is 169.254.0.0/16 and fc00::/7, where clouds serve their credentials.
 #sandbox_allows: ["host:3128"]
 
 # Certificate authorities, in PEM or DER, for Slipway's downloads, the engine and the nodes to trust.
