@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
-use crate::{Config, MAX_FRAME_BYTES, Offload, Stack};
+use crate::{Config, MAX_FRAME_BYTES, Stack};
 
 /// Each frame costs a system call on both sides, and a cable has no segmentation offload.
 pub const MTU: u16 = 65_520;
@@ -22,7 +22,7 @@ fn must_wait(error: &io::Error) -> bool {
 /// Serves the guest at the other end of `cable`, until that is closed.
 pub fn serve(config: &Config, cable: &UnixDatagram) -> io::Result<Infallible> {
     let reserve = crate::DescriptorReserve::of_this_process();
-    let mut stack = Stack::with_mtu(config, Offload::None, MTU.into())?.leaving(reserve);
+    let mut stack = Stack::with_mtu(config, false, MTU.into())?.leaving(reserve);
     let mut frame = vec![0; MAX_FRAME_BYTES];
     cable.set_nonblocking(true)?;
     stack.wake_for(cable)?;

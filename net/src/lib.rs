@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 pub use buffers::enlarge_buffers;
 pub use descriptors::DescriptorReserve;
 pub use egress::{EgressPolicy, Opening};
-pub use link::{Frame, Offload};
+pub use link::Frame;
 pub use stack::Stack;
 
 /// The guest's router, whose ports are those of the host's loopback.

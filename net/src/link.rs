@@ -21,16 +21,6 @@ const BUSY_BYTES: usize = 512 << 10;
 /// Past this, even replies to the guest's own packets are dropped.
 const FULL_BYTES: usize = 2 << 20;
 
-/// What the guest's driver accepts beyond plain frames.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Offload {
-    None,
-    /// Partial checksums, and segments past the MTU for IPv4.
-    Ipv4,
-    /// Such segments for IPv6 too.
-    Ipv4AndIpv6,
-}
-
 /// An Ethernet frame for the guest.
 #[derive(Debug)]
 pub struct Frame {

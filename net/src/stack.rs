@@ -11,7 +11,7 @@ use crate::datagram::{self, Datagrams, Kind};
 use crate::dns::{self, Resolver};
 use crate::fragments::Reassembler;
 use crate::icmp::{self, Unreachable};
-use crate::link::{Frame, Link, MTU, Offload};
+use crate::link::{Frame, Link, MTU};
 use crate::packet::{Header, Packet};
 use crate::tcp::Connections;
 use crate::{Config, DescriptorReserve, EgressPolicy, NAME_PROXY, is_own, neighbours};
@@ -50,11 +50,12 @@ pub struct Stack {
 }
 
 impl Stack {
-    pub fn new(config: &Config, offload: Offload) -> io::Result<Self> {
+    /// With `offload`, frames to the guest may carry partial checksums and segments past the MTU.
+    pub fn new(config: &Config, offload: bool) -> io::Result<Self> {
         Self::with_mtu(config, offload, MTU)
     }
 
-    pub(crate) fn with_mtu(config: &Config, offload: Offload, mtu: usize) -> io::Result<Self> {
+    pub(crate) fn with_mtu(config: &Config, offload: bool, mtu: usize) -> io::Result<Self> {
         let poll = Poll::new()?;
         Ok(Self {
             events: Events::with_capacity(256),

@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use self::flow::Flow;
 use self::wire::Wire;
 use crate::dns::{self, Resolver};
-use crate::link::{Link, Offload};
+use crate::link::Link;
 use crate::packet::Packet;
 use crate::stack::Watcher;
 use crate::{GATEWAY, GATEWAY_IPV6, icmp, is_own};
@@ -50,7 +50,7 @@ struct Entry {
 struct Endpoint {
     interface: Interface,
     epoch: Instant,
-    offload: Offload,
+    offload: bool,
     mtu: usize,
 }
 
@@ -128,7 +128,7 @@ fn dial(address: SocketAddr) -> io::Result<Socket> {
 }
 
 impl Connections {
-    pub fn new(offload: Offload, mtu: usize) -> Self {
+    pub fn new(offload: bool, mtu: usize) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = RandomState::new().hash_one(0);
         let mut wire = Wire { incoming: None, link: &mut Link::default(), offload, mtu };

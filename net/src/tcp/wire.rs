@@ -6,13 +6,13 @@ use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
 use smoltcp::time::Instant;
 use smoltcp::wire::{EthernetProtocol, IpProtocol, TcpPacket, checksum};
 
-use crate::link::{self, ETHERNET_HEADER, Link, Offload};
+use crate::link::{self, ETHERNET_HEADER, Link};
 use crate::packet::{Header, Packet};
 
 pub(super) struct Wire<'a> {
     pub incoming: Option<&'a [u8]>,
     pub link: &'a mut Link,
-    pub offload: Offload,
+    pub offload: bool,
     pub mtu: usize,
 }
 
@@ -20,7 +20,7 @@ pub(super) struct Incoming<'a>(&'a [u8]);
 
 pub(super) struct Outgoing<'a> {
     link: &'a mut Link,
-    offload: Offload,
+    offload: bool,
     segment_size: Option<u16>,
 }
 
@@ -55,14 +55,9 @@ impl phy::Device for Wire<'_> {
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = self.mtu;
         capabilities.checksum.ipv4 = Checksum::Tx;
-        capabilities.checksum.tcp = Checksum::Tx;
-        if self.offload != Offload::None {
-            let largest = NonZeroUsize::new(65_000);
-            capabilities.checksum.tcp = Checksum::None;
-            capabilities.segmentation.tcpv4 = largest;
-            capabilities.segmentation.tcpv6 =
-                largest.filter(|_| self.offload == Offload::Ipv4AndIpv6);
-        }
+        capabilities.checksum.tcp = if self.offload { Checksum::None } else { Checksum::Tx };
+        // Not for IPv6, where smoltcp 0.14 makes such segments and then drops them.
+        capabilities.segmentation.tcpv4 = NonZeroUsize::new(65_000).filter(|_| self.offload);
         capabilities
     }
 }
@@ -85,7 +80,7 @@ impl phy::TxToken for Outgoing<'_> {
             return result;
         };
         frame.set_family(header.to);
-        if self.offload != Offload::None && header.protocol == IpProtocol::Tcp {
+        if self.offload && header.protocol == IpProtocol::Tcp {
             let Header { from, to, protocol } = header;
             let segment = &mut frame.bytes[ETHERNET_HEADER + header.length()..];
             let sum =

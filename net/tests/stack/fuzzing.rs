@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use simple_dns::TYPE;
 use slipway_fuzzing::{fields, joined, pieces};
-use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Offload, Opening, Stack};
+use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Opening, Stack};
 
 use crate::{ip_frame, ipv6, listen, query};
 
@@ -96,8 +96,7 @@ fn fuzz_packets() {
     });
     let config = Config { name_servers, egress, ..Config::default() };
     slipway_fuzzing::run(&seeds, |input| {
-        let offload = [Offload::None, Offload::Ipv4, Offload::Ipv4AndIpv6][input.len() % 3];
-        let mut stack = Stack::new(&config, offload).unwrap();
+        let mut stack = Stack::new(&config, input.len() % 2 == 0).unwrap();
         let mut last_sequence = 0;
         let mut clients = Vec::new();
         for mut frame in pieces(input).map(<[u8]>::to_vec) {

@@ -3,7 +3,7 @@
 use std::net::Ipv6Addr;
 
 use simple_dns::TYPE;
-use slipway_net::{Config, GATEWAY, GATEWAY_IPV6, GUEST_IPV6, Offload, Stack};
+use slipway_net::{Config, GATEWAY, GATEWAY_IPV6, GUEST_IPV6, Stack};
 use smoltcp::wire::Icmpv6Packet;
 
 use crate::{Guest, exchange_frame, query};
@@ -24,7 +24,7 @@ pub fn udp(port: u16, payload: &[u8]) -> Vec<u8> {
 
 /// The payload of the answer.
 pub fn exchange(config: &Config, to: Ipv6Addr, protocol: u8, payload: &[u8]) -> Vec<u8> {
-    let stack = Stack::new(config, Offload::None).unwrap();
+    let stack = Stack::new(config, false).unwrap();
     exchange_frame(stack, &frame(to, protocol, payload)).split_off(54)
 }
 
@@ -57,7 +57,7 @@ fn a_mapped_address_does_not_lead_to_the_hosts_loopback() {
 
 #[test]
 fn fragments_within_fragments_are_dropped() {
-    let mut stack = Stack::new(&Config::default(), Offload::None).unwrap();
+    let mut stack = Stack::new(&Config::default(), false).unwrap();
     let nested = [[44, 0, 0, 0, 0, 0, 0, 1].repeat(8000), [58, 0, 0, 0, 0, 0, 0, 1].into()];
     stack.receive(&frame(GATEWAY_IPV6, 44, &[&nested.concat()[..], &ECHO_REQUEST].concat()));
     assert!(stack.take_frame().is_none());

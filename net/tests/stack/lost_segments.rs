@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use slipway_net::{Config, Offload, Stack};
+use slipway_net::{Config, Stack};
 use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
 use crate::{ip_frame, listen};
@@ -41,7 +41,7 @@ fn await_segment(stack: &mut Stack, is_wanted: impl Fn(TcpPacket<&[u8]>) -> bool
 #[test]
 fn what_was_dropped_as_the_window_closed_is_sent_again() {
     let (listener, port) = listen();
-    let mut stack = Stack::new(&Config::default(), Offload::None).unwrap();
+    let mut stack = Stack::new(&Config::default(), false).unwrap();
     stack.receive(&segment(port, None, 20_000));
     let first = await_segment(&mut stack, |own| own.syn()) + 1;
     stack.receive(&segment(port, Some(first), 20_000));

@@ -17,15 +17,15 @@ use proptest::test_runner::RngSeed;
 use simple_dns::rdata::{RData, TXT};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
 use slipway_net::{
-    Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, GUEST, GUEST_IPV6, GUEST_MAC, NAME_SERVER,
-    Offload, Stack,
+    Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, GUEST, GUEST_IPV6, GUEST_MAC, NAME_SERVER, Stack,
 };
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
 use smoltcp::wire::{EthernetAddress, IpAddress, IpCidr};
 
-struct Cable(Stack);
+/// With whether the stack offloads checksums.
+struct Cable(Stack, bool);
 struct Received(Vec<u8>);
 struct Sending<'a>(&'a mut Stack);
 
@@ -44,6 +44,9 @@ impl phy::Device for Cable {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.max_transmission_unit = 1514;
+        if self.1 {
+            capabilities.checksum.tcp = phy::Checksum::Tx;
+        }
         capabilities
     }
 }
@@ -71,7 +74,11 @@ struct Guest {
 
 impl Guest {
     fn new(config: &Config) -> Self {
-        let mut cable = Cable(Stack::new(config, Offload::None).unwrap());
+        Self::with_offload(config, false)
+    }
+
+    fn with_offload(config: &Config, offload: bool) -> Self {
+        let mut cable = Cable(Stack::new(config, offload).unwrap(), offload);
         let mut interface = Interface::new(
             iface::Config::new(EthernetAddress(GUEST_MAC).into()),
             &mut cable,
@@ -240,7 +247,7 @@ fn exchange_frame(mut stack: Stack, frame: &[u8]) -> Vec<u8> {
 fn send_udp(config: &Config, port: u16, payload: &[u8]) -> (u8, Vec<u8>) {
     let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
     let frame = ip_frame(17, &[header.as_flattened(), payload].concat());
-    let answer = exchange_frame(Stack::new(config, Offload::None).unwrap(), &frame);
+    let answer = exchange_frame(Stack::new(config, false).unwrap(), &frame);
     (answer[23], answer[34..].to_vec())
 }
 
@@ -282,14 +289,13 @@ fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
             let header = [4000, 53, 8 + query.len() as u16, 0].map(u16::to_be_bytes);
             let mut frame = ip_frame(17, &[header.as_flattened(), &query].concat());
             frame[30..34].copy_from_slice(&server.octets());
-            let answer =
-                exchange_frame(Stack::new(&Config::default(), Offload::None).unwrap(), &frame);
+            let answer = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
             assert!(answer[26..30] == server.octets() && answer.ends_with(&GATEWAY.octets()));
         }
     }
     let mut frame = ip_frame(17, [4000, port, 8, 0].map(u16::to_be_bytes).as_flattened());
     frame[30..34].copy_from_slice(&NAME_SERVER.octets());
-    let refusal = exchange_frame(Stack::new(&Config::default(), Offload::None).unwrap(), &frame);
+    let refusal = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
     assert_eq!((refusal[23], refusal[34], refusal[35]), (1, 3, 1), "host unreachable");
 }
 
@@ -343,7 +349,7 @@ proptest! {
             prop::option::of((15..23_usize, any::<u8>())),
         ), 1..30),
     ) {
-        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()], ..Config::default() }, Offload::Ipv4AndIpv6).unwrap();
+        let mut stack = Stack::new(&Config { name_servers: vec![wordy_name_server_once()], ..Config::default() }, true).unwrap();
         for (protocol, rest, damage) in packets {
             let ports = if protocol == 1 { [8, 0, 0, 0] } else { [0, 9, 0, 53] };
             let mut frame = ip_frame(protocol, &[&ports[..], &rest].concat());

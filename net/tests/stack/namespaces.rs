@@ -110,10 +110,12 @@ fn ipv6_and_its_addresses_come_and_go_with_the_hosts() {
     assert_eq!(addresses(), 1);
     ipv6::assert_ping_is_answered(IPV6_SERVER);
     echo(TcpListener::bind("[::]:7").unwrap());
-    let mut guest = Guest::new(&config);
-    let handles = [IPV6_SERVER, GATEWAY_IPV6].map(|address| guest.dial_at(address, 7));
-    let request = pattern(400_000);
-    assert!(guest.exchange(&handles, &request).iter().all(|reply| *reply == request));
+    for offload in [false, true] {
+        let mut guest = Guest::with_offload(&config, offload);
+        let handles = [IPV6_SERVER, GATEWAY_IPV6].map(|address| guest.dial_at(address, 7));
+        let request = pattern(400_000);
+        assert!(guest.exchange(&handles, &request).iter().all(|reply| *reply == request));
+    }
     let server = UdpSocket::bind((IPV6_SERVER, 7)).unwrap();
     thread::spawn(move || server.send_to(b"pong", server.recv_from(&mut [0]).unwrap().1));
     assert!(ipv6::exchange(&config, IPV6_SERVER, 17, &ipv6::udp(7, b"ping")).ends_with(b"pong"));

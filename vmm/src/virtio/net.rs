@@ -2,12 +2,12 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use slipway_net::{Config, Frame, GUEST_MAC, MAX_FRAME_BYTES, Offload, Stack};
+use slipway_net::{Config, Frame, GUEST_MAC, MAX_FRAME_BYTES, Stack};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
-    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
-    VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC, VIRTIO_NET_HDR_F_NEEDS_CSUM,
-    VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
+    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_HOST_TSO4,
+    VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC, VIRTIO_NET_HDR_F_NEEDS_CSUM,
+    VIRTIO_NET_HDR_GSO_TCPV4,
 };
 
 use super::{Description, Device, Queue, bits, has_feature};
@@ -46,7 +46,6 @@ impl Device for Net {
                 VIRTIO_NET_F_HOST_TSO6,
                 VIRTIO_NET_F_GUEST_CSUM,
                 VIRTIO_NET_F_GUEST_TSO4,
-                VIRTIO_NET_F_GUEST_TSO6,
             ]),
             // Each receive buffer pins 68 KiB of the guest's memory, and frames wait for a free one.
             queue_sizes: &[64, 256],
@@ -55,12 +54,8 @@ impl Device for Net {
     }
 
     fn start(&mut self, features: u64) -> io::Result<Option<RawFd>> {
-        let accepted = [VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6];
-        let offload = match accepted.map(|own| has_feature(features, own)) {
-            [true, true, true] => Offload::Ipv4AndIpv6,
-            [true, true, false] => Offload::Ipv4,
-            _ => Offload::None,
-        };
+        let offload = has_feature(features, VIRTIO_NET_F_GUEST_CSUM)
+            && has_feature(features, VIRTIO_NET_F_GUEST_TSO4);
         if self.stack.is_none() {
             self.stack = Some(Stack::new(&self.config, offload)?.leaving(self.reserve));
         }
@@ -98,14 +93,11 @@ impl Device for Net {
 fn header(frame: &Frame) -> [u8; HEADER_BYTES] {
     const TCP_CHECKSUM: u16 = 16;
     // The stack writes no IP options.
-    let (tcp_start, kind) = match frame.is_ipv6() {
-        true => (14 + 40, VIRTIO_NET_HDR_GSO_TCPV6),
-        false => (14 + 20, VIRTIO_NET_HDR_GSO_TCPV4),
-    };
+    let tcp_start = 14 + if frame.is_ipv6() { 40 } else { 20 };
     let mut header = [0; HEADER_BYTES];
     let mut set = |at: usize, value: u16| header[at..at + 2].copy_from_slice(&value.to_le_bytes());
     if frame.partial_checksum {
-        let segmentation = if frame.segment_size.is_some() { kind } else { 0 };
+        let segmentation = if frame.segment_size.is_some() { VIRTIO_NET_HDR_GSO_TCPV4 } else { 0 };
         set(0, (VIRTIO_NET_HDR_F_NEEDS_CSUM | segmentation << 8) as u16);
         set(2, tcp_start + 20);
         set(4, frame.segment_size.unwrap_or(0));
