@@ -25,7 +25,8 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
 
     falls_asleep();
     home.eventually("it has been saved", || sleeps() == 1);
-    assert_eq!(vmm_process(home).is_some(), rig.backend == "qemu");
+    // Our own VMM has ended, and QEMU has given up the RAM that it shares.
+    assert_eq!(vmm_process(home), None);
     for process in home.processes() {
         let status = fs::read_to_string(process.join("status")).unwrap_or_default();
         let guests_ram = status.lines().find(|line| line.starts_with("RssShmem:"));
