@@ -51,6 +51,23 @@ fn check_others_are_told_of_the_creation(home: &Sandbox) {
     assert!(line.starts_with("Waiting for `slipway up --kubernetes` (process "), "{line}");
 }
 
+/// The hub's name server does not know this registry.
+fn check_a_failed_pull_keeps_its_cause(home: &Sandbox) {
+    let pinned = format!("absent.test/app@sha256:{}", "0".repeat(64));
+    let images = [("tagged", "absent.test/app"), ("pinned", &pinned)];
+    cluster::apply(home, &images.map(|(name, image)| cluster::pod(name, image, ":")));
+    for (name, _) in images {
+        let mut status = String::new();
+        home.eventually("the pull fails", || {
+            status =
+                home.words(&format!("kubectl get pod {name} -o json")).json()["status"].to_string();
+            status.contains("failed to resolve")
+        });
+        assert!(status.contains("lookup absent.test"), "{status}");
+    }
+    home.words("kubectl delete pod tagged pinned --wait=false").text();
+}
+
 pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
     let mut lines = Vec::new();
@@ -81,6 +98,7 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     assert!(images.contains("/by-slipway:1") && images.contains("/by-kind:1"), "{images}");
 
     cluster::prove_taking_the_engines_image(home, "busybox");
+    check_a_failed_pull_keeps_its_cause(home);
 
     let balancer = format!("docker.io/envoyproxy/envoy:{BALANCER_TAG}");
     home.command(&["grep", "-qF", &balancer]).arg(rig.kit.program("kind")).text();

@@ -136,7 +136,7 @@ fn check_image_is_served_to_nodes(home: &Sandbox) {
     home.words("docker tag busybox localhost/app:dev").text();
     let token = home.in_guest("cat /etc/slipway/images.json").json()["token"].take();
     let fetch = |token: &str, object: &str, filter: &str| {
-        let headers = format!("--header x-slipway-token:{token} --header x-slipway-engine:1");
+        let headers = format!("--header Cookie:{token} --header x-slipway-engine:1");
         let url = format!("http://192.168.211.3:1009/v2/library/app/{object}?ns=docker.io");
         let mut command = home.words("docker run --rm busybox sh -o pipefail -c");
         command.arg(format!("busybox wget -qO- {headers} '{url}' | busybox {filter}"));

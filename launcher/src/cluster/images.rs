@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use slipway_guest::boot::ADDRESS_FOR_NODES;
-use slipway_guest::images::{CACHE_HEADER, ENGINE_HEADER, PORT, TOKEN_HEADER};
+use slipway_guest::images::{
+    CACHE_HEADER, ENGINE_HEADER, NEXT_HEADER, OWN_REGISTRY, PORT, TOKEN_HEADER,
+};
 use slipway_images::Progress;
 
 use super::{APPLY, Clusters, DELETE};
@@ -45,6 +47,19 @@ pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
     [guard].into_iter().chain(removals).chain(writes).collect()
 }
 
+/// The API of the first host in a `hosts.toml`, unless that needs settings of TLS which a redirect would lack.
+fn first_api(entries: &str) -> Option<String> {
+    let Some(first) = entries.split("\n[").next().filter(|own| !own.is_empty()) else {
+        return Some(OWN_REGISTRY.into());
+    };
+    let file: Value = toml::from_str(first).ok()?;
+    let (url, settings) = file["host"].as_object()?.iter().next()?;
+    let url = url.trim_end_matches('/');
+    let is_whole = settings["override_path"] == true || url.ends_with("/v2");
+    let has_own_tls = ["ca", "client", "skip_verify"].iter().any(|key| !settings[key].is_null());
+    (!has_own_tls).then(|| if is_whole { url.into() } else { format!("{url}/v2") })
+}
+
 /// The guest's own registry, then the mirrors of the kind configuration, then the machine's.
 fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
     let configured = &cluster.configured_hosts;
@@ -65,9 +80,12 @@ fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
             .map(|(header, _)| format!(", {header} = \"1\""))
             .collect();
         if !wishes.is_empty() {
+            let next = first_api(entries)
+                .map(|own| format!(", {NEXT_HEADER} = {}", text::toml_string(&own)));
+            let next = next.unwrap_or_default();
             *entries = format!(
                 "[host.\"http://{ADDRESS_FOR_NODES}:{PORT}\"]\ncapabilities = [\"pull\", \"resolve\"]\n\
-                 header = {{ {TOKEN_HEADER} = \"{token}\"{wishes} }}\n{entries}"
+                 header = {{ {TOKEN_HEADER} = \"{token}\"{wishes}{next} }}\n{entries}"
             );
         }
     }
@@ -175,7 +193,16 @@ mod tests {
         let show = |(name, text): (String, String)| {
             let file: serde_json::Value = toml::from_str(&text).unwrap();
             let host = |(url, own): (&String, &serde_json::Value)| match own["header"].as_object() {
-                Some(headers) => headers.keys().map(|key| &key[10..]).collect::<Vec<_>>().join("+"),
+                Some(headers) => {
+                    let has = |name: &&str| headers.contains_key(&format!("x-slipway-{name}"));
+                    let wishes: Vec<&str> = ["cache", "engine"].into_iter().filter(has).collect();
+                    assert_eq!(headers[TOKEN_HEADER], "secret");
+                    format!(
+                        "{}>{}",
+                        wishes.join("+"),
+                        own["header"][NEXT_HEADER].as_str().unwrap_or("none")
+                    )
+                }
                 None => url.clone(),
             };
             let mut hosts: Vec<_> = file["host"].as_object().unwrap().iter().collect();
@@ -192,13 +219,19 @@ mod tests {
         assert_eq!(order(&cluster), [local, "quay.io http://near"]);
         (cluster.has_engine_images, cluster.has_image_cache) = (true, true);
         cluster.configured_hosts.insert("own.test".into(), "[host.\"http://own\"]\n".into());
+        for (name, setting) in [("path.test", "override_path"), ("tls.test", "skip_verify")] {
+            let hosts = format!("[host.\"https://a/b\"]\n{setting} = true\n[host.\"https://c\"]\n");
+            cluster.configured_hosts.insert(name.into(), hosts);
+        }
         assert_eq!(
             order(&cluster),
             [
-                "_default cache+engine+token",
+                "_default cache+engine>registry",
                 local,
-                "own.test engine+token http://own",
-                "quay.io cache+engine+token http://near"
+                "own.test engine>http://own/v2 http://own",
+                "path.test engine>https://a/b https://a/b https://c",
+                "quay.io cache+engine>http://near/v2 http://near",
+                "tls.test engine>none https://a/b https://c"
             ]
         );
     }

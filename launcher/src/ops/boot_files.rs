@@ -78,13 +78,9 @@ pub fn write_initramfs(
     // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
     let first_port = 32_768 + 48 * u16::from(digest[16]);
     let machine_id = hex::encode(&digest[..16]);
-    let first_mirrors = record.spec.registry_mirrors.iter();
     let images = images::Config {
         token: keys.image_token()?,
         store: engine::of(record.spec.engine).image_store(record),
-        mirrors: first_mirrors
-            .filter_map(|(name, urls)| Some((name.0.clone(), urls.0.first()?.0.clone())))
-            .collect(),
     };
     let system_disk = image.directory().file_name().unwrap_or_default().to_string_lossy().into();
     let generated = [

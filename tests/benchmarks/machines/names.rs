@@ -24,18 +24,27 @@ pub fn beside_a_published_port(kit: &Kit) -> Result<Vec<Row>> {
         format!("https://web.slipway.localhost:{named}"),
         format!("http://127.0.0.1:{published}"),
     ];
-    let rate = |url: &String| {
-        let curl = "curl --silent --fail --insecure --output /dev/null --write-out %{time_total}";
-        let seconds: f64 =
-            home.words(&format!("{curl} {url}/file")).text().parse().expect("a time");
-        f64::from(MIB) / seconds
+    // The seconds until the first byte, and the rate from then on.
+    let download = |url: &String| {
+        let curl = "curl --silent --fail --insecure --output /dev/null --write-out";
+        let times = "[%{time_starttransfer},%{time_total}]";
+        let times = home.words(&format!("{curl} {times} {url}/file")).json();
+        let [first, last]: [f64; 2] = serde_json::from_value(times).expect("two times");
+        (first, f64::from(MIB) / (last - first))
     };
-    // The first round also has the emulator translate the code.
-    let rounds: Vec<[f64; 3]> = (0..=ROUNDS).map(|_| urls.each_ref().map(rate)).collect();
+    let round = |_| -> (Vec<f64>, Vec<f64>) { urls.iter().map(download).unzip() };
+    // This one has the emulator translate the code.
+    round(0);
+    let (waits, rates): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
+    let wait = |(name, index)| {
+        let ours = Sample::column(name, &waits, index);
+        Row { measure: "A new connection's first byte".into(), unit: "s".into(), ours, peer: None }
+    };
     let row = |(index, protocol)| {
-        let ours = Sample::column("by name", &rounds[1..], index);
-        let port = Sample::column("published port", &rounds[1..], 2);
+        let ours = Sample::column("by name", &rates, index);
+        let port = Sample::column("published port", &rates, 2);
         Row::new(&format!("A download over {protocol}"), "MiB/s", ours, port, Target::AtLeast(0.8))
     };
-    Ok(["HTTP", "HTTPS"].into_iter().enumerate().map(row).collect())
+    let rates = ["HTTP", "HTTPS"].into_iter().enumerate().map(row);
+    Ok(rates.chain([("by name", 0), ("published port", 2)].map(wait)).collect())
 }

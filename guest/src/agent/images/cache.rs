@@ -2,7 +2,7 @@
 //! real registry still says what a name means, and who may have it.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Stdio;
@@ -14,7 +14,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
 use super::blobs::{self, Digest};
-use super::request::Pull;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -41,8 +40,8 @@ impl Download {
     }
 }
 
+#[derive(Default)]
 pub struct Cache {
-    mirrors: BTreeMap<String, String>,
     downloads: Rc<RefCell<HashMap<Digest, Download>>>,
 }
 
@@ -72,21 +71,6 @@ async fn keep(path: &Path, digest: &Digest) -> Result<()> {
 }
 
 impl Cache {
-    pub fn new(mirrors: BTreeMap<String, String>) -> Self {
-        Self { mirrors, downloads: Rc::default() }
-    }
-
-    /// Where the node would go next. A node's `localhost` is not ours.
-    fn url(&self, Pull { registry, repository, .. }: &Pull, digest: &Digest) -> Option<String> {
-        let path = format!("v2/{repository}/blobs/{digest}");
-        Some(match (self.mirrors.get(registry), registry.split(':').next()?) {
-            (Some(mirror), _) => format!("{}/{path}?ns={registry}", mirror.trim_end_matches("/v2")),
-            (None, "localhost" | "127.0.0.1") => return None,
-            (None, "docker.io") => format!("https://registry-1.docker.io/{path}"),
-            (None, _) => format!("https://{registry}/{path}"),
-        })
-    }
-
     fn start(
         &self,
         url: String,
@@ -117,15 +101,14 @@ impl Cache {
     /// Returns once the first bytes are there, or else with how the download has ended.
     pub async fn fetch(
         &self,
-        pull: &Pull,
+        url: &str,
         digest: &Digest,
         authorization: Option<&str>,
     ) -> Result<Result<(File, Download), Progress>> {
-        let Some(url) = self.url(pull, digest) else { return Ok(Err(Progress::Failed)) };
         loop {
             let of_another = self.downloads.borrow().get(digest).cloned();
             let is_own = of_another.is_none();
-            let start = || self.start(url.clone(), digest.clone(), authorization.map(String::from));
+            let start = || self.start(url.into(), digest.clone(), authorization.map(String::from));
             let mut download = of_another.map_or_else(start, Ok)?;
             let file = File::open(blobs::unfinished(digest)?)?;
             let progress = loop {
@@ -141,25 +124,5 @@ impl Cache {
                 other => return Ok(Err(other)),
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_layer_is_fetched_where_the_node_would_go_next() {
-        let cache = Cache::new([("quay.io".into(), "http://near.test/quay".into())].into());
-        let digest = Digest::of_hash(&"0".repeat(64)).unwrap();
-        let url = |registry: &str| {
-            let target = format!("/v2/app/blobs/{digest}?ns={registry}").parse().unwrap();
-            let url = cache.url(&Pull::of(&target).unwrap(), &digest);
-            url.map(|own| own.replace(&format!("/v2/app/blobs/{digest}"), ""))
-        };
-        assert_eq!(url("docker.io").unwrap(), "https://registry-1.docker.io");
-        assert_eq!(url("ghcr.io").unwrap(), "https://ghcr.io");
-        assert_eq!(url("quay.io").unwrap(), "http://near.test/quay?ns=quay.io");
-        assert_eq!(url("localhost:5000"), None);
     }
 }

@@ -1,5 +1,5 @@
-//! Serves [the nodes' registry](slipway_guest::images). It answers all that it cannot give with a 404,
-//! at which containerd goes on to the real one.
+//! Serves [the nodes' registry](slipway_guest::images). For all that it cannot give it redirects to
+//! the next one. After a 404 containerd would go there too, but would report any failure as "not found".
 
 mod blobs;
 mod cache;
@@ -15,13 +15,15 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use http_body_util::Channel;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, WWW_AUTHENTICATE};
+use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, WWW_AUTHENTICATE};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use slipway_guest::images::{CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, TOKEN_HEADER};
+use slipway_guest::images::{
+    CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, NEXT_HEADER, TOKEN_HEADER,
+};
 use tokio::net::TcpListener;
 use tokio::process::Command;
 use tokio::task::{LocalSet, spawn_local};
@@ -110,6 +112,10 @@ fn growing(file: File, mut download: Download) -> Response<Body> {
     }))
 }
 
+fn header<'a>(request: &'a Request<Incoming>, name: &str) -> Option<&'a str> {
+    request.headers().get(name)?.to_str().ok()
+}
+
 impl Server {
     fn manifest(&self, digest: &Digest) -> Result<Option<Response<Body>>> {
         let Some(mut file) = self.engine.open(digest) else { return Ok(None) };
@@ -144,7 +150,7 @@ impl Server {
     async fn blob(
         &self,
         request: &Request<Incoming>,
-        pull: &Pull,
+        next: Option<&str>,
         digest: &Digest,
     ) -> Result<Option<Response<Body>>> {
         let wants = |header| request.headers().contains_key(header);
@@ -152,11 +158,8 @@ impl Server {
         if let Some(file) = of_engine.or_else(|| blobs::open(digest)) {
             return whole(file, digest, "application/octet-stream").map(Some);
         }
-        if !wants(CACHE_HEADER) {
-            return Ok(None);
-        }
-        let authorization = request.headers().get(AUTHORIZATION).and_then(|own| own.to_str().ok());
-        Ok(match self.cache.fetch(pull, digest, authorization).await? {
+        let Some(url) = next.filter(|_| wants(CACHE_HEADER)) else { return Ok(None) };
+        Ok(match self.cache.fetch(url, digest, header(request, AUTHORIZATION.as_str())).await? {
             Ok((file, download)) => Some(growing(file, download)),
             // containerd then gets a token with the pod's own secrets, and asks again.
             Err(Progress::Challenged(challenge)) => {
@@ -168,16 +171,19 @@ impl Server {
     }
 
     async fn find(self: Rc<Self>, request: &Request<Incoming>) -> Result<Option<Response<Body>>> {
-        let headers = request.headers();
-        let is_of_a_node = headers.get(TOKEN_HEADER).is_some_and(|own| *own == *self.token)
+        let is_of_a_node = header(request, TOKEN_HEADER) == Some(&self.token)
             && [Method::GET, Method::HEAD].contains(request.method());
         let Some(pull) = Pull::of(request.uri()).filter(|_| is_of_a_node) else { return Ok(None) };
-        match &pull.object {
-            Object::Blob(digest) => self.blob(request, &pull, digest).await,
-            _ if !headers.contains_key(ENGINE_HEADER) => Ok(None),
-            Object::Manifest(digest) => self.manifest(digest),
-            Object::Tag(tag) => self.tagged(&pull, tag, request.method() == Method::HEAD).await,
-        }
+        let next = header(request, NEXT_HEADER).and_then(|own| pull.url_at(own));
+        let found = match &pull.object {
+            Object::Blob(digest) => self.blob(request, next.as_deref(), digest).await?,
+            _ if header(request, ENGINE_HEADER).is_none() => None,
+            Object::Manifest(digest) => self.manifest(digest)?,
+            Object::Tag(tag) => self.tagged(&pull, tag, request.method() == Method::HEAD).await?,
+        };
+        let (None, Some(url)) = (&found, next) else { return Ok(found) };
+        let redirect = Response::builder().status(StatusCode::TEMPORARY_REDIRECT);
+        Ok(Some(redirect.header(LOCATION, url).header(CONTENT_LENGTH, 0).body(no_body())?))
     }
 
     async fn answer(
@@ -198,12 +204,11 @@ impl Server {
 
 /// Standard input is the listening socket, from systemd.
 pub fn run() -> Result<Infallible> {
-    let Config { token, store, mirrors } =
-        serde_json::from_slice(&fs::read(format!("/{CONFIG_PATH}"))?)?;
+    let Config { token, store } = serde_json::from_slice(&fs::read(format!("/{CONFIG_PATH}"))?)?;
     let listener = std::net::TcpListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     blobs::prepare()?;
-    let server = Rc::new(Server { token, engine: Engine::new(store), cache: Cache::new(mirrors) });
+    let server = Rc::new(Server { token, engine: Engine::new(store), cache: Cache::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
         let listener = TcpListener::from_std(listener)?;

@@ -1,6 +1,7 @@
 //! What a request of the distribution API asks for.
 
 use hyper::Uri;
+use slipway_guest::images::OWN_REGISTRY;
 
 use super::blobs::Digest;
 
@@ -43,11 +44,43 @@ impl Pull {
         };
         Some(Self { registry: plain(&registry, ":")?, repository: plain(repository, "/")?, object })
     }
+
+    /// Its URL at `next`, which is as in the node's header. A node's `localhost` is not ours.
+    pub fn url_at(&self, next: &str) -> Option<String> {
+        let Self { registry, repository, object } = self;
+        let path = match object {
+            Object::Tag(tag) => format!("{repository}/manifests/{tag}"),
+            Object::Manifest(digest) => format!("{repository}/manifests/{digest}"),
+            Object::Blob(digest) => format!("{repository}/blobs/{digest}"),
+        };
+        Some(match (next, registry.split(':').next()?) {
+            (OWN_REGISTRY, "localhost" | "127.0.0.1") => return None,
+            (OWN_REGISTRY, "docker.io") => format!("https://registry-1.docker.io/v2/{path}"),
+            (OWN_REGISTRY, _) => format!("https://{registry}/v2/{path}"),
+            (mirror, _) => format!("{mirror}/{path}?ns={registry}"),
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_is_lacking_is_sought_where_the_node_would_go_next() {
+        let url = |registry: &str, next: &str| {
+            let target = format!("/v2/app/manifests/1?ns={registry}").parse().unwrap();
+            Pull::of(&target).unwrap().url_at(next)
+        };
+        for (registry, next, expected) in [
+            ("docker.io", OWN_REGISTRY, "https://registry-1.docker.io/v2/app/manifests/1"),
+            ("ghcr.io", OWN_REGISTRY, "https://ghcr.io/v2/app/manifests/1"),
+            ("quay.io", "http://near/v2", "http://near/v2/app/manifests/1?ns=quay.io"),
+        ] {
+            assert_eq!(url(registry, next).unwrap(), expected);
+        }
+        assert_eq!(url("localhost:5000", OWN_REGISTRY), None);
+    }
 
     #[test]
     fn only_plain_names_and_whole_digests_are_taken() {
