@@ -205,8 +205,13 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     shows("second");
     check_other_ways_in(home, port);
 
-    home.eventually("it sleeps", || state(home) == "asleep");
+    // The first client comes when the memory has been put away, and the second while that goes on.
+    let sleeps = || home.words("slipway logs --supervisor").text().matches("is asleep").count();
+    let earlier = sleeps();
+    home.eventually("it sleeps", || sleeps() > earlier);
+    let start = std::time::Instant::now();
     assert_eq!(home.words("kubectl get deployment -o name").text(), "deployment.apps/shop");
+    println!("kubectl was answered after {:.1?}", start.elapsed());
     home.eventually("it sleeps again", || state(home) == "asleep");
     assert_eq!(curl(home, &format!("http://shop.localhost:{port}")).text(), "second");
 }

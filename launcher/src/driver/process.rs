@@ -68,18 +68,23 @@ impl Handle {
     }
 
     /// Lets the guest stand still while `wait` runs. QEMU's is meanwhile paged out to a nameless file in
-    /// `directory`. After a failure the guest must be killed.
-    pub fn pause_during(&self, directory: &Path, wait: impl FnOnce()) -> Result<()> {
+    /// `directory`, unless it `is_wanted` before that is done. After a failure the guest must be killed.
+    pub fn pause_during(
+        &self,
+        directory: &Path,
+        is_wanted: impl Fn() -> bool,
+        wait: impl FnOnce(),
+    ) -> Result<()> {
         #[cfg(target_os = "linux")]
         if let Some(backends) = &self.backends {
             self.signal(Signal::SIGSTOP)?;
             match tempfile::tempfile_in(directory) {
-                Ok(swap) => backends.page_out_during(swap, wait)?,
+                Ok(swap) => backends.page_out_during(swap, is_wanted, wait)?,
                 Err(_) => wait(),
             }
             return self.signal(Signal::SIGCONT);
         }
-        let _ = directory;
+        let _ = (directory, is_wanted);
         self.send(&VmCommand::Pause)?;
         wait();
         self.send(&VmCommand::Resume)

@@ -19,6 +19,9 @@ use crate::agent::Agent;
 use crate::platform::sockets::{BUFFER_BYTES, Peers};
 
 const DIALS_AT_ONCE: usize = 32;
+/// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
+/// handshake after ten seconds, but repeat a read ten times if its connection is closed.
+pub const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);
 
 /// Accepting fails while descriptors are short, which passes.
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
@@ -59,7 +62,12 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target, sl
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
         if descriptors::check_room().is_ok() {
-            tokio::spawn(relay(client.into_split(), Arc::clone(&dialer), sleep.clone()));
+            tokio::spawn(relay(
+                client.into_split(),
+                Arc::clone(&dialer),
+                sleep.clone(),
+                Duration::MAX,
+            ));
         }
     }
 }
@@ -70,6 +78,7 @@ pub async fn serve_tcp(
     agent: Agent,
     target: Target,
     sleep: Sleep,
+    wait_limit: Duration,
 ) {
     let remote =
         Arc::new(Dialer::new(agent.clone(), Target::ForRemoteClient(target.clone().into())));
@@ -79,7 +88,7 @@ pub async fn serve_tcp(
         let _ = client.set_nodelay(true);
         let dialer = if peer.ip().is_loopback() { &local } else { &remote };
         if peers.include(peer) && descriptors::check_room().is_ok() {
-            tokio::spawn(relay(client.into_split(), Arc::clone(dialer), sleep.clone()));
+            tokio::spawn(relay(client.into_split(), Arc::clone(dialer), sleep.clone(), wait_limit));
         }
     }
 }
@@ -88,8 +97,13 @@ async fn relay(
     client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     dialer: Arc<Dialer>,
     sleep: Sleep,
+    wait_limit: Duration,
 ) {
-    let _lease = sleep.lease().await;
+    let mut waking = pin!(sleep.lease());
+    let Ok(_lease) = tokio::time::timeout(wait_limit, &mut waking).await else {
+        drop(client);
+        return drop(waking.await);
+    };
     match dialer.dial().await {
         Ok(guest) => join(client, guest).await,
         Err(cause) => tracing::debug!("a client is turned away: {cause:#}"),
@@ -142,6 +156,21 @@ mod tests {
             assert!(tokio::time::timeout(Duration::ZERO, more).await.is_err());
             assert_eq!(buffer.capacity(), 0);
         }
+    }
+
+    #[tokio::test]
+    async fn a_client_that_cannot_wait_is_let_go_and_the_machine_is_still_wanted() {
+        let sleep = Sleep::new(Some(Duration::ZERO));
+        assert!(sleep.begin());
+        let (mut client, ours) = UnixStream::pair().unwrap();
+        let dialer = Dialer::new(Agent { socket: "absent".into() }, Target::Unix("/engine".into()));
+        let limit = Duration::from_millis(1);
+        let relay = tokio::spawn(relay(ours.into_split(), dialer.into(), sleep.clone(), limit));
+        assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+        assert!(sleep.has_leases());
+        sleep.end();
+        relay.await.unwrap();
+        assert!(!sleep.has_leases());
     }
 
     #[tokio::test]

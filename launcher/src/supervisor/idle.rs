@@ -101,7 +101,8 @@ impl Sleeper {
     async fn pause_until_wanted(&self, guest: &Handle) -> Result<()> {
         let (this, guest, runtime) = (self.clone(), guest.clone(), runtime::Handle::current());
         let pause = move || {
-            guest.pause_during(&this.machine.directory, || {
+            let is_wanted = || this.sleep.has_leases() || this.stop.borrow().is_some();
+            guest.pause_during(&this.machine.directory, is_wanted, || {
                 runtime.block_on(this.until_wanted());
             })
         };

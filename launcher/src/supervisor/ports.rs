@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,8 @@ pub struct Ports {
     ranges: watch::Sender<Option<RangesByContainer>>,
     /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
+    /// In the guest.
+    local_registry: Option<SocketAddr>,
     exposure: Exposure,
     is_sandbox: bool,
     sleep: Sleep,
@@ -105,6 +108,7 @@ impl Ports {
             forwards: Mutex::default(),
             ranges: watch::Sender::default(),
             refreshing: tokio::sync::Mutex::default(),
+            local_registry: registry.map(|own| own.in_guest),
             exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
             is_sandbox,
             sleep,
@@ -266,9 +270,18 @@ impl Ports {
         };
         let target =
             port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
+        let is_api_server = port.is_slipways && Some(port.in_guest) != self.local_registry;
+        let wait_limit = if is_api_server { forward::API_CLIENT_WAIT_LIMIT } else { Duration::MAX };
         match port.protocol {
             Protocol::Tcp => TcpListener::from_std(socket.into()).map(|listener| {
-                tokio::spawn(forward::serve_tcp(listener, peers, agent, target, self.sleep.clone()))
+                tokio::spawn(forward::serve_tcp(
+                    listener,
+                    peers,
+                    agent,
+                    target,
+                    self.sleep.clone(),
+                    wait_limit,
+                ))
             }),
             Protocol::Udp => UdpSocket::from_std(socket.into()).map(|socket| {
                 tokio::spawn(datagrams::serve(socket, peers, agent, target, self.sleep.clone()))

@@ -8,6 +8,9 @@ use vmm_sys_util::fallocate::{FallocateMode, fallocate};
 
 use crate::disk::extents;
 
+/// A client that comes meanwhile waits for about this much to be written.
+const BATCH_BYTES: u64 = 64 << 20;
+
 pub(crate) struct PagedOut {
     ram: File,
     swap: File,
@@ -26,14 +29,25 @@ fn copy(mut source: &File, mut target: &File, extents: &[Range<u64>]) -> io::Res
 }
 
 impl PagedOut {
-    /// Nothing may touch `ram` until it is paged in. After a failure it is as it was.
-    pub fn new(ram: File, swap: File) -> io::Result<Self> {
-        let extents = extents(&ram)?;
-        copy(&ram, &swap, &extents)?;
-        // A full disk must show now, and only clean pages leave the host's cache.
-        swap.sync_data()?;
+    /// Nothing may touch `ram` until it is paged in. After a failure it is as it was, and also if
+    /// there is nothing because the guest `is_wanted` before the end.
+    pub fn new(ram: File, swap: File, is_wanted: impl Fn() -> bool) -> io::Result<Option<Self>> {
+        let cut = |Range { start, end }: Range<u64>| {
+            (start..end).step_by(BATCH_BYTES as usize).map(move |at| at..end.min(at + BATCH_BYTES))
+        };
+        let extents: Vec<_> = extents(&ram)?.into_iter().flat_map(cut).collect();
+        for batch in
+            extents.chunk_by(|one, next| one.start / BATCH_BYTES == next.start / BATCH_BYTES)
+        {
+            copy(&ram, &swap, batch)?;
+            // A failing disk must show now, and only clean pages leave the host's cache.
+            swap.sync_data()?;
+            if is_wanted() {
+                return Ok(None);
+            }
+        }
         fallocate(&ram, FallocateMode::PunchHole, true, 0, ram.metadata()?.len())?;
-        Ok(Self { ram, swap, extents })
+        Ok(Some(Self { ram, swap, extents }))
     }
 
     pub fn page_in(self) -> io::Result<()> {
@@ -50,14 +64,18 @@ mod tests {
     #[test]
     fn ram_is_given_up_only_once_the_disk_has_it_and_comes_back() {
         let ram = tempfile::tempfile_in("/dev/shm").unwrap();
-        let places = [4090, 3 << 20, (64 << 20) - 8];
+        let places = [4090, 3 << 20, BATCH_BYTES - 4, 3 * BATCH_BYTES];
         places.iter().for_each(|at| ram.write_all_at(&u64::to_le_bytes(*at), *at).unwrap());
         let blocks = || ram.metadata().unwrap().blocks();
         let before = blocks();
         let full = File::options().write(true).open("/dev/full").unwrap();
-        assert!(PagedOut::new(ram.try_clone().unwrap(), full).is_err() && blocks() == before);
+        let page_out =
+            |swap, is_wanted| PagedOut::new(ram.try_clone().unwrap(), swap, || is_wanted);
+        assert!(page_out(full, false).is_err());
+        assert!(page_out(tempfile::tempfile().unwrap(), true).unwrap().is_none());
+        assert_eq!(blocks(), before);
 
-        let paged = PagedOut::new(ram.try_clone().unwrap(), tempfile::tempfile().unwrap()).unwrap();
+        let paged = page_out(tempfile::tempfile().unwrap(), false).unwrap().unwrap();
         assert_eq!(blocks(), 0);
         paged.page_in().unwrap();
         assert_eq!(blocks(), before);

@@ -53,14 +53,19 @@ impl Backends {
         answer_requests(backend, socket)
     }
 
-    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room. The front end must stand
-    /// still meanwhile, and must never go on if this fails.
-    pub fn page_out_during(&self, swap: File, wait: impl FnOnce()) -> io::Result<()> {
+    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room and the guest is not wanted
+    /// first. The front end must stand still meanwhile, and must never go on if this fails.
+    pub fn page_out_during(
+        &self,
+        swap: File,
+        is_wanted: impl Fn() -> bool,
+        wait: impl FnOnce(),
+    ) -> io::Result<()> {
         let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
         let mut all: Vec<_> = all.iter().map(|backend| lock(backend)).collect();
         all.iter_mut().for_each(|backend| backend.halt(Halt::Pause));
         let ram = all.iter().find_map(|backend| backend.ram());
-        let paged = ram.map(|ram| PagedOut::new(ram.try_clone()?, swap)).transpose();
+        let paged = ram.map_or(Ok(None), |ram| PagedOut::new(ram.try_clone()?, swap, is_wanted));
         let paged =
             paged.inspect_err(|cause| warn(&format!("the guest keeps its memory: {cause}")));
         wait();
