@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use smoltcp::wire::{
-    ArpOperation, ArpPacket, ArpRepr, EthernetProtocol, Icmpv6Packet, IpProtocol,
+    ArpOperation, ArpPacket, ArpRepr, EthernetProtocol, Icmpv6Message, Icmpv6Packet, IpProtocol,
     NdiscNeighborFlags, NdiscRepr,
 };
 
@@ -42,8 +42,11 @@ pub(crate) fn advertisement(packet: &Packet) -> Option<(Header, Vec<u8>)> {
     let Header { from: IpAddr::V6(asker), protocol: IpProtocol::Icmpv6, .. } = packet.header else {
         return None;
     };
-    let request = NdiscRepr::parse(&Icmpv6Packet::new_unchecked(packet.payload)).ok()?;
-    let NdiscRepr::NeighborSolicit { target_addr: GATEWAY_IPV6, .. } = request else { return None };
+    let request = Icmpv6Packet::new_checked(packet.payload).ok()?;
+    if request.msg_type() != Icmpv6Message::NeighborSolicit || request.target_addr() != GATEWAY_IPV6
+    {
+        return None;
+    }
     let reply = NdiscRepr::NeighborAdvert {
         flags: NdiscNeighborFlags::all(),
         target_addr: GATEWAY_IPV6,

@@ -93,6 +93,14 @@ fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
     hosts
 }
 
+/// Slipway's, and not one on `localhost` that a kind configuration names.
+fn has_local_registry(hosts: &Hosts) -> bool {
+    hosts.iter().any(|(name, entries)| {
+        let port = name.strip_prefix("localhost:");
+        port.is_some_and(|port| entries.contains(&format!("\"http://{ADDRESS_FOR_NODES}:{port}\"")))
+    })
+}
+
 impl Clusters<'_> {
     pub async fn load(&self, name: &Name, item: &Loadable) -> Result<()> {
         let engine = self.api.engine;
@@ -165,7 +173,7 @@ impl Clusters<'_> {
             self.api.agent.run(write).await?;
         }
         let local = self.record.spec.registry.map(registry::name);
-        if local.is_some() || known.keys().any(|own| own.starts_with("localhost:")) {
+        if local.is_some() || has_local_registry(&known) {
             // Where tools such as Tilt look for a local registry.
             let hosting = local.map(|name| format!("host: \"{name}\"\n"));
             let map = json!({
@@ -210,6 +218,18 @@ mod tests {
             format!("{name} {}", hosts.into_iter().map(host).collect::<Vec<_>>().join(" "))
         };
         hosts_of(cluster, &settings.spec(), "secret").into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn a_kind_files_own_local_registry_is_not_taken_for_ours() {
+        let mut cluster = ClusterRecord { has_engine_images: true, ..ClusterRecord::default() };
+        cluster
+            .configured_hosts
+            .insert("localhost:5001".into(), "[host.\"http://own:5001\"]\n".into());
+        let mut spec = Settings::default().spec();
+        assert!(!has_local_registry(&hosts_of(&cluster, &spec, "secret")));
+        spec.registry = Some(5001);
+        assert!(has_local_registry(&hosts_of(&cluster, &spec, "secret")));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::report::{Row, Sample, Target};
 
 const IMAGE_BYTES: usize = 300_000_000;
 const DOCKERFILE: &str =
-    "FROM base\nCOPY version /\nCMD [\"sh\", \"-c\", \"cat /version; exec sleep 1d\"]";
+    "FROM base\nCOPY version /\nCMD [\"sh\", \"-c\", \"cat /version; echo; exec sleep 1d\"]";
 
 fn deployment(name: &str, pull_policy: &str) -> Value {
     let container =
