@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn ram_is_given_up_only_once_the_disk_has_it_and_comes_back() {
         let ram = tempfile::tempfile_in("/dev/shm").unwrap();
-        let places = [4090, 3 << 20, BATCH_BYTES - 4, 3 * BATCH_BYTES];
+        let places = [4090, 3 << 20, BATCH_BYTES - 4, 3 * BATCH_BYTES - 8];
         places.iter().for_each(|at| ram.write_all_at(&u64::to_le_bytes(*at), *at).unwrap());
         let blocks = || ram.metadata().unwrap().blocks();
         let before = blocks();
