@@ -13,7 +13,10 @@ pub fn check_shells(home: &Sandbox) {
     let debug =
         |script: &str| home.command(&["slipway", "debug", "patient", "--", "sh", "-ec", script]);
     home.eventually("the server listens", || debug("ss -ltn").text().contains(":8123"));
-    let changes = home.words("docker diff patient").text();
+    // Docker lists the changes in a new order each time.
+    let changes = || home.shell("docker diff patient | sort").text();
+    let before = changes();
+    assert!(before.contains("A /own"), "{before}");
     let looks = "curl -s localhost:8123/file; ps -o comm= 1; cat own; which vi nano less dig strace tcpdump | wc -l";
     assert_eq!(debug(looks).text(), "mounted\nbusybox\nwritten\n6");
     debug("touch data/new").fails(1, &["Read-only"]);
@@ -25,7 +28,7 @@ pub fn check_shells(home: &Sandbox) {
         (Some(7), "written\nmounted\n"),
         "{outcome:?}"
     );
-    assert_eq!(home.words("docker diff patient").text(), changes);
+    assert_eq!(changes(), before);
     home.words("docker rm -v patient").text();
     debug("true").fails(1, &["cannot debug patient", "pod/NAME"]);
 }
