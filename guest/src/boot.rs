@@ -39,6 +39,16 @@ pub const SSH_SOCKET: &str = "/run/slipway/ssh.sock";
 pub const SSH_AGENT_SOCKET: &str = "/run/host-services/ssh-auth.sock";
 /// The user's further certificate authorities. It is there even if it is empty.
 pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
+/// All the authorities that the guest trusts, and the variables by which programs find them.
+pub const CERTIFICATE_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const CERTIFICATE_VARIABLES: [&str; 6] = [
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
 /// Names the system disk, to which alone the user's packages fit.
 pub const SYSTEM_DISK_PATH: &str = "etc/slipway/system-disk";
 /// How nodes reach the guest. To a rootless node, the guest's usual address is its own.
@@ -91,6 +101,12 @@ pub struct BootConfig {
     pub forwards_ssh_agent: bool,
     /// For every program that the agent runs.
     pub environment: Vec<(String, String)>,
+    /// The target of a read-only mount, whose changes are kept on the data disk.
+    pub copied_directory: Option<PathBuf>,
+    /// Directories of the guest's own that containers may mount.
+    pub caches: Vec<PathBuf>,
+    /// The host then answers for some servers, so containers must trust what the guest does.
+    pub has_secrets: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

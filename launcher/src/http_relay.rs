@@ -1,4 +1,4 @@
-//! Passes HTTP requests on to servers in the guest, with streamed bodies, upgrades and gRPC.
+//! Passes HTTP requests on to servers, with streamed bodies, upgrades and gRPC.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use http_body_util::{Either, Full};
-use hyper::body::{Bytes, Incoming};
+use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, StatusCode, Uri, Version};
 use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::UnixStream;
 
 use crate::model::error;
 use crate::platform::sockets::BUFFER_BYTES;
@@ -43,11 +43,21 @@ impl From<anyhow::Error> for Unreachable {
     }
 }
 
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
+pub type Stream = Box<dyn Duplex>;
+
+impl Connection for Stream {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
 #[derive(Clone)]
-struct Connector(Arc<dyn Fn(Uri) -> Dialling<UnixStream> + Send + Sync>);
+struct Connector(Arc<dyn Fn(Uri, Version) -> Dialling<Stream> + Send + Sync>, Version);
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<UnixStream>;
+    type Response = TokioIo<Stream>;
     type Error = Unreachable;
     type Future = Dialling<Self::Response>;
 
@@ -56,7 +66,7 @@ impl tower_service::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let stream = self.0(uri);
+        let stream = self.0(uri, self.1);
         Box::pin(async { stream.await.map(TokioIo::new) })
     }
 }
@@ -86,10 +96,11 @@ pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Response {
 }
 
 /// Answers a client of HTTP/1 or HTTP/2 until it goes.
-pub async fn serve<F: Future<Output = Response> + Send + 'static>(
-    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    answer: impl Fn(Request<Incoming>) -> F,
-) {
+pub async fn serve<B, F>(client: impl Duplex, answer: impl Fn(Request<Incoming>) -> F)
+where
+    B: Body<Data = Bytes, Error = Box<dyn Error + Send + Sync>> + Send + 'static,
+    F: Future<Output = hyper::Response<B>> + Send + 'static,
+{
     let service = service_fn(|request| {
         let response = answer(request);
         async { Ok::<_, Infallible>(response.await) }
@@ -121,7 +132,7 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-fn is_grpc(request: &Request<Incoming>) -> bool {
+pub fn is_grpc(request: &Request<Incoming>) -> bool {
     let kind = request.headers().get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
     request.version() == Version::HTTP_2
         && kind.is_some_and(|own| own.split(['+', ';']).next() == Some("application/grpc"))
@@ -142,19 +153,32 @@ fn convert_to_http1(request: &mut Request<Incoming>) {
 
 impl HttpRelay {
     /// `dial` gets the host and port of a request.
-    pub fn new<F>(dial: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
+    pub fn new<S: Duplex, F>(dial: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = Result<UnixStream, Unreachable>> + Send + 'static,
+        F: Future<Output = Result<S, Unreachable>> + Send + 'static,
     {
-        let connector = Connector(Arc::new(move |uri| Box::pin(dial(uri))));
+        Self::by_version(move |uri, _| dial(uri))
+    }
+
+    /// `dial` also gets the version of HTTP that will be spoken.
+    pub fn by_version<S: Duplex, F>(
+        dial: impl Fn(Uri, Version) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<S, Unreachable>> + Send + 'static,
+    {
+        let dial = Arc::new(move |uri, version| -> Dialling<Stream> {
+            let stream = dial(uri, version);
+            Box::pin(async { Ok(Box::new(stream.await?) as Stream) })
+        });
         let mut builder = Client::builder(TokioExecutor::new());
         builder
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(REUSE_LIMIT)
             .http1_preserve_header_case(true);
         Self {
-            http1: builder.build(connector.clone()),
-            http2: builder.http2_only(true).build(connector),
+            http1: builder.build(Connector(dial.clone(), Version::HTTP_11)),
+            http2: builder.http2_only(true).build(Connector(dial, Version::HTTP_2)),
         }
     }
 
@@ -209,6 +233,7 @@ impl HttpRelay {
 mod tests {
     use http_body_util::{BodyExt, Channel};
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+    use tokio::net::UnixStream;
 
     use super::*;
 

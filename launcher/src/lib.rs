@@ -42,7 +42,8 @@ pub use self::ops::connect::ClientEnvironment;
 pub use self::ops::doctor::Diagnosis;
 pub use self::ops::helper::{block_on, run_helper};
 pub use self::ops::resolve::Overrides;
-pub use self::ops::run::options::RunOptions;
+pub use self::ops::run::options::{RunOptions, Workdir};
+pub use self::ops::sandboxes::{ExecOptions, SandboxOptions, SandboxSummary};
 pub use self::ops::selftest::{HostFacts, SelfTest, TrialResult, Verdict};
 pub use self::ops::snapshot::SnapshotSummary;
 pub use self::ops::status::{State, Status};
@@ -53,6 +54,7 @@ pub use self::platform::logging::trace_to_stderr;
 pub use self::platform::reporter::Observer;
 pub use self::platform::yaml::to_string as to_yaml;
 pub use self::store::DEFAULT_PROFILE;
+pub use self::store::egress_log::Refusal;
 pub use self::supervisor::{NamesStatus, PortStatus};
 
 /// Keeps text as text, on a terminal and in a shell.

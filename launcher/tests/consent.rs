@@ -17,7 +17,7 @@ fn refused(home: &tempfile::TempDir, verb: &str) -> String {
     command
         .args(verb.split(' '))
         .args(["--backend", "qemu"])
-        .args((verb == "run").then_some("true"));
+        .args(verb.starts_with("run").then_some("true"));
     command.env_clear().env("HOME", home.path()).env("PATH", "/nowhere");
     let output = command.current_dir(home.path().join("project")).output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
@@ -68,6 +68,7 @@ fn only_keys_that_reach_the_host_need_consent() {
         ),
         ("{mirrors: {debian: 'http://x.test'}, load: ../a.tar}", "mirrors load", "mirrors load"),
         ("kubernetes: {kind_config: ../outside.yaml}", "kind_config", "kind_config"),
+        ("{secrets: {HOME: {hosts: a.test}}, allow: a.test, cache: /var/a}", "", "secrets"),
         ("kubernetes: {node_image: x}", "node_image", ""),
         ("clusters: {a: {node_image: Assembled, enabled: false}}", "", ""),
         (
@@ -85,6 +86,28 @@ fn only_keys_that_reach_the_host_need_consent() {
             "{settings}"
         );
     }
+}
+
+#[test]
+fn a_hostile_project_neither_widens_the_users_list_nor_opens_git() {
+    let home = project();
+    fs::create_dir_all(home.path().join("project/.git/hooks")).unwrap();
+    let refused = |settings: &str, command: &str| {
+        fs::write(home.path().join("project/slipway.yaml"), settings).unwrap();
+        refused(&home, command)
+    };
+    assert_eq!(refused("mounts: [.git/hooks]", "run"), "mounts");
+    assert_eq!(refused("mounts: [.git]", "run --mount .git"), "");
+    assert_eq!(refused("allow_preparing: ['*']", "run --allow a.test"), "allow");
+    assert_eq!(refused("allow: ['*']", "run --allow a.test"), "");
+
+    let profile = home.path().join(".config/slipway/default.yaml");
+    fs::create_dir_all(profile.with_file_name("")).unwrap();
+    fs::write(profile, "{allow: [a.test, b.test], allow_preparing: c.test}").unwrap();
+    assert_eq!(
+        ["allow: a.test", "allow: c.test", "allow: d.test"].map(|own| refused(own, "run")),
+        ["", "allow", "allow"]
+    );
 }
 
 #[test]

@@ -23,14 +23,19 @@ mod tcp;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 pub use buffers::enlarge_buffers;
 pub use descriptors::DescriptorReserve;
-pub use egress::{EgressPolicy, Opening};
+pub use egress::{
+    Connection, Destination, EgressPolicy, Event, MAX_EVENTS, Opening, ProxyMessage, Restrictions,
+    Site, Verdict, WEB_PORTS,
+};
 pub use link::Frame;
 pub use stack::Stack;
+pub use tcp::KEEP_ALIVE;
 
 /// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);
@@ -59,6 +64,8 @@ pub struct Config {
     /// Names in lower case, each with an address, or with the name whose addresses it has.
     pub hosts: BTreeMap<String, String>,
     pub egress: EgressPolicy,
+    /// The Unix socket that gets each [`ProxyMessage`]. Without it, what only a name allows is refused.
+    pub egress_proxy: Option<PathBuf>,
     /// On the host's loopback.
     pub name_proxy_port: Option<u16>,
 }

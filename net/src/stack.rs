@@ -1,6 +1,7 @@
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
@@ -9,12 +10,13 @@ use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpAddress, IpProtocol, UdpP
 
 use crate::datagram::{self, Datagrams, Kind};
 use crate::dns::{self, Resolver};
+use crate::egress::{Filter, Route};
 use crate::fragments::Reassembler;
 use crate::icmp::{self, Unreachable};
 use crate::link::{Frame, Link, MTU};
 use crate::packet::{Header, Packet};
-use crate::tcp::Connections;
-use crate::{Config, DescriptorReserve, EgressPolicy, NAME_PROXY, is_own, neighbours};
+use crate::tcp::{self, Connections};
+use crate::{Config, DescriptorReserve, ProxyMessage, neighbours};
 
 const DNS_ANSWERS: Token = Token(0);
 
@@ -45,8 +47,7 @@ pub struct Stack {
     connections: Connections,
     datagrams: Datagrams,
     resolver: Resolver,
-    egress: EgressPolicy,
-    name_proxy_port: Option<u16>,
+    filter: Arc<Filter>,
 }
 
 impl Stack {
@@ -57,6 +58,8 @@ impl Stack {
 
     pub(crate) fn with_mtu(config: &Config, offload: bool, mtu: usize) -> io::Result<Self> {
         let poll = Poll::new()?;
+        let filter = Arc::new(Filter::new(config));
+        let waker = Waker::new(poll.registry(), DNS_ANSWERS)?;
         Ok(Self {
             events: Events::with_capacity(256),
             watcher: Watcher {
@@ -68,9 +71,8 @@ impl Stack {
             fragments: Reassembler::default(),
             connections: Connections::new(offload, mtu),
             datagrams: Datagrams::default(),
-            resolver: Resolver::new(config, Waker::new(poll.registry(), DNS_ANSWERS)?),
-            egress: config.egress.clone(),
-            name_proxy_port: config.name_proxy_port,
+            resolver: Resolver::new(config, Arc::clone(&filter), waker),
+            filter,
             poll,
         })
     }
@@ -91,27 +93,6 @@ impl Stack {
         }
     }
 
-    /// The host's name for where `packet` goes, unless the guest may not go there.
-    fn destination(&self, packet: &Packet) -> Option<SocketAddr> {
-        let dialled = packet.destination();
-        let protocol = packet.header.protocol;
-        if let Some(own) = self.name_proxy_port
-            && (dialled.ip(), protocol) == (NAME_PROXY.into(), IpProtocol::Tcp)
-            && [80, 443, own].contains(&dialled.port())
-        {
-            return Some((Ipv4Addr::LOCALHOST, own).into());
-        }
-        let has_ports = matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp);
-        let is_answered_here = is_own(dialled.ip()) && (!has_ports || dialled.port() == dns::PORT);
-        let address = match self.egress {
-            EgressPolicy::Open | EgressPolicy::Restricted(_) if is_answered_here => {
-                Ipv4Addr::LOCALHOST.into()
-            }
-            _ => self.egress.host_address(dialled)?,
-        };
-        Some(SocketAddr::new(address, dialled.port()))
-    }
-
     fn receive_ip(&mut self, bytes: &[u8]) {
         let is_unicast = |address| IpAddress::from(address).is_unicast();
         let Some(packet) = Packet::parse(bytes).filter(|own| is_unicast(own.header.from)) else {
@@ -126,41 +107,49 @@ impl Stack {
         } else if let Some(advertisement) = neighbours::advertisement(&packet) {
             self.link.send(advertisement);
         } else if is_unicast(packet.header.to) {
-            match self.destination(&packet) {
-                Some(host) => self.deliver(&packet, host),
-                None => self.link.refuse(&packet, Unreachable::Host),
+            match packet.header.protocol {
+                IpProtocol::Tcp => self.receive_segment(&packet),
+                _ => self.receive_datagram(&packet),
             }
         }
     }
 
-    fn deliver(&mut self, packet: &Packet, host: SocketAddr) {
+    fn receive_segment(&mut self, packet: &Packet) {
+        let Self { connections, watcher, link, filter, resolver, .. } = self;
+        let open = || match filter.route(IpProtocol::Tcp, packet.destination()) {
+            Route::Local => Ok(resolver.open_stream()),
+            Route::Dial(address) => Ok(tcp::dial(address)),
+            Route::Proxy(connection) => Ok(filter.tell_proxy(&ProxyMessage::Connect(connection))),
+            Route::Refuse(reason) => Err(reason),
+        };
+        connections.receive(packet, open, watcher, link);
+    }
+
+    fn receive_datagram(&mut self, packet: &Packet) {
         let Header { from, to, protocol } = packet.header;
-        let link = &mut self.link;
-        let watcher = &mut self.watcher;
+        let (link, remote) = (&mut self.link, packet.destination());
         let (kind, port, payload) = match protocol {
-            IpProtocol::Tcp => {
-                return self.connections.receive(packet, host, &self.resolver, watcher, link);
-            }
             IpProtocol::Udp => {
                 let Ok(udp) = UdpPacket::new_checked(packet.payload) else { return };
-                if is_own(to) && udp.dst_port() == dns::PORT {
-                    let client = SocketAddr::new(from, udp.src_port());
-                    return self.resolver.ask(client, to, udp.payload());
-                }
                 (Kind::Udp, udp.src_port(), udp.payload())
             }
             _ if icmp::is_icmp(packet) => {
                 let Some(identifier) = icmp::request_identifier(packet.payload, to) else { return };
-                if is_own(to) {
-                    return link.send(icmp::echo_reply(to, from, identifier, packet.payload));
-                }
                 (Kind::Echo, identifier, packet.payload)
             }
             _ => return link.refuse(packet, Unreachable::Protocol),
         };
         let guest = SocketAddr::new(from, port);
-        let key = datagram::Key { kind, guest, remote: packet.destination() };
-        self.datagrams.send(key, host.ip(), packet, payload, watcher, link);
+        match (self.filter.route(protocol, remote), kind) {
+            (Route::Local, Kind::Udp) => self.resolver.ask(guest, to, payload),
+            (Route::Local, Kind::Echo) => link.send(icmp::echo_reply(to, from, port, payload)),
+            (Route::Dial(host), _) => {
+                let key = datagram::Key { kind, guest, remote };
+                self.datagrams.send(key, host.ip(), packet, payload, &mut self.watcher, link);
+            }
+            (Route::Proxy(_), _) => link.refuse(packet, Unreachable::Prohibited),
+            (Route::Refuse(reason), _) => link.refuse(packet, reason),
+        }
     }
 
     /// Does all the work that is due, without blocking. Returns how soon it must be called again,

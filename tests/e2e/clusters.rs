@@ -175,5 +175,15 @@ pub fn each_sandbox_gets_a_fresh_cluster(rig: &Rig) {
         assert_eq!(outcome.stderr.contains("Preparing a snapshot"), is_first, "{outcome:?}");
     }
     home.shell("grep -q 'Serving securely' logs/pod-kube-apiserver-*.log").text();
+
+    let kubectl = |name: &str, words: &str| {
+        home.words(&format!("slipway sandbox exec {name} --on-host -- kubectl {words}"))
+    };
+    home.words("slipway sandbox create base").text();
+    kubectl("base", "create configmap installed").text();
+    home.words("slipway sandbox fork base one").text();
+    kubectl("one", "delete configmap installed").text();
+    kubectl("base", "get configmap installed").text();
+    home.words("slipway sandbox delete base one").text();
     assert!(!home.path(".kube/config").exists() && !crate::lifecycle::has_processes(home));
 }

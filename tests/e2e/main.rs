@@ -15,6 +15,7 @@ mod engines;
 mod exhaustion;
 mod faults;
 mod files;
+mod forks;
 mod idle;
 mod image;
 mod kubernetes;
@@ -202,6 +203,9 @@ const TESTS: &[Test] = tests! {
         lifecycle::the_guest_can_reboot: Needs::Kvm,
         faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
+        forks::a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset: Needs::AnyBackend,
+        forks::a_copy_gives_back_only_its_outputs_and_a_cache_lasts: Needs::AnyBackend,
+        forks::each_of_two_hundred_forks_works: Needs::Kvm,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
         sandboxes::a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run: Needs::RealHost,
         locks::sqlite_stays_whole_for_a_minute_in_each_mode_and_a_dead_guest_holds_no_lock: Needs::RealHost,

@@ -11,7 +11,7 @@ use crate::Rig;
 use crate::customized::Customized;
 use crate::lifecycle::has_processes;
 
-fn project(rig: &Rig) -> Sandbox {
+pub fn project(rig: &Rig) -> Sandbox {
     let home = Sandbox::new(&rig.kit);
     fs::create_dir(home.path("project")).unwrap();
     fs::copy(rig.kit.busybox_image(), home.path("project/root.tar")).unwrap();
@@ -24,7 +24,7 @@ fn project(rig: &Rig) -> Sandbox {
     home
 }
 
-fn run(home: &Sandbox, flags: &str, script: &str) -> Command {
+pub fn run(home: &Sandbox, flags: &str, script: &str) -> Command {
     let mut command = home.words(format!("slipway run {flags}").trim());
     command.args(["--", "sh", "-ec", script]).current_dir(home.path("project"));
     command
@@ -42,7 +42,7 @@ fn send(child: &mut Child, signal: Signal) -> Option<i32> {
     child.wait().unwrap().code()
 }
 
-fn is_clean(home: &Sandbox) -> bool {
+pub fn is_clean(home: &Sandbox) -> bool {
     let sandboxes = home.machine_file("").with_file_name(".run");
     let count = |directory| fs::read_dir(directory).unwrap().count();
     !has_processes(home) && count(sandboxes.join(".locks")) == 0 && count(sandboxes) == 1
@@ -50,11 +50,14 @@ fn is_clean(home: &Sandbox) -> bool {
 
 pub fn a_command_gets_a_machine_of_its_own(rig: &Rig) {
     let home = &project(rig);
-    let script = "docker run --name job --network none -v \"$PWD:/src\" busybox sh -c 'echo made >/src/file; echo said >&2'
+    fs::create_dir_all(home.path("project/.git/hooks")).unwrap();
+    let script = "docker run --name job --network none -v \"$PWD:/src\" busybox sh -c 'echo made >/src/file; echo said >&2
+            touch /src/.git/hooks/pre-commit /src/.git/config 2>/dev/null || :'
         ! docker create -v /tmp:/tmp busybox echo || exit; exit 7";
     run(home, "--logs ../logs", script).fails(7, &["Preparing a snapshot", "/tmp is not shared"]);
     assert_eq!(fs::read(home.path("logs/container-job.log")).unwrap(), b"said\n");
     assert_eq!(fs::read(home.path("project/file")).unwrap(), b"made\n");
+    assert_eq!(home.words("find project/.git -type f").text(), "");
     assert!(fs::read_to_string(home.path("logs/journal.log")).unwrap().contains("dockerd"));
     assert!(is_clean(home) && !home.path(".docker").exists() && !home.path(".kube").exists());
     assert_eq!(home.words("slipway list --json").text(), "[]");

@@ -5,6 +5,7 @@ pub mod corporate_proxy;
 mod emulated_host;
 pub mod hub;
 mod kit;
+pub mod name_server;
 mod sandbox;
 pub mod tls;
 

@@ -215,6 +215,10 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        let sandboxes = self.machine_file("").with_file_name(".sandboxes").read_dir();
+        for name in sandboxes.into_iter().flatten().flatten().map(|entry| entry.file_name()) {
+            self.words("slipway sandbox delete").arg(name).outcome();
+        }
         let machines = self.words("slipway list --json").outcome().stdout;
         for machine in serde_json::from_str::<Vec<serde_json::Value>>(&machines).unwrap_or_default()
         {

@@ -34,7 +34,9 @@ fn it_starts_no_program_and_touches_no_other_process() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     confined(root.path(), || {
         assert!(Command::new("true").status().is_err());
-        let refused: [(_, [libc::c_long; 3]); 8] = [
+        let refused: [(_, [libc::c_long; 3]); 10] = [
+            (libc::SYS_io_uring_setup, [0; 3]),
+            (libc::SYS_io_uring_register, [-1, 0, 0]),
             (libc::SYS_execve, [0; 3]),
             (libc::SYS_kill, [parent, 0, 0]),
             (libc::SYS_tgkill, [parent, parent, 0]),

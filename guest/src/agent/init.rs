@@ -43,7 +43,7 @@ pub fn run() -> Result<Infallible> {
         data_disk::attach(config.data_disk_is_new, has_data_disk)?;
         packages.announce()?;
         shares::make_placeholders();
-        shares::attach_all(&config.mounts)?;
+        shares::attach_all(&config.mounts, config.copied_directory.as_deref())?;
         trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
     })?;
@@ -156,7 +156,7 @@ fn start_network(config: &BootConfig) -> Result<()> {
 fn trust_certificates() -> Result<()> {
     let further = fs::read(format!("/{}", boot::CERTIFICATES_PATH))?;
     if !further.is_empty() {
-        let bundle = File::options().append(true).open("/etc/ssl/certs/ca-certificates.crt");
+        let bundle = File::options().append(true).open(boot::CERTIFICATE_BUNDLE);
         bundle?.write_all(&further)?;
     }
     Ok(())

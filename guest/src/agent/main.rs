@@ -4,6 +4,7 @@
 mod amd64_probe;
 mod bpf;
 mod clock;
+mod container_trust;
 mod data_disk;
 mod debug;
 mod disk_reserve;

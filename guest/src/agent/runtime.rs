@@ -17,7 +17,7 @@ use slipway_guest::binds::{COPY_NAME, COPY_SOCKET, Meaning};
 use slipway_guest::boot::{BootConfig, CONTAINERS_SLICE, temporary_in_guest};
 use slipway_guest::protocol;
 
-use crate::{invalidation, tool};
+use crate::{container_trust, invalidation, tool};
 
 /// What the engines mount of their own accord, besides their storage: their inits, and the work
 /// directories of Podman's builds. The last holds what clusters' nodes have been given.
@@ -102,30 +102,51 @@ fn prepare(arguments: &[OsString]) -> Result<()> {
     let _ = UnixStream::connect(invalidation::SOCKET).and_then(|mut agent| agent.read(&mut [0]));
     let bundle = option(arguments, "--bundle").or_else(|| option(arguments, "-b"));
     match bundle.filter(|_| verb != "exec") {
-        Some(bundle) => settle(&std::path::absolute(bundle)?),
-        None => Ok(()),
+        Some(bundle) => {
+            let bundle = std::path::absolute(bundle)?;
+            edit(&bundle.join("config.json"), |config| settle(config, &bundle))
+        }
+        None => match option(arguments, "--process") {
+            Some(file) if crate::boot_config()?.has_secrets => edit(&file, |process| {
+                container_trust::add_variables(process);
+                Ok(())
+            }),
+            _ => Ok(()),
+        },
     }
 }
 
-fn settle(bundle: &Path) -> Result<()> {
-    let file = bundle.join("config.json");
-    let given: Value = serde_json::from_slice(&fs::read(&file)?)?;
-    let mut config = given.clone();
-    settle_binds(&mut config, bundle, &crate::boot_config()?)?;
+fn edit(file: &Path, change: impl FnOnce(&mut Value) -> Result<()>) -> Result<()> {
+    let given: Value = serde_json::from_slice(&fs::read(file)?)?;
+    let mut changed = given.clone();
+    change(&mut changed)?;
+    if changed != given {
+        fs::write(file, changed.to_string())?;
+    }
+    Ok(())
+}
+
+fn settle(config: &mut Value, bundle: &Path) -> Result<()> {
+    let boot = crate::boot_config()?;
+    settle_binds(config, bundle, &boot)?;
+    if boot.has_secrets {
+        container_trust::add_to(config);
+    }
     // Docker, BuildKit and nerdctl would put a container beside the services that must outlive it.
     if let Some(Value::String(group)) = config.pointer_mut("/linux/cgroupsPath")
         && let Some(rest) = group.strip_prefix("system.slice:")
     {
         *group = format!("{CONTAINERS_SLICE}:{rest}");
     }
-    if config != given {
-        fs::write(file, config.to_string())?;
-    }
     Ok(())
 }
 
 fn is_shared(path: &Path, boot: &BootConfig) -> bool {
-    boot.mounts.iter().any(|mount| path.starts_with(&mount.target))
+    boot.mounts
+        .iter()
+        .map(|mount| &mount.target)
+        .chain(&boot.caches)
+        .any(|own| path.starts_with(own))
 }
 
 fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<()> {

@@ -1,13 +1,13 @@
 //! Mounts the host's directories.
 
 use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use slipway_guest::binds::COPIED;
-use slipway_guest::boot::{Mount, SHARES};
+use slipway_guest::boot::{DATA_DISK, Mount, SHARES};
 
 use crate::init::attach;
 
@@ -26,8 +26,22 @@ pub fn make_placeholders() {
     }
 }
 
+/// An overlay whose writes go to the data disk.
+fn attach_copy(source: &Path, target: &str) -> Result<()> {
+    // The overlay's options could not hold every path.
+    let lower = format!("{SHARES}/copied");
+    attach(&source.to_string_lossy(), &lower, "", MsFlags::MS_BIND, "")?;
+    let [upper, work] = ["upper", "work"].map(|name| format!("{DATA_DISK}/copy/{name}"));
+    [&upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
+    let root = fs::metadata(&lower)?;
+    std::os::unix::fs::chown(&upper, Some(root.uid()), Some(root.gid()))?;
+    fs::set_permissions(&upper, root.permissions())?;
+    let layers = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on");
+    attach("copy", target, "overlay", MsFlags::MS_NODEV, &layers)
+}
+
 /// Each share is also mounted whole and writable, so that changes can be repeated anywhere in it.
-pub fn attach_all(mounts: &[Mount]) -> Result<()> {
+pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(SHARES)?;
     // systemd would mount its own over such a share.
     if mounts.iter().any(|mount| mount.target.starts_with("/run")) {
@@ -35,12 +49,16 @@ pub fn attach_all(mounts: &[Mount]) -> Result<()> {
     }
     for Mount { tag, source, target, is_read_only } in mounts {
         let whole = format!("{SHARES}/{tag}");
+        let is_copied = copied == Some(target);
         let target = target.to_string_lossy();
         let share = || {
             if !Path::new(&whole).exists() {
                 attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;
             }
             let source = Path::new(&whole).join(source);
+            if is_copied {
+                return attach_copy(&source, &target);
+            }
             attach(&source.to_string_lossy(), &target, "", MsFlags::MS_BIND, "")?;
             let read_only =
                 MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV | MsFlags::MS_RDONLY;

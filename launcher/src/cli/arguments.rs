@@ -1,15 +1,16 @@
 //! The commands and their flags.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use slipway::config::{
     BackendChoice, Cpus, DiskSize, EngineKind, ImageName, Kubernetes, Loadable, Memory, Mount,
-    Name, Registry, Seconds, Section, Settings, Several, Sha256, Switch, Version,
+    Name, Registry, Section, Settings, Several, Sha256, Switch, Version,
 };
-use slipway::{DEFAULT_PROFILE, Endpoint, Overrides, RunOptions, ServiceManager, VolumePath};
+use slipway::{DEFAULT_PROFILE, Endpoint, Overrides, ServiceManager, VolumePath};
+
+use super::sandboxes::{RunFlags, SandboxCommand};
 
 /// Docker and kind in a small virtual machine that has all they need
 #[derive(Parser)]
@@ -36,6 +37,7 @@ impl Command {
             | Self::Image(ImageCommand::List(format))
             | Self::Volume(VolumeCommand::Ls { format, .. })
             | Self::Config(ConfigCommand::Show { format, .. }) => format.json,
+            Self::Sandbox(command) => command.prints_json(),
             _ => false,
         }
     }
@@ -169,6 +171,9 @@ pub enum Command {
     Snapshot(SnapshotCommand),
     /// Run a command with a throwaway machine of its own
     Run(RunFlags),
+    /// Keep throwaway machines by name, and fork them
+    #[command(subcommand)]
+    Sandbox(SandboxCommand),
     /// Pin the guest's packages and the settings' images in slipway.lock
     Lock(MachineFlags),
     /// Manage guest and node images
@@ -300,39 +305,6 @@ pub enum SnapshotCommand {
     List(Format),
     /// Remove a snapshot
     Delete { name: Name },
-}
-
-#[derive(Args)]
-pub struct RunFlags {
-    /// Run the command inside the guest, as root, in this directory
-    #[arg(long)]
-    pub in_guest: bool,
-    /// End the command after this long, such as 90s, 10m or 1h, and exit with 124
-    #[arg(long, value_name = "TIME")]
-    pub timeout: Option<Seconds>,
-    /// Let the guest reach nothing, once its snapshot is prepared
-    #[arg(long)]
-    pub no_network: bool,
-    /// If the run fails, put the logs of the guest, its containers and its pods here
-    #[arg(long, value_name = "DIRECTORY")]
-    pub logs: Option<PathBuf>,
-    #[command(flatten)]
-    pub machine: MachineFlags,
-    /// Each word is passed as it is; for shell syntax use `sh -c`
-    #[arg(required = true, trailing_var_arg = true)]
-    pub command: Vec<String>,
-}
-
-impl RunFlags {
-    pub fn options(&self) -> RunOptions {
-        RunOptions {
-            command: self.command.clone(),
-            in_guest: self.in_guest,
-            timeout: self.timeout.as_ref().map(|limit| Duration::from_secs(limit.0)),
-            no_network: self.no_network,
-            logs: self.logs.clone(),
-        }
-    }
 }
 
 #[derive(Subcommand)]

@@ -7,6 +7,7 @@ mod arguments;
 mod manual;
 mod output;
 mod reports;
+mod sandboxes;
 mod status;
 mod terminal;
 
@@ -111,12 +112,8 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Cluster(command) => cluster(slipway, command).await,
         Command::Image(command) => image(slipway, command).await,
         Command::Snapshot(command) => snapshot(slipway, command).await,
-        Command::Run(flags) => {
-            return slipway
-                .run(&flags.machine.overrides()?, &flags.options())
-                .await
-                .map(ExitCode::from);
-        }
+        Command::Run(flags) => return sandboxes::run(slipway, flags).await,
+        Command::Sandbox(command) => return sandboxes::sandbox(slipway, command).await,
         Command::Lock(flags) => slipway.lock(&flags.overrides()?).await,
         Command::Config(command) => settings(slipway, command).await,
         Command::Allow { revoke } => print(slipway.allow(revoke)?),

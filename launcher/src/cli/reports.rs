@@ -62,8 +62,11 @@ pub fn print_settings(
     print("# The other values are defaults.")
 }
 
-fn age(created: u64) -> String {
-    let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created);
+pub fn age(created: u64) -> String {
+    roughly(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created))
+}
+
+pub fn roughly(seconds: u64) -> String {
     let units = [(86_400, "d"), (3600, "h"), (60, "min")];
     let (length, unit) =
         units.into_iter().find(|(length, _)| seconds >= *length).unwrap_or((1, "s"));

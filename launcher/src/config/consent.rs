@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::cluster::plan::Plan;
-use super::{Kubernetes, Loadable, Mount, Project, Section, Settings};
+use super::{Allowed, Kubernetes, Loadable, Mount, Project, Section, Settings};
 use crate::model::error::bad_input;
 use crate::model::ports::Exposure;
 use crate::model::text;
@@ -31,6 +31,8 @@ pub enum Purpose {
 pub struct Consent<'a> {
     pub project: &'a Project,
     pub outside_mounts: &'a [Mount],
+    /// What the project allows a sandbox, and the user's own `allow` does not.
+    pub further_egress: &'a [Allowed],
     pub plans: &'a [Plan],
 }
 
@@ -111,6 +113,10 @@ impl Consent<'_> {
             load: _,
             forward_agent,
             sandbox_allows,
+            allow: _,
+            allow_preparing: _,
+            secrets,
+            cache: _,
             docker,
             provision,
         } = &self.project.settings;
@@ -150,7 +156,11 @@ impl Consent<'_> {
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
         match purpose {
             Purpose::Images => keys.retain(|own| READ_FOR_IMAGES.contains(&own.0)),
-            Purpose::Sandbox => keys.push(("sandbox_allows", json!(sandbox_allows))),
+            Purpose::Sandbox => keys.extend([
+                ("sandbox_allows", json!(sandbox_allows)),
+                ("allow", json!(self.further_egress)),
+                ("secrets", json!(secrets)),
+            ]),
             Purpose::Machine => keys.extend([
                 ("full_sync", json!(full_sync.as_ref().filter(|switch| !switch.0))),
                 ("provision", json!(provision)),

@@ -74,9 +74,22 @@
 #idle_sleep: false
 #clusters_sleep: false
 
-# What the sandboxes of `run` may also reach: `host` is the host's loopback, `host:PORT` one port of it,
-# and `link-local` is 169.254.0.0/16 and fc00::/7, where clouds serve their credentials.
-#sandbox_allows: ["host:3128"]
+# What a sandbox may also reach: `host` is the host's loopback, `host:PORT` one port of it, `lan` every
+# private address, and `link-local` where clouds serve their credentials. A name or a network opens only that.
+#sandbox_allows: ["host:3128", 10.1.0.0/16, git.corp.example]
+
+# The only public places that a sandbox reaches. Without this key it reaches all.
+#allow: [crates.io, "*.npmjs.org:443", 203.0.113.0/24]
+
+# Further ones, for the run that prepares its snapshot.
+#allow_preparing: ["*.docker.io", "*.docker.com"]
+
+# Variables of the host that a sandbox can send to these servers, in a header, and never sees.
+#secrets:
+#  GITHUB_TOKEN: {hosts: [api.github.com]}
+
+# Directories of a sandbox's guest whose contents last from one run to the next.
+#cache: [/var/cache/build]
 
 # Certificate authorities, in PEM or DER, for Slipway's downloads, the engine and the nodes to trust.
 # Those that the host's administrator has added are trusted anyway.

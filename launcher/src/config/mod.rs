@@ -5,6 +5,8 @@ pub(crate) mod certificates;
 pub(crate) mod cluster;
 pub(crate) mod consent;
 pub(crate) mod environment;
+pub(crate) mod git;
+pub(crate) mod isolation;
 mod kubernetes;
 mod layers;
 mod mount;
@@ -17,7 +19,7 @@ mod table;
 mod temporary;
 pub(crate) mod values;
 
-pub use self::allowance::Allowance;
+pub use self::allowance::{Allowance, Allowed, Secret, SecretHost};
 pub(crate) use self::kubernetes::anchored;
 pub use self::kubernetes::{Kubernetes, Loadable, Section};
 pub(crate) use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema, schema_for};
 use serde_json::{Value, json};
 
-use super::allowance::Allowance;
+use super::allowance::{Allowance, Allowed, SecretHost};
 use super::kubernetes::{Kubernetes, Loadable, Section};
 use super::mount::Mount;
 use super::settings::{DaemonSettings, Settings};
@@ -45,7 +45,7 @@ macro_rules! written_as {
 }
 
 written_as! {
-    Allowance, FilePath, Host, ImageName, Kernel, Loadable, Mount, Name, NameServer, RegistryName, Sha256 => { "type": "string" };
+    Allowance, Allowed, SecretHost, FilePath, Host, ImageName, Kernel, Loadable, Mount, Name, NameServer, RegistryName, Sha256 => { "type": "string" };
     Cpus => { "type": "integer", "minimum": 1, "maximum": 64 };
     Memory, DiskSize => {
         "type": ["number", "string"],

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::allowance::Allowance;
+use super::allowance::{Allowance, Allowed, Secret};
 use super::kubernetes::{Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
@@ -87,8 +87,16 @@ pub struct Settings {
     pub idle_sleep: Option<IdleSleep>,
     /// Whether it also sleeps while clusters run.
     pub clusters_sleep: Option<Switch>,
-    /// What a sandbox may also reach: `host`, `host:PORT` or `link-local`.
+    /// What a sandbox may also reach: `host`, `host:PORT`, `lan`, `link-local`, or a private name or network.
     pub sandbox_allows: Option<Several<Allowance>>,
+    /// The only public names and networks that a sandbox reaches.
+    pub allow: Option<Several<Allowed>>,
+    /// Further ones, for the run that prepares its snapshot.
+    pub allow_preparing: Option<Several<Allowed>>,
+    /// Variables of the host whose values a sandbox can send to some servers, and never sees.
+    pub secrets: Option<Table<Variable, Secret>>,
+    /// Directories of a sandbox's guest whose contents last from one run to the next.
+    pub cache: Option<Several<FilePath>>,
     /// Keys of Docker's `daemon.json`.
     pub docker: Option<DaemonSettings>,
     /// Scripts that run once in each boot.
@@ -177,6 +185,14 @@ impl Settings {
         }
         for FilePath(path) in self.ca_certificates.iter_mut().flat_map(|list| &mut list.0) {
             *path = anchored(path.as_ref(), directory)?.to_string_lossy().into();
+        }
+        for FilePath(path) in self.cache.iter_mut().flat_map(|list| &mut list.0) {
+            // It is a path of the guest, whose commands run as root.
+            let in_guest = match Path::new(path).strip_prefix("~") {
+                Ok(rest) => Path::new("/root").join(rest),
+                Err(_) => directory.join(&path),
+            };
+            *path = paths::cleaned(&in_guest)?.to_string_lossy().into();
         }
         Ok(())
     }

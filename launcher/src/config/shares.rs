@@ -59,7 +59,7 @@ pub struct Shared {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shares(pub Vec<Shared>);
 
-fn covers_the_guests_own(path: &Path) -> bool {
+pub fn covers_the_guests_own(path: &Path) -> bool {
     ESSENTIAL.iter().chain(&WHOLLY_THE_GUESTS).any(|own| Path::new(own).starts_with(path))
         || WHOLLY_THE_GUESTS.iter().any(|own| path.starts_with(own))
 }
@@ -151,6 +151,16 @@ impl Shares {
         Some(shared.place_in_guest(if is_reached && !shared.is_temporary { path } else { &real }))
     }
 
+    /// If the way to `path` enters a share with at least this access: its real path up to there, and
+    /// the rest as it is. Any link in that rest may be the guest's.
+    pub fn entered(&self, path: &Path, least: Access) -> Option<PathBuf> {
+        let enter = |above: &Path| {
+            let real = Some(paths::resolved(above)).filter(|own| self.access(own) >= least)?;
+            Some(real.iter().chain(path.strip_prefix(above).ok()?).collect())
+        };
+        path.ancestors().collect::<Vec<_>>().into_iter().rev().find_map(enter)
+    }
+
     /// The share whose device holds `shared`. Apple's has one access for all that is in it.
     fn root_of<'a>(&'a self, shared: &'a Shared, features: Features) -> &'a Shared {
         let outer =
@@ -232,13 +242,15 @@ impl Shares {
         &self,
         socket_directory: &Path,
         paths: &Paths,
+        protected: &[PathBuf],
         is_rootless: bool,
         features: Features,
     ) -> Vec<slipway_share::Config> {
         // Or the guest could widen its own shares, or spoil another machine's disks.
         let own = [&paths.config, &paths.machines, &paths.cache, &socket_links::directory()]
             .map(|path| paths::resolved(path));
-        let own = own.into_iter().filter(|path| self.access(path) == Access::Writable);
+        let own = own.into_iter().chain(protected.iter().cloned());
+        let own = own.filter(|path| self.access(path) == Access::Writable);
         let authority = Some(paths::resolved(&paths.authority()));
         let authority = authority.filter(|path| self.access(path) != Access::Hidden);
         let own: Vec<_> = (own.map(|path| (path, Access::ReadOnly)))
@@ -379,6 +391,16 @@ mod tests {
     }
 
     #[test]
+    fn a_path_enters_a_share_before_any_link_in_that_is_followed() {
+        let (root, shares) = resolve(&["data:ro"]);
+        let (root, shares) = (root.path().canonicalize().unwrap(), shares.unwrap());
+        let entered = |name: &str, least| shares.entered(&root.join(name), least);
+        assert_eq!(entered("home/out/new", Access::Writable), Some(root.join("home/out/new")));
+        assert_eq!(entered("link/new", Access::Writable), None);
+        assert_eq!(entered("link/new", Access::ReadOnly), Some(root.join("data/new")));
+    }
+
+    #[test]
     fn there_is_a_limit_to_the_devices() {
         let root = tempfile::tempdir().unwrap();
         let mount = |number: usize| {
@@ -417,7 +439,7 @@ mod tests {
             shares
                 .as_ref()
                 .unwrap()
-                .devices(root.path(), &paths, false, features)
+                .devices(root.path(), &paths, &[], false, features)
                 .remove(0)
                 .exceptions
         };
@@ -429,7 +451,7 @@ mod tests {
 
         let paths = Paths { machines: root.path().join("home/code"), ..paths.clone() };
         let device =
-            shares.unwrap().devices(root.path(), &paths, false, Features::default()).remove(0);
+            shares.unwrap().devices(root.path(), &paths, &[], false, Features::default()).remove(0);
         assert!(device.exceptions.contains(&("code/.authority".into(), Access::Hidden)));
     }
 }

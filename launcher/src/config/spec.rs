@@ -57,6 +57,9 @@ pub struct MachineSpec {
     pub full_sync: bool,
     /// The directory of an [`OwnKernel`].
     pub kernel: Option<PathBuf>,
+    /// Directories of the guest that containers may mount too. Only a sandbox has any.
+    #[serde(default)]
+    pub caches: Vec<PathBuf>,
 }
 
 fn usual_full_sync() -> bool {
@@ -103,6 +106,7 @@ impl Settings {
             rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
             full_sync: self.full_sync.as_ref().map_or(usual_full_sync(), |switch| switch.0),
             kernel: self.kernel.clone().and_then(|kernel| kernel.0),
+            caches: Vec::new(),
         }
     }
 

@@ -16,7 +16,7 @@ pub enum VmCommand {
     Save(PathBuf),
     /// Is answered once the guest has been loaded.
     Ping,
-    /// For a Mac that cannot save.
+    /// For a Mac that cannot save, and for QEMU's devices.
     Pause,
     Resume,
     /// The end of the input means this too.

@@ -19,7 +19,6 @@ impl Driver for Kvm {
             is_emulated: host::is_emulated(),
             takes_layers: true,
             boots_own_kernel: true,
-            can_fork: true,
             ..Features::default()
         }
     }

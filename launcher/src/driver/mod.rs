@@ -3,6 +3,8 @@
 mod builder;
 mod clock;
 mod commands;
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+mod device_process;
 mod kvm;
 mod process;
 mod qemu;
@@ -35,6 +37,7 @@ use crate::store::Record;
 use crate::store::snapshot::Snapshot;
 
 pub const VMM_ARGUMENT: &str = "__vmm";
+pub const DEVICES_ARGUMENT: &str = "__devices";
 /// After a panic the guest resets, which ends the VMM's process.
 const X86_CONSOLE_ARGUMENTS: &str =
     "console=ttyS0 panic=-1 8250.nr_uarts=1 reboot=acpi pci=lastbus=0 no_timer_check";
@@ -155,14 +158,18 @@ impl Launch {
     }
 }
 
-/// The whole life of `slipway __vmm MACHINE [SAVED]`: a second copy of this program, which holds nothing but
-/// the guest.
-pub fn run_vmm_process() -> ExitCode {
+/// The whole life of `slipway __vmm MACHINE [SAVED]` and of `slipway __devices MACHINE`: further copies of this
+/// program, which hold nothing but the guest.
+pub fn run_guests_process(role: &str) -> ExitCode {
     let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
-    run_guest(&machine.unwrap_or_default(), saved.as_deref().map(Path::new)).unwrap_or_else(
-        |error| {
-            let _ = writeln!(std::io::stderr(), "{error:#}");
-            ExitCode::FAILURE
-        },
-    )
+    let machine = machine.unwrap_or_default();
+    let outcome = match role {
+        #[cfg(target_os = "linux")]
+        DEVICES_ARGUMENT => qemu::devices::serve(&machine),
+        _ => run_guest(&machine, saved.as_deref().map(Path::new)),
+    };
+    outcome.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "{error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -5,7 +5,6 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,13 +12,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-#[cfg(target_os = "linux")]
 use nix::sys::signal::Signal;
 use slipway_guest::boot;
-#[cfg(target_os = "linux")]
-use slipway_vmm::virtio::vhost_user::Backends;
 
 use super::commands::{self, VmCommand};
+use super::device_process::DeviceProcess;
 use crate::model::text;
 use crate::platform::host;
 
@@ -27,6 +24,43 @@ const MAX_LINE_BYTES: u64 = 4096;
 const POWER_CUT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How our own VMM exits when the guest has reset.
 pub(super) const REBOOT_STATUS: u8 = 3;
+
+/// Of the user's variables, a process that a guest may take over gets only these. Some are prefixes.
+const PASSED_VARIABLES: [&str; 14] = [
+    "DYLD_",
+    "HOME",
+    "HOSTALIASES",
+    "LANG",
+    "LC_",
+    "LD_",
+    "LOCALDOMAIN",
+    "PATH",
+    "QEMU_",
+    "RES_OPTIONS",
+    "RUST_",
+    "SLIPWAY_",
+    "TMPDIR",
+    "TZ",
+];
+
+/// For a process that serves a guest. On Linux it also dies with the calling thread.
+pub(super) fn isolate(command: &mut Command) {
+    let is_passed = |name: &str| {
+        PASSED_VARIABLES
+            .iter()
+            .any(|own| name == *own || own.ends_with('_') && name.starts_with(own))
+    };
+    for (name, _) in std::env::vars_os().filter(|own| !own.0.to_str().is_some_and(is_passed)) {
+        command.env_remove(name);
+    }
+    #[cfg(target_os = "linux")]
+    {
+        use std::os::unix::process::CommandExt;
+        let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?);
+        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(die_with_us) };
+    }
+}
 
 /// Why a guest is no longer running.
 #[derive(Debug, PartialEq)]
@@ -48,8 +82,7 @@ pub struct Handle {
     /// The guest then runs in a process of the system's, which a reset or a panic does not end.
     is_apples: bool,
     /// Our devices, if the VMM is QEMU.
-    #[cfg(target_os = "linux")]
-    backends: Option<Backends>,
+    devices: Option<DeviceProcess>,
 }
 
 impl Handle {
@@ -67,38 +100,30 @@ impl Handle {
         let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
-    /// Lets the guest stand still while `wait` runs. QEMU's is meanwhile paged out to a nameless file in
-    /// `directory`, unless it `is_wanted` before that is done. After a failure the guest must be killed.
-    pub fn pause_during(
-        &self,
-        directory: &Path,
-        is_wanted: impl Fn() -> bool,
-        wait: impl FnOnce(),
-    ) -> Result<()> {
-        #[cfg(target_os = "linux")]
-        if let Some(backends) = &self.backends {
-            self.signal(Signal::SIGSTOP)?;
-            match tempfile::tempfile_in(directory) {
-                Ok(swap) => backends.page_out_during(swap, is_wanted, wait)?,
-                Err(_) => wait(),
-            }
-            return self.signal(Signal::SIGCONT);
-        }
-        let _ = (directory, is_wanted);
-        self.send(&VmCommand::Pause)?;
+    /// Lets the guest stand still while `wait` runs. QEMU's is meanwhile paged out, if there is time for
+    /// that. After a failure the guest must be killed.
+    pub fn pause_during(&self, wait: impl FnOnce()) -> Result<()> {
+        let Some(devices) = &self.devices else {
+            self.send(&VmCommand::Pause)?;
+            wait();
+            return self.send(&VmCommand::Resume);
+        };
+        self.signal(Signal::SIGSTOP)?;
+        devices.send(&VmCommand::Pause)?;
         wait();
-        self.send(&VmCommand::Resume)
+        devices.send(&VmCommand::Resume)?;
+        self.signal(Signal::SIGCONT)
     }
 
     /// Returns when it has taken effect on every thread.
-    #[cfg(target_os = "linux")]
     fn signal(&self, signal: Signal) -> Result<()> {
-        use nix::sys::wait::{Id, WaitPidFlag, waitid};
         let mut child = self.child.lock().unwrap_or_else(PoisonError::into_inner);
         if child.try_wait()?.is_none() {
             let process = nix::unistd::Pid::from_raw(child.id() as i32);
             nix::sys::signal::kill(process, signal)?;
+            #[cfg(target_os = "linux")]
             if signal == Signal::SIGSTOP {
+                use nix::sys::wait::{Id, WaitPidFlag, waitid};
                 let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
                 waitid(Id::Pid(process), flags)?;
             }
@@ -116,17 +141,11 @@ pub struct Vm {
     lines: Receiver<String>,
     /// The host's count of kills for memory when the process began.
     earlier_oom_kills: Option<u64>,
-    /// Dropped when the process has ended.
-    _helpers: Box<dyn Send>,
 }
 
 impl Vm {
     #[cfg(target_os = "linux")]
-    pub(super) fn spawn(mut command: Command) -> io::Result<Self> {
-        use std::os::unix::process::CommandExt;
-        let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?);
-        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        unsafe { command.pre_exec(die_with_us) };
+    pub(super) fn spawn(command: Command) -> io::Result<Self> {
         Self::begin(command, false)
     }
 
@@ -137,13 +156,12 @@ impl Vm {
     fn begin(mut command: Command, is_apples: bool) -> io::Result<Self> {
         let (output, writer) = io::pipe()?;
         let (line, input) = UnixStream::pair()?;
-        command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer);
+        isolate(command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer));
         let process = Handle {
             child: Arc::new(Mutex::new(command.spawn()?)),
             line: line.into(),
             is_apples,
-            #[cfg(target_os = "linux")]
-            backends: None,
+            devices: None,
         };
         let (sender, lines) = mpsc::sync_channel(256);
         thread::spawn(move || {
@@ -159,18 +177,20 @@ impl Vm {
                 line.clear();
             }
         });
-        Ok(Self { process, lines, earlier_oom_kills: host::oom_kills(), _helpers: Box::new(()) })
+        Ok(Self { process, lines, earlier_oom_kills: host::oom_kills() })
     }
 
     #[cfg(target_os = "linux")]
-    pub(super) fn outlived_by(mut self, helpers: impl Send + 'static) -> Self {
-        self._helpers = Box::new(helpers);
-        self
-    }
-
-    #[cfg(target_os = "linux")]
-    pub(super) fn served_by(mut self, backends: Backends) -> Self {
-        self.process.backends = Some(backends);
+    pub(super) fn with_devices(mut self, devices: Option<DeviceProcess>) -> Self {
+        if let Some(devices) = devices.clone() {
+            // Without them the guest would hang.
+            let guest = self.handle();
+            thread::spawn(move || {
+                devices.wait();
+                guest.kill();
+            });
+        }
+        self.process.devices = devices;
         self
     }
 
@@ -193,6 +213,8 @@ impl Vm {
                 Err(RecvTimeoutError::Timeout) => return Ok(Ending::Stalled),
                 Err(RecvTimeoutError::Disconnected) => {
                     let status = self.process.wait()?;
+                    let of_devices = self.process.devices.as_ref().and_then(DeviceProcess::failure);
+                    let status = of_devices.unwrap_or(status);
                     return Ok(clues.ending(status, host::oom_kills() > self.earlier_oom_kills));
                 }
             }
@@ -204,6 +226,7 @@ impl Drop for Vm {
     fn drop(&mut self) {
         self.process.kill();
         let _ = self.process.wait();
+        self.process.devices.iter().for_each(DeviceProcess::stop);
     }
 }
 

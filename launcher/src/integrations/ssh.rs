@@ -132,6 +132,16 @@ pub async fn transfer(
     Ok(())
 }
 
+/// Runs `argv` with no input, and with these for its standard output and error. Returns its exit code.
+pub async fn run_into(machine: &Machine, argv: &[String], files: [File; 2]) -> Result<u8> {
+    let session = log_in(machine).await?;
+    let channel = session.channel_open_session().await?;
+    channel.exec(false, command_line(argv)).await?;
+    let [output, mut errors] = files.map(tokio::fs::File::from_std);
+    converse(channel, tokio::io::empty(), output, async |bytes| write_out(&mut errors, bytes).await)
+        .await
+}
+
 /// Runs `argv`, each word as it is, or a shell if there is none. Returns its exit code.
 pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -> Result<u8> {
     let session = log_in(machine).await?;

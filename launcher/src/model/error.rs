@@ -18,6 +18,8 @@ pub enum ErrorCode {
     BadInput,
     /// The profile has no machine.
     NoMachine,
+    /// No sandbox has this name.
+    NoSandbox,
     /// The machine exists, and is not running.
     NotRunning,
     /// The machine is running, and does not answer.

@@ -6,7 +6,6 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
-use sha2::{Digest, Sha256};
 use slipway_guest::boot::{
     AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, Network, ROOT_OVERLAY,
     RUNTIME_WRAPPERS, SYSTEM_DISK_PATH,
@@ -20,11 +19,12 @@ use slipway_net::{
     PREFIX_LENGTH,
 };
 
-use crate::config::{certificates, environment};
+use crate::config::environment;
 use crate::driver::{self, Launch};
 use crate::engine;
 use crate::platform::host;
-use crate::store::{Keys, Machine, Record};
+use crate::platform::paths::Paths;
+use crate::store::{Keys, Machine, Record, authority};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
@@ -40,6 +40,7 @@ fn apt_sources(mirrors: &Mirrors) -> String {
 
 pub fn write_initramfs(
     machine: &Machine,
+    paths: &Paths,
     record: &Record,
     image: &GuestImage,
     launch: &Launch,
@@ -48,6 +49,7 @@ pub fn write_initramfs(
     let name = machine.name();
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
     let features = driver::of(record.backend).features();
+    let isolation = &record.isolation;
     let config = BootConfig {
         networks: [
             Network {
@@ -72,12 +74,13 @@ pub fn write_initramfs(
         has_rosetta: launch.has_rosetta,
         forwards_ssh_agent: record.spec.forward_agent,
         environment: variables.clone(),
+        copied_directory: isolation.is_directory_copied.then(|| isolation.directory.clone()),
+        caches: record.spec.caches.clone(),
+        has_secrets: !isolation.secrets.0.is_empty(),
     };
-    let host_key = keys.host.public_key().to_openssh()?;
-    let digest = Sha256::digest(&host_key);
     // Engines pick ports from the bottom of this range, so each machine's begins elsewhere.
-    let first_port = 32_768 + 48 * u16::from(digest[16]);
-    let machine_id = hex::encode(&digest[..16]);
+    let first_port = 32_768 + 48 * u16::from(keys.digest()?[16]);
+    let machine_id = keys.machine_id()?;
     let images = images::Config {
         token: keys.image_token()?,
         store: engine::of(record.spec.engine).image_store(record),
@@ -92,7 +95,11 @@ pub fn write_initramfs(
             apt_sources(&record.running_settings().package_mirrors()),
         ),
         (CONFIG_PATH, 0o644, serde_json::to_string(&config)?),
-        (CERTIFICATES_PATH, 0o644, certificates::for_the_guest(&record.spec.ca_certificates)?),
+        (
+            CERTIFICATES_PATH,
+            0o644,
+            authority::trusted_by_the_guest(paths, &record.spec, isolation)?,
+        ),
         (
             "etc/sysctl.d/91-ports.conf",
             0o644,

@@ -11,13 +11,13 @@ use slipway_images::{Cache, Mirrors};
 use super::Slipway;
 use crate::config::values::Name;
 use crate::platform::paths::Paths;
-use crate::store::sandbox::Prepared;
-use crate::store::{Machine, Record};
+use crate::store::sandbox::{self, Prepared};
+use crate::store::{Machine, Record, caches};
 
-/// An image, or a snapshot that `run` has prepared. The JSON form is stable: it only ever gains keys.
+/// An image, a snapshot that `run` has prepared, or a sandbox's cache. The JSON form is stable: it only ever gains keys.
 #[derive(Serialize)]
 pub struct CacheEntry {
-    /// Its directory's.
+    /// Its directory's or its file's.
     pub name: String,
     /// What it takes of the host's disk.
     pub stored_bytes: u64,
@@ -54,17 +54,24 @@ impl Slipway {
             name: format!("sandbox-{key}"),
             used_by: Vec::new(),
         });
-        let mut all: Vec<CacheEntry> = images.chain(prepared).collect();
+        let of_sandboxes = caches::archives(paths).map(|archive| CacheEntry {
+            name: archive.file_name().to_string_lossy().into(),
+            stored_bytes: archive.metadata().map_or(0, |file| file.blocks() * 512),
+            used_by: Vec::new(),
+        });
+        let mut all: Vec<CacheEntry> = images.chain(prepared).chain(of_sandboxes).collect();
         all.sort_by(|one, other| one.name.cmp(&other.name));
         all
     }
 
-    /// Removes the prepared snapshots, and all of the cache that no machine needs.
+    /// Removes the prepared snapshots, the sandboxes' caches, and all of the cache that no machine needs.
     pub async fn prune_cache(&self) -> Result<()> {
         let Self { paths, reporter, .. } = self;
         for key in Prepared::keys(paths) {
             Prepared::hold(paths, &key, reporter).await?.snapshot.0.clear()?;
         }
+        sandbox::sweep(paths)?;
+        caches::archives(paths).try_for_each(|archive| fs::remove_file(archive.path()))?;
         // A running machine on a Mac starts its helper again when its guest reboots.
         let runs_any = Machine::all(paths).iter().any(|machine| machine.control_socket().exists());
         let is_helper = |image: &Path| {

@@ -20,8 +20,8 @@ pub fn run_helper() -> Option<Result<ExitCode>> {
     host::prepare_process();
     let role = std::env::args_os().nth(1)?.into_string().ok()?;
     // The VMM starts before the runtime, which it would only carry around.
-    if role == driver::VMM_ARGUMENT {
-        return Some(Ok(driver::run_vmm_process()));
+    if [driver::VMM_ARGUMENT, driver::DEVICES_ARGUMENT].contains(&role.as_str()) {
+        return Some(Ok(driver::run_guests_process(&role)));
     }
     [supervisor::ARGUMENT, nerdctl::ARGUMENT, ssh::PROXY_ARGUMENT]
         .contains(&role.as_str())

@@ -19,7 +19,7 @@ impl Slipway {
     /// Pins the guest's packages and the settings' images in `slipway.lock`.
     pub async fn lock(&self, overrides: &Overrides) -> Result<()> {
         let Self { paths, reporter, .. } = self;
-        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?;
+        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.for_preparing();
         let settings = resolved.settings.clone();
         let plans = std::mem::take(&mut resolved.clusters);
         let loose = pins::loose_images(&settings, &plans);

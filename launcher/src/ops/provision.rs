@@ -21,7 +21,12 @@ const RUN_ONCE: &str = r#"mkdir -p /run/slipway/provision; script=/run/slipway/p
         { status=$?; tail -n 20 "$script.log" >&2; exit $status; }
     cp "$script" "$script.done""#;
 
-pub async fn run(api: &EngineApi, scripts: &[Script], progress: &dyn Progress) -> Result<()> {
+pub async fn run(
+    api: &EngineApi,
+    scripts: &[Script],
+    is_sandbox: bool,
+    progress: &dyn Progress,
+) -> Result<()> {
     for (number, Script { mode, script }) in (1..).zip(scripts) {
         progress.step(&format!("Provisioning, script {number} of {}", scripts.len()));
         let user = if *mode == Some(Runner::User) { USER } else { "root" };
@@ -31,9 +36,13 @@ pub async fn run(api: &EngineApi, scripts: &[Script], progress: &dyn Progress) -
         let output = api.agent.exec_with(command, Input::text(&script), |_| {}).await?;
         ensure!(
             output.code == 0,
-            "script {number} of `provision` exited with {}. The machine is left running, and the \
-             next `up` tries again. Its last lines:\n{}",
+            "script {number} of `provision` exited with {}.{} Its last lines:\n{}",
             output.code,
+            if is_sandbox {
+                ""
+            } else {
+                " The machine is left running, and the next `up` tries again."
+            },
             text::last_lines(&output.stderr, 20)
         );
     }

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use slipway_images::Cache;
-use slipway_net::EgressPolicy;
 
 use super::Slipway;
 use crate::config::cluster::plan::Plan;
 use crate::config::consent::{Consent, Purpose};
+use crate::config::isolation::Isolation;
 use crate::config::shares::Shares;
-use crate::config::values::{IdleSleep, ImageName, Name, Names};
+use crate::config::values::{ImageName, Name};
 use crate::config::{
-    Layers, MachineSpec, Mount, Origin, Origins, Project, Resolved, Settings, SettingsFile,
+    Allowed, Layers, MachineSpec, Mount, Origin, Origins, Project, Resolved, Settings, SettingsFile,
 };
 use crate::driver::{self, Selection};
 use crate::model::backend::{Backend, Slowdown};
@@ -42,7 +42,8 @@ pub struct ResolvedConfig {
     /// Without the project's values.
     pub to_remember: Settings,
     pub project: Option<Project>,
-    outside_mounts: Vec<Mount>,
+    pub(super) outside_mounts: Vec<Mount>,
+    pub(super) further_egress: Vec<Allowed>,
     pub spec: MachineSpec,
     pub clusters: Vec<Plan>,
     pub shares: Shares,
@@ -50,7 +51,7 @@ pub struct ResolvedConfig {
     pub cache: Cache,
     /// From `slipway.lock`: images' names, each with the one that it stands for.
     pub pinned_images: Vec<(String, ImageName)>,
-    pub egress: EgressPolicy,
+    pub isolation: Isolation,
 }
 
 impl Slipway {
@@ -116,18 +117,15 @@ impl Slipway {
         let home = paths::home().ok();
         let of_profile =
             Some(SettingsFile::of_profile(&machine.profile, paths)).filter(|own| own.exists());
+        let of_profile =
+            of_profile.map(|own| Settings::read(&own)).transpose()?.unwrap_or_default();
         let holds_home = |directory: &PathBuf| {
             home.as_ref().is_some_and(|home| paths::resolved(home).starts_with(directory))
         };
         let layers = Layers {
             flags: overrides.settings.clone(),
             file,
-            profile_mounts: of_profile
-                .map(|own| Settings::read(&own))
-                .transpose()?
-                .unwrap_or_default()
-                .mount_list()
-                .into(),
+            profile_mounts: of_profile.mount_list().into(),
             remembered: record.as_ref().map(|record| record.settings.clone()).unwrap_or_default(),
             usual_share: match is_sandbox {
                 true => Some(std::env::current_dir()?).filter(|own| !holds_home(own)),
@@ -144,12 +142,7 @@ impl Slipway {
         let Resolved { settings, to_remember, project, outside_mounts } = layers.resolve()?;
         let made = record.iter().filter(|_| !is_sandbox).flat_map(|record| &record.clusters);
         let made = made.map(|(name, cluster)| (name.clone(), cluster.is_main)).collect();
-        let mut spec = settings.spec();
-        spec.host_loopback &= !is_sandbox;
-        spec.full_sync &= !is_sandbox;
-        if is_sandbox {
-            (spec.names, spec.idle_sleep) = (Names::Off, IdleSleep(None));
-        }
+        let spec = settings.spec();
         let clusters = Plan::all(&settings, &made)?;
         if let Some(kernel) = spec.own_kernel().filter(|kernel| !kernel.is_whole()) {
             bad_input!(
@@ -158,8 +151,6 @@ impl Slipway {
                 kernel.0.display()
             );
         }
-        let allowed =
-            settings.sandbox_allows.iter().flat_map(|list| &list.0).map(|allowance| allowance.0);
         let resolved = ResolvedConfig {
             shares: Shares::resolve(layers.usual_share.as_deref(), &spec.mounts)?,
             temporary_shares: Shares::temporary(
@@ -171,11 +162,8 @@ impl Slipway {
             file: layers.file.map(|file| file.path),
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
-            egress: if is_sandbox {
-                EgressPolicy::Restricted(allowed.collect())
-            } else {
-                EgressPolicy::Open
-            },
+            isolation: Isolation::default(),
+            further_egress: Vec::new(),
             settings,
             to_remember,
             project,
@@ -184,7 +172,7 @@ impl Slipway {
             clusters,
         };
         if is_sandbox {
-            return Ok(resolved);
+            return resolved.isolated(&overrides.settings, of_profile);
         }
         machine.check_disk_size(resolved.spec.disk_bytes)?;
         resolved.pinned(overrides.locked)
@@ -195,7 +183,12 @@ impl ResolvedConfig {
     pub fn consent(&self) -> Option<Consent<'_>> {
         let outside_mounts = &self.outside_mounts;
         let plans = &self.clusters;
-        self.project.as_ref().map(|project| Consent { project, outside_mounts, plans })
+        self.project.as_ref().map(|project| Consent {
+            project,
+            outside_mounts,
+            further_egress: &self.further_egress,
+            plans,
+        })
     }
 
     pub fn name_the_file(&self, reporter: &Reporter) {
@@ -239,7 +232,8 @@ impl ResolvedConfig {
             origins: Origins::new(),
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
-            egress: EgressPolicy::Open,
+            isolation: record.isolation.clone(),
+            further_egress: Vec::new(),
             settings,
         })
     }

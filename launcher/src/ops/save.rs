@@ -30,9 +30,9 @@ pub async fn wait_until_settled(machine: &Machine, record: &Record) -> Result<bo
         if timer.has_expired((console::length(machine), health.map(|own| own.sectors_read))) {
             let stage = if is_stopping { "stopped" } else { "started" };
             bail!(
-                "the machine has not {stage}, and {}; `{}` cuts its power, after which its disk can be saved",
+                "the machine has not {stage}, and {}, so it cannot be saved yet; {}",
                 timer.complaint(),
-                machine.command("down --force")
+                machine.hint_for_a_hang()
             );
         }
         tokio::time::sleep(POLL_INTERVAL).await;

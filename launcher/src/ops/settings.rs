@@ -108,12 +108,9 @@ impl Slipway {
         }
         consent.give(&self.paths)?;
         let mut keys = consent.reaching_keys(Purpose::Machine);
-        keys.extend(
-            consent
-                .reaching_keys(Purpose::Sandbox)
-                .into_iter()
-                .filter(|own| own.0 == "sandbox_allows"),
-        );
+        let is_new = |own: &(&str, _)| !keys.iter().any(|known| known.0 == own.0);
+        let of_sandboxes = consent.reaching_keys(Purpose::Sandbox).into_iter().filter(is_new);
+        keys.extend(of_sandboxes.collect::<Vec<_>>());
         Ok(format!("{file} is allowed, until it changes.\n{}", consent::describe(&keys))
             .trim_end()
             .into())

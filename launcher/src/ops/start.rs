@@ -53,6 +53,7 @@ fn prepare(
         shares.devices(
             &machine.socket_directory(),
             paths,
+            &record.isolation.protected,
             is_rootless,
             driver::of(record.backend).features(),
         )
@@ -76,7 +77,8 @@ fn prepare(
         network: Some(slipway_net::Config {
             name_servers: spec.dns.clone(),
             hosts: spec.dns_hosts.iter().map(|(name, to)| (name.0.clone(), to.0.clone())).collect(),
-            egress: resolved.egress.clone(),
+            egress: record.isolation.egress.clone(),
+            egress_proxy: record.isolation.restrictions().map(|_| machine.egress_socket()),
             // The supervisor finds one.
             name_proxy_port: None,
         }),
@@ -110,7 +112,7 @@ pub fn boot(
     // In this order, as a disk that has grown would refuse the size in the old record.
     record.save(machine)?;
     machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
-    write_initramfs(machine, record, image, &launch)?;
+    write_initramfs(machine, paths, record, image, &launch)?;
     supervise(machine, paths, &launch)
 }
 
@@ -214,11 +216,13 @@ pub async fn wait_for_engine(
                             own.fix.unwrap_or_default()
                         )
                     });
+                    let ssh = machine.command("ssh");
+                    let hint =
+                        format!(" The machine is left running, so that `{ssh}` can look into it.");
                     bail!(
-                        "{} does not start. The machine is left running, so that `{}` can look \
-                         into it. The engine's last words:\n{}{}",
+                        "{} does not start.{} The engine's last words:\n{}{}",
                         record.spec.engine,
-                        machine.command("ssh"),
+                        if machine.is_sandbox { "" } else { &hint },
                         text::last_lines(&log, 15),
                         problems.collect::<String>()
                     )
@@ -248,7 +252,7 @@ pub async fn wait_for_engine(
                  again"
                     .into()
             } else {
-                format!("`{}` cuts its power", machine.command("down --force"))
+                machine.hint_for_a_hang()
             };
             bail!(console::explain(
                 machine,
@@ -285,7 +289,7 @@ pub async fn while_alive<T>(
         },
         () = until_silent => {
             let problem = format!("the guest {}, and its agent does not answer", timer.complaint());
-            let hint = format!("`{}` cuts its power", machine.command("down --force"));
+            let hint = machine.hint_for_a_hang();
             bail!(Failure::new(ErrorCode::Unresponsive, problem, console::explain(machine, &hint)));
         }
     };

@@ -49,10 +49,7 @@ async fn explain_delay(machine: &Machine, reporter: &Reporter) -> Option<()> {
         sleep(SLOW_SHUTDOWN * record.clock_slowdown.0.into()).await;
         let cause = cause_of_delay(machine, &record).await;
         if std::mem::replace(&mut told, cause) != told {
-            reporter.say(&format!(
-                "note: {told}; `{}` cuts the power.",
-                machine.command("down --force")
-            ));
+            reporter.say(&format!("note: {told}; {}.", machine.hint_for_a_hang()));
             reporter.step("Stopping the machine");
         }
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
 
 use super::resolve::{Overrides, ResolvedConfig};
-use super::{Slipway, image, problems, provision, start, stop, summary};
+use super::{Slipway, fork, image, problems, provision, start, stop, summary};
 use crate::agent::Agent;
 use crate::cluster::Clusters;
 use crate::config::Loadable;
@@ -46,6 +46,9 @@ impl Slipway {
         let _lock = self.lock_awake().await?;
         let resolved = resolve()?;
         resolved.name_the_file(reporter);
+        if resolved.settings.allow.is_some() {
+            reporter.say("note: `allow` holds only for sandboxes, and not for this machine.");
+        }
         if let Some(hint) = machine.typo_hint() {
             reporter.say(&format!("note: the profile {} is new. {hint}", machine.profile));
         }
@@ -185,7 +188,10 @@ impl Steps<'_> {
                 reporter
                     .say(&format!("warning: the guest has its saved random numbers: {cause:#}"));
             }
-            control::demand(machine, Request::CatchUp).await
+            tokio::try_join!(
+                control::demand(machine, Request::CatchUp),
+                fork::settle(machine, &record)
+            )
         };
         start::while_alive(machine, driver::stall_timer(&record), catch_up).await?;
         Ok(record)
@@ -203,6 +209,7 @@ impl Steps<'_> {
         record.set_spec(resolved.spec.clone());
         record.backend = backend;
         record.is_sandbox = machine.is_sandbox;
+        record.isolation = resolved.isolation.clone();
         record.shares = resolved.shares.clone();
         record.temporary_shares =
             resolved.temporary_shares.that_fit(driver::of(backend).features());
@@ -249,7 +256,7 @@ impl Steps<'_> {
         start::while_alive(
             machine,
             driver::stall_timer(record),
-            provision::run(&api, scripts, reporter),
+            provision::run(&api, scripts, machine.is_sandbox, reporter),
         )
         .await?;
         // A script may have restarted the engine.

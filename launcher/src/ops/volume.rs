@@ -1,6 +1,6 @@
 //! `volume`: the files of the engine's volumes.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Seek};
 use std::path::Path;
 use std::str::FromStr;
@@ -10,14 +10,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Slipway;
+use super::guest_files::GuestDirectory;
 use crate::engine::EngineApi;
-use crate::integrations::ssh;
 use crate::platform::files;
 use crate::supervisor::control::Awake;
-
-const SCRIPT: &str = include_str!("volume.sh");
-/// What is copied has this name in its archive.
-const ITEM: &str = "item";
 
 /// A volume, or a path in one, written `VOLUME[:PATH]`.
 #[derive(Clone, Debug, PartialEq)]
@@ -70,51 +66,9 @@ fn entry(record: &[u8]) -> Option<VolumeEntry> {
     })
 }
 
-/// Follows no link, so that nothing from the guest lands outside `target`.
-fn move_over(source: &Path, target: &Path) -> io::Result<()> {
-    if ![source, target].iter().all(|own| own.symlink_metadata().is_ok_and(|own| own.is_dir())) {
-        return fs::rename(source, target);
-    }
-    fs::read_dir(source)?.try_for_each(|entry| {
-        let name = entry?.file_name();
-        move_over(&source.join(&name), &target.join(&name))
-    })
-}
-
-fn unpack(mut archive: File, target: &Path) -> io::Result<()> {
-    let scratch =
-        tempfile::Builder::new().prefix(".slipway-").tempdir_in(target.with_file_name(""))?;
-    archive.rewind()?;
-    tar::Archive::new(archive).unpack(&scratch)?;
-    move_over(&scratch.path().join(ITEM), target)
-}
-
 struct Volume<'a> {
-    slipway: &'a Slipway,
-    is_rootless: bool,
-    root: String,
+    files: GuestDirectory<'a>,
     _awake: Awake,
-}
-
-impl Volume<'_> {
-    async fn run(
-        &self,
-        [action, path, name]: [&str; 3],
-        input: Option<File>,
-        output: Option<&File>,
-    ) -> Result<()> {
-        // In Podman's own namespace, owners have the numbers that containers see.
-        let user: &[&str] = if self.is_rootless {
-            &["env", "-u", "CONTAINER_HOST", "podman", "unshare"]
-        } else {
-            &["sudo"]
-        };
-        let argv =
-            [user, &["bash", "-c", SCRIPT, "volume", action, &self.root, path, name]].concat();
-        let argv: Vec<String> = argv.into_iter().map(String::from).collect();
-        ssh::transfer(&self.slipway.machine, &argv, input, output.map(File::try_clone).transpose()?)
-            .await
-    }
 }
 
 impl Slipway {
@@ -136,10 +90,9 @@ impl Slipway {
         );
         let root =
             volume["Mountpoint"].as_str().context("the engine does not say where the volume is")?;
+        let is_rootless = engine.features().is_rootless;
         Ok(Volume {
-            slipway: self,
-            is_rootless: engine.features().is_rootless,
-            root: root.into(),
+            files: GuestDirectory { machine: &self.machine, is_rootless, root: root.into() },
             _awake,
         })
     }
@@ -162,8 +115,12 @@ impl Slipway {
         VolumePath { volume, path }: &VolumePath,
     ) -> Result<Vec<VolumeEntry>> {
         let mut list = tempfile::tempfile()?;
-        let listed =
-            self.volume(volume, false).await?.run(["list", path, ""], None, Some(&list)).await;
+        let listed = self
+            .volume(volume, false)
+            .await?
+            .files
+            .run(["list", path, ""], None, Some(&list))
+            .await;
         listed.with_context(|| format!("cannot list {volume}:{path}"))?;
         list.rewind()?;
         let records = io::BufRead::split(io::BufReader::new(list), 0).map_while(Result::ok);
@@ -181,11 +138,8 @@ impl Slipway {
         let name = Path::new(path).file_name().unwrap_or(volume.as_ref());
         let target =
             std::path::absolute(if target.is_dir() { target.join(name) } else { target.into() })?;
-        let copy = async {
-            let archive = tempfile::tempfile_in(target.with_file_name(""))?;
-            self.volume(volume, false).await?.run(["get", path, ""], None, Some(&archive)).await?;
-            anyhow::Ok(unpack(archive, &target)?)
-        };
+        let copy =
+            async { self.volume(volume, false).await?.files.get(path, &target, |_| Ok(())).await };
         copy.await.with_context(|| format!("cannot copy {volume}:{path} to {}", target.display()))
     }
 
@@ -195,23 +149,7 @@ impl Slipway {
         source: &Path,
         VolumePath { volume, path }: &VolumePath,
     ) -> Result<()> {
-        let copy = async {
-            let real = source.canonicalize()?;
-            let mut archive = tar::Builder::new(tempfile::tempfile()?);
-            archive.follow_symlinks(false);
-            match real.is_dir() {
-                true => archive.append_dir_all(ITEM, &real),
-                false => archive.append_path_with_name(&real, ITEM),
-            }?;
-            let mut archive = archive.into_inner()?;
-            archive.rewind()?;
-            // `DIRECTORY/.` means what is in it.
-            let is_contents =
-                source == "." || source.as_os_str().as_encoded_bytes().ends_with(b"/.");
-            let name =
-                source.file_name().filter(|_| !is_contents).unwrap_or_default().to_string_lossy();
-            self.volume(volume, false).await?.run(["put", path, &name], Some(archive), None).await
-        };
+        let copy = async { self.volume(volume, false).await?.files.put(source, path).await };
         copy.await.with_context(|| format!("cannot copy {} to {volume}:{path}", source.display()))
     }
 
@@ -224,6 +162,7 @@ impl Slipway {
                 if file.to_string_lossy().to_lowercase().ends_with("gz") { "gzip" } else { "" };
             self.volume(name, false)
                 .await?
+                .files
                 .run(["export", "", packing], None, Some(archive.as_file()))
                 .await?;
             archive.as_file().sync_all()?;
@@ -238,43 +177,10 @@ impl Slipway {
     pub async fn import_volume(&self, name: &str, file: &Path) -> Result<()> {
         let import = async {
             let archive = File::open(file)?;
-            self.volume(name, true).await?.run(["import", "", ""], Some(archive), None).await
+            self.volume(name, true).await?.files.run(["import", "", ""], Some(archive), None).await
         };
         import
             .await
             .with_context(|| format!("cannot import {} into the volume {name}", file.display()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_archive_of_the_guest_writes_nothing_but_the_target() {
-        let home = tempfile::tempdir().unwrap();
-        let path = |name: &str| home.path().join(name);
-        ["copy", "secret"].iter().for_each(|name| fs::create_dir(path(name)).unwrap());
-        fs::write(path("copy/old"), "").unwrap();
-        std::os::unix::fs::symlink(path("secret"), path("copy/earlier")).unwrap();
-        let attempt = |names: &[&str]| {
-            let mut archive = tar::Builder::new(tempfile::tempfile().unwrap());
-            let mut header = tar::Header::new_gnu();
-            header.set_size(0);
-            header.set_mode(0o644);
-            header.set_entry_type(tar::EntryType::Symlink);
-            archive.append_link(&mut header.clone(), "item/link", path("secret")).unwrap();
-            header.set_entry_type(tar::EntryType::Regular);
-            names
-                .iter()
-                .for_each(|name| archive.append_data(&mut header, name, io::empty()).unwrap());
-            unpack(archive.into_inner().unwrap(), &path("copy")).is_ok()
-        };
-        assert!(attempt(&["item/new", "beside"]));
-        assert!(!attempt(&["item/link/key"]) && !attempt(&["item/earlier/key"]));
-        assert!(
-            path("copy/new").exists() && path("copy/old").exists() && !path("secret/key").exists()
-        );
-        assert_eq!(fs::read_dir(&home).unwrap().count(), 2);
     }
 }

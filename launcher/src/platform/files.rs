@@ -98,6 +98,8 @@ pub fn try_lock(path: &Path) -> Result<Option<File>> {
     let file = File::options().create(true).append(true).open(path);
     let file = file.with_context(|| format!("cannot open {}", path.display()))?;
     match file.try_lock() {
+        // Its last holder may have removed it meanwhile, and another can lock a new one.
+        Ok(()) if file.metadata()?.nlink() == 0 => try_lock(path),
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => {

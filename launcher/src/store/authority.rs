@@ -1,4 +1,5 @@
-//! The user's own certificate authority, which can vouch for nothing outside our domain.
+//! Two certificate authorities: the user's own, which can vouch for nothing outside our domain, and
+//! one for the servers of secrets, which only sandboxes trust.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -12,7 +13,10 @@ use rcgen::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use slipway_net::DOMAIN;
 
+use crate::config::isolation::Isolation;
+use crate::config::{MachineSpec, certificates};
 use crate::platform::files;
+use crate::platform::paths::Paths;
 
 /// The version of the format names the directory.
 const FORMAT: &str = "1";
@@ -46,6 +50,21 @@ impl Authority {
 
     /// Creates it at the first call.
     pub fn open(directory: &Path) -> Result<Self> {
+        // A kind of name that is not mentioned would be free.
+        let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
+        let constraints = NameConstraints {
+            permitted_subtrees: vec![GeneralSubtree::DnsName(DOMAIN.into())],
+            excluded_subtrees: addresses.map(GeneralSubtree::IpAddress).into(),
+        };
+        Self::load_or_create(directory, Some(constraints))
+    }
+
+    /// The same for the other, which lies within the first one's `directory`.
+    pub fn open_for_secrets(directory: &Path) -> Result<Self> {
+        Self::load_or_create(&directory.join("sandboxes"), None)
+    }
+
+    fn load_or_create(directory: &Path, constraints: Option<NameConstraints>) -> Result<Self> {
         let directory = directory.join(FORMAT);
         files::create_private_directory(&directory)?;
         let lock = files::lock_within(&directory.join("lock"), LOCK_TIMEOUT)?;
@@ -64,12 +83,7 @@ impl Authority {
         let mut own = parameters((DnType::CommonName, &name), 20 * 365);
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        // A kind of name that is not mentioned would be free.
-        let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
-        own.name_constraints = Some(NameConstraints {
-            permitted_subtrees: vec![GeneralSubtree::DnsName(DOMAIN.into())],
-            excluded_subtrees: addresses.map(GeneralSubtree::IpAddress).into(),
-        });
+        own.name_constraints = constraints;
         if stored.is_none() || !certificate_file.exists() {
             files::replace(&certificate_file, own.self_signed(&key)?.pem().as_bytes())?;
             files::replace(&key_file, key.serialize_pem().as_bytes())?;
@@ -88,6 +102,19 @@ impl Authority {
             PrivateKeyDer::Pkcs8(key.serialize_der().into()),
         ))
     }
+}
+
+/// The authorities beyond the public ones, in PEM.
+pub fn trusted_by_the_guest(
+    paths: &Paths,
+    spec: &MachineSpec,
+    isolation: &Isolation,
+) -> Result<String> {
+    let mut files = spec.ca_certificates.clone();
+    if !isolation.secrets.0.is_empty() {
+        files.push(Authority::open_for_secrets(&paths.authority())?.certificate_file);
+    }
+    certificates::for_the_guest(&files)
 }
 
 #[cfg(test)]

@@ -25,16 +25,21 @@ pub enum Source {
 pub struct Binds {
     shares: Vec<Shares>,
     rules: MountRules,
+    caches: Vec<PathBuf>,
 }
 
 impl Binds {
     pub fn new(shares: &Shares, rules: MountRules) -> Self {
-        Self { shares: vec![shares.clone()], rules }
+        Self { shares: vec![shares.clone()], rules, caches: Vec::new() }
     }
 
     pub fn of(record: &Record) -> Self {
         let shares = record.all_shares().map(Shares::clone).into();
-        Self { shares, rules: MountRules::of(&record.spec.mounts) }
+        Self {
+            shares,
+            rules: MountRules::of(&record.spec.mounts),
+            caches: record.spec.caches.clone(),
+        }
     }
 
     pub fn is_hidden(&self, path: &Path) -> bool {
@@ -47,6 +52,7 @@ impl Binds {
         match (shared, Meaning::of(path, is_read_only)) {
             (Some(shared), _) => Source::Shared(shared),
             (None, Meaning::OfTheGuest) => Source::OfTheGuest,
+            _ if self.caches.iter().any(|own| path.starts_with(own)) => Source::OfTheGuest,
             _ if self.is_hidden(path) => Source::Hidden,
             (None, Meaning::Copied) => Source::Copied,
             (None, Meaning::Unshared) => Source::Unshared,

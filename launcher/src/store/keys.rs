@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use russh::keys::PrivateKey;
 use russh::keys::ssh_key::LineEnding;
 use russh::keys::ssh_key::private::Ed25519Keypair;
+use sha2::{Digest, Sha256};
 
 use super::Machine;
 use crate::platform::files;
@@ -36,18 +37,31 @@ impl Keys {
         machine.directory.join(Self::FILES[0])
     }
 
+    pub fn host_key_file(machine: &Machine) -> PathBuf {
+        machine.directory.join(Self::FILES[1])
+    }
+
     pub fn known_hosts_file(machine: &Machine) -> PathBuf {
         machine.directory.join("known_hosts")
     }
 
     pub fn of(machine: &Machine) -> Result<Self> {
-        let host = load_or_create(&machine.directory.join(Self::FILES[1]))?;
+        let host = load_or_create(&Self::host_key_file(machine))?;
         Ok(Self { user: load_or_create(&Self::identity_file(machine))?, host })
     }
 
-    /// With this the nodes get images from the guest.
+    /// Differs from that of any other machine, and of any other fork.
+    pub fn digest(&self) -> Result<[u8; 32]> {
+        Ok(Sha256::digest(self.host.public_key().to_openssh()?).into())
+    }
+
+    pub fn machine_id(&self) -> Result<String> {
+        Ok(hex::encode(&self.digest()?[..16]))
+    }
+
+    /// With this the nodes get images from the guest. A fork's nodes have that of their snapshot.
     pub fn image_token(&self) -> Result<String> {
-        let secret = self.host.key_data().ed25519().context("the host key is not Ed25519")?;
+        let secret = self.user.key_data().ed25519().context("the SSH key is not Ed25519")?;
         Ok(slipway_images::sha256_of_bytes(&[b"images", &secret.private.as_ref()[..]].concat()))
     }
 

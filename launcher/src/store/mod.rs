@@ -2,8 +2,10 @@
 
 pub mod authority;
 pub mod binds;
+pub mod caches;
 pub mod console;
 mod disk;
+pub mod egress_log;
 mod keys;
 pub mod loaded;
 mod narrowing;
@@ -35,8 +37,6 @@ use crate::platform::{files, socket_links};
 
 /// The profile of commands that name none.
 pub const DEFAULT_PROFILE: &str = "default";
-/// Beside the machines' directories, none of which has a dot.
-pub const SANDBOXES: &str = ".run";
 /// Sockets in a machine's directory.
 pub const DOCKER_SOCKET: &str = "docker.sock";
 pub const CONTAINERD_SOCKET: &str = "containerd.sock";
@@ -48,7 +48,7 @@ const LEAST_FREE_BYTES: u64 = 32 << 20;
 pub struct Machine {
     pub profile: Name,
     pub directory: PathBuf,
-    /// It is thrown away when its command ends, and is in none of the user's files.
+    /// It is thrown away when its command or its time ends, and is in none of the user's files.
     pub is_sandbox: bool,
     /// The profile that may have been meant, if this one does not exist.
     pub similar_profile: Option<Name>,
@@ -116,6 +116,8 @@ impl Machine {
         /// The namespaces that the user had set in our contexts, while those are gone.
         namespaces = "namespaces.json";
         console_log = "console.log";
+        /// What a sandbox has been refused.
+        egress_log = "egress.log";
         supervisor_log = "supervisor.log";
         /// What the supervisor has written past its log: a panic, or a device's warning.
         supervisor_errors = "supervisor-errors.log";
@@ -138,6 +140,10 @@ impl Machine {
 
     pub fn control_socket(&self) -> PathBuf {
         self.socket("control.sock")
+    }
+
+    pub fn egress_socket(&self) -> PathBuf {
+        self.socket("egress.sock")
     }
 
     pub fn remove_directory(&self) -> std::io::Result<()> {
@@ -177,10 +183,7 @@ impl Machine {
     /// The command line that runs `subcommand` on this machine.
     pub fn command(&self, subcommand: &str) -> String {
         if self.is_sandbox {
-            return match subcommand.strip_prefix("restart") {
-                Some(flags) => format!("slipway run{flags}"),
-                None => "slipway run --logs DIRECTORY".into(),
-            };
+            return self.sandbox_command(subcommand);
         }
         let profile = if self.profile.0 == DEFAULT_PROFILE {
             String::new()
@@ -188,6 +191,17 @@ impl Machine {
             format!(" --profile {}", self.profile)
         };
         format!("slipway{profile} {subcommand}")
+    }
+
+    /// What to do about a guest or a supervisor that does not answer.
+    pub fn hint_for_a_hang(&self) -> String {
+        match self.sandbox_name() {
+            Some(name) => format!("`slipway sandbox reset {name}` starts it afresh"),
+            None if self.is_sandbox => {
+                "check the host's load and free memory, and run the command again".into()
+            }
+            None => format!("`{}` cuts its power", self.command("down --force")),
+        }
     }
 
     pub fn check_socket_paths(&self) -> Result<(), Failure> {

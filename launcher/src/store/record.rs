@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::Machine;
 use super::loaded::Loaded;
 use crate::config::cluster::credentials::Credentials;
+use crate::config::isolation::Isolation;
 use crate::config::shares::Shares;
 use crate::config::values::{Memory, Name};
 use crate::config::{MachineSpec, Project, Settings};
@@ -38,6 +39,8 @@ pub struct Record {
     pub temporary_shares: Shares,
     #[serde(default)]
     pub is_sandbox: bool,
+    #[serde(default)]
+    pub isolation: Isolation,
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
@@ -92,6 +95,7 @@ impl Record {
             shares: Shares::default(),
             temporary_shares: Shares::default(),
             is_sandbox: false,
+            isolation: Isolation::default(),
             has_booted: false,
             clusters: BTreeMap::new(),
             image: PathBuf::new(),

@@ -1,26 +1,54 @@
-//! The throwaway machines of `run`, and the snapshots that they are forked from.
+//! Throwaway machines, and the snapshots that they are forked from.
 //!
-//! A sandbox lasts while its command holds the machine's lock. If the command is killed, the
-//! supervisor sees the lock come free, and removes it.
+//! A sandbox lasts while its command holds the machine's lock, and then for as long as its
+//! [`Lifetime`] says, if it has one. So the supervisor removes that of a command which is killed.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use super::{CommandLock, Machine, SANDBOXES};
+use super::{CommandLock, Machine};
+use crate::config::values::Name;
 use crate::platform::atomic_dir::AtomicDir;
 use crate::platform::files;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 
+/// Beside the machines' directories, none of which has a dot.
+const NAMELESS: &str = ".run";
+const NAMED: &str = ".sandboxes";
 const PREPARED: &str = ".prepared";
-const LOCKS: [&str; 2] = ["supervisor", "command"];
+const LOCKS: [&str; 3] = ["supervisor", "activity", "command"];
+const LIFETIME_FORMAT: u32 = 1;
+/// A command may take a lifetime away, and a timer does not count the time for which the host sleeps.
+const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Sandbox {
-    pub machine: Machine,
-    _lock: File,
+/// `sandbox.json`, which a sandbox with a name gets once it is ready. Times are in seconds since 1970.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lifetime {
+    format: u32,
+    pub created: u64,
+    pub expires: u64,
+    pub parent: Option<Name>,
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl Lifetime {
+    pub fn from_now(time_to_live: Duration, parent: Option<Name>) -> Self {
+        let expires = now().saturating_add(time_to_live.as_secs());
+        Self { format: LIFETIME_FORMAT, created: now(), expires, parent }
+    }
+
+    pub fn of(machine: &Machine) -> Option<Self> {
+        serde_json::from_slice(&fs::read(machine.lifetime_file()).ok()?).ok()
+    }
 }
 
 /// Those with a dot are ours in another way.
@@ -31,39 +59,137 @@ fn names_in(directory: PathBuf) -> impl Iterator<Item = String> {
         .filter(|name| !name.contains('.'))
 }
 
+fn sandboxes_in(directory: PathBuf) -> impl Iterator<Item = Machine> {
+    names_in(directory.clone()).map(move |name| Machine::sandbox_at(directory.join(name)))
+}
+
+impl Machine {
+    pub fn named_sandbox(paths: &Paths, name: &Name) -> Self {
+        Self::sandbox_at(paths.machines.join(NAMED).join(&name.0))
+    }
+
+    pub fn named_sandboxes(paths: &Paths) -> impl Iterator<Item = Self> {
+        sandboxes_in(paths.machines.join(NAMED))
+    }
+
+    pub fn sandbox_name(&self) -> Option<Name> {
+        let is_named = self.directory.parent()?.ends_with(NAMED);
+        self.directory.file_name().filter(|_| is_named)?.to_str()?.parse().ok()
+    }
+
+    /// What a sandbox with a name has begun as.
+    pub fn fork_point(&self) -> Snapshot {
+        Snapshot(AtomicDir(self.directory.join("fork-point")))
+    }
+
+    /// Why a sandbox of this name has last ended unasked. It outlasts the directory.
+    pub fn last_failure_file(&self) -> PathBuf {
+        self.directory.with_extension("failure")
+    }
+
+    fn lifetime_file(&self) -> PathBuf {
+        self.directory.join("sandbox.json")
+    }
+
+    /// What comes nearest to a machine's `subcommand`.
+    pub(super) fn sandbox_command(&self, subcommand: &str) -> String {
+        let (verb, rest) = subcommand.split_at(subcommand.find(' ').unwrap_or(subcommand.len()));
+        let line = match (verb, self.sandbox_name()) {
+            ("restart" | "up", Some(name)) if rest.is_empty() => format!("sandbox reset {name}"),
+            ("restart" | "up", Some(_)) => format!("sandbox create NAME{rest}"),
+            ("restart" | "up", None) => format!("run{rest}"),
+            ("ssh", Some(name)) => format!("sandbox exec {name}{rest}"),
+            ("logs", Some(_)) => return format!("less {}", self.console_log().display()),
+            ("ssh" | "logs", None) => "run --logs DIRECTORY".into(),
+            (_, Some(name)) => format!("sandbox delete {name}"),
+            // All that it has comes from its prepared snapshot.
+            (_, None) => "image prune".into(),
+        };
+        format!("slipway {line}")
+    }
+}
+
+/// Removes what a crash of the host has left, or a kill of both a command and its supervisor.
+pub fn sweep(paths: &Paths) -> Result<()> {
+    for other in
+        [NAMELESS, NAMED].into_iter().flat_map(|own| sandboxes_in(paths.machines.join(own)))
+    {
+        if let Some(_command) = other.try_command_lock()?
+            && let Some(_supervisor) = other.try_supervisor_lock()?
+        {
+            remove(&other);
+        }
+    }
+    Ok(())
+}
+
+/// A sandbox whose lock this command has. Unless it has a lifetime, dropping this removes it, so its
+/// machine must then have stopped.
+pub struct Sandbox {
+    pub machine: Machine,
+    _lock: CommandLock,
+}
+
 impl Sandbox {
     pub fn create(paths: &Paths) -> Result<Self> {
-        let all = paths.machines.join(SANDBOXES);
-        // What a crash of the host has left, or a command that was killed before its machine started.
-        for other in names_in(all.clone()).map(|name| Machine::sandbox_at(all.join(name))) {
-            if let Some(_command) = other.try_command_lock()?
-                && let Some(_supervisor) = other.try_supervisor_lock()?
-            {
-                remove(&other);
-            }
-        }
-        let machine = Machine::sandbox_at(all.join(format!("{:08x}", getrandom::u32()?)));
-        machine.check_socket_paths()?;
+        sweep(paths)?;
+        let name = format!("{:08x}", getrandom::u32()?);
+        let machine = Machine::sandbox_at(paths.machines.join(NAMELESS).join(name));
         let lock = machine.try_command_lock()?.context("two sandboxes drew one name")?;
-        files::create_private_directory(&machine.directory)?;
-        Ok(Self { machine, _lock: lock })
+        let sandbox = Self { machine, _lock: CommandLock { _activity: None, _lock: lock } };
+        sandbox.make_directory().map(|()| sandbox)
+    }
+
+    /// It need not exist.
+    pub async fn hold(paths: &Paths, name: &Name, reporter: &Reporter) -> Result<Self> {
+        sweep(paths)?;
+        let machine = Machine::named_sandbox(paths, name);
+        Ok(Self { _lock: machine.lock(reporter).await?, machine })
+    }
+
+    pub fn make_directory(&self) -> Result<()> {
+        let _ = fs::remove_file(self.machine.last_failure_file());
+        self.machine.check_socket_paths()?;
+        files::create_private_directory(&self.machine.directory)
+    }
+
+    /// With none, it ends with this command.
+    pub fn set_lifetime(&self, lifetime: Option<&Lifetime>) -> Result<()> {
+        let file = self.machine.lifetime_file();
+        match lifetime {
+            Some(lifetime) => files::replace(&file, &serde_json::to_vec(lifetime)?),
+            None => Ok(file.exists().then(|| fs::remove_file(file)).transpose().map(drop)?),
+        }
     }
 }
 
-/// Its machine must have stopped.
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        remove(&self.machine);
+        let is_running = matches!(self.machine.try_supervisor_lock(), Ok(None));
+        if !is_running || Lifetime::of(&self.machine).is_none() {
+            remove(&self.machine);
+        }
     }
 }
 
+/// Returns when no command has the sandbox, and its time is over.
 pub async fn until_abandoned(machine: &Machine) {
-    if let Ok(Ok(lock)) = machine.lock_file("command").map(File::open) {
-        let _ = tokio::task::spawn_blocking(move || lock.lock()).await;
+    loop {
+        if let Ok(Ok(lock)) = machine.lock_file("command").map(File::open) {
+            let _ = tokio::task::spawn_blocking(move || lock.lock()).await;
+        }
+        let left = Lifetime::of(machine).map_or(0, |own| own.expires.saturating_sub(now()));
+        if left == 0 {
+            return;
+        }
+        tokio::time::sleep(EXPIRY_CHECK_INTERVAL.min(Duration::from_secs(left))).await;
     }
 }
 
 pub fn remove(machine: &Machine) {
+    if machine.sandbox_name().is_some() {
+        let _ = fs::rename(machine.failure_file(), machine.last_failure_file());
+    }
     let _ = machine.remove_directory();
     LOCKS
         .iter()
@@ -90,5 +216,20 @@ impl Prepared {
         let snapshot = Self::peek(paths, key);
         let lock = Machine::sandbox_at(snapshot.directory().into()).lock(reporter).await?;
         Ok(Self { snapshot, _lock: lock })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_for_a_sandbox_names_a_command_that_does_what_it_says() {
+        let [nameless, named] =
+            [NAMELESS, NAMED].map(|own| Machine::sandbox_at([own, "one"].iter().collect()));
+        assert_eq!(nameless.command("restart --memory 8"), "slipway run --memory 8");
+        assert!(!nameless.hint_for_a_hang().contains('`'));
+        assert_eq!(named.command("ssh -- id"), "slipway sandbox exec one -- id");
+        assert_eq!(named.hint_for_a_hang(), "`slipway sandbox reset one` starts it afresh");
     }
 }

@@ -82,7 +82,13 @@ pub mod parts {
 
     /// Nothing may be writing it.
     pub fn disk(machine: &Machine, directory: &Path) -> Result<()> {
-        disk::copy(&machine.data_disk(), &directory.join(DISK)).context("cannot copy the disk")
+        let (source, target) = (machine.data_disk(), directory.join(DISK));
+        // A sandbox's snapshots end with it, so they need be no plain files that stand alone.
+        match machine.is_sandbox && source.is_dir() {
+            true => fs::create_dir(&target).and_then(|()| disk::layer_over(&source, &target)),
+            false => disk::copy(&source, &target),
+        }
+        .context("cannot copy the disk")
     }
 
     /// Takes what the VMM has written, which may not replace any other part.
@@ -160,6 +166,23 @@ impl Snapshot {
         }?;
         parts::disk(machine, staged.path())?;
         self.0.commit(staged)
+    }
+
+    /// Gives `other` the same contents, without a copy of any where the file system has hard links.
+    pub fn share_with(&self, other: &Self) -> Result<()> {
+        let staged = other.0.stage()?;
+        self.link_all_but_the_disk(staged.path())?;
+        let (source, target) = (self.directory().join(DISK), staged.path().join(DISK));
+        if source.is_dir() {
+            fs::create_dir(&target)?;
+            for layer in fs::read_dir(source)? {
+                let layer = layer?.path();
+                disk::link_or_copy(&layer, &namesake(&layer, &target))?;
+            }
+        } else {
+            disk::link_or_copy(&source, &target)?;
+        }
+        other.0.commit(staged)
     }
 
     fn link_all_but_the_disk(&self, directory: &Path) -> Result<()> {

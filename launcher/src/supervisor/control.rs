@@ -112,7 +112,7 @@ pub async fn ask(machine: &Machine, request: Request) -> Result<Status> {
 }
 
 pub fn unresponsive(machine: &Machine, who: &str) -> Failure {
-    let hint = format!("`{}` cuts the machine's power", machine.command("down --force"));
+    let hint = machine.hint_for_a_hang();
     Failure::new(ErrorCode::Unresponsive, format!("{who} does not answer"), hint)
 }
 

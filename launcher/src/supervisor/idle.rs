@@ -101,8 +101,7 @@ impl Sleeper {
     async fn pause_until_wanted(&self, guest: &Handle) -> Result<()> {
         let (this, guest, runtime) = (self.clone(), guest.clone(), runtime::Handle::current());
         let pause = move || {
-            let is_wanted = || this.sleep.has_leases() || this.stop.borrow().is_some();
-            guest.pause_during(&this.machine.directory, is_wanted, || {
+            guest.pause_during(|| {
                 runtime.block_on(this.until_wanted());
             })
         };

@@ -6,6 +6,7 @@ pub mod control;
 mod datagrams;
 mod descriptors;
 mod docker_proxy;
+mod egress;
 mod exposure;
 pub mod forward;
 mod idle;
@@ -18,6 +19,7 @@ mod services;
 mod shutdown;
 mod sleep;
 mod sync;
+mod tls;
 pub mod web_ports;
 
 use std::fs;

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::balancers::Balancers;
 use super::control::{self, Controls, Stop};
 use super::docker_proxy::DockerProxy;
+use super::egress::EgressProxy;
 use super::idle::Sleeper;
 use super::names::NameProxy;
 use super::ports::Ports;
@@ -88,6 +89,11 @@ pub fn start(
 ) -> Result<Sleeper> {
     let sleep = Sleep::new(record.spec.idle_sleep.0.map(Duration::from_secs));
     let names = start_names(machine, record, launch, &sleep)?;
+    if let Some(restrictions) = record.isolation.restrictions() {
+        let authority = Paths::find(launch.helper.clone())?.authority();
+        let proxy = EgressProxy::new(machine, record, restrictions, authority)?;
+        tokio::spawn(proxy.serve(listen_privately(&machine.egress_socket())?));
+    }
     let clock = Arc::new(Clock::new(Agent::of(machine)));
     let config = &launch.config;
     let api = EngineApi::of(machine, record);

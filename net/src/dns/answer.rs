@@ -8,6 +8,7 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 
 use super::upstream;
+use crate::egress::{Filter, is_plain_label};
 use crate::{Config, GATEWAY, NAME_PROXY, within_domain};
 
 /// Ours, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
@@ -31,7 +32,12 @@ pub(super) enum Transport {
     Stream,
 }
 
-pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<Vec<u8>> {
+pub(super) fn to(
+    query: &[u8],
+    transport: Transport,
+    config: &Config,
+    filter: &Filter,
+) -> Option<Vec<u8>> {
     if query.len() > MAX_QUERY_BYTES {
         return None;
     }
@@ -44,9 +50,17 @@ pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<
     let name = question.qname.to_string().to_ascii_lowercase();
     let wants_address = matches!(question.qtype, QTYPE::TYPE(TYPE::A | TYPE::AAAA));
     let name_servers = &config.name_servers;
+    // A dot within a label would let another domain's name pass for an allowed one.
+    let is_plain = question.qname.get_labels().iter().all(|own| is_plain_label(own.as_ref()));
+    let is_refused = || !(is_plain || filter.passes_whole_queries()) || !filter.may_look_up(&name);
     let addresses = own_addresses(&name, config)
+        .or_else(|| is_refused().then_some(Err(RCODE::NameError)))
         .or_else(|| (wants_address && name_servers.is_empty()).then(|| look_up(&name)));
-    let forwarded = addresses.is_none().then(|| upstream::ask(query, name_servers)).flatten();
+    let forward = || match filter.passes_whole_queries() {
+        true => upstream::ask(query, name_servers),
+        false => upstream::ask(&question_alone(&parsed)?, name_servers),
+    };
+    let forwarded = addresses.is_none().then(forward).flatten();
     let forwarded = forwarded.map(|own| match wants_address {
         true => without_unreachable_ipv6(&own).unwrap_or(own),
         false => own,
@@ -60,6 +74,9 @@ pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<
         None => {}
     }
     let answer = forwarded.or_else(|| reply.build_bytes_vec_compressed().ok())?;
+    if is_plain && wants_address {
+        filter.learn(&name, || addresses_in(&answer));
+    }
 
     let room = match transport {
         Transport::Datagram => {
@@ -73,6 +90,22 @@ pub(super) fn to(query: &[u8], transport: Transport, config: &Config) -> Option<
     reply.answers.clear();
     reply.set_flags(PacketFlag::TRUNCATION);
     reply.build_bytes_vec().ok()
+}
+
+fn question_alone(query: &Packet) -> Option<Vec<u8>> {
+    let mut bare = Packet::new_query(query.id());
+    bare.set_flags(PacketFlag::RECURSION_DESIRED);
+    bare.questions.clone_from(&query.questions);
+    bare.build_bytes_vec().ok()
+}
+
+fn addresses_in(answer: &[u8]) -> Vec<IpAddr> {
+    let address = |record: ResourceRecord| match record.rdata {
+        RData::A(own) => Some(IpAddr::V4(own.address.into())),
+        RData::AAAA(own) => Some(IpAddr::V6(own.address.into())),
+        _ => None,
+    };
+    Packet::parse(answer).into_iter().flat_map(|own| own.answers).filter_map(address).collect()
 }
 
 /// Whether the host could send to `address` now. Finding that out sends nothing.
@@ -127,8 +160,8 @@ fn record<'a>(question: &Question<'a>, address: IpAddr) -> Option<ResourceRecord
 fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
     // The resolver would take a name such as `1234` for an address.
     let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    if name.split('.').all(is_number) || !name.bytes().all(is_plain) {
+    if name.split('.').all(is_number) || !name.split('.').all(|own| is_plain_label(own.as_bytes()))
+    {
         return Err(RCODE::NameError);
     }
     let hints = AddrInfoHints { socktype: libc::SOCK_STREAM, ..AddrInfoHints::default() };
@@ -156,6 +189,7 @@ mod tests {
     use simple_dns::rdata::OPT;
 
     use super::*;
+    use crate::{EgressPolicy, Restrictions};
 
     #[test]
     fn the_users_names_lead_to_addresses_to_the_host_or_to_each_other() {
@@ -206,8 +240,15 @@ mod tests {
             query.build_bytes_vec_compressed().unwrap()
         };
         let seeds = [(NAMES_OF_THE_HOST[0], TYPE::A), ("a.test", TYPE::SRV)].map(seed);
+        let allowed = Some(vec!["*.test".parse().unwrap()]);
+        let egress =
+            EgressPolicy::Restricted(Restrictions { allowed, ..Default::default() }.into());
+        let filters =
+            [config.clone(), Config { egress, ..config.clone() }].map(|own| Filter::new(&own));
         slipway_fuzzing::run(&seeds, |query| {
-            if let Some(answer) = to(query, Transport::Datagram, &config) {
+            for answer in
+                filters.iter().filter_map(|own| to(query, Transport::Datagram, &config, own))
+            {
                 assert_eq!(answer[..2], query[..2]);
             }
         });

@@ -16,6 +16,7 @@ use socket2::Socket;
 
 use self::answer::Transport;
 use crate::Config;
+use crate::egress::Filter;
 
 pub(crate) const PORT: u16 = 53;
 /// Further queries are dropped, and the guest asks again.
@@ -31,6 +32,7 @@ pub(crate) struct Answer {
 
 struct Shared {
     config: Config,
+    filter: Arc<Filter>,
     answers: Sender<Answer>,
     waker: Waker,
 }
@@ -41,9 +43,9 @@ pub(crate) struct Resolver {
 }
 
 impl Resolver {
-    pub fn new(config: &Config, waker: Waker) -> Self {
+    pub fn new(config: &Config, filter: Arc<Filter>, waker: Waker) -> Self {
         let (sender, answers) = mpsc::channel();
-        let shared = Shared { config: config.clone(), answers: sender, waker };
+        let shared = Shared { config: config.clone(), filter, answers: sender, waker };
         Self { shared: Arc::new(shared), answers }
     }
 
@@ -59,7 +61,9 @@ impl Resolver {
     pub fn ask(&self, client: SocketAddr, server: IpAddr, query: &[u8]) {
         let query = query.to_vec();
         let _ = self.spawn(move |shared| {
-            if let Some(message) = answer::to(&query, Transport::Datagram, &shared.config) {
+            if let Some(message) =
+                answer::to(&query, Transport::Datagram, &shared.config, &shared.filter)
+            {
                 let _ = shared.answers.send(Answer { client, server, message });
                 let _ = shared.waker.wake();
             }
@@ -78,7 +82,8 @@ impl Resolver {
         ours.set_write_timeout(Some(STREAM_IDLE_LIMIT))?;
         self.spawn(move |shared| {
             while let Ok(query) = upstream::read_message(&ours)
-                && let Some(answer) = answer::to(&query, Transport::Stream, &shared.config)
+                && let Some(answer) =
+                    answer::to(&query, Transport::Stream, &shared.config, &shared.filter)
                 && upstream::write_message(&ours, &answer).is_ok()
             {}
         })?;

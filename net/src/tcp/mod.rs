@@ -17,16 +17,16 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use self::flow::Flow;
 use self::wire::Wire;
-use crate::dns::{self, Resolver};
+use crate::icmp::{self, Unreachable};
 use crate::link::Link;
 use crate::packet::Packet;
 use crate::stack::Watcher;
-use crate::{GATEWAY, GATEWAY_IPV6, icmp, is_own};
+use crate::{GATEWAY, GATEWAY_IPV6};
 
 /// Further connections are refused.
 const MAX_CONNECTIONS: usize = 8192;
 /// The guest's own probes end at this stack, so the host must find out that a peer is out of reach.
-const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
+pub const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(15))
     .with_retries(8);
@@ -116,7 +116,7 @@ fn ack_before_a_closed_window(packet: &Packet, segment: &TcpPacket<&[u8]>) -> Op
     Some(packet.header.before(&ack.into_inner()))
 }
 
-fn dial(address: SocketAddr) -> io::Result<Socket> {
+pub(crate) fn dial(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
@@ -145,12 +145,11 @@ impl Connections {
         }
     }
 
-    /// Takes a segment from the guest. `host` is the host's name for its destination.
+    /// Takes a segment from the guest. `open` gives the host's end of a new connection, unless that is forbidden.
     pub fn receive(
         &mut self,
         packet: &Packet,
-        host: SocketAddr,
-        resolver: &Resolver,
+        open: impl FnOnce() -> Result<io::Result<Socket>, Unreachable>,
         watcher: &mut Watcher,
         link: &mut Link,
     ) {
@@ -183,10 +182,9 @@ impl Connections {
         if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
             return self.endpoint.reset(bytes, link);
         }
-        let socket = if is_own(key.remote.ip()) && key.remote.port() == dns::PORT {
-            resolver.open_stream()
-        } else {
-            dial(host)
+        let socket = match open() {
+            Ok(socket) => socket,
+            Err(reason) => return link.refuse(packet, reason),
         };
         match socket
             .and_then(|s| Ok((watcher.watch(&s, Interest::READABLE | Interest::WRITABLE)?, s)))

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use simple_dns::TYPE;
 use slipway_fuzzing::{fields, joined, pieces};
-use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Opening, Stack};
+use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Opening, Restrictions, Stack};
 
 use crate::{ip_frame, ipv6, listen, query};
 
@@ -86,7 +86,9 @@ fn fuzz_packets() {
     // It sends each query back, which is not a sound answer either.
     let name_server = UdpSocket::bind("127.0.0.1:0").unwrap();
     let name_servers = vec![name_server.local_addr().unwrap()];
-    let egress = EgressPolicy::Restricted(vec![Opening::HostPort(port)]);
+    let egress = EgressPolicy::Restricted(
+        Restrictions { openings: vec![Opening::HostPort(port)], ..Restrictions::default() }.into(),
+    );
     thread::spawn(move || {
         let mut query = [0; 2048];
         while let Ok((length, client)) = name_server.recv_from(&mut query) {

@@ -1,5 +1,6 @@
 //! The stack against a guest made of smoltcp, and servers on the host's loopback.
 
+mod allow_list;
 mod forgotten_flows;
 mod fuzzing;
 mod ipv6;
@@ -7,8 +8,10 @@ mod lost_segments;
 #[cfg(target_os = "linux")]
 mod namespaces;
 
+use std::borrow::BorrowMut;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -86,6 +89,7 @@ impl Guest {
         );
         let own = [IpCidr::new(GUEST.into(), 24), IpCidr::new(GUEST_IPV6.into(), 64)];
         interface.update_ip_addrs(|addresses| addresses.extend(own));
+        interface.routes_mut().add_default_ipv4_route(GATEWAY).unwrap();
         interface.routes_mut().add_default_ipv6_route(GATEWAY_IPV6).unwrap();
         Self { cable, interface, sockets: SocketSet::new(Vec::new()) }
     }
@@ -232,7 +236,8 @@ fn ip_frame(protocol: u8, payload: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-fn exchange_frame(mut stack: Stack, frame: &[u8]) -> Vec<u8> {
+fn exchange_frame(mut stack: impl BorrowMut<Stack>, frame: &[u8]) -> Vec<u8> {
+    let stack = stack.borrow_mut();
     stack.receive(frame);
     loop {
         stack.poll().unwrap();
@@ -243,11 +248,14 @@ fn exchange_frame(mut stack: Stack, frame: &[u8]) -> Vec<u8> {
     }
 }
 
+fn udp_frame(port: u16, payload: &[u8]) -> Vec<u8> {
+    let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
+    ip_frame(17, &[header.as_flattened(), payload].concat())
+}
+
 /// Returns the IP protocol and payload of the answer.
 fn send_udp(config: &Config, port: u16, payload: &[u8]) -> (u8, Vec<u8>) {
-    let header = [4000, port, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
-    let frame = ip_frame(17, &[header.as_flattened(), payload].concat());
-    let answer = exchange_frame(Stack::new(config, false).unwrap(), &frame);
+    let answer = exchange_frame(Stack::new(config, false).unwrap(), &udp_frame(port, payload));
     (answer[23], answer[34..].to_vec())
 }
 
@@ -279,15 +287,14 @@ fn addresses_come_from_the_hosts_resolver() {
 fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
     let query = query("host.docker.internal", TYPE::A);
     let (_listener, port) = listen();
-    for egress in [EgressPolicy::Open, EgressPolicy::Restricted(Vec::new())] {
+    for egress in [EgressPolicy::Open, EgressPolicy::Restricted(Box::default())] {
         for server in [NAME_SERVER, GATEWAY] {
             let mut guest = Guest::new(&Config { egress: egress.clone(), ..Config::default() });
             let handle = guest.dial_at(server, 53);
             let reply = guest.exchange(&[handle], &[&[0, query.len() as u8], &query[..]].concat());
             assert!(reply[0].ends_with(&GATEWAY.octets()));
 
-            let header = [4000, 53, 8 + query.len() as u16, 0].map(u16::to_be_bytes);
-            let mut frame = ip_frame(17, &[header.as_flattened(), &query].concat());
+            let mut frame = udp_frame(53, &query);
             frame[30..34].copy_from_slice(&server.octets());
             let answer = exchange_frame(Stack::new(&Config::default(), false).unwrap(), &frame);
             assert!(answer[26..30] == server.octets() && answer.ends_with(&GATEWAY.octets()));
@@ -299,26 +306,29 @@ fn the_name_server_is_not_the_host_and_saved_guests_still_have_the_gateway() {
     assert_eq!((refusal[23], refusal[34], refusal[35]), (1, 3, 1), "host unreachable");
 }
 
-/// Answers every question with a text of 750 bytes.
-fn wordy_name_server() -> SocketAddr {
+/// Answers every question with `data`, and passes on each query that it gets.
+fn name_server(data: RData<'static>) -> (SocketAddr, Receiver<Vec<u8>>) {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = socket.local_addr().unwrap();
+    let (heard, queries) = mpsc::channel();
     thread::spawn(move || {
-        let mut buffer = [0; 512];
-        let word = "x".repeat(250);
+        let mut buffer = [0; 2048];
         while let Ok((length, client)) = socket.recv_from(&mut buffer) {
+            let _ = heard.send(buffer[..length].to_vec());
             let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
-            let text = (0..3).fold(TXT::new(), |text, _| text.with_string(&word).unwrap());
-            reply.answers.push(ResourceRecord::new(
-                Name::new_unchecked("a.test"),
-                CLASS::IN,
-                1,
-                RData::TXT(text),
-            ));
+            let name = reply.questions[0].qname.clone();
+            reply.answers.push(ResourceRecord::new(name, CLASS::IN, 1, data.clone()));
             socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
         }
     });
-    address
+    (address, queries)
+}
+
+/// Answers every question with a text of 750 bytes.
+fn wordy_name_server() -> SocketAddr {
+    let word = "x".repeat(250);
+    let text = (0..3).fold(TXT::new(), |text, _| text.with_string(&word).unwrap());
+    name_server(RData::TXT(text.into_owned())).0
 }
 
 #[test]

@@ -1,16 +1,16 @@
 //! Hosts whose network changes, each in a network namespace of its own.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket};
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Packet, RCODE, ResourceRecord, TYPE};
+use simple_dns::{Packet, RCODE, TYPE};
 use slipway_net::{Config, GATEWAY_IPV6};
 
 use crate::forgotten_flows::dial_again;
-use crate::{Guest, echo, ip_frame, ipv6, listen, pattern, query, send_udp};
+use crate::{Guest, echo, ip_frame, ipv6, listen, name_server, pattern, query, send_udp};
 
 fn run(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
@@ -68,28 +68,14 @@ fn conversations_follow_the_host_to_its_new_address() {
 
 const IPV6_SERVER: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 9);
 
-/// Gives every name the address of that server.
-fn name_server() -> SocketAddr {
-    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    let address = socket.local_addr().unwrap();
-    thread::spawn(move || {
-        let mut buffer = [0; 512];
-        while let Ok((length, client)) = socket.recv_from(&mut buffer) {
-            let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
-            let name = reply.questions[0].qname.clone();
-            let data = RData::AAAA(IPV6_SERVER.into());
-            reply.answers.push(ResourceRecord::new(name, CLASS::IN, 1, data));
-            socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
-        }
-    });
-    address
-}
-
 #[test]
 #[ignore = "needs a user namespace, which `tests/run` makes"]
 fn ipv6_and_its_addresses_come_and_go_with_the_hosts() {
     enter_a_new_network();
-    let config = Config { name_servers: vec![name_server()], ..Config::default() };
+    let config = Config {
+        name_servers: vec![name_server(RData::AAAA(IPV6_SERVER.into())).0],
+        ..Config::default()
+    };
     let addresses = || {
         let (_, datagram) = send_udp(&config, 53, &query("six.test", TYPE::AAAA));
         let answer = Packet::parse(&datagram[8..]).unwrap();

@@ -2,6 +2,7 @@
 //! `bench.json` and `bench.svg`. Without hardware virtualization most of it runs in the emulated host.
 
 mod chart;
+mod egress;
 mod machines;
 mod names;
 mod ports;
@@ -27,17 +28,19 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 14] = [
     ("up", machines::beside_stock),
     ("ports", ports::range_beside_none),
     ("names", names::beside_a_published_port),
     ("rebuild", rebuild::beside_kind_load),
+    ("egress", egress::proxied_beside_direct),
     ("boot", vmm::boot),
     ("block", vmm::block),
     ("restore", machines::restored),
     ("wake", machines::woken),
     ("idle", machines::idle),
     ("forks", sandboxes::forks),
+    ("fork", sandboxes::fork_beside_restore),
     ("container", sandboxes::with_a_container),
     ("cluster", sandboxes::with_a_cluster),
 ];
@@ -66,7 +69,7 @@ fn main() -> Result<ExitCode> {
     // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
     let (here, nested): (Vec<Part>, Vec<Part>) =
         (PARTS.into_iter()).filter(|(name, _)| wants(name)).partition(|(name, _)| {
-            has_hardware_kvm() || ["up", "ports", "names", "rebuild"].contains(name)
+            has_hardware_kvm() || ["up", "ports", "names", "rebuild", "egress"].contains(name)
         });
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
     for (_, measure) in here {

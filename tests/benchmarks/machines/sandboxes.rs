@@ -47,6 +47,7 @@ fn warm_beside_cold(
     settings: &Value,
     cold_rounds: usize,
     (command, word): (&str, &str),
+    target: f64,
 ) -> Result<Vec<Row>> {
     let (mut home, first) = prepare(kit, settings.clone())?;
     let mut cold = vec![first];
@@ -64,7 +65,7 @@ fn warm_beside_cold(
     }
     let warm = Sample::new("warm", warm);
     let cold = Sample::new("made from nothing", cold);
-    Ok(vec![Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(0.05))])
+    Ok(vec![Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(target))])
 }
 
 fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
@@ -92,20 +93,20 @@ fn running_a_container(kit: &Kit) -> Value {
 }
 
 pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
-    warm_beside_cold(kit, &running_a_container(kit), ROUNDS, ("docker ps", "Up "))
+    warm_beside_cold(kit, &running_a_container(kit), ROUNDS, ("docker ps", "Up "), 0.05)
 }
 
 pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
     let (home, _) = prepare(kit, running_a_container(kit))?;
-    let mut four = Vec::new();
+    let mut eight = Vec::new();
     let mut one = Vec::new();
     for _ in 0..ROUNDS {
-        four.push(memory_of_forks(&home, 4)?);
+        eight.push(memory_of_forks(&home, 8)?);
         one.push(memory_of_forks(&home, 1)?);
     }
-    let four = Sample::new("four", four);
+    let eight = Sample::new("eight", eight);
     let one = Sample::new("one", one);
-    Ok(vec![Row::new("Host memory of idle forks", "MiB", four, one, Target::AtMost(2.0))])
+    Ok(vec![Row::new("Host memory of idle forks", "MiB", eight, one, Target::AtMost(2.0))])
 }
 
 pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
@@ -113,5 +114,23 @@ pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
     // Under two layers of emulation each takes a quarter of an hour.
     let cold_rounds = if crate::is_emulated() { 1 } else { ROUNDS };
     let settings = json!({ "memory": "4G", "kubernetes": kubernetes });
-    warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"))
+    warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"), 0.02)
+}
+
+pub fn fork_beside_restore(kit: &Kit) -> Result<Vec<Row>> {
+    let (home, _) = prepare(kit, running_a_container(kit))?;
+    let seconds = |words: &str| {
+        let start = Instant::now();
+        home.words(&format!("slipway {words}")).current_dir(home.path("project")).text();
+        start.elapsed().as_secs_f64()
+    };
+    ["sandbox create base", "up", "snapshot save", "down --force"].map(seconds);
+    let round = |_| {
+        ["sandbox fork base one", "sandbox delete one", "snapshot restore", "down --force"]
+            .map(seconds)
+    };
+    let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    let fork = Sample::column("sandbox fork", &rounds, 0);
+    let restore = Sample::column("snapshot restore", &rounds, 2);
+    Ok(vec![Row::new("Until the copy answers", "s", fork, restore, Target::AtMost(2.0))])
 }

@@ -2,7 +2,6 @@
 //! It has kind's node image, kind's load balancer, and BusyBox.
 
 mod kind_node;
-mod name_server;
 mod storage;
 mod tokens;
 
@@ -59,7 +58,7 @@ impl Hub {
             name: format!("{HOST}:{port}"),
             node_image,
             tokens,
-            name_server: name_server::serve()?.to_string(),
+            name_server: crate::name_server::serve(&[(HOST, ADDRESS)])?.0.to_string(),
             registry: serve.stdout(log.try_clone()?).stderr(log).spawn()?,
         };
         home.eventually("the registry listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());

@@ -41,8 +41,8 @@ fn answer(mut client: &TcpStream) -> io::Result<()> {
     let mut request = [0];
     client.read_exact(&mut request)?;
     match &request {
-        b"d" => pour(client),
-        b"u" => client.write_all(&drain(client)?.to_le_bytes()),
+        b"<" => pour(client),
+        b">" => client.write_all(&drain(client)?.to_le_bytes()),
         _ => {
             let mut all = Vec::new();
             client.read_to_end(&mut all)?;
@@ -94,9 +94,9 @@ pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
     };
     let bytes = match kind {
         "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),
-        "down" => drain(&dial(b"d")?)?,
+        "down" => drain(&dial(b"<")?)?,
         "up" => {
-            let mut stream = dial(b"u")?;
+            let mut stream = dial(b">")?;
             let mut count = [0; 8];
             pour(&stream)?;
             stream.read_exact(&mut count)?;

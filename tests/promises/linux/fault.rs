@@ -29,7 +29,9 @@ impl Fault {
             Self::KillCommand => command,
             Self::KillSupervisor => world.processes("\0__supervise\0"),
             Self::KillVmm => {
-                [world.processes("\0-nodefaults\0"), world.processes("\0__vmm\0")].concat()
+                let role =
+                    if command[0].as_raw() % 2 == 0 { "\0-nodefaults\0" } else { "\0__devices\0" };
+                [world.processes(role), world.processes("\0__vmm\0")].concat()
             }
             Self::KillAll => [command, world.processes("")].concat(),
             Self::FillDisk => Vec::new(),

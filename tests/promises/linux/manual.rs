@@ -11,8 +11,20 @@ use super::mock::serve;
 use super::world::World;
 
 /// The mock runs no container, and no test reaches the makers' releases. Other tests have these commands.
-const NOT_FOR_THE_MOCK: [&str; 9] =
-    ["--ingress", "--selftest", "debug", "forward", "proxy", "ssh", "tools", "trust", "volume"];
+const NOT_FOR_THE_MOCK: [&str; 12] = [
+    "--in-guest",
+    "--ingress",
+    "--selftest",
+    "cp",
+    "exec",
+    "debug",
+    "forward",
+    "proxy",
+    "ssh",
+    "tools",
+    "trust",
+    "volume",
+];
 
 /// What the examples take for granted.
 fn set_up(world: &World) {

@@ -11,11 +11,13 @@ mod ledger;
 mod manual;
 mod mirror;
 mod mock;
+mod named_sandboxes;
 mod random_commands;
 mod recovery;
 mod runner;
 mod sharing;
 mod users_files;
+mod ways_out;
 mod world;
 
 use std::process::ExitCode;
@@ -54,6 +56,18 @@ pub fn main() -> ExitCode {
             true,
             lan::a_client_from_elsewhere_is_never_taken_for_the_loopback,
         ),
+        trial(
+            "guest::the_guests_root_finds_no_way_out_and_never_has_a_secret",
+            Guest::Real,
+            true,
+            ways_out::the_guests_root_finds_no_way_out_and_never_has_a_secret,
+        ),
+        trial("a_few_kills_leave_no_sandbox", Guest::Mock, false, |world| {
+            named_sandboxes::kill_at_random(world, 10)
+        }),
+        trial("processes::kills_leave_no_sandbox", Guest::Mock, true, |world| {
+            named_sandboxes::kill_at_random(world, 200)
+        }),
         trial("processes::faults_lose_nothing", Guest::Mock, true, |world| runner::run(world, 500)),
         trial(
             "guest::a_full_disk_pauses_the_guest",
@@ -88,6 +102,7 @@ pub fn main() -> ExitCode {
         recovery::damage_to_one_file_is_named_and_spares_the_rest,
         recovery::a_cluster_is_made_beside_one_that_is_broken,
         recovery::a_nearly_full_disk_of_the_host_is_named,
+        named_sandboxes::sandboxes_are_forked_and_reset_and_end_in_time,
         manual::the_manuals_commands_run,
         defaults::a_project_needs_consent_and_its_values_do_not_outlast_it,
         defaults::a_restore_widens_nothing_and_keeps_the_contexts,

@@ -47,7 +47,7 @@ pub fn what_does_not_answer_is_called_that_and_can_be_ended(world: &World) {
         .env("SLIPWAY_STALL_SECONDS", "1")
         .fails(1, &["does not answer", "down --force"]);
     let said = world.command("slipway down").outcome();
-    let note = "note: the guest does not answer; `slipway down --force` cuts the power";
+    let note = "note: the guest does not answer; `slipway down --force` cuts its power";
     assert!(
         said.code == Some(0)
             && said.stderr.contains(note)

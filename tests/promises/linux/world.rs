@@ -69,6 +69,15 @@ impl World {
         command
     }
 
+    /// Gives the directory `project` the settings of the home directory, and these.
+    pub fn configure_project(&self, further: serde_json::Value) {
+        let mut settings: serde_json::Value =
+            serde_json::from_slice(&fs::read(self.home.path("slipway.yaml")).unwrap()).unwrap();
+        settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
+        fs::create_dir_all(self.home.path("project")).unwrap();
+        self.home.configure("project", settings);
+    }
+
     /// Those of this home that have `word` in their arguments.
     pub fn processes(&self, word: &str) -> Vec<Pid> {
         let number = |process: std::path::PathBuf| {
@@ -121,5 +130,9 @@ impl Drop for World {
     fn drop(&mut self) {
         self.disk.make_room();
         self.command("slipway delete --force").outcome();
+        // Those of sandboxes, whose files go with the disk.
+        self.processes("\0__supervise\0")
+            .into_iter()
+            .for_each(|own| _ = nix::sys::signal::kill(own, nix::sys::signal::SIGKILL));
     }
 }

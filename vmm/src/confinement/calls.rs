@@ -23,7 +23,7 @@ const ALLOWED: &[&[libc::c_long]] = &[
     // Descriptors.
     calls!(SYS_read SYS_readv SYS_write SYS_writev SYS_close SYS_fcntl SYS_flock SYS_ppoll
         SYS_eventfd2 SYS_epoll_create1 SYS_epoll_ctl SYS_epoll_pwait SYS_timerfd_create
-        SYS_timerfd_settime SYS_io_uring_setup SYS_io_uring_register SYS_io_uring_enter),
+        SYS_timerfd_settime SYS_io_uring_enter),
     // Sockets.
     calls!(SYS_socketpair SYS_accept4 SYS_bind SYS_connect SYS_shutdown SYS_getsockname
         SYS_getpeername SYS_getsockopt SYS_setsockopt SYS_recvfrom SYS_recvmsg SYS_sendto

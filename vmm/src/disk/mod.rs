@@ -43,8 +43,13 @@ pub fn link_or_copy(source: &Path, target: &Path) -> io::Result<()> {
     fs::hard_link(source, target).or_else(|_| copy(source, target))
 }
 
-/// Makes the empty `directory` a disk that begins as the raw file `base`, whatever its size at once.
+/// Makes the empty `directory` a disk that begins as `base`. That takes no time for a raw file, and
+/// for layers that of copying what has been written to them.
 pub fn layer_over(base: &Path, directory: &Path) -> io::Result<()> {
+    if base.is_dir() {
+        link_or_copy(&base.join(BASE), &directory.join(BASE))?;
+        return [TOP, MAP].iter().try_for_each(|own| copy(&base.join(own), &directory.join(own)));
+    }
     link_or_copy(base, &directory.join(BASE))?;
     File::create_new(directory.join(TOP))?.set_len(base.metadata()?.len())?;
     Map::create(&directory.join(MAP))

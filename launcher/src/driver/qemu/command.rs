@@ -1,19 +1,15 @@
 //! QEMU's command line. It uses our disk, network, vsock and file devices by vhost-user.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use slipway_images::Architecture;
-use slipway_vmm::virtio::{Device, vhost_user};
-use slipway_vmm::{VmConfig, devices};
+use slipway_vmm::VmConfig;
 
+use super::devices::{self, Served};
 use super::version::{QemuVersion, qemu_program};
-use crate::driver::process::Vm;
 
 /// The board and the processor, without the features that make an emulated guest slower.
 const MODELS: [&str; 2] = match Architecture::HOST {
@@ -36,44 +32,6 @@ const FIRST_WITH_NETWORK_VECTORS: QemuVersion = QemuVersion(10, 0);
 /// A comma would end the value of one of QEMU's options.
 fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
-}
-
-/// The devices that QEMU uses by vhost-user, each with its socket. Dropping this waits until they are closed.
-#[derive(Default)]
-struct VhostUserServers {
-    backends: vhost_user::Backends,
-    threads: Vec<(PathBuf, JoinHandle<()>)>,
-}
-
-impl VhostUserServers {
-    /// Serves `device` at `path`, and returns the option by which QEMU connects to it.
-    fn serve(&mut self, name: &str, device: Box<dyn Device>, path: &Path) -> Result<String> {
-        let _ = fs::remove_file(path);
-        let listener = UnixListener::bind(path)
-            .with_context(|| format!("cannot listen at {}", path.display()))?;
-        let backends = self.backends.clone();
-        let serve = move || {
-            if let Err(error) =
-                listener.accept().and_then(|(socket, _)| backends.serve(device, socket))
-            {
-                let _ = writeln!(io::stderr(), "a vhost-user device has stopped: {error}");
-            }
-        };
-        self.threads.push((path.into(), thread::spawn(serve)));
-        Ok(format!("socket,id={name},path={}", option_value(path)))
-    }
-}
-
-impl Drop for VhostUserServers {
-    fn drop(&mut self) {
-        for (socket, thread) in self.threads.drain(..) {
-            // In case QEMU never came for it.
-            let is_gone = UnixStream::connect(&socket).is_err() && !socket.exists();
-            if !is_gone {
-                let _ = thread.join();
-            }
-        }
-    }
 }
 
 fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
@@ -99,9 +57,8 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
     Ok(())
 }
 
-pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
+pub fn of(config: &VmConfig, version: QemuVersion) -> Result<Command> {
     let mut qemu = Command::new(qemu_program());
-    let mut servers = VhostUserServers::default();
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -121,18 +78,9 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
         &format!("memory-backend-memfd,id=ram,share=on,size={}", config.memory_bytes),
     ]);
     add_boot_files(&mut qemu, config)?;
-    for (index, disk) in config.disks.iter().enumerate() {
-        // A machine's own, which may have layers, and must outlast a full disk of the host's.
-        if let Some(vsock) = config.vsock.as_ref().filter(|_| !disk.read_only) {
-            let name = format!("disk{index}");
-            let socket = vsock.socket.with_file_name(format!("{name}.sock"));
-            qemu.args(["-chardev", &servers.serve(&name, devices::disk(disk)?, &socket)?]);
-            qemu.args([
-                "-device",
-                &format!("vhost-user-blk-pci,chardev={name},num-queues=1,queue-size=256"),
-            ]);
-            continue;
-        }
+    let served = devices::served(config);
+    let is_qemus = |(_, disk): &(_, &slipway_vmm::Disk)| disk.read_only || served.is_empty();
+    for (index, disk) in config.disks.iter().enumerate().filter(is_qemus) {
         let access = if disk.read_only { "readonly=on" } else { "discard=unmap,werror=report" };
         qemu.args([
             "-drive",
@@ -143,35 +91,24 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
         ]);
         qemu.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
     }
-    if let Some(vsock) = &config.vsock {
-        let beside = |name: &str| vsock.socket.with_file_name(name);
-        qemu.args([
-            "-chardev",
-            &servers.serve("vsock", devices::vsock(vsock)?, &beside("vsock.sock"))?,
-        ]);
-        qemu.args(["-device", "vhost-user-vsock-pci,chardev=vsock"]);
-        if let Some(network) = &config.network {
-            let mac = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-            qemu.args([
-                "-chardev",
-                &servers.serve("net", devices::network(network), &beside("net.sock"))?,
-            ]);
-            qemu.args(["-netdev", "vhost-user,id=net,chardev=net"]);
-            let vectors = if version < FIRST_WITH_NETWORK_VECTORS { ",vectors=0" } else { "" };
-            qemu.args([
-                "-device",
-                &format!("virtio-net-pci,netdev=net,mac={mac},romfile={vectors}"),
-            ]);
-        }
-    }
-    for share in &config.shares {
-        let tag = &share.tag;
-        let socket = share.changes_socket.with_extension("vu");
-        qemu.args(["-chardev", &servers.serve(tag, devices::share(share)?, &socket)?]);
-        qemu.args([
-            "-device",
-            &format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=512"),
-        ]);
+    for (name, socket, device) in served {
+        qemu.args(["-chardev", &format!("socket,id={name},path={}", option_value(&socket))]);
+        let device = match device {
+            Served::Disk(_) => {
+                format!("vhost-user-blk-pci,chardev={name},num-queues=1,queue-size=256")
+            }
+            Served::Vsock(_) => format!("vhost-user-vsock-pci,chardev={name}"),
+            Served::Share(_) => {
+                format!("vhost-user-fs-pci,chardev={name},tag={name},queue-size=512")
+            }
+            Served::Network(_) => {
+                qemu.args(["-netdev", &format!("vhost-user,id={name},chardev={name}")]);
+                let mac = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+                let vectors = if version < FIRST_WITH_NETWORK_VECTORS { ",vectors=0" } else { "" };
+                format!("virtio-net-pci,netdev={name},mac={mac},romfile={vectors}")
+            }
+        };
+        qemu.args(["-device", &device]);
     }
     qemu.args([
         "-device",
@@ -179,6 +116,5 @@ pub fn start(config: &VmConfig, version: QemuVersion) -> Result<Vm> {
         "-device",
         "virtio-balloon-pci,free-page-reporting=on",
     ]);
-    let vm = Vm::spawn(qemu).with_context(|| format!("cannot run {}", qemu_program()))?;
-    Ok(vm.served_by(servers.backends.clone()).outlived_by(servers))
+    Ok(qemu)
 }

@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 mod command;
+#[cfg(target_os = "linux")]
+pub mod devices;
 pub mod version;
 
 use anyhow::Result;
@@ -40,7 +42,16 @@ impl Driver for Qemu {
 
     #[cfg(target_os = "linux")]
     fn start(&self, launch: &Launch) -> Result<Vm> {
-        command::start(&launch.config, serde_json::from_value(launch.details.clone())?)
+        use anyhow::Context;
+
+        let qemu = command::of(&launch.config, serde_json::from_value(launch.details.clone())?)?;
+        let needs_devices = !devices::served(&launch.config).is_empty();
+        let devices = needs_devices
+            .then(|| super::device_process::DeviceProcess::start(launch))
+            .transpose()?;
+        let vm =
+            Vm::spawn(qemu).with_context(|| format!("cannot run {}", version::qemu_program()))?;
+        Ok(vm.with_devices(devices))
     }
 
     #[cfg(not(target_os = "linux"))]

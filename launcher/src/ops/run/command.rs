@@ -1,8 +1,10 @@
 //! The user's command: its variables, its signals and its time limit.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -12,8 +14,8 @@ use tokio::process::Command;
 use tokio::signal::unix::SignalKind;
 use tokio::sync::mpsc;
 
-use super::options::RunOptions;
 use crate::agent::Agent;
+use crate::config::isolation;
 use crate::engine;
 use crate::integrations::ssh;
 use crate::ops::connect::ClientEnvironment;
@@ -36,32 +38,57 @@ const TIMED_OUT: u8 = 124;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const PORT_INTERVAL: Duration = Duration::from_millis(100);
-const PID_FILE: &str = "/run/slipway/run.pid";
+
+pub struct Job<'a> {
+    pub command: &'a [String],
+    /// The guest's directory for it, unless it runs on the host.
+    pub in_guest: Option<PathBuf>,
+    pub timeout: Option<Duration>,
+    pub variables: Vec<(String, String)>,
+    /// For its standard output and error, in place of this process's. It then has no input.
+    pub output: Option<[File; 2]>,
+}
+
+impl Job<'_> {
+    fn output(&self) -> io::Result<Option<[File; 2]>> {
+        self.output
+            .as_ref()
+            .map(|[one, other]| Ok([one.try_clone()?, other.try_clone()?]))
+            .transpose()
+    }
+}
 
 /// Returns its exit code.
 pub async fn run(
     machine: &Machine,
     record: &Record,
-    options: &RunOptions,
+    job: &Job<'_>,
     helper: &Path,
     reporter: &Reporter,
 ) -> Result<u8> {
     let signals = listen()?;
-    let limit = options.timeout;
-    if options.in_guest {
-        let argv = in_guest(record, &options.command)?;
+    let limit = job.timeout;
+    if let Some(directory) = &job.in_guest {
+        let pid_file = format!("/run/slipway/run-{:08x}.pid", getrandom::u32()?);
+        let argv = in_guest(record, job, directory, &pid_file);
         let engine = engine::of(record.spec.engine);
         let send = async |signal: Signal| {
-            let kill = engine.script(r#"kill -s "$1" "$(<"$2")""#, &[signal.as_str(), PID_FILE]);
+            let kill = engine.script(r#"kill -s "$1" "$(<"$2")""#, &[signal.as_str(), &pid_file]);
             let _ = Agent::of(machine).run(kill).await;
         };
-        return follow(ssh::run(machine, &argv, None), send, signals, limit, reporter).await;
+        let ended = async {
+            match job.output()? {
+                Some(files) => ssh::run_into(machine, &argv, files).await,
+                None => ssh::run(machine, &argv, None).await,
+            }
+        };
+        return follow(ended, send, signals, limit, reporter).await;
     }
     check_ports(machine, Request::RefreshPorts).await?;
-    let mut child = match on_the_host(machine, record, helper, &options.command)?.spawn() {
+    let mut child = match on_the_host(machine, record, helper, job)?.spawn() {
         Ok(child) => child,
         Err(error) => {
-            reporter.say(&format!("error: cannot run {}: {error}", options.command[0]));
+            reporter.say(&format!("error: cannot run {}: {error}", job.command[0]));
             return Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN });
         }
     };
@@ -146,21 +173,23 @@ async fn follow(
     Ok(TIMED_OUT)
 }
 
-fn on_the_host(
-    machine: &Machine,
-    record: &Record,
-    helper: &Path,
-    argv: &[String],
-) -> Result<Command> {
+fn on_the_host(machine: &Machine, record: &Record, helper: &Path, job: &Job) -> Result<Command> {
     let ClientEnvironment { set, unset, programs } =
         ClientEnvironment::of(machine, record, helper)?;
-    let mut command = Command::new(&argv[0]);
+    let mut command = Command::new(&job.command[0]);
     // Even with no cluster or no Docker API, so that no client finds the user's own.
     command
-        .args(&argv[1..])
+        .args(&job.command[1..])
         .env("KUBECONFIG", machine.kubeconfig())
         .env("DOCKER_HOST", machine.docker_host());
-    command.envs(set);
+    command.envs(set).envs(job.variables.iter().cloned());
+    // Or `docker run -e NAME` would carry the value into the guest.
+    command.envs(
+        record.isolation.secrets.0.keys().map(|name| (&name.0, isolation::placeholder(name))),
+    );
+    if let Some([output, errors]) = job.output()? {
+        command.stdin(Stdio::null()).stdout(output).stderr(errors);
+    }
     for name in unset {
         command.env_remove(name);
     }
@@ -180,15 +209,14 @@ fn on_the_host(
 }
 
 /// As root, who can write the shared directory whatever the user's number on the host.
-fn in_guest(record: &Record, argv: &[String]) -> Result<Vec<String>> {
+fn in_guest(record: &Record, job: &Job, directory: &Path, pid_file: &str) -> Vec<String> {
     let engine = engine::of(record.spec.engine);
-    let directory = std::env::current_dir()?;
     let socket = format!("unix://{}", engine.service().socket);
-    let script = format!(r#"echo $$ >{PID_FILE} && cd "$0" && exec "$@""#);
-    let variables =
-        engine.command(&[]).environment.into_iter().map(|(name, value)| format!("{name}={value}"));
+    let script = format!(r#"echo $$ >{pid_file} && cd "$0" && exec "$@""#);
+    let variables = engine.command(&[]).environment.into_iter().chain(job.variables.clone());
+    let variables = variables.map(|(name, value)| format!("{name}={value}"));
     let mut words = Vec::from(["sudo", "--preserve-env", "--set-home", "env"].map(String::from));
     words.extend(variables.chain([format!("DOCKER_HOST={socket}")]));
     words.extend(["sh".into(), "-c".into(), script, directory.to_string_lossy().into()]);
-    Ok([&words, argv].concat())
+    [&words, job.command].concat()
 }

@@ -8,16 +8,17 @@ use anyhow::Result;
 use slipway_images::{sha256_of_bytes, sha256_of_reader};
 
 use crate::cluster;
-use crate::config::{MountRules, certificates, environment};
+use crate::config::{MountRules, environment};
 use crate::model::backend::Backend;
 use crate::ops::resolve::ResolvedConfig;
+use crate::platform::paths::Paths;
 use crate::store::binds::Binds;
-use crate::store::pins;
+use crate::store::{authority, pins};
 
-pub fn of(resolved: &ResolvedConfig, backend: Backend, helper: &Path) -> Result<String> {
+pub fn of(resolved: &ResolvedConfig, backend: Backend, paths: &Paths) -> Result<String> {
     let ResolvedConfig { settings, spec, clusters, shares, cache, pinned_images, .. } = resolved;
     // The program holds the agent, the recipes and their locks.
-    let program = helper.metadata()?;
+    let program = paths.helper.metadata()?;
     let program = (program.len(), program.mtime(), program.mtime_nsec());
     let files = pins::hashes_of_files(settings, clusters, Path::new("/"))?;
     let binds = Binds::new(shares, MountRules::of(&spec.mounts));
@@ -30,8 +31,9 @@ pub fn of(resolved: &ResolvedConfig, backend: Backend, helper: &Path) -> Result<
         copies.push(sha256_of_reader(archive)?);
     }
     let variables = environment::variables(spec, |name| std::env::var(name).ok());
-    let authorities = certificates::for_the_guest(&spec.ca_certificates)?;
+    let authorities = authority::trusted_by_the_guest(paths, spec, &resolved.isolation)?;
+    let is_copied = resolved.isolation.is_directory_copied;
     let resolved = (settings, spec, clusters, shares, cache, pinned_images, backend);
-    let inputs = (resolved, program, files, copies, variables, authorities);
+    let inputs = (resolved, program, files, copies, variables, authorities, is_copied);
     Ok(sha256_of_bytes(format!("{inputs:?}").as_bytes())[..16].into())
 }

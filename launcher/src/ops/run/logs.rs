@@ -9,8 +9,10 @@ use anyhow::Result;
 use slipway_guest::protocol::Command;
 use tokio::time::timeout;
 
+use super::outputs;
 use crate::engine::EngineApi;
 use crate::model::text;
+use crate::platform::paths;
 use crate::store::{Machine, Record};
 
 /// For each log. A guest that has let it pass is not asked for more.
@@ -58,18 +60,28 @@ async fn of_guest(api: &EngineApi, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-pub async fn keep(machine: &Machine, directory: &Path) -> Result<()> {
-    fs::create_dir_all(directory)?;
+/// Puts them in the machine's directory, beside its own.
+pub async fn gather(machine: &Machine) -> Result<()> {
+    if let Some(record) = Record::load(machine)? {
+        // The machine's own logs say why a guest does not answer.
+        let outcome = of_guest(&EngineApi::of(machine, &record), &machine.directory).await;
+        let _ = outcome.inspect_err(|cause| tracing::debug!("not all logs were kept: {cause:#}"));
+    }
+    Ok(())
+}
+
+/// For a machine that has stopped.
+pub fn deliver(machine: &Machine, directory: &Path) -> Result<()> {
+    Record::load(machine)?
+        .map(|own| outputs::check_for_links(directory, &own.shares))
+        .transpose()?;
+    let directory = paths::cleaned(directory)?;
+    fs::create_dir_all(&directory)?;
     for entry in fs::read_dir(&machine.directory)? {
         let name = entry?.file_name();
         if name.to_string_lossy().ends_with(".log") {
             write(&directory.join(&name), &fs::read(machine.directory.join(name))?)?;
         }
-    }
-    if let Some(record) = Record::load(machine)? {
-        // The machine's own logs say why a guest does not answer.
-        let outcome = of_guest(&EngineApi::of(machine, &record), directory).await;
-        let _ = outcome.inspect_err(|cause| tracing::debug!("not all logs were kept: {cause:#}"));
     }
     Ok(())
 }

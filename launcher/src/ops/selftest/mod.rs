@@ -103,6 +103,8 @@ impl Slipway {
     pub async fn selftest(&self, overrides: &Overrides) -> Result<SelfTest> {
         let Self { paths, reporter, .. } = self;
         let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.pinned(overrides.locked)?;
+        resolved.isolation.restrict(|own| own.allowed = None);
+        resolved.isolation.secrets.0.clear();
         resolved.spec.mounts.clear();
         resolved.spec.registry = None;
         resolved.spec.ports = Exposure::Loopback;

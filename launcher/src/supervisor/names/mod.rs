@@ -1,7 +1,6 @@
 //! The proxy on the host's loopback that leads names to containers, Services and ingresses.
 
 mod requests;
-mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;

@@ -15,12 +15,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::tls::{self, Certificates};
 use crate::config::values::Host;
 use crate::discovery::Discovery;
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
+use crate::store;
 use crate::supervisor::forward;
 use crate::supervisor::sleep::Sleep;
+use crate::supervisor::tls::{self, Certificates};
 
 /// For a client to begin.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
@@ -78,7 +79,12 @@ impl Router {
                 Ok(discovery.connect(target).await?)
             }
         });
-        Self { discovery, relay, certificates: Certificates::new(authority), sleep }
+        Self {
+            discovery,
+            relay,
+            certificates: Certificates::new(move || store::authority::Authority::open(&authority)),
+            sleep,
+        }
     }
 
     pub async fn converse(self: Arc<Self>, client: TcpStream) {

@@ -51,7 +51,7 @@ pub struct Block {
     /// Results that needed no engine.
     done: Vec<(Request, io::Result<usize>)>,
     geometry: Geometry,
-    io_uring: bool,
+    /// A ring is made before the confinement, which forbids that, and threads after it.
     engine: Option<Box<dyn Engine>>,
     /// A driver that knows of no flush counts on every write being durable.
     write_through: bool,
@@ -76,16 +76,17 @@ impl Block {
             return Err(io::Error::other("another machine is using it"));
         }
         let (base, map) = disk::open_layers(&disk.path)?.unzip();
+        let files = Arc::new(Files { top: file, base });
+        let ring = uring::Uring::new(Arc::clone(&files)).ok();
         Ok(Self {
             geometry: Geometry {
-                bytes: file.metadata()?.len() / SECTOR * SECTOR,
+                bytes: files.top.metadata()?.len() / SECTOR * SECTOR,
                 read_only: disk.read_only,
             },
-            files: Arc::new(Files { top: file, base }),
+            files,
             map,
             done: Vec::new(),
-            io_uring: true,
-            engine: None,
+            engine: ring.map(|own| Box::new(own) as _),
             write_through: false,
             in_flight: 0,
             awaiting_room: Vec::new(),
@@ -95,7 +96,7 @@ impl Block {
 
     /// Uses threads, as on a host that forbids io_uring.
     pub fn without_io_uring(self) -> Self {
-        Self { io_uring: false, ..self }
+        Self { engine: None, ..self }
     }
 
     fn await_room(&mut self, request: Request) {
@@ -216,11 +217,10 @@ impl Device for Block {
 
     fn start(&mut self, features: u64) -> io::Result<Option<RawFd>> {
         self.write_through = !has_feature(features, VIRTIO_BLK_F_FLUSH);
-        let engine: Box<dyn Engine> =
-            match self.io_uring.then(|| uring::Uring::new(Arc::clone(&self.files))) {
-                Some(Ok(ring)) => Box::new(ring),
-                _ => Box::new(threads::Threads::new(&self.files)?),
-            };
+        let engine = match self.engine.take() {
+            Some(engine) => engine,
+            None => Box::new(threads::Threads::new(&self.files)?),
+        };
         Ok(Some(self.engine.insert(engine).descriptor()))
     }
 
@@ -251,8 +251,10 @@ impl Device for Block {
 
     fn pause(&mut self, queues: &mut [Queue]) {
         while self.in_flight + self.done.len() > 0 && self.collect(true, &mut queues[0]).is_ok() {}
-        self.engine = None;
-        self.in_flight = 0;
+        // Only a broken engine leaves requests unfinished.
+        if std::mem::take(&mut self.in_flight) > 0 {
+            self.engine = None;
+        }
     }
 
     fn stop(&mut self, queues: &mut [Queue]) {

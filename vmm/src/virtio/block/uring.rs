@@ -2,11 +2,15 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
+use io_uring::register::Restriction;
 use io_uring::types::{Fd, FsyncFlags};
-use io_uring::{IoUring, Probe, opcode};
+use io_uring::{IoUring, opcode};
 
 use super::request::{Operation, PUNCH_HOLE, Request};
 use super::{Engine, Files, QUEUE_SIZE};
+
+const OPERATIONS: [u8; 4] =
+    [opcode::Readv::CODE, opcode::Writev::CODE, opcode::Fsync::CODE, opcode::Fallocate::CODE];
 
 pub struct Uring {
     ring: IoUring,
@@ -17,14 +21,12 @@ pub struct Uring {
 }
 
 impl Uring {
-    /// Fails where io_uring is forbidden, or too old to discard.
+    /// Fails where io_uring is forbidden, or is older than Linux 5.10. seccomp does not see what a
+    /// ring does, so this one can do only what a disk needs.
     pub fn new(files: Arc<Files>) -> io::Result<Self> {
-        let ring = IoUring::new(QUEUE_SIZE.into())?;
-        let mut probe = Probe::new();
-        ring.submitter().register_probe(&mut probe)?;
-        if !probe.is_supported(opcode::Fallocate::CODE) {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
+        let ring = IoUring::builder().setup_r_disabled().build(QUEUE_SIZE.into())?;
+        ring.submitter().register_restrictions(&mut OPERATIONS.map(Restriction::sqe_op))?;
+        ring.submitter().register_enable_rings()?;
         Ok(Self { ring, files, slots: Vec::new(), free_slots: Vec::new() })
     }
 }
@@ -94,5 +96,26 @@ impl Drop for Uring {
     fn drop(&mut self) {
         // Only a broken ring leaves requests behind. The kernel may still be using their memory.
         self.slots.drain(..).flatten().for_each(std::mem::forget);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_does_nothing_but_what_a_disk_needs() {
+        let files = Files { top: tempfile::tempfile().unwrap(), base: None };
+        let file = Fd(files.top.as_raw_fd());
+        let ring = &mut Uring::new(files.into()).expect("this test needs io_uring").ring;
+        let socket = opcode::Socket::new(libc::AF_NETLINK, libc::SOCK_RAW, 0).build();
+        let results = [opcode::Fsync::new(file).build(), socket].map(|entry| {
+            // SAFETY: neither entry points to memory.
+            unsafe { ring.submission().push(&entry) }.unwrap();
+            ring.submit_and_wait(1).unwrap();
+            ring.completion().next().unwrap().result()
+        });
+        assert_eq!(results, [0, -libc::EACCES]);
+        assert!(ring.submitter().register_files(&[file.0]).is_err());
     }
 }

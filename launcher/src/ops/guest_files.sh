@@ -1,7 +1,8 @@
 #!/bin/bash
-# Does `slipway volume` in the guest: ACTION ROOT PATH [NAME], where ROOT is the volume's directory.
+# Moves files in the guest: ACTION ROOT PATH [NAME], where ROOT is a volume's directory, or /.
 set -euo pipefail
 root=$(realpath "$2") name=${4:-}
+root=${root%/}
 
 fail() {
     echo "$1" >&2
@@ -16,7 +17,7 @@ check() {
 path=$root/$3
 check "$path"
 path=$(realpath --canonicalize-missing "$path")
-[[ $1 == put || -e $path ]] || fail "the volume has no such path"
+[[ $1 == put || -e $path ]] || fail "there is no such path"
 keep=(--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude='trusted.*')
 
 case $1 in
@@ -24,18 +25,18 @@ list)
     [[ -d $path ]] && depth=1 || depth=0
     find "$path" -mindepth "$depth" -maxdepth "$depth" -printf '%M %U %G %s %f\0'
     ;;
-get) tar --create --directory "${path%/*}" --transform 's|^[^/]*|item|S' -- "${path##*/}" ;;
+get) tar --create --directory "${path%/*}/" --transform 's|^[^/]*|item|S' -- "${path##*/}" ;;
 put)
     if [[ -d $path || $3 == */ ]]; then
         path=$path/$name
         check "$path"
     fi
-    mkdir -p "${path%/*}"
+    mkdir -p "${path%/*}/"
     # It is unpacked beside its place, so that a broken stream replaces nothing.
-    scratch=$(mktemp -d "$root/.slipway-XXXXXX")
+    scratch=$(mktemp -d "${root:-/var/tmp}/.slipway-XXXXXX")
     trap 'rm -rf "$scratch"' EXIT
     tar --extract --no-same-owner --directory "$scratch"
-    chown -hR --reference="$root" "$scratch"
+    chown -hR --reference="$root/" "$scratch"
     [[ -d $scratch/item && ! -L $scratch/item ]] && slash=/ || slash=
     rsync --archive --ignore-times --no-perms "$scratch/item$slash" "$path"
     ;;

@@ -1,7 +1,6 @@
-//! Learns the name that a client of TLS wants, and has a certificate for each of ours.
+//! Learns the name that a client of TLS wants, and has a certificate for each that we answer.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -40,13 +39,13 @@ pub async fn read_hello(
 }
 
 pub struct Certificates {
-    authority: PathBuf,
+    open_authority: Box<dyn Fn() -> Result<Authority> + Send + Sync>,
     kept: Mutex<HashMap<String, (SystemTime, TlsAcceptor)>>,
 }
 
 impl Certificates {
-    pub fn new(authority: PathBuf) -> Self {
-        Self { authority, kept: Mutex::default() }
+    pub fn new(open_authority: impl Fn() -> Result<Authority> + Send + Sync + 'static) -> Self {
+        Self { open_authority: Box::new(open_authority), kept: Mutex::default() }
     }
 
     pub fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
@@ -56,7 +55,7 @@ impl Certificates {
         if let Some((_, acceptor)) = kept.get(host) {
             return Ok(acceptor.clone());
         }
-        let (certificate, key) = Authority::open(&self.authority)?.certify(host)?;
+        let (certificate, key) = (self.open_authority)()?.certify(host)?;
         let mut config = ServerConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()

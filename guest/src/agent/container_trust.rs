@@ -1,0 +1,29 @@
+//! Makes containers trust the authority with which the host answers for the servers of secrets.
+
+use serde_json::{Value, json};
+use slipway_guest::boot::{CERTIFICATE_BUNDLE, CERTIFICATE_VARIABLES};
+
+/// `/dev` is no part of an image, so a build's layer gets no trace of it.
+const IN_A_CONTAINER: &str = "/dev/slipway-certificates.crt";
+
+/// `process` is that of the OCI runtime specification. What it sets itself stays.
+pub fn add_variables(process: &mut Value) {
+    let Some(variables) = process.get_mut("env").and_then(Value::as_array_mut) else { return };
+    for name in CERTIFICATE_VARIABLES {
+        let sets =
+            |entry: &Value| entry.as_str().and_then(|own| own.split('=').next()) == Some(name);
+        if !variables.iter().any(sets) {
+            variables.push(format!("{name}={IN_A_CONTAINER}").into());
+        }
+    }
+}
+
+pub fn add_to(config: &mut Value) {
+    if let Some(mounts) = config["mounts"].as_array_mut() {
+        mounts.push(json!({
+            "destination": IN_A_CONTAINER, "source": CERTIFICATE_BUNDLE,
+            "type": "bind", "options": ["bind", "ro"],
+        }));
+        add_variables(&mut config["process"]);
+    }
+}

@@ -1,0 +1,131 @@
+//! The files by which a guest could make the host's git run a program.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use super::anchored;
+use crate::platform::paths::resolved;
+
+const MAX_REPOSITORIES: usize = 256;
+/// These stay read-only where the user has opened the rest of `.git`.
+const RUN_BY_GIT: [&str; 5] = ["commondir", "config", "config.worktree", "hooks", "modules"];
+
+/// The pieces of what git prints. A host without git runs none of its hooks, and prints nothing.
+fn ask_git(directory: &Path, arguments: &[&str], separator: u8) -> Vec<Vec<u8>> {
+    let mut git = Command::new("git");
+    git.args(arguments).current_dir(directory).stdin(Stdio::null());
+    git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE");
+    let output = git.output().map(|own| own.stdout).unwrap_or_default();
+    output.split(|byte| *byte == separator).filter(|own| !own.is_empty()).map(Vec::from).collect()
+}
+
+fn path_in(directory: &Path, bytes: &[u8]) -> Option<PathBuf> {
+    anchored(OsStr::from_bytes(bytes).as_ref(), directory).ok()
+}
+
+/// An entry of `git config --null --list`.
+fn key_and_value(entry: &[u8]) -> Option<(String, &[u8])> {
+    let (key, value) = entry.split_at(entry.iter().position(|byte| *byte == b'\n')?);
+    Some((String::from_utf8_lossy(key).into(), &value[1..]))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The whole of `.git` is among them. With a damaged `HEAD` there, git would take the work tree for a
+/// bare repository, and a new entry in the index would lead it into another.
+fn of_repository(top: &Path) -> Vec<PathBuf> {
+    let named = ask_git(top, &["rev-parse", "--git-dir", "--git-common-dir"], b'\n');
+    let mut paths: Vec<PathBuf> = named.iter().filter_map(|own| path_in(top, own)).collect();
+    paths.push(top.join(".git"));
+    let mut hooks: Vec<PathBuf> = paths.iter().map(|own| own.join("hooks")).collect();
+    let inner: Vec<_> =
+        paths.iter().flat_map(|own| RUN_BY_GIT.map(|name| own.join(name))).collect();
+    paths.extend(inner.into_iter().chain([top.join(".gitmodules")]));
+
+    let config = ask_git(top, &["config", "--null", "--list", "--show-origin"], 0);
+    for [origin, entry] in config.as_chunks().0 {
+        let file = origin.strip_prefix(b"file:").and_then(|own| path_in(top, own));
+        let Some((file, (key, value))) = file.zip(key_and_value(entry)) else { continue };
+        if key == "core.hookspath" {
+            hooks.extend(path_in(top, value));
+        } else if key.starts_with("include") && key.ends_with(".path") {
+            paths.extend(path_in(&file.with_file_name(""), value));
+        }
+        paths.push(file);
+    }
+    for directory in hooks {
+        // Hooks are often links into the work tree, and each of Husky's runs its namesake above.
+        paths.extend(entries(&directory));
+        paths.push(if directory.ends_with("_") { directory.with_file_name("") } else { directory });
+    }
+    // Hooks at the top of the work tree are protected one by one.
+    paths.iter().map(|own| resolved(own)).filter(|own| !top.starts_with(own)).collect()
+}
+
+fn submodules(top: &Path) -> Vec<PathBuf> {
+    if !top.join(".gitmodules").exists() {
+        return Vec::new();
+    }
+    let config = ask_git(top, &["config", "--null", "--list", "--file", ".gitmodules"], 0);
+    let paths =
+        config.iter().filter_map(|own| key_and_value(own)).filter(|own| own.0.ends_with(".path"));
+    paths.filter_map(|own| path_in(top, own.1)).map(|own| resolved(&own)).collect()
+}
+
+/// For the repository that `directory` is in, those directly in it, and their submodules. It is free of links.
+pub fn executed_files(directory: &Path) -> BTreeSet<PathBuf> {
+    let has_repository = |path: &PathBuf| path.join(".git").exists();
+    let around = directory.ancestors().map(PathBuf::from).find(has_repository);
+    let mut files = BTreeSet::new();
+    if around.as_ref().is_some_and(|top| top != directory) {
+        // With either, git would no longer look further up.
+        files.extend([".git", "HEAD"].map(|name| directory.join(name)));
+    }
+    let within = entries(directory).filter(has_repository).map(|own| resolved(&own));
+    let mut pending: Vec<PathBuf> = within.chain(around).collect();
+    let mut seen = BTreeSet::new();
+    while let Some(top) = pending.pop() {
+        files.insert(top.join(".git"));
+        if has_repository(&top) && seen.len() < MAX_REPOSITORIES && seen.insert(top.clone()) {
+            files.extend(of_repository(&top));
+            pending.extend(submodules(&top));
+        }
+    }
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hooks_and_settings_are_found_wherever_the_repository_keeps_them() {
+        let scratch = tempfile::tempdir().unwrap();
+        let top = scratch.path().canonicalize().unwrap();
+        let script = "git init -q . && git init -q nested && mkdir -p .git/hooks scripts part
+            git config core.hooksPath .husky/_ && git config include.path ../absent.config
+            git config -f .gitmodules submodule.lib.path vendor/lib
+            touch scripts/check scripts/build && ln -s ../../scripts/check .git/hooks/pre-commit";
+        assert!(
+            Command::new("sh").args(["-ec", script]).current_dir(&top).status().unwrap().success()
+        );
+        let covers = |shared: &str, names: &str| -> Vec<bool> {
+            let files = executed_files(&top.join(shared).components().collect::<PathBuf>());
+            names
+                .split(' ')
+                .map(|name| files.iter().any(|own| top.join(name).starts_with(own)))
+                .collect()
+        };
+        let executed = ".git/index .husky/pre-commit absent.config scripts/check .gitmodules \
+            vendor/lib/.git nested/.git/config";
+        assert_eq!(covers("", executed), [true; 7]);
+        assert_eq!(covers("", "scripts/build vendor/lib/file nested/file part/HEAD"), [false; 4]);
+        assert_eq!(covers("part", "part/.git part/HEAD part/file"), [true, true, false]);
+    }
+}

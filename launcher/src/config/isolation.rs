@@ -1,0 +1,158 @@
+//! What keeps a sandbox from the host and the network, beyond its shares.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use slipway_net::{Destination, EgressPolicy, Restrictions, Site};
+use ureq::http::Uri;
+
+use super::allowance::{Allowed, Secret};
+use super::environment;
+use super::settings::Settings;
+use super::table::{Several, Table};
+use super::values::Variable;
+use crate::model::error::bad_input;
+
+/// The default is that of a machine, which has none.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Isolation {
+    pub egress: EgressPolicy,
+    /// Without their values.
+    pub secrets: Table<Variable, Secret>,
+    /// Read-only in whatever share they are. They need not exist.
+    pub protected: Vec<PathBuf>,
+    /// The host's working directory.
+    pub directory: PathBuf,
+    /// The guest's writes there stay on its own disk.
+    pub is_directory_copied: bool,
+}
+
+pub fn entries(list: Option<&Several<Allowed>>) -> impl Iterator<Item = Destination> {
+    list.into_iter().flat_map(|own| &own.0).map(|own| own.0.clone())
+}
+
+/// What a sandbox has in place of a secret's value. It is the same in every run, as a snapshot needs.
+pub fn placeholder(name: &Variable) -> String {
+    format!("slipway-secret-{:.24}", slipway_images::sha256_of_bytes(name.0.as_bytes()))
+}
+
+/// The server of a URL, and whether that speaks plain HTTP. A proxy's may lack its scheme.
+fn server_of(url: &str) -> Option<(Destination, bool)> {
+    let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
+    let uri: Uri = rest.rsplit('@').next()?.split('/').next()?.parse().ok()?;
+    let scheme = scheme.to_ascii_lowercase();
+    let usual = match scheme.as_str() {
+        "http" => 80,
+        "https" => 443,
+        _ => 1080,
+    };
+    let port = uri.port_u16().unwrap_or(usual);
+    Some((Destination::at(Site::of_host(uri.host()?)?, port), scheme == "http"))
+}
+
+/// The host's addresses, and with IPv6 those of its neighbours, since a LAN has public ones there.
+fn own_networks() -> Vec<Destination> {
+    let all = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let all = all.filter(|own| !own.flags.contains(nix::net::if_::InterfaceFlags::IFF_LOOPBACK));
+    let network = |address: nix::sys::socket::SockaddrStorage| match address.as_sockaddr_in6() {
+        Some(own) => format!("{}/64", own.ip()).parse().ok(),
+        None => Some(Destination::at(IpAddr::V4(address.as_sockaddr_in()?.ip()).into(), 0)),
+    };
+    all.filter_map(|own| network(own.address?)).filter(|own| !own.is_private()).collect()
+}
+
+/// `users` are the settings without a project's, whose `env` needs no consent and so opens nothing.
+pub fn restrictions(
+    settings: &Settings,
+    users: &Settings,
+    of_host: impl Fn(&str) -> Option<String>,
+) -> Restrictions {
+    let variables = environment::variables(&users.spec(), of_host);
+    let is_proxy = |name: &str| environment::PROXY_VARIABLES[..3].contains(&name);
+    let proxies =
+        variables.iter().filter(|own| is_proxy(&own.0)).filter_map(|own| server_of(&own.1));
+    // What goes to another kind of proxy cannot be read, so only `allow` itself can name one.
+    let (readable, others): (Vec<_>, Vec<_>) = proxies.partition(|own| own.1);
+
+    let of_images = settings.registry_mirrors.iter().flat_map(|all| all.0.values());
+    let of_packages = settings.mirrors.iter().flat_map(|own| [&own.debian, &own.debian_security]);
+    let of_docker =
+        settings.docker.iter().filter_map(|own| own.0.0.get("registry-mirrors")?.as_array());
+    let mirrors = (of_images.flat_map(|list| &list.0).chain(of_packages.flatten()))
+        .map(|url| url.0.as_str())
+        .chain(of_docker.flatten().filter_map(|url| url.as_str()));
+
+    let secrets = settings.secrets.iter().flat_map(|all| all.0.values());
+    let intercepted: Vec<_> =
+        secrets.flat_map(|own| &own.hosts.0).map(|own| own.0.clone()).collect();
+    let openings = settings.sandbox_allows.iter().flat_map(|list| &list.0);
+    Restrictions {
+        openings: openings.map(|own| own.0.clone()).collect(),
+        allowed: (settings.allow.as_ref())
+            .map(|list| entries(Some(list)).chain(intercepted.clone()).collect()),
+        mirrors: mirrors.filter_map(server_of).chain(others).map(|own| own.0).collect(),
+        proxies: readable.into_iter().map(|own| own.0).collect(),
+        intercepted,
+        own_networks: own_networks(),
+        is_recorded: false,
+    }
+}
+
+impl Isolation {
+    pub fn restrictions(&self) -> Option<&Restrictions> {
+        match &self.egress {
+            EgressPolicy::Restricted(restrictions) => Some(restrictions),
+            EgressPolicy::Open | EgressPolicy::Closed => None,
+        }
+    }
+
+    pub fn restrict(&mut self, change: impl FnOnce(&mut Restrictions)) {
+        if let EgressPolicy::Restricted(restrictions) = &mut self.egress {
+            change(restrictions);
+        }
+    }
+
+    /// Each secret's name with its value, from this process's variables.
+    pub fn secret_values(&self) -> Result<Vec<(&Variable, String)>> {
+        let value = |name: &Variable| -> Result<String> {
+            let value = std::env::var_os(&name.0).unwrap_or_default();
+            let value = value.to_string_lossy().trim().to_owned();
+            if value.is_empty() {
+                bad_input!(
+                    "the secret {name} has no value; set the variable {name} for this command"
+                );
+            }
+            if !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+                bad_input!("no header can hold the value of {name}; give it one line of ASCII");
+            }
+            Ok(value)
+        };
+        self.secrets.0.keys().map(|name| Ok((name, value(name)?))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(text: &str) -> Settings {
+        crate::platform::yaml::parse(text.as_bytes(), 999).unwrap().unwrap()
+    }
+
+    #[test]
+    fn only_the_users_own_proxies_and_the_mirrors_may_be_private() {
+        let all = settings(
+            "{env: {HTTP_PROXY: 'http://10.0.0.1:22'}, mirrors: {debian: 'http://10.0.0.2/debian'}, \
+             registry_mirrors: {docker.io: 'https://Hub.corp'}, allow: [], secrets: {A: {hosts: a.test}}}",
+        );
+        let users = settings("env: {ALL_PROXY: 'socks5://[fd00::1]'}");
+        let host = |name: &str| (name == "https_proxy").then(|| "me:p@ss@proxy.corp:3128/".into());
+        let Restrictions { mirrors, proxies, allowed, .. } = restrictions(&all, &users, host);
+        let shown = |list: Vec<Destination>| list.into_iter().map(String::from).collect::<Vec<_>>();
+        assert_eq!(shown(mirrors), ["hub.corp:443", "10.0.0.2:80", "[fd00::1]:1080"]);
+        assert_eq!(shown(proxies), ["proxy.corp:3128"]);
+        assert_eq!(shown(allowed.unwrap()), ["a.test:443"]);
+    }
+}

@@ -1,0 +1,55 @@
+//! The supervisor's hold on the process that serves QEMU's devices.
+
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use super::commands::{self, VmCommand};
+use super::{DEVICES_ARGUMENT, Launch, process};
+
+#[derive(Clone)]
+pub struct DeviceProcess {
+    line: Arc<UnixStream>,
+    status: Arc<OnceLock<Option<ExitStatus>>>,
+}
+
+impl DeviceProcess {
+    /// Returns when QEMU can connect.
+    pub fn start(launch: &Launch) -> Result<Self> {
+        let (line, input) = UnixStream::pair()?;
+        let mut command = Command::new(&launch.helper);
+        command.arg0("slipway").arg(DEVICES_ARGUMENT).arg(serde_json::to_string(&launch.config)?);
+        process::isolate(command.stdin(OwnedFd::from(input)));
+        let mut child = command.spawn().context("cannot start the process for QEMU's devices")?;
+        drop(command);
+        let this = Self { line: line.into(), status: Arc::default() };
+        let status = Arc::clone(&this.status);
+        thread::spawn(move || status.set(child.wait().ok()));
+        this.send(&VmCommand::Ping).map(|()| this)
+    }
+
+    pub fn send(&self, command: &VmCommand) -> Result<()> {
+        commands::give(&self.line, command)
+    }
+
+    pub fn wait(&self) {
+        self.status.wait();
+    }
+
+    /// How it has ended, if it has died.
+    pub fn failure(&self) -> Option<ExitStatus> {
+        self.status.get()?.filter(|own| !own.success())
+    }
+
+    /// For when QEMU has ended. Returns once the devices are closed.
+    pub fn stop(&self) {
+        let _ = self.line.shutdown(Shutdown::Write);
+        self.wait();
+    }
+}

@@ -1,0 +1,132 @@
+//! `slipway __devices`: the confined process that serves our devices to QEMU by vhost-user.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result, anyhow, bail};
+use slipway_vmm::virtio::{Device, vhost_user};
+use slipway_vmm::{Disk, VmConfig, Vsock, devices};
+use socket2::SockRef;
+
+use crate::driver::commands::{Inbox, VmCommand};
+
+pub enum Served<'a> {
+    Disk(&'a Disk),
+    Vsock(&'a Vsock),
+    Network(&'a slipway_net::Config),
+    Share(&'a slipway_share::Config),
+}
+
+/// Each with its name and its socket. A builder has no agent, and none of these.
+pub fn served(config: &VmConfig) -> Vec<(String, PathBuf, Served<'_>)> {
+    let Some(vsock) = &config.vsock else { return Vec::new() };
+    // A machine's own may have layers, and must outlast a full disk of the host's.
+    let disks = config.disks.iter().enumerate().filter(|(_, disk)| !disk.read_only);
+    let all = (disks.map(|(index, disk)| (format!("disk{index}"), Served::Disk(disk))))
+        .chain([("vsock".into(), Served::Vsock(vsock))])
+        .chain(config.network.iter().map(|own| ("net".into(), Served::Network(own))))
+        .map(|(name, own)| (name.clone(), vsock.socket.with_file_name(name + ".sock"), own));
+    let shares = config.shares.iter();
+    all.chain(
+        shares.map(|own| {
+            (own.tag.clone(), own.changes_socket.with_extension("vu"), Served::Share(own))
+        }),
+    )
+    .collect()
+}
+
+struct Servers {
+    backends: vhost_user::Backends,
+    threads: Vec<(Arc<UnixListener>, JoinHandle<()>)>,
+    /// A nameless file for the RAM of a guest that is paused.
+    swap: File,
+    /// The guest is wanted again when the sender is dropped.
+    paging: Option<(Sender<()>, JoinHandle<io::Result<()>>)>,
+}
+
+impl Servers {
+    fn start(config: &VmConfig) -> Result<Self> {
+        let mut opened: Vec<(Box<dyn Device>, _)> = Vec::new();
+        for (_, path, device) in served(config) {
+            let device = match device {
+                Served::Disk(disk) => devices::disk(disk)?,
+                Served::Vsock(vsock) => devices::vsock(vsock)?,
+                Served::Network(network) => devices::network(network),
+                Served::Share(share) => devices::share(share)?,
+            };
+            let _ = fs::remove_file(&path);
+            let listener = UnixListener::bind(&path)
+                .with_context(|| format!("cannot listen at {}", path.display()));
+            opened.push((device, Arc::new(listener?)));
+        }
+        let swap = tempfile::tempfile_in(
+            config.save_directory.clone().unwrap_or_else(std::env::temp_dir),
+        )?;
+        // All files are open by now, and no thread has been started.
+        slipway_vmm::confine(config)?;
+        let backends = vhost_user::Backends::default();
+        let serve = |(device, listener): (_, Arc<UnixListener>)| {
+            let (backends, own) = (backends.clone(), Arc::clone(&listener));
+            let thread = thread::spawn(move || {
+                if let Ok((socket, _)) = own.accept()
+                    && let Err(error) = backends.serve(device, socket)
+                {
+                    let _ = writeln!(io::stderr(), "a vhost-user device has stopped: {error}");
+                }
+            });
+            (listener, thread)
+        };
+        Ok(Self { threads: opened.into_iter().map(serve).collect(), backends, swap, paging: None })
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        let (backends, swap) = (self.backends.clone(), self.swap.try_clone()?);
+        let (sender, wanted) = mpsc::channel();
+        let is_wanted =
+            |wanted: &mpsc::Receiver<()>| wanted.try_recv() == Err(TryRecvError::Disconnected);
+        let page = move || {
+            backends.page_out_during(swap, || is_wanted(&wanted), || wanted.iter().for_each(drop))
+        };
+        self.paging = Some((sender, thread::spawn(page)));
+        Ok(())
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        let Some((sender, thread)) = self.paging.take() else { return Ok(()) };
+        drop(sender);
+        thread.join().map_err(|_| anyhow!("a device has failed"))??;
+        Ok(self.swap.set_len(0)?)
+    }
+
+    /// QEMU has ended. Returns once each device has finished its work.
+    fn stop(&mut self) -> Result<()> {
+        // A guest that is paged out has none, and nobody needs its RAM.
+        for (listener, thread) in self.threads.drain(..).filter(|_| self.paging.is_none()) {
+            // In case QEMU never came for it.
+            let _ = SockRef::from(&*listener).shutdown(Shutdown::Both);
+            let _ = thread.join();
+        }
+        Ok(())
+    }
+}
+
+/// A failure to open a device is the answer to the first command.
+pub fn serve(config: &str) -> Result<ExitCode> {
+    let _ = nix::sys::prctl::set_name(c"slipway-devices");
+    let mut servers = Servers::start(&serde_json::from_str(config)?);
+    Inbox::new().serve(|command| match (&mut servers, command) {
+        (Err(_), VmCommand::CutPower) | (Ok(_), VmCommand::Ping) => Ok(()),
+        (Err(cause), _) => bail!("{cause:#}"),
+        (Ok(servers), VmCommand::Pause) => servers.pause(),
+        (Ok(servers), VmCommand::Resume) => servers.resume(),
+        (Ok(servers), VmCommand::CutPower) => servers.stop(),
+        (Ok(_), VmCommand::Save(_)) => bail!("QEMU's guest cannot be saved"),
+    })
+}

@@ -1,0 +1,191 @@
+//! The snapshot that sandboxes with the same settings start from: it is prepared once, and kept current.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::join_all;
+use slipway_net::{EgressPolicy, Event, GATEWAY};
+
+use super::options::Workdir;
+use super::{key, with_sandbox};
+use crate::config::consent::Purpose;
+use crate::driver;
+use crate::engine::EngineApi;
+use crate::ops::resolve::{Overrides, ResolvedConfig};
+use crate::ops::up::{self, Occasion};
+use crate::ops::{Slipway, save, stop};
+use crate::platform::reporter::Reporter;
+use crate::store::sandbox::Prepared;
+use crate::store::{Machine, Record, egress_log};
+
+impl Slipway {
+    pub(in crate::ops) fn resolve_sandbox(
+        &self,
+        overrides: &Overrides,
+        workdir: Workdir,
+    ) -> Result<ResolvedConfig> {
+        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.pinned(overrides.locked)?;
+        resolved.isolation.secret_values()?;
+        if workdir == Workdir::Copy {
+            resolved.copy_the_directory()?;
+        }
+        Ok(resolved)
+    }
+}
+
+pub struct Template<'a> {
+    slipway: &'a Slipway,
+    /// For the sandboxes that start from it.
+    pub resolved: ResolvedConfig,
+    preparing: ResolvedConfig,
+    key: String,
+    /// Gets the logs if preparing fails.
+    logs: Option<PathBuf>,
+    pub events_of_preparing: Vec<Event>,
+}
+
+impl<'a> Template<'a> {
+    pub fn new(
+        slipway: &'a Slipway,
+        mut resolved: ResolvedConfig,
+        no_network: bool,
+        logs: Option<PathBuf>,
+    ) -> Result<Self> {
+        resolved.name_the_file(&slipway.reporter);
+        warn_of_a_proxy_out_of_reach(&resolved, &slipway.reporter);
+        let key =
+            key::of(&resolved, driver::select(resolved.spec.backend)?.backend, &slipway.paths)?;
+        let preparing = resolved.for_preparing();
+        // The key has shown these to be what the snapshot holds.
+        resolved.settings.load = None;
+        resolved.clusters.iter_mut().for_each(|plan| plan.load.clear());
+        if no_network {
+            resolved.isolation.egress = EgressPolicy::Closed;
+        }
+        Ok(Self { slipway, resolved, preparing, key, logs, events_of_preparing: Vec::new() })
+    }
+
+    /// Starts each of `machines` from it. The caller stops them, also after a failure.
+    pub async fn start(&mut self, machines: &[&Machine]) -> Result<Vec<Record>> {
+        // A recording is of the preparing run too.
+        let is_recorded =
+            self.preparing.isolation.restrictions().is_some_and(|own| own.is_recorded);
+        for is_outdated in [is_recorded, true] {
+            if let Some(records) = self.attempt(machines, is_outdated).await? {
+                return Ok(records);
+            }
+            for machine in machines {
+                stop::halt(machine, true).await?;
+            }
+        }
+        bail!("an image keeps changing in its registry; pin it with `slipway lock`")
+    }
+
+    /// `None` if the snapshot has an image that is out of date.
+    async fn attempt(
+        &mut self,
+        machines: &[&Machine],
+        is_outdated: bool,
+    ) -> Result<Option<Vec<Record>>> {
+        let slipway @ Slipway { paths, reporter, .. } = self.slipway;
+        let prepared = Prepared::hold(paths, &self.key, reporter).await?;
+        let snapshot = &prepared.snapshot;
+        let mut tags = BTreeSet::new();
+        if is_outdated || !snapshot.exists() || driver::check_memory(snapshot).is_err() {
+            snapshot.0.clear()?;
+            self.prepare(&prepared).await?;
+        } else {
+            tags = snapshot
+                .record(&Machine::sandbox_at(snapshot.directory().into()))?
+                .loaded
+                .pulled_tags;
+        }
+        // The registries may be open only to the preparing run.
+        if self.resolved.isolation != self.preparing.isolation && !tags.is_empty() {
+            let resolved = ResolvedConfig {
+                isolation: self.preparing.isolation.clone(),
+                ..self.resolved.clone()
+            };
+            let mut is_current = true;
+            let check = async |machine: &Machine| {
+                slipway.install_fork(snapshot, machine, &resolved)?;
+                let api = EngineApi::of(machine, &slipway.start_fork(machine, &resolved).await?);
+                is_current = are_current(&api, &std::mem::take(&mut tags), reporter).await?;
+                Ok(0)
+            };
+            with_sandbox(paths, self.logs.as_deref(), reporter, check).await?;
+            if !is_current {
+                return Ok(None);
+            }
+        }
+        for machine in machines {
+            slipway.install_fork(snapshot, machine, &self.resolved)?;
+            if machine.sandbox_name().is_some() {
+                snapshot.share_with(&machine.fork_point())?;
+            }
+        }
+        drop(prepared);
+        let starts = machines.iter().map(|machine| slipway.start_fork(machine, &self.resolved));
+        let records = join_all(starts).await.into_iter().collect::<Result<Vec<_>>>()?;
+        let is_current =
+            are_current(&EngineApi::of(machines[0], &records[0]), &tags, reporter).await?;
+        Ok(is_current.then_some(records))
+    }
+
+    async fn prepare(&mut self, prepared: &Prepared) -> Result<()> {
+        let Slipway { paths, reporter, .. } = self.slipway;
+        reporter.say("Preparing a snapshot, from which later runs with these settings will start.");
+        let work = async |machine: &Machine| {
+            let record =
+                up::bring_up(machine, paths, &self.preparing, Occasion::Up, reporter).await?;
+            self.events_of_preparing = egress_log::read(machine);
+            if driver::of(record.backend).features().why_cannot_save.is_none() {
+                return save::save(machine, &record, &prepared.snapshot, reporter)
+                    .await
+                    .map(|()| 0);
+            }
+            stop::stop(machine, false, reporter).await?;
+            prepared.snapshot.take_at_rest(machine).map(|()| 0)
+        };
+        with_sandbox(paths, self.logs.as_deref(), reporter, work).await.map(drop)
+    }
+}
+
+/// Whether the registries still have under these tags what the engine has.
+async fn are_current(
+    api: &EngineApi,
+    tags: &BTreeSet<String>,
+    reporter: &Reporter,
+) -> Result<bool> {
+    for tag in tags {
+        let before = api.image_id(tag).await?;
+        let hint = || {
+            format!(
+                "cannot tell whether {tag} has changed; pin it with `slipway lock`, or by its digest"
+            )
+        };
+        api.pull(tag, reporter).await.with_context(hint)?;
+        if before.is_some() && api.image_id(tag).await? != before {
+            reporter.say(&format!("{tag} has changed since the snapshot was prepared."));
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Such a proxy would lead to every port of the loopback, so it is not opened unasked.
+fn warn_of_a_proxy_out_of_reach(resolved: &ResolvedConfig, reporter: &Reporter) {
+    let Some(restrictions) = resolved.isolation.restrictions() else { return };
+    let host = std::net::IpAddr::from(GATEWAY).into();
+    let ports =
+        restrictions.proxies.iter().filter(|own| own.site == host).filter_map(|own| own.port);
+    if let Some(port) =
+        ports.into_iter().find(|port| restrictions.refusal_by_proxy(&host, *port).is_some())
+    {
+        reporter.say(&format!(
+            "warning: a sandbox cannot reach your proxy on the host's loopback; to let it, add \
+             `sandbox_allows: host:{port}` to the settings."
+        ));
+    }
+}

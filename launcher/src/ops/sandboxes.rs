@@ -1,0 +1,359 @@
+//! `sandbox`: sandboxes with names, which outlast their commands and can be forked.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::join_all;
+use serde::Serialize;
+use slipway_share::Access;
+
+use super::guest_files::{self, GuestDirectory};
+use super::resolve::{Overrides, ResolvedConfig};
+use super::run::command::{self, Job};
+use super::run::options::Workdir;
+use super::run::template::Template;
+use super::run::{self, caches, egress, outputs};
+use super::{Slipway, fork, save, start};
+use crate::config::values::Name;
+use crate::driver;
+use crate::engine::{self, EngineApi};
+use crate::model::error::{ErrorCode, Failure, bad_input};
+use crate::platform::paths;
+use crate::store::egress_log::{self, Refusal};
+use crate::store::sandbox::{self, Lifetime, Sandbox};
+use crate::store::{Machine, Record};
+
+const USUAL_TIME_TO_LIVE: Duration = Duration::from_secs(3600);
+
+/// For [`Slipway::create_sandbox`].
+#[derive(Clone, Debug, Default)]
+pub struct SandboxOptions {
+    /// It is deleted after this long. The default is an hour.
+    pub time_to_live: Option<Duration>,
+    /// Lets the guest reach nothing, once its snapshot is prepared.
+    pub no_network: bool,
+    /// Whether the guest's writes reach the working directory.
+    pub workdir: Workdir,
+}
+
+/// For [`Slipway::exec_in_sandbox`].
+#[derive(Clone, Debug, Default)]
+pub struct ExecOptions {
+    /// The program and its arguments.
+    pub command: Vec<String>,
+    /// Runs it on the host, with its clients pointed at the sandbox.
+    pub on_host: bool,
+    /// Ends it after this long, with the exit code 124.
+    pub timeout: Option<Duration>,
+}
+
+/// A running sandbox. The JSON form is stable: it only ever gains keys.
+#[derive(Debug, Serialize)]
+pub struct SandboxSummary {
+    /// As it was given.
+    pub name: Name,
+    /// The sandbox that it is a fork of, which may be gone.
+    pub parent: Option<Name>,
+    /// In seconds since 1970.
+    pub created: u64,
+    /// The same.
+    pub expires: u64,
+    /// The working directory of the command that created it, or its first ancestor.
+    pub directory: PathBuf,
+    /// A value for `DOCKER_HOST`, if its engine has Docker's API.
+    pub docker_host: Option<String>,
+    /// A value for `KUBECONFIG`, if it has a cluster.
+    pub kubeconfig: Option<PathBuf>,
+    /// What it has tried in vain to reach.
+    pub refusals: Vec<Refusal>,
+}
+
+fn summary(machine: &Machine) -> Option<SandboxSummary> {
+    let (lifetime, record) = (Lifetime::of(machine)?, Record::load(machine).ok()??);
+    let has_docker_api = engine::of(record.spec.engine).features().has_docker_api;
+    Some(SandboxSummary {
+        name: machine.sandbox_name()?,
+        parent: lifetime.parent,
+        created: lifetime.created,
+        expires: lifetime.expires,
+        docker_host: has_docker_api.then(|| machine.docker_host()),
+        kubeconfig: (!record.clusters.is_empty()).then(|| machine.kubeconfig()),
+        refusals: egress_log::read(machine)
+            .iter()
+            .filter_map(|own| Refusal::of(own, "allow"))
+            .collect(),
+        directory: record.isolation.directory,
+    })
+}
+
+/// Of a sandbox that must be running.
+fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
+    let name = machine.directory.file_name().unwrap_or_default().display();
+    if let Some(lifetime) = Lifetime::of(machine) {
+        return Ok((super::existing(machine)?, lifetime));
+    }
+    let cause = match std::fs::read_to_string(machine.last_failure_file()) {
+        Ok(failure) => format!("the sandbox {name} has ended: {failure}"),
+        Err(_) => format!("there is no sandbox {name}, or its time is over"),
+    };
+    bail!(Failure::new(ErrorCode::NoSandbox, cause, "see `slipway sandbox list`"))
+}
+
+impl Slipway {
+    /// Waits for a command that is changing it, and then leaves it to others too.
+    async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record)> {
+        let machine = Sandbox::hold(&self.paths, name, &self.reporter).await?.machine.clone();
+        let (record, _) = existing(&machine)?;
+        start::while_alive(&machine, driver::stall_timer(&record), fork::give_identity(&machine))
+            .await?;
+        Ok((machine, record))
+    }
+
+    async fn new_sandbox(&self, name: &Name) -> Result<Sandbox> {
+        // One that is there must not be waited for, since its command may be waiting for ours.
+        let is_taken = || Lifetime::of(&Machine::named_sandbox(&self.paths, name)).is_some();
+        sandbox::sweep(&self.paths)?;
+        if !is_taken() {
+            let sandbox = Sandbox::hold(&self.paths, name, &self.reporter).await?;
+            if !is_taken() {
+                // A command that was killed may have left one that is just ending.
+                super::stop::halt(&sandbox.machine, true).await?;
+                let _ = sandbox.machine.remove_directory();
+                return sandbox.make_directory().map(|()| sandbox);
+            }
+        }
+        bad_input!(
+            "there is a sandbox {name} already; choose another name, or run `slipway sandbox delete {name}`"
+        )
+    }
+
+    /// Keeps them if `start` succeeds, and otherwise ends them.
+    async fn keep_if_started(
+        &self,
+        sandboxes: &[Sandbox],
+        lifetime: impl FnOnce() -> Lifetime,
+        start: impl Future<Output = Result<()>>,
+    ) -> Result<Vec<SandboxSummary>> {
+        let keep = async {
+            start.await?;
+            let lifetime = lifetime();
+            sandboxes.iter().try_for_each(|own| own.set_lifetime(Some(&lifetime)))?;
+            let summaries =
+                sandboxes.iter().map(|own| summary(&own.machine)).collect::<Option<_>>();
+            summaries.context("the sandbox's files have been removed")
+        };
+        let outcome = keep.await;
+        if outcome.is_err() {
+            for own in sandboxes {
+                egress::report_refusals(&egress_log::read(&own.machine), "allow", &self.reporter);
+                run::finish(&[(&own.machine, None)], &self.reporter).await?;
+            }
+        }
+        outcome
+    }
+
+    async fn start_from_fork_point(&self, machine: &Machine, record: &Record) -> Result<()> {
+        let resolved = ResolvedConfig::as_recorded(record, &self.paths)?;
+        self.install_fork(&machine.fork_point(), machine, &resolved)?;
+        let record = self.start_fork(machine, &resolved).await?;
+        caches::mount(machine, &record).await
+    }
+
+    /// Starts a sandbox as [`run`](Self::run) does, and leaves it running.
+    pub async fn create_sandbox(
+        &self,
+        name: &Name,
+        overrides: &Overrides,
+        options: &SandboxOptions,
+    ) -> Result<SandboxSummary> {
+        let resolved = self.resolve_sandbox(overrides, options.workdir)?;
+        let mut template = Template::new(self, resolved, options.no_network, None)?;
+        let sandboxes = [self.new_sandbox(name).await?];
+        let start = async {
+            let machine = &sandboxes[0].machine;
+            let records = template.start(&[machine]).await?;
+            caches::restore(machine, &records[0], &self.paths, &self.reporter).await
+        };
+        let lifetime =
+            || Lifetime::from_now(options.time_to_live.unwrap_or(USUAL_TIME_TO_LIVE), None);
+        let summary = self.keep_if_started(&sandboxes, lifetime, start).await?.remove(0);
+        self.reporter.say(&format!("The sandbox {name} is ready."));
+        Ok(summary)
+    }
+
+    /// Makes a sandbox of each of `names` that is just as `source` is now, with its memory where the
+    /// backend can save that. By default they live for as long as it was given.
+    pub async fn fork_sandbox(
+        &self,
+        source: &Name,
+        names: &[Name],
+        time_to_live: Option<Duration>,
+    ) -> Result<Vec<SandboxSummary>> {
+        // In order, so that no two commands wait for each other.
+        let distinct = BTreeSet::from_iter(names);
+        if names.is_empty() || distinct.len() < names.len() || distinct.contains(source) {
+            bad_input!("each fork needs a name of its own");
+        }
+        let parent = Sandbox::hold(&self.paths, source, &self.reporter).await?;
+        let (record, of_parent) = existing(&parent.machine)?;
+        record.isolation.secret_values()?;
+        let mut sandboxes = Vec::new();
+        for name in distinct {
+            sandboxes.push(self.new_sandbox(name).await?);
+        }
+        let start = async {
+            let first = sandboxes[0].machine.fork_point();
+            save::save(&parent.machine, &record, &first, &self.reporter).await?;
+            drop(parent);
+            sandboxes[1..]
+                .iter()
+                .try_for_each(|own| first.share_with(&own.machine.fork_point()))?;
+            let starts =
+                sandboxes.iter().map(|own| self.start_from_fork_point(&own.machine, &record));
+            join_all(starts).await.into_iter().collect()
+        };
+        let inherited = Duration::from_secs(of_parent.expires.saturating_sub(of_parent.created));
+        let lifetime =
+            || Lifetime::from_now(time_to_live.unwrap_or(inherited), Some(source.clone()));
+        let mut summaries = self.keep_if_started(&sandboxes, lifetime, start).await?;
+        summaries.sort_by_key(|own| names.iter().position(|name| *name == own.name));
+        names.iter().for_each(|name| self.reporter.say(&format!("The sandbox {name} is ready.")));
+        Ok(summaries)
+    }
+
+    /// Discards all that has happened in a sandbox since it was forked or created.
+    pub async fn reset_sandbox(&self, name: &Name) -> Result<SandboxSummary> {
+        let sandboxes = [Sandbox::hold(&self.paths, name, &self.reporter).await?];
+        let machine = &sandboxes[0].machine;
+        let (record, lifetime) = existing(machine)?;
+        record.isolation.secret_values()?;
+        // If this command is killed, no half of a sandbox stays.
+        sandboxes[0].set_lifetime(None)?;
+        let is_fork = lifetime.parent.is_some();
+        let start = async {
+            run::finish(&[(machine, None)], &self.reporter).await?;
+            self.start_from_fork_point(machine, &record).await?;
+            if is_fork {
+                Ok(())
+            } else {
+                caches::restore(machine, &record, &self.paths, &self.reporter).await
+            }
+        };
+        let summary = self.keep_if_started(&sandboxes, || lifetime, start).await?.remove(0);
+        self.reporter.say(&format!("The sandbox {name} is as it began."));
+        Ok(summary)
+    }
+
+    /// Ends a sandbox, and removes all that it has. Its forks go on.
+    pub async fn delete_sandbox(&self, name: &Name) -> Result<()> {
+        let sandbox = Sandbox::hold(&self.paths, name, &self.reporter).await?;
+        if std::fs::remove_file(sandbox.machine.last_failure_file()).is_err() {
+            existing(&sandbox.machine)?;
+        }
+        sandbox.set_lifetime(None)?;
+        run::finish(&[(&sandbox.machine, None)], &self.reporter).await?;
+        let _ = std::fs::remove_file(sandbox.machine.failure_file());
+        self.reporter.say(&format!("The sandbox {name} is deleted."));
+        Ok(())
+    }
+
+    /// Of all profiles, the oldest first.
+    pub fn sandboxes(&self) -> Result<Vec<SandboxSummary>> {
+        sandbox::sweep(&self.paths)?;
+        let mut all: Vec<_> =
+            Machine::named_sandboxes(&self.paths).filter_map(|own| summary(&own)).collect();
+        all.sort_by_key(|own| (own.created, own.name.clone()));
+        Ok(all)
+    }
+
+    /// Runs a command in a sandbox's guest, as root and on this process's own input and output. It starts
+    /// in the working directory if the guest has that. Returns its exit code.
+    pub async fn exec_in_sandbox(&self, name: &Name, options: &ExecOptions) -> Result<u8> {
+        if options.command.is_empty() {
+            bad_input!("there is no command to run");
+        }
+        let (machine, record) = self.enter_sandbox(name).await?;
+        let job = Job {
+            command: &options.command,
+            in_guest: (!options.on_host).then(|| working_directory(&record)),
+            timeout: options.timeout,
+            variables: Vec::new(),
+            output: None,
+        };
+        let known = egress_log::read(&machine).len();
+        let code = command::run(&machine, &record, &job, &self.paths.helper, &self.reporter).await;
+        let events = egress_log::read(&machine);
+        egress::report_refusals(events.get(known..).unwrap_or_default(), "allow", &self.reporter);
+        // It may have ended meanwhile, which is then the cause.
+        code.or_else(|failure| {
+            sandbox::sweep(&self.paths).and(existing(&machine)).and(Err(failure))
+        })
+    }
+
+    /// Copies a file or a directory of the host to `target` in a sandbox, as `cp -r` does.
+    pub async fn copy_to_sandbox(&self, source: &Path, name: &Name, target: &Path) -> Result<()> {
+        let (machine, record) = self.enter_sandbox(name).await?;
+        let in_guest = working_directory(&record).join(target);
+        let copy = async {
+            match record.shares.entered(&paths::cleaned(source)?, Access::Writable) {
+                Some(shared) if guest_files::means_contents(source) => {
+                    copy_in_guest(&machine, &record, &shared.join("."), &in_guest).await
+                }
+                Some(shared) => copy_in_guest(&machine, &record, &shared, &in_guest).await,
+                None => {
+                    GuestDirectory::root_of(&machine).put(source, &in_guest.to_string_lossy()).await
+                }
+            }
+        };
+        copy.await.with_context(|| {
+            format!("cannot copy {} to {name}:{}", source.display(), target.display())
+        })
+    }
+
+    /// The same in the other direction.
+    pub async fn copy_from_sandbox(&self, name: &Name, source: &Path, target: &Path) -> Result<()> {
+        let (machine, record) = self.enter_sandbox(name).await?;
+        let in_guest = working_directory(&record).join(source);
+        let copy = async {
+            let mut target = paths::cleaned(target)?;
+            if let Some(shared) = record.shares.entered(&target, Access::Writable) {
+                return copy_in_guest(&machine, &record, &in_guest, &shared).await;
+            }
+            if target.is_dir() && !guest_files::means_contents(source) {
+                target.extend(in_guest.file_name());
+            }
+            outputs::check_for_links(&target, &record.shares)?;
+            outputs::fetch(
+                &machine,
+                &record,
+                (&in_guest, &paths::resolved(&target)),
+                &self.reporter,
+            )
+            .await
+        };
+        copy.await.with_context(|| {
+            format!("cannot copy {name}:{} to {}", source.display(), target.display())
+        })
+    }
+}
+
+fn working_directory(record: &Record) -> PathBuf {
+    let candidates =
+        std::env::current_dir().into_iter().chain([record.isolation.directory.clone()]);
+    candidates.into_iter().find_map(|own| record.in_guest(&own)).unwrap_or("/root".into())
+}
+
+/// For a path that the guest can write, where the host would follow any link that it has put there.
+async fn copy_in_guest(
+    machine: &Machine,
+    record: &Record,
+    source: &Path,
+    target: &Path,
+) -> Result<()> {
+    let EngineApi { agent, engine } = EngineApi::of(machine, record);
+    let [source, target] = [source, target].map(Path::to_string_lossy);
+    let copy = ["cp", "-RH", "--preserve=mode,timestamps", "--", &source, &target];
+    agent.run(engine.command(&copy)).await.map(drop)
+}

@@ -1,0 +1,153 @@
+//! Where the guest may go. [`Filter::route`] is the one decision for all that it sends.
+
+mod destination;
+mod names;
+mod policy;
+mod proxy;
+mod scope;
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use smoltcp::wire::IpProtocol;
+use socket2::Socket;
+
+pub(crate) use self::destination::is_plain_label;
+pub use self::destination::{Destination, Site};
+use self::names::ResolvedNames;
+use self::policy::Decision;
+pub use self::policy::{EgressPolicy, Opening, Restrictions, WEB_PORTS};
+pub use self::proxy::{Connection, Event, MAX_EVENTS, ProxyMessage, Verdict};
+use self::scope::Scope;
+use crate::icmp::Unreachable;
+use crate::{Config, NAME_PROXY, dns, is_own};
+
+pub(crate) enum Route {
+    /// The stack answers it: DNS, and a ping of its own addresses.
+    Local,
+    /// To this address of the host's.
+    Dial(SocketAddr),
+    /// Only for TCP.
+    Proxy(Connection),
+    Refuse(Unreachable),
+}
+
+pub(crate) struct Filter {
+    policy: EgressPolicy,
+    proxy: Option<PathBuf>,
+    name_proxy_port: Option<u16>,
+    names: Mutex<ResolvedNames>,
+    reported: Mutex<HashSet<Event>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Filter {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            policy: config.egress.clone(),
+            proxy: config.egress_proxy.clone(),
+            name_proxy_port: config.name_proxy_port,
+            names: Mutex::default(),
+            reported: Mutex::default(),
+        }
+    }
+
+    /// What has no port has port 0.
+    pub fn route(&self, protocol: IpProtocol, dialled: SocketAddr) -> Route {
+        if let Some(own) = self.name_proxy_port
+            && (dialled.ip(), protocol) == (NAME_PROXY.into(), IpProtocol::Tcp)
+            && [80, 443, own].contains(&dialled.port())
+        {
+            return Route::Dial((Ipv4Addr::LOCALHOST, own).into());
+        }
+        let has_ports = matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp);
+        let is_local = is_own(dialled.ip()) && (!has_ports || dialled.port() == dns::PORT);
+        match (&self.policy, scope::host_address(dialled)) {
+            (EgressPolicy::Closed, _) => Route::Refuse(Unreachable::Host),
+            _ if is_local => Route::Local,
+            (_, None) => Route::Refuse(Unreachable::Host),
+            (EgressPolicy::Open, Some(address)) => Route::Dial(address),
+            (EgressPolicy::Restricted(restrictions), Some(address)) => {
+                let names = lock(&self.names).of(dialled.ip());
+                let (decision, events) = restrictions.decide(protocol, dialled, &names);
+                events.into_iter().for_each(|event| self.report(event));
+                match decision {
+                    Decision::Dial => Route::Dial(address),
+                    Decision::Proxy { names, is_proxy } => {
+                        Route::Proxy(Connection { address, names, is_proxy })
+                    }
+                    Decision::Refuse => Route::Refuse(Unreachable::Prohibited),
+                }
+            }
+        }
+    }
+
+    fn restrictions(&self) -> Option<&Restrictions> {
+        match &self.policy {
+            EgressPolicy::Restricted(restrictions) => Some(restrictions),
+            EgressPolicy::Open | EgressPolicy::Closed => None,
+        }
+    }
+
+    /// Whether a query may carry more than its question to a name server.
+    pub fn passes_whole_queries(&self) -> bool {
+        self.restrictions().is_none_or(|own| own.allowed.is_none())
+    }
+
+    /// A query carries its name to the owner of the domain, so that is a way out too.
+    pub fn may_look_up(&self, name: &str) -> bool {
+        let may = self.restrictions().is_none_or(|own| own.may_look_up(name));
+        // Resolvers ask for the names of addresses unbidden.
+        if !may && !name.ends_with(".arpa") {
+            let destination = Destination { site: Site::Name(name.into()), port: None };
+            self.report(Event { destination, verdict: Verdict::NotListed });
+        }
+        may
+    }
+
+    /// The guest is being told that `name` has these addresses.
+    pub fn learn(&self, name: &str, addresses: impl FnOnce() -> Vec<IpAddr>) {
+        if self.restrictions().is_some() {
+            addresses().into_iter().for_each(|address| lock(&self.names).add(address, name));
+        }
+    }
+
+    /// A non-blocking socket to the proxy, which has been told `message`.
+    pub fn tell_proxy(&self, message: &ProxyMessage) -> io::Result<Socket> {
+        proxy::connect(self.proxy.as_ref().ok_or(io::ErrorKind::PermissionDenied)?, message)
+    }
+
+    fn report(&self, event: Event) {
+        let mut reported = lock(&self.reported);
+        if reported.len() < MAX_EVENTS
+            && !reported.contains(&event)
+            && self.tell_proxy(&ProxyMessage::Event(event.clone())).is_ok()
+        {
+            reported.insert(event);
+        }
+    }
+}
+
+impl Destination {
+    /// Whether all of it is the host, a link-local or a private address, or leads nowhere.
+    pub fn is_private(&self) -> bool {
+        self.scopes().is_some_and(|[first, last]| first == last && first != Scope::Public)
+    }
+
+    /// Whether it names addresses that only [`Opening::Host`] or [`Opening::LinkLocal`] can open.
+    pub fn is_special(&self) -> bool {
+        self.is_private() && self.scopes() != Some([Scope::Private; 2])
+    }
+
+    /// Of its first and last address. Half of all addresses hold public ones, whatever their ends.
+    fn scopes(&self) -> Option<[Scope; 2]> {
+        let Site::Network(network) = self.site else { return None };
+        (network.prefix_len() > 1).then(|| [network.network(), network.broadcast()].map(Scope::of))
+    }
+}

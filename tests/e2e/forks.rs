@@ -1,0 +1,119 @@
+//! Sandboxes with names, copies of the working directory, and caches.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::Rig;
+use crate::lifecycle::has_processes;
+use crate::sandboxes::{is_clean, project, run};
+
+fn sandbox(home: &Sandbox, words: &str) -> Command {
+    let mut command = home.words(&format!("slipway sandbox {words}"));
+    command.current_dir(home.path("project"));
+    command
+}
+
+fn exec(home: &Sandbox, name: &str, script: &str) -> String {
+    sandbox(home, &format!("exec {name} -- sh -ec")).arg(script).text()
+}
+
+pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig) {
+    let home = &project(rig);
+    let has_memory = rig.backend != "qemu";
+    sandbox(home, "create base").text();
+    fs::write(home.path("outside"), "given").unwrap();
+    sandbox(home, "cp ../outside base:/srv").text();
+    exec(
+        home,
+        "base",
+        "touch /run/in-memory; docker run -d --name job --network none busybox sleep 1d",
+    );
+    sandbox(home, "fork base one").text();
+    let identity = "cat /etc/machine-id; ssh-keygen -y -f /etc/ssh/ssh_host_ed25519_key";
+    let identities = ["base", "one"].map(|name| exec(home, name, identity));
+    assert_eq!(BTreeSet::from_iter(identities.iter().flat_map(|own| own.lines())).len(), 4);
+
+    let look = "cat /srv/outside; test ! -e /run/in-memory || docker ps --format ' {{.Names}}'";
+    let forked = if has_memory { "given job" } else { "given" };
+    assert_eq!(exec(home, "one", look), forked);
+    exec(home, "one", "echo changed >/srv/outside; docker rm -f job; ln -s /etc/passwd /srv/link");
+    assert_eq!(exec(home, "base", look), "given job");
+    let outcome = sandbox(home, "cp one:/srv ../back").outcome();
+    assert!(
+        outcome.stderr.contains("back/link stayed") && !home.path("back/link").is_symlink(),
+        "{outcome:?}"
+    );
+    assert_eq!(fs::read(home.path("back/outside")).unwrap(), b"changed\n");
+    // The host follows no link that the guest has put in the shared directory.
+    sandbox(home, "exec one -- ln -s").arg(home.path("outside")).arg("planted").text();
+    sandbox(home, "cp planted one:/srv/stolen").fails(1, &["No such file"]);
+    sandbox(home, "cp one:/srv/outside planted").outcome();
+    assert_eq!(fs::read(home.path("outside")).unwrap(), b"given");
+
+    sandbox(home, "delete base").text();
+    sandbox(home, "reset one").text();
+    assert_eq!(exec(home, "one", look), forked);
+    assert!(exec(home, "one", "journalctl --no-pager -u docker").contains("dockerd"));
+    sandbox(home, "exec one -- sh -c")
+        .arg("echo c >/proc/sysrq-trigger")
+        .fails(1, &["has ended", "panicked"]);
+    sandbox(home, "delete one").text();
+    home.eventually("nothing is left", || !has_processes(home));
+}
+
+pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
+    let home = &project(rig);
+    let path = |name: &str| home.path("project").join(name);
+    let mut settings: serde_json::Value =
+        serde_json::from_slice(&fs::read(path("slipway.yaml")).unwrap()).unwrap();
+    (settings["cache"], settings["mounts"]) = ("/var/cache/build".into(), ".".into());
+    settings["provision"][0]["script"] = format!(
+        "{}; test -e '{}' || :",
+        settings["provision"][0]["script"].as_str().unwrap(),
+        path("nothing").to_string_lossy().replace('\'', r"'\''")
+    )
+    .into();
+    home.configure("project", settings);
+    fs::create_dir(path("source")).unwrap();
+    fs::write(path("source/file"), "mine").unwrap();
+
+    let script = r#"echo theirs >source/file; mv source moved; touch stray
+        for share in /.slipway/shares/*; do mount -o remount,rw "$share" || :; touch "$share/escaped" 2>/dev/null || :; done
+        mkdir -p out/.git; cp moved/file out; ln -s file out/near; ln -s "$0" out/far
+        docker run --network none -v /var/cache/build:/cache -v "$PWD/out:/out" busybox sh -c 'echo kept >/cache/entry; touch /out/built'"#;
+    let outcome = run(home, "--in-guest --workdir copy --output out", script)
+        .arg(home.path(".ssh"))
+        .outcome();
+    assert!(outcome.code == Some(0) && outcome.stderr.contains("and 1 more stayed"), "{outcome:?}");
+    let tree = || home.shell("cd project; echo $(find . -mindepth 1 | sort)").text();
+    assert_eq!(
+        tree(),
+        "./out ./out/built ./out/file ./out/near ./root.tar ./slipway.yaml ./source ./source/file"
+    );
+    assert_eq!(
+        [path("source/file"), path("out/near")].map(|own| fs::read_to_string(own).unwrap()),
+        ["mine", "theirs\n"]
+    );
+
+    // The scripts have found this name absent.
+    fs::write(path("nothing"), "new").unwrap();
+    let script = "echo $SLIPWAY_SHARD $(cat nothing /var/cache/build/entry) >report; echo done; echo $SLIPWAY_SHARD >/var/cache/build/entry";
+    assert_eq!(
+        run(home, "--in-guest --workdir copy --output report --shards 2", script).text(),
+        "done\ndone"
+    );
+    assert_eq!(home.shell("cat project/shard-?/report").text(), "1 new kept\n2 new kept");
+    assert!(is_clean(home) && home.words("slipway image list").text().contains("cache-"));
+}
+
+pub fn each_of_two_hundred_forks_works(rig: &Rig) {
+    let home = &project(rig);
+    for round in 0..50 {
+        let images = run(home, "--shards 4", "docker images -q busybox").text();
+        assert_eq!(images.lines().count(), 4, "in round {round}");
+    }
+    assert!(is_clean(home));
+}

@@ -1,0 +1,154 @@
+//! The life of sandboxes with names, also when their processes are killed.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use slipway_tests::Run;
+
+use super::world::World;
+
+fn slipway(world: &World, words: &str) -> Command {
+    let mut command = world.command(&format!("slipway {words}"));
+    command.current_dir(world.home.path("project"));
+    command
+}
+
+fn listed(world: &World) -> Vec<String> {
+    let all = slipway(world, "sandbox list --json").json();
+    let mut names: Vec<String> =
+        all.as_array().unwrap().iter().map(|own| own["name"].as_str().unwrap().into()).collect();
+    names.sort();
+    names
+}
+
+/// Whether these are the only sandboxes with a process, a directory or a lock.
+fn are_all_that_is_left(world: &World, names: &[String]) -> bool {
+    let places = [".sandboxes", ".sandboxes/.locks", ".run", ".run/.locks"];
+    let entries = places
+        .into_iter()
+        .flat_map(|own| fs::read_dir(world.home.machine_file("").with_file_name(own)));
+    let mut entries = entries.flatten().flatten().map(|own| own.file_name().into_string().unwrap());
+    // Each has a supervisor, its devices and QEMU.
+    world.processes("").len() == 3 * names.len()
+        && entries.all(|own| {
+            own == ".locks"
+                || own.ends_with(".failure")
+                || names.iter().any(|name| own.split('.').next() == Some(name))
+        })
+}
+
+pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
+    world.configure_project(json!({}));
+    let sandbox = |words: &str| slipway(world, &format!("sandbox {words}"));
+    let base = sandbox("create base --json").json();
+    sandbox("create base").fails(2, &["already", "slipway sandbox delete base"]);
+    sandbox("fork base one one").fails(2, &["a name of its own"]);
+    let forks = sandbox("fork base two one --json").json();
+    assert_eq!([&forks[0]["name"], &forks[1]["name"], &forks[1]["parent"]], ["two", "one", "base"]);
+    let lifetime =
+        |own: &Value| own["expires"].as_u64().unwrap() - own["created"].as_u64().unwrap();
+    assert_eq!([&base, &forks[0]].map(lifetime), [3600; 2]);
+    let of_each = |name: &str| {
+        let read = |own: &Value| {
+            fs::read(std::path::Path::new(own["kubeconfig"].as_str().unwrap()).with_file_name(name))
+                .unwrap()
+        };
+        std::collections::BTreeSet::from([&base, &forks[0], &forks[1]].map(read)).len()
+    };
+    assert_eq!(["kubeconfig", "host_ed25519"].map(of_each), [3; 2]);
+    assert_eq!(sandbox("exec one --on-host -- printenv KUBECONFIG").text(), forks[1]["kubeconfig"]);
+
+    sandbox("delete base").text();
+    slipway(world, "image prune").text();
+    assert_eq!(sandbox("reset one --json").json()["expires"], forks[1]["expires"]);
+    sandbox("fork one brief --ttl 1s").text();
+    kill(world.processes("/two/")[0], Signal::SIGKILL).unwrap();
+    world.home.eventually("both end", || {
+        listed(world) == ["one"] && are_all_that_is_left(world, &["one".into()])
+    });
+    let outcome = sandbox("reset brief --json").outcome();
+    assert!(
+        outcome.stdout.contains("no_sandbox") && outcome.stderr.contains("its time is over"),
+        "{outcome:?}"
+    );
+    sandbox("delete brief one").fails(1, &["no sandbox brief", "one is deleted"]);
+
+    let script =
+        "echo $SLIPWAY_SHARD/$SLIPWAY_SHARDS $DOCKER_HOST; echo end; exit $((SLIPWAY_SHARD - 1))";
+    let outcome = slipway(world, "run --shards 3 -- sh -c").arg(script).outcome();
+    let mut said: Vec<_> = outcome
+        .stdout
+        .split_terminator("\nend\n")
+        .map(|own| own.split_once(' ').unwrap())
+        .collect();
+    said.sort();
+    assert!(
+        said.iter().map(|own| own.0).eq(["1/3", "2/3", "3/3"]) && said[0].1 != said[1].1,
+        "{outcome:?}"
+    );
+    assert!(
+        outcome.code == Some(1) && outcome.stderr.contains("2 (with 1), 3 (with 2)"),
+        "{outcome:?}"
+    );
+    world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
+}
+
+/// Kills the command, one process of its sandboxes, or all of those, at a random moment.
+pub fn kill_at_random(world: &World, rounds: usize) {
+    world.configure_project(json!({}));
+    let mut random = fastrand::Rng::with_seed(slipway_tests::seed().unwrap_or(1));
+    slipway(world, "sandbox create bystander").text();
+    let bystanders = world.processes("");
+    let start = Instant::now();
+    slipway(world, "sandbox fork bystander source").text();
+    let usual = start.elapsed();
+    let lines = [
+        "sandbox create new",
+        "sandbox fork source new other",
+        "sandbox reset source",
+        "sandbox delete source",
+        "run --shards 2 -- true",
+    ];
+    for round in 0..rounds {
+        if !listed(world).contains(&"source".into()) {
+            slipway(world, "sandbox fork bystander source").text();
+        }
+        let line = lines[round % lines.len()];
+        let mut command = slipway(world, line).stderr(Stdio::null()).spawn().unwrap();
+        std::thread::sleep(usual.mul_f64(1.5 * random.f64()));
+        let own = Pid::from_raw(command.id() as i32);
+        let mut others = world.processes("");
+        others.retain(|process| !bystanders.contains(process));
+        random.shuffle(&mut others);
+        let victims = match random.u8(..3) {
+            0 => vec![own],
+            1 => others.into_iter().take(1).collect(),
+            _ => [vec![own], others].concat(),
+        };
+        println!("round {round}: {line}, with {} killed", victims.len());
+        victims.into_iter().for_each(|victim| _ = kill(victim, Signal::SIGKILL));
+        let start = Instant::now();
+        while command.try_wait().unwrap().is_none() || !are_all_that_is_left(world, &listed(world))
+        {
+            assert!(
+                start.elapsed() < Duration::from_secs(120),
+                "something is left of {:?}",
+                listed(world)
+            );
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        // What is listed is whole.
+        for name in listed(world).into_iter().filter(|own| own != "bystander") {
+            slipway(world, &format!("sandbox reset {name}")).text();
+            (name != "source").then(|| slipway(world, &format!("sandbox delete {name}")).text());
+        }
+        assert!(bystanders.iter().all(|process| kill(*process, None).is_ok()));
+    }
+    slipway(world, "sandbox delete").args(listed(world)).text();
+    world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
+    world.check_nothing_is_left();
+}
