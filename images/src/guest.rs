@@ -100,6 +100,11 @@ impl GuestImage {
         Ok(Self { directory })
     }
 
+    /// The one that had this [`directory`](Self::directory), if the cache still has it.
+    pub fn at(directory: &Path) -> Option<Self> {
+        Some(Self { directory: directory.into() }).filter(|image| image.system_disk().exists())
+    }
+
     pub fn directory(&self) -> &Path {
         &self.directory
     }

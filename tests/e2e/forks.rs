@@ -99,7 +99,7 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     );
 
     // The scripts have found this name absent.
-    fs::write(path("nothing"), "new").unwrap();
+    fs::write(path("nothing"), "new\n").unwrap();
     let script = "echo $SLIPWAY_SHARD $(cat nothing /var/cache/build/entry) >report; echo done; echo $SLIPWAY_SHARD >/var/cache/build/entry";
     assert_eq!(
         run(home, "--in-guest --workdir copy --output report --shards 2", script).text(),

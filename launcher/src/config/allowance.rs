@@ -148,7 +148,7 @@ mod tests {
     fn each_list_takes_only_what_it_can_mean() {
         let openings = "lan host:22 10.0.0.0/8 git.corp:22 fd00::/8";
         assert_eq!(read::<Allowance>(openings).join(" "), openings);
-        assert!(read::<Allowance>("lna")[0].contains("did you mean `lan`"));
+        assert!(read::<Allowance>("linklocal")[0].contains("did you mean `link-local`"));
         assert!(
             read::<Allowance>("127.0.0.1:80 169.254.7.7")
                 .iter()

@@ -11,7 +11,7 @@ use std::thread;
 use anyhow::{Context, Result};
 
 use super::commands::{self, VmCommand};
-use super::{DEVICES_ARGUMENT, Launch, process};
+use super::{DEVICES_ARGUMENT, Launch, child};
 
 #[derive(Clone)]
 pub struct DeviceProcess {
@@ -25,7 +25,7 @@ impl DeviceProcess {
         let (line, input) = UnixStream::pair()?;
         let mut command = Command::new(&launch.helper);
         command.arg0("slipway").arg(DEVICES_ARGUMENT).arg(serde_json::to_string(&launch.config)?);
-        process::isolate(command.stdin(OwnedFd::from(input)));
+        child::isolate(command.stdin(OwnedFd::from(input)));
         let mut child = command.spawn().context("cannot start the process for QEMU's devices")?;
         drop(command);
         let this = Self { line: line.into(), status: Arc::default() };

@@ -1,6 +1,7 @@
 //! What runs a guest. A driver only starts it, stops it, and serves the agent's socket.
 
 mod builder;
+mod child;
 mod clock;
 mod commands;
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]

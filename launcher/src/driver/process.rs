@@ -15,6 +15,7 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use slipway_guest::boot;
 
+use super::child::isolate;
 use super::commands::{self, VmCommand};
 use super::device_process::DeviceProcess;
 use crate::model::text;
@@ -24,43 +25,6 @@ const MAX_LINE_BYTES: u64 = 4096;
 const POWER_CUT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How our own VMM exits when the guest has reset.
 pub(super) const REBOOT_STATUS: u8 = 3;
-
-/// Of the user's variables, a process that a guest may take over gets only these. Some are prefixes.
-const PASSED_VARIABLES: [&str; 14] = [
-    "DYLD_",
-    "HOME",
-    "HOSTALIASES",
-    "LANG",
-    "LC_",
-    "LD_",
-    "LOCALDOMAIN",
-    "PATH",
-    "QEMU_",
-    "RES_OPTIONS",
-    "RUST_",
-    "SLIPWAY_",
-    "TMPDIR",
-    "TZ",
-];
-
-/// For a process that serves a guest. On Linux it also dies with the calling thread.
-pub(super) fn isolate(command: &mut Command) {
-    let is_passed = |name: &str| {
-        PASSED_VARIABLES
-            .iter()
-            .any(|own| name == *own || own.ends_with('_') && name.starts_with(own))
-    };
-    for (name, _) in std::env::vars_os().filter(|own| !own.0.to_str().is_some_and(is_passed)) {
-        command.env_remove(name);
-    }
-    #[cfg(target_os = "linux")]
-    {
-        use std::os::unix::process::CommandExt;
-        let die_with_us = || Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?);
-        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        unsafe { command.pre_exec(die_with_us) };
-    }
-}
 
 /// Why a guest is no longer running.
 #[derive(Debug, PartialEq)]

@@ -25,11 +25,12 @@ pub struct CacheEntry {
     pub used_by: Vec<Name>,
 }
 
+fn uses(machine: &Machine, image: &Path) -> bool {
+    Record::load(machine).is_ok_and(|own| own.is_some_and(|own| own.image == image))
+}
+
 fn users_of(image: &Path, paths: &Paths) -> Vec<Name> {
-    let uses = |machine: &Machine| {
-        Record::load(machine).is_ok_and(|own| own.is_some_and(|own| own.image == image))
-    };
-    Machine::all(paths).into_iter().filter(uses).map(|machine| machine.profile).collect()
+    Machine::all(paths).into_iter().filter(|own| uses(own, image)).map(|own| own.profile).collect()
 }
 
 impl Slipway {
@@ -73,12 +74,14 @@ impl Slipway {
         sandbox::sweep(paths)?;
         caches::archives(paths).try_for_each(|archive| fs::remove_file(archive.path()))?;
         // A running machine on a Mac starts its helper again when its guest reboots.
-        let runs_any = Machine::all(paths).iter().any(|machine| machine.control_socket().exists());
+        let all: Vec<_> =
+            Machine::all(paths).into_iter().chain(Machine::named_sandboxes(paths)).collect();
+        let runs_any = all.iter().any(|machine| machine.control_socket().exists());
         let is_helper = |image: &Path| {
             image.file_name().is_some_and(|name| name.to_string_lossy().starts_with("vz-"))
         };
         let is_wanted =
-            |image: &Path| runs_any && is_helper(image) || !users_of(image, paths).is_empty();
+            |image: &Path| runs_any && is_helper(image) || all.iter().any(|own| uses(own, image));
         Cache::new(&paths.cache, Mirrors::default()).prune(is_wanted, reporter)?;
         reporter.say("Only what the machines need is left.");
         Ok(())

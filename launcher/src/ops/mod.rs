@@ -20,6 +20,7 @@ mod nerdctl;
 mod problems;
 mod provision;
 pub mod resolve;
+mod resumed;
 pub mod run;
 pub mod sandboxes;
 mod save;

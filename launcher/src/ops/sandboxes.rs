@@ -15,7 +15,7 @@ use super::run::command::{self, Job};
 use super::run::options::Workdir;
 use super::run::template::Template;
 use super::run::{self, caches, egress, outputs};
-use super::{Slipway, fork, save, start};
+use super::{Slipway, resumed, save, start};
 use crate::config::values::Name;
 use crate::driver;
 use crate::engine::{self, EngineApi};
@@ -106,8 +106,12 @@ impl Slipway {
     async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record)> {
         let machine = Sandbox::hold(&self.paths, name, &self.reporter).await?.machine.clone();
         let (record, _) = existing(&machine)?;
-        start::while_alive(&machine, driver::stall_timer(&record), fork::give_identity(&machine))
-            .await?;
+        start::while_alive(
+            &machine,
+            driver::stall_timer(&record),
+            resumed::give_identity(&machine),
+        )
+        .await?;
         Ok((machine, record))
     }
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
+use slipway_images::guest::GuestImage;
 
 use super::resolve::{Overrides, ResolvedConfig};
-use super::{Slipway, fork, image, problems, provision, start, stop, summary};
+use super::{Slipway, image, problems, provision, resumed, start, stop, summary};
 use crate::agent::Agent;
 use crate::cluster::Clusters;
 use crate::config::Loadable;
@@ -190,7 +191,7 @@ impl Steps<'_> {
             }
             tokio::try_join!(
                 control::demand(machine, Request::CatchUp),
-                fork::settle(machine, &record)
+                resumed::settle(machine, &record)
             )
         };
         start::while_alive(machine, driver::stall_timer(&record), catch_up).await?;
@@ -200,7 +201,13 @@ impl Steps<'_> {
     async fn boot(self, old: Option<Record>) -> Result<(Record, Child)> {
         let Self { machine, paths, resolved, reporter, .. } = self;
         let backend = resolved.choose_backend(reporter)?;
-        let (image, _) = image::ensure(resolved, old.as_ref(), backend, &paths.helper, reporter)?;
+        // A fork boots what its source did, whatever lock file that had.
+        let forked =
+            old.as_ref().filter(|_| machine.is_sandbox).and_then(|own| GuestImage::at(&own.image));
+        let image = match forked {
+            Some(image) => image,
+            None => image::ensure(resolved, old.as_ref(), backend, &paths.helper, reporter)?.0,
+        };
         stop::stop(machine, false, reporter).await?;
         let mut record = old.unwrap_or_else(|| Record::new(backend, resolved.spec.clone()));
         if record.spec.engine != resolved.spec.engine && !record.clusters.is_empty() {

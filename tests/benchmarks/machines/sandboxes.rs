@@ -124,7 +124,9 @@ pub fn fork_beside_restore(kit: &Kit) -> Result<Vec<Row>> {
         home.words(&format!("slipway {words}")).current_dir(home.path("project")).text();
         start.elapsed().as_secs_f64()
     };
-    ["sandbox create base", "up", "snapshot save", "down --force"].map(seconds);
+    for words in ["sandbox create base", "up", "snapshot save", "down --force"] {
+        seconds(words);
+    }
     let round = |_| {
         ["sandbox fork base one", "sandbox delete one", "snapshot restore", "down --force"]
             .map(seconds)

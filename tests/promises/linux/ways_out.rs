@@ -186,12 +186,12 @@ pub fn the_guests_root_finds_no_way_out_and_never_has_a_secret(world: &World) {
         }
 
         let send = r#"for url in https://api.test https://allowed.test http://allowed.test; do
-            curl --fail --silent --show-error -H "Key: $TOKEN" "$url" | grep -i ^key; done"#;
+            curl --fail --silent --show-error -H "key: $TOKEN" "$url" | grep -i ^key; done"#;
         let answers = sandbox("exec one -- bash -ec").arg(send).text();
         let placeholder = sandbox("exec one --on-host -- printenv TOKEN").text();
         let keys = |text: &str| {
             text.lines()
-                .filter_map(|own| Some(own.strip_prefix("Key: ")?.into()))
+                .filter_map(|own| Some(own.strip_prefix("key: ")?.into()))
                 .collect::<Vec<String>>()
         };
         assert_eq!(

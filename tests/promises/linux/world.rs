@@ -75,6 +75,8 @@ impl World {
             serde_json::from_slice(&fs::read(self.home.path("slipway.yaml")).unwrap()).unwrap();
         settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
         fs::create_dir_all(self.home.path("project")).unwrap();
+        // It has the packages of the mock's mirror.
+        let _ = fs::copy(self.home.path("slipway.lock"), self.home.path("project/slipway.lock"));
         self.home.configure("project", settings);
     }
 

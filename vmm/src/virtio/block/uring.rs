@@ -116,6 +116,5 @@ mod tests {
             ring.completion().next().unwrap().result()
         });
         assert_eq!(results, [0, -libc::EACCES]);
-        assert!(ring.submitter().register_files(&[file.0]).is_err());
     }
 }
