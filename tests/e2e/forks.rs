@@ -24,7 +24,7 @@ pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig)
     let home = &project(rig);
     let has_memory = rig.backend != "qemu";
     sandbox(home, "create base").text();
-    fs::write(home.path("outside"), "given").unwrap();
+    fs::write(home.path("outside"), "given\n").unwrap();
     sandbox(home, "cp ../outside base:/srv").text();
     exec(
         home,
@@ -36,11 +36,11 @@ pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig)
     let identities = ["base", "one"].map(|name| exec(home, name, identity));
     assert_eq!(BTreeSet::from_iter(identities.iter().flat_map(|own| own.lines())).len(), 4);
 
-    let look = "cat /srv/outside; test ! -e /run/in-memory || docker ps --format ' {{.Names}}'";
-    let forked = if has_memory { "given job" } else { "given" };
+    let look = "cat /srv/outside; test ! -e /run/in-memory || docker ps --format '{{.Names}}'";
+    let forked = if has_memory { "given\njob" } else { "given" };
     assert_eq!(exec(home, "one", look), forked);
     exec(home, "one", "echo changed >/srv/outside; docker rm -f job; ln -s /etc/passwd /srv/link");
-    assert_eq!(exec(home, "base", look), "given job");
+    assert_eq!(exec(home, "base", look), "given\njob");
     let outcome = sandbox(home, "cp one:/srv ../back").outcome();
     assert!(
         outcome.stderr.contains("back/link stayed") && !home.path("back/link").is_symlink(),
@@ -51,7 +51,7 @@ pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig)
     sandbox(home, "exec one -- ln -s").arg(home.path("outside")).arg("planted").text();
     sandbox(home, "cp planted one:/srv/stolen").fails(1, &["No such file"]);
     sandbox(home, "cp one:/srv/outside planted").outcome();
-    assert_eq!(fs::read(home.path("outside")).unwrap(), b"given");
+    assert_eq!(fs::read(home.path("outside")).unwrap(), b"given\n");
 
     sandbox(home, "delete base").text();
     sandbox(home, "reset one").text();

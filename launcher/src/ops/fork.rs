@@ -23,6 +23,8 @@ impl Slipway {
         record.isolation = resolved.isolation.clone();
         let features = driver::of(record.backend).features();
         snapshot.install(machine, &record, features, true, &self.reporter)?;
+        // It would lead to the clusters of the source.
+        let _ = fs::remove_file(machine.kubeconfig());
         Ok(fs::remove_file(Keys::host_key_file(machine))?)
     }
 
