@@ -95,7 +95,7 @@ impl<'a> GuestDirectory<'a> {
     /// As `cp -r` does. The copies belong to the owner of the root.
     pub async fn put(&self, source: &Path, path: &str) -> Result<()> {
         let real = source.canonicalize()?;
-        let mut archive = tar::Builder::new(tempfile::tempfile()?);
+        let mut archive = tar::Builder::new(tempfile::tempfile_in(&self.machine.directory)?);
         archive.follow_symlinks(false);
         match real.is_dir() {
             true => archive.append_dir_all(ITEM, &real),

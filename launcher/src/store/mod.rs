@@ -41,6 +41,7 @@ pub const DEFAULT_PROFILE: &str = "default";
 pub const DOCKER_SOCKET: &str = "docker.sock";
 pub const CONTAINERD_SOCKET: &str = "containerd.sock";
 pub const BUILDKIT_SOCKET: &str = "buildkit.sock";
+const LOCK_DIRECTORY: &str = ".locks";
 const RECORD_FILE: &str = "machine.json";
 const LEAST_FREE_BYTES: u64 = 32 << 20;
 
@@ -218,7 +219,7 @@ impl Machine {
     /// Lock files lie beside the directory, so that they outlast its deletion.
     fn lock_path(&self, purpose: &str) -> PathBuf {
         let name = self.directory.file_name().unwrap_or_default().display();
-        self.directory.with_file_name(".locks").join(format!("{name}.{purpose}"))
+        self.directory.with_file_name(LOCK_DIRECTORY).join(format!("{name}.{purpose}"))
     }
 
     pub fn lock_file(&self, purpose: &str) -> Result<PathBuf> {

@@ -3,6 +3,7 @@
 //! A sandbox lasts while its command holds the machine's lock, and then for as long as its
 //! [`Lifetime`] says, if it has one. So the supervisor removes that of a command which is killed.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
@@ -11,7 +12,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use super::{CommandLock, Machine};
+use super::{CommandLock, LOCK_DIRECTORY, Machine};
 use crate::config::values::Name;
 use crate::platform::atomic_dir::AtomicDir;
 use crate::platform::files;
@@ -59,17 +60,14 @@ fn names_in(directory: PathBuf) -> impl Iterator<Item = String> {
         .filter(|name| !name.contains('.'))
 }
 
-fn sandboxes_in(directory: PathBuf) -> impl Iterator<Item = Machine> {
-    names_in(directory.clone()).map(move |name| Machine::sandbox_at(directory.join(name)))
-}
-
 impl Machine {
     pub fn named_sandbox(paths: &Paths, name: &Name) -> Self {
         Self::sandbox_at(paths.machines.join(NAMED).join(&name.0))
     }
 
     pub fn named_sandboxes(paths: &Paths) -> impl Iterator<Item = Self> {
-        sandboxes_in(paths.machines.join(NAMED))
+        let all = paths.machines.join(NAMED);
+        names_in(all.clone()).map(move |name| Self::sandbox_at(all.join(name)))
     }
 
     pub fn sandbox_name(&self) -> Option<Name> {
@@ -111,9 +109,14 @@ impl Machine {
 
 /// Removes what a crash of the host has left, or a kill of both a command and its supervisor.
 pub fn sweep(paths: &Paths) -> Result<()> {
-    for other in
-        [NAMELESS, NAMED].into_iter().flat_map(|own| sandboxes_in(paths.machines.join(own)))
-    {
+    let places = [NAMELESS, NAMED].map(|own| paths.machines.join(own));
+    // A command takes its lock before it makes the directory, and removes that last.
+    let locked = |place: &PathBuf| -> BTreeSet<PathBuf> {
+        let locks = fs::read_dir(place.join(LOCK_DIRECTORY)).into_iter().flatten().flatten();
+        let names = locks.map(|lock| PathBuf::from(lock.file_name()).with_extension(""));
+        names.chain(names_in(place.clone()).map(PathBuf::from)).map(|own| place.join(own)).collect()
+    };
+    for other in places.iter().flat_map(locked).map(Machine::sandbox_at) {
         if let Some(_command) = other.try_command_lock()?
             && let Some(_supervisor) = other.try_supervisor_lock()?
         {

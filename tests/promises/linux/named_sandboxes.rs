@@ -135,9 +135,9 @@ pub fn kill_at_random(world: &World, rounds: usize) {
         while command.try_wait().unwrap().is_none() || !are_all_that_is_left(world, &listed(world))
         {
             assert!(
-                start.elapsed() < Duration::from_secs(120),
-                "something is left of {:?}",
-                listed(world)
+                start.elapsed() < Duration::from_secs(60),
+                "something is left:\n{}",
+ world.home.shell("cd .local/share/slipway/machines; find .sandboxes .run -maxdepth 2; ps -A -o args | cut -c 1-30").outcome().stdout
             );
             std::thread::sleep(Duration::from_millis(50));
         }

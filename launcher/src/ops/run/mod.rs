@@ -92,7 +92,7 @@ impl Slipway {
             in_guest: options.in_guest.then(|| record.isolation.directory.clone()),
             timeout: options.timeout,
             variables: shard.variables(),
-            output: shard.output_files()?,
+            output: shard.output_files(&machine.directory)?,
         };
         let code = command::run(machine, record, &job, &paths.helper, reporter).await;
         shard.pass_on(job.output, code.as_ref().ok(), reporter)?;

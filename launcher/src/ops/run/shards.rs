@@ -39,8 +39,9 @@ impl Shard {
     }
 
     /// For its standard output and error.
-    pub fn output_files(&self) -> io::Result<Option<[File; 2]>> {
-        self.0.map(|_| Ok([tempfile::tempfile()?, tempfile::tempfile()?])).transpose()
+    pub fn output_files(&self, directory: &Path) -> io::Result<Option<[File; 2]>> {
+        let file = || tempfile::tempfile_in(directory);
+        self.0.map(|_| Ok([file()?, file()?])).transpose()
     }
 
     /// Writes those files to this process's own output and error, each in one piece.
