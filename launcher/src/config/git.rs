@@ -3,23 +3,41 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use super::anchored;
 use crate::platform::paths::resolved;
 
 const MAX_REPOSITORIES: usize = 256;
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// These stay read-only where the user has opened the rest of `.git`.
 const RUN_BY_GIT: [&str; 5] = ["commondir", "config", "config.worktree", "hooks", "modules"];
+
+/// A guest may have left a repository with a pipe for its settings.
+fn output_in_time(mut git: Command) -> Option<Vec<u8>> {
+    let mut child = git.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let (output, (sender, read)) = (child.stdout.take()?, mpsc::channel());
+    std::thread::spawn(move || {
+        let mut bytes = Vec::new();
+        sender.send(output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).map(|_| bytes))
+    });
+    let bytes = read.recv_timeout(TIMEOUT);
+    let _ = child.kill().and_then(|()| child.wait());
+    bytes.ok()?.ok()
+}
 
 /// The pieces of what git prints. A host without git runs none of its hooks, and prints nothing.
 fn ask_git(directory: &Path, arguments: &[&str], separator: u8) -> Vec<Vec<u8>> {
     let mut git = Command::new("git");
     git.args(arguments).current_dir(directory).stdin(Stdio::null());
     git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE");
-    let output = git.output().map(|own| own.stdout).unwrap_or_default();
+    let output = output_in_time(git).unwrap_or_default();
     output.split(|byte| *byte == separator).filter(|own| !own.is_empty()).map(Vec::from).collect()
 }
 

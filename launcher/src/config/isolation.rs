@@ -63,7 +63,7 @@ fn own_networks() -> Vec<Destination> {
     all.filter_map(|own| network(own.address?)).filter(|own| !own.is_private()).collect()
 }
 
-/// `users` are the settings without a project's, whose `env` needs no consent and so opens nothing.
+/// `users` are the settings without a project's, whose `env` and `docker` need no consent and so open nothing.
 pub fn restrictions(
     settings: &Settings,
     users: &Settings,
@@ -79,7 +79,7 @@ pub fn restrictions(
     let of_images = settings.registry_mirrors.iter().flat_map(|all| all.0.values());
     let of_packages = settings.mirrors.iter().flat_map(|own| [&own.debian, &own.debian_security]);
     let of_docker =
-        settings.docker.iter().filter_map(|own| own.0.0.get("registry-mirrors")?.as_array());
+        users.docker.iter().filter_map(|own| own.0.0.get("registry-mirrors")?.as_array());
     let mirrors = (of_images.flat_map(|list| &list.0).chain(of_packages.flatten()))
         .map(|url| url.0.as_str())
         .chain(of_docker.flatten().filter_map(|url| url.as_str()));
@@ -144,7 +144,8 @@ mod tests {
     #[test]
     fn only_the_users_own_proxies_and_the_mirrors_may_be_private() {
         let all = settings(
-            "{env: {HTTP_PROXY: 'http://10.0.0.1:22'}, mirrors: {debian: 'http://10.0.0.2/debian'}, \
+            "{env: {HTTP_PROXY: 'http://10.0.0.1:22'}, docker: {registry-mirrors: ['http://10.0.0.3']}, \
+             mirrors: {debian: 'http://10.0.0.2/debian'}, \
              registry_mirrors: {docker.io: 'https://Hub.corp'}, allow: [], secrets: {A: {hosts: a.test}}}",
         );
         let users = settings("env: {ALL_PROXY: 'socks5://[fd00::1]'}");

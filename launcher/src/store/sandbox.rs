@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
@@ -136,11 +136,15 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn create(paths: &Paths) -> Result<Self> {
         sweep(paths)?;
-        let name = format!("{:08x}", getrandom::u32()?);
-        let machine = Machine::sandbox_at(paths.machines.join(NAMELESS).join(name));
-        let lock = machine.try_command_lock()?.context("two sandboxes drew one name")?;
-        let sandbox = Self { machine, _lock: CommandLock { _activity: None, _lock: lock } };
-        sandbox.make_directory().map(|()| sandbox)
+        loop {
+            let name = format!("{:08x}", getrandom::u32()?);
+            let machine = Machine::sandbox_at(paths.machines.join(NAMELESS).join(name));
+            // Another command's sweep may have come upon the new lock.
+            if let Some(lock) = machine.try_command_lock()? {
+                let sandbox = Self { machine, _lock: CommandLock { _activity: None, _lock: lock } };
+                return sandbox.make_directory().map(|()| sandbox);
+            }
+        }
     }
 
     /// It need not exist.

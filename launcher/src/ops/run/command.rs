@@ -19,6 +19,7 @@ use crate::config::isolation;
 use crate::engine;
 use crate::integrations::ssh;
 use crate::ops::connect::ClientEnvironment;
+use crate::ops::start;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record};
 use crate::supervisor::control::{self, Request};
@@ -82,7 +83,10 @@ pub async fn run(
                 None => ssh::run(machine, &argv, None).await,
             }
         };
-        return follow(ended, send, signals, limit, reporter).await;
+        return match follow(ended, send, signals, limit, reporter).await {
+            Err(failure) => Err(start::root_cause(machine, failure).await),
+            code => code,
+        };
     }
     check_ports(machine, Request::RefreshPorts).await?;
     let mut child = match on_the_host(machine, record, helper, job)?.spawn() {
