@@ -57,8 +57,18 @@ impl Fault {
             .unwrap();
         let mut has_struck = false;
         if !ends_within(&mut command, delay) {
-            for victim in self.victims(world, &command) {
+            let victims = self.victims(world, &command);
+            let has_devices =
+                world.processes("\0__devices\0").iter().any(|own| victims.contains(own));
+            let guests = world.processes("\0-nodefaults\0");
+            for victim in victims {
                 has_struck |= kill(victim, Signal::SIGKILL).is_ok();
+            }
+            // A real agent is silent from now on. The mock answers until the supervisor has ended it.
+            if has_devices && self == Self::KillVmm {
+                world.home.eventually("QEMU ends with its devices", || {
+                    !world.processes("\0-nodefaults\0").iter().any(|own| guests.contains(own))
+                });
             }
             if self == Self::FillDisk {
                 world.disk.leave_only(free_bytes);

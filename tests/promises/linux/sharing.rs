@@ -19,7 +19,7 @@ pub fn ten_ups_at_once_make_one_machine(world: &World) {
         said.iter().filter(|outcome| outcome.stderr.contains("Starting the machine")).count(),
         1
     );
-    assert_eq!((world.processes("\0__supervise\0").len(), world.processes("").len()), (1, 2));
+    assert_eq!((world.processes("\0__supervise\0").len(), world.processes("").len()), (1, 3));
     world.command("slipway down").text();
     world.check_nothing_is_left();
 }
