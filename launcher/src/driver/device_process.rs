@@ -8,7 +8,7 @@ use std::process::{Command, ExitStatus};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::commands::{self, VmCommand};
 use super::{DEVICES_ARGUMENT, Launch, child};
@@ -31,7 +31,15 @@ impl DeviceProcess {
         let this = Self { line: line.into(), status: Arc::default() };
         let status = Arc::clone(&this.status);
         thread::spawn(move || status.set(child.wait().ok()));
-        this.send(&VmCommand::Ping).map(|()| this)
+        match this.send(&VmCommand::Ping) {
+            Err(cause) if cause.is::<std::io::Error>() => {
+                let status = this.status.wait().map(|own| own.to_string()).unwrap_or_default();
+                bail!(
+                    "the process for QEMU's devices has ended at its start ({status}); run the command again"
+                )
+            }
+            answer => answer.map(|()| this),
+        }
     }
 
     pub fn send(&self, command: &VmCommand) -> Result<()> {
