@@ -132,9 +132,9 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-pub fn is_grpc(request: &Request<Incoming>) -> bool {
-    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
-    request.version() == Version::HTTP_2
+pub fn is_grpc(version: Version, headers: &HeaderMap) -> bool {
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
+    version == Version::HTTP_2
         && kind.is_some_and(|own| own.split(['+', ';']).next() == Some("application/grpc"))
 }
 
@@ -200,7 +200,7 @@ impl HttpRelay {
             ];
             request.headers_mut().extend(switch);
         }
-        let answer = if is_grpc(&request) {
+        let answer = if is_grpc(request.version(), request.headers()) {
             self.http2.request(request)
         } else {
             convert_to_http1(&mut request);

@@ -42,7 +42,7 @@ pub use self::ops::connect::ClientEnvironment;
 pub use self::ops::doctor::Diagnosis;
 pub use self::ops::helper::{block_on, run_helper};
 pub use self::ops::resolve::Overrides;
-pub use self::ops::run::options::{RunOptions, Workdir};
+pub use self::ops::run::options::{RECORDED_LIST, RunOptions, Workdir};
 pub use self::ops::sandboxes::{ExecOptions, SandboxOptions, SandboxSummary};
 pub use self::ops::selftest::{HostFacts, SelfTest, TrialResult, Verdict};
 pub use self::ops::snapshot::SnapshotSummary;

@@ -98,6 +98,12 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
         ["mine", "theirs\n"]
     );
 
+    // A stranger's project may hold any link.
+    std::os::unix::fs::symlink(home.path("project/source"), path("planted")).unwrap();
+    sandbox(home, "create copy --workdir copy").text();
+    sandbox(home, "cp planted/file copy:/srv").fails(2, &["is a link in a shared directory"]);
+    sandbox(home, "delete copy").text();
+
     // The scripts have found this name absent.
     fs::write(path("nothing"), "new\n").unwrap();
     let script = "echo $SLIPWAY_SHARD $(cat nothing /var/cache/build/entry) >report; echo done; echo $SLIPWAY_SHARD >/var/cache/build/entry";

@@ -54,7 +54,7 @@ pub struct RunFlags {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     shards: Option<u8>,
     /// Write the `allow` that the run has needed to a file [default: slipway-egress.yaml]
-    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, default_missing_value = "slipway-egress.yaml")]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, default_missing_value = slipway::RECORDED_LIST)]
     record_egress: Option<PathBuf>,
     #[command(flatten)]
     isolation: IsolationFlags,

@@ -8,6 +8,7 @@ use slipway_net::EgressPolicy;
 use slipway_share::Access;
 
 use super::resolve::ResolvedConfig;
+use super::run::options::RECORDED_LIST;
 use crate::config::isolation::{self, Isolation};
 use crate::config::shares::{self, Shared};
 use crate::config::values::{IdleSleep, Line, Names, Variable};
@@ -62,7 +63,11 @@ impl ResolvedConfig {
     fn executed_by_the_host(&self) -> Result<Vec<PathBuf>> {
         let writable = self.shares.0.iter().filter(|own| own.access == Access::Writable);
         let of_git = writable.flat_map(|own| git::executed_files(&own.path));
-        let ours = self.file.iter().cloned().chain([pins::path_for(self.file.as_deref())?]);
+        let ours = self
+            .file
+            .iter()
+            .cloned()
+            .chain([pins::path_for(self.file.as_deref())?, RECORDED_LIST.into()]);
         let ours = ours.flat_map(|own| paths::cleaned(&own)).filter(|own| own.exists());
         // Both a link and what it leads to.
         let named = |own: &PathBuf| {

@@ -22,6 +22,7 @@ mod provision;
 pub mod resolve;
 mod resumed;
 pub mod run;
+mod sandbox_files;
 pub mod sandboxes;
 mod save;
 pub mod selftest;

@@ -1,26 +1,23 @@
 //! `sandbox`: sandboxes with names, which outlast their commands and can be forked.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use serde::Serialize;
-use slipway_share::Access;
 
-use super::guest_files::{self, GuestDirectory};
 use super::resolve::{Overrides, ResolvedConfig};
 use super::run::command::{self, Job};
 use super::run::options::Workdir;
 use super::run::template::Template;
-use super::run::{self, caches, egress, outputs};
+use super::run::{self, caches, egress};
 use super::{Slipway, resumed, save, start};
 use crate::config::values::Name;
 use crate::driver;
-use crate::engine::{self, EngineApi};
+use crate::engine;
 use crate::model::error::{ErrorCode, Failure, bad_input};
-use crate::platform::paths;
 use crate::store::egress_log::{self, Refusal};
 use crate::store::sandbox::{self, Lifetime, Sandbox};
 use crate::store::{Machine, Record};
@@ -92,6 +89,7 @@ fn summary(machine: &Machine) -> Option<SandboxSummary> {
 fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
     let name = machine.directory.file_name().unwrap_or_default().display();
     if let Some(lifetime) = Lifetime::of(machine) {
+        lifetime.check_format()?;
         return Ok((super::existing(machine)?, lifetime));
     }
     let cause = match std::fs::read_to_string(machine.last_failure_file()) {
@@ -103,7 +101,7 @@ fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
 
 impl Slipway {
     /// Waits for a command that is changing it, and then leaves it to others too.
-    async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record)> {
+    pub(super) async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record)> {
         let machine = Sandbox::hold(&self.paths, name, &self.reporter).await?.machine.clone();
         let (record, _) = existing(&machine)?;
         start::while_alive(
@@ -295,69 +293,10 @@ impl Slipway {
             sandbox::sweep(&self.paths).and(existing(&machine)).and(Err(failure))
         })
     }
-
-    /// Copies a file or a directory of the host to `target` in a sandbox, as `cp -r` does.
-    pub async fn copy_to_sandbox(&self, source: &Path, name: &Name, target: &Path) -> Result<()> {
-        let (machine, record) = self.enter_sandbox(name).await?;
-        let in_guest = working_directory(&record).join(target);
-        let copy = async {
-            match record.shares.entered(&paths::cleaned(source)?, Access::Writable) {
-                Some(shared) if guest_files::means_contents(source) => {
-                    copy_in_guest(&machine, &record, &shared.join("."), &in_guest).await
-                }
-                Some(shared) => copy_in_guest(&machine, &record, &shared, &in_guest).await,
-                None => {
-                    GuestDirectory::root_of(&machine).put(source, &in_guest.to_string_lossy()).await
-                }
-            }
-        };
-        copy.await.with_context(|| {
-            format!("cannot copy {} to {name}:{}", source.display(), target.display())
-        })
-    }
-
-    /// The same in the other direction.
-    pub async fn copy_from_sandbox(&self, name: &Name, source: &Path, target: &Path) -> Result<()> {
-        let (machine, record) = self.enter_sandbox(name).await?;
-        let in_guest = working_directory(&record).join(source);
-        let copy = async {
-            let mut target = paths::cleaned(target)?;
-            if let Some(shared) = record.shares.entered(&target, Access::Writable) {
-                return copy_in_guest(&machine, &record, &in_guest, &shared).await;
-            }
-            if target.is_dir() && !guest_files::means_contents(source) {
-                target.extend(in_guest.file_name());
-            }
-            outputs::check_for_links(&target, &record.shares)?;
-            outputs::fetch(
-                &machine,
-                &record,
-                (&in_guest, &paths::resolved(&target)),
-                &self.reporter,
-            )
-            .await
-        };
-        copy.await.with_context(|| {
-            format!("cannot copy {name}:{} to {}", source.display(), target.display())
-        })
-    }
 }
 
-fn working_directory(record: &Record) -> PathBuf {
+pub(super) fn working_directory(record: &Record) -> PathBuf {
     let candidates =
         std::env::current_dir().into_iter().chain([record.isolation.directory.clone()]);
     candidates.into_iter().find_map(|own| record.in_guest(&own)).unwrap_or("/root".into())
-}
-
-/// For a path that the guest can write, where the host would follow any link that it has put there.
-async fn copy_in_guest(
-    machine: &Machine,
-    record: &Record,
-    source: &Path,
-    target: &Path,
-) -> Result<()> {
-    let EngineApi { agent, engine } = EngineApi::of(machine, record);
-    let [source, target] = [source, target].map(Path::to_string_lossy);
-    let copy = ["cp", "-RH", "--preserve=mode,timestamps", "--", &source, &target];
-    agent.run(engine.command(&copy)).await.map(drop)
 }

@@ -8,12 +8,13 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
 use super::{CommandLock, LOCK_DIRECTORY, Machine};
 use crate::config::values::Name;
+use crate::model::text;
 use crate::platform::atomic_dir::AtomicDir;
 use crate::platform::files;
 use crate::platform::paths::Paths;
@@ -45,6 +46,15 @@ impl Lifetime {
     pub fn from_now(time_to_live: Duration, parent: Option<Name>) -> Self {
         let expires = now().saturating_add(time_to_live.as_secs());
         Self { format: LIFETIME_FORMAT, created: now(), expires, parent }
+    }
+
+    pub fn check_format(&self) -> Result<()> {
+        let format = self.format;
+        ensure!(
+            format <= LIFETIME_FORMAT,
+            "the sandbox has format {format}, from a newer Slipway; upgrade Slipway"
+        );
+        Ok(())
     }
 
     pub fn of(machine: &Machine) -> Option<Self> {
@@ -97,7 +107,9 @@ impl Machine {
             ("restart" | "up", Some(_)) => format!("sandbox create NAME{rest}"),
             ("restart" | "up", None) => format!("run{rest}"),
             ("ssh", Some(name)) => format!("sandbox exec {name}{rest}"),
-            ("logs", Some(_)) => return format!("less {}", self.console_log().display()),
+            ("logs", Some(_)) => {
+                return format!("less {}", text::shell_word(&self.console_log().to_string_lossy()));
+            }
             ("ssh" | "logs", None) => "run --logs DIRECTORY".into(),
             (_, Some(name)) => format!("sandbox delete {name}"),
             // All that it has comes from its prepared snapshot.

@@ -151,3 +151,22 @@ impl Destination {
         (network.prefix_len() > 1).then(|| [network.network(), network.broadcast()].map(Scope::of))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_policy_reaches_nothing() {
+        let config = Config { egress: EgressPolicy::Closed, ..Config::default() };
+        let filter = Filter::new(&config);
+        for dialled in
+            ["192.168.211.1:80", "192.168.211.53:53", "203.0.113.1:80", "[2001:db8::1]:80"]
+        {
+            for protocol in [IpProtocol::Tcp, IpProtocol::Udp, IpProtocol::Icmp] {
+                let route = filter.route(protocol, dialled.parse().unwrap());
+                assert!(matches!(route, Route::Refuse(_)), "{protocol} {dialled}");
+            }
+        }
+    }
+}

@@ -20,11 +20,12 @@ use slipway_net::{
     Connection, Destination, Event, MAX_EVENTS, ProxyMessage, Restrictions, Site, Verdict,
     WEB_PORTS,
 };
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use self::protocol::Protocol;
+use self::requests::Session;
 use self::secrets::Secrets;
 use self::upstream::{Roots, Upstream};
 use super::tls::{self, Certificates};
@@ -36,6 +37,8 @@ use crate::store::{Machine, Record, egress_log};
 
 /// For a client that has begun to say what it wants.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(120);
+/// A client that has sent part of a line, and no more for this long, may be waiting for an answer.
+const PAUSE_WITHIN_A_LINE: Duration = Duration::from_millis(200);
 
 pub struct EgressProxy {
     machine: Machine,
@@ -139,6 +142,8 @@ impl EgressProxy {
         let port = upstream.port();
         let is_web = WEB_PORTS.contains(&port);
         let (mut begun, mut greeting) = (Vec::new(), Vec::new());
+        // Of `begun`. No server of HTTP acts on a first line that has not ended.
+        let mut sent_bytes = 0;
         let protocol = loop {
             if let Some(protocol) = Protocol::of(&begun, is_web) {
                 break protocol;
@@ -148,9 +153,18 @@ impl EgressProxy {
                     ensure!(!is_web, "the client has said nothing");
                     break Protocol::Other;
                 },
-                _ = server.read_buf(&mut greeting), if !is_web && begun.is_empty() => break Protocol::Other,
+                _ = server.read_buf(&mut greeting), if !is_web && sent_bytes == begun.len() => break Protocol::Other,
+                () = sleep(PAUSE_WITHIN_A_LINE), if !is_web && sent_bytes < begun.len() => {
+                    server.write_all(&begun[sent_bytes..]).await?;
+                    sent_bytes = begun.len();
+                }
             }
         };
+        match protocol {
+            Protocol::Other => drop(begun.drain(..sent_bytes)),
+            _ if sent_bytes > 0 => server = upstream.dial().await?,
+            _ => {}
+        }
         let mut client = rewound(begun, client);
         match (protocol, names) {
             (Protocol::Tls, names) => {
@@ -166,13 +180,13 @@ impl EgressProxy {
                     Some(Site::Name(name)) if self.secrets.are_for(&name, port) => {
                         let handshake = self.certificates.acceptor(&name)?.accept(client);
                         let client = timeout(HANDSHAKE_LIMIT, handshake).await??;
-                        self.serve_with_secrets(client, server, upstream, name).await;
+                        Session::new(self, server, upstream, vec![name], true).serve(client).await;
                     }
                     _ => join(client, server).await,
                 }
             }
             (Protocol::Http, Some(names)) => {
-                self.serve_plainly(client, server, upstream, names).await
+                Session::new(self, server, upstream, names, false).serve(client).await
             }
             _ => join(client, rewound(greeting, server)).await,
         }

@@ -35,7 +35,7 @@ fn forbidden(event: &Event) -> Response {
 }
 
 /// One client's connection, and the server's end of it.
-struct Session {
+pub(super) struct Session {
     proxy: Arc<EgressProxy>,
     relay: HttpRelay,
     names: Vec<String>,
@@ -45,7 +45,8 @@ struct Session {
 }
 
 impl Session {
-    fn new(
+    /// Nothing has been sent on `first`, which is a connection to `upstream`.
+    pub fn new(
         proxy: Arc<EgressProxy>,
         first: Stream,
         upstream: Upstream,
@@ -109,23 +110,24 @@ impl Session {
             sent = self.proxy.secrets.fill_in(request.headers_mut(), &name, self.port);
         }
         if !sent.is_empty() {
+            // A value cannot be found in what is compressed.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            request.headers_mut().remove("grpc-accept-encoding");
         }
-        // Its messages have no end of line, so holding a part back could stall a call.
-        let is_grpc = http_relay::is_grpc(&request);
         let outcome = self.relay.pass(request, ()).await;
         let mut response = outcome.unwrap_or_else(|cause| refusal(StatusCode::BAD_GATEWAY, cause));
         mask_headers(response.headers_mut(), &sent);
         response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
-        (response, if is_grpc { Vec::new() } else { sent })
+        (response, sent)
     }
 
-    async fn serve(self: Arc<Self>, client: impl Duplex) {
+    pub async fn serve(self: Arc<Self>, client: impl Duplex) {
         let answer = move |request| {
             let session = Arc::clone(&self);
             async move {
                 let (response, sent) = session.answer(request).await;
-                response.map(|body| Masked::new(body, sent))
+                let is_grpc = http_relay::is_grpc(response.version(), response.headers());
+                response.map(|body| Masked::new(body, sent, is_grpc))
             }
         };
         http_relay::serve(client, answer).await;
@@ -133,27 +135,6 @@ impl Session {
 }
 
 impl EgressProxy {
-    pub(super) async fn serve_plainly(
-        self: Arc<Self>,
-        client: impl Duplex,
-        server: Stream,
-        upstream: Upstream,
-        names: Vec<String>,
-    ) {
-        Session::new(self, server, upstream, names, false).serve(client).await;
-    }
-
-    /// `client` has shaken hands with us for `name`, and nothing has been sent to `server`.
-    pub(super) async fn serve_with_secrets(
-        self: Arc<Self>,
-        client: impl Duplex,
-        server: Stream,
-        upstream: Upstream,
-        name: String,
-    ) {
-        Session::new(self, server, upstream, vec![name], true).serve(client).await;
-    }
-
     /// For a guest that has dialled the user's own proxy, at `address`.
     pub(super) async fn serve_client_of_proxy(
         self: Arc<Self>,

@@ -171,13 +171,12 @@ async fn an_allowed_name_opens_no_other_site_at_its_address() {
 #[tokio::test]
 async fn a_secret_goes_only_into_headers_for_its_verified_server_and_never_comes_back() {
     let rig = Rig::new(true).await;
-    for version in ["--http1.1", "--http2"] {
+    for version in ["--http1.1", "--http2", "--http2 -H Content-Type:application/grpc"] {
         let arguments =
             format!("{version} -u me:TOKEN -H X-Key:key=TOKEN https://api.test:PORT/TOKEN");
         let (answer, heard) = (rig.curl(false, &arguments).await, rig.take_heard());
         let basic = "bWU6dGhlLXJlYWwtdG9rZW4=";
-        let expected =
-            ["GET /slipway-secret-", &format!("Basic {basic}\n"), &format!("key={VALUE}\n")];
+        let expected = ["/slipway-secret-", &format!("Basic {basic}\n"), &format!("key={VALUE}\n")];
         assert!(expected.iter().all(|own| heard.contains(own)), "{heard}");
         let stars = |text: &str| "*".repeat(text.len());
         assert_eq!(answer, heard.replace(basic, &stars(basic)).replace(VALUE, &stars(VALUE)));
@@ -210,7 +209,7 @@ async fn the_users_proxy_is_asked_only_for_what_is_allowed() {
 #[tokio::test]
 async fn another_protocol_passes_whichever_side_begins() {
     let rig = Rig::new(true).await;
-    for (greeting, request) in [("220 ready\r\n", ""), ("", "SSH-2.0-test\r\n")] {
+    for (greeting, request) in [("220 ready\r\n", ""), ("", "SSH-2.0-test\r\n"), ("", "ruok")] {
         let [(mut client, ours), (mut server, theirs)] = [(); 2].map(|()| tokio::io::duplex(99));
         let (upstream, names) = (Upstream::at(rig.server), Some(Vec::new()));
         tokio::spawn(Arc::clone(&rig.proxy).carry(
@@ -227,4 +226,19 @@ async fn another_protocol_passes_whichever_side_begins() {
             assert_eq!(heard, text.as_bytes());
         }
     }
+}
+
+#[tokio::test]
+async fn a_pause_within_a_request_opens_no_other_site() {
+    let rig = Rig::new(true).await;
+    let [(mut client, ours), (mut server, theirs)] = [(); 2].map(|()| tokio::io::duplex(999));
+    let (upstream, names) = (Upstream::at(rig.server), Some(vec!["open.test".into()]));
+    tokio::spawn(Arc::clone(&rig.proxy).carry(Box::new(ours), Box::new(theirs), upstream, names));
+    client.write_all(b"GET").await.unwrap();
+    server.read_exact(&mut [0; 3]).await.unwrap();
+    client.write_all(b" / HTTP/1.0\r\nHost: other.test\r\n\r\n").await.unwrap();
+    let mut answer = String::new();
+    client.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.0 403") && rig.take_heard().is_empty(), "{answer}");
+    assert_eq!(server.read(&mut [0]).await.unwrap(), 0);
 }
