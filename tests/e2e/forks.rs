@@ -22,7 +22,7 @@ fn exec(home: &Sandbox, name: &str, script: &str) -> String {
 
 pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig) {
     let home = &project(rig);
-    let has_memory = rig.backend != "qemu";
+    let has_memory = crate::saves_memory(rig.backend);
     sandbox(home, "create base").text();
     fs::write(home.path("outside"), "given\n").unwrap();
     sandbox(home, "cp ../outside base:/srv").text();

@@ -1,12 +1,24 @@
 //! A machine that sleeps while nothing needs it.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 use crate::lifecycle::{boot_id, state, vmm_process};
 use crate::names::Background;
+
+/// The VMM has ended, or it is a QEMU that cannot save, and has given up the RAM that it shares.
+pub fn is_memory_free(home: &Sandbox) -> bool {
+    let processes = home.processes().into_iter();
+    let files = processes.flat_map(|own| fs::read_dir(own.join("fd"))).flatten().flatten();
+    let mut ram = files.map(|own| own.path()).filter(|own| {
+        fs::read_link(own).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
+    });
+    vmm_process(home).is_none()
+        && ram.all(|own| fs::metadata(own).is_ok_and(|own| own.blocks() == 0))
+}
 
 pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
     let home = &Sandbox::new(&rig.kit);
@@ -25,13 +37,7 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
 
     falls_asleep();
     home.eventually("it has been saved", || sleeps() == 1);
-    // Our own VMM has ended, and QEMU has given up the RAM that it shares.
-    assert_eq!(vmm_process(home), None);
-    for process in home.processes() {
-        let status = fs::read_to_string(process.join("status")).unwrap_or_default();
-        let guests_ram = status.lines().find(|line| line.starts_with("RssShmem:"));
-        assert!(guests_ram.is_none_or(|line| line.ends_with(" 0 kB")), "{status}");
-    }
+    home.eventually("its memory is free", || is_memory_free(home));
     assert_eq!((poll(), state(home)), ("busybox".into(), "asleep".into()));
 
     // Its sleep outlasts the idle time by the host's clock, also where the guest's is not slowed.

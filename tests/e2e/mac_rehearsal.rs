@@ -25,7 +25,7 @@ const MAX_CACHED_FILES: u64 = 1000;
 fn serve_by_vhost_user(name: &str, device: impl Device + 'static, home: &Sandbox) -> String {
     let listener = UnixListener::bind(home.path(name)).unwrap();
     thread::spawn(move || {
-        vhost_user::Backends::default().serve(Box::new(device), listener.accept()?.0)
+        vhost_user::Backends::default().add(Box::new(device)).serve(listener.accept()?.0)
     });
     format!("socket,id={name},path={name}")
 }

@@ -85,12 +85,23 @@ impl Rig {
     }
 }
 
+pub fn saves_memory(backend: &str) -> bool {
+    let major_version = || {
+        let banner = Command::new("qemu-system-x86_64").arg("--version").output().ok()?.stdout;
+        let banner = String::from_utf8(banner).ok()?;
+        banner.split_once(" version ")?.1.split('.').next()?.parse::<u32>().ok()
+    };
+    backend != "qemu" || Architecture::HOST == Architecture::Amd64 && major_version() >= Some(10)
+}
+
 /// Where a test can run.
 #[derive(Clone, Copy, PartialEq)]
 enum Needs {
     AnyBackend,
     /// It is about our VMM, or too slow to run on both backends.
     Kvm,
+    /// Any backend that saves a guest's memory.
+    SavedMemory,
     /// What only the emulated host sets up, named by a variable.
     Variable(&'static str),
     /// It builds images or uses the host's tools, which the emulated host cannot. It runs on the faster backend.
@@ -170,7 +181,7 @@ const TESTS: &[Test] = tests! {
         ssh::the_terminal_resizes: Needs::AnyBackend,
         ssh::openssh_connects_and_both_clients_pin_the_host_key: Needs::AnyBackend,
         lifecycle::freed_memory_and_disk_return_to_the_host: Needs::Kvm,
-        snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::Kvm,
+        snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::SavedMemory,
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
         selftest::each_trial_passes_and_nothing_is_left: Needs::RealHost,
@@ -199,13 +210,13 @@ const TESTS: &[Test] = tests! {
         exhaustion::containers_cannot_starve_the_engine: Needs::RealHost,
         exhaustion::too_many_clients_are_refused_and_all_else_goes_on: Needs::RealHost,
         exhaustion::each_engine_limits_its_containers_and_their_logs: Needs::RealHost,
-        snapshots::the_ssh_agent_serves_the_first_client_after_a_resume: Needs::Kvm,
+        snapshots::the_ssh_agent_serves_the_first_client_after_a_resume: Needs::SavedMemory,
         lifecycle::the_guest_can_reboot: Needs::Kvm,
         faults::a_cluster_that_cannot_be_made_is_explained_and_removed: Needs::Kvm,
         engines::containerd_runs_a_container_and_gets_its_tools: Needs::RealHost,
         forks::a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset: Needs::AnyBackend,
         forks::a_copy_gives_back_only_its_outputs_and_a_cache_lasts: Needs::AnyBackend,
-        forks::each_of_two_hundred_forks_works: Needs::Kvm,
+        forks::each_of_two_hundred_forks_works: Needs::SavedMemory,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
         sandboxes::a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run: Needs::RealHost,
         locks::sqlite_stays_whole_for_a_minute_in_each_mode_and_a_dead_guest_holds_no_lock: Needs::RealHost,
@@ -298,7 +309,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
     let applies = |(_, _, needs, _): &&Test| match needs {
         _ if IS_MAC => true,
-        Needs::AnyBackend => true,
+        Needs::AnyBackend | Needs::SavedMemory => true,
         Needs::RealHost | Needs::NodeImage | Needs::Release => {
             backend == if is_on_hardware { "kvm" } else { "qemu" }
         }
@@ -308,6 +319,7 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         let rig = Arc::clone(&rig);
         let kit = kit.clone();
         let is_unable = matches!(needs, Needs::Variable(name) if std::env::var_os(name).is_none())
+            || needs == Needs::SavedMemory && !saves_memory(backend)
             || needs == Needs::Release && std::env::var_os(upgrades::RELEASE_VARIABLE).is_none()
             || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
             || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.contains(own));

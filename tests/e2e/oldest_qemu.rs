@@ -11,6 +11,8 @@ use slipway_images::debian::Lock;
 use slipway_tests::{Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
+use crate::idle::is_memory_free;
+use crate::lifecycle::boot_id;
 
 /// With its own libraries and firmware, whatever the host has.
 const WRAPPER: &str = r#"#!/bin/sh
@@ -40,8 +42,13 @@ pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
     let qemu = unpack_qemu();
     let home = &Sandbox::new(&rig.kit);
     let port = free_port();
-    let up = "PATH=$0:$PATH; qemu-system-x86_64 --version; slipway up --backend qemu";
-    assert!(home.shell(up).arg(qemu.path()).text().contains("version 7.2."));
+    let with_it = |script: &str| {
+        let mut command = home.shell(&format!("PATH=$0:$PATH; {script}"));
+        command.arg(qemu.path());
+        command
+    };
+    home.configure("", "{backend: qemu, idle_sleep: 30s}");
+    assert!(with_it("qemu-system-x86_64 --version; slipway up").text().contains("version 7.2."));
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
 
     // The page comes in by the network, which is the device that this QEMU cannot give MSI-X.
@@ -56,4 +63,13 @@ pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
         cluster::fetch(home, &format!("http://127.0.0.1:{port}")) == "served"
     });
     assert_eq!(fs::read(home.path("site/index.html")).unwrap(), b"served");
+
+    // It cannot save the memory, so a sleep pages that out, and a snapshot has the disk.
+    let boot = boot_id(home);
+    home.shell("docker rm -f $(docker ps -q)").text();
+    home.eventually("its memory is free", || is_memory_free(home));
+    assert_eq!(boot_id(home), boot);
+    with_it("slipway down --suspend").fails(1, &["only from version 10.0", "slipway down"]);
+    with_it("slipway snapshot save; docker rmi busybox; slipway snapshot restore").text();
+    assert!(boot_id(home) != boot && !home.words("docker images -q busybox").text().is_empty());
 }

@@ -53,11 +53,13 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
 
     home.words("slipway snapshot restore first").text();
     attached.wait().unwrap();
-    let facts =
-        home.in_guest("date +%s; cat /srv/mark; dmesg | grep -c 'virtual machine fork'").text();
+    let facts = "date +%s; cat /srv/mark; dmesg | grep -c 'virtual machine fork' || :";
+    let facts = home.in_guest(facts).text();
     let (time, rest) = facts.split_once('\n').unwrap();
     assert!(UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(time.parse().unwrap()) < 5, "{time}");
-    assert_eq!((boot_id(home), rest), (boot.clone(), "saved\n1"));
+    // Only our own VMM has VMGENID.
+    let expected = if rig.backend == "kvm" { "saved\n1" } else { "saved\n0" };
+    assert_eq!((boot_id(home), rest), (boot.clone(), expected));
     assert_eq!(ask_the_counter(home), "2 edited");
     // The file that has changed since the save is stale to its writer, and the other is not.
     assert_eq!(home.shell("cat counted/log; echo; cat counted/idle").text(), "1\n2\n\n2");
@@ -95,6 +97,11 @@ pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
             if cfg!(target_arch = "aarch64") { "other".into() } else { 0.into() };
         fs::write(path, saved.to_string()).unwrap();
         restore.fails(1, &["another processor", "restore latest --cold"]);
+        assert_eq!(boot_id(home), boot);
+    } else if rig.backend == "qemu" && crate::saves_memory(rig.backend) {
+        let stream = home.machine_file("snapshots/latest/qemu.state");
+        fs::File::options().write(true).open(stream).unwrap().set_len(2000).unwrap();
+        restore.fails(1, &["load of migration failed", "restore latest --cold"]);
         assert_eq!(boot_id(home), boot);
     } else if listed[0]["has_memory"] == false {
         let refusal = home.words("slipway down --suspend").outcome().stderr;

@@ -208,7 +208,7 @@ pub fn a_compose_stack_comes_back_whole(rig: &Rig) {
         let page = format!("edited two {rows} 1");
         project.up_with_data_in(place);
         project.shows(&page);
-        if rig.backend != "qemu" {
+        if crate::saves_memory(rig.backend) {
             let boot = boot_id(home);
             home.shell("slipway down --suspend; slipway up").text();
             assert_eq!(boot_id(home), boot);

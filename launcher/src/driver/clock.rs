@@ -30,7 +30,7 @@ fn read_counter() -> (u64, Instant) {
     (ticks, time)
 }
 
-fn counter_khz() -> u64 {
+pub fn counter_khz() -> u64 {
     let (first, start) = read_counter();
     std::thread::sleep(FREQUENCY_SAMPLE);
     let (last, end) = read_counter();

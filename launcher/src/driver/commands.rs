@@ -23,6 +23,11 @@ pub enum VmCommand {
     CutPower,
 }
 
+/// The process that was to answer has ended.
+#[derive(Debug, thiserror::Error)]
+#[error("the machine has stopped")]
+pub struct Stopped;
+
 enum Event {
     Told(VmCommand),
     Ended(Result<ExitCode>),
@@ -31,7 +36,7 @@ enum Event {
 /// Returns when the order has been carried out.
 pub fn give(line: &UnixStream, command: &VmCommand) -> Result<()> {
     let answer = protocol::write(line, command).and_then(|()| protocol::read(line));
-    let answer: Result<(), String> = answer.context("the machine has stopped")?;
+    let answer: Result<(), String> = answer.context(Stopped)?;
     answer.map_err(|cause| anyhow!(cause))
 }
 

@@ -25,14 +25,14 @@ impl DeviceProcess {
         let (line, input) = UnixStream::pair()?;
         let mut command = Command::new(&launch.helper);
         command.arg0("slipway").arg(DEVICES_ARGUMENT).arg(serde_json::to_string(&launch.config)?);
-        child::isolate(command.stdin(OwnedFd::from(input)));
+        child::isolate(command.args(&launch.saved).stdin(OwnedFd::from(input)));
         let mut child = command.spawn().context("cannot start the process for QEMU's devices")?;
         drop(command);
         let this = Self { line: line.into(), status: Arc::default() };
         let status = Arc::clone(&this.status);
         thread::spawn(move || status.set(child.wait().ok()));
         match this.send(&VmCommand::Ping) {
-            Err(cause) if cause.is::<std::io::Error>() => {
+            Err(cause) if cause.is::<commands::Stopped>() => {
                 let status = this.status.wait().map(|own| own.to_string()).unwrap_or_default();
                 bail!(
                     "the process for QEMU's devices has ended at its start ({status}); run the command again"

@@ -60,6 +60,11 @@ pub trait Driver: Sync {
     /// The kernel's arguments for its console, and for what a panic does.
     fn console_arguments(&self) -> &'static str;
 
+    /// Why it cannot save a guest's memory.
+    fn why_cannot_save(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Fails if it is known now that the memory in `directory` cannot be restored.
     fn check_saved(&self, _directory: &Path) -> Result<()> {
         Ok(())
@@ -149,8 +154,11 @@ impl Launch {
     /// A saved guest stays paused until it gets [`VmCommand::Resume`], so after a failure it has not run.
     pub fn start(&self) -> Result<Vm> {
         let vm = of(self.backend).start(self)?;
-        if self.saved.is_none() || vm.handle().send(&VmCommand::Ping).is_ok() {
-            return Ok(vm);
+        match self.saved.as_ref().map(|_| vm.handle().send(&VmCommand::Ping)) {
+            None | Some(Ok(())) => return Ok(vm),
+            // The VMM has ended, and has said why.
+            Some(Err(cause)) if cause.is::<commands::Stopped>() => {}
+            Some(Err(cause)) => return Err(cause),
         }
         match vm.follow(Duration::MAX, |_| {})? {
             Ending::Failed(cause) => bail!(cause),
@@ -159,15 +167,16 @@ impl Launch {
     }
 }
 
-/// The whole life of `slipway __vmm MACHINE [SAVED]` and of `slipway __devices MACHINE`: further copies of this
+/// The whole life of `slipway __vmm MACHINE [SAVED]` and of the same with `__devices`: further copies of this
 /// program, which hold nothing but the guest.
 pub fn run_guests_process(role: &str) -> ExitCode {
     let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
     let machine = machine.unwrap_or_default();
+    let saved = saved.as_deref().map(Path::new);
     let outcome = match role {
         #[cfg(target_os = "linux")]
-        DEVICES_ARGUMENT => qemu::devices::serve(&machine),
-        _ => run_guest(&machine, saved.as_deref().map(Path::new)),
+        DEVICES_ARGUMENT => qemu::devices::serve(&machine, saved),
+        _ => run_guest(&machine, saved),
     };
     outcome.unwrap_or_else(|error| {
         let _ = writeln!(std::io::stderr(), "{error:#}");

@@ -47,12 +47,20 @@ pub struct Handle {
     is_apples: bool,
     /// Our devices, if the VMM is QEMU.
     devices: Option<DeviceProcess>,
+    /// Carries out the commands, if the VMM takes none on its input. It goes when the VMM does.
+    controller: Arc<Mutex<Option<Controller>>>,
 }
 
+pub(super) type Controller = Box<dyn FnMut(&VmCommand) -> Result<()> + Send>;
+
 impl Handle {
-    /// Not for QEMU. One at a time.
+    /// One at a time.
     pub fn send(&self, command: &VmCommand) -> Result<()> {
-        commands::give(&self.line, command)
+        if self.devices.is_none() {
+            return commands::give(&self.line, command);
+        }
+        let mut controller = self.controller.lock().unwrap_or_else(PoisonError::into_inner);
+        controller.as_mut().ok_or(commands::Stopped)?(command)
     }
 
     pub fn kill(&self) {
@@ -126,6 +134,7 @@ impl Vm {
             line: line.into(),
             is_apples,
             devices: None,
+            controller: Arc::default(),
         };
         let (sender, lines) = mpsc::sync_channel(256);
         thread::spawn(move || {
@@ -145,16 +154,15 @@ impl Vm {
     }
 
     #[cfg(target_os = "linux")]
-    pub(super) fn with_devices(mut self, devices: Option<DeviceProcess>) -> Self {
-        if let Some(devices) = devices.clone() {
-            // Without them the guest would hang.
-            let guest = self.handle();
-            thread::spawn(move || {
-                devices.wait();
-                guest.kill();
-            });
-        }
-        self.process.devices = devices;
+    pub(super) fn with_devices(mut self, devices: DeviceProcess, controller: Controller) -> Self {
+        self.process.devices = Some(devices.clone());
+        self.process.controller = Arc::new(Mutex::new(Some(controller)));
+        // Without them the guest would hang.
+        let guest = self.handle();
+        thread::spawn(move || {
+            devices.wait();
+            guest.kill();
+        });
         self
     }
 
@@ -191,6 +199,8 @@ impl Drop for Vm {
         self.process.kill();
         let _ = self.process.wait();
         self.process.devices.iter().for_each(DeviceProcess::stop);
+        // It holds the guest's RAM.
+        self.process.controller.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 

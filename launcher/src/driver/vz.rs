@@ -25,9 +25,12 @@ impl Driver for Vz {
             has_foreign_file_server: true,
             max_cached_files: Mac::this().map(|mac| mac.max_cached_files()),
             needs_reseeding: true,
-            why_cannot_save: Mac::this().and_then(|mac| mac.why_cannot_save()),
             ..Features::default()
         }
+    }
+
+    fn why_cannot_save(&self) -> Option<&'static str> {
+        Mac::this()?.why_cannot_save()
     }
 
     /// After a reset, Apple's framework would boot the guest again. Before macOS 15.5 it offers

@@ -26,8 +26,6 @@ pub struct Features {
     /// It takes a disk of [layers](slipway_vmm::disk).
     pub takes_layers: bool,
     pub boots_own_kernel: bool,
-    /// Why it cannot save a guest's memory.
-    pub why_cannot_save: Option<&'static str>,
 }
 
 /// How many of the host's seconds make one of the guest's.

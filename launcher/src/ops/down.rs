@@ -64,7 +64,7 @@ impl Slipway {
         let _lock = self.lock_awake().await?;
         if !machine.suspension().exists() {
             let record = super::existing(machine)?;
-            if let Some(blocker) = driver::of(record.backend).features().why_cannot_save {
+            if let Some(blocker) = driver::of(record.backend).why_cannot_save() {
                 bail!("{blocker}; stop it with `{}`", machine.command("down"));
             }
             save::wait_until_settled(machine, &record).await?;

@@ -47,10 +47,8 @@ impl Slipway {
         let record = super::existing(machine)?;
         let snapshot = machine.snapshot(name);
         save::save(machine, &record, &snapshot, reporter).await?;
-        let cause = driver::of(record.backend)
-            .features()
-            .why_cannot_save
-            .unwrap_or("the machine is not running");
+        let cause =
+            driver::of(record.backend).why_cannot_save().unwrap_or("the machine is not running");
         reporter.say(&match snapshot.manifest()?.memory_of {
             Some(_) => format!("The snapshot {name} is saved."),
             None => format!("The snapshot {name} has the disk only, since {cause}."),

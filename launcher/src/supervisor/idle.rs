@@ -111,7 +111,7 @@ impl Sleeper {
 
     /// A guest that cannot be saved stands still.
     pub async fn sleep(&self, guest: &Handle, ended: &mut Ended) -> Result<Waking> {
-        if self.features().why_cannot_save.is_some() {
+        if driver::of(self.record.backend).why_cannot_save().is_some() {
             return self.pause_until_wanted(guest).await.map(|()| Waking::InPlace);
         }
         if let Err(cause) = self.saver.suspend().await {

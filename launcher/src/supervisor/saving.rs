@@ -42,7 +42,7 @@ impl Saver {
         check_free_space(&machine.directory)?;
         let staged = target.stage()?;
         let directory = staged.path().to_owned();
-        let outcome = if driver::of(self.backend).features().why_cannot_save.is_some() {
+        let outcome = if driver::of(self.backend).why_cannot_save().is_some() {
             parts::settings(&machine, None, &directory)?;
             self.freeze_disk("--freeze").await?;
             let copied = spawn_blocking(move || parts::disk(&machine, &directory)).await?;

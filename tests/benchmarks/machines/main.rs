@@ -28,7 +28,7 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 14] = [
+const PARTS: [Part; 16] = [
     ("up", machines::beside_stock),
     ("ports", ports::range_beside_none),
     ("names", names::beside_a_published_port),
@@ -40,9 +40,11 @@ const PARTS: [Part; 14] = [
     ("wake", machines::woken),
     ("idle", machines::idle),
     ("forks", sandboxes::forks),
-    ("fork", sandboxes::fork_beside_restore),
+    ("fork", |kit| sandboxes::fork_beside_restore(kit, "kvm")),
+    ("qemu-fork", |kit| sandboxes::fork_beside_restore(kit, "qemu")),
     ("container", sandboxes::with_a_container),
-    ("cluster", sandboxes::with_a_cluster),
+    ("cluster", |kit| sandboxes::with_a_cluster(kit, "kvm", 0.02)),
+    ("qemu-cluster", |kit| sandboxes::with_a_cluster(kit, "qemu", 0.1)),
 ];
 
 fn is_emulated() -> bool {
@@ -50,8 +52,9 @@ fn is_emulated() -> bool {
 }
 
 fn prepare(wants: impl Fn(&str) -> bool) -> Result<Kit> {
-    let flags: &[&str] = if wants("cluster") { &["--node-image", "assembled"] } else { &[] };
-    let kit = Kit::prepare(Options { images: &[flags], for_long_tests: wants("cluster") })?;
+    let has_cluster = wants("cluster") || wants("qemu-cluster");
+    let flags: &[&str] = if has_cluster { &["--node-image", "assembled"] } else { &[] };
+    let kit = Kit::prepare(Options { images: &[flags], for_long_tests: has_cluster })?;
     vmm::prepare(&kit)?;
     if wants("up") {
         stock::prepare(&kit)?;
@@ -69,7 +72,9 @@ fn main() -> Result<ExitCode> {
     // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
     let (here, nested): (Vec<Part>, Vec<Part>) =
         (PARTS.into_iter()).filter(|(name, _)| wants(name)).partition(|(name, _)| {
-            has_hardware_kvm() || ["up", "ports", "names", "rebuild", "egress"].contains(name)
+            has_hardware_kvm()
+                || name.starts_with("qemu-")
+                || ["up", "ports", "names", "rebuild", "egress"].contains(name)
         });
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
     for (_, measure) in here {

@@ -22,7 +22,7 @@ fn run(home: &Sandbox, command: &str) -> Command {
 /// Returns a home with a prepared snapshot, and the seconds that its machine took from nothing.
 fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
     let home = Sandbox::new(kit);
-    (settings["backend"], settings["cpus"]) = ("kvm".into(), cpus().into());
+    settings["cpus"] = cpus().into();
     settings["mounts"] = json!([kit.directory]);
     fs::create_dir(home.path("project"))?;
     home.configure("project", settings);
@@ -65,7 +65,8 @@ fn warm_beside_cold(
     }
     let warm = Sample::new("warm", warm);
     let cold = Sample::new("made from nothing", cold);
-    Ok(vec![Row::new(&format!("run -- {command}"), "s", warm, cold, Target::AtMost(target))])
+    let name = format!("run -- {command}, on {}", settings["backend"].as_str().unwrap_or_default());
+    Ok(vec![Row::new(&name, "s", warm, cold, Target::AtMost(target))])
 }
 
 fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
@@ -87,17 +88,20 @@ fn memory_of_forks(home: &Sandbox, count: usize) -> Result<f64> {
     Ok(mib)
 }
 
-fn running_a_container(kit: &Kit) -> Value {
+fn running_a_container(kit: &Kit, backend: &str) -> Value {
     let script = "docker import \"$IMAGE\" busybox; docker run -d busybox sleep 1d";
-    json!({ "memory": "2G", "env": { "IMAGE": kit.busybox_image() }, "provision": [{ "script": script }] })
+    json!({
+        "backend": backend, "memory": "2G",
+        "env": { "IMAGE": kit.busybox_image() }, "provision": [{ "script": script }],
+    })
 }
 
 pub fn with_a_container(kit: &Kit) -> Result<Vec<Row>> {
-    warm_beside_cold(kit, &running_a_container(kit), ROUNDS, ("docker ps", "Up "), 0.05)
+    warm_beside_cold(kit, &running_a_container(kit, "kvm"), ROUNDS, ("docker ps", "Up "), 0.05)
 }
 
 pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
-    let (home, _) = prepare(kit, running_a_container(kit))?;
+    let (home, _) = prepare(kit, running_a_container(kit, "kvm"))?;
     let mut eight = Vec::new();
     let mut one = Vec::new();
     for _ in 0..ROUNDS {
@@ -109,16 +113,16 @@ pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
     Ok(vec![Row::new("Host memory of idle forks", "MiB", eight, one, Target::AtMost(2.0))])
 }
 
-pub fn with_a_cluster(kit: &Kit) -> Result<Vec<Row>> {
+pub fn with_a_cluster(kit: &Kit, backend: &str, target: f64) -> Result<Vec<Row>> {
     let kubernetes = json!({ "node_image": "assembled", "kind_config": "kind.yaml" });
-    // Under two layers of emulation each takes a quarter of an hour.
-    let cold_rounds = if crate::is_emulated() { 1 } else { ROUNDS };
-    let settings = json!({ "memory": "4G", "kubernetes": kubernetes });
-    warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"), 0.02)
+    // Under emulation each takes up to a quarter of an hour.
+    let cold_rounds = if crate::is_emulated() || backend == "qemu" { 1 } else { ROUNDS };
+    let settings = json!({ "backend": backend, "memory": "4G", "kubernetes": kubernetes });
+    warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"), target)
 }
 
-pub fn fork_beside_restore(kit: &Kit) -> Result<Vec<Row>> {
-    let (home, _) = prepare(kit, running_a_container(kit))?;
+pub fn fork_beside_restore(kit: &Kit, backend: &str) -> Result<Vec<Row>> {
+    let (home, _) = prepare(kit, running_a_container(kit, backend))?;
     let seconds = |words: &str| {
         let start = Instant::now();
         home.words(&format!("slipway {words}")).current_dir(home.path("project")).text();
@@ -134,5 +138,6 @@ pub fn fork_beside_restore(kit: &Kit) -> Result<Vec<Row>> {
     let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
     let fork = Sample::column("sandbox fork", &rounds, 0);
     let restore = Sample::column("snapshot restore", &rounds, 2);
-    Ok(vec![Row::new("Until the copy answers", "s", fork, restore, Target::AtMost(2.0))])
+    let name = format!("Until the copy answers, on {backend}");
+    Ok(vec![Row::new(&name, "s", fork, restore, Target::AtMost(2.0))])
 }

@@ -63,10 +63,10 @@ pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
     }
     let top = File::open(written_file(disk))?;
     let layers = open_layers(disk)?;
-    let mut copy = File::create_new(target)?;
+    let copy = File::create_new(target)?;
     copy.set_len(top.metadata()?.len())?;
     let base = layers.iter().map(|(base, _)| (base, false));
-    for (mut file, is_top) in base.chain([(&top, true)]) {
+    for (file, is_top) in base.chain([(&top, true)]) {
         let extents = extents(file)?;
         let facts = file.metadata()?;
         // NFS 3 and ramfs call a whole file data, and so may ZFS while it is being written.
@@ -80,12 +80,22 @@ pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
                 if is_in_top == is_top && hides_holes {
                     copy_all_but_zeros(file, start..start + length, &copy)?;
                 } else if is_in_top == is_top {
-                    file.seek(SeekFrom::Start(start))?;
-                    copy.seek(SeekFrom::Start(start))?;
-                    io::copy(&mut file.take(length), &mut copy)?;
+                    copy_ranges(file, &copy, std::slice::from_ref(&(start..start + length)))?;
                 }
                 start += length;
             }
+        }
+    }
+    Ok(())
+}
+
+/// Each goes to its own offset.
+pub fn copy_ranges(mut source: &File, mut target: &File, ranges: &[Range<u64>]) -> io::Result<()> {
+    for Range { start, end } in ranges {
+        source.seek(SeekFrom::Start(*start))?;
+        target.seek(SeekFrom::Start(*start))?;
+        if io::copy(&mut source.take(end - start), &mut target)? < end - start {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
     Ok(())
@@ -106,7 +116,7 @@ fn copy_all_but_zeros(source: &File, range: Range<u64>, target: &File) -> io::Re
 }
 
 /// The parts of a file that are not holes.
-pub(crate) fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
+pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
     let next = |kind: libc::c_int, from: u64| {
         // SAFETY: `lseek` touches no memory.
         let found = unsafe { libc::lseek(file.as_raw_fd(), from as libc::off_t, kind) };

@@ -1,12 +1,12 @@
 //! Moves RAM that is shared with another VMM to the disk and back, as swap would.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::ops::Range;
 
 use vmm_sys_util::fallocate::{FallocateMode, fallocate};
 
-use crate::disk::extents;
+use crate::disk::{copy_ranges, extents};
 
 /// A client that comes meanwhile waits for about this much to be written.
 const BATCH_BYTES: u64 = 64 << 20;
@@ -15,17 +15,6 @@ pub(crate) struct PagedOut {
     ram: File,
     swap: File,
     extents: Vec<Range<u64>>,
-}
-
-fn copy(mut source: &File, mut target: &File, extents: &[Range<u64>]) -> io::Result<()> {
-    for Range { start, end } in extents {
-        source.seek(SeekFrom::Start(*start))?;
-        target.seek(SeekFrom::Start(*start))?;
-        if io::copy(&mut source.take(end - start), &mut target)? < end - start {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-    }
-    Ok(())
 }
 
 impl PagedOut {
@@ -39,7 +28,7 @@ impl PagedOut {
         for batch in
             extents.chunk_by(|one, next| one.start / BATCH_BYTES == next.start / BATCH_BYTES)
         {
-            copy(&ram, &swap, batch)?;
+            copy_ranges(&ram, &swap, batch)?;
             // A failing disk must show now, and only clean pages leave the host's cache.
             swap.sync_data()?;
             if is_wanted() {
@@ -51,7 +40,7 @@ impl PagedOut {
     }
 
     pub fn page_in(self) -> io::Result<()> {
-        copy(&self.swap, &self.ram, &self.extents)
+        copy_ranges(&self.swap, &self.ram, &self.extents)
     }
 }
 

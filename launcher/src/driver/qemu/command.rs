@@ -1,15 +1,18 @@
 //! QEMU's command line. It uses our disk, network, vsock and file devices by vhost-user.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use command_fds::CommandFdExt;
 use slipway_images::Architecture;
 use slipway_vmm::VmConfig;
 
 use super::devices::{self, Served};
 use super::version::{QemuVersion, qemu_program};
+use super::vsock_slot;
 
 /// The board and the processor, without the features that make an emulated guest slower.
 const MODELS: [&str; 2] = match Architecture::HOST {
@@ -34,9 +37,8 @@ fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
-fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
+fn add_boot_files(qemu: &mut Command, config: &VmConfig, command_line: &str) -> Result<()> {
     let initramfs = &config.initramfs;
-    let command_line = &config.command_line;
     qemu.arg("-kernel").arg(&config.kernel);
     if Architecture::HOST == Architecture::Arm64 {
         qemu.args(["-append", command_line, "-initrd"]).arg(initramfs);
@@ -57,8 +59,12 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig) -> Result<()> {
     Ok(())
 }
 
-pub fn of(config: &VmConfig, version: QemuVersion) -> Result<Command> {
+/// A saved guest depends on the board, the devices and their order. One that `is_saved` waits for its state.
+pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -> Result<Command> {
     let mut qemu = Command::new(qemu_program());
+    let ram = ram.try_clone()?;
+    let ram_path = format!("/proc/self/fd/{}", ram.as_raw_fd());
+    qemu.preserved_fds(vec![ram.into()]);
     qemu.args([
         "-nodefaults",
         "-no-user-config",
@@ -75,10 +81,18 @@ pub fn of(config: &VmConfig, version: QemuVersion) -> Result<Command> {
     .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",
-        &format!("memory-backend-memfd,id=ram,share=on,size={}", config.memory_bytes),
+        &format!(
+            "memory-backend-file,id=ram,share=on,mem-path={ram_path},size={}",
+            config.memory_bytes
+        ),
     ]);
-    add_boot_files(&mut qemu, config)?;
+    if is_saved {
+        qemu.args(["-S", "-incoming", "defer"]);
+    }
     let served = devices::served(config);
+    let has_slot = version.can_save() && !served.is_empty();
+    let for_slot = if has_slot { vsock_slot::KERNEL_ARGUMENTS } else { "" };
+    add_boot_files(&mut qemu, config, &format!("{}{for_slot}", config.command_line))?;
     let is_qemus = |(_, disk): &(_, &slipway_vmm::Disk)| disk.read_only || served.is_empty();
     for (index, disk) in config.disks.iter().enumerate().filter(is_qemus) {
         let access = if disk.read_only { "readonly=on" } else { "discard=unmap,werror=report" };
@@ -96,6 +110,13 @@ pub fn of(config: &VmConfig, version: QemuVersion) -> Result<Command> {
         let device = match device {
             Served::Disk(_) => {
                 format!("vhost-user-blk-pci,chardev={name},num-queues=1,queue-size=256")
+            }
+            Served::Vsock(_) if has_slot => {
+                qemu.args(["-device", &vsock_slot::port()]);
+                if is_saved {
+                    continue;
+                }
+                vsock_slot::device().to_string()
             }
             Served::Vsock(_) => format!("vhost-user-vsock-pci,chardev={name}"),
             Served::Share(_) => {

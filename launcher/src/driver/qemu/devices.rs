@@ -4,18 +4,21 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow, bail};
-use slipway_vmm::virtio::{Device, vhost_user};
+use slipway_vmm::virtio::vhost_user;
 use slipway_vmm::{Disk, VmConfig, Vsock, devices};
 use socket2::SockRef;
 
 use crate::driver::commands::{Inbox, VmCommand};
+
+/// Among the files of a saved guest.
+const STATE: &str = "devices.json";
 
 pub enum Served<'a> {
     Disk(&'a Disk),
@@ -52,8 +55,9 @@ struct Servers {
 }
 
 impl Servers {
-    fn start(config: &VmConfig) -> Result<Self> {
-        let mut opened: Vec<(Box<dyn Device>, _)> = Vec::new();
+    fn start(config: &VmConfig, saved: Option<&Path>) -> Result<Self> {
+        let backends = vhost_user::Backends::default();
+        let mut opened = Vec::new();
         for (_, path, device) in served(config) {
             let device = match device {
                 Served::Disk(disk) => devices::disk(disk)?,
@@ -64,19 +68,21 @@ impl Servers {
             let _ = fs::remove_file(&path);
             let listener = UnixListener::bind(&path)
                 .with_context(|| format!("cannot listen at {}", path.display()));
-            opened.push((device, Arc::new(listener?)));
+            opened.push((backends.add(device), Arc::new(listener?)));
         }
         let swap = tempfile::tempfile_in(
             config.save_directory.clone().unwrap_or_else(std::env::temp_dir),
         )?;
+        let state = saved.map(|own| fs::read(own.join(STATE))).transpose();
         // All files are open by now, and no thread has been started.
         slipway_vmm::confine(config)?;
-        let backends = vhost_user::Backends::default();
-        let serve = |(device, listener): (_, Arc<UnixListener>)| {
-            let (backends, own) = (backends.clone(), Arc::clone(&listener));
+        let restore = |text: Vec<u8>| backends.restore(serde_json::from_slice(&text)?);
+        state.and_then(|own| own.map_or(Ok(()), restore)).context("cannot restore the devices")?;
+        let serve = |(server, listener): (vhost_user::Server, Arc<UnixListener>)| {
+            let own = Arc::clone(&listener);
             let thread = thread::spawn(move || {
                 if let Ok((socket, _)) = own.accept()
-                    && let Err(error) = backends.serve(device, socket)
+                    && let Err(error) = server.serve(socket)
                 {
                     let _ = writeln!(io::stderr(), "a vhost-user device has stopped: {error}");
                 }
@@ -98,8 +104,15 @@ impl Servers {
         Ok(())
     }
 
+    fn save(&self, directory: &Path) -> Result<()> {
+        let state = self.backends.save().context("cannot save the devices")?;
+        Ok(fs::write(directory.join(STATE), serde_json::to_vec(&state)?)?)
+    }
+
     fn resume(&mut self) -> Result<()> {
-        let Some((sender, thread)) = self.paging.take() else { return Ok(()) };
+        let Some((sender, thread)) = self.paging.take() else {
+            return Ok(self.backends.resume()?);
+        };
         drop(sender);
         thread.join().map_err(|_| anyhow!("a device has failed"))??;
         Ok(self.swap.set_len(0)?)
@@ -118,15 +131,15 @@ impl Servers {
 }
 
 /// A failure to open a device is the answer to the first command.
-pub fn serve(config: &str) -> Result<ExitCode> {
+pub fn serve(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     let _ = nix::sys::prctl::set_name(c"slipway-devices");
-    let mut servers = Servers::start(&serde_json::from_str(config)?);
+    let mut servers = Servers::start(&serde_json::from_str(config)?, saved);
     Inbox::new().serve(|command| match (&mut servers, command) {
         (Err(_), VmCommand::CutPower) | (Ok(_), VmCommand::Ping) => Ok(()),
         (Err(cause), _) => bail!("{cause:#}"),
         (Ok(servers), VmCommand::Pause) => servers.pause(),
         (Ok(servers), VmCommand::Resume) => servers.resume(),
         (Ok(servers), VmCommand::CutPower) => servers.stop(),
-        (Ok(_), VmCommand::Save(_)) => bail!("QEMU's guest cannot be saved"),
+        (Ok(servers), VmCommand::Save(directory)) => servers.save(&directory),
     })
 }

@@ -4,7 +4,17 @@
 mod command;
 #[cfg(target_os = "linux")]
 pub mod devices;
+#[cfg(target_os = "linux")]
+mod migration;
+#[cfg(target_os = "linux")]
+mod monitor;
+#[cfg(target_os = "linux")]
+mod saved;
 pub mod version;
+#[cfg(target_os = "linux")]
+mod vsock_slot;
+
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use slipway_images::{Architecture, Cache, Progress};
@@ -23,9 +33,20 @@ impl Driver for Qemu {
             can_slow_clock: Architecture::HOST == Architecture::Amd64,
             takes_layers: true,
             boots_own_kernel: true,
-            why_cannot_save: Some("the qemu backend cannot save a machine's memory"),
+            needs_reseeding: true,
             ..Features::default()
         }
+    }
+
+    fn why_cannot_save(&self) -> Option<&'static str> {
+        static CAN_SAVE: LazyLock<bool> =
+            LazyLock::new(|| QemuVersion::of_host().is_ok_and(QemuVersion::can_save));
+        (!*CAN_SAVE).then_some(version::WHO_CAN_SAVE)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn check_saved(&self, directory: &std::path::Path) -> Result<()> {
+        saved::Manifest::read(directory)?.origin.check(&saved::Origin::of(QemuVersion::of_host()?))
     }
 
     fn console_arguments(&self) -> &'static str {
@@ -44,14 +65,26 @@ impl Driver for Qemu {
     fn start(&self, launch: &Launch) -> Result<Vm> {
         use anyhow::Context;
 
-        let qemu = command::of(&launch.config, serde_json::from_value(launch.details.clone())?)?;
-        let needs_devices = !devices::served(&launch.config).is_empty();
-        let devices = needs_devices
-            .then(|| super::device_process::DeviceProcess::start(launch))
-            .transpose()?;
-        let vm =
-            Vm::spawn(qemu).with_context(|| format!("cannot run {}", version::qemu_program()))?;
-        Ok(vm.with_devices(devices))
+        use super::device_process::DeviceProcess;
+
+        let (config, version) = (&launch.config, serde_json::from_value(launch.details.clone())?);
+        let ram = migration::create_ram(config.memory_bytes)?;
+        let mut qemu = command::of(config, version, &ram, launch.saved.is_some())?;
+        let spawn = |qemu| {
+            Vm::spawn(qemu).with_context(|| format!("cannot run {}", version::qemu_program()))
+        };
+        if devices::served(config).is_empty() {
+            return spawn(qemu);
+        }
+        let devices = DeviceProcess::start(launch)?;
+        if !version.can_save() {
+            let refuse = |_: &_| anyhow::bail!(version::WHO_CAN_SAVE);
+            return Ok(spawn(qemu)?.with_devices(devices, Box::new(refuse)));
+        }
+        let monitor = monitor::Monitor::attach(&mut qemu)?;
+        let mut migration =
+            migration::Migration::new(monitor, devices.clone(), ram, version, launch.saved.clone());
+        Ok(spawn(qemu)?.with_devices(devices, Box::new(move |command| migration.obey(command))))
     }
 
     #[cfg(not(target_os = "linux"))]

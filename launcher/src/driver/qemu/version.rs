@@ -10,6 +10,9 @@ use crate::driver::unusable;
 use crate::model::error::Failure;
 
 const OLDEST: QemuVersion = QemuVersion(7, 2);
+/// The first release with which a save has been seen to work.
+const OLDEST_THAT_SAVES: QemuVersion = QemuVersion(10, 0);
+pub const WHO_CAN_SAVE: &str = "QEMU saves a machine's memory only from version 10.0, on x86-64";
 const PACKAGE: &str = match Architecture::HOST {
     Architecture::Amd64 => "the package qemu-system-x86, or qemu-system-x86_64 on Alpine",
     Architecture::Arm64 => "the package qemu-system-arm, or qemu-system-aarch64 on Alpine",
@@ -40,6 +43,10 @@ impl QemuVersion {
                 format!("install QEMU ({PACKAGE})"),
             )),
         }
+    }
+
+    pub fn can_save(self) -> bool {
+        Architecture::HOST == Architecture::Amd64 && self >= OLDEST_THAT_SAVES
     }
 
     fn from_banner(banner: &str) -> Result<Self, Failure> {

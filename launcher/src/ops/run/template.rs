@@ -140,7 +140,7 @@ impl<'a> Template<'a> {
             let record =
                 up::bring_up(machine, paths, &self.preparing, Occasion::Up, reporter).await?;
             self.events_of_preparing = egress_log::read(machine);
-            if driver::of(record.backend).features().why_cannot_save.is_none() {
+            if driver::of(record.backend).why_cannot_save().is_none() {
                 return save::save(machine, &record, &prepared.snapshot, reporter)
                     .await
                     .map(|()| 0);

@@ -47,7 +47,8 @@ fn paths(start: &str, key: &str) -> Vec<PathBuf> {
 
 pub fn main(directory: &Path) -> ExitCode {
     if std::env::args().any(|word| word == "--version") {
-        println!("QEMU emulator version 10.0.0");
+        // It has no monitor, and this release is not asked to save.
+        println!("QEMU emulator version 7.2.0");
         return ExitCode::SUCCESS;
     }
     let outcome = match paths("socket,id=disk1", "path=").first() {

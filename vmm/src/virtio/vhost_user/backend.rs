@@ -1,115 +1,30 @@
-//! Serves a device to another VMM, so that QEMU's guests get the same disk, network, streams and files.
+//! One device, as the requests of vhost-user shape it.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, Weak};
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
     VhostUserLog, VhostUserMemoryRegion, VhostUserProtocolFeatures, VhostUserShMemConfig,
     VhostUserSharedMsg, VhostUserSingleMemoryRegion, VhostUserVirtioFeatures,
     VhostUserVringAddrFlags, VhostUserVringState,
 };
-use vhost::vhost_user::{
-    BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut,
-};
+use vhost::vhost_user::{Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::worker::{Halt, SharedDevice, Worker};
-use super::{Description, Device, Interrupt, Queue, has_feature, warn};
-use crate::memory::paging::PagedOut;
+use crate::virtio::worker::{Halt, SharedDevice, Worker};
+use crate::virtio::{Description, Device, Interrupt, Queue, has_feature};
 use crate::{Memory, lock};
 
 /// The front end keeps any further queue, such as vsock's for events, to itself.
 const RINGS: usize = 2;
-/// A message's flags.
-const VERSION_1: u32 = 1;
-const REPLY: u32 = 4;
-const NEEDS_REPLY: u32 = 8;
-
-/// The devices of one guest.
-#[derive(Clone, Default)]
-pub struct Backends(Arc<Mutex<Vec<Weak<Mutex<Backend>>>>>);
-
-impl Backends {
-    /// Serves `device` to the front end at the other end of `socket`, until that goes away.
-    pub fn serve(&self, device: Box<dyn Device>, socket: UnixStream) -> io::Result<()> {
-        let backend = Arc::new(Mutex::new(Backend {
-            description: device.describe(),
-            device: Arc::new(Mutex::new(device)),
-            features: 0,
-            memory: None,
-            layout: Vec::new(),
-            rings: Default::default(),
-            worker: None,
-        }));
-        lock(&self.0).push(Arc::downgrade(&backend));
-        answer_requests(backend, socket)
-    }
-
-    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room and the guest is not wanted
-    /// first. The front end must stand still meanwhile, and must never go on if this fails.
-    pub fn page_out_during(
-        &self,
-        swap: File,
-        is_wanted: impl Fn() -> bool,
-        wait: impl FnOnce(),
-    ) -> io::Result<()> {
-        let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
-        let mut all: Vec<_> = all.iter().map(|backend| lock(backend)).collect();
-        all.iter_mut().for_each(|backend| backend.halt(Halt::Pause));
-        let ram = all.iter().find_map(|backend| backend.ram());
-        let paged = ram.map_or(Ok(None), |ram| PagedOut::new(ram.try_clone()?, swap, is_wanted));
-        let paged =
-            paged.inspect_err(|cause| warn(&format!("the guest keeps its memory: {cause}")));
-        wait();
-        paged.ok().flatten().map(PagedOut::page_in).transpose()?;
-        all.iter_mut().try_for_each(|backend| backend.relaunch().map_err(io::Error::other))
-    }
-}
-
-fn answer_requests(backend: Arc<Mutex<Backend>>, socket: UnixStream) -> io::Result<()> {
-    let mut handler = BackendReqHandler::from_stream(socket.try_clone()?, backend);
-    loop {
-        let [request, flags] = peek_header(&socket);
-        match handler.handle_request() {
-            Ok(()) => {}
-            // QEMU enables a network card's rings before it has set any feature. The library then
-            // drops the request, without the acknowledgement that QEMU may be waiting for.
-            Err(Error::InactiveFeature(_)) if flags & NEEDS_REPLY == 0 => {}
-            Err(Error::InactiveFeature(_)) => {
-                (&socket).write_all(
-                    [request, VERSION_1 | REPLY, 8, 0, 0].map(u32::to_ne_bytes).as_flattened(),
-                )?;
-            }
-            Err(Error::Disconnected | Error::PartialMessage | Error::SocketBroken(_)) => {
-                return Ok(());
-            }
-            Err(error) => return Err(io::Error::other(error)),
-        }
-    }
-}
-
-/// The next message's request and flags, left in the socket. Zeros if there is none.
-fn peek_header(socket: &UnixStream) -> [u32; 2] {
-    let mut header = [0_u32; 2];
-    // SAFETY: the kernel writes at most the size of `header`, in which any bits are valid.
-    unsafe {
-        libc::recv(
-            socket.as_raw_fd(),
-            header.as_mut_ptr().cast(),
-            size_of_val(&header),
-            libc::MSG_PEEK,
-        )
-    };
-    header
-}
 
 /// The front end may replace it while the device runs.
 #[derive(Default)]
@@ -126,9 +41,20 @@ struct Ring {
     state: QueueState,
     kick: Option<Arc<EventFd>>,
     call: Arc<Call>,
+    /// It has been stopped for a save, so the base that the front end gives next is not taken. That
+    /// counts no request that is still waiting, and is zero if the front end has made the device anew.
+    keeps_position: bool,
 }
 
-struct Backend {
+#[derive(Serialize, Deserialize)]
+pub struct SavedDevice {
+    name: String,
+    /// Of each ring, the next available entry and the next used one.
+    positions: [(u16, u16); RINGS],
+    device: serde_json::Value,
+}
+
+pub(super) struct Backend {
     description: Description,
     device: SharedDevice,
     features: u64,
@@ -136,6 +62,7 @@ struct Backend {
     layout: Vec<VhostUserMemoryRegion>,
     rings: [Ring; RINGS],
     worker: Option<Worker>,
+    is_paused: bool,
 }
 
 fn event(file: File) -> EventFd {
@@ -144,6 +71,51 @@ fn event(file: File) -> EventFd {
 }
 
 impl Backend {
+    pub fn new(device: Box<dyn Device>) -> Self {
+        Self {
+            description: device.describe(),
+            device: Arc::new(Mutex::new(device)),
+            features: 0,
+            memory: None,
+            layout: Vec::new(),
+            rings: Default::default(),
+            worker: None,
+            is_paused: false,
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.halt(Halt::Pause);
+        self.is_paused = true;
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_paused) { self.relaunch() } else { Ok(()) }
+    }
+
+    /// For one that is paused.
+    pub fn save(&self) -> io::Result<SavedDevice> {
+        let mut device = lock(&self.device);
+        device.sync()?;
+        Ok(SavedDevice {
+            name: self.description.name.into(),
+            positions: self.rings.each_ref().map(|own| (own.state.next_avail, own.state.next_used)),
+            device: device.save(),
+        })
+    }
+
+    pub fn restore(&mut self, saved: SavedDevice) -> io::Result<()> {
+        if saved.name != self.description.name {
+            return Err(io::Error::other("it had other devices"));
+        }
+        self.pause();
+        for (ring, position) in self.rings.iter_mut().zip(saved.positions) {
+            (ring.state.next_avail, ring.state.next_used) = position;
+            ring.keeps_position = true;
+        }
+        lock(&self.device).restore(saved.device)
+    }
+
     fn ring(&mut self, index: impl Into<u32>) -> Result<&mut Ring> {
         self.rings.get_mut(index.into() as usize).ok_or(Error::InvalidParam)
     }
@@ -158,7 +130,7 @@ impl Backend {
     }
 
     /// QEMU has all of it in one file.
-    fn ram(&self) -> Option<&File> {
+    pub fn ram(&self) -> Option<&File> {
         Some(self.memory.as_ref()?.iter().next()?.file_offset()?.file())
     }
 
@@ -171,6 +143,9 @@ impl Backend {
 
     /// Runs the device if every ring is ready.
     fn relaunch(&mut self) -> Result<()> {
+        if self.is_paused {
+            return Ok(());
+        }
         self.halt(Halt::Stop);
         let mut queues = Vec::new();
         for ring in self.rings.iter().take(self.description.queue_sizes.len()) {
@@ -218,7 +193,9 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn get_features(&mut self) -> Result<u64> {
-        Ok(self.description.offered_features() | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
+        let of_protocol =
+            VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL;
+        Ok(self.description.offered_features() | of_protocol.bits())
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
@@ -227,13 +204,13 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
+        // QEMU saves no guest without these and `LOG_ALL`. Nothing is logged, since the guest is
+        // stopped for a save, and the devices' state is kept apart from QEMU's.
+        let mut features =
+            VhostUserProtocolFeatures::LOG_SHMFD | VhostUserProtocolFeatures::DEVICE_STATE;
         // QEMU keeps a network card's configuration itself, and warns if it is offered one.
-        let is_net = self.description.kind == VIRTIO_ID_NET;
-        Ok(if is_net {
-            VhostUserProtocolFeatures::empty()
-        } else {
-            VhostUserProtocolFeatures::CONFIG
-        })
+        features.set(VhostUserProtocolFeatures::CONFIG, self.description.kind != VIRTIO_ID_NET);
+        Ok(features)
     }
 
     fn set_protocol_features(&mut self, _: u64) -> Result<()> {
@@ -290,16 +267,18 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
-        let state = &mut self.ring(index)?.state;
-        state.next_avail = base as u16;
-        state.next_used = base as u16;
+        let ring = self.ring(index)?;
+        if !std::mem::take(&mut ring.keeps_position) {
+            (ring.state.next_avail, ring.state.next_used) = (base as u16, base as u16);
+        }
         Ok(())
     }
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         self.halt(Halt::Stop);
+        let is_paused = self.is_paused;
         let ring = self.ring(index)?;
-        ring.kick = None;
+        (ring.kick, ring.keeps_position) = (None, is_paused);
         Ok(VhostUserVringState::new(index, ring.state.next_avail.into()))
     }
 
@@ -324,6 +303,23 @@ impl VhostUserBackendReqHandlerMut for Backend {
         Ok(())
     }
 
+    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
+        Ok(())
+    }
+
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> Result<Option<File>> {
+        Ok(None)
+    }
+
+    fn check_device_state(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     not_offered! {
         reset_device() -> ();
         get_queue_num() -> u64;
@@ -335,9 +331,6 @@ impl VhostUserBackendReqHandlerMut for Backend {
         get_max_mem_slots() -> u64;
         add_mem_region(&VhostUserSingleMemoryRegion, File, Option<bool>) -> Option<u64>;
         remove_mem_region(&VhostUserSingleMemoryRegion) -> ();
-        set_device_state_fd(VhostTransferStateDirection, VhostTransferStatePhase, File) -> Option<File>;
-        check_device_state() -> ();
         get_shmem_config() -> VhostUserShMemConfig;
-        set_log_base(&VhostUserLog, File) -> ();
     }
 }
