@@ -35,7 +35,7 @@ pub use egress::{
 };
 pub use link::Frame;
 pub use stack::Stack;
-pub use tcp::KEEP_ALIVE;
+pub use tcp::{KEEP_ALIVE, hand_over};
 
 /// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);

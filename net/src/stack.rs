@@ -30,11 +30,19 @@ pub(crate) struct Watcher {
 impl Watcher {
     /// The socket is watched, edge-triggered, until it is closed.
     pub fn watch(&mut self, socket: &impl AsRawFd, interest: Interest) -> io::Result<Token> {
-        self.reserve.map(|reserve| reserve.admit(socket.as_raw_fd())).transpose()?;
         self.last_token += 1;
         let token = Token(self.last_token);
-        self.registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
-        Ok(token)
+        self.watch_as(token, socket, interest).map(|()| token)
+    }
+
+    pub fn watch_as(
+        &self,
+        token: Token,
+        socket: &impl AsRawFd,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.reserve.map(|reserve| reserve.admit(socket.as_raw_fd())).transpose()?;
+        self.registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)
     }
 }
 
@@ -175,8 +183,10 @@ impl Stack {
         while let Some(dns::Answer { client, server, message }) = self.resolver.next_answer() {
             self.link.send_udp(SocketAddr::new(server, dns::PORT), client, &message);
         }
-        let deadlines =
-            [self.datagrams.work(&mut self.link), self.connections.work(&mut self.link)];
+        let deadlines = [
+            self.datagrams.work(&mut self.link),
+            self.connections.work(&self.watcher, &mut self.link),
+        ];
         let earliest = deadlines.into_iter().flatten().min();
         Ok(earliest.map(|deadline| deadline.saturating_duration_since(Instant::now())))
     }

@@ -11,7 +11,15 @@ use tempfile::TempDir;
 use super::files;
 
 /// Its name has no dot. Only one process at a time may change it.
-pub struct AtomicDir(pub PathBuf);
+pub struct AtomicDir(pub PathBuf, pub Durability);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    /// A change outlasts a loss of power.
+    Synced,
+    /// For what nobody reads after the host has restarted.
+    Cached,
+}
 
 impl AtomicDir {
     pub fn is_filled(&self) -> bool {
@@ -24,6 +32,13 @@ impl AtomicDir {
 
     fn prefix(&self) -> String {
         format!(".{}.", self.0.file_name().unwrap_or_default().display())
+    }
+
+    fn sync(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        match self.1 {
+            Durability::Synced => File::open(path)?.sync_all(),
+            Durability::Cached => Ok(()),
+        }
     }
 
     /// Removes earlier contents, and what an interruption has left.
@@ -48,14 +63,14 @@ impl AtomicDir {
     pub fn commit(&self, staged: TempDir) -> Result<()> {
         let commit = || -> io::Result<()> {
             for entry in fs::read_dir(&staged)? {
-                File::open(entry?.path())?.sync_all()?;
+                self.sync(entry?.path())?;
             }
-            File::open(&staged)?.sync_all()?;
+            self.sync(&staged)?;
             let link = staged.path().join(".link");
             symlink(Path::new(staged.path().file_name().unwrap_or_default()), &link)?;
             fs::rename(link, &self.0)?;
             let _ = staged.keep();
-            File::open(self.parent())?.sync_all()
+            self.sync(self.parent())
         };
         commit()
             .with_context(|| format!("cannot write {}", self.0.display()))
@@ -63,7 +78,7 @@ impl AtomicDir {
     }
 
     pub fn clear(&self) -> Result<()> {
-        match fs::remove_file(&self.0).and_then(|()| File::open(self.parent())?.sync_all()) {
+        match fs::remove_file(&self.0).and_then(|()| self.sync(self.parent())) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 return Err(error).with_context(|| format!("cannot remove {}", self.0.display()));
             }
@@ -88,7 +103,8 @@ mod tests {
     #[test]
     fn an_interrupted_change_leaves_the_last_contents_and_no_litter_stays() {
         let root = tempfile::tempdir().unwrap();
-        let [target, neighbour] = ["a", "a-b"].map(|name| AtomicDir(root.path().join(name)));
+        let [target, neighbour] =
+            ["a", "a-b"].map(|name| AtomicDir(root.path().join(name), Durability::Synced));
         let stage = |target: &AtomicDir, text: &str| {
             target
                 .stage()

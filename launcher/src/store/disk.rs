@@ -25,7 +25,7 @@ pub struct StoredDisk {
 
 impl Machine {
     fn layers(&self) -> AtomicDir {
-        AtomicDir(self.directory.join("layers"))
+        self.atomic_dir("layers")
     }
 
     pub fn data_disk(&self) -> PathBuf {

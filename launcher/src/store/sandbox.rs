@@ -15,7 +15,6 @@ use super::snapshot::Snapshot;
 use super::{CommandLock, LOCK_DIRECTORY, Machine};
 use crate::config::values::Name;
 use crate::model::text;
-use crate::platform::atomic_dir::AtomicDir;
 use crate::platform::files;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
@@ -83,11 +82,6 @@ impl Machine {
     pub fn sandbox_name(&self) -> Option<Name> {
         let is_named = self.directory.parent()?.ends_with(NAMED);
         self.directory.file_name().filter(|_| is_named)?.to_str()?.parse().ok()
-    }
-
-    /// What a sandbox with a name has begun as.
-    pub fn fork_point(&self) -> Snapshot {
-        Snapshot(AtomicDir(self.directory.join("fork-point")))
     }
 
     /// Why a sandbox of this name has last ended unasked. It outlasts the directory.
@@ -228,7 +222,7 @@ impl Prepared {
     }
 
     pub fn peek(paths: &Paths, key: &str) -> Snapshot {
-        Snapshot(AtomicDir(paths.machines.join(PREPARED).join(key)))
+        Snapshot::at(paths.machines.join(PREPARED).join(key))
     }
 
     pub async fn hold(paths: &Paths, key: &str, reporter: &Reporter) -> Result<Self> {

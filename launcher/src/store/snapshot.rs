@@ -15,11 +15,13 @@ use slipway_vmm::{VmConfig, disk};
 use super::{Keys, Machine, Record};
 use crate::config::values::Name;
 use crate::model::backend::{Backend, Features};
-use crate::platform::atomic_dir::AtomicDir;
+use crate::platform::atomic_dir::{AtomicDir, Durability};
 use crate::platform::files;
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "snapshot.json";
+/// It ends with its sandbox. The name of no other snapshot has a plus.
+const FORK_POINT: &str = "fork+point";
 const DISK: &str = "data.img";
 /// What a saved guest's memory refers to, and what it boots from should it restart.
 pub const KERNEL: &str = "vmlinux";
@@ -38,12 +40,22 @@ pub struct Manifest {
 pub struct Snapshot(pub AtomicDir);
 
 impl Machine {
+    pub(super) fn atomic_dir(&self, name: &str) -> AtomicDir {
+        let durability = if self.is_sandbox { Durability::Cached } else { Durability::Synced };
+        AtomicDir(self.directory.join(name), durability)
+    }
+
+    /// What a sandbox with a name has begun as.
+    pub fn fork_point(&self) -> Snapshot {
+        Snapshot::at(self.directory.join(FORK_POINT))
+    }
+
     pub fn snapshot(&self, name: &Name) -> Snapshot {
-        Snapshot(AtomicDir(self.snapshots().join(&name.0)))
+        Snapshot::at(self.snapshots().join(&name.0))
     }
 
     pub fn suspension(&self) -> Snapshot {
-        Snapshot(AtomicDir(self.directory.join("suspended")))
+        Snapshot(self.atomic_dir("suspended"))
     }
 
     /// Gives back the memory that a resume has taken. The guest must not have run since.
@@ -117,6 +129,12 @@ pub mod parts {
 }
 
 impl Snapshot {
+    pub fn at(directory: PathBuf) -> Self {
+        let durability =
+            if directory.ends_with(FORK_POINT) { Durability::Cached } else { Durability::Synced };
+        Self(AtomicDir(directory, durability))
+    }
+
     pub fn exists(&self) -> bool {
         self.0.is_filled()
     }

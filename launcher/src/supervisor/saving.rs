@@ -12,8 +12,7 @@ use tokio::task::spawn_blocking;
 use crate::agent::Agent;
 use crate::driver::{self, Handle, VmCommand};
 use crate::model::backend::Backend;
-use crate::platform::atomic_dir::AtomicDir;
-use crate::store::snapshot::parts;
+use crate::store::snapshot::{Snapshot, parts};
 use crate::store::{Machine, check_free_space};
 
 pub struct Saver {
@@ -37,7 +36,7 @@ impl Saver {
     /// The guest goes on afterwards.
     pub async fn snapshot(&self, target: PathBuf) -> Result<()> {
         let guest = self.guest.lock().await;
-        let target = AtomicDir(target);
+        let target = Snapshot::at(target).0;
         let machine = self.machine.clone();
         check_free_space(&machine.directory)?;
         let staged = target.stage()?;

@@ -20,21 +20,21 @@ const MAX_KEPT: usize = 256;
 /// Within this time a new authority is taken up.
 const KEEPING_TIME: Duration = Duration::from_secs(600);
 
-/// All that was read, and the name in it.
+/// Adds to `bytes`, which are what has been read so far, until they hold a hello. Returns the name in that.
 pub async fn read_hello(
     client: &mut (impl AsyncRead + Unpin),
-) -> Result<(Vec<u8>, Option<String>)> {
-    let mut acceptor = Acceptor::default();
-    let mut bytes = Vec::with_capacity(4096);
+    bytes: &mut Vec<u8>,
+) -> Result<Option<String>> {
+    let (mut acceptor, mut known) = (Acceptor::default(), 0);
+    bytes.reserve(4096);
     loop {
-        let known = bytes.len();
-        ensure!(known < MAX_HELLO_BYTES && client.read_buf(&mut bytes).await? > 0, "no hello");
         let mut new = &bytes[known..];
         while !new.is_empty() && acceptor.read_tls(&mut new)? > 0 {}
         if let Some(accepted) = acceptor.accept().map_err(|(cause, _)| cause)? {
-            let name = accepted.client_hello().server_name().map(str::to_ascii_lowercase);
-            return Ok((bytes, name));
+            return Ok(accepted.client_hello().server_name().map(str::to_ascii_lowercase));
         }
+        known = bytes.len();
+        ensure!(known < MAX_HELLO_BYTES && client.read_buf(bytes).await? > 0, "no hello");
     }
 }
 

@@ -8,11 +8,15 @@ use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{self, RecvError, SocketBuffer, State};
 use socket2::Socket;
 
+use super::handover;
+
 /// Each direction's buffer. Its pages cost memory only once they have been used.
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub(super) struct Flow {
     pub host: Socket,
+    /// The egress proxy, if it has [handed `host` over](handover) and is still writing to that.
+    former_host: Option<Socket>,
     /// A set of one, so that smoltcp's work for a packet does not grow with the number of flows.
     pub sockets: SocketSet<'static>,
     handle: Option<SocketHandle>,
@@ -30,6 +34,7 @@ impl Flow {
     pub fn new(host: Socket, syn: Vec<u8>) -> Self {
         Self {
             host,
+            former_host: None,
             sockets: SocketSet::new(Vec::new()),
             handle: None,
             syn: Some(syn),
@@ -87,19 +92,26 @@ impl Flow {
             && (self.host_has_failed || self.guest().is_none_or(|guest| guest.recv_queue() == 0))
     }
 
-    /// Moves bytes in both directions until something would block.
-    pub fn shuttle(&mut self) {
+    /// Moves bytes in both directions until something would block. `watch` gets a socket that is handed over.
+    pub fn shuttle(&mut self, watch: impl Fn(&Socket) -> io::Result<()>) {
         let Some(handle) = self.handle else { return };
         if self.sockets.get::<tcp::Socket>(handle).state() == State::SynReceived {
             return;
         }
-        if self.send_to_host(handle).and_then(|()| self.read_from_host(handle)).is_err() {
+        if self.send_to_host(handle).and_then(|()| self.read_from_host(handle, watch)).is_err() {
             self.host_has_failed = true;
             self.sockets.get_mut::<tcp::Socket>(handle).abort();
         }
     }
 
     fn send_to_host(&mut self, handle: SocketHandle) -> io::Result<()> {
+        if let Some(mut proxy) = self.former_host.as_ref() {
+            match proxy.read(&mut [0]) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                closed => closed?,
+            };
+            (self.former_host, self.host_writable) = (None, true);
+        }
         let guest = self.sockets.get_mut::<tcp::Socket>(handle);
         while !self.guest_has_finished && (self.host_writable || guest.recv_queue() == 0) {
             let written = guest.recv(|bytes| {
@@ -125,15 +137,26 @@ impl Flow {
         Ok(())
     }
 
-    fn read_from_host(&mut self, handle: SocketHandle) -> io::Result<()> {
+    fn read_from_host(
+        &mut self,
+        handle: SocketHandle,
+        watch: impl Fn(&Socket) -> io::Result<()>,
+    ) -> io::Result<()> {
         let guest = self.sockets.get_mut::<tcp::Socket>(handle);
         while self.host_readable && guest.can_send() {
             let read = guest.send(|space| {
-                let result = (&self.host).read(space);
-                (*result.as_ref().unwrap_or(&0), result)
+                let result = handover::read(&self.host, space);
+                (result.as_ref().map_or(0, |own| own.0), result)
             });
             match read.map_err(io::Error::other)? {
-                Ok(0) => guest.close(),
+                Ok((_, Some(server))) => {
+                    watch(&server)?;
+                    let proxy = std::mem::replace(&mut self.host, server);
+                    // The guest's own end may have come first.
+                    let _ = proxy.shutdown(Shutdown::Write);
+                    (self.former_host, self.guest_has_finished) = (Some(proxy), false);
+                }
+                Ok((0, None)) => guest.close(),
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.host_readable = false,
                 Err(error) => return Err(error),

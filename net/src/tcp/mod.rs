@@ -1,6 +1,7 @@
 //! The guest's outbound TCP. Its handshake completes only once the host's has.
 
 mod flow;
+mod handover;
 mod wire;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -16,6 +17,7 @@ use smoltcp::wire::{HardwareAddress, IpCidr, TcpPacket, TcpSeqNumber};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use self::flow::Flow;
+pub use self::handover::hand_over;
 use self::wire::Wire;
 use crate::icmp::{self, Unreachable};
 use crate::link::Link;
@@ -215,7 +217,7 @@ impl Connections {
     }
 
     /// Serves the flows that are due while the link has room, and returns the next deadline.
-    pub fn work(&mut self, link: &mut Link) -> Option<Instant> {
+    pub fn work(&mut self, watcher: &Watcher, link: &mut Link) -> Option<Instant> {
         let now = Instant::now();
         while let Some(&(_, token)) =
             self.deadlines.first().filter(|(deadline, _)| *deadline <= now)
@@ -228,12 +230,12 @@ impl Connections {
         while !link.is_busy()
             && let Some(token) = self.due.pop_front()
         {
-            self.serve(token, link);
+            self.serve(token, watcher, link);
         }
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }
 
-    fn serve(&mut self, token: Token, link: &mut Link) {
+    fn serve(&mut self, token: Token, watcher: &Watcher, link: &mut Link) {
         let Some(entry) = self.entries.get_mut(&token) else { return };
         entry.is_due = false;
         if let Some(deadline) = entry.deadline.take() {
@@ -248,7 +250,9 @@ impl Connections {
                 self.endpoint.deliver(&syn, &mut flow.sockets, link);
             }
         }
-        flow.shuttle();
+        flow.shuttle(|server| {
+            watcher.watch_as(token, server, Interest::READABLE | Interest::WRITABLE)
+        });
         let delay =
             if flow.is_draining { None } else { self.endpoint.transmit(&mut flow.sockets, link) };
         if link.is_busy() {

@@ -1,12 +1,14 @@
 //! A guest with an allow-list, beside a mock of the egress proxy. Nothing here is dialled but that.
 
-use std::io::Read;
-use std::net::Ipv4Addr;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use simple_dns::rdata::RData;
 use simple_dns::{Packet, RCODE, TYPE};
-use slipway_net::{Config, Connection, EgressPolicy, Event, ProxyMessage, Restrictions, Verdict};
+use slipway_net::{
+    Config, Connection, EgressPolicy, Event, GATEWAY, Opening, ProxyMessage, Restrictions, Verdict,
+};
 
 use crate::{Guest, exchange_frame, ip_frame, name_server, pattern, query, udp_frame};
 
@@ -74,4 +76,48 @@ fn only_an_allowed_name_is_looked_up_and_its_address_leads_to_the_proxy() {
     let names = Some(vec!["b.a.test".into()]);
     let connection = Connection { address: (SERVER, 443).into(), names, is_proxy: false };
     assert_eq!(echo.join().unwrap(), ProxyMessage::Connect(connection));
+}
+
+#[test]
+fn no_byte_is_lost_when_the_proxy_hands_a_connection_over() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("proxy");
+    let proxy = UnixListener::bind(&socket).unwrap();
+    let (listener, port) = crate::listen();
+    crate::echo(listener);
+    let restrictions = Restrictions {
+        openings: vec![Opening::Host],
+        intercepted: vec![GATEWAY.to_string().parse().unwrap()],
+        ..Default::default()
+    };
+    let mut guest = Guest::new(&Config {
+        egress: EgressPolicy::Restricted(restrictions.into()),
+        egress_proxy: Some(socket),
+        ..Config::default()
+    });
+    // The guest has ended its stream before the handover, or it goes on long after.
+    for (length, read_first) in [(100, u64::MAX), (3 << 20, 100)] {
+        let (handle, request) = (guest.dial(port), pattern(length));
+        let serve = || {
+            let mut stream = next_message(&proxy).1;
+            let mut server = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            let mut passed = Vec::new();
+            (&stream).take(read_first).read_to_end(&mut passed).unwrap();
+            server.set_nonblocking(true).unwrap();
+            stream.write_all(b"greeting").unwrap();
+            slipway_net::hand_over(&stream, &server).unwrap();
+            stream.read_to_end(&mut passed).unwrap();
+            let mut rest = &passed[..];
+            while !rest.is_empty() {
+                rest = &rest[server.write(rest).unwrap_or(0)..];
+            }
+            passed.len()
+        };
+        std::thread::scope(|scope| {
+            let proxy = scope.spawn(serve);
+            let answer = guest.exchange(&[handle], &request);
+            assert!(answer == [[b"greeting", &request[..]].concat()]);
+            assert!(proxy.join().unwrap() < 2 << 20);
+        });
+    }
 }

@@ -19,14 +19,19 @@ fn run(home: &Sandbox, command: &str) -> Command {
     run
 }
 
+/// Shows where the time goes.
+fn print_trace(command: &mut Command) {
+    eprintln!("{}", command.env("SLIPWAY_LOG", "debug").outcome().stderr);
+}
+
 /// Returns a home with a prepared snapshot, and the seconds that its machine took from nothing.
 fn prepare(kit: &Kit, mut settings: Value) -> Result<(Sandbox, f64)> {
     let home = Sandbox::new(kit);
     settings["cpus"] = cpus().into();
     settings["mounts"] = json!([kit.directory]);
     fs::create_dir(home.path("project"))?;
-    home.configure("project", settings);
     fs::write(home.path("project/kind.yaml"), cluster::kind_config(""))?;
+    home.configure("project", settings);
     let start = Instant::now();
     let mut first = run(&home, "true").stderr(Stdio::piped()).spawn()?;
     let mut said = String::new();
@@ -63,6 +68,7 @@ fn warm_beside_cold(
             cold.push(seconds);
         }
     }
+    print_trace(&mut run(&home, command));
     let warm = Sample::new("warm", warm);
     let cold = Sample::new("made from nothing", cold);
     let name = format!("run -- {command}, on {}", settings["backend"].as_str().unwrap_or_default());
@@ -136,6 +142,8 @@ pub fn fork_beside_restore(kit: &Kit, backend: &str) -> Result<Vec<Row>> {
             .map(seconds)
     };
     let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    print_trace(&mut home.words("slipway sandbox fork base one"));
+    seconds("sandbox delete base one");
     let fork = Sample::column("sandbox fork", &rounds, 0);
     let restore = Sample::column("snapshot restore", &rounds, 2);
     let name = format!("Until the copy answers, on {backend}");

@@ -22,23 +22,21 @@ use slipway_net::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use self::protocol::Protocol;
+use self::protocol::{Beginning, Protocol};
 use self::requests::Session;
 use self::secrets::Secrets;
 use self::upstream::{Roots, Upstream};
 use super::tls::{self, Certificates};
 use super::{descriptors, forward};
 use crate::agent::read_message;
-use crate::http_relay::Stream;
+use crate::http_relay::{Duplex, Stream};
 use crate::store::authority::Authority;
 use crate::store::{Machine, Record, egress_log};
 
 /// For a client that has begun to say what it wants.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(120);
-/// A client that has sent part of a line, and no more for this long, may be waiting for an answer.
-const PAUSE_WITHIN_A_LINE: Duration = Duration::from_millis(200);
 
 pub struct EgressProxy {
     machine: Machine,
@@ -50,15 +48,9 @@ pub struct EgressProxy {
 }
 
 /// `stream`, with what has already been read of it.
-fn rewound(read: Vec<u8>, stream: Stream) -> Stream {
+fn rewound(read: Vec<u8>, stream: impl Duplex) -> Stream {
     let (reader, writer) = tokio::io::split(stream);
     Box::new(tokio::io::join(Cursor::new(read).chain(reader), writer))
-}
-
-async fn join(client: Stream, server: Stream) {
-    let [(from_client, to_client), (from_server, to_server)] =
-        [client, server].map(tokio::io::split);
-    tokio::join!(forward::pump(from_client, to_server), forward::pump(from_server, to_client));
 }
 
 impl EgressProxy {
@@ -101,9 +93,13 @@ impl EgressProxy {
             }
             ProxyMessage::Connect(Connection { address, names, .. }) => {
                 descriptors::check_room()?;
-                let upstream = Upstream::at(address);
-                let server = upstream.dial().await?;
-                self.carry(Box::new(stream), server, upstream, names).await?;
+                let server = upstream::connect(address).await?;
+                let unread = self.inspect(stream, server, Upstream::at(address), names).await?;
+                if let Some((mut network, mut server)) = unread {
+                    slipway_net::hand_over(&network, &server)?;
+                    // The server's stream is not ended, since the network goes on with it.
+                    tokio::io::copy(&mut network, &mut server).await?;
+                }
             }
         }
         Ok(())
@@ -130,66 +126,49 @@ impl EgressProxy {
         is_admitted
     }
 
-    /// Carries a connection to `server`, which is the first one to `upstream`. If there are `names`,
-    /// the client may ask for no other site.
-    async fn carry(
+    /// Serves a connection for as long as it has to be read, and gives both ends back if the rest need
+    /// not be. `server` is the first connection to `upstream`. If there are `names`, the client may ask for
+    /// no other site.
+    async fn inspect<C: Duplex, S: Duplex>(
         self: Arc<Self>,
-        mut client: Stream,
-        mut server: Stream,
+        mut client: C,
+        mut server: S,
         upstream: Upstream,
         names: Option<Vec<String>>,
-    ) -> Result<()> {
+    ) -> Result<Option<(C, S)>> {
         let port = upstream.port();
-        let is_web = WEB_PORTS.contains(&port);
-        let (mut begun, mut greeting) = (Vec::new(), Vec::new());
-        // Of `begun`. No server of HTTP acts on a first line that has not ended.
-        let mut sent_bytes = 0;
-        let protocol = loop {
-            if let Some(protocol) = Protocol::of(&begun, is_web) {
-                break protocol;
-            }
-            tokio::select! {
-                count = client.read_buf(&mut begun) => if count? == 0 {
-                    ensure!(!is_web, "the client has said nothing");
-                    break Protocol::Other;
-                },
-                _ = server.read_buf(&mut greeting), if !is_web && sent_bytes == begun.len() => break Protocol::Other,
-                () = sleep(PAUSE_WITHIN_A_LINE), if !is_web && sent_bytes < begun.len() => {
-                    server.write_all(&begun[sent_bytes..]).await?;
-                    sent_bytes = begun.len();
-                }
-            }
-        };
-        match protocol {
-            Protocol::Other => drop(begun.drain(..sent_bytes)),
-            _ if sent_bytes > 0 => server = upstream.dial().await?,
-            _ => {}
-        }
-        let mut client = rewound(begun, client);
+        let Beginning { protocol, mut bytes, passed } =
+            Beginning::read(&mut client, &mut server, WEB_PORTS.contains(&port)).await?;
         match (protocol, names) {
             (Protocol::Tls, names) => {
-                let (hello, name) =
-                    timeout(HANDSHAKE_LIMIT, tls::read_hello(&mut client)).await??;
-                let client = rewound(hello, client);
+                let name =
+                    timeout(HANDSHAKE_LIMIT, tls::read_hello(&mut client, &mut bytes)).await??;
                 let site = name.as_deref().and_then(Site::of_host);
                 let asked = site.clone().unwrap_or(upstream.site());
                 let is_admitted =
                     |names: Vec<String>| self.admits(&names, asked, port) && site.is_some();
                 ensure!(names.is_none_or(is_admitted), "it has asked for another site");
-                match site {
-                    Some(Site::Name(name)) if self.secrets.are_for(&name, port) => {
-                        let handshake = self.certificates.acceptor(&name)?.accept(client);
-                        let client = timeout(HANDSHAKE_LIMIT, handshake).await??;
-                        Session::new(self, server, upstream, vec![name], true).serve(client).await;
-                    }
-                    _ => join(client, server).await,
+                if let Some(Site::Name(name)) = site
+                    && self.secrets.are_for(&name, port)
+                {
+                    let handshake =
+                        self.certificates.acceptor(&name)?.accept(rewound(bytes, client));
+                    let client = timeout(HANDSHAKE_LIMIT, handshake).await??;
+                    let first = (passed == 0).then(|| Box::new(server) as Stream);
+                    Session::new(self, first, upstream, vec![name], true).serve(client).await;
+                    return Ok(None);
                 }
             }
             (Protocol::Http, Some(names)) => {
-                Session::new(self, server, upstream, names, false).serve(client).await
+                let first = (passed == 0).then(move || Box::new(server) as Stream);
+                Session::new(self, first, upstream, names, false)
+                    .serve(rewound(bytes, client))
+                    .await;
+                return Ok(None);
             }
-            _ => join(client, rewound(greeting, server)).await,
+            _ => {}
         }
-        Ok(())
+        server.write_all(&bytes[passed..]).await?;
+        Ok(Some((client, server)))
     }
 }

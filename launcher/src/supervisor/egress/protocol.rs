@@ -1,8 +1,16 @@
 //! Tells from a client's first bytes whether it names the site that it wants.
 
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::http_relay::Duplex;
 use crate::supervisor::tls::HANDSHAKE;
 
 const MAX_LINE_BYTES: usize = 8192;
+/// A client that has sent part of a line, and no more for this long, may be waiting for an answer.
+const PAUSE_WITHIN_A_LINE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -36,6 +44,46 @@ impl Protocol {
         let line = &text[..memchr::memchr(b'\n', text)?];
         let is_http = line.windows(4).any(|word| word.eq_ignore_ascii_case(b"http"));
         Some(if is_http { Self::Http } else { Self::Other })
+    }
+}
+
+/// A client's first bytes.
+pub struct Beginning {
+    pub protocol: Protocol,
+    pub bytes: Vec<u8>,
+    /// How many the server has had. None acts on a first line of HTTP that has not ended.
+    pub passed: usize,
+}
+
+impl Beginning {
+    /// A server that speaks first is of another protocol, and its greeting is passed on.
+    pub async fn read(
+        client: &mut impl Duplex,
+        server: &mut impl Duplex,
+        is_web: bool,
+    ) -> Result<Self> {
+        let (mut bytes, mut passed, mut greeting) = (Vec::new(), 0, Vec::new());
+        let protocol = loop {
+            if let Some(protocol) = Protocol::of(&bytes, is_web) {
+                break protocol;
+            }
+            let has_passed_all = passed == bytes.len();
+            tokio::select! {
+                count = client.read_buf(&mut bytes) => if count? == 0 {
+                    ensure!(!is_web, "the client has said nothing");
+                    break Protocol::Other;
+                },
+                _ = server.read_buf(&mut greeting), if !is_web && has_passed_all => {
+                    client.write_all(&greeting).await?;
+                    break Protocol::Other;
+                }
+                () = tokio::time::sleep(PAUSE_WITHIN_A_LINE), if !is_web && !has_passed_all => {
+                    server.write_all(&bytes[passed..]).await?;
+                    passed = bytes.len();
+                }
+            }
+        };
+        Ok(Self { protocol, bytes, passed })
     }
 }
 

@@ -16,6 +16,7 @@ use super::masking::{Masked, mask_headers};
 use super::upstream::{self, Tunnel, Upstream};
 use crate::http_relay::{self, Duplex, HttpRelay, Response, Stream, Unreachable, refusal};
 use crate::store::egress_log::Refusal;
+use crate::supervisor::forward::pump;
 
 /// The one site that a request names, in its target and in each `Host`.
 fn site_of(request: &Request<Incoming>) -> Result<Site, Box<Response>> {
@@ -48,13 +49,12 @@ impl Session {
     /// Nothing has been sent on `first`, which is a connection to `upstream`.
     pub fn new(
         proxy: Arc<EgressProxy>,
-        first: Stream,
+        first: Option<Stream>,
         upstream: Upstream,
         names: Vec<String>,
         is_secure: bool,
     ) -> Arc<Self> {
-        let (first, port, for_dials) =
-            (Mutex::new(Some(first)), upstream.port(), Arc::clone(&proxy));
+        let (first, port, for_dials) = (Mutex::new(first), upstream.port(), Arc::clone(&proxy));
         let relay = HttpRelay::by_version(move |uri: Uri, version| {
             let first = first.lock().ok().and_then(|mut own| own.take());
             let (proxy, upstream) = (Arc::clone(&for_dials), upstream.clone());
@@ -189,7 +189,13 @@ impl EgressProxy {
         };
         let client = hyper::upgrade::on(&mut request);
         tokio::spawn(async move {
-            self.carry(Box::new(TokioIo::new(client.await?)), server, upstream, names).await
+            let unread = self.inspect(TokioIo::new(client.await?), server, upstream, names).await?;
+            if let Some((client, server)) = unread {
+                let [(from_client, to_client), (from_server, to_server)] =
+                    [Box::new(client) as Stream, server].map(tokio::io::split);
+                tokio::join!(pump(from_client, to_server), pump(from_server, to_client));
+            }
+            anyhow::Ok(())
         });
         Ok(Response::new(Either::Right("".into())))
     }

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
-use slipway_guest::protocol;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
@@ -42,7 +41,8 @@ async fn serve(client: TcpStream, certificates: Arc<Certificates>, heard: Arc<Mu
     client.peek(&mut first).await.unwrap();
     let mut client: Stream = Box::new(client);
     if first == [tls::HANDSHAKE] {
-        let (hello, name) = tls::read_hello(&mut client).await.unwrap();
+        let mut hello = Vec::new();
+        let name = tls::read_hello(&mut client, &mut hello).await.unwrap();
         let acceptor = certificates.acceptor(&name.unwrap()).unwrap();
         let Ok(secured) = acceptor.accept(rewound(hello, client)).await else { return };
         client = Box::new(secured);
@@ -100,15 +100,18 @@ impl Rig {
     /// What curl prints. In `arguments`, `PORT` is the server's, and `TOKEN` the placeholder.
     async fn curl(&self, is_proxy: bool, arguments: &str) -> String {
         let names = Some(vec!["api.test".into(), "open.test".into()]);
-        let message = ProxyMessage::Connect(Connection { address: self.server, names, is_proxy });
-        let (message, proxy) = (protocol::encode(&message).unwrap(), Arc::clone(&self.proxy));
+        let (proxy, address) = (Arc::clone(&self.proxy), self.server);
         let network = listen(move |guest| {
-            let (mut ours, theirs) = UnixStream::pair().unwrap();
-            tokio::spawn(Arc::clone(&proxy).take(theirs));
-            let message = message.clone();
+            let (proxy, names) = (Arc::clone(&proxy), names.clone());
             async move {
-                ours.write_all(&message).await.unwrap();
-                forward::join(guest.into_split(), ours).await;
+                if is_proxy {
+                    return proxy.serve_client_of_proxy(guest, address).await;
+                }
+                let server = TcpStream::connect(address).await.unwrap();
+                let unread = proxy.inspect(guest, server, Upstream::at(address), names).await;
+                if let Ok(Some((mut guest, mut server))) = unread {
+                    let _ = tokio::io::copy_bidirectional(&mut guest, &mut server).await;
+                }
             }
         });
         let route = match is_proxy {
@@ -212,12 +215,7 @@ async fn another_protocol_passes_whichever_side_begins() {
     for (greeting, request) in [("220 ready\r\n", ""), ("", "SSH-2.0-test\r\n"), ("", "ruok")] {
         let [(mut client, ours), (mut server, theirs)] = [(); 2].map(|()| tokio::io::duplex(99));
         let (upstream, names) = (Upstream::at(rig.server), Some(Vec::new()));
-        tokio::spawn(Arc::clone(&rig.proxy).carry(
-            Box::new(ours),
-            Box::new(theirs),
-            upstream,
-            names,
-        ));
+        tokio::spawn(Arc::clone(&rig.proxy).inspect(ours, theirs, upstream, names));
         server.write_all(greeting.as_bytes()).await.unwrap();
         client.write_all(request.as_bytes()).await.unwrap();
         for (stream, text) in [(&mut client, greeting), (&mut server, request)] {
@@ -233,7 +231,7 @@ async fn a_pause_within_a_request_opens_no_other_site() {
     let rig = Rig::new(true).await;
     let [(mut client, ours), (mut server, theirs)] = [(); 2].map(|()| tokio::io::duplex(999));
     let (upstream, names) = (Upstream::at(rig.server), Some(vec!["open.test".into()]));
-    tokio::spawn(Arc::clone(&rig.proxy).carry(Box::new(ours), Box::new(theirs), upstream, names));
+    tokio::spawn(Arc::clone(&rig.proxy).inspect(ours, theirs, upstream, names));
     client.write_all(b"GET").await.unwrap();
     server.read_exact(&mut [0; 3]).await.unwrap();
     client.write_all(b" / HTTP/1.0\r\nHost: other.test\r\n\r\n").await.unwrap();

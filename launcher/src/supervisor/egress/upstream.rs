@@ -36,7 +36,7 @@ pub struct Tunnel {
     pub headers: HeaderMap,
 }
 
-async fn connect(address: SocketAddr) -> Result<TcpStream> {
+pub async fn connect(address: SocketAddr) -> Result<TcpStream> {
     let stream =
         TcpStream::connect(address).await.with_context(|| format!("cannot reach {address}"))?;
     stream.set_nodelay(true)?;

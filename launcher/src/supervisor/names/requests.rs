@@ -101,7 +101,8 @@ impl Router {
             return self.serve(client, "http").await;
         }
         let (mut reader, writer) = client.into_split();
-        let (hello, name) = timeout(SILENCE_LIMIT, tls::read_hello(&mut reader)).await??;
+        let mut hello = Vec::new();
+        let name = timeout(SILENCE_LIMIT, tls::read_hello(&mut reader, &mut hello)).await??;
         let reader = Cursor::new(hello).chain(reader);
         let name =
             name.as_deref().and_then(local_name).context("it has asked for no name of ours")?;

@@ -1,0 +1,33 @@
+//! Takes the egress proxy out of a connection that it has no more need to read.
+//!
+//! The proxy sends the server's socket with one byte, which is the last that it sends. The stack then
+//! ends its own stream to the proxy. That passes on what it has still got, and closes. From then on the
+//! stack writes to the server itself.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use socket2::Socket;
+
+/// The proxy's side. `server` must not block.
+pub fn hand_over(stack: impl AsFd, server: impl AsFd) -> io::Result<()> {
+    let rights = [server.as_fd().as_raw_fd()];
+    let (byte, socket) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&rights)]);
+    Ok(sendmsg::<()>(stack.as_fd().as_raw_fd(), &byte, &socket, MsgFlags::empty(), None)
+        .map(drop)?)
+}
+
+/// Returns how many bytes are for the guest, and the server's socket if that has come.
+pub(super) fn read(proxy: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Option<Socket>)> {
+    let (mut parts, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(RawFd));
+    let message =
+        recvmsg::<()>(proxy.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
+    let descriptor = message.cmsgs()?.find_map(|own| match own {
+        ControlMessageOwned::ScmRights(rights) => rights.first().copied(),
+        _ => None,
+    });
+    // SAFETY: the kernel has just opened this descriptor, and nothing else knows it.
+    let server = descriptor.map(|own| unsafe { Socket::from_raw_fd(own) });
+    Ok((message.bytes.saturating_sub(server.is_some().into()), server))
+}
