@@ -52,6 +52,8 @@ pub enum Request {
     Clock(i64),
     /// Gives the kernel's random generator a new key, with these bytes in it.
     Reseed([u8; 32]),
+    /// For a guest that has gone on from another's memory. It changes nothing if it has this already.
+    TakeIdentity(Identity),
     /// Is not answered. The stream then carries another, in [frames](crate::framing).
     Framed,
 }
@@ -67,6 +69,13 @@ pub enum Target {
     FromProcess(u32, Box<Target>),
     /// From an address that is not the loopback's, which servers trust.
     ForRemoteClient(Box<Target>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub machine_id: String,
+    /// SSH's private key, in OpenSSH's format.
+    pub host_key: String,
 }
 
 /// A socket of the guest's own network that waits for clients.
@@ -113,6 +122,7 @@ pub enum Reply {
     /// Microseconds since 1970.
     Clock(i64),
     Reseeded,
+    IdentityTaken,
     Error(String),
 }
 

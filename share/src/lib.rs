@@ -42,6 +42,8 @@ mod server;
 #[cfg(target_os = "linux")]
 mod stale;
 #[cfg(target_os = "linux")]
+mod transfers;
+#[cfg(target_os = "linux")]
 mod tree;
 
 pub use config::{Access, Config};
@@ -49,4 +51,5 @@ pub use config::{Access, Config};
 pub use {
     saved::Saved,
     server::{MAX_MESSAGE_BYTES, Share},
+    transfers::{Operation, Transfer},
 };

@@ -12,7 +12,7 @@ use rustix::event::epoll;
 
 use crate::fuse::Served;
 use crate::tree::Tree;
-use crate::{Config, Saved};
+use crate::{Config, Saved, Transfer};
 
 /// No request or reply is longer.
 pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
@@ -73,6 +73,16 @@ impl Share {
             allow_mapping_uncached_files(reply);
         }
         Some((u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len()))
+    }
+
+    /// Gives `work` the file of a request. A write must be done before that returns, since the host's
+    /// events of that time are taken for the guest's own.
+    pub fn with_file_of<T>(
+        &mut self,
+        transfer: &Transfer,
+        work: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.served.tree().with_file_of(transfer, work)
     }
 
     /// Answers a request with `EIO`, and returns the length of the reply.

@@ -13,6 +13,7 @@ mod entropy;
 mod exec;
 mod health;
 mod host_loopback;
+mod identity;
 mod images;
 mod init;
 mod inode_limit;

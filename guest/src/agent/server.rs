@@ -14,7 +14,7 @@ use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::{
-    clock, disk_reserve, entropy, exec, health, host_loopback, inode_limit, invalidation,
+    clock, disk_reserve, entropy, exec, health, host_loopback, identity, inode_limit, invalidation,
     listeners, memory_limit, packages, relay, replay, tool, touch_events, usage,
 };
 
@@ -138,6 +138,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::AwaitCopyClient => return relay::await_client(stream, &agent.copies),
         Request::Clock(step) => Reply::Clock(clock::advance(step)?),
         Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,
+        Request::TakeIdentity(own) => identity::take(&own).map(|()| Reply::IdentityTaken)?,
         Request::Framed => return relay::unframe(stream, |inner| answer(inner, agent)),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use slipway_guest::contract::Check;
 use slipway_guest::protocol::{
-    self, Command, Health, Hello, Listener, Network, Reply, Request, Target, Usage,
+    self, Command, Health, Hello, Identity, Listener, Network, Reply, Request, Target, Usage,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -86,6 +86,7 @@ impl Agent {
                 tracing::debug!("runs {:?} in the guest", command.argv.first())
             }
             Request::Reseed(_) => tracing::debug!("gives the guest a seed"),
+            Request::TakeIdentity(_) => tracing::debug!("gives the guest its identity"),
             Request::Health => tracing::trace!("asks the agent: {request:?}"),
             _ => tracing::debug!("asks the agent: {request:?}"),
         }
@@ -199,6 +200,10 @@ impl Agent {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)?;
         self.ask(Request::Reseed(seed)).await.map(drop)
+    }
+
+    pub async fn give_identity(&self, identity: Identity) -> Result<()> {
+        self.ask(Request::TakeIdentity(identity)).await.map(drop)
     }
 
     pub async fn shut_down(&self) -> Result<()> {

@@ -146,14 +146,9 @@ impl<'a> Clusters<'a> {
             self.provide(plan, cache).await?;
         }
 
-        // The last becomes the current context: the first that was asked for.
-        let mut clusters: Vec<_> = self.record.clusters.clone().into_iter().collect();
-        clusters.sort_by_key(|(name, cluster)| {
-            plans.first().map_or(cluster.is_main, |plan| plan.name == *name)
-        });
         let mut entries = Vec::new();
         let mut failure = None;
-        for (name, _) in clusters {
+        for name in self.in_order_of_contexts(plans) {
             match self.start(&name).await {
                 Ok(entry) => entries.push(entry),
                 Err(cause) => failure = failure.or(Some(cause)),
@@ -167,6 +162,29 @@ impl<'a> Clusters<'a> {
             self.settle_ingress(plan, cache).await?;
         }
         Ok(())
+    }
+
+    /// The last becomes the current context: the first that was asked for.
+    fn in_order_of_contexts(&self, plans: &[Plan]) -> Vec<Name> {
+        let mut clusters: Vec<_> = self.record.clusters.iter().collect();
+        clusters.sort_by_key(|(name, cluster)| {
+            plans.first().map_or(cluster.is_main, |plan| plan.name == **name)
+        });
+        clusters.into_iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    /// For a fork, whose clusters are just as its source's were. Returns whether all can be reached.
+    pub async fn hand_over_as_they_are(&self, plans: &[Plan]) -> Result<bool> {
+        let mut entries = Vec::new();
+        for name in &self.in_order_of_contexts(plans) {
+            let Some(known) = self.record.clusters[name].credentials.clone() else {
+                return Ok(false);
+            };
+            let Ok(credentials) = forwarded(self.machine, known).await else { return Ok(false) };
+            self.announce(name, Some(credentials.clone())).await;
+            entries.push(Entry { name: self.machine.context_name(name), credentials });
+        }
+        self.hand_over(&entries, Switch::Always).map(|()| true)
     }
 
     /// Makes one more cluster, whatever state the others are in.

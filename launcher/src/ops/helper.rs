@@ -19,6 +19,11 @@ use crate::{driver, supervisor};
 pub fn run_helper() -> Option<Result<ExitCode>> {
     host::prepare_process();
     let role = std::env::args_os().nth(1)?.into_string().ok()?;
+    if [driver::VMM_ARGUMENT, driver::DEVICES_ARGUMENT, supervisor::ARGUMENT]
+        .contains(&role.as_str())
+    {
+        host::grow_descriptor_table();
+    }
     // The VMM starts before the runtime, which it would only carry around.
     if [driver::VMM_ARGUMENT, driver::DEVICES_ARGUMENT].contains(&role.as_str()) {
         return Some(Ok(driver::run_guests_process(&role)));

@@ -318,6 +318,12 @@ impl Steps<'_> {
     async fn start_clusters(self, record: &mut Record, start: Start) -> Result<()> {
         let restarts_nodes = engine::of(record.spec.engine).features().restarts_nodes;
         let mut clusters = Clusters::new(self.machine, record, &self.paths.helper, self.reporter);
+        if start == Start::Resumed
+            && self.machine.is_sandbox
+            && clusters.hand_over_as_they_are(&self.resolved.clusters).await?
+        {
+            return Ok(());
+        }
         if start == Start::Booted && !restarts_nodes {
             clusters.wake_nodes().await?;
         }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::mem::offset_of;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
@@ -23,6 +24,16 @@ pub fn prepare_process() {
     }
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_no_name_service_modules();
+}
+
+/// For a process that will serve connections, before it has threads. With threads, Linux stalls them
+/// all for tens of milliseconds each time that the table doubles.
+pub fn grow_descriptor_table() {
+    const DESCRIPTORS: u64 = 16_384;
+    if let Ok((soft, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let last = soft.min(DESCRIPTORS).saturating_sub(1) as i32;
+        let _ = fcntl(std::io::stdin(), FcntlArg::F_DUPFD_CLOEXEC(last)).map(nix::unistd::close);
+    }
 }
 
 /// A static glibc would load the host's, which belong to another version of it, and crash.

@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 /// The number is the format's version.
 const HEADER: &[u8] = b"slipway disk map 1\n";
@@ -17,11 +18,27 @@ const PAGE: u64 = 4096;
 const SECTORS_IN_A_PAGE: u64 = PAGE * 8;
 
 pub struct Map {
-    file: File,
+    file: Arc<File>,
     base_bytes: u64,
     /// By their place in the file, where the header has the first.
     pages: BTreeMap<u64, Vec<u8>>,
     unstored: BTreeSet<u64>,
+}
+
+/// A copy of the pages that have changed, which another thread can store.
+pub struct MapUpdate {
+    file: Arc<File>,
+    pages: Vec<(u64, Vec<u8>)>,
+}
+
+impl MapUpdate {
+    /// The top must have been synced since this was taken.
+    pub fn store(&self) -> io::Result<()> {
+        for (number, page) in &self.pages {
+            self.file.write_all_at(page, number * PAGE)?;
+        }
+        if self.pages.is_empty() { Ok(()) } else { self.file.sync_data() }
+    }
 }
 
 /// A sector's page, its byte there, and its bit.
@@ -49,7 +66,7 @@ impl Map {
                 pages.insert(number, page);
             }
         }
-        Ok(Self { file, base_bytes, pages, unstored: BTreeSet::new() })
+        Ok(Self { file: file.into(), base_bytes, pages, unstored: BTreeSet::new() })
     }
 
     /// Whether the start of `bytes` is in the top, and for how many of them that stays so.
@@ -81,15 +98,21 @@ impl Map {
         }
     }
 
-    pub fn is_stored(&self) -> bool {
-        self.unstored.is_empty()
+    /// No other may be taken until this one is stored or given back.
+    pub fn take_update(&mut self) -> MapUpdate {
+        let numbers = std::mem::take(&mut self.unstored).into_iter();
+        let pages = numbers.map(|number| (number, self.pages[&number].clone())).collect();
+        MapUpdate { file: Arc::clone(&self.file), pages }
+    }
+
+    /// For one that could not be stored.
+    pub fn give_back(&mut self, update: MapUpdate) {
+        self.unstored.extend(update.pages.into_iter().map(|(number, _)| number));
     }
 
     /// The top must have been synced since the last mark.
     pub fn store(&mut self) -> io::Result<()> {
-        for number in &self.unstored {
-            self.file.write_all_at(&self.pages[number], number * PAGE)?;
-        }
-        self.file.sync_data().map(|()| self.unstored.clear())
+        let update = self.take_update();
+        update.store().inspect_err(|_| self.give_back(update))
     }
 }

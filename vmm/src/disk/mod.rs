@@ -12,7 +12,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-pub use self::map::Map;
+pub use self::map::{Map, MapUpdate};
 
 const BASE: &str = "base";
 const TOP: &str = "top";

@@ -11,6 +11,7 @@ use crate::Memory;
 
 /// Linux takes no more pieces in one call.
 pub const MAX_PIECES: usize = 1024;
+const RWF_NOWAIT: libc::c_int = 8;
 
 /// Pieces of guest memory, seen as one run of bytes.
 #[derive(Clone)]
@@ -131,6 +132,17 @@ impl Buffers {
                 Some(offset) => libc::preadv(source, pieces, count, offset as libc::off_t),
                 None => libc::readv(source, pieces, count),
             }
+        })
+    }
+
+    /// Fails unless the host has those bytes in its cache, or some of them. Many file systems always fail.
+    pub fn fill_from_cache(&self, file: RawFd, offset: u64) -> io::Result<usize> {
+        let (pieces, count) = (self.pieces.as_ptr(), self.count());
+        // SAFETY: the kernel writes only to the pieces, which are mapped guest memory. Older releases
+        // of musl have no function for this call.
+        transferred(unsafe {
+            libc::syscall(libc::SYS_preadv2, file, pieces, count, offset, 0_u64, RWF_NOWAIT)
+                as isize
         })
     }
 

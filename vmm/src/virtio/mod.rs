@@ -8,6 +8,7 @@ mod entropy;
 mod fs;
 mod net;
 mod pci;
+mod pool;
 mod queue;
 pub mod vhost_user;
 mod vsock;

@@ -3,6 +3,7 @@
 
 mod block;
 mod driver;
+mod fs;
 mod fuzzing;
 mod hostile;
 mod small_devices;

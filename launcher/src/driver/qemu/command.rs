@@ -37,6 +37,12 @@ fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
+/// QEMU fills it in the end, whatever the guest still runs. Several nodes outgrow the usual 1 GiB, and
+/// it can have no more than 2.
+fn translation_cache_mib(config: &VmConfig) -> u64 {
+    ((config.memory_bytes >> 20) / 2).clamp(512, 2047)
+}
+
 fn add_boot_files(qemu: &mut Command, config: &VmConfig, command_line: &str) -> Result<()> {
     let initramfs = &config.initramfs;
     qemu.arg("-kernel").arg(&config.kernel);
@@ -76,8 +82,7 @@ pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -
     ])
     .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"])
     .args(["-machine", &format!("{},memory-backend=ram", MODELS[0]), "-cpu", MODELS[1]])
-    // The most room that QEMU can have for translated code. Several nodes outgrow the usual 1 GiB.
-    .args(["-accel", "tcg,thread=multi,tb-size=2047"])
+    .args(["-accel", &format!("tcg,thread=multi,tb-size={}", translation_cache_mib(config))])
     .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",

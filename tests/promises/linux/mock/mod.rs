@@ -117,6 +117,7 @@ impl Mock {
                 protocol::write(&host, &health)?
             }
             Request::Clock(_) => say(Reply::Clock(UNIX_EPOCH.elapsed()?.as_micros() as i64))?,
+            Request::TakeIdentity(_) => say(Reply::IdentityTaken)?,
             Request::Listeners => {
                 say(Reply::Listeners(Vec::new())).map(|()| hold_open(&host))??
             }

@@ -4,6 +4,7 @@ mod request;
 mod threads;
 mod uring;
 
+use std::collections::VecDeque;
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::mem::offset_of;
@@ -18,9 +19,10 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use self::request::{Geometry, Operation, Request, SECTOR};
+use super::pool::Pool;
 use super::{Description, Device, Queue, bits, has_feature, warn};
 use crate::Disk;
-use crate::disk::{self, Map};
+use crate::disk::{self, Map, MapUpdate};
 
 const QUEUE_SIZE: u16 = 256;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
@@ -45,11 +47,16 @@ pub struct Files {
     base: Option<File>,
 }
 
+/// A flush of layers, with the outcomes of syncing the top and of then storing the map.
+type LayerFlush = (Request, MapUpdate, io::Result<io::Result<()>>);
+
 pub struct Block {
     files: Arc<Files>,
     map: Option<Map>,
-    /// Results that needed no engine.
-    done: Vec<(Request, io::Result<usize>)>,
+    /// Flushes of layers that wait for their turn. Each must also cover what an earlier one fails to store.
+    flushes: VecDeque<Request>,
+    /// Does one of those at a time. It lasts until the next pause.
+    flusher: Option<Pool<LayerFlush>>,
     geometry: Geometry,
     /// A ring is made before the confinement, which forbids that, and threads after it.
     engine: Option<Box<dyn Engine>>,
@@ -85,7 +92,8 @@ impl Block {
             },
             files,
             map,
-            done: Vec::new(),
+            flushes: VecDeque::new(),
+            flusher: None,
             engine: ring.map(|own| Box::new(own) as _),
             write_through: false,
             in_flight: 0,
@@ -109,14 +117,7 @@ impl Block {
 
     fn submit(&mut self, mut request: Request) {
         match (&mut self.map, &mut request.operation) {
-            // On this thread, so that no write is marked between the two.
-            (Some(map), Operation::Flush) if !map.is_stored() => {
-                return match self.files.top.sync_data().map(|()| map.store()) {
-                    // Not so if the top has failed, whose next sync would pass without its data.
-                    Ok(Err(error)) if is_for_want_of_room(&error) => self.await_room(request),
-                    result => self.done.push((request, result.flatten().map(|()| 0))),
-                };
-            }
+            (Some(_), Operation::Flush) => return self.flushes.push_back(request),
             (Some(map), Operation::Read(read)) => {
                 let (is_in_top, length) =
                     map.run(read.offset..read.offset + read.buffers.len() as u64);
@@ -130,6 +131,43 @@ impl Block {
         }
     }
 
+    fn unfinished(&self) -> usize {
+        self.in_flight + self.flushes.len() + self.flusher.as_ref().map_or(0, Pool::unfinished)
+    }
+
+    /// Ends the flush of layers that is under way, if it is done, and begins the next.
+    fn flush_layers(&mut self, wait: bool, queue: &mut Queue) {
+        let Some(map) = &mut self.map else { return };
+        let doorbell = &queue.doorbell;
+        let flusher =
+            self.flusher.get_or_insert_with(|| Pool::new("block-flush", 1, Arc::clone(doorbell)));
+        let mut ended = None;
+        if let Some((request, update, outcome)) = flusher.next_result(wait) {
+            if !matches!(outcome, Ok(Ok(()))) {
+                map.give_back(update);
+            }
+            ended = Some((request, outcome));
+        }
+        if flusher.unfinished() == 0
+            && let Some(request) = self.flushes.pop_front()
+        {
+            // Taken before the sync, so that no sector is stored as written ahead of its data.
+            let (files, update) = (Arc::clone(&self.files), map.take_update());
+            flusher.push(move || {
+                let outcome = files.top.sync_data().map(|()| update.store());
+                (request, update, outcome)
+            });
+        }
+        match ended {
+            // Not so if the top has failed, whose next sync would pass without its data.
+            Some((request, Ok(Err(error)))) if is_for_want_of_room(&error) => {
+                self.await_room(request)
+            }
+            Some((request, outcome)) => self.settle(request, outcome.flatten().map(|()| 0), queue),
+            None => {}
+        }
+    }
+
     /// Returns whether any request got further.
     fn collect(&mut self, wait: bool, queue: &mut Queue) -> io::Result<bool> {
         let mut results = Vec::new();
@@ -137,12 +175,12 @@ impl Block {
             engine.exchange(wait && self.in_flight > 0, &mut results)?;
         }
         self.in_flight -= results.len();
-        results.append(&mut self.done);
-        let progressed = !results.is_empty();
+        let (has_results, before) = (!results.is_empty(), self.unfinished());
         for (request, result) in results {
             self.settle(request, result, queue);
         }
-        Ok(progressed)
+        self.flush_layers(false, queue);
+        Ok(has_results || self.unfinished() < before)
     }
 
     fn settle(&mut self, mut request: Request, result: io::Result<usize>, queue: &mut Queue) {
@@ -228,9 +266,7 @@ impl Device for Block {
         let queue = &mut queues[0];
         self.retry_writes();
         for _ in 0..QUEUE_SIZE {
-            if self.in_flight + self.done.len() + self.awaiting_room.len()
-                == usize::from(QUEUE_SIZE)
-            {
+            if self.unfinished() + self.awaiting_room.len() == usize::from(QUEUE_SIZE) {
                 break;
             }
             match queue.pop().map(|chain| Request::parse(&chain, self.geometry)) {
@@ -250,11 +286,15 @@ impl Device for Block {
     }
 
     fn pause(&mut self, queues: &mut [Queue]) {
-        while self.in_flight + self.done.len() > 0 && self.collect(true, &mut queues[0]).is_ok() {}
+        while self.in_flight > 0 && self.collect(true, &mut queues[0]).is_ok() {}
         // Only a broken engine leaves requests unfinished.
         if std::mem::take(&mut self.in_flight) > 0 {
             self.engine = None;
         }
+        while self.unfinished() > 0 {
+            self.flush_layers(true, &mut queues[0]);
+        }
+        self.flusher = None;
     }
 
     fn stop(&mut self, queues: &mut [Queue]) {

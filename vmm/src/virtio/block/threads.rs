@@ -2,49 +2,27 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
-use std::thread;
+use std::sync::Arc;
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::request::{Operation, PUNCH_HOLE, Request};
 use super::{Engine, Files};
-use crate::lock;
+use crate::virtio::pool::Pool;
 
 const THREADS: usize = 4;
 
 pub struct Threads {
-    requests: Sender<Request>,
-    results: Receiver<(Request, io::Result<usize>)>,
+    files: Arc<Files>,
+    pool: Pool<(Request, io::Result<usize>)>,
     finished: Arc<EventFd>,
 }
 
 impl Threads {
-    /// The threads end when the engine is dropped.
     pub fn new(files: &Arc<Files>) -> io::Result<Self> {
-        let (requests, inbox) = mpsc::channel::<Request>();
-        let (outbox, results) = mpsc::channel();
-        let inbox = Arc::new(Mutex::new(inbox));
         let finished = Arc::new(EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?);
-        for _ in 0..THREADS {
-            let inbox = Arc::clone(&inbox);
-            let outbox = outbox.clone();
-            let files = Arc::downgrade(files);
-            let finished = Arc::clone(&finished);
-            let next = move || lock(&inbox).recv().ok();
-            thread::Builder::new().name("block-io".into()).spawn(move || {
-                // An idle thread must not keep the disk's lock after the device has gone.
-                while let Some(request) = next()
-                    && let Some(result) =
-                        files.upgrade().map(|files| perform(&files, &request.operation))
-                {
-                    let _ = outbox.send((request, result));
-                    let _ = finished.write(1);
-                }
-            })?;
-        }
-        Ok(Self { requests, results, finished })
+        let pool = Pool::new("block-io", THREADS, Arc::clone(&finished));
+        Ok(Self { files: Arc::clone(files), pool, finished })
     }
 }
 
@@ -82,8 +60,11 @@ impl Engine for Threads {
     }
 
     fn push(&mut self, request: Request) {
-        // The threads outlive this sender.
-        let _ = self.requests.send(request);
+        let files = Arc::clone(&self.files);
+        self.pool.push(move || {
+            let result = perform(&files, &request.operation);
+            (request, result)
+        });
     }
 
     fn exchange(
@@ -92,10 +73,8 @@ impl Engine for Threads {
         results: &mut Vec<(Request, io::Result<usize>)>,
     ) -> io::Result<()> {
         let _ = self.finished.read();
-        if wait {
-            results.push(self.results.recv().map_err(io::Error::other)?);
-        }
-        results.extend(self.results.try_iter());
+        results.extend(self.pool.next_result(wait));
+        results.extend(std::iter::from_fn(|| self.pool.next_result(false)));
         Ok(())
     }
 }

@@ -1,3 +1,7 @@
+//! virtio-fs: FUSE requests for one of the host's directories.
+
+mod transfers;
+
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
@@ -7,6 +11,7 @@ use serde_json::{Value, json};
 use slipway_share::{Config, MAX_MESSAGE_BYTES, Share};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
+use self::transfers::Transfers;
 use super::queue::Chain;
 use super::{Description, Device, Queue};
 
@@ -31,12 +36,12 @@ struct Waiting {
     reply_ranges: Vec<(u64, usize)>,
 }
 
-/// virtio-fs: FUSE requests for one of the host's directories.
 pub struct Fs {
     tag: String,
     share: Share,
     request: Vec<u8>,
     reply: Vec<u8>,
+    transfers: Transfers,
     waiting: Vec<Waiting>,
     last_retry: Instant,
     /// With one CPU, the guest could not run while this thread waits awake.
@@ -50,6 +55,7 @@ impl Fs {
             share: Share::open(config)?,
             request: vec![0; MAX_MESSAGE_BYTES],
             reply: vec![0; MAX_MESSAGE_BYTES],
+            transfers: Transfers::default(),
             waiting: Vec::new(),
             last_retry: Instant::now(),
             keeps_vigil: std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
@@ -67,6 +73,9 @@ impl Fs {
     }
 
     fn take(&mut self, chain: &Chain, requests: &mut Queue) {
+        if self.transfers.take(chain, &mut self.share, requests) {
+            return;
+        }
         match self.serve(chain) {
             Ok(written) => requests.complete(chain.head, written),
             // A driver that offers one descriptor many times.
@@ -123,6 +132,7 @@ impl Device for Fs {
         let start = Instant::now();
         while let Some(chain) = requests.pop() {
             self.take(&chain, requests);
+            self.transfers.collect(requests);
             requests.announce();
             if start.elapsed() > LONGEST_RUN {
                 requests.ring_again();
@@ -131,14 +141,24 @@ impl Device for Fs {
             let answered = Instant::now();
             while self.keeps_vigil && requests.is_empty() && answered.elapsed() < VIGIL {
                 std::thread::yield_now();
+                self.transfers.collect(requests);
+                requests.announce();
             }
         }
+        self.transfers.collect(requests);
         self.retry_waiting(requests);
         let retry = (!self.waiting.is_empty()).then_some(LOCK_INTERVAL);
         Ok(self.share.poll().into_iter().chain(retry).min())
     }
 
+    fn pause(&mut self, queues: &mut [Queue]) {
+        if let [_, requests] = queues {
+            self.transfers.finish(requests);
+        }
+    }
+
     fn stop(&mut self, queues: &mut [Queue]) {
+        self.pause(queues);
         let [_, requests] = queues else { return };
         for Waiting { head, request, reply_ranges } in self.waiting.drain(..) {
             let length = Share::fail(&request, &mut self.reply);

@@ -1,0 +1,116 @@
+//! Reads and writes a share's files straight on the guest's buffers. A sync, and a read that must wait
+//! for the host's disk, go to other threads, so that they hold up no other request.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use slipway_share::{Operation, Share, Transfer};
+
+use crate::virtio::Queue;
+use crate::virtio::buffers::Buffers;
+use crate::virtio::pool::Pool;
+use crate::virtio::queue::Chain;
+
+const THREADS: usize = 8;
+/// Each holds a descriptor. Further requests are carried out on the device's own thread.
+const MAX_JOBS: usize = 32;
+
+/// Where a request's outcome goes.
+struct Reply {
+    transfer: Transfer,
+    head: u16,
+    writable: Buffers,
+}
+
+impl Reply {
+    fn send(self, outcome: io::Result<usize>, queue: &mut Queue) {
+        let (start, length) = self.transfer.reply(outcome);
+        self.writable.write_at(0, &start);
+        queue.complete(self.head, length.min(self.writable.len()));
+    }
+}
+
+/// Reads until `buffers` are full or the file has ended, since the guest takes less for its end.
+fn fill(
+    buffers: &Buffers,
+    offset: u64,
+    read: impl Fn(&Buffers, u64) -> io::Result<usize>,
+) -> io::Result<usize> {
+    let mut done = 0;
+    while done < buffers.len() {
+        match read(&buffers.part(done, usize::MAX), offset + done as u64)? {
+            0 => break,
+            count => done += count,
+        }
+    }
+    Ok(done)
+}
+
+/// The pool lasts until the next pause.
+#[derive(Default)]
+pub struct Transfers(Option<Pool<(Reply, io::Result<usize>)>>);
+
+impl Transfers {
+    /// Returns whether it has taken the request.
+    pub fn take(&mut self, chain: &Chain, share: &mut Share, queue: &mut Queue) -> bool {
+        let mut head = [0; Transfer::REQUEST_DATA];
+        let length = chain.readable.read_at(0, &mut head);
+        let Some(transfer) = Transfer::parse(&head[..length]) else { return false };
+        let reply = Reply { transfer, head: chain.head, writable: chain.writable.clone() };
+        let mut target = chain.writable.part(0, 0);
+        let outcome = match transfer.operation {
+            Operation::Write { offset, length } => {
+                let data = chain.readable.part(Transfer::REQUEST_DATA, length);
+                Some(
+                    share
+                        .with_file_of(&transfer, |own| data.write_to_file(own.as_raw_fd(), offset)),
+                )
+            }
+            Operation::Read { offset, length } => {
+                target = chain.writable.part(Transfer::REPLY_DATA, length);
+                let cached = share.with_file_of(&transfer, |file| {
+                    fill(&target, offset, |part, at| part.fill_from_cache(file.as_raw_fd(), at))
+                });
+                cached.ok().map(Ok)
+            }
+            Operation::Sync { .. } => None,
+        };
+        if let Some(outcome) = outcome {
+            reply.send(outcome, queue);
+            return true;
+        }
+
+        let doorbell = &queue.doorbell;
+        let pool = self.0.get_or_insert_with(|| Pool::new("fs-io", THREADS, Arc::clone(doorbell)));
+        let file = (pool.unfinished() < MAX_JOBS)
+            .then(|| share.with_file_of(&transfer, |own| own.try_clone()));
+        let Some(Ok(file)) = file else { return false };
+        pool.push(move || {
+            let outcome = match transfer.operation {
+                Operation::Read { offset, .. } => {
+                    fill(&target, offset, |part, at| part.fill_from(file.as_raw_fd(), Some(at)))
+                }
+                Operation::Sync { only_data: true } => file.sync_data().map(|()| 0),
+                _ => file.sync_all().map(|()| 0),
+            };
+            (reply, outcome)
+        });
+        true
+    }
+
+    /// Answers those that are done.
+    pub fn collect(&mut self, queue: &mut Queue) {
+        while let Some((reply, outcome)) = self.0.as_mut().and_then(|own| own.next_result(false)) {
+            reply.send(outcome, queue);
+        }
+    }
+
+    /// Answers all, and so lets go of the guest's memory.
+    pub fn finish(&mut self, queue: &mut Queue) {
+        let Some(mut pool) = self.0.take() else { return };
+        while let Some((reply, outcome)) = pool.next_result(true) {
+            reply.send(outcome, queue);
+        }
+    }
+}
