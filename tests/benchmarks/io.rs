@@ -7,14 +7,19 @@ use std::fs::{self, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, ExitCode, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::Result;
 use slipway_images::archive::TarWriter;
 use slipway_tests::{Kit, Options, Run, Sandbox, extract, free_port, has_hardware_kvm, traffic};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 const FILES: usize = 20_000;
 const FILES_TARGET: f64 = 0.8;
+const DATA_TARGET: f64 = 1.2;
+const DATA_MIB: usize = 512;
 const NETWORK_TARGET: f64 = 1.5;
 
 /// Stands in for QEMU, to add the peers' devices.
@@ -64,6 +69,49 @@ fn compare(what: &str, names: &[&str], mut measure: impl FnMut(usize, usize) -> 
     ratio
 }
 
+/// Cuts the machine's power if `work` hangs, and so fails that.
+fn in_time<T>(home: &Sandbox, work: impl FnOnce() -> T) -> T {
+    let mut cut = home.words("slipway down --force");
+    let (_working, ended) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(TIME_LIMIT) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("A measurement has taken more than {TIME_LIMIT:?}.");
+            cut.outcome();
+        }
+    });
+    work()
+}
+
+/// The seconds that `script` takes in a directory of the guest.
+fn seconds(home: &Sandbox, directory: &str, before: &str, script: &str) -> f64 {
+    let script =
+        format!("cd {directory}; {before}; TIMEFORMAT=%R; {{ time {script} >/dev/null; }} 2>&1");
+    let seconds = in_time(home, || home.in_shared_home(&script).text());
+    seconds.parse().unwrap_or_else(|_| panic!("in {directory}: {seconds:.400}"))
+}
+
+/// The files stay in the host's cache.
+fn data(ours: &Sandbox, peers: &Sandbox) -> bool {
+    let places = [(ours, "."), (peers, "/peer")];
+    let mut ratios = Vec::new();
+    for jobs in [1, 4] {
+        let count = DATA_MIB / jobs;
+        for (verb, before, files) in [
+            ("write", "rm -f data-*", "if=/dev/zero of=data-$job"),
+            ("read", "sync; echo 1 >/proc/sys/vm/drop_caches", "if=data-$job of=/dev/null"),
+        ] {
+            let dd = format!("dd {files} bs=1M count={count} status=none");
+            let script = format!("(for job in {{1..{jobs}}}; do {dd} & done; wait)");
+            let what = format!("sequential {verb}, {jobs} at once, MiB/s");
+            ratios.push(compare(&what, &["slipway", "virtiofsd"], |index, _| {
+                let (home, directory) = places[index];
+                DATA_MIB as f64 / seconds(home, directory, before, &script)
+            }));
+        }
+    }
+    ratios.iter().all(|ratio| *ratio >= DATA_TARGET)
+}
+
 fn write_tree(home: &Sandbox) -> Result<()> {
     let mut archive = TarWriter::create(&home.path("tree.tar"))?;
     for number in 0..FILES {
@@ -88,11 +136,7 @@ fn files(ours: &Sandbox, peers: &Sandbox) -> Result<bool> {
     }
     let timed = |index: usize, before: &str, script: &str| {
         let (home, _, directory) = places[index];
-        let script = format!(
-            "cd {directory}; {before}; TIMEFORMAT=%R; {{ time {script} >/dev/null; }} 2>&1"
-        );
-        let seconds = home.in_shared_home(&script).text();
-        seconds.parse().unwrap_or_else(|_| panic!("in {directory}: {seconds:.400}"))
+        seconds(home, directory, before, script)
     };
     let names = ["slipway", "virtiofsd"];
     let status = "/tmp/git -c safe.directory=* status --porcelain";
@@ -131,13 +175,12 @@ fn network(ours: &Sandbox, peers: &Sandbox, ports: [u16; 3]) -> Result<bool> {
     let gateways = [(ours, "192.168.211.1"), (peers, "10.0.2.2"), (peers, "10.0.3.2")];
     let outward = |kind: &str, index: usize| {
         let (home, gateway) = gateways[index];
-        home.in_shared_home(&format!("./probe traffic {kind} {gateway}:{port}"))
-            .text()
-            .parse()
-            .expect("a number")
+        let mut probe = home.in_shared_home(&format!("./probe traffic {kind} {gateway}:{port}"));
+        in_time(home, || probe.text()).parse().expect("a number")
     };
     let inward = |kind: &str, index: usize| {
-        traffic::run(kind, ([127, 0, 0, 1], ports[index]).into()).expect("traffic")
+        let server = ([127, 0, 0, 1], ports[index]).into();
+        in_time(gateways[index].0, || traffic::run(kind, server)).expect("traffic")
     };
     let names = ["slipway", "qemu user", "passt"];
     let ratios = [
@@ -196,8 +239,11 @@ fn main() -> Result<ExitCode> {
     let is_wanted = |part: &str| std::env::args().nth(1).is_none_or(|wanted| wanted == part);
     let reached = [
         !is_wanted("network") || network(ours, &peers, ports)?,
+        !is_wanted("data") || data(ours, &peers),
         !is_wanted("files") || files(ours, &peers)?,
     ];
-    println!("Targets: times at most {FILES_TARGET}, throughput at least {NETWORK_TARGET}.");
-    Ok(if reached == [true; 2] { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    println!(
+        "Targets: times at most {FILES_TARGET}, data at least {DATA_TARGET}, TCP at least {NETWORK_TARGET}."
+    );
+    Ok(if reached == [true; 3] { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
