@@ -70,7 +70,7 @@ pub fn restrictions(
     of_host: impl Fn(&str) -> Option<String>,
 ) -> Restrictions {
     let variables = environment::variables(&users.spec(), of_host);
-    let is_proxy = |name: &str| environment::PROXY_VARIABLES[..3].contains(&name);
+    let is_proxy = |name: &str| name != "NO_PROXY" && environment::PROXY_VARIABLES.contains(&name);
     let proxies =
         variables.iter().filter(|own| is_proxy(&own.0)).filter_map(|own| server_of(&own.1));
     // What goes to another kind of proxy cannot be read, so only `allow` itself can name one.
@@ -102,10 +102,7 @@ pub fn restrictions(
 
 impl Isolation {
     pub fn restrictions(&self) -> Option<&Restrictions> {
-        match &self.egress {
-            EgressPolicy::Restricted(restrictions) => Some(restrictions),
-            EgressPolicy::Open | EgressPolicy::Closed => None,
-        }
+        self.egress.restrictions()
     }
 
     pub fn restrict(&mut self, change: impl FnOnce(&mut Restrictions)) {

@@ -12,14 +12,10 @@ use super::run::options::RECORDED_LIST;
 use crate::config::isolation::{self, Isolation};
 use crate::config::shares::{self, Shared};
 use crate::config::values::{IdleSleep, Line, Names, Variable};
-use crate::config::{Allowed, MountRules, Settings, git};
+use crate::config::{Allowed, MountRules, Settings, Several, git};
 use crate::model::error::bad_input;
 use crate::platform::paths;
 use crate::store::pins;
-
-fn all_allowed(settings: &Settings) -> impl Iterator<Item = &Allowed> {
-    settings.allow.iter().chain(&settings.allow_preparing).flat_map(|list| &list.0)
-}
 
 impl ResolvedConfig {
     pub(super) fn isolated(mut self, flags: &Settings, of_profile: Settings) -> Result<Self> {
@@ -44,15 +40,15 @@ impl ResolvedConfig {
 
     /// Another file neither drops the user's `allow`, nor adds to it unasked.
     fn keep_the_users_list(&mut self, users: Settings) {
-        if users.allow.is_some() {
-            let is_further = |entry: &&Allowed| !all_allowed(&users).any(|own| own == *entry);
-            let mut further: Vec<_> =
-                all_allowed(&self.settings).filter(is_further).cloned().collect();
-            // What the user allows only for preparing is not allowed for the run.
-            let is_listed = |entry: &&Allowed| users.allow.iter().any(|own| own.0.contains(entry));
-            let of_run = self.settings.allow.iter().flat_map(|list| &list.0);
-            further.extend(of_run.filter(|own| !is_listed(own) && !is_further(own)).cloned());
-            self.further_egress = further;
+        if let Some(of_run) = &users.allow {
+            let entries =
+                |list: &Option<Several<Allowed>>| list.clone().into_iter().flat_map(|own| own.0);
+            let of_preparing: Vec<_> =
+                entries(&users.allow_preparing).chain(of_run.0.clone()).collect();
+            let for_run = entries(&self.settings.allow).filter(|own| !of_run.0.contains(own));
+            let for_preparing =
+                entries(&self.settings.allow_preparing).filter(|own| !of_preparing.contains(own));
+            self.further_egress = for_run.chain(for_preparing).collect();
         }
         let settings = &mut self.settings;
         settings.allow = settings.allow.take().or(users.allow);

@@ -88,21 +88,14 @@ impl Filter {
         }
     }
 
-    fn restrictions(&self) -> Option<&Restrictions> {
-        match &self.policy {
-            EgressPolicy::Restricted(restrictions) => Some(restrictions),
-            EgressPolicy::Open | EgressPolicy::Closed => None,
-        }
-    }
-
     /// Whether a query may carry more than its question to a name server.
     pub fn passes_whole_queries(&self) -> bool {
-        self.restrictions().is_none_or(|own| own.allowed.is_none())
+        self.policy.restrictions().is_none_or(|own| own.allowed.is_none())
     }
 
     /// A query carries its name to the owner of the domain, so that is a way out too.
     pub fn may_look_up(&self, name: &str) -> bool {
-        let may = self.restrictions().is_none_or(|own| own.may_look_up(name));
+        let may = self.policy.restrictions().is_none_or(|own| own.may_look_up(name));
         // Resolvers ask for the names of addresses unbidden.
         if !may && !name.ends_with(".arpa") {
             let destination = Destination { site: Site::Name(name.into()), port: None };
@@ -113,7 +106,7 @@ impl Filter {
 
     /// The guest is being told that `name` has these addresses.
     pub fn learn(&self, name: &str, addresses: impl FnOnce() -> Vec<IpAddr>) {
-        if self.restrictions().is_some() {
+        if self.policy.restrictions().is_some() {
             addresses().into_iter().for_each(|address| lock(&self.names).add(address, name));
         }
     }

@@ -22,6 +22,15 @@ pub enum EgressPolicy {
     Closed,
 }
 
+impl EgressPolicy {
+    pub fn restrictions(&self) -> Option<&Restrictions> {
+        match self {
+            Self::Restricted(restrictions) => Some(restrictions),
+            Self::Open | Self::Closed => None,
+        }
+    }
+}
+
 /// By default, the guest reaches every public address and no other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restrictions {

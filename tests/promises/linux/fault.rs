@@ -23,14 +23,18 @@ impl Fault {
     pub const ALL: [Self; 5] =
         [Self::KillCommand, Self::KillSupervisor, Self::KillVmm, Self::KillAll, Self::FillDisk];
 
-    fn victims(self, world: &World, command: &Child) -> Vec<Pid> {
+    /// `delay` comes from the seed, and so picks between QEMU and its devices alike in each run.
+    fn victims(self, world: &World, command: &Child, delay: Duration) -> Vec<Pid> {
         let command = vec![Pid::from_raw(command.id() as i32)];
         match self {
             Self::KillCommand => command,
             Self::KillSupervisor => world.processes("\0__supervise\0"),
             Self::KillVmm => {
-                let role =
-                    if command[0].as_raw() % 2 == 0 { "\0-nodefaults\0" } else { "\0__devices\0" };
+                let role = if delay.as_nanos().count_ones().is_multiple_of(2) {
+                    "\0-nodefaults\0"
+                } else {
+                    "\0__devices\0"
+                };
                 [world.processes(role), world.processes("\0__vmm\0")].concat()
             }
             Self::KillAll => [command, world.processes("")].concat(),
@@ -57,7 +61,7 @@ impl Fault {
             .unwrap();
         let mut has_struck = false;
         if !ends_within(&mut command, delay) {
-            let victims = self.victims(world, &command);
+            let victims = self.victims(world, &command, delay);
             let has_devices =
                 world.processes("\0__devices\0").iter().any(|own| victims.contains(own));
             let guests = world.processes("\0-nodefaults\0");
