@@ -35,7 +35,7 @@ pub use egress::{
 };
 pub use link::Frame;
 pub use stack::Stack;
-pub use tcp::{KEEP_ALIVE, hand_over};
+pub use tcp::{InboundConnection, KEEP_ALIVE, dial_request, hand_over, listen_for_dials};
 
 /// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);
@@ -43,7 +43,8 @@ pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
 /// Apart from the gateway, because kind, minikube and k3d redirect port 53 of
 /// `host.docker.internal` to Docker's resolver, which would then be its own upstream.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
-/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback.
+/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback. The host's
+/// clients come from it.
 pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
 /// What the names in [`DOMAIN`] resolve to. It leads to the host's proxy for them.
 pub const NAME_PROXY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 80);
@@ -68,6 +69,8 @@ pub struct Config {
     pub egress_proxy: Option<PathBuf>,
     /// On the host's loopback.
     pub name_proxy_port: Option<u16>,
+    /// Where the owner of the stack is to [listen](listen_for_dials) for the host's clients.
+    pub inbound_socket: Option<PathBuf>,
 }
 
 /// What stands before [`DOMAIN`] in `name`, which is in lower case. That is nothing for the domain itself.

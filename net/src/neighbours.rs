@@ -9,7 +9,7 @@ use smoltcp::wire::{
 
 use crate::link::{ETHERNET_HEADER, GATEWAY_MAC, Link, blank_frame};
 use crate::packet::{Header, Packet};
-use crate::{GATEWAY_IPV6, is_own};
+use crate::{GATEWAY_IPV6, GUEST, is_own};
 
 pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
     let Ok(ArpRepr::EthernetIpv4 {
@@ -30,7 +30,12 @@ pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
         source_hardware_addr: GATEWAY_MAC,
         source_protocol_addr: asked,
         target_hardware_addr: source_hardware_addr,
-        target_protocol_addr: source_protocol_addr,
+        // Linux asks from the loopback address that a host's client has dialled, but takes no answer to that.
+        target_protocol_addr: if source_protocol_addr.is_loopback() {
+            GUEST
+        } else {
+            source_protocol_addr
+        },
     };
     let mut frame = blank_frame(EthernetProtocol::Arp, reply.buffer_len());
     reply.emit(&mut ArpPacket::new_unchecked(&mut frame.bytes[ETHERNET_HEADER..]));

@@ -1,6 +1,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use crate::fragments::Reassembler;
 use crate::icmp::{self, Unreachable};
 use crate::link::{Frame, Link, MTU};
 use crate::packet::{Header, Packet};
-use crate::tcp::{self, Connections};
+use crate::tcp::{self, Connections, Inbound, InboundConnection};
 use crate::{Config, DescriptorReserve, ProxyMessage, neighbours};
 
 const DNS_ANSWERS: Token = Token(0);
@@ -53,6 +54,7 @@ pub struct Stack {
     link: Link,
     fragments: Reassembler,
     connections: Connections,
+    inbound: Option<Inbound>,
     datagrams: Datagrams,
     resolver: Resolver,
     filter: Arc<Filter>,
@@ -78,6 +80,7 @@ impl Stack {
             link: Link::default(),
             fragments: Reassembler::default(),
             connections: Connections::new(offload, mtu),
+            inbound: None,
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Arc::clone(&filter), waker),
             filter,
@@ -89,6 +92,20 @@ impl Stack {
     pub fn leaving(mut self, reserve: DescriptorReserve) -> Self {
         self.watcher.reserve = Some(reserve);
         self
+    }
+
+    /// Dials the guest for whoever asks at `listener`.
+    pub fn accept_from(&mut self, listener: UnixListener) -> io::Result<()> {
+        Inbound::new(listener, &mut self.watcher).map(|own| self.inbound = Some(own))
+    }
+
+    pub fn inbound_connections(&self) -> Vec<InboundConnection> {
+        self.connections.inbound().collect()
+    }
+
+    /// Ends those of an earlier stack, on which a server might wait for ever.
+    pub fn reset(&mut self, connections: Vec<InboundConnection>) {
+        connections.into_iter().for_each(|own| own.provoke_reset(&mut self.link));
     }
 
     /// Takes a frame from the guest. Its checksums are not checked, so the guest may leave them out.
@@ -177,6 +194,11 @@ impl Stack {
             _ => {}
         }
         for event in &self.events {
+            if let Some(inbound) = &mut self.inbound
+                && let Some((asker, target)) = inbound.notice(event.token(), &mut self.watcher)
+            {
+                self.connections.dial_guest(event.token(), asker, target, inbound.next_source());
+            }
             self.connections.notice(event);
             self.datagrams.notice(event.token());
         }

@@ -80,3 +80,25 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     home.in_guest("pkill -x probe").text();
     watcher.wait().unwrap();
 }
+
+pub fn a_burst_raises_the_events_that_are_watched(rig: &Rig) {
+    const FILES: usize = 300;
+    let home = rig.up();
+    home.in_shared_home("mkdir -p burst/seen burst/unseen; echo old >burst/unseen/0").text();
+    let mut watcher = home.in_shared_home("cd burst/seen; exec ../../probe watch");
+    let mut watcher = watcher.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut events = BufReader::new(watcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(events.next().unwrap(), "watching");
+    for (number, directory) in (0..FILES).flat_map(|own| [(own, "unseen"), (own, "seen")]) {
+        fs::write(home.path(&format!("burst/{directory}/{number}")), "new").unwrap();
+    }
+    let closed =
+        events.filter_map(|line| line.strip_prefix("IN_CLOSE_WRITE ")?.parse::<usize>().ok());
+    assert!(closed.take(FILES).eq(0..FILES));
+    assert_eq!(
+        home.in_shared_home("cd burst/unseen; stat -c %s 0; ls | wc -l").text(),
+        format!("3\n{FILES}")
+    );
+    home.in_guest("pkill -x probe").text();
+    watcher.wait().unwrap();
+}

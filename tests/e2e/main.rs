@@ -147,6 +147,7 @@ const TESTS: &[Test] = tests! {
         network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
         network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::published_ports_come_and_go: Needs::AnyBackend,
+        ports::a_published_port_goes_by_the_network_card_or_else_by_vsock: Needs::AnyBackend,
         ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
@@ -158,6 +159,7 @@ const TESTS: &[Test] = tests! {
         volumes::files_go_in_and_out_and_an_archive_keeps_owners: Needs::RealHost,
         files::a_share_behaves_like_a_disk: Needs::AnyBackend,
         files::the_hosts_edits_raise_events_and_show_at_once: Needs::AnyBackend,
+        files::a_burst_raises_the_events_that_are_watched: Needs::RealHost,
         coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: Needs::RealHost,
         coherence::a_running_process_opens_what_the_host_has_just_written: Needs::AnyBackend,
         coherence::appends_and_renames_from_both_sides_lose_nothing: Needs::RealHost,
@@ -257,7 +259,8 @@ const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps
 const DEFAULT_PATH: &str = "qemu::default_path::";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
-const NOT_ON_A_MAC: [&str; 9] = [
+const NOT_ON_A_MAC: [&str; 10] = [
+    "a_burst_raises_the_events_that_are_watched",
     "selftest::",
     "a_running_machine_comes_back_with_all_that_it_had",
     "a_share_behaves_like_a_disk",

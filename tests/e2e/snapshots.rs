@@ -1,5 +1,5 @@
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
@@ -44,6 +44,9 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
         assert_eq!(echo.next().unwrap().unwrap(), line);
     };
     say("before");
+    crate::ports::await_the_network_card(home);
+    let idle_client = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    (&idle_client).write_all(b"?").and_then(|()| (&idle_client).read_exact(&mut [0])).unwrap();
     assert_eq!(ask_the_counter(home), "1 old");
     home.words("slipway snapshot save first").text();
     say("a save ends no stream");
@@ -63,6 +66,9 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     assert_eq!(ask_the_counter(home), "2 edited");
     // The file that has changed since the save is stale to its writer, and the other is not.
     assert_eq!(home.shell("cat counted/log; echo; cat counted/idle").text(), "1\n2\n\n2");
+    home.eventually("the server has lost the client that it had at the save", || {
+        !home.words("docker exec kept busybox netstat -tn").text().contains("ESTABLISHED")
+    });
     assert!(round_trip(&TcpStream::connect(("127.0.0.1", port)).unwrap()));
 
     // The machine now stands on the snapshot's disk, and must outlast it.
@@ -114,8 +120,10 @@ pub fn a_disk_comes_back_where_memory_cannot(rig: &Rig) {
         || home.words("slipway list --json").json()[0]["deleted_snapshot_bytes"].as_u64().unwrap();
     assert_eq!(of_deleted(), 0);
     home.words("slipway snapshot delete latest").text();
-    let stored = home.words("slipway list --json").json()[0]["disk_stored_bytes"].as_u64().unwrap();
-    assert!(crate::IS_MAC || (1 << 20..=stored).contains(&of_deleted()));
+    home.eventually("the layers are merged", || !home.machine_file("layers").exists());
+    write_to_the_disk(home, "merged");
+    let read = "sync; echo 3 >/proc/sys/vm/drop_caches; cat /srv/mark";
+    assert_eq!((of_deleted(), home.in_guest(read).text().as_str()), (0, "merged"));
 }
 
 pub fn the_ssh_agent_serves_the_first_client_after_a_resume(rig: &Rig) {

@@ -8,8 +8,8 @@ pub fn disk(disk: &Disk) -> Result<Box<dyn Device>> {
     Ok(Box::new(Block::open(disk).during(format_args!("open {}", disk.path.display()))?))
 }
 
-pub fn network(config: &slipway_net::Config) -> Box<dyn Device> {
-    Box::new(Net::new(config.clone()))
+pub fn network(config: &slipway_net::Config) -> Result<Box<dyn Device>> {
+    Ok(Box::new(Net::new(config.clone()).during("listen for the host's clients")?))
 }
 
 pub fn vsock(config: &crate::Vsock) -> Result<Box<dyn Device>> {
@@ -26,7 +26,7 @@ pub fn share(config: &slipway_share::Config) -> Result<Box<dyn Device>> {
 pub(crate) fn all(config: &VmConfig) -> Result<Vec<Box<dyn Device>>> {
     let plain: [Box<dyn Device>; 2] = [Box::new(Entropy), Box::new(Balloon)];
     (config.disks.iter().map(disk))
-        .chain(config.network.iter().map(network).map(Ok))
+        .chain(config.network.iter().map(network))
         .chain(config.vsock.iter().map(vsock))
         .chain(config.shares.iter().map(share))
         .chain(plain.map(Ok))

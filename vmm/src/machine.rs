@@ -111,11 +111,22 @@ impl Machine {
         Ok(machine)
     }
 
+    /// Pauses it, even if this fails, and makes its disks durable.
+    pub fn quiesce(&mut self) -> Result<()> {
+        self.paused.extend(self.threads.stop());
+        self.platform.pci.quiesce().during("sync the disk")
+    }
+
+    /// Gives a quiesced machine [other files](crate::disk::open_files) for the disk that it writes.
+    pub fn replace_disk(&mut self, files: Vec<File>) -> Result<()> {
+        self.platform.pci.replace_disk(files).during("change the disk's layers")
+    }
+
     /// Writes all but its disks into `directory`, the configuration's. It is left paused, even if this fails.
     pub fn save(&mut self, directory: &Path) -> Result<()> {
         const SAVING: &str = "save the machine";
-        self.paused.extend(self.threads.stop());
-        let devices = self.platform.pci.save().during(SAVING)?;
+        self.quiesce()?;
+        let devices = self.platform.pci.save();
         // Before the memory, into which KVM writes part of it.
         let processors = self.processors.save(&self.vm, &self.paused)?;
         let file = File::create_new(directory.join(saved::MEMORY)).during(SAVING)?;

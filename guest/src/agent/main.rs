@@ -34,6 +34,7 @@ mod socket_events;
 mod tool;
 mod touch_events;
 mod usage;
+mod watches;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

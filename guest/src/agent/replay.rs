@@ -1,10 +1,11 @@
 //! Repeats the host's changes of a share. See [`slipway_guest::replay`].
 
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::BufReader;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,6 +20,7 @@ use slipway_guest::protocol::{self, Reply};
 use slipway_guest::replay::{Change, Intent, Kind, Query};
 use socket2::Socket;
 
+use crate::watches::Watches;
 use crate::{invalidation, lock_waits};
 
 /// A pause of this length ends a burst of changes.
@@ -26,17 +28,64 @@ const QUIET_MILLISECONDS: u16 = 20;
 /// In a longer burst, what is stale is invalidated this often, ahead of its events.
 const LONGEST_LAG: Duration = Duration::from_millis(100);
 const SIGNAL_INTERVAL_MILLISECONDS: u16 = 50;
+/// For fewer changes, a look at every process would take longer than to repeat them.
+const MIN_TO_SIFT: usize = 256;
+const MAX_AT_ONCE: usize = 1 << 16;
+
+fn has_more(changes: &BufReader<&Socket>, within: PollTimeout) -> bool {
+    let mut readable = [PollFd::new(changes.get_ref().as_fd(), PollFlags::POLLIN)];
+    !changes.buffer().is_empty() || poll(&mut readable, within) != Ok(0)
+}
+
+/// All that have come, less those of a large batch that nobody would hear of. `None` at the end.
+fn next_batch(root: &Path, changes: &mut BufReader<&Socket>) -> Option<VecDeque<Change>> {
+    let mut batch = VecDeque::from([Change::read(changes).ok()?]);
+    while batch.len() < MAX_AT_ONCE && has_more(changes, PollTimeout::ZERO) {
+        batch.push_back(Change::read(changes).ok()?);
+    }
+    if batch.len() >= MIN_TO_SIFT {
+        // First, so that whoever begins to watch too late for the list finds the files as they are now.
+        invalidation::run(root, Query::Stale);
+        if let Ok(watches) = Watches::of(root) {
+            drop_unheard(root, &mut batch, &watches);
+        }
+    }
+    Some(batch)
+}
+
+/// Removals and renames stay, since the server keeps a name until it has been told of those.
+fn drop_unheard(root: &Path, batch: &mut VecDeque<Change>, watches: &Watches) {
+    let mut known: HashMap<PathBuf, bool> = HashMap::new();
+    // What cannot be opened may have been renamed since, together with its watch.
+    let mut is_watched = |path: &Path| {
+        let look = || hold(root, path).map_or(true, |file| watches.include(&file));
+        !watches.is_empty() && *known.entry(path.into()).or_insert_with(look)
+    };
+    batch.retain(|Change { kind, path, .. }| {
+        let parent = path.parent().unwrap_or(path);
+        match kind {
+            Kind::Created => is_watched(parent),
+            Kind::Written | Kind::Closed | Kind::Attributes => {
+                is_watched(parent) || is_watched(path)
+            }
+            Kind::Removed | Kind::Renamed | Kind::Lost | Kind::Prompt => true,
+        }
+    });
+}
 
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let root = Path::new(SHARES).join(tag);
     protocol::write(host, &Reply::Connected)?;
-    let mut changes = BufReader::new(host);
+    let mut changes = BufReader::with_capacity(64 << 10, host);
+    let mut batch = VecDeque::new();
     let mut burst_began = None;
     let mut pause = PollTimeout::ZERO;
     loop {
-        let mut readable = [PollFd::new(host.as_fd(), PollFlags::POLLIN)];
-        if !changes.buffer().is_empty() || poll(&mut readable, pause) != Ok(0) {
-            let Ok(change) = Change::read(&mut changes) else { return Ok(()) };
+        if batch.is_empty() && has_more(&changes, pause) {
+            let Some(next) = next_batch(&root, &mut changes) else { return Ok(()) };
+            batch = next;
+        }
+        if let Some(change) = batch.pop_front() {
             // One that cannot be repeated has been overtaken by a later one.
             let _ = repeat(&root, &change);
             pause = QUIET_MILLISECONDS.into();

@@ -3,11 +3,9 @@
 //! Such a server would really carry out a repeated change. So a file is only given the modification
 //! time that it has, which the kernel reports as a write; and only if somebody watches it.
 
-use std::collections::HashSet;
-use std::fs;
 use std::io::BufReader;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -20,6 +18,7 @@ use slipway_guest::replay::Change;
 use socket2::Socket;
 
 use crate::replay::{hold, refresh};
+use crate::watches::Watches;
 
 /// The list of watches takes a look at every process, which gets one part in this many of the time.
 const LISTING_SHARE: u32 = 5;
@@ -28,7 +27,7 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     let root = Path::new(SHARES).join(tag);
     let mut changes = BufReader::new(host);
     protocol::write(host, &Reply::Connected)?;
-    let mut watched = HashSet::new();
+    let mut watched = Watches::default();
     let mut next_listing = Instant::now();
     loop {
         let is_new_batch = changes.buffer().is_empty();
@@ -37,7 +36,7 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
         if is_new_batch {
             std::thread::sleep(next_listing.saturating_duration_since(Instant::now()));
             let start = Instant::now();
-            watched = watched_inodes(&root)?;
+            watched = Watches::of(&root)?;
             next_listing = start + start.elapsed() * LISTING_SHARE;
         }
         if !watched.is_empty() {
@@ -47,38 +46,9 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     }
 }
 
-fn entries(directory: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(directory).into_iter().flatten().flatten()
-}
-
-/// Those of `root`'s file system on which any process has an inotify watch.
-fn watched_inodes(root: &Path) -> nix::Result<HashSet<u64>> {
-    let device = stat::stat(root)?.st_dev;
-    let device = stat::major(device) << 20 | stat::minor(device);
-    let mut inodes = HashSet::new();
-    let is_inotify = |descriptor: &fs::DirEntry| {
-        fs::read_link(descriptor.path()).is_ok_and(|file| file == Path::new("anon_inode:inotify"))
-    };
-    for process in entries("/proc".into()).map(|entry| entry.path()) {
-        for descriptor in entries(process.join("fd")).filter(is_inotify) {
-            let text = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name()));
-            for line in text.unwrap_or_default().lines() {
-                let number = |key: &str| {
-                    let digits = line.split(' ').find_map(|word| word.strip_prefix(key))?;
-                    u64::from_str_radix(digits, 16).ok()
-                };
-                inodes.extend(number("ino:").filter(|_| number("sdev:") == Some(device)));
-            }
-        }
-    }
-    Ok(inodes)
-}
-
-fn raise_event(root: &Path, path: &Path, watched: &HashSet<u64>) -> nix::Result<()> {
-    let is_watched =
-        |file: &OwnedFd| stat::fstat(file).is_ok_and(|own| watched.contains(&own.st_ino));
+fn raise_event(root: &Path, path: &Path, watches: &Watches) -> nix::Result<()> {
     let file = hold(root, path)?;
-    if !is_watched(&file) && !is_watched(&hold(root, path.parent().unwrap_or(path))?) {
+    if !watches.include(&file) && !watches.include(&hold(root, path.parent().unwrap_or(path))?) {
         return Ok(());
     }
     let found = refresh(&file)?;
@@ -90,6 +60,8 @@ fn raise_event(root: &Path, path: &Path, watched: &HashSet<u64>) -> nix::Result<
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
     use super::*;
@@ -106,7 +78,7 @@ mod tests {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
         let watch = |name| inotify.add_watch(&root.path().join(name), AddWatchFlags::IN_ALL_EVENTS);
         let seen = watch("seen").unwrap();
-        let watched = watched_inodes(root.path()).unwrap();
+        let watched = Watches::of(root.path()).unwrap();
         watch("unseen").unwrap();
 
         for name in ["unseen/file", "seen/file"] {

@@ -1,19 +1,30 @@
 //! What a VMM's process is told on its standard input, in the framing of the agent's protocol.
 
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::{Context, Result, anyhow};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize};
 use slipway_guest::protocol;
+use slipway_vmm::disk::MAX_LAYERS;
 
 #[derive(Serialize, Deserialize)]
 pub enum VmCommand {
     /// Pauses the guest, and writes all but its disks into this directory.
     Save(PathBuf),
+    /// Pauses the devices, and makes the disk durable. A save does that too.
+    Quiesce,
+    /// Gives quiesced devices the files of the data disk anew. They are passed beside the message.
+    ReplaceDisk {
+        #[serde(skip)]
+        files: Vec<File>,
+    },
     /// Is answered once the guest has been loaded.
     Ping,
     /// For a Mac that cannot save, and for QEMU's devices.
@@ -33,9 +44,37 @@ enum Event {
     Ended(Result<ExitCode>),
 }
 
+fn write(line: &UnixStream, command: &VmCommand) -> io::Result<()> {
+    let VmCommand::ReplaceDisk { files } = command else { return protocol::write(line, command) };
+    let descriptors: Vec<RawFd> = files.iter().map(File::as_raw_fd).collect();
+    // So short a message goes whole.
+    let (message, rights) = (protocol::encode(command)?, [ControlMessage::ScmRights(&descriptors)]);
+    sendmsg::<()>(line.as_raw_fd(), &[IoSlice::new(&message)], &rights, MsgFlags::empty(), None)?;
+    Ok(())
+}
+
+/// The VMM's standard input, and the files that have come with it.
+struct Input(UnixStream, Vec<File>);
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut parts = [IoSliceMut::new(buffer)];
+        let mut control = nix::cmsg_space!([RawFd; 2 * MAX_LAYERS]);
+        let message =
+            recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
+        for own in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(rights) = own {
+                // SAFETY: the kernel has just opened these descriptors, and nothing else knows them.
+                self.1.extend(rights.into_iter().map(|own| unsafe { File::from_raw_fd(own) }));
+            }
+        }
+        Ok(message.bytes)
+    }
+}
+
 /// Returns when the order has been carried out.
 pub fn give(line: &UnixStream, command: &VmCommand) -> Result<()> {
-    let answer = protocol::write(line, command).and_then(|()| protocol::read(line));
+    let answer = write(line, command).and_then(|()| protocol::read(line));
     let answer: Result<(), String> = answer.context(Stopped)?;
     answer.map_err(|cause| anyhow!(cause))
 }
@@ -59,9 +98,12 @@ impl Inbox {
     pub fn serve(self, mut obey: impl FnMut(VmCommand) -> Result<()>) -> Result<ExitCode> {
         let Self(sender, events) = self;
         let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-        let input = line.try_clone()?;
+        let mut input = Input(line.try_clone()?, Vec::new());
         std::thread::spawn(move || {
-            while let Ok(command) = protocol::read(&input) {
+            while let Ok(mut command) = protocol::read(&mut input) {
+                if let VmCommand::ReplaceDisk { files } = &mut command {
+                    files.append(&mut input.1);
+                }
                 let _ = sender.send(Event::Told(command));
             }
             sender.send(Event::Told(VmCommand::CutPower))

@@ -18,6 +18,7 @@ impl Driver for Kvm {
         Features {
             is_emulated: host::is_emulated(),
             takes_layers: true,
+            takes_clients: true,
             boots_own_kernel: true,
             ..Features::default()
         }
@@ -73,6 +74,8 @@ pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     })?;
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => Ok(machine.save(&directory)?),
+        VmCommand::Quiesce => Ok(machine.quiesce()?),
+        VmCommand::ReplaceDisk { files } => Ok(machine.replace_disk(files)?),
         VmCommand::Pause => anyhow::bail!("this VMM pauses only to save"),
         VmCommand::Resume => Ok(machine.resume()?),
         VmCommand::Ping | VmCommand::CutPower => Ok(()),

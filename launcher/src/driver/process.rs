@@ -63,6 +63,11 @@ impl Handle {
         controller.as_mut().ok_or(commands::Stopped)?(command)
     }
 
+    /// Leaves QEMU itself out, which goes on while its devices are paused.
+    pub fn send_to_devices(&self, command: &VmCommand) -> Result<()> {
+        self.devices.as_ref().map_or_else(|| self.send(command), |own| own.send(command))
+    }
+
     pub fn kill(&self) {
         // Apple's process would hold on to the disks for a while after the VMM's death.
         if self.is_apples {

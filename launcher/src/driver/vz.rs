@@ -89,6 +89,9 @@ pub fn run_guest(
     })?;
     inbox.serve(|command| match command {
         VmCommand::Save(directory) => machine.save(&directory),
+        VmCommand::Quiesce | VmCommand::ReplaceDisk { .. } => {
+            anyhow::bail!("a Mac's disk has no layers")
+        }
         VmCommand::Ping => Ok(()),
         VmCommand::Pause => machine.pause(),
         VmCommand::Resume => machine.resume(),

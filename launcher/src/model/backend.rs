@@ -25,6 +25,8 @@ pub struct Features {
     pub needs_reseeding: bool,
     /// It takes a disk of [layers](slipway_vmm::disk).
     pub takes_layers: bool,
+    /// Its network takes the clients of published ports, and resets them after a restore.
+    pub takes_clients: bool,
     pub boots_own_kernel: bool,
 }
 

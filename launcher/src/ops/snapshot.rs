@@ -4,16 +4,17 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use slipway_images::Progress;
 
 use super::resolve::ResolvedConfig;
 use super::up::{self, Occasion};
 use super::{Slipway, save, start, stop, summary};
 use crate::config::SettingsFile;
 use crate::config::values::Name;
-use crate::model::size::Size;
 use crate::platform::paths;
 use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record};
+use crate::supervisor::control;
 use crate::{cluster, driver};
 
 /// A stored snapshot. The JSON form is stable: it only ever gains keys.
@@ -47,6 +48,7 @@ impl Slipway {
         let record = super::existing(machine)?;
         let snapshot = machine.snapshot(name);
         save::save(machine, &record, &snapshot, reporter).await?;
+        self.merge_layers().await?;
         let cause =
             driver::of(record.backend).why_cannot_save().unwrap_or("the machine is not running");
         reporter.say(&match snapshot.manifest()?.memory_of {
@@ -125,15 +127,24 @@ impl Slipway {
     /// Removes a snapshot.
     pub async fn delete_snapshot(&self, name: &Name) -> Result<()> {
         let _lock = self.machine.lock(&self.reporter).await?;
-        let held = || self.machine.stored_disk().map_or(0, |disk| disk.of_deleted_snapshot);
-        let held_before = held();
         existing(&self.machine, name)?.0.clear()?;
+        self.merge_layers().await?;
         self.reporter.say(&format!("The snapshot {name} is deleted."));
-        if held() > held_before {
-            self.reporter.say(&format!(
-                "{} of it stay in use, since the machine's disk was restored from it.",
-                Size(held()).roughly()
-            ));
+        Ok(())
+    }
+
+    /// Frees what only a snapshot that is gone has needed. A running machine does that in the background.
+    async fn merge_layers(&self) -> Result<()> {
+        let Self { machine, reporter, .. } = self;
+        if machine.try_supervisor_lock()?.is_none() {
+            // An older supervisor leaves it to the next.
+            let _ = control::ask(machine, control::Request::MergeLayers).await;
+        } else if machine.has_layers_to_merge() {
+            reporter.step("Merging the disk's layers");
+            start::wait_for_the_last_vmm(machine);
+            if let Err(cause) = machine.merge_layers_at_rest() {
+                reporter.say(&format!("warning: the layers are merged at the next start, since they cannot be now: {cause:#}"));
+            }
         }
         Ok(())
     }

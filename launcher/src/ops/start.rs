@@ -81,6 +81,10 @@ fn prepare(
             egress_proxy: record.isolation.restrictions().map(|_| machine.egress_socket()),
             // The supervisor finds one.
             name_proxy_port: None,
+            inbound_socket: driver::of(record.backend)
+                .features()
+                .takes_clients
+                .then(|| machine.socket("inbound.sock")),
         }),
         vsock: Some(Vsock { socket: machine.agent_socket(), guest_port: VSOCK_PORT }),
         shares: record.all_shares().into_iter().flat_map(devices).collect(),
@@ -154,14 +158,18 @@ pub fn try_memory(
     launch.start().map(drop)
 }
 
+/// That of a supervisor that was killed takes a moment to die. Its successor names a failure.
+pub fn wait_for_the_last_vmm(machine: &Machine) {
+    if machine.written_disk().exists() {
+        let _ = files::lock_within(&machine.written_disk(), LOCK_TIMEOUT);
+    }
+}
+
 fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Child> {
     // Handed over, so that no command finds the machine stopped while the supervisor is starting.
     let lock = files::lock_within(&machine.lock_file("supervisor")?, LOCK_TIMEOUT)?;
     let lock = lock.context("the machine has a supervisor already")?;
-    // The VMM of a supervisor that was killed takes a moment to die. Its successor names a failure.
-    if machine.written_disk().exists() {
-        let _ = files::lock_within(&machine.written_disk(), LOCK_TIMEOUT);
-    }
+    wait_for_the_last_vmm(machine);
     let _ = fs::remove_file(machine.failure_file());
 
     let mut command = Command::new(&paths.helper);

@@ -82,7 +82,7 @@ pub struct Status {
     pub disk_used_bytes: Option<u64>,
     /// What the sparse disk takes of the host's, with what it shares with a snapshot.
     pub disk_stored_bytes: Option<u64>,
-    /// The part of that which is left of a deleted snapshot, from which the disk was restored.
+    /// The part of that which is left of a deleted snapshot, and has not been merged yet.
     pub deleted_snapshot_bytes: Option<u64>,
     /// How often the engine has died and been started again in this boot. `list` does not ask.
     pub engine_restarts: Option<u32>,

@@ -34,6 +34,11 @@ impl AtomicDir {
         format!(".{}.", self.0.file_name().unwrap_or_default().display())
     }
 
+    /// The name of the one for which the directory `name` was staged.
+    pub fn owner_of(name: &str) -> Option<&str> {
+        Some(name.strip_prefix('.')?.split_once('.')?.0)
+    }
+
     fn sync(&self, path: impl AsRef<Path>) -> io::Result<()> {
         match self.1 {
             Durability::Synced => File::open(path)?.sync_all(),
@@ -42,7 +47,7 @@ impl AtomicDir {
     }
 
     /// Removes earlier contents, and what an interruption has left.
-    fn sweep(&self) {
+    pub fn sweep(&self) {
         let current = fs::read_link(&self.0).ok().map(PathBuf::into_os_string);
         for entry in fs::read_dir(self.parent()).into_iter().flatten().flatten() {
             let name = entry.file_name();

@@ -1,4 +1,4 @@
-//! A machine's data disk: a raw file, or after a restore, layers over its snapshot's.
+//! A machine's data disk: a raw file, or layers that it shares with its snapshots.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -19,12 +19,12 @@ use crate::platform::atomic_dir::AtomicDir;
 /// What a data disk takes of the host's.
 pub struct StoredDisk {
     pub bytes: u64,
-    /// The part of those that a deleted snapshot has left, since the disk was restored from it.
+    /// The part of those that a deleted snapshot has left, until they are merged.
     pub of_deleted_snapshot: u64,
 }
 
 impl Machine {
-    fn layers(&self) -> AtomicDir {
+    pub(super) fn layers(&self) -> AtomicDir {
         self.atomic_dir("layers")
     }
 
@@ -40,12 +40,14 @@ impl Machine {
     }
 
     pub fn stored_disk(&self) -> Option<StoredDisk> {
-        let written = fs::metadata(self.written_disk()).ok()?.blocks() * 512;
-        let base = disk::base_file(&self.data_disk()).and_then(|base| fs::metadata(base).ok());
-        let (base, links) = base.map_or((0, 0), |base| (base.blocks() * 512, base.nlink()));
+        let layers = disk::layers(&self.data_disk()).ok()?;
+        let files = layers.iter().map(|layer| fs::metadata(&layer.data).ok());
+        let files = files.collect::<Option<Vec<_>>>()?;
+        let bytes = |file: &fs::Metadata| file.blocks() * 512;
+        let unshared = files.iter().rev().skip(1).filter(|file| file.nlink() == 1);
         Some(StoredDisk {
-            bytes: written + base,
-            of_deleted_snapshot: if links == 1 { base } else { 0 },
+            bytes: files.iter().map(bytes).sum(),
+            of_deleted_snapshot: unshared.map(bytes).sum(),
         })
     }
 
@@ -92,12 +94,10 @@ impl Machine {
                 self.command("delete")
             );
         }
-        let files = [Some(path.clone()), disk::base_file(&self.data_disk())];
-        files
-            .iter()
-            .flatten()
-            .filter(|_| !is_new)
-            .try_for_each(|file| self.check_is_whole(file))?;
+        if !is_new {
+            let layers = disk::layers(&self.data_disk())?;
+            layers.iter().try_for_each(|layer| self.check_is_whole(&layer.data))?;
+        }
         let disk = File::options().create(true).append(true).open(&path);
         disk.and_then(|disk| disk.set_len(bytes)).with_context(|| {
             format!("cannot make {} a sparse file of {}", path.display(), Size(bytes))

@@ -7,6 +7,7 @@ pub mod console;
 mod disk;
 pub mod egress_log;
 mod keys;
+pub mod layers;
 pub mod loaded;
 mod narrowing;
 pub mod pins;

@@ -2,7 +2,8 @@
 //!
 //! A suspended machine has one too, without the disk, since that cannot change until it goes on.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -12,17 +13,21 @@ use serde::{Deserialize, Serialize};
 use slipway_images::Progress;
 use slipway_vmm::{VmConfig, disk};
 
+use super::layers::Switch;
 use super::{Keys, Machine, Record};
 use crate::config::values::Name;
 use crate::model::backend::{Backend, Features};
 use crate::platform::atomic_dir::{AtomicDir, Durability};
 use crate::platform::files;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MANIFEST: &str = "snapshot.json";
 /// It ends with its sandbox. The name of no other snapshot has a plus.
 const FORK_POINT: &str = "fork+point";
+/// A raw file, of which only a restore makes a layer.
 const DISK: &str = "data.img";
+/// In its place, the layers that the machine had. Format 1 has none.
+const LAYERS: &str = "layers";
 /// What a saved guest's memory refers to, and what it boots from should it restart.
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
@@ -79,6 +84,10 @@ fn namesake(file: &Path, directory: &Path) -> PathBuf {
     directory.join(file.file_name().unwrap_or_default())
 }
 
+fn is_disk(file: &Path) -> bool {
+    file.ends_with(DISK) || file.ends_with(LAYERS)
+}
+
 /// The parts of a snapshot, each of which writes into the directory that will become it.
 pub mod parts {
     use super::*;
@@ -93,14 +102,36 @@ pub mod parts {
     }
 
     /// Nothing may be writing it.
-    pub fn disk(machine: &Machine, directory: &Path) -> Result<()> {
-        let (source, target) = (machine.data_disk(), directory.join(DISK));
-        // A sandbox's snapshots end with it, so they need be no plain files that stand alone.
-        match machine.is_sandbox && source.is_dir() {
-            true => fs::create_dir(&target).and_then(|()| disk::layer_over(&source, &target)),
-            false => disk::copy(&source, &target),
+    pub fn copied_disk(machine: &Machine, directory: &Path) -> Result<()> {
+        disk::copy(&machine.data_disk(), &directory.join(DISK)).context("cannot copy the disk")
+    }
+
+    fn reflink(source: &Path, target: &Path) -> io::Result<bool> {
+        let is_made = disk::reflink(&File::open(source)?, &File::create_new(target)?);
+        if is_made { Ok(true) } else { fs::remove_file(target).map(|()| false) }
+    }
+
+    /// Shares the disk of a quiesced guest with the snapshot, or copies it where that cannot be done.
+    pub fn shared_disk(machine: &Machine, directory: &Path, switch: Switch) -> Result<()> {
+        let (source, target) = (machine.data_disk(), directory.join(LAYERS));
+        let layers = disk::layers(&source)?;
+        if source.is_file() && reflink(&source, &directory.join(DISK))? {
+            return Ok(());
         }
-        .context("cannot copy the disk")
+        // A sandbox would gain a layer with each fork, and has seldom written much.
+        let copies_top = machine.is_sandbox && source.is_dir();
+        let share = |(position, layer): (usize, &disk::Layer)| match copies_top && layer.is_top() {
+            true => layer.put_in(&target, position, disk::copy),
+            false => layer.put_in(&target, position, |from, to| fs::hard_link(from, to)),
+        };
+        fs::create_dir(&target)?;
+        if layers.len() >= disk::MAX_LAYERS
+            || layers.iter().enumerate().try_for_each(share).is_err()
+        {
+            fs::remove_dir_all(&target)?;
+            return copied_disk(machine, directory);
+        }
+        if copies_top { Ok(()) } else { machine.seal_disk(switch) }
     }
 
     /// Takes what the VMM has written, which may not replace any other part.
@@ -108,7 +139,8 @@ pub mod parts {
         for entry in fs::read_dir(machine.saving())? {
             let file = entry?.path();
             let is_anothers =
-                machine.carried_files().any(|own| own.file_name() == file.file_name());
+                machine.carried_files().any(|own| own.file_name() == file.file_name())
+                    || is_disk(&file);
             match namesake(&file, directory) {
                 target if is_anothers || target.exists() => fs::remove_file(&file),
                 target => fs::rename(&file, target),
@@ -147,10 +179,19 @@ impl Snapshot {
         fs::read_dir(self.directory()).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
-    /// Without the files that it shares with the cache.
+    /// A raw file, or a directory of layers.
+    pub(super) fn disk(&self) -> PathBuf {
+        let layers = self.directory().join(LAYERS);
+        if layers.is_dir() { layers } else { self.directory().join(DISK) }
+    }
+
+    /// With the layers that it shares with other disks, but without the files that it shares with the cache.
     pub fn stored_bytes(&self) -> u64 {
-        let own =
-            self.files().filter(|file| !file.ends_with(KERNEL) && !file.ends_with(SYSTEM_DISK));
+        let is_own = |file: &PathBuf| {
+            !file.ends_with(KERNEL) && !file.ends_with(SYSTEM_DISK) && !is_disk(file)
+        };
+        let layers = disk::layers(&self.disk()).into_iter().flatten().map(|layer| layer.data);
+        let own = self.files().filter(is_own).chain(layers);
         own.flat_map(fs::metadata).map(|file| file.blocks() * 512).sum()
     }
 
@@ -174,7 +215,7 @@ impl Snapshot {
         })
     }
 
-    /// Of a machine that is stopped or suspended.
+    /// Of a machine that is stopped or suspended. Its disk is a plain image, which may be repaired in place.
     pub fn take_at_rest(&self, machine: &Machine) -> Result<()> {
         let staged = self.0.stage()?;
         let suspension = machine.suspension();
@@ -182,7 +223,7 @@ impl Snapshot {
             true => suspension.link_all_but_the_disk(staged.path()),
             false => parts::settings(machine, None, staged.path()),
         }?;
-        parts::disk(machine, staged.path())?;
+        parts::copied_disk(machine, staged.path())?;
         self.0.commit(staged)
     }
 
@@ -190,7 +231,8 @@ impl Snapshot {
     pub fn share_with(&self, other: &Self) -> Result<()> {
         let staged = other.0.stage()?;
         self.link_all_but_the_disk(staged.path())?;
-        let (source, target) = (self.directory().join(DISK), staged.path().join(DISK));
+        let source = self.disk();
+        let target = namesake(&source, staged.path());
         if source.is_dir() {
             fs::create_dir(&target)?;
             for layer in fs::read_dir(source)? {
@@ -204,7 +246,7 @@ impl Snapshot {
     }
 
     fn link_all_but_the_disk(&self, directory: &Path) -> Result<()> {
-        let mut files = self.files().filter(|file| !file.ends_with(DISK));
+        let mut files = self.files().filter(|file| !is_disk(file));
         Ok(files.try_for_each(|file| disk::link_or_copy(&file, &namesake(&file, directory)))?)
     }
 
@@ -221,7 +263,7 @@ impl Snapshot {
     ) -> Result<()> {
         let suspension = machine.suspension().0;
         suspension.clear()?;
-        machine.replace_disk(&self.directory().join(DISK), features, progress)?;
+        machine.replace_disk(&self.disk(), features, progress)?;
         record.save(machine)?;
         for file in machine.carried_files().filter(|file| *file != machine.record_file()) {
             match files::read(&namesake(&file, self.directory()))? {

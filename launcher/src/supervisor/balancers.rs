@@ -38,6 +38,7 @@ fn ports_of(service: &Value, pid: u32) -> Vec<Published> {
             protocol: port["protocol"].as_str()?.parse().ok()?,
             in_guest: (ip, number).into(),
             target: (ip, number).into(),
+            translated: None,
             via: Some(pid),
             is_slipways: false,
         })

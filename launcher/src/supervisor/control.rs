@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use slipway_guest::protocol;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::balancers::Balancers;
 use super::forward;
@@ -54,6 +54,8 @@ pub enum Request {
     CatchUp,
     /// Saves the machine into this snapshot's directory.
     Snapshot(PathBuf),
+    /// A snapshot has been deleted or replaced. It is answered before the layers are merged.
+    MergeLayers,
     /// Saves the guest's memory, and stops.
     Suspend,
     /// Is answered once the machine is awake, which it stays until the asker hangs up.
@@ -157,6 +159,7 @@ pub(super) struct Controls {
     pub balancers: Arc<Balancers>,
     pub clock: Arc<Clock>,
     pub saver: Arc<Saver>,
+    pub merge_wanted: Arc<Notify>,
     pub sleep: Sleep,
     pub names: Option<Arc<NameProxy>>,
     pub stop: watch::Sender<Option<Stop>>,
@@ -211,6 +214,7 @@ impl Controls {
                 tokio::try_join!(self.clock.set(), self.ports.refresh()).map(drop)?
             }
             Request::Snapshot(target) => self.saver.snapshot(target).await?,
+            Request::MergeLayers => self.merge_wanted.notify_one(),
             Request::Suspend => self.saver.suspend().await?,
         }
         Ok(())

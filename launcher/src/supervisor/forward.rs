@@ -13,12 +13,13 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
 use super::descriptors;
+use super::inbound::InboundPort;
 use super::retry::FailureLog;
 use super::sleep::Sleep;
 use crate::agent::Agent;
 use crate::platform::sockets::{BUFFER_BYTES, Peers};
 
-const DIALS_AT_ONCE: usize = 32;
+pub(super) const DIALS_AT_ONCE: usize = 32;
 /// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
 /// handshake after ten seconds, but repeat a read ten times if its connection is closed.
 pub const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);
@@ -62,21 +63,18 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target, sl
     loop {
         let (client, _) = persistently(|| listener.accept()).await;
         if descriptors::check_room().is_ok() {
-            tokio::spawn(relay(
-                client.into_split(),
-                Arc::clone(&dialer),
-                sleep.clone(),
-                Duration::MAX,
-            ));
+            let work = relay(client.into_split(), Arc::clone(&dialer));
+            tokio::spawn(while_awake(sleep.clone(), Duration::MAX, work));
         }
     }
 }
 
-pub async fn serve_tcp(
+pub(super) async fn serve_tcp(
     listener: TcpListener,
     peers: Peers,
     agent: Agent,
     target: Target,
+    inbound: Option<Arc<InboundPort>>,
     sleep: Sleep,
     wait_limit: Duration,
 ) {
@@ -88,22 +86,32 @@ pub async fn serve_tcp(
         let _ = client.set_nodelay(true);
         let dialer = if peer.ip().is_loopback() { &local } else { &remote };
         if peers.include(peer) && descriptors::check_room().is_ok() {
-            tokio::spawn(relay(client.into_split(), Arc::clone(dialer), sleep.clone(), wait_limit));
+            let (dialer, inbound) = (Arc::clone(dialer), inbound.clone());
+            let work = async move {
+                let client = match inbound {
+                    Some(port) => port.carry(client).await,
+                    None => Some(client),
+                };
+                if let Some(client) = client {
+                    relay(client.into_split(), dialer).await;
+                }
+            };
+            tokio::spawn(while_awake(sleep.clone(), wait_limit, work));
         }
     }
 }
 
-async fn relay(
-    client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
-    dialer: Arc<Dialer>,
-    sleep: Sleep,
-    wait_limit: Duration,
-) {
+/// Drops `work`, and so its client, if the waking takes longer than `wait_limit`.
+async fn while_awake(sleep: Sleep, wait_limit: Duration, work: impl Future<Output = ()>) {
     let mut waking = pin!(sleep.lease());
     let Ok(_lease) = tokio::time::timeout(wait_limit, &mut waking).await else {
-        drop(client);
+        drop(work);
         return drop(waking.await);
     };
+    work.await
+}
+
+async fn relay(client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), dialer: Arc<Dialer>) {
     match dialer.dial().await {
         Ok(guest) => join(client, guest).await,
         Err(cause) => tracing::debug!("a client is turned away: {cause:#}"),
@@ -165,7 +173,11 @@ mod tests {
         let (mut client, ours) = UnixStream::pair().unwrap();
         let dialer = Dialer::new(Agent { socket: "absent".into() }, Target::Unix("/engine".into()));
         let limit = Duration::from_millis(1);
-        let relay = tokio::spawn(relay(ours.into_split(), dialer.into(), sleep.clone(), limit));
+        let relay = tokio::spawn(while_awake(
+            sleep.clone(),
+            limit,
+            relay(ours.into_split(), dialer.into()),
+        ));
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
         assert!(sleep.has_leases());
         sleep.end();

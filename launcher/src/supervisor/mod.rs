@@ -10,6 +10,8 @@ mod egress;
 mod exposure;
 pub mod forward;
 mod idle;
+mod inbound;
+mod merging;
 mod names;
 mod ports;
 mod public_files;
@@ -88,6 +90,7 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
     if cfg!(target_os = "linux") {
         launch.helper = "/proc/self/exe".into();
     }
+    machine.sweep_layers();
     let (stop, mut stop_wanted) = watch::channel(None);
     let current = watch::Sender::new(None);
     let sleeper =
@@ -109,8 +112,15 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
     }
 
     'boot: loop {
-        let (guest, mut ended) = tokio::select! {
-            started = boot(machine, launch.clone()) => started?,
+        let start = async {
+            let turn = sleeper.saver.turn().await;
+            // A save or a merge may have changed which kind of disk it is.
+            let written = launch.config.disks.iter_mut().filter(|disk| !disk.read_only);
+            written.for_each(|disk| disk.path = machine.data_disk());
+            boot(machine, launch.clone()).await.map(|started| (started, turn))
+        };
+        let ((guest, mut ended), turn) = tokio::select! {
+            started = start => started?,
             () = until_overdue(stop.subscribe()) => bail!("the VMM has not started; {}", shutdown::HUNG_SHARE_HINT),
         };
         if std::mem::take(is_still_saved) {
@@ -118,6 +128,7 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
             spawn_blocking(move || guest.send(&VmCommand::Resume)).await??;
         }
         current.send_replace(Some(guest.clone()));
+        drop(turn);
         launch.saved = None;
         let ending = loop {
             if sleeper.sleep.is_asleep() {

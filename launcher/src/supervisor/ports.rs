@@ -14,6 +14,7 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 
 use super::exposure::{Source, merged, of_listener};
+use super::inbound::{Inbound, InboundPort};
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
 use super::{datagrams, descriptors, forward, web_ports};
@@ -48,6 +49,7 @@ pub type RangesByContainer = Arc<BTreeMap<String, Vec<PortRange>>>;
 
 pub struct Ports {
     api: EngineApi,
+    inbound: Option<Arc<Inbound>>,
     wanted: tokio::sync::Mutex<BTreeMap<Source, Vec<Published>>>,
     forwards: Mutex<Forwards>,
     /// Not set until the engine has answered.
@@ -96,6 +98,7 @@ fn bind_within_limit(address: SocketAddr, protocol: Protocol) -> Result<Socket, 
 impl Ports {
     pub fn new(
         api: EngineApi,
+        inbound_socket: Option<std::path::PathBuf>,
         registry: Option<Published>,
         exposure: Exposure,
         is_sandbox: bool,
@@ -103,6 +106,7 @@ impl Ports {
     ) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
         Self {
+            inbound: inbound_socket.map(|own| Inbound::new(own, api.clone())),
             api,
             wanted,
             forwards: Mutex::default(),
@@ -157,8 +161,12 @@ impl Ports {
                 self.set(Source::Listeners, listeners.into_iter().flat_map(of_listener).collect())
             })
         };
+        let events = || {
+            self.inbound.iter().for_each(|own| own.forget_rules());
+            self.api.follow(&changed)
+        };
         tokio::join!(
-            forever("follow the engine's events", || self.api.follow(&changed)),
+            forever("follow the engine's events", events),
             forever("follow the guest's listeners", listeners),
             apply
         );
@@ -233,6 +241,11 @@ impl Ports {
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
+        if let Some(inbound) = &self.inbound
+            && forwards.keys().any(|port| port.translated.is_some())
+        {
+            inbound.add_rules();
+        }
         // A range would fill the log.
         let mut failed =
             forwards.iter().filter_map(|(port, own)| Some((port, own.as_ref().err()?)));
@@ -270,6 +283,8 @@ impl Ports {
         };
         let target =
             port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
+        let inbound = self.inbound.clone().zip(port.translated);
+        let inbound = inbound.map(|(inbound, target)| Arc::new(InboundPort::new(inbound, target)));
         let is_api_server = port.is_slipways && Some(port.in_guest) != self.local_registry;
         let wait_limit = if is_api_server { forward::API_CLIENT_WAIT_LIMIT } else { Duration::MAX };
         match port.protocol {
@@ -279,6 +294,7 @@ impl Ports {
                     peers,
                     agent,
                     target,
+                    inbound,
                     self.sleep.clone(),
                     wait_limit,
                 ))

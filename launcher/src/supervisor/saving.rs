@@ -1,12 +1,13 @@
 //! Saves the running guest. That is the supervisor's work, so no interrupted command leaves it paused.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use slipway_guest::boot::DATA_DISK;
 use slipway_guest::protocol::Command;
 use slipway_vmm::VmConfig;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::spawn_blocking;
 
 use crate::agent::Agent;
@@ -33,28 +34,52 @@ impl Saver {
         Self { machine, backend, config, guest: Mutex::new(guest) }
     }
 
+    /// Keeps all others from saving the guest, changing its layers or starting it again.
+    pub async fn turn(&self) -> MutexGuard<'_, watch::Receiver<Option<Handle>>> {
+        self.guest.lock().await
+    }
+
+    /// One that has been suspended may still be there for a moment, and must not be resumed.
+    pub fn guest(&self, turn: &watch::Receiver<Option<Handle>>) -> Result<Handle> {
+        ensure!(
+            !self.machine.suspension().exists(),
+            "the machine is being suspended; run the command again"
+        );
+        turn.borrow().clone().context("the guest has not started yet")
+    }
+
     /// The guest goes on afterwards.
     pub async fn snapshot(&self, target: PathBuf) -> Result<()> {
-        let guest = self.guest.lock().await;
+        let turn = self.turn().await;
+        let guest = self.guest(&turn)?;
         let target = Snapshot::at(target).0;
         let machine = self.machine.clone();
         check_free_space(&machine.directory)?;
         let staged = target.stage()?;
         let directory = staged.path().to_owned();
-        let outcome = if driver::of(self.backend).why_cannot_save().is_some() {
-            parts::settings(&machine, None, &directory)?;
+        let driver = driver::of(self.backend);
+        let takes_layers = driver.features().takes_layers;
+        let save_disk = move |guest: &Handle, directory: &Path| match takes_layers {
+            true => parts::shared_disk(&machine, directory, &|files| switch_disk(guest, files)),
+            false => parts::copied_disk(&machine, directory),
+        };
+        let outcome = if driver.why_cannot_save().is_some() {
+            parts::settings(&self.machine, None, &directory)?;
             self.freeze_disk("--freeze").await?;
-            let copied = spawn_blocking(move || parts::disk(&machine, &directory)).await?;
-            self.freeze_disk("--unfreeze").await.and(copied)
-        } else {
-            let guest = current(&guest)?;
-            let save = self.saving_memory();
-            let copy = move || {
-                let copied =
-                    save(&guest, &directory).and_then(|()| parts::disk(&machine, &directory));
-                guest.send(&VmCommand::Resume).and(copied)
+            let save = move || match takes_layers {
+                true => while_quiesced(&guest, || save_disk(&guest, &directory)),
+                false => save_disk(&guest, &directory),
             };
-            spawn_blocking(copy).await?
+            let saved = spawn_blocking(save).await?;
+            self.freeze_disk("--unfreeze").await.and(saved)
+        } else {
+            let save_memory = self.saving_memory();
+            let save = move || {
+                let saved =
+                    save_memory(&guest, &directory).and_then(|()| save_disk(&guest, &directory));
+                guest.send(&VmCommand::Resume).and(saved)
+            };
+            spawn_blocking(save).await?
         };
         outcome.or_else(|failure| check_free_space(&self.machine.directory).and(Err(failure)))?;
         spawn_blocking(move || target.commit(staged)).await?
@@ -62,8 +87,8 @@ impl Saver {
 
     /// Unless this fails, the guest stays paused and must never run again.
     pub async fn suspend(&self) -> Result<()> {
-        let turn = self.guest.lock().await;
-        let guest = current(&turn)?;
+        let turn = self.turn().await;
+        let guest = self.guest(&turn)?;
         let target = self.machine.suspension().0;
         let save = self.saving_memory();
         check_free_space(&self.machine.directory)?;
@@ -96,6 +121,13 @@ impl Saver {
     }
 }
 
-fn current(guest: &watch::Receiver<Option<Handle>>) -> Result<Handle> {
-    guest.borrow().clone().context("the guest has not started yet")
+/// For a guest that is quiesced, or saved.
+pub fn switch_disk(guest: &Handle, files: Vec<File>) -> Result<()> {
+    // It would go on writing a layer that is now a snapshot's.
+    guest.send_to_devices(&VmCommand::ReplaceDisk { files }).inspect_err(|_| guest.kill())
+}
+
+pub fn while_quiesced(guest: &Handle, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let outcome = guest.send_to_devices(&VmCommand::Quiesce).and_then(|()| work());
+    outcome.and(guest.send_to_devices(&VmCommand::Resume))
 }

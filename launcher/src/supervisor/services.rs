@@ -16,6 +16,7 @@ use super::control::{self, Controls, Stop};
 use super::docker_proxy::DockerProxy;
 use super::egress::EgressProxy;
 use super::idle::Sleeper;
+use super::merging::Merger;
 use super::names::NameProxy;
 use super::ports::Ports;
 use super::saving::Saver;
@@ -99,6 +100,7 @@ pub fn start(
     let api = EngineApi::of(machine, record);
     let ports = Arc::new(Ports::new(
         api.clone(),
+        config.network.as_ref().and_then(|own| own.inbound_socket.clone()),
         record.spec.registry.map(registry::published),
         record.spec.ports,
         machine.is_sandbox,
@@ -135,7 +137,15 @@ pub fn start(
         clock: Arc::clone(&clock),
         stop: stop.subscribe(),
     };
+    let merge_wanted = Arc::default();
+    if !machine.is_sandbox {
+        let (saver, wanted) = (Arc::clone(&sleeper.saver), Arc::clone(&merge_wanted));
+        tokio::spawn(
+            Merger { machine: machine.clone(), saver, sleep: sleep.clone(), wanted }.run(),
+        );
+    }
     let controls = Controls {
+        merge_wanted,
         ports: Arc::clone(&ports),
         balancers: Balancers::new(api, Arc::clone(&ports)).into(),
         clock: Arc::clone(&clock),

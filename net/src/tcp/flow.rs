@@ -4,19 +4,28 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
-use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::iface::{Context, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{self, RecvError, SocketBuffer, State};
 use socket2::Socket;
 
-use super::handover;
+use super::{Key, handover};
 
-/// Each direction's buffer. Its pages cost memory only once they have been used.
-const BUFFER_BYTES: usize = 256 << 10;
+/// How far an [inbound](super::inbound) flow has come.
+enum Handover {
+    AwaitsGuest,
+    AwaitsClient,
+    /// Closing this tells the asker of the end.
+    Done {
+        _asker: Socket,
+    },
+}
 
 pub(super) struct Flow {
     pub host: Socket,
     /// The egress proxy, if it has [handed `host` over](handover) and is still writing to that.
     former_host: Option<Socket>,
+    /// Until that is done, `host` is the asker.
+    inbound: Option<Handover>,
     /// A set of one, so that smoltcp's work for a packet does not grow with the number of flows.
     pub sockets: SocketSet<'static>,
     handle: Option<SocketHandle>,
@@ -30,14 +39,25 @@ pub(super) struct Flow {
     host_has_failed: bool,
 }
 
+/// A buffer's pages cost memory only once they have been used.
+fn guest_socket(buffer_bytes: usize) -> tcp::Socket<'static> {
+    let buffer = || SocketBuffer::new(vec![0; buffer_bytes]);
+    let mut socket = tcp::Socket::new(buffer(), buffer());
+    // The programs at each end have made those choices already.
+    socket.set_nagle_enabled(false);
+    socket.set_ack_delay(None);
+    socket
+}
+
 impl Flow {
-    pub fn new(host: Socket, syn: Vec<u8>) -> Self {
+    pub fn new(host: Socket, syn: Option<Vec<u8>>) -> Self {
         Self {
             host,
             former_host: None,
             sockets: SocketSet::new(Vec::new()),
             handle: None,
-            syn: Some(syn),
+            syn,
+            inbound: None,
             host_readable: false,
             host_writable: false,
             is_draining: false,
@@ -47,15 +67,35 @@ impl Flow {
     }
 
     /// Gets ready to accept the guest's SYN for `remote`.
-    pub fn listen(&mut self, remote: SocketAddr) {
-        let buffer = || SocketBuffer::new(vec![0; BUFFER_BYTES]);
-        let mut socket = tcp::Socket::new(buffer(), buffer());
-        // The programs at each end have made those choices already.
-        socket.set_nagle_enabled(false);
-        socket.set_ack_delay(None);
+    pub fn listen(&mut self, remote: SocketAddr, buffer_bytes: usize) {
+        let mut socket = guest_socket(buffer_bytes);
         if socket.listen(remote).is_ok() {
             self.handle = Some(self.sockets.add(socket));
         }
+    }
+
+    pub fn dial_guest(&mut self, context: &mut Context, key: Key, buffer_bytes: usize) {
+        let mut socket = guest_socket(buffer_bytes);
+        self.inbound = Some(Handover::AwaitsGuest);
+        if socket.connect(context, key.guest, key.remote).is_ok() {
+            self.handle = Some(self.sockets.add(socket));
+        }
+    }
+
+    pub fn is_inbound(&self) -> bool {
+        self.inbound.is_some()
+    }
+
+    /// Whether it has nothing for the guest but an acknowledgement.
+    pub fn only_receives(&self) -> bool {
+        let is_quiet = |own: &tcp::Socket| {
+            matches!(own.state(), State::Established | State::FinWait2) && own.send_queue() == 0
+        };
+        self.guest().is_some_and(is_quiet)
+    }
+
+    pub fn is_dialling(&self) -> bool {
+        self.guest().is_some_and(|guest| guest.state() == State::SynSent)
     }
 
     /// For a flow that the guest has forgotten. If it had ended its stream, the host still gets the rest.
@@ -98,10 +138,34 @@ impl Flow {
         if self.sockets.get::<tcp::Socket>(handle).state() == State::SynReceived {
             return;
         }
-        if self.send_to_host(handle).and_then(|()| self.read_from_host(handle, watch)).is_err() {
+        let outcome = self.take_client(&watch).and_then(|is_joined| match is_joined {
+            true => self.send_to_host(handle).and_then(|()| self.read_from_host(handle, watch)),
+            false => Ok(()),
+        });
+        if outcome.is_err() {
             self.host_has_failed = true;
             self.sockets.get_mut::<tcp::Socket>(handle).abort();
         }
+    }
+
+    /// Returns whether `host` is the one to exchange bytes with.
+    fn take_client(&mut self, watch: impl Fn(&Socket) -> io::Result<()>) -> io::Result<bool> {
+        match self.inbound {
+            None | Some(Handover::Done { .. }) => return Ok(true),
+            Some(Handover::AwaitsGuest) if !self.is_dialling() && !self.is_finished() => {
+                (&self.host).write_all(&[0])?;
+                self.inbound = Some(Handover::AwaitsClient);
+            }
+            Some(_) => {}
+        }
+        let client = match handover::read(&self.host, &mut [0]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+            read => read?.1.ok_or(ErrorKind::ConnectionAborted)?,
+        };
+        watch(&client)?;
+        self.inbound = Some(Handover::Done { _asker: std::mem::replace(&mut self.host, client) });
+        (self.host_readable, self.host_writable) = (true, true);
+        Ok(true)
     }
 
     fn send_to_host(&mut self, handle: SocketHandle) -> io::Result<()> {

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::Socket;
 
-/// The proxy's side. `server` must not block.
+/// The side of the proxy, or of whoever has accepted a [client](super::inbound). `server` must not block.
 pub fn hand_over(stack: impl AsFd, server: impl AsFd) -> io::Result<()> {
     let rights = [server.as_fd().as_raw_fd()];
     let (byte, socket) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&rights)]);

@@ -1,7 +1,9 @@
-//! The guest's outbound TCP. Its handshake completes only once the host's has.
+//! The guest's TCP. The handshake of an outbound connection completes only once the host's has.
 
+mod delayed_ack;
 mod flow;
 mod handover;
+mod inbound;
 mod wire;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -16,8 +18,11 @@ use smoltcp::iface::{Config, Interface, PollResult, SocketSet};
 use smoltcp::wire::{HardwareAddress, IpCidr, TcpPacket, TcpSeqNumber};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
+use self::delayed_ack::DelayedAck;
 use self::flow::Flow;
 pub use self::handover::hand_over;
+pub(crate) use self::inbound::Inbound;
+pub use self::inbound::{InboundConnection, dial_request, listen_for_dials};
 use self::wire::Wire;
 use crate::icmp::{self, Unreachable};
 use crate::link::Link;
@@ -27,6 +32,10 @@ use crate::{GATEWAY, GATEWAY_IPV6};
 
 /// Further connections are refused.
 const MAX_CONNECTIONS: usize = 8192;
+/// With more connections than this, the host's clients must take another way.
+const MAX_FOR_INBOUND: usize = MAX_CONNECTIONS / 2;
+/// smoltcp waits at least one of its seconds before it sends a segment again.
+const CLOCK_SPEEDUP: u128 = 4;
 /// The guest's own probes end at this stack, so the host must find out that a peer is out of reach.
 pub const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
@@ -42,8 +51,9 @@ struct Key {
 struct Entry {
     key: Key,
     /// Tells a repeated SYN from that of a new connection between the same ports.
-    first_sequence: TcpSeqNumber,
+    first_sequence: Option<TcpSeqNumber>,
     flow: Flow,
+    ack: DelayedAck,
     deadline: Option<Instant>,
     is_due: bool,
 }
@@ -66,7 +76,9 @@ pub(crate) struct Connections {
 
 impl Endpoint {
     fn now(&self) -> smoltcp::time::Instant {
-        smoltcp::time::Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
+        smoltcp::time::Instant::from_micros(
+            (self.epoch.elapsed().as_micros() * CLOCK_SPEEDUP) as i64,
+        )
     }
 
     fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet<'_>, link: &mut Link) {
@@ -93,11 +105,24 @@ impl Endpoint {
         while self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
         {
         }
-        self.interface.poll_delay(now, sockets).map(Duration::from)
+        self.interface
+            .poll_delay(now, sockets)
+            .map(|own| Duration::from(own) / CLOCK_SPEEDUP as u32)
     }
 }
 
 impl Entry {
+    fn new(key: Key, first_sequence: Option<TcpSeqNumber>, flow: Flow) -> Self {
+        Self {
+            key,
+            first_sequence,
+            flow,
+            ack: DelayedAck::default(),
+            deadline: None,
+            is_due: false,
+        }
+    }
+
     fn mark_due(&mut self, token: Token, due: &mut VecDeque<Token>) {
         if !std::mem::replace(&mut self.is_due, true) {
             due.push_back(token);
@@ -116,6 +141,11 @@ fn ack_before_a_closed_window(packet: &Packet, segment: &TcpPacket<&[u8]>) -> Op
     ack.set_fin(false);
     ack.set_window_len(1);
     Some(packet.header.before(&ack.into_inner()))
+}
+
+/// For each direction of a new connection. A large window saves the guest many wake-ups.
+fn buffer_bytes(connections: usize) -> usize {
+    if connections < 64 { 1 << 20 } else { 256 << 10 }
 }
 
 pub(crate) fn dial(address: SocketAddr) -> io::Result<Socket> {
@@ -162,7 +192,7 @@ impl Connections {
             remote: packet.destination(),
         };
         let opens = segment.syn() && !segment.ack() && !segment.rst();
-        let first_sequence = segment.seq_number();
+        let first_sequence = Some(segment.seq_number());
         if let Some((token, entry)) =
             self.tokens.get(&key).and_then(|t| Some((*t, self.entries.get_mut(t)?)))
         {
@@ -172,6 +202,11 @@ impl Connections {
                         self.endpoint.deliver(&ack, &mut entry.flow.sockets, link);
                     }
                     self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
+                    entry.ack.note_segment(segment.payload().len(), Instant::now());
+                    // The guest still knew these ports, and has been reset. Another way is quicker than a second SYN.
+                    if entry.flow.is_dialling() && segment.ack() {
+                        entry.flow.abandon();
+                    }
                     entry.mark_due(token, &mut self.due);
                 }
                 return;
@@ -192,15 +227,38 @@ impl Connections {
             .and_then(|s| Ok((watcher.watch(&s, Interest::READABLE | Interest::WRITABLE)?, s)))
         {
             Ok((token, socket)) => {
-                let flow = Flow::new(socket, bytes.to_vec());
-                self.entries.insert(
-                    token,
-                    Entry { key, first_sequence, flow, deadline: None, is_due: false },
-                );
+                let flow = Flow::new(socket, Some(bytes.to_vec()));
+                self.entries.insert(token, Entry::new(key, first_sequence, flow));
                 self.tokens.insert(key, token);
             }
             Err(error) => self.endpoint.refuse(key, bytes, &error, link),
         }
+    }
+
+    /// `asker` is watched under `token`.
+    pub fn dial_guest(
+        &mut self,
+        token: Token,
+        asker: Socket,
+        guest: SocketAddr,
+        source: SocketAddr,
+    ) {
+        let key = Key { guest, remote: source };
+        if self.entries.len() < MAX_FOR_INBOUND && !self.tokens.contains_key(&key) {
+            let mut flow = Flow::new(asker, None);
+            flow.dial_guest(
+                self.endpoint.interface.context(),
+                key,
+                buffer_bytes(self.entries.len()),
+            );
+            self.entries.insert(token, Entry::new(key, None, flow));
+            self.tokens.insert(key, token);
+        }
+    }
+
+    pub fn inbound(&self) -> impl Iterator<Item = InboundConnection> {
+        let keys = self.entries.values().filter(|own| own.flow.is_inbound()).map(|own| own.key);
+        keys.map(|key| InboundConnection { target: key.guest, source_port: key.remote.port() })
     }
 
     pub fn notice(&mut self, event: &Event) {
@@ -236,6 +294,7 @@ impl Connections {
     }
 
     fn serve(&mut self, token: Token, watcher: &Watcher, link: &mut Link) {
+        let buffer_bytes = buffer_bytes(self.entries.len());
         let Some(entry) = self.entries.get_mut(&token) else { return };
         entry.is_due = false;
         if let Some(deadline) = entry.deadline.take() {
@@ -246,15 +305,18 @@ impl Connections {
             if let Some(error) = flow.host.take_error().unwrap_or_else(Some) {
                 self.endpoint.refuse(entry.key, &syn, &error, link);
             } else {
-                flow.listen(entry.key.remote);
+                flow.listen(entry.key.remote, buffer_bytes);
                 self.endpoint.deliver(&syn, &mut flow.sockets, link);
             }
         }
         flow.shuttle(|server| {
             watcher.watch_as(token, server, Interest::READABLE | Interest::WRITABLE)
         });
-        let delay =
-            if flow.is_draining { None } else { self.endpoint.transmit(&mut flow.sockets, link) };
+        let delay = match entry.ack.remaining(flow.only_receives(), Instant::now()) {
+            _ if flow.is_draining => None,
+            None => self.endpoint.transmit(&mut flow.sockets, link),
+            wait => wait,
+        };
         if link.is_busy() {
             entry.mark_due(token, &mut self.due);
         } else if flow.is_finished() {

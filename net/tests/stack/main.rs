@@ -3,6 +3,7 @@
 mod allow_list;
 mod forgotten_flows;
 mod fuzzing;
+mod inbound;
 mod ipv6;
 mod lost_segments;
 #[cfg(target_os = "linux")]

@@ -8,6 +8,7 @@ use slipway_tests::{Kit, Run, Sandbox, has_hardware_kvm};
 
 use crate::report::{Row, Sample, Target};
 use crate::stock::Stock;
+use crate::turns::{compare, in_time};
 use crate::{ROUNDS, usage};
 
 /// Names the directory of a kernel for Slipway to boot in place of Debian's.
@@ -64,18 +65,20 @@ pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
     let home = stopped(started(kit, MEMORY));
     Stock::start(kit, cpus(), MEMORY)?.power_off()?;
 
-    let mut rounds: Vec<[f64; 4]> = Vec::new();
+    let mut rounds: Vec<[f64; 6]> = Vec::new();
     for round in 1..=ROUNDS {
         let ours = time(&home, "slipway up");
         sleep(SETTLING);
         let bytes = home.words("slipway status --json").json()["memory_used_bytes"].as_f64();
+        let cpu = usage::cpu_percent(&home, SETTLING);
         home.words("slipway down").text();
         let start = Instant::now();
         let stock = Stock::start(kit, cpus(), MEMORY)?;
         let stocks = start.elapsed().as_secs_f64();
         sleep(SETTLING);
         let mib = bytes.unwrap_or(f64::NAN) / f64::from(1 << 20);
-        rounds.push([ours, stocks, mib, stock.power_off()?]);
+        let stocks_cpu = usage::cpu_percent_of(&[stock.process()], SETTLING);
+        rounds.push([ours, stocks, mib, stock.power_off()?, cpu, stocks_cpu]);
         eprintln!("Round {round}: Slipway {ours:.1} s, the stock guest {stocks:.1} s");
     }
     let accelerator = if has_hardware_kvm() { "KVM" } else { "TCG" };
@@ -86,8 +89,9 @@ pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
         Row::new(measure, unit, ours, stock, Target::AtMost(limit))
     };
     Ok(vec![
-        row("Cold start until docker answers", "s", 0, 0.33),
+        row("Cold start until docker answers", "s", 0, 0.25),
         row("Idle guest's memory in use", "MiB", 2, 0.6),
+        row("Idle host CPU, with Docker up", "% of a CPU", 4, 0.3),
     ])
 }
 
@@ -113,6 +117,23 @@ pub fn restored(kit: &Kit) -> Result<Vec<Row>> {
         ),
         Row::new("Restore, by memory", "s", of("8 GiB", 2), of("800 MiB", 1), Target::AtMost(1.5)),
     ])
+}
+
+pub fn saved_by_size(kit: &Kit) -> Result<Vec<Row>> {
+    let homes = [10, 1].map(|gib| {
+        let home = started(kit, "800M");
+        home.in_guest(&format!(
+            "dd if=/dev/zero of=/srv/ballast bs=4M count={} oflag=direct conv=fsync",
+            gib << 8
+        ))
+        .text();
+        home
+    });
+    let names = ["10 GiB on the disk", "1 GiB"];
+    Ok(vec![compare(("A snapshot's save", "s"), names, Target::AtMost(1.5), |side, round| {
+        let home = &homes[side];
+        in_time(home, || time(home, &format!("slipway snapshot save round-{round}")))
+    })])
 }
 
 pub fn woken(kit: &Kit) -> Result<Vec<Row>> {

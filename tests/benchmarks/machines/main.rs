@@ -5,11 +5,15 @@ mod chart;
 mod egress;
 mod machines;
 mod names;
+mod network;
+mod peers;
 mod ports;
 mod rebuild;
 mod report;
 mod sandboxes;
+mod shares;
 mod stock;
+mod turns;
 mod usage;
 mod vmm;
 
@@ -28,8 +32,13 @@ const ROW: &str = "row: ";
 
 type Part = (&'static str, fn(&Kit) -> Result<Vec<Row>>);
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 21] = [
     ("up", machines::beside_stock),
+    ("network", network::beside_passt),
+    ("data", shares::data),
+    ("files", shares::files),
+    ("burst", shares::burst),
+    ("save", machines::saved_by_size),
     ("ports", ports::range_beside_none),
     ("names", names::beside_a_published_port),
     ("rebuild", rebuild::beside_kind_load),
@@ -46,6 +55,9 @@ const PARTS: [Part; 16] = [
     ("cluster", |kit| sandboxes::with_a_cluster(kit, "kvm", 0.02)),
     ("qemu-cluster", |kit| sandboxes::with_a_cluster(kit, "qemu", 0.1)),
 ];
+/// These need KVM, and so may need the emulated host.
+const OF_OUR_VMM: [&str; 9] =
+    ["boot", "block", "restore", "wake", "idle", "forks", "fork", "container", "cluster"];
 
 fn is_emulated() -> bool {
     Kit::given().is_some()
@@ -69,13 +81,9 @@ fn main() -> Result<ExitCode> {
     let wants = |name: &str| chosen.is_empty() || chosen.iter().any(|own| own == name);
     let kit = Kit::given().map_or_else(|| prepare(wants), Ok)?;
 
-    // Under two layers of emulation the stock guest takes a quarter of an hour to boot.
-    let (here, nested): (Vec<Part>, Vec<Part>) =
-        (PARTS.into_iter()).filter(|(name, _)| wants(name)).partition(|(name, _)| {
-            has_hardware_kvm()
-                || name.starts_with("qemu-")
-                || ["up", "ports", "names", "rebuild", "egress"].contains(name)
-        });
+    let (here, nested): (Vec<Part>, Vec<Part>) = (PARTS.into_iter())
+        .filter(|(name, _)| wants(name))
+        .partition(|(name, _)| has_hardware_kvm() || !OF_OUR_VMM.contains(name));
     let (mut rows, mut is_whole): (Vec<Row>, bool) = (Vec::new(), true);
     for (_, measure) in here {
         for row in measure(&kit)? {

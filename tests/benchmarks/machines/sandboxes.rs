@@ -13,6 +13,10 @@ use crate::machines::{SETTLING, cpus};
 use crate::report::{Row, Sample, Target};
 use crate::{ROUNDS, usage};
 
+/// Tells the cost of a command's first use after a restore from that of its client, and of later uses.
+const REPEAT: &str = r#"step() { echo "$(date -u +%T) $*" >&2; "$@" >/dev/null; }
+    step "$0" --help; for _ in 1 2 3 4; do step "$0" "$@"; done; step true"#;
+
 fn run(home: &Sandbox, command: &str) -> Command {
     let mut run = home.words(&format!("slipway run -- {command}"));
     run.current_dir(home.path("project"));
@@ -68,7 +72,7 @@ fn warm_beside_cold(
             cold.push(seconds);
         }
     }
-    print_trace(&mut run(&home, command));
+    print_trace(run(&home, "sh -ec").arg(REPEAT).args(command.split(' ')));
     let warm = Sample::new("warm", warm);
     let cold = Sample::new("made from nothing", cold);
     let name = format!("run -- {command}, on {}", settings["backend"].as_str().unwrap_or_default());

@@ -78,6 +78,10 @@ impl Stock {
         Ok(stock)
     }
 
+    pub fn process(&self) -> std::path::PathBuf {
+        format!("/proc/{}", self.qemu.id()).into()
+    }
+
     /// Returns the MiB that were in use.
     pub fn power_off(mut self) -> Result<f64> {
         let stream = TcpStream::connect(("127.0.0.1", self.facts_port))?;

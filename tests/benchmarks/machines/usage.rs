@@ -1,7 +1,7 @@
 //! What a home's processes take of the host.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use slipway_tests::Sandbox;
@@ -15,20 +15,24 @@ pub fn mib_after(key: &str, text: &str) -> f64 {
     kib.and_then(|kib| kib.parse().ok()).unwrap_or(0.0) / 1024.0
 }
 
-fn sum(home: &Sandbox, file: &str, figure: impl Fn(&str) -> f64) -> f64 {
+fn sum(processes: &[PathBuf], file: &str, figure: impl Fn(&str) -> f64) -> f64 {
     let read = |process: &Path| fs::read_to_string(process.join(file)).unwrap_or_default();
-    home.processes().iter().map(|process| figure(&read(process))).sum()
+    processes.iter().map(|process| figure(&read(process))).sum()
 }
 
 /// A page that several share counts once.
 pub fn memory_mib(home: &Sandbox) -> f64 {
-    sum(home, "smaps_rollup", |text| mib_after("Pss:", text))
+    sum(&home.processes(), "smaps_rollup", |text| mib_after("Pss:", text))
 }
 
 /// Of one CPU, over `time`.
 pub fn cpu_percent(home: &Sandbox, time: Duration) -> f64 {
+    cpu_percent_of(&home.processes(), time)
+}
+
+pub fn cpu_percent_of(processes: &[PathBuf], time: Duration) -> f64 {
     let ticks = || {
-        sum(home, "stat", |text| {
+        sum(processes, "stat", |text| {
             let fields = text.rsplit(')').next().unwrap_or_default().split_whitespace();
             fields.skip(11).take(2).flat_map(str::parse::<f64>).sum()
         })

@@ -205,7 +205,7 @@ pub fn block(kit: &Kit) -> Result<Vec<Row>> {
             "MiB/s",
             Sample::column("Slipway", &ours, index),
             peer,
-            Target::AtLeast(1.0),
+            Target::AtLeast(1.2),
         )
     };
     Ok(measures.into_iter().enumerate().map(row).collect())

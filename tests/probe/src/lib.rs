@@ -42,6 +42,7 @@ fn answer(mut client: &TcpStream) -> io::Result<()> {
     client.read_exact(&mut request)?;
     match &request {
         b"<" => pour(client),
+        b"?" => io::copy(&mut { client }, &mut client).map(drop),
         b">" => client.write_all(&drain(client)?.to_le_bytes()),
         _ => {
             let mut all = Vec::new();
@@ -86,7 +87,18 @@ pub fn crowd(server: SocketAddr, count: usize, while_open: impl FnOnce()) -> Res
     Ok(())
 }
 
-/// `up` and `down` return MiB for each second, as the receiver counts them; `crowd` returns seconds.
+/// How often `work` can be done in a second.
+fn rate(mut work: impl FnMut() -> io::Result<()>) -> Result<f64> {
+    let (start, mut count) = (Instant::now(), 0);
+    while start.elapsed() < STREAM_TIME / 2 {
+        work()?;
+        count += 1;
+    }
+    Ok(f64::from(count) / start.elapsed().as_secs_f64())
+}
+
+/// `up` and `down` return MiB for each second, as the receiver counts them; `crowd` returns seconds. `ping`
+/// and `dial` return how many round trips, or connections with one, there are in a second.
 pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
     let start = Instant::now();
     let dial = |request: &[u8]| {
@@ -94,6 +106,14 @@ pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
     };
     let bytes = match kind {
         "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),
+        "ping" => {
+            let stream = dial(b"?")?;
+            stream.set_nodelay(true)?;
+            return rate(|| {
+                (&stream).write_all(b".").and_then(|()| (&stream).read_exact(&mut [0]))
+            });
+        }
+        "dial" => return rate(|| dial(b"?.")?.read_exact(&mut [0])),
         "down" => drain(&dial(b"<")?)?,
         "up" => {
             let mut stream = dial(b">")?;
@@ -102,7 +122,7 @@ pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
             stream.read_exact(&mut count)?;
             u64::from_le_bytes(count)
         }
-        _ => bail!("the kinds are up, down and crowd"),
+        _ => bail!("the kinds are up, down, ping, dial and crowd"),
     };
     Ok(bytes as f64 / f64::from(1 << 20) / start.elapsed().as_secs_f64())
 }

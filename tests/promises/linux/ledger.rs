@@ -19,7 +19,8 @@ const GAP: u64 = 64;
 
 pub struct Ledger {
     agent: PathBuf,
-    next: u64,
+    /// No writer so far has got this far.
+    pub next: u64,
     pub synced: BTreeSet<u64>,
     writer: Option<(UnixStream, Receiver<u64>)>,
 }
@@ -66,10 +67,14 @@ impl Ledger {
         }
     }
 
-    pub fn check(&mut self) {
+    pub fn stored(&mut self) -> BTreeSet<u64> {
         self.stop();
         let (_stream, stored) = self.run(READ).expect("the agent answers");
-        let stored = stored.into_iter().collect();
+        stored.into_iter().collect()
+    }
+
+    pub fn check(&mut self) {
+        let stored = self.stored();
         let lost: Vec<_> = self.synced.difference(&stored).collect();
         assert!(
             lost.is_empty(),

@@ -7,6 +7,7 @@ mod full_disk;
 mod host_disk;
 mod hung_mount;
 mod lan;
+mod layers;
 mod ledger;
 mod manual;
 mod mirror;
@@ -64,6 +65,12 @@ pub fn main() -> ExitCode {
         ),
         trial("a_few_kills_leave_no_sandbox", Guest::Mock, false, |world| {
             named_sandboxes::kill_at_random(world, 10)
+        }),
+        trial("a_few_merges_change_no_snapshot", Guest::Mock, false, |world| {
+            layers::each_snapshot_keeps_its_own_contents(world, 25)
+        }),
+        trial("processes::merges_change_no_snapshot", Guest::Mock, true, |world| {
+            layers::each_snapshot_keeps_its_own_contents(world, 300)
         }),
         trial("processes::kills_leave_no_sandbox", Guest::Mock, true, |world| {
             named_sandboxes::kill_at_random(world, 200)

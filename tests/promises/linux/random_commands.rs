@@ -15,7 +15,7 @@ use super::world::World;
 
 const COMMANDS: usize = 200;
 const PROCESSES: u64 = 4;
-const LINES: [&str; 12] = [
+const LINES: [&str; 13] = [
     "up",
     "up",
     "up",
@@ -25,6 +25,7 @@ const LINES: [&str; 12] = [
     "snapshot save",
     "snapshot save",
     "snapshot restore",
+    "snapshot delete latest",
     "delete --force",
     "status",
     "list",

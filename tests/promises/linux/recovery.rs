@@ -71,7 +71,8 @@ pub fn damage_to_one_file_is_named_and_spares_the_rest(world: &World) {
         .command("sh -ec")
         .arg("umask 777; slipway up; slipway snapshot save; slipway down")
         .text();
-    let disk = world.home.machine_file("data.img");
+    let [layered, raw] = ["layers/top", "data.img"].map(|own| world.home.machine_file(own));
+    let disk = if layered.exists() { layered } else { raw };
     assert_eq!(world.command("stat -c %a").arg(&disk).text(), "600");
 
     File::options().write(true).open(&disk).unwrap().set_len(5 << 20).unwrap();

@@ -1,4 +1,4 @@
-//! Which sectors of a layered disk are in its top: a header, and then a bit for each, sparse.
+//! Which sectors a layer has: a header, and then a bit for each, sparse.
 //!
 //! A bit is only ever set, and is stored only after its sector is. So a crash at any moment loses
 //! nothing but writes that the guest had not flushed.
@@ -11,14 +11,16 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-/// The number is the format's version.
-const HEADER: &[u8] = b"slipway disk map 1\n";
+/// The number is the format's version. The second is for a top that has more than a base below it,
+/// which an older Slipway would not see.
+const HEADERS: [&[u8; 19]; 2] = [b"slipway disk map 1\n", b"slipway disk map 2\n"];
 const SECTOR: u64 = 512;
 const PAGE: u64 = 4096;
 const SECTORS_IN_A_PAGE: u64 = PAGE * 8;
 
 pub struct Map {
     file: Arc<File>,
+    /// The length of the layer below.
     base_bytes: u64,
     /// By their place in the file, where the header has the first.
     pages: BTreeMap<u64, Vec<u8>>,
@@ -47,14 +49,13 @@ fn place(sector: u64) -> (u64, usize, u8) {
 }
 
 impl Map {
-    pub(super) fn create(path: &Path) -> io::Result<()> {
-        fs::write(path, HEADER)
+    pub(super) fn create(path: &Path, layers_below: usize) -> io::Result<()> {
+        fs::write(path, HEADERS[usize::from(layers_below > 1)])
     }
 
-    pub(super) fn open(path: &Path, base_bytes: u64) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(path)?;
-        let mut header = [0; HEADER.len()];
-        if file.read_exact_at(&mut header, 0).is_err() || header != HEADER {
+    pub(super) fn read(file: File, base_bytes: u64) -> io::Result<Self> {
+        let mut header = [0; HEADERS[0].len()];
+        if file.read_exact_at(&mut header, 0).is_err() || !HEADERS.contains(&&header) {
             return Err(io::Error::other("its map is damaged, or from a newer Slipway"));
         }
         let mut pages = BTreeMap::new();
@@ -69,7 +70,7 @@ impl Map {
         Ok(Self { file: file.into(), base_bytes, pages, unstored: BTreeSet::new() })
     }
 
-    /// Whether the start of `bytes` is in the top, and for how many of them that stays so.
+    /// Whether the start of `bytes` is in this layer, and for how many of them that stays so.
     pub fn run(&self, bytes: Range<u64>) -> (bool, u64) {
         // A disk that has grown has only zeros there to begin with.
         if bytes.start >= self.base_bytes {
@@ -81,20 +82,26 @@ impl Map {
         let Some(page) = self.pages.get(&number) else { return (false, end - bytes.start) };
         let is_set = |sector: u64| matches!(place(sector), (_, byte, bit) if page[byte] & bit != 0);
         let mut sectors = bytes.start / SECTOR..end.div_ceil(SECTOR);
-        let is_in_top = is_set(sectors.start);
-        let change = sectors.find(|sector| is_set(*sector) != is_in_top);
-        (is_in_top, change.map_or(end, |sector| sector * SECTOR) - bytes.start)
+        let is_here = is_set(sectors.start);
+        let change = sectors.find(|sector| is_set(*sector) != is_here);
+        (is_here, change.map_or(end, |sector| sector * SECTOR) - bytes.start)
     }
 
-    /// Notes that these whole sectors have been written to the top.
+    /// Notes that these whole sectors have been written to this layer, or have become a hole in it.
     pub fn mark(&mut self, bytes: Range<u64>) {
-        for sector in bytes.start / SECTOR..bytes.end.min(self.base_bytes).div_ceil(SECTOR) {
-            let (number, byte, bit) = place(sector);
+        let (mut sector, end) =
+            (bytes.start / SECTOR, bytes.end.min(self.base_bytes).div_ceil(SECTOR));
+        while sector < end {
+            let (number, ..) = place(sector);
             let page = self.pages.entry(number).or_insert_with(|| vec![0; PAGE as usize]);
-            if page[byte] & bit == 0 {
+            let mut has_changed = false;
+            let end_in_page = end.min(number * SECTORS_IN_A_PAGE);
+            for (_, byte, bit) in (sector..end_in_page).map(place) {
+                has_changed |= page[byte] & bit == 0;
                 page[byte] |= bit;
-                self.unstored.insert(number);
             }
+            self.unstored.extend(has_changed.then_some(number));
+            sector = end_in_page;
         }
     }
 

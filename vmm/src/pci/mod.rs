@@ -61,10 +61,20 @@ impl Bus {
         Ok(())
     }
 
-    /// Leaves every device paused, even if it fails.
-    pub fn save(&self) -> io::Result<Vec<VirtioPciState>> {
-        let states = self.devices.iter().map(|device| lock(device).save()).collect();
-        self.devices.iter().try_for_each(|device| lock(device).sync()).map(|()| states)
+    /// Pauses every device, even if it fails, and makes their files durable.
+    pub fn quiesce(&self) -> io::Result<()> {
+        self.devices.iter().for_each(|device| lock(device).pause());
+        self.devices.iter().try_for_each(|device| lock(device).sync())
+    }
+
+    /// Follows [`Bus::quiesce`].
+    pub fn save(&self) -> Vec<VirtioPciState> {
+        self.devices.iter().map(|device| lock(device).save()).collect()
+    }
+
+    /// Follows [`Bus::quiesce`].
+    pub fn replace_disk(&self, mut files: Vec<std::fs::File>) -> io::Result<()> {
+        self.devices.iter().try_for_each(|device| lock(device).replace_disk(&mut files))
     }
 
     pub fn resume(&self) {

@@ -14,6 +14,7 @@ pub mod vhost_user;
 mod vsock;
 mod worker;
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -74,6 +75,12 @@ pub trait Device: Send {
 
     /// Makes a paused device's files durable. Fails if it has requests that it could not finish.
     fn sync(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// A disk that can be written takes `files`, which have its contents in other layers. It has been
+    /// synced, and must not go on if this fails.
+    fn replace_disk(&mut self, _files: &mut Vec<File>) -> io::Result<()> {
         Ok(())
     }
 

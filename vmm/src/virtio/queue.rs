@@ -1,8 +1,8 @@
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{Ordering, fence};
 
 use virtio_queue::{QueueOwnedT, QueueT};
-use vm_memory::GuestAddress;
+use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::buffers::Buffers;
@@ -26,7 +26,8 @@ pub struct Queue {
     pub(super) doorbell: Arc<EventFd>,
     memory: Memory,
     interrupt: Option<Arc<dyn Interrupt>>,
-    has_news: bool,
+    /// How many requests have completed since the last announcement.
+    news: u16,
 }
 
 impl Queue {
@@ -39,7 +40,7 @@ impl Queue {
         if ring.ready() && !ring.is_valid(&*memory) {
             ring.set_ready(false);
         }
-        Self { ring, doorbell, memory, interrupt, has_news: false }
+        Self { ring, doorbell, memory, interrupt, news: 0 }
     }
 
     /// The next request. If there is none, the driver is asked to ring when there is.
@@ -79,6 +80,10 @@ impl Queue {
         self.complete(head, buffers.write_at(0, reply));
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.ring.size().into()
+    }
+
     /// Asks the driver for nothing.
     pub(super) fn is_empty(&self) -> bool {
         let available = self.ring.avail_idx(&*self.memory, Ordering::Acquire);
@@ -107,13 +112,39 @@ impl Queue {
     }
 
     pub(super) fn complete(&mut self, head: u16, written: usize) {
-        self.has_news |= self.ring.add_used(&*self.memory, head, written as u32).is_ok();
+        let is_added = self.ring.add_used(&*self.memory, head, written as u32).is_ok();
+        self.news = self.news.saturating_add(is_added.into());
+    }
+
+    /// The driver sees none of them before the last. The library would show it each as it is added.
+    pub(super) fn complete_together(&mut self, chains: &[(u16, usize)]) {
+        let Some((last, others)) = chains.split_last() else { return };
+        for (head, written) in others {
+            let index = self.ring.next_used();
+            let place = self.ring.used_ring() + 4 + 8 * u64::from(index % self.ring.size());
+            let element = [u32::from(*head), *written as u32].map(u32::to_le_bytes);
+            let _ = self.memory.write_slice(element.as_flattened(), GuestAddress(place));
+            self.ring.set_next_used(index.wrapping_add(1));
+            self.news = self.news.saturating_add(1);
+        }
+        self.complete(last.0, last.1);
+    }
+
+    /// Whether the driver's `used_event` is among the last `count` entries. The library counts only its own.
+    fn is_awaited(&self, count: u16) -> bool {
+        fence(Ordering::SeqCst);
+        let place = GuestAddress(self.ring.avail_ring().saturating_add(4 + 2 * self.size() as u64));
+        let is_among = |event: u16| {
+            self.ring.next_used().wrapping_sub(u16::from_le(event)).wrapping_sub(1) < count
+        };
+        !self.ring.event_idx_enabled()
+            || self.memory.load(place, Ordering::Relaxed).map_or(true, is_among)
     }
 
     /// Interrupts the driver if requests have completed and it has asked to hear of them.
     pub(super) fn announce(&mut self) {
-        if std::mem::take(&mut self.has_news)
-            && self.ring.needs_notification(&*self.memory).unwrap_or(true)
+        if let count @ 1.. = std::mem::take(&mut self.news)
+            && self.is_awaited(count)
             && let Some(interrupt) = &self.interrupt
         {
             interrupt.raise();

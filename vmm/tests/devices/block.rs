@@ -1,22 +1,19 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
-use proptest::collection::vec;
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use slipway_vmm::Disk;
 use slipway_vmm::virtio::Block;
-use slipway_vmm::{Disk, disk};
 use tempfile::NamedTempFile;
 
 use crate::driver::{Buffer, Driver, EVENT_IDX, MEMORY_BYTES};
 
-const FEATURES: u64 = EVENT_IDX | 1 << 9;
+pub const FEATURES: u64 = EVENT_IDX | 1 << 9;
 const SECTORS: u64 = 4096;
-const READ: u64 = 0;
-const WRITE: u64 = 1;
-const FLUSH: u64 = 4;
-const DISCARD: u64 = 11;
+pub const READ: u64 = 0;
+pub const WRITE: u64 = 1;
+pub const FLUSH: u64 = 4;
+pub const DISCARD: u64 = 11;
+pub const WRITE_ZEROES: u64 = 13;
 
 pub fn disk() -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
@@ -39,7 +36,7 @@ fn next_status(driver: &mut Driver) -> u8 {
     driver.read(*chain.last().unwrap())[0]
 }
 
-fn request(driver: &mut Driver, kind: u64, sector: u64, data: &[Buffer]) -> u8 {
+pub fn request(driver: &mut Driver, kind: u64, sector: u64, data: &[Buffer]) -> u8 {
     submit(driver, kind, sector, data);
     next_status(driver)
 }
@@ -89,14 +86,21 @@ fn many_requests_at_once_all_complete() {
 }
 
 #[test]
-fn a_discard_gives_the_space_back() {
+fn a_discard_or_a_write_of_zeros_gives_the_space_back() {
+    const UNMAP: u64 = 1 << 32;
     with_each_engine(|driver, file| {
         let data = driver.bytes(&vec![7; 1 << 20]);
-        let range = driver.bytes([8_u64, 2040].map(u64::to_le_bytes).as_flattened());
-        assert_eq!(request(driver, WRITE, 0, &[data]), 0);
-        assert_eq!(request(driver, DISCARD, 0, &[range]), 0);
-        assert!(file.as_file().metadata().unwrap().blocks() < 256);
-        assert_eq!(fs::read(file).unwrap().iter().position(|byte| *byte == 0), Some(4096));
+        let mut range =
+            |flags: u64| driver.bytes([8, 2040 | flags].map(u64::to_le_bytes).as_flattened());
+        let [plain, unmapping, unknown] = [0, UNMAP, UNMAP << 1].map(&mut range);
+        for (kind, range) in [(DISCARD, plain), (WRITE_ZEROES, plain), (WRITE_ZEROES, unmapping)] {
+            assert_eq!(request(driver, WRITE, 0, &[data]), 0);
+            assert_eq!(request(driver, kind, 0, &[range]), 0);
+            assert!(file.as_file().metadata().unwrap().blocks() < 256);
+            assert_eq!(fs::read(file).unwrap().iter().position(|byte| *byte == 0), Some(4096));
+        }
+        assert_eq!(request(driver, DISCARD, 0, &[unmapping]), 2);
+        assert_eq!(request(driver, WRITE_ZEROES, 0, &[unknown]), 2);
     });
 }
 
@@ -139,54 +143,4 @@ fn a_saved_device_goes_on_where_it_stopped() {
     });
     assert_eq!(request(&mut driver, READ, 1, &[space]), 0);
     assert_eq!(driver.read(space), [5; 512]);
-}
-
-/// Sectors, each filled with one byte.
-fn sectors(path: &Path) -> Vec<u8> {
-    fs::read(path).unwrap().chunks(512).map(|sector| sector[0]).collect()
-}
-
-proptest! {
-    #![proptest_config(Config { cases: 40, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() })]
-    /// Each step writes, and then flushes, or flushes and opens the disk anew, or does neither.
-    #[test]
-    fn layers_read_like_one_file_and_never_change_their_base(
-        steps in vec((0..SECTORS + 200, 1..300_u64, 1..=255_u8, 0..4), 1..12),
-        uses_threads: bool,
-    ) {
-        let root = tempfile::tempdir().unwrap();
-        let [base, layers, flat] = ["base", "layers", "flat"].map(|name| root.path().join(name));
-        let original: Vec<u8> = (0..SECTORS).map(|sector| sector as u8).collect();
-        fs::write(&base, original.iter().flat_map(|byte| [*byte; 512]).collect::<Vec<_>>()).unwrap();
-        fs::create_dir(&layers).unwrap();
-        disk::layer_over(&base, &layers).unwrap();
-let mut model = original.clone();
-let grown = SECTORS + 512;
-        model.resize(grown as usize, 0);
-        fs::File::options().write(true).open(disk::written_file(&layers)).unwrap().set_len(grown * 512).unwrap();
-        let start = || {
-            let device = Block::open(&Disk { path: layers.clone(), read_only: false }).unwrap();
-            Driver::start(if uses_threads { device.without_io_uring() } else { device }, FEATURES)
-        };
-
-        let mut driver = start();
-        for (first, count, byte, then) in steps {
-            let data = driver.bytes(&vec![byte; count as usize * 512]);
-            prop_assert_eq!(request(&mut driver, WRITE, first, &[data]), 0);
-            model[first as usize..][..count as usize].fill(byte);
-            if then < 2 {
-                prop_assert_eq!(request(&mut driver, FLUSH, 0, &[]), 0);
-            }
-            if then == 0 {
-                drop(driver);
-                driver = start();
-            }
-            let space = driver.space(grown as usize * 512);
-            prop_assert_eq!(request(&mut driver, READ, 0, &[space]), 0);
-            prop_assert!(driver.read(space).chunks(512).zip(&model).all(|(own, byte)| own == [*byte; 512]));
-        }
-        prop_assert_eq!(request(&mut driver, FLUSH, 0, &[]), 0);
-        disk::copy(&layers, &flat).unwrap();
-        prop_assert!(sectors(&flat) == model && sectors(&base) == original);
-    }
 }

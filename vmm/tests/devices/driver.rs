@@ -158,6 +158,13 @@ impl Driver {
         self.replace(device(), serde_json::from_str(&saved).unwrap()).unwrap();
     }
 
+    /// `change` gives the disk's new files.
+    pub fn replace_disk(&mut self, change: impl FnOnce() -> Vec<std::fs::File>) {
+        self.pci.pause();
+        self.pci.sync().and_then(|()| self.pci.replace_disk(&mut change())).unwrap();
+        self.pci.resume();
+    }
+
     pub fn replace(&mut self, device: Box<dyn Device>, state: VirtioPciState) -> io::Result<()> {
         self.board = Arc::default();
         self.pci = VirtioPci::new(device, BAR, self.memory.clone(), self.board.clone()).unwrap();

@@ -48,7 +48,7 @@ impl Host {
             "block" => Box::new(block::open(&self.disk, false)),
             "block without io_uring" => Box::new(block::open(&self.disk, false).without_io_uring()),
             "vsock" => Box::new(Vsock::listen(&vsock).unwrap()),
-            "net" => Box::new(Net::new(network)),
+            "net" => Box::new(Net::new(network).unwrap()),
             "fs" => Box::new(Fs::open(&share).unwrap()),
             "balloon" => Box::new(Balloon),
             _ => Box::new(Entropy),

@@ -6,5 +6,6 @@ mod driver;
 mod fs;
 mod fuzzing;
 mod hostile;
+mod layers;
 mod small_devices;
 mod vsock;

@@ -57,9 +57,8 @@ fn reported_pages_are_released_and_their_neighbours_kept() {
     assert_eq!(driver.read(pages), [[1; 4096], [0; 4096], [1; 4096]].as_flattened());
 }
 
-#[test]
-fn a_frame_waits_for_a_receive_buffer() {
-    let mut driver = Driver::start(Net::new(Default::default()), EVENT_IDX);
+/// Returns the length of the answer, with its header.
+fn ask_for_the_gateway(driver: &mut Driver) -> usize {
     let mac = slipway_net::GUEST_MAC;
     let ours = slipway_net::GUEST.octets();
     let gateway = slipway_net::GATEWAY.octets();
@@ -77,10 +76,34 @@ fn a_frame_waits_for_a_receive_buffer() {
     let request = driver.bytes(&arp);
     driver.submit(1, &[request]);
     driver.wait(1);
+    arp.len()
+}
 
+fn check_is_from_the_gateway(reply: &[u8]) {
+    let (mac, gateway) = (slipway_net::GUEST_MAC, slipway_net::GATEWAY.octets());
+    assert_eq!((&reply[..6], reply[21], &reply[28..32]), (&mac[..], 2, &gateway[..]));
+}
+
+#[test]
+fn a_frame_waits_for_a_receive_buffer() {
+    let mut driver = Driver::start(Net::new(Default::default()).unwrap(), EVENT_IDX);
+    let length = ask_for_the_gateway(&mut driver);
     let space = driver.space(2048);
     driver.submit(0, &[space]);
-    assert_eq!(driver.wait(0).1 as usize, arp.len());
-    let reply = &driver.read(space)[12..];
-    assert_eq!((&reply[..6], reply[21], &reply[28..32]), (&mac[..], 2, &gateway[..]));
+    assert_eq!(driver.wait(0).1 as usize, length);
+    check_is_from_the_gateway(&driver.read(space)[12..]);
+}
+
+#[test]
+fn a_frame_waits_for_enough_buffers_and_fills_them_in_turn() {
+    const MERGES_BUFFERS: u64 = 1 << 15;
+    let mut driver =
+        Driver::start(Net::new(Default::default()).unwrap(), EVENT_IDX | MERGES_BUFFERS);
+    let length = ask_for_the_gateway(&mut driver);
+    let spaces = [(); 4].map(|()| driver.space(20));
+    spaces.iter().for_each(|space| driver.submit(0, &[*space]));
+    assert_eq!([(); 3].map(|()| driver.wait(0).1 as usize), [20, 20, length - 40]);
+    let reply = spaces.map(|own| driver.read(own)).concat();
+    assert!(reply[10..12] == [3, 0] && driver.poll(0).is_none());
+    check_is_from_the_gateway(&reply[12..]);
 }

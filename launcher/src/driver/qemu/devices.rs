@@ -62,7 +62,7 @@ impl Servers {
             let device = match device {
                 Served::Disk(disk) => devices::disk(disk)?,
                 Served::Vsock(vsock) => devices::vsock(vsock)?,
-                Served::Network(network) => devices::network(network),
+                Served::Network(network) => devices::network(network)?,
                 Served::Share(share) => devices::share(share)?,
             };
             let _ = fs::remove_file(&path);
@@ -138,6 +138,10 @@ pub fn serve(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
         (Err(_), VmCommand::CutPower) | (Ok(_), VmCommand::Ping) => Ok(()),
         (Err(cause), _) => bail!("{cause:#}"),
         (Ok(servers), VmCommand::Pause) => servers.pause(),
+        (Ok(servers), VmCommand::Quiesce) => Ok(servers.backends.quiesce()?),
+        (Ok(servers), VmCommand::ReplaceDisk { files }) => {
+            Ok(servers.backends.replace_disk(files)?)
+        }
         (Ok(servers), VmCommand::Resume) => servers.resume(),
         (Ok(servers), VmCommand::CutPower) => servers.stop(),
         (Ok(servers), VmCommand::Save(directory)) => servers.save(&directory),

@@ -63,6 +63,7 @@ impl Migration {
             },
             VmCommand::Resume => self.resume(),
             VmCommand::Pause | VmCommand::CutPower => bail!("QEMU gets a signal for that"),
+            VmCommand::Quiesce | VmCommand::ReplaceDisk { .. } => self.devices.send(command),
         }
     }
 

@@ -32,6 +32,7 @@ impl Driver for Qemu {
             is_emulated: true,
             can_slow_clock: Architecture::HOST == Architecture::Amd64,
             takes_layers: true,
+            takes_clients: true,
             boots_own_kernel: true,
             needs_reseeding: true,
             ..Features::default()

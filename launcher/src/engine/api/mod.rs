@@ -4,7 +4,7 @@ mod docker;
 mod nerdctl;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -55,6 +55,8 @@ pub struct Published {
     pub in_guest: SocketAddr,
     /// Where the agent reaches it.
     pub target: SocketAddr,
+    /// An address that the guest's firewall translates to the container's, also for a packet from outside.
+    pub translated: Option<SocketAddrV4>,
     /// The process from whose network it does, if not from the guest's own.
     pub via: Option<u32>,
     /// It is a cluster's API server or the registry, whose clients Slipway itself directs.
@@ -74,6 +76,7 @@ impl Published {
             protocol,
             in_guest: address,
             target,
+            translated: None,
             via: None,
             is_slipways: false,
         }
@@ -105,6 +108,22 @@ impl Container {
         matches!(self.role(), Some("control-plane" | "worker"))
     }
 
+    fn translated(&self, in_guest: SocketAddr, own_port: u16) -> Option<SocketAddrV4> {
+        let everywhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, in_guest.port()));
+        let ip = match in_guest.ip() {
+            IpAddr::V4(own) if own.is_loopback() => own,
+            // Docker's proxy takes a client of IPv6 to the same place, if the container has no IPv6.
+            own if own.is_unspecified()
+                && (own.is_ipv4() || self.ipv6.is_none())
+                && self.ports.contains(&(everywhere, own_port, Protocol::Tcp)) =>
+            {
+                Ipv4Addr::LOCALHOST
+            }
+            _ => return None,
+        };
+        (!self.ipv4.is_empty()).then_some(SocketAddrV4::new(ip, in_guest.port()))
+    }
+
     pub fn published(&self, engine: &dyn Engine) -> impl Iterator<Item = Published> {
         let features = engine.features();
         let ports = self.ports.iter().filter(|(address, ..)| address.port() > 0);
@@ -122,6 +141,9 @@ impl Container {
             Published {
                 on_host: host_address(in_guest, |key| self.label(key)),
                 target: direct.map_or(usual.target, |own| (own, own_port).into()),
+                translated: self
+                    .translated(in_guest, own_port)
+                    .filter(|_| features.publishes_by_proxy && protocol == Protocol::Tcp),
                 is_slipways: own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some(),
                 ..usual
             }

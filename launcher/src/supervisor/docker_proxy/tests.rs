@@ -92,6 +92,7 @@ impl Rig {
         let ports = Ports::new(
             EngineApi::of(&machine, &record),
             None,
+            None,
             record.spec.ports,
             is_sandbox,
             sleep.clone(),

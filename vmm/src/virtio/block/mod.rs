@@ -5,7 +5,7 @@ mod threads;
 mod uring;
 
 use std::collections::VecDeque;
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::mem::offset_of;
 use std::os::fd::RawFd;
@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, virtio_blk_config,
+    VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
+    virtio_blk_config,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -22,7 +23,7 @@ use self::request::{Geometry, Operation, Request, SECTOR};
 use super::pool::Pool;
 use super::{Description, Device, Queue, bits, has_feature, warn};
 use crate::Disk;
-use crate::disk::{self, Map, MapUpdate};
+use crate::disk::{self, Chain, Map, MapUpdate};
 
 const QUEUE_SIZE: u16 = 256;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
@@ -32,7 +33,7 @@ trait Engine: Send {
     /// Readable while there are results to collect.
     fn descriptor(&self) -> RawFd;
     /// At most `QUEUE_SIZE` requests are unfinished at once.
-    fn push(&mut self, request: Request);
+    fn push(&mut self, request: Request, file: &Arc<File>);
     /// Starts what was pushed, and collects results. With `wait`, it blocks until there is one.
     fn exchange(
         &mut self,
@@ -41,18 +42,11 @@ trait Engine: Send {
     ) -> io::Result<()>;
 }
 
-/// A raw disk has only a top.
-pub struct Files {
-    top: File,
-    base: Option<File>,
-}
-
 /// A flush of layers, with the outcomes of syncing the top and of then storing the map.
 type LayerFlush = (Request, MapUpdate, io::Result<io::Result<()>>);
 
 pub struct Block {
-    files: Arc<Files>,
-    map: Option<Map>,
+    chain: Chain,
     /// Flushes of layers that wait for their turn. Each must also cover what an earlier one fails to store.
     flushes: VecDeque<Request>,
     /// Does one of those at a time. It lasts until the next pause.
@@ -72,26 +66,24 @@ fn is_for_want_of_room(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
+fn lock(chain: &Chain, read_only: bool) -> io::Result<()> {
+    match if read_only { chain.top().try_lock_shared() } else { chain.top().try_lock() } {
+        Err(TryLockError::WouldBlock) => Err(io::Error::other("another machine is using it")),
+        _ => Ok(()),
+    }
+}
+
 impl Block {
-    pub fn open(disk: &Disk) -> io::Result<Self> {
-        let file = OpenOptions::new()
-            .read(true)
-            .write(!disk.read_only)
-            .open(disk::written_file(&disk.path))?;
-        let locked = if disk.read_only { file.try_lock_shared() } else { file.try_lock() };
-        if let Err(TryLockError::WouldBlock) = locked {
-            return Err(io::Error::other("another machine is using it"));
-        }
-        let (base, map) = disk::open_layers(&disk.path)?.unzip();
-        let files = Arc::new(Files { top: file, base });
-        let ring = uring::Uring::new(Arc::clone(&files)).ok();
+    pub fn open(&Disk { ref path, read_only }: &Disk) -> io::Result<Self> {
+        let chain = Chain::of(disk::open_files(path, !read_only)?)?;
+        lock(&chain, read_only)?;
+        let ring = uring::Uring::new().ok();
         Ok(Self {
             geometry: Geometry {
-                bytes: files.top.metadata()?.len() / SECTOR * SECTOR,
-                read_only: disk.read_only,
+                bytes: chain.top().metadata()?.len() / SECTOR * SECTOR,
+                read_only,
             },
-            files,
-            map,
+            chain,
             flushes: VecDeque::new(),
             flusher: None,
             engine: ring.map(|own| Box::new(own) as _),
@@ -116,17 +108,18 @@ impl Block {
     }
 
     fn submit(&mut self, mut request: Request) {
-        match (&mut self.map, &mut request.operation) {
-            (Some(_), Operation::Flush) => return self.flushes.push_back(request),
-            (Some(map), Operation::Read(read)) => {
-                let (is_in_top, length) =
-                    map.run(read.offset..read.offset + read.buffers.len() as u64);
-                read.step = Some((read.buffers.part(0, length as usize), is_in_top));
-            }
-            _ => {}
+        if matches!(request.operation, Operation::Flush) && self.chain.map().is_some() {
+            return self.flushes.push_back(request);
+        }
+        let mut file = self.chain.top();
+        if let Operation::Read(read) = &mut request.operation {
+            let length;
+            (file, length) =
+                self.chain.locate(read.offset..read.offset + read.buffers.len() as u64);
+            read.shorten_step(length as usize);
         }
         if let Some(engine) = &mut self.engine {
-            engine.push(request);
+            engine.push(request, file);
             self.in_flight += 1;
         }
     }
@@ -137,7 +130,8 @@ impl Block {
 
     /// Ends the flush of layers that is under way, if it is done, and begins the next.
     fn flush_layers(&mut self, wait: bool, queue: &mut Queue) {
-        let Some(map) = &mut self.map else { return };
+        let top = Arc::clone(self.chain.top());
+        let Some(map) = self.chain.map() else { return };
         let doorbell = &queue.doorbell;
         let flusher =
             self.flusher.get_or_insert_with(|| Pool::new("block-flush", 1, Arc::clone(doorbell)));
@@ -152,9 +146,9 @@ impl Block {
             && let Some(request) = self.flushes.pop_front()
         {
             // Taken before the sync, so that no sector is stored as written ahead of its data.
-            let (files, update) = (Arc::clone(&self.files), map.take_update());
+            let update = map.take_update();
             flusher.push(move || {
-                let outcome = files.top.sync_data().map(|()| update.store());
+                let outcome = top.sync_data().map(|()| update.store());
                 (request, update, outcome)
             });
         }
@@ -184,11 +178,14 @@ impl Block {
     }
 
     fn settle(&mut self, mut request: Request, result: io::Result<usize>, queue: &mut Queue) {
-        if let (Some(map), Ok(done), Operation::Write(write)) =
-            (&mut self.map, &result, &request.operation)
-        {
+        match (self.chain.map(), &result, &request.operation) {
             // A sector that was cut short is marked when its end is written.
-            map.mark(write.offset..(write.offset + *done as u64) / SECTOR * SECTOR);
+            (Some(map), Ok(done), Operation::Write(write)) => {
+                map.mark(write.offset..(write.offset + *done as u64) / SECTOR * SECTOR)
+            }
+            // Also a discard, so that a merge frees those sectors in the layers below.
+            (Some(map), Ok(_), Operation::Punch { bytes, .. }) => map.mark(bytes.clone()),
+            _ => {}
         }
         let status = match (result, &mut request.operation) {
             (Ok(done), Operation::Read(transfer) | Operation::Write(transfer))
@@ -200,16 +197,24 @@ impl Block {
                 }
                 VIRTIO_BLK_S_IOERR
             }
-            (Ok(_), Operation::Write(_)) if self.write_through => {
+            (Ok(_), Operation::Write(_) | Operation::Punch { .. }) if self.write_through => {
                 return self.submit(Request { operation: Operation::Flush, ..request });
             }
             (Ok(_), _) => VIRTIO_BLK_S_OK,
-            (Err(error), Operation::Write(_)) if is_for_want_of_room(&error) => {
+            (Err(error), Operation::Write(_) | Operation::Punch { is_hint: false, .. })
+                if is_for_want_of_room(&error) =>
+            {
                 return self.await_room(request);
             }
-            // A discard is only a hint.
-            (Err(error), Operation::Discard { .. }) if error.kind() == ErrorKind::Unsupported => {
-                VIRTIO_BLK_S_OK
+            // Linux then writes the zeros itself.
+            (Err(error), Operation::Punch { is_hint, .. })
+                if error.kind() == ErrorKind::Unsupported =>
+            {
+                if *is_hint {
+                    VIRTIO_BLK_S_OK
+                } else {
+                    VIRTIO_BLK_S_UNSUPP
+                }
             }
             (Err(_), _) => VIRTIO_BLK_S_IOERR,
         };
@@ -239,11 +244,17 @@ impl Device for Block {
             (offset_of!(virtio_blk_config, max_discard_sectors), u32::MAX >> 10),
             (offset_of!(virtio_blk_config, max_discard_seg), 1),
             (offset_of!(virtio_blk_config, discard_sector_alignment), 8),
+            (offset_of!(virtio_blk_config, max_write_zeroes_sectors), u32::MAX >> 10),
+            (offset_of!(virtio_blk_config, max_write_zeroes_seg), 1),
+            (offset_of!(virtio_blk_config, write_zeroes_may_unmap), 1),
         ] {
             set(at, &value.to_le_bytes());
         }
-        let access = if self.geometry.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_DISCARD };
-        let features = bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_FLUSH, access]);
+        let access = match self.geometry.read_only {
+            true => bits(&[VIRTIO_BLK_F_RO]),
+            false => bits(&[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES]),
+        };
+        let features = bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_FLUSH]) | access;
         Description {
             name: "block",
             kind: VIRTIO_ID_BLOCK,
@@ -257,7 +268,7 @@ impl Device for Block {
         self.write_through = !has_feature(features, VIRTIO_BLK_F_FLUSH);
         let engine = match self.engine.take() {
             Some(engine) => engine,
-            None => Box::new(threads::Threads::new(&self.files)?),
+            None => Box::new(threads::Threads::new()?),
         };
         Ok(Some(self.engine.insert(engine).descriptor()))
     }
@@ -309,7 +320,17 @@ impl Device for Block {
         if !self.awaiting_room.is_empty() {
             return Err(ErrorKind::StorageFull.into());
         }
-        self.files.top.sync_data()?;
-        self.map.as_mut().map_or(Ok(()), Map::store)
+        self.chain.top().sync_data()?;
+        self.chain.map().map_or(Ok(()), Map::store)
+    }
+
+    fn replace_disk(&mut self, files: &mut Vec<File>) -> io::Result<()> {
+        if self.geometry.read_only {
+            return Ok(());
+        }
+        // The new top may be the same file.
+        let _ = self.chain.top().unlock();
+        self.chain = Chain::of(std::mem::take(files))?;
+        lock(&self.chain, false)
     }
 }

@@ -1,23 +1,20 @@
 //! Checks what the driver asks of the disk.
 
-use std::fs::File;
 use std::mem::offset_of;
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
-    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
-    virtio_blk_discard_write_zeroes as Range, virtio_blk_outhdr,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
+    VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP, virtio_blk_discard_write_zeroes as Range,
+    virtio_blk_outhdr,
 };
 
-use super::Files;
 use crate::virtio::Queue;
 use crate::virtio::buffers::Buffers;
 use crate::virtio::queue::Chain;
 
 pub const SECTOR: u64 = 512;
 const HEADER_BYTES: usize = size_of::<virtio_blk_outhdr>();
-/// For `fallocate`.
-pub const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 
 #[derive(Clone, Copy)]
 pub struct Geometry {
@@ -38,8 +35,8 @@ pub struct Transfer {
     pub offset: u64,
     /// What is still to be done.
     pub buffers: Buffers,
-    /// Of a read from layers: the first part, which lies in one, and whether that is the top.
-    pub step: Option<(Buffers, bool)>,
+    /// The first part of that, if the rest of a read lies in another layer.
+    step: Option<Buffers>,
 }
 
 impl Transfer {
@@ -48,13 +45,12 @@ impl Transfer {
         self.buffers = self.buffers.part(done, usize::MAX);
     }
 
-    /// What to read next, and from where.
-    pub fn next_read<'a>(&'a self, files: &'a Files) -> (&'a Buffers, &'a File) {
-        match (&self.step, &files.base) {
-            (Some((buffers, false)), Some(base)) => (buffers, base),
-            (Some((buffers, _)), _) => (buffers, &files.top),
-            (None, _) => (&self.buffers, &files.top),
-        }
+    pub fn shorten_step(&mut self, length: usize) {
+        self.step = (length < self.buffers.len()).then(|| self.buffers.part(0, length));
+    }
+
+    pub fn next_step(&self) -> &Buffers {
+        self.step.as_ref().unwrap_or(&self.buffers)
     }
 }
 
@@ -62,7 +58,11 @@ pub enum Operation {
     Read(Transfer),
     Write(Transfer),
     Flush,
-    Discard { offset: u64, length: u64 },
+    /// Makes a hole. A discard is a hint, and a write of zeros is not.
+    Punch {
+        bytes: std::ops::Range<u64>,
+        is_hint: bool,
+    },
 }
 
 /// Where a request's outcome goes.
@@ -110,21 +110,29 @@ fn operation(chain: &Chain, geometry: Geometry) -> Option<Result<Operation, u32>
         })
     };
     let room = chain.writable.len().checked_sub(1)?;
-    Some(Ok(match word(offset_of!(virtio_blk_outhdr, type_))? {
-        VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if geometry.read_only => return None,
+    let kind = word(offset_of!(virtio_blk_outhdr, type_))?;
+    let is_hint = kind == VIRTIO_BLK_T_DISCARD;
+    let known_flags = if is_hint { 0 } else { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP };
+    Some(Ok(match kind {
+        VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
+            if geometry.read_only =>
+        {
+            return None;
+        }
         VIRTIO_BLK_T_IN => Operation::Read(transfer(chain.writable.part(0, room))?),
         VIRTIO_BLK_T_OUT => {
             Operation::Write(transfer(chain.readable.part(HEADER_BYTES, usize::MAX))?)
         }
         VIRTIO_BLK_T_FLUSH => Operation::Flush,
-        // One range, with no flags.
-        VIRTIO_BLK_T_DISCARD
+        // One range.
+        VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
             if chain.readable.len() == HEADER_BYTES + size_of::<Range>()
-                && word(HEADER_BYTES + offset_of!(Range, flags))? == 0 =>
+                && word(HEADER_BYTES + offset_of!(Range, flags))? & !known_flags == 0 =>
         {
             let length = u64::from(word(HEADER_BYTES + offset_of!(Range, num_sectors))?) * SECTOR;
             let first = sector(HEADER_BYTES + offset_of!(Range, sector))?;
-            Operation::Discard { offset: geometry.locate(first, length)?, length }
+            let offset = geometry.locate(first, length)?;
+            Operation::Punch { bytes: offset..offset + length, is_hint }
         }
         _ => return Some(Err(VIRTIO_BLK_S_UNSUPP)),
     }))

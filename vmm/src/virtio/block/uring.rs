@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -6,15 +7,15 @@ use io_uring::register::Restriction;
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, opcode};
 
-use super::request::{Operation, PUNCH_HOLE, Request};
-use super::{Engine, Files, QUEUE_SIZE};
+use super::request::{Operation, Request};
+use super::{Engine, QUEUE_SIZE};
 
+const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 const OPERATIONS: [u8; 4] =
     [opcode::Readv::CODE, opcode::Writev::CODE, opcode::Fsync::CODE, opcode::Fallocate::CODE];
 
 pub struct Uring {
     ring: IoUring,
-    files: Arc<Files>,
     /// The requests that the kernel has, by the number that it knows each by.
     slots: Vec<Option<Request>>,
     free_slots: Vec<usize>,
@@ -23,11 +24,11 @@ pub struct Uring {
 impl Uring {
     /// Fails where io_uring is forbidden, or is older than Linux 5.10. seccomp does not see what a
     /// ring does, so this one can do only what a disk needs.
-    pub fn new(files: Arc<Files>) -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         let ring = IoUring::builder().setup_r_disabled().build(QUEUE_SIZE.into())?;
         ring.submitter().register_restrictions(&mut OPERATIONS.map(Restriction::sqe_op))?;
         ring.submitter().register_enable_rings()?;
-        Ok(Self { ring, files, slots: Vec::new(), free_slots: Vec::new() })
+        Ok(Self { ring, slots: Vec::new(), free_slots: Vec::new() })
     }
 }
 
@@ -36,13 +37,12 @@ impl Engine for Uring {
         self.ring.as_raw_fd()
     }
 
-    fn push(&mut self, request: Request) {
-        let file = Fd(self.files.top.as_raw_fd());
+    fn push(&mut self, request: Request, file: &Arc<File>) {
+        let file = Fd(file.as_raw_fd());
         let entry = match &request.operation {
             Operation::Read(transfer) => {
-                let (buffers, file) = transfer.next_read(&self.files);
-                let pieces = buffers.pieces();
-                opcode::Readv::new(Fd(file.as_raw_fd()), pieces.as_ptr(), pieces.len() as u32)
+                let pieces = transfer.next_step().pieces();
+                opcode::Readv::new(file, pieces.as_ptr(), pieces.len() as u32)
                     .offset(transfer.offset)
                     .build()
             }
@@ -53,9 +53,10 @@ impl Engine for Uring {
                     .build()
             }
             Operation::Flush => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
-            Operation::Discard { offset, length } => {
-                opcode::Fallocate::new(file, *length).offset(*offset).mode(PUNCH_HOLE).build()
-            }
+            Operation::Punch { bytes, .. } => opcode::Fallocate::new(file, bytes.end - bytes.start)
+                .offset(bytes.start)
+                .mode(PUNCH_HOLE)
+                .build(),
         };
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.slots.push(None);
@@ -105,9 +106,9 @@ mod tests {
 
     #[test]
     fn the_ring_does_nothing_but_what_a_disk_needs() {
-        let files = Files { top: tempfile::tempfile().unwrap(), base: None };
-        let file = Fd(files.top.as_raw_fd());
-        let ring = &mut Uring::new(files.into()).expect("this test needs io_uring").ring;
+        let disk = tempfile::tempfile().unwrap();
+        let file = Fd(disk.as_raw_fd());
+        let ring = &mut Uring::new().expect("this test needs io_uring").ring;
         let socket = opcode::Socket::new(libc::AF_NETLINK, libc::SOCK_RAW, 0).build();
         let results = [opcode::Fsync::new(file).build(), socket].map(|entry| {
             // SAFETY: neither entry points to memory.

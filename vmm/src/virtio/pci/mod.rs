@@ -209,9 +209,18 @@ impl VirtioPci {
         }
     }
 
+    pub fn pause(&mut self) {
+        self.halt(Halt::Pause);
+    }
+
+    /// For one that is paused.
+    pub fn replace_disk(&mut self, files: &mut Vec<std::fs::File>) -> io::Result<()> {
+        lock(&self.device).replace_disk(files)
+    }
+
     /// Pauses the device and returns its state.
     pub fn save(&mut self) -> VirtioPciState {
-        self.halt(Halt::Pause);
+        self.pause();
         VirtioPciState {
             config_space: self.config_space.clone(),
             common: self.common.clone(),

@@ -56,7 +56,7 @@ pub struct SavedDevice {
 
 pub(super) struct Backend {
     description: Description,
-    device: SharedDevice,
+    pub device: SharedDevice,
     features: u64,
     memory: Option<Memory>,
     layout: Vec<VhostUserMemoryRegion>,
@@ -94,14 +94,12 @@ impl Backend {
     }
 
     /// For one that is paused.
-    pub fn save(&self) -> io::Result<SavedDevice> {
-        let mut device = lock(&self.device);
-        device.sync()?;
-        Ok(SavedDevice {
+    pub fn save(&self) -> SavedDevice {
+        SavedDevice {
             name: self.description.name.into(),
             positions: self.rings.each_ref().map(|own| (own.state.next_avail, own.state.next_used)),
-            device: device.save(),
-        })
+            device: lock(&self.device).save(),
+        }
     }
 
     pub fn restore(&mut self, saved: SavedDevice) -> io::Result<()> {

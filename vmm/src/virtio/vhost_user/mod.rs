@@ -46,12 +46,23 @@ impl Backends {
         lock(&self.0).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// In the order in which they were added. They stay paused, even if this fails, and keep their
-    /// connections whatever the front end does to them meanwhile.
-    pub fn save(&self) -> io::Result<Vec<SavedDevice>> {
+    /// Makes their files durable. They stay paused, even if this fails, and keep their connections
+    /// whatever the front end does to them meanwhile.
+    pub fn quiesce(&self) -> io::Result<()> {
         let all = self.all();
         all.iter().for_each(|backend| lock(backend).pause());
-        all.iter().map(|backend| lock(backend).save()).collect()
+        all.iter().try_for_each(|backend| lock(&lock(backend).device).sync())
+    }
+
+    /// Quiesces them. They are in the order in which they were added.
+    pub fn save(&self) -> io::Result<Vec<SavedDevice>> {
+        self.quiesce().map(|()| self.all().iter().map(|backend| lock(backend).save()).collect())
+    }
+
+    /// Gives quiesced devices [other files](crate::disk::open_files) for the disk that is written.
+    pub fn replace_disk(&self, mut files: Vec<File>) -> io::Result<()> {
+        let all = self.all();
+        all.iter().try_for_each(|backend| lock(&lock(backend).device).replace_disk(&mut files))
     }
 
     /// Comes before any is served. They stay paused.

@@ -1,0 +1,74 @@
+//! The host's clients of a server in the guest.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddrV4, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::thread;
+
+use slipway_net::{Config, GUEST, HOST_LOOPBACK, dial_request, hand_over, listen_for_dials};
+use smoltcp::iface::SocketHandle;
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+
+use crate::{Guest, listen, pattern};
+
+const PORT: u16 = 80;
+
+fn guest_with_a_server(socket: &Path) -> (Guest, SocketHandle) {
+    let mut guest = Guest::new(&Config::default());
+    guest.cable.0.accept_from(listen_for_dials(socket).unwrap()).unwrap();
+    let buffer = || SocketBuffer::new(vec![0; 32 << 10]);
+    let mut server = Socket::new(buffer(), buffer());
+    server.listen(PORT).unwrap();
+    let server = guest.sockets.add(server);
+    (guest, server)
+}
+
+fn ask(socket: &Path, port: u16) -> UnixStream {
+    let mut asker = UnixStream::connect(socket).unwrap();
+    asker.write_all(&dial_request(SocketAddrV4::new(GUEST, port))).unwrap();
+    asker
+}
+
+#[test]
+fn a_client_is_joined_to_the_guest_and_the_asker_hears_of_the_end() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("socket");
+    let (mut guest, server) = guest_with_a_server(&socket);
+    let host = thread::spawn(move || {
+        let (listener, port) = listen();
+        let mut client = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        let accepted = listener.accept().unwrap().0;
+        accepted.set_nonblocking(true).unwrap();
+        client.write_all(b"early").and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
+        let mut asker = ask(&socket, PORT);
+        asker.read_exact(&mut [0]).and_then(|()| hand_over(&asker, accepted)).unwrap();
+        let mut received = Vec::new();
+        client.read_to_end(&mut received).unwrap();
+        assert_eq!(asker.read(&mut [0]).unwrap(), 0);
+        received
+    });
+    guest.run_until(|sockets| sockets.get::<Socket>(server).may_send());
+    let peer = guest.sockets.get::<Socket>(server).remote_endpoint().unwrap();
+    assert_eq!((peer.addr, guest.cable.0.inbound_connections().len()), (HOST_LOOPBACK.into(), 1));
+    assert_eq!(guest.exchange(&[server], &pattern(3_000_000)), [b"early"]);
+    guest.run_until(|_| host.is_finished());
+    assert!(host.join().unwrap() == pattern(3_000_000));
+    assert!(guest.cable.0.inbound_connections().is_empty());
+}
+
+#[test]
+fn a_refusal_is_passed_on_and_so_is_an_asker_that_gives_up() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("socket");
+    let (mut guest, server) = guest_with_a_server(&socket);
+    let mut refused = ask(&socket, PORT + 1);
+    let answer = thread::spawn(move || refused.read(&mut [0]).unwrap());
+    guest.run_until(|_| answer.is_finished());
+    assert_eq!(answer.join().unwrap(), 0);
+
+    let asker = ask(&socket, PORT);
+    guest.run_until(|sockets| sockets.get::<Socket>(server).may_send());
+    drop(asker);
+    guest.run_until(|sockets| sockets.get::<Socket>(server).state() == State::Closed);
+}

@@ -1,0 +1,36 @@
+//! Measurements by turns, each with a time limit.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use slipway_tests::{Run, Sandbox};
+
+use crate::ROUNDS;
+use crate::report::{Row, Sample, Target};
+
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// Cuts the machine's power if `work` hangs, and so fails that.
+pub fn in_time<T>(home: &Sandbox, work: impl FnOnce() -> T) -> T {
+    let mut cut = home.words("slipway down --force");
+    let (_working, ended) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(TIME_LIMIT) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("A measurement has taken more than {TIME_LIMIT:?}.");
+            cut.outcome();
+        }
+    });
+    work()
+}
+
+/// `measure` gets the side, of which ours is 0, and the round.
+pub fn compare(
+    (what, unit): (&str, &str),
+    names: [&str; 2],
+    target: Target,
+    mut measure: impl FnMut(usize, usize) -> f64,
+) -> Row {
+    let rounds: Vec<_> = (0..ROUNDS).map(|round| [0, 1].map(|side| measure(side, round))).collect();
+    let [ours, peer] = [0, 1].map(|side| Sample::column(names[side], &rounds, side));
+    Row::new(what, unit, ours, peer, target)
+}
