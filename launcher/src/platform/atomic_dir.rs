@@ -34,9 +34,17 @@ impl AtomicDir {
         format!(".{}.", self.0.file_name().unwrap_or_default().display())
     }
 
-    /// The name of the one for which the directory `name` was staged.
-    pub fn owner_of(name: &str) -> Option<&str> {
-        Some(name.strip_prefix('.')?.split_once('.')?.0)
+    /// For a directory that holds nothing but such directories, none of which is being changed.
+    pub fn sweep_all_in(parent: &Path) {
+        let entries: Vec<_> = fs::read_dir(parent).into_iter().flatten().flatten().collect();
+        let kept: Vec<_> = entries.iter().flat_map(|own| fs::read_link(own.path())).collect();
+        for name in entries.iter().map(fs::DirEntry::file_name) {
+            if name.as_encoded_bytes().starts_with(b".")
+                && !kept.iter().any(|own| own.ends_with(&name))
+            {
+                let _ = fs::remove_dir_all(parent.join(name));
+            }
+        }
     }
 
     fn sync(&self, path: impl AsRef<Path>) -> io::Result<()> {
@@ -123,6 +131,10 @@ mod tests {
         let _killed = stage(&target, "half").keep();
         assert_eq!(read(), "one");
         target.commit(stage(&target, "two")).unwrap();
+        assert_eq!((read().as_str(), count()), ("two", 4));
+
+        let _killed = stage(&neighbour, "half").keep();
+        AtomicDir::sweep_all_in(root.path());
         assert_eq!((read().as_str(), count()), ("two", 4));
 
         target.take(&root.path().join("taken")).unwrap();

@@ -121,13 +121,9 @@ impl Machine {
     pub fn sweep_layers(&self) {
         if self.layers().is_filled() {
             let _ = fs::remove_file(self.raw_disk());
+            self.layers().sweep();
         }
-        self.layers().sweep();
-        for entry in fs::read_dir(self.snapshots()).into_iter().flatten().flatten() {
-            if let Some(name) = AtomicDir::owner_of(&entry.file_name().to_string_lossy()) {
-                Snapshot::at(self.snapshots().join(name)).0.sweep();
-            }
-        }
+        AtomicDir::sweep_all_in(&self.snapshots());
     }
 
     /// For a machine that is not running.
