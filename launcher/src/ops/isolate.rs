@@ -8,7 +8,6 @@ use slipway_net::EgressPolicy;
 use slipway_share::Access;
 
 use super::resolve::ResolvedConfig;
-use super::run::options::RECORDED_LIST;
 use crate::config::isolation::{self, Isolation};
 use crate::config::shares::{self, Shared};
 use crate::config::values::{IdleSleep, Line, Names, Variable};
@@ -16,6 +15,9 @@ use crate::config::{Allowed, MountRules, Settings, Several, git};
 use crate::model::error::bad_input;
 use crate::platform::paths;
 use crate::store::pins;
+
+/// Where the command line writes a [recorded](crate::RunOptions::record_egress) list, unless it is given a file.
+pub const RECORDED_LIST: &str = "slipway-egress.yaml";
 
 impl ResolvedConfig {
     pub(super) fn isolated(mut self, flags: &Settings, of_profile: Settings) -> Result<Self> {

@@ -13,7 +13,7 @@ mod guest_files;
 pub mod helper;
 pub mod image;
 mod integrations;
-mod isolate;
+pub mod isolate;
 mod lock;
 mod logs;
 mod nerdctl;

@@ -3,14 +3,18 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use slipway_vmm::disk::{self, Layer, Merge};
 
-use super::snapshot::Snapshot;
 use super::{LEAST_FREE_BYTES, Machine, free_space};
 use crate::platform::atomic_dir::AtomicDir;
+
+/// In a snapshot, a raw file of which only a restore makes a layer.
+pub(super) const DISK: &str = "data.img";
+/// In its place, the layers that the machine had. Format 1 has none.
+pub(super) const LAYERS: &str = "layers";
 
 /// Gets the disk's new files as soon as they are the machine's. Nothing may write the old ones again.
 pub type Switch<'a> = &'a dyn Fn(Vec<File>) -> Result<()>;
@@ -24,6 +28,11 @@ impl Neighbours {
         let inode = |layer: &Layer| fs::metadata(&layer.data).ok().map(|own| own.ino());
         Some(Self([inode(pair.first()?)?, inode(pair.get(1)?)?]))
     }
+}
+
+pub(super) fn disk_of_snapshot(directory: &Path) -> PathBuf {
+    let layers = directory.join(LAYERS);
+    if layers.is_dir() { layers } else { directory.join(DISK) }
 }
 
 fn links(layer: &Layer) -> u64 {
@@ -52,7 +61,7 @@ impl Machine {
     fn pairs_of_layers(&self) -> Vec<Vec<Layer>> {
         let entries = fs::read_dir(self.snapshots()).into_iter().flatten().flatten();
         let named = entries.filter(|own| own.file_type().is_ok_and(|kind| kind.is_symlink()));
-        let disks = named.map(|own| Snapshot::at(own.path()).disk()).chain([self.data_disk()]);
+        let disks = named.map(|own| disk_of_snapshot(&own.path())).chain([self.data_disk()]);
         let pairs = |layers: Vec<Layer>| layers.windows(2).map(Vec::from).collect::<Vec<_>>();
         disks.flat_map(|own| disk::layers(&own)).flat_map(pairs).collect()
     }

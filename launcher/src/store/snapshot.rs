@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use slipway_images::Progress;
 use slipway_vmm::{VmConfig, disk};
 
-use super::layers::Switch;
+use super::layers::{DISK, LAYERS, Switch, disk_of_snapshot};
 use super::{Keys, Machine, Record};
 use crate::config::values::Name;
 use crate::model::backend::{Backend, Features};
@@ -24,10 +24,6 @@ const FORMAT: u32 = 2;
 const MANIFEST: &str = "snapshot.json";
 /// It ends with its sandbox. The name of no other snapshot has a plus.
 const FORK_POINT: &str = "fork+point";
-/// A raw file, of which only a restore makes a layer.
-const DISK: &str = "data.img";
-/// In its place, the layers that the machine had. Format 1 has none.
-const LAYERS: &str = "layers";
 /// What a saved guest's memory refers to, and what it boots from should it restart.
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
@@ -180,9 +176,8 @@ impl Snapshot {
     }
 
     /// A raw file, or a directory of layers.
-    pub(super) fn disk(&self) -> PathBuf {
-        let layers = self.directory().join(LAYERS);
-        if layers.is_dir() { layers } else { self.directory().join(DISK) }
+    fn disk(&self) -> PathBuf {
+        disk_of_snapshot(self.directory())
     }
 
     /// With the layers that it shares with other disks, but without the files that it shares with the cache.

@@ -19,7 +19,7 @@ use super::sleep::Sleep;
 use crate::agent::Agent;
 use crate::platform::sockets::{BUFFER_BYTES, Peers};
 
-pub(super) const DIALS_AT_ONCE: usize = 32;
+const DIALS_AT_ONCE: usize = 32;
 /// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
 /// handshake after ten seconds, but repeat a read ten times if its connection is closed.
 pub const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);

@@ -13,7 +13,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 
-use super::forward::DIALS_AT_ONCE;
 use crate::engine::EngineApi;
 
 /// Docker's own rule leads such a packet to the container. Of ours, one keeps Docker from dropping it for
@@ -23,6 +22,8 @@ const ADD_RULES: &str = r#"ensure() { iptables -w -C "$@" 2>/dev/null || iptable
     ensure PREROUTING -t raw -i eth0 -s "$1" -j ACCEPT
     ensure POSTROUTING -t nat -s "$1" -j MASQUERADE
     echo added"#;
+/// Or the last of a burst would seem to get no answer.
+const DIALS_AT_ONCE: usize = 32;
 /// A firewall of the user's may drop the packets without a word.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_SILENCE: Duration = Duration::from_secs(30);

@@ -5,9 +5,6 @@ use std::time::Duration;
 
 use crate::model::scalar::choice;
 
-/// Where the command line writes a [recorded](RunOptions::record_egress) list, unless it is given a file.
-pub const RECORDED_LIST: &str = "slipway-egress.yaml";
-
 choice!(/// How a sandbox has the working directory: the real one, or a private copy that is made as it writes.
 Workdir, "a way to have the working directory", { Shared = "shared", Copy = "copy" });
 
