@@ -138,13 +138,15 @@ impl Container {
                     .filter(|_| features.publishes_by_nat && in_guest.is_ipv6())
                     .map(IpAddr::from),
             };
+            let is_api_server = own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some();
+            // An API server moves few bytes, and a restored cluster must not wait for a look at the firewall.
+            let is_translated =
+                features.publishes_by_proxy && protocol == Protocol::Tcp && !is_api_server;
             Published {
                 on_host: host_address(in_guest, |key| self.label(key)),
                 target: direct.map_or(usual.target, |own| (own, own_port).into()),
-                translated: self
-                    .translated(in_guest, own_port)
-                    .filter(|_| features.publishes_by_proxy && protocol == Protocol::Tcp),
-                is_slipways: own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some(),
+                translated: self.translated(in_guest, own_port).filter(|_| is_translated),
+                is_slipways: is_api_server,
                 ..usual
             }
         });
