@@ -88,6 +88,8 @@ pub struct BootConfig {
     pub data_disk_is_new: bool,
     /// The processor is emulated, at whatever depth.
     pub is_emulated: bool,
+    /// How many times as fast the host's clock runs.
+    pub clock_slowdown: u8,
     pub engine: EngineService,
     /// Each after any that it lies in.
     pub mounts: Vec<Mount>,

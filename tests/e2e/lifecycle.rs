@@ -31,11 +31,15 @@ pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
 
 /// On any backend.
 pub fn signal_the_vmm(home: &Sandbox, signal: Signal) {
-    let is_vmm = |line: &&str| {
-        line.contains(&home.mark()) && (line.contains("__vmm") || line.contains("qemu-system"))
-    };
+    signal_the_process(home, &["__vmm", "qemu-system"], signal);
+}
+
+/// That which has one of `words` in its arguments.
+fn signal_the_process(home: &Sandbox, words: &[&str], signal: Signal) {
+    let is_it =
+        |line: &&str| line.contains(&home.mark()) && words.iter().any(|word| line.contains(word));
     let processes = home.words("ps -Ao pid,args").env("COLUMNS", "9999").text();
-    let number = processes.lines().find(is_vmm).unwrap().split_whitespace().next().unwrap();
+    let number = processes.lines().find(is_it).unwrap().split_whitespace().next().unwrap();
     kill(Pid::from_raw(number.parse().unwrap()), signal).unwrap();
 }
 
@@ -189,4 +193,18 @@ pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
     let start = std::time::Instant::now();
     home.in_guest("sleep 2").text();
     assert!(start.elapsed().as_secs_f64() > 1.9 * factor);
+
+    // The date keeps up with no word from the host.
+    let script = "touch begun; until [ -e stopped ]; do sleep 0.1; done
+        before=$(date +%s); sleep 3; echo $(($(date +%s) - before))";
+    let seconds: f64 = std::thread::scope(|scope| {
+        let guest = scope.spawn(|| home.in_shared_home(script).text());
+        home.eventually("the script has begun", || home.path("begun").exists());
+        signal_the_process(home, &["__supervise"], Signal::SIGSTOP);
+        fs::write(home.path("stopped"), "").unwrap();
+        let said = guest.join();
+        signal_the_process(home, &["__supervise"], Signal::SIGCONT);
+        said.unwrap().parse().unwrap()
+    });
+    assert!(seconds >= 2.0 * factor, "{seconds}");
 }

@@ -13,8 +13,9 @@ use slipway_guest::contract::{self, Host};
 use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::clock::Clock;
 use crate::{
-    clock, disk_reserve, entropy, exec, health, host_loopback, identity, inode_limit, invalidation,
+    disk_reserve, entropy, exec, health, host_loopback, identity, inode_limit, invalidation,
     listeners, memory_limit, packages, relay, replay, tool, touch_events, usage,
 };
 
@@ -23,6 +24,7 @@ const POWER_OFF: libc::c_int = 38;
 
 struct Agent {
     config: BootConfig,
+    clock: Clock,
     ssh_agent: Option<UnixListener>,
     copies: UnixListener,
 }
@@ -45,7 +47,15 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
         });
     }
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
-    let shared = Arc::new(Agent { config, ssh_agent: ssh_agent.transpose()?, copies });
+    let clock = Clock::new(config.clock_slowdown);
+    let shared = Arc::new(Agent { config, clock, ssh_agent: ssh_agent.transpose()?, copies });
+    if shared.config.clock_slowdown > 1 {
+        let agent = Arc::clone(&shared);
+        thread::spawn(move || {
+            let Err(error) = agent.clock.keep_catching_up();
+            eprintln!("slipway-agent: cannot set the date: {error:#}");
+        });
+    }
     let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;
     let agent = Arc::clone(&shared);
     thread::spawn(move || {
@@ -136,7 +146,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
             return relay::await_client(stream, listener);
         }
         Request::AwaitCopyClient => return relay::await_client(stream, &agent.copies),
-        Request::Clock(step) => Reply::Clock(clock::advance(step)?),
+        Request::Clock(step) => Reply::Clock(agent.clock.advance(step)?),
         Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,
         Request::TakeIdentity(own) => identity::take(&own).map(|()| Reply::IdentityTaken)?,
         Request::Framed => return relay::unframe(stream, |inner| answer(inner, agent)),

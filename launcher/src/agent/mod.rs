@@ -104,7 +104,12 @@ impl Agent {
             Request::Health => tracing::trace!("asks the agent: {request:?}"),
             _ => tracing::debug!("asks the agent: {request:?}"),
         }
-        let mut stream = self.dial().await.context("the machine is not running")?;
+        let mut stream = self.dial().await.map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                anyhow!("the machine is not running")
+            }
+            _ => anyhow!(error).context("cannot reach the guest's agent"),
+        })?;
         slipway_net::enlarge_buffers(&stream);
         let hello = protocol::encode(&Hello { version: protocol::VERSION, request })?;
         stream.write_all(&hello).await.context("the guest's agent is not listening")?;

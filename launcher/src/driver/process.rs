@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
@@ -18,7 +18,7 @@ use slipway_guest::boot;
 use super::child::isolate;
 use super::commands::{self, VmCommand};
 use super::device_process::DeviceProcess;
-use crate::model::text;
+use crate::model::{console, text};
 use crate::platform::host;
 
 const MAX_LINE_BYTES: u64 = 4096;
@@ -38,7 +38,7 @@ pub enum Ending {
     Rebooted,
     /// The cause, and a hint.
     Failed(String),
-    /// It said nothing for too long, and was killed.
+    /// It showed no progress for too long, and was killed.
     Stalled,
 }
 
@@ -180,12 +180,15 @@ impl Vm {
         self.process.clone()
     }
 
-    /// Passes on each console line until the guest ends, or has been silent for `silence_limit`.
-    pub fn follow(self, silence_limit: Duration, mut on_line: impl FnMut(&str)) -> Result<Ending> {
-        let mut clues = Clues::default();
+    /// Passes on each console line until the guest ends, or has shown no progress for `stall_limit`.
+    pub fn follow(self, stall_limit: Duration, mut on_line: impl FnMut(&str)) -> Result<Ending> {
+        let (mut clues, mut last_progress) = (Clues::default(), Instant::now());
         loop {
-            match self.lines.recv_timeout(silence_limit) {
+            match self.lines.recv_timeout(stall_limit.saturating_sub(last_progress.elapsed())) {
                 Ok(line) => {
+                    if console::shows_progress(&line) {
+                        last_progress = Instant::now();
+                    }
                     clues.note(&line);
                     on_line(&line);
                     if self.process.devices.is_some() && line.contains(STALE_BREAKPOINT_OOPS) {
@@ -278,10 +281,10 @@ impl Clues {
 mod tests {
     use super::*;
 
-    fn ending_of(script: &str, silence_limit: Duration) -> Ending {
+    fn ending_of(script: &str, stall_limit: Duration) -> Ending {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Vm::begin(command, false).unwrap().follow(silence_limit, |_| {}).unwrap()
+        Vm::begin(command, false).unwrap().follow(stall_limit, |_| {}).unwrap()
     }
 
     #[test]
@@ -318,6 +321,8 @@ mod tests {
         assert_eq!(end("echo '[ 1.0] reboot: Power down'"), Ending::PoweredOff);
         assert_eq!(end("echo '[ 1.0] reboot: Restarting system'; exit 3"), Ending::Rebooted);
         assert_eq!(ending_of("exec cat", Duration::from_millis(10)), Ending::Stalled);
+        let stuck = "for _ in $(seq 500); do echo '[ 1.0] rcu: INFO: stalls'; sleep 0.02; done";
+        assert_eq!(ending_of(stuck, Duration::from_millis(500)), Ending::Stalled);
         for (script, cause) in [
             (
                 "echo '[ 1.0] Kernel panic - not syncing: out of luck'; exit 3",

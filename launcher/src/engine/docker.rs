@@ -8,6 +8,22 @@ use slipway_net::GATEWAY;
 use super::{Engine, EngineFeatures, GuestFiles};
 use crate::store::Record;
 
+/// Docker does not use CRI, whose port would appear on the host and whose timers wake an idle guest.
+/// So does the garbage collector, by default four times a second.
+const CONTAINERD_SETTINGS: &str = r#"version = 2
+disabled_plugins = [
+  "io.containerd.grpc.v1.cri",
+  "io.containerd.grpc.v1.sandbox-controllers",
+  "io.containerd.cri.v1.images",
+  "io.containerd.cri.v1.runtime",
+  "io.containerd.podsandbox.controller.v1.podsandbox",
+]
+[debug]
+level = "warn"
+[plugins."io.containerd.gc.v1.scheduler"]
+pause_threshold = 0.005
+"#;
+
 pub struct Docker;
 
 impl Engine for Docker {
@@ -41,14 +57,11 @@ impl Engine for Docker {
     }
 
     fn configuration(&self, record: &Record) -> GuestFiles {
-        // Docker does not use it, and its server's port would appear on the host.
-        let no_cri = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n\
-                      [debug]\nlevel = \"warn\"\n";
         // dockerd waits for containerd's socket by itself, so the two can start side by side.
         let overlap = "[Service]\nType=exec\n";
         vec![
             ("etc/docker/daemon.json".into(), daemon_settings(record).to_string()),
-            ("etc/containerd/config.toml".into(), no_cri.into()),
+            ("etc/containerd/config.toml".into(), CONTAINERD_SETTINGS.into()),
             ("etc/systemd/system/containerd.service.d/docker.conf".into(), overlap.into()),
         ]
     }

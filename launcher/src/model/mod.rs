@@ -1,6 +1,7 @@
 //! Plain types, which touch neither a file nor a process.
 
 pub mod backend;
+pub mod console;
 pub mod engine;
 pub mod error;
 pub mod json;

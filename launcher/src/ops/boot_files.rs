@@ -66,6 +66,7 @@ pub fn write_initramfs(
         host_loopback: record.spec.host_loopback.then_some(HOST_LOOPBACK),
         data_disk_is_new: !record.has_booted,
         is_emulated: features.is_emulated,
+        clock_slowdown: record.clock_slowdown.0,
         engine: engine::of(record.spec.engine).service(),
         mounts: record.all_shares().map(|shares| shares.guest_mounts(features)).concat(),
         sharing_command: machine.command("restart --mount"),

@@ -4,13 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 
 use super::Machine;
+use crate::model::console::shows_progress;
 use crate::model::text;
 
 const LINES_IN_AN_ERROR: usize = 20;
 /// The end of the log in which progress is sought.
 const RECENT_BYTES: u64 = 64 << 10;
-/// A kernel with a stuck processor repeats such lines for ever.
-const STALL_REPORT: &str = "] rcu: ";
 
 /// Grows with each line that shows progress.
 pub fn progress(machine: &Machine) -> u64 {
@@ -23,7 +22,7 @@ fn length_before_stall_reports(mut log: impl Read + Seek) -> io::Result<u64> {
     log.seek(SeekFrom::Start(start))?;
     log.read_to_end(&mut recent)?;
     let lines = recent.split_inclusive(|byte| *byte == b'\n').rev();
-    let reports = lines.take_while(|line| String::from_utf8_lossy(line).contains(STALL_REPORT));
+    let reports = lines.take_while(|line| !shows_progress(&String::from_utf8_lossy(line)));
     Ok(start + (recent.len() - reports.map(<[u8]>::len).sum::<usize>()) as u64)
 }
 

@@ -137,7 +137,7 @@ impl Sleeper {
         if self.features().needs_reseeding {
             agent.reseed().await?;
         }
-        self.clock.set().await
+        self.clock.set().await.map(drop)
     }
 
     /// For a guest that runs again. Lets the clients in.

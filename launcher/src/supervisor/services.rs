@@ -166,7 +166,7 @@ pub fn start(
     tokio::spawn(stop_when_unreachable(machine.clone(), stop));
     let time_zone = host::time_zone().filter(|_| launch.saved.is_none());
     tokio::spawn(sync::keep_time_zone(Agent::of(machine), time_zone));
-    tokio::spawn(clock.keep(record.clock_slowdown));
+    tokio::spawn(clock.keep());
     tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
         tokio::spawn(sync::replay_changes(Agent::of(machine), share.clone()));

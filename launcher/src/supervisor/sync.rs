@@ -14,12 +14,11 @@ use tokio::sync::{Mutex, Semaphore};
 use super::forward;
 use super::retry::{FailureLog, forever};
 use crate::agent::{Agent, Input};
-use crate::model::backend::Slowdown;
 use crate::platform::host;
 
 const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
-/// A slowed clock falls behind all the time, and tokens and certificates go by the date.
-const SLOWED_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
+/// A clock that was wrong may keep drifting.
+const DRIFTING_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 /// In microseconds. A smaller error is not worth a jump.
 const CLOCK_TOLERANCE: i64 = 100_000;
 const MAX_SSH_AGENT_CLIENTS: usize = 64;
@@ -42,23 +41,24 @@ impl Clock {
         Self { agent: agent.into(), has_been_read: false.into() }
     }
 
-    pub async fn set(&self) -> Result<()> {
+    /// Returns whether it was wrong.
+    pub async fn set(&self) -> Result<bool> {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let agent = self.agent.lock().await;
         let error = clock_error(now(), agent.clock(0).await?, now());
         self.has_been_read.store(true, Ordering::Relaxed);
-        if error.saturating_abs() > CLOCK_TOLERANCE {
+        let is_wrong = error.saturating_abs() > CLOCK_TOLERANCE;
+        if is_wrong {
             agent.clock(error).await?;
         }
-        Ok(())
+        Ok(is_wrong)
     }
 
-    pub async fn keep(self: Arc<Self>, slowdown: Slowdown) {
-        let interval =
-            if slowdown == Slowdown::NONE { CLOCK_INTERVAL } else { SLOWED_CLOCK_INTERVAL };
+    pub async fn keep(self: Arc<Self>) {
         forever("set the guest's clock", || async {
             loop {
-                self.set().await?;
+                let interval =
+                    if self.set().await? { DRIFTING_CLOCK_INTERVAL } else { CLOCK_INTERVAL };
                 tokio::time::sleep(interval).await;
             }
         })
