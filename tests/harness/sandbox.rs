@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -108,14 +108,21 @@ impl Sandbox {
         this
     }
 
+    /// With `program` as its `slipway`.
+    pub fn with_program(self, program: &Path) -> Self {
+        symlink(program, self.links.path().join("slipway")).expect("a link");
+        self
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.path().join(name)
     }
 
     /// The first word is the program. It sees none of the real user's settings.
     pub fn command(&self, argv: &[&str]) -> Command {
+        let (links, programs) = (self.links.path().display(), self.programs.display());
         let search_path =
-            format!("{}:{}", self.programs.display(), std::env::var("PATH").unwrap_or_default());
+            format!("{links}:{programs}:{}", std::env::var("PATH").unwrap_or_default());
         let mut command = Command::new(argv[0]);
         command.args(&argv[1..]).current_dir(&self.home).env_clear().env("PATH", search_path);
         command.env("HOME", self.home.path()).env("SLIPWAY_CACHE", &self.cache);

@@ -1,6 +1,6 @@
 //! What is done only once: a host's first `up`, and a new machine's cluster.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs};
 
@@ -18,41 +18,33 @@ const MEMORY: &str = "4G";
 /// Fails a command that hangs.
 const IN_TIME: &str = "timeout 3600";
 
-fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let start = Instant::now();
-    work().map(|()| start.elapsed().as_secs_f64())
+pub fn earlier_release() -> Result<PathBuf> {
+    let program = env::var_os(RELEASE_VARIABLE).with_context(|| {
+        format!("set {RELEASE_VARIABLE} to the `slipway` of the release to compare with")
+    })?;
+    fs::canonicalize(program).with_context(|| format!("{RELEASE_VARIABLE} names no program"))
 }
 
-/// Runs `script` in a new home whose cache has only downloads. `$0` is the program.
+/// Runs `script` in a new home whose cache has only downloads.
 fn first_up(kit: &Kit, cache: &Path, program: &Path, script: &str) -> Result<f64> {
     let images = cache.join("images");
     if images.exists() {
         fs::remove_dir_all(images)?;
     }
-    let home = Sandbox::new(kit);
-    let run = |script: &str| {
-        let mut command = home.shell(script);
-        command.arg(program).env("SLIPWAY_CACHE", cache).env("KIT", &kit.directory).text();
-    };
-    let taken = seconds(|| {
-        run(&format!("{script}\n{IN_TIME} \"$0\" up --cpus {}", cpus()));
-        Ok(())
-    });
-    let has_answered = home.ping_docker();
-    run("\"$0\" delete --force");
-    ensure!(has_answered, "docker does not answer after the first `up` of {}", program.display());
-    taken
+    let home = Sandbox::new(kit).with_program(program);
+    let mut up = home.shell(&format!("{script}\n{IN_TIME} slipway up --cpus {}", cpus()));
+    let start = Instant::now();
+    up.env("SLIPWAY_CACHE", cache).env("KIT", &kit.directory).text();
+    ensure!(home.ping_docker(), "docker does not answer after the `up` of {}", program.display());
+    Ok(start.elapsed().as_secs_f64())
 }
 
 pub fn up_beside_a_release(kit: &Kit) -> Result<Vec<Row>> {
-    let earlier = env::var_os(RELEASE_VARIABLE).with_context(|| {
-        format!("set {RELEASE_VARIABLE} to the `slipway` of the release to compare with")
-    })?;
-    let (ours, earlier) = (kit.program("slipway"), fs::canonicalize(earlier)?);
+    let (ours, earlier) = (kit.program("slipway"), earlier_release()?);
     let cache = Kit::cached("first-up", |_| Ok(()))?;
     Sandbox::new(kit).words("slipway image export").arg(kit.directory.join("guest.tar.zst")).text();
     // What a release's program does once it has fetched that file.
-    let import = r#""$0" image import "$KIT/guest.tar.zst""#;
+    let import = r#"slipway image import "$KIT/guest.tar.zst""#;
     let mut rounds: Vec<[f64; 3]> = Vec::new();
     // The first round makes the downloads.
     for round in 0..=ROUNDS {
@@ -80,10 +72,9 @@ pub fn cluster_beside_stock(kit: &Kit) -> Result<Vec<Row>> {
     let mut rounds: Vec<[f64; 2]> = Vec::new();
     for round in 1..=ROUNDS {
         let flags = format!("--cpus {} --memory {MEMORY} --node-image assembled", cpus());
-        let ours = seconds(|| {
-            home.words(&format!("{IN_TIME} slipway up --kubernetes {flags}")).text();
-            Ok(())
-        })?;
+        let start = Instant::now();
+        home.words(&format!("{IN_TIME} slipway up --kubernetes {flags}")).text();
+        let ours = start.elapsed().as_secs_f64();
         home.words("slipway delete --force").text();
 
         stock::prepare(kit)?;

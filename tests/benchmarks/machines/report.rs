@@ -95,7 +95,7 @@ impl Row {
         })
     }
 
-    pub fn verdict(&self) -> String {
+    fn verdict(&self) -> String {
         let Some((peer, target)) = &self.peer else { return String::new() };
         let ratio = rounded(self.ours.median / peer.median);
         let (side, limit) = match target {
@@ -154,7 +154,7 @@ impl Report {
 
     pub fn caption(&self) -> String {
         let hosts: BTreeSet<String> = self.parts.iter().map(Measured::host).collect();
-        format!("{} Medians, with the range.", Vec::from_iter(hosts).join(" "))
+        Vec::from_iter(hosts).join(" ")
     }
 
     /// With one line for each row.

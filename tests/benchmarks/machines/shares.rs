@@ -10,7 +10,7 @@ use slipway_tests::{Kit, Run, Sandbox, extract};
 use crate::peers::Peers;
 use crate::report::{Row, Sample, Target};
 use crate::turns::{compare, in_time};
-use crate::{ROUNDS, usage};
+use crate::{ROUNDS, first, usage};
 
 const FILES: usize = 20_000;
 const DATA_MIB: usize = 512;
@@ -105,30 +105,27 @@ pub fn files(kit: &Kit) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// The peer has a watch on each directory, so that every change is repeated in the guest.
 pub fn burst(kit: &Kit) -> Result<Vec<Row>> {
-    let home = Sandbox::new(kit);
-    home.words("slipway up --cpus 1").text();
-    let names = ["nothing watches", "all is watched"];
+    let homes = [Sandbox::new(kit), Sandbox::new(kit).with_program(&first::earlier_release()?)];
+    for home in &homes {
+        home.words("timeout 3600 slipway up --cpus 1").text();
+    }
+    let names = ["Slipway", "the earlier release"];
     let what = ("Idle again after 30,000 writes of the host", "s");
     Ok(vec![compare(what, names, Target::AtMost(0.1), |side, round| {
-        let directory = format!("{round}-{side}");
-        let watch = ["", "; systemd-run -d -u watch -p StandardOutput=null /tmp/probe watch"][side];
-        home.in_shared_home(&format!(
-            "cp probe /tmp; mkdir {directory}; cd {directory}{watch}; sleep 1"
-        ))
-        .text();
+        let home = &homes[side];
+        // The host reports changes only in a directory that the guest knows.
+        home.in_shared_home(&format!("mkdir {round}; sleep 1")).text();
         let start = Instant::now();
         for number in 0..BURST {
-            fs::write(home.path(&format!("{directory}/{number}")), "x").expect("room for a file");
+            fs::write(home.path(&format!("{round}/{number}")), "x").expect("room for a file");
         }
         let mut busy_until = start.elapsed();
-        in_time(&home, || {
-            while usage::cpu_percent(&home, Duration::from_millis(500)) > IDLE_PERCENT {
+        in_time(home, || {
+            while usage::cpu_percent(home, Duration::from_millis(500)) > IDLE_PERCENT {
                 busy_until = start.elapsed();
             }
         });
-        home.in_guest("systemctl stop watch || :").text();
         busy_until.as_secs_f64()
     })])
 }
