@@ -26,6 +26,8 @@ pub fn a_share_behaves_like_a_disk(rig: &Rig) {
     let file = fs::metadata(home.path("disk/closed/file")).unwrap();
     let user = nix::unistd::getuid();
     assert_eq!((file.uid(), file.mode() & 0o7777), (user.as_raw(), 0o500));
+    let read_ahead = "cat /sys/class/bdi/$(stat -c %Hd:%Ld .)/read_ahead_kb";
+    assert_eq!(home.in_shared_home(read_ahead).text(), "1024");
     home.in_shared_home("touch .local/share/slipway/machines/default/machine.json")
         .fails(1, &["Read-only"]);
 }

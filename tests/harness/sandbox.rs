@@ -99,19 +99,23 @@ pub fn seed() -> Option<u64> {
 impl Sandbox {
     pub fn new(kit: &Kit) -> Self {
         // Every path that Slipway writes must survive these characters, and a socket's this length.
-        let prefix = "it's $5 at José's café on the long Königsallee,";
+        Self::named(kit, "it's $5 at José's café on the long Königsallee,")
+    }
+
+    /// With `program` as its `slipway`, and a path that is short enough for any release.
+    pub fn with_program(kit: &Kit, program: &Path) -> Self {
+        let this = Self::named(kit, "home,");
+        symlink(program, this.links.path().join("slipway")).expect("a link");
+        this
+    }
+
+    fn named(kit: &Kit, prefix: &str) -> Self {
         let home =
             tempfile::Builder::new().prefix(prefix).tempdir().expect("a temporary directory");
         let links = tempfile::tempdir().expect("a temporary directory");
         let this = Self { home, links, programs: kit.directory.join("bin"), cache: kit.cache() };
         symlink(this.machine_file(""), this.links.path().join("machine")).expect("a link");
         this
-    }
-
-    /// With `program` as its `slipway`.
-    pub fn with_program(self, program: &Path) -> Self {
-        symlink(program, self.links.path().join("slipway")).expect("a link");
-        self
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

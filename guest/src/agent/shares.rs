@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
+use nix::sys::stat::{major, minor};
 use slipway_guest::binds::COPIED;
 use slipway_guest::boot::{DATA_DISK, Mount, SHARES};
 
@@ -40,6 +41,14 @@ fn attach_copy(source: &Path, target: &str) -> Result<()> {
     attach("copy", target, "overlay", MsFlags::MS_NODEV, &layers)
 }
 
+/// Linux reads only 128 KiB ahead on FUSE, and each request is a round trip to the host.
+fn raise_read_ahead(share: &str) -> std::io::Result<()> {
+    // This waits for the answer to `FUSE_INIT`, which would lower it again.
+    let device = fs::metadata(share)?.dev();
+    let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", major(device), minor(device));
+    fs::write(setting, "1024")
+}
+
 /// Each share is also mounted whole and writable, so that changes can be repeated anywhere in it.
 pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(SHARES)?;
@@ -54,6 +63,9 @@ pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
         let share = || {
             if !Path::new(&whole).exists() {
                 attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;
+                if let Err(error) = raise_read_ahead(&whole) {
+                    println!("slipway-agent: cannot raise the read-ahead of {target}: {error}");
+                }
             }
             let source = Path::new(&whole).join(source);
             if is_copied {

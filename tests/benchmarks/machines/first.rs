@@ -31,7 +31,7 @@ fn first_up(kit: &Kit, cache: &Path, program: &Path, script: &str) -> Result<f64
     if images.exists() {
         fs::remove_dir_all(images)?;
     }
-    let home = Sandbox::new(kit).with_program(program);
+    let home = Sandbox::with_program(kit, program);
     let mut up = home.shell(&format!("{script}\n{IN_TIME} slipway up --cpus {}", cpus()));
     let start = Instant::now();
     up.env("SLIPWAY_CACHE", cache).env("KIT", &kit.directory).text();

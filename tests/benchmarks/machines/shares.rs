@@ -106,7 +106,7 @@ pub fn files(kit: &Kit) -> Result<Vec<Row>> {
 }
 
 pub fn burst(kit: &Kit) -> Result<Vec<Row>> {
-    let homes = [Sandbox::new(kit), Sandbox::new(kit).with_program(&first::earlier_release()?)];
+    let homes = [Sandbox::new(kit), Sandbox::with_program(kit, &first::earlier_release()?)];
     for home in &homes {
         home.words("timeout 3600 slipway up --cpus 1").text();
     }

@@ -79,7 +79,7 @@ fn slipway(kit: &Kit, initramfs: &str) -> Command {
     let config = json!({
         "cpus": 1, "memory_bytes": MEMORY_MIB << 20, "kernel": "vmlinux", "initramfs": initramfs, "command_line": COMMAND_LINE,
         "disks": [{ "path": "first.img", "read_only": true }, { "path": "second.img", "read_only": false }],
-        "network": { "name_servers": [] }, "vsock": { "socket": "agent.sock", "guest_port": 1024 },
+        "network": slipway_net::Config::default(), "vsock": { "socket": "agent.sock", "guest_port": 1024 },
     });
     let mut command = Command::new(kit.program("slipway"));
     command.args(["__vmm", &config.to_string()]);

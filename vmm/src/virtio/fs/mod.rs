@@ -16,9 +16,9 @@ use super::queue::Chain;
 use super::{Description, Device, Queue};
 
 const TAG_BYTES: usize = 36;
-/// A program's next request mostly comes this soon after the answer to its last. Waiting for it
-/// awake spares the guest a doorbell, and this thread a sleep.
-const VIGIL: Duration = Duration::from_micros(200);
+/// A program's next request mostly comes this soon after the answer to its last. Polling for it
+/// spares the guest a doorbell, and this thread a sleep.
+const POLLING_TIME: Duration = Duration::from_micros(200);
 /// Then the device's other work gets a turn.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 
@@ -44,8 +44,8 @@ pub struct Fs {
     transfers: Transfers,
     waiting: Vec<Waiting>,
     last_retry: Instant,
-    /// With one CPU, the guest could not run while this thread waits awake.
-    keeps_vigil: bool,
+    /// With one CPU, the guest could not run while this thread polls.
+    polls: bool,
 }
 
 impl Fs {
@@ -58,7 +58,7 @@ impl Fs {
             transfers: Transfers::default(),
             waiting: Vec::new(),
             last_retry: Instant::now(),
-            keeps_vigil: std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
+            polls: std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
         })
     }
 
@@ -139,7 +139,7 @@ impl Device for Fs {
                 break;
             }
             let answered = Instant::now();
-            while self.keeps_vigil && requests.is_empty() && answered.elapsed() < VIGIL {
+            while self.polls && requests.is_empty() && answered.elapsed() < POLLING_TIME {
                 std::thread::yield_now();
                 self.transfers.collect(requests);
                 requests.announce();
