@@ -15,6 +15,7 @@ use slipway_images::Silent;
 use slipway_images::cpio::Initramfs;
 use slipway_images::kernel::Kernel;
 use slipway_tests::Kit;
+use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use crate::ROUNDS;
 use crate::report::{Row, Sample, Target};
@@ -76,13 +77,21 @@ pub fn prepare(kit: &Kit) -> Result<()> {
 }
 
 fn slipway(kit: &Kit, initramfs: &str) -> Command {
-    let config = json!({
-        "cpus": 1, "memory_bytes": MEMORY_MIB << 20, "kernel": "vmlinux", "initramfs": initramfs, "command_line": COMMAND_LINE,
-        "disks": [{ "path": "first.img", "read_only": true }, { "path": "second.img", "read_only": false }],
-        "network": slipway_net::Config::default(), "vsock": { "socket": "agent.sock", "guest_port": 1024 },
-    });
+    let disk = |path: &str, read_only| Disk { path: path.into(), read_only };
+    let config = VmConfig {
+        cpus: 1,
+        memory_bytes: MEMORY_MIB << 20,
+        kernel: "vmlinux".into(),
+        initramfs: initramfs.into(),
+        command_line: COMMAND_LINE.into(),
+        disks: vec![disk("first.img", true), disk("second.img", false)],
+        network: Some(slipway_net::Config::default()),
+        vsock: Some(Vsock { socket: "agent.sock".into(), guest_port: 1024 }),
+        shares: Vec::new(),
+        save_directory: None,
+    };
     let mut command = Command::new(kit.program("slipway"));
-    command.args(["__vmm", &config.to_string()]);
+    command.args(["__vmm", &json!(config).to_string()]);
     command
 }
 
