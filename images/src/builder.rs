@@ -35,6 +35,13 @@ pub struct BuilderJob {
     pub memory_bytes: u64,
 }
 
+impl BuilderJob {
+    /// Makes the second disk, all zeroes.
+    pub fn clear_output(&self) -> std::io::Result<()> {
+        File::create(&self.output)?.set_len(OUTPUT_DISK_BYTES)
+    }
+}
+
 /// Runs builder machines on whatever the host offers.
 pub trait BuilderVm {
     /// Returns when the machine has stopped, having passed on each line of its console.
@@ -96,7 +103,7 @@ impl Installation<'_> {
         kernel.write(&job.kernel)?;
         write_initramfs(&job.initramfs, &packages, &kernel)?;
         self.write_input(&job.input, &packages, &kernel, progress)?;
-        File::create(output)?.set_len(OUTPUT_DISK_BYTES)?;
+        job.clear_output()?;
         // The packages and the installed system are both held in memory.
         job.memory_bytes =
             (2 * fs::metadata(&job.input)?.len() + (512 << 20)).next_multiple_of(256 << 20);

@@ -29,6 +29,14 @@ struct Agent {
     copies: UnixListener,
 }
 
+/// The agent goes on without a task that has failed.
+fn in_the_background(task: impl FnOnce() -> Result<Infallible> + Send + 'static) {
+    thread::spawn(move || {
+        let Err(error) = task();
+        eprintln!("slipway-agent: {error:#}");
+    });
+}
+
 pub fn run(config: BootConfig) -> Result<Infallible> {
     let ssh_agent = config.forwards_ssh_agent.then(|| relay::listen_for_everyone(SSH_AGENT_SOCKET));
     let _links =
@@ -36,25 +44,16 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
             eprintln!("slipway-agent: cannot lead the loopback to the host's: {error}")
         });
     let slice = config.engine.containers_cgroup();
-    thread::spawn(move || {
-        let Err(error) = memory_limit::follow(slice.as_ref());
-        eprintln!("slipway-agent: {error:#}");
-    });
+    in_the_background(move || memory_limit::follow(slice.as_ref()));
     if let Some(limit) = config.max_cached_files.filter(|_| !config.mounts.is_empty()) {
-        thread::spawn(move || {
-            let Err(error) = inode_limit::follow(limit);
-            eprintln!("slipway-agent: {error:#}");
-        });
+        in_the_background(move || inode_limit::follow(limit));
     }
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let clock = Clock::new(config.clock_slowdown);
     let shared = Arc::new(Agent { config, clock, ssh_agent: ssh_agent.transpose()?, copies });
     if shared.config.clock_slowdown > 1 {
         let agent = Arc::clone(&shared);
-        thread::spawn(move || {
-            let Err(error) = agent.clock.keep_catching_up();
-            eprintln!("slipway-agent: cannot set the date: {error:#}");
-        });
+        in_the_background(move || agent.clock.keep_catching_up().context("cannot set the date"));
     }
     let runtimes = relay::listen_for_everyone(invalidation::SOCKET)?;
     let agent = Arc::clone(&shared);

@@ -24,8 +24,14 @@ pub struct Builder<'a> {
 
 impl BuilderVm for Builder<'_> {
     fn run(&self, job: &BuilderJob, on_line: &mut dyn FnMut(&str)) -> Result<()> {
+        self.run_with(2, job, on_line)
+    }
+}
+
+impl Builder<'_> {
+    fn run_with(&self, cpus: u8, job: &BuilderJob, on_line: &mut dyn FnMut(&str)) -> Result<()> {
         let config = VmConfig {
-            cpus: 2,
+            cpus,
             memory_bytes: job.memory_bytes,
             kernel: job.kernel.clone(),
             initramfs: job.initramfs.clone(),
@@ -54,6 +60,12 @@ impl BuilderVm for Builder<'_> {
         let cause = match ending {
             Ending::PoweredOff | Ending::Rebooted => return Ok(()),
             Ending::Failed(cause) => cause,
+            // The race needs two processors.
+            Ending::EmulatorRace if cpus > 1 => {
+                job.clear_output()?;
+                return self.run_with(1, job, on_line);
+            }
+            Ending::EmulatorRace => "its kernel has crashed".into(),
             Ending::Stalled => format!("it {}", timer.complaint()),
         };
         bail!(

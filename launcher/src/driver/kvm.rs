@@ -45,7 +45,7 @@ impl Driver for Kvm {
         let mut command = std::process::Command::new(&launch.helper);
         command.arg0("slipway").arg(super::VMM_ARGUMENT);
         command.arg(serde_json::to_string(&launch.config)?).args(&launch.saved);
-        Vm::spawn(command).context("cannot start the VMM")
+        Vm::spawn(command, launch.backend).context("cannot start the VMM")
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -59,7 +59,7 @@ pub fn run_guest(config: &str, saved: Option<&Path>) -> Result<ExitCode> {
     use slipway_vmm::{Exit, Machine};
 
     use super::commands::{Inbox, VmCommand};
-    use super::process::REBOOT_STATUS;
+    use super::ending::REBOOT_STATUS;
 
     let _ = nix::sys::prctl::set_name(c"slipway-vmm");
     let config = serde_json::from_str(config)?;

@@ -6,6 +6,7 @@ mod clock;
 mod commands;
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod device_process;
+mod ending;
 mod kvm;
 mod process;
 mod qemu;
@@ -25,9 +26,10 @@ pub use slipway_vz::Options as MacOptions;
 
 pub use self::builder::Builder;
 pub use self::commands::{Stopped, VmCommand};
+pub use self::ending::{EMULATOR_RACE, Ending};
 #[cfg(target_os = "linux")]
 use self::kvm::run_guest;
-pub use self::process::{EMULATOR_RACE, Ending, Handle, Vm};
+pub use self::process::{Handle, Vm};
 pub use self::select::{Selection, select};
 #[cfg(target_os = "macos")]
 use self::vz::run_guest;

@@ -4,7 +4,6 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,43 +12,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use slipway_guest::boot;
 
 use super::child::isolate;
 use super::commands::{self, VmCommand};
 use super::device_process::DeviceProcess;
+use super::ending::{Clues, Ending};
+use crate::model::backend::Backend;
 use crate::model::{console, text};
 use crate::platform::host;
 
 const MAX_LINE_BYTES: u64 = 4096;
 const POWER_CUT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How our own VMM exits when the guest has reset.
-pub(super) const REBOOT_STATUS: u8 = 3;
-/// While Linux patches its own code, another of QEMU's processors may go on running the breakpoint
-/// that stood there for a moment. The kernel then panics or hangs.
-const STALE_BREAKPOINT_OOPS: &str = " int3: 0000 [#1]";
-pub const EMULATOR_RACE: &str =
-    "QEMU has run stale code of the guest's kernel, which is a rare fault of its emulator";
-
-/// Why a guest is no longer running.
-#[derive(Debug, PartialEq)]
-pub enum Ending {
-    PoweredOff,
-    Rebooted,
-    /// The cause, and a hint.
-    Failed(String),
-    /// It showed no progress for too long, and was killed.
-    Stalled,
-}
-
 /// Controls a guest. It holds the process itself, so it cannot hit another with the same number.
 #[derive(Clone)]
 pub struct Handle {
     child: Arc<Mutex<Child>>,
     /// The VMM's standard input.
     line: Arc<UnixStream>,
-    /// The guest then runs in a process of the system's, which a reset or a panic does not end.
-    is_apples: bool,
+    backend: Backend,
     /// Our devices, if the VMM is QEMU.
     devices: Option<DeviceProcess>,
     /// Carries out the commands, if the VMM takes none on its input. It goes when the VMM does.
@@ -75,7 +55,7 @@ impl Handle {
 
     pub fn kill(&self) {
         // Apple's process would hold on to the disks for a while after the VMM's death.
-        if self.is_apples {
+        if self.backend == Backend::Vz {
             let _ = self.line.set_read_timeout(Some(POWER_CUT_TIMEOUT));
             let _ = self.line.shutdown(Shutdown::Write).and_then(|()| (&*self.line).read(&mut [0]));
         }
@@ -126,23 +106,14 @@ pub struct Vm {
 }
 
 impl Vm {
-    #[cfg(target_os = "linux")]
-    pub(super) fn spawn(command: Command) -> io::Result<Self> {
-        Self::begin(command, false)
-    }
-
-    pub(super) fn spawn_apples(command: Command) -> io::Result<Self> {
-        Self::begin(command, true)
-    }
-
-    fn begin(mut command: Command, is_apples: bool) -> io::Result<Self> {
+    pub(super) fn spawn(mut command: Command, backend: Backend) -> io::Result<Self> {
         let (output, writer) = io::pipe()?;
         let (line, input) = UnixStream::pair()?;
         isolate(command.stdin(OwnedFd::from(input)).stdout(writer.try_clone()?).stderr(writer));
         let process = Handle {
             child: Arc::new(Mutex::new(command.spawn()?)),
             line: line.into(),
-            is_apples,
+            backend,
             devices: None,
             controller: Arc::default(),
         };
@@ -191,13 +162,8 @@ impl Vm {
                     }
                     clues.note(&line);
                     on_line(&line);
-                    if self.process.devices.is_some() && line.contains(STALE_BREAKPOINT_OOPS) {
-                        return Ok(Ending::Failed(format!(
-                            "{EMULATOR_RACE}; run `slipway up` to start it again. With `cpus: 1` it cannot happen"
-                        )));
-                    }
-                    if self.process.is_apples && clues.has_heard_last_words() {
-                        return Ok(clues.failure.map_or(Ending::Rebooted, Ending::Failed));
+                    if let Some(ending) = clues.ending_before_the_vmms(self.process.backend) {
+                        return Ok(ending);
                     }
                 }
                 Err(RecvTimeoutError::Timeout) => return Ok(Ending::Stalled),
@@ -222,61 +188,6 @@ impl Drop for Vm {
     }
 }
 
-/// What the console has said about the end. To a VMM, a panic looks like any other reset.
-#[derive(Default)]
-struct Clues {
-    failure: Option<String>,
-    announced_restart: bool,
-    last_line: String,
-}
-
-impl Clues {
-    fn note(&mut self, line: &str) {
-        if let Some((_, reason)) = line.split_once("Kernel panic - not syncing: ") {
-            self.failure.get_or_insert_with(|| {
-                format!(
-                    "the guest's kernel panicked: {reason}. If it ran out of memory, raise \
-                     `memory`; then run `slipway up`"
-                )
-            });
-        } else if let Some(reason) = line.strip_prefix(boot::FATAL) {
-            self.failure = Some(format!("the guest cannot boot: {reason}"));
-        }
-        self.announced_restart |= line.ends_with("reboot: Restarting system");
-        line.clone_into(&mut self.last_line);
-    }
-
-    fn has_heard_last_words(&self) -> bool {
-        self.announced_restart || self.last_line.contains("---[ end Kernel panic")
-    }
-
-    fn ending(self, status: ExitStatus, host_ran_out_of_memory: bool) -> Ending {
-        let guest_ended_it = status.success() || status.code() == Some(REBOOT_STATUS.into());
-        match self.failure {
-            Some(failure) => Ending::Failed(failure),
-            None if guest_ended_it && self.announced_restart => Ending::Rebooted,
-            None if status.success() => Ending::PoweredOff,
-            None if guest_ended_it => Ending::Failed(
-                "the guest's CPU reset itself; run `slipway up` to start it again".into(),
-            ),
-            None if status.code().is_none() => Ending::Failed(match status.signal() {
-                Some(libc::SIGKILL) if host_ran_out_of_memory => "the host ran out of memory, and \
-                    killed the VMM; lower `memory` or end other programs, then run `slipway up`"
-                    .into(),
-                Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => format!(
-                    "the VMM was killed by another program ({status}); run `slipway up` to start \
-                     it again"
-                ),
-                _ => format!(
-                    "the VMM crashed ({status}), which is a fault of its own; run `slipway up` to \
-                     start it again, and report it with the output of `slipway doctor`"
-                ),
-            }),
-            None => Ending::Failed(format!("the VMM failed: {}", self.last_line)),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -284,7 +195,7 @@ mod tests {
     fn ending_of(script: &str, stall_limit: Duration) -> Ending {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Vm::begin(command, false).unwrap().follow(stall_limit, |_| {}).unwrap()
+        Vm::spawn(command, Backend::Kvm).unwrap().follow(stall_limit, |_| {}).unwrap()
     }
 
     #[test]
@@ -295,7 +206,8 @@ mod tests {
             command
                 .args(["-c", r#"echo "$0"; cat; touch stopped"#, last_words])
                 .current_dir(&directory);
-            let ending = Vm::spawn_apples(command).unwrap().follow(Duration::MAX, |_| {}).unwrap();
+            let ending =
+                Vm::spawn(command, Backend::Vz).unwrap().follow(Duration::MAX, |_| {}).unwrap();
             std::fs::remove_file(directory.path().join("stopped")).unwrap();
             ending
         };
@@ -303,16 +215,6 @@ mod tests {
         let panic =
             end("Kernel panic - not syncing: woe\n---[ end Kernel panic - not syncing: woe ]---");
         assert!(matches!(panic, Ending::Failed(text) if text.contains("panicked: woe.")));
-    }
-
-    #[test]
-    fn memory_is_blamed_only_for_a_kill_while_the_host_lacked_it() {
-        let blames_memory = |(signal, ran_out)| {
-            let ending = Clues::default().ending(ExitStatus::from_raw(signal), ran_out);
-            matches!(ending, Ending::Failed(text) if text.contains("memory"))
-        };
-        let cases = [(libc::SIGKILL, true), (libc::SIGKILL, false), (libc::SIGSEGV, true)];
-        assert_eq!(cases.map(blames_memory), [true, false, false]);
     }
 
     #[test]

@@ -71,7 +71,8 @@ impl Driver for Vz {
     fn start(&self, launch: &Launch) -> Result<Vm> {
         let mut command = Command::new(&launch.helper);
         command.arg(VMM_ARGUMENT).arg(launch.details.to_string()).args(&launch.saved);
-        Vm::spawn_apples(command).with_context(|| format!("cannot run {}", launch.helper.display()))
+        Vm::spawn(command, launch.backend)
+            .with_context(|| format!("cannot run {}", launch.helper.display()))
     }
 }
 

@@ -154,6 +154,10 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
             Ending::Rebooted => sleeper.clock.has_been_read.store(false, Ordering::Relaxed),
             Ending::PoweredOff | Ending::Stalled => return Ok(()),
             Ending::Failed(cause) => bail!(console::explain(machine, &cause)),
+            Ending::EmulatorRace => {
+                let hint = "run `slipway up` to start it again. With `cpus: 1` it cannot happen";
+                bail!(console::explain(machine, &format!("{}; {hint}", driver::EMULATOR_RACE)))
+            }
         }
     }
 }

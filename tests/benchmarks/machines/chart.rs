@@ -23,9 +23,8 @@ fn place(factor: f64) -> f64 {
 
 /// How many times better ours is, and how many times it should be.
 fn factors(row: &Row) -> Option<[f64; 2]> {
-    let (peer, target) = row.peer.as_ref()?;
-    let ratio = row.ours.median / peer.median;
-    match *target {
+    let (ratio, target) = row.ratio()?;
+    match target {
         Target::AtLeast(limit) => Some([ratio, limit]),
         Target::AtMost(limit) => Some([ratio, limit].map(f64::recip)),
         Target::None => None,

@@ -11,12 +11,11 @@ use crate::ROUNDS;
 use crate::machines::cpus;
 use crate::report::{Row, Sample, Target};
 use crate::stock::{self, Stock};
+use crate::turns::IN_TIME;
 
 /// Names the `slipway` of an earlier release.
 const RELEASE_VARIABLE: &str = "SLIPWAY_TEST_RELEASE";
 const MEMORY: &str = "4G";
-/// Fails a command that hangs.
-const IN_TIME: &str = "timeout 3600";
 
 pub fn earlier_release() -> Result<PathBuf> {
     let program = env::var_os(RELEASE_VARIABLE).with_context(|| {

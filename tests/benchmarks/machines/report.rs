@@ -87,17 +87,22 @@ impl Row {
         Self { measure: measure.into(), unit: unit.into(), ours, peer: Some((peer, target)) }
     }
 
+    /// Of our median to the peer's, with the target for that.
+    pub fn ratio(&self) -> Option<(f64, Target)> {
+        self.peer.as_ref().map(|(peer, target)| (self.ours.median / peer.median, *target))
+    }
+
     pub fn reaches_its_target(&self) -> bool {
-        self.peer.as_ref().is_none_or(|(peer, target)| match *target {
-            Target::AtMost(limit) => self.ours.median <= limit * peer.median,
-            Target::AtLeast(limit) => self.ours.median >= limit * peer.median,
+        self.ratio().is_none_or(|(ratio, target)| match target {
+            Target::AtMost(limit) => ratio <= limit,
+            Target::AtLeast(limit) => ratio >= limit,
             Target::None => true,
         })
     }
 
     fn verdict(&self) -> String {
-        let Some((peer, target)) = &self.peer else { return String::new() };
-        let ratio = rounded(self.ours.median / peer.median);
+        let Some((ratio, target)) = self.ratio() else { return String::new() };
+        let ratio = rounded(ratio);
         let (side, limit) = match target {
             Target::None => return format!("ratio {ratio}"),
             Target::AtMost(limit) => ("at most", limit),

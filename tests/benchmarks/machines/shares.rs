@@ -9,7 +9,7 @@ use slipway_tests::{Kit, Run, Sandbox, extract};
 
 use crate::peers::Peers;
 use crate::report::{Row, Sample, Target};
-use crate::turns::{compare, in_time};
+use crate::turns::{IN_TIME, compare, in_time};
 use crate::{ROUNDS, first, usage};
 
 const FILES: usize = 20_000;
@@ -108,7 +108,7 @@ pub fn files(kit: &Kit) -> Result<Vec<Row>> {
 pub fn burst(kit: &Kit) -> Result<Vec<Row>> {
     let homes = [Sandbox::new(kit), Sandbox::with_program(kit, &first::earlier_release()?)];
     for home in &homes {
-        home.words("timeout 3600 slipway up --cpus 1").text();
+        home.words(&format!("{IN_TIME} slipway up --cpus 1")).text();
     }
     let names = ["Slipway", "the earlier release"];
     let what = ("Idle again after 30,000 writes of the host", "s");

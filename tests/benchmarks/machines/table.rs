@@ -15,8 +15,10 @@ fn figures(sample: &Sample) -> String {
 }
 
 fn comparison(row: &Row) -> [String; 3] {
-    let Some((peer, target)) = &row.peer else { return Default::default() };
-    let ratio = format!("{:.2}", row.ours.median / peer.median);
+    let (Some((peer, _)), Some((ratio, target))) = (&row.peer, row.ratio()) else {
+        return Default::default();
+    };
+    let ratio = format!("{ratio:.2}");
     let target = match target {
         Target::AtMost(limit) => format!("≤ {limit}"),
         Target::AtLeast(limit) => format!("≥ {limit}"),

@@ -9,6 +9,8 @@ use crate::ROUNDS;
 use crate::report::{Row, Sample, Target};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// Fails a command that hangs, where that may also build an image.
+pub const IN_TIME: &str = "timeout 3600";
 
 /// Calls `end` if `work` hangs.
 pub fn ended_by<T>(end: impl FnOnce() + Send + 'static, work: impl FnOnce() -> T) -> T {

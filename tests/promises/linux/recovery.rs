@@ -7,8 +7,10 @@ use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 use slipway_tests::Run;
 
-use super::mock::{CRASHES_FILE, DEAD_NODE_FILE};
+use super::mock::{BUILDER_CRASHES_FILE, CRASHES_FILE, DEAD_NODE_FILE};
 use super::world::World;
+
+const OOPS: &str = "[   10.687468] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\n";
 
 fn status(world: &World) -> Value {
     world.command("slipway status --json").json()
@@ -103,11 +105,17 @@ pub fn a_shutdown_waits_for_the_save_of_an_interrupted_command(world: &World) {
 }
 
 pub fn a_boot_that_the_emulator_crashes_is_repeated_once(world: &World) {
-    let oops = "[   10.687468] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\n";
-    fs::write(world.home.path(CRASHES_FILE), oops.repeat(3)).unwrap();
+    fs::write(world.home.path(CRASHES_FILE), OOPS.repeat(3)).unwrap();
     world.command("slipway up").fails(1, &["fault of its emulator", "slipway up", "cpus: 1"]);
-    assert_eq!(fs::read_to_string(world.home.path(CRASHES_FILE)).unwrap(), oops);
+    assert_eq!(fs::read_to_string(world.home.path(CRASHES_FILE)).unwrap(), OOPS);
     world.command("slipway up").text();
+    assert_eq!(status(world)["state"], "running");
+}
+
+pub fn a_build_that_the_emulator_crashes_is_repeated_on_one_processor(world: &World) {
+    fs::write(world.home.path(BUILDER_CRASHES_FILE), OOPS.repeat(2)).unwrap();
+    world.command("slipway up").text();
+    assert_eq!(fs::read_to_string(world.home.path(BUILDER_CRASHES_FILE)).unwrap(), OOPS);
     assert_eq!(status(world)["state"], "running");
 }
 

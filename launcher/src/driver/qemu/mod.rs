@@ -72,7 +72,8 @@ impl Driver for Qemu {
         let ram = migration::create_ram(config.memory_bytes)?;
         let mut qemu = command::of(config, version, &ram, launch.saved.is_some())?;
         let spawn = |qemu| {
-            Vm::spawn(qemu).with_context(|| format!("cannot run {}", version::qemu_program()))
+            Vm::spawn(qemu, launch.backend)
+                .with_context(|| format!("cannot run {}", version::qemu_program()))
         };
         if devices::served(config).is_empty() {
             return spawn(qemu);

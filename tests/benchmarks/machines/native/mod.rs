@@ -10,11 +10,13 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
 use slipway_tests::{Kit, Sandbox, free_port};
+use slipway_vmm::{Disk, VmConfig, Vsock};
 
 use crate::peers::{self, Helper};
 use crate::report::Row;
@@ -54,14 +56,27 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         fs::write(home.path(name), vec![1; FILE_BYTES])?;
         File::open(home.path(name))?.sync_all()?;
     }
-    let share = json!({
-        "tag": "ours", "root": home.path("ours"), "access": "writable", "exceptions": [], "owner": [0, 0],
-        "any_owner": [], "is_temporary": false, "changes_socket": "ours.sock",
-    });
-    let config = json!({
-        "cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "",
-        "disks": [{ "path": "disk", "read_only": false }], "shares": [share],
-        "network": slipway_net::Config::default(), "vsock": { "socket": "agent.sock", "guest_port": 1024 },
+    let share = slipway_share::Config {
+        tag: "ours".into(),
+        root: home.path("ours"),
+        access: slipway_share::Access::Writable,
+        exceptions: Vec::new(),
+        owner: (0, 0),
+        any_owner: Vec::new(),
+        is_temporary: false,
+        changes_socket: "ours.sock".into(),
+    };
+    let config = json!(VmConfig {
+        cpus: 1,
+        memory_bytes: 0,
+        kernel: PathBuf::new(),
+        initramfs: PathBuf::new(),
+        command_line: String::new(),
+        disks: vec![Disk { path: "disk".into(), read_only: false }],
+        network: Some(slipway_net::Config::default()),
+        vsock: Some(Vsock { socket: "agent.sock".into(), guest_port: 1024 }),
+        shares: vec![share],
+        save_directory: None,
     });
     // Its end would stop the devices.
     let (_commands, input) = UnixStream::pair()?;

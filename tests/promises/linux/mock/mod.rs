@@ -28,6 +28,8 @@ pub const PORT_FILE: &str = "port";
 pub const DEAD_NODE_FILE: &str = "dead-node";
 /// The next boots hang, each after printing one line of this file.
 pub const CRASHES_FILE: &str = "crashes";
+/// The same for builders with more than one processor.
+pub const BUILDER_CRASHES_FILE: &str = "builder-crashes";
 /// It is there from the start.
 const FIRST_CLUSTER: &str = "slipway";
 
@@ -55,7 +57,7 @@ pub fn main(directory: &Path) -> ExitCode {
     }
     let outcome = match paths("socket,id=disk1", "path=").first() {
         Some(disk) => be_a_machine(directory, disk),
-        None => be_a_builder(),
+        None => be_a_builder(directory),
     };
     outcome.map_or_else(
         |error| {
@@ -66,10 +68,13 @@ pub fn main(directory: &Path) -> ExitCode {
     )
 }
 
-fn be_a_builder() -> Result<()> {
+fn be_a_builder(directory: &Path) -> Result<()> {
     let output = File::options()
         .write(true)
         .open(paths("if=none,id=disk1", "file=").first().context("no disk")?)?;
+    if std::env::args().skip_while(|word| word != "-smp").nth(1).is_some_and(|cpus| cpus != "1") {
+        crash_if_due(&directory.join(BUILDER_CRASHES_FILE))?;
+    }
     thread::sleep(Duration::from_millis(10));
     output.write_all_at(&[1; 64 << 12], 0)?;
     // EROFS's magic number, the size of a block, and their number.
@@ -80,13 +85,19 @@ fn be_a_builder() -> Result<()> {
     Ok(())
 }
 
-fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
-    let crashes = fs::read_to_string(directory.join(CRASHES_FILE)).unwrap_or_default();
-    if let Some((last_words, later)) = crashes.split_once('\n') {
-        fs::write(directory.join(CRASHES_FILE), later)?;
+fn crash_if_due(crashes: &Path) -> Result<()> {
+    if let Some((last_words, later)) =
+        fs::read_to_string(crashes).unwrap_or_default().split_once('\n')
+    {
+        fs::write(crashes, later)?;
         println!("{last_words}");
         thread::sleep(Duration::MAX);
     }
+    Ok(())
+}
+
+fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
+    crash_if_due(&directory.join(CRASHES_FILE))?;
     let mock = Mock {
         clusters: Mutex::new(vec![FIRST_CLUSTER.into()]),
         directory: directory.into(),
