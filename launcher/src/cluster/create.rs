@@ -38,7 +38,8 @@ impl Clusters<'_> {
         if self.is_clock_too_fast_for(plan) {
             config.raise_time_limits();
         }
-        let configured_hosts = config.take_mirrors()?;
+        let configured_hosts =
+            if plan.needs_containerd_patched() { config.take_mirrors()? } else { BTreeMap::new() };
         let mut command = self.api.engine.kind(&[
             "create",
             "cluster",

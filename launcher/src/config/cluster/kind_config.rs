@@ -18,6 +18,7 @@ use crate::platform::sockets::bind;
 use crate::platform::yaml;
 
 const CONTAINERD_PATCHES: &str = "containerdConfigPatches";
+const CONTAINERD_JSON_PATCHES: &str = "containerdConfigPatchesJSON6902";
 const KUBEADM_PATCHES: &str = "kubeadmConfigPatches";
 
 #[derive(Clone, Debug)]
@@ -105,10 +106,16 @@ impl KindConfig {
         Ok(Self(value))
     }
 
+    pub fn has_containerd_patches(&self) -> bool {
+        [CONTAINERD_PATCHES, CONTAINERD_JSON_PATCHES]
+            .iter()
+            .any(|key| !elements(&self.0[key]).is_empty())
+    }
+
     /// Returns each registry's `hosts.toml`, which the nodes then need.
     pub fn take_mirrors(&mut self) -> Result<BTreeMap<String, String>> {
         // What these set is not known here, and containerd refuses mirrors beside a directory.
-        if self.0["containerdConfigPatchesJSON6902"].to_string().contains("mirrors") {
+        if self.0[CONTAINERD_JSON_PATCHES].to_string().contains("mirrors") {
             return Ok(BTreeMap::new());
         }
         let mut patches = elements(&self.0[CONTAINERD_PATCHES]).to_vec();

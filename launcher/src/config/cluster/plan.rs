@@ -114,6 +114,14 @@ impl Plan {
         self.config.images().flatten().chain(own).chain(balancer.then_some(BALANCER_IMAGE))
     }
 
+    /// An assembled node reads `hosts.toml` files as it is. After any patch kind restarts its containerd,
+    /// and the import of its images then begins again.
+    pub fn needs_containerd_patched(&self) -> bool {
+        !matches!(self.source, Some(NodeSource::Assembled(_)))
+            || self.config.images().any(|image| image.is_some())
+            || self.config.has_containerd_patches()
+    }
+
     /// All that `settings` ask for, the one of `--kubernetes` first. `made` has the clusters that exist,
     /// each with whether it is that one.
     pub fn all(settings: &Settings, made: &BTreeMap<Name, bool>) -> Result<Vec<Self>> {
@@ -171,6 +179,28 @@ mod tests {
         };
         assert_eq!(images("[{}, {}]"), [BALANCER_IMAGE]);
         assert!(images("[{}, {role: worker}]").is_empty());
+    }
+
+    #[test]
+    fn containerd_is_left_alone_only_if_every_node_is_assembled_and_the_user_has_no_patch() {
+        let kind = tempfile::NamedTempFile::new().unwrap();
+        let is_patched = |source: NodeSource, keys: &str| {
+            std::fs::write(&kind, format!("{{kind: Cluster, apiVersion: v, {keys}}}")).unwrap();
+            let settings =
+                Kubernetes { kind_config: Some(kind.path().into()), ..Kubernetes::default() };
+            Plan { source: Some(source), ..Plan::new(None, &settings).unwrap() }
+                .needs_containerd_patched()
+        };
+        let assembled = || NodeSource::Assembled(Binaries::CondaForge);
+        assert!(!is_patched(assembled(), "nodes: [{}, {role: worker}]"));
+        assert!(is_patched(NodeSource::Named("other".into()), "nodes: [{}]"));
+        for keys in [
+            "nodes: [{}, {image: other}]",
+            "containerdConfigPatches: ['debug = {}']",
+            "containerdConfigPatchesJSON6902: ['[]']",
+        ] {
+            assert!(is_patched(assembled(), keys), "{keys}");
+        }
     }
 
     #[test]
