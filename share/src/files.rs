@@ -1,8 +1,13 @@
 //! Opens files and directories, and lists those.
 
+use std::ffi::CStr;
 use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
 
-use fuse_backend_rs::api::filesystem::{DirEntry, Entry, OpenOptions, ROOT_ID, ZeroCopyReader};
+use fuse_backend_rs::abi::fuse_abi::{CreateIn, FOPEN_IN_KILL_SUIDGID, stat64};
+use fuse_backend_rs::api::filesystem::{
+    Context, DirEntry, Entry, OpenOptions, ROOT_ID, ZeroCopyReader,
+};
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
@@ -14,6 +19,8 @@ use crate::{Access, MAX_MESSAGE_BYTES};
 /// `FOPEN_NOFLUSH`, which the library lacks: closing the file needs no request of its own.
 // SAFETY: the library only copies the bits into its reply.
 pub const NO_FLUSH: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 5) };
+/// Each further one needs the host to make and remove the file between two of the server's calls.
+const CREATE_ATTEMPTS: usize = 16;
 
 /// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
 pub fn host_flags(flags: u32) -> OFlags {
@@ -24,6 +31,19 @@ pub fn host_flags(flags: u32) -> OFlags {
 /// The guest's cache would split a write at the end of a page, where another writer could get in.
 pub fn append_option(flags: u32) -> OpenOptions {
     if flags & OFlags::APPEND.bits() == 0 { OpenOptions::empty() } else { OpenOptions::DIRECT_IO }
+}
+
+/// By the mode alone, since a request tells of neither capabilities nor further groups.
+fn may_open(caller: &Context, stat: &stat64, flags: OFlags) -> bool {
+    let granted = match stat {
+        _ if caller.uid == 0 => return true,
+        stat if stat.st_uid == caller.uid => stat.st_mode >> 6,
+        stat if stat.st_gid == caller.gid => stat.st_mode >> 3,
+        stat => stat.st_mode,
+    };
+    let reads = flags & OFlags::ACCMODE != OFlags::WRONLY;
+    let writes = flags.intersects(OFlags::ACCMODE | OFlags::TRUNC);
+    (!reads || granted & libc::S_IROTH != 0) && (!writes || granted & libc::S_IWOTH != 0)
 }
 
 impl Tree {
@@ -59,7 +79,6 @@ impl Tree {
             node.has_stale_attributes || node.told.is_some_and(|told| told != Stamp::of(&stat));
         let cause = self.first_misnamed(id).or(is_stale.then_some((id, 0)));
         self.retries.refuse_once(thread, id, cause)?;
-        self.retries.end(thread);
         if flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) {
             self.writable(id)?;
             self.disarm(id)?;
@@ -80,6 +99,58 @@ impl Tree {
         Ok((self.add_handle(id, opened)?, options))
     }
 
+    /// The guest has found no such name, but the host may have made one since.
+    pub fn create_file(
+        &mut self,
+        caller: &Context,
+        (parent, name): (u64, &CStr),
+        asked: CreateIn,
+    ) -> Result<(Entry, u64, OpenOptions)> {
+        self.make_room_for_a_handle()?;
+        let flags = host_flags(asked.flags) | OFlags::CREATE | OFlags::EXCL | OFlags::NOFOLLOW;
+        let open = |directory: &OwnedFd, mode| fs::openat(directory, name, flags, mode).map(Some);
+        let mode = libc::S_IFREG | asked.mode & 0o7777;
+        for _ in 0..CREATE_ATTEMPTS {
+            match self.create(caller, (parent, name), mode, open) {
+                Err(Errno::EXIST) if asked.flags & OFlags::EXCL.bits() == 0 => {}
+                made => {
+                    let (entry, file) = made?;
+                    let handle = self.add_handle(entry.inode, file.ok_or(Errno::IO)?)?;
+                    return Ok((entry, handle, append_option(asked.flags)));
+                }
+            }
+            // The guest looks again, and checks its user's rights.
+            if !self.retries.is_retrying(caller.pid) {
+                break;
+            }
+            match self.look_up(parent, name) {
+                Err(Errno::NOENT) => {}
+                found => return self.open_in_place_of_a_new_file(caller, found?, asked),
+            }
+        }
+        Err(Errno::STALE)
+    }
+
+    /// Linux checks no rights to a file that it takes for new.
+    fn open_in_place_of_a_new_file(
+        &mut self,
+        caller: &Context,
+        found: Entry,
+        asked: CreateIn,
+    ) -> Result<(Entry, u64, OpenOptions)> {
+        let (id, stat) = (found.inode, found.attr);
+        self.retries.note_found(caller.pid, id);
+        let is_regular = stat.st_mode & libc::S_IFMT == libc::S_IFREG;
+        let disarms = asked.fuse_flags & FOPEN_IN_KILL_SUIDGID != 0;
+        let opened = match is_regular && may_open(caller, &stat, host_flags(asked.flags)) {
+            true => self.open_file(caller.pid, id, asked.flags, disarms),
+            false => Err(Errno::STALE),
+        };
+        let (handle, options) = opened.inspect_err(|_| self.nodes.forget(id, 1))?;
+        // It may have been truncated.
+        Ok((self.describe(id).unwrap_or(found), handle, options))
+    }
+
     pub fn drop_privileges(&mut self, id: u64) -> Result<()> {
         match std::mem::take(&mut self.nodes.get_mut(id)?.is_privileged) {
             true => self.change_owner(id, Owner::unprivileged),
@@ -90,7 +161,6 @@ impl Tree {
     pub fn open_directory(&mut self, thread: i32, id: u64) -> Result<(u64, OpenOptions)> {
         self.changes.omits_unknown_names &= id != ROOT_ID;
         self.check_path(thread, id)?;
-        self.retries.end(thread);
         self.make_room_for_a_handle()?;
         let file = self.nodes.file(id)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;

@@ -17,7 +17,7 @@ use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, SeekFrom
 use rustix::io::Errno;
 use slipway_guest::replay::{Intent, Query};
 
-use crate::files::{NO_FLUSH, append_option, host_flags};
+use crate::files::NO_FLUSH;
 use crate::handles::Handles;
 use crate::locks::{self, LAST_BYTE, Lock, Locks};
 use crate::stale::Stale;
@@ -57,6 +57,18 @@ impl Served {
         Ok(self.tree().for_the_guest(work)?)
     }
 
+    fn open_for<T>(
+        &self,
+        caller: &Context,
+        open: impl FnOnce(&mut Tree) -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        self.change(|tree| {
+            let outcome = open(tree);
+            tree.retries.note_open(caller.pid, &outcome);
+            outcome
+        })
+    }
+
     fn make(
         &self,
         caller: &Context,
@@ -67,7 +79,9 @@ impl Served {
         self.change(|tree| match intent(caller) {
             Some(Intent::Invalidate) => Err(Errno::PERM),
             Some(_) => tree.repeat_creation(at.0, at.1, mode),
-            None => Ok(tree.create(caller, at, mode, make)?.0),
+            None => Ok(tree
+                .create(caller, at, mode, |directory, mode| make(directory, mode).map(|()| None))?
+                .0),
         })
     }
 
@@ -222,7 +236,7 @@ impl FileSystem for Served {
         }
         let disarms = fuse_flags & FOPEN_IN_KILL_SUIDGID != 0;
         let (handle, options) =
-            self.change(|tree| tree.open_file(caller.pid, id, flags, disarms))?;
+            self.open_for(caller, |tree| tree.open_file(caller.pid, id, flags, disarms))?;
         Ok((Some(handle), options, None))
     }
 
@@ -233,19 +247,9 @@ impl FileSystem for Served {
         name: &CStr,
         asked: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
-        let flags = host_flags(asked.flags) | OFlags::CREATE | OFlags::EXCL | OFlags::NOFOLLOW;
-        let open = |directory: &_, mode| match fs::openat(directory, name, flags, mode) {
-            // The host has just made it. The guest looks again, and checks its user's rights.
-            Err(Errno::EXIST) if asked.flags & OFlags::EXCL.bits() == 0 => Err(Errno::STALE),
-            other => other,
-        };
-        self.change(|tree| {
-            tree.make_room_for_a_handle()?;
-            tree.retries.end(caller.pid);
-            let mode = libc::S_IFREG | asked.mode & 0o7777;
-            let (entry, file) = tree.create(caller, (parent, name), mode, open)?;
-            Ok((entry, Some(tree.add_handle(entry.inode, file)?), append_option(asked.flags), None))
-        })
+        let (entry, handle, options) =
+            self.open_for(caller, |tree| tree.create_file(caller, (parent, name), asked))?;
+        Ok((entry, Some(handle), options, None))
     }
 
     fn read(
@@ -404,7 +408,8 @@ impl FileSystem for Served {
     }
 
     fn opendir(&self, caller: &Context, id: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
-        let (handle, options) = self.tree().open_directory(caller.pid, id)?;
+        let (handle, options) =
+            self.open_for(caller, |tree| tree.open_directory(caller.pid, id))?;
         Ok((Some(handle), options))
     }
 

@@ -12,8 +12,9 @@ const MAX_THREADS: usize = 4096;
 /// The stale file, and what tells this change of it from a later one.
 pub type Cause = (u64, u64);
 
+#[derive(Default)]
 struct Retry {
-    cause: Cause,
+    cause: Option<Cause>,
     last_found: Option<u64>,
 }
 
@@ -26,21 +27,35 @@ impl Retries {
     /// walk has only just found counts as fresh, or one that keeps changing could never be opened.
     pub fn refuse_once(&mut self, thread: i32, id: u64, cause: Option<Cause>) -> Result<()> {
         let is_retry = |cause: &Cause| {
-            self.0.get(&thread).is_some_and(|own| own.cause == *cause || own.last_found == Some(id))
+            self.0
+                .get(&thread)
+                .is_some_and(|own| own.cause == Some(*cause) || own.last_found == Some(id))
         };
         let Some(cause) = cause.filter(|cause| !is_retry(cause)) else { return Ok(()) };
+        *self.begin(thread) = Retry { cause: Some(cause), last_found: None };
+        Err(Errno::STALE)
+    }
+
+    fn begin(&mut self, thread: i32) -> &mut Retry {
         if self.0.len() == MAX_THREADS {
             self.0.clear();
         }
-        self.0.insert(thread, Retry { cause, last_found: None });
-        Err(Errno::STALE)
+        self.0.entry(thread).or_default()
+    }
+
+    /// An open that has failed with `ESTALE`, for whatever cause, has used up its one retry.
+    pub fn note_open<T>(&mut self, thread: i32, outcome: &Result<T>) {
+        match outcome {
+            Err(Errno::STALE) => _ = self.begin(thread),
+            _ => _ = self.0.remove(&thread),
+        }
+    }
+
+    pub fn is_retrying(&self, thread: i32) -> bool {
+        self.0.contains_key(&thread)
     }
 
     pub fn note_found(&mut self, thread: i32, id: u64) {
         self.0.entry(thread).and_modify(|retry| retry.last_found = Some(id));
-    }
-
-    pub fn end(&mut self, thread: i32) {
-        self.0.remove(&thread);
     }
 }

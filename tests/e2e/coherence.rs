@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use slipway_tests::{Run, Sandbox};
 
@@ -108,11 +109,28 @@ pub fn appends_and_renames_from_both_sides_lose_nothing(rig: &Rig) {
     while guest.try_wait().unwrap().is_none() {
         log.write_all(format!("{}\n", line("host")).as_bytes()).unwrap();
         let _ = fs::rename(&a, &b).or_else(|_| fs::rename(&b, &a));
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(1));
     }
     let text = fs::read_to_string(home.path("both/log")).unwrap();
     let guests: Vec<&str> = text.lines().filter(|own| *own != line("host")).collect();
     assert!(guests.len() == 400 && guests.iter().all(|own| *own == line("guest")));
     let present = "cd both; for name in a b; do test ! -e $name || echo $name; done";
     assert_eq!(home.in_shared_home(present).text(), home.shell(present).text());
+}
+
+pub fn a_file_that_the_host_keeps_making_and_removing_can_always_be_opened(rig: &Rig) {
+    let home = rig.up();
+    let path = home.path("contested");
+    let failures = std::thread::scope(|scope| {
+        let opens = "for _ in $(seq 1000); do { : >>contested; } 2>&1 || :; done";
+        let guest = scope.spawn(|| home.in_shared_home(opens).text());
+        while !guest.is_finished() {
+            fs::write(&path, "host").unwrap();
+            std::thread::sleep(Duration::from_micros(200));
+            fs::remove_file(&path).unwrap();
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        guest.join().unwrap()
+    });
+    assert_eq!((failures.lines().count(), failures.lines().next()), (0, None));
 }

@@ -165,6 +165,7 @@ const TESTS: &[Test] = tests! {
         coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: Needs::RealHost,
         coherence::a_running_process_opens_what_the_host_has_just_written: Needs::AnyBackend,
         coherence::appends_and_renames_from_both_sides_lose_nothing: Needs::RealHost,
+        coherence::a_file_that_the_host_keeps_making_and_removing_can_always_be_opened: Needs::RealHost,
         locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted: Needs::AnyBackend,
         locks::sqlite_stays_whole_beside_the_host: Needs::RealHost,
         binds::containers_get_shared_paths_and_are_told_of_others: Needs::RealHost,

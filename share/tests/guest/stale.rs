@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use libc::{ENOENT, ESTALE, O_RDONLY};
 use slipway_guest::replay::Query;
@@ -22,6 +23,44 @@ fn a_name_that_the_host_has_replaced_makes_each_thread_walk_its_path_again() {
     assert!(guest.invalidate(Query::Stale).contains(&"Removed free".into()));
     guest.thread = 4;
     assert!(guest.open(file, O_RDONLY).is_ok());
+}
+
+#[test]
+fn a_second_attempt_opens_a_file_that_the_host_has_just_made() {
+    let mut guest = Client::new();
+    let path = guest.path("share/new");
+    fs::write(&path, "host").unwrap();
+    assert_eq!(guest.create(ROOT, "new", 0o644), Err(ESTALE));
+    let file = guest.look_up("new").unwrap();
+    fs::write(&path, "the host goes on").unwrap();
+    assert!(guest.open(file, O_RDONLY).is_ok());
+
+    // Both of its walks were too early to find the name. The user owns the file.
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
+    for (user, outcome, left) in [(1234, Ok(file), ""), (0, Ok(file), ""), (7, Err(ESTALE), "host")]
+    {
+        fs::write(&path, "host").unwrap();
+        guest.user = user;
+        assert_eq!(guest.create(ROOT, "new", 0o600), Err(ESTALE));
+        assert_eq!(guest.create(ROOT, "new", 0o600), outcome);
+        assert_eq!(
+            (&*fs::read_to_string(&path).unwrap(), guest.owner(file)),
+            (left, (0o644, 1234))
+        );
+    }
+}
+
+#[test]
+fn a_second_attempt_to_create_follows_no_link_and_keeps_to_the_rules() {
+    let mut guest = Client::new();
+    let fixed = guest.look_up("fixed").unwrap();
+    for (parent, name) in [(ROOT, "file"), (ROOT, "free"), (ROOT, "secret"), (fixed, "file")] {
+        assert_eq!(guest.create(ROOT, "out", 0o644), Err(ESTALE));
+        assert!(guest.create(parent, name, 0o644).is_err(), "{name}");
+    }
+    for directory in ["outside", "share/fixed"] {
+        assert_eq!(fs::read_to_string(guest.path(directory).join("file")).unwrap(), directory);
+    }
 }
 
 #[test]
