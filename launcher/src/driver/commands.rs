@@ -115,7 +115,9 @@ impl Inbox {
                     return obey(VmCommand::CutPower).map(|()| ExitCode::SUCCESS);
                 }
                 Event::Told(command) => {
-                    protocol::write(&line, &obey(command).map_err(|error| format!("{error:#}")))?
+                    let answer = obey(command).map_err(|error| format!("{error:#}"));
+                    // If the supervisor has died, the end of the input follows, and cuts the power.
+                    let _ = protocol::write(&line, &answer);
                 }
             }
         }

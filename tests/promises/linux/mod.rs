@@ -110,6 +110,7 @@ pub fn main() -> ExitCode {
         recovery::a_shutdown_waits_for_the_save_of_an_interrupted_command,
         recovery::a_boot_that_the_emulator_crashes_is_repeated_once,
         recovery::a_build_that_the_emulator_crashes_is_repeated_on_one_processor,
+        recovery::devices_whose_supervisor_dies_before_their_answer_end_quietly,
         recovery::damage_to_one_file_is_named_and_spares_the_rest,
         recovery::a_cluster_is_made_beside_one_that_is_broken,
         recovery::a_nearly_full_disk_of_the_host_is_named,

@@ -119,6 +119,33 @@ pub fn a_build_that_the_emulator_crashes_is_repeated_on_one_processor(world: &Wo
     assert_eq!(status(world)["state"], "running");
 }
 
+/// What they print would be reported as the cause of the machine's end.
+pub fn devices_whose_supervisor_dies_before_their_answer_end_quietly(world: &World) {
+    use std::os::{fd::OwnedFd, unix::net::UnixStream};
+
+    let config = r#"{"cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "", "disks": [], "shares": []}"#;
+    let devices = |is_answer_read: bool| {
+        let (supervisor, input) = UnixStream::pair().unwrap();
+        slipway_guest::protocol::write(&supervisor, &"Ping").unwrap();
+        let how = if is_answer_read { std::net::Shutdown::Write } else { std::net::Shutdown::Both };
+        supervisor.shutdown(how).unwrap();
+        let output = world
+            .command("slipway __devices")
+            .arg(config)
+            .stdin(OwnedFd::from(input))
+            .output()
+            .unwrap();
+        assert_eq!(
+            (output.status.code(), &*String::from_utf8_lossy(&output.stderr)),
+            (Some(0), "")
+        );
+        supervisor
+    };
+    let answer: Result<(), String> = slipway_guest::protocol::read(&devices(true)).unwrap();
+    assert_eq!(answer, Ok(()));
+    devices(false);
+}
+
 pub fn damage_to_one_file_is_named_and_spares_the_rest(world: &World) {
     world
         .command("sh -ec")
