@@ -116,3 +116,46 @@ fn a_stored_cluster_is_known_with_its_settings() {
         assert!(kubernetes["enabled"] == true && kubernetes["node_image"] == "assembled");
     }
 }
+
+fn install_format_2(home: &Path) {
+    install(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/format-2.tar.gz").as_ref(), home);
+}
+
+// A Mac has no `qemu` backend to stop at.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_stored_approval_holds_until_its_file_changes() {
+    let home = tempfile::tempdir().unwrap();
+    install_format_2(home.path());
+    let file = home.path().canonicalize().unwrap().join("slipway.yaml");
+    fs::rename(home.path().join("project/slipway.yaml"), &file).unwrap();
+    // An approval is named after its file's path, which differs here.
+    let approvals = home.path().join(PLACES[0]).join("allowed");
+    let stored = fs::read_dir(&approvals).unwrap().next().unwrap().unwrap().path();
+    let name = slipway_images::sha256_of_bytes(file.as_os_str().as_encoded_bytes());
+    fs::rename(stored, approvals.join(format!("{name}.json"))).unwrap();
+
+    let asks = |verb: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
+        command.args(verb.split(' ')).current_dir(&home).env_clear();
+        let output = command.env("HOME", home.path()).env("PATH", "/nowhere").output().unwrap();
+        String::from_utf8_lossy(&output.stderr).contains("slipway allow")
+    };
+    assert_eq!(["up", "run true"].map(asks), [false; 2]);
+    fs::write(&file, "{backend: qemu, dns_hosts: {other.test: 192.0.2.1}}").unwrap();
+    assert_eq!(["up", "run true"].map(asks), [true; 2]);
+}
+
+#[test]
+fn a_stored_sandbox_is_listed_while_its_supervisor_lives() {
+    let home = tempfile::tempdir().unwrap();
+    install_format_2(home.path());
+    let locks = home.path().join(PLACES[1]).join(".sandboxes/.locks");
+    fs::create_dir(&locks).unwrap();
+    let supervisor = File::create(locks.join("kept.supervisor")).unwrap();
+    supervisor.lock().unwrap();
+    let (_, said) = slipway(home.path(), "sandbox list --json");
+    let listed = &serde_json::from_str::<Value>(&said).expect(&said)[0];
+    assert_eq!([&listed["name"], &listed["directory"]], ["kept", "/tmp/slipway-stored/project"]);
+    assert!(listed["expires"].as_u64() >= listed["created"].as_u64().map(|created| created + 7200));
+}
