@@ -185,9 +185,15 @@ pub fn delete_leaves_nothing(rig: &Rig) {
 }
 
 pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
-    let home = rig.up();
+    let slowdown =
+        |home: &Sandbox| home.words("slipway status --json").json()["clock_slowdown"].as_f64();
+    assert_eq!(slowdown(rig.up()), Some(1.0), "a machine without a cluster keeps the true rate");
+
+    let home = &Sandbox::new(&rig.kit);
+    home.configure("", format!("{{backend: {}, clock_slowdown: 4}}", rig.backend));
+    home.words("slipway up").text();
     let is_slowed = rig.backend == "qemu" && cfg!(target_arch = "x86_64");
-    let factor = home.words("slipway status --json").json()["clock_slowdown"].as_f64().unwrap();
+    let factor = slowdown(home).unwrap();
     assert_eq!(factor, if is_slowed { 4.0 } else { 1.0 });
     // A slow host can only make it longer.
     let start = std::time::Instant::now();
@@ -207,4 +213,12 @@ pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
         said.unwrap().parse().unwrap()
     });
     assert!(seconds >= 2.0 * factor, "{seconds}");
+}
+
+pub fn a_slow_shutdown_suggests_no_power_cut(rig: &Rig) {
+    let home = rig.up();
+    // As the first process of its namespace, `sleep` ignores SIGTERM.
+    home.words("docker run -d --rm --stop-timeout 16 busybox sleep 600").text();
+    let said = home.shell("slipway down 2>&1").text();
+    assert!(said.contains("note: the guest is waiting for") && !said.contains("--force"), "{said}");
 }

@@ -47,10 +47,10 @@ impl Slowdown {
     pub const MAX: u8 = 32;
     const STEP: u64 = 4;
 
-    /// Enough for nodes of this weight, where a worker is 1, to share `cpus`.
+    /// Enough for nodes of this weight, where a worker is 1, to share `cpus`. With no node the clock keeps its rate.
     pub fn for_nodes(weight: u64, cpus: u8) -> Self {
-        let steps = weight.div_ceil(2 * u64::from(cpus.max(1))).max(1);
-        Self((steps * Self::STEP).min(Self::MAX.into()) as u8)
+        let steps = weight.div_ceil(2 * u64::from(cpus.max(1)));
+        Self((steps * Self::STEP).clamp(1, Self::MAX.into()) as u8)
     }
 }
 
@@ -62,6 +62,6 @@ mod tests {
     fn more_nodes_to_a_cpu_get_a_slower_clock() {
         let cases = [(0, 2), (2, 2), (4, 2), (6, 2), (9, 2), (9, 4), (500, 1)];
         let chosen = cases.map(|(weight, cpus)| Slowdown::for_nodes(weight, cpus).0);
-        assert_eq!(chosen, [4, 4, 4, 8, 12, 8, 32]);
+        assert_eq!(chosen, [1, 4, 4, 8, 12, 8, 32]);
     }
 }

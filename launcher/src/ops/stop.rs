@@ -49,19 +49,22 @@ async fn explain_delay(machine: &Machine, reporter: &Reporter) -> Option<()> {
         sleep(SLOW_SHUTDOWN * record.clock_slowdown.0.into()).await;
         let cause = cause_of_delay(machine, &record).await;
         if std::mem::replace(&mut told, cause) != told {
-            reporter.say(&format!("note: {told}; {}.", machine.hint_for_a_hang()));
+            reporter.say(&format!("note: {told}."));
             reporter.step("Stopping the machine");
         }
     }
 }
 
+/// Only a guest that is silent is worth a power cut.
 async fn cause_of_delay(machine: &Machine, record: &Record) -> String {
     let api = EngineApi::of(machine, record);
+    if timeout(ANSWER_TIMEOUT, api.agent.clock(0)).await.is_err() {
+        return format!("the guest does not answer; {}", machine.hint_for_a_hang());
+    }
     let jobs =
         api.agent.run(api.engine.command(&["systemctl", "list-jobs", "--no-legend", "--plain"]));
-    let Ok(Ok(jobs)) = timeout(ANSWER_TIMEOUT, jobs).await else {
-        return "the guest does not answer".into();
-    };
+    // systemd takes no new client late in a shutdown.
+    let jobs = timeout(ANSWER_TIMEOUT, jobs).await.ok().and_then(Result::ok).unwrap_or_default();
     let running = jobs.lines().filter(|line| line.trim_end().ends_with("running"));
     let units: Vec<&str> =
         running.filter_map(|line| line.split_whitespace().nth(1)).take(3).collect();

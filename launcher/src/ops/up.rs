@@ -16,7 +16,8 @@ use crate::driver;
 use crate::engine::{self, EngineApi, registry, tools};
 use crate::integrations::contexts::Switch;
 use crate::integrations::contexts::docker::DockerConfig;
-use crate::model::backend::BackendChoice;
+use crate::model::backend::{BackendChoice, Slowdown};
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record};
@@ -94,6 +95,16 @@ pub async fn bring_up(
     Ok(record)
 }
 
+/// Fails if the supervisor does not answer, since its guest may well be at work.
+async fn is_running(machine: &Machine) -> Result<bool> {
+    let is_gone = |failure: &Failure| failure.code == ErrorCode::NotRunning;
+    match control::ask(machine, Request::Status).await {
+        Ok(status) => Ok(!status.is_stopping),
+        Err(cause) if cause.downcast_ref().is_some_and(is_gone) => Ok(false),
+        Err(cause) => Err(cause),
+    }
+}
+
 /// How the guest has come to be running.
 #[derive(Clone, Copy, PartialEq)]
 enum Start {
@@ -115,8 +126,7 @@ impl Steps<'_> {
     /// Returns when the engine answers.
     async fn start_guest(self) -> Result<(Record, Start)> {
         let Self { machine, reporter, .. } = self;
-        let is_running =
-            control::ask(machine, Request::Status).await.is_ok_and(|status| !status.is_stopping);
+        let is_running = is_running(machine).await?;
         let old = match Record::load(machine)? {
             old if self.occasion == Occasion::Restart => old,
             Some(record) if machine.suspension().exists() => {
@@ -229,6 +239,13 @@ impl Steps<'_> {
         record.temporary_shares =
             resolved.temporary_shares.that_fit(driver::of(backend).features());
         record.clock_slowdown = resolved.clock_slowdown(backend, &record);
+        if resolved.spec.clock_slowdown.is_none() && record.clock_slowdown > Slowdown::NONE {
+            reporter.say(&format!(
+                "note: the guest's clock runs {} times slower, so that an emulated cluster meets its time \
+                 limits. `clock_slowdown: 1` keeps the true rate.",
+                record.clock_slowdown.0
+            ));
+        }
         record.image = image.directory().into();
         record.project.clone_from(&resolved.project);
         record.remember(&resolved.to_remember, false);
