@@ -6,20 +6,27 @@
 mod common;
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use crate::common::slipway;
 
-/// The keys that `verb` wants consent for. With no QEMU on the path it ends soon after that check.
-fn refused(home: &tempfile::TempDir, verb: &str) -> String {
+/// With no QEMU on the path it ends soon after it has checked the consent.
+fn command(home: &tempfile::TempDir, verb: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
     command
         .args(verb.split(' '))
         .args(["--backend", "qemu"])
         .args(verb.starts_with("run").then_some("true"));
     command.env_clear().env("HOME", home.path()).env("PATH", "/nowhere");
-    let output = command.current_dir(home.path().join("project")).output().unwrap();
+    command.current_dir(home.path().join("project"));
+    command
+}
+
+/// The keys that `verb` wants consent for.
+fn refused(home: &tempfile::TempDir, verb: &str) -> String {
+    let output = command(home, verb).output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code() == Some(2), text.contains("slipway allow"), "{text}");
     let keys = text.lines().filter_map(|line| Some(line.strip_prefix("  ")?.split_once(':')?.0));
@@ -40,6 +47,12 @@ fn project() -> tempfile::TempDir {
     }
     fs::copy(home.path().join("project/plain.yaml"), home.path().join("outside.yaml")).unwrap();
     home
+}
+
+fn write_profile(home: &tempfile::TempDir, settings: &str) {
+    let profile = home.path().join(".config/slipway/default.yaml");
+    fs::create_dir_all(profile.with_file_name("")).unwrap();
+    fs::write(profile, settings).unwrap();
 }
 
 #[test]
@@ -98,12 +111,10 @@ fn a_hostile_project_neither_widens_the_users_list_nor_opens_git() {
     };
     assert_eq!(refused("mounts: [.git/hooks]", "run"), "mounts");
     assert_eq!(refused("mounts: [.git]", "run --mount .git"), "");
-    assert_eq!(refused("allow_preparing: ['*']", "run --allow a.test"), "allow");
-    assert_eq!(refused("allow: ['*']", "run --allow a.test"), "");
+    assert_eq!(refused("allow_preparing: ['*']", "run --in-guest --allow a.test"), "allow");
+    assert_eq!(refused("allow: ['*']", "run --in-guest --allow a.test"), "");
 
-    let profile = home.path().join(".config/slipway/default.yaml");
-    fs::create_dir_all(profile.with_file_name("")).unwrap();
-    fs::write(profile, "{allow: [a.test, b.test], allow_preparing: c.test}").unwrap();
+    write_profile(&home, "{allow: [a.test, b.test], allow_preparing: c.test}");
     assert_eq!(
         ["allow: a.test", "allow: c.test", "allow: d.test"].map(|own| refused(own, "run")),
         ["", "allow", "allow"]
@@ -158,4 +169,71 @@ fn a_consent_ends_when_the_file_its_kind_file_or_a_link_changes() {
         allow();
     }
     assert_eq!(slipway(home.path(), "allow").0, 2);
+}
+
+#[test]
+fn a_yes_approves_only_the_keys_that_the_prompt_has_shown() {
+    let home = project();
+    let settings =
+        "{sandbox_allows: host, provision: [{script: id}], dns: [192.0.2.1], mounts: ['link:ro']}";
+    fs::write(home.path().join("project/slipway.yaml"), settings).unwrap();
+    let answer_yes = |verb: &str| {
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let mut keyboard = fs::File::from(terminal.master);
+        keyboard.write_all(b"y\n").unwrap();
+        let input = terminal.slave.try_clone().unwrap();
+        command(&home, verb).stdin(input).stderr(terminal.slave).status().unwrap();
+    };
+    answer_yes("run");
+    assert_eq!([refused(&home, "up"), refused(&home, "run")], ["provision", ""]);
+    answer_yes("up");
+    assert_eq!([refused(&home, "up"), refused(&home, "run")], ["", ""]);
+}
+
+#[test]
+fn a_project_undoes_none_of_the_profiles_restrictions_unasked() {
+    let home = project();
+    write_profile(&home, "{names: false, ports: none, secrets: {TOKEN: {hosts: a.test}}}");
+    let write_project =
+        |settings: &str| fs::write(home.path().join("project/slipway.yaml"), settings).unwrap();
+    write_project("{names: true, ports: loopback}");
+    assert_eq!([refused(&home, "up"), refused(&home, "run")], ["ports names", "ports"]);
+
+    write_project("{cpus: 1, secrets: {}}");
+    for verb in ["config show --json", "config show --json -f slipway.yaml"] {
+        let shown = command(&home, verb).output().unwrap().stdout;
+        let shown: serde_json::Value = serde_json::from_slice(&shown).unwrap();
+        assert_eq!([&shown["names"], &shown["ports"]], ["false", "none"], "{verb}");
+        assert!(shown["secrets"]["TOKEN"].is_object() && shown["cpus"] == 1, "{shown}");
+    }
+}
+
+#[test]
+fn a_sandbox_gets_no_mount_from_the_profiles_kind_file() {
+    let home = project();
+    let node = "{extraMounts: [{hostPath: ../other, readOnly: true}]}";
+    let kind_file = format!("{{kind: Cluster, apiVersion: v, nodes: [{node}]}}");
+    fs::write(home.path().join("outside.yaml"), kind_file).unwrap();
+    write_profile(&home, "kubernetes: {kind_config: ~/outside.yaml}");
+    let is_refused = |verb: &str| {
+        let said = command(&home, verb).output().unwrap().stderr;
+        String::from_utf8_lossy(&said).contains("gets no mount from your profile")
+    };
+    assert_eq!(
+        ["run", "run --kind-config ../outside.yaml", "up"].map(is_refused),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn a_restriction_of_the_guest_needs_to_be_told_where_the_command_runs() {
+    let home = project();
+    for flag in ["--workdir copy", "--allow a.test", "--no-network"] {
+        let asks = |place: &str| {
+            let output = command(&home, &format!("run {flag}{place}")).output().unwrap();
+            output.status.code() == Some(2)
+                && String::from_utf8_lossy(&output.stderr).contains("add --in-guest")
+        };
+        assert_eq!(["", " --in-guest", " --on-host"].map(asks), [true, false, false], "{flag}");
+    }
 }

@@ -28,4 +28,7 @@ pub struct Config {
     pub is_temporary: bool,
     /// Whoever connects here gets the host's changes, to repeat them in the guest.
     pub changes_socket: PathBuf,
+    /// The file for a [`UseLog`](crate::UseLog), if one is wanted.
+    #[serde(default)]
+    pub use_log: Option<PathBuf>,
 }

@@ -14,7 +14,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use crate::nodes::{Stamp, is_settled};
 use crate::owners::{Owner, reopen};
 use crate::tree::Tree;
-use crate::{Access, MAX_MESSAGE_BYTES};
+use crate::{Access, MAX_MESSAGE_BYTES, Use};
 
 /// `FOPEN_NOFLUSH`, which the library lacks: closing the file needs no request of its own.
 // SAFETY: the library only copies the bits into its reply.
@@ -79,8 +79,12 @@ impl Tree {
             node.has_stale_attributes || node.told.is_some_and(|told| told != Stamp::of(&stat));
         let cause = self.first_misnamed(id).or(is_stale.then_some((id, 0)));
         self.retries.refuse_once(thread, id, cause)?;
+        if flags & OFlags::ACCMODE != OFlags::WRONLY && !flags.contains(OFlags::TRUNC) {
+            self.log_file(Use::Read, id)?;
+        }
         if flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) {
             self.writable(id)?;
+            self.log_file(Use::Changed, id)?;
             self.disarm(id)?;
             if disarms {
                 self.drop_privileges(id)?;
@@ -191,6 +195,7 @@ impl Tree {
     ) -> io::Result<()> {
         let directory = self.handle(number)?.try_clone()?;
         let id = self.handle_entry(number)?.node;
+        self.log_file(Use::Read, id)?;
         let device = self.nodes.get(id)?.identity.0;
         fs::seek(&directory, SeekFrom::Start(offset))?;
         let mut buffer = Vec::with_capacity(8192);

@@ -17,6 +17,7 @@ use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, SeekFrom
 use rustix::io::Errno;
 use slipway_guest::replay::{Intent, Query};
 
+use crate::Use;
 use crate::files::NO_FLUSH;
 use crate::handles::Handles;
 use crate::locks::{self, LAST_BYTE, Lock, Locks};
@@ -127,7 +128,11 @@ impl FileSystem for Served {
             return Ok(tree.look_back(intent, parent, name)?);
         }
         tree.check_path(caller.pid, parent)?;
-        let entry = tree.look_up(parent, name)?;
+        let found = tree.look_up(parent, name);
+        if matches!(found, Ok(_) | Err(Errno::NOENT)) {
+            tree.log_name(Use::LookedUp, parent, name)?;
+        }
+        let entry = found?;
         tree.retries.note_found(caller.pid, entry.inode);
         Ok(entry)
     }
@@ -157,6 +162,7 @@ impl FileSystem for Served {
 
     fn readlink(&self, caller: &Context, id: u64) -> Result<Vec<u8>> {
         self.tree().check_path(caller.pid, id)?;
+        self.tree().log_file(Use::Read, id)?;
         Ok(fs::readlinkat(self.tree().nodes.file(id)?, c"", Vec::new())?.into_bytes())
     }
 

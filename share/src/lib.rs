@@ -45,8 +45,10 @@ mod stale;
 mod transfers;
 #[cfg(target_os = "linux")]
 mod tree;
+mod use_log;
 
 pub use config::{Access, Config};
+pub use use_log::{Use, UseLog};
 #[cfg(target_os = "linux")]
 pub use {
     saved::Saved,

@@ -8,11 +8,11 @@ use fuse_backend_rs::api::filesystem::{Context, Entry};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use crate::Access;
 use crate::nodes::{hold, kind};
 use crate::owners::{Owner, as_owner, path_of, reopen};
 use crate::rules::Place;
 use crate::tree::{Tree, stat_in};
+use crate::{Access, Use};
 
 impl Tree {
     /// The directory in which the guest is about to change `name`.
@@ -46,6 +46,7 @@ impl Tree {
         let wanted = FileType::from_raw_mode(mode);
         let (directory, place) = self.prepare(parent, name, wanted == FileType::Directory)?;
         let made = as_owner(&[&directory], || make(&directory, Mode::from_raw_mode(mode & 0o777)))?;
+        self.log_name(Use::Changed, parent, name)?;
         let file = match &made {
             // The host may have removed its name already.
             Some(opened) => reopen(opened, OFlags::PATH | OFlags::CLOEXEC),
@@ -86,7 +87,7 @@ impl Tree {
         self.keep_if_open(parent, name)?;
         as_owner(&[&directory], || fs::unlinkat(&directory, name, flags))?;
         self.nodes.rename(parent, name, None);
-        Ok(())
+        self.log_name(Use::Changed, parent, name)
     }
 
     pub fn rename(&mut self, from: (u64, &CStr), to: (u64, &CStr), flags: u32) -> Result<()> {
@@ -112,7 +113,8 @@ impl Tree {
             self.nodes.rename(from.0, from.1, displaced);
             displaced.inspect(|id| self.nodes.relocate(*id, from.0, from.1));
         }
-        Ok(())
+        self.log_name(Use::Changed, from.0, from.1)?;
+        self.log_name(Use::Changed, to.0, to.1)
     }
 
     /// Whether the guest knows `name` as the very file that the host has there.

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use crate::owners::{Owners, as_owner, privileged_bits};
 use crate::retries::Retries;
 use crate::rules::{Place, Rules};
 use crate::stale::Stale;
-use crate::{Access, Config};
+use crate::{Access, Config, Use, UseLog};
 
 /// How long the guest may trust what it was told, if a change would be repeated to it, and if not.
 pub const TRUST_IF_FOLLOWED: Duration = Duration::from_secs(300);
@@ -34,6 +35,7 @@ pub struct Tree {
     pub locks: Locks,
     pub handles: Handles,
     rules: Rules,
+    use_log: Option<UseLog>,
 }
 
 pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
@@ -56,7 +58,24 @@ impl Tree {
             locks: Locks::default(),
             handles: Handles::new(descriptors / 8),
             rules,
+            use_log: config.use_log.as_deref().map(UseLog::open).transpose()?,
         })
+    }
+
+    /// A use that cannot be logged fails, or the log would pass for complete.
+    pub fn log_name(&mut self, kind: Use, parent: u64, name: &CStr) -> Result<()> {
+        let Some(log) = &mut self.use_log else { return Ok(()) };
+        let path = if parent == 0 { Some(PathBuf::new()) } else { self.nodes.path(parent, name) };
+        log.add(kind, path.ok_or(Errno::STALE)?).map_err(|_| Errno::IO)
+    }
+
+    pub fn log_file(&mut self, kind: Use, id: u64) -> Result<()> {
+        if self.use_log.is_none() {
+            return Ok(());
+        }
+        let node = self.nodes.get(id)?;
+        let (parent, name) = (node.parent, node.name.clone());
+        self.log_name(kind, parent, &name)
     }
 
     /// The directory `parent`, and the place of `name` in it. Every name from the guest comes here.

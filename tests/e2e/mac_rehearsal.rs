@@ -73,6 +73,7 @@ fn mock(home: &Sandbox, image: &Path) -> Command {
             any_owner: Vec::new(),
             is_temporary: false,
             changes_socket: home.path(&format!("{tag}.unheard")),
+            use_log: None,
         };
         let chardev = serve_by_vhost_user(&format!("{tag}.vu"), Fs::open(&config).unwrap(), home);
         let device = format!("vhost-user-fs-pci,chardev={tag}.vu,tag={tag},queue-size=512");

@@ -17,6 +17,7 @@ mod exhaustion;
 mod faults;
 mod files;
 mod forks;
+mod grants;
 mod idle;
 mod image;
 mod kubernetes;
@@ -189,6 +190,9 @@ const TESTS: &[Test] = tests! {
         snapshots::a_running_machine_comes_back_with_all_that_it_had: Needs::SavedMemory,
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
+        grants::a_sandbox_gets_no_grant_of_the_profile_and_follows_what_provision_reads: Needs::RealHost,
+        grants::no_guest_sees_slipways_state: Needs::RealHost,
+        lifecycle::a_slow_shutdown_suggests_no_power_cut: Needs::RealHost,
         selftest::each_trial_passes_and_nothing_is_left: Needs::RealHost,
         sandboxes::forks_run_side_by_side_and_leave_nothing: Needs::Kvm,
         faults::a_dead_engine_or_agent_is_restarted: Needs::RealHost,
@@ -270,7 +274,8 @@ const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps
 const DEFAULT_PATH: &str = "qemu::default_path::";
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
-const NOT_ON_A_MAC: [&str; 10] = [
+const NOT_ON_A_MAC: [&str; 11] = [
+    "grants::",
     "a_burst_raises_the_events_that_are_watched",
     "selftest::",
     "a_running_machine_comes_back_with_all_that_it_had",

@@ -141,6 +141,7 @@ mod tests {
             any_owner: Vec::new(),
             is_temporary: false,
             changes_socket: "changes".into(),
+            use_log: None,
         };
         VmConfig {
             save_directory: None,

@@ -41,6 +41,9 @@ pub struct RunFlags {
     /// Run the command inside the guest, as root, in this directory. Without this it runs on the host
     #[arg(long)]
     in_guest: bool,
+    /// Confirm that the command runs on the host, where --workdir copy, --allow and --no-network do not bind it
+    #[arg(long, conflicts_with = "in_guest")]
+    on_host: bool,
     /// End the command after this long, such as 90s, 10m or 1h, and exit with 124
     #[arg(long, value_name = "TIME")]
     timeout: Option<Seconds>,
@@ -144,6 +147,7 @@ pub async fn run(slipway: &Slipway, flags: RunFlags) -> Result<ExitCode> {
     let options = RunOptions {
         command: flags.command,
         in_guest: flags.in_guest,
+        on_host: flags.on_host,
         timeout: duration(flags.timeout),
         no_network: flags.isolation.no_network,
         logs: flags.logs,

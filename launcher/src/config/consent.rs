@@ -7,16 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use super::approval::Approval;
 use super::cluster::plan::Plan;
-use super::{Allowed, Kubernetes, Loadable, Mount, Project, Section, Settings};
+use super::{Allowed, Kubernetes, Loadable, Mount, Names, Project, Settings};
 use crate::model::error::bad_input;
 use crate::model::ports::Exposure;
 use crate::model::text;
-use crate::platform::files;
 use crate::platform::paths::{Paths, resolved};
 use crate::platform::reporter::Reporter;
 
-const FORMAT: u32 = 1;
 const READ_FOR_IMAGES: [&str; 4] = ["binaries", "ca_certificates", "containerd_tools", "mirrors"];
 const MAX_SHOWN_CHARACTERS: usize = 400;
 
@@ -30,6 +29,8 @@ pub enum Purpose {
 
 pub struct Consent<'a> {
     pub project: &'a Project,
+    /// The settings without the project's.
+    pub users: &'a Settings,
     pub outside_mounts: &'a [Mount],
     /// What the project allows a sandbox, and the user's own `allow` does not.
     pub further_egress: &'a [Allowed],
@@ -55,11 +56,7 @@ impl Consent<'_> {
     }
 
     fn clusters(&self) -> impl Iterator<Item = &Kubernetes> {
-        let Settings { kubernetes, clusters, .. } = &self.project.settings;
-        kubernetes
-            .iter()
-            .chain(clusters.iter().flat_map(|all| all.0.values()))
-            .map(|Section(own)| own)
+        self.project.settings.cluster_sections()
     }
 
     fn archives(&self) -> impl Iterator<Item = &PathBuf> {
@@ -94,7 +91,7 @@ impl Consent<'_> {
             full_sync,
             engine: _,
             registry: _,
-            names: _,
+            names,
             idle_sleep: _,
             clusters_sleep: _,
             mounts: _,
@@ -127,6 +124,15 @@ impl Consent<'_> {
             (self.is_outside(file) || !is_sandbox && plan.config.chooses_programs()).then_some(file)
         });
         let extra_mounts = self.own_plans().flat_map(|plan| plan.config.mounts()).map(|own| own.0);
+        // A sandbox's ports stay on the loopback, whatever the setting says.
+        let users_ports = self.users.ports.unwrap_or(Exposure::usual());
+        let opens_ports = |wanted: &Exposure| match is_sandbox {
+            true => *wanted > users_ports && users_ports == Exposure::None,
+            false => *wanted > users_ports.min(Exposure::Loopback),
+        };
+        let ports = ("ports", json!(ports.filter(opens_ports)));
+        let opens_names =
+            |wanted: &Names| *wanted != Names::Off && self.users.names == Some(Names::Off);
         let mut keys = vec![
             ("mounts", json!(self.outside_mounts)),
             ("forward_agent", json!(forward_agent.as_ref().filter(|switch| switch.0))),
@@ -160,6 +166,7 @@ impl Consent<'_> {
                 ("sandbox_allows", json!(sandbox_allows)),
                 ("allow", json!(self.further_egress)),
                 ("secrets", json!(secrets)),
+                ports,
             ]),
             Purpose::Machine => keys.extend([
                 ("full_sync", json!(full_sync.as_ref().filter(|switch| !switch.0))),
@@ -168,7 +175,8 @@ impl Consent<'_> {
                 ("docker", json!(docker)),
                 ("node_image", json!(images)),
                 ("ingress_image", json!(controllers)),
-                ("ports", json!(ports.filter(|own| *own > Exposure::Loopback))),
+                ports,
+                ("names", json!(names.filter(opens_names))),
             ]),
         }
         let keys = keys.into_iter().map(|(key, value)| (key, pruned(value)));
@@ -199,7 +207,7 @@ impl Consent<'_> {
     }
 
     /// It covers the kind configurations, and where each path leads, since a link can be changed.
-    fn contents(&self) -> Vec<u8> {
+    fn digest(&self) -> String {
         let settings = &self.project.settings;
         let (kind, extra_mounts): (Vec<_>, Vec<_>) = self.kind_files().into_iter().unzip();
         let mounts = settings.mount_list().iter().map(|mount| &mount.path);
@@ -207,14 +215,12 @@ impl Consent<'_> {
         let targets: Vec<String> =
             named.map(|path| resolved(path).to_string_lossy().into()).collect();
         let whole = json!([pruned(json!(settings)), targets, kind]).to_string();
-        let digest = slipway_images::sha256_of_bytes(whole.as_bytes());
-        json!({ "format": FORMAT, "file": self.project.file.to_string_lossy(), "sha256": digest })
-            .to_string()
-            .into()
+        slipway_images::sha256_of_bytes(whole.as_bytes())
     }
 
+    /// Approves the whole file.
     pub fn give(&self, paths: &Paths) -> Result<()> {
-        files::replace(&self.file(paths), &self.contents())
+        Approval::of_whole(&self.project.file, self.digest()).write(&self.file(paths))
     }
 
     pub fn revoke(&self, paths: &Paths) -> Result<()> {
@@ -226,19 +232,29 @@ impl Consent<'_> {
             .with_context(|| format!("cannot remove {}", file.display()))
     }
 
-    /// Asks if someone is there, and otherwise refuses.
+    /// Asks if someone is there, and otherwise refuses. A yes approves only the keys that were shown.
     pub fn require(&self, paths: &Paths, purpose: Purpose, reporter: &Reporter) -> Result<()> {
-        let keys = self.reaching_keys(purpose);
-        let before = files::read(&self.file(paths))?;
-        if keys.is_empty() || before == Some(self.contents()) {
+        let mut keys = self.reaching_keys(purpose);
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let digest = self.digest();
+        let stored = Approval::read(&self.file(paths))?;
+        let has_changed = stored.as_ref().is_some_and(|approval| approval.sha256 != digest);
+        let current = stored.filter(|_| !has_changed);
+        let mut approval =
+            current.unwrap_or_else(|| Approval::of_nothing(&self.project.file, digest));
+        keys.retain(|key| !approval.covers(key));
+        if keys.is_empty() {
             return Ok(());
         }
         let file = self.project.file.display();
-        let state = if before.is_some() { "has changed, and " } else { "" };
+        let state = if has_changed { "has changed, and " } else { "" };
         let question =
             format!("{file} {state}reaches your host through these keys:\n{}", describe(&keys));
         if reporter.is_interactive() && reporter.confirm(&format!("{question}\nAllow that?"))? {
-            return self.give(paths);
+            approval.add(&keys);
+            return approval.write(&self.file(paths));
         }
         bad_input!(
             "{question}\nIf you trust the file, run `slipway allow` in its directory, or name it with -f"

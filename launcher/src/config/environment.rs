@@ -25,6 +25,10 @@ fn seen_from_the_guest(url: &str) -> String {
     if is_local { format!("{}{GATEWAY}{}", &url[..start], &rest[length..]) } else { url.into() }
 }
 
+pub fn on_one_line(value: &str) -> String {
+    text::printable(value.trim()).replace(['\n', '\t'], "")
+}
+
 /// `of_host` gives the host's value of a variable.
 pub fn variables(
     spec: &MachineSpec,
@@ -38,7 +42,7 @@ pub fn variables(
         let names = [upper.to_owned(), upper.to_lowercase()];
         let value = (names.iter().find_map(|name| all.get(name).cloned()))
             .or_else(|| names.iter().find_map(|name| of_host(name).filter(|text| !text.is_empty())))
-            .map(|value| text::printable(value.trim()).replace(['\n', '\t'], ""))
+            .map(|value| on_one_line(&value))
             .filter(|value| !value.is_empty());
         let value = match value {
             Some(own) if upper == "NO_PROXY" && own == "*" => Some(own),

@@ -10,6 +10,7 @@ use ureq::http::Uri;
 
 use super::allowance::{Allowed, Secret};
 use super::environment;
+use super::proxy_logins::ProxyLogins;
 use super::settings::Settings;
 use super::table::{Several, Table};
 use super::values::Variable;
@@ -21,6 +22,8 @@ pub struct Isolation {
     pub egress: EgressPolicy,
     /// Without their values.
     pub secrets: Table<Variable, Secret>,
+    #[serde(default)]
+    pub proxy_logins: ProxyLogins,
     /// Read-only in whatever share they are. They need not exist.
     pub protected: Vec<PathBuf>,
     /// The host's working directory.
@@ -97,6 +100,7 @@ pub fn restrictions(
         intercepted,
         own_networks: own_networks(),
         is_recorded: false,
+        has_proxy_login: false,
     }
 }
 

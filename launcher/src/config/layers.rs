@@ -1,5 +1,5 @@
-//! Puts the flags, a file and what a machine remembers together. A project's values are kept apart,
-//! and only the user's own word for a path undoes an `:off` or `:ro`.
+//! Puts the flags, a file, the profile and what a machine remembers together. A project's values are
+//! kept apart, and only the user's own entry for a path undoes an `:off` or `:ro`.
 
 use std::path::{Path, PathBuf};
 
@@ -7,13 +7,14 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use slipway_share::Access;
 
+use super::effects::Effects;
 use super::values::Name;
 use super::{Mount, MountRules, Settings, Several};
 use crate::model::error::bad_input;
 use crate::model::text;
 use crate::platform::paths::{Paths, resolved};
 
-const PROJECT_FILE: &str = "slipway.yaml";
+pub const PROJECT_FILE: &str = "slipway.yaml";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
@@ -21,7 +22,6 @@ pub enum Origin {
     Named,
     /// In the working directory, and so perhaps written by a stranger.
     Project,
-    Profile,
 }
 
 pub struct SettingsFile {
@@ -38,19 +38,16 @@ pub struct Project {
 }
 
 impl SettingsFile {
-    /// The file that applies: the one given, else the working directory's, else the profile's.
-    pub fn find(
-        given: Option<&Path>,
-        profile: &Name,
-        paths: &Paths,
-    ) -> Result<Option<(PathBuf, Origin)>> {
-        let usual = [
-            (std::path::absolute(PROJECT_FILE)?, Origin::Project),
-            (Self::of_profile(profile, paths), Origin::Profile),
-        ];
-        Ok(given
-            .map(|path| (path.into(), Origin::Named))
-            .or(usual.into_iter().find(|own| own.0.exists())))
+    /// The file that is given, or else the working directory's.
+    pub fn find(given: Option<&Path>) -> Result<Option<Self>> {
+        let (path, origin) = match given {
+            Some(path) => (path.into(), Origin::Named),
+            None => (std::path::absolute(PROJECT_FILE)?, Origin::Project),
+        };
+        if origin == Origin::Project && !path.exists() {
+            return Ok(None);
+        }
+        Ok(Some(Self { settings: Settings::read(&path)?, path, origin }))
     }
 
     pub fn of_profile(profile: &Name, paths: &Paths) -> PathBuf {
@@ -61,14 +58,15 @@ impl SettingsFile {
 pub struct Layers {
     pub flags: Settings,
     pub file: Option<SettingsFile>,
-    /// The `mounts` of the profile's file. What they close stays closed where another file applies.
-    pub profile_mounts: Vec<Mount>,
+    /// The profile's file, if there is one.
+    pub profile_file: Option<PathBuf>,
+    /// Its restrictions always hold. Its grants are not for a sandbox.
+    pub profile: Settings,
     /// Of these, a sandbox takes only what is closed.
     pub remembered: Settings,
     pub home: Option<PathBuf>,
-    /// Shared unless an entry says otherwise.
-    pub usual_share: Option<PathBuf>,
-    /// The same. A sandbox has none.
+    pub working_directory: PathBuf,
+    /// Shared unless an entry says otherwise. A sandbox has none.
     pub temporary_directories: Vec<PathBuf>,
     pub is_sandbox: bool,
 }
@@ -83,9 +81,57 @@ pub struct Resolved {
 }
 
 impl Layers {
+    /// The directory that is shared unless an entry says otherwise.
+    pub fn usual_share(&self) -> Option<&Path> {
+        let home = self.home.as_deref();
+        if !self.is_sandbox {
+            return home;
+        }
+        let holds_home =
+            home.is_some_and(|home| resolved(home).starts_with(&self.working_directory));
+        (!holds_home).then_some(&self.working_directory)
+    }
+
+    fn file_from(&self, origin: Origin) -> Option<&SettingsFile> {
+        self.file.as_ref().filter(|file| file.origin == origin)
+    }
+
+    /// Whether a file that is named with `-f` replaces the profile's, but for its restrictions.
+    pub fn replaces_the_profile(&self) -> bool {
+        self.file_from(Origin::Named).is_some()
+    }
+
+    /// The profile's values that apply. Its `mounts` that narrow a share always do, in `keep_closed`.
+    pub(super) fn profile_values(&self) -> Settings {
+        let Effects { neutral, restrictions, .. } = self.profile.clone().by_effect();
+        match (self.replaces_the_profile(), self.is_sandbox) {
+            (true, _) => Settings { mounts: None, ..restrictions },
+            (false, true) => Settings { mounts: None, ..restrictions.over(neutral) },
+            (false, false) => self.profile.clone(),
+        }
+    }
+
+    /// The profile's keys that a sandbox would have used, were they no grants.
+    pub fn withheld_keys(&self) -> Vec<String> {
+        if !self.is_sandbox || self.replaces_the_profile() {
+            return Vec::new();
+        }
+        let grants = self.profile.clone().by_effect().grants;
+        Settings { host_loopback: None, names: None, ports: None, ..grants }.keys_that_are_set()
+    }
+
+    /// The kind files that only the profile names.
+    pub fn kind_files_of_the_profile(&self) -> Vec<&PathBuf> {
+        let upper = self.file.iter().map(|file| &file.settings).chain([&self.flags]);
+        let clusters = upper.flat_map(Settings::cluster_sections);
+        let named: Vec<&PathBuf> = clusters.flat_map(|cluster| &cluster.kind_config).collect();
+        let files = self.profile.cluster_sections().flat_map(|cluster| &cluster.kind_config);
+        files.filter(|file| !named.contains(file)).collect()
+    }
+
     fn access(&self, rules: &MountRules, path: &Path) -> Access {
-        let usual = self.usual_share.iter().map(|path| Mount::new(path, Access::Writable));
-        let all = MountRules::of(usual.collect::<Vec<_>>().iter().chain(rules.iter()));
+        let usual = self.usual_share().map(|path| Mount::new(path, Access::Writable));
+        let all = MountRules::of(usual.iter().chain(rules.iter()));
         all.nearest(path).map_or(Access::Hidden, |rule| rule.access)
     }
 
@@ -106,20 +152,15 @@ impl Layers {
     }
 
     /// Such an entry was written to narrow a machine's share, and must not become one of a sandbox.
-    fn only_narrows_the_home(&self, mount: &Mount, origin: Origin) -> bool {
-        let path = resolved(&mount.path);
-        let home = self.home.as_deref().map(resolved);
-        let concerns = |home: PathBuf| {
-            home.starts_with(&path) || origin == Origin::Profile && path.starts_with(home)
-        };
-        self.is_sandbox && mount.access == Access::ReadOnly && home.is_some_and(concerns)
+    fn only_narrows_the_home(&self, mount: &Mount) -> bool {
+        let holds_home = |home: &Path| resolved(home).starts_with(resolved(&mount.path));
+        self.is_sandbox
+            && mount.access == Access::ReadOnly
+            && self.home.as_deref().is_some_and(holds_home)
     }
 
-    fn mounts_of<'a>(&'a self, file: &'a SettingsFile) -> impl Iterator<Item = &'a Mount> {
-        file.settings
-            .mount_list()
-            .iter()
-            .filter(|mount| !self.only_narrows_the_home(mount, file.origin))
+    fn mounts_of<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = &'a Mount> {
+        settings.mount_list().iter().filter(|mount| !self.only_narrows_the_home(mount))
     }
 
     /// Adds a project's entries to the user's, and returns those that share something outside it.
@@ -135,7 +176,9 @@ impl Layers {
         let holds_home =
             self.home.as_deref().is_some_and(|home| resolved(home).starts_with(&project));
         let mut outside = Vec::new();
-        for mount in self.mounts_of(file).filter(|mount| flagged.get(&mount.path).is_none()) {
+        for mount in
+            self.mounts_of(&file.settings).filter(|mount| flagged.get(&mount.path).is_none())
+        {
             let widens = mount.access > self.access(&before, &mount.path);
             match users.nearest(&mount.path).filter(|own| widens && own.access < mount.access) {
                 Some(_) if users.get(&mount.path).is_some() => continue,
@@ -157,16 +200,17 @@ impl Layers {
     }
 
     pub fn resolve(&self) -> Result<Resolved> {
-        let project = self.file.as_ref().filter(|file| file.origin == Origin::Project);
-        let own_file = self.file.as_ref().filter(|file| file.origin != Origin::Project);
-        let own_values = own_file.map(|file| file.settings.clone()).unwrap_or_default();
+        let project = self.file_from(Origin::Project);
+        let named =
+            self.file_from(Origin::Named).map(|file| file.settings.clone()).unwrap_or_default();
         let remembered =
             if self.is_sandbox { Settings::default() } else { self.remembered.clone() };
 
-        let closing = self.profile_mounts.iter().chain(own_values.mount_list());
+        let closing = self.profile.mount_list().iter().chain(named.mount_list());
         let earlier = MountRules::of(self.remembered.mount_list().iter().chain(closing));
-        let mut own = match own_file.filter(|file| file.settings.mounts.is_some()) {
-            Some(file) => MountRules::of(self.mounts_of(file)),
+        let of_files = named.extending(self.profile_values());
+        let mut chosen = match of_files.mounts {
+            Some(_) => MountRules::of(self.mounts_of(&of_files)),
             None => MountRules::of(remembered.mount_list().iter().map(|mount| {
                 earlier
                     .get(&mount.path)
@@ -174,26 +218,32 @@ impl Layers {
                     .unwrap_or(mount)
             })),
         };
-        self.flags.mount_list().iter().for_each(|mount| own.add(mount.clone()));
-        let users = MountRules::of(earlier.iter().chain(own.iter()));
-        let own = self.keep_closed(own, &earlier);
-        let mut all = own.clone();
+        self.flags.mount_list().iter().for_each(|mount| chosen.add(mount.clone()));
+        let users = MountRules::of(earlier.iter().chain(chosen.iter()));
+        let explicit = chosen.clone();
+        let chosen = self.keep_closed(chosen, &earlier);
+        let mut all = chosen.clone();
         let outside_mounts =
             project.map(|file| self.add_project(file, &mut all, &users)).transpose()?;
+        // Judged again, since an `:ro` below a directory that the project hides would be a share.
+        let is_inherited = |mount: &Mount| {
+            explicit.get(&mount.path).is_none() && chosen.get(&mount.path) == Some(mount)
+        };
+        let all = MountRules::of(all.iter().filter(|mount| !is_inherited(mount)));
         let all = self.keep_closed(all, &earlier);
 
         let listed =
             |rules: MountRules| Some(Several(rules.into_list())).filter(|list| !list.0.is_empty());
-        let lower = own_values.over(remembered);
+        let lower = of_files.over(remembered);
         let projects_values = project.map(|file| file.settings.clone()).unwrap_or_default();
         let settings = Settings {
             mounts: listed(all),
-            ..self.flags.clone().over(projects_values.over(lower.clone()))
+            ..self.flags.clone().over(projects_values.extending(lower.clone()))
         };
         Ok(Resolved {
             // A disk cannot shrink again.
             to_remember: Settings {
-                mounts: listed(own),
+                mounts: listed(chosen),
                 disk: settings.disk.clone(),
                 ..self.flags.clone().over(lower)
             },
@@ -215,31 +265,42 @@ mod tests {
         Settings { mounts: (!list.is_empty()).then_some(Several(list)), ..Settings::default() }
     }
 
+    #[derive(Clone, Copy, PartialEq)]
+    enum Source {
+        Named,
+        Project,
+        Profile,
+    }
+
     /// The home is `/h`, and the project `/h/p`.
     fn layers(
         is_sandbox: bool,
         remembered: &str,
-        (origin, file): (Origin, &str),
+        (source, mounts): (Source, &str),
         flags: &str,
     ) -> Layers {
+        let origin = if source == Source::Named { Origin::Named } else { Origin::Project };
+        let file = SettingsFile {
+            path: "/h/p/slipway.yaml".into(),
+            origin,
+            settings: with_mounts(mounts),
+        };
+        let is_profile = source == Source::Profile;
         Layers {
             flags: with_mounts(flags),
-            file: Some(SettingsFile {
-                path: "/h/p/slipway.yaml".into(),
-                origin,
-                settings: with_mounts(file),
-            }),
-            profile_mounts: Vec::new(),
+            file: (!is_profile).then_some(file),
+            profile_file: None,
+            profile: with_mounts(if is_profile { mounts } else { "" }),
             remembered: with_mounts(remembered),
             home: Some("/h".into()),
-            usual_share: Some(if is_sandbox { "/h/p" } else { "/h" }.into()),
+            working_directory: "/h/p".into(),
             temporary_directories: vec!["/tmp".into()],
             is_sandbox,
         }
     }
 
     /// Gives what is shared, what is remembered, and what needs consent.
-    fn resolve(is_sandbox: bool, remembered: &str, file: (Origin, &str), flags: &str) -> String {
+    fn resolve(is_sandbox: bool, remembered: &str, file: (Source, &str), flags: &str) -> String {
         let layers = layers(is_sandbox, remembered, file, flags);
         let show = |list: &[Mount]| list.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ");
         layers.resolve().map_or_else(
@@ -254,7 +315,7 @@ mod tests {
 
     #[test]
     fn only_the_users_own_word_for_a_path_opens_it_again() {
-        use Origin::*;
+        use Source::*;
         for (remembered, file, flags, expected) in [
             ("/h/.ssh:off", (Project, "/h/p"), "", "/h/.ssh:off /h/p:rw|/h/.ssh:off|"),
             (
@@ -282,13 +343,13 @@ mod tests {
     }
 
     #[test]
-    fn the_profiles_file_closes_what_is_remembered_as_open_and_opens_nothing() {
+    fn under_a_named_file_the_profile_closes_what_is_remembered_and_opens_nothing() {
         for (remembered, of_profile, shared) in
             [("/h/a", "/h/a:off", "/h/a:off"), ("/h/a:ro", "/h/a", "/h/a:ro")]
         {
             let layers = Layers {
-                profile_mounts: with_mounts(of_profile).mount_list().into(),
-                ..layers(false, remembered, (Origin::Project, ""), "")
+                profile: with_mounts(of_profile),
+                ..layers(false, remembered, (Source::Named, ""), "")
             };
             assert_eq!(layers.resolve().unwrap().settings, with_mounts(shared));
         }
@@ -299,8 +360,7 @@ mod tests {
         let outside = |home: &str| {
             let layers = Layers {
                 home: Some(home.into()),
-                usual_share: None,
-                ..layers(true, "", (Origin::Project, "/h/p/a"), "")
+                ..layers(true, "", (Source::Project, "/h/p/a"), "")
             };
             layers.resolve().unwrap().outside_mounts.len()
         };
@@ -309,9 +369,10 @@ mod tests {
 
     #[test]
     fn what_narrows_a_machine_adds_nothing_to_a_sandbox() {
-        use Origin::*;
+        use Source::*;
         for (remembered, file, shared) in [
-            ("/data", (Profile, "/h:ro /h/photos:ro /h/p/docs:ro /opt:ro"), "/h/p/docs:ro /opt:ro"),
+            ("/data", (Profile, "/h:ro /h/photos:ro /h/p/docs:ro /opt:ro"), "/h/p/docs:ro"),
+            ("", (Profile, "/h:rw,any-owner /h/p/key:off"), "/h/p/key:off"),
             ("", (Named, "/h:ro /h/photos:ro"), "/h/photos:ro"),
             ("/h/.ssh:off /h/a:ro", (Project, "/h"), "/h:rw /h/.ssh:off /h/a:ro"),
             ("/h:off", (Project, "/h/p"), "/h:off /h/p:rw"),

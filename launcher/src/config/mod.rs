@@ -1,9 +1,11 @@
 //! The settings of `slipway.yaml`. Each value is checked as it is parsed.
 
 mod allowance;
+mod approval;
 pub(crate) mod certificates;
 pub(crate) mod cluster;
 pub(crate) mod consent;
+mod effects;
 pub(crate) mod environment;
 pub(crate) mod git;
 pub(crate) mod isolation;
@@ -11,6 +13,7 @@ mod kubernetes;
 mod layers;
 mod mount;
 mod origins;
+pub(crate) mod proxy_logins;
 mod schema;
 mod settings;
 pub(crate) mod shares;
@@ -22,7 +25,7 @@ pub(crate) mod values;
 pub use self::allowance::{Allowance, Allowed, Secret, SecretHost};
 pub(crate) use self::kubernetes::anchored;
 pub use self::kubernetes::{Kubernetes, Loadable, Section};
-pub(crate) use self::layers::{Layers, Origin, Project, Resolved, SettingsFile};
+pub(crate) use self::layers::{Layers, Origin, PROJECT_FILE, Project, Resolved, SettingsFile};
 pub use self::mount::Mount;
 pub(crate) use self::mount::MountRules;
 pub use self::origins::Origins;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Layers, Settings};
+use super::{Layers, Origin, Settings};
 use crate::model::error::bad_input;
 use crate::model::text;
 
@@ -14,16 +14,27 @@ pub type Origins = BTreeMap<String, Vec<String>>;
 
 /// Their values are made of all layers, and not taken from the first that has one.
 const MERGED: [&str; 2] = ["kubernetes", "mounts"];
+/// A project adds entries to these, and keeps those of the next layer.
+const EXTENDED: [&str; 5] = ["dns_hosts", "docker", "env", "registry_mirrors", "secrets"];
 
 impl Layers {
     pub fn origins(&self) -> Origins {
         let file = self.file.iter().map(|file| (file.path.display().to_string(), &file.settings));
-        let layers = [("flag".into(), &self.flags)].into_iter().chain(file);
+        let of_profile = self.profile_values();
+        let profile =
+            self.profile_file.iter().map(|path| (path.display().to_string(), &of_profile));
+        let layers = [("flag".into(), &self.flags)].into_iter().chain(file).chain(profile);
         let layers = layers.chain([("remembered".into(), &self.remembered)]);
         let layers: Vec<(String, Value)> = layers.map(|(name, own)| (name, json!(own))).collect();
+        let project = self.file.as_ref().filter(|file| file.origin == Origin::Project);
+        let of_project = json!(project.map(|file| &file.settings));
         let origins_of = |key: String| {
             let setting = layers.iter().filter(|(_, values)| !values[&key].is_null());
-            let count = if MERGED.contains(&key.as_str()) { layers.len() } else { 1 };
+            let count = match key.as_str() {
+                key if MERGED.contains(&key) => layers.len(),
+                key if EXTENDED.contains(&key) && !of_project[key].is_null() => 2,
+                _ => 1,
+            };
             let names: Vec<String> = setting.take(count).map(|(name, _)| name.clone()).collect();
             (key, if names.is_empty() { vec!["default".into()] } else { names })
         };

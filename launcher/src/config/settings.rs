@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::allowance::{Allowance, Allowed, Secret};
-use super::kubernetes::{Loadable, Section, anchored};
+use super::kubernetes::{Kubernetes, Loadable, Section, anchored};
 use super::mount::Mount;
 use super::table::{Several, Table};
 use super::values::{
@@ -195,6 +195,12 @@ impl Settings {
             *path = paths::cleaned(&in_guest)?.to_string_lossy().into();
         }
         Ok(())
+    }
+
+    /// The main cluster, and the further ones.
+    pub(crate) fn cluster_sections(&self) -> impl Iterator<Item = &Kubernetes> {
+        let further = self.clusters.iter().flat_map(|clusters| clusters.0.values());
+        self.kubernetes.iter().chain(further).map(|Section(cluster)| cluster)
     }
 
     /// These settings, with those of `lower` where these are silent.

@@ -13,7 +13,6 @@ use super::Mount;
 use crate::model::backend::Features;
 use crate::model::error::bad_input;
 use crate::platform::paths::{self, Paths};
-use crate::platform::socket_links;
 
 /// Each is a device.
 const MAX_SHARES: usize = 16;
@@ -180,7 +179,7 @@ impl Shares {
     }
 
     /// Those that are devices, each with its tag.
-    fn roots(&self, features: Features) -> impl Iterator<Item = (String, &Shared)> {
+    pub fn roots(&self, features: Features) -> impl Iterator<Item = (String, &Shared)> {
         let roots = self.0.iter().filter(move |shared| self.root_of(shared, features) == *shared);
         let kind = |root: &Shared| if root.is_temporary { "temp" } else { "share" };
         roots.enumerate().map(move |(index, root)| (format!("{}{index}", kind(root)), root))
@@ -201,6 +200,21 @@ impl Shares {
         let paths =
             |all: &Self| all.roots(features).map(|(_, root)| root.path.clone()).collect::<Vec<_>>();
         if features.has_foreign_file_server { self == other } else { paths(self) == paths(other) }
+    }
+
+    /// Refuses a share that lies in the settings' or the machines' directory.
+    pub fn refuse_state(&self, paths: &Paths) -> Result<()> {
+        let state = [&paths.config, &paths.machines].map(|directory| paths::resolved(directory));
+        for shared in self.0.iter().filter(|shared| shared.access != Access::Hidden) {
+            if state.iter().any(|directory| shared.path.starts_with(directory)) {
+                let path = shared.alias.display();
+                bad_input!(
+                    "cannot share {path}: it holds Slipway's own settings or keys. Share another directory, \
+                     or undo it with `--mount {path}:off`"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Refuses what the driver would not hold the guest to.
@@ -248,22 +262,16 @@ impl Shares {
         is_rootless: bool,
         features: Features,
     ) -> Vec<slipway_share::Config> {
-        // Or the guest could widen its own shares, or spoil another machine's disks.
-        let own = [&paths.config, &paths.machines, &paths.cache, &socket_links::directory()]
-            .map(|path| paths::resolved(path));
-        let own = own.into_iter().chain(protected.iter().cloned());
-        let own = own.filter(|path| self.access(path) == Access::Writable);
-        let authority = Some(paths::resolved(&paths.authority()));
-        let authority = authority.filter(|path| self.access(path) != Access::Hidden);
-        let own: Vec<_> = (own.map(|path| (path, Access::ReadOnly)))
-            .chain(authority.map(|path| (path, Access::Hidden)))
-            .collect();
+        let protected = protected.iter().filter(|path| self.access(path) == Access::Writable);
+        let state = paths.state().into_iter().filter(|path| self.access(path) != Access::Hidden);
+        let protected = protected.map(|path| (path.clone(), Access::ReadOnly));
+        let guarded: Vec<_> = protected.chain(state.map(|path| (path, Access::Hidden))).collect();
         let owner = match is_rootless {
             true => (UID, UID),
             false => (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()),
         };
         let device = |(tag, root): (String, &Shared)| {
-            let guarded = own
+            let guarded = guarded
                 .iter()
                 .filter_map(|(path, access)| Some((path.strip_prefix(&root.path).ok()?, *access)));
             let exceptions = guarded
@@ -273,6 +281,7 @@ impl Shares {
             slipway_share::Config {
                 any_owner: owners.map(|(path, shared)| (path.into(), shared.any_owner)).collect(),
                 is_temporary: root.is_temporary,
+                use_log: None,
                 changes_socket: socket_directory.join(format!("{tag}.sock")),
                 tag,
                 root: root.path.clone(),
@@ -302,9 +311,14 @@ mod tests {
         for name in ["home/out", "link"] {
             std::os::unix::fs::symlink(path("data"), path(name)).unwrap();
         }
-        let mounts = entries.iter().map(|entry| path(entry).to_str().unwrap().parse().unwrap());
-        let shares = Shares::resolve(Some(&path("home")), &mounts.collect::<Vec<_>>());
+        let shares = resolve_in(root.path(), entries);
         (root, shares)
+    }
+
+    fn resolve_in(root: &Path, entries: &[&str]) -> Result<Shares> {
+        let mounts =
+            entries.iter().map(|entry| root.join(entry).to_str().unwrap().parse().unwrap());
+        Shares::resolve(Some(&root.join("home")), &mounts.collect::<Vec<_>>())
     }
 
     fn apples() -> Features {
@@ -432,7 +446,7 @@ mod tests {
     }
 
     #[test]
-    fn slipways_own_directories_are_read_only_and_stay_hidden_where_they_are() {
+    fn slipways_own_directories_are_hidden() {
         let (root, shares) = resolve(&["home/secret:off"]);
         let [config, machines, cache] =
             ["home/config", "home/secret/inner", "data"].map(|name| root.path().join(name));
@@ -447,13 +461,15 @@ mod tests {
         };
         assert_eq!(
             exceptions(Features::default()),
-            [("config".into(), Access::ReadOnly), ("secret".into(), Access::Hidden)]
+            [("config".into(), Access::Hidden), ("secret".into(), Access::Hidden)]
         );
         assert_eq!(exceptions(apples()), []);
 
         let paths = Paths { machines: root.path().join("home/code"), ..paths.clone() };
-        let device =
-            shares.unwrap().devices(root.path(), &paths, &[], false, Features::default()).remove(0);
-        assert!(device.exceptions.contains(&("code/.authority".into(), Access::Hidden)));
+        let shares = shares.unwrap();
+        let device = shares.devices(root.path(), &paths, &[], false, Features::default()).remove(0);
+        assert!(device.exceptions.contains(&("code".into(), Access::Hidden)));
+        assert!(shares.refuse_state(&paths).is_ok());
+        assert!(resolve_in(root.path(), &["home/code:ro"]).unwrap().refuse_state(&paths).is_err());
     }
 }

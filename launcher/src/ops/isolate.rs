@@ -1,5 +1,6 @@
 //! Turns the resolved settings of a machine into those of a sandbox.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -9,29 +10,38 @@ use slipway_share::Access;
 
 use super::resolve::ResolvedConfig;
 use crate::config::isolation::{self, Isolation};
+use crate::config::proxy_logins::ProxyLogins;
 use crate::config::shares::{self, Shared};
 use crate::config::values::{IdleSleep, Line, Names, Variable};
-use crate::config::{Allowed, MountRules, Settings, Several, git};
+use crate::config::{
+    Allowed, Layers, MountRules, PROJECT_FILE, Settings, Several, environment, git,
+};
 use crate::model::error::bad_input;
 use crate::platform::paths;
+use crate::store::binds::Binds;
 use crate::store::pins;
 
 /// Where the command line writes a [recorded](crate::RunOptions::record_egress) list, unless it is given a file.
 pub const RECORDED_LIST: &str = "slipway-egress.yaml";
 
 impl ResolvedConfig {
-    pub(super) fn isolated(mut self, flags: &Settings, of_profile: Settings) -> Result<Self> {
+    pub(super) fn isolated(mut self, layers: &Layers) -> Result<Self> {
         let spec = &mut self.spec;
         (spec.host_loopback, spec.full_sync) = (false, false);
         (spec.names, spec.idle_sleep) = (Names::Off, IdleSleep(None));
-        self.keep_the_users_list(flags.clone().over(of_profile));
-        let of_host = |name: &str| std::env::var(name).ok();
-        let restrictions = isolation::restrictions(&self.settings, &self.to_remember, of_host);
+        self.refuse_copies_for_the_profile(layers)?;
+        self.note_further_egress(layers.flags.clone().over(layers.profile.clone()));
+        let proxies = users_proxy_variables(layers);
+        let proxy_logins = self.pass_on_proxies(&proxies);
+        let of_user = |name: &str| proxies.get(name).cloned();
+        let mut restrictions = isolation::restrictions(&self.settings, &self.to_remember, of_user);
+        restrictions.has_proxy_login = !proxy_logins.is_empty();
         self.isolation = Isolation {
             egress: EgressPolicy::Restricted(restrictions.into()),
             secrets: self.settings.secrets.clone().unwrap_or_default(),
-            protected: self.executed_by_the_host()?,
-            directory: std::env::current_dir()?,
+            proxy_logins,
+            protected: self.executed_by_the_host(&layers.working_directory)?,
+            directory: layers.working_directory.clone(),
             is_directory_copied: false,
         };
         self.ask_before_opening_what_is_protected();
@@ -40,8 +50,40 @@ impl ResolvedConfig {
         Ok(self)
     }
 
-    /// Another file neither drops the user's `allow`, nor adds to it unasked.
-    fn keep_the_users_list(&mut self, users: Settings) {
+    /// A copy of an unshared path is a grant, like a mount.
+    fn refuse_copies_for_the_profile(&self, layers: &Layers) -> Result<()> {
+        let binds = Binds::new(&self.shares, MountRules::of(&self.spec.mounts));
+        for file in layers.kind_files_of_the_profile() {
+            let plans = self.clusters.iter().filter(|plan| plan.kind_file.as_ref() == Some(file));
+            if let Some(path) = plans.flat_map(|plan| plan.copied_mounts(&binds)).next() {
+                bad_input!(
+                    "{} mounts {}, and a sandbox gets no mount from your profile; to grant it, name that \
+                     file with --kind-config",
+                    file.display(),
+                    path.display()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the guest those of `proxies` that its own `env` does not set, without their logins.
+    fn pass_on_proxies(&mut self, proxies: &BTreeMap<&str, String>) -> ProxyLogins {
+        let mut logins = ProxyLogins::default();
+        for (name, url) in proxies {
+            let variables = &mut self.spec.env.0;
+            if !variables
+                .keys()
+                .any(|variable| [*name, &name.to_lowercase()].contains(&&*variable.0))
+            {
+                variables.insert(Variable((*name).into()), Line(logins.withhold(name, url)));
+            }
+        }
+        logins
+    }
+
+    /// A project adds to the user's `allow` only with an approval.
+    fn note_further_egress(&mut self, users: Settings) {
         if let Some(of_run) = &users.allow {
             let entries =
                 |list: &Option<Several<Allowed>>| list.clone().into_iter().flat_map(|own| own.0);
@@ -52,26 +94,24 @@ impl ResolvedConfig {
                 entries(&self.settings.allow_preparing).filter(|own| !of_preparing.contains(own));
             self.further_egress = for_run.chain(for_preparing).collect();
         }
-        let settings = &mut self.settings;
-        settings.allow = settings.allow.take().or(users.allow);
-        settings.allow_preparing = settings.allow_preparing.take().or(users.allow_preparing);
     }
 
     /// git's files, and our own, by which the guest could choose the rules of the next run.
-    fn executed_by_the_host(&self) -> Result<Vec<PathBuf>> {
+    /// Ours are protected also while they are absent.
+    fn executed_by_the_host(&self, directory: &Path) -> Result<Vec<PathBuf>> {
         let writable = self.shares.0.iter().filter(|own| own.access == Access::Writable);
         let of_git = writable.flat_map(|own| git::executed_files(&own.path));
-        let ours = self
-            .file
-            .iter()
-            .cloned()
-            .chain([pins::path_for(self.file.as_deref())?, RECORDED_LIST.into()]);
-        let ours = ours.flat_map(|own| paths::cleaned(&own)).filter(|own| own.exists());
+        let settings_files = self.file.iter().cloned().chain([directory.join(PROJECT_FILE)]);
+        let mut ours = vec![directory.join(RECORDED_LIST)];
+        for file in settings_files {
+            ours.push(paths::cleaned(&pins::path_for(Some(&file))?)?);
+            ours.push(paths::cleaned(&file)?);
+        }
         // Both a link and what it leads to.
         let named = |own: &PathBuf| {
             paths::resolved(&own.with_file_name("")).join(own.file_name().unwrap_or_default())
         };
-        let all = of_git.chain(ours.flat_map(|own| [named(&own), paths::resolved(&own)]));
+        let all = of_git.chain(ours.iter().flat_map(|file| [named(file), paths::resolved(file)]));
         Ok(all.filter(|own| self.shares.access(own) != Access::Hidden).collect())
     }
 
@@ -141,6 +181,19 @@ impl ResolvedConfig {
         self.isolation.is_directory_copied = true;
         Ok(())
     }
+}
+
+/// The proxy variables of the profile's `env`, or else of the host, by their upper-case names.
+fn users_proxy_variables(layers: &Layers) -> BTreeMap<&'static str, String> {
+    let profile = layers.profile.env.as_ref().filter(|_| !layers.replaces_the_profile());
+    let of_profile = |name: &String| Some(profile?.0.get(&Variable(name.clone()))?.0.clone());
+    let of_host = |name: &String| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let find = |upper: &'static str| {
+        let names = [upper.to_owned(), upper.to_lowercase()];
+        let value = names.iter().find_map(of_profile).or_else(|| names.iter().find_map(of_host))?;
+        Some((upper, environment::on_one_line(&value)))
+    };
+    environment::PROXY_VARIABLES.into_iter().filter_map(find).collect()
 }
 
 pub(super) fn not_shared(directory: &Path) -> anyhow::Error {

@@ -8,7 +8,6 @@ use super::Slipway;
 use super::resolve::Overrides;
 use super::run::with_sandbox;
 use super::up::{self, Occasion};
-use crate::config::consent::Purpose;
 use crate::config::values::ImageName;
 use crate::engine::EngineApi;
 use crate::platform::reporter::Reporter;
@@ -19,7 +18,7 @@ impl Slipway {
     /// Pins the guest's packages and the settings' images in `slipway.lock`.
     pub async fn lock(&self, overrides: &Overrides) -> Result<()> {
         let Self { paths, reporter, .. } = self;
-        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.for_preparing();
+        let mut resolved = self.resolve_for_our_commands(overrides)?.for_preparing();
         let settings = resolved.settings.clone();
         let plans = std::mem::take(&mut resolved.clusters);
         let loose = pins::loose_images(&settings, &plans);

@@ -27,7 +27,7 @@ use crate::store::pins::{self, Pins};
 pub struct Overrides {
     /// With absolute paths. The machine remembers these.
     pub settings: Settings,
-    /// In place of `./slipway.yaml`, or else the profile's own file. It needs no consent.
+    /// Replaces `./slipway.yaml`, and the profile's file but for its restrictions. It needs no consent.
     pub file: Option<PathBuf>,
     /// Refuses anything that `slipway.lock` does not pin.
     pub locked: bool,
@@ -36,7 +36,12 @@ pub struct Overrides {
 /// All that the user has asked for, checked. It is resolved once, and only flows down.
 #[derive(Clone)]
 pub struct ResolvedConfig {
+    /// The uppermost settings file, beside which the lock file lies.
     pub file: Option<PathBuf>,
+    /// The profile's file, if it applies too.
+    profile_file: Option<PathBuf>,
+    /// The profile's grants, which a sandbox does not get.
+    withheld_keys: Vec<String>,
     pub settings: Settings,
     pub origins: Origins,
     /// Without the project's values.
@@ -52,6 +57,8 @@ pub struct ResolvedConfig {
     /// From `slipway.lock`: images' names, each with the one that it stands for.
     pub pinned_images: Vec<(String, ImageName)>,
     pub isolation: Isolation,
+    /// Whether the file server logs which of the host's files the guest uses.
+    pub logs_file_use: bool,
 }
 
 impl Slipway {
@@ -67,10 +74,10 @@ impl Slipway {
 
     /// For `up`. A machine that goes on keeps the values of the project that it was started in.
     pub(super) fn resolve_to_go_on(&self, overrides: &Overrides) -> Result<ResolvedConfig> {
-        let Self { machine, paths, .. } = self;
-        let found = SettingsFile::find(overrides.file.as_deref(), &machine.profile, paths)?;
+        let machine = &self.machine;
+        let found = SettingsFile::find(overrides.file.as_deref())?;
         let project = Record::load(machine)?.and_then(|record| record.project);
-        match project.filter(|_| found.is_none_or(|(_, origin)| origin == Origin::Profile)) {
+        match project.filter(|_| found.is_none()) {
             Some(Project { file: path, settings })
                 if machine.suspension().exists() || machine.try_supervisor_lock()?.is_none() =>
             {
@@ -90,12 +97,26 @@ impl Slipway {
         overrides: &Overrides,
         is_sandbox: bool,
     ) -> Result<ResolvedConfig> {
-        let found =
-            SettingsFile::find(overrides.file.as_deref(), &self.machine.profile, &self.paths)?;
-        let read = |(path, origin): (PathBuf, _)| {
-            Settings::read(&path).map(|settings| SettingsFile { path, origin, settings })
-        };
-        self.resolve_with(overrides, found.map(read).transpose()?, is_sandbox)
+        self.resolve_with(overrides, SettingsFile::find(overrides.file.as_deref())?, is_sandbox)
+    }
+
+    /// For a sandbox that runs only Slipway's own commands. It gets the profile's grants, such as a way
+    /// to the user's proxy, unless a project could make use of them.
+    pub(super) fn resolve_for_our_commands(&self, overrides: &Overrides) -> Result<ResolvedConfig> {
+        let mut overrides = overrides.clone();
+        if SettingsFile::find(overrides.file.as_deref())?.is_none() {
+            overrides.file = self.profile_file();
+        }
+        self.resolve(&overrides, Purpose::Sandbox)
+    }
+
+    fn profile_file(&self) -> Option<PathBuf> {
+        Some(SettingsFile::of_profile(&self.machine.profile, &self.paths))
+            .filter(|path| path.exists())
+    }
+
+    pub(super) fn profile_settings(&self) -> Result<Settings> {
+        self.profile_file().map_or_else(|| Ok(Settings::default()), |path| Settings::read(&path))
     }
 
     fn with_consent(&self, resolved: ResolvedConfig, purpose: Purpose) -> Result<ResolvedConfig> {
@@ -114,31 +135,37 @@ impl Slipway {
     ) -> Result<ResolvedConfig> {
         let Self { machine, paths, .. } = self;
         let record = Record::load(machine)?;
-        let home = paths::home().ok();
-        let of_profile =
-            Some(SettingsFile::of_profile(&machine.profile, paths)).filter(|own| own.exists());
-        let of_profile =
-            of_profile.map(|own| Settings::read(&own)).transpose()?.unwrap_or_default();
-        let holds_home = |directory: &PathBuf| {
-            home.as_ref().is_some_and(|home| paths::resolved(home).starts_with(directory))
-        };
         let layers = Layers {
             flags: overrides.settings.clone(),
             file,
-            profile_mounts: of_profile.mount_list().into(),
+            profile_file: self.profile_file(),
+            profile: self.profile_settings()?,
             remembered: record.as_ref().map(|record| record.settings.clone()).unwrap_or_default(),
-            usual_share: match is_sandbox {
-                true => Some(std::env::current_dir()?).filter(|own| !holds_home(own)),
-                false => home.clone(),
-            },
+            home: paths::home().ok(),
+            working_directory: if is_sandbox { std::env::current_dir()? } else { PathBuf::new() },
             temporary_directories: if is_sandbox {
                 Vec::new()
             } else {
                 paths::temporary_directories()
             },
-            home,
             is_sandbox,
         };
+        let resolved = ResolvedConfig::of_layers(&layers, record.as_ref(), paths)?;
+        if is_sandbox {
+            return Ok(resolved);
+        }
+        machine.check_disk_size(resolved.spec.disk_bytes)?;
+        resolved.pinned(overrides.locked)
+    }
+}
+
+impl ResolvedConfig {
+    pub(super) fn of_layers(
+        layers: &Layers,
+        record: Option<&Record>,
+        paths: &Paths,
+    ) -> Result<Self> {
+        let is_sandbox = layers.is_sandbox;
         let Resolved { settings, to_remember, project, outside_mounts } = layers.resolve()?;
         let made = record.iter().filter(|_| !is_sandbox).flat_map(|record| &record.clusters);
         let made = made.map(|(name, cluster)| (name.clone(), cluster.is_main)).collect();
@@ -151,15 +178,21 @@ impl Slipway {
                 kernel.0.display()
             );
         }
-        let resolved = ResolvedConfig {
-            shares: Shares::resolve(layers.usual_share.as_deref(), &spec.mounts)?,
+        let shares = Shares::resolve(layers.usual_share(), &spec.mounts)?;
+        shares.refuse_state(paths)?;
+        let file = layers.file.as_ref().map(|file| file.path.clone());
+        let resolved = Self {
+            shares,
             temporary_shares: Shares::temporary(
                 &layers.temporary_directories,
                 layers.home.as_deref(),
                 &spec.mounts,
             ),
             origins: layers.origins(),
-            file: layers.file.map(|file| file.path),
+            file: file.or(layers.profile_file.clone()),
+            profile_file: layers.profile_file.clone().filter(|_| !layers.replaces_the_profile()),
+            withheld_keys: layers.withheld_keys(),
+            logs_file_use: false,
             cache: settings.cache(paths)?,
             pinned_images: Vec::new(),
             isolation: Isolation::default(),
@@ -171,20 +204,15 @@ impl Slipway {
             spec,
             clusters,
         };
-        if is_sandbox {
-            return resolved.isolated(&overrides.settings, of_profile);
-        }
-        machine.check_disk_size(resolved.spec.disk_bytes)?;
-        resolved.pinned(overrides.locked)
+        if is_sandbox { resolved.isolated(layers) } else { Ok(resolved) }
     }
-}
 
-impl ResolvedConfig {
     pub fn consent(&self) -> Option<Consent<'_>> {
         let outside_mounts = &self.outside_mounts;
         let plans = &self.clusters;
         self.project.as_ref().map(|project| Consent {
             project,
+            users: &self.to_remember,
             outside_mounts,
             further_egress: &self.further_egress,
             plans,
@@ -192,8 +220,16 @@ impl ResolvedConfig {
     }
 
     pub fn name_the_file(&self, reporter: &Reporter) {
-        if let Some(file) = &self.file {
-            reporter.say(&format!("The settings are those of {}.", file.display()));
+        let Some(file) = &self.file else { return };
+        let lower = self.profile_file.as_ref().filter(|profile| *profile != file);
+        let lower = lower.map(|profile| format!("{} and ", profile.display())).unwrap_or_default();
+        reporter.say(&format!("The settings are those of {lower}{}.", file.display()));
+        if !self.withheld_keys.is_empty() {
+            reporter.say(&format!(
+                "note: a sandbox does not get what your profile grants with `{}`; to grant it, use a flag \
+                 or a file named with -f.",
+                self.withheld_keys.join("`, `")
+            ));
         }
     }
 
@@ -222,6 +258,9 @@ impl ResolvedConfig {
         let settings = Settings { load: None, ..record.running_settings() };
         Ok(Self {
             file: record.project.as_ref().map(|project| project.file.clone()),
+            profile_file: None,
+            withheld_keys: Vec::new(),
+            logs_file_use: false,
             to_remember: record.settings.clone(),
             project: record.project.clone(),
             outside_mounts: Vec::new(),
@@ -266,3 +305,6 @@ impl ResolvedConfig {
         Ok(backend)
     }
 }
+
+#[cfg(test)]
+mod tests;

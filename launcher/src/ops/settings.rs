@@ -95,10 +95,14 @@ impl Slipway {
 
     /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that covers.
     pub fn allow(&self, revoke: bool) -> Result<String> {
-        // A sandbox has less to begin with, so more of the mounts count. Only a machine can do without a kind file.
         let read = |is_sandbox| self.resolve_unasked(&Overrides::default(), is_sandbox);
-        let resolved = read(true).or_else(|_| read(false))?;
-        let Some(consent) = resolved.consent() else {
+        // Some settings are valid for only one of the two.
+        let (for_machine, for_sandbox) = match (read(false), read(true)) {
+            (Ok(machine), Ok(sandbox)) => (machine, sandbox),
+            (Ok(either), Err(_)) | (Err(_), Ok(either)) => (either.clone(), either),
+            (Err(cause), Err(_)) => return Err(cause),
+        };
+        let Some((consent, of_sandbox)) = for_machine.consent().zip(for_sandbox.consent()) else {
             bad_input!("there is no slipway.yaml here; run this in the project's directory");
         };
         let file = consent.project.file.display();
@@ -108,9 +112,11 @@ impl Slipway {
         }
         consent.give(&self.paths)?;
         let mut keys = consent.reaching_keys(Purpose::Machine);
-        let is_new = |own: &(&str, _)| !keys.iter().any(|known| known.0 == own.0);
-        let of_sandboxes = consent.reaching_keys(Purpose::Sandbox).into_iter().filter(is_new);
-        keys.extend(of_sandboxes.collect::<Vec<_>>());
+        for key in of_sandbox.reaching_keys(Purpose::Sandbox) {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
         Ok(format!("{file} is allowed, until it changes.\n{}", consent::describe(&keys))
             .trim_end()
             .into())

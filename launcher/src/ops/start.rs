@@ -74,6 +74,10 @@ fn prepare(
         .directories()
         .iter()
         .try_for_each(|own| files::create_private_directory(own))?;
+    let mut shares: Vec<_> = record.all_shares().into_iter().flat_map(devices).collect();
+    for share in shares.iter_mut().filter(|_| resolved.logs_file_use) {
+        share.use_log = Some(machine.use_log(&share.tag));
+    }
     let config = VmConfig {
         cpus: spec.cpus,
         memory_bytes: spec.memory_bytes,
@@ -97,7 +101,7 @@ fn prepare(
                 .then(|| machine.socket("inbound.sock")),
         }),
         vsock: Some(Vsock { socket: machine.agent_socket(), guest_port: VSOCK_PORT }),
-        shares: record.all_shares().into_iter().flat_map(devices).collect(),
+        shares,
         save_directory: Some(machine.saving()),
     };
     let _ = fs::remove_dir_all(machine.saving());

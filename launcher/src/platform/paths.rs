@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use directories::{BaseDirs, ProjectDirs};
 
 use super::host::IS_MAC;
+use super::socket_links;
 use crate::model::error::bad_input;
 
 const NO_HOME: &str = "cannot find the home directory; set HOME or SLIPWAY_HOME";
@@ -70,6 +71,13 @@ impl Paths {
     /// Holds the certificate authority. No machine's directory has a dot.
     pub fn authority(&self) -> PathBuf {
         self.machines.join(".authority")
+    }
+
+    /// The real paths of all that Slipway stores. No guest may see them: they hold each machine's keys and
+    /// disks, the user's settings, and the dashboard's token.
+    pub fn state(&self) -> [PathBuf; 4] {
+        [&self.config, &self.machines, &self.cache, &socket_links::directory()]
+            .map(|path| resolved(path))
     }
 
     pub fn find(helper: PathBuf) -> Result<Self> {

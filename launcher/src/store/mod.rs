@@ -139,6 +139,11 @@ impl Machine {
         failure_file = "failure.txt";
     }
 
+    /// The host's files that the guest has used on the share with this tag.
+    pub fn use_log(&self, tag: &str) -> PathBuf {
+        self.directory.join(format!("{tag}.uses"))
+    }
+
     /// Its directory, by the path that names its sockets.
     pub fn socket_directory(&self) -> PathBuf {
         socket_links::short_path(&self.directory).unwrap_or_else(|_| self.directory.clone())
@@ -205,6 +210,15 @@ impl Machine {
             format!(" --profile {}", self.profile)
         };
         format!("slipway{profile} {subcommand}")
+    }
+
+    /// Makes each `slipway` command that `text` quotes act on this machine. It is for texts of the guest
+    /// and the drivers, which know of no profile.
+    pub fn qualify_commands(&self, text: &str) -> String {
+        let qualify = |piece: &str| {
+            piece.strip_prefix("slipway ").map_or(piece.into(), |rest| self.command(rest))
+        };
+        text.split('`').map(qualify).collect::<Vec<_>>().join("`")
     }
 
     /// What to do about a guest or a supervisor that does not answer.

@@ -7,20 +7,27 @@ use slipway_share::Access;
 
 use super::Record;
 use crate::config::shares::{Shared, Shares};
-use crate::config::values::Switch;
-use crate::config::{Mount, MountRules, Several};
+use crate::config::{Exposure, Mount, MountRules, Names, Several, Switch};
 use crate::platform::paths::resolved;
 
 impl Record {
     /// Lowers this record of a snapshot to what `today` allows.
     pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
-        if self.spec.forward_agent && !today.spec.forward_agent {
-            self.spec.forward_agent = false;
-            self.settings.forward_agent = Some(Switch(false));
+        let settings = today.settings.clone().by_effect().restrictions;
+        let is_off = |switch: &Option<Switch>| *switch == Some(Switch(false));
+        if !today.spec.forward_agent || is_off(&settings.forward_agent) {
+            let was_on = std::mem::take(&mut self.spec.forward_agent)
+                || self.settings.forward_agent.is_some();
+            self.settings.forward_agent =
+                was_on.then_some(Switch(false)).or(settings.forward_agent);
         }
-        if self.spec.ports > today.spec.ports {
-            self.spec.ports = today.spec.ports;
-            self.settings.ports = Some(today.spec.ports);
+        let ports = today.spec.ports.min(settings.ports.unwrap_or(today.spec.ports));
+        self.spec.ports = self.spec.ports.min(ports);
+        if self.settings.ports.unwrap_or(Exposure::usual()) > ports {
+            self.settings.ports = Some(ports);
+        }
+        if today.spec.names == Names::Off || settings.names.is_some() {
+            (self.spec.names, self.settings.names) = (Names::Off, Some(Names::Off));
         }
         let saved = &self.shares;
         let temporary = &self.temporary_shares;

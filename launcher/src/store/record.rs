@@ -144,7 +144,7 @@ impl Record {
     /// With the project's values.
     pub fn running_settings(&self) -> Settings {
         let projects = self.project.as_ref().map(|project| project.settings.clone());
-        projects.unwrap_or_default().over(self.settings.clone())
+        projects.unwrap_or_default().extending(self.settings.clone())
     }
 
     /// `None` if the machine has not been created.

@@ -48,6 +48,9 @@ pub struct Restrictions {
     pub own_networks: Vec<Destination>,
     /// What is used is reported too.
     pub is_recorded: bool,
+    /// The egress proxy adds a login to what the guest asks of `proxies`.
+    #[serde(default)]
+    pub has_proxy_login: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -151,8 +154,10 @@ impl Restrictions {
         }
 
         let is_proxy = is_in(&self.proxies);
-        let reads_requests =
-            self.allowed.is_some() || !self.intercepted.is_empty() || self.is_recorded;
+        let reads_requests = self.allowed.is_some()
+            || !self.intercepted.is_empty()
+            || self.is_recorded
+            || self.has_proxy_login;
         let is_read =
             if is_proxy { reads_requests } else { by_name.is_some() || is_in(&self.intercepted) };
         let is_public = scope == Scope::Public || is_in(&self.mirrors);

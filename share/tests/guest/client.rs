@@ -60,6 +60,7 @@ fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
         any_owner: vec![("anyones".into(), true), ("anyones/usual".into(), false)],
         is_temporary: scratch.join("temporary").exists(),
         changes_socket: scratch.join("changes"),
+        use_log: None,
     };
     Share::open(&config).unwrap()
 }

@@ -65,11 +65,18 @@ pub fn a_project_needs_consent_and_its_values_do_not_outlast_it(world: &World) {
 pub fn a_restore_widens_nothing_and_keeps_the_contexts(world: &World) {
     move_the_settings_to_the_profile(world);
     shell(world, "slipway up --ssh-agent; slipway snapshot save; slipway restart --mount ~/.ssh:off --ssh-agent=false").text();
+    shell(world, "sed -i 's/^{/{names: false, /' .config/slipway/default.yaml").text();
     let before = fs::metadata(world.home.path(".kube/config")).unwrap().modified().unwrap();
     for line in ["slipway snapshot restore", "slipway restart"] {
         world.command(line).text();
         assert_eq!(shared(world), "~:writable ~/.ssh:hidden", "{line}");
         assert_eq!(world.command("slipway config show --json").json()["forward_agent"], false);
+        let record = fs::read(world.home.machine_file("machine.json")).unwrap();
+        assert_eq!(
+            serde_json::from_slice::<Value>(&record).unwrap()["spec"]["names"],
+            "false",
+            "{line}"
+        );
     }
     assert_eq!(fs::metadata(world.home.path(".kube/config")).unwrap().modified().unwrap(), before);
 }

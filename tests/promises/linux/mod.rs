@@ -106,6 +106,8 @@ pub fn main() -> ExitCode {
         random_commands::each_ends_well_and_nothing_is_left,
         recovery::a_machine_ends_when_its_directory_is_deleted,
         recovery::what_does_not_answer_is_called_that_and_can_be_ended,
+        recovery::up_leaves_a_machine_alone_whose_supervisor_is_silent,
+        recovery::the_hint_after_a_crash_names_the_profile,
         recovery::a_save_names_the_death_of_the_devices,
         recovery::a_shutdown_waits_for_the_save_of_an_interrupted_command,
         recovery::a_boot_that_the_emulator_crashes_is_repeated_once,

@@ -69,6 +69,29 @@ pub fn what_does_not_answer_is_called_that_and_can_be_ended(world: &World) {
     world.check_nothing_is_left();
 }
 
+pub fn up_leaves_a_machine_alone_whose_supervisor_is_silent(world: &World) {
+    world.command("slipway up").text();
+    signal_all(world, "\0__supervise\0", Signal::SIGSTOP);
+    let outcome = std::thread::scope(|scope| {
+        let up = scope.spawn(|| world.command("slipway up").outcome());
+        // A little longer than a command waits for an answer.
+        std::thread::sleep(std::time::Duration::from_secs(18));
+        signal_all(world, "\0__supervise\0", Signal::SIGCONT);
+        up.join().unwrap()
+    });
+    assert!(!outcome.stderr.contains("Stopping"), "{outcome:?}");
+    assert!(outcome.code == Some(0) || outcome.stderr.contains("does not answer"), "{outcome:?}");
+    assert_eq!(status(world)["state"], "running");
+}
+
+pub fn the_hint_after_a_crash_names_the_profile(world: &World) {
+    world.command("slipway up --profile other").text();
+    signal_all(world, "\0-nodefaults\0", Signal::SIGKILL);
+    let said = || world.command("slipway status --profile other").outcome().stdout;
+    world.home.eventually("the crash is known", || said().contains("killed"));
+    assert!(said().contains("`slipway --profile other up`"), "{}", said());
+}
+
 /// Starts a save that gets no further until the devices are continued or killed.
 fn begin_a_stalled_save(world: &World) -> Child {
     world.command("slipway up").text();

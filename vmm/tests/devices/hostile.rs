@@ -43,6 +43,7 @@ impl Host {
             any_owner: Vec::new(),
             is_temporary: false,
             changes_socket: self.socket(),
+            use_log: None,
         };
         match kind {
             "block" => Box::new(block::open(&self.disk, false)),

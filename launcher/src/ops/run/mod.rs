@@ -4,6 +4,7 @@ pub(super) mod caches;
 pub(super) mod command;
 pub(super) mod egress;
 mod ending;
+mod inputs;
 mod key;
 mod logs;
 pub mod options;
@@ -32,6 +33,7 @@ impl Slipway {
     /// Runs a command with a throwaway machine of its own, on this process's own input and output, and
     /// returns its exit code. It takes the profile's settings, and leaves the profile's machine alone.
     pub async fn run(&self, overrides: &Overrides, options: &RunOptions) -> Result<u8> {
+        check_where_it_runs(overrides, options)?;
         let mut resolved = self.resolve_sandbox(overrides, options.workdir)?;
         check(options, &resolved)?;
         let outputs = Outputs::new(&options.outputs, &resolved)?;
@@ -107,6 +109,24 @@ impl Slipway {
             other => other?,
         }
         Ok(code)
+    }
+}
+
+/// A command on the host escapes these options, which a user might not expect.
+fn check_where_it_runs(overrides: &Overrides, options: &RunOptions) -> Result<()> {
+    let restrictions = [
+        ("--workdir copy", options.workdir == Workdir::Copy),
+        ("--allow", overrides.settings.allow.is_some()),
+        ("--no-network", options.no_network),
+    ];
+    let given = restrictions.into_iter().find(|(_, is_given)| *is_given);
+    match (options.in_guest, options.on_host, given) {
+        (true, true, _) => bad_input!("--in-guest and --on-host exclude each other; leave out one"),
+        (false, false, Some((flag, _))) => bad_input!(
+            "{flag} restricts only the guest, and the command would run on your host; add --in-guest to run \
+             it in the sandbox, or --on-host to restrict only its containers"
+        ),
+        _ => Ok(()),
     }
 }
 

@@ -22,6 +22,8 @@ pub struct RunOptions {
     pub command: Vec<String>,
     /// Runs it inside the guest, as root, in the same directory.
     pub in_guest: bool,
+    /// Confirms that it runs on the host, beside options that restrict only the guest.
+    pub on_host: bool,
     /// Ends it after this long, with the exit code 124.
     pub timeout: Option<Duration>,
     /// Lets the guest reach nothing, once its snapshot is prepared.

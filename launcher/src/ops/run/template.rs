@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use slipway_net::{EgressPolicy, Event, GATEWAY};
 
+use super::inputs::Inputs;
 use super::options::Workdir;
 use super::{key, with_sandbox};
 use crate::config::consent::Purpose;
@@ -17,6 +19,7 @@ use crate::ops::up::{self, Occasion};
 use crate::ops::{Slipway, save, stop};
 use crate::platform::reporter::Reporter;
 use crate::store::sandbox::Prepared;
+use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record, egress_log};
 
 impl Slipway {
@@ -54,9 +57,13 @@ impl<'a> Template<'a> {
     ) -> Result<Self> {
         resolved.name_the_file(&slipway.reporter);
         warn_of_a_proxy_out_of_reach(&resolved, &slipway.reporter);
-        let key =
-            key::of(&resolved, driver::select(resolved.spec.backend)?.backend, &slipway.paths)?;
-        let preparing = resolved.for_preparing();
+        let backend = driver::select(resolved.spec.backend)?.backend;
+        let key = key::of(&resolved, backend, &slipway.paths)?;
+        let mut preparing = resolved.for_preparing();
+        let has_scripts =
+            resolved.settings.provision.as_ref().is_some_and(|scripts| !scripts.is_empty());
+        preparing.logs_file_use =
+            has_scripts && !driver::of(backend).features().has_foreign_file_server;
         // The key has shown these to be what the snapshot holds.
         resolved.settings.load = None;
         resolved.clusters.iter_mut().for_each(|plan| plan.load.clear());
@@ -92,7 +99,7 @@ impl<'a> Template<'a> {
         let prepared = Prepared::hold(paths, &self.key, reporter).await?;
         let snapshot = &prepared.snapshot;
         let mut tags = BTreeSet::new();
-        if is_outdated || !snapshot.exists() || driver::check_memory(snapshot).is_err() {
+        if is_outdated || !self.can_start_from(snapshot) {
             snapshot.0.clear()?;
             self.prepare(&prepared).await?;
         } else {
@@ -103,10 +110,8 @@ impl<'a> Template<'a> {
         }
         // The registries may be open only to the preparing run.
         if self.resolved.isolation != self.preparing.isolation && !tags.is_empty() {
-            let resolved = ResolvedConfig {
-                isolation: self.preparing.isolation.clone(),
-                ..self.resolved.clone()
-            };
+            let mut resolved = self.resolved.clone();
+            resolved.isolation = self.preparing.isolation.clone();
             let mut is_current = true;
             let check = async |machine: &Machine| {
                 slipway.install_fork(snapshot, machine, &resolved)?;
@@ -133,20 +138,35 @@ impl<'a> Template<'a> {
         Ok(is_current.then_some(records))
     }
 
+    /// Says so if a file that the snapshot depends on has changed.
+    fn can_start_from(&self, snapshot: &Snapshot) -> bool {
+        let is_usable = snapshot.exists() && driver::check_memory(snapshot).is_ok();
+        let Some(inputs) = Inputs::of(snapshot).filter(|_| is_usable) else { return false };
+        let changes = inputs.changes();
+        changes.inspect(|changes| self.slipway.reporter.say(changes)).is_none()
+    }
+
     async fn prepare(&mut self, prepared: &Prepared) -> Result<()> {
         let Slipway { paths, reporter, .. } = self.slipway;
         reporter.say("Preparing a snapshot, from which later runs with these settings will start.");
+        let began = SystemTime::now();
         let work = async |machine: &Machine| {
             let record =
                 up::bring_up(machine, paths, &self.preparing, Occasion::Up, reporter).await?;
             self.events_of_preparing = egress_log::read(machine);
-            if driver::of(record.backend).why_cannot_save().is_none() {
-                return save::save(machine, &record, &prepared.snapshot, reporter)
-                    .await
-                    .map(|()| 0);
+            let driver = driver::of(record.backend);
+            if driver.why_cannot_save().is_none() {
+                save::save(machine, &record, &prepared.snapshot, reporter).await?;
+            } else {
+                stop::stop(machine, false, reporter).await?;
+                prepared.snapshot.take_at_rest(machine)?;
             }
-            stop::stop(machine, false, reporter).await?;
-            prepared.snapshot.take_at_rest(machine).map(|()| 0)
+            let mut inputs = Inputs::default();
+            let shares = record.shares.roots(driver.features());
+            for (tag, share) in shares.filter(|_| self.preparing.logs_file_use) {
+                inputs.add(&share.path, &machine.use_log(&tag), began)?;
+            }
+            inputs.write(&prepared.snapshot).map(|()| 0)
         };
         with_sandbox(paths, self.logs.as_deref(), reporter, work).await.map(drop)
     }

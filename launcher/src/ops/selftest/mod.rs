@@ -16,7 +16,6 @@ use super::Slipway;
 use super::resolve::Overrides;
 use super::run::with_sandbox;
 use crate::config::Mount;
-use crate::config::consent::Purpose;
 use crate::config::shares::Shares;
 use crate::driver;
 use crate::model::error;
@@ -102,7 +101,7 @@ impl Slipway {
     /// The machine has the profile's settings, but none of its shares, images or scripts.
     pub async fn selftest(&self, overrides: &Overrides) -> Result<SelfTest> {
         let Self { paths, reporter, .. } = self;
-        let mut resolved = self.resolve(overrides, Purpose::Sandbox)?.pinned(overrides.locked)?;
+        let mut resolved = self.resolve_for_our_commands(overrides)?.pinned(overrides.locked)?;
         resolved.isolation.restrict(|own| own.allowed = None);
         resolved.isolation.secrets.0.clear();
         resolved.spec.mounts.clear();

@@ -31,6 +31,7 @@ use self::upstream::{Roots, Upstream};
 use super::tls::{self, Certificates};
 use super::{descriptors, forward};
 use crate::agent::read_message;
+use crate::config::proxy_logins::ProxyLogins;
 use crate::http_relay::{Duplex, Stream};
 use crate::store::authority::Authority;
 use crate::store::{Machine, Record, egress_log};
@@ -42,6 +43,7 @@ pub struct EgressProxy {
     machine: Machine,
     restrictions: Restrictions,
     secrets: Secrets,
+    proxy_logins: ProxyLogins,
     certificates: Certificates,
     roots: Roots,
     logged: Mutex<HashSet<Event>>,
@@ -66,6 +68,7 @@ impl EgressProxy {
             machine: machine.clone(),
             restrictions: restrictions.clone(),
             secrets: Secrets::new(&isolation.secrets, isolation.secret_values()?),
+            proxy_logins: isolation.proxy_logins.clone(),
             certificates: Certificates::new(move || Authority::open_for_secrets(&authority)),
             roots: Roots::new(record.spec.ca_certificates.clone()),
             logged: Mutex::default(),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::header::{ACCEPT_ENCODING, HOST, HeaderValue, UPGRADE};
+use hyper::header::{ACCEPT_ENCODING, HOST, HeaderValue, PROXY_AUTHORIZATION, UPGRADE};
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
@@ -173,6 +173,11 @@ impl EgressProxy {
         }
         if self.restrictions.is_recorded {
             self.log(Event { destination, verdict: Verdict::Used });
+        }
+        if let Some(header) = request.headers_mut().get_mut(PROXY_AUTHORIZATION)
+            && let Some(login) = self.proxy_logins.real_header(header.to_str().unwrap_or_default())
+        {
+            *header = login.parse()?;
         }
         if request.method() != Method::CONNECT {
             return Ok(upstream::ask_proxy(address, request).await?.map(Either::Left));

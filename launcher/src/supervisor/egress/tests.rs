@@ -86,7 +86,10 @@ impl Rig {
             crate::config::Several(vec![format!("api.test:{}", server.port()).parse().unwrap()]);
         let secrets = Table([(name.clone(), Secret { hosts })].into());
         let allowed = Some(["api.test", "open.test"].map(|own| own.parse().unwrap()).into());
+        let mut proxy_logins = ProxyLogins::default();
+        proxy_logins.withhold("HTTP_PROXY", "http://me:word@proxy.test");
         let proxy = Arc::new(EgressProxy {
+            proxy_logins,
             machine: Machine::sandbox_at(directory.path().into()),
             restrictions: Restrictions { allowed, ..Restrictions::default() },
             secrets: Secrets::new(&secrets, vec![(&name, VALUE.into())]),
@@ -115,7 +118,7 @@ impl Rig {
             }
         });
         let route = match is_proxy {
-            true => format!("--proxy me:word@{}", network.await),
+            true => format!("--proxy slipway:HTTP_PROXY@{}", network.await),
             false => format!("--connect-to ::{}", network.await),
         };
         let common = format!("-sS --cacert bundle.pem {route}");

@@ -65,6 +65,7 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         any_owner: Vec::new(),
         is_temporary: false,
         changes_socket: "ours.sock".into(),
+        use_log: None,
     };
     let config = json!(VmConfig {
         cpus: 1,

@@ -1,0 +1,188 @@
+//! Says of each setting whether it grants a guest something of the host's, restricts it, or does neither.
+
+use serde_json::json;
+use slipway_share::Access;
+
+use super::{
+    DaemonSettings, Exposure, Names, PackageMirrors, RegistryMirrors, Settings, Several, Table, Url,
+};
+
+/// The keys of `daemon.json` that can hold a password or a token.
+const DAEMON_KEYS_WITH_CREDENTIALS: [&str; 5] =
+    ["http-proxy", "https-proxy", "log-driver", "log-opts", "proxies"];
+
+/// One layer of settings, split by effect.
+pub struct Effects {
+    /// They only shape the guest.
+    pub neutral: Settings,
+    pub restrictions: Settings,
+    /// They give the guest files, credentials, or a way to or from the host's network.
+    pub grants: Settings,
+}
+
+/// Returns `value` first if it matches, and otherwise second.
+fn sorted<T>(value: Option<T>, matches: impl FnOnce(&T) -> bool) -> (Option<T>, Option<T>) {
+    if value.as_ref().is_some_and(matches) { (value, None) } else { (None, value) }
+}
+
+fn has_login(url: &Url) -> bool {
+    url.0.contains('@')
+}
+
+fn has_package_login(mirrors: &PackageMirrors) -> bool {
+    let PackageMirrors { debian, debian_security, debian_snapshot, conda_forge } = mirrors;
+    [debian, debian_security, debian_snapshot, conda_forge].into_iter().flatten().any(has_login)
+}
+
+fn has_registry_login(mirrors: &RegistryMirrors) -> bool {
+    mirrors.0.values().flat_map(|urls| &urls.0).any(has_login)
+}
+
+/// Returns the keys that can hold credentials, and the others.
+fn split_daemon(daemon: Option<DaemonSettings>) -> [Option<DaemonSettings>; 2] {
+    let keys = daemon.unwrap_or_default().0.0.into_iter();
+    let (private, others) =
+        keys.partition(|(key, _)| DAEMON_KEYS_WITH_CREDENTIALS.contains(&key.as_str()));
+    [Table(private), Table(others)].map(|keys| (!keys.0.is_empty()).then_some(DaemonSettings(keys)))
+}
+
+/// The entries of both, with those of `upper` winning.
+fn united<K: Ord, V>(
+    upper: Option<Table<K, V>>,
+    lower: Option<Table<K, V>>,
+) -> Option<Table<K, V>> {
+    lower.into_iter().chain(upper).reduce(|mut all, table| {
+        all.0.extend(table.0);
+        all
+    })
+}
+
+impl Settings {
+    pub(crate) fn by_effect(self) -> Effects {
+        // No `..`, so that a new setting does not compile until it is sorted here.
+        #[deny(unused_variables)]
+        let Self {
+            cpus,
+            memory,
+            disk,
+            backend,
+            clock_slowdown,
+            rosetta,
+            full_sync,
+            kernel,
+            engine,
+            containerd_tools,
+            dns,
+            dns_hosts,
+            host_loopback,
+            kubernetes,
+            clusters,
+            registry,
+            registry_mirrors,
+            mirrors,
+            mounts,
+            ca_certificates,
+            env,
+            load,
+            forward_agent,
+            ports,
+            names,
+            idle_sleep,
+            clusters_sleep,
+            sandbox_allows,
+            allow,
+            allow_preparing,
+            secrets,
+            cache,
+            docker,
+            provision,
+        } = self;
+        let (agent_on, agent_off) = sorted(forward_agent, |switch| switch.0);
+        let (loopback_on, loopback_off) = sorted(host_loopback, |switch| switch.0);
+        let (lan_ports, local_ports) = sorted(ports, |exposure| *exposure > Exposure::Loopback);
+        let (names_on, names_off) = sorted(names, |names| *names != Names::Off);
+        let (private_mirrors, mirrors) = sorted(mirrors, has_package_login);
+        let (private_registries, registry_mirrors) = sorted(registry_mirrors, has_registry_login);
+        let [private_docker, docker] = split_daemon(docker);
+        // `Layers` decides where an `:ro` entry narrows a share rather than adds one.
+        let mounts = mounts.into_iter().flat_map(|list| list.0);
+        let (hidden, shared): (Vec<_>, Vec<_>) =
+            mounts.partition(|mount| mount.access == Access::Hidden);
+        let [hidden, shared] =
+            [hidden, shared].map(|list| (!list.is_empty()).then_some(Several(list)));
+        Effects {
+            neutral: Self {
+                cpus,
+                memory,
+                disk,
+                backend,
+                clock_slowdown,
+                rosetta,
+                full_sync,
+                kernel,
+                engine,
+                containerd_tools,
+                dns,
+                dns_hosts,
+                kubernetes,
+                clusters,
+                registry,
+                registry_mirrors,
+                mirrors,
+                ca_certificates,
+                load,
+                idle_sleep,
+                clusters_sleep,
+                cache,
+                docker,
+                ..Self::default()
+            },
+            restrictions: Self {
+                mounts: hidden,
+                forward_agent: agent_off,
+                host_loopback: loopback_off,
+                ports: local_ports,
+                names: names_off,
+                allow,
+                allow_preparing,
+                // A secret replaces a variable's value with a placeholder.
+                secrets,
+                ..Self::default()
+            },
+            grants: Self {
+                mounts: shared,
+                forward_agent: agent_on,
+                host_loopback: loopback_on,
+                ports: lan_ports,
+                names: names_on,
+                mirrors: private_mirrors,
+                registry_mirrors: private_registries,
+                docker: private_docker,
+                env,
+                sandbox_allows,
+                // Scripts often log in somewhere.
+                provision,
+                ..Self::default()
+            },
+        }
+    }
+
+    /// Like [`over`](Self::over), but sections of names keep the entries of both layers. So an empty
+    /// section, which needs no approval, removes none of the user's entries.
+    pub(crate) fn extending(mut self, mut lower: Self) -> Self {
+        self.env = united(self.env, lower.env.take());
+        self.secrets = united(self.secrets, lower.secrets.take());
+        self.dns_hosts = united(self.dns_hosts, lower.dns_hosts.take());
+        self.registry_mirrors = united(self.registry_mirrors, lower.registry_mirrors.take());
+        let [upper_keys, lower_keys] =
+            [self.docker, lower.docker.take()].map(|daemon| daemon.map(|daemon| daemon.0));
+        self.docker = united(upper_keys, lower_keys).map(DaemonSettings);
+        self.over(lower)
+    }
+
+    pub(crate) fn keys_that_are_set(&self) -> Vec<String> {
+        let values = json!(self);
+        let entries = values.as_object().into_iter().flatten();
+        entries.filter(|(_, value)| !value.is_null()).map(|(key, _)| key.clone()).collect()
+    }
+}
