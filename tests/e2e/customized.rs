@@ -170,6 +170,7 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     from.shell(
         "docker tag busybox moved/image:1
         docker run --name mover --network none -v moved:/v -v /anonymous busybox sh -c 'echo data >/v/file; busybox chown -R 9:8 /v'
+        docker volume create written
         docker run -di --network none --name user -v busy:/v busybox cat",
     )
     .text();
@@ -193,13 +194,33 @@ pub fn images_and_volumes_are_imported(rig: &Rig) {
     assert!(second.code == Some(0) && second.stdout.contains("volume busy: copied"), "{second:?}");
     assert!(second.stdout.contains("volume moved: one of this name is here"));
 
+    // The marker is what an interrupted import leaves.
+    to.shell(
+        "docker create --name slipway-import.written moved/image:1 none
+        echo newer >newer; slipway volume cp newer written:/",
+    )
+    .text();
+    let third = import();
+    assert!(
+        third.stdout.contains("volume written: NOT copied: an import of it was interrupted"),
+        "{third:?}"
+    );
+    assert!(to.words("slipway volume ls written").text().contains("newer"));
+    to.words("docker volume rm written").text();
+    assert!(import().stdout.contains("volume written: copied"));
+
     let read = "docker run --rm --network none -v moved:/v moved/image:1 sh -c 'busybox stat -c %u:%g /v /v/file; cat /v/file'";
     assert_eq!(to.shell(read).text(), "9:8\n9:8\ndata");
     // A kill at any moment leaves the marker, if it leaves the volume.
-    let events = to.shell("docker events --since 1 --until 0s -f event=create -f event=destroy --format '{{.Action}} {{.Actor.ID}} {{.Actor.Attributes.name}}' | grep moved").text();
+    let events = to.shell("docker events --since 1 --until 0s -f event=create -f event=destroy --format '{{.Action}} {{.Actor.ID}} {{.Actor.Attributes.name}}' | grep -E '[ .]moved'").text();
     let ends = [events.lines().next().unwrap(), events.lines().last().unwrap()];
     assert!(ends.iter().all(|event| event.ends_with(" slipway-import.moved")), "{events}");
     for home in [from, to] {
-        assert!(!home.shell("docker ps -a; docker images").text().contains("slipway-import"));
+        assert!(
+            !home
+                .shell("docker ps -a; docker images; docker volume ls")
+                .text()
+                .contains("slipway-import")
+        );
     }
 }

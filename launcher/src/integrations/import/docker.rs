@@ -1,4 +1,6 @@
 //! Copies another engine's images and volumes into a machine.
+//!
+//! A volume is filled under a staging name, so that no container can use half of it.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -8,8 +10,8 @@ use serde_json::{Value, json};
 use slipway_images::Progress;
 use tokio::net::UnixStream;
 
-use crate::engine;
 use crate::engine::http::{self, Response, escaped};
+use crate::engine::{self, EngineApi};
 use crate::model::error::bad_input;
 use crate::model::json::elements;
 use crate::model::text;
@@ -19,11 +21,21 @@ use crate::store::{DOCKER_SOCKET, Machine, Record};
 
 /// An empty image. A volume can be read and written only through a container, which never runs.
 const HELPER: &str = "slipway-import";
+const ALREADY_HERE: &str = "one of this name is here, and is kept";
 
 struct Socket(PathBuf);
 
 fn holder(volume: &str) -> String {
     escaped(&format!("{HELPER}-{volume}"))
+}
+
+/// The volume that takes the files while they are being copied.
+fn staging(volume: &str) -> String {
+    format!("{HELPER}-{volume}")
+}
+
+fn volume_path(volume: &str) -> String {
+    format!("/volumes/{}", escaped(volume))
 }
 
 /// A container that exists from before a volume is made until it is whole.
@@ -85,9 +97,9 @@ impl Socket {
         self.call(&create, container.to_string().as_bytes()).await.map(drop)
     }
 
-    async fn hold(&self, volume: &str) -> Result<()> {
+    async fn hold(&self, volume: &str, mounted: &str) -> Result<()> {
         self.let_go(volume).await;
-        self.add_helper(&holder(volume), &[format!("{volume}:/volume")]).await
+        self.add_helper(&holder(volume), &[format!("{mounted}:/volume")]).await
     }
 
     async fn let_go(&self, volume: &str) {
@@ -98,22 +110,27 @@ impl Socket {
         self.call(&format!("DELETE /containers/{}", marker(volume)), b"").await.map(drop)
     }
 
-    async fn remove_if_unfinished(&self, volume: &str) -> Result<()> {
-        if !self.has(&format!("/containers/{}/json", marker(volume))).await? {
-            return Ok(());
-        }
+    async fn remove_staging(&self, volume: &str) -> Result<()> {
         self.let_go(volume).await;
-        let path = format!("/volumes/{}", escaped(volume));
+        let path = volume_path(&staging(volume));
         if self.has(&path).await? {
             self.call(&format!("DELETE {path}"), b"").await?;
         }
-        self.unmark(volume).await
+        Ok(())
+    }
+
+    async fn directory_of(&self, volume: &str) -> Result<String> {
+        let description = self.call(&format!("GET {}", volume_path(volume)), b"").await?;
+        let directory = description["Mountpoint"].as_str();
+        directory.map(String::from).context("the engine does not say where the volume is")
     }
 }
 
 struct Import<'a> {
     from: Socket,
     to: Socket,
+    /// Runs commands in the guest of `to`.
+    guest: EngineApi,
     on_item: &'a dyn Fn(String) -> Result<()>,
     reporter: &'a Reporter,
     failures: usize,
@@ -141,15 +158,56 @@ impl Import<'_> {
         Ok("copied")
     }
 
+    /// Removes a volume that an interrupted import has created, but only if it is empty. Files in it
+    /// may have been written since.
+    async fn clear_unfinished(&self, name: &str) -> Result<()> {
+        let marker = marker(name);
+        if !self.to.has(&format!("/containers/{marker}/json")).await? {
+            return Ok(());
+        }
+        if self.to.has(&volume_path(name)).await? {
+            let directory = self.to.directory_of(name).await?;
+            let list = ["find", &directory, "-mindepth", "1", "-print", "-quit"];
+            let first_file = self.guest.agent.run(self.guest.engine.command(&list)).await?;
+            ensure!(
+                first_file.is_empty(),
+                "an import of it was interrupted, and it may hold newer files, so it is kept. Run \
+                 `docker volume rm {name}` to import it again, or `docker rm {marker}` to accept it"
+            );
+            self.to.call(&format!("DELETE {}", volume_path(name)), b"").await?;
+        }
+        self.to.unmark(name).await
+    }
+
+    async fn fill_staging(&self, name: &str) -> Result<()> {
+        self.to.hold(name, &staging(name)).await?;
+        self.from.hold(name, name).await?;
+        let archive = format!("/containers/{}/archive", holder(name));
+        let download = format!("GET {archive}?path=/volume");
+        let upload = format!("PUT {archive}?path=/&copyUIDGID=false");
+        self.from.pipe(&download, &self.to, &upload, self.reporter).await
+    }
+
+    /// Engines cannot rename a volume, so the guest renames its directory. That is atomic, and fails
+    /// unless the target is empty.
+    async fn move_staging_into(&self, name: &str) -> Result<()> {
+        const MOVE: &str = r#"mv --no-target-directory -- "$1" "$2"; mkdir -- "$1""#;
+        self.to.let_go(name).await;
+        let source = self.to.directory_of(&staging(name)).await?;
+        let target = self.to.directory_of(name).await?;
+        self.guest.agent.run(self.guest.engine.script(MOVE, &[&source, &target])).await.map(drop)
+    }
+
     async fn volume(
         &self,
         volume: &Value,
         name: &str,
         in_use: &BTreeSet<&str>,
     ) -> Result<&'static str> {
-        self.to.remove_if_unfinished(name).await?;
-        if self.to.has(&format!("/volumes/{}", escaped(name))).await? {
-            return Ok("one of this name is here, and is kept");
+        self.to.remove_staging(name).await?;
+        self.clear_unfinished(name).await?;
+        if self.to.has(&volume_path(name)).await? {
+            return Ok(ALREADY_HERE);
         }
         let has_own_files = volume["Driver"] == "local"
             && volume["Options"].as_object().is_none_or(|options| options.is_empty());
@@ -167,25 +225,22 @@ impl Import<'_> {
             return Ok("defined; its files are its driver's");
         }
         self.reporter.step(&format!("Copying the volume {name}"));
-        self.to.add_helper(&marker(name), &[]).await?;
         let copy = async {
+            self.fill_staging(name).await?;
+            // A container may have created it during the copy.
+            if self.to.has(&volume_path(name)).await? {
+                return Ok(ALREADY_HERE);
+            }
+            self.to.add_helper(&marker(name), &[]).await?;
             define.await?;
-            self.to.hold(name).await?;
-            self.from.hold(name).await?;
-            let archive = format!("/containers/{}/archive", holder(name));
-            let upload = format!("PUT {archive}?path=/&copyUIDGID=false");
-            self.from
-                .pipe(&format!("GET {archive}?path=/volume"), &self.to, &upload, self.reporter)
-                .await
+            self.move_staging_into(name).await?;
+            self.to.unmark(name).await?;
+            anyhow::Ok("copied")
         };
         let outcome = copy.await;
         self.from.let_go(name).await;
-        if let Err(error) = outcome {
-            let _ = self.to.remove_if_unfinished(name).await;
-            return Err(error);
-        }
-        self.to.let_go(name).await;
-        self.to.unmark(name).await.map(|()| "copied")
+        let cleanup = self.to.remove_staging(name).await;
+        outcome.and_then(|words| cleanup.map(|()| words))
     }
 
     async fn all(&mut self) -> Result<()> {
@@ -210,6 +265,9 @@ impl Import<'_> {
         let in_use = running.filter_map(|(_, mount)| mount["Name"].as_str()).collect();
         for volume in elements(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
             let name = volume["Name"].as_str().unwrap_or_default();
+            if name.starts_with(&staging("")) {
+                continue;
+            }
             let is_anonymous =
                 name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
             // Only its container tells what an anonymous volume holds.
@@ -249,7 +307,9 @@ pub async fn import(
         "containerd has no Docker API to copy into; use `docker save` and `nerdctl load`"
     );
     let _lock = machine.lock(reporter).await?;
-    let mut import = Import { from: Socket(from), to: Socket(to), on_item, reporter, failures: 0 };
+    let guest = EngineApi::of(machine, record);
+    let mut import =
+        Import { from: Socket(from), to: Socket(to), guest, on_item, reporter, failures: 0 };
     let outcome = import.all().await;
     for engine in [&import.from, &import.to] {
         let _ = engine.call(&format!("DELETE /images/{HELPER}"), b"").await;
