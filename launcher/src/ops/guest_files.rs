@@ -92,7 +92,7 @@ impl<'a> GuestDirectory<'a> {
         Ok(unpack(archive, target, screen)?)
     }
 
-    /// As `cp -r` does. The copies belong to the owner of the root.
+    /// As `cp -r` does. Existing files keep their owners, and new ones get their directory's.
     pub async fn put(&self, source: &Path, path: &str) -> Result<()> {
         let real = source.canonicalize()?;
         let mut archive = tar::Builder::new(tempfile::tempfile_in(&self.machine.directory)?);

@@ -14,6 +14,19 @@ check() {
     [[ $(realpath --canonicalize-missing "$1")/ == "$root"/* ]] || fail "the path leads out of the volume"
 }
 
+# Gives each file in the directory $1 the owner of its counterpart in $2, or else that of its parent.
+# All of $1 starts out with the owner $3.
+match_owners() {
+    local -A owners=([.]=$3)
+    local record entry parent
+    while IFS= read -r -d '' record; do
+        entry=${record#* }
+        parent=${entry%/*}
+        owners[$entry]=${record%% *}
+        [[ ${owners[$entry]} == "${owners[$parent]}" ]] || chown -hR "${owners[$entry]}" "$1/$entry"
+    done < <(cd "$1" && find . -mindepth 1 -print0 | (cd "$2" && xargs -0r stat --printf '%u:%g %n\0' 2>/dev/null))
+}
+
 path=$root/$3
 check "$path"
 path=$(realpath --canonicalize-missing "$path")
@@ -31,13 +44,21 @@ put)
         path=$path/$name
         check "$path"
     fi
+    nearest=$path missing=
+    until [[ -e $nearest ]]; do
+        missing=$nearest
+        nearest=$(dirname "$nearest")
+    done
+    owner=$(stat --dereference --format %u:%g "$nearest")
     mkdir -p "${path%/*}/"
+    [[ ! -d $missing ]] || chown -hR "$owner" "$missing"
     # It is unpacked beside its place, so that a broken stream replaces nothing.
     scratch=$(mktemp -d "${root:-/var/tmp}/.slipway-XXXXXX")
     trap 'rm -rf "$scratch"' EXIT
     tar --extract --no-same-owner --directory "$scratch"
-    chown -hR --reference="$root/" "$scratch"
+    chown -hR "$owner" "$scratch/item"
     [[ -d $scratch/item && ! -L $scratch/item ]] && slash=/ || slash=
+    [[ -z $slash || ! -d $path ]] || match_owners "$scratch/item" "$path" "$owner"
     rsync --archive --ignore-times --no-perms "$scratch/item$slash" "$path"
     ;;
 export) tar --create --sparse "${keep[@]}" --directory "$root" . | if [[ $name == gzip ]]; then gzip; else cat; fi ;;

@@ -67,6 +67,9 @@ fn entry(record: &[u8]) -> Option<VolumeEntry> {
 }
 
 struct Volume<'a> {
+    /// In full, since Podman also accepts a prefix.
+    name: String,
+    api: EngineApi,
     files: GuestDirectory<'a>,
     _awake: Awake,
 }
@@ -92,6 +95,8 @@ impl Slipway {
             volume["Mountpoint"].as_str().context("the engine does not say where the volume is")?;
         let is_rootless = engine.features().is_rootless;
         Ok(Volume {
+            name: volume["Name"].as_str().unwrap_or(name).into(),
+            api: EngineApi { agent, engine },
             files: GuestDirectory { machine: &self.machine, is_rootless, root: root.into() },
             _awake,
         })
@@ -143,7 +148,7 @@ impl Slipway {
         copy.await.with_context(|| format!("cannot copy {volume}:{path} to {}", target.display()))
     }
 
-    /// The same in the other direction. The copies belong to the volume's owner.
+    /// The same in the other direction. Existing files keep their owners, and new ones get their directory's.
     pub async fn copy_to_volume(
         &self,
         source: &Path,
@@ -154,17 +159,16 @@ impl Slipway {
     }
 
     /// Writes a whole volume as a tar archive, with its owners. A name that ends in `gz` is compressed.
+    /// The containers that can write the volume are paused meanwhile.
     pub async fn export_volume(&self, name: &str, file: &Path) -> Result<()> {
         let export = async {
             let file = std::path::absolute(file)?;
             let archive = files::temporary_in(&file.with_file_name(""))?;
             let packing =
                 if file.to_string_lossy().to_lowercase().ends_with("gz") { "gzip" } else { "" };
-            self.volume(name, false)
-                .await?
-                .files
-                .run(["export", "", packing], None, Some(archive.as_file()))
-                .await?;
+            let volume = self.volume(name, false).await?;
+            let pack = volume.files.run(["export", "", packing], None, Some(archive.as_file()));
+            volume.api.with_writers_paused(&volume.name, pack).await?;
             archive.as_file().sync_all()?;
             anyhow::Ok(archive.persist(file).map(drop)?)
         };

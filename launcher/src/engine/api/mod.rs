@@ -2,6 +2,7 @@
 
 mod docker;
 mod nerdctl;
+mod pause;
 mod storage;
 mod usage;
 
