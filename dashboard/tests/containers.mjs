@@ -80,18 +80,19 @@ await withPage(async ({ page, server, button, sees, go, confirm, check }) => {
   await check("overview");
 
   await go("Storage");
-  await button("Prune Volumes").waitFor();
+  await button("Prune all Volumes").waitFor();
+  assert.equal(await button("Prune Volumes").count(), 0);
   await check("storage");
-  await button("Prune Volumes").click();
-  await sees("Remove 1 item, and free 3 MiB?");
+  await button("Prune all Volumes").click();
+  await sees("Remove 1 item, and free about 3 MiB?");
   await sees("orphan", dialog);
   await check("prune");
   await sh("docker volume create later");
-  await confirm("Prune");
+  await confirm("Prune all");
   await sees("what is unused has changed");
   await sees("2 unused");
-  await button("Prune Volumes").click();
-  await confirm("Prune");
+  await button("Prune all Volumes").click();
+  await confirm("Prune all");
   await sees("3.0MiB is freed");
   assert.equal(await sh("docker volume ls -q"), "shop_queue");
 

@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
@@ -14,11 +16,19 @@ pub struct Cache {
     pub(crate) mirrors: Mirrors,
     pub(crate) authorities: Vec<Vec<u8>>,
     packages: Option<Lock>,
+    /// A shared lock for each entry that this value or a clone has handed out.
+    held: Arc<Mutex<BTreeMap<String, File>>>,
 }
 
 impl Cache {
     pub fn new(root: impl Into<PathBuf>, mirrors: Mirrors) -> Self {
-        Self { root: root.into(), mirrors, authorities: Vec::new(), packages: None }
+        Self {
+            root: root.into(),
+            mirrors,
+            authorities: Vec::new(),
+            packages: None,
+            held: Arc::default(),
+        }
     }
 
     /// Downloads then trust these certificates, in DER, besides the host's.
@@ -63,6 +73,28 @@ impl Cache {
         Ok(file)
     }
 
+    fn open_use_lock(&self, name: &str) -> Result<File> {
+        let path = self.directory("locks")?.join(format!("{name}.use"));
+        let file = File::options().read(true).create(true).append(true).open(&path);
+        file.with_context(|| format!("cannot create {}", path.display()))
+    }
+
+    /// Keeps a prune from `name` while this value or a clone lives. A read-only cache needs no lock.
+    pub(crate) fn hold(&self, name: &str) {
+        if let Ok(file) = self.open_use_lock(name)
+            && file.lock_shared().is_ok()
+        {
+            self.held.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into(), file);
+        }
+    }
+
+    /// Whether a command is building or using an entry or the downloads.
+    pub fn is_in_use(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let file = File::open(self.root.join(format!("locks/{name}.use")));
+        file.is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    }
+
     /// Where the downloads are kept.
     pub fn downloads(&self) -> PathBuf {
         self.root.join("downloads")
@@ -74,22 +106,26 @@ impl Cache {
         all.map(|entry| entry.path()).collect()
     }
 
-    /// Removes the downloads, what interrupted builds have left, and each image that is not wanted.
+    /// Removes what interrupted builds have left, and the images and downloads that are neither wanted nor in use.
     pub fn prune(&self, is_wanted: impl Fn(&Path) -> bool, progress: &dyn Progress) -> Result<()> {
         let unfinished =
             fs::read_dir(self.directory("staging")?)?.flatten().map(|entry| entry.path());
-        for path in unfinished.chain(self.entries().into_iter().filter(|path| !is_wanted(path))) {
-            let name = path.file_name().unwrap_or_default();
-            let _lock = self.lock(&name.to_string_lossy(), progress)?;
-            let doomed = self.directory("staging")?.join(name);
+        let finished = self.entries().into_iter().chain([self.downloads()]);
+        for path in unfinished.chain(finished.filter(|path| !is_wanted(path))) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let use_lock = self.open_use_lock(&name)?;
+            if matches!(use_lock.try_lock(), Err(TryLockError::WouldBlock)) {
+                continue;
+            }
+            let _lock = self.lock(&name, progress)?;
+            let doomed = self.directory("staging")?.join(&*name);
             // Moved first, so that half of an image is never taken for one.
             if fs::rename(&path, &doomed).is_ok() {
                 fs::remove_dir_all(&doomed)
                     .with_context(|| format!("cannot remove {}", doomed.display()))?;
             }
         }
-        let _lock = self.lock("downloads", progress)?;
-        Ok(fs::remove_dir_all(self.directory("downloads")?)?)
+        Ok(())
     }
 
     /// Returns the directory of the image `name`, calling `build` to fill it if it is missing.
@@ -100,6 +136,7 @@ impl Cache {
         progress: &dyn Progress,
         build: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
+        self.hold(name);
         let finished = self.directory("images")?.join(name);
         if finished.is_dir() {
             return Ok(finished);
@@ -147,6 +184,16 @@ mod tests {
 
         cache.entry("y", &Silent, |_| Ok(())).unwrap();
         fs::create_dir(root.path().join("staging/z")).unwrap();
+        let pruner = Cache::new(root.path(), Mirrors::default());
+        pruner.prune(|_| false, &Silent).unwrap();
+        assert!(pruner.entries().len() == 2 && pruner.is_in_use(&built));
+
+        drop(cache);
+        let cache = pruner;
+        // Another test's child process has the locks too, between its fork and its exec.
+        while cache.is_in_use(&root.path().join("images/y")) {
+            std::thread::yield_now();
+        }
         cache.prune(|path| path.ends_with("x"), &Silent).unwrap();
         assert_eq!(cache.entries(), [built]);
         assert_eq!(fs::read_dir(root.path().join("staging")).unwrap().count(), 0);

@@ -81,6 +81,7 @@ pub(crate) fn http_client(authorities: &[Vec<u8>]) -> ureq::Agent {
 impl Cache {
     /// Makes sure that every artifact is in the cache and intact, and returns their paths in order.
     pub fn fetch(&self, artifacts: &[Artifact], progress: &dyn Progress) -> Result<Vec<PathBuf>> {
+        self.hold("downloads");
         let directory = self.directory("downloads")?;
         let _lock = self.lock("downloads", progress)?;
         let paths: Vec<PathBuf> = artifacts.iter().map(|a| directory.join(&a.sha256)).collect();

@@ -1,8 +1,9 @@
 //! The commands behind the dashboard, its API, and its screens in Chromium, which `dashboard/tests` drives.
 
 use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use slipway_tests::{Kit, Run, Sandbox};
@@ -38,7 +39,10 @@ pub fn events_follow_a_container_and_a_prune_takes_only_what_it_has_listed(rig: 
     );
 
     let volumes = || home.words("docker volume ls -q").text();
-    let refused = home.words("slipway prune volumes").feed(b"n\n");
+    let anonymous = home.words("docker volume create").text();
+    home.words("slipway prune volumes --force").text();
+    assert!(volumes().contains("spare") && !volumes().contains(&anonymous));
+    let refused = home.words("slipway prune volumes --all").feed(b"n\n");
     assert!(
         refused.code == Some(1)
             && refused.stderr.contains("spare")
@@ -46,7 +50,7 @@ pub fn events_follow_a_container_and_a_prune_takes_only_what_it_has_listed(rig: 
         "{refused:?}"
     );
     assert!(volumes().contains("spare") && home.words("slipway df").text().contains("build-cache"));
-    assert_eq!(home.words("slipway prune volumes").feed(b"y\n").code, Some(0));
+    assert_eq!(home.words("slipway prune volumes --all").feed(b"y\n").code, Some(0));
     assert!(!volumes().contains("spare") && volumes().contains("kept"));
     home.shell("docker rm -f watched; docker volume rm kept").text();
     hears("events", "default: container watched: removed");
@@ -66,6 +70,7 @@ pub fn each_engine_prunes_its_images_containers_and_build_cache(rig: &Rig) {
         home.shell(&script).arg(rig.kit.busybox_image()).text();
         let containers = home.words("slipway ps --json").json();
         assert!(containers[1]["memory_bytes"].as_u64() > Some(0), "{containers}");
+        check_a_late_tag_keeps_its_image(&home, rig);
         for kind in ["containers", "images", "build-cache"] {
             home.words(&format!("slipway prune --force {kind}")).text();
         }
@@ -80,6 +85,28 @@ pub fn each_engine_prunes_its_images_containers_and_build_cache(rig: &Rig) {
         let of_engine = &storage["groups"].as_array().unwrap()[..4];
         assert!(of_engine.iter().all(|own| own["unused_bytes"] == 0), "{storage}");
     }
+}
+
+fn check_a_late_tag_keeps_its_image(home: &Sandbox, rig: &Rig) {
+    home.words("docker import --change")
+        .arg("ENV LATE=1")
+        .arg(rig.kit.busybox_image())
+        .arg("early")
+        .text();
+    let mut command = home.words("slipway prune images");
+    let mut prune = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stderr = prune.stderr.take().unwrap();
+    let mut question = Vec::new();
+    while !question.ends_with(b"Remove these") {
+        let mut byte = [0];
+        stderr.read_exact(&mut byte).unwrap();
+        question.extend(byte);
+    }
+    home.words("docker tag early late").text();
+    prune.stdin.take().unwrap().write_all(b"y\n").unwrap();
+    let rest = std::io::read_to_string(stderr).unwrap();
+    assert!(prune.wait().unwrap().success() && rest.contains("is kept"), "{rest}");
+    home.words("docker image inspect early late").text();
 }
 
 fn machine(rig: &Rig, settings: &str) -> Sandbox {
@@ -120,7 +147,17 @@ pub fn snapshots_are_restored_and_sandboxes_forked(rig: &Rig) {
 pub fn pods_in_trouble_come_first(rig: &Rig) {
     let home = machine(rig, "kubernetes: {node_image: assembled}");
     home.words("slipway up").text();
+    check_prune_keeps_a_workloads_image(&home, rig);
     in_browser(&home, "cluster.mjs");
+}
+
+fn check_prune_keeps_a_workloads_image(home: &Sandbox, rig: &Rig) {
+    let script = r#"for name in shop spare; do docker import --change "ENV NAME=$name" "$0" $name; done
+        kubectl create deployment shop --image shop --replicas 0
+        slipway prune images --force; kubectl delete deployment shop"#;
+    home.shell(script).arg(rig.kit.busybox_image()).text();
+    let left = home.words("docker images --format {{.Repository}}").text();
+    assert!(left.contains("shop") && !left.contains("spare"), "{left}");
 }
 
 pub fn two_hundred_containers_and_a_million_lines_take_bounded_memory(rig: &Rig) {

@@ -26,6 +26,19 @@ fn write_to_the_disk(home: &Sandbox, text: &str) {
     home.in_guest(&format!("echo {text} >/srv/mark")).text();
 }
 
+fn check_sizes_count_shared_data_once(home: &Sandbox) {
+    let storage = home.words("slipway df --json").json();
+    let groups = storage["groups"].as_array().unwrap();
+    let snapshots = groups.iter().find(|group| group["kind"] == "snapshots").unwrap();
+    let reported =
+        snapshots["bytes"].as_u64().unwrap() + storage["disk_stored_bytes"].as_u64().unwrap();
+    // With the images first, `du` leaves out of the machine's line what the cache shares.
+    let script = r#"du -sk "$SLIPWAY_CACHE"/images/guest-* "$0" | tail -n 1"#;
+    let du = home.shell(script).arg(home.machine_file("")).text();
+    let kibibytes: u64 = du.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(reported <= kibibytes << 10, "{storage} is more than {du}");
+}
+
 pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     let home = rig.up();
     let port = free_port();
@@ -50,6 +63,7 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     assert_eq!(ask_the_counter(home), "1 old");
     home.words("slipway snapshot save first").text();
     say("a save ends no stream");
+    check_sizes_count_shared_data_once(home);
     assert_eq!(ask_the_counter(home), "2 old");
     write_to_the_disk(home, "later");
     fs::write(home.path("counted/note"), "edited").unwrap();

@@ -11,7 +11,7 @@ import type { ScreenProps } from "./props";
 const PAUSE_MS = 30_000;
 /** Its title, and what a prune does. */
 const KINDS: Record<Schemas["StorageKind"], [string, string]> = {
-  images: ["Images", "No container uses these. One that you have built and not pushed must be built again."],
+  images: ["Images", "No container or cluster uses these. One that you have built and not pushed must be built again."],
   containers: ["Containers", "These are not running. Their files and logs are lost, and their volumes stay."],
   volumes: ["Volumes", "No container has these. All the data in them is lost."],
   "build-cache": ["Build cache", "The next builds take longer."],
@@ -32,17 +32,39 @@ function Items({ items }: { items: Schemas["StoredItem"][] }): JSX.Element {
   );
 }
 
-function Kind(props: { profile: string; group: Schemas["StorageGroup"]; most: number }): JSX.Element {
-  const { kind, bytes, unused_bytes, items, fingerprint } = props.group;
+/** Without `all`, a prune leaves the named volumes. */
+function Prune(props: { profile: string; group: Schemas["StorageGroup"]; all: boolean }): JSX.Element | null {
+  const { profile, group, all } = props;
+  const { kind, unused_bytes, items, fingerprint } = group;
   const [title, consequence] = KINDS[kind];
-  const unused = items.filter((own) => own.is_unused);
-  const params = { path: { profile: props.profile, kind }, query: { fingerprint } };
+  const unused = items.filter((item) => item.is_unused);
+  const doomed = unused.filter((item) => all || !item.needs_all);
+  const spared = unused.filter((item) => !all && item.needs_all);
+  if (doomed.length === 0) return null;
+  const bytes = spared.reduce((rest, item) => rest - item.bytes, unused_bytes);
+  const params = { path: { profile, kind }, query: { fingerprint, all } };
   const details = (
     <>
       <p>{consequence}</p>
-      <Items items={unused} />
+      <Items items={doomed} />
     </>
   );
+  return (
+    <Action
+      label={all ? "Prune all" : "Prune"}
+      subject={title}
+      kind="danger"
+      question={{ title: `Remove ${counted(doomed.length, "item")}, and free about ${size(bytes)}?`, details }}
+      run={() => api.POST("/v1/machines/{profile}/storage/{kind}/prune", { params })}
+    />
+  );
+}
+
+function Kind(props: { profile: string; group: Schemas["StorageGroup"]; most: number }): JSX.Element {
+  const { profile, group } = props;
+  const { kind, bytes, unused_bytes, items, note } = group;
+  const [title] = KINDS[kind];
+  const unused = items.filter((item) => item.is_unused);
   return (
     <article class="card storage" aria-label={title}>
       <header>
@@ -50,17 +72,15 @@ function Kind(props: { profile: string; group: Schemas["StorageGroup"]; most: nu
         <b>{size(bytes)}</b>
         <meter value={bytes} max={props.most} aria-label={`The size of ${title}`} />
         <div class="buttons">
-          {unused.length > 0 && (
-            <Action
-              label="Prune"
-              subject={title}
-              kind="danger"
-              question={{ title: `Remove ${counted(unused.length, "item")}, and free ${size(unused_bytes)}?`, details }}
-              run={() => api.POST("/v1/machines/{profile}/storage/{kind}/prune", { params })}
-            />
-          )}
+          <Prune profile={profile} group={group} all={false} />
+          {unused.some((item) => item.needs_all) && <Prune profile={profile} group={group} all={true} />}
         </div>
       </header>
+      {note && (
+        <p class="warning">
+          <Message text={note} />
+        </p>
+      )}
       {items.length > 0 && (
         <details>
           <summary>

@@ -57,6 +57,9 @@ inputs! {
         kind: StorageKind,
         /// That of the group, so that only what it has listed as unused goes.
         fingerprint: String,
+        /// Also removes named volumes.
+        #[serde(default)]
+        all: bool,
     }
     Restore {
         name: Name,
@@ -256,10 +259,10 @@ fn storage(api: &mut Api) {
         [
             "/v1/machines/{profile}/storage/{kind}/prune",
             "prune",
-            "Removes all that is unused of one kind.",
+            "Removes what is unused of one kind.",
         ],
-        async |slipway: Slipway, Prune { kind, fingerprint }| {
-            slipway.prune(kind, Approval::Of(fingerprint)).await
+        async |slipway: Slipway, Prune { kind, fingerprint, all }| {
+            slipway.prune(kind, all, Approval::Of(fingerprint)).await
         },
     );
     api.read(

@@ -95,6 +95,9 @@ pub enum Command {
     Prune {
         /// images, containers, volumes, build-cache, prepared-sandboxes or cache
         kind: StorageKind,
+        /// Also remove named volumes, and not only anonymous ones
+        #[arg(short, long)]
+        all: bool,
         /// Do not ask
         #[arg(short, long)]
         force: bool,

@@ -41,7 +41,8 @@ pub fn print_storage(storage: &Storage, as_json: bool) -> Result<()> {
             .map(|own| format!("The machine's disk takes {} of the host's.", size(own))),
         storage.host_free_bytes.map(|own| format!("The host has {} free.", size(own))),
     ];
-    notes.iter().flatten().try_for_each(|own| print(text::printable(own)))
+    let of_groups = storage.groups.iter().map(|group| &group.note);
+    of_groups.chain(&notes).flatten().try_for_each(|note| print(text::printable(note)))
 }
 
 pub fn print_cluster(cluster: &ClusterDetails, as_json: bool) -> Result<()> {

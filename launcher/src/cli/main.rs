@@ -84,8 +84,8 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
             inventory::print_containers(&slipway.containers().await?, format.json)
         }
         Command::Df(format) => inventory::print_storage(&slipway.storage().await, format.json),
-        Command::Prune { kind, force } => {
-            slipway.prune(kind, if force { Approval::Force } else { Approval::Ask }).await
+        Command::Prune { kind, all, force } => {
+            slipway.prune(kind, all, if force { Approval::Force } else { Approval::Ask }).await
         }
         Command::Dashboard { port, no_browser } => {
             servers::dashboard(profile, port, !no_browser).await

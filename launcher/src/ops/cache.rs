@@ -1,8 +1,7 @@
 //! `image list` and `image prune`: what Slipway keeps only to save time.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -11,6 +10,7 @@ use slipway_images::{Cache, Mirrors};
 use super::Slipway;
 use crate::config::values::Name;
 use crate::engine::StoredItem;
+use crate::platform::footprint::Footprint;
 use crate::platform::paths::Paths;
 use crate::store::sandbox::{self, Prepared};
 use crate::store::{Machine, Record, caches};
@@ -20,7 +20,7 @@ use crate::store::{Machine, Record, caches};
 pub struct CacheEntry {
     /// Its directory's or its file's.
     pub name: String,
-    /// What it takes of the host's disk.
+    /// What it takes of the host's disk. A file that several entries share counts for one of them.
     pub stored_bytes: u64,
     /// The machines that last booted it.
     pub used_by: Vec<Name>,
@@ -32,11 +32,6 @@ fn uses(machine: &Machine, image: &Path) -> bool {
 
 fn users_of(image: &Path, paths: &Paths) -> Vec<Name> {
     Machine::all(paths).into_iter().filter(|own| uses(own, image)).map(|own| own.profile).collect()
-}
-
-fn bytes_in(directory: &Path) -> u64 {
-    let files = fs::read_dir(directory).into_iter().flatten().flatten();
-    files.flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum()
 }
 
 fn name_of(path: &Path) -> String {
@@ -58,70 +53,115 @@ fn is_needed(paths: &Paths) -> impl Fn(&Path) -> bool + use<> {
     }
 }
 
-fn item(name: String, bytes: u64, is_unused: bool) -> StoredItem {
-    StoredItem { id: name.clone(), name, bytes, is_unused }
+/// A file or a directory of the host that a prune can remove.
+pub(super) struct Kept {
+    pub path: PathBuf,
+    pub item: StoredItem,
+}
+
+/// A file that several share counts for the first.
+fn kept(counted: &mut Footprint, path: PathBuf, name: String, is_unused: bool) -> Kept {
+    let bytes = counted.add(&path);
+    Kept { path, item: StoredItem { id: name.clone(), name, bytes, is_unused, needs_all: false } }
+}
+
+fn prepared_name(key: &str) -> String {
+    format!("sandbox-{key}")
+}
+
+/// What removing the unused ones would free now.
+pub(super) fn freeable_bytes(all: &[Kept]) -> u64 {
+    let mut footprint = Footprint::default();
+    for kept in all.iter().filter(|kept| kept.item.is_unused) {
+        footprint.add(&kept.path);
+    }
+    footprint.unshared_bytes()
 }
 
 /// The snapshots that sandboxes start from, and their caches.
-pub(super) fn kept_for_sandboxes(paths: &Paths) -> Vec<StoredItem> {
-    let prepared = Prepared::keys(paths).map(|key| {
-        item(format!("sandbox-{key}"), Prepared::peek(paths, &key).stored_bytes(), true)
-    });
-    let caches = caches::archives(paths).map(|archive| {
-        item(
-            name_of(&archive.path()),
-            archive.metadata().map_or(0, |file| file.blocks() * 512),
-            true,
-        )
-    });
-    prepared.chain(caches).collect()
+pub(super) fn kept_for_sandboxes(paths: &Paths) -> Vec<Kept> {
+    let mut counted = Footprint::default();
+    for image in cache(paths).entries() {
+        counted.add(&image);
+    }
+    let mut all = Vec::new();
+    for key in Prepared::keys(paths) {
+        let directory = Prepared::peek(paths, &key).directory().to_owned();
+        all.push(kept(&mut counted, directory, prepared_name(&key), true));
+    }
+    for archive in caches::archives(paths) {
+        all.push(kept(&mut counted, archive.path(), name_of(&archive.path()), true));
+    }
+    all
 }
 
 /// The images, and the downloads that they were built from.
-pub(super) fn kept_for_machines(paths: &Paths) -> Vec<StoredItem> {
+pub(super) fn kept_for_machines(paths: &Paths) -> Vec<Kept> {
     let is_needed = is_needed(paths);
-    let images = cache(paths).entries().into_iter();
-    let images = images.map(|image| item(name_of(&image), bytes_in(&image), !is_needed(&image)));
-    let downloads = item("downloads".into(), bytes_in(&cache(paths).downloads()), true);
-    images.chain(Some(downloads).filter(|own| own.bytes > 0)).collect()
+    let cache = cache(paths);
+    let has_downloads =
+        fs::read_dir(cache.downloads()).is_ok_and(|mut files| files.next().is_some());
+    let mut counted = Footprint::default();
+    let mut all = Vec::new();
+    for path in cache.entries().into_iter().chain(has_downloads.then(|| cache.downloads())) {
+        let is_unused = !is_needed(&path) && !cache.is_in_use(&path);
+        let name = name_of(&path);
+        all.push(kept(&mut counted, path, name, is_unused));
+    }
+    all
 }
 
 impl Slipway {
     /// Of all profiles.
     pub fn cache_entries(&self) -> Vec<CacheEntry> {
         let paths = &self.paths;
-        let images = cache(paths).entries().into_iter().map(|image| CacheEntry {
-            name: name_of(&image),
-            stored_bytes: bytes_in(&image),
-            used_by: users_of(&image, paths),
-        });
-        let of_sandboxes = kept_for_sandboxes(paths).into_iter().map(|own| CacheEntry {
-            name: own.name,
-            stored_bytes: own.bytes,
-            used_by: Vec::new(),
-        });
-        let mut all: Vec<CacheEntry> = images.chain(of_sandboxes).collect();
+        let downloads = cache(paths).downloads();
+        let images = kept_for_machines(paths).into_iter().filter(|kept| kept.path != downloads);
+        let entries =
+            images.chain(kept_for_sandboxes(paths)).map(|Kept { path, item }| CacheEntry {
+                name: item.name,
+                stored_bytes: item.bytes,
+                used_by: users_of(&path, paths),
+            });
+        let mut all: Vec<CacheEntry> = entries.collect();
         all.sort_by(|one, other| one.name.cmp(&other.name));
         all
     }
 
-    pub(super) async fn prune_for_sandboxes(&self) -> Result<()> {
+    /// Removes those whose names are approved, and returns the bytes freed.
+    pub(super) async fn prune_for_sandboxes(
+        &self,
+        is_approved: impl Fn(&str) -> bool,
+    ) -> Result<u64> {
         let Self { paths, reporter, .. } = self;
-        for key in Prepared::keys(paths) {
+        sandbox::sweep(paths)?;
+        let listed = kept_for_sandboxes(paths);
+        let before = freeable_bytes(&listed);
+        for key in Prepared::keys(paths).filter(|key| is_approved(&prepared_name(key))) {
             Prepared::hold(paths, &key, reporter).await?.snapshot.0.clear()?;
         }
-        sandbox::sweep(paths)?;
-        Ok(caches::archives(paths).try_for_each(|archive| fs::remove_file(archive.path()))?)
+        for archive in caches::archives(paths).map(|archive| archive.path()) {
+            if is_approved(&name_of(&archive)) {
+                fs::remove_file(archive)?;
+            }
+        }
+        Ok(before.saturating_sub(freeable_bytes(&listed)))
     }
 
-    pub(super) fn prune_for_machines(&self) -> Result<()> {
-        cache(&self.paths).prune(is_needed(&self.paths), &self.reporter)
+    /// The same for images and downloads. One that is needed or in use stays.
+    pub(super) fn prune_for_machines(&self, is_approved: impl Fn(&str) -> bool) -> Result<u64> {
+        let listed = kept_for_machines(&self.paths);
+        let before = freeable_bytes(&listed);
+        let is_needed = is_needed(&self.paths);
+        let is_wanted = |path: &Path| is_needed(path) || !is_approved(&name_of(path));
+        cache(&self.paths).prune(is_wanted, &self.reporter)?;
+        Ok(before.saturating_sub(freeable_bytes(&listed)))
     }
 
     /// Removes the prepared snapshots, the sandboxes' caches, and all of the cache that no machine needs.
     pub async fn prune_cache(&self) -> Result<()> {
-        self.prune_for_sandboxes().await?;
-        self.prune_for_machines()?;
+        self.prune_for_sandboxes(|_| true).await?;
+        self.prune_for_machines(|_| true)?;
         self.reporter.say("Only what the machines need is left.");
         Ok(())
     }

@@ -12,6 +12,7 @@ use super::up::{self, Occasion};
 use super::{Slipway, save, start, stop, summary};
 use crate::config::SettingsFile;
 use crate::config::values::Name;
+use crate::platform::footprint::Footprint;
 use crate::platform::paths;
 use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record};
@@ -27,7 +28,7 @@ pub struct SnapshotSummary {
     pub created: u64,
     /// It holds the guest's memory as well as its disk.
     pub has_memory: bool,
-    /// What it takes of the host's disk.
+    /// What it adds to the machine's disk, the cache and the older snapshots.
     pub stored_bytes: u64,
 }
 
@@ -40,13 +41,22 @@ pub(super) fn summaries(machine: &Machine) -> Vec<Result<SnapshotSummary>> {
             name,
             created: manifest.created,
             has_memory: manifest.memory_of.is_some(),
-            stored_bytes: snapshot.stored_bytes(),
+            stored_bytes: 0,
         })
     };
     let entries = fs::read_dir(machine.snapshots()).into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let mut all: Vec<Result<SnapshotSummary>> = names.map(summary).collect();
     all.sort_by_key(|own| own.as_ref().ok().map(|own| (own.created, own.name.clone())));
+    let mut counted = Footprint::default();
+    counted.add(&machine.data_disk());
+    for summary in all.iter_mut().flatten() {
+        let snapshot = machine.snapshot(&summary.name);
+        if let Ok(record) = snapshot.record(machine) {
+            counted.add(&record.image);
+        }
+        summary.stored_bytes = counted.add(snapshot.directory());
+    }
     all
 }
 

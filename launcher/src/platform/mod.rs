@@ -4,6 +4,7 @@ pub mod activity;
 pub mod atomic_dir;
 pub mod copies;
 pub mod files;
+pub mod footprint;
 pub mod host;
 pub mod logging;
 pub mod paths;

@@ -4,7 +4,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
@@ -145,11 +144,44 @@ pub mod parts {
         Ok(())
     }
 
-    pub fn boot_files(config: &VmConfig, directory: &Path) -> Result<()> {
+    /// The copy of `source` in another snapshot of the same image. A copy has its source's modification time.
+    fn earlier_copy(machine: &Machine, source: &fs::Metadata, target: &Path) -> Option<PathBuf> {
+        let image = Record::load(machine).ok()??.image;
+        let modified = source.modified().ok()?;
+        let name = target.file_name()?;
+        let is_copy = |directory: &PathBuf| {
+            let looks_alike = fs::metadata(directory.join(name)).is_ok_and(|copy| {
+                copy.len() == source.len() && copy.modified().ok() == Some(modified)
+            });
+            looks_alike
+                && Snapshot::at(directory.clone())
+                    .record(machine)
+                    .is_ok_and(|record| record.image == image)
+        };
+        // Prepared sandboxes lie beside each other, and not in a machine's directory.
+        let places = [machine.snapshots(), target.parent()?.parent()?.to_owned()];
+        let entries = places.into_iter().flat_map(fs::read_dir).flatten().flatten();
+        entries.map(|entry| entry.path()).find(is_copy).map(|directory| directory.join(name))
+    }
+
+    /// For a file that cannot be linked, as when the cache is on another file system.
+    pub(super) fn copy_once(machine: &Machine, source: &Path, target: &Path) -> io::Result<()> {
+        let metadata = fs::metadata(source)?;
+        let earlier = earlier_copy(machine, &metadata, target);
+        if earlier.is_some_and(|copy| fs::hard_link(copy, target).is_ok()) {
+            return Ok(());
+        }
+        disk::copy(source, target)?;
+        File::open(target)?.set_modified(metadata.modified()?)
+    }
+
+    pub fn boot_files(machine: &Machine, config: &VmConfig, directory: &Path) -> Result<()> {
         // The machine's own is written again in place.
         fs::copy(&config.initramfs, directory.join(INITRAMFS))?;
         for (file, name) in [(&config.kernel, KERNEL), (&config.disks[0].path, SYSTEM_DISK)] {
-            disk::link_or_copy(file, &directory.join(name))
+            let target = directory.join(name);
+            fs::hard_link(file, &target)
+                .or_else(|_| copy_once(machine, file, &target))
                 .with_context(|| format!("cannot keep {}; restart the machine", file.display()))?;
         }
         Ok(())
@@ -178,16 +210,6 @@ impl Snapshot {
     /// A raw file, or a directory of layers.
     fn disk(&self) -> PathBuf {
         disk_of_snapshot(self.directory())
-    }
-
-    /// With the layers that it shares with other disks, but without the files that it shares with the cache.
-    pub fn stored_bytes(&self) -> u64 {
-        let is_own = |file: &PathBuf| {
-            !file.ends_with(KERNEL) && !file.ends_with(SYSTEM_DISK) && !is_disk(file)
-        };
-        let layers = disk::layers(&self.disk()).into_iter().flatten().map(|layer| layer.data);
-        let own = self.files().filter(is_own).chain(layers);
-        own.flat_map(fs::metadata).map(|file| file.blocks() * 512).sum()
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
@@ -273,5 +295,36 @@ impl Snapshot {
             suspension.commit(staged)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+    use crate::config::Settings;
+
+    #[test]
+    fn snapshots_of_one_image_share_one_copy_of_its_system_disk() {
+        let root = tempfile::tempdir().unwrap();
+        let machine = Machine::at(Name("default".into()), root.path().join("default"));
+        files::create_private_directory(&machine.directory).unwrap();
+        let source = root.path().join(SYSTEM_DISK);
+        fs::write(&source, [7; 4096]).unwrap();
+        let inode_after_save = |name: &str, image: &str| {
+            let mut record = Record::new(Backend::Kvm, Settings::default().spec());
+            record.image = image.into();
+            record.save(&machine).unwrap();
+            let snapshot = machine.snapshot(&Name(name.into()));
+            let staged = snapshot.0.stage().unwrap();
+            parts::settings(&machine, None, staged.path()).unwrap();
+            parts::copy_once(&machine, &source, &staged.path().join(SYSTEM_DISK)).unwrap();
+            snapshot.0.commit(staged).unwrap();
+            fs::metadata(snapshot.directory().join(SYSTEM_DISK)).unwrap().ino()
+        };
+        let first = inode_after_save("first", "/cache/old");
+        assert_eq!(inode_after_save("second", "/cache/old"), first);
+        assert_ne!(inode_after_save("third", "/cache/new"), first);
     }
 }

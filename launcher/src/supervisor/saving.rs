@@ -108,7 +108,7 @@ impl Saver {
         let config = self.config.clone();
         move |guest, directory| {
             parts::settings(&machine, Some(backend), directory)?;
-            parts::boot_files(&config, directory)?;
+            parts::boot_files(&machine, &config, directory)?;
             let saved = guest.send(&VmCommand::Save(machine.saving()));
             // Also after a failure, so that the room is given back.
             parts::memory(&machine, directory).and(saved)

@@ -1,6 +1,7 @@
 //! What Slipway itself asks of a running engine, whichever it is.
 
 mod docker;
+mod images;
 mod nerdctl;
 mod pause;
 mod storage;

@@ -16,92 +16,90 @@ pub struct StoredItem {
     pub id: String,
     /// For people.
     pub name: String,
-    /// Of an image, only what it shares with no other.
+    /// Of an image, an estimate of what it shares with no other.
     pub bytes: u64,
     /// A prune removes it.
     pub is_unused: bool,
+    /// A prune removes it only with `all`. That holds for named volumes.
+    pub needs_all: bool,
 }
 
 pub struct EngineStorage {
-    /// With what they share.
-    pub bytes_of_images: u64,
-    pub images: Vec<StoredItem>,
+    /// The engine's whole answer, from which [`EngineApi::measure_images`] goes on.
+    pub(super) usage: Value,
     pub containers: Vec<StoredItem>,
     pub volumes: Vec<StoredItem>,
     pub build_cache: Vec<StoredItem>,
 }
 
+const ANONYMOUS_LABEL: &str = "com.docker.volume.anonymous";
+
 /// The engine gives -1 for what it has not measured.
-fn size(value: &Value) -> u64 {
+pub(super) fn size(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }
 
-fn item(id: &Value, name: &str, bytes: u64, is_unused: bool) -> StoredItem {
-    let id = text(id).to_owned();
+pub(super) fn item(id: &str, name: &str, bytes: u64, is_unused: bool) -> StoredItem {
     let name = if name.is_empty() {
         format!("{:.12}", id.trim_start_matches("sha256:"))
     } else {
         name.into()
     };
-    StoredItem { id, name, bytes, is_unused }
+    StoredItem { id: id.into(), name, bytes, is_unused, needs_all: false }
 }
 
-fn parse(usage: &Value) -> EngineStorage {
-    let each = |key: &str, read: fn(&Value) -> StoredItem| {
-        elements(&usage[key]).iter().map(read).collect()
+/// Podman's `usage` has no labels. So `nodes` has the IDs of the clusters' containers, and
+/// `podman_volumes` is the list of its own API.
+fn parse(usage: Value, nodes: &[String], podman_volumes: &Value) -> EngineStorage {
+    let container = |container: &Value| {
+        let id = text(&container["Id"]);
+        // A stopped node still has its cluster's data.
+        let is_unused = ["created", "exited", "dead"].contains(&text(&container["State"]))
+            && !nodes.iter().any(|node| node == id);
+        let name = text(&container["Names"][0]).trim_start_matches('/');
+        item(id, name, size(&container["SizeRw"]), is_unused)
+    };
+    let volume = |volume: &Value| {
+        let name = text(&volume["Name"]);
+        let is_anonymous = !volume["Labels"][ANONYMOUS_LABEL].is_null()
+            || elements(podman_volumes)
+                .iter()
+                .any(|listed| listed["Name"] == name && listed["Anonymous"] == true);
+        let data = &volume["UsageData"];
+        StoredItem {
+            needs_all: !is_anonymous,
+            ..item(name, name, size(&data["Size"]), data["RefCount"] == 0)
+        }
+    };
+    let cache_record = |record: &Value| {
+        let bytes = if record["Shared"] == true { 0 } else { size(&record["Size"]) };
+        item(text(&record["ID"]), text(&record["Description"]), bytes, record["InUse"] == false)
     };
     EngineStorage {
-        bytes_of_images: size(&usage["LayersSize"]),
-        images: each("Images", |own| {
-            let tags = elements(&own["RepoTags"])
-                .iter()
-                .map(text)
-                .filter(|tag| !tag.starts_with("<none>"));
-            let bytes = size(&own["Size"]).saturating_sub(size(&own["SharedSize"]));
-            item(&own["Id"], &tags.collect::<Vec<_>>().join(", "), bytes, own["Containers"] == 0)
-        }),
-        containers: each("Containers", |own| {
-            // A stopped node still has its cluster's data.
-            let is_unused = ["created", "exited", "dead"].contains(&text(&own["State"]))
-                && own["Labels"][CLUSTER_LABEL].is_null();
-            item(
-                &own["Id"],
-                text(&own["Names"][0]).trim_start_matches('/'),
-                size(&own["SizeRw"]),
-                is_unused,
-            )
-        }),
-        volumes: each("Volumes", |own| {
-            let usage = &own["UsageData"];
-            item(&own["Name"], text(&own["Name"]), size(&usage["Size"]), usage["RefCount"] == 0)
-        }),
-        build_cache: each("BuildCache", |own| {
-            let bytes = if own["Shared"] == true { 0 } else { size(&own["Size"]) };
-            item(&own["ID"], text(&own["Description"]), bytes, own["InUse"] == false)
-        }),
+        containers: elements(&usage["Containers"]).iter().map(container).collect(),
+        volumes: elements(&usage["Volumes"]).iter().map(volume).collect(),
+        build_cache: elements(&usage["BuildCache"]).iter().map(cache_record).collect(),
+        usage,
     }
 }
 
 impl EngineApi {
     pub async fn storage(&self) -> Result<EngineStorage> {
         // Later versions have another answer.
-        Ok(parse(&self.get("/v1.44/system/df", "measure its storage").await?))
+        let usage = self.get("/v1.44/system/df", "measure its storage").await?;
+        let containers = self.containers().await?.into_iter();
+        let nodes = containers.filter(|container| container.label(CLUSTER_LABEL).is_some());
+        let nodes: Vec<String> = nodes.map(|node| node.id).collect();
+        let podman_volumes = match self.engine.client() {
+            "podman" => self.get("/v4.0.0/libpod/volumes/json", "list its volumes").await?,
+            _ => Value::Null,
+        };
+        Ok(parse(usage, &nodes, &podman_volumes))
     }
 
     /// `request` is a method and a path.
-    async fn free(&self, request: &str, what: &str) -> Result<()> {
+    pub(super) async fn free(&self, request: &str, what: &str) -> Result<()> {
         docker::send(self, request).await?.successful(what).await.map(drop)
-    }
-
-    /// Tag by tag, since the engine would otherwise need force, which also takes an image that is in use.
-    pub async fn remove_image(&self, id: &str) -> Result<()> {
-        // It may have gone with an image that was built on it.
-        let Ok(image) = self.inspect_image(id).await else { return Ok(()) };
-        let tags: Vec<&str> = elements(&image["RepoTags"]).iter().map(text).collect();
-        for name in if tags.is_empty() { vec![id] } else { tags } {
-            self.free(&format!("DELETE /images/{}", escaped(name)), "remove the image").await?;
-        }
-        Ok(())
     }
 
     /// Only if it is not running. Its volumes stay.
@@ -126,15 +124,27 @@ mod tests {
 
     #[test]
     fn nothing_is_unused_unless_the_engine_says_so_and_no_node_is() {
-        let storage = parse(&json!({
-            "Images": [{"Id": "sha256:0123456789abcdef", "Size": 9, "SharedSize": 2, "Containers": 0}, {"Containers": -1}],
-            "Containers": [{"State": "exited"}, {"State": "paused"}, {"State": "exited", "Labels": {CLUSTER_LABEL: "a"}}],
+        let usage = json!({
+            "Containers": [{"State": "exited"}, {"State": "paused"}, {"State": "exited", "Id": "node"}],
             "Volumes": [{"UsageData": {"RefCount": 0}}, {"UsageData": {"RefCount": -1}}, {}],
             "BuildCache": [{"InUse": false}, {}],
-        }));
-        assert_eq!((storage.images[0].name.as_str(), storage.images[0].bytes), ("0123456789ab", 7));
-        for items in [storage.images, storage.containers, storage.volumes, storage.build_cache] {
-            assert!(items[0].is_unused && items[1..].iter().all(|own| !own.is_unused));
+        });
+        let storage = parse(usage, &["node".into()], &Value::Null);
+        for items in [storage.containers, storage.volumes, storage.build_cache] {
+            assert!(items[0].is_unused && items[1..].iter().all(|item| !item.is_unused));
         }
+    }
+
+    #[test]
+    fn only_an_anonymous_volume_is_pruned_without_all() {
+        let usage = json!({"Volumes": [
+            {"Name": "of-docker", "Labels": {ANONYMOUS_LABEL: ""}},
+            {"Name": "of-podman", "Labels": {}},
+            {"Name": "data", "Labels": null},
+        ]});
+        let podman_volumes = json!([{"Name": "of-podman", "Anonymous": true}, {"Name": "data"}]);
+        let volumes = parse(usage, &[], &podman_volumes).volumes;
+        let needs_all: Vec<bool> = volumes.iter().map(|volume| volume.needs_all).collect();
+        assert_eq!(needs_all, [false, false, true]);
     }
 }
