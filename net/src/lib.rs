@@ -16,6 +16,7 @@ mod egress;
 mod fragments;
 mod icmp;
 mod link;
+mod name_proxy;
 mod neighbours;
 mod packet;
 mod stack;
@@ -34,6 +35,7 @@ pub use egress::{
     Site, Verdict, WEB_PORTS,
 };
 pub use link::Frame;
+pub use name_proxy::GuestConnection;
 pub use stack::Stack;
 pub use tcp::{InboundConnection, KEEP_ALIVE, dial_request, hand_over, listen_for_dials};
 
@@ -69,6 +71,10 @@ pub struct Config {
     pub egress_proxy: Option<PathBuf>,
     /// On the host's loopback.
     pub name_proxy_port: Option<u16>,
+    /// For each loopback port that the names proxy holds, the Unix socket that takes the guest's
+    /// clients. Each stream begins with a [`GuestConnection`].
+    #[serde(default)]
+    pub name_proxy_sockets: BTreeMap<u16, PathBuf>,
     /// Where the owner of the stack is to [listen](listen_for_dials) for the host's clients.
     pub inbound_socket: Option<PathBuf>,
 }

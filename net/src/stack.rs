@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
-use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpAddress, IpProtocol, UdpPacket};
+use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpAddress, IpProtocol, TcpPacket, UdpPacket};
 
 use crate::datagram::{self, Datagrams, Kind};
 use crate::dns::{self, Resolver};
@@ -15,6 +15,7 @@ use crate::egress::{Filter, Route};
 use crate::fragments::Reassembler;
 use crate::icmp::{self, Unreachable};
 use crate::link::{Frame, Link, MTU};
+use crate::name_proxy::{GuestConnection, NameProxy};
 use crate::packet::{Header, Packet};
 use crate::tcp::{self, Connections, Inbound, InboundConnection};
 use crate::{Config, DescriptorReserve, ProxyMessage, neighbours};
@@ -58,6 +59,7 @@ pub struct Stack {
     datagrams: Datagrams,
     resolver: Resolver,
     filter: Arc<Filter>,
+    name_proxy: NameProxy,
 }
 
 impl Stack {
@@ -84,6 +86,7 @@ impl Stack {
             datagrams: Datagrams::default(),
             resolver: Resolver::new(config, Arc::clone(&filter), waker),
             filter,
+            name_proxy: NameProxy::new(config),
             poll,
         })
     }
@@ -140,10 +143,15 @@ impl Stack {
     }
 
     fn receive_segment(&mut self, packet: &Packet) {
-        let Self { connections, watcher, link, filter, resolver, .. } = self;
+        let Self { connections, watcher, link, filter, resolver, name_proxy, .. } = self;
+        let Ok(segment) = TcpPacket::new_checked(packet.payload) else { return };
+        let source = SocketAddr::new(packet.header.from, segment.src_port());
         let open = || match filter.route(IpProtocol::Tcp, packet.destination()) {
             Route::Local => Ok(resolver.open_stream()),
-            Route::Dial(address) => Ok(tcp::dial(address)),
+            Route::Dial(address) => {
+                let connection = GuestConnection { source, destination: packet.destination() };
+                Ok(name_proxy.connect(address, connection).unwrap_or_else(|| tcp::dial(address)))
+            }
             Route::Proxy(connection) => Ok(filter.tell_proxy(&ProxyMessage::Connect(connection))),
             Route::Refuse(reason) => Err(reason),
         };

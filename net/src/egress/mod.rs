@@ -20,6 +20,7 @@ pub use self::destination::{Destination, Site};
 use self::names::ResolvedNames;
 use self::policy::Decision;
 pub use self::policy::{EgressPolicy, Opening, Restrictions, WEB_PORTS};
+pub(crate) use self::proxy::connect as connect_with_message;
 pub use self::proxy::{Connection, Event, MAX_EVENTS, ProxyMessage, Verdict};
 use self::scope::Scope;
 use crate::icmp::Unreachable;

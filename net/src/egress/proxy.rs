@@ -50,7 +50,7 @@ pub enum Verdict {
     Host,
 }
 
-pub(super) fn connect(proxy: &Path, message: &ProxyMessage) -> io::Result<Socket> {
+pub(crate) fn connect(proxy: &Path, message: &impl Serialize) -> io::Result<Socket> {
     let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     crate::enlarge_buffers(&socket);

@@ -6,6 +6,7 @@ mod fuzzing;
 mod inbound;
 mod ipv6;
 mod lost_segments;
+mod name_proxy;
 #[cfg(target_os = "linux")]
 mod namespaces;
 
