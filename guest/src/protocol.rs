@@ -44,6 +44,10 @@ pub enum Request {
     Listeners,
     /// Describes the network of the process with this number.
     Network(u32),
+    /// Where a connection came from before the network namespace of this process masqueraded it.
+    OriginalSource(u32, Flow),
+    /// The containers of a rootless engine that can be behind a connection.
+    Senders(Flow),
     /// Is answered when a program connects to the SSH agent's socket, and then carries its bytes.
     AwaitSshAgentClient,
     /// The same for [`COPY_SOCKET`](crate::binds::COPY_SOCKET).
@@ -76,6 +80,23 @@ pub struct Identity {
     pub machine_id: String,
     /// SSH's private key, in OpenSSH's format.
     pub host_key: String,
+}
+
+/// A TCP connection as it leaves a network namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Flow {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+/// A network namespace that is connected to the destination of a [`Flow`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    /// A process in it.
+    pub pid: u32,
+    /// The ID of its container, or of a pod's node.
+    pub container: String,
+    pub address: IpAddr,
 }
 
 /// A socket of the guest's own network that waits for clients.
@@ -119,6 +140,8 @@ pub enum Reply {
     ShuttingDown,
     Listeners(Vec<Listener>),
     Network(Network),
+    OriginalSource(Option<SocketAddr>),
+    Senders(Vec<Sender>),
     /// Microseconds since 1970.
     Clock(i64),
     Reseeded,

@@ -35,6 +35,9 @@ pub enum Unreachable {
     Unknown,
     #[error("{0}")]
     Failed(String),
+    /// The server exists, but this client may not reach it.
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 impl From<anyhow::Error> for Unreachable {
@@ -126,8 +129,10 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     let named = headers.get_all(header::CONNECTION).iter().filter_map(|own| own.to_str().ok());
     let named: Vec<String> =
         named.flat_map(|own| own.split(',')).map(|own| own.trim().into()).collect();
+    // A client must not be able to remove what the proxy says about it.
+    let named = named.iter().filter(|name| !name.to_ascii_lowercase().starts_with("x-forwarded-"));
     let usual = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
-    for name in named.iter().map(String::as_str).chain(usual) {
+    for name in named.map(String::as_str).chain(usual) {
         headers.remove(name);
     }
 }
@@ -293,6 +298,18 @@ mod tests {
         assert!(head.starts_with("HTTP/1.1 101") && !head.contains("\"own\""), "{head}");
         client.write_all(b"raw").await.unwrap();
         assert_eq!(read_until(&mut client, "raw").await, "raw");
+    }
+
+    #[test]
+    fn a_client_cannot_remove_its_address_as_a_hop_header() {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::CONNECTION, HeaderValue::from_static("X-Forwarded-For"));
+        headers.insert("x-forwarded-for", HeaderValue::from_static("172.17.0.2"));
+        remove_hop_headers(&mut headers);
+        assert_eq!(
+            headers.keys().map(|name| name.as_str()).collect::<Vec<_>>(),
+            ["x-forwarded-for"]
+        );
     }
 
     #[tokio::test]

@@ -156,6 +156,7 @@ const TESTS: &[Test] = tests! {
         port_ranges::a_range_is_forwarded_and_shown_like_any_port: Needs::RealHost,
         names::a_container_answers_by_its_name_on_the_host_and_in_containers: Needs::RealHost,
         names::port_80_is_the_proxys_until_a_container_wants_it: Needs::Variable("SLIPWAY_TEST_SERVER"),
+        names::a_name_opens_no_other_network_and_serves_no_other_site: Needs::RealHost,
         names::forward_and_proxy_reach_any_port: Needs::RealHost,
         debug::a_shell_has_tools_in_a_running_or_stopped_container_and_changes_nothing: Needs::RealHost,
         dashboard::events_follow_a_container_and_a_prune_takes_only_what_it_has_listed: Needs::RealHost,

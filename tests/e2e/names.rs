@@ -76,6 +76,74 @@ pub fn a_container_answers_by_its_name_on_the_host_and_in_containers(rig: &Rig) 
     }
 }
 
+/// One request, which it answers with the client's address as the proxy has given it.
+const REPORTER: &str = r#"while read -r name value && [ -n "$value" ]; do
+    case $name in [Xx]-[Ff]orwarded-[Ff]or:) client=$value ;; esac
+done
+printf 'HTTP/1.0 200 OK\r\n\r\n%s\n' "$client"
+"#;
+
+fn start_reporter(home: &Sandbox, name: &str, flags: &str) {
+    let serve = r#"printf %s "$0" >/tmp/server; exec busybox nc -ll -p 80 -e sh /tmp/server"#;
+    home.words(&format!("docker run -d --stop-timeout 0 --name {name} {flags} busybox sh -c"))
+        .args([serve, REPORTER])
+        .text();
+    home.eventually("the server listens", || {
+        home.words(&format!("docker exec {name} cat /proc/net/tcp /proc/net/tcp6"))
+            .text()
+            .contains(":0050 ")
+    });
+}
+
+fn check_isolation(home: &Sandbox) {
+    home.shell("docker network create names-front; docker network create --internal names-back")
+        .text();
+    start_reporter(home, "outsider", "--label dev.slipway.allow-origins=https://app.example");
+    start_reporter(home, "api", "--network names-front");
+    start_reporter(home, "vault", "--network names-back");
+    start_reporter(home, "admin", "--network names-back --label dev.slipway.allow-internal=true");
+    let port = steady_port(home);
+
+    let fetch_in = |client: &str, arguments: &str| {
+        home.words(&format!("docker exec {client} busybox wget -qO- {arguments}"))
+    };
+    let by_gateway = format!("--header Host:api.slipway.localhost http://192.168.211.1:{port}");
+    for arguments in [
+        "http://vault.slipway.localhost",
+        "http://admin.slipway.localhost",
+        "http://api.slipway.localhost",
+        by_gateway.as_str(),
+    ] {
+        fetch_in("outsider", arguments).fails(1, &["403"]);
+    }
+    home.words("docker network connect names-front vault").text();
+    let inspection = home.words("docker inspect vault").json();
+    let address = &inspection[0]["NetworkSettings"]["Networks"]["names-front"]["IPAddress"];
+    let claiming = "--header X-Forwarded-For:127.0.0.1 http://api.slipway.localhost";
+    assert_eq!(fetch_in("vault", claiming).text(), address.as_str().unwrap());
+    home.words("docker network disconnect names-front vault").text();
+
+    let url = |name: &str| format!("http://{name}.slipway.localhost:{port}");
+    assert!(curl(home, &url("vault")).text().contains("dev.slipway.allow-internal=true"));
+    assert_eq!(curl(home, &url("admin")).text(), "127.0.0.1");
+
+    let post_from = |origin: &str, name: &str| {
+        let headers = format!("-H Origin:{origin} -H Sec-Fetch-Site:cross-site");
+        curl(home, &format!("-X POST {headers} {}", url(name))).text()
+    };
+    for (origin, name) in [("https://app.example", "api"), ("https://other.example", "outsider")] {
+        assert!(post_from(origin, name).contains("a page of another site"), "{origin} {name}");
+    }
+    assert_eq!(post_from("https://app.example", "outsider"), "127.0.0.1");
+    assert_eq!(post_from("http://localhost:3000", "api"), "127.0.0.1");
+    home.shell("docker rm -f outsider api vault admin; docker network rm names-front names-back")
+        .text();
+}
+
+pub fn a_name_opens_no_other_network_and_serves_no_other_site(rig: &Rig) {
+    check_isolation(rig.up());
+}
+
 /// On a host that lets its user have port 80.
 pub fn port_80_is_the_proxys_until_a_container_wants_it(rig: &Rig) {
     let home = rig.up();
@@ -126,6 +194,7 @@ pub fn rootless_podman_has_names_a_shell_volumes_and_images_for_nodes(rig: &Rig)
     home.words(&format!("slipway up --backend {} --engine podman-rootless", rig.backend)).text();
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
     check_names(home);
+    check_isolation(home);
     crate::debug::check_shells(home);
     crate::volumes::check_copies(home);
     check_image_is_served_to_nodes(home);

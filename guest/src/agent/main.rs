@@ -4,6 +4,7 @@
 mod amd64_probe;
 mod bpf;
 mod clock;
+mod conntrack;
 mod container_trust;
 mod data_disk;
 mod debug;
@@ -28,6 +29,7 @@ mod relay;
 mod replay;
 mod runtime;
 mod selftest;
+mod senders;
 mod server;
 mod shares;
 mod socket_events;

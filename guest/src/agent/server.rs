@@ -140,6 +140,11 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::Replay(tag) => return replay::follow(stream, &tag),
         Request::Listeners => return listeners::follow(stream),
         Request::Network(pid) => Reply::Network(listeners::network_of(pid)?),
+        Request::OriginalSource(pid, flow) => {
+            relay::enter_network_of(pid)?;
+            Reply::OriginalSource(crate::conntrack::original_source(flow)?)
+        }
+        Request::Senders(flow) => Reply::Senders(crate::senders::of(flow)?),
         Request::AwaitSshAgentClient => {
             let listener = agent.ssh_agent.as_ref().context("the SSH agent is not forwarded")?;
             return relay::await_client(stream, listener);

@@ -1,5 +1,6 @@
 //! The host's side of the agent's protocol. Nothing that the guest sends is trusted.
 
+mod clients;
 mod input;
 
 use std::io::ErrorKind;

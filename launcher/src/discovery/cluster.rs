@@ -8,7 +8,8 @@ use serde_json::Value;
 use slipway_guest::protocol::Target;
 use slipway_net::DOMAIN;
 
-use super::{Discovery, PORT_LABEL, from_process};
+use super::site::{Owner, Site};
+use super::{Discovery, ORIGINS_LABEL, PORT_LABEL, from_process};
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::http::escaped;
@@ -24,6 +25,7 @@ pub struct Cluster {
     api: EngineApi,
     /// One that runs.
     node: String,
+    node_addresses: Vec<IpAddr>,
 }
 
 fn port_number(port: &Value) -> Option<u16> {
@@ -51,25 +53,47 @@ fn full_name(service: &Value, cluster: &Name) -> String {
     format!("{own}.{namespace}.{cluster}")
 }
 
-/// Those that Ingresses and routes of the Gateway API name.
-pub async fn routed_hosts(server: &ApiServer) -> Result<Vec<String>> {
-    let mut hosts = Vec::new();
+/// The Ingresses, and the routes of the Gateway API.
+async fn route_objects(server: &ApiServer) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
     for kind in [
         "networking.k8s.io/v1/ingresses",
         "gateway.networking.k8s.io/v1/httproutes",
         "gateway.networking.k8s.io/v1/grpcroutes",
     ] {
-        for object in items(&server.find(&format!("/apis/{kind}")).await?.unwrap_or_default()) {
-            let of_rules = elements(&object["spec"]["rules"]).iter().map(|rule| &rule["host"]);
-            hosts.extend(
-                of_rules
-                    .chain(elements(&object["spec"]["hostnames"]))
-                    .filter_map(Value::as_str)
-                    .map(String::from),
-            );
-        }
+        let list = server.find(&format!("/apis/{kind}")).await?.unwrap_or_default();
+        objects.extend_from_slice(items(&list));
     }
-    Ok(hosts)
+    Ok(objects)
+}
+
+fn hosts_of(route: &Value) -> Vec<&str> {
+    let of_rules = elements(&route["spec"]["rules"]).iter().map(|rule| &rule["host"]);
+    of_rules.chain(elements(&route["spec"]["hostnames"])).filter_map(Value::as_str).collect()
+}
+
+fn covers(rule: &str, host: &str) -> bool {
+    rule.strip_prefix('*').map_or(rule == host, |end| host.ends_with(end))
+}
+
+/// Those that Ingresses and routes of the Gateway API name.
+pub async fn routed_hosts(server: &ApiServer) -> Result<Vec<String>> {
+    let routes = route_objects(server).await?;
+    Ok(routes.iter().flat_map(hosts_of).map(String::from).collect())
+}
+
+fn origins_of(object: &Value) -> &str {
+    text(&object["metadata"]["annotations"][ORIGINS_LABEL])
+}
+
+/// A route without hosts counts only for a host that no other route names.
+fn origins_for_host(routes: &[Value], host: &str) -> String {
+    let names_host = |route: &&Value| hosts_of(route).iter().any(|rule| covers(rule, host));
+    let mut matching: Vec<&Value> = routes.iter().filter(names_host).collect();
+    if matching.is_empty() {
+        matching.extend(routes.iter().filter(|route| hosts_of(route).is_empty()));
+    }
+    matching.into_iter().map(origins_of).collect::<Vec<_>>().join(",")
 }
 
 /// What a name of a cluster's DNS, or a site's, says.
@@ -112,7 +136,13 @@ impl Discovery {
             let credentials =
                 Credentials::stored(&self.machine.kubeconfig(), &self.machine.context_name(&name))?;
             let server = ApiServer::new(&credentials).ok()?.within(&self.api, running);
-            Some(Cluster { name, server, api: self.api.clone(), node: node.name.clone() })
+            Some(Cluster {
+                name,
+                server,
+                api: self.api.clone(),
+                node: node.name.clone(),
+                node_addresses: node.addresses.clone(),
+            })
         };
         nodes.into_iter().filter_map(open).collect()
     }
@@ -153,7 +183,7 @@ impl Cluster {
         })
     }
 
-    pub(super) async fn site(&self, service: &Value) -> Result<Target> {
+    pub(super) async fn site(&self, service: &Value) -> Result<Site> {
         let unclear = || {
             format!(
                 "the Service {} has no plain port of HTTP; name one with the annotation {PORT_LABEL}",
@@ -174,7 +204,18 @@ impl Cluster {
                 )
             }
         };
-        self.at(SocketAddr::new(ip, number.with_context(unclear)?)).await
+        let address = SocketAddr::new(ip, number.with_context(unclear)?);
+        let node_port = port["nodePort"].as_u64().and_then(|number| u16::try_from(number).ok());
+        let at_node_port = |ip: &IpAddr| node_port.map(|number| SocketAddr::new(*ip, number));
+        let spec = &service["spec"];
+        Ok(Site {
+            owner: Owner::Service(self.name.clone()),
+            pid: self.api.process_of(&self.node).await?,
+            address,
+            outer_addresses: self.node_addresses.iter().filter_map(at_node_port).collect(),
+            is_published: spec["type"] == "LoadBalancer" && spec["loadBalancerClass"].is_null(),
+            allowed_origins: origins_of(service).into(),
+        })
     }
 
     /// The full name and the address of what `name` means here.
@@ -209,16 +250,26 @@ impl Cluster {
             .map(|pod| pod.full_name.clone()))
     }
 
-    pub(super) async fn ingress(&self, port: u16) -> Result<Option<Target>> {
+    pub(super) async fn ingress(&self, port: u16) -> Result<Option<Site>> {
         let service = self.service(INGRESS_NAMESPACE, "traefik").await?.unwrap_or_default();
         let Ok(ip) = text(&service["spec"]["clusterIP"]).parse() else { return Ok(None) };
-        self.at(SocketAddr::new(ip, port)).await.map(Some)
+        Ok(Some(Site {
+            owner: Owner::Ingress(self.name.clone()),
+            pid: self.api.process_of(&self.node).await?,
+            address: SocketAddr::new(ip, port),
+            outer_addresses: Vec::new(),
+            // An ingress is the way in for clients outside the cluster.
+            is_published: true,
+            allowed_origins: String::new(),
+        }))
     }
 
     pub(super) async fn routes(&self, host: &str) -> Result<bool> {
-        let covers =
-            |rule: &String| rule.strip_prefix('*').map_or(rule == host, |end| host.ends_with(end));
-        Ok(routed_hosts(&self.server).await?.iter().any(covers))
+        Ok(routed_hosts(&self.server).await?.iter().any(|rule| covers(rule, host)))
+    }
+
+    pub(super) async fn allowed_origins(&self, host: &str) -> Result<String> {
+        Ok(origins_for_host(&route_objects(&self.server).await?, host))
     }
 
     pub(super) async fn sites(&self) -> Result<Vec<String>> {
@@ -261,6 +312,19 @@ mod tests {
             assert_eq!(ServiceName::parse(name), Some(expected));
         }
         assert_eq!(ServiceName::parse("a.b.c.d"), None);
+    }
+
+    #[test]
+    fn a_route_allows_origins_only_for_its_own_hosts() {
+        let route = |origins: &str, spec: Value| json!({"metadata": {"annotations": {ORIGINS_LABEL: origins}}, "spec": spec});
+        let routes = [
+            route("https://a.example", json!({"rules": [{"host": "shop.localhost"}]})),
+            route("https://b.example", json!({"hostnames": ["*.api.localhost"]})),
+            route("*", json!({"rules": [{}]})),
+        ];
+        let origins = ["shop.localhost", "v1.api.localhost", "other.localhost"]
+            .map(|host| origins_for_host(&routes, host));
+        assert_eq!(origins, ["https://a.example", "https://b.example", "*"]);
     }
 
     #[test]

@@ -6,8 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::{Network, Target};
 
-use super::{PORT_LABEL, from_process};
+use super::site::{Forbidden, Owner, Site};
+use super::{ORIGINS_LABEL, PORT_LABEL, from_process, networks};
 use crate::engine::{Container, EngineApi, first_process};
+use crate::model::json::{elements, text};
+
+/// With the value `true`, a container's name also leads to it on an `--internal` network.
+const INTERNAL_LABEL: &str = "dev.slipway.allow-internal";
 
 /// Without the domain. A cluster's nodes have none.
 pub fn names(container: &Container) -> Vec<String> {
@@ -37,11 +42,11 @@ fn choose_port(
     exposed: &BTreeSet<u16>,
     heard: &BTreeSet<u16>,
 ) -> Result<u16, String> {
-    if let Some(text) = label {
-        return text
+    if let Some(value) = label {
+        return value
             .trim()
             .parse()
-            .map_err(|_| format!("has the label {PORT_LABEL}={text}, which is no port"));
+            .map_err(|_| format!("has the label {PORT_LABEL}={value}, which is no port"));
     }
     let both: BTreeSet<u16> = exposed & heard;
     let choice = [(exposed.len() == 1, exposed), (!both.is_empty(), &both)];
@@ -57,16 +62,21 @@ fn choose_port(
 }
 
 /// Where a client from outside would reach `port`. A server may trust its loopback.
-fn outer_address(network: &Network, port: u16) -> Option<SocketAddr> {
+fn outer_addresses(network: &Network, port: u16) -> Vec<SocketAddr> {
     let takes = |listener: IpAddr, own: IpAddr| {
         listener == own || listener.is_unspecified() && (listener.is_ipv6() || own.is_ipv4())
     };
     let listeners = network.listeners.iter().filter(|own| own.port() == port);
-    let ip = network.addresses.iter().find(|own| listeners.clone().any(|at| takes(at.ip(), **own)));
-    ip.map(|ip| (*ip, port).into())
+    let ips =
+        network.addresses.iter().filter(|ip| listeners.clone().any(|at| takes(at.ip(), **ip)));
+    ips.map(|ip| SocketAddr::new(*ip, port)).collect()
 }
 
-pub async fn site(api: &EngineApi, container: &Container) -> Result<Target> {
+fn outer_address(network: &Network, port: u16) -> Option<SocketAddr> {
+    outer_addresses(network, port).first().copied()
+}
+
+pub async fn site(api: &EngineApi, container: &Container) -> Result<Site> {
     let name = &container.name;
     let inspection = api.describe(name).await?;
     let pid = first_process(&inspection).with_context(|| format!("{name} has stopped"))?;
@@ -86,13 +96,35 @@ pub async fn site(api: &EngineApi, container: &Container) -> Result<Target> {
         .collect();
     let port = choose_port(label, &exposed, &heard)
         .map_err(|problem| anyhow::anyhow!("{name} {problem}"))?;
-    let address = outer_address(&network, port).with_context(|| {
-        format!(
+    let outer_addresses = outer_addresses(&network, port);
+    if outer_addresses.is_empty() {
+        bail!(
             "nothing in {name} listens on port {port} at 0.0.0.0; start its server at that address, \
              or name another port with the label {PORT_LABEL}"
-        )
-    })?;
-    Ok(from_process(pid, address))
+        );
+    }
+    let owner = networks::namespace_owner(api, inspection).await?;
+    let closed = match container.label(INTERNAL_LABEL) {
+        Some("true") => Vec::new(),
+        _ => networks::internal_addresses(api, &owner).await?,
+    };
+    let open = outer_addresses.iter().copied().find(|address| !closed.contains(&address.ip()));
+    let Some(address) = open else {
+        let reason = format!(
+            "{name} listens only on an internal network; to serve its name, give it the label \
+             {INTERNAL_LABEL}=true"
+        );
+        return Err(Forbidden(reason).into());
+    };
+    let bindings = elements(&owner["NetworkSettings"]["Ports"][format!("{port}/tcp")]);
+    Ok(Site {
+        owner: Owner::Container(text(&owner["Id"]).into()),
+        pid,
+        address,
+        outer_addresses,
+        is_published: !bindings.is_empty() || owner["HostConfig"]["NetworkMode"] == "host",
+        allowed_origins: container.label(ORIGINS_LABEL).unwrap_or_default().into(),
+    })
 }
 
 /// For a port that the user has named, which may be a debugger's on the loopback.

@@ -1,8 +1,11 @@
 //! Finds containers, Services and pods by their names or addresses, and the agent's way to each.
 
+mod client;
 mod cluster;
 mod container;
+mod networks;
 mod pod;
+mod site;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -12,15 +15,20 @@ use slipway_guest::protocol::Target;
 use slipway_net::{DOMAIN, within_domain};
 use tokio::net::UnixStream;
 
+pub use self::client::Client;
 pub use self::cluster::{Cluster, INGRESS_NAMESPACE, routed_hosts, site_of};
 pub use self::container::names as names_of;
 pub use self::pod::Pod;
+pub use self::site::Forbidden;
+use self::site::Site;
 use crate::config::values::{Host, Name};
 use crate::engine::{Container, EngineApi};
 use crate::store::Machine;
 
 /// A container's label, or a Service's annotation, that names its port of HTTP.
 const PORT_LABEL: &str = "dev.slipway.port";
+/// A label or an annotation that lists the origins whose cross-site requests are served.
+pub const ORIGINS_LABEL: &str = "dev.slipway.allow-origins";
 
 #[derive(Clone)]
 pub struct Discovery {
@@ -77,7 +85,7 @@ impl Discovery {
     }
 
     /// Where HTTP for `host` goes. Outside our domain only an ingress has names, and that also takes TLS.
-    pub async fn site(&self, host: &str, is_tls: bool) -> Result<Option<Target>> {
+    pub async fn site(&self, host: &str, is_tls: bool) -> Result<Option<Site>> {
         let running = self.running().await?;
         let name = within_domain(host);
         if let Some(own) = name.and_then(|name| container::named(&running, name)) {

@@ -95,6 +95,7 @@ fn prepare(
             egress_proxy: record.isolation.restrictions().map(|_| machine.egress_socket()),
             // The supervisor finds one.
             name_proxy_port: None,
+            name_proxy_sockets: Default::default(),
             inbound_socket: driver::of(record.backend)
                 .features()
                 .takes_clients

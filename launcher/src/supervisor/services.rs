@@ -77,6 +77,7 @@ fn start_names(
         NameProxy::start(machine, api, record.spec.names, authority, sleep.clone(), vacating);
     if let Some(network) = &mut launch.config.network {
         network.name_proxy_port = proxy.port.clone().ok();
+        network.name_proxy_sockets = proxy.guest_sockets.clone();
     }
     Ok(Some(proxy))
 }

@@ -1,7 +1,10 @@
 //! The proxy on the host's loopback that leads names to containers, Services and ingresses.
 
+mod cross_site;
 mod requests;
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -49,10 +52,20 @@ impl NamesStatus {
 
 pub struct NameProxy {
     pub port: Result<u16, String>,
+    /// For each of its ports, where the guest's network passes on the clients in the guest.
+    pub guest_sockets: BTreeMap<u16, PathBuf>,
     web_ports: Mutex<Vec<u16>>,
 }
 
-type Listeners = Vec<(TcpListener, Peers)>;
+/// Those of one port.
+struct Listeners {
+    for_host: Vec<(TcpListener, Peers)>,
+    for_guest: UnixListener,
+}
+
+fn guest_socket(machine: &Machine, port: u16) -> PathBuf {
+    machine.socket(&format!("http{port}.sock"))
+}
 
 /// A profile always begins with the same one.
 fn candidates(profile: &Name) -> impl Iterator<Item = u16> + use<> {
@@ -62,7 +75,7 @@ fn candidates(profile: &Name) -> impl Iterator<Item = u16> + use<> {
     (0..PORT_COUNT).map(move |step| FIRST_PORT + (first + step) % PORT_COUNT)
 }
 
-fn listen(port: u16) -> Result<Listeners, String> {
+fn listen_on_loopback(port: u16) -> Result<Vec<(TcpListener, Peers)>, String> {
     let at = |ip: IpAddr| {
         let asked = SocketAddr::new(ip, port);
         let listener = TcpListener::from_std(bind(asked, Protocol::Tcp)?.into())
@@ -78,19 +91,44 @@ fn listen(port: u16) -> Result<Listeners, String> {
     }
 }
 
-fn serve(router: &Arc<Router>, listeners: Listeners) -> JoinSet<()> {
-    let accept = |(listener, peers): (TcpListener, Peers)| {
-        let router = Arc::clone(router);
-        async move {
-            loop {
-                let (client, peer) = forward::persistently(|| listener.accept()).await;
-                if peers.include(peer) && descriptors::check_room().is_ok() {
-                    tokio::spawn(Arc::clone(&router).converse(client));
-                }
-            }
+fn listen(machine: &Machine, port: u16) -> Result<Listeners, String> {
+    let for_host = listen_on_loopback(port)?;
+    // The machine's directory keeps other users out.
+    let path = guest_socket(machine, port);
+    let _ = fs::remove_file(&path);
+    let for_guest = UnixListener::bind(&path)
+        .map_err(|cause| format!("cannot listen at {}: {cause}", path.display()))?;
+    slipway_net::enlarge_buffers(&for_guest);
+    Ok(Listeners { for_host, for_guest })
+}
+
+async fn accept_from_host(router: Arc<Router>, listener: TcpListener, peers: Peers) {
+    loop {
+        let (client, peer) = forward::persistently(|| listener.accept()).await;
+        if peers.include(peer) && descriptors::check_room().is_ok() {
+            tokio::spawn(Arc::clone(&router).converse_with_host(client));
         }
-    };
-    listeners.into_iter().map(accept).collect()
+    }
+}
+
+async fn accept_from_guest(router: Arc<Router>, listener: UnixListener) {
+    loop {
+        let (client, _) = forward::persistently(|| listener.accept()).await;
+        if descriptors::check_room().is_ok() {
+            tokio::spawn(Arc::clone(&router).converse_with_guest(client));
+        }
+    }
+}
+
+fn serve(router: &Arc<Router>, ports: Vec<Listeners>) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    for Listeners { for_host, for_guest } in ports {
+        for (listener, peers) in for_host {
+            tasks.spawn(accept_from_host(Arc::clone(router), listener, peers));
+        }
+        tasks.spawn(accept_from_guest(Arc::clone(router), for_guest));
+    }
+    tasks
 }
 
 impl NameProxy {
@@ -104,7 +142,7 @@ impl NameProxy {
         vacating: UnixListener,
     ) -> Arc<Self> {
         let router = Arc::new(Router::new(Discovery::new(machine, api), authority, sleep));
-        let attempt = |port: u16| listen(port).map(|listeners| (port, listeners));
+        let attempt = |port: u16| listen(machine, port).map(|listeners| (port, listeners));
         let chosen: Result<_, String> = match names {
             Names::Port(port) => attempt(port).map_err(|cause| format!("port {port} of `names`: {cause}")),
             _ => candidates(&machine.profile).find_map(|port| attempt(port).ok()).ok_or_else(|| {
@@ -112,18 +150,26 @@ impl NameProxy {
             }),
         };
         let port = chosen.map(|(port, listeners)| {
-            serve(&router, listeners).detach_all();
+            serve(&router, vec![listeners]).detach_all();
             port
         });
         let held = web_ports::PORTS.into_iter().filter(|_| port.is_ok()).flat_map(attempt);
         let (web_ports, listeners): (Vec<u16>, Vec<Listeners>) = held.unzip();
-        let mut tasks = serve(&router, listeners.into_iter().flatten().collect());
-        let proxy = Arc::new(Self { port, web_ports: web_ports.into() });
+        let mut tasks = serve(&router, listeners);
+        let all_ports = port.iter().chain(&web_ports);
+        let guest_sockets = all_ports.map(|port| (*port, guest_socket(machine, *port))).collect();
+        let proxy = Arc::new(Self { port, guest_sockets, web_ports: web_ports.into() });
         let holder = Arc::clone(&proxy);
         tokio::spawn(async move {
             let _asker = forward::persistently(|| vacating.accept()).await;
-            holder.web_ports().clear();
+            let vacated = std::mem::take(&mut *holder.web_ports());
             tasks.shutdown().await;
+            // Only now may the guest's network dial these ports itself.
+            for port in vacated {
+                if let Some(socket) = holder.guest_sockets.get(&port) {
+                    let _ = fs::remove_file(socket);
+                }
+            }
         });
         proxy
     }

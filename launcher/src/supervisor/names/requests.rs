@@ -10,14 +10,17 @@ use hyper::body::Incoming;
 use hyper::header::{HOST, HeaderValue};
 use hyper::http::uri::Authority;
 use hyper::{Request, StatusCode, Uri};
-use slipway_net::{DOMAIN, within_domain};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
+use slipway_net::{DOMAIN, GuestConnection, within_domain};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
+use super::cross_site::CrossSite;
+use crate::agent::read_message;
 use crate::config::values::Host;
-use crate::discovery::Discovery;
+use crate::discovery::{Client, Discovery, Forbidden, ORIGINS_LABEL};
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
+use crate::model::error;
 use crate::store;
 use crate::supervisor::forward;
 use crate::supervisor::sleep::Sleep;
@@ -28,7 +31,8 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Router {
     discovery: Discovery,
-    relay: HttpRelay,
+    /// All clients on the host have the same rights.
+    host_session: Arc<Session>,
     certificates: Certificates,
     sleep: Sleep,
 }
@@ -68,39 +72,86 @@ fn index(
     )
 }
 
-impl Router {
-    pub fn new(discovery: Discovery, authority: PathBuf, sleep: Sleep) -> Self {
-        let for_requests = discovery.clone();
+/// A client with its connections to servers, which no client with other rights may reuse.
+struct Session {
+    client: Arc<Client>,
+    relay: HttpRelay,
+}
+
+fn unreachable_because(cause: anyhow::Error) -> Unreachable {
+    match cause.is::<Forbidden>() {
+        true => Unreachable::Forbidden(error::describe(&cause)),
+        false => cause.into(),
+    }
+}
+
+fn failure(cause: Unreachable) -> Response {
+    match cause {
+        Unreachable::Unknown => refusal(StatusCode::NOT_FOUND, cause),
+        Unreachable::Forbidden(_) => refusal(StatusCode::FORBIDDEN, cause),
+        Unreachable::Failed(_) => refusal(StatusCode::BAD_GATEWAY, cause),
+    }
+}
+
+impl Session {
+    fn new(discovery: Discovery, client: Client) -> Arc<Self> {
+        let client = Arc::new(client);
+        let for_dials = Arc::clone(&client);
         let relay = HttpRelay::new(move |uri: Uri| {
-            let discovery = for_requests.clone();
+            let (discovery, client) = (discovery.clone(), Arc::clone(&for_dials));
             async move {
                 let name = uri.host().and_then(local_name).unwrap_or_default();
-                let target = discovery.site(&name, false).await?.ok_or(Unreachable::Unknown)?;
-                Ok(discovery.connect(target).await?)
+                let site = discovery.site(&name, false).await.map_err(unreachable_because)?;
+                let site = site.ok_or(Unreachable::Unknown)?;
+                discovery.connect_for(&client, &name, &site).await.map_err(unreachable_because)
             }
         });
+        Arc::new(Self { client, relay })
+    }
+}
+
+impl Router {
+    pub fn new(discovery: Discovery, authority: PathBuf, sleep: Sleep) -> Self {
         Self {
+            host_session: Session::new(discovery.clone(), Client::HOST),
             discovery,
-            relay,
             certificates: Certificates::new(move || store::authority::Authority::open(&authority)),
             sleep,
         }
     }
 
-    pub async fn converse(self: Arc<Self>, client: TcpStream) {
-        if let Err(cause) = self.take(client).await {
+    pub async fn converse_with_host(self: Arc<Self>, client: TcpStream) {
+        let _ = client.set_nodelay(true);
+        let (reader, writer) = client.into_split();
+        if let Err(cause) = self.take(reader, writer, None).await {
             tracing::debug!("a client of the names is turned away: {cause:#}");
         }
     }
 
-    async fn take(self: Arc<Self>, client: TcpStream) -> Result<()> {
-        client.set_nodelay(true)?;
-        let mut first = [0];
-        timeout(SILENCE_LIMIT, client.peek(&mut first)).await??;
-        if first != [tls::HANDSHAKE] {
-            return self.serve(client, "http").await;
-        }
+    /// The guest's network begins the stream with the addresses of the connection.
+    pub async fn converse_with_guest(self: Arc<Self>, client: UnixStream) {
         let (mut reader, writer) = client.into_split();
+        let outcome = async move {
+            let connection: GuestConnection =
+                timeout(SILENCE_LIMIT, read_message(&mut reader)).await??;
+            self.take(reader, writer, Some(connection)).await
+        };
+        if let Err(cause) = outcome.await {
+            tracing::debug!("a client of the names in the guest is turned away: {cause:#}");
+        }
+    }
+
+    async fn take(
+        self: Arc<Self>,
+        reader: impl AsyncRead + Unpin + Send + 'static,
+        writer: impl AsyncWrite + Unpin + Send + 'static,
+        from_guest: Option<GuestConnection>,
+    ) -> Result<()> {
+        let mut reader = BufReader::new(reader);
+        let first = timeout(SILENCE_LIMIT, reader.fill_buf()).await??.first().copied();
+        if first.context("it has hung up without a request")? != tls::HANDSHAKE {
+            return self.serve(tokio::io::join(reader, writer), "http", from_guest).await;
+        }
         let mut hello = Vec::new();
         let name = timeout(SILENCE_LIMIT, tls::read_hello(&mut reader, &mut hello)).await??;
         let reader = Cursor::new(hello).chain(reader);
@@ -110,38 +161,63 @@ impl Router {
             let handshake =
                 self.certificates.acceptor(&name)?.accept(tokio::io::join(reader, writer));
             let client = timeout(SILENCE_LIMIT, handshake).await??;
-            return self.serve(client, "https").await;
+            return self.serve(client, "https", from_guest).await;
         }
-        // Our authority cannot vouch for this name, so the ingress shows its own certificate.
+        // Our authority cannot vouch for this name, so the ingress shows its own certificate. Only
+        // an ingress has such names, and every client may reach that.
         let _lease = self.sleep.lease().await;
-        let target = self.discovery.site(&name, true).await?.context("there is no ingress")?;
-        forward::join((reader, writer), self.discovery.connect(target).await?).await;
+        let ingress = self.discovery.site(&name, true).await?.context("there is no ingress")?;
+        forward::join((reader, writer), self.discovery.connect(ingress.target()).await?).await;
         Ok(())
+    }
+
+    async fn session(&self, from_guest: Option<GuestConnection>) -> Result<Arc<Session>> {
+        let Some(connection) = from_guest else { return Ok(Arc::clone(&self.host_session)) };
+        let client = self.discovery.identify(connection).await;
+        let client = client.context("cannot tell which container has sent this request")?;
+        Ok(Session::new(self.discovery.clone(), client))
     }
 
     async fn serve(
         self: Arc<Self>,
         client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         scheme: &'static str,
+        from_guest: Option<GuestConnection>,
     ) -> Result<()> {
         let lease = Arc::new(self.sleep.lease().await);
+        let session = self.session(from_guest).await.map_err(Unreachable::from);
         let answer = move |request| {
-            let (router, lease) = (Arc::clone(&self), Arc::clone(&lease));
+            let (router, lease, session) = (Arc::clone(&self), Arc::clone(&lease), session.clone());
             async move {
-                let outcome = router.answer(request, scheme, lease).await;
-                outcome.unwrap_or_else(|cause| {
-                    refusal(StatusCode::BAD_GATEWAY, Unreachable::from(cause))
-                })
+                let session = match session {
+                    Ok(session) => session,
+                    Err(cause) => return failure(cause),
+                };
+                let outcome = router.answer(request, scheme, &session, lease).await;
+                outcome.unwrap_or_else(|cause| failure(unreachable_because(cause)))
             }
         };
         http_relay::serve(client, answer).await;
         Ok(())
     }
 
+    async fn check_origin(&self, name: &str, request: CrossSite) -> Result<()> {
+        if request.is_allowed_by(&self.discovery.allowed_origins(name).await?) {
+            return Ok(());
+        }
+        let origin = request.origin.as_deref().unwrap_or("*");
+        let reason = format!(
+            "a page of another site has sent this request; to allow that, give {name} the label or \
+             annotation {ORIGINS_LABEL}={origin}"
+        );
+        Err(Forbidden(reason).into())
+    }
+
     async fn answer(
         &self,
         mut request: Request<Incoming>,
         scheme: &'static str,
+        session: &Session,
         held: impl Send + 'static,
     ) -> Result<Response> {
         let of_header =
@@ -155,6 +231,11 @@ impl Router {
                 "only names that end in .localhost are served",
             ));
         };
+        // Each request is judged, because a browser shares a connection between pages.
+        let cross_site = CrossSite::of(request.method(), request.headers());
+        if let Some(cross_site) = cross_site {
+            self.check_origin(&name, cross_site).await?;
+        }
         let path = request.uri().path_and_query().map_or("/", |own| own.as_str());
         *request.uri_mut() = Uri::builder()
             .scheme("http")
@@ -165,10 +246,12 @@ impl Router {
         let headers = request.headers_mut();
         headers.insert("x-forwarded-host", host);
         headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
-        headers.insert("x-forwarded-for", HeaderValue::from_static("127.0.0.1"));
-        Ok(match self.relay.pass(request, held).await {
+        headers
+            .insert("x-forwarded-for", HeaderValue::from_str(&session.client.address.to_string())?);
+        Ok(match session.relay.pass(request, held).await {
             Ok(response) => response,
-            Err(Unreachable::Unknown) => {
+            // The list would show a container the names on other networks.
+            Err(Unreachable::Unknown) if session.client.is_on_host() => {
                 let text = index(
                     scheme,
                     &name,
@@ -178,7 +261,7 @@ impl Router {
                 let status = if name == DOMAIN { StatusCode::OK } else { StatusCode::NOT_FOUND };
                 http_relay::page(status, "text/html; charset=utf-8", text)
             }
-            Err(cause) => refusal(StatusCode::BAD_GATEWAY, cause),
+            Err(cause) => failure(cause),
         })
     }
 }
