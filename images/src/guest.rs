@@ -44,6 +44,7 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "slipway-images.socket" => "etc/systemd/system/slipway-images.socket", 0o644;
     "slipway-logs.service" => "etc/systemd/system/slipway-logs.service", 0o644;
     "slipway-logs.timer" => "etc/systemd/system/slipway-logs.timer", 0o644;
+    "slipway-origins.service" => "etc/systemd/system/slipway-origins.service", 0o644;
     "slipway-packages.service" => "etc/systemd/system/slipway-packages.service", 0o644;
     "slipway-registry.service" => "etc/systemd/system/slipway-registry.service", 0o644;
     "slipway-ssh.socket" => "etc/systemd/system/slipway-ssh.socket", 0o644;

@@ -79,6 +79,9 @@ fn main() -> ExitCode {
                 boot_config().and_then(server::run).map(|never| match never {})
             }
             [role] if role == "images" => images::run().map(|never| match never {}),
+            [role] if role == "image-origins" => {
+                boot_config().map(|config| images::follow_origins(&config.engine.socket))
+            }
             [role, subject, command @ ..] if role == slipway_guest::debug::ARGUMENT => {
                 debug::run(subject, command)
             }

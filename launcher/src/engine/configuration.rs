@@ -17,6 +17,9 @@ pub fn guest_files(record: &Record) -> Vec<(String, String)> {
         engine.units(),
     ];
     let mut files = [engine.configuration(record), limits::guest_files(spec.memory_bytes)].concat();
+    if engine.features().has_docker_api {
+        units.push("slipway-origins.service");
+    }
     if let Some(port) = spec.registry {
         units.push("slipway-registry.service");
         files.push(("etc/slipway/registry.json".into(), registry::server_configuration(port)));

@@ -27,6 +27,11 @@ impl Digest {
         Self::of_hash(text.strip_prefix("sha256:")?)
     }
 
+    /// Docker writes an image's ID with the algorithm, and Podman without.
+    pub fn of_id(id: &str) -> Option<Self> {
+        Self::parse(id).or_else(|| Self::of_hash(id))
+    }
+
     pub async fn of_file(path: &Path) -> Result<Self> {
         let line = super::output(&["sha256sum", &path.to_string_lossy()]).await?;
         line.split(' ').next().and_then(Self::of_hash).context("sha256sum has given no hash")

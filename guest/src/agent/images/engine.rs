@@ -10,6 +10,8 @@ use slipway_guest::images::Store;
 use tokio::sync::Mutex;
 
 use super::blobs::{self, Digest};
+use super::origins::{self, Origin, Origins};
+use super::reference::Reference;
 use super::{IMAGE_MANIFEST, output};
 
 const CONTENT_STORE: &str = "/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256";
@@ -18,6 +20,12 @@ pub enum Manifest {
     Stored(Digest),
     /// With the image's ID.
     ToBeSaved(Digest),
+}
+
+pub struct Found {
+    pub manifest: Manifest,
+    /// It was built, loaded or tagged here, and so comes before the registry's image.
+    pub is_local: bool,
 }
 
 pub struct Engine {
@@ -32,6 +40,26 @@ fn names(registry: &str, repository: &str, tag: &str, prefixes_localhost: bool) 
     let built =
         (prefixes_localhost && registry == "docker.io").then(|| format!("localhost/{short}:{tag}"));
     built.into_iter().chain([format!("{registry}/{repository}:{tag}")]).collect()
+}
+
+fn recorded_origin(image: &Reference, id: &Digest) -> Option<Origin> {
+    if origins::is_listed(image) { Some(Origin::Local) } else { Origins::read().of(image, id) }
+}
+
+/// Whether containerd has pulled or pushed a blob under the image's repository. In `table`, from
+/// `ctr content list`, commas separate both the labels and the repositories within one label.
+fn has_source_label(table: &str, image: &Reference) -> bool {
+    let host = image.registry.split(':').next().unwrap_or_default();
+    let key = format!("containerd.io/distribution.source.{host}=");
+    let Some((_, rest)) = table.split_once(&key) else { return false };
+    let mut repositories = rest.split([',', '\t', '\n']).take_while(|word| !word.contains('='));
+    repositories.any(|repository| repository == image.repository)
+}
+
+/// The same for Docker's classic store, whose digests are words of `answer`.
+fn has_repository_digest(answer: &str, image: &Reference) -> bool {
+    let names = answer.split(' ').filter_map(|word| Reference::parse(word.split_once('@')?.0));
+    names.map(|name| Reference { tag: image.tag.clone(), ..name }).any(|name| name == *image)
 }
 
 fn read_json(path: &Path) -> Result<Value> {
@@ -89,25 +117,42 @@ impl Engine {
         [&client, arguments].concat()
     }
 
-    pub async fn find(
-        &self,
-        registry: &str,
-        repository: &str,
-        tag: &str,
-    ) -> Result<Option<Manifest>> {
-        let Store::Unpacked { prefixes_localhost, .. } = self.store else {
-            let filter = format!("name==\"{registry}/{repository}:{tag}\"");
-            let table = output(&self.client(&["images", "list", &filter])).await?;
-            return Ok(table.split_whitespace().find_map(Digest::parse).map(Manifest::Stored));
+    async fn find_in_containerd(&self, image: &Reference) -> Result<Option<Found>> {
+        let filter = format!("name==\"{image}\"");
+        let table = output(&self.client(&["images", "list", &filter])).await?;
+        let Some(digest) = table.split_whitespace().find_map(Digest::parse) else {
+            return Ok(None);
         };
-        for name in names(registry, repository, tag, prefixes_localhost) {
-            if let Ok(id) =
-                output(&self.client(&["image", "inspect", "--format={{.Id}}", &name])).await
-            {
-                return Ok(
-                    Digest::of_hash(id.trim_start_matches("sha256:")).map(Manifest::ToBeSaved)
-                );
+        let is_local = match recorded_origin(image, &digest) {
+            Some(origin) => origin == Origin::Local,
+            None => {
+                let filter = format!("digest==\"{digest}\"");
+                !has_source_label(
+                    &output(&self.client(&["content", "list", &filter])).await?,
+                    image,
+                )
             }
+        };
+        Ok(Some(Found { manifest: Manifest::Stored(digest), is_local }))
+    }
+
+    pub async fn find(&self, image: &Reference) -> Result<Option<Found>> {
+        let Store::Unpacked { prefixes_localhost, .. } = self.store else {
+            return self.find_in_containerd(image).await;
+        };
+        let format = "--format={{.Id}}{{range .RepoDigests}} {{.}}{{end}}";
+        for name in names(&image.registry, &image.repository, &image.tag, prefixes_localhost) {
+            let inspect = self.client(&["image", "inspect", format, &name]);
+            let Ok(answer) = output(&inspect).await else { continue };
+            let id = answer.split(' ').next().and_then(Digest::of_id);
+            let id = id.with_context(|| format!("the engine gives {name} no ID"))?;
+            let is_local = match recorded_origin(image, &id) {
+                _ if name.starts_with("localhost/") => true,
+                Some(origin) => origin == Origin::Local,
+                // Podman gives every image a digest, also one that no registry has.
+                None => prefixes_localhost || !has_repository_digest(&answer, image),
+            };
+            return Ok(Some(Found { manifest: Manifest::ToBeSaved(id), is_local }));
         }
         Ok(None)
     }
@@ -136,6 +181,25 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_image_counts_as_pulled_only_under_the_repository_that_it_came_from() {
+        let table = "DIGEST\tSIZE\tAGE\tLABELS\nsha256:1\t1B\t2 days\t\
+            containerd.io/distribution.source.docker.io=library/a,team/b,\
+            containerd.io/distribution.source.hub.test=c,d";
+        let answer = "sha256:1 a@sha256:2 team/b@sha256:2 hub.test:5000/d@sha256:2";
+        for (name, is_pulled) in [
+            ("a:1", true),
+            ("team/b", true),
+            ("hub.test:5000/d", true),
+            ("b", false),
+            ("ghcr.io/team/b", false),
+        ] {
+            let image = Reference::parse(name).unwrap();
+            assert_eq!(has_source_label(table, &image), is_pulled, "{name}");
+            assert_eq!(has_repository_digest(answer, &image), is_pulled, "{name}");
+        }
+    }
 
     #[test]
     fn what_podman_has_built_is_found_by_its_short_name() {

@@ -4,6 +4,8 @@
 mod blobs;
 mod cache;
 mod engine;
+mod origins;
+mod reference;
 mod request;
 
 use std::convert::Infallible;
@@ -22,7 +24,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use slipway_guest::images::{
-    CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, NEXT_HEADER, TOKEN_HEADER,
+    CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, NEXT_HEADER, OWN_REGISTRY, TOKEN_HEADER,
 };
 use tokio::net::TcpListener;
 use tokio::process::Command;
@@ -31,6 +33,8 @@ use tokio::task::{LocalSet, spawn_local};
 use self::blobs::Digest;
 use self::cache::{Cache, Download, Progress};
 use self::engine::{Engine, Manifest};
+pub use self::origins::{follow as follow_origins, listed_path};
+pub use self::reference::Reference;
 use self::request::{Object, Pull};
 use crate::tool;
 
@@ -38,6 +42,8 @@ const PIECE_BYTES: u64 = 256 << 10;
 const MAX_MANIFEST_BYTES: u64 = 4 << 20;
 const IMAGE_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const IMAGE_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+/// curl's exit codes for a proxy or a host that has no address, and for a failed connection.
+const UNREACHABLE: [i32; 3] = [5, 6, 7];
 
 type Body = Channel<Bytes, anyhow::Error>;
 type Sender = http_body_util::channel::Sender<Bytes, anyhow::Error>;
@@ -116,6 +122,23 @@ fn header<'a>(request: &'a Request<Incoming>, name: &str) -> Option<&'a str> {
     request.headers().get(name)?.to_str().ok()
 }
 
+/// Whether neither the node's `next` mirror nor the registry can be reached, as in a sandbox without
+/// a network. Any answer, a bad certificate or a timeout is left for the node to meet and report.
+async fn is_offline(pull: &Pull, next: Option<&str>) -> Result<bool> {
+    let Some(next) = next else { return Ok(false) };
+    let mut places = vec![next, OWN_REGISTRY];
+    places.dedup();
+    for place in places {
+        let Some(url) = pull.url_at(place) else { return Ok(false) };
+        let mut curl = command(&["curl", "--disable", "--silent", "--head", "--max-time", "10"]);
+        let status = curl.args(["--url", &url]).output().await.context("cannot run curl")?.status;
+        if !status.code().is_some_and(|code| UNREACHABLE.contains(&code)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 impl Server {
     fn manifest(&self, digest: &Digest) -> Result<Option<Response<Body>>> {
         let Some(mut file) = self.engine.open(digest) else { return Ok(None) };
@@ -130,12 +153,20 @@ impl Server {
         self: Rc<Self>,
         pull: &Pull,
         tag: &str,
-        is_head: bool,
+        request: &Request<Incoming>,
     ) -> Result<Option<Response<Body>>> {
-        let id = match self.engine.find(&pull.registry, &pull.repository, tag).await? {
-            None => return Ok(None),
-            Some(Manifest::Stored(digest)) => return self.manifest(&digest),
-            Some(Manifest::ToBeSaved(id)) => id,
+        let (registry, repository) = (pull.registry.clone(), pull.repository.clone());
+        let image = Reference { registry, repository, tag: tag.into() };
+        let Some(found) = self.engine.find(&image).await? else { return Ok(None) };
+        if !found.is_local {
+            if !is_offline(pull, header(request, NEXT_HEADER)).await? {
+                return Ok(None);
+            }
+            eprintln!("the registry of {image} cannot be reached, so the engine's copy is served");
+        }
+        let id = match found.manifest {
+            Manifest::Stored(digest) => return self.manifest(&digest),
+            Manifest::ToBeSaved(id) => id,
         };
         // containerd waits 30 s for a head, and for a body as long as it takes. With no digest in the
         // answer to its HEAD, it asks for the body.
@@ -143,7 +174,7 @@ impl Server {
             let digest = self.engine.save(&id).await.inspect_err(|cause| eprintln!("{cause:#}"))?;
             send(&blobs::open(&digest).context("the manifest is gone")?, sender).await
         };
-        let body = if is_head { no_body() } else { body(save) };
+        let body = if request.method() == Method::HEAD { no_body() } else { body(save) };
         Ok(Some(Response::builder().header(CONTENT_TYPE, IMAGE_MANIFEST).body(body)?))
     }
 
@@ -179,7 +210,7 @@ impl Server {
             Object::Blob(digest) => self.blob(request, next.as_deref(), digest).await?,
             _ if header(request, ENGINE_HEADER).is_none() => None,
             Object::Manifest(digest) => self.manifest(digest)?,
-            Object::Tag(tag) => self.tagged(&pull, tag, request.method() == Method::HEAD).await?,
+            Object::Tag(tag) => self.tagged(&pull, tag, request).await?,
         };
         let (None, Some(url)) = (&found, next) else { return Ok(found) };
         let redirect = Response::builder().status(StatusCode::TEMPORARY_REDIRECT);

@@ -20,7 +20,7 @@ pub struct Pull {
     pub object: Object,
 }
 
-fn plain(text: &str, further: &str) -> Option<String> {
+pub fn plain(text: &str, further: &str) -> Option<String> {
     let is_plain = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && text
             .chars()
