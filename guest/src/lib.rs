@@ -3,6 +3,7 @@
 
 pub mod binds;
 pub mod boot;
+pub mod clusters;
 pub mod contract;
 pub mod debug;
 pub mod ext4;

@@ -15,7 +15,7 @@ use slipway_guest::boot::{self, ADDRESS_FOR_NODES, BootConfig, Network};
 
 use crate::packages::{self, Packages};
 use crate::relay::REMOTE_CLIENTS_IPV6;
-use crate::{data_disk, emulators, kernel, shares};
+use crate::{clusters, data_disk, emulators, kernel, shares};
 
 /// In the initramfs.
 const EARLY_DATA_DISK: &str = "/data";
@@ -47,6 +47,10 @@ pub fn run() -> Result<Infallible> {
         trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
     })?;
+
+    if let Err(error) = clusters::block_recorded_ranges() {
+        println!("slipway-agent: cannot block the clusters' ranges: {error:#}");
+    }
 
     println!("slipway-agent: starting systemd");
     Err(Command::new("/usr/lib/systemd/systemd").exec()).context("cannot start systemd")

@@ -4,6 +4,7 @@
 mod amd64_probe;
 mod bpf;
 mod clock;
+mod clusters;
 mod conntrack;
 mod container_trust;
 mod data_disk;
@@ -24,6 +25,7 @@ mod kind_shim;
 mod listeners;
 mod lock_waits;
 mod memory_limit;
+mod node_images;
 mod packages;
 mod relay;
 mod replay;
@@ -82,10 +84,14 @@ fn main() -> ExitCode {
             [role] if role == "image-origins" => {
                 boot_config().map(|config| images::follow_origins(&config.engine.socket))
             }
+            [role] if role == "node-images" => node_images::run().map(|never| match never {}),
+            [role] if role == slipway_guest::clusters::ARGUMENT => {
+                clusters::settle().map(|()| ExitCode::SUCCESS)
+            }
             [role, subject, command @ ..] if role == slipway_guest::debug::ARGUMENT => {
                 debug::run(subject, command)
             }
-            _ => Err(anyhow!("it runs only inside a Slipway guest")),
+            _ => Err(anyhow!(slipway_guest::clusters::UNKNOWN_ARGUMENT)),
         };
         match outcome {
             Ok(code) => return code,

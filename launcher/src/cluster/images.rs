@@ -83,6 +83,7 @@ fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
             let next = first_api(entries)
                 .map(|own| format!(", {NEXT_HEADER} = {}", text::toml_string(&own)));
             let next = next.unwrap_or_default();
+            // The node's image service reads the token from this line too.
             *entries = format!(
                 "[host.\"http://{ADDRESS_FOR_NODES}:{PORT}\"]\ncapabilities = [\"pull\", \"resolve\"]\n\
                  header = {{ {TOKEN_HEADER} = \"{token}\"{wishes}{next} }}\n{entries}"
@@ -129,7 +130,9 @@ impl Clusters<'_> {
         for item in &plan.load {
             let contents = match item {
                 Loadable::Image(name) => {
-                    self.api.provide(&mut self.record.loaded, item, self.reporter).await?;
+                    if self.api.provide(&mut self.record.loaded, item, self.reporter).await? {
+                        self.update_agent().await?;
+                    }
                     self.api.image_id(&name.0).await?
                 }
                 Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),

@@ -6,6 +6,7 @@ mod health;
 mod images;
 mod ingress;
 mod mounts;
+mod nodes;
 mod ready;
 
 use std::path::Path;
@@ -227,6 +228,7 @@ impl<'a> Clusters<'a> {
             self.record.clusters.get(name).is_some_and(|own| own.has_default_network);
         let credentials = self.start_and_wait(name, has_default_network).await?;
         self.configure_registries(name).await?;
+        self.equip_nodes(name).await?;
         self.announce(name, Some(credentials.clone())).await;
         Ok(Entry { name: self.machine.context_name(name), credentials })
     }
@@ -314,6 +316,8 @@ impl<'a> Clusters<'a> {
         self.announce(name, None).await;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
-        remove_contexts(self.machine, |own| own == self.machine.context_name(name), self.reporter)
+        let context = self.machine.context_name(name);
+        remove_contexts(self.machine, |other| other == context, self.reporter)?;
+        self.update_agent().await
     }
 }

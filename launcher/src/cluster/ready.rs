@@ -50,6 +50,7 @@ impl Clusters<'_> {
             self.reporter.step(&format!("Starting the nodes of the cluster {name}"));
             agent.run(engine.client_command(&[&["start"], &stopped[..]].concat())).await?;
         }
+        self.block_ranges_early(name).await;
         let credentials =
             async { super::forwarded(self.machine, self.credentials(name).await?).await }.await;
         if credentials.is_err() {

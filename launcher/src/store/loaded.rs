@@ -24,6 +24,15 @@ impl Loaded {
                 || self.loaded_contents.get(&item.to_string()) == contents.as_ref())
     }
 
+    /// Without the digests that a lock file has added.
+    pub fn image_names(&self) -> Vec<String> {
+        let name = |item: &Loadable| match item {
+            Loadable::Image(image) => image.0.split('@').next().map(String::from),
+            Loadable::Archive(_) => None,
+        };
+        self.loaded.iter().filter_map(name).collect()
+    }
+
     pub fn add(&mut self, item: &Loadable, contents: Option<String>) {
         self.loaded.retain(|other| other != item);
         self.loaded.push(item.clone());

@@ -1,3 +1,4 @@
+mod cluster_ranges;
 mod dead_node;
 mod defaults;
 mod diagnostics;
@@ -56,6 +57,12 @@ pub fn main() -> ExitCode {
             Guest::Real,
             true,
             lan::a_client_from_elsewhere_is_never_taken_for_the_loopback,
+        ),
+        trial(
+            "guest::a_clusters_ranges_end_in_the_guest",
+            Guest::Real,
+            true,
+            cluster_ranges::a_clusters_ranges_end_in_the_guest,
         ),
         trial(
             "guest::the_guests_root_finds_no_way_out_and_never_has_a_secret",

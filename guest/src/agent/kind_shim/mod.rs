@@ -14,8 +14,10 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use slipway_guest::boot::{BALANCER_IMAGE_VARIABLE, NODE_SCRIPT_VARIABLE};
+use slipway_guest::images::ENGINE_HEADER;
 
 use self::node::Node;
+use crate::clusters::{self, KUBEADM_CONFIGURATION};
 
 const KUBECTL_ATTEMPTS: u64 = 20;
 /// What kubectl says when a busy API server has not answered.
@@ -80,6 +82,7 @@ impl Client {
             Path::new(&env::var_os("HOME").context("HOME is not set")?).join(addresses::PINS);
         let number =
             addresses::pinned_number(&pins, name).context("cannot pin the node's address")?;
+        clusters::forget(name).context("cannot forget an earlier node of this name")?;
         let network = self.output(&["network", "inspect", "kind"], b"")?;
         ensure!(network.status.success(), "{}", String::from_utf8_lossy(&network.stderr));
         let network =
@@ -93,6 +96,10 @@ impl Client {
             // If the node has died, kind goes on to report that.
             if let Ok(script) = env::var(NODE_SCRIPT_VARIABLE) {
                 self.output(&["exec", name, "sh", "-ec", &script], b"")?;
+                if script.contains(ENGINE_HEADER) {
+                    // After a failure the host tries again once the cluster is up, and reports it.
+                    let _ = clusters::install_image_service(&self.0, name);
+                }
             }
         }
         Ok(output)
@@ -128,6 +135,13 @@ pub fn run(name: &OsStr, arguments: &[String]) -> Result<ExitCode> {
             client.kubectl(&arguments, &input)?
         }
         ["exec", "--privileged", _, "kubectl", ..] => client.kubectl(&arguments, b"")?,
+        // kind writes this before it runs kubeadm, so no pod exists yet.
+        ["exec", "--privileged", "-i", node, "cp", "/dev/stdin", KUBEADM_CONFIGURATION] => {
+            let configuration = io::read_to_string(io::stdin())?;
+            clusters::block_ranges(node, &configuration)
+                .context("cannot block the cluster's Service and pod ranges")?;
+            client.output(&arguments, configuration.as_bytes())?
+        }
         ["network", "create", ref options @ ..] => client.create_network(options)?,
         ["run", "--name", node, ..] => client.run_node(node, &arguments[1..])?,
         _ => return Err(client.command(&arguments).exec().into()),
