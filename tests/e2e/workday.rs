@@ -23,7 +23,7 @@ spec:
     metadata: {labels: {app: shop}}
     spec:
       terminationGracePeriodSeconds: 0
-      containers: [{name: shop, image: shop, imagePullPolicy: Always}]
+      containers: [{name: shop, image: 'shop:chart', imagePullPolicy: IfNotPresent}]
 ---
 apiVersion: v1
 kind: Service
@@ -50,6 +50,16 @@ spec:
     - matches: [{path: {type: PathPrefix, value: /}}]
       backendRefs: [{group: '', kind: Service, name: shop, port: 8000, weight: 1}]
 ";
+
+/// The README's commands for `:latest` and for `:dev`. The second runs on the other node.
+const DEPLOY: &str = r#"
+    for tag in latest dev; do
+        kubectl create deployment $tag --image shop:$tag
+        kubectl expose deployment $tag --port 80
+        kubectl create ingress $tag --rule "$tag.localhost/*=$tag:80"
+    done
+    kubectl patch deployment dev -p '{"spec": {"template": {"spec": {"nodeName": "slipway-control-plane"}}}}'
+    helm install shop chart"#;
 
 /// The Gateway API's kinds without their schemas and defaults, since its release is out of reach.
 fn gateway_kinds() -> Vec<Value> {
@@ -83,15 +93,56 @@ fn gateway_kinds() -> Vec<Value> {
     .into()
 }
 
-fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hub) {
-    hub.tokens.admit(Access::Login("ada:lovelace"));
+fn check_a_pod_without_the_secret_is_refused(home: &Sandbox) {
     cluster::apply(home, &[cluster::pod("stranger", "busybox", "sleep 1d")]);
     home.eventually("a pod without the secret is refused", || {
         home.words("kubectl get pod stranger -o json").text().contains("401 Unauthorized")
     });
-    home.shell(
-        "kubectl delete pod stranger
-        kubectl create secret docker-registry hub --docker-username ada --docker-password lovelace",
+    home.words("kubectl delete pod stranger").text();
+}
+
+/// What a new pod of `image` prints. It has no pull secret.
+fn output_of_a_pod(home: &Sandbox, node: &str, image: &str, policy: &str, script: &str) -> String {
+    let mut pod = cluster::pod("once", image, script);
+    pod["spec"]["nodeName"] = format!("slipway-{node}").into();
+    pod["spec"]["restartPolicy"] = "Never".into();
+    pod["spec"]["containers"][0]["imagePullPolicy"] = policy.into();
+    cluster::apply(home, &[pod]);
+    home.eventually(&format!("a pod of {image} succeeds on the {node}"), || {
+        let status = home.words("kubectl get pod once -o json").json()["status"].take();
+        let state = status["containerStatuses"][0]["state"].to_string();
+        assert!(!state.contains("ErrImage") && !state.contains("InspectError"), "{state}");
+        status["phase"] == "Succeeded"
+    });
+    let output = home.words("kubectl logs once").text();
+    home.words("kubectl delete pod once").text();
+    output
+}
+
+/// The engine has pulled `busybox`.
+fn check_the_registry_resolves_a_pulled_tag(home: &Sandbox, hub: &Hub) {
+    hub.tokens.admit(Access::Login("ada:lovelace"));
+    check_a_pod_without_the_secret_is_refused(home);
+    // By the engine's store alone, this tag would seem to have been pulled too.
+    home.words("docker tag busybox busybox:tagged").text();
+    assert_eq!(output_of_a_pod(home, "worker", "busybox:tagged", "Always", "echo runs"), "runs");
+    hub.tokens.admit(Access::Anyone);
+}
+
+/// The tag is set in the guest, so the host sees nothing of it.
+fn check_the_policy_never_gets_the_build(home: &Sandbox, text: &str) {
+    home.in_guest("docker tag shop shop:never").text();
+    for node in ["worker", "control-plane"] {
+        let script = "busybox cat /site/index.html";
+        assert_eq!(output_of_a_pod(home, node, "shop:never", "Never", script), text, "{node}");
+    }
+}
+
+fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hub) {
+    hub.tokens.admit(Access::Login("ada:lovelace"));
+    check_a_pod_without_the_secret_is_refused(home);
+    home.words(
+        "kubectl create secret docker-registry hub --docker-username ada --docker-password lovelace",
     )
     .text();
     let on = |node: &str| {
@@ -191,26 +242,37 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
             trusted,
             format!("-k https://shop.localhost:{port}"),
             format!("http://route.localhost:{port}"),
+            format!("http://latest.localhost:{port}"),
+            format!("http://dev.localhost:{port}"),
         ] {
             home.eventually(&way, || curl(home, &way).outcome().stdout.trim() == text);
         }
     };
     // A build would have the client fetch a token, and only the guest knows the hub's name.
     run("docker pull busybox");
-    run("echo first >app/index.html; docker build -t shop app; helm install shop chart");
+    check_the_registry_resolves_a_pulled_tag(home, &hub);
+    let build = "docker build -t shop -t shop:dev -t shop:chart app";
+    run(&format!("echo first >app/index.html; {build}; {DEPLOY}"));
     shows("first");
-    run(
-        "echo second >app/index.html; docker build -t shop app; kubectl rollout restart deployment shop; kubectl rollout status deployment shop",
-    );
+    check_the_policy_never_gets_the_build(home, "first");
+    run(&format!(
+        "echo second >app/index.html; {build}; kubectl rollout restart deployment shop latest dev
+        for name in shop latest dev; do kubectl rollout status deployment $name; done"
+    ));
     shows("second");
+    check_the_policy_never_gets_the_build(home, "second");
     check_other_ways_in(home, port);
+
+    // With no registry in reach, as in a sandbox without a network, the engine's pulled image serves.
+    drop(hub);
+    assert_eq!(output_of_a_pod(home, "worker", "busybox", "Always", "echo runs"), "runs");
 
     // The first client comes when the memory has been put away, and the second while that goes on.
     let sleeps = || home.words("slipway logs --supervisor").text().matches("is asleep").count();
     let earlier = sleeps();
     home.eventually("it sleeps", || sleeps() > earlier);
     let start = std::time::Instant::now();
-    assert_eq!(home.words("kubectl get deployment -o name").text(), "deployment.apps/shop");
+    assert_eq!(home.words("kubectl get deployment shop -o name").text(), "deployment.apps/shop");
     println!("kubectl was answered after {:.1?}", start.elapsed());
     home.eventually("it sleeps again", || state(home) == "asleep");
     assert_eq!(curl(home, &format!("http://shop.localhost:{port}")).text(), "second");
