@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
+use std::io::Write;
+use std::process::{Command, Stdio};
 
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
 use crate::lifecycle::has_processes;
-use crate::sandboxes::{is_clean, project, run};
+use crate::sandboxes::{is_clean, project, run, start};
 
 fn sandbox(home: &Sandbox, words: &str) -> Command {
     let mut command = home.words(&format!("slipway sandbox {words}"));
@@ -113,6 +114,38 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     );
     assert_eq!(home.shell("cat project/shard-?/report").text(), "1 new kept\n2 new kept");
     assert!(is_clean(home) && home.words("slipway image list").text().contains("cache-"));
+}
+
+pub fn an_output_applies_the_changes_of_the_run_and_keeps_the_users(rig: &Rig) {
+    let home = &project(rig);
+    let path = |name: &str| home.path("project/src").join(name);
+    fs::create_dir_all(path("before")).unwrap();
+    for name in ["both", "users", "runs", "deleted", "before/file"] {
+        fs::write(path(name), "old\n").unwrap();
+    }
+    let script =
+        "cd src; cat users >/dev/null; echo run | tee both >runs; rm deleted; mv before after
+        echo waiting; read -r line";
+    let mut command = run(home, "--in-guest --workdir copy --output src", script);
+    let (mut child, _) = start(command.stdin(Stdio::piped()).stderr(Stdio::piped()));
+    for name in ["both", "users", "added"] {
+        fs::write(path(name), "the user\n").unwrap();
+    }
+    child.stdin.take().unwrap().write_all(b"\n").unwrap();
+    let outcome = child.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&outcome.stderr);
+    assert!(outcome.status.code() == Some(1) && said.contains("both.sandbox-1"), "{said}");
+    let expected = [
+        "added:the user",
+        "after/file:old",
+        "both.sandbox-1:run",
+        "both:the user",
+        "runs:run",
+        "users:the user",
+    ];
+    let files = home.shell("cd project/src; grep -r . | LC_ALL=C sort").text();
+    assert_eq!(files, expected.join("\n"));
+    assert!(!path("before").exists());
 }
 
 pub fn each_of_two_hundred_forks_works(rig: &Rig) {

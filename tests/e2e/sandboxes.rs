@@ -31,7 +31,7 @@ pub fn run(home: &Sandbox, flags: &str, script: &str) -> Command {
 }
 
 /// Returns when the command has printed its first line.
-fn start(command: &mut Command) -> (Child, String) {
+pub fn start(command: &mut Command) -> (Child, String) {
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
     (child, line)

@@ -10,6 +10,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use slipway_guest::boot::DATA_DISK;
 
 use super::snapshot::Snapshot;
 use super::{CommandLock, LOCK_DIRECTORY, Machine};
@@ -59,6 +60,11 @@ impl Lifetime {
     pub fn of(machine: &Machine) -> Option<Self> {
         serde_json::from_slice(&fs::read(machine.lifetime_file()).ok()?).ok()
     }
+}
+
+/// Where the guest's overlay keeps what has been written to a working copy.
+pub fn upper_directory() -> String {
+    format!("{DATA_DISK}/copy/upper")
 }
 
 /// Those with a dot are ours in another way.

@@ -1,19 +1,32 @@
 //! What comes back from a sandbox to the host's files: `--output`, and `sandbox cp`.
 
+mod baseline;
+mod changes;
+
 use std::fs;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use slipway_share::Access;
 
+use self::baseline::{Baseline, Conflict};
+use self::changes::Changes;
 use crate::config::shares::Shares;
 use crate::model::error::bad_input;
 use crate::ops::guest_files::GuestDirectory;
 use crate::ops::resolve::ResolvedConfig;
-use crate::platform::paths;
+use crate::platform::paths::{self, Paths};
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record};
+
+const MAX_CONFLICTS_SHOWN: usize = 20;
+
+/// Unlike `join`, it adds no slash for an empty path. With a slash, the host would follow a link.
+fn below(root: &Path, relative: &Path) -> PathBuf {
+    let parts = relative.components().filter(|part| *part != Component::CurDir);
+    root.components().chain(parts).collect()
+}
 
 /// Fails if the host would follow a link that a guest, or a stranger's project, may have made.
 pub fn check_for_links(path: &Path, shares: &Shares) -> Result<()> {
@@ -80,18 +93,21 @@ pub async fn fetch(
     };
     let source = source.to_string_lossy();
     let outcome = GuestDirectory::root_of(machine).get(&source, target, screen).await;
-    if let Some(first) = removed.iter().min() {
-        let others = Some(removed.len() - 1)
-            .filter(|count| *count > 0)
-            .map(|own| format!(" and {own} more"));
-        reporter.say(&format!(
-            "warning: {}{} stayed in the sandbox, as do links that lead out of a copy, and what git or \
-             Slipway would obey.",
-            first.display(),
-            others.unwrap_or_default()
-        ));
-    }
+    warn_of_removed(&removed, reporter);
     outcome
+}
+
+fn warn_of_removed(removed: &[PathBuf], reporter: &Reporter) {
+    let Some(first) = removed.iter().min() else { return };
+    let others = match removed.len() - 1 {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    reporter.say(&format!(
+        "warning: {}{others} stayed in the sandbox. Slipway copies back no link that leads out of \
+         the copy, and no file that your host would execute or trust.",
+        first.display()
+    ));
 }
 
 /// Each is relative to the working directory.
@@ -117,30 +133,121 @@ impl Outputs {
         paths.iter().map(relative).collect::<Result<_>>().map(Self)
     }
 
-    /// Puts them below `directory`. One that fails does not keep the others back.
+    /// Notes what the host has of each below `directory`. It comes just before the command.
+    pub fn watch(&self, record: &Record, directory: &Path, paths: &Paths) -> Result<Watched> {
+        let working_directory = &record.isolation.directory;
+        // The guest has a mount inside the copy as `mounts` says, and Slipway's state not at all.
+        let mounts = record.shares.0.iter().map(|shared| shared.path.clone());
+        let state = [&paths.config, &paths.machines, &paths.cache];
+        let state = state.map(|path| paths::resolved(path));
+        let is_inside =
+            |path: &PathBuf| path.starts_with(working_directory) && path != working_directory;
+        let mut protected = record.isolation.protected.clone();
+        protected.extend(mounts.chain(state).filter(is_inside));
+
+        let mut outputs: Vec<(PathBuf, Baseline)> = Vec::new();
+        let mut sorted: Vec<&PathBuf> = self.0.iter().collect();
+        sorted.sort();
+        for relative in sorted {
+            let source = below(working_directory, relative);
+            // The outer output would make its changes look like the user's.
+            if outputs.iter().any(|(outer, _)| source.starts_with(outer)) {
+                continue;
+            }
+            let target = below(directory, relative);
+            let baseline = Baseline::take(target.clone(), &protected)
+                .with_context(|| format!("cannot read the output {}", target.display()))?;
+            outputs.push((source, baseline));
+        }
+        Ok(Watched { outputs, protected })
+    }
+}
+
+/// The outputs of a command that has begun.
+pub struct Watched {
+    /// Each with its path in the guest.
+    outputs: Vec<(PathBuf, Baseline)>,
+    protected: Vec<PathBuf>,
+}
+
+impl Watched {
+    /// Applies the run's changes to the host. An output that fails does not keep the others back.
     pub async fn bring_back(
         &self,
         machine: &Machine,
         record: &Record,
-        directory: &Path,
         reporter: &Reporter,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        for relative in &self.0 {
-            let [source, target] = [&record.isolation.directory, directory]
-                .map(|own| own.iter().chain(relative).collect::<PathBuf>());
-            let copy = async {
-                // An earlier output may have brought a link.
-                check_for_links(&target.with_file_name(""), &record.shares)?;
-                fs::create_dir_all(target.with_file_name(""))?;
-                fetch(machine, record, (&source, &target), reporter).await
-            };
-            let copied =
-                copy.await.with_context(|| format!("cannot bring back {}", source.display()));
-            outcome = outcome.and(copied);
+        let mut conflicts = Vec::new();
+        for (source, baseline) in &self.outputs {
+            let applied = self.apply(machine, record, source, baseline, reporter).await;
+            let applied = applied.map(|found| conflicts.extend(found));
+            outcome = outcome
+                .and(applied.with_context(|| format!("cannot bring back {}", source.display())));
         }
-        outcome
+        if conflicts.is_empty() {
+            return outcome;
+        }
+        if let Err(cause) = outcome {
+            reporter.say(&format!("error: {cause:#}"));
+        }
+        bail!(describe(&conflicts))
     }
+
+    async fn apply(
+        &self,
+        machine: &Machine,
+        record: &Record,
+        source: &Path,
+        baseline: &Baseline,
+        reporter: &Reporter,
+    ) -> Result<Vec<Conflict>> {
+        let target = baseline.root.as_path();
+        let parent = target.with_file_name("");
+        let changes = Changes::ask(machine, record, source, source != target).await?;
+        check_for_links(&parent, &record.shares)?;
+        let Some(is_directory) = changes.is_directory() else {
+            let is_deleted = baseline.has_root() && changes.is_deleted(Path::new(""));
+            ensure!(is_deleted, "there is no such path");
+            return Ok(baseline.delete(|path| changes.is_deleted(path))?);
+        };
+
+        fs::create_dir_all(&parent)?;
+        // A rename needs both paths on one file system.
+        let stays_a_directory = is_directory && target.is_dir() && !target.is_symlink();
+        let place = if stays_a_directory { target } else { parent.as_path() };
+        let scratch = tempfile::Builder::new().prefix(".slipway-").tempdir_in(place)?;
+        // Nothing is deleted until all that replaces it has arrived.
+        let written = changes.fetch(machine, scratch.path()).await?;
+        if let Some(written) = &written {
+            warn_of_removed(&remove_dangers(written, target, &self.protected)?, reporter);
+        }
+        let mut conflicts = baseline.delete(|path| changes.is_deleted(path))?;
+        if let Some(written) = &written {
+            conflicts.extend(baseline.write(written)?);
+        }
+        Ok(conflicts)
+    }
+}
+
+fn describe(conflicts: &[Conflict]) -> String {
+    let mut lines = vec![
+        "these files were changed both on the host and by the run. The host's versions are kept; \
+         merge each by hand:"
+            .to_owned(),
+    ];
+    for Conflict { path, runs_version } in conflicts.iter().take(MAX_CONFLICTS_SHOWN) {
+        lines.push(match runs_version {
+            Some(kept) => format!("  {}: the run's version is {}", path.display(), kept.display()),
+            None => format!("  {}: the run deleted it", path.display()),
+        });
+    }
+    if conflicts.len() > MAX_CONFLICTS_SHOWN {
+        let count = conflicts.len() - MAX_CONFLICTS_SHOWN;
+        lines.push(format!("  and {count} more; the run's versions are named *.sandbox-NUMBER"));
+    }
+    lines.join("\n")
 }
 
 #[cfg(test)]
