@@ -69,6 +69,7 @@ pub use self::platform::reporter::Observer;
 pub use self::platform::yaml::to_string as to_yaml;
 pub use self::store::DEFAULT_PROFILE;
 pub use self::store::egress_log::Refusal;
+pub use self::store::sandbox::SandboxState;
 pub use self::supervisor::{NamesStatus, PortStatus};
 
 /// Keeps text as text, on a terminal and in a shell.

@@ -148,6 +148,18 @@ pub fn an_output_applies_the_changes_of_the_run_and_keeps_the_users(rig: &Rig) {
     assert!(!path("before").exists());
 }
 
+pub fn the_changes_of_an_expired_copy_can_be_fetched(rig: &Rig) {
+    let home = &project(rig);
+    sandbox(home, "create copy --workdir copy").text();
+    exec(home, "copy", "echo unsaved >work");
+    sandbox(home, "extend copy --ttl 1s").text();
+    home.eventually("the sandbox is suspended", || !has_processes(home));
+    sandbox(home, "cp copy:work ../saved").text();
+    assert_eq!(fs::read(home.path("saved")).unwrap(), b"unsaved\n");
+    sandbox(home, "delete copy").text();
+    home.eventually("nothing is left", || !has_processes(home));
+}
+
 pub fn each_of_two_hundred_forks_works(rig: &Rig) {
     let home = &project(rig);
     for round in 0..50 {

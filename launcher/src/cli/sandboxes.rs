@@ -7,7 +7,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use slipway::config::{Allowed, Name, Seconds, Several};
-use slipway::{BadInput, ExecOptions, Overrides, RunOptions, SandboxOptions, Slipway, Workdir};
+use slipway::{
+    BadInput, ExecOptions, Overrides, RunOptions, SandboxOptions, SandboxState, Slipway, Workdir,
+};
 
 use super::arguments::{Format, MachineFlags};
 use super::output::{print_json, print_list};
@@ -71,7 +73,7 @@ pub enum SandboxCommand {
     /// Start one as `run` does, and leave it running
     Create {
         name: Name,
-        /// Delete it after this long, such as 90s, 10m or 8h [default: 1h]
+        /// End it when it has been idle for this long, such as 90s, 10m or 8h [default: 1h]
         #[arg(long, value_name = "TIME")]
         ttl: Option<Seconds>,
         #[command(flatten)]
@@ -104,7 +106,7 @@ pub enum SandboxCommand {
         source: Name,
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Name>,
-        /// Delete them after this long [default: as long as the source was given]
+        /// End each when it has been idle for this long [default: that of the source]
         #[arg(long, value_name = "TIME")]
         ttl: Option<Seconds>,
         #[command(flatten)]
@@ -113,6 +115,15 @@ pub enum SandboxCommand {
     /// Discard all that has happened in one since it was forked or created
     Reset {
         name: Name,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Begin its idle time anew, and resume it if it is suspended
+    Extend {
+        name: Name,
+        /// From now on, end it when it has been idle for this long
+        #[arg(long, value_name = "TIME")]
+        ttl: Option<Seconds>,
         #[command(flatten)]
         format: Format,
     },
@@ -133,6 +144,7 @@ impl SandboxCommand {
             Self::Create { format, .. }
             | Self::Fork { format, .. }
             | Self::Reset { format, .. }
+            | Self::Extend { format, .. }
             | Self::List(format) => format.json,
             Self::Exec { .. } | Self::Cp { .. } | Self::Delete { .. } => false,
         }
@@ -197,16 +209,24 @@ pub async fn sandbox(slipway: &Slipway, command: SandboxCommand) -> Result<ExitC
         SandboxCommand::Reset { name, format } => {
             print_if(format, &slipway.reset_sandbox(&name).await?)
         }
+        SandboxCommand::Extend { name, ttl, format } => {
+            print_if(format, &slipway.extend_sandbox(&name, duration(ttl)).await?)
+        }
         SandboxCommand::List(format) => {
             let headings = ["name", "fork of", "age", "time left", "directory"];
             let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-            print_list(&slipway.sandboxes()?, format.json, headings, |own| {
+            print_list(&slipway.sandboxes()?, format.json, headings, |sandbox| {
+                let time_left = match sandbox.state {
+                    SandboxState::Running => reports::roughly(sandbox.expires.saturating_sub(now)),
+                    SandboxState::Suspended => "suspended".into(),
+                    SandboxState::NeedsReset => "needs reset".into(),
+                };
                 [
-                    own.name.to_string(),
-                    own.parent.as_ref().map(Name::to_string).unwrap_or_default(),
-                    reports::age(own.created),
-                    reports::roughly(own.expires.saturating_sub(now)),
-                    own.directory.display().to_string(),
+                    sandbox.name.to_string(),
+                    sandbox.parent.as_ref().map(Name::to_string).unwrap_or_default(),
+                    reports::age(sandbox.created),
+                    time_left,
+                    sandbox.directory.display().to_string(),
                 ]
             })
         }

@@ -17,7 +17,7 @@ use crate::store::{Machine, Record};
 impl Slipway {
     /// Copies a file or a directory of the host to `target` in a sandbox, as `cp -r` does.
     pub async fn copy_to_sandbox(&self, source: &Path, name: &Name, target: &Path) -> Result<()> {
-        let (machine, record) = self.enter_sandbox(name).await?;
+        let (machine, record, _in_use) = self.enter_sandbox(name).await?;
         let in_guest = working_directory(&record).join(target);
         let copy = async {
             match record.shares.entered(&paths::cleaned(source)?, Access::Writable) {
@@ -38,7 +38,7 @@ impl Slipway {
 
     /// The same in the other direction.
     pub async fn copy_from_sandbox(&self, name: &Name, source: &Path, target: &Path) -> Result<()> {
-        let (machine, record) = self.enter_sandbox(name).await?;
+        let (machine, record, _in_use) = self.enter_sandbox(name).await?;
         let in_guest = working_directory(&record).join(source);
         let copy = async {
             let mut target = paths::cleaned(target)?;

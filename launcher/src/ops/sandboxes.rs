@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
+use slipway_share::Access;
 
 use super::resolve::{Overrides, ResolvedConfig};
 use super::run::command::{self, Job};
@@ -20,15 +21,16 @@ use crate::driver;
 use crate::engine;
 use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::store::egress_log::{self, Refusal};
-use crate::store::sandbox::{self, Lifetime, Sandbox};
+use crate::store::sandbox::{self, Lifetime, Sandbox, SandboxState};
 use crate::store::{Machine, Record};
+use crate::supervisor::control::{self, Awake};
 
 const USUAL_TIME_TO_LIVE: Duration = Duration::from_secs(3600);
 
 /// For [`Slipway::create_sandbox`].
 #[derive(Clone, Debug, Default)]
 pub struct SandboxOptions {
-    /// It is deleted after this long. The default is an hour.
+    /// It ends when it has been idle for this long. The default is an hour.
     pub time_to_live: Option<Duration>,
     /// Lets the guest reach nothing, once its snapshot is prepared.
     pub no_network: bool,
@@ -47,7 +49,7 @@ pub struct ExecOptions {
     pub timeout: Option<Duration>,
 }
 
-/// A running sandbox. The JSON form is stable: it only ever gains keys.
+/// A sandbox with a name. The JSON form is stable: it only ever gains keys.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct SandboxSummary {
     /// As it was given.
@@ -56,8 +58,12 @@ pub struct SandboxSummary {
     pub parent: Option<Name>,
     /// In seconds since 1970.
     pub created: u64,
-    /// The same.
+    /// When it ends unless it is used before, in seconds since 1970.
     pub expires: u64,
+    /// How long it may be idle, in seconds.
+    pub time_to_live: u64,
+    /// Whether it runs.
+    pub state: SandboxState,
     /// The working directory of the command that created it, or its first ancestor.
     pub directory: PathBuf,
     /// A value for `DOCKER_HOST`, if its engine has Docker's API.
@@ -73,6 +79,8 @@ fn summary(machine: &Machine) -> Option<SandboxSummary> {
     let has_docker_api = engine::of(record.spec.engine).features().has_docker_api;
     Some(SandboxSummary {
         name: machine.sandbox_name()?,
+        time_to_live: lifetime.time_to_live().as_secs(),
+        state: lifetime.state,
         parent: lifetime.parent,
         created: lifetime.created,
         expires: lifetime.expires,
@@ -86,7 +94,7 @@ fn summary(machine: &Machine) -> Option<SandboxSummary> {
     })
 }
 
-/// Of a sandbox that must be running.
+/// Of a sandbox that must exist.
 fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
     let name = machine.directory.file_name().unwrap_or_default().display();
     if let Some(lifetime) = Lifetime::of(machine) {
@@ -100,18 +108,68 @@ fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
     bail!(Failure::new(ErrorCode::NoSandbox, cause, "see `slipway sandbox list`"))
 }
 
+/// Finds what would keep a sandbox from starting again, before anything of it is given up.
+fn check_can_start(name: &Name, record: &Record) -> Result<()> {
+    record.isolation.secret_values()?;
+    let mut shared = record.shares.0.iter().filter(|shared| shared.access != Access::Hidden);
+    if let Some(missing) = shared.find(|shared| !shared.path.exists()) {
+        bad_input!(
+            "the sandbox {name} shares {}, which no longer exists; put that back, and run the \
+             command again. The sandbox is unchanged",
+            missing.path.display()
+        );
+    }
+    Ok(())
+}
+
+/// A running sandbox whose lock this command has.
+struct Held {
+    sandbox: Sandbox,
+    record: Record,
+    lifetime: Lifetime,
+    in_use: Awake,
+}
+
 impl Slipway {
-    /// Waits for a command that is changing it, and then leaves it to others too.
-    pub(super) async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record)> {
-        let machine = Sandbox::hold(&self.paths, name, &self.reporter).await?.machine.clone();
-        let (record, _) = existing(&machine)?;
+    /// Resumes the sandbox if it is suspended.
+    async fn hold_running(&self, name: &Name) -> Result<Held> {
+        let sandbox = Sandbox::hold(&self.paths, name, &self.reporter).await?;
+        let machine = &sandbox.machine;
+        let (mut record, mut lifetime) = existing(machine)?;
+        match lifetime.state {
+            SandboxState::Running => {}
+            SandboxState::Suspended => {
+                check_can_start(name, &record)?;
+                let resolved = ResolvedConfig::as_recorded(&record, &self.paths)?;
+                // After a failure, the supervisor suspends it again.
+                record = self.start_fork(machine, &resolved).await?;
+                caches::mount(machine, &record).await?;
+                lifetime = lifetime.renewed(lifetime.time_to_live());
+                sandbox.set_lifetime(Some(&lifetime))?;
+            }
+            SandboxState::NeedsReset => bail!(Failure::new(
+                ErrorCode::NotRunning,
+                format!("the sandbox {name} is stopped, because its reset did not finish"),
+                format!("run `slipway sandbox reset {name}`"),
+            )),
+        }
+        let in_use = control::keep_awake(machine).await;
+        Ok(Held { sandbox, record, lifetime, in_use })
+    }
+
+    /// Waits for a command that is changing it, and then leaves it to others too. It does not expire
+    /// until the last part of the result is dropped.
+    pub(super) async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record, Awake)> {
+        let Held { sandbox, record, in_use, .. } = self.hold_running(name).await?;
+        let machine = sandbox.machine.clone();
+        drop(sandbox);
         start::while_alive(
             &machine,
             driver::stall_timer(&record),
             resumed::give_identity(&machine),
         )
         .await?;
-        Ok((machine, record))
+        Ok((machine, record, in_use))
     }
 
     async fn new_sandbox(&self, name: &Name) -> Result<Sandbox> {
@@ -187,7 +245,7 @@ impl Slipway {
     }
 
     /// Makes a sandbox of each of `names` that is just as `source` is now, with its memory where the
-    /// backend can save that. By default they live for as long as it was given.
+    /// backend can save that. By default they get its time to live.
     pub async fn fork_sandbox(
         &self,
         source: &Name,
@@ -199,8 +257,8 @@ impl Slipway {
         if names.is_empty() || distinct.len() < names.len() || distinct.contains(source) {
             bad_input!("each fork needs a name of its own");
         }
-        let parent = Sandbox::hold(&self.paths, source, &self.reporter).await?;
-        let (record, of_parent) = existing(&parent.machine)?;
+        let Held { sandbox: parent, record, lifetime: of_parent, in_use: _in_use } =
+            self.hold_running(source).await?;
         record.isolation.secret_values()?;
         let mut sandboxes = Vec::new();
         for name in distinct {
@@ -217,7 +275,7 @@ impl Slipway {
                 sandboxes.iter().map(|own| self.start_from_fork_point(&own.machine, &record));
             join_all(starts).await.into_iter().collect()
         };
-        let inherited = Duration::from_secs(of_parent.expires.saturating_sub(of_parent.created));
+        let inherited = of_parent.time_to_live();
         let lifetime =
             || Lifetime::from_now(time_to_live.unwrap_or(inherited), Some(source.clone()));
         let mut summaries = self.keep_if_started(&sandboxes, lifetime, start).await?;
@@ -231,9 +289,9 @@ impl Slipway {
         let sandboxes = [Sandbox::hold(&self.paths, name, &self.reporter).await?];
         let machine = &sandboxes[0].machine;
         let (record, lifetime) = existing(machine)?;
-        record.isolation.secret_values()?;
-        // If this command is killed, no half of a sandbox stays.
-        sandboxes[0].set_lifetime(None)?;
+        check_can_start(name, &record)?;
+        // If this command fails or is killed, the sandbox stays, and can be reset again.
+        sandboxes[0].set_lifetime(Some(&lifetime.in_state(SandboxState::NeedsReset)))?;
         let is_fork = lifetime.parent.is_some();
         let start = async {
             run::finish(&[(machine, None)], &self.reporter).await?;
@@ -244,9 +302,28 @@ impl Slipway {
                 caches::restore(machine, &record, &self.paths, &self.reporter).await
             }
         };
-        let summary = self.keep_if_started(&sandboxes, || lifetime, start).await?.remove(0);
+        let renewed = || lifetime.renewed(lifetime.time_to_live());
+        let hint =
+            || format!("the sandbox {name} is stopped; `slipway sandbox reset {name}` tries again");
+        let outcome = self.keep_if_started(&sandboxes, renewed, start).await;
+        let summary = outcome.with_context(hint)?.remove(0);
         self.reporter.say(&format!("The sandbox {name} is as it began."));
         Ok(summary)
+    }
+
+    /// Begins a sandbox's idle time anew, with a new time to live if one is given. Resumes it if it is
+    /// suspended.
+    pub async fn extend_sandbox(
+        &self,
+        name: &Name,
+        time_to_live: Option<Duration>,
+    ) -> Result<SandboxSummary> {
+        let Held { sandbox, lifetime, .. } = self.hold_running(name).await?;
+        let time_to_live = time_to_live.unwrap_or(lifetime.time_to_live());
+        sandbox.set_lifetime(Some(&lifetime.renewed(time_to_live)))?;
+        let seconds = time_to_live.as_secs();
+        self.reporter.say(&format!("The sandbox {name} ends after {seconds} s without use."));
+        summary(&sandbox.machine).context("the sandbox's files have been removed")
     }
 
     /// Ends a sandbox, and removes all that it has. Its forks go on.
@@ -277,7 +354,7 @@ impl Slipway {
         if options.command.is_empty() {
             bad_input!("there is no command to run");
         }
-        let (machine, record) = self.enter_sandbox(name).await?;
+        let (machine, record, _in_use) = self.enter_sandbox(name).await?;
         let job = Job {
             command: &options.command,
             in_guest: (!options.on_host).then(|| working_directory(&record)),

@@ -2,13 +2,15 @@
 //!
 //! A sandbox lasts while its command holds the machine's lock, and then for as long as its
 //! [`Lifetime`] says, if it has one. So the supervisor removes that of a command which is killed.
+//! A sandbox is removed only by the holder of that lock.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use slipway_guest::boot::DATA_DISK;
 
@@ -26,26 +28,77 @@ const NAMED: &str = ".sandboxes";
 const PREPARED: &str = ".prepared";
 const LOCKS: [&str; 3] = ["supervisor", "activity", "command"];
 const LIFETIME_FORMAT: u32 = 1;
-/// A command may take a lifetime away, and a timer does not count the time for which the host sleeps.
-const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const LOCK_RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// Whether a sandbox with a name runs. One that does not stays until it is deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    /// It ends when it has been idle for its time to live.
+    #[default]
+    Running,
+    /// It expired with changes in its working copy. The next command for it resumes it.
+    Suspended,
+    /// A reset has failed or was interrupted. It can only be reset or deleted.
+    NeedsReset,
+}
 
 /// `sandbox.json`, which a sandbox with a name gets once it is ready. Times are in seconds since 1970.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lifetime {
     format: u32,
     pub created: u64,
+    /// Unless the sandbox is used before.
     pub expires: u64,
     pub parent: Option<Name>,
+    /// In seconds. An older Slipway did not store it.
+    #[serde(default)]
+    time_to_live: Option<u64>,
+    #[serde(default)]
+    pub state: SandboxState,
+}
+
+fn seconds_since_1970(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 fn now() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    seconds_since_1970(SystemTime::now())
 }
 
 impl Lifetime {
     pub fn from_now(time_to_live: Duration, parent: Option<Name>) -> Self {
-        let expires = now().saturating_add(time_to_live.as_secs());
-        Self { format: LIFETIME_FORMAT, created: now(), expires, parent }
+        let created = now();
+        Self {
+            format: LIFETIME_FORMAT,
+            created,
+            expires: created.saturating_add(time_to_live.as_secs()),
+            parent,
+            time_to_live: Some(time_to_live.as_secs()),
+            state: SandboxState::Running,
+        }
+    }
+
+    /// How long the sandbox may be idle.
+    pub fn time_to_live(&self) -> Duration {
+        Duration::from_secs(self.time_to_live.unwrap_or(self.expires.saturating_sub(self.created)))
+    }
+
+    /// For a running sandbox whose idle time begins now.
+    pub fn renewed(&self, time_to_live: Duration) -> Self {
+        Self { created: self.created, ..Self::from_now(time_to_live, self.parent.clone()) }
+    }
+
+    pub fn in_state(&self, state: SandboxState) -> Self {
+        Self { state, ..self.clone() }
+    }
+
+    /// For which its guest may still run.
+    pub fn time_left(&self) -> Duration {
+        match self.state {
+            SandboxState::Running => Duration::from_secs(self.expires.saturating_sub(now())),
+            SandboxState::Suspended | SandboxState::NeedsReset => Duration::ZERO,
+        }
     }
 
     pub fn check_format(&self) -> Result<()> {
@@ -58,8 +111,37 @@ impl Lifetime {
     }
 
     pub fn of(machine: &Machine) -> Option<Self> {
-        serde_json::from_slice(&fs::read(machine.lifetime_file()).ok()?).ok()
+        let mut lifetime: Self =
+            serde_json::from_slice(&fs::read(machine.lifetime_file()).ok()?).ok()?;
+        let time_to_live = lifetime.time_to_live().as_secs();
+        lifetime.time_to_live = Some(time_to_live);
+        if let Ok(used) = fs::metadata(machine.last_use_file()).and_then(|file| file.modified()) {
+            let after_use = seconds_since_1970(used).saturating_add(time_to_live);
+            lifetime.expires = lifetime.expires.max(after_use);
+        }
+        Some(lifetime)
     }
+}
+
+/// For the holder of the command lock. With none, the sandbox ends when that is released.
+pub fn set_lifetime(machine: &Machine, lifetime: Option<&Lifetime>) -> Result<()> {
+    let file = machine.lifetime_file();
+    match lifetime {
+        Some(lifetime) => files::replace(&file, &serde_json::to_vec(lifetime)?),
+        None => Ok(file.exists().then(|| fs::remove_file(file)).transpose().map(drop)?),
+    }
+}
+
+/// The time goes into a file's date, which needs no lock and no sync.
+pub fn note_use(machine: &Machine, time: SystemTime) {
+    if machine.sandbox_name().is_some() {
+        let _ = File::create(machine.last_use_file()).and_then(|file| file.set_modified(time));
+    }
+}
+
+/// Whether it stays although it has no supervisor.
+pub fn is_kept(machine: &Machine) -> bool {
+    Lifetime::of(machine).is_some_and(|lifetime| lifetime.state != SandboxState::Running)
 }
 
 /// Where the guest's overlay keeps what has been written to a working copy.
@@ -99,6 +181,10 @@ impl Machine {
         self.directory.join("sandbox.json")
     }
 
+    fn last_use_file(&self) -> PathBuf {
+        self.directory.join("last-use")
+    }
+
     /// What comes nearest to a machine's `subcommand`.
     pub(super) fn sandbox_command(&self, subcommand: &str) -> String {
         let (verb, rest) = subcommand.split_at(subcommand.find(' ').unwrap_or(subcommand.len()));
@@ -130,6 +216,7 @@ pub fn sweep(paths: &Paths) -> Result<()> {
     };
     for other in places.iter().flat_map(locked).map(Machine::sandbox_at) {
         if let Some(_command) = other.try_command_lock()?
+            && !is_kept(&other)
             && let Some(_supervisor) = other.try_supervisor_lock()?
         {
             remove(&other);
@@ -174,37 +261,34 @@ impl Sandbox {
 
     /// With none, it ends with this command.
     pub fn set_lifetime(&self, lifetime: Option<&Lifetime>) -> Result<()> {
-        let file = self.machine.lifetime_file();
-        match lifetime {
-            Some(lifetime) => files::replace(&file, &serde_json::to_vec(lifetime)?),
-            None => Ok(file.exists().then(|| fs::remove_file(file)).transpose().map(drop)?),
-        }
+        set_lifetime(&self.machine, lifetime)
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
         let is_running = matches!(self.machine.try_supervisor_lock(), Ok(None));
-        if !is_running || Lifetime::of(&self.machine).is_none() {
+        let goes_on = is_running && Lifetime::of(&self.machine).is_some();
+        if !goes_on && !is_kept(&self.machine) {
             remove(&self.machine);
         }
     }
 }
 
-/// Returns when no command has the sandbox, and its time is over.
-pub async fn until_abandoned(machine: &Machine) {
+/// Takes the command lock as soon as no command has it. `None` if its file cannot be opened.
+pub async fn lock_when_free(machine: &Machine) -> Option<File> {
     loop {
         if let Ok(Ok(lock)) = machine.lock_file("command").map(File::open) {
             let _ = tokio::task::spawn_blocking(move || lock.lock()).await;
         }
-        let left = Lifetime::of(machine).map_or(0, |own| own.expires.saturating_sub(now()));
-        if left == 0 {
-            return;
+        match machine.try_command_lock() {
+            Ok(None) => tokio::time::sleep(LOCK_RETRY_PAUSE).await,
+            outcome => return outcome.ok().flatten(),
         }
-        tokio::time::sleep(EXPIRY_CHECK_INTERVAL.min(Duration::from_secs(left))).await;
     }
 }
 
+/// For the holder of the command lock. That lock's file goes last, so the next holder finds nothing.
 pub fn remove(machine: &Machine) {
     if machine.sandbox_name().is_some() {
         let _ = fs::rename(machine.failure_file(), machine.last_failure_file());
@@ -241,6 +325,18 @@ impl Prepared {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_use_puts_off_the_end_of_a_lifetime_that_an_older_slipway_has_stored() {
+        let root = tempfile::tempdir().unwrap();
+        let machine = Machine::sandbox_at(root.path().join(NAMED).join("one"));
+        let stored = br#"{"format":1,"created":1000,"expires":1060,"parent":null}"#;
+        files::replace(&machine.lifetime_file(), stored).unwrap();
+        assert!(Lifetime::of(&machine).unwrap().time_left().is_zero() && !is_kept(&machine));
+        note_use(&machine, UNIX_EPOCH + Duration::from_secs(5000));
+        let lifetime = Lifetime::of(&machine).unwrap();
+        assert_eq!((lifetime.expires, lifetime.time_to_live().as_secs()), (5060, 60));
+    }
 
     #[test]
     fn a_hint_for_a_sandbox_names_a_command_that_does_what_it_says() {

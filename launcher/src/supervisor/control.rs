@@ -87,7 +87,7 @@ pub struct Status {
     pub names: Option<NamesStatus>,
 }
 
-/// The machine does not sleep while a command has this.
+/// The machine does not sleep, and a sandbox does not expire, while a command has this.
 pub struct Awake {
     _connection: Option<UnixStream>,
 }
@@ -100,7 +100,8 @@ async fn exchange(machine: &Machine, request: &Request) -> std::io::Result<(Stat
 
 /// Does nothing for a machine that is not running, or does not answer. What comes next will say so.
 pub async fn keep_awake(machine: &Machine) -> Awake {
-    let record = Record::load(machine).ok().flatten().filter(|own| own.spec.idle_sleep.0.is_some());
+    let record = Record::load(machine).ok().flatten();
+    let record = record.filter(|record| machine.is_sandbox || record.spec.idle_sleep.0.is_some());
     let Some(record) = record.filter(|_| !machine.is_left_to_sleep) else {
         return Awake { _connection: None };
     };

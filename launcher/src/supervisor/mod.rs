@@ -7,6 +7,7 @@ mod datagrams;
 mod descriptors;
 mod docker_proxy;
 mod egress;
+mod expiry;
 mod exposure;
 pub mod forward;
 mod idle;
@@ -60,7 +61,8 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
     // Held open, so that no later directory gets its number.
     let directory = fs::File::open(&machine.directory)?;
     let mut is_still_saved = launch.saved.is_some();
-    let outcome = supervise(machine, launch, &mut is_still_saved).await;
+    let (lock_keeper, mut kept_lock) = oneshot::channel();
+    let outcome = supervise(machine, launch, &mut is_still_saved, lock_keeper).await;
     if inode(&machine.directory) != Some(directory.metadata()?.ino()) {
         return outcome;
     }
@@ -73,8 +75,15 @@ pub async fn run(machine: &Machine, launch: Launch) -> Result<()> {
         tracing::error!("{failure:#}");
         let _ = files::replace(&machine.failure_file(), error::describe(failure).as_bytes());
     }
-    if machine.is_sandbox && machine.try_command_lock()?.is_some() {
-        sandbox::remove(machine);
+    if machine.is_sandbox {
+        // It is held during the removal, or that could hit a new sandbox of the same name.
+        let command_lock = match kept_lock.try_recv() {
+            Ok(lock) => Some(lock),
+            Err(_) => machine.try_command_lock()?,
+        };
+        if command_lock.is_some() && !sandbox::is_kept(machine) {
+            sandbox::remove(machine);
+        }
     }
     outcome
 }
@@ -84,7 +93,12 @@ fn inode(path: &Path) -> Option<u64> {
 }
 
 /// Clears `is_still_saved` before a restored guest runs.
-async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut bool) -> Result<()> {
+async fn supervise(
+    machine: &Machine,
+    mut launch: Launch,
+    is_still_saved: &mut bool,
+    lock_keeper: oneshot::Sender<fs::File>,
+) -> Result<()> {
     let record = Record::load(machine)?.context("the machine does not exist")?;
     // This name holds even after an upgrade has replaced the file.
     if cfg!(target_os = "linux") {
@@ -96,12 +110,7 @@ async fn supervise(machine: &Machine, mut launch: Launch, is_still_saved: &mut b
     let sleeper =
         services::start(machine, &record, &mut launch, current.subscribe(), stop.clone())?;
     if machine.is_sandbox {
-        let machine = machine.clone();
-        let stop = stop.clone();
-        tokio::spawn(async move {
-            sandbox::until_abandoned(&machine).await;
-            control::ask_to_stop(&stop, Stop::AtOnce);
-        });
+        tokio::spawn(expiry::end_when_unused(sleeper.clone(), stop.clone(), lock_keeper));
     }
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
         let mut signals = signal(kind)?;

@@ -25,6 +25,13 @@ fn listed(world: &World) -> Vec<String> {
     names
 }
 
+/// It runs no command, since each would remove what was left.
+fn stored_state(world: &World, name: &str) -> Value {
+    let directory = world.home.machine_file("").with_file_name(".sandboxes").join(name);
+    let text = fs::read(directory.join("sandbox.json")).unwrap_or_default();
+    serde_json::from_slice::<Value>(&text).unwrap_or_default()["state"].clone()
+}
+
 /// Whether these are the only sandboxes with a process, a directory or a lock.
 fn are_all_that_is_left(world: &World, names: &[String]) -> bool {
     let places = [".sandboxes", ".sandboxes/.locks", ".run", ".run/.locks"];
@@ -32,8 +39,9 @@ fn are_all_that_is_left(world: &World, names: &[String]) -> bool {
         .into_iter()
         .flat_map(|own| fs::read_dir(world.home.machine_file("").with_file_name(own)));
     let mut entries = entries.flatten().flatten().map(|own| own.file_name().into_string().unwrap());
+    let running = names.iter().filter(|name| stored_state(world, name) == "running");
     // Each has a supervisor, its devices and QEMU.
-    world.processes("").len() == 3 * names.len()
+    world.processes("").len() == 3 * running.count()
         && entries.all(|own| {
             own == ".locks"
                 || own.ends_with(".failure")
@@ -64,7 +72,7 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
 
     sandbox("delete base").text();
     slipway(world, "image prune").text();
-    assert_eq!(sandbox("reset one --json").json()["expires"], forks[1]["expires"]);
+    assert_eq!(sandbox("reset one --json").json()["created"], forks[1]["created"]);
     sandbox("fork one brief --ttl 1s").text();
     kill(world.processes("/two/")[0], Signal::SIGKILL).unwrap();
     world.home.eventually("both end", || {
@@ -94,6 +102,61 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
         outcome.code == Some(1) && outcome.stderr.contains("2 (with 1), 3 (with 2)"),
         "{outcome:?}"
     );
+    world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
+}
+
+pub fn a_sandbox_expires_only_when_idle_and_keeps_its_working_copy(world: &World) {
+    world.configure_project(json!({}));
+    let sandbox = |words: &str| slipway(world, &format!("sandbox {words}"));
+    sandbox("create busy --ttl 4s").text();
+    sandbox("exec busy --on-host -- sleep 7").text();
+    assert_eq!(sandbox("extend busy --ttl 2h --json").json()["time_to_live"], 7200);
+    sandbox("extend busy --ttl 1s").text();
+    world.home.eventually("it ends", || are_all_that_is_left(world, &[]));
+
+    // The mock does not say that the copy is unchanged.
+    sandbox("create copy --workdir copy --ttl 1s").text();
+    world.home.eventually("it is suspended", || world.processes("").is_empty());
+    assert_eq!(sandbox("list --json").json()[0]["state"], "suspended");
+    assert_eq!(sandbox("extend copy --ttl 1h --json").json()["state"], "running");
+    sandbox("exec copy --on-host -- true").text();
+    sandbox("delete copy").text();
+    world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
+}
+
+pub fn a_name_can_be_taken_again_just_as_its_sandbox_expires(world: &World) {
+    world.configure_project(json!({}));
+    for round in 0..16 {
+        let outcome = loop {
+            let outcome = slipway(world, "sandbox create brief --ttl 1s").outcome();
+            if !outcome.stderr.contains("already") {
+                break outcome;
+            }
+        };
+        assert!(outcome.code == Some(0), "in round {round}: {outcome:?}");
+    }
+    world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
+}
+
+pub fn a_reset_that_fails_keeps_the_sandbox(world: &World) {
+    world.configure_project(json!({}));
+    slipway(world, "sandbox create one").text();
+    let [project, renamed] = ["project", "renamed"].map(|name| world.home.path(name));
+    fs::rename(&project, &renamed).unwrap();
+    world.command("slipway sandbox reset one").fails(2, &["no longer exists", "unchanged"]);
+    fs::rename(&renamed, &project).unwrap();
+    slipway(world, "sandbox exec one --on-host -- true").text();
+
+    // This failure comes after the old guest has ended.
+    let directory = world.home.machine_file("").with_file_name(".sandboxes").join("one");
+    let [fork_point, aside] = ["fork+point", "aside"].map(|name| directory.join(name));
+    fs::rename(&fork_point, &aside).unwrap();
+    slipway(world, "sandbox reset one").fails(1, &["is stopped", "tries again"]);
+    assert_eq!(slipway(world, "sandbox list --json").json()[0]["state"], "needs_reset");
+    slipway(world, "sandbox exec one --on-host -- true").fails(1, &["sandbox reset one"]);
+    fs::rename(&aside, &fork_point).unwrap();
+    slipway(world, "sandbox reset one").text();
+    slipway(world, "sandbox delete one").text();
     world.home.eventually("nothing is left", || are_all_that_is_left(world, &[]));
 }
 
