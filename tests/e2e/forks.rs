@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use slipway_tests::{Run, Sandbox};
@@ -158,6 +159,36 @@ pub fn the_changes_of_an_expired_copy_can_be_fetched(rig: &Rig) {
     assert_eq!(fs::read(home.path("saved")).unwrap(), b"unsaved\n");
     sandbox(home, "delete copy").text();
     home.eventually("nothing is left", || !has_processes(home));
+}
+
+pub fn a_fork_gets_published_ports_of_its_own(rig: &Rig) {
+    let home = &project(rig);
+    let docker = |name: &str, words: &str| {
+        sandbox(home, &format!("exec {name} --on-host -- docker {words}")).text()
+    };
+    let answer = |name: &str| {
+        let addresses = docker(name, "port db 5432");
+        let port = addresses.lines().next().unwrap().rsplit(':').next().unwrap();
+        let mut said = String::new();
+        home.eventually("the container answers", || {
+            let stream = TcpStream::connect(format!("127.0.0.1:{port}"));
+            stream
+                .and_then(|mut stream| stream.read_to_string(&mut said))
+                .is_ok_and(|count| count > 0)
+        });
+        said
+    };
+    sandbox(home, "create base").text();
+    let server = "busybox busybox nc -ll -p 5432 -e busybox cat /name";
+    docker("base", &format!("run -d --name db -p 5432 {server}"));
+    exec(home, "base", "docker exec db busybox sh -c 'echo base >/name'");
+    sandbox(home, "fork base two").text();
+    // The port that Slipway has picked is a fixed one to the engine, and the source has it.
+    docker("two", "kill db");
+    docker("two", "start db");
+    exec(home, "two", "docker exec db busybox sh -c 'echo two >/name'");
+    assert_eq!(["base", "two"].map(answer), ["base\n", "two\n"]);
+    sandbox(home, "delete base two").text();
 }
 
 pub fn each_of_two_hundred_forks_works(rig: &Rig) {

@@ -23,7 +23,7 @@ use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::store::egress_log::{self, Refusal};
 use crate::store::sandbox::{self, Lifetime, Sandbox, SandboxState};
 use crate::store::{Machine, Record};
-use crate::supervisor::control::{self, Awake};
+use crate::supervisor::control::{self, Awake, Request};
 
 const USUAL_TIME_TO_LIVE: Duration = Duration::from_secs(3600);
 
@@ -144,6 +144,9 @@ impl Slipway {
                 // After a failure, the supervisor suspends it again.
                 record = self.start_fork(machine, &resolved).await?;
                 caches::mount(machine, &record).await?;
+                if lifetime.parent.is_some() {
+                    control::demand(machine, Request::InheritPorts).await?;
+                }
                 lifetime = lifetime.renewed(lifetime.time_to_live());
                 sandbox.set_lifetime(Some(&lifetime))?;
             }
@@ -215,10 +218,18 @@ impl Slipway {
         outcome
     }
 
-    async fn start_from_fork_point(&self, machine: &Machine, record: &Record) -> Result<()> {
+    async fn start_from_fork_point(
+        &self,
+        machine: &Machine,
+        record: &Record,
+        is_fork: bool,
+    ) -> Result<()> {
         let resolved = ResolvedConfig::as_recorded(record, &self.paths)?;
         self.install_fork(&machine.fork_point(), machine, &resolved)?;
         let record = self.start_fork(machine, &resolved).await?;
+        if is_fork {
+            control::demand(machine, Request::InheritPorts).await?;
+        }
         caches::mount(machine, &record).await
     }
 
@@ -271,8 +282,9 @@ impl Slipway {
             sandboxes[1..]
                 .iter()
                 .try_for_each(|own| first.share_with(&own.machine.fork_point()))?;
-            let starts =
-                sandboxes.iter().map(|own| self.start_from_fork_point(&own.machine, &record));
+            let starts = sandboxes
+                .iter()
+                .map(|fork| self.start_from_fork_point(&fork.machine, &record, true));
             join_all(starts).await.into_iter().collect()
         };
         let inherited = of_parent.time_to_live();
@@ -295,7 +307,7 @@ impl Slipway {
         let is_fork = lifetime.parent.is_some();
         let start = async {
             run::finish(&[(machine, None)], &self.reporter).await?;
-            self.start_from_fork_point(machine, &record).await?;
+            self.start_from_fork_point(machine, &record, is_fork).await?;
             if is_fork {
                 Ok(())
             } else {

@@ -55,6 +55,8 @@ pub enum Request {
     Status,
     /// Brings the forwarded ports up to date first, and tries again those that were taken.
     RefreshPorts,
+    /// The sandbox is a fork, whose source may have the ports of its containers.
+    InheritPorts,
     Stop(Stop),
     /// This cluster is running, or with no credentials is gone.
     Cluster(Name, Option<Credentials>),
@@ -231,6 +233,7 @@ impl Controls {
                 *self.ports.conflict() = None;
                 let _ = self.ports.refresh().await;
             }
+            Request::InheritPorts => self.ports.inherit().await?,
             Request::Stop(how) => ask_to_stop(&self.stop, how),
             Request::Cluster(name, credentials) => self.balancers.set(name, credentials).await,
             Request::CatchUp => {

@@ -13,6 +13,7 @@ pub mod forward;
 mod idle;
 mod inbound;
 mod merging;
+mod movable_ports;
 mod names;
 mod ports;
 mod public_files;

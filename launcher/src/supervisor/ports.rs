@@ -16,6 +16,7 @@ use tokio::task::JoinHandle;
 
 use super::exposure::{Source, merged, of_listener};
 use super::inbound::{Inbound, InboundPort};
+use super::movable_ports::{FIRST_EPHEMERAL_PORT, GuestPort, MovablePorts, guest_port};
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
 use super::{datagrams, descriptors, forward, web_ports};
@@ -24,8 +25,6 @@ use crate::engine::{EngineApi, Published, STARTS_AND_STOPS};
 use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
 use crate::platform::sockets::{Peers, TAKEN, bind};
 
-/// From here on, Linux picks ports for programs that leave the choice to it.
-const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 /// So that they fit in one message, each with an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
 
@@ -64,6 +63,8 @@ pub struct Ports {
     sleep: Sleep,
     /// The first port of a sandbox at which its command would have reached another program.
     conflict: Mutex<Option<SocketAddr>>,
+    /// Empty unless it is a sandbox.
+    pub movable: MovablePorts,
 }
 
 /// A port that another program has, where a sandbox's command would expect the sandbox.
@@ -118,6 +119,7 @@ impl Ports {
             is_sandbox,
             sleep,
             conflict: Mutex::default(),
+            movable: MovablePorts::default(),
         }
     }
 
@@ -176,6 +178,9 @@ impl Ports {
     pub async fn refresh(&self) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let containers = self.api.containers().await?;
+        if self.is_sandbox {
+            self.movable.update(&self.api, &containers).await;
+        }
         let published =
             containers.iter().flat_map(|container| container.published(self.api.engine));
         self.set(Source::Engine, published.take(MAX_PORTS).collect()).await;
@@ -184,6 +189,25 @@ impl Ports {
             with_ranges.map(|own| (own.id, own.port_ranges)).collect(),
         )));
         Ok(())
+    }
+
+    /// For a fork that has just started. The ports of all its containers may move from now on.
+    pub async fn inherit(&self) -> Result<()> {
+        self.movable.inherit(self.api.containers().await?);
+        self.refresh().await
+    }
+
+    /// The host's number of each port of a container that has got another than it asked for.
+    pub fn moved(&self) -> BTreeMap<GuestPort, u16> {
+        if !self.is_sandbox {
+            return BTreeMap::new();
+        }
+        let forwards = self.forwards();
+        let moved = forwards.iter().filter_map(|(port, forward)| {
+            let on_host = forward.as_ref().ok()?.0.port();
+            (on_host != port.on_host.port()).then_some((guest_port(port), on_host))
+        });
+        moved.collect()
     }
 
     pub async fn ranges(&self) -> RangesByContainer {
@@ -260,13 +284,16 @@ impl Ports {
         }
         if self.is_sandbox
             && let Some(address) = first_conflict(&forwards, &sources)
+            // As a container restarts, the engine listens before it lists the port again.
+            && !self.movable.has_moved(address.port())
         {
             self.conflict().get_or_insert(address);
         }
     }
 
     fn open(&self, port: Published) -> Result<(SocketAddr, JoinHandle<()>), String> {
-        let socket = match bind_within_limit(port.on_host, port.protocol) {
+        let take = |address: SocketAddr| bind_within_limit(address, port.protocol);
+        let socket = match self.movable.bind(&port, take) {
             // Forks of one snapshot all want the same ports.
             Err(_) if self.is_sandbox && port.is_slipways => {
                 bind((port.on_host.ip(), 0).into(), port.protocol)
