@@ -121,6 +121,10 @@ impl Changes {
         self.present.get(Path::new("")).copied()
     }
 
+    pub fn has(&self, relative: &Path) -> bool {
+        self.present.contains_key(relative)
+    }
+
     fn is_in_a_cache(&self, path: &Path) -> bool {
         self.caches.iter().any(|cache| path.starts_with(cache))
     }
@@ -135,19 +139,19 @@ impl Changes {
 
     /// For a path that the host had when the run began.
     pub fn is_deleted(&self, relative: &Path) -> bool {
-        if self.present.contains_key(relative) {
+        let path = below(&self.source, relative);
+        if self.has(relative) || self.is_in_a_cache(&path) {
             return false;
         }
         if self.is_replacement {
             return self.is_directory().is_some();
         }
-        let path = below(&self.source, relative);
-        !self.is_in_a_cache(&path) && path.ancestors().any(|above| self.upper.contains(above))
+        path.ancestors().any(|above| self.upper.contains(above))
     }
 
     /// Unpacks into `scratch` what the run has written. Returns the output's path there, if there is any.
     pub async fn fetch(&self, machine: &Machine, scratch: &Path) -> Result<Option<PathBuf>> {
-        let mut names = Vec::new();
+        let mut names: Vec<u8> = Vec::new();
         for relative in self.present.keys().filter(|relative| self.is_written(relative)) {
             names.extend(below(Path::new("."), relative).as_os_str().as_bytes());
             names.push(0);

@@ -134,7 +134,13 @@ impl Outputs {
     }
 
     /// Notes what the host has of each below `directory`. It comes just before the command.
-    pub fn watch(&self, record: &Record, directory: &Path, paths: &Paths) -> Result<Watched> {
+    pub async fn watch(
+        &self,
+        machine: &Machine,
+        record: &Record,
+        directory: &Path,
+        paths: &Paths,
+    ) -> Result<Watched> {
         let working_directory = &record.isolation.directory;
         // The guest has a mount inside the copy as `mounts` says, and Slipway's state not at all.
         let mounts = record.shares.0.iter().map(|shared| shared.path.clone());
@@ -145,28 +151,39 @@ impl Outputs {
         let mut protected = record.isolation.protected.clone();
         protected.extend(mounts.chain(state).filter(is_inside));
 
-        let mut outputs: Vec<(PathBuf, Baseline)> = Vec::new();
+        let mut outputs: Vec<Output> = Vec::new();
         let mut sorted: Vec<&PathBuf> = self.0.iter().collect();
         sorted.sort();
         for relative in sorted {
             let source = below(working_directory, relative);
             // The outer output would make its changes look like the user's.
-            if outputs.iter().any(|(outer, _)| source.starts_with(outer)) {
+            if outputs.iter().any(|outer| source.starts_with(&outer.source)) {
                 continue;
             }
             let target = below(directory, relative);
             let baseline = Baseline::take(target.clone(), &protected)
                 .with_context(|| format!("cannot read the output {}", target.display()))?;
-            outputs.push((source, baseline));
+            let at_start = match baseline.has_root() && source == target {
+                true => Some(Changes::ask(machine, record, &source, false).await?),
+                false => None,
+            };
+            outputs.push(Output { source, baseline, at_start });
         }
         Ok(Watched { outputs, protected })
     }
 }
 
+struct Output {
+    /// Its path in the guest.
+    source: PathBuf,
+    baseline: Baseline,
+    /// What the command could see. A directory that `provision` made hides the host's later files.
+    at_start: Option<Changes>,
+}
+
 /// The outputs of a command that has begun.
 pub struct Watched {
-    /// Each with its path in the guest.
-    outputs: Vec<(PathBuf, Baseline)>,
+    outputs: Vec<Output>,
     protected: Vec<PathBuf>,
 }
 
@@ -180,8 +197,9 @@ impl Watched {
     ) -> Result<()> {
         let mut outcome = Ok(());
         let mut conflicts = Vec::new();
-        for (source, baseline) in &self.outputs {
-            let applied = self.apply(machine, record, source, baseline, reporter).await;
+        for output in &self.outputs {
+            let source = &output.source;
+            let applied = self.apply(machine, record, output, reporter).await;
             let applied = applied.map(|found| conflicts.extend(found));
             outcome = outcome
                 .and(applied.with_context(|| format!("cannot bring back {}", source.display())));
@@ -199,18 +217,20 @@ impl Watched {
         &self,
         machine: &Machine,
         record: &Record,
-        source: &Path,
-        baseline: &Baseline,
+        output: &Output,
         reporter: &Reporter,
     ) -> Result<Vec<Conflict>> {
+        let Output { source, baseline, at_start } = output;
         let target = baseline.root.as_path();
         let parent = target.with_file_name("");
-        let changes = Changes::ask(machine, record, source, source != target).await?;
+        let changes = Changes::ask(machine, record, source, source.as_path() != target).await?;
+        let is_deleted = |path: &Path| {
+            changes.is_deleted(path) && at_start.as_ref().is_none_or(|seen| seen.has(path))
+        };
         check_for_links(&parent, &record.shares)?;
         let Some(is_directory) = changes.is_directory() else {
-            let is_deleted = baseline.has_root() && changes.is_deleted(Path::new(""));
-            ensure!(is_deleted, "there is no such path");
-            return Ok(baseline.delete(|path| changes.is_deleted(path))?);
+            ensure!(baseline.has_root() && is_deleted(Path::new("")), "there is no such path");
+            return Ok(baseline.delete(is_deleted)?);
         };
 
         fs::create_dir_all(&parent)?;
@@ -223,7 +243,7 @@ impl Watched {
         if let Some(written) = &written {
             warn_of_removed(&remove_dangers(written, target, &self.protected)?, reporter);
         }
-        let mut conflicts = baseline.delete(|path| changes.is_deleted(path))?;
+        let mut conflicts = baseline.delete(is_deleted)?;
         if let Some(written) = &written {
             conflicts.extend(baseline.write(written)?);
         }
