@@ -53,6 +53,16 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
 
     falls_asleep();
     assert_eq!(boot_id(home), boot);
+
+    // Docker doubles the pause before each restart. The tenth takes 51 s, which is past the idle time.
+    home.words("docker run -d --name failing --restart always busybox false").text();
+    let before = sleeps();
+    home.eventually("it has been restarted eleven times", || {
+        assert_eq!(sleeps(), before, "it sleeps while a container waits for its restart");
+        home.words("docker inspect -f {{.RestartCount}} failing").text().parse::<u32>().unwrap()
+            > 10
+    });
+    home.words("docker rm -f failing").text();
     falls_asleep();
     home.words("slipway down").text();
     assert_eq!(state(home), "stopped");

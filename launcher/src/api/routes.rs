@@ -69,7 +69,7 @@ inputs! {
     }
     NewSandbox {
         name: Name,
-        /// In seconds. The default is an hour.
+        /// How long it may be idle, in seconds. The default is an hour.
         time_to_live: Option<u32>,
         #[serde(default)]
         no_network: bool,
@@ -80,7 +80,12 @@ inputs! {
         name: Name,
         /// The new sandbox's name.
         fork: Name,
-        /// In seconds. The default is as long as the source was given.
+        /// How long it may be idle, in seconds. The default is that of the source.
+        time_to_live: Option<u32>,
+    }
+    Extension {
+        name: Name,
+        /// How long it may be idle from now on, in seconds. The default is as before.
         time_to_live: Option<u32>,
     }
 }
@@ -326,6 +331,17 @@ fn sandboxes(api: &mut Api) {
             "Discards all that has happened in a sandbox.",
         ],
         async |slipway: Slipway, Named { name }| slipway.reset_sandbox(&name).await,
+    );
+    api.change(
+        Method::POST,
+        [
+            "/v1/sandboxes/{name}/extend",
+            "extendSandbox",
+            "Begins a sandbox's idle time anew, and resumes it if it is suspended.",
+        ],
+        async |slipway: Slipway, Extension { name, time_to_live }| {
+            slipway.extend_sandbox(&name, duration(time_to_live)).await
+        },
     );
     api.change(
         Method::DELETE,

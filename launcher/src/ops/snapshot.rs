@@ -98,6 +98,8 @@ impl Slipway {
         let today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
         let memory_of = snapshot.manifest()?.memory_of.filter(|_| !cold);
         let mut record = saved.clone();
+        // The user may have restricted the profile since the last start.
+        record.restrict_to(self.profile_settings()?);
         record.narrow_to(&today, paths::home().ok().as_deref())?;
         let mut resolved = ResolvedConfig::as_recorded(&record, paths)?;
         let check_memory = |backend| {

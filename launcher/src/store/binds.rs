@@ -9,7 +9,7 @@ use super::{Machine, Record};
 use crate::config::MountRules;
 use crate::config::shares::{Shared, Shares};
 use crate::model::text;
-use crate::platform::paths;
+use crate::platform::paths::{self, Paths};
 
 pub enum Source {
     /// At this path of the guest.
@@ -17,7 +17,7 @@ pub enum Source {
     OfTheGuest,
     Copied,
     Unshared,
-    /// The user has turned it `:off`.
+    /// The user has turned it `:off`, or it is Slipway's own.
     Hidden,
 }
 
@@ -26,11 +26,16 @@ pub struct Binds {
     shares: Vec<Shares>,
     rules: MountRules,
     caches: Vec<PathBuf>,
+    state: Vec<PathBuf>,
+}
+
+fn state_directories() -> Vec<PathBuf> {
+    Paths::find(PathBuf::new()).iter().flat_map(Paths::state).collect()
 }
 
 impl Binds {
     pub fn new(shares: &Shares, rules: MountRules) -> Self {
-        Self { shares: vec![shares.clone()], rules, caches: Vec::new() }
+        Self { shares: vec![shares.clone()], rules, caches: Vec::new(), state: state_directories() }
     }
 
     pub fn of(record: &Record) -> Self {
@@ -39,17 +44,31 @@ impl Binds {
             shares,
             rules: MountRules::of(&record.spec.mounts),
             caches: record.spec.caches.clone(),
+            state: state_directories(),
         }
     }
 
+    /// The self-test's share is the only one that lies among Slipway's own files.
+    fn is_state(&self, path: &Path) -> bool {
+        let real = paths::resolved(path);
+        let Some(directory) = self.state.iter().find(|directory| real.starts_with(directory))
+        else {
+            return false;
+        };
+        let mut shared = self.shares.iter().flat_map(|shares| &shares.0);
+        !shared.any(|share| share.path.starts_with(directory) && real.starts_with(&share.path))
+    }
+
     pub fn is_hidden(&self, path: &Path) -> bool {
-        self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
+        self.is_state(path)
+            || self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
     }
 
     /// `path` is absolute and has no `..`.
     pub fn source(&self, path: &Path, is_read_only: bool) -> Source {
         let shared = self.shares.iter().find_map(|shares| shares.in_guest(path));
         match (shared, Meaning::of(path, is_read_only)) {
+            _ if self.is_state(path) => Source::Hidden,
             (Some(shared), _) => Source::Shared(shared),
             (None, Meaning::OfTheGuest) => Source::OfTheGuest,
             _ if self.caches.iter().any(|own| path.starts_with(own)) => Source::OfTheGuest,
@@ -63,6 +82,12 @@ impl Binds {
 /// The cause, and a hint.
 pub fn refusal(machine: &Machine, path: &Path) -> String {
     let real = paths::resolved(path);
+    if state_directories().iter().any(|directory| real.starts_with(directory)) {
+        return format!(
+            "{} is one of Slipway's own files, which no guest sees; mount a copy of it",
+            path.display()
+        );
+    }
     let directory = if real.is_file() { real.with_file_name("") } else { real };
     let share = format!("restart --mount {}", text::shell_word(&directory.to_string_lossy()));
     let hint = match Shared::blocker(&directory) {

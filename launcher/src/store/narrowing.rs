@@ -7,28 +7,40 @@ use slipway_share::Access;
 
 use super::Record;
 use crate::config::shares::{Shared, Shares};
-use crate::config::{Exposure, Mount, MountRules, Names, Several, Switch};
+use crate::config::{Exposure, Mount, MountRules, Names, Settings, Several, Switch};
 use crate::platform::paths::resolved;
 
 impl Record {
+    /// Applies those restrictions of `settings` that the host enforces whatever the guest remembers.
+    pub fn restrict_to(&mut self, settings: Settings) {
+        let Settings { forward_agent, ports, names, .. } = settings.by_effect().restrictions;
+        if forward_agent.is_some() {
+            (self.spec.forward_agent, self.settings.forward_agent) = (false, forward_agent);
+        }
+        if names.is_some() {
+            (self.spec.names, self.settings.names) = (Names::Off, names);
+        }
+        ports.into_iter().for_each(|limit| self.limit_ports(limit));
+    }
+
+    fn limit_ports(&mut self, limit: Exposure) {
+        self.spec.ports = self.spec.ports.min(limit);
+        if self.settings.ports.unwrap_or(Exposure::usual()) > limit {
+            self.settings.ports = Some(limit);
+        }
+    }
+
     /// Lowers this record of a snapshot to what `today` allows.
     pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
-        let settings = today.settings.clone().by_effect().restrictions;
-        let is_off = |switch: &Option<Switch>| *switch == Some(Switch(false));
-        if !today.spec.forward_agent || is_off(&settings.forward_agent) {
-            let was_on = std::mem::take(&mut self.spec.forward_agent)
-                || self.settings.forward_agent.is_some();
-            self.settings.forward_agent =
-                was_on.then_some(Switch(false)).or(settings.forward_agent);
-        }
-        let ports = today.spec.ports.min(settings.ports.unwrap_or(today.spec.ports));
-        self.spec.ports = self.spec.ports.min(ports);
-        if self.settings.ports.unwrap_or(Exposure::usual()) > ports {
-            self.settings.ports = Some(ports);
-        }
-        if today.spec.names == Names::Off || settings.names.is_some() {
-            (self.spec.names, self.settings.names) = (Names::Off, Some(Names::Off));
-        }
+        // An approved project may have opened these for the running machine alone.
+        self.restrict_to(today.settings.clone());
+        let had_agent = self.spec.forward_agent || self.settings.forward_agent.is_some();
+        self.restrict_to(Settings {
+            forward_agent: had_agent.then_some(Switch(today.spec.forward_agent)),
+            names: Some(today.spec.names),
+            ..Settings::default()
+        });
+        self.limit_ports(today.spec.ports);
         let saved = &self.shares;
         let temporary = &self.temporary_shares;
         let mut rules = MountRules::of(&self.spec.mounts);
@@ -76,7 +88,6 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Settings;
     use crate::model::backend::Backend;
 
     #[test]

@@ -106,7 +106,8 @@ impl Sleeper {
             })
         };
         let outcome = blocking::on_a_thread(pause).await.context("no thread can be started")?;
-        outcome.context("the machine cannot be woken; run `slipway up` to start it again")
+        let up = self.machine.command("up");
+        outcome.context(format!("the machine cannot be woken; run `{up}` to start it again"))
     }
 
     /// A guest that cannot be saved stands still.

@@ -163,9 +163,12 @@ async fn supervise(
         match ending {
             Ending::Rebooted => sleeper.clock.has_been_read.store(false, Ordering::Relaxed),
             Ending::PoweredOff | Ending::Stalled => return Ok(()),
-            Ending::Failed(cause) => bail!(console::explain(machine, &cause)),
+            Ending::Failed(cause) => {
+                bail!(console::explain(machine, &machine.qualify_commands(&cause)))
+            }
             Ending::EmulatorRace => {
-                let hint = "run `slipway up` to start it again. With `cpus: 1` it cannot happen";
+                let up = machine.command("up");
+                let hint = format!("run `{up}` to start it again. With `cpus: 1` it cannot happen");
                 bail!(console::explain(machine, &format!("{}; {hint}", driver::EMULATOR_RACE)))
             }
         }

@@ -82,6 +82,12 @@ impl Sleep {
         self.idle_limit.is_some_and(|limit| self.state.borrow().last_use.elapsed() >= limit)
     }
 
+    /// Zero while there is a lease.
+    pub fn idle_time(&self) -> Duration {
+        let state = self.state.borrow();
+        if state.leases > 0 { Duration::ZERO } else { state.last_use.elapsed() }
+    }
+
     pub fn has_leases(&self) -> bool {
         self.state.borrow().leases > 0
     }

@@ -5,6 +5,7 @@ mod ranges;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -84,9 +85,12 @@ fn run_client(client: &Path, arguments: &[&str], input: Stdio) -> Result<String>
 
 /// Does nothing if the node has this agent already.
 pub fn install_image_service(client: &Path, node: &str) -> Result<()> {
-    let agent = File::open(format!("/{AGENT_PATH}"))?;
-    let version = format!("{} {}", env!("CARGO_PKG_VERSION"), agent.metadata()?.len());
+    let path = format!("/{AGENT_PATH}");
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&fs::read(&path)?);
+    let version = format!("{:x}", hasher.finish());
     if recorded(node, IMAGE_SERVICE) != version {
+        let agent = File::open(path)?;
         run_client(client, &["exec", "-i", node, "sh", "-c", INSTALL_IMAGE_SERVICE], agent.into())?;
         record(node, IMAGE_SERVICE, &version)?;
     }

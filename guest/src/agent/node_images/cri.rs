@@ -1,129 +1,175 @@
-//! The two calls of the CRI's image service that matter here: `ImageStatus` and `PullImage`.
+//! Relays the CRI's image service, and refreshes an image before the runtime is asked for its status.
 
-use std::io::Write;
-use std::os::unix::net::UnixStream;
+use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use http_body_util::{BodyExt, Either, Empty, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http2;
+use hyper::header::{CONTENT_TYPE, TE};
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+use prost::Message;
+use tokio::net::UnixStream;
 
-use super::http2::{
-    ACK, DATA, END_STREAM, Frame, PING, PREFACE, RST_STREAM, SETTINGS, push_varint,
-};
+const STATUS_PATH: &str = "/runtime.v1.ImageService/ImageStatus";
+const PULL_URL: &str = "http://localhost/runtime.v1.ImageService/PullImage";
+const GRPC: &str = "application/grpc";
+const STATUS_HEADER: &str = "grpc-status";
+const CAUSE_HEADER: &str = "grpc-message";
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+const STATUS_UNKNOWN: u16 = 2;
+/// A flag for compression, which the kubelet does not use, and the message's length.
+const PREFIX_BYTES: usize = 5;
+/// The limit of containerd itself.
+const MAX_REQUEST_BYTES: usize = 16 << 20;
 
-/// The key of a message's first field, if that has a length. In both requests this field is an
-/// `ImageSpec`, in which it is the image's name.
-const FIRST_FIELD: u8 = 0x0a;
-const CONTENT_TYPE: (&str, &str) = ("content-type", "application/grpc");
+pub type Answer = Response<Either<Incoming, Empty<Bytes>>>;
 
-/// The length of the first field, and the bytes from its start on.
-fn first_field(message: &[u8]) -> Option<(usize, &[u8])> {
-    let rest = message.strip_prefix(&[FIRST_FIELD])?;
-    let last = rest.iter().take(4).position(|byte| byte & 0x80 == 0)?;
-    let (digits, contents) = rest.split_at(last + 1);
-    let length = digits.iter().rev().fold(0, |sum, byte| (sum << 7) | usize::from(byte & 0x7f));
-    Some((length, contents))
+/// The first field of `ImageStatusRequest`, and of `PullImageRequest`.
+#[derive(Message)]
+struct ImageRequest {
+    #[prost(message, required, tag = "1")]
+    spec: ImageSpec,
 }
 
-fn as_first_field(contents: &[u8]) -> Vec<u8> {
-    let mut message = vec![FIRST_FIELD];
-    push_varint(&mut message, contents.len());
-    message.extend(contents);
-    message
+#[derive(Message)]
+struct ImageSpec {
+    #[prost(string, tag = "1")]
+    image: String,
 }
 
-/// The body of a call whose request has only an image's name.
-pub fn request_for(image: &str) -> Vec<u8> {
-    let message = as_first_field(&as_first_field(image.as_bytes()));
-    let mut body = vec![0];
-    body.extend((message.len() as u32).to_be_bytes());
-    body.extend(message);
-    body
+fn request_for(image: &str) -> Full<Bytes> {
+    let message = ImageRequest { spec: ImageSpec { image: image.into() } }.encode_to_vec();
+    [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into()
 }
 
-/// The image whose status a call asks for, from the start of its body. The method's name is in
-/// compressed headers, but the kubelet's `PullImage` has further fields and its `RemoveImage` has an ID.
-pub fn image_in_question(body: &[u8]) -> Option<String> {
-    let (length, message) = body.strip_prefix(&[0])?.split_first_chunk::<4>()?;
-    let (spec_length, spec) = first_field(message)?;
-    let end_of_spec = message.len() - spec.len() + spec_length;
-    if end_of_spec != u32::from_be_bytes(*length) as usize {
-        return None;
-    }
-    let (name_length, name) = first_field(spec)?;
-    String::from_utf8(name.get(..name_length)?.to_vec()).ok()
-}
-
-/// The answer that fails a call. The kubelet shows `cause` in the pod's status.
-pub fn refusal(stream: u32, cause: &str) -> Frame {
-    let is_plain = |letter: &char| matches!(letter, ' '..='~') && *letter != '%';
-    let cause: String = cause.chars().filter(is_plain).take(1000).collect();
-    let fields =
-        [(":status", "200"), CONTENT_TYPE, ("grpc-status", "2"), ("grpc-message", cause.as_str())];
-    Frame::headers(stream, END_STREAM, &fields)
+/// Each call has its own connection, so a restart of the runtime fails only the calls under way.
+async fn call(runtime: &Path, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
+    let stream = UnixStream::connect(runtime).await.context("cannot reach containerd")?;
+    let (mut sender, connection) =
+        http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?)
 }
 
 /// Unlike `ctr`, this returns only when `ImageStatus` already gives the new image.
-pub fn pull(mut runtime: &UnixStream, image: &str) -> Result<()> {
-    let fields = [
-        (":method", "POST"),
-        (":scheme", "http"),
-        (":path", "/runtime.v1.ImageService/PullImage"),
-        (":authority", "localhost"),
-        CONTENT_TYPE,
-        ("te", "trailers"),
-    ];
-    runtime.write_all(PREFACE)?;
-    Frame { kind: SETTINGS, flags: 0, stream: 0, payload: Vec::new() }.write(runtime)?;
-    Frame::headers(1, 0, &fields).write(runtime)?;
-    Frame { kind: DATA, flags: END_STREAM, stream: 1, payload: request_for(image) }
-        .write(runtime)?;
-    loop {
-        let frame = Frame::read(runtime)?;
-        match frame.kind {
-            SETTINGS if frame.flags & ACK == 0 => {
-                Frame { flags: ACK, payload: Vec::new(), ..frame }.write(runtime)?;
-            }
-            PING if frame.flags & ACK == 0 => Frame { flags: ACK, ..frame }.write(runtime)?,
-            // A call that has failed has no body.
-            DATA if !frame.payload.is_empty() => return Ok(()),
-            kind if kind == RST_STREAM || frame.ends_stream() => {
-                bail!("the pull has failed; `journalctl -u containerd` in the node has the cause")
-            }
-            _ => {}
-        }
+pub async fn pull(runtime: &Path, image: &str) -> Result<()> {
+    let request = Request::post(PULL_URL).header(CONTENT_TYPE, GRPC).header(TE, "trailers");
+    let (head, body) = call(runtime, request.body(request_for(image))?).await?.into_parts();
+    let body = body.collect().await?;
+    // A call that fails at once has its status in the head.
+    let outcome = body.trailers().unwrap_or(&head.headers);
+    if outcome.get(STATUS_HEADER).is_none_or(|status| status != "0") {
+        let cause = outcome.get(CAUSE_HEADER).map(|cause| cause.as_bytes()).unwrap_or_default();
+        bail!("the pull has failed: {}", percent_decode(cause).decode_utf8_lossy());
     }
+    Ok(())
+}
+
+async fn pass_on(
+    runtime: &Path,
+    request: Request<Incoming>,
+    refresh: impl AsyncFnOnce(&str) -> Result<()>,
+) -> Result<Response<Incoming>> {
+    let (head, body) = request.into_parts();
+    let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
+    let body = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
+    if head.uri.path() == STATUS_PATH {
+        let image = ImageRequest::decode(body.get(PREFIX_BYTES..).unwrap_or_default())?.spec.image;
+        let failure = || format!("Slipway cannot give this node the engine's {image}");
+        refresh(&image).await.with_context(failure)?;
+    }
+    call(runtime, Request::from_parts(head, body.into())).await
+}
+
+/// If `refresh` fails, the call does, since its answer would start the old image. The kubelet shows the
+/// cause in the pod's status.
+pub async fn answer(
+    runtime: &Path,
+    request: Request<Incoming>,
+    refresh: impl AsyncFnOnce(&str) -> Result<()>,
+) -> hyper::http::Result<Answer> {
+    let cause = match pass_on(runtime, request, refresh).await {
+        Ok(response) => return Ok(response.map(Either::Left)),
+        Err(cause) => format!("{cause:#}"),
+    };
+    eprintln!("{cause}");
+    Response::builder()
+        .header(CONTENT_TYPE, GRPC)
+        .header(STATUS_HEADER, STATUS_UNKNOWN)
+        .header(CAUSE_HEADER, utf8_percent_encode(&cause, ESCAPED).to_string())
+        .body(Either::Right(Empty::new()))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+    use std::rc::Rc;
+
+    use hyper::server::conn::http2::Builder;
+    use hyper::service::service_fn;
+    use tokio::net::UnixListener;
+    use tokio::task::{LocalSet, spawn_local};
+
+    use super::super::OnThisThread;
     use super::*;
 
-    fn body(message: &[u8]) -> Vec<u8> {
-        [&[0][..], &(message.len() as u32).to_be_bytes()[..], message].concat()
+    /// Returns what the runtime and `refresh` have heard of a call, and the cause if that has failed.
+    async fn relay(method: &str, image: &str) -> (Vec<String>, Option<String>) {
+        let directory = tempfile::tempdir().unwrap();
+        let [runtime, relay] = ["runtime", "relay"].map(|name| directory.path().join(name));
+        let listeners = [&runtime, &relay].map(|path| UnixListener::bind(path).unwrap());
+        let heard: Rc<RefCell<Vec<String>>> = Rc::default();
+        let log = Rc::clone(&heard);
+        spawn_local(async move {
+            let serve_runtime = service_fn(|request: Request<Incoming>| {
+                log.borrow_mut().push(request.uri().path().rsplit('/').next().unwrap().into());
+                async { Response::builder().header(STATUS_HEADER, 0).body(Empty::<Bytes>::new()) }
+            });
+            let serve_relay = service_fn(|request| {
+                let (runtime, log) = (runtime.clone(), Rc::clone(&log));
+                async move {
+                    let refresh = async |image: &str| {
+                        log.borrow_mut().push(image.into());
+                        anyhow::ensure!(image != "broken", "100% full");
+                        Ok(())
+                    };
+                    answer(&runtime, request, refresh).await
+                }
+            });
+            let builder = Builder::new(OnThisThread);
+            let accept =
+                async |index: usize| TokioIo::new(listeners[index].accept().await.unwrap().0);
+            let _ = tokio::join!(
+                async { builder.serve_connection(accept(0).await, serve_runtime).await },
+                async { builder.serve_connection(accept(1).await, serve_relay).await },
+            );
+        });
+        let request = Request::post(PULL_URL.replace("PullImage", method)).body(request_for(image));
+        let response = call(&relay, request.unwrap()).await.unwrap();
+        let cause =
+            response.headers().get(CAUSE_HEADER).map(|cause| cause.to_str().unwrap().into());
+        (heard.take(), cause)
     }
 
-    #[test]
-    fn only_a_request_for_a_status_names_an_image() {
-        assert_eq!(request_for("a:1"), b"\0\0\0\0\x07\x0a\x05\x0a\x03a:1");
-        assert_eq!(image_in_question(&request_for("a:1")).unwrap(), "a:1");
-        // The pod's annotations follow the name, and may fill further frames.
-        let spec = as_first_field(&[as_first_field(b"a:1"), vec![0x12; 40_000]].concat());
-        assert_eq!(image_in_question(&body(&spec)[..100]).unwrap(), "a:1");
-        let pull = [spec, vec![0x1a, 0]].concat();
-        for other in [body(&pull), body(b""), body(b"\x0a\0"), body(b"\x0a\xff"), Vec::new()] {
-            assert_eq!(image_in_question(&other), None);
-        }
-    }
-
-    #[test]
-    fn a_pull_succeeds_only_with_an_answer() {
-        let answer = Frame { kind: DATA, flags: 0, stream: 1, payload: body(b"") };
-        for (last, is_success) in
-            [(answer, true), (refusal(1, "no"), false), (Frame::cancel(1), false)]
-        {
-            let (client, server) = UnixStream::pair().unwrap();
-            let settings = Frame { kind: SETTINGS, flags: 0, stream: 0, payload: Vec::new() };
-            settings.write(&server).and_then(|()| last.write(&server)).unwrap();
-            assert_eq!(pull(&client, "a:1").is_ok(), is_success);
-        }
+    #[tokio::test]
+    async fn only_a_status_waits_for_a_refresh_and_fails_with_it() {
+        let cases = async {
+            let heard =
+                |calls: &[&str]| calls.iter().map(|call| call.to_string()).collect::<Vec<_>>();
+            assert_eq!(
+                relay("ImageStatus", "app:dev").await,
+                (heard(&["app:dev", "ImageStatus"]), None)
+            );
+            assert_eq!(relay("RemoveImage", "app:dev").await, (heard(&["RemoveImage"]), None));
+            let cause = "Slipway cannot give this node the engine's broken: 100%25 full";
+            assert_eq!(
+                relay("ImageStatus", "broken").await,
+                (heard(&["broken"]), Some(cause.into()))
+            );
+        };
+        LocalSet::new().run_until(cases).await;
     }
 }

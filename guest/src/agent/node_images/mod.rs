@@ -3,21 +3,26 @@
 //! node pulls the engine's image of that name, if it was built, loaded or tagged here.
 
 mod cri;
-mod http2;
-mod relay;
 
 use std::convert::Infallible;
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::TcpStream;
 use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
+use http_body_util::Empty;
+use hyper::body::Bytes;
+use hyper::client::conn::http1;
+use hyper::header::HOST;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
 use slipway_guest::boot::ADDRESS_FOR_NODES;
 use slipway_guest::images::{ENGINE_HEADER, PORT, TOKEN_HEADER};
+use tokio::net::{TcpStream, UnixListener};
+use tokio::task::{LocalSet, spawn_local};
 
 use crate::images::Reference;
 
@@ -35,31 +40,33 @@ fn token_for(hosts_directory: &Path, registry: &str) -> Option<String> {
 }
 
 /// Asked with no next registry, the guest finds only the images that come first.
-fn comes_from_the_engine(image: &Reference, token: &str) -> Result<bool> {
+async fn comes_from_the_engine(image: &Reference, token: &str) -> Result<bool> {
     let Reference { registry, repository, tag } = image;
-    let mut guest = TcpStream::connect_timeout(&(ADDRESS_FOR_NODES, PORT).into(), CONNECT_TIMEOUT)?;
-    let request = format!(
-        "HEAD /v2/{repository}/manifests/{tag}?ns={registry} HTTP/1.1\r\n\
-         Host: {ADDRESS_FOR_NODES}:{PORT}\r\nConnection: close\r\n\
-         {TOKEN_HEADER}: {token}\r\n{ENGINE_HEADER}: 1\r\n\r\n"
-    );
-    guest.write_all(request.as_bytes())?;
-    let mut status = String::new();
-    BufReader::new(guest).read_line(&mut status)?;
-    match status.split(' ').nth(1) {
-        Some("200") => Ok(true),
-        Some("404") => Ok(false),
-        _ => bail!("it has answered {status:?}; see `journalctl -u slipway-images` in the guest"),
+    let connect = TcpStream::connect((ADDRESS_FOR_NODES, PORT));
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect)
+        .await
+        .context("it accepts no connection")??;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    spawn_local(connection);
+    let request = Request::head(format!("/v2/{repository}/manifests/{tag}?ns={registry}"))
+        .header(HOST, format!("{ADDRESS_FOR_NODES}:{PORT}"))
+        .header(TOKEN_HEADER, token)
+        .header(ENGINE_HEADER, 1);
+    match sender.send_request(request.body(Empty::<Bytes>::new())?).await?.status() {
+        StatusCode::OK => Ok(true),
+        StatusCode::NOT_FOUND => Ok(false),
+        status => {
+            bail!("it has answered {status}; see `journalctl -u slipway-images` in the guest")
+        }
     }
 }
 
-fn refresh(name: &str) -> Result<()> {
+async fn refresh(name: &str) -> Result<()> {
     let Some(image) = Reference::parse(name) else { return Ok(()) };
     let Some(token) = token_for(Path::new(HOSTS_DIRECTORY), &image.registry) else { return Ok(()) };
-    match comes_from_the_engine(&image, &token) {
+    match comes_from_the_engine(&image, &token).await {
         Ok(true) => {
-            let runtime = UnixStream::connect(RUNTIME_SOCKET).context("cannot reach containerd")?;
-            cri::pull(&runtime, &image.to_string())?;
+            cri::pull(RUNTIME_SOCKET.as_ref(), &image.to_string()).await?;
             eprintln!("{image} is up to date with the engine");
         }
         Ok(false) => {}
@@ -69,19 +76,31 @@ fn refresh(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// Runs each call of a connection as a task of the current `LocalSet`.
+#[derive(Clone)]
+struct OnThisThread;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
+    fn execute(&self, call: F) {
+        spawn_local(call);
+    }
+}
+
 /// Standard input is the listening socket, from the node's systemd.
 pub fn run() -> Result<Infallible> {
-    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    listener.set_nonblocking(false)?;
-    loop {
-        let kubelet = listener.accept()?.0;
-        match UnixStream::connect(RUNTIME_SOCKET) {
-            Ok(runtime) => {
-                thread::Builder::new().spawn(move || relay::join(kubelet, runtime, refresh))?;
-            }
-            Err(error) => eprintln!("cannot connect to {RUNTIME_SOCKET}: {error}"),
+    let listener =
+        std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let listener = UnixListener::from_std(listener)?;
+        loop {
+            let kubelet = TokioIo::new(listener.accept().await?.0);
+            let service =
+                service_fn(|request| cri::answer(RUNTIME_SOCKET.as_ref(), request, refresh));
+            spawn_local(http2::Builder::new(OnThisThread).serve_connection(kubelet, service));
         }
-    }
+    })
 }
 
 #[cfg(test)]

@@ -224,7 +224,10 @@ impl EngineApi {
     pub async fn runs_any(&self, ignored: impl Fn(&Container) -> bool) -> Result<bool> {
         const TASKS: &str =
             r#"for own in $(ctr namespaces list -q); do ctr -n "$own" tasks list -q; done"#;
-        let running = self.containers().await?.into_iter().filter(|own| own.is_running);
+        // A container that waits for its restart needs the guest's clock to run.
+        let is_at_work =
+            |container: &Container| container.is_running || container.state == "restarting";
+        let running = self.containers().await?.into_iter().filter(is_at_work);
         let (ignored, others): (Vec<_>, Vec<_>) = running.partition(ignored);
         // nerdctl sees only one of containerd's namespaces.
         Ok(!others.is_empty()

@@ -96,14 +96,15 @@ impl Slipway {
             variables: shard.variables(),
             output: shard.output_files(&machine.directory)?,
         };
+        let target = shard.directory_in(&record.isolation.directory);
+        let outputs = outputs.watch(machine, record, &target, paths).await?;
         let code = command::run(machine, record, &job, &paths.helper, reporter).await;
         shard.pass_on(job.output, code.as_ref().ok(), reporter)?;
         let code = code?;
         if code == 0 && shard.saves_caches() {
             caches::save(machine, record, paths, reporter).await;
         }
-        let target = shard.directory_in(&record.isolation.directory);
-        match outputs.bring_back(machine, record, &target, reporter).await {
+        match outputs.bring_back(machine, record, reporter).await {
             // A command that has failed may have made none.
             Err(cause) if code != 0 => reporter.say(&format!("warning: {cause:#}")),
             other => other?,

@@ -3,6 +3,7 @@
 //! takes over ranges of ports, and keeps `docker save` from writing an archive that kind cannot load.
 
 mod binds;
+mod moved;
 mod polls;
 mod published;
 mod ranges;
@@ -229,7 +230,7 @@ impl DockerProxy {
             let (on_answer, is_hijack) = oneshot::channel();
             *connection.on_answer.lock().await = head.may_hijack.then_some(on_answer);
             if let Some(target) = head.fetched()
-                && let Some(answer) = self.answer_with_ranges(target).await
+                && let Some(answer) = self.answer_with_host_ports(target).await
             {
                 connection.answer(&response("200 OK", &answer)).await?;
                 if head.is_last {
@@ -352,7 +353,10 @@ impl DockerProxy {
                 let wanted = published::fixed_ports(&container);
                 web_ports::vacate(wanted.iter().map(|own| own.0.port()).collect()).await;
                 let conflict = self.range_conflict(&container, &wanted).await;
-                if let Some(cause) = conflict.or_else(|| self.ports.blocker(&wanted)) {
+                let id = container["Id"].as_str().unwrap_or_default();
+                let can_move = self.ports.movable.is_inherited(id);
+                let blocker = || if can_move { None } else { self.ports.blocker(&wanted) };
+                if let Some(cause) = conflict.or_else(blocker) {
                     // As the engine does when a start fails. `docker run --rm` waits for it.
                     if container["HostConfig"]["AutoRemove"] == true {
                         let _ = self.api.remove(name).await;

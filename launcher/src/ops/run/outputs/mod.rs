@@ -144,12 +144,10 @@ impl Outputs {
         let working_directory = &record.isolation.directory;
         // The guest has a mount inside the copy as `mounts` says, and Slipway's state not at all.
         let mounts = record.shares.0.iter().map(|shared| shared.path.clone());
-        let state = [&paths.config, &paths.machines, &paths.cache];
-        let state = state.map(|path| paths::resolved(path));
         let is_inside =
             |path: &PathBuf| path.starts_with(working_directory) && path != working_directory;
         let mut protected = record.isolation.protected.clone();
-        protected.extend(mounts.chain(state).filter(is_inside));
+        protected.extend(mounts.chain(paths.state()).filter(is_inside));
 
         let mut outputs: Vec<Output> = Vec::new();
         let mut sorted: Vec<&PathBuf> = self.0.iter().collect();
