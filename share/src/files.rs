@@ -112,14 +112,18 @@ impl Tree {
     ) -> Result<(Entry, u64, OpenOptions)> {
         self.make_room_for_a_handle()?;
         let flags = host_flags(asked.flags) | OFlags::CREATE | OFlags::EXCL | OFlags::NOFOLLOW;
-        let open = |directory: &OwnedFd, mode| fs::openat(directory, name, flags, mode).map(Some);
+        let open = |directory: &OwnedFd, mode| {
+            let opened = fs::openat(directory, name, flags, mode)?;
+            // The host may have removed its name already.
+            Ok((reopen(&opened, OFlags::PATH | OFlags::CLOEXEC)?, opened))
+        };
         let mode = libc::S_IFREG | asked.mode & 0o7777;
         for _ in 0..CREATE_ATTEMPTS {
             match self.create(caller, (parent, name), mode, open) {
                 Err(Errno::EXIST) if asked.flags & OFlags::EXCL.bits() == 0 => {}
                 made => {
                     let (entry, file) = made?;
-                    let handle = self.add_handle(entry.inode, file.ok_or(Errno::IO)?)?;
+                    let handle = self.add_handle(entry.inode, file)?;
                     return Ok((entry, handle, append_option(asked.flags)));
                 }
             }

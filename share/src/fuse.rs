@@ -21,6 +21,7 @@ use crate::Use;
 use crate::files::NO_FLUSH;
 use crate::handles::Handles;
 use crate::locks::{self, LAST_BYTE, Lock, Locks};
+use crate::nodes::hold;
 use crate::stale::Stale;
 use crate::tree::Tree;
 
@@ -80,9 +81,13 @@ impl Served {
         self.change(|tree| match intent(caller) {
             Some(Intent::Invalidate) => Err(Errno::PERM),
             Some(_) => tree.repeat_creation(at.0, at.1, mode),
-            None => Ok(tree
-                .create(caller, at, mode, |directory, mode| make(directory, mode).map(|()| None))?
-                .0),
+            None => {
+                let make_and_hold = |directory: &_, mode| {
+                    make(directory, mode)?;
+                    Ok((hold(directory, at.1)?, ()))
+                };
+                Ok(tree.create(caller, at, mode, make_and_hold)?.0)
+            }
         })
     }
 
@@ -414,8 +419,10 @@ impl FileSystem for Served {
     }
 
     fn opendir(&self, caller: &Context, id: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
-        let (handle, options) =
-            self.open_for(caller, |tree| tree.open_directory(caller.pid, id))?;
+        let mut tree = self.tree();
+        let outcome = tree.open_directory(caller.pid, id);
+        tree.retries.note_open(caller.pid, &outcome);
+        let (handle, options) = outcome?;
         Ok((Some(handle), options))
     }
 

@@ -5,11 +5,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use fuse_backend_rs::api::filesystem::{Context, Entry};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use crate::nodes::{hold, kind};
-use crate::owners::{Owner, as_owner, path_of, reopen};
+use crate::owners::{Owner, as_owner, path_of};
 use crate::rules::Place;
 use crate::tree::{Tree, stat_in};
 use crate::{Access, Use};
@@ -35,23 +35,19 @@ impl Tree {
     }
 
     /// Has `make` create a file of `mode`, which includes the type, and gives it to the caller.
-    /// `make` returns the file if it has opened it.
-    pub fn create(
+    /// `make` returns the file as [`hold`] would, and a value to pass on.
+    pub fn create<T>(
         &mut self,
         caller: &Context,
         (parent, name): (u64, &CStr),
         mode: u32,
-        make: impl Fn(&OwnedFd, Mode) -> Result<Option<OwnedFd>>,
-    ) -> Result<(Entry, Option<OwnedFd>)> {
+        make: impl Fn(&OwnedFd, Mode) -> Result<(OwnedFd, T)>,
+    ) -> Result<(Entry, T)> {
         let wanted = FileType::from_raw_mode(mode);
         let (directory, place) = self.prepare(parent, name, wanted == FileType::Directory)?;
-        let made = as_owner(&[&directory], || make(&directory, Mode::from_raw_mode(mode & 0o777)))?;
+        let (file, made) =
+            as_owner(&[&directory], || make(&directory, Mode::from_raw_mode(mode & 0o777)))?;
         self.log_name(Use::Changed, parent, name)?;
-        let file = match &made {
-            // The host may have removed its name already.
-            Some(opened) => reopen(opened, OFlags::PATH | OFlags::CLOEXEC),
-            None => hold(&directory, name),
-        }?;
         let stat = fs::fstat(&file)?;
         // The host may have put something else there since.
         if kind(&stat) != wanted {

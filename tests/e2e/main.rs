@@ -276,6 +276,9 @@ const TESTS: &[Test] = tests! {
 /// There each test takes many times as long, so all others count as long ones.
 const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps_the_contract";
 const DEFAULT_PATH: &str = "qemu::default_path::";
+/// Makes this program run its tests in a network namespace.
+const OFFLINE_VARIABLE: &str = "SLIPWAY_TEST_OFFLINE";
+const NO_NAMESPACE_STATUS: u8 = 77;
 const IS_MAC: bool = cfg!(target_os = "macos");
 /// These need our own file server or our own VMM.
 const NOT_ON_A_MAC: [&str; 11] = [
@@ -327,6 +330,19 @@ impl LazyKit {
     }
 }
 
+/// Runs one test in another process, which has no route out.
+fn run_offline(name: &str, is_long: bool) -> Result<Completion, Failed> {
+    let mut test = Command::new(std::env::current_exe()?);
+    test.args(["--exact", name]).args(is_long.then_some("--ignored")).env(OFFLINE_VARIABLE, "1");
+    match test.status()?.code() {
+        Some(0) => Ok(Completion::Completed),
+        Some(code) if code == NO_NAMESPACE_STATUS.into() => {
+            Ok(Completion::ignored_with("this host allows no network namespace"))
+        }
+        _ => Err("see the output above".into()),
+    }
+}
+
 fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
     let rig: Arc<OnceLock<Rig>> = Arc::default();
     let is_on_hardware = has_hardware_kvm() && Kit::given().is_none();
@@ -352,6 +368,14 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
             // Also when the long tests are asked for.
             if is_unable {
                 return Ok(Completion::ignored_with("it cannot run here"));
+            }
+            let has_cluster = needs == Needs::NodeImage || length == Length::WithCluster;
+            if has_cluster
+                && !IS_MAC
+                && Kit::given().is_none()
+                && std::env::var_os(OFFLINE_VARIABLE).is_none()
+            {
+                return run_offline(&format!("{backend}::{name}"), is_long);
             }
             let kit =
                 if name.starts_with("engines::") { kit.get() } else { kit.with_docker_image() }?;
@@ -407,6 +431,14 @@ fn beside_the_others(name: &str, filter: &'static str) -> Trial {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if std::env::var_os(OFFLINE_VARIABLE).is_some()
+        // SAFETY: no thread has been started yet.
+        && let Err(cause) = unsafe { slipway_tests::offline::leave_the_network() }
+    {
+        println!("A cluster's test needs a network namespace, which this host refuses: {cause}");
+        return NO_NAMESPACE_STATUS.into();
+    }
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
     let for_long_tests = arguments.ignored || arguments.include_ignored;

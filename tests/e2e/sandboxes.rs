@@ -129,7 +129,7 @@ pub fn a_lock_holds_an_image_to_its_digest(rig: &Rig) {
 
 pub fn a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run(rig: &Rig) {
     let (home, publish, mark) = &with_a_moving_image(rig);
-    for (label, flags) in [("first", ""), ("second", ""), ("third", "--no-network")] {
+    for (label, flags) in [("first", ""), ("second", ""), ("third", "--on-host --no-network")] {
         publish(label);
         assert_eq!(run(home, flags, mark).text(), label);
     }

@@ -6,6 +6,8 @@ mod emulated_host;
 pub mod hub;
 mod kit;
 pub mod name_server;
+#[cfg(target_os = "linux")]
+pub mod offline;
 mod sandbox;
 pub mod tls;
 

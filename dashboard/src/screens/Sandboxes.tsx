@@ -8,6 +8,17 @@ import type { ScreenProps } from "./props";
 
 type Sandbox = Schemas["SandboxSummary"];
 
+function lifetime(sandbox: Sandbox): string {
+  switch (sandbox.state) {
+    case "suspended":
+      return "suspended, with changes in its working copy";
+    case "needs_reset":
+      return "stopped, because its reset did not finish";
+    default:
+      return `ends ${when(sandbox.expires)} unless it is used`;
+  }
+}
+
 function Card({ sandbox }: { sandbox: Sandbox }): JSX.Element {
   const { name, parent } = sandbox;
   const options = { params: { path: { name } } };
@@ -16,7 +27,8 @@ function Card({ sandbox }: { sandbox: Sandbox }): JSX.Element {
       <header>
         <h3>{name}</h3>
         <span class="muted">
-          {parent && `fork of ${parent} · `}ends {when(sandbox.expires)} · {sandbox.directory}
+          {parent && `fork of ${parent} · `}
+          {lifetime(sandbox)} · {sandbox.directory}
         </span>
         <div class="buttons">
           <NameForm label="A fork's name">

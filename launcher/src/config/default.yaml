@@ -15,7 +15,7 @@
 #backend: auto
 
 # On the qemu backend on x86-64, how many times slower the guest's clock runs, from 1 to 32, so that
-# time limits in the guest suit its speed. auto takes 4, or more for many nodes. The date stays right.
+# time limits in the guest suit its speed. auto takes 1 without a cluster, and 4 or more with one.
 #clock_slowdown: auto
 
 # On Apple silicon, whether Rosetta runs amd64 images if it is installed. Otherwise QEMU does, more slowly.
@@ -76,6 +76,7 @@
 
 # What a sandbox may also reach: `host` is the host's loopback, `host:PORT` one port of it, `lan` every
 # private address, and `link-local` where clouds serve their credentials. A name or a network opens only that.
+# A sandbox takes this key from a project's file or from -f, and not from the profile's file.
 #sandbox_allows: ["host:3128", 10.1.0.0/16, git.corp.example]
 
 # The only public places that a sandbox reaches. Without this key it reaches all.

@@ -202,7 +202,13 @@ fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Superv
 
 fn why_it_stopped(machine: &Machine) -> anyhow::Error {
     let said = |path| fs::read_to_string(path).ok().filter(|text| !text.is_empty());
-    let told = said(machine.failure_file()).or_else(|| said(machine.supervisor_errors()));
+    // The devices' process writes there too, so this need not be the cause.
+    let last_words = || {
+        let errors = said(machine.supervisor_errors())?;
+        let advice = "the machine stopped before it was ready; run the command again";
+        Some(format!("{advice}. Its background processes have printed:\n{}", errors.trim_end()))
+    };
+    let told = said(machine.failure_file()).or_else(last_words);
     anyhow!(told.unwrap_or_else(|| console::explain(
         machine,
         "the machine stopped before it was ready; run the command again"

@@ -184,6 +184,11 @@ fn main() -> Result<ExitCode> {
         "the scenarios are {}",
         known.join(", ")
     );
+    #[cfg(target_os = "linux")]
+    // SAFETY: no thread has been started yet.
+    if let Err(cause) = unsafe { slipway_tests::offline::leave_the_network() } {
+        anyhow::bail!("the scenarios need a network namespace, which this host refuses: {cause}");
+    }
     let kit = Kit::prepare(Options { images: &[], for_long_tests: true })?;
     let backend = if has_hardware_kvm() { "kvm" } else { "qemu" };
     println!(

@@ -5,9 +5,10 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use serde_json::json;
 use slipway_tests::cluster::kind_config;
+use slipway_tests::offline::add_address;
 use slipway_tests::{Run, Sandbox, has_hardware_kvm};
 
-use super::egress::{ELSEWHERE, add_address, in_a_network_of_its_own};
+use super::egress::{ELSEWHERE, in_a_network_of_its_own};
 use super::world::World;
 
 const AMONG_SERVICES: Ipv4Addr = Ipv4Addr::new(10, 96, 7, 7);

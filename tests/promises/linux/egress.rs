@@ -1,37 +1,17 @@
 //! A sandbox on a host whose whole network is this test's.
 
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::AsRawFd;
-use std::{fs, io, thread};
+use std::net::{Ipv4Addr, TcpListener};
+use std::{fs, thread};
 
-use nix::libc;
 use nix::sched::{CloneFlags, unshare};
 use slipway_tests::Run;
+use slipway_tests::offline::add_address;
 
 use super::world::World;
 
 const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 7, 7);
 pub const ON_THE_LAN: Ipv4Addr = Ipv4Addr::new(10, 7, 7, 7);
 pub const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
-
-/// Gives the loopback `address` too, as the interface `name`. `ip` would not have our capabilities.
-pub fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
-    let socket = UdpSocket::bind("0.0.0.0:0")?;
-    let inet = [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &address.octets()].concat();
-    for (request, value) in [
-        (libc::SIOCSIFADDR, inet),
-        (libc::SIOCSIFFLAGS, (libc::IFF_UP as u16).to_ne_bytes().into()),
-    ] {
-        let mut interface = [0; size_of::<libc::ifreq>()];
-        interface[..name.len()].copy_from_slice(name.as_bytes());
-        interface[libc::IFNAMSIZ..][..value.len()].copy_from_slice(&value);
-        // SAFETY: both requests take an `ifreq`, and any bytes are one.
-        if unsafe { libc::ioctl(socket.as_raw_fd(), request as _, interface.as_mut_ptr()) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    Ok(())
-}
 
 /// The names of the servers and files that a sandbox with these settings can reach.
 fn reached(world: &World, further: serde_json::Value) -> String {

@@ -1,23 +1,17 @@
 //! A file system that only this test sees, and that can be full from one moment to the next.
 
+use std::io;
 use std::path::PathBuf;
-use std::{fs, io};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::CloneFlags;
 use nix::sys::statvfs::statvfs;
-use nix::unistd::{getgid, getuid};
+use slipway_tests::offline::enter_a_user_namespace;
 
 const ROOMY_BYTES: u64 = 4 << 30;
 
-/// The user stays who they are.
 pub fn become_able_to_mount() -> io::Result<()> {
-    let user = getuid();
-    let group = getgid();
-    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
-    fs::write("/proc/self/setgroups", "deny")?;
-    fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
-    fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
+    enter_a_user_namespace(CloneFlags::CLONE_NEWNS)
 }
 
 pub struct HostDisk(PathBuf);

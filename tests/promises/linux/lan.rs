@@ -6,8 +6,9 @@ use std::{fs, io, thread};
 
 use nix::sched::{CloneFlags, unshare};
 use slipway_tests::Run;
+use slipway_tests::offline::add_address;
 
-use super::egress::{ELSEWHERE, add_address};
+use super::egress::ELSEWHERE;
 use super::world::World;
 
 /// The address that the server at `port` takes a client at the host's address `ip` to have.

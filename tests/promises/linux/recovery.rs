@@ -1,11 +1,15 @@
 //! A machine whose files or processes have come to harm says so, and can be ended.
 
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 use slipway_tests::Run;
+use slipway_vmm::VmConfig;
 
 use super::mock::{BUILDER_CRASHES_FILE, CRASHES_FILE, DEAD_NODE_FILE};
 use super::world::World;
@@ -144,9 +148,18 @@ pub fn a_build_that_the_emulator_crashes_is_repeated_on_one_processor(world: &Wo
 
 /// What they print would be reported as the cause of the machine's end.
 pub fn devices_whose_supervisor_dies_before_their_answer_end_quietly(world: &World) {
-    use std::os::{fd::OwnedFd, unix::net::UnixStream};
-
-    let config = r#"{"cpus": 1, "memory_bytes": 0, "kernel": "", "initramfs": "", "command_line": "", "disks": [], "shares": []}"#;
+    let config = VmConfig {
+        cpus: 1,
+        memory_bytes: 0,
+        kernel: PathBuf::new(),
+        initramfs: PathBuf::new(),
+        command_line: String::new(),
+        disks: Vec::new(),
+        network: None,
+        vsock: None,
+        shares: Vec::new(),
+        save_directory: None,
+    };
     let devices = |is_answer_read: bool| {
         let (supervisor, input) = UnixStream::pair().unwrap();
         slipway_guest::protocol::write(&supervisor, &"Ping").unwrap();
@@ -154,7 +167,7 @@ pub fn devices_whose_supervisor_dies_before_their_answer_end_quietly(world: &Wor
         supervisor.shutdown(how).unwrap();
         let output = world
             .command("slipway __devices")
-            .arg(config)
+            .arg(serde_json::to_string(&config).unwrap())
             .stdin(OwnedFd::from(input))
             .output()
             .unwrap();

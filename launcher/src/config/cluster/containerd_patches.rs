@@ -152,6 +152,13 @@ pub fn merge_hosts(
 mod tests {
     use super::*;
 
+    /// `Plan::needs_containerd_patched` counts on this.
+    #[test]
+    fn an_assembled_node_reads_the_hosts_directory_unpatched() {
+        let settings = include_str!("../../../../images/recipes/node/files/containerd.toml");
+        assert!(settings.contains(&format!("config_path = \"{HOSTS_DIRECTORY}\"")));
+    }
+
     const REGISTRY: &str = "plugins.\"io.containerd.grpc.v1.cri\".registry";
 
     fn take(patch: &str) -> (Vec<Value>, BTreeMap<String, String>) {
