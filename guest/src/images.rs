@@ -15,6 +15,8 @@ pub const CACHE_HEADER: &str = "x-slipway-cache";
 /// Where the node would ask next: the URL of a mirror's API, or [`OWN_REGISTRY`].
 pub const NEXT_HEADER: &str = "x-slipway-next";
 pub const OWN_REGISTRY: &str = "registry";
+/// In an answer: when the engine's image got its name, in nanoseconds since 1970, if that is known.
+pub const NAMED_AT_HEADER: &str = "x-slipway-named-at";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {

@@ -84,7 +84,8 @@ impl Tree {
         }
         if flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) {
             self.writable(id)?;
-            self.log_file(Use::Changed, id)?;
+            let kind = if flags.contains(OFlags::TRUNC) { Use::Changed } else { Use::Edited };
+            self.log_file(kind, id)?;
             self.disarm(id)?;
             if disarms {
                 self.drop_privileges(id)?;

@@ -19,7 +19,9 @@ pub enum Use {
     LookedUp = b'?' as isize,
     /// It has opened a file for reading, read a link, or listed a directory.
     Read = b'r' as isize,
-    /// It has created, written, renamed or removed the path.
+    /// It has opened a file for writing, and kept its contents.
+    Edited = b'e' as isize,
+    /// It has created, emptied, renamed or removed the path.
     Changed = b'w' as isize,
     /// Further uses are missing from the log.
     Overflow = b'!' as isize,
@@ -53,7 +55,7 @@ impl UseLog {
     pub fn read(path: &Path) -> io::Result<Vec<(Use, PathBuf)>> {
         let parse = |entry: &[u8]| {
             let (letter, path) = entry.split_first()?;
-            let kinds = [Use::LookedUp, Use::Read, Use::Changed, Use::Overflow];
+            let kinds = [Use::LookedUp, Use::Read, Use::Edited, Use::Changed, Use::Overflow];
             let kind = kinds.into_iter().find(|kind| *kind as u8 == *letter)?;
             Some((kind, PathBuf::from(OsStr::from_bytes(path))))
         };

@@ -29,7 +29,7 @@ pub fn a_share_behaves_like_a_disk(rig: &Rig) {
     let read_ahead = "cat /sys/class/bdi/$(stat -c %Hd:%Ld .)/read_ahead_kb";
     assert_eq!(home.in_shared_home(read_ahead).text(), "1024");
     home.in_shared_home("touch .local/share/slipway/machines/default/machine.json")
-        .fails(1, &["Read-only"]);
+        .fails(1, &["No such file"]);
 }
 
 pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {

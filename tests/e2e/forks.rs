@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
+use serde_json::json;
 use slipway_tests::{Run, Sandbox};
 
 use crate::Rig;
@@ -159,6 +160,26 @@ pub fn the_changes_of_an_expired_copy_can_be_fetched(rig: &Rig) {
     assert_eq!(fs::read(home.path("saved")).unwrap(), b"unsaved\n");
     sandbox(home, "delete copy").text();
     home.eventually("nothing is left", || !has_processes(home));
+}
+
+pub fn what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit(rig: &Rig) {
+    let home = &project(rig);
+    let directory = home.path("project").to_string_lossy().replace('\'', r"'\''");
+    let script =
+        format!("cd '{directory}'; mkdir -p out; echo prepared | tee out/built out/edited");
+    let provision = json!([{ "script": script }]);
+    home.configure(
+        "project",
+        json!({ "backend": rig.backend, "cpus": 1, "memory": "1G", "provision": provision }),
+    );
+    sandbox(home, "create copy --workdir copy --ttl 1s").text();
+    home.eventually("the sandbox is deleted", || !sandbox(home, "list").text().contains("copy"));
+
+    let output = || run(home, "--in-guest --workdir copy --output out", "true").text();
+    output();
+    fs::write(home.path("project/out/edited"), "the user\n").unwrap();
+    output();
+    assert_eq!(home.shell("cat project/out/built project/out/edited").text(), "prepared\nthe user");
 }
 
 pub fn a_fork_gets_published_ports_of_its_own(rig: &Rig) {

@@ -32,7 +32,7 @@ pub fn a_sandbox_gets_no_grant_of_the_profile_and_follows_what_provision_reads(r
     };
 
     let look = "cat /opt/version; ls -A ..; printenv SSH_AUTH_SOCK || :
-        env | grep -rsh hunter2 - /etc/slipway /etc/ssh /etc/systemd || :
+        env | grep -rsh 'hunter[2]' - /etc/slipway /etc/ssh /etc/systemd || :
         for file in slipway.yaml slipway.lock slipway-egress.yaml; do ! touch $file 2>/dev/null || echo $file; done";
     let first = outcome("--in-guest", look);
     assert_eq!(first.stdout, "1\nproject\n");

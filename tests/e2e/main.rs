@@ -234,6 +234,7 @@ const TESTS: &[Test] = tests! {
         forks::a_copy_gives_back_only_its_outputs_and_a_cache_lasts: Needs::AnyBackend,
         forks::an_output_applies_the_changes_of_the_run_and_keeps_the_users: Needs::AnyBackend,
         forks::the_changes_of_an_expired_copy_can_be_fetched: Needs::AnyBackend,
+        forks::what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit: Needs::RealHost,
         forks::a_fork_gets_published_ports_of_its_own: Needs::SavedMemory,
         forks::each_of_two_hundred_forks_works: Needs::SavedMemory,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
@@ -336,7 +337,7 @@ fn run_offline(name: &str, is_long: bool) -> Result<Completion, Failed> {
     test.args(["--exact", name]).args(is_long.then_some("--ignored")).env(OFFLINE_VARIABLE, "1");
     match test.status()?.code() {
         Some(0) => Ok(Completion::Completed),
-        Some(code) if code == NO_NAMESPACE_STATUS.into() => {
+        Some(code) if code == i32::from(NO_NAMESPACE_STATUS) => {
             Ok(Completion::ignored_with("this host allows no network namespace"))
         }
         _ => Err("see the output above".into()),

@@ -138,6 +138,27 @@ fn check_the_policy_never_gets_the_build(home: &Sandbox, text: &str) {
     }
 }
 
+/// `shop` is the second build.
+fn check_the_later_of_an_archive_and_a_tag_wins(home: &Sandbox) {
+    let page = || {
+        output_of_a_pod(
+            home,
+            "worker",
+            "shop:saved",
+            "IfNotPresent",
+            "busybox cat /site/index.html",
+        )
+    };
+    home.shell(
+        "echo saved >app/index.html; docker build -t shop:saved app; docker save -o saved.tar shop:saved
+        docker tag shop shop:saved; slipway cluster load saved.tar",
+    )
+    .text();
+    assert_eq!(page(), "saved");
+    home.words("docker tag shop shop:saved").text();
+    assert_eq!(page(), "second");
+}
+
 fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hub) {
     hub.tokens.admit(Access::Login("ada:lovelace"));
     check_a_pod_without_the_secret_is_refused(home);
@@ -261,6 +282,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     ));
     shows("second");
     check_the_policy_never_gets_the_build(home, "second");
+    check_the_later_of_an_archive_and_a_tag_wins(home);
     check_other_ways_in(home, port);
 
     // With no registry in reach, as in a sandbox without a network, the engine's pulled image serves.

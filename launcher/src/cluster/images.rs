@@ -130,9 +130,7 @@ impl Clusters<'_> {
         for item in &plan.load {
             let contents = match item {
                 Loadable::Image(name) => {
-                    if self.api.provide(&mut self.record.loaded, item, self.reporter).await? {
-                        self.update_agent().await?;
-                    }
+                    self.api.provide(&mut self.record.loaded, item, self.reporter).await?;
                     self.api.image_id(&name.0).await?
                 }
                 Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),
@@ -145,6 +143,7 @@ impl Clusters<'_> {
             {
                 self.load(&plan.name, item).await?;
                 self.update(&plan.name, |cluster| cluster.loaded.add(item, contents))?;
+                self.update_agent().await?;
             }
         }
         Ok(())

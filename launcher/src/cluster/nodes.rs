@@ -18,10 +18,15 @@ impl Clusters<'_> {
         cluster: Option<&Name>,
         installs_image_service: bool,
     ) -> Result<bool> {
+        let listed = self.record.running_settings().load.map(|list| list.0).unwrap_or_default();
+        let mut listed_images = self.record.loaded.image_names(|item| listed.contains(item));
+        for cluster in self.record.clusters.values() {
+            listed_images.extend(cluster.loaded.image_names(|_| true));
+        }
         let mut wanted = Wanted {
             client: self.api.engine.client().into(),
             installs_image_service,
-            listed_images: self.record.loaded.image_names(),
+            listed_images,
             ..Wanted::default()
         };
         for node in self.api.containers().await?.iter().filter(|node| node.is_node()) {

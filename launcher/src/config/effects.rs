@@ -34,8 +34,11 @@ fn has_package_login(mirrors: &PackageMirrors) -> bool {
     [debian, debian_security, debian_snapshot, conda_forge].into_iter().flatten().any(has_login)
 }
 
-fn has_registry_login(mirrors: &RegistryMirrors) -> bool {
-    mirrors.0.values().flat_map(|urls| &urls.0).any(has_login)
+/// Returns the registries with a mirror that has a login, and the others.
+fn split_registries(mirrors: Option<RegistryMirrors>) -> [Option<RegistryMirrors>; 2] {
+    let entries = mirrors.into_iter().flat_map(|table| table.0);
+    let (private, others) = entries.partition(|(_, urls)| urls.0.iter().any(has_login));
+    [Table(private), Table(others)].map(|table| (!table.0.is_empty()).then_some(table))
 }
 
 /// Returns the keys that can hold credentials, and the others.
@@ -98,11 +101,10 @@ impl Settings {
             provision,
         } = self;
         let (agent_on, agent_off) = sorted(forward_agent, |switch| switch.0);
-        let (loopback_on, loopback_off) = sorted(host_loopback, |switch| switch.0);
         let (lan_ports, local_ports) = sorted(ports, |exposure| *exposure > Exposure::Loopback);
         let (names_on, names_off) = sorted(names, |names| *names != Names::Off);
         let (private_mirrors, mirrors) = sorted(mirrors, has_package_login);
-        let (private_registries, registry_mirrors) = sorted(registry_mirrors, has_registry_login);
+        let [private_registries, registry_mirrors] = split_registries(registry_mirrors);
         let [private_docker, docker] = split_daemon(docker);
         // `Layers` decides where an `:ro` entry narrows a share rather than adds one.
         let mounts = mounts.into_iter().flat_map(|list| list.0);
@@ -124,6 +126,8 @@ impl Settings {
                 containerd_tools,
                 dns,
                 dns_hosts,
+                // A machine reaches the host's loopback either way, and a sandbox ignores it.
+                host_loopback,
                 kubernetes,
                 clusters,
                 registry,
@@ -140,7 +144,6 @@ impl Settings {
             restrictions: Self {
                 mounts: hidden,
                 forward_agent: agent_off,
-                host_loopback: loopback_off,
                 ports: local_ports,
                 names: names_off,
                 allow,
@@ -152,7 +155,6 @@ impl Settings {
             grants: Self {
                 mounts: shared,
                 forward_agent: agent_on,
-                host_loopback: loopback_on,
                 ports: lan_ports,
                 names: names_on,
                 mirrors: private_mirrors,

@@ -69,6 +69,8 @@ pub struct Layers {
     /// Shared unless an entry says otherwise. A sandbox has none.
     pub temporary_directories: Vec<PathBuf>,
     pub is_sandbox: bool,
+    /// A lock file is written or enforced. A project's is shared, so it covers nothing of the profile.
+    pub is_locked: bool,
 }
 
 pub struct Resolved {
@@ -103,11 +105,16 @@ impl Layers {
 
     /// The profile's values that apply. Its `mounts` that narrow a share always do, in `keep_closed`.
     pub(super) fn profile_values(&self) -> Settings {
-        let Effects { neutral, restrictions, .. } = self.profile.clone().by_effect();
+        let mut profile = self.profile.clone();
+        if self.is_locked && self.file.is_some() {
+            let Settings { load, kubernetes, clusters, kernel, .. } = &mut profile;
+            (*load, *kubernetes, *clusters, *kernel) = (None, None, None, None);
+        }
+        let Effects { neutral, restrictions, .. } = profile.clone().by_effect();
         match (self.replaces_the_profile(), self.is_sandbox) {
             (true, _) => Settings { mounts: None, ..restrictions },
             (false, true) => Settings { mounts: None, ..restrictions.over(neutral) },
-            (false, false) => self.profile.clone(),
+            (false, false) => profile,
         }
     }
 
@@ -117,7 +124,7 @@ impl Layers {
             return Vec::new();
         }
         let grants = self.profile.clone().by_effect().grants;
-        Settings { host_loopback: None, names: None, ports: None, ..grants }.keys_that_are_set()
+        Settings { names: None, ports: None, ..grants }.keys_that_are_set()
     }
 
     /// The kind files that only the profile names.
@@ -296,6 +303,7 @@ mod tests {
             working_directory: "/h/p".into(),
             temporary_directories: vec!["/tmp".into()],
             is_sandbox,
+            is_locked: false,
         }
     }
 
@@ -365,6 +373,17 @@ mod tests {
             layers.resolve().unwrap().outside_mounts.len()
         };
         assert_eq!([outside("/h/p"), outside("/h")], [1, 0]);
+    }
+
+    #[test]
+    fn a_projects_lock_covers_no_image_of_the_profile() {
+        let has_images = |is_locked| {
+            let profile = crate::platform::yaml::parse(b"load: [redis]", 99).unwrap().unwrap();
+            let layers =
+                Layers { profile, is_locked, ..layers(true, "", (Source::Project, ""), "") };
+            layers.resolve().unwrap().settings.load.is_some()
+        };
+        assert_eq!([false, true].map(has_images), [true, false]);
     }
 
     #[test]

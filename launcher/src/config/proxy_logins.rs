@@ -40,6 +40,13 @@ impl ProxyLogins {
         self.0.is_empty()
     }
 
+    /// What a response must not repeat: each login as it is sent, without the padding.
+    pub fn encoded(&self) -> Vec<String> {
+        let bare =
+            |header: &String| header.trim_start_matches("Basic ").trim_end_matches('=').into();
+        self.0.values().map(bare).collect()
+    }
+
     pub fn real_header(&self, placeholder: &str) -> Option<&str> {
         self.0.get(placeholder).map(String::as_str)
     }

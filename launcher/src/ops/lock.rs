@@ -18,7 +18,8 @@ impl Slipway {
     /// Pins the guest's packages and the settings' images in `slipway.lock`.
     pub async fn lock(&self, overrides: &Overrides) -> Result<()> {
         let Self { paths, reporter, .. } = self;
-        let mut resolved = self.resolve_for_our_commands(overrides)?.for_preparing();
+        let overrides = Overrides { locked: true, ..overrides.clone() };
+        let mut resolved = self.resolve_for_our_commands(&overrides)?.for_preparing();
         let settings = resolved.settings.clone();
         let plans = std::mem::take(&mut resolved.clusters);
         let loose = pins::loose_images(&settings, &plans);

@@ -149,6 +149,7 @@ impl Slipway {
                 paths::temporary_directories()
             },
             is_sandbox,
+            is_locked: overrides.locked,
         };
         let resolved = ResolvedConfig::of_layers(&layers, record.as_ref(), paths)?;
         if is_sandbox {
@@ -181,6 +182,10 @@ impl ResolvedConfig {
         let shares = Shares::resolve(layers.usual_share(), &spec.mounts)?;
         shares.refuse_state(paths)?;
         let file = layers.file.as_ref().map(|file| file.path.clone());
+        // Only the host downloads with these, so it can use a mirror whose login a sandbox does not get.
+        let of_profile = layers.profile.mirrors.clone().filter(|_| !layers.replaces_the_profile());
+        let for_the_host =
+            Settings { mirrors: settings.mirrors.clone().or(of_profile), ..settings.clone() };
         let resolved = Self {
             shares,
             temporary_shares: Shares::temporary(
@@ -193,7 +198,7 @@ impl ResolvedConfig {
             profile_file: layers.profile_file.clone().filter(|_| !layers.replaces_the_profile()),
             withheld_keys: layers.withheld_keys(),
             logs_file_use: false,
-            cache: settings.cache(paths)?,
+            cache: for_the_host.cache(paths)?,
             pinned_images: Vec::new(),
             isolation: Isolation::default(),
             further_egress: Vec::new(),

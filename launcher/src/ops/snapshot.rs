@@ -95,12 +95,12 @@ impl Slipway {
         let _lock = self.lock_awake().await?;
         let snapshot = existing(machine, name)?;
         let saved = snapshot.record(machine)?;
-        let today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
+        let home = paths::home().ok();
+        let mut today = Record::load(machine)?.unwrap_or_else(|| saved.clone());
+        today.take_new_restrictions(self.profile_settings()?, home.as_deref())?;
         let memory_of = snapshot.manifest()?.memory_of.filter(|_| !cold);
         let mut record = saved.clone();
-        // The user may have restricted the profile since the last start.
-        record.restrict_to(self.profile_settings()?);
-        record.narrow_to(&today, paths::home().ok().as_deref())?;
+        record.narrow_to(&today, home.as_deref())?;
         let mut resolved = ResolvedConfig::as_recorded(&record, paths)?;
         let check_memory = |backend| {
             let cause = "you have since closed a directory that it has mounted";

@@ -24,10 +24,13 @@ impl Loaded {
                 || self.loaded_contents.get(&item.to_string()) == contents.as_ref())
     }
 
-    /// Without the digests that a lock file has added.
-    pub fn image_names(&self) -> Vec<String> {
+    /// The images that `is_wanted` selects, and the pinned ones without their digests.
+    pub fn image_names(&self, is_wanted: impl Fn(&Loadable) -> bool) -> Vec<String> {
         let name = |item: &Loadable| match item {
-            Loadable::Image(image) => image.0.split('@').next().map(String::from),
+            Loadable::Image(image) => match image.0.split_once('@') {
+                Some((name, _)) => Some(name.to_owned()),
+                None => is_wanted(item).then(|| image.0.clone()),
+            },
             Loadable::Archive(_) => None,
         };
         self.loaded.iter().filter_map(name).collect()

@@ -7,40 +7,94 @@ use slipway_share::Access;
 
 use super::Record;
 use crate::config::shares::{Shared, Shares};
-use crate::config::{Exposure, Mount, MountRules, Names, Settings, Several, Switch};
+use crate::config::{Exposure, MachineSpec, Mount, MountRules, Names, Settings, Several, Switch};
 use crate::platform::paths::resolved;
 
-impl Record {
+impl MachineSpec {
     /// Applies those restrictions of `settings` that the host enforces whatever the guest remembers.
-    pub fn restrict_to(&mut self, settings: Settings) {
-        let Settings { forward_agent, ports, names, .. } = settings.by_effect().restrictions;
-        if forward_agent.is_some() {
-            (self.spec.forward_agent, self.settings.forward_agent) = (false, forward_agent);
+    fn restrict_to(&mut self, settings: &Settings) {
+        self.forward_agent &= settings.forward_agent != Some(Switch(false));
+        if settings.names == Some(Names::Off) {
+            self.names = Names::Off;
         }
-        if names.is_some() {
-            (self.spec.names, self.settings.names) = (Names::Off, names);
-        }
-        ports.into_iter().for_each(|limit| self.limit_ports(limit));
+        self.ports = self.ports.min(settings.ports.unwrap_or(self.ports));
+    }
+}
+
+impl Record {
+    /// Applies the restrictions that the user has put into `profile` since this machine last started.
+    /// One that it remembers is in force already, or an approved project has lifted it.
+    pub fn take_new_restrictions(&mut self, profile: Settings, home: Option<&Path>) -> Result<()> {
+        let known = self.settings.clone();
+        let narrows = |mount: &&Mount| {
+            let path = resolved(&mount.path);
+            let access = self.shares.access(&path).max(self.temporary_shares.access(&path));
+            mount.access < access && !known.mount_list().contains(mount)
+        };
+        let closed: Vec<Mount> = profile.mount_list().iter().filter(narrows).cloned().collect();
+        let rules = MountRules::of(self.spec.mounts.iter().chain(&closed));
+        let remembered = MountRules::of(known.mount_list().iter().chain(&closed));
+
+        let Settings { forward_agent, ports, names, .. } = profile.by_effect().restrictions;
+        let new = Settings {
+            forward_agent: forward_agent.filter(|off| Some(off) != known.forward_agent.as_ref()),
+            ports: ports.filter(|limit| *limit < known.ports.unwrap_or(Exposure::usual())),
+            names: names.filter(|_| names != known.names),
+            ..Settings::default()
+        };
+        self.spec.restrict_to(&new);
+        self.settings = new.over(known);
+        if closed.is_empty() { Ok(()) } else { self.set_mounts(rules, remembered, home) }
     }
 
-    fn limit_ports(&mut self, limit: Exposure) {
-        self.spec.ports = self.spec.ports.min(limit);
-        if self.settings.ports.unwrap_or(Exposure::usual()) > limit {
-            self.settings.ports = Some(limit);
+    fn set_mounts(
+        &mut self,
+        rules: MountRules,
+        remembered: MountRules,
+        home: Option<&Path>,
+    ) -> Result<()> {
+        let mounts = rules.into_list();
+        if mounts != self.spec.mounts {
+            self.shares = Shares::resolve(home, &mounts)?;
+            self.temporary_shares =
+                Shares::temporary(&self.temporary_shares.directories(), home, &mounts);
+            (self.spec.mounts, self.settings.mounts) =
+                (mounts, Some(Several(remembered.into_list())));
+        }
+        Ok(())
+    }
+
+    /// A project's values hold only while the machine runs, so what runs and what is remembered each
+    /// have their own limit.
+    fn narrow_switches_to(&mut self, today: &Self) {
+        let limits = |spec: MachineSpec| Settings {
+            forward_agent: Some(Switch(spec.forward_agent)),
+            names: Some(spec.names),
+            ports: Some(spec.ports),
+            ..Settings::default()
+        };
+        let of_user = limits(today.settings.spec());
+        self.spec.restrict_to(&limits(today.spec.clone()));
+        if self.project.is_none() || self.project != today.project {
+            self.spec.restrict_to(&of_user);
+        }
+        let before = self.settings.spec();
+        let mut after = before.clone();
+        after.restrict_to(&of_user);
+        if after.forward_agent != before.forward_agent {
+            self.settings.forward_agent = of_user.forward_agent;
+        }
+        if after.names != before.names {
+            self.settings.names = of_user.names;
+        }
+        if after.ports != before.ports {
+            self.settings.ports = of_user.ports;
         }
     }
 
     /// Lowers this record of a snapshot to what `today` allows.
     pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
-        // An approved project may have opened these for the running machine alone.
-        self.restrict_to(today.settings.clone());
-        let had_agent = self.spec.forward_agent || self.settings.forward_agent.is_some();
-        self.restrict_to(Settings {
-            forward_agent: had_agent.then_some(Switch(today.spec.forward_agent)),
-            names: Some(today.spec.names),
-            ..Settings::default()
-        });
-        self.limit_ports(today.spec.ports);
+        self.narrow_switches_to(today);
         let saved = &self.shares;
         let temporary = &self.temporary_shares;
         let mut rules = MountRules::of(&self.spec.mounts);
@@ -73,15 +127,7 @@ impl Record {
             rules.add(closed.clone());
             remembered.add(closed.clone());
         }
-        let mounts = rules.into_list();
-        if mounts != self.spec.mounts {
-            self.shares = Shares::resolve(home, &mounts)?;
-            self.temporary_shares =
-                Shares::temporary(&self.temporary_shares.directories(), home, &mounts);
-            (self.spec.mounts, self.settings.mounts) =
-                (mounts, Some(Several(remembered.into_list())));
-        }
-        Ok(())
+        self.set_mounts(rules, remembered, home)
     }
 }
 
@@ -89,6 +135,51 @@ impl Record {
 mod tests {
     use super::*;
     use crate::model::backend::Backend;
+
+    fn parse(text: &str) -> Settings {
+        crate::platform::yaml::parse(text.as_bytes(), 999).unwrap().unwrap_or_default()
+    }
+
+    /// A machine that has started with the user's settings and a project's.
+    fn started(users: &str, projects: &str) -> Record {
+        let settings = parse(projects);
+        let mut record = Record::new(Backend::Kvm, settings.clone().over(parse(users)).spec());
+        record.settings = parse(users);
+        record.project = Some(crate::config::Project { file: "slipway.yaml".into(), settings });
+        record
+    }
+
+    #[test]
+    fn a_restore_keeps_what_a_project_has_set_and_does_not_remember_it() {
+        for (users, projects) in
+            [("forward_agent: false", "forward_agent: true"), ("{}", "{ports: none, names: false}")]
+        {
+            let mut today = started(users, projects);
+            let mut restored = today.clone();
+            today.take_new_restrictions(parse(users), None).unwrap();
+            restored.narrow_to(&today, None).unwrap();
+            assert_eq!(restored.spec, started(users, projects).spec);
+            assert_eq!(restored.settings, parse(users));
+        }
+    }
+
+    #[test]
+    fn a_restore_obeys_what_the_profile_has_closed_since_the_last_start() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = scratch.path().canonicalize().unwrap();
+        let mut today = started("forward_agent: true", "{}");
+        today.shares = Shares::resolve(Some(&home), &[]).unwrap();
+        let mut restored = today.clone();
+        let profile = format!(
+            "{{names: false, forward_agent: false, mounts: ['{}/.ssh:off']}}",
+            home.display()
+        );
+        today.take_new_restrictions(parse(&profile), Some(&home)).unwrap();
+        restored.narrow_to(&today, Some(&home)).unwrap();
+        assert_eq!((restored.spec.names, restored.spec.forward_agent), (Names::Off, false));
+        assert_eq!(restored.shares.access(&home.join(".ssh")), Access::Hidden);
+        assert_eq!(restored.settings, parse(&profile));
+    }
 
     #[test]
     fn a_restore_does_not_open_a_temporary_directory_again() {

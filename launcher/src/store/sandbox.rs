@@ -149,6 +149,11 @@ pub fn upper_directory() -> String {
     format!("{DATA_DISK}/copy/upper")
 }
 
+/// A file in the guest. What is older in the upper directory is the work of `provision`.
+pub fn prepared_marker() -> String {
+    format!("{DATA_DISK}/copy/prepared")
+}
+
 /// Those with a dot are ours in another way.
 fn names_in(directory: PathBuf) -> impl Iterator<Item = String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();

@@ -18,7 +18,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// Directories do not count, since the mount point of a cache is one. A deletion leaves a device file.
-const CHECK_COPY: &str = r#"changed=$(find "$1" ! -type d -print -quit)
+const CHECK_COPY: &str = r#"[[ ! -e $2 ]] || since=(-cnewer "$2")
+    changed=$(find "$1" ! -type d "${since[@]}" -print -quit)
     if [[ -z $changed ]]; then echo unchanged; else sync; fi"#;
 
 /// `lock_keeper` gets the command lock, so that no command meets a sandbox that is half gone.
@@ -75,7 +76,8 @@ async fn may_have_changes(sleeper: &Sleeper) -> bool {
         return false;
     }
     let api = EngineApi::of(&sleeper.machine, &sleeper.record);
-    let check = api.engine.script(CHECK_COPY, &[&sandbox::upper_directory()]);
+    let check =
+        api.engine.script(CHECK_COPY, &[&sandbox::upper_directory(), &sandbox::prepared_marker()]);
     let answer = timeout(ANSWER_TIMEOUT, api.agent.run(check)).await;
     !matches!(answer, Ok(Ok(said)) if said.trim() == "unchanged")
 }

@@ -6,6 +6,12 @@ socket=/run/slipway-images.sock
 settings=/var/lib/kubelet/config.yaml
 units=/etc/systemd/system
 
+# Before Kubernetes 1.31 the kubelet sends a socket's path as HTTP/2's authority, which the service must refuse.
+if grep -qE '^v1\.([12]?[0-9]|30)\.' /kind/version; then
+    cat >/dev/null
+    exit 0
+fi
+
 mkdir -p "${program%/*}" "$units/kubelet.service.d"
 cat >"$program.new"
 chmod 755 "$program.new"

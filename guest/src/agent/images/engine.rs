@@ -14,7 +14,7 @@ use super::origins::{self, Origin, Origins};
 use super::reference::Reference;
 use super::{IMAGE_MANIFEST, output};
 
-const CONTENT_STORE: &str = "/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256";
+pub const CONTENT_STORE: &str = "/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256";
 
 pub enum Manifest {
     Stored(Digest),
@@ -26,6 +26,7 @@ pub struct Found {
     pub manifest: Manifest,
     /// It was built, loaded or tagged here, and so comes before the registry's image.
     pub is_local: bool,
+    pub named_at: Option<u64>,
 }
 
 pub struct Engine {
@@ -133,7 +134,8 @@ impl Engine {
                 )
             }
         };
-        Ok(Some(Found { manifest: Manifest::Stored(digest), is_local }))
+        let named_at = Origins::read().named_at(image, &digest);
+        Ok(Some(Found { manifest: Manifest::Stored(digest), is_local, named_at }))
     }
 
     pub async fn find(&self, image: &Reference) -> Result<Option<Found>> {
@@ -141,6 +143,7 @@ impl Engine {
             return self.find_in_containerd(image).await;
         };
         let format = "--format={{.Id}}{{range .RepoDigests}} {{.}}{{end}}";
+        let mut all = Vec::new();
         for name in names(&image.registry, &image.repository, &image.tag, prefixes_localhost) {
             let inspect = self.client(&["image", "inspect", format, &name]);
             let Ok(answer) = output(&inspect).await else { continue };
@@ -152,9 +155,12 @@ impl Engine {
                 // Podman gives every image a digest, also one that no registry has.
                 None => prefixes_localhost || !has_repository_digest(&answer, image),
             };
-            return Ok(Some(Found { manifest: Manifest::ToBeSaved(id), is_local }));
+            let named_at =
+                Reference::parse(&name).and_then(|name| Origins::read().named_at(&name, &id));
+            all.push(Found { manifest: Manifest::ToBeSaved(id), is_local, named_at });
         }
-        Ok(None)
+        // Podman's own client and Docker's give one build different names. Of equals, the first wins.
+        Ok(all.into_iter().rev().max_by_key(|found| (found.is_local, found.named_at)))
     }
 
     /// Puts an image among the blobs unless it is there, and returns its manifest.

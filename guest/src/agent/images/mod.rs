@@ -24,7 +24,8 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use slipway_guest::images::{
-    CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, NEXT_HEADER, OWN_REGISTRY, TOKEN_HEADER,
+    CACHE_HEADER, CONFIG_PATH, Config, ENGINE_HEADER, NAMED_AT_HEADER, NEXT_HEADER, OWN_REGISTRY,
+    TOKEN_HEADER,
 };
 use tokio::net::TcpListener;
 use tokio::process::Command;
@@ -32,6 +33,7 @@ use tokio::task::{LocalSet, spawn_local};
 
 use self::blobs::Digest;
 use self::cache::{Cache, Download, Progress};
+pub use self::engine::CONTENT_STORE;
 use self::engine::{Engine, Manifest};
 pub use self::origins::{follow as follow_origins, listed_path};
 pub use self::reference::Reference;
@@ -164,10 +166,21 @@ impl Server {
             }
             eprintln!("the registry of {image} cannot be reached, so the engine's copy is served");
         }
-        let id = match found.manifest {
-            Manifest::Stored(digest) => return self.manifest(&digest),
-            Manifest::ToBeSaved(id) => id,
+        let mut response = match found.manifest {
+            Manifest::Stored(digest) => self.manifest(&digest)?,
+            Manifest::ToBeSaved(id) => Some(self.saved_manifest(id, request)?),
         };
+        if let Some((response, time)) = response.as_mut().zip(found.named_at) {
+            response.headers_mut().insert(NAMED_AT_HEADER, time.into());
+        }
+        Ok(response)
+    }
+
+    fn saved_manifest(
+        self: Rc<Self>,
+        id: Digest,
+        request: &Request<Incoming>,
+    ) -> Result<Response<Body>> {
         // containerd waits 30 s for a head, and for a body as long as it takes. With no digest in the
         // answer to its HEAD, it asks for the body.
         let save = async move |sender: &mut Sender| {
@@ -175,7 +188,7 @@ impl Server {
             send(&blobs::open(&digest).context("the manifest is gone")?, sender).await
         };
         let body = if request.method() == Method::HEAD { no_body() } else { body(save) };
-        Ok(Some(Response::builder().header(CONTENT_TYPE, IMAGE_MANIFEST).body(body)?))
+        Ok(Response::builder().header(CONTENT_TYPE, IMAGE_MANIFEST).body(body)?)
     }
 
     async fn blob(

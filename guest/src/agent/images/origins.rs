@@ -35,26 +35,27 @@ struct Entry {
     name: Option<String>,
     /// The event of Docker's pull has none.
     id: Option<String>,
+    /// In nanoseconds since 1970.
+    time: Option<u64>,
 }
 
 impl Entry {
     fn of_event(event: &Value) -> Option<Self> {
-        let subject = event["Actor"]["ID"].as_str()?;
-        let id = Digest::of_id(subject).map(|id| id.to_string());
-        let name = if id.is_some() {
-            event["Actor"]["Attributes"]["name"].as_str()
-        } else {
-            Some(subject)
-        };
+        let subject = event["Actor"]["ID"].as_str().unwrap_or_default();
+        let attribute = event["Actor"]["Attributes"]["name"].as_str();
+        let id_in = |text: &str| Digest::of_id(text).map(|id| id.to_string());
+        let id = id_in(subject);
+        let name = if id.is_some() { attribute } else { Some(subject) };
         let name = name.and_then(Reference::parse).map(|name| name.to_string());
-        match event["Action"].as_str()? {
-            "tag" => Some(Self { origin: Origin::Local, name: Some(name?), id }),
-            "pull" => Some(Self { origin: Origin::Pulled, name: Some(name?), id }),
-            "load" | "loadfromarchive" => {
-                Some(Self { origin: Origin::Local, name: None, id: Some(id?) })
-            }
-            _ => None,
-        }
+        let (origin, name, id) = match event["Action"].as_str()? {
+            "tag" => (Origin::Local, Some(name?), id),
+            "pull" => (Origin::Pulled, Some(name?), id),
+            "load" | "loadfromarchive" => (Origin::Local, None, Some(id?)),
+            // Podman reports no tag for a build, and may give the ID as its name.
+            "build" => (Origin::Local, None, Some(id.or(attribute.and_then(id_in))?)),
+            _ => return None,
+        };
+        Some(Self { origin, name, id, time: event["timeNano"].as_u64() })
     }
 
     fn is_about(&self, name: &Option<String>, id: &Option<String>) -> bool {
@@ -118,6 +119,12 @@ impl Origins {
         let id = Some(id.to_string());
         let latest = self.latest(&Some(image.to_string()), &id)?;
         (latest.origin == Origin::Local || latest.id == id).then_some(latest.origin)
+    }
+
+    /// When `image` became the name of `id`. `None` also if that event is still on its way.
+    pub fn named_at(&self, image: &Reference, id: &Digest) -> Option<u64> {
+        let id = Some(id.to_string());
+        self.latest(&Some(image.to_string()), &id).filter(|latest| latest.id == id)?.time
     }
 }
 
@@ -196,6 +203,7 @@ mod tests {
         let pull = ("pull", current.as_str(), "docker.io/library/app:dev");
         assert_eq!(after(&[("tag", older.as_str(), "app:dev"), pull]), Some(Origin::Pulled));
         assert_eq!(after(&[("tag", current.as_str(), "app:dev"), pull]), Some(Origin::Local));
+        assert_eq!(after(&[("build", "", &"1".repeat(64)), pull]), Some(Origin::Local));
         assert_eq!(after(&[("pull", older.as_str(), "app:dev")]), None);
     }
 }

@@ -14,7 +14,7 @@ use prost::Message;
 use tokio::net::UnixStream;
 
 const STATUS_PATH: &str = "/runtime.v1.ImageService/ImageStatus";
-const PULL_URL: &str = "http://localhost/runtime.v1.ImageService/PullImage";
+const PULL_PATH: &str = "/runtime.v1.ImageService/PullImage";
 const GRPC: &str = "application/grpc";
 const STATUS_HEADER: &str = "grpc-status";
 const CAUSE_HEADER: &str = "grpc-message";
@@ -40,6 +40,21 @@ struct ImageSpec {
     image: String,
 }
 
+#[derive(Message)]
+struct StatusResponse {
+    #[prost(message, optional, tag = "1")]
+    image: Option<Image>,
+}
+
+#[derive(Message)]
+pub struct Image {
+    /// The digest of its configuration.
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, repeated, tag = "3")]
+    pub repo_digests: Vec<String>,
+}
+
 fn request_for(image: &str) -> Full<Bytes> {
     let message = ImageRequest { spec: ImageSpec { image: image.into() } }.encode_to_vec();
     [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into()
@@ -54,18 +69,29 @@ async fn call(runtime: &Path, request: Request<Full<Bytes>>) -> Result<Response<
     Ok(sender.send_request(request).await?)
 }
 
-/// Unlike `ctr`, this returns only when `ImageStatus` already gives the new image.
-pub async fn pull(runtime: &Path, image: &str) -> Result<()> {
-    let request = Request::post(PULL_URL).header(CONTENT_TYPE, GRPC).header(TE, "trailers");
+/// Returns the message that answers the call at `path`.
+async fn ask(runtime: &Path, path: &str, image: &str) -> Result<Bytes> {
+    let request = Request::post(format!("http://localhost{path}"));
+    let request = request.header(CONTENT_TYPE, GRPC).header(TE, "trailers");
     let (head, body) = call(runtime, request.body(request_for(image))?).await?.into_parts();
     let body = body.collect().await?;
     // A call that fails at once has its status in the head.
     let outcome = body.trailers().unwrap_or(&head.headers);
     if outcome.get(STATUS_HEADER).is_none_or(|status| status != "0") {
         let cause = outcome.get(CAUSE_HEADER).map(|cause| cause.as_bytes()).unwrap_or_default();
-        bail!("the pull has failed: {}", percent_decode(cause).decode_utf8_lossy());
+        bail!("{}", percent_decode(cause).decode_utf8_lossy());
     }
-    Ok(())
+    let message = body.to_bytes();
+    Ok(message.slice(PREFIX_BYTES.min(message.len())..))
+}
+
+/// Unlike `ctr`, this returns only when `ImageStatus` already gives the new image.
+pub async fn pull(runtime: &Path, image: &str) -> Result<()> {
+    ask(runtime, PULL_PATH, image).await.map(drop).context("the pull has failed")
+}
+
+pub async fn status(runtime: &Path, image: &str) -> Result<Option<Image>> {
+    Ok(StatusResponse::decode(ask(runtime, STATUS_PATH, image).await?)?.image)
 }
 
 async fn pass_on(
@@ -147,7 +173,9 @@ mod tests {
                 async { builder.serve_connection(accept(1).await, serve_relay).await },
             );
         });
-        let request = Request::post(PULL_URL.replace("PullImage", method)).body(request_for(image));
+        let request =
+            Request::post(format!("http://localhost{}", PULL_PATH.replace("PullImage", method)))
+                .body(request_for(image));
         let response = call(&relay, request.unwrap()).await.unwrap();
         let cause =
             response.headers().get(CAUSE_HEADER).map(|cause| cause.to_str().unwrap().into());

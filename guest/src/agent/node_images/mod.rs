@@ -4,10 +4,13 @@
 
 mod cri;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
@@ -20,11 +23,12 @@ use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use slipway_guest::boot::ADDRESS_FOR_NODES;
-use slipway_guest::images::{ENGINE_HEADER, PORT, TOKEN_HEADER};
+use slipway_guest::images::{ENGINE_HEADER, NAMED_AT_HEADER, PORT, TOKEN_HEADER};
 use tokio::net::{TcpStream, UnixListener};
+use tokio::sync::Mutex;
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::images::Reference;
+use crate::images::{CONTENT_STORE, Reference};
 
 const RUNTIME_SOCKET: &str = "/run/containerd/containerd.sock";
 const HOSTS_DIRECTORY: &str = "/etc/containerd/certs.d";
@@ -39,8 +43,9 @@ fn token_for(hosts_directory: &Path, registry: &str) -> Option<String> {
     Some(rest.split_once('"')?.0.into())
 }
 
-/// Asked with no next registry, the guest finds only the images that come first.
-async fn comes_from_the_engine(image: &Reference, token: &str) -> Result<bool> {
+/// When the engine's image got this name, or `None` if the engine has none that comes first. Asked with
+/// no next registry, the guest finds only those.
+async fn named_in_the_engine_at(image: &Reference, token: &str) -> Result<Option<SystemTime>> {
     let Reference { registry, repository, tag } = image;
     let connect = TcpStream::connect((ADDRESS_FOR_NODES, PORT));
     let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect)
@@ -52,24 +57,50 @@ async fn comes_from_the_engine(image: &Reference, token: &str) -> Result<bool> {
         .header(HOST, format!("{ADDRESS_FOR_NODES}:{PORT}"))
         .header(TOKEN_HEADER, token)
         .header(ENGINE_HEADER, 1);
-    match sender.send_request(request.body(Empty::<Bytes>::new())?).await?.status() {
-        StatusCode::OK => Ok(true),
-        StatusCode::NOT_FOUND => Ok(false),
+    let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+    let time =
+        response.headers().get(NAMED_AT_HEADER).and_then(|time| time.to_str().ok()?.parse().ok());
+    let time = time.map_or_else(SystemTime::now, |time| UNIX_EPOCH + Duration::from_nanos(time));
+    match response.status() {
+        StatusCode::OK => Ok(Some(time)),
+        StatusCode::NOT_FOUND => Ok(None),
         status => {
             bail!("it has answered {status}; see `journalctl -u slipway-images` in the guest")
         }
     }
 }
 
+/// When the node's image of this name arrived, if it came from an archive, as with `kind load`.
+async fn imported_at(image: &Reference) -> Option<SystemTime> {
+    let known = cri::status(RUNTIME_SOCKET.as_ref(), &image.to_string()).await.ok()??;
+    let repository = format!("{}/{}@", image.registry, image.repository);
+    if known.repo_digests.iter().any(|digest| digest.starts_with(&repository)) {
+        return None;
+    }
+    let configuration = Path::new(CONTENT_STORE).join(known.id.strip_prefix("sha256:")?);
+    configuration.metadata().ok()?.modified().ok()
+}
+
+/// The kubelet gives up on a status after two minutes. The pull goes on, and its next call waits for that.
+async fn pull_to_the_end(name: String) -> Result<()> {
+    thread_local!(static TURNS: RefCell<HashMap<String, Rc<Mutex<()>>>> = RefCell::default());
+    let turn = TURNS.with_borrow_mut(|turns| Rc::clone(turns.entry(name.clone()).or_default()));
+    let pull = async move {
+        let _turn = turn.lock().await;
+        cri::pull(RUNTIME_SOCKET.as_ref(), &name).await
+    };
+    spawn_local(pull).await?
+}
+
 async fn refresh(name: &str) -> Result<()> {
     let Some(image) = Reference::parse(name) else { return Ok(()) };
     let Some(token) = token_for(Path::new(HOSTS_DIRECTORY), &image.registry) else { return Ok(()) };
-    match comes_from_the_engine(&image, &token).await {
-        Ok(true) => {
-            cri::pull(RUNTIME_SOCKET.as_ref(), &image.to_string()).await?;
+    match named_in_the_engine_at(&image, &token).await {
+        Ok(Some(named_at)) if imported_at(&image).await < Some(named_at) => {
+            pull_to_the_end(image.to_string()).await?;
             eprintln!("{image} is up to date with the engine");
         }
-        Ok(false) => {}
+        Ok(_) => {}
         // The control plane must start even if the guest's registry is out of reach.
         Err(error) => eprintln!("cannot ask the guest for {image}: {error:#}"),
     }

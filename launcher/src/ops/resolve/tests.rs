@@ -119,6 +119,7 @@ impl Host {
             working_directory,
             temporary_directories: Vec::new(),
             is_sandbox: purpose == Purpose::Sandbox,
+            is_locked: false,
         };
         let [config, machines, cache, helper] =
             ["config", "machines", "cache", "helper"].map(|name| self.root.join(name));

@@ -1,6 +1,6 @@
 //! The host's files that `provision` has used. A prepared snapshot is out of date once one of them changes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -44,6 +44,9 @@ pub struct Inputs(Vec<Input>);
 struct Uses {
     /// It has read contents that it had not written itself.
     is_read: bool,
+    /// It has made or removed the path, so nothing there is the host's any more.
+    is_replaced: bool,
+    /// It has written the path, or replaced a directory above it.
     is_changed: bool,
     is_incomplete: bool,
 }
@@ -85,8 +88,11 @@ impl Input {
     fn new(path: PathBuf, uses: &Uses, began: SystemTime) -> Self {
         let fingerprint = fingerprint(&path, uses.is_read);
         let metadata = path.symlink_metadata().ok();
-        let is_edited =
-            |metadata: &Metadata| metadata.is_file() && has_changed_since(metadata, began);
+        // A new link or mode moves only the time of change.
+        let is_edited = |metadata: &Metadata| {
+            let is_written = metadata.modified().is_ok_and(|modified| modified >= began);
+            metadata.is_file() && is_written && has_changed_since(metadata, began)
+        };
         // The user may have saved it after the guest had read it.
         let is_unsure = uses.is_read && !uses.is_changed && metadata.as_ref().is_none_or(is_edited);
         let settled = SystemTime::now() - COARSEST_TIME_STAMP;
@@ -115,17 +121,24 @@ impl Inputs {
             UseLog::read(log).with_context(|| format!("cannot read {}", log.display()))?;
         let mut by_path: BTreeMap<PathBuf, Uses> = BTreeMap::new();
         for (kind, path) in entries {
-            let is_made = |path: &Path| by_path.get(path).is_some_and(|uses| uses.is_changed);
+            let is_made = |path: &Path| by_path.get(path).is_some_and(|uses| uses.is_replaced);
             let is_guests = path.ancestors().any(is_made);
             let uses = by_path.entry(path).or_default();
             match kind {
                 Use::LookedUp => {}
                 Use::Read => uses.is_read |= !is_guests,
-                Use::Changed => uses.is_changed = true,
+                Use::Edited => uses.is_changed = true,
+                Use::Changed => uses.is_replaced = true,
                 Use::Overflow => uses.is_incomplete = true,
             }
         }
-        let input = |(path, uses): (PathBuf, Uses)| {
+        let replaced: BTreeSet<PathBuf> = by_path
+            .iter()
+            .filter(|(_, uses)| uses.is_replaced)
+            .map(|(path, _)| path.clone())
+            .collect();
+        let input = |(path, mut uses): (PathBuf, Uses)| {
+            uses.is_changed |= path.ancestors().any(|above| replaced.contains(above));
             Input::new(root.iter().chain(&path).collect(), &uses, began)
         };
         self.0.extend(by_path.into_iter().map(input));
@@ -167,7 +180,7 @@ mod tests {
             assert!(command.args(["-ec", script]).current_dir(&root).status().unwrap().success());
         };
         fs::create_dir(&root).unwrap();
-        shell("mkdir listed; echo 1 | tee read seen made >unused");
+        shell("mkdir listed; echo 1 | tee read seen made touched >unused");
         let mut log = UseLog::open(&log_file).unwrap();
         for (kind, path) in [
             (Use::Read, "read"),
@@ -176,6 +189,10 @@ mod tests {
             (Use::LookedUp, "absent"),
             (Use::Changed, "made"),
             (Use::Read, "made"),
+            (Use::Edited, "touched"),
+            (Use::Read, "touched"),
+            (Use::Read, "moved/file"),
+            (Use::Changed, "moved"),
         ] {
             log.add(kind, path.into()).unwrap();
         }
@@ -201,6 +218,7 @@ mod tests {
             ("rm seen", "seen"),
             ("touch absent", "absent"),
             ("rm made", "made"),
+            ("echo 2 >touched", "touched"),
         ] {
             let expected = format!("{path}, which `provision` uses, has changed.");
             assert_eq!(changes_after(edit, later), Some(expected));

@@ -18,7 +18,7 @@ use crate::ops::resolve::{Overrides, ResolvedConfig};
 use crate::ops::up::{self, Occasion};
 use crate::ops::{Slipway, save, stop};
 use crate::platform::reporter::Reporter;
-use crate::store::sandbox::Prepared;
+use crate::store::sandbox::{Prepared, prepared_marker};
 use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record, egress_log};
 
@@ -154,6 +154,10 @@ impl<'a> Template<'a> {
             let record =
                 up::bring_up(machine, paths, &self.preparing, Occasion::Up, reporter).await?;
             self.events_of_preparing = egress_log::read(machine);
+            if record.isolation.is_directory_copied {
+                let EngineApi { agent, engine } = EngineApi::of(machine, &record);
+                agent.run(engine.command(&["touch", &prepared_marker()])).await?;
+            }
             let driver = driver::of(record.backend);
             if driver.why_cannot_save().is_none() {
                 save::save(machine, &record, &prepared.snapshot, reporter).await?;

@@ -144,10 +144,17 @@ impl EgressProxy {
         let answer = move |request| {
             let this = Arc::clone(&self);
             async move {
+                let mut logins = this.proxy_logins.encoded();
                 let outcome = this.pass_to_proxy(request, address).await;
-                outcome.unwrap_or_else(|cause| {
+                let mut response = outcome.unwrap_or_else(|cause| {
                     refusal(StatusCode::BAD_GATEWAY, Unreachable::from(cause))
-                })
+                });
+                // A proxy's error page may quote the request. A download must stay as it is.
+                if response.status().as_u16() < 400 {
+                    logins.clear();
+                }
+                mask_headers(response.headers_mut(), &logins);
+                response.map(|body| Masked::new(body, logins, false))
             }
         };
         http_relay::serve(client, answer).await;
@@ -178,6 +185,10 @@ impl EgressProxy {
             && let Some(login) = self.proxy_logins.real_header(header.to_str().unwrap_or_default())
         {
             *header = login.parse()?;
+            if request.method() == Method::TRACE {
+                let cause = "a sandbox cannot send TRACE, which would show your proxy's password";
+                return Ok(refusal(StatusCode::METHOD_NOT_ALLOWED, cause));
+            }
         }
         if request.method() != Method::CONNECT {
             return Ok(upstream::ask_proxy(address, request).await?.map(Either::Left));

@@ -204,6 +204,7 @@ async fn the_users_proxy_is_asked_only_for_what_is_allowed() {
     let heard = rig.take_heard();
     assert!(heard.contains("GET http://open.test/plain") && heard.contains(VALUE), "{heard}");
     assert_eq!(heard.matches("proxy-authorization: Basic bWU6d29yZA==").count(), 2);
+    assert!(rig.curl(true, "-X TRACE http://open.test/").await.contains("cannot send TRACE"));
 
     assert!(rig.curl(true, "http://other.test/").await.contains("`allow: [\"other.test:80\"]`"));
     assert!(rig.curl(true, "https://10.0.0.1/").await.contains("403"));

@@ -78,6 +78,12 @@ impl Baseline {
         self.stamps.contains_key(Path::new(""))
     }
 
+    /// Whether the file was written after `time`, in seconds since 1970.
+    pub fn is_newer(&self, relative: &Path, time: f64) -> bool {
+        let Some(Stamp::Other { modified, .. }) = self.stamps.get(relative) else { return false };
+        modified.0 as f64 + modified.1 as f64 / 1e9 > time
+    }
+
     /// Deletes the selected paths. A directory stays while it holds anything else.
     pub fn delete(&self, is_deleted: impl Fn(&Path) -> bool) -> io::Result<Vec<Conflict>> {
         let mut conflicts = Vec::new();

@@ -30,8 +30,9 @@ pub struct Changes {
     is_replacement: bool,
     /// All that the output holds in the guest, each with whether it is a directory.
     present: BTreeMap<PathBuf, bool>,
-    /// What the overlay's upper directory has. These and the following are absolute.
-    upper: BTreeSet<PathBuf>,
+    /// What the overlay's upper directory has, each with its time of change. These paths and the
+    /// following are absolute.
+    upper: BTreeMap<PathBuf, f64>,
     renamed: BTreeSet<PathBuf>,
     /// Each hides the host's files at its path.
     caches: Vec<PathBuf>,
@@ -93,7 +94,7 @@ impl Changes {
             // The script has followed a link.
             is_replacement: path_of(&real_path) != source,
             present: BTreeMap::new(),
-            upper: BTreeSet::new(),
+            upper: BTreeMap::new(),
             renamed: BTreeSet::new(),
             caches: Vec::new(),
         };
@@ -101,7 +102,10 @@ impl Changes {
             changes.present.insert(path_of(&record[1..]).into(), record[0] == b'd');
         }
         for record in read_list(&mut listing)? {
-            changes.upper.insert(below(directory, path_of(&record[1..])));
+            let space =
+                record.iter().position(|byte| *byte == b' ').context("a time is missing")?;
+            let changed = str::from_utf8(&record[..space])?.parse()?;
+            changes.upper.insert(below(directory, path_of(&record[space + 1..])), changed);
         }
         let mut directories = tar::Archive::new(listing);
         for entry in directories.entries()? {
@@ -132,9 +136,17 @@ impl Changes {
     fn is_written(&self, relative: &Path) -> bool {
         let path = below(&self.source, relative);
         self.is_replacement
-            || self.upper.contains(&path)
+            || self.upper.contains_key(&path)
             || path.ancestors().any(|directory| self.renamed.contains(directory))
             || self.is_in_a_cache(&path)
+    }
+
+    /// When `provision` wrote the file, if the run has left it alone since `at_start`.
+    pub fn prepared_at(&self, relative: &Path, at_start: &Self) -> Option<f64> {
+        let path = below(&self.source, relative);
+        let changed =
+            self.upper.get(&path).filter(|_| self.present.get(relative) == Some(&false))?;
+        (at_start.upper.get(&path) == Some(changed)).then_some(*changed)
     }
 
     /// For a path that the host had when the run began.
@@ -146,13 +158,22 @@ impl Changes {
         if self.is_replacement {
             return self.is_directory().is_some();
         }
-        path.ancestors().any(|above| self.upper.contains(above))
+        path.ancestors().any(|above| self.upper.contains_key(above))
     }
 
     /// Unpacks into `scratch` what the run has written. Returns the output's path there, if there is any.
-    pub async fn fetch(&self, machine: &Machine, scratch: &Path) -> Result<Option<PathBuf>> {
+    pub async fn fetch(
+        &self,
+        machine: &Machine,
+        scratch: &Path,
+        is_outdated: impl Fn(&Path) -> bool,
+    ) -> Result<Option<PathBuf>> {
         let mut names: Vec<u8> = Vec::new();
-        for relative in self.present.keys().filter(|relative| self.is_written(relative)) {
+        for relative in self
+            .present
+            .keys()
+            .filter(|relative| self.is_written(relative) && !is_outdated(relative))
+        {
             names.extend(below(Path::new("."), relative).as_os_str().as_bytes());
             names.push(0);
         }
@@ -174,7 +195,7 @@ mod tests {
 
     fn listing() -> Vec<u8> {
         let lists = "/p/out\0\0d\0fsame\0fnew\0dmoved\0fmoved/file\0dcache\0fcache/entry\0\0\
-                     dout\0fout/new\0cout/gone\0dout/moved\0\0";
+                     1.5 out\x002 out/new\x002 out/gone\x002 out/moved\0\0";
         let mut archive = tar::Builder::new(lists.as_bytes().to_vec());
         let key = str::from_utf8(RENAMED).unwrap();
         archive.append_pax_extensions([(key, &b"old"[..])]).unwrap();
@@ -200,6 +221,14 @@ mod tests {
         );
         let deleted = ["same", "gone/file", "cache/hidden"];
         assert_eq!(deleted.map(|name| changes.is_deleted(name.as_ref())), [false, true, false]);
+    }
+
+    #[test]
+    fn a_file_that_the_run_has_left_alone_has_the_time_of_preparing() {
+        let (at_start, mut at_end) = (parse(&listing()).unwrap(), parse(&listing()).unwrap());
+        assert_eq!(at_end.prepared_at("new".as_ref(), &at_start), Some(2.0));
+        at_end.upper.insert("/p/out/new".into(), 3.0);
+        assert_eq!(at_end.prepared_at("new".as_ref(), &at_start), None);
     }
 
     #[test]

@@ -6,12 +6,13 @@ path=$2
 
 case $1 in
 list)
-    # Three lists, each ended by an empty record. Each path in the last two follows the letter of its type.
+    # Three lists, each ended by an empty record. A path follows the letter of its type in the second,
+    # and its time of change in the third.
     printf '%s\0\0' "$path"
     [[ ! -e $path && ! -L $path ]] || find "$path" -ignore_readdir_race -printf '%y%P\0'
     printf '\0'
     cd "$3"
-    find . -ignore_readdir_race -mindepth 1 -printf '%y%P\0'
+    find . -ignore_readdir_race -mindepth 1 -printf '%C@ %P\0'
     printf '\0'
     # An attribute marks each renamed directory, and the guest has no getfattr. Status 1 means that one is being written.
     find . -ignore_readdir_race -type d -print0 |

@@ -236,8 +236,13 @@ impl Watched {
         let stays_a_directory = is_directory && target.is_dir() && !target.is_symlink();
         let place = if stays_a_directory { target } else { parent.as_path() };
         let scratch = tempfile::Builder::new().prefix(".slipway-").tempdir_in(place)?;
+        // The user has edited a file since `provision` wrote its copy.
+        let is_outdated = |path: &Path| {
+            let prepared = at_start.as_ref().and_then(|seen| changes.prepared_at(path, seen));
+            prepared.is_some_and(|time| baseline.is_newer(path, time))
+        };
         // Nothing is deleted until all that replaces it has arrived.
-        let written = changes.fetch(machine, scratch.path()).await?;
+        let written = changes.fetch(machine, scratch.path(), is_outdated).await?;
         if let Some(written) = &written {
             warn_of_removed(&remove_dangers(written, target, &self.protected)?, reporter);
         }
