@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// The initramfs directory that becomes the writable top of the guest's root.
@@ -56,6 +57,9 @@ pub const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
 /// Where the data disk is mounted, and below which each share is, by its tag.
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";
+/// Below these the guest has the host's temporary directories, and its sockets.
+pub const TEMPORARY: &str = "/host_mnt";
+const HOST_SOCKETS: &str = "/run/host-services/sockets";
 /// Of the share in which macOS offers Rosetta.
 pub const ROSETTA_TAG: &str = "rosetta";
 /// Starts the console line with which the agent gives up on a boot.
@@ -75,15 +79,27 @@ pub fn loopback_for(ip: IpAddr) -> IpAddr {
 /// Where the guest has a path of the host's temporary directories. It keeps its own `/tmp`, which
 /// scripts empty without a thought.
 pub fn temporary_in_guest(path: &Path) -> PathBuf {
-    Path::new("/host_mnt").join(path.strip_prefix("/").unwrap_or(path))
+    Path::new(TEMPORARY).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Where the guest has a Unix socket of the host that a container mounts.
+pub fn host_socket_in_guest(path: &Path) -> PathBuf {
+    Path::new(HOST_SOCKETS).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// The host's path, for what [`temporary_in_guest`] or [`host_socket_in_guest`] returns.
+pub fn on_the_host(in_guest: &str) -> Option<&str> {
+    let rest = [TEMPORARY, HOST_SOCKETS].iter().find_map(|place| in_guest.strip_prefix(place));
+    rest.filter(|path| path.starts_with('/'))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BootConfig {
     /// That of IPv4, and that of IPv6.
     pub networks: [Network; 2],
-    /// Where a connection goes whose port nothing holds on the guest's own loopback.
-    pub host_loopback: Option<Ipv4Addr>,
+    pub host_loopback: HostLoopback,
+    /// That of the engine's socket on the host.
+    pub socket_group: u32,
     /// Set until a boot has succeeded. Without it the agent never formats the data disk.
     pub data_disk_is_new: bool,
     /// The processor is emulated, at whatever depth.
@@ -116,6 +132,22 @@ pub struct Network {
     pub address: IpAddr,
     pub prefix_length: u8,
     pub gateway: IpAddr,
+}
+
+impl Network {
+    pub fn subnet(&self) -> IpNet {
+        IpNet::new(self.address, self.prefix_length).unwrap_or(self.address.into()).trunc()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct HostLoopback {
+    /// It leads to the host's loopback, and the clients of that come from it.
+    pub address: Ipv4Addr,
+    /// Those clients' datagrams come from this port and above.
+    pub first_sender_port: u16,
+    /// A connection goes there if nothing holds its port on the guest's own loopback.
+    pub is_dialled: bool,
 }
 
 /// A directory of a share, and where the guest sees it.

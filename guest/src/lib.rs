@@ -6,6 +6,8 @@ pub mod boot;
 pub mod clusters;
 pub mod contract;
 pub mod debug;
+#[cfg(feature = "proxy")]
+pub mod engine_proxy;
 pub mod ext4;
 pub mod framing;
 pub mod images;

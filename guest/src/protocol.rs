@@ -6,6 +6,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -52,6 +53,16 @@ pub enum Request {
     AwaitSshAgentClient,
     /// The same for [`COPY_SOCKET`](crate::binds::COPY_SOCKET).
     AwaitCopyClient,
+    /// Lists the host's Unix sockets that containers mount. The guest listens for each, and for no other.
+    HostSockets(Vec<PathBuf>),
+    /// Is answered when a program connects to the guest's end of that socket, and then carries its bytes.
+    AwaitSocketClient(PathBuf),
+    /// Lets the host's clients in by the network device.
+    AdmitClients,
+    /// Whether the guest would send its answer to a client at this address to the host.
+    LeadsToTheHost(IpAddr),
+    /// For the container of this process, which has joined a network that may cover the machine's own.
+    KeepHostInReach(u32),
     /// Moves the clock by this many microseconds, and reads it.
     Clock(i64),
     /// Gives the kernel's random generator a new key, with these bytes in it.
@@ -146,6 +157,8 @@ pub enum Reply {
     Clock(i64),
     Reseeded,
     IdentityTaken,
+    Done,
+    LeadsToTheHost(bool),
     Error(String),
 }
 

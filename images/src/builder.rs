@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::archive::TarWriter;
 use crate::cpio::Initramfs;
 use crate::debian::{Lock, Package, deb, unpack};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, KernelFlavor};
 use crate::progress::Subtask;
 use crate::{Cache, Progress, digest};
 
@@ -53,6 +53,7 @@ pub(crate) struct Installation<'a> {
     /// What the user is told is being built.
     pub title: &'a str,
     pub lock: &'a Lock,
+    pub flavor: KernelFlavor,
     pub sets: &'a [&'a str],
     pub finish_script: &'a str,
     pub with_kernel_modules: bool,
@@ -62,7 +63,8 @@ pub(crate) struct Installation<'a> {
 
 impl Installation<'_> {
     fn all_sets(&self) -> Vec<&str> {
-        [&[BOOTSTRAP, "kernel"], self.sets, self.excerpt.map(|(set, _)| set).as_slice()].concat()
+        [&[BOOTSTRAP, self.flavor.set()], self.sets, self.excerpt.map(|(set, _)| set).as_slice()]
+            .concat()
     }
 
     fn excerpted_paths(&self) -> &[String] {
@@ -88,9 +90,9 @@ impl Installation<'_> {
     ) -> Result<Kernel> {
         let progress = &Subtask { title: &format!("Building {}", self.title), progress };
         let mut packages = self.lock.fetch(&self.all_sets(), cache, progress)?;
-        packages.retain(|(package, _)| !package.is_in("kernel"));
+        packages.retain(|(package, _)| !package.is_in(self.flavor.set()));
         progress.step("Unpacking the packages");
-        let kernel = Kernel::fetch(self.lock, cache, progress)?;
+        let kernel = Kernel::fetch(self.lock, self.flavor, cache, progress)?;
 
         let scratch = tempfile::tempdir_in(output.parent().context("the output has no parent")?)?;
         let mut job = BuilderJob {

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::builder::Installation;
 use crate::cpio::Initramfs;
+use crate::kernel::KernelFlavor;
 use crate::{Architecture, BuilderVm, Cache, Progress, RecipeFile, prebuilt, recipe_files};
 
 pub(crate) const FINISH: &str = include_str!("../recipes/guest/finish.sh");
@@ -40,6 +41,8 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "podman-restart.conf" => "etc/systemd/user/podman-restart.service.d/slipway.conf", 0o644;
     "rotate-logs.sh" => "usr/libexec/slipway/rotate-logs", 0o755;
     "slipway-agent.service" => "etc/systemd/system/slipway-agent.service", 0o644;
+    "slipway-engine.service" => "etc/systemd/system/slipway-engine.service", 0o644;
+    "slipway-engine.socket" => "etc/systemd/system/slipway-engine.socket", 0o644;
     "slipway-images.service" => "etc/systemd/system/slipway-images.service", 0o644;
     "slipway-images.socket" => "etc/systemd/system/slipway-images.socket", 0o644;
     "slipway-logs.service" => "etc/systemd/system/slipway-logs.service", 0o644;
@@ -66,6 +69,7 @@ impl GuestImage {
     /// The image with the packages of the set `engine`, built unless the cache or a release has it.
     pub fn ensure(
         engine: &str,
+        flavor: KernelFlavor,
         vm: &dyn BuilderVm,
         cache: &Cache,
         progress: &dyn Progress,
@@ -82,6 +86,7 @@ impl GuestImage {
         let installation = Installation {
             title: &format!("the guest's image for {engine}"),
             lock: &lock,
+            flavor,
             sets: &["guest", engine],
             finish_script: FINISH,
             with_kernel_modules: true,

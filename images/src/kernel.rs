@@ -15,6 +15,24 @@ use crate::{Architecture, Cache, Progress};
 /// No chain of modules that need each other is as long, unless it is a circle.
 const MAX_MODULE_DEPTH: usize = 64;
 
+/// Which of Debian's kernels.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelFlavor {
+    Cloud,
+    /// It has all drivers, and is several times as large.
+    Generic,
+}
+
+impl KernelFlavor {
+    /// As in `packages.toml`.
+    pub(crate) fn set(self) -> &'static str {
+        match self {
+            Self::Cloud => "kernel",
+            Self::Generic => "generic-kernel",
+        }
+    }
+}
+
 pub struct Kernel {
     /// The kernel as Debian ships it.
     pub bz_image: Vec<u8>,
@@ -31,12 +49,20 @@ pub fn as_shipped(uncompressed: &Path) -> PathBuf {
 }
 
 impl Kernel {
-    pub fn fetch(lock: &Lock, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
+    pub fn fetch(
+        lock: &Lock,
+        flavor: KernelFlavor,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let mut kernel = Self { bz_image: Vec::new(), module_tree: BTreeMap::new() };
-        for (_, file) in lock.fetch(&["kernel"], cache, progress)? {
+        for (_, file) in lock.fetch(&[flavor.set()], cache, progress)? {
             kernel.add_package(&file)?;
         }
-        ensure!(!kernel.bz_image.is_empty(), "the locked kernel package holds no kernel");
+        ensure!(
+            !kernel.bz_image.is_empty(),
+            "the locked packages lack this kernel; run `slipway lock` again"
+        );
         Ok(kernel)
     }
 

@@ -48,7 +48,11 @@ fn as_stream(input: &[u8]) -> Vec<u8> {
 }
 
 async fn ask(question: u8, agent: Agent) {
-    let api = |engine: EngineKind| EngineApi { agent: agent.clone(), engine: engine::of(engine) };
+    let api = |engine: EngineKind| EngineApi {
+        agent: agent.clone(),
+        engine: engine::of(engine),
+        gets_logins: false,
+    };
     match question {
         0 => drop(agent.health().await),
         1 => drop(agent.contract().await),

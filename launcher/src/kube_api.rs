@@ -65,7 +65,10 @@ impl ApiServer {
     pub fn within(self, api: &EngineApi, containers: &[Container]) -> Self {
         let mut published = containers.iter().flat_map(|own| own.published(api.engine));
         let port = published.find(|port| port.is_slipways && port.on_host == self.address);
-        Self { bypass: port.map(|port| (api.agent.clone(), Target::Tcp(port.target))), ..self }
+        Self {
+            bypass: port.map(|port| (api.agent.clone(), Target::Tcp(port.route.for_the_agent))),
+            ..self
+        }
     }
 
     async fn exchange(

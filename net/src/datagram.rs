@@ -1,4 +1,4 @@
-//! UDP and ping: one connected host socket for each conversation.
+//! UDP and ping: one connected host socket for each conversation, whichever side has begun it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
@@ -46,7 +46,10 @@ struct Conversation {
 #[derive(Default)]
 pub(crate) struct Datagrams {
     conversations: HashMap<Token, Conversation>,
+    /// Of the conversations that the guest has begun.
     tokens: HashMap<Key, Token>,
+    /// Of the host's clients, by the guest's port and the client. A server may answer from any of its addresses.
+    clients: HashMap<(u16, SocketAddr), Token>,
     readable: BTreeSet<Token>,
     next_sweep: Option<Instant>,
     buffer: Vec<u8>,
@@ -101,32 +104,58 @@ impl Datagrams {
             self.forget(|conversation| conversation.key == key);
         }
         if !self.tokens.contains_key(&key) {
-            if self.conversations.len() == MAX_CONVERSATIONS {
-                let oldest = self.conversations.values().map(|c| c.last_used).min();
-                self.forget(|conversation| Some(conversation.last_used) == oldest);
-            }
-            let socket = connect(key, host)?;
-            let token = watcher.watch(&socket, Interest::READABLE)?;
-            let last_used = Instant::now();
-            let conversation = Conversation {
-                key,
-                socket,
-                last_used,
-                last_confirmed: last_used,
-                latest: Vec::new(),
-            };
-            self.conversations.insert(token, conversation);
+            let token = self.add(key, connect(key, host)?, watcher)?;
             self.tokens.insert(key, token);
-            self.next_sweep.get_or_insert(last_used + IDLE_LIMIT);
         }
         self.conversations.get_mut(&self.tokens[&key]).ok_or_else(|| ErrorKind::NotFound.into())
     }
 
+    fn add(&mut self, key: Key, socket: Socket, watcher: &mut Watcher) -> io::Result<Token> {
+        if self.conversations.len() == MAX_CONVERSATIONS {
+            let oldest =
+                self.conversations.values().map(|conversation| conversation.last_used).min();
+            self.forget(|conversation| Some(conversation.last_used) == oldest);
+        }
+        let token = watcher.watch(&socket, Interest::READABLE)?;
+        let last_used = Instant::now();
+        let conversation =
+            Conversation { key, socket, last_used, last_confirmed: last_used, latest: Vec::new() };
+        self.conversations.insert(token, conversation);
+        self.next_sweep.get_or_insert(last_used + IDLE_LIMIT);
+        Ok(token)
+    }
+
+    /// `socket` has the datagrams of a client of the host, and takes the guest's answers.
+    pub fn admit(&mut self, key: Key, socket: Socket, watcher: &mut Watcher) {
+        if let Ok(token) = self.add(key, socket, watcher) {
+            let earlier = self.clients.insert((key.guest.port(), key.remote), token);
+            earlier.and_then(|earlier| self.conversations.remove(&earlier));
+        }
+    }
+
+    /// Returns whether `remote` is a client of the guest's `port`.
+    pub fn answer_client(&mut self, port: u16, remote: SocketAddr, payload: &[u8]) -> bool {
+        let Some(token) = self.clients.get(&(port, remote)) else { return false };
+        let Some(conversation) = self.conversations.get_mut(token) else { return false };
+        conversation.last_used = Instant::now();
+        let sent = conversation.socket.send(payload);
+        let has_ended = sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
+        if has_ended {
+            self.conversations.remove(token);
+            self.clients.remove(&(port, remote));
+        }
+        !has_ended
+    }
+
     fn forget(&mut self, is_stale: impl Fn(&Conversation) -> bool) {
-        for (_, conversation) in
+        for (token, Conversation { key, .. }) in
             self.conversations.extract_if(|_, conversation| is_stale(conversation))
         {
-            self.tokens.remove(&conversation.key);
+            if self.tokens.get(&key) == Some(&token) {
+                self.tokens.remove(&key);
+            } else {
+                self.clients.remove(&(key.guest.port(), key.remote));
+            }
         }
     }
 
@@ -189,6 +218,8 @@ impl Conversation {
         }
         match (received, kind) {
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => return false,
+            // The guest has sent nothing that the error could be about.
+            (Err(_), _) if self.latest.is_empty() => return false,
             (Err(error), _) => link.send(icmp::error(guest.ip(), &self.latest, (&error).into())),
             (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),
             (Ok(length), Kind::Echo) => {

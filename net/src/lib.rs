@@ -15,6 +15,7 @@ mod dns;
 mod egress;
 mod fragments;
 mod icmp;
+mod inbound;
 mod link;
 mod name_proxy;
 mod neighbours;
@@ -34,10 +35,11 @@ pub use egress::{
     Connection, Destination, EgressPolicy, Event, MAX_EVENTS, Opening, ProxyMessage, Restrictions,
     Site, Verdict, WEB_PORTS,
 };
+pub use inbound::{DialRequest, UDP_SOURCE_PORTS, listen_for_dials};
 pub use link::Frame;
 pub use name_proxy::GuestConnection;
 pub use stack::Stack;
-pub use tcp::{InboundConnection, KEEP_ALIVE, dial_request, hand_over, listen_for_dials};
+pub use tcp::{InboundConnection, KEEP_ALIVE, hand_over};
 
 /// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);
@@ -45,8 +47,8 @@ pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
 /// Apart from the gateway, because kind, minikube and k3d redirect port 53 of
 /// `host.docker.internal` to Docker's resolver, which would then be its own upstream.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
-/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback. The host's
-/// clients come from it.
+/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback. Clients
+/// of the host's loopback come from it.
 pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
 /// What the names in [`DOMAIN`] resolve to. It leads to the host's proxy for them.
 pub const NAME_PROXY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 80);

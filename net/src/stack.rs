@@ -14,10 +14,11 @@ use crate::dns::{self, Resolver};
 use crate::egress::{Filter, Route};
 use crate::fragments::Reassembler;
 use crate::icmp::{self, Unreachable};
+use crate::inbound::{Client, DialRequest, Inbound};
 use crate::link::{Frame, Link, MTU};
 use crate::name_proxy::{GuestConnection, NameProxy};
 use crate::packet::{Header, Packet};
-use crate::tcp::{self, Connections, Inbound, InboundConnection};
+use crate::tcp::{self, Connections, InboundConnection};
 use crate::{Config, DescriptorReserve, ProxyMessage, neighbours};
 
 const DNS_ANSWERS: Token = Token(0);
@@ -173,6 +174,9 @@ impl Stack {
             _ => return link.refuse(packet, Unreachable::Protocol),
         };
         let guest = SocketAddr::new(from, port);
+        if kind == Kind::Udp && self.datagrams.answer_client(port, remote, payload) {
+            return;
+        }
         match (self.filter.route(protocol, remote), kind) {
             (Route::Local, Kind::Udp) => self.resolver.ask(guest, to, payload),
             (Route::Local, Kind::Echo) => link.send(icmp::echo_reply(to, from, port, payload)),
@@ -203,9 +207,18 @@ impl Stack {
         }
         for event in &self.events {
             if let Some(inbound) = &mut self.inbound
-                && let Some((asker, target)) = inbound.notice(event.token(), &mut self.watcher)
+                && let Some((client, DialRequest { source, target })) =
+                    inbound.notice(event.token(), &mut self.watcher)
             {
-                self.connections.dial_guest(event.token(), asker, target, inbound.next_source());
+                match client {
+                    Client::Stream(asker) => {
+                        self.connections.dial_guest(event.token(), asker, target, source)
+                    }
+                    Client::Datagrams(socket) => {
+                        let key = datagram::Key { kind: Kind::Udp, guest: target, remote: source };
+                        self.datagrams.admit(key, socket, &mut self.watcher);
+                    }
+                }
             }
             self.connections.notice(event);
             self.datagrams.notice(event.token());

@@ -28,6 +28,10 @@ pub struct Config {
     pub is_temporary: bool,
     /// Whoever connects here gets the host's changes, to repeat them in the guest.
     pub changes_socket: PathBuf,
+    /// A datagram socket that gets each Unix socket which the guest makes, bound, with its path below the
+    /// root. Without it, no program of the host can connect to those.
+    #[serde(default)]
+    pub socket_receiver: Option<PathBuf>,
     /// The file for a [`UseLog`](crate::UseLog), if one is wanted.
     #[serde(default)]
     pub use_log: Option<PathBuf>,

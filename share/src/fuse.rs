@@ -190,6 +190,9 @@ impl FileSystem for Served {
         if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
             return Err(Errno::PERM.into());
         }
+        if kind == FileType::Socket && intent(caller).is_none() {
+            return self.change(|tree| tree.create_socket(caller, (parent, name), mode));
+        }
         self.make(caller, (parent, name), mode, |directory, mode| {
             fs::mknodat(directory, name, kind, mode, 0)
         })

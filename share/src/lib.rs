@@ -40,6 +40,8 @@ mod saved;
 #[cfg(target_os = "linux")]
 mod server;
 #[cfg(target_os = "linux")]
+mod sockets;
+#[cfg(target_os = "linux")]
 mod stale;
 #[cfg(target_os = "linux")]
 mod transfers;

@@ -36,6 +36,7 @@ pub struct Tree {
     pub handles: Handles,
     rules: Rules,
     use_log: Option<UseLog>,
+    pub socket_receiver: Option<PathBuf>,
 }
 
 pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
@@ -58,6 +59,7 @@ impl Tree {
             locks: Locks::default(),
             handles: Handles::new(descriptors / 8),
             rules,
+            socket_receiver: config.socket_receiver.clone(),
             use_log: config.use_log.as_deref().map(UseLog::open).transpose()?,
         })
     }

@@ -177,6 +177,8 @@ pub fn what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit(rig: &
 
     let output = || run(home, "--in-guest --workdir copy --output out", "true").text();
     output();
+    // The host has `out` now, which `provision` had found missing, so this prepares again.
+    output();
     fs::write(home.path("project/out/edited"), "the user\n").unwrap();
     output();
     assert_eq!(home.shell("cat project/out/built project/out/edited").text(), "prepared\nthe user");

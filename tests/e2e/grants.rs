@@ -36,7 +36,7 @@ pub fn a_sandbox_gets_no_grant_of_the_profile_and_follows_what_provision_reads(r
         for file in slipway.yaml slipway.lock slipway-egress.yaml; do ! touch $file 2>/dev/null || echo $file; done";
     let first = outcome("--in-guest", look);
     assert_eq!(first.stdout, "1\nproject\n");
-    assert!(first.stderr.contains("grants with `env`, `forward_agent`, `mounts`"), "{first:?}");
+    assert!(first.stderr.contains("grants with `mounts`, `env`, `forward_agent`"), "{first:?}");
 
     home.shell("cd project; touch unread; cp version copy; mv copy version").text();
     let on_host = outcome("", "printenv TOKEN");

@@ -55,7 +55,7 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
     assert_eq!(boot_id(home), boot);
 
     // Docker doubles the pause before each restart. The tenth takes 51 s, which is past the idle time.
-    home.words("docker run -d --name failing --restart always busybox false").text();
+    home.words("docker run -d --name failing --restart always busybox busybox false").text();
     let before = sleeps();
     home.eventually("it has been restarted eleven times", || {
         assert_eq!(sleeps(), before, "it sleeps while a container waits for its restart");

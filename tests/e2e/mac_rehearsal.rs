@@ -74,6 +74,7 @@ fn mock(home: &Sandbox, image: &Path) -> Command {
             is_temporary: false,
             changes_socket: home.path(&format!("{tag}.unheard")),
             use_log: None,
+            socket_receiver: None,
         };
         let chardev = serve_by_vhost_user(&format!("{tag}.vu"), Fs::open(&config).unwrap(), home);
         let device = format!("vhost-user-fs-pci,chardev={tag}.vu,tag={tag},queue-size=512");

@@ -7,6 +7,8 @@ mod binds;
 mod clusters;
 mod coherence;
 mod compatibility;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod conformance;
 mod customized;
 mod dashboard;
 mod debug;
@@ -108,7 +110,8 @@ enum Needs {
     Variable(&'static str),
     /// It builds images or uses the host's tools, which the emulated host cannot. It runs on the faster backend.
     RealHost,
-    /// The same, on Linux on x86-64, where a node image can be assembled and served.
+    /// The same, on Linux on x86-64, where a node image can be assembled and served. It runs in a network
+    /// namespace with no route out.
     NodeImage,
     /// The same, and an earlier release's program.
     Release,
@@ -149,7 +152,7 @@ const TESTS: &[Test] = tests! {
         network::names_and_ping_follow_the_host: Needs::Variable("SLIPWAY_TEST_SERVER"),
         network::names_follow_a_vpn_as_it_comes_and_goes: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::published_ports_come_and_go: Needs::AnyBackend,
-        ports::a_published_port_goes_by_the_network_card_or_else_by_vsock: Needs::AnyBackend,
+        ports::a_published_port_goes_by_the_network_device: Needs::AnyBackend,
         ports::the_hosts_own_address_is_used_and_a_privileged_port_is_named: Needs::Variable("SLIPWAY_TEST_SERVER"),
         ports::the_guests_listeners_come_and_go: Needs::AnyBackend,
         ports::a_thousand_connections_lose_no_byte: Needs::RealHost,
@@ -202,6 +205,10 @@ const TESTS: &[Test] = tests! {
         faults::a_hang_is_reported_and_ended: Needs::Kvm,
         faults::a_damaged_data_disk_is_never_formatted: Needs::Kvm,
         lifecycle::delete_leaves_nothing: Needs::AnyBackend,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::the_cases_cover_each_flag_and_key: Needs::RealHost,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::the_quick_cases_give_what_linux_gives: Needs::NodeImage,
         default_path::the_readmes_first_command_gives_a_working_cluster: Needs::NodeImage,
     }
     Long {
@@ -252,6 +259,14 @@ const TESTS: &[Test] = tests! {
         upgrades::each_stored_machine_boots_with_all_that_it_had: Needs::RealHost,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         oldest_qemu::debian_12s_runs_a_container_with_a_share_and_a_port: Needs::RealHost,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::plain_docker_gives_what_is_recorded: Needs::RealHost,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::plain_podman_gives_what_is_recorded: Needs::RealHost,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::docker_gives_what_linux_gives: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        conformance::podman_gives_what_linux_gives: Needs::NodeImage,
         default_path::the_hosts_own_kind_gives_a_working_cluster: Needs::NodeImage,
         default_path::other_projects_kind_files_work: Needs::NodeImage,
         image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,

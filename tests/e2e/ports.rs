@@ -2,7 +2,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use slipway_tests::{Run, Sandbox, free_port, traffic};
+use slipway_tests::{Run, free_port, traffic};
 
 use crate::Rig;
 use crate::network::round_trip;
@@ -11,15 +11,7 @@ fn loopback(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-/// Until then the clients of a machine's first published port go by vsock.
-pub fn await_the_network_card(home: &Sandbox) {
-    home.eventually("the firewall has our rules", || {
-        crate::IS_MAC
-            || home.words("slipway logs --supervisor").text().contains("go by the network card")
-    });
-}
-
-pub fn a_published_port_goes_by_the_network_card_or_else_by_vsock(rig: &Rig) {
+pub fn a_published_port_goes_by_the_network_device(rig: &Rig) {
     let home = rig.up();
     let [named, echo] = [(); 2].map(|()| free_port());
     home.in_shared_home("true").text();
@@ -28,7 +20,6 @@ pub fn a_published_port_goes_by_the_network_card_or_else_by_vsock(rig: &Rig) {
             sh -c '/probe name-clients 0.0.0.0:6 & exec /probe serve 0.0.0.0:7'"#
     );
     home.shell(&run).text();
-    await_the_network_card(home);
     let gateway =
         home.words("docker inspect -f {{.NetworkSettings.Networks.bridge.Gateway}} card").text();
     let is_seen_as_the_gateway = |host: &str| {
@@ -40,18 +31,15 @@ pub fn a_published_port_goes_by_the_network_card_or_else_by_vsock(rig: &Rig) {
         home.in_guest("cat /sys/class/net/eth0/statistics/rx_bytes").text().parse().unwrap()
     };
     home.eventually("it listens", || is_seen_as_the_gateway("127.0.0.1"));
-    // A busy guest may have been slow to answer.
-    home.eventually("the bytes cross the card", || {
-        let before = received();
-        traffic::crowd(loopback(echo), 100, || {}).is_ok()
-            && (crate::IS_MAC || received() - before > 100 << 15)
-    });
+    let before = received();
+    traffic::crowd(loopback(echo), 100, || {}).unwrap();
+    assert!(crate::IS_MAC || received() - before > 100 << 15);
     assert!(is_seen_as_the_gateway("127.0.0.1") && is_seen_as_the_gateway("::1"));
 
-    home.in_guest("iptables -I DOCKER-USER -i eth0 -j DROP").text();
-    let works = is_seen_as_the_gateway("127.0.0.1");
-    home.in_guest("iptables -D DOCKER-USER -i eth0 -j DROP; docker rm -f card").text();
-    assert!(works);
+    // The rules come back with the engine.
+    home.in_guest("iptables -t nat -F; systemctl restart docker; docker start card").text();
+    home.eventually("it answers again", || is_seen_as_the_gateway("127.0.0.1"));
+    home.words("docker rm -f card").text();
 }
 
 pub fn published_ports_come_and_go(rig: &Rig) {
@@ -118,9 +106,8 @@ pub fn the_hosts_own_address_is_used_and_a_privileged_port_is_named(rig: &Rig) {
 }
 
 pub fn the_guests_listeners_come_and_go(rig: &Rig) {
-    // Below the range in which a UDP port is taken for a client's.
     let home = rig.up();
-    let port = free_port() % 10_000 + 10_000;
+    let port = free_port();
     let listed = || {
         let status = home.words("slipway status --json").json();
         let ports = status["ports"].as_array().unwrap().iter();

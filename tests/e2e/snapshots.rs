@@ -57,7 +57,6 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
         assert_eq!(echo.next().unwrap().unwrap(), line);
     };
     say("before");
-    crate::ports::await_the_network_card(home);
     let idle_client = TcpStream::connect(("127.0.0.1", port)).unwrap();
     (&idle_client).write_all(b"?").and_then(|()| (&idle_client).read_exact(&mut [0])).unwrap();
     assert_eq!(ask_the_counter(home), "1 old");

@@ -9,6 +9,7 @@ pub mod name_server;
 #[cfg(target_os = "linux")]
 pub mod offline;
 mod sandbox;
+pub mod stock;
 pub mod tls;
 
 pub use emulated_host::{EmulatedHost, System, bochs, has_hardware_kvm};

@@ -142,6 +142,7 @@ mod tests {
             is_temporary: false,
             changes_socket: "changes".into(),
             use_log: None,
+            socket_receiver: None,
         };
         VmConfig {
             save_directory: None,

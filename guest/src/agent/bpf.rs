@@ -79,6 +79,10 @@ pub fn end_if(register: u8, value: i32) -> Instruction {
     Instruction(0x16, register, 0, END, value)
 }
 
+pub fn end_if_at_least(register: u8, value: i32) -> Instruction {
+    Instruction(0x36, register, 0, END, value)
+}
+
 /// Unless the 32 bits at `offset` from `base` are `value`. It spoils register 2.
 pub fn end_unless(base: u8, offset: i16, value: i32) -> [Instruction; 2] {
     [load_32(2, base, offset), Instruction(0x56, 2, 0, END, value)]

@@ -7,6 +7,8 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
+use slipway_guest::boot::HostLoopback;
+
 use crate::bpf::{self, CONTEXT, Instruction, RESULT, STACK};
 
 const BPF_PROG_TYPE_CGROUP_SOCK_ADDR: u32 = 18;
@@ -102,11 +104,25 @@ fn end_if_port_is_held((protocol, look_up): (i32, i32)) -> Vec<Instruction> {
     code
 }
 
-/// `host` is an address of the host's loopback that nothing else uses. It lasts while the links are open.
-pub fn redirect(host: Ipv4Addr) -> io::Result<Vec<OwnedFd>> {
+/// A server's answer to a client of the host must keep its address, or the firewall would not know it.
+fn end_if_port_is_a_senders(first_port: u16) -> [Instruction; 3] {
+    [
+        bpf::load_32(2, CONTEXT, USER_PORT),
+        bpf::to_big_endian_16(2),
+        bpf::end_if_at_least(2, first_port.into()),
+    ]
+}
+
+/// It lasts while the links are open.
+pub fn redirect(loopback: HostLoopback) -> io::Result<Vec<OwnedFd>> {
     use Family::{Ipv4, MappedIpv4};
+    let host = loopback.address;
     let outward = |family: Family, protocol| {
-        family.replace(Ipv4Addr::LOCALHOST, host, &end_if_port_is_held(protocol))
+        let mut conditions = end_if_port_is_held(protocol);
+        if protocol == UDP {
+            conditions.extend(end_if_port_is_a_senders(loopback.first_sender_port));
+        }
+        family.replace(Ipv4Addr::LOCALHOST, host, &conditions)
     };
     let inward = |family: Family| family.replace(host, Ipv4Addr::LOCALHOST, &[]);
     let without_source = bpf::end_unless(CONTEXT, MSG_SRC_IP4, 0);

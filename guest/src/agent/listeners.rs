@@ -1,7 +1,7 @@
 //! Tells the host of the sockets that listen in the guest's own network, or in a container's.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
@@ -32,10 +32,6 @@ fn address_in(line: &str, state: TcpState) -> Option<SocketAddr> {
 }
 
 fn list() -> Result<Vec<Listener>> {
-    let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")?;
-    let range: Vec<u16> = range.split_whitespace().flat_map(str::parse).collect();
-    // A UDP client looks like a server, but for its port.
-    let is_a_clients = |port| matches!(range[..], [low, high] if (low..=high).contains(&port));
     let mut found = BTreeSet::new();
     for family in ["", "6"] {
         let lines = |protocol: &str| {
@@ -46,7 +42,6 @@ fn list() -> Result<Vec<Listener>> {
         let tcp = lines("tcp")?.map_while(|line| address_in(&line, TcpState::Listen));
         found.extend(tcp.map(|address| Listener { address, is_udp: false }));
         let udp = lines("udp")?.filter_map(|line| address_in(&line, UNCONNECTED));
-        let udp = udp.filter(|address| !is_a_clients(address.port()));
         found.extend(udp.map(|address| Listener { address, is_udp: true }));
     }
     Ok(found.into_iter().collect())

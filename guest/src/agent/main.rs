@@ -11,10 +11,14 @@ mod data_disk;
 mod debug;
 mod disk_reserve;
 mod emulators;
+mod engine_socket;
 mod entropy;
 mod exec;
+mod firewall;
 mod health;
 mod host_loopback;
+mod host_route;
+mod host_sockets;
 mod identity;
 mod images;
 mod init;
@@ -79,6 +83,9 @@ fn main() -> ExitCode {
         let outcome = match &arguments[..] {
             [role] if role == "serve" => {
                 boot_config().and_then(server::run).map(|never| match never {})
+            }
+            [role] if role == "engine-socket" => {
+                boot_config().and_then(engine_socket::serve).map(|never| match never {})
             }
             [role] if role == "images" => images::run().map(|never| match never {}),
             [role] if role == "image-origins" => {

@@ -3,10 +3,10 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
+use rustix::fs::{Mode, OFlags};
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Reply, Target};
 use socket2::{Domain, Socket, Type};
@@ -52,7 +53,7 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
     let local: Socket = match target {
         Target::Unix(path) => {
             let stream =
-                UnixStream::connect(path).with_context(|| format!("cannot connect to {path}"))?;
+                connect_to_path(path).with_context(|| format!("cannot connect to {path}"))?;
             stream.set_write_timeout(Some(STALLED_WRITE_TIMEOUT))?;
             stream.into()
         }
@@ -79,11 +80,26 @@ pub fn enter_network_of(pid: u32) -> Result<()> {
     Ok(setns(network, CloneFlags::CLONE_NEWNET)?)
 }
 
+fn path_of(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Takes a path of any length.
+fn connect_to_path(path: &str) -> io::Result<UnixStream> {
+    let socket = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    UnixStream::connect(path_of(&socket))
+}
+
 /// Any user may connect, also of a container that is given the socket.
-pub fn listen_for_everyone(path: &str) -> Result<UnixListener> {
-    fs::create_dir_all(Path::new(path).with_file_name(""))?;
-    let _ = fs::remove_file(path);
-    let listener = UnixListener::bind(path)?;
+pub fn listen_for_everyone(path: impl AsRef<Path>) -> Result<UnixListener> {
+    let path = path.as_ref();
+    let directory = path.with_file_name("");
+    fs::create_dir_all(&directory)?;
+    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+    // A socket's address holds only 108 bytes.
+    let directory = File::open(directory)?;
+    let short = path_of(&directory).join(path.file_name().unwrap_or_default());
+    let listener = UnixListener::bind(short)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     Ok(listener)
 }

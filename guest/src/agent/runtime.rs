@@ -17,7 +17,7 @@ use slipway_guest::binds::{COPY_NAME, COPY_SOCKET, Meaning};
 use slipway_guest::boot::{BootConfig, CONTAINERS_SLICE, temporary_in_guest};
 use slipway_guest::protocol;
 
-use crate::{container_trust, invalidation, tool};
+use crate::{container_trust, engine_socket, host_route, invalidation, tool};
 
 /// What the engines mount of their own accord, besides their storage: their inits, and the work
 /// directories of Podman's builds. The last holds what clusters' nodes have been given.
@@ -63,6 +63,12 @@ fn run(name: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
     let runtime = places
         .find(|path| path.exists())
         .with_context(|| format!("the guest has no {}", name.display()))?;
+    if let [options @ .., verb, id] = arguments
+        && verb == "start"
+    {
+        // The container works without, but for its way to the host.
+        let _ = keep_host_in_reach(&runtime, options, id);
+    }
     let mut runtime = Command::new(runtime);
     runtime.args(arguments);
     match arguments {
@@ -75,6 +81,20 @@ fn run(name: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
         }
         _ => Err(runtime.exec().into()),
     }
+}
+
+/// The engine has given the container its networks, and its program has not started yet.
+fn keep_host_in_reach(runtime: &Path, options: &[OsString], container: &OsStr) -> Result<()> {
+    let boot = crate::boot_config()?;
+    if !host_route::is_needed(&boot) {
+        return Ok(());
+    }
+    let state = Command::new(runtime).args(options).arg("state").arg(container).output()?;
+    let state: Value = serde_json::from_slice(&state.stdout)?;
+    let pid = state["pid"].as_u64().context("the container has no process")?.try_into()?;
+    // This thread must stay in the guest's network.
+    let added = std::thread::spawn(move || host_route::add(pid, &boot)).join();
+    added.unwrap_or_else(|_| bail!("cannot add the route"))
 }
 
 /// The runtime signals only a container's first process, whose end is that of the others. Among
@@ -156,6 +176,10 @@ fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<
         let is_bind = mount["type"] == "bind" || has(["bind", "rbind"]);
         let Some(source) = mount["source"].as_str().filter(|_| is_bind) else { continue };
         let mut source = bundle.join(source);
+        if let Some(socket) = engine_socket::in_place_of(&source, boot)? {
+            mount["source"] = socket.into();
+            continue;
+        }
         // A client in the guest has not passed the host's proxy, which does the same.
         if let temporary = temporary_in_guest(&source)
             && !is_shared(&source, boot)

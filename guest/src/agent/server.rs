@@ -14,9 +14,11 @@ use slipway_guest::protocol::{self, Hello, Reply, Request, Target};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::clock::Clock;
+use crate::host_sockets::HostSockets;
 use crate::{
-    disk_reserve, entropy, exec, health, host_loopback, identity, inode_limit, invalidation,
-    listeners, memory_limit, packages, relay, replay, tool, touch_events, usage,
+    disk_reserve, entropy, exec, firewall, health, host_loopback, host_route, identity,
+    inode_limit, invalidation, listeners, memory_limit, packages, relay, replay, tool,
+    touch_events, usage,
 };
 
 /// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
@@ -27,6 +29,7 @@ struct Agent {
     clock: Clock,
     ssh_agent: Option<UnixListener>,
     copies: UnixListener,
+    host_sockets: HostSockets,
 }
 
 /// The agent goes on without a task that has failed.
@@ -39,10 +42,20 @@ fn in_the_background(task: impl FnOnce() -> Result<Infallible> + Send + 'static)
 
 pub fn run(config: BootConfig) -> Result<Infallible> {
     let ssh_agent = config.forwards_ssh_agent.then(|| relay::listen_for_everyone(SSH_AGENT_SOCKET));
-    let _links =
-        config.host_loopback.map(host_loopback::redirect).transpose().inspect_err(|error| {
+    let _links = config
+        .host_loopback
+        .is_dialled
+        .then(|| host_loopback::redirect(config.host_loopback))
+        .transpose()
+        .inspect_err(|error| {
             eprintln!("slipway-agent: cannot lead the loopback to the host's: {error}")
         });
+    let host_sockets = HostSockets::default();
+    if let Err(error) = host_sockets.restore() {
+        eprintln!("slipway-agent: {error:#}");
+    }
+    // A container gets only the devices that exist when it starts. The boot need not wait for these.
+    thread::spawn(|| tool::output(&["modprobe", "loop"]));
     let slice = config.engine.containers_cgroup();
     in_the_background(move || memory_limit::follow(slice.as_ref()));
     if let Some(limit) = config.max_cached_files.filter(|_| !config.mounts.is_empty()) {
@@ -50,7 +63,8 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     }
     let copies = relay::listen_for_everyone(COPY_SOCKET)?;
     let clock = Clock::new(config.clock_slowdown);
-    let shared = Arc::new(Agent { config, clock, ssh_agent: ssh_agent.transpose()?, copies });
+    let shared =
+        Arc::new(Agent { config, clock, ssh_agent: ssh_agent.transpose()?, copies, host_sockets });
     if shared.config.clock_slowdown > 1 {
         let agent = Arc::clone(&shared);
         in_the_background(move || agent.clock.keep_catching_up().context("cannot set the date"));
@@ -150,6 +164,17 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
             return relay::await_client(stream, listener);
         }
         Request::AwaitCopyClient => return relay::await_client(stream, &agent.copies),
+        Request::HostSockets(paths) => agent.host_sockets.set(&paths).map(|()| Reply::Done)?,
+        Request::AwaitSocketClient(path) => {
+            return relay::await_client(stream, &*agent.host_sockets.listener(&path)?);
+        }
+        Request::AdmitClients => {
+            firewall::admit_clients(config.host_loopback.address).map(|()| Reply::Done)?
+        }
+        Request::LeadsToTheHost(client) => {
+            Reply::LeadsToTheHost(firewall::leads_to_the_host(client, config))
+        }
+        Request::KeepHostInReach(pid) => host_route::add(pid, config).map(|()| Reply::Done)?,
         Request::Clock(step) => Reply::Clock(agent.clock.advance(step)?),
         Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,
         Request::TakeIdentity(own) => identity::take(&own).map(|()| Reply::IdentityTaken)?,

@@ -1,4 +1,5 @@
-use std::process::{Command, Output};
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -6,16 +7,32 @@ pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 /// By its place on the data disk, since `/root` may be the host's.
 pub const ROOTS_HOME: &str = "/.slipway/data/root";
 
-/// Runs one of the guest's programs, whatever its exit status.
-pub fn output(argv: &[&str]) -> Result<Output> {
+fn command(argv: &[&str]) -> Command {
     let mut command = Command::new(argv[0]);
     command.args(&argv[1..]).envs([("PATH", SEARCH_PATH), ("HOME", ROOTS_HOME)]);
-    command.output().with_context(|| format!("cannot run {}", argv[0]))
+    command
+}
+
+/// Runs one of the guest's programs, whatever its exit status.
+pub fn output(argv: &[&str]) -> Result<Output> {
+    command(argv).output().with_context(|| format!("cannot run {}", argv[0]))
 }
 
 /// Runs one of the guest's programs, and returns what it printed.
 pub fn run(argv: &[&str]) -> Result<String> {
-    let Output { status, stdout, stderr } = output(argv)?;
+    printed(argv, output(argv)?)
+}
+
+/// The same, with an input that fits in a pipe.
+pub fn feed(argv: &[&str], input: &str) -> Result<String> {
+    let (reader, mut writer) = std::io::pipe()?;
+    writer.write_all(input.as_bytes())?;
+    drop(writer);
+    let output = command(argv).stdin(Stdio::from(reader)).output();
+    printed(argv, output.with_context(|| format!("cannot run {}", argv[0]))?)
+}
+
+fn printed(argv: &[&str], Output { status, stdout, stderr }: Output) -> Result<String> {
     let complaint = String::from_utf8_lossy(&stderr);
     ensure!(status.success(), "`{}` failed: {}", argv.join(" "), complaint.trim());
     Ok(String::from_utf8_lossy(&stdout).into_owned())

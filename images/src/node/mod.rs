@@ -12,6 +12,7 @@ use self::container::{Image, Layer};
 use crate::builder::Installation;
 use crate::conda::{self, Programs};
 use crate::debian::Lock;
+use crate::kernel::KernelFlavor;
 use crate::{BuilderVm, Cache, Progress, RecipeFile, digest, recipe_files};
 
 /// Raise this when a change to the code, rather than to a recipe, changes what is assembled.
@@ -122,6 +123,7 @@ impl NodeImage {
     ) -> Result<Self> {
         let lock = cache.packages()?;
         let system = Installation {
+            flavor: KernelFlavor::Cloud,
             title: "the node image",
             lock: &lock,
             sets: &["node"],

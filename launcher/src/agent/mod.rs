@@ -2,6 +2,7 @@
 
 mod clients;
 mod input;
+mod network;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;

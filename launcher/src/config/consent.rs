@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::approval::Approval;
 use super::cluster::plan::Plan;
-use super::{Allowed, Kubernetes, Loadable, Mount, Names, Project, Settings};
+use super::{Allowed, Kernel, Kubernetes, Loadable, Mount, Names, Project, Settings};
 use crate::model::error::bad_input;
 use crate::model::ports::Exposure;
 use crate::model::text;
@@ -142,7 +142,7 @@ impl Consent<'_> {
             ("mirrors", json!(mirrors)),
             ("registry_mirrors", json!(registry_mirrors)),
             ("containerd_tools", json!(containerd_tools)),
-            ("kernel", json!(kernel.as_ref().and_then(|own| own.0.as_ref()).filter(is_reaching))),
+            ("kernel", json!(kernel.as_ref().and_then(Kernel::directory).filter(is_reaching))),
             ("load", json!(archives.collect::<Vec<_>>())),
             (
                 "binaries",

@@ -25,7 +25,8 @@
 # times faster, but a loss of the Mac's power can damage the machine's disk. Sandboxes never do it.
 #full_sync: true
 
-# On Linux, the directory of a kernel of your own in place of Debian's.
+# Debian's kernel for clouds; `generic` for its kernel with all drivers, such as PPP and vcan; or, on Linux, the
+# directory of a kernel of your own.
 #kernel: debian
 
 # docker, podman, podman-rootless or containerd.
@@ -103,8 +104,8 @@
 #dns_hosts:
 #  api.test: host.docker.internal
 
-# Whether a container on the host network reaches the host's servers at 127.0.0.1. Never in a sandbox.
-#host_loopback: false
+# Whether the engine, and a container on the host network, reach the host's servers at 127.0.0.1. Never in a sandbox.
+#host_loopback: true
 
 # A cluster, made by kind. `kubernetes: true` takes the defaults.
 #kubernetes:

@@ -46,7 +46,7 @@ pub struct Settings {
     pub rosetta: Option<Switch>,
     /// Whether a sync in the guest also empties the cache of a Mac's drive.
     pub full_sync: Option<Switch>,
-    /// `debian`, or the directory of a kernel of your own.
+    /// `debian`, `generic` for Debian's kernel with all drivers, or the directory of a kernel of your own.
     pub kernel: Option<Kernel>,
     /// The container engine.
     pub engine: Option<EngineKind>,
@@ -180,7 +180,7 @@ impl Settings {
         for mount in self.mounts.iter_mut().flat_map(|list| &mut list.0) {
             mount.path = paths::cleaned(&anchored(&mount.path, directory)?)?;
         }
-        if let Some(Kernel(Some(path))) = &mut self.kernel {
+        if let Some(Kernel::At(path)) = &mut self.kernel {
             *path = anchored(path, directory)?;
         }
         for FilePath(path) in self.ca_certificates.iter_mut().flat_map(|list| &mut list.0) {

@@ -282,6 +282,7 @@ impl Shares {
                 any_owner: owners.map(|(path, shared)| (path.into(), shared.any_owner)).collect(),
                 is_temporary: root.is_temporary,
                 use_log: None,
+                socket_receiver: None,
                 changes_socket: socket_directory.join(format!("{tag}.sock")),
                 tag,
                 root: root.path.clone(),

@@ -11,6 +11,7 @@ use super::certificates;
 use super::mount::{Mount, MountRules};
 use super::settings::{DaemonSettings, Environment, RegistryMirrors, Settings};
 use super::table::Table;
+use super::values::Kernel;
 use super::values::{Host, IdleSleep, Names, Url};
 use crate::model::backend::{BackendChoice, Slowdown};
 use crate::model::engine::EngineKind;
@@ -39,8 +40,9 @@ pub struct MachineSpec {
     pub dns: Vec<SocketAddr>,
     #[serde(default)]
     pub dns_hosts: Table<Host, Host>,
+    /// No port of the guest's loopback leads to the host's.
     #[serde(default)]
-    pub host_loopback: bool,
+    pub has_private_loopback: bool,
     /// The port of the local registry, if there is one.
     pub registry: Option<u16>,
     pub registry_mirrors: RegistryMirrors,
@@ -57,6 +59,8 @@ pub struct MachineSpec {
     pub full_sync: bool,
     /// The directory of an [`OwnKernel`].
     pub kernel: Option<PathBuf>,
+    #[serde(default)]
+    pub has_generic_kernel: bool,
     /// Directories of the guest that containers may mount too. Only a sandbox has any.
     #[serde(default)]
     pub caches: Vec<PathBuf>,
@@ -90,7 +94,7 @@ impl Settings {
             clusters_sleep: self.clusters_sleep.as_ref().is_some_and(|switch| switch.0),
             dns: self.dns.iter().flatten().map(|server| server.0).collect(),
             dns_hosts: self.dns_hosts.clone().unwrap_or_default(),
-            host_loopback: self.host_loopback.as_ref().is_some_and(|switch| switch.0),
+            has_private_loopback: self.host_loopback.as_ref().is_some_and(|switch| !switch.0),
             registry: self.registry.and_then(|registry| registry.0),
             registry_mirrors: self.registry_mirrors.clone().unwrap_or_default(),
             mounts: MountRules::of(self.mount_list()).into_list(),
@@ -105,7 +109,8 @@ impl Settings {
             docker: self.docker.clone().unwrap_or_default(),
             rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
             full_sync: self.full_sync.as_ref().map_or(usual_full_sync(), |switch| switch.0),
-            kernel: self.kernel.clone().and_then(|kernel| kernel.0),
+            kernel: self.kernel.as_ref().and_then(Kernel::directory).cloned(),
+            has_generic_kernel: self.kernel == Some(Kernel::Generic),
             caches: Vec::new(),
         }
     }

@@ -175,25 +175,49 @@ checked!(
         .ok_or_else(|| format!("`{text}` is not a registry's name; write it like docker.io"))
 });
 
-/// The directory of the user's own kernel, or nothing for Debian's.
+/// The guest's kernel.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Kernel(pub Option<PathBuf>);
+pub enum Kernel {
+    /// Debian's kernel for clouds.
+    Debian,
+    /// Debian's kernel with all drivers.
+    Generic,
+    /// The directory of the user's own.
+    At(PathBuf),
+}
+
+impl Kernel {
+    pub(crate) fn directory(&self) -> Option<&PathBuf> {
+        match self {
+            Self::At(directory) => Some(directory),
+            Self::Debian | Self::Generic => None,
+        }
+    }
+}
 
 impl FromStr for Kernel {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self((!text.eq_ignore_ascii_case("debian")).then(|| text.into())))
+        Ok(match text.to_ascii_lowercase().as_str() {
+            "debian" => Self::Debian,
+            "generic" => Self::Generic,
+            _ => Self::At(text.into()),
+        })
     }
 }
 
 impl fmt::Display for Kernel {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.0.as_deref().unwrap_or("debian".as_ref()).display().fmt(formatter)
+        match self {
+            Self::Debian => formatter.write_str("debian"),
+            Self::Generic => formatter.write_str("generic"),
+            Self::At(directory) => directory.display().fmt(formatter),
+        }
     }
 }
 
-stored_as_text!(Kernel: "`debian`, or a directory's path");
+stored_as_text!(Kernel: "`debian`, `generic`, or a directory's path");
 
 /// Nothing if Slipway is to choose.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -20,6 +20,9 @@ pub fn guest_files(record: &Record) -> Vec<(String, String)> {
     if engine.features().has_docker_api {
         units.push("slipway-origins.service");
     }
+    if engine.features().has_docker_api && !engine.features().is_rootless {
+        units.push("slipway-engine.socket");
+    }
     if let Some(port) = spec.registry {
         units.push("slipway-registry.service");
         files.push(("etc/slipway/registry.json".into(), registry::server_configuration(port)));
@@ -92,7 +95,7 @@ mod tests {
     fn each_engine_gets_the_mirrors_in_its_own_format() {
         assert_eq!(
             file("docker", "daemon.json"),
-            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000","own.test"],"host-gateway-ip":"192.168.211.1","features":{"containerd-snapshotter":true,"cdi":true},"log-opts":{"max-size":"10m","max-file":"3"},"debug":true}"#
+            r#"{"registry-mirrors":["http://near.test:5000","https://far.test/hub"],"insecure-registries":["near.test:5000","own.test"],"features":{"containerd-snapshotter":true,"cdi":true},"host-gateway-ips":["192.168.211.1"],"log-opts":{"max-size":"10m","max-file":"3"},"debug":true}"#
         );
         let podman: toml::Value =
             toml::from_str(&file("podman", "registries.conf.d/slipway.conf")).unwrap();

@@ -82,9 +82,14 @@ fn daemon_settings(record: &Record) -> Value {
     let plain: Vec<&str> =
         urls.iter().filter_map(|url| url.0.strip_prefix("http://")?.split('/').next()).collect();
     let mut settings = json!({
-        "registry-mirrors": urls, "insecure-registries": plain, "host-gateway-ip": GATEWAY,
+        "registry-mirrors": urls, "insecure-registries": plain,
         "features": { "containerd-snapshotter": record.has_containerd_image_store() },
     });
+    // Docker 28 turns the address of the older key, `host-gateway-ip`, into a mapped one of IPv6.
+    if !["host-gateway-ip", "host-gateway-ips"].iter().any(|key| spec.docker.0.0.contains_key(*key))
+    {
+        settings["host-gateway-ips"] = json!([GATEWAY]);
+    }
     // Other drivers refuse these options, or rotate by themselves.
     if spec.docker.0.0.get("log-driver").is_none_or(|driver| driver == "json-file") {
         settings["log-opts"] = json!({ "max-size": "10m", "max-file": "3" });

@@ -4,12 +4,13 @@ mod api;
 mod configuration;
 mod containerd;
 mod docker;
+mod forward;
 pub mod http;
 pub mod layers;
 mod limits;
 mod loaded;
+mod logins;
 mod podman;
-pub mod port_ranges;
 mod pull;
 pub mod registry;
 pub mod tools;
@@ -21,10 +22,11 @@ use slipway_guest::images::Store;
 use slipway_guest::protocol::Command;
 
 pub use self::api::{
-    ALL_CHANGES, CLUSTER_LABEL, Container, EngineApi, Published, STARTS_AND_STOPS, StoredItem,
-    first_process, host_address, published_address,
+    ALL_CHANGES, CLUSTER_LABEL, Container, EngineApi, STARTS_AND_STOPS, StoredItem, first_process,
+    host_address, published_address,
 };
 pub use self::configuration::guest_files;
+pub use self::forward::{Forward, Route};
 use crate::model::engine::EngineKind;
 use crate::store::{DOCKER_SOCKET, Machine, Record};
 

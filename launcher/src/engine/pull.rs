@@ -1,4 +1,4 @@
-//! Pulls an image with the engine's own client, which knows its mirrors and credentials.
+//! Pulls an image with the engine's own client, which knows its mirrors, and with the user's login.
 
 use std::time::Duration;
 
@@ -6,12 +6,18 @@ use anyhow::{Result, bail};
 use slipway_guest::protocol::Health;
 use slipway_images::Progress;
 
-use super::EngineApi;
+use super::{EngineApi, logins};
+use crate::agent::Input;
 use crate::model::size::Size;
 use crate::model::text;
 
 /// Before each further attempt. The engine keeps the layers that it has finished.
 const BACKOFF_SECONDS: [u64; 4] = [2, 5, 15, 40];
+/// Its input is the client's settings, which are in the guest's memory only for the pull.
+const PULL_WITH_LOGIN: &str = r#"settings=$(mktemp -d -p /run); trap 'rm -rf "$settings"' EXIT
+    cat >"$settings/config.json"
+    DOCKER_CONFIG=$settings REGISTRY_AUTH_FILE=$settings/config.json "$1" pull "$2""#;
+const DENIALS: [&str; 4] = ["unauthorized", "denied", "authorization failed", "no basic auth"];
 /// Words of the engines for a failure that another attempt may not meet.
 const TRANSIENT: [&str; 15] = [
     "timeout",
@@ -48,9 +54,23 @@ impl EngineApi {
     pub async fn pull(&self, name: &str, progress: &dyn Progress) -> Result<()> {
         let title = format!("Pulling {}", name.split('@').next().unwrap_or(name));
         progress.step(&title);
+        let (image, gets_logins) = (name.to_owned(), self.gets_logins);
+        let look_up = move || if gets_logins { logins::client_settings(&image) } else { Ok(None) };
+        let login = tokio::task::spawn_blocking(look_up).await?;
+        let hint = match &login {
+            Err(cause) => format!("Your login could not be read: {cause}"),
+            Ok(_) if gets_logins => "If the image is private, run `docker login`.".into(),
+            Ok(_) => "A sandbox gets none of your logins. If the image is private, write it to a file with `docker save`, and list that in `load`.".into(),
+        };
+        let settings =
+            login.ok().flatten().map(|settings| settings.to_string()).unwrap_or_default();
+        let command = match settings.is_empty() {
+            true => self.engine.client_command(&["pull", name]),
+            false => self.engine.script(PULL_WITH_LOGIN, &[self.engine.client(), name]),
+        };
         let mut pauses = BACKOFF_SECONDS.into_iter();
         loop {
-            let pull = self.agent.exec(self.engine.client_command(&["pull", name]), |_| {});
+            let pull = self.agent.exec_with(command.clone(), Input::text(&settings), |_| {});
             let show = |first: &Health, now: &Health| progress.detail(&describe(first, now));
             let output = self.agent.watching_health(pull, show).await?;
             if output.code == 0 {
@@ -58,7 +78,10 @@ impl EngineApi {
             }
             let complaint = text::last_lines(&output.stderr, 3);
             let Some(pause) = pauses.next().filter(|_| is_transient(&complaint)) else {
-                bail!("the engine says:\n{complaint}");
+                let is_denied =
+                    DENIALS.iter().any(|words| complaint.to_lowercase().contains(words));
+                let hint = if is_denied { format!("\n{hint}") } else { String::new() };
+                bail!("the engine says:\n{complaint}{hint}");
             };
             progress.step(&format!(
                 "{title} again, after: {:.200}",

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use serde_json::json;
 use slipway_guest::boot::ADDRESS_FOR_NODES;
 
-use super::Published;
+use super::Forward;
 use crate::config::MachineSpec;
 use crate::model::ports::Protocol;
 use crate::model::text::toml_string;
@@ -45,7 +45,7 @@ pub fn containerd_hosts(spec: &MachineSpec) -> BTreeMap<String, String> {
     hosts
 }
 
-pub fn published(port: u16) -> Published {
-    let usual = Published::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
-    Published { is_slipways: true, ..usual }
+pub fn published(port: u16) -> Forward {
+    let usual = Forward::as_in_the_guest((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
+    usual.for_slipway()
 }

@@ -2,10 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::scalar::choice;
+pub use slipway_guest::engine_proxy::port_ranges::MAX_PORTS;
 
-/// Further ports are not forwarded. One on all addresses counts twice.
-pub const MAX_PORTS: usize = 32_768;
+use super::scalar::choice;
 
 choice!(/// Of a port.
 #[derive(PartialOrd, Ord)] Protocol, "a protocol", { Tcp = "tcp", Udp = "udp" });

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io::BufWriter;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use anyhow::{Context, Result};
 use russh::keys::ssh_key::LineEnding;
 use slipway_guest::boot::{
-    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, KIND_SHIMS, Network, ROOT_OVERLAY,
-    RUNTIME_WRAPPERS, SYSTEM_DISK_PATH,
+    AGENT_PATH, BootConfig, CERTIFICATES_PATH, CONFIG_PATH, HostLoopback, KIND_SHIMS, Network,
+    ROOT_OVERLAY, RUNTIME_WRAPPERS, SYSTEM_DISK_PATH,
 };
 use slipway_guest::images;
 use slipway_images::Mirrors;
@@ -16,7 +16,7 @@ use slipway_images::cpio::Initramfs;
 use slipway_images::guest::{BOOT_FILES, GuestImage, SUITE};
 use slipway_net::{
     GATEWAY, GATEWAY_IPV6, GUEST, GUEST_IPV6, HOST_LOOPBACK, IPV6_PREFIX_LENGTH, NAME_SERVER,
-    PREFIX_LENGTH,
+    PREFIX_LENGTH, UDP_SOURCE_PORTS,
 };
 
 use crate::config::environment;
@@ -63,7 +63,12 @@ pub fn write_initramfs(
                 gateway: GATEWAY_IPV6.into(),
             },
         ],
-        host_loopback: record.spec.host_loopback.then_some(HOST_LOOPBACK),
+        host_loopback: HostLoopback {
+            address: HOST_LOOPBACK,
+            first_sender_port: *UDP_SOURCE_PORTS.start(),
+            is_dialled: !record.spec.has_private_loopback && !machine.is_sandbox,
+        },
+        socket_group: machine.directory.metadata()?.gid(),
         data_disk_is_new: !record.has_booted,
         is_emulated: features.is_emulated,
         clock_slowdown: record.clock_slowdown.0,
@@ -140,6 +145,10 @@ pub fn write_initramfs(
         }
         for link in RUNTIME_WRAPPERS.into_iter().chain(KIND_SHIMS) {
             archive.symlink(&format!("{ROOT_OVERLAY}/{link}"), &format!("/{AGENT_PATH}"))?;
+        }
+        // nerdctl looks for this name.
+        if engine::of(record.spec.engine).features().needs_tools {
+            archive.symlink(&format!("{ROOT_OVERLAY}/usr/bin/tini"), "tini-static")?;
         }
         archive.symlink("init", &format!("{ROOT_OVERLAY}/{AGENT_PATH}"))?;
         archive.finish().map(drop)

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use slipway_images::guest::GuestImage;
+use slipway_images::kernel::KernelFlavor;
 use slipway_images::node::NodeImage;
 use slipway_images::{Artifact, bundle};
 
@@ -34,9 +35,16 @@ pub fn ensure(
     if record.is_none_or(|record| record.spec.engine != resolved.spec.engine) {
         tools::fetch(&tools::wanted(&resolved.settings)?, cache, reporter)?;
     }
-    let image =
-        GuestImage::ensure(engine::of(resolved.spec.engine).packages(), &builder, cache, reporter)
-            .context("cannot build the guest's image")?;
+    let flavor =
+        if resolved.spec.has_generic_kernel { KernelFlavor::Generic } else { KernelFlavor::Cloud };
+    let image = GuestImage::ensure(
+        engine::of(resolved.spec.engine).packages(),
+        flavor,
+        &builder,
+        cache,
+        reporter,
+    )
+    .context("cannot build the guest's image")?;
     for plan in resolved
         .clusters
         .iter()

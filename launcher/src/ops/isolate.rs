@@ -27,7 +27,7 @@ pub const RECORDED_LIST: &str = "slipway-egress.yaml";
 impl ResolvedConfig {
     pub(super) fn isolated(mut self, layers: &Layers) -> Result<Self> {
         let spec = &mut self.spec;
-        (spec.host_loopback, spec.full_sync) = (false, false);
+        (spec.has_private_loopback, spec.full_sync) = (true, false);
         (spec.names, spec.idle_sleep) = (Names::Off, IdleSleep(None));
         self.refuse_copies_for_the_profile(layers)?;
         self.note_further_egress(layers.flags.clone().over(layers.profile.clone()));

@@ -22,7 +22,7 @@ pub async fn give_identity(machine: &Machine) -> Result<()> {
 pub async fn settle(machine: &Machine, record: &Record) -> Result<()> {
     if record.isolation.is_directory_copied {
         let directory = record.isolation.directory.to_string_lossy();
-        let EngineApi { agent, engine } = EngineApi::of(machine, record);
+        let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
         agent.run(engine.command(&[&FORGET_NAMES[..], &[&directory]].concat())).await?;
     }
     if machine.is_sandbox { give_identity(machine).await } else { Ok(()) }

@@ -70,7 +70,7 @@ async fn copy_in_guest(
     source: &Path,
     target: &Path,
 ) -> Result<()> {
-    let EngineApi { agent, engine } = EngineApi::of(machine, record);
+    let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
     let [source, target] = [source, target].map(Path::to_string_lossy);
     let copy = ["cp", "-RH", "--preserve=mode,timestamps", "--", &source, &target];
     agent.run(engine.command(&copy)).await.map(drop)

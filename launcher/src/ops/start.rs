@@ -78,6 +78,11 @@ fn prepare(
     for share in shares.iter_mut().filter(|_| resolved.logs_file_use) {
         share.use_log = Some(machine.use_log(&share.tag));
     }
+    // A sandbox must not answer the host's programs in place of a server of theirs.
+    let has_our_server = !driver::of(record.backend).features().has_foreign_file_server;
+    for share in shares.iter_mut().filter(|_| has_our_server && !machine.is_sandbox) {
+        share.socket_receiver = Some(machine.socket(&format!("{}.new", share.tag)));
+    }
     let config = VmConfig {
         cpus: spec.cpus,
         memory_bytes: spec.memory_bytes,

@@ -30,7 +30,9 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
         (false, true) => ", and kubectl points to it",
     };
     reporter.say(&format!("{} is running on {}{clients}.", machine.name(), record.backend));
-    if let Some(other) = docker.filter(|own| *own != machine.name()) {
+    // With a read-only `config.json`, `up` has named another way.
+    let can_switch = DockerConfig::of_user().is_ok_and(|config| config.can_switch_to(machine));
+    if let Some(other) = docker.filter(|context| can_switch && *context != machine.name()) {
         reporter.say(&format!(
             "docker stays on the context {other}; `docker context use {}` changes that.",
             machine.name()

@@ -81,7 +81,7 @@ pub async fn bring_up(
     reporter.note_machine_start();
     let steps = Steps { machine, paths, resolved, occasion, reporter };
     let (mut record, start) = steps.start_guest().await?;
-    steps.point_docker(&record, start)?;
+    steps.point_docker(&record, start);
     steps.provision(&mut record, start).await?;
     let timer = driver::stall_timer(&record);
     let in_the_guest = async {
@@ -261,20 +261,23 @@ impl Steps<'_> {
         }
     }
 
-    fn point_docker(self, record: &Record, start: Start) -> Result<()> {
+    /// The machine works without, as where a dotfile manager keeps `config.json` read-only.
+    fn point_docker(self, record: &Record, start: Start) {
         let machine = self.machine;
         if machine.is_sandbox {
-            return Ok(());
+            return;
         }
-        if !engine::of(record.spec.engine).features().has_docker_api {
-            return DockerConfig::of_user()?.remove(machine).map(drop);
-        }
-        DockerConfig::of_user()?.add(machine, self.switch(start)).with_context(|| {
-            format!(
-                "the machine is running, but docker does not point to it; `{}` reaches it another way",
+        let point =
+            |config: DockerConfig| match engine::of(record.spec.engine).features().has_docker_api {
+                true => config.add(machine, self.switch(start)),
+                false => config.remove(machine).map(drop),
+            };
+        if let Err(cause) = DockerConfig::of_user().and_then(point) {
+            self.reporter.say(&format!(
+                "warning: docker does not point to the machine: {cause:#}\nTo reach it from a shell, run `eval \"$({})\"`.",
                 machine.command("env")
-            )
-        })
+            ));
+        }
     }
 
     async fn provision(self, record: &mut Record, start: Start) -> Result<()> {
@@ -308,7 +311,7 @@ impl Steps<'_> {
 
     async fn wait_for_registry(self, record: &Record) -> Result<()> {
         let machine = self.machine;
-        let Some(address) = record.spec.registry.map(|port| registry::published(port).target)
+        let Some(address) = record.spec.registry.map(|port| registry::published(port).in_guest)
         else {
             return Ok(());
         };

@@ -77,7 +77,7 @@ struct Volume<'a> {
 impl Slipway {
     async fn volume(&self, name: &str, may_create: bool) -> Result<Volume<'_>> {
         let (record, _awake) = super::running(&self.machine).await?;
-        let EngineApi { agent, engine } = EngineApi::of(&self.machine, &record);
+        let EngineApi { agent, engine, .. } = EngineApi::of(&self.machine, &record);
         let inspect = engine.client_command(&["volume", "inspect", name]);
         if may_create && !agent.succeeds(inspect.clone()).await? {
             agent.run(engine.client_command(&["volume", "create", name])).await?;
@@ -96,7 +96,7 @@ impl Slipway {
         let is_rootless = engine.features().is_rootless;
         Ok(Volume {
             name: volume["Name"].as_str().unwrap_or(name).into(),
-            api: EngineApi { agent, engine },
+            api: EngineApi::of(&self.machine, &record),
             files: GuestDirectory { machine: &self.machine, is_rootless, root: root.into() },
             _awake,
         })
@@ -105,7 +105,7 @@ impl Slipway {
     /// The names of the engine's volumes.
     pub async fn volumes(&self) -> Result<Vec<String>> {
         let (record, _awake) = super::running(&self.machine).await?;
-        let EngineApi { agent, engine } = EngineApi::of(&self.machine, &record);
+        let EngineApi { agent, engine, .. } = EngineApi::of(&self.machine, &record);
         Ok(agent
             .run(engine.client_command(&["volume", "ls", "--quiet"]))
             .await?

@@ -64,6 +64,11 @@ impl Binds {
             || self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
     }
 
+    /// Whether an entry of `mounts` lets the guest write there.
+    pub fn is_granted(&self, path: &Path) -> bool {
+        self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Writable)
+    }
+
     /// `path` is absolute and has no `..`.
     pub fn source(&self, path: &Path, is_read_only: bool) -> Source {
         let shared = self.shares.iter().find_map(|shares| shares.in_guest(path));

@@ -15,6 +15,7 @@ mod profiles;
 mod record;
 pub mod sandbox;
 pub mod snapshot;
+pub mod socket_grants;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileTypeExt;

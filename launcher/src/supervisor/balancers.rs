@@ -10,12 +10,11 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::exposure::Source;
-use super::ports::Ports;
+use super::ports::{Ports, Source};
 use super::retry::FailureLog;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
-use crate::engine::{CLUSTER_LABEL, EngineApi, Published, http};
+use crate::engine::{CLUSTER_LABEL, EngineApi, Forward, Route, http};
 use crate::kube_api::{ApiServer, items};
 
 const SERVICES: &str = "/api/v1/services?fieldSelector=spec.type%3DLoadBalancer";
@@ -28,18 +27,16 @@ pub struct Balancers {
 }
 
 /// They are reached from inside the node whose first process is `pid`, as any engine allows.
-fn ports_of(service: &Value, pid: u32) -> Vec<Published> {
+fn ports_of(service: &Value, pid: u32) -> Vec<Forward> {
     let spec = &service["spec"];
     let port = |port: &Value| {
         let ip: IpAddr = spec["clusterIP"].as_str()?.parse().ok()?;
         let number = u16::try_from(port["port"].as_u64()?).ok()?;
-        Some(Published {
+        Some(Forward {
             on_host: (Ipv4Addr::LOCALHOST, number).into(),
             protocol: port["protocol"].as_str()?.parse().ok()?,
             in_guest: (ip, number).into(),
-            target: (ip, number).into(),
-            translated: None,
-            via: Some(pid),
+            route: Route::by_agent((ip, number).into(), Some(pid)),
             is_slipways: false,
         })
     };

@@ -9,20 +9,16 @@ use std::time::Duration;
 use anyhow::Result;
 use slipway_guest::protocol::Target;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
 use super::descriptors;
-use super::inbound::InboundPort;
 use super::retry::FailureLog;
 use super::sleep::Sleep;
 use crate::agent::Agent;
-use crate::platform::sockets::{BUFFER_BYTES, Peers};
+use crate::platform::sockets::BUFFER_BYTES;
 
 const DIALS_AT_ONCE: usize = 32;
-/// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
-/// handshake after ten seconds, but repeat a read ten times if its connection is closed.
-pub const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);
 
 /// Accepting fails while descriptors are short, which passes.
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
@@ -69,40 +65,12 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target, sl
     }
 }
 
-pub(super) async fn serve_tcp(
-    listener: TcpListener,
-    peers: Peers,
-    agent: Agent,
-    target: Target,
-    inbound: Option<Arc<InboundPort>>,
+/// Drops `work`, and so its client, if the waking takes longer than `wait_limit`.
+pub(super) async fn while_awake(
     sleep: Sleep,
     wait_limit: Duration,
+    work: impl Future<Output = ()>,
 ) {
-    let remote =
-        Arc::new(Dialer::new(agent.clone(), Target::ForRemoteClient(target.clone().into())));
-    let local = Arc::new(Dialer::new(agent, target));
-    loop {
-        let (client, peer) = persistently(|| listener.accept()).await;
-        let _ = client.set_nodelay(true);
-        let dialer = if peer.ip().is_loopback() { &local } else { &remote };
-        if peers.include(peer) && descriptors::check_room().is_ok() {
-            let (dialer, inbound) = (Arc::clone(dialer), inbound.clone());
-            let work = async move {
-                let client = match inbound {
-                    Some(port) => port.carry(client).await,
-                    None => Some(client),
-                };
-                if let Some(client) = client {
-                    relay(client.into_split(), dialer).await;
-                }
-            };
-            tokio::spawn(while_awake(sleep.clone(), wait_limit, work));
-        }
-    }
-}
-
-/// Drops `work`, and so its client, if the waking takes longer than `wait_limit`.
-async fn while_awake(sleep: Sleep, wait_limit: Duration, work: impl Future<Output = ()>) {
     let mut waking = pin!(sleep.lease());
     let Ok(_lease) = tokio::time::timeout(wait_limit, &mut waking).await else {
         drop(work);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use slipway_guest::protocol::Target;
+use slipway_guest::protocol::{Request, Target};
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 
@@ -22,7 +22,7 @@ use super::ports::Ports;
 use super::saving::Saver;
 use super::sleep::Sleep;
 use super::sync::{self, Clock};
-use super::{forward, inode, public_files, web_ports};
+use super::{forward, guest_sockets, inode, public_files, web_ports};
 use crate::agent::Agent;
 use crate::config::values::Names;
 use crate::driver::{Handle, Launch};
@@ -151,7 +151,7 @@ pub fn start(
         balancers: Balancers::new(api, Arc::clone(&ports)).into(),
         clock: Arc::clone(&clock),
         saver: Arc::clone(&sleeper.saver),
-        sleep,
+        sleep: sleep.clone(),
         names,
         stop: stop.clone(),
     };
@@ -171,10 +171,17 @@ pub fn start(
     tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
         tokio::spawn(sync::replay_changes(Agent::of(machine), share.clone()));
+        if let Some(receiver) = &share.socket_receiver {
+            guest_sockets::start(receiver, share.tag.clone(), Agent::of(machine), sleep.clone())?;
+        }
     }
     tokio::spawn(public_files::serve(Agent::of(machine), Binds::of(record)));
     if record.spec.forward_agent {
-        tokio::spawn(sync::forward_ssh_agent(Agent::of(machine), ssh_agent));
+        tokio::spawn(sync::serve_guests_clients(
+            Agent::of(machine),
+            Request::AwaitSshAgentClient,
+            ssh_agent,
+        ));
     }
     Ok(sleeper)
 }

@@ -1,4 +1,4 @@
-//! Keeps the guest in step with the host: its clock, its time zone, its view of the shares, and the SSH agent.
+//! Keeps the guest in step with the host: its clock, its time zone, its view of the shares, and the host's sockets.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore};
 
-use super::forward;
 use super::retry::{FailureLog, forever};
+use super::{descriptors, forward};
 use crate::agent::{Agent, Input};
 use crate::platform::host;
 
@@ -21,7 +21,8 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
 const DRIFTING_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 /// In microseconds. A smaller error is not worth a jump.
 const CLOCK_TOLERANCE: i64 = 100_000;
-const MAX_SSH_AGENT_CLIENTS: usize = 64;
+/// Of one socket of the host. Further ones wait.
+const MAX_CLIENTS: usize = 256;
 
 /// The least by which the guest's clock is behind, given the host's before and after reading it.
 fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
@@ -93,13 +94,15 @@ pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {
     .await;
 }
 
-pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
-    let room = Arc::new(Semaphore::new(MAX_SSH_AGENT_CLIENTS));
+/// Joins each client for which `request` waits in the guest to the host's `socket`.
+pub async fn serve_guests_clients(agent: Agent, request: Request, socket: Option<PathBuf>) {
+    let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     let serve = || async {
         loop {
             let turn = Arc::clone(&room).acquire_owned().await?;
-            let client = agent.open(Request::AwaitSshAgentClient).await?;
+            let client = agent.open(request.clone()).await?;
             if let Some(socket) = &socket
+                && descriptors::check_room().is_ok()
                 && let Ok(hosts) = UnixStream::connect(socket).await
             {
                 tokio::spawn(async move {
@@ -109,7 +112,7 @@ pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
             }
         }
     };
-    forever("forward the SSH agent", serve).await;
+    forever("carry a socket of the host", serve).await;
 }
 
 #[cfg(test)]

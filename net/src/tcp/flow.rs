@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::{Key, handover};
 
-/// How far an [inbound](super::inbound) flow has come.
+/// How far an [inbound](crate::inbound) flow has come.
 enum Handover {
     AwaitsGuest,
     AwaitsClient,
@@ -77,6 +77,9 @@ impl Flow {
     pub fn dial_guest(&mut self, context: &mut Context, key: Key, buffer_bytes: usize) {
         let mut socket = guest_socket(buffer_bytes);
         self.inbound = Some(Handover::AwaitsGuest);
+        if let Some(earlier) = self.handle.take() {
+            self.sockets.remove(earlier);
+        }
         if socket.connect(context, key.guest, key.remote).is_ok() {
             self.handle = Some(self.sockets.add(socket));
         }

@@ -10,16 +10,21 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::Socket;
 
-/// The side of the proxy, or of whoever has accepted a [client](super::inbound). `server` must not block.
+/// The side of the proxy, or of whoever has accepted a [client](crate::inbound). `server` must not block.
 pub fn hand_over(stack: impl AsFd, server: impl AsFd) -> io::Result<()> {
-    let rights = [server.as_fd().as_raw_fd()];
-    let (byte, socket) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&rights)]);
-    Ok(sendmsg::<()>(stack.as_fd().as_raw_fd(), &byte, &socket, MsgFlags::empty(), None)
+    hand_over_after(&[], stack, server)
+}
+
+pub(crate) fn hand_over_after(bytes: &[u8], stack: impl AsFd, socket: impl AsFd) -> io::Result<()> {
+    let rights = [socket.as_fd().as_raw_fd()];
+    let parts = [IoSlice::new(bytes), IoSlice::new(&[0])];
+    let socket = [ControlMessage::ScmRights(&rights)];
+    Ok(sendmsg::<()>(stack.as_fd().as_raw_fd(), &parts, &socket, MsgFlags::empty(), None)
         .map(drop)?)
 }
 
 /// Returns how many bytes are for the guest, and the server's socket if that has come.
-pub(super) fn read(proxy: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Option<Socket>)> {
+pub(crate) fn read(proxy: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Option<Socket>)> {
     let (mut parts, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(RawFd));
     let message =
         recvmsg::<()>(proxy.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;

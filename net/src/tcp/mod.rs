@@ -2,8 +2,8 @@
 
 mod delayed_ack;
 mod flow;
-mod handover;
-mod inbound;
+pub(crate) mod handover;
+mod stale;
 mod wire;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -21,8 +21,7 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use self::delayed_ack::DelayedAck;
 use self::flow::Flow;
 pub use self::handover::hand_over;
-pub(crate) use self::inbound::Inbound;
-pub use self::inbound::{InboundConnection, dial_request, listen_for_dials};
+pub use self::stale::InboundConnection;
 use self::wire::Wire;
 use crate::icmp::{self, Unreachable};
 use crate::link::Link;
@@ -31,9 +30,9 @@ use crate::stack::Watcher;
 use crate::{GATEWAY, GATEWAY_IPV6};
 
 /// Further connections are refused.
-const MAX_CONNECTIONS: usize = 8192;
-/// With more connections than this, the host's clients must take another way.
-const MAX_FOR_INBOUND: usize = MAX_CONNECTIONS / 2;
+const MAX_CONNECTIONS: usize = 24_576;
+/// With more connections than this, the host's clients are refused, and the guest can still dial.
+const MAX_FOR_INBOUND: usize = 16_384;
 /// smoltcp waits at least one of its seconds before it sends a segment again.
 const CLOCK_SPEEDUP: u128 = 4;
 /// The guest's own probes end at this stack, so the host must find out that a peer is out of reach.
@@ -203,9 +202,13 @@ impl Connections {
                     }
                     self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
                     entry.ack.note_segment(segment.payload().len(), Instant::now());
-                    // The guest still knew these ports, and has been reset. Another way is quicker than a second SYN.
+                    // The guest still knew these ports, and has been reset. The next SYN need not wait.
                     if entry.flow.is_dialling() && segment.ack() {
-                        entry.flow.abandon();
+                        entry.flow.dial_guest(
+                            self.endpoint.interface.context(),
+                            key,
+                            buffer_bytes(usize::MAX),
+                        );
                     }
                     entry.mark_due(token, &mut self.due);
                 }
@@ -258,7 +261,7 @@ impl Connections {
 
     pub fn inbound(&self) -> impl Iterator<Item = InboundConnection> {
         let keys = self.entries.values().filter(|own| own.flow.is_inbound()).map(|own| own.key);
-        keys.map(|key| InboundConnection { target: key.guest, source_port: key.remote.port() })
+        keys.map(|key| InboundConnection::new(key.remote, key.guest))
     }
 
     pub fn notice(&mut self, event: &Event) {

@@ -1,16 +1,19 @@
 //! The host's clients of a server in the guest.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddrV4, TcpStream};
-use std::os::unix::net::UnixStream;
+use std::net::{Shutdown, TcpStream};
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::Path;
 use std::thread;
 
-use slipway_net::{Config, GUEST, HOST_LOOPBACK, dial_request, hand_over, listen_for_dials};
+use slipway_net::{
+    Config, DialRequest, EgressPolicy, GATEWAY, GUEST, HOST_LOOPBACK, Stack, hand_over,
+    listen_for_dials,
+};
 use smoltcp::iface::SocketHandle;
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 
-use crate::{Guest, listen, pattern};
+use crate::{Guest, listen, pattern, udp_frame};
 
 const PORT: u16 = 80;
 
@@ -26,7 +29,8 @@ fn guest_with_a_server(socket: &Path) -> (Guest, SocketHandle) {
 
 fn ask(socket: &Path, port: u16) -> UnixStream {
     let mut asker = UnixStream::connect(socket).unwrap();
-    asker.write_all(&dial_request(SocketAddrV4::new(GUEST, port))).unwrap();
+    let request = DialRequest { source: (HOST_LOOPBACK, 0).into(), target: (GUEST, port).into() };
+    asker.write_all(&request.to_bytes()).unwrap();
     asker
 }
 
@@ -71,4 +75,31 @@ fn a_refusal_is_passed_on_and_so_is_an_asker_that_gives_up() {
     guest.run_until(|sockets| sockets.get::<Socket>(server).may_send());
     drop(asker);
     guest.run_until(|sockets| sockets.get::<Socket>(server).state() == State::Closed);
+}
+
+#[test]
+fn a_burst_of_datagrams_keeps_its_sender_and_is_answered_where_egress_is_closed() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("socket");
+    let config = Config { egress: EgressPolicy::Closed, ..Config::default() };
+    let mut stack = Stack::new(&config, false).unwrap();
+    stack.accept_from(listen_for_dials(&socket).unwrap()).unwrap();
+    let (client, theirs) = UnixDatagram::pair().unwrap();
+    theirs.set_nonblocking(true).unwrap();
+    // The ports are those of `udp_frame`.
+    let request = DialRequest { source: (GATEWAY, 7).into(), target: (GUEST, 4000).into() };
+    request.send_with(UnixStream::connect(&socket).unwrap(), theirs).unwrap();
+    (0..100).for_each(|number| _ = client.send(&[number]).unwrap());
+    for number in 0..100 {
+        while stack.peek_frame().is_none() {
+            stack.poll().unwrap();
+        }
+        let frame = stack.take_frame().unwrap().bytes;
+        assert_eq!(
+            (&frame[26..30], &frame[34..36], &frame[42..]),
+            (&GATEWAY.octets()[..], &[0, 7][..], &[number][..])
+        );
+    }
+    stack.receive(&udp_frame(7, b"answer"));
+    assert_eq!(client.recv(&mut [0; 9]).unwrap(), 6);
 }

@@ -61,6 +61,7 @@ fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
         is_temporary: scratch.join("temporary").exists(),
         changes_socket: scratch.join("changes"),
         use_log: None,
+        socket_receiver: None,
     };
     Share::open(&config).unwrap()
 }

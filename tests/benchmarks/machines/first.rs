@@ -5,12 +5,12 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use slipway_tests::stock::{Flavor, Stock};
 use slipway_tests::{Kit, Run, Sandbox};
 
 use crate::ROUNDS;
 use crate::machines::cpus;
 use crate::report::{Row, Sample, Target};
-use crate::stock::{self, Stock};
 use crate::turns::IN_TIME;
 
 /// Names the `slipway` of an earlier release.
@@ -76,7 +76,7 @@ pub fn cluster_beside_stock(kit: &Kit) -> Result<Vec<Row>> {
         let ours = start.elapsed().as_secs_f64();
         home.words("slipway delete --force").text();
 
-        stock::prepare(kit)?;
+        Stock::prepare(&kit.directory, Flavor::Peer)?;
         let start = Instant::now();
         let stock = Stock::start(kit, cpus(), MEMORY)?;
         let mut load = home.words(&format!("{IN_TIME} docker load -q -i"));

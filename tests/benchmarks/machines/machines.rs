@@ -4,10 +4,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use slipway_tests::stock::{Flavor, Stock};
 use slipway_tests::{Kit, Run, Sandbox, has_hardware_kvm};
 
 use crate::report::{Row, Sample, Target};
-use crate::stock::{self, Stock};
 use crate::turns::{compare, in_time};
 use crate::{ROUNDS, usage};
 
@@ -64,7 +64,7 @@ fn stopped(home: Sandbox) -> Sandbox {
 }
 
 pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
-    stock::prepare(kit)?;
+    Stock::prepare(&kit.directory, Flavor::Peer)?;
     let home = stopped(started(kit, MEMORY));
     Stock::start(kit, cpus(), MEMORY)?.power_off()?;
 
@@ -81,7 +81,10 @@ pub fn beside_stock(kit: &Kit) -> Result<Vec<Row>> {
         sleep(SETTLING);
         let mib = bytes.unwrap_or(f64::NAN) / f64::from(1 << 20);
         let stocks_cpu = usage::cpu_percent_of(&[stock.process()], SETTLING);
-        rounds.push([ours, stocks, mib, stock.power_off()?, cpu, stocks_cpu]);
+        let memory = stock.power_off()?;
+        let stocks_mib =
+            usage::mib_after("MemTotal:", &memory) - usage::mib_after("MemAvailable:", &memory);
+        rounds.push([ours, stocks, mib, stocks_mib, cpu, stocks_cpu]);
         eprintln!("Round {round}: Slipway {ours:.1} s, the stock guest {stocks:.1} s");
     }
     let name = if std::env::var(KERNEL_VARIABLE).is_ok() { "own kernel" } else { "Slipway" };

@@ -15,7 +15,6 @@ mod rebuild;
 mod report;
 mod sandboxes;
 mod shares;
-mod stock;
 mod table;
 mod turns;
 mod usage;

@@ -32,10 +32,7 @@ pub fn beside_passt(kit: &Kit) -> Result<Vec<Row>> {
         home.in_shared_home(&format!("docker start server || {run} /probe serve 0.0.0.0:7")).text();
     }
     let inward_to = |side: usize| SocketAddr::from(([127, 0, 0, 1], [published, passts][side]));
-    homes[0].eventually("the port is on the network card", || {
-        homes[0].words("slipway logs --supervisor").text().contains("go by the network card")
-            && traffic::run("ping", inward_to(0)).is_ok()
-    });
+    homes[0].eventually("the port answers", || traffic::run("ping", inward_to(0)).is_ok());
 
     let row = |measure: &str, unit: &str, (dialer, kind): (Dialer, &str), least: f64| {
         compare((measure, unit), ["Slipway", "passt"], Target::AtLeast(least), |side, _| {

@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use serde_json::json;
 use slipway_images::Silent;
 use slipway_images::cpio::Initramfs;
-use slipway_images::kernel::Kernel;
+use slipway_images::kernel::{Kernel, KernelFlavor};
 use slipway_tests::Kit;
 use slipway_vmm::{Disk, VmConfig, Vsock};
 
@@ -54,7 +54,7 @@ const MICROVMS_DEVICES: &str = "-device virtio-blk-device,drive=a -device virtio
 pub fn prepare(kit: &Kit) -> Result<()> {
     let (lock, cache) = slipway_tests::packages()?;
     let file = |name: &str| kit.directory.join(name);
-    let kernel = Kernel::fetch(&lock, &cache, &Silent)?;
+    let kernel = Kernel::fetch(&lock, KernelFlavor::Cloud, &cache, &Silent)?;
     fs::write(file("vmlinux"), kernel.elf()?)?;
     for name in ["initramfs", "with-probe"] {
         let mut archive = Initramfs::new(File::create(file(name))?);

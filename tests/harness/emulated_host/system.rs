@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use slipway_images::cpio::Initramfs;
 use slipway_images::debian::Lock;
-use slipway_images::kernel::Kernel;
+use slipway_images::kernel::{Kernel, KernelFlavor};
 use slipway_images::{Architecture, Silent, sha256_of_bytes};
 
 use crate::{Kit, packages, packages_for};
@@ -47,7 +47,7 @@ impl System<'_> {
     pub fn kernel(self, architecture: Architecture) -> Result<Kernel> {
         let (usual, cache) = packages_for(architecture)?;
         let lock = if self == Self::Zfs { Lock::parse(LOCK)? } else { usual };
-        Kernel::fetch(&lock, &cache, &Silent)
+        Kernel::fetch(&lock, KernelFlavor::Cloud, &cache, &Silent)
     }
 
     /// The system runs `argv` as an unprivileged user, once it has loaded `modules`.

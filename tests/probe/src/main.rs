@@ -1,6 +1,7 @@
 //! Runs in the guest, from a share, and does what a shell cannot.
 
 mod disk;
+mod peers;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -148,13 +149,27 @@ fn main() -> Result<()> {
         ["vsock-shell", port] => vsock_shell(port.parse()?),
         ["serve", address] => traffic::serve(&TcpListener::bind(address)?),
         ["name-clients", address] => name_clients(address),
+        [verb @ ("ask" | "ask-once"), address] => {
+            peers::ask(address, verb == "ask");
+            Ok(())
+        }
+        ["get", socket, target] => {
+            peers::get(socket, target);
+            Ok(())
+        }
+        ["greet", address, text] => Ok(peers::greet(address, text)?),
+        ["count-datagrams", address] => Ok(peers::count_datagrams(address)?),
+        ["burst", address, count, size] => {
+            Ok(peers::burst(address, count.parse()?, size.parse()?)?)
+        }
         ["traffic", kind, address] => {
             println!("{}", traffic::run(kind, address.parse()?)?);
             Ok(())
         }
         _ => bail!(
             "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | name-clients ADDRESS | \
-             traffic KIND ADDRESS | vsock-shell PORT"
+             traffic KIND ADDRESS | vsock-shell PORT | ask[-once] ADDRESS | get SOCKET TARGET | \
+             greet ADDRESS TEXT | count-datagrams ADDRESS | burst ADDRESS COUNT SIZE"
         ),
     }
 }

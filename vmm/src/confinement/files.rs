@@ -41,6 +41,7 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
     });
     let proxy = config.network.iter().flat_map(|own| &own.egress_proxy);
     let names = config.network.iter().flat_map(|network| network.name_proxy_sockets.values());
+    let receivers = config.shares.iter().flat_map(|share| &share.socket_receiver);
     let linked = ["/etc/hosts", "/etc/resolv.conf"].into_iter().filter_map(directory_behind);
     Ruleset::default()
         // Before Linux 5.19, Landlock would refuse each move to another directory of a share.
@@ -54,7 +55,7 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
         .add_rules(path_beneath_rules(linked, read))?
         .add_rules(path_beneath_rules(NAME_SERVICES, read | AccessFs::ResolveUnix))?
         .add_rules(path_beneath_rules(&config.save_directory, save))?
-        .add_rules(path_beneath_rules(proxy.chain(names), AccessFs::ResolveUnix))?
+        .add_rules(path_beneath_rules(proxy.chain(names).chain(receivers), AccessFs::ResolveUnix))?
         .add_rules(shares)?
         .restrict_self()
         .map(drop)

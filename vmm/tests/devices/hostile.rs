@@ -44,6 +44,7 @@ impl Host {
             is_temporary: false,
             changes_socket: self.socket(),
             use_log: None,
+            socket_receiver: None,
         };
         match kind {
             "block" => Box::new(block::open(&self.disk, false)),

@@ -15,10 +15,11 @@ use slipway_guest::boot::{AGENT_PATH, DATA_DISK};
 use slipway_guest::clusters::Wanted;
 
 use self::ranges::Range;
-use crate::images;
+use crate::{host_route, images};
 
 pub const KUBEADM_CONFIGURATION: &str = "/kind/kubeadm.conf";
 const INSTALL_IMAGE_SERVICE: &str = include_str!("image-service.sh");
+const ADD_HOST_ROUTE: &str = include_str!("host-route.sh");
 /// The files in a node's directory.
 const RANGES: &str = "ranges";
 const IMAGE_SERVICE: &str = "image-service";
@@ -54,9 +55,18 @@ pub fn block_recorded_ranges() -> Result<()> {
 }
 
 /// `configuration` is the node's for kubeadm.
-pub fn block_ranges(node: &str, configuration: &str) -> Result<()> {
+pub fn block_ranges(client: &Path, node: &str, configuration: &str) -> Result<()> {
     let ranges = Range::all_in(configuration);
     ranges.iter().copied().try_for_each(Range::block)?;
+    let [network, _] = crate::boot_config()?.networks;
+    if ranges.iter().any(|range| host_route::is_covering(range.0, &network)) {
+        let subnet = network.subnet().to_string();
+        run_client(
+            client,
+            &["exec", node, "sh", "-c", ADD_HOST_ROUTE, "slipway", &subnet],
+            Stdio::null(),
+        )?;
+    }
     let lines: Vec<String> = ranges.iter().map(Range::to_string).collect();
     Ok(record(node, RANGES, &lines.join("\n"))?)
 }
@@ -111,7 +121,7 @@ pub fn settle() -> Result<()> {
     for node in &wanted.running_nodes {
         if recorded(node, RANGES).is_empty() {
             run_client(client, &["exec", node, "cat", KUBEADM_CONFIGURATION], Stdio::null())
-                .and_then(|configuration| block_ranges(node, &configuration))
+                .and_then(|configuration| block_ranges(client, node, &configuration))
                 .with_context(|| format!("cannot block the Service and pod ranges of {node}"))?;
         }
         if wanted.installs_image_service {

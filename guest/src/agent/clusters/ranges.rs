@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
+use ipnet::IpNet;
 
 use crate::tool;
 
@@ -13,27 +13,13 @@ use crate::tool;
 const METRIC: &str = "65000";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Range {
-    network: IpAddr,
-    prefix_length: u32,
-}
+pub struct Range(pub IpNet);
 
 impl Range {
     /// Clears the bits after the prefix, which kubeadm accepts and Linux does not.
     pub fn parse(text: &str) -> Option<Self> {
-        let (address, prefix_length) = text.split_once('/')?;
-        let prefix_length: u32 = prefix_length.parse().ok()?;
-        let network = match address.parse::<IpAddr>().ok()? {
-            IpAddr::V4(address) => {
-                let mask = u32::MAX.checked_shl(u32::BITS.checked_sub(prefix_length)?)?;
-                IpAddr::V4(Ipv4Addr::from_bits(address.to_bits() & mask))
-            }
-            IpAddr::V6(address) => {
-                let mask = u128::MAX.checked_shl(u128::BITS.checked_sub(prefix_length)?)?;
-                IpAddr::V6(Ipv6Addr::from_bits(address.to_bits() & mask))
-            }
-        };
-        Some(Self { network, prefix_length })
+        let network: IpNet = text.parse().ok()?;
+        (network.prefix_len() > 0).then(|| Self(network.trunc()))
     }
 
     /// Those in kubeadm's configuration, which has the kind file's patches applied.
@@ -60,7 +46,7 @@ impl Range {
 
 impl fmt::Display for Range {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}/{}", self.network, self.prefix_length)
+        self.0.fmt(formatter)
     }
 }
 

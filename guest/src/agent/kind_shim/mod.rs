@@ -138,7 +138,7 @@ pub fn run(name: &OsStr, arguments: &[String]) -> Result<ExitCode> {
         // kind writes this before it runs kubeadm, so no pod exists yet.
         ["exec", "--privileged", "-i", node, "cp", "/dev/stdin", KUBEADM_CONFIGURATION] => {
             let configuration = io::read_to_string(io::stdin())?;
-            clusters::block_ranges(node, &configuration)
+            clusters::block_ranges(&client.0, node, &configuration)
                 .context("cannot block the cluster's Service and pod ranges")?;
             client.output(&arguments, configuration.as_bytes())?
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use slipway_guest::engine_proxy::port_ranges::PortRange;
 use slipway_guest::protocol::Target;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
@@ -12,7 +13,7 @@ use tokio::sync::Notify;
 use super::{Container, EngineApi, published_address};
 use crate::agent::Input;
 use crate::engine::http::{self, Response};
-use crate::engine::port_ranges::PortRange;
+use crate::model::json::elements;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -29,6 +30,8 @@ struct Summary {
     network_settings: Value,
     #[serde(default)]
     host_config: Value,
+    #[serde(default)]
+    mounts: Value,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +55,10 @@ impl From<Summary> for Container {
         let routed = networks.clone().filter(|(_, network)| network["Gateway"] != "");
         Self {
             id: summary.id,
+            mount_sources: elements(&summary.mounts)
+                .iter()
+                .filter_map(|mount| mount["Source"].as_str().map(Into::into))
+                .collect(),
             addresses: super::addresses_in(&summary.network_settings),
             port_ranges: PortRange::all_in(&summary.host_config),
             ipv4: routed

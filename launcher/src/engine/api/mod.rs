@@ -8,18 +8,18 @@ mod storage;
 mod usage;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
-use std::path::Path;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 use slipway_guest::boot::LISTEN_LABEL;
+use slipway_guest::engine_proxy::port_ranges::PortRange;
 use slipway_images::Progress;
 use tokio::sync::Notify;
 
 pub use self::storage::StoredItem;
 use super::Engine;
-use super::port_ranges::{self, PortRange};
 use crate::agent::{Agent, Input};
 use crate::engine;
 use crate::model::ports::Protocol;
@@ -31,12 +31,13 @@ pub const STARTS_AND_STOPS: &[&str] = &["start", "die"];
 /// Podman has a word of its own for a removal.
 pub const ALL_CHANGES: &[&str] =
     &["create", "start", "die", "pause", "unpause", "rename", "health_status", "destroy", "remove"];
-const API_SERVER_PORT: u16 = 6443;
 
 #[derive(Clone)]
 pub struct EngineApi {
     pub agent: Agent,
     pub engine: &'static dyn Engine,
+    /// Whether its pulls may use the user's registry logins. A sandbox's memory would keep them.
+    pub gets_logins: bool,
 }
 
 #[derive(Debug, Default)]
@@ -59,43 +60,8 @@ pub struct Container {
     pub(super) ipv6: Option<Ipv6Addr>,
     /// On all its networks.
     pub addresses: Vec<IpAddr>,
-}
-
-/// A port for the host to forward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Published {
-    pub on_host: SocketAddr,
-    pub protocol: Protocol,
-    /// Where the engine has published it.
-    pub in_guest: SocketAddr,
-    /// Where the agent reaches it.
-    pub target: SocketAddr,
-    /// An address that the guest's firewall translates to the container's, also for a packet from outside.
-    pub translated: Option<SocketAddrV4>,
-    /// The process from whose network it does, if not from the guest's own.
-    pub via: Option<u32>,
-    /// It is a cluster's API server or the registry, whose clients Slipway itself directs.
-    pub is_slipways: bool,
-}
-
-impl Published {
-    pub fn as_in_the_guest(address: SocketAddr, protocol: Protocol) -> Self {
-        let ip = match address.ip() {
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-            other => other,
-        };
-        let target = SocketAddr::new(ip, address.port());
-        Self {
-            on_host: address,
-            protocol,
-            in_guest: address,
-            target,
-            translated: None,
-            via: None,
-            is_slipways: false,
-        }
-    }
+    /// The guest's path of each of its mounts. Only Docker's API tells them.
+    pub mount_sources: Vec<PathBuf>,
 }
 
 /// Where a container with `label`s wants on the host what it has published at `in_guest`.
@@ -122,56 +88,6 @@ impl Container {
     pub fn is_node(&self) -> bool {
         matches!(self.role(), Some("control-plane" | "worker"))
     }
-
-    fn translated(&self, in_guest: SocketAddr, own_port: u16) -> Option<SocketAddrV4> {
-        let everywhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, in_guest.port()));
-        let ip = match in_guest.ip() {
-            IpAddr::V4(own) if own.is_loopback() => own,
-            // Docker's proxy takes a client of IPv6 to the same place, if the container has no IPv6.
-            own if own.is_unspecified()
-                && (own.is_ipv4() || self.ipv6.is_none())
-                && self.ports.contains(&(everywhere, own_port, Protocol::Tcp)) =>
-            {
-                Ipv4Addr::LOCALHOST
-            }
-            _ => return None,
-        };
-        (!self.ipv4.is_empty()).then_some(SocketAddrV4::new(ip, in_guest.port()))
-    }
-
-    pub fn published(&self, engine: &dyn Engine) -> impl Iterator<Item = Published> {
-        let features = engine.features();
-        let ports = self.ports.iter().filter(|(address, ..)| address.port() > 0);
-        let of_engine = ports.map(move |&(in_guest, own_port, protocol)| {
-            let usual = Published::as_in_the_guest(in_guest, protocol);
-            let direct = match self.ipv4[..] {
-                [own] if features.publishes_by_proxy && protocol == Protocol::Udp => {
-                    Some(own.into())
-                }
-                _ => self
-                    .ipv6
-                    .filter(|_| features.publishes_by_nat && in_guest.is_ipv6())
-                    .map(IpAddr::from),
-            };
-            let is_api_server = own_port == API_SERVER_PORT && self.label(CLUSTER_LABEL).is_some();
-            // An API server moves few bytes, and a restored cluster must not wait for a look at the firewall.
-            let is_translated =
-                features.publishes_by_proxy && protocol == Protocol::Tcp && !is_api_server;
-            Published {
-                on_host: host_address(in_guest, |key| self.label(key)),
-                target: direct.map_or(usual.target, |own| (own, own_port).into()),
-                translated: is_translated.then(|| self.translated(in_guest, own_port)).flatten(),
-                is_slipways: is_api_server,
-                ..usual
-            }
-        });
-        let of_ranges =
-            port_ranges::expanded(&self.port_ranges).filter_map(|(address, own_port, protocol)| {
-                let target = (*self.ipv4.first()?, own_port).into();
-                Some(Published { target, ..Published::as_in_the_guest(address, protocol) })
-            });
-        of_engine.chain(of_ranges).take_while(|_| self.is_running)
-    }
 }
 
 /// In the `NetworkSettings` of any engine.
@@ -195,7 +111,11 @@ pub fn first_process(inspection: &Value) -> Option<u32> {
 
 impl EngineApi {
     pub fn of(machine: &Machine, record: &Record) -> Self {
-        Self { agent: Agent::of(machine), engine: engine::of(record.spec.engine) }
+        Self {
+            agent: Agent::of(machine),
+            engine: engine::of(record.spec.engine),
+            gets_logins: !machine.is_sandbox,
+        }
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
@@ -280,39 +200,5 @@ impl EngineApi {
                 [[ $group == *conmon* || ! $group =~ [0-9a-f]{64} ]] || echo "$BASH_REMATCH"
             done 2>/dev/null | sort -u | xargs --no-run-if-empty -n 1 -P 16 "$1" stop"#;
         self.agent.run(self.engine.script(STOP, &[self.engine.client()])).await.map(drop)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::engine;
-    use crate::model::engine::EngineKind;
-    use crate::model::ports::Protocol;
-
-    fn forwarded(engine: EngineKind, address: &str) -> (String, String) {
-        let container = Container {
-            is_running: true,
-            labels: [("dev.slipway.listen.127.0.2.7:80".into(), "192.0.2.7:80".into())].into(),
-            ports: vec![(address.parse().unwrap(), 8, Protocol::Tcp)],
-            ipv6: "fc00::2".parse().ok(),
-            ..Container::default()
-        };
-        let port = container.published(engine::of(engine)).next().unwrap();
-        (port.on_host.to_string(), port.target.to_string())
-    }
-
-    #[test]
-    fn a_port_keeps_its_address_on_the_host_and_has_a_way_in() {
-        for (engine, published, on_host, target) in [
-            (EngineKind::Docker, "0.0.0.0:80", "0.0.0.0:80", "127.0.0.1:80"),
-            (EngineKind::Docker, "[::]:80", "[::]:80", "[::1]:80"),
-            (EngineKind::Docker, "127.0.2.7:80", "192.0.2.7:80", "127.0.2.7:80"),
-            (EngineKind::Docker, "127.0.2.7:81", "127.0.2.7:81", "127.0.2.7:81"),
-            (EngineKind::Podman, "[::1]:80", "[::1]:80", "[fc00::2]:8"),
-            (EngineKind::PodmanRootless, "[::1]:80", "[::1]:80", "[::1]:80"),
-        ] {
-            assert_eq!(forwarded(engine, published), (on_host.into(), target.into()));
-        }
     }
 }

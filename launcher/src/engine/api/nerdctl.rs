@@ -1,10 +1,11 @@
 //! containerd knows nothing of names and ports, so those are asked of nerdctl.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::{Container, EngineApi, published_address};
+use crate::model::text;
 
 /// A container may go between the two commands. The others are then still printed.
 const INSPECT_ALL: &str = "type -P nerdctl >/dev/null || exit 0
@@ -53,8 +54,12 @@ fn container(inspection: &Value) -> Container {
 }
 
 pub async fn follow(api: &EngineApi, changed: &Notify) -> Result<()> {
-    let events = "echo >&2; exec ctr events topic==/tasks/start topic==/tasks/exit >&2";
-    api.agent.exec(api.engine.script(events, &[]), |_| changed.notify_one()).await.map(drop)
+    // In a filter, a value that starts with a slash must be quoted.
+    const EVENTS: &str =
+        r#"echo >&2; exec ctr events 'topic=="/tasks/start"' 'topic=="/tasks/exit"' >&2"#;
+    let output = api.agent.exec(api.engine.script(EVENTS, &[]), |_| changed.notify_one()).await?;
+    ensure!(output.code == 0, "`ctr events` has failed: {}", text::last_lines(&output.stderr, 3));
+    Ok(())
 }
 
 #[cfg(test)]

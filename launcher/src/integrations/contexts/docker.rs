@@ -71,6 +71,12 @@ impl DockerConfig {
         Ok(name.unwrap_or("default").into())
     }
 
+    /// Whether the machine's context is there, and the last switch to it was not left unfinished.
+    pub fn can_switch_to(&self, machine: &Machine) -> bool {
+        let meta = Value::from(read_object(&self.meta_file(&machine.name())).unwrap_or_default());
+        mark_in(&meta).is_some() && meta.pointer(IS_SWITCHING).is_none()
+    }
+
     fn is_local(&self, name: &str) -> bool {
         let meta = Value::from(read_object(&self.meta_file(name)).unwrap_or_default());
         let host = meta["Endpoints"]["docker"]["Host"].as_str();

@@ -38,7 +38,7 @@ fn places(record: &Record) -> impl Iterator<Item = (&Path, String)> {
 }
 
 pub async fn mount(machine: &Machine, record: &Record) -> Result<()> {
-    let EngineApi { agent, engine } = EngineApi::of(machine, record);
+    let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
     for (path, place) in places(record) {
         // What the scripts have put there is kept, but a share's files are the host's own.
         let is_kept = record.in_guest(path).is_none().to_string();
@@ -54,7 +54,7 @@ pub async fn restore(
     reporter: &Reporter,
 ) -> Result<()> {
     mount(machine, record).await?;
-    let EngineApi { agent, engine } = EngineApi::of(machine, record);
+    let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
     for (path, place) in places(record) {
         let archive = caches::archive(paths, &record.isolation.directory, path);
         let Ok(input) = Input::file(&archive, &Silent).await else { continue };

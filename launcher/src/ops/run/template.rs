@@ -155,7 +155,7 @@ impl<'a> Template<'a> {
                 up::bring_up(machine, paths, &self.preparing, Occasion::Up, reporter).await?;
             self.events_of_preparing = egress_log::read(machine);
             if record.isolation.is_directory_copied {
-                let EngineApi { agent, engine } = EngineApi::of(machine, &record);
+                let EngineApi { agent, engine, .. } = EngineApi::of(machine, &record);
                 agent.run(engine.command(&["touch", &prepared_marker()])).await?;
             }
             let driver = driver::of(record.backend);

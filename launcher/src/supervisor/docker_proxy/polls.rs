@@ -14,11 +14,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use slipway_guest::engine_proxy::{Body, Peer, RequestHead};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::DockerProxy;
-use super::request::{Body, Head};
 use crate::engine::http;
 use crate::supervisor::sleep::Lease;
 
@@ -60,11 +60,9 @@ fn has_parameter(target: &str, name: &str) -> bool {
 }
 
 /// It changes nothing, and its answer has an end.
-fn is_query(head: &Head) -> bool {
-    let is_plain_get = head.fetched().is_some_and(|target| !STREAMS.contains(&split(target).0));
-    (is_plain_get || head.bytes.starts_with(b"HEAD "))
-        && head.body == Body::Bytes(0)
-        && !head.may_hijack
+fn is_query(head: &RequestHead) -> bool {
+    let is_plain_get = head.method == "GET" && !STREAMS.contains(&split(&head.target).0);
+    (is_plain_get || head.method == "HEAD") && head.body == Body::Bytes(0) && !head.may_hijack
 }
 
 fn resumed_at(target: &str, time: Duration) -> String {
@@ -75,7 +73,7 @@ fn resumed_at(target: &str, time: Duration) -> String {
 }
 
 impl DockerProxy {
-    pub(super) async fn lease_for(&self, head: &Head) -> Lease {
+    pub(super) async fn lease_for(&self, head: &RequestHead) -> Lease {
         if !is_query(head) {
             return self.sleep.lease().await;
         }
@@ -94,7 +92,7 @@ impl DockerProxy {
     }
 
     /// For a poll of a machine that sleeps. It closes the connection.
-    pub(super) fn recorded_answer(&self, head: &Head) -> Option<Vec<u8>> {
+    pub(super) fn recorded_answer(&self, head: &RequestHead) -> Option<Vec<u8>> {
         let mut polls = self.polls.all();
         let poll = polls.get_mut(&head.bytes).filter(|_| self.sleep.is_asleep())?;
         poll.count = poll.count.saturating_add(1);
@@ -130,9 +128,9 @@ impl DockerProxy {
     }
 
     /// A stream of events with no end, which must outlast a sleep.
-    pub(super) fn is_subscription(&self, head: &Head) -> bool {
+    pub(super) fn is_subscription(&self, head: &RequestHead) -> bool {
         let is_endless = |target| split(target).0 == "events" && !has_parameter(target, "until");
-        self.sleep.idle_limit.is_some() && head.fetched().is_some_and(is_endless)
+        self.sleep.idle_limit.is_some() && head.method == "GET" && is_endless(&head.target)
     }
 
     async fn subscribe(&self, target: &str) -> Result<http::Response> {
@@ -163,13 +161,8 @@ impl DockerProxy {
         }
     }
 
-    pub(super) async fn serve_subscription(
-        &self,
-        head: Head,
-        from_client: impl AsyncRead + Unpin,
-        to_client: impl AsyncWrite + Unpin,
-    ) -> Result<()> {
-        let target = head.fetched().unwrap_or_default().to_owned();
+    pub(super) async fn serve_subscription(&self, head: RequestHead, client: Peer) -> Result<()> {
+        let target = head.target;
         let events = match self.sleep.is_asleep() && !has_parameter(&target, "since") {
             true => None,
             false => Some(self.subscribe(&target).await?),
@@ -184,8 +177,10 @@ impl DockerProxy {
             let response = response.lock().unwrap_or_else(PoisonError::into_inner).take();
             async { response.ok_or("a second request") }
         });
-        let client =
-            TokioIo::new(tokio::io::join(Cursor::new(head.bytes).chain(from_client), to_client));
+        let client = TokioIo::new(tokio::io::join(
+            Cursor::new(head.bytes).chain(client.reader),
+            client.writer,
+        ));
         let connection = http1::Builder::new().keep_alive(false).serve_connection(client, service);
         let events = async {
             let _ = self.pass_events(&target, events, sender).await;
@@ -213,7 +208,7 @@ mod tests {
         ] {
             let request = format!("{line} HTTP/1.1\r\n\r\n");
             assert_eq!(
-                is_query(&Head::read(&mut request.as_bytes()).await.unwrap()),
+                is_query(&RequestHead::read(&mut request.as_bytes()).await.unwrap()),
                 expected,
                 "{line}"
             );

@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde_json::Value;
 use slipway_guest::boot::{LISTEN_LABEL, loopback_for};
+use slipway_guest::engine_proxy::port_ranges::PortRange;
 
 use super::member;
-use crate::engine::port_ranges::PortRange;
 use crate::engine::{host_address, published_address};
 use crate::model::ports::{MAX_PORTS, Protocol};
 use crate::platform::sockets::bind;
@@ -38,38 +38,6 @@ pub fn settle_addresses(description: &mut Value) {
     }
 }
 
-/// Turns `-P` into a binding for each port that the container or its image exposes.
-pub fn name_all_ports(description: &mut Value, image: &Value) {
-    let exposed = [&description["ExposedPorts"], &image["Config"]["ExposedPorts"]];
-    let exposed = exposed.into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
-    let mut bindings =
-        description["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
-    for port in exposed {
-        if bindings.get(port).is_none_or(|list| list[0].is_null()) {
-            bindings.insert(port.clone(), serde_json::json!([{ "HostPort": "" }]));
-        }
-    }
-    description["HostConfig"]["PortBindings"] = bindings.into();
-}
-
-/// Chooses the ports that are left to the engine, which would choose alike in every fork of a snapshot.
-pub fn pick_ports(description: &mut Value) {
-    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
-    for (own, list) in bindings.and_then(Value::as_object_mut).into_iter().flatten() {
-        let protocol = if own.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
-        for binding in
-            list.as_array_mut().into_iter().flatten().filter(|binding| binding.is_object())
-        {
-            if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
-                && let Ok(socket) = bind((Ipv4Addr::UNSPECIFIED, 0).into(), protocol)
-                && let Some(address) = socket.local_addr().ok().and_then(|own| own.as_socket())
-            {
-                binding["HostPort"] = address.port().to_string().into();
-            }
-        }
-    }
-}
-
 pub fn has_ports(container: &Value) -> bool {
     let host = &container["HostConfig"];
     host["PublishAllPorts"] == true
@@ -95,7 +63,8 @@ pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
     for range in PortRange::all_in(host) {
         // A host may have no IPv6, which is no reason not to start.
         let ip = range.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let ports = range.pairs().map(|(port, _)| (SocketAddr::new(ip, port), range.protocol));
+        let Ok(protocol) = range.protocol.parse() else { continue };
+        let ports = range.pairs().map(|(port, _)| (SocketAddr::new(ip, port), protocol));
         all.extend(ports.take(MAX_PORTS.saturating_sub(all.len())));
     }
     all
@@ -112,17 +81,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn only_a_port_that_is_left_open_is_picked() {
-        let bindings = json!([{ "HostPort": "80" }, { "HostPort": "" }, { "HostIp": "::1" }, 7]);
-        let mut description = json!({ "HostConfig": { "PortBindings": { "80/tcp": bindings } } });
-        pick_ports(&mut description);
-        let bindings = &description["HostConfig"]["PortBindings"]["80/tcp"];
-        let port =
-            |index: usize| bindings[index]["HostPort"].as_str().unwrap().parse::<u16>().unwrap();
-        assert!(port(0) == 80 && port(1) > 1023 && port(2) > 1023 && bindings[3] == 7);
-    }
 
     #[test]
     fn addresses_that_the_guest_has_too_or_the_host_lacks_are_left_alone() {

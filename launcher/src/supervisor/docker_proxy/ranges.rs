@@ -1,15 +1,14 @@
-//! Takes ranges of published ports out of a new container, since Docker needs a process and several
-//! firewall commands for each port. They are put back into what the engine says of the container.
+//! Takes [ranges of ports](slipway_guest::engine_proxy::port_ranges) out of a new container's bindings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Map, Value, json};
+use slipway_guest::engine_proxy::port_ranges::{ANNOTATION, PortRange};
 
 use super::DockerProxy;
 use super::published::port_and_protocol;
 use crate::engine::http;
-use crate::engine::port_ranges::{self, ANNOTATION, PortRange};
 use crate::model::ports::{MAX_PORTS, Protocol};
 
 /// Shorter ones are left to the engine.
@@ -30,7 +29,7 @@ fn single(key: &str, binding: &Value) -> Option<PortRange> {
         host_port,
         container_port,
         count: 1,
-        protocol,
+        protocol: protocol.to_string(),
     })
 }
 
@@ -40,10 +39,10 @@ fn long_ranges(bindings: &Map<String, Value>) -> Vec<PortRange> {
             list.as_array().into_iter().flatten().filter_map(|own| single(key, own))
         })
         .collect();
-    let line = |own: &PortRange| {
-        (own.protocol, own.host_ip, own.host_port.wrapping_sub(own.container_port))
+    let line = |range: &PortRange| {
+        (range.protocol.clone(), range.host_ip, range.host_port.wrapping_sub(range.container_port))
     };
-    ranges.sort_by_key(|own| (line(own), own.host_port));
+    ranges.sort_by_key(|range| (line(range), range.host_port));
     ranges.dedup_by(|next, range| {
         let follows = line(next) == line(range)
             && range.host_port.checked_add(range.count) == Some(next.host_port)
@@ -59,7 +58,7 @@ fn move_to_annotation(host_config: &mut Value, ranges: &[PortRange]) {
     let is_moved = |port: PortRange| {
         ranges.iter().any(|range| {
             let step = port.host_port.wrapping_sub(range.host_port);
-            (range.protocol, range.host_ip) == (port.protocol, port.host_ip)
+            (&range.protocol, range.host_ip) == (&port.protocol, port.host_ip)
                 && step < range.count
                 && range.container_port + step == port.container_port
         })
@@ -71,64 +70,6 @@ fn move_to_annotation(host_config: &mut Value, ranges: &[PortRange]) {
         !list.is_empty()
     });
     host_config["Annotations"][ANNOTATION] = json!(ranges).to_string().into();
-}
-
-/// Adds to a list in a section, either of which may be missing.
-fn append(section: &mut Value, key: String, item: Value) {
-    if !section.is_object() {
-        *section = json!({});
-    }
-    match &mut section[key] {
-        Value::Array(items) => items.push(item),
-        other => *other = json!([item]),
-    }
-}
-
-/// For the answer to `docker inspect` and `docker port`.
-fn restore_in_details(container: &mut Value) -> Option<()> {
-    let is_running = container["State"]["Running"] == true;
-    let ranges = PortRange::all_in(&container["HostConfig"]);
-    let host = container.get_mut("HostConfig")?;
-    host.get_mut("Annotations")?.as_object_mut()?.remove(ANNOTATION)?;
-    let binding = |ip: String, port: u16| json!({ "HostIp": ip, "HostPort": port.to_string() });
-    let asked = ranges.iter().flat_map(|range| range.pairs().map(move |pair| (range, pair)));
-    for (range, (port, own)) in asked.take(MAX_PORTS) {
-        let ip = range.host_ip.map(|ip| ip.to_string()).unwrap_or_default();
-        append(&mut host["PortBindings"], format!("{own}/{}", range.protocol), binding(ip, port));
-    }
-    if let Some(ports) = container.pointer_mut("/NetworkSettings/Ports").filter(|_| is_running) {
-        for (address, own, protocol) in port_ranges::expanded(&ranges) {
-            append(
-                ports,
-                format!("{own}/{protocol}"),
-                binding(address.ip().to_string(), address.port()),
-            );
-        }
-    }
-    Some(())
-}
-
-/// For the answer to `docker ps`.
-fn restore_in_list(list: &mut Value, ranges: &BTreeMap<String, Vec<PortRange>>) -> Option<()> {
-    let mut room = MAX_PORTS;
-    for container in list.as_array_mut()?.iter_mut().filter(|own| own["State"] == "running") {
-        let Some(ranges) = container["Id"].as_str().and_then(|id| ranges.get(id)) else { continue };
-        let published: Vec<_> = port_ranges::expanded(ranges).take(room).collect();
-        room -= published.len();
-        let exposed: BTreeSet<_> =
-            published.iter().map(|(_, own, protocol)| format!("{own}/{protocol}")).collect();
-        let is_kept = |port: &&Value| {
-            let key =
-                format!("{}/{}", port["PrivatePort"], port["Type"].as_str().unwrap_or_default());
-            !port["PublicPort"].is_null() || !exposed.contains(&key)
-        };
-        let kept = container["Ports"].as_array().into_iter().flatten().filter(is_kept).cloned();
-        let added = published.iter().map(|(address, own, protocol)| {
-            json!({ "IP": address.ip(), "PrivatePort": own, "PublicPort": address.port(), "Type": protocol })
-        });
-        container["Ports"] = kept.chain(added).collect();
-    }
-    Some(())
 }
 
 impl DockerProxy {
@@ -165,24 +106,6 @@ impl DockerProxy {
         can_move
     }
 
-    /// The answer to a GET of `target`, if the engine's would lack ranges.
-    pub(super) async fn answer_with_ranges(&self, target: &str) -> Option<Value> {
-        let path: Vec<&str> = target.split('?').next()?.split('/').collect();
-        let is_list = match path[..] {
-            ["", "containers", "json"] | ["", _, "containers", "json"] => true,
-            ["", "containers", _, "json"] | ["", _, "containers", _, "json"] => false,
-            _ => return None,
-        };
-        let ranges = Some(self.ports.ranges().await).filter(|all| !all.is_empty())?;
-        let mut answer = self.api.get(target, "describe the container").await.ok()?;
-        if is_list {
-            restore_in_list(&mut answer, &ranges)
-        } else {
-            restore_in_details(&mut answer)
-        }?;
-        Some(answer)
-    }
-
     /// The engine cannot know that a port in a range is taken.
     pub(super) async fn range_conflict(
         &self,
@@ -216,6 +139,8 @@ impl DockerProxy {
 
 #[cfg(test)]
 mod tests {
+    use slipway_guest::engine_proxy::port_ranges::restore_in_details;
+
     use super::*;
 
     fn bindings(
@@ -224,12 +149,12 @@ mod tests {
         protocol: &str,
         into: &mut Value,
     ) {
-        for (port, own) in ports {
-            append(
-                into,
-                format!("{own}/{protocol}"),
-                json!({ "HostIp": ip, "HostPort": port.to_string() }),
-            );
+        for (host_port, port) in ports {
+            let list = &mut into[format!("{port}/{protocol}")];
+            let earlier = list.as_array().into_iter().flatten().cloned();
+            *list = earlier
+                .chain([json!({ "HostIp": ip, "HostPort": host_port.to_string() })])
+                .collect();
         }
     }
 
@@ -254,47 +179,11 @@ mod tests {
             2 + 15 + 16 + 3
         );
 
-        restore_in_details(&mut container).unwrap();
+        restore_in_details(&mut container);
         assert_eq!(container["HostConfig"], json!({ "PortBindings": given, "Annotations": {} }));
         assert_eq!(
             container["NetworkSettings"]["Ports"]["5001/udp"],
             json!([{ "HostIp": "0.0.0.0", "HostPort": "2001" }, { "HostIp": "::", "HostPort": "2001" }])
-        );
-    }
-
-    #[test]
-    fn a_list_has_the_ranges_of_running_containers_in_place_of_their_exposed_ports() {
-        let range = PortRange {
-            host_ip: "::1".parse().ok(),
-            host_port: 7,
-            container_port: 8,
-            count: 1,
-            protocol: Protocol::Tcp,
-        };
-        let port = |own: u16| json!({ "PrivatePort": own, "Type": "tcp" });
-        let published = |ip: &str, port: u16| json!({ "IP": ip, "PrivatePort": 8, "PublicPort": port, "Type": "tcp" });
-        let container = |state: &str| json!({ "Id": "a", "State": state, "Ports": [port(8), port(9), published("::", 1)] });
-        let mut list = json!([container("running"), container("exited"), 5]);
-        restore_in_list(&mut list, &[("a".into(), vec![range])].into()).unwrap();
-        assert_eq!(list[0]["Ports"], json!([port(9), published("::", 1), published("::1", 7)]));
-        assert_eq!(list[1], container("exited"));
-    }
-
-    #[test]
-    fn a_guest_cannot_make_a_list_endless() {
-        let all = PortRange {
-            host_ip: None,
-            host_port: 1,
-            container_port: 1,
-            count: u16::MAX,
-            protocol: Protocol::Tcp,
-        };
-        let container = json!({ "Id": "a", "State": "running" });
-        let mut list = json!([container, container]);
-        restore_in_list(&mut list, &[("a".into(), vec![all; 9])].into()).unwrap();
-        assert_eq!(
-            [0, 1].map(|index| list[index]["Ports"].as_array().unwrap().len()),
-            [MAX_PORTS, 0]
         );
     }
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::TcpListener;
 
 use slipway_guest::protocol::{self, Hello, Reply, Request, Usage};
-use tokio::io::AsyncBufReadExt;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
+use super::requests::MAX_DESCRIPTION_BYTES;
 use super::*;
 use crate::agent::read_message;
 use crate::config::Settings;
@@ -34,14 +35,19 @@ async fn be_the_guest(mut host: UnixStream, guest: SharedGuest) -> io::Result<()
             hear("release", Value::Null);
             Reply::Usage(Usage::default())
         }
+        Request::HostSockets(paths) => {
+            hear("sockets", json!(paths));
+            Reply::Done
+        }
+        Request::AwaitSocketClient(_) => return std::future::pending().await,
         _ => Reply::Connected,
     };
     host.write_all(&protocol::encode(&reply)?).await?;
     let mut host = BufReader::new(host);
-    while let head = Head::read(&mut host).await?
+    while let head = RequestHead::read(&mut host).await?
         && let Some(line) = String::from_utf8_lossy(&head.bytes).lines().next()
     {
-        let body = head.read_body(&mut host, 1 << 30).await?.unwrap_or_default();
+        let body = head.body.read(&mut host, 1 << 30).await?.unwrap_or_default();
         hear(line.trim_end_matches(" HTTP/1.1"), serde_json::from_slice(&body).unwrap_or_default());
         if line.contains("/attach") {
             host.write_all(b"HTTP/1.1 101 UPGRADED\r\n\r\n").await?;
@@ -56,7 +62,7 @@ async fn be_the_guest(mut host: UnixStream, guest: SharedGuest) -> io::Result<()
             .iter()
             .find(|own| path.ends_with(own.0))
             .map(|own| own.1.clone());
-        host.write_all(&response("200 OK", &answer.unwrap_or(json!([])))).await?;
+        host.write_all(&response(200, &answer.unwrap_or(json!([])))).await?;
     }
     Ok(())
 }
@@ -77,6 +83,7 @@ impl Rig {
         [&home, &tmp].iter().for_each(|path| std::fs::create_dir(path).unwrap());
         let settings: Settings = yaml::parse(settings.as_bytes(), 999).unwrap().unwrap_or_default();
         let mut record = Record::new(Backend::Kvm, settings.spec());
+        record.settings = settings;
         record.shares = Shares::resolve(Some(&home), &[]).unwrap();
         record.temporary_shares = Shares::temporary(&[tmp], Some(&home), &[]);
         let machine = Machine { is_sandbox, ..Machine::sandbox_at(root.path().into()) };
@@ -137,7 +144,8 @@ impl Rig {
     }
 
     async fn read_answer(&mut self) -> Result<Value, String> {
-        let head = String::from_utf8(Head::read(&mut self.client).await.unwrap().bytes).unwrap();
+        let head =
+            String::from_utf8(RequestHead::read(&mut self.client).await.unwrap().bytes).unwrap();
         let length = head.split_once("Content-Length: ").expect(&head).1.trim().parse().unwrap();
         let mut body = vec![0; length];
         self.client.read_exact(&mut body).await.unwrap();
@@ -182,6 +190,7 @@ async fn each_bind_gets_the_guests_path_or_a_refusal() {
     for kept in [
         &format!("{}/:/a", rig.path("home")),
         "volume:/a",
+        "/var/run/docker.sock:/a",
         "/sys:/a",
         "/:/a:z,ro",
         "/etc/passwd:/a",
@@ -194,16 +203,16 @@ async fn each_bind_gets_the_guests_path_or_a_refusal() {
         rig.bind(&format!("{temporary}:/a:ro")).await,
         Ok(format!("/host_mnt{temporary}:/a:ro").into())
     );
-    for socket in [&rig.path("docker.sock"), "/var/run/docker.sock"] {
-        assert_eq!(rig.bind(&format!("{socket}:/a")).await, Ok("/run/docker.sock:/a".into()));
-    }
+    assert_eq!(
+        rig.bind(&format!("{}:/a", rig.path("docker.sock"))).await,
+        Ok("/run/docker.sock:/a".into())
+    );
     for (source, words) in [
         ("/", "a monitor"),
         ("/var/log", "--mount /var/log"),
         ("/sys/missing", "the machine's own"),
-        ("/etc/ssl/certs/missing", "the host has no"),
+        ("/etc/ssl/certs/missing", "bind source path does not exist"),
         ("/run/host-services/ssh-auth.sock", "--ssh-agent"),
-        (&rig.path("keys"), "--ssh-agent"),
     ] {
         assert!(rig.bind(&format!("{source}:/a")).await.unwrap_err().contains(words), "{source}");
     }
@@ -250,7 +259,9 @@ async fn a_description_may_come_after_a_continue_but_not_be_endless() {
     };
     for length in [MAX_DESCRIPTION_BYTES as usize, MAX_DESCRIPTION_BYTES as usize + 1] {
         rig.client.write_all(head(length).as_bytes()).await.unwrap();
-        assert!(Head::read(&mut rig.client).await.unwrap().bytes.starts_with(b"HTTP/1.1 100 "));
+        assert!(
+            RequestHead::read(&mut rig.client).await.unwrap().bytes.starts_with(b"HTTP/1.1 100 ")
+        );
         rig.client.write_all(&vec![b'x'; length]).await.unwrap();
         let is_refused = rig.read_answer().await.is_err_and(|cause| cause.contains("over 16 MiB"));
         assert_eq!(is_refused, length > 16 << 20);
@@ -263,7 +274,7 @@ async fn after_a_hijack_nothing_is_read_as_a_request() {
     rig.ask("POST /exec/a/start", json!({ "Detach": true })).await.unwrap();
     rig.bind("/var:/a").await.unwrap_err();
     rig.client.write_all(b"POST /containers/a/attach HTTP/1.1\r\n\r\ntyped").await.unwrap();
-    assert!(Head::read(&mut rig.client).await.unwrap().bytes.starts_with(b"HTTP/1.1 101 "));
+    assert!(RequestHead::read(&mut rig.client).await.unwrap().bytes.starts_with(b"HTTP/1.1 101 "));
     let mut echo = [0; 5];
     rig.client.read_exact(&mut echo).await.unwrap();
     rig.client.shutdown().await.unwrap();
@@ -336,17 +347,72 @@ async fn a_container_starts_only_if_the_host_has_its_port_and_then_has_it() {
 }
 
 #[tokio::test]
-async fn a_sandbox_chooses_the_ports_that_are_left_open() {
-    for (is_sandbox, publishes_all, count) in [(true, true, 3), (true, false, 1), (false, true, 1)]
+async fn a_port_that_the_engine_has_picked_moves_if_the_host_has_it_in_use() {
+    let mut rig = Rig::new("", false).await;
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let live =
+        json!({ "Ports": { "1/tcp": [{ "HostIp": "127.0.0.1", "HostPort": port.to_string() }] } });
+    rig.answer(
+        "/a/json",
+        json!({ "HostConfig": { "PublishAllPorts": true }, "NetworkSettings": live }),
+    );
+    let published =
+        json!([{ "IP": "127.0.0.1", "PrivatePort": 1, "PublicPort": port, "Type": "tcp" }]);
+    rig.answer(
+        "/containers/json",
+        json!([{ "Id": "a", "Names": [], "Image": "", "State": "running", "Ports": published }]),
+    );
+    rig.ask("POST /containers/a/start", Value::Null).await.unwrap();
+    let status = rig.proxy.ports.status().remove(0);
+    assert!(status.error.is_none() && status.address.port() != port);
+    let details = rig.ask("GET /containers/a/json", Value::Null).await.unwrap();
+    assert_eq!(
+        details["NetworkSettings"]["Ports"]["1/tcp"][0]["HostPort"],
+        status.address.port().to_string()
+    );
+
+    rig.answer("/containers/json", json!([]));
+    rig.ask("POST /containers/a/stop", Value::Null).await.unwrap();
+    assert!(TcpListener::bind(status.address).is_ok());
+}
+
+#[tokio::test]
+async fn a_socket_is_carried_unless_the_user_withholds_it_or_a_sandbox_asks() {
+    for (settings, is_sandbox, refusal) in [
+        ("", false, None),
+        ("forward_agent: false", false, Some("--ssh-agent")),
+        ("", true, Some("a sandbox gets a socket")),
+        ("mounts: ['/']", true, None),
+        ("mounts: ['/:off']", false, Some("not shared")),
+    ] {
+        let mut rig = Rig::new(settings, is_sandbox).await;
+        let path = rig.path("keys");
+        let _server = UnixListener::bind(&path).unwrap();
+        let outcome = rig.bind(&format!("{path}:/a")).await;
+        match refusal {
+            None => assert_eq!(outcome, Ok(format!("/run/host-services/sockets{path}:/a").into())),
+            Some(words) => {
+                assert!(outcome.is_err_and(|cause| cause.contains(words)
+                    && cause.contains("bind source path does not exist")))
+            }
+        }
+        assert_eq!(rig.heard("sockets"), refusal.is_none().then(|| json!([path])), "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_subnet_within_the_machines_own_is_refused() {
+    let mut rig = Rig::new("", false).await;
+    for (subnet, is_admitted) in
+        [("192.168.0.0/16", true), ("192.168.211.128/25", false), ("fd00::/64", true)]
     {
-        let mut rig = Rig::new("", is_sandbox).await;
-        rig.answer("/images/a/json", json!({ "Config": { "ExposedPorts": { "2/udp": {} } } }));
-        let host = json!({ "PublishAllPorts": publishes_all, "PortBindings": bindings(7, 1) });
-        let description = json!({ "Image": "a", "ExposedPorts": { "1/tcp": {}, "3/tcp": {} }, "HostConfig": host });
-        let created = rig.create("/containers", description).await.unwrap();
-        let all = created["HostConfig"]["PortBindings"].as_object().unwrap();
-        assert_eq!((all.len(), &all["1/tcp"][0]["HostPort"]), (count, &json!("7")));
-        assert!(all.values().all(|list| list[0]["HostPort"] != ""));
+        for network in [
+            json!({ "IPAM": { "Config": [{ "Subnet": subnet }] } }),
+            json!({ "subnets": [{ "subnet": subnet }] }),
+        ] {
+            assert_eq!(rig.create("/networks", network).await.is_ok(), is_admitted, "{subnet}");
+        }
     }
 }
 

@@ -66,6 +66,7 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         is_temporary: false,
         changes_socket: "ours.sock".into(),
         use_log: None,
+        socket_receiver: None,
     };
     let config = json!(VmConfig {
         cpus: 1,

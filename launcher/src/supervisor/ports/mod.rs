@@ -1,32 +1,46 @@
 //! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
+mod carrier;
+mod datagrams;
+mod device;
+mod exposure;
+mod substitutes;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use slipway_guest::protocol::Target;
+use slipway_guest::engine_proxy::port_ranges::RangesByContainer;
 use socket2::Socket;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 
-use super::exposure::{Source, merged, of_listener};
-use super::inbound::{Inbound, InboundPort};
-use super::movable_ports::{FIRST_EPHEMERAL_PORT, GuestPort, MovablePorts, guest_port};
+use self::carrier::Carrier;
+use self::device::Device;
+pub use self::exposure::Source;
+use self::exposure::{merged, of_listener};
+pub use self::substitutes::GuestPort;
+use self::substitutes::{Choice, Substitutes, guest_port};
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
-use super::{datagrams, descriptors, forward, web_ports};
-use crate::engine::port_ranges::PortRange;
-use crate::engine::{EngineApi, Published, STARTS_AND_STOPS};
+use super::{descriptors, web_ports};
+use crate::engine::{Container, EngineApi, Forward, STARTS_AND_STOPS};
 use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
 use crate::platform::sockets::{Peers, TAKEN, bind};
 
 /// So that they fit in one message, each with an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
+/// From here on, Linux and Docker pick ports for programs that leave the choice to them.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+/// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
+/// handshake after ten seconds, but repeat a read ten times if its connection is closed.
+const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);
 
 /// A port that the guest wants on the host.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -42,18 +56,18 @@ pub struct PortStatus {
 }
 
 /// Each with the address that the host has given it.
-type Forwards = BTreeMap<Published, Result<(SocketAddr, JoinHandle<()>), String>>;
+type Forwards = BTreeMap<Forward, Result<(SocketAddr, JoinHandle<()>), String>>;
 
-/// By the ID of each container that has any.
-pub type RangesByContainer = Arc<BTreeMap<String, Vec<PortRange>>>;
+type Sources = BTreeMap<Source, Vec<Forward>>;
 
 pub struct Ports {
     api: EngineApi,
-    inbound: Option<Arc<Inbound>>,
-    wanted: tokio::sync::Mutex<BTreeMap<Source, Vec<Published>>>,
+    /// Not set on a backend whose network device takes no clients.
+    device: Option<Arc<Device>>,
+    wanted: tokio::sync::Mutex<Sources>,
     forwards: Mutex<Forwards>,
     /// Not set until the engine has answered.
-    ranges: watch::Sender<Option<RangesByContainer>>,
+    ranges: watch::Sender<Option<Arc<RangesByContainer>>>,
     /// Keeps an older list of the engine's from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
     /// In the guest.
@@ -63,26 +77,23 @@ pub struct Ports {
     sleep: Sleep,
     /// The first port of a sandbox at which its command would have reached another program.
     conflict: Mutex<Option<SocketAddr>>,
-    /// Empty unless it is a sandbox.
-    pub movable: MovablePorts,
+    substitutes: Mutex<Substitutes>,
+    has_published: AtomicBool,
 }
 
 /// A port that another program has, where a sandbox's command would expect the sandbox.
-fn first_conflict(
-    forwards: &Forwards,
-    sources: &BTreeMap<Source, Vec<Published>>,
-) -> Option<SocketAddr> {
+fn first_conflict(forwards: &Forwards, sources: &Sources) -> Option<SocketAddr> {
     let is_ours = |address: SocketAddr| forwards.values().flatten().any(|own| own.0 == address);
-    let is_of = |source: Source, port: &Published| {
+    let is_of = |source: Source, port: &Forward| {
         sources.get(&source).is_some_and(|all| all.iter().any(|own| own.in_guest == port.in_guest))
     };
     // The engine's own listeners have such ports, the same in each fork, and no client on the host.
-    let is_internal = |port: &Published| {
+    let is_internal = |port: &Forward| {
         port.on_host.port() >= FIRST_EPHEMERAL_PORT
             && is_of(Source::Listeners, port)
             && !is_of(Source::Engine, port)
     };
-    let conflict = |(port, forward): (&Published, &Result<_, String>)| {
+    let conflict = |(port, forward): (&Forward, &Result<_, String>)| {
         let is_taken = match forward {
             // An API server's new port is in the kubeconfig, but the registry is known by its name.
             Ok(_) => is_of(Source::Registry, port),
@@ -101,14 +112,14 @@ impl Ports {
     pub fn new(
         api: EngineApi,
         inbound_socket: Option<std::path::PathBuf>,
-        registry: Option<Published>,
+        registry: Option<Forward>,
         exposure: Exposure,
         is_sandbox: bool,
         sleep: Sleep,
     ) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
         Self {
-            inbound: inbound_socket.map(|own| Inbound::new(own, api.clone())),
+            device: inbound_socket.map(|socket| Device::new(socket, api.agent.clone()).into()),
             api,
             wanted,
             forwards: Mutex::default(),
@@ -119,7 +130,8 @@ impl Ports {
             is_sandbox,
             sleep,
             conflict: Mutex::default(),
-            movable: MovablePorts::default(),
+            substitutes: Mutex::default(),
+            has_published: false.into(),
         }
     }
 
@@ -127,12 +139,16 @@ impl Ports {
         self.forwards.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn substitutes(&self) -> MutexGuard<'_, Substitutes> {
+        self.substitutes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn conflict(&self) -> MutexGuard<'_, Option<SocketAddr>> {
         self.conflict.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn status(&self) -> Vec<PortStatus> {
-        let status = |(port, forward): (&Published, &Result<(SocketAddr, _), String>)| PortStatus {
+        let status = |(port, forward): (&Forward, &Result<(SocketAddr, _), String>)| PortStatus {
             address: forward.as_ref().map_or(port.on_host, |forward| forward.0),
             guest_address: port.in_guest,
             protocol: port.protocol,
@@ -165,7 +181,7 @@ impl Ports {
             })
         };
         let events = || {
-            self.inbound.iter().for_each(|own| own.forget_rules());
+            self.device.iter().for_each(|device| device.forget_rules());
             self.api.follow(STARTS_AND_STOPS, &changed)
         };
         tokio::join!(
@@ -175,42 +191,105 @@ impl Ports {
         );
     }
 
+    fn published_by(&self, containers: &[Container]) -> Vec<Forward> {
+        let substitutes = self.substitutes();
+        let all = containers
+            .iter()
+            .flat_map(|container| substitutes.forwards(container, self.api.engine));
+        all.take(MAX_PORTS).collect()
+    }
+
+    /// Finds another number for each port that is taken and may move. Returns whether there was one.
+    async fn move_taken_ports(&self, containers: &[Container]) -> bool {
+        let is_taken =
+            |outcome: &Result<_, String>| outcome.as_ref().is_err_and(|cause| cause == TAKEN);
+        let taken: BTreeSet<GuestPort> = (self.forwards().iter())
+            .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
+            .map(|(forward, _)| guest_port(forward))
+            .collect();
+        let mut has_moved = false;
+        for container in containers.iter().filter(|_| !taken.is_empty()) {
+            let mut addresses: BTreeMap<GuestPort, Vec<SocketAddr>> = BTreeMap::new();
+            for forward in container.published(self.api.engine) {
+                if taken.contains(&guest_port(&forward)) && !forward.is_slipways {
+                    addresses
+                        .entry(guest_port(&forward))
+                        .or_default()
+                        .extend(self.exposure.on_host(forward.on_host, false));
+                }
+            }
+            if addresses.is_empty() {
+                continue;
+            }
+            let Ok(details) = self.api.describe(&container.id).await else { continue };
+            let is_inherited = self.is_inherited(&container.id);
+            // Held to the end, so that no number is picked twice.
+            let mut picked = Vec::new();
+            for ((port, protocol), addresses) in addresses {
+                let choice = if is_inherited {
+                    Choice::Any
+                } else {
+                    Choice::of(port, &details["HostConfig"])
+                };
+                if let Some(number) = choice.pick(&addresses, protocol) {
+                    picked.push(bind_within_limit((addresses[0].ip(), number).into(), protocol));
+                    self.substitutes().set(&container.id, (port, protocol), number);
+                    has_moved = true;
+                }
+            }
+        }
+        has_moved
+    }
+
     pub async fn refresh(&self) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let containers = self.api.containers().await?;
-        if self.is_sandbox {
-            self.movable.update(&self.api, &containers).await;
+        self.substitutes().keep_for(&containers, self.api.engine);
+        let published = self.published_by(&containers);
+        self.has_published.store(!published.is_empty(), Ordering::Relaxed);
+        let mut sources = self.wanted.lock().await;
+        sources.insert(Source::Engine, published);
+        self.apply(&sources).await;
+        if self.move_taken_ports(&containers).await {
+            sources.insert(Source::Engine, self.published_by(&containers));
+            self.apply(&sources).await;
         }
-        let published =
-            containers.iter().flat_map(|container| container.published(self.api.engine));
-        self.set(Source::Engine, published.take(MAX_PORTS).collect()).await;
-        let with_ranges = containers.into_iter().filter(|own| !own.port_ranges.is_empty());
-        self.ranges.send_replace(Some(Arc::new(
-            with_ranges.map(|own| (own.id, own.port_ranges)).collect(),
-        )));
+        self.report_failures(&sources);
+        let with_ranges =
+            containers.into_iter().filter(|container| !container.port_ranges.is_empty());
+        let ranges = with_ranges.map(|container| (container.id, container.port_ranges)).collect();
+        self.ranges.send_replace(Some(Arc::new(ranges)));
         Ok(())
     }
 
     /// For a fork that has just started. The ports of all its containers may move from now on.
     pub async fn inherit(&self) -> Result<()> {
-        self.movable.inherit(self.api.containers().await?);
+        let containers = self.api.containers().await?;
+        self.substitutes().inherited =
+            containers.into_iter().map(|container| container.id).collect();
         self.refresh().await
     }
 
-    /// The host's number of each port of a container that has got another than it asked for.
+    pub fn is_inherited(&self, container: &str) -> bool {
+        self.substitutes().inherited.contains(container)
+    }
+
+    /// Whether any container has a port.
+    pub fn has_published(&self) -> bool {
+        self.has_published.load(Ordering::Relaxed)
+    }
+
+    /// The host's number of each port that has another in the guest.
     pub fn moved(&self) -> BTreeMap<GuestPort, u16> {
-        if !self.is_sandbox {
-            return BTreeMap::new();
-        }
         let forwards = self.forwards();
-        let moved = forwards.iter().filter_map(|(port, forward)| {
-            let on_host = forward.as_ref().ok()?.0.port();
-            (on_host != port.on_host.port()).then_some((guest_port(port), on_host))
+        let moved = forwards.iter().filter_map(|(forward, outcome)| {
+            let on_host = outcome.as_ref().ok()?.0.port();
+            (on_host != forward.in_guest.port()).then_some((guest_port(forward), on_host))
         });
         moved.collect()
     }
 
-    pub async fn ranges(&self) -> RangesByContainer {
+    pub async fn ranges(&self) -> Arc<RangesByContainer> {
         if self.ranges.borrow().is_none() {
             let _ = self.refresh().await;
         }
@@ -221,7 +300,8 @@ impl Ports {
     pub fn blocker(&self, wanted: &[(SocketAddr, Protocol)]) -> Option<String> {
         // For these the engine is the judge, since the port's container may have ended just now.
         let ours: BTreeSet<_> = (self.forwards().iter())
-            .filter(|(port, forward)| port.via.is_none() && forward.is_ok())
+            .filter(|(port, outcome)| port.route.process.is_none() && outcome.is_ok())
+            .filter(|(port, _)| port.on_host.port() == port.in_guest.port())
             .map(|(port, _)| (port.on_host.port(), port.protocol))
             .collect();
         // Held to the end, since they must fit within the limit of descriptors all at once.
@@ -241,16 +321,22 @@ impl Ports {
         None
     }
 
-    /// For one that is on the loopback anyway.
-    pub fn is_open(&self, port: &Published) -> bool {
+    /// For a forward on the loopback, whose address the setting `ports` does not change.
+    pub fn is_open(&self, port: &Forward) -> bool {
         self.forwards().get(port).is_some_and(Result::is_ok)
     }
 
-    /// Replaces the ports of one source, and tries again all that the host would not give.
-    pub async fn set(&self, source: Source, ports: Vec<Published>) {
+    /// Replaces the ports of one source.
+    pub async fn set(&self, source: Source, ports: Vec<Forward>) {
         let mut sources = self.wanted.lock().await;
         sources.insert(source, ports);
-        let wanted = merged(self.exposure, &sources);
+        self.apply(&sources).await;
+        self.report_failures(&sources);
+    }
+
+    /// Opens and closes the host's sockets, and tries again all that the host would not give.
+    async fn apply(&self, sources: &Sources) {
+        let wanted = merged(self.exposure, sources);
         let stale: Vec<_> = self
             .forwards()
             .extract_if(.., |port, forward| forward.is_err() || !wanted.contains(port))
@@ -259,18 +345,23 @@ impl Ports {
             task.abort();
             let _ = task.await;
         }
-        let is_new = |port: &&Published| port.protocol == Protocol::Tcp && !self.is_open(port);
+        let is_new = |port: &&Forward| port.protocol == Protocol::Tcp && !self.is_open(port);
         web_ports::vacate(wanted.iter().filter(is_new).map(|port| port.on_host.port()).collect())
             .await;
         let mut forwards = self.forwards();
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
-        if let Some(inbound) = &self.inbound
-            && forwards.keys().any(|port| port.translated.is_some())
+        // The first client need not wait for the firewall.
+        if let Some(device) = self.device.clone()
+            && forwards.keys().any(|forward| forward.route.for_local_clients.is_some())
         {
-            inbound.add_rules();
+            tokio::spawn(async move { device.is_ready().await });
         }
+    }
+
+    fn report_failures(&self, sources: &Sources) {
+        let forwards = self.forwards();
         // A range would fill the log.
         let mut failed =
             forwards.iter().filter_map(|(port, own)| Some((port, own.as_ref().err()?)));
@@ -283,17 +374,16 @@ impl Ports {
             );
         }
         if self.is_sandbox
-            && let Some(address) = first_conflict(&forwards, &sources)
+            && let Some(address) = first_conflict(&forwards, sources)
             // As a container restarts, the engine listens before it lists the port again.
-            && !self.movable.has_moved(address.port())
+            && !self.substitutes().has_moved(address.port())
         {
             self.conflict().get_or_insert(address);
         }
     }
 
-    fn open(&self, port: Published) -> Result<(SocketAddr, JoinHandle<()>), String> {
-        let take = |address: SocketAddr| bind_within_limit(address, port.protocol);
-        let socket = match self.movable.bind(&port, take) {
+    fn open(&self, port: Forward) -> Result<(SocketAddr, JoinHandle<()>), String> {
+        let socket = match bind_within_limit(port.on_host, port.protocol) {
             // Forks of one snapshot all want the same ports.
             Err(_) if self.is_sandbox && port.is_slipways => {
                 bind((port.on_host.ip(), 0).into(), port.protocol)
@@ -304,32 +394,20 @@ impl Ports {
         let bound = bound.ok_or("its socket has no address")?;
         let address = SocketAddr::new(port.on_host.ip(), bound.port());
         let peers = Peers::of(port.on_host, bound);
-        let agent = self.api.agent.clone();
-        let target = match port.protocol {
-            Protocol::Tcp => Target::Tcp(port.target),
-            Protocol::Udp => Target::Udp(port.target),
-        };
-        let target =
-            port.via.into_iter().fold(target, |own, pid| Target::FromProcess(pid, own.into()));
-        let inbound = self.inbound.clone().zip(port.translated);
-        let inbound = inbound.map(|(inbound, target)| Arc::new(InboundPort::new(inbound, target)));
+        let carrier = Carrier::new(
+            port.route,
+            self.device.clone(),
+            self.api.agent.clone(),
+            self.sleep.clone(),
+        );
+        let carrier = Arc::new(carrier);
         let is_api_server = port.is_slipways && Some(port.in_guest) != self.local_registry;
-        let wait_limit = if is_api_server { forward::API_CLIENT_WAIT_LIMIT } else { Duration::MAX };
+        let wait_limit = if is_api_server { API_CLIENT_WAIT_LIMIT } else { Duration::MAX };
         match port.protocol {
-            Protocol::Tcp => TcpListener::from_std(socket.into()).map(|listener| {
-                tokio::spawn(forward::serve_tcp(
-                    listener,
-                    peers,
-                    agent,
-                    target,
-                    inbound,
-                    self.sleep.clone(),
-                    wait_limit,
-                ))
-            }),
-            Protocol::Udp => UdpSocket::from_std(socket.into()).map(|socket| {
-                tokio::spawn(datagrams::serve(socket, peers, agent, target, self.sleep.clone()))
-            }),
+            Protocol::Tcp => TcpListener::from_std(socket.into())
+                .map(|listener| tokio::spawn(carrier.serve_tcp(listener, peers, wait_limit))),
+            Protocol::Udp => UdpSocket::from_std(socket.into())
+                .map(|socket| tokio::spawn(datagrams::serve(socket, peers, carrier))),
         }
         .map(|task| (address, task))
         .map_err(|error| error.to_string())

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use slipway_guest::protocol::Listener;
 
 use crate::config::values::Name;
-use crate::engine::Published;
+use crate::engine::Forward;
 use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,16 +18,18 @@ pub enum Source {
 }
 
 /// Only those that would be reached from outside the guest, were it the host.
-pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Published> {
+pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Forward> {
     let port =
-        Published::as_in_the_guest(address, if is_udp { Protocol::Udp } else { Protocol::Tcp });
+        Forward::as_in_the_guest(address, if is_udp { Protocol::Udp } else { Protocol::Tcp });
     match address.ip() {
-        // It takes IPv4 too, but 127.0.0.1 may be another program's, meant only for the loopback.
+        // It takes IPv4 too. The agent dials `::1`, since 127.0.0.1 may be another program's.
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
-            vec![
-                Published { on_host: (Ipv4Addr::UNSPECIFIED, address.port()).into(), ..port },
-                port,
-            ]
+            let mut twin = Forward::as_in_the_guest(
+                (Ipv4Addr::UNSPECIFIED, address.port()).into(),
+                port.protocol,
+            );
+            (twin.in_guest, twin.route.for_the_agent) = (address, port.route.for_the_agent);
+            vec![twin, port]
         }
         ip if ip.is_unspecified() || ip.is_loopback() => vec![port],
         _ => Vec::new(),
@@ -35,17 +37,15 @@ pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Published> {
 }
 
 /// The engine and the registry listen too, and what they ask for overrides that.
-pub fn merged(
-    exposure: Exposure,
-    wanted: &BTreeMap<Source, Vec<Published>>,
-) -> BTreeSet<Published> {
-    let placed = |port: &Published, is_listener| {
+pub fn merged(exposure: Exposure, wanted: &BTreeMap<Source, Vec<Forward>>) -> BTreeSet<Forward> {
+    let placed = |port: &Forward, is_listener| {
         let exposure = if port.is_slipways { exposure.max(Exposure::Loopback) } else { exposure };
-        Some(Published { on_host: exposure.on_host(port.on_host, is_listener)?, ..*port })
+        Some(Forward { on_host: exposure.on_host(port.on_host, is_listener)?, ..*port })
     };
-    let key = |port: &Published| (port.in_guest.port(), port.protocol);
+    let key = |port: &Forward| (port.in_guest.port(), port.protocol);
     let asked = wanted.range(..Source::Listeners).flat_map(|(_, ports)| ports);
-    let taken: BTreeSet<_> = asked.clone().filter(|port| port.via.is_none()).map(key).collect();
+    let taken: BTreeSet<_> =
+        asked.clone().filter(|port| port.route.process.is_none()).map(key).collect();
     let heard = wanted.get(&Source::Listeners).into_iter().flatten();
     let heard =
         heard.filter(|port| !taken.contains(&key(port))).filter_map(|port| placed(port, true));
@@ -67,15 +67,15 @@ mod tests {
     fn forwarded(exposure: Exposure) -> String {
         let heard = ["0.0.0.0:5001", "[::]:80", "127.0.0.1:80", "172.17.0.1:53", "0.0.0.0:81"]
             .map(|address| Listener { address: address.parse().unwrap(), is_udp: false });
-        let published = Published::as_in_the_guest("0.0.0.0:82".parse().unwrap(), Protocol::Tcp);
+        let published = Forward::as_in_the_guest("0.0.0.0:82".parse().unwrap(), Protocol::Tcp);
         let wanted = BTreeMap::from([
             (Source::Registry, vec![crate::engine::registry::published(5001)]),
             (Source::Engine, vec![published]),
             (Source::Listeners, heard.into_iter().flat_map(of_listener).collect()),
         ]);
-        let shown = |port: &Published| match port.on_host == port.target {
+        let shown = |port: &Forward| match port.on_host == port.route.for_the_agent {
             true => port.on_host.to_string(),
-            false => format!("{}>{}", port.on_host, port.target),
+            false => format!("{}>{}", port.on_host, port.route.for_the_agent),
         };
         merged(exposure, &wanted).iter().map(shown).collect::<Vec<_>>().join(" ")
     }

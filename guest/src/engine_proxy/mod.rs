@@ -1,0 +1,192 @@
+//! Passes Docker's API between a client and the engine, one request and its answer at a time. The
+//! host's proxy and the guest's are both built on it.
+//!
+//! It changes no byte unless a hook does. It is no hyper server, since an engine may follow a plain
+//! `200` with a raw stream in both directions, which hyper cannot hand over.
+
+mod body;
+mod head;
+pub mod port_ranges;
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::pin::pin;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, send};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::Notify;
+
+pub use self::body::Body;
+pub use self::head::{AnswerHead, RequestHead, read_lines};
+
+const BUFFER_BYTES: usize = 64 << 10;
+/// Of an answer that is corrected.
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+const HANG_UP_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Changes the JSON of an answer.
+pub type Correction = Box<dyn FnOnce(&mut Value) + Send>;
+
+/// A connection to a client, or to the engine.
+pub struct Peer {
+    pub reader: BufReader<OwnedReadHalf>,
+    pub writer: OwnedWriteHalf,
+}
+
+/// The state of both connections after an answer.
+#[derive(Clone, Copy, PartialEq)]
+enum Afterwards {
+    Open,
+    Closed,
+    /// The engine's output has ended, and the client's input may go on.
+    Raw,
+}
+
+impl Peer {
+    pub fn new(stream: UnixStream) -> Self {
+        let (reader, writer) = stream.into_split();
+        Self { reader: BufReader::with_capacity(BUFFER_BYTES, reader), writer }
+    }
+
+    /// Returns when the peer has sent something, or has closed the connection. It reads nothing.
+    pub async fn until_readable(&mut self) {
+        let _ = self.reader.fill_buf().await;
+    }
+}
+
+/// Nobody reads from a client while the engine does not, so its death would go unnoticed.
+async fn until_hung_up(client: RawFd) {
+    loop {
+        tokio::time::sleep(HANG_UP_INTERVAL).await;
+        if send(client, &[], MsgFlags::MSG_DONTWAIT) == Err(Errno::EPIPE) {
+            // What the client has sent can still arrive.
+            return tokio::time::sleep(HANG_UP_INTERVAL).await;
+        }
+    }
+}
+
+async fn pass_corrected(
+    head: &AnswerHead,
+    correct: Correction,
+    engine: &mut BufReader<OwnedReadHalf>,
+    client: &mut OwnedWriteHalf,
+) -> io::Result<()> {
+    let body = head.body.read(engine, MAX_ANSWER_BYTES).await?;
+    let mut body = body.ok_or_else(|| io::Error::other("the engine's answer is too long"))?;
+    if let Ok(given) = serde_json::from_slice::<Value>(&body) {
+        let mut answer = given.clone();
+        correct(&mut answer);
+        if answer != given {
+            body = format!("{answer}\n").into();
+        }
+    }
+    client.write_all(&head::with_body(&head.bytes, &body)).await
+}
+
+async fn pass_answer<F: Future<Output = Option<Correction>>>(
+    request: &RequestHead,
+    after: impl FnOnce(u16) -> F,
+    turned_raw: &Notify,
+    engine: &mut BufReader<OwnedReadHalf>,
+    client: &mut OwnedWriteHalf,
+) -> io::Result<Afterwards> {
+    let mut head = AnswerHead::read(engine, request).await?;
+    while head.is_interim() {
+        client.write_all(&head.bytes).await?;
+        head = AnswerHead::read(engine, request).await?;
+    }
+    if head.bytes.is_empty() {
+        return Ok(Afterwards::Closed);
+    }
+    match after(head.status).await.filter(|_| head.is_json && head.body != Body::Bytes(0)) {
+        Some(correct) => pass_corrected(&head, correct, engine, client).await?,
+        None if head.body == Body::Rest => {
+            turned_raw.notify_one();
+            client.write_all(&head.bytes).await?;
+            head.body.pass(engine, client).await?;
+            client.shutdown().await?;
+            return Ok(Afterwards::Raw);
+        }
+        None => {
+            client.write_all(&head.bytes).await?;
+            head.body.pass(engine, client).await?;
+        }
+    }
+    let is_last = request.is_last || head.is_last || head.body == Body::Rest;
+    Ok(if is_last { Afterwards::Closed } else { Afterwards::Open })
+}
+
+/// Passes on what follows a request: its raw stream, and the client's end, at which the engine cancels it.
+async fn pass_the_rest(
+    turned_raw: &Notify,
+    client: &mut BufReader<OwnedReadHalf>,
+    engine: &mut OwnedWriteHalf,
+) -> io::Result<()> {
+    if client.fill_buf().await.is_ok_and(|waiting| !waiting.is_empty()) {
+        // Only the answer tells whether these bytes are the next request.
+        turned_raw.notified().await;
+        let _ = Body::Rest.pass(client, engine).await;
+    }
+    engine.shutdown().await
+}
+
+/// Passes on one request and its answer. Returns whether the connections can carry another.
+///
+/// `rewritten` is sent in place of a request that has been read whole. `after` gets the answer's
+/// status, and the client waits for it.
+pub async fn exchange<F: Future<Output = Option<Correction>>>(
+    client: &mut Peer,
+    engine: &mut Peer,
+    request: &RequestHead,
+    rewritten: Option<Vec<u8>>,
+    after: impl FnOnce(u16) -> F,
+) -> io::Result<bool> {
+    let hung_up = until_hung_up(client.writer.as_ref().as_raw_fd());
+    let turned_raw = Notify::new();
+    let both_directions = async {
+        let answer =
+            pass_answer(request, after, &turned_raw, &mut engine.reader, &mut client.writer);
+        let mut answer = pin!(answer);
+        let mut early: Option<Afterwards> = None;
+        let is_sent = {
+            let mut sending = pin!(async {
+                let Some(whole) = rewritten else {
+                    engine.writer.write_all(&request.bytes).await?;
+                    return request.body.pass(&mut client.reader, &mut engine.writer).await;
+                };
+                engine.writer.write_all(&whole).await
+            });
+            // An engine may answer before it has read the body.
+            tokio::select! {
+                sent = &mut sending => sent.is_ok(),
+                afterwards = &mut answer => {
+                    *early.insert(afterwards?) != Afterwards::Closed && sending.await.is_ok()
+                }
+            }
+        };
+        let mut rest = pin!(pass_the_rest(&turned_raw, &mut client.reader, &mut engine.writer));
+        let afterwards = match early {
+            Some(afterwards) => afterwards,
+            None => tokio::select! {
+                afterwards = &mut answer => afterwards?,
+                _ = &mut rest => return answer.await.map(|_| false),
+            },
+        };
+        if afterwards == Afterwards::Raw && is_sent {
+            rest.await?;
+        }
+        Ok(afterwards == Afterwards::Open && is_sent)
+    };
+    tokio::select! {
+        outcome = both_directions => outcome,
+        () = hung_up => Ok(false),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,39 @@
+//! Asks the agent to open ways between the host and the guest.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use slipway_guest::protocol::{Reply, Request};
+
+use super::{Agent, unexpected};
+
+impl Agent {
+    async fn have_done(&self, request: Request) -> Result<()> {
+        match self.ask(request).await?.0 {
+            Reply::Done => Ok(()),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Lets the host's clients in by the network device.
+    pub async fn admit_clients(&self) -> Result<()> {
+        self.have_done(Request::AdmitClients).await
+    }
+
+    /// Whether the guest would send its answer to a client at this address to the host.
+    pub async fn leads_to_the_host(&self, client: IpAddr) -> Result<bool> {
+        match self.ask(Request::LeadsToTheHost(client)).await?.0 {
+            Reply::LeadsToTheHost(leads) => Ok(leads),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub async fn keep_host_in_reach(&self, pid: u32) -> Result<()> {
+        self.have_done(Request::KeepHostInReach(pid)).await
+    }
+
+    pub async fn listen_for_host_sockets(&self, paths: Vec<PathBuf>) -> Result<()> {
+        self.have_done(Request::HostSockets(paths)).await
+    }
+}

@@ -1,0 +1,158 @@
+//! The hooks that come before a request goes to the engine.
+
+use std::io;
+
+use serde_json::Value;
+use slipway_guest::engine_proxy::{Body, Peer, RequestHead};
+use tokio::io::AsyncWriteExt;
+
+use super::{DockerProxy, Refusal, member, networks, published, ranges, save};
+use crate::supervisor::web_ports;
+
+/// Of a container, a volume or a network.
+pub(super) const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
+
+pub enum Verdict {
+    /// `rewritten` is sent in place of the request, which has then been read whole.
+    Pass {
+        rewritten: Option<Vec<u8>>,
+        sequel: Sequel,
+    },
+    Refuse {
+        refusal: Refusal,
+        is_read: bool,
+    },
+}
+
+/// What must be done before the client gets the answer.
+#[derive(Default)]
+pub struct Sequel {
+    pub refreshes_ports: bool,
+    /// The container that joins a network.
+    pub connected: Option<String>,
+}
+
+impl DockerProxy {
+    pub(super) async fn before(
+        &self,
+        request: &RequestHead,
+        client: &mut Peer,
+    ) -> io::Result<Verdict> {
+        let path = request.path();
+        if request.method == "DELETE" || path.last() == Some(&"prune") {
+            // A removal needs a little room on the disk. An agent from an older snapshot has no reserve.
+            let _ = self.api.agent.release_reserve().await;
+        }
+        let mut sequel = Sequel::default();
+        let mut rewritten = None;
+        match (request.method.as_str(), &path[..]) {
+            _ if request.body == Body::Rest => {}
+            (
+                "POST",
+                ["containers" | "volumes" | "networks", "create"] | ["networks", _, "connect"],
+            ) => {
+                return self.before_description(request, client).await;
+            }
+            ("POST", ["containers", name, "start" | "restart"]) => {
+                match self.check_ports(name).await {
+                    Ok(has_ports) => sequel.refreshes_ports = has_ports,
+                    Err(cause) => {
+                        request.body.pass(&mut client.reader, &mut tokio::io::sink()).await?;
+                        return Ok(Verdict::Refuse { refusal: cause.into(), is_read: true });
+                    }
+                }
+            }
+            // As on Linux, the ports are free again when the client returns.
+            ("POST", ["containers", _, "stop" | "kill"] | ["networks", _, "disconnect"])
+            | ("DELETE", ["containers", _]) => {
+                sequel.refreshes_ports = self.ports.has_published();
+            }
+            ("GET", ["images", "get"])
+                if self.api.engine.features().saves_every_platform
+                    && request.body == Body::Bytes(0) =>
+            {
+                let target = save::narrowed(&self.api, &request.target).await;
+                rewritten = target.map(|target| request.with_target(&target));
+            }
+            _ => {}
+        }
+        Ok(Verdict::Pass { rewritten, sequel })
+    }
+
+    /// For a request whose JSON the proxy reads, and may change.
+    async fn before_description(
+        &self,
+        request: &RequestHead,
+        client: &mut Peer,
+    ) -> io::Result<Verdict> {
+        if request.awaits_continue {
+            client.writer.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").await?;
+        }
+        let Some(mut body) = request.body.read(&mut client.reader, MAX_DESCRIPTION_BYTES).await?
+        else {
+            let cause = format!(
+                "the description is over {} MiB; pass such data in a file",
+                MAX_DESCRIPTION_BYTES >> 20
+            );
+            return Ok(Verdict::Refuse { refusal: cause.into(), is_read: false });
+        };
+        let mut sequel = Sequel::default();
+        if let Ok(given) = serde_json::from_slice::<Value>(&body) {
+            let mut description = given.clone();
+            if let Err(refusal) =
+                self.settle_description(request, &mut description, &mut sequel).await
+            {
+                return Ok(Verdict::Refuse { refusal, is_read: true });
+            }
+            if description != given {
+                body = description.to_string().into();
+            }
+        }
+        Ok(Verdict::Pass { rewritten: Some(request.with_body(&body)), sequel })
+    }
+
+    async fn settle_description(
+        &self,
+        request: &RequestHead,
+        description: &mut Value,
+        sequel: &mut Sequel,
+    ) -> Result<(), Refusal> {
+        match request.path()[..] {
+            ["containers", _] => {
+                self.settle_binds(description).await?;
+                let keeps_annotations =
+                    request.version.is_none_or(|minor| minor >= ranges::FIRST_API_WITH_ANNOTATIONS);
+                sequel.refreshes_ports =
+                    self.takes_ranges && keeps_annotations && self.take_ranges(description).await;
+                published::settle_addresses(description);
+            }
+            ["volumes", _] => self.settle_volume(description).await?,
+            ["networks", "create"] => networks::check_subnets(description)?,
+            _ => {
+                // Ranges are forwarded to the container's own address, which this may change.
+                sequel.refreshes_ports = true;
+                sequel.connected = member(description, "Container")
+                    .and_then(|name| name.as_str())
+                    .map(String::from);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the container has ports, or why the host cannot have one of them.
+    async fn check_ports(&self, name: &str) -> Result<bool, String> {
+        let container = self.api.inspect(name).await.unwrap_or_default();
+        let wanted = published::fixed_ports(&container);
+        web_ports::vacate(wanted.iter().map(|(address, _)| address.port()).collect()).await;
+        let mut obstacle = self.range_conflict(&container, &wanted).await;
+        if !self.ports.is_inherited(container["Id"].as_str().unwrap_or_default()) {
+            obstacle = obstacle.or_else(|| self.ports.blocker(&wanted));
+        }
+        let Some(cause) = obstacle else { return Ok(published::has_ports(&container)) };
+        // As the engine does when a start fails. `docker run --rm` waits for it.
+        if container["HostConfig"]["AutoRemove"] == true {
+            let _ = self.api.remove(name).await;
+        }
+        Err(cause)
+    }
+}

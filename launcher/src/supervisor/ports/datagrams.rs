@@ -1,0 +1,147 @@
+//! Carries UDP into the guest, in one conversation for each sender.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UdpSocket, UnixDatagram, UnixStream};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+
+use super::carrier::Carrier;
+use crate::model::ports::Protocol;
+use crate::platform::sockets::Peers;
+use crate::supervisor::descriptors;
+
+/// For each port. Datagrams from further senders are dropped.
+const MAX_SENDERS: usize = 1024;
+/// For each port, of datagrams that wait for the guest. Further ones are dropped.
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+/// What a datagram counts for besides its length.
+const OVERHEAD_BYTES: usize = 128;
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+
+/// A datagram, with its room in the queue.
+type Queued = (Vec<u8>, OwnedSemaphorePermit);
+
+struct Conversation {
+    socket: Arc<UdpSocket>,
+    sender: SocketAddr,
+    /// Is told of each datagram in either direction.
+    activity: Notify,
+}
+
+pub async fn serve(socket: UdpSocket, peers: Peers, carrier: Arc<Carrier>) {
+    let socket = Arc::new(socket);
+    let room = Arc::new(Semaphore::new(MAX_QUEUED_BYTES));
+    let mut senders: HashMap<SocketAddr, mpsc::UnboundedSender<Queued>> = HashMap::new();
+    // Ends the conversations with this task, so that the port is free again at once.
+    let mut conversations = JoinSet::new();
+    loop {
+        // A range has thousands of ports, so one that waits holds no buffer.
+        let _ = socket.readable().await;
+        let mut datagram = Vec::with_capacity(u16::MAX.into());
+        let Ok((length, sender)) = socket.try_recv_buf_from(&mut datagram) else { continue };
+        datagram.shrink_to_fit();
+        while conversations.try_join_next().is_some() {
+            senders.retain(|_, queue| !queue.is_closed());
+        }
+        if peers.include(sender) && !senders.contains_key(&sender) && senders.len() < MAX_SENDERS {
+            let (queue, queued) = mpsc::unbounded_channel();
+            let conversation =
+                Conversation { socket: Arc::clone(&socket), sender, activity: Notify::new() };
+            conversations.spawn(conversation.run(queued, Arc::clone(&carrier)));
+            senders.insert(sender, queue);
+        }
+        if let Some(queue) = senders.get(&sender)
+            && let Ok(permit) =
+                Arc::clone(&room).try_acquire_many_owned((length + OVERHEAD_BYTES) as u32)
+        {
+            let _ = queue.send((datagram, permit));
+        }
+        // A flood must leave the supervisor's thread to the others too.
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+impl Conversation {
+    async fn run(
+        self,
+        queued: mpsc::UnboundedReceiver<Queued>,
+        carrier: Arc<Carrier>,
+    ) -> Result<()> {
+        let _lease = carrier.sleep.lease().await;
+        descriptors::check_room()?;
+        let exchange = async {
+            match carrier.by_device(self.sender).await {
+                Some((device, request)) => {
+                    self.with_device(queued, device.converse(request).await?).await
+                }
+                None => {
+                    self.with_agent(queued, carrier.by_agent(self.sender, Protocol::Udp).await?)
+                        .await
+                }
+            }
+        };
+        let until_idle = async {
+            while tokio::time::timeout(IDLE_LIMIT, self.activity.notified()).await.is_ok() {}
+        };
+        tokio::select! { ended = exchange => ended, () = until_idle => Ok(()) }
+    }
+
+    async fn answer(&self, datagram: &[u8]) {
+        self.activity.notify_one();
+        let _ = self.socket.send_to(datagram, self.sender).await;
+    }
+
+    async fn with_device(
+        &self,
+        mut queued: mpsc::UnboundedReceiver<Queued>,
+        guest: UnixDatagram,
+    ) -> Result<()> {
+        let inward = async {
+            while let Some((datagram, _room)) = queued.recv().await {
+                self.activity.notify_one();
+                guest.send(&datagram).await?;
+            }
+            Ok(())
+        };
+        let outward = async {
+            loop {
+                let mut datagram = Vec::with_capacity(u16::MAX.into());
+                guest.recv_buf(&mut datagram).await?;
+                self.answer(&datagram).await;
+            }
+        };
+        tokio::select! { ended = inward => ended, ended = outward => ended }
+    }
+
+    async fn with_agent(
+        &self,
+        mut queued: mpsc::UnboundedReceiver<Queued>,
+        guest: UnixStream,
+    ) -> Result<()> {
+        let (mut from_guest, mut to_guest) = guest.into_split();
+        let inward = async {
+            while let Some((datagram, _room)) = queued.recv().await {
+                self.activity.notify_one();
+                to_guest
+                    .write_all(&[&(datagram.len() as u16).to_le_bytes()[..], &datagram].concat())
+                    .await?;
+            }
+            Ok(())
+        };
+        let outward = async {
+            while let Ok(length) = from_guest.read_u16_le().await {
+                let mut datagram = vec![0; length.into()];
+                from_guest.read_exact(&mut datagram).await?;
+                self.answer(&datagram).await;
+            }
+            Ok(())
+        };
+        tokio::select! { ended = inward => ended, ended = outward => ended }
+    }
+}
