@@ -57,6 +57,8 @@ pub enum Request {
     HostSockets(Vec<PathBuf>),
     /// Is answered when a program connects to the guest's end of that socket, and then carries its bytes.
     AwaitSocketClient(PathBuf),
+    /// Whether a program of the guest has bound the Unix socket at this path.
+    HasBound(PathBuf),
     /// Lets the host's clients in by the network device.
     AdmitClients,
     /// Whether the guest would send its answer to a client at this address to the host.
@@ -158,7 +160,7 @@ pub enum Reply {
     Reseeded,
     IdentityTaken,
     Done,
-    LeadsToTheHost(bool),
+    IsSo(bool),
     Error(String),
 }
 

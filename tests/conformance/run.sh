@@ -35,7 +35,7 @@ run_case() {
     chmod 755 "$work"
     echo "### $1/$2"
     # shellcheck disable=SC2016 # The inner shell expands them.
-    (cd "$work" && timeout --kill-after 5 300 bash -c '. "$0/helpers.sh"; . "$0/cases/$1.sh"; "$2"' "$suite" "$1" "$2") \
+    (cd "$work" && timeout --kill-after 5 150 bash -c '. "$0/helpers.sh"; . "$0/cases/$1.sh"; "$2"' "$suite" "$1" "$2") \
         </dev/null >"$work.out" 2>&1
     sed -E "s|$work|WORK|g; s|\\b$LAN\\b|LAN|g; s/\\b[0-9a-f]{64}\\b/ID/g; s/\\b[0-9a-f]{12}\\b/ID/g; s/[[:space:]]+$//; \$a\\" "$work.out"
     [[ ! -e $work/.containers ]] || remove_leftovers "$work" >/dev/null 2>&1

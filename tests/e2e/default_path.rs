@@ -1,7 +1,7 @@
 //! Clusters as users get them: kind's own files in an image that is pulled, and no patch of ours.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -115,6 +115,24 @@ pub fn the_hosts_own_kind_gives_a_working_cluster(rig: &Rig) {
         .text();
     cluster::apply(home, &[cluster::pod("loaded", "loaded:1", "sleep 1d")]);
     expect_in_pod(home, "loaded", "echo runs", "runs");
+}
+
+/// Calico's kind file has this range.
+pub fn pods_in_a_range_that_covers_the_machines_reach_the_host(rig: &Rig) {
+    let (home, _hub) = &user(rig);
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let dial = format!("busybox nc host.docker.internal {}", server.local_addr().unwrap().port());
+    std::thread::spawn(move || server.incoming().try_for_each(|client| client?.write_all(b"host")));
+    fs::write(
+        home.path("kind.yaml"),
+        cluster::kind_config("networking: {podSubnet: 192.168.0.0/16}"),
+    )
+    .unwrap();
+    follow(home, "slipway up --kind-config kind.yaml", |_| {});
+    cluster::apply(home, &[cluster::pod("client", "busybox", "sleep 1d")]);
+    expect_in_pod(home, "client", &dial, "host");
+    follow(home, "slipway restart", |_| {});
+    expect_in_pod(home, "client", &dial, "host");
 }
 
 /// As Cilium's file, it has no CNI and no kube-proxy. As Istio's, it has mirrors in the old form.

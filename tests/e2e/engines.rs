@@ -188,6 +188,12 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let bound = "ctr run --rm --mount type=bind,src=/opt,dst=/v,options=rbind --rootfs /srv/root two /busybox echo";
     home.in_guest(bound).fails(1, &["/opt is not shared"]);
 
+    // The supervisor follows the engine's events with one `ctr`, which must not have ended.
+    let follower = || home.in_guest("pgrep -f '^[c]tr events'").text();
+    assert_eq!(follower(), follower());
+    assert!(!home.words("slipway logs --supervisor").text().contains("`ctr events` has failed"));
+    home.in_guest("tini --version").text();
+
     // A log in nerdctl's place, which is open for appending.
     let log = "/var/lib/nerdctl/a/containers/default/b/b-json.log";
     home.in_guest("install -D /dev/null $0; head -c 21M /dev/zero >>$0").arg(log).text();

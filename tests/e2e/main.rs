@@ -20,6 +20,7 @@ mod faults;
 mod files;
 mod forks;
 mod grants;
+mod host_access;
 mod idle;
 mod image;
 mod kubernetes;
@@ -195,6 +196,7 @@ const TESTS: &[Test] = tests! {
         snapshots::a_disk_comes_back_where_memory_cannot: Needs::AnyBackend,
         sandboxes::a_command_gets_a_machine_of_its_own: Needs::RealHost,
         grants::a_sandbox_gets_no_grant_of_the_profile_and_follows_what_provision_reads: Needs::RealHost,
+        host_access::a_read_only_docker_config_does_not_fail_up: Needs::RealHost,
         grants::no_guest_sees_slipways_state: Needs::RealHost,
         lifecycle::a_slow_shutdown_suggests_no_power_cut: Needs::RealHost,
         selftest::each_trial_passes_and_nothing_is_left: Needs::RealHost,
@@ -242,6 +244,9 @@ const TESTS: &[Test] = tests! {
         forks::an_output_applies_the_changes_of_the_run_and_keeps_the_users: Needs::AnyBackend,
         forks::the_changes_of_an_expired_copy_can_be_fetched: Needs::AnyBackend,
         forks::what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit: Needs::RealHost,
+        host_access::a_mounted_socket_outlasts_a_restart_and_goes_with_its_container: Needs::RealHost,
+        host_access::a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox: Needs::NodeImage,
+        host_access::the_generic_kernel_has_the_drivers_that_the_usual_one_names_it_for: Needs::RealHost,
         forks::a_fork_gets_published_ports_of_its_own: Needs::SavedMemory,
         forks::each_of_two_hundred_forks_works: Needs::SavedMemory,
         sandboxes::a_lock_holds_an_image_to_its_digest: Needs::RealHost,
@@ -268,6 +273,7 @@ const TESTS: &[Test] = tests! {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         conformance::podman_gives_what_linux_gives: Needs::NodeImage,
         default_path::the_hosts_own_kind_gives_a_working_cluster: Needs::NodeImage,
+        default_path::pods_in_a_range_that_covers_the_machines_reach_the_host: Needs::NodeImage,
         default_path::other_projects_kind_files_work: Needs::NodeImage,
         image::the_first_up_builds_the_guest_after_an_interruption: Needs::AnyBackend,
     }

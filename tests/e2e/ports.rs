@@ -36,9 +36,10 @@ pub fn a_published_port_goes_by_the_network_device(rig: &Rig) {
     assert!(crate::IS_MAC || received() - before > 100 << 15);
     assert!(is_seen_as_the_gateway("127.0.0.1") && is_seen_as_the_gateway("::1"));
 
-    // The rules come back with the engine.
-    home.in_guest("iptables -t nat -F; systemctl restart docker; docker start card").text();
-    home.eventually("it answers again", || is_seen_as_the_gateway("127.0.0.1"));
+    for change in ["-I DOCKER-USER -i eth0 -j DROP", "-F DOCKER-USER", "-t raw -F"] {
+        home.in_guest(&format!("iptables {change}")).text();
+        assert!(is_seen_as_the_gateway("127.0.0.1"), "{change}");
+    }
     home.words("docker rm -f card").text();
 }
 

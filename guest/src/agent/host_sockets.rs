@@ -31,6 +31,9 @@ impl HostSockets {
     }
 
     pub fn set(&self, paths: &[PathBuf]) -> Result<()> {
+        if self.listeners().keys().eq(paths) {
+            return Ok(());
+        }
         self.listen(paths)?;
         // On a full disk the sockets work all the same, until the next boot.
         let _ = fs::write(list_path(), serde_json::to_vec(paths)?);

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -88,6 +88,15 @@ fn path_of(file: &impl AsRawFd) -> PathBuf {
 fn connect_to_path(path: &str) -> io::Result<UnixStream> {
     let socket = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     UnixStream::connect(path_of(&socket))
+}
+
+/// A server of streams does not notice a datagram socket's attempt, which fails for its type.
+pub fn is_bound(path: &Path) -> bool {
+    let attempt = || -> io::Result<()> {
+        let socket = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        UnixDatagram::unbound()?.connect(path_of(&socket))
+    };
+    attempt().err().is_none_or(|error| error.raw_os_error() == Some(libc::EPROTOTYPE))
 }
 
 /// Any user may connect, also of a container that is given the socket.

@@ -168,12 +168,11 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::AwaitSocketClient(path) => {
             return relay::await_client(stream, &*agent.host_sockets.listener(&path)?);
         }
+        Request::HasBound(path) => Reply::IsSo(relay::is_bound(&path)),
         Request::AdmitClients => {
             firewall::admit_clients(config.host_loopback.address).map(|()| Reply::Done)?
         }
-        Request::LeadsToTheHost(client) => {
-            Reply::LeadsToTheHost(firewall::leads_to_the_host(client, config))
-        }
+        Request::LeadsToTheHost(client) => Reply::IsSo(firewall::leads_to_the_host(client, config)),
         Request::KeepHostInReach(pid) => host_route::add(pid, config).map(|()| Reply::Done)?,
         Request::Clock(step) => Reply::Clock(agent.clock.advance(step)?),
         Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,

@@ -9,11 +9,12 @@ mod head;
 pub mod port_ranges;
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::pin::pin;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -60,14 +61,20 @@ impl Peer {
 }
 
 /// Nobody reads from a client while the engine does not, so its death would go unnoticed.
-async fn until_hung_up(client: RawFd) {
-    loop {
+async fn until_hung_up(client: BorrowedFd<'_>) {
+    let has_hung_up = || {
+        let mut watched = [PollFd::new(client, PollFlags::POLLOUT)];
+        let _ = poll(&mut watched, PollTimeout::ZERO);
+        // A Mac reports a hang-up already when the client has only ended its input.
+        watched[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
+            && send(client.as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT) == Err(Errno::EPIPE)
+    };
+    tokio::time::sleep(HANG_UP_INTERVAL).await;
+    while !has_hung_up() {
         tokio::time::sleep(HANG_UP_INTERVAL).await;
-        if send(client, &[], MsgFlags::MSG_DONTWAIT) == Err(Errno::EPIPE) {
-            // What the client has sent can still arrive.
-            return tokio::time::sleep(HANG_UP_INTERVAL).await;
-        }
     }
+    // What the client has sent can still arrive.
+    tokio::time::sleep(HANG_UP_INTERVAL).await;
 }
 
 async fn pass_corrected(
@@ -117,7 +124,8 @@ async fn pass_answer<F: Future<Output = Option<Correction>>>(
             head.body.pass(engine, client).await?;
         }
     }
-    let is_last = request.is_last || head.is_last || head.body == Body::Rest;
+    let is_last =
+        request.is_last || head.is_last || [request.body, head.body].contains(&Body::Rest);
     Ok(if is_last { Afterwards::Closed } else { Afterwards::Open })
 }
 
@@ -146,7 +154,9 @@ pub async fn exchange<F: Future<Output = Option<Correction>>>(
     rewritten: Option<Vec<u8>>,
     after: impl FnOnce(u16) -> F,
 ) -> io::Result<bool> {
-    let hung_up = until_hung_up(client.writer.as_ref().as_raw_fd());
+    // SAFETY: `client` owns the descriptor, and is borrowed for longer than this is used.
+    let hung_up =
+        until_hung_up(unsafe { BorrowedFd::borrow_raw(client.writer.as_ref().as_raw_fd()) });
     let turned_raw = Notify::new();
     let both_directions = async {
         let answer =

@@ -148,3 +148,11 @@ async fn an_answer_may_overtake_the_body_and_a_clients_end_cancels_a_stream() {
     drop(client);
     assert_eq!(engine.read(&mut [0]).await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn a_request_without_an_end_is_the_last_of_its_connection() {
+    let (mut client, mut engine) = proxy();
+    send_through(&mut client, &mut engine, PIECES[4]).await;
+    send_through(&mut engine, &mut client, "HTTP/1.1 404 No\r\nContent-Length: 0\r\n\r\n").await;
+    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+}

@@ -21,12 +21,20 @@ impl Agent {
         self.have_done(Request::AdmitClients).await
     }
 
-    /// Whether the guest would send its answer to a client at this address to the host.
-    pub async fn leads_to_the_host(&self, client: IpAddr) -> Result<bool> {
-        match self.ask(Request::LeadsToTheHost(client)).await?.0 {
-            Reply::LeadsToTheHost(leads) => Ok(leads),
+    async fn is_so(&self, question: Request) -> Result<bool> {
+        match self.ask(question).await?.0 {
+            Reply::IsSo(answer) => Ok(answer),
             _ => Err(unexpected()),
         }
+    }
+
+    /// Whether the guest would send its answer to a client at this address to the host.
+    pub async fn leads_to_the_host(&self, client: IpAddr) -> Result<bool> {
+        self.is_so(Request::LeadsToTheHost(client)).await
+    }
+
+    pub async fn has_bound(&self, socket: PathBuf) -> Result<bool> {
+        self.is_so(Request::HasBound(socket)).await
     }
 
     pub async fn keep_host_in_reach(&self, pid: u32) -> Result<()> {

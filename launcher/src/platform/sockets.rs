@@ -1,7 +1,9 @@
-//! Listening sockets on the host.
+//! Sockets on the host.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -35,6 +37,30 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
         ),
         _ => error.to_string(),
     })
+}
+
+/// Connects to the Unix socket at `real`, unless a link has been put on the way to it. It may block.
+#[cfg(target_os = "linux")]
+pub fn connect_without_links(real: &Path) -> io::Result<UnixStream> {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    // The descriptor keeps the way from changing between the check and the dial.
+    let held = std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(real)?;
+    let by_descriptor = format!("/proc/self/fd/{}", held.as_raw_fd());
+    if std::fs::read_link(&by_descriptor)? != real {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    UnixStream::connect(by_descriptor)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn connect_without_links(real: &Path) -> io::Result<UnixStream> {
+    let stream = UnixStream::connect(real)?;
+    if real.canonicalize()? != real {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    Ok(stream)
 }
 
 /// Whom a listener may serve.

@@ -64,6 +64,13 @@ impl Binds {
             || self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
     }
 
+    /// Whether a link that the guest could have made has led from `path` to `real`.
+    pub fn is_by_a_guests_link(&self, path: &Path, real: &Path) -> bool {
+        let mut inside =
+            self.shares.iter().filter_map(|shares| shares.entered(path, Access::Writable));
+        inside.any(|inside| inside != real)
+    }
+
     /// Whether an entry of `mounts` lets the guest write there.
     pub fn is_granted(&self, path: &Path) -> bool {
         self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Writable)

@@ -1,6 +1,7 @@
 //! `sockets.json`: the host's Unix sockets that the user has mounted into the machine's containers. The
 //! guest keeps a list too, but only this one lets it connect.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -12,20 +13,26 @@ use crate::platform::files;
 const FILE: &str = "sockets.json";
 const FORMAT: u32 = 1;
 
+/// For each path that the user has named, where it led then.
+pub type Grants = BTreeMap<PathBuf, PathBuf>;
+
 #[derive(Serialize, Deserialize)]
-struct Grants {
+struct Stored {
     format: u32,
-    paths: Vec<PathBuf>,
+    grants: Grants,
 }
 
 /// A file that is missing, damaged or of a newer format grants nothing.
-pub fn read(machine: &Machine) -> Vec<PathBuf> {
+pub fn read(machine: &Machine) -> Grants {
     let bytes = std::fs::read(machine.directory.join(FILE)).unwrap_or_default();
-    let grants = serde_json::from_slice::<Grants>(&bytes).ok();
-    grants.filter(|grants| grants.format == FORMAT).map(|grants| grants.paths).unwrap_or_default()
+    let stored = serde_json::from_slice::<Stored>(&bytes).ok();
+    stored.filter(|stored| stored.format == FORMAT).map(|stored| stored.grants).unwrap_or_default()
 }
 
-pub fn write(machine: &Machine, paths: &[PathBuf]) -> Result<()> {
-    let grants = Grants { format: FORMAT, paths: paths.into() };
-    files::replace(&machine.directory.join(FILE), &serde_json::to_vec(&grants)?)
+pub fn write(machine: &Machine, grants: Grants) -> Result<()> {
+    if grants == read(machine) {
+        return Ok(());
+    }
+    let stored = Stored { format: FORMAT, grants };
+    files::replace(&machine.directory.join(FILE), &serde_json::to_vec(&stored)?)
 }

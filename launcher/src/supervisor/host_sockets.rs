@@ -8,13 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use slipway_guest::boot::host_socket_in_guest;
 use slipway_guest::protocol::Request;
+use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use super::retry::{FailureLog, RETRY_PAUSE};
 use super::sleep::Sleep;
-use super::sync;
+use super::{blocking, sync};
 use crate::engine::EngineApi;
+use crate::platform::sockets::connect_without_links;
 use crate::store::{Machine, socket_grants};
 
 const MAX_SOCKETS: usize = 64;
@@ -22,6 +24,7 @@ const MAX_SOCKETS: usize = 64;
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Carried {
+    real: PathBuf,
     task: JoinHandle<()>,
     was_unused: bool,
 }
@@ -40,94 +43,80 @@ pub struct HostSockets {
     carried: Mutex<BTreeMap<PathBuf, Carried>>,
 }
 
+async fn dial(real: PathBuf) -> Option<UnixStream> {
+    let stream = blocking::look_up(move || connect_without_links(&real)).await?.ok()?;
+    stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream)).ok()
+}
+
 impl HostSockets {
     pub fn new(machine: Machine, api: EngineApi, sleep: Sleep) -> Arc<Self> {
         Arc::new(Self { machine, api, sleep, carried: Mutex::default() })
     }
 
-    /// Makes `paths` the sockets that the guest has.
-    async fn set(
-        self: &Arc<Self>,
-        carried: &mut BTreeMap<PathBuf, Carried>,
-        paths: Vec<PathBuf>,
-    ) -> Result<()> {
-        carried.retain(|path, _| paths.contains(path));
-        self.api.agent.listen_for_host_sockets(paths.clone()).await?;
-        socket_grants::write(&self.machine, &paths)?;
-        for path in paths {
-            carried.entry(path.clone()).or_insert_with(|| Carried {
-                task: tokio::spawn(Arc::clone(self).carry(path)),
-                was_unused: false,
-            });
-        }
-        Ok(())
+    fn carry(&self, path: &Path, real: PathBuf) -> Carried {
+        let (request, target) = (Request::AwaitSocketClient(path.into()), real.clone());
+        let serve = sync::serve_guests_clients(self.api.agent.clone(), request, move || {
+            dial(target.clone())
+        });
+        Carried { real, task: tokio::spawn(serve), was_unused: false }
     }
 
-    async fn carry(self: Arc<Self>, path: PathBuf) {
-        let request = Request::AwaitSocketClient(path.clone());
-        sync::serve_guests_clients(self.api.agent.clone(), request, Some(path)).await;
+    /// Stores the grants, and has the guest listen for just those.
+    async fn announce(&self, carried: &BTreeMap<PathBuf, Carried>) -> Result<()> {
+        let grants = carried.iter().map(|(path, socket)| (path.clone(), socket.real.clone()));
+        socket_grants::write(&self.machine, grants.collect())?;
+        self.api.agent.listen_for_host_sockets(carried.keys().cloned().collect()).await
     }
 
-    /// For a socket that the user's own client has named. Returns its path in the guest.
-    pub async fn grant(self: &Arc<Self>, path: &Path) -> Result<PathBuf> {
+    /// For a socket that the user's own client has named as `path`. Returns its path in the guest.
+    pub async fn grant(&self, path: &Path, real: PathBuf) -> Result<PathBuf> {
         let mut carried = self.carried.lock().await;
-        match carried.get_mut(path) {
+        ensure!(
+            carried.len() < MAX_SOCKETS || carried.contains_key(path),
+            "containers mount {MAX_SOCKETS} sockets of the host already; remove some of them"
+        );
+        match carried.get_mut(path).filter(|known| known.real == real) {
             Some(known) => known.was_unused = false,
-            None => {
-                ensure!(
-                    carried.len() < MAX_SOCKETS,
-                    "containers mount {MAX_SOCKETS} sockets of the host already; remove some of them"
-                );
-                let paths = carried.keys().cloned().chain([path.into()]).collect();
-                self.set(&mut carried, paths)
-                    .await
-                    .with_context(|| format!("cannot carry the socket {}", path.display()))?;
-            }
+            None => drop(carried.insert(path.into(), self.carry(path, real))),
         }
+        self.announce(&carried)
+            .await
+            .with_context(|| format!("cannot carry the socket {}", path.display()))?;
         Ok(host_socket_in_guest(path))
     }
 
-    async fn revoke_unused(self: &Arc<Self>) -> Result<()> {
-        let mut carried = self.carried.lock().await;
-        if carried.is_empty() || self.sleep.is_asleep() {
+    async fn revoke_unused(&self) -> Result<()> {
+        if self.carried.lock().await.is_empty() || self.sleep.is_asleep() {
             return Ok(());
         }
         let _lease = self.sleep.lease_for_a_poll().await;
         let containers = self.api.containers().await?;
-        let mut kept = Vec::new();
-        for (path, socket) in carried.iter_mut() {
+        let mut carried = self.carried.lock().await;
+        let count = carried.len();
+        carried.retain(|path, socket| {
             let in_guest = host_socket_in_guest(path);
             let is_unused =
                 !containers.iter().any(|container| container.mount_sources.contains(&in_guest));
-            if !(is_unused && socket.was_unused) {
-                kept.push(path.clone());
-            }
-            socket.was_unused = is_unused;
-        }
-        if kept.len() == carried.len() { Ok(()) } else { self.set(&mut carried, kept).await }
+            let was_unused = std::mem::replace(&mut socket.was_unused, is_unused);
+            !(is_unused && was_unused)
+        });
+        if carried.len() == count { Ok(()) } else { self.announce(&carried).await }
     }
 
     /// Goes on with the sockets of an earlier start, and takes back those that are no longer mounted.
     pub async fn keep(self: Arc<Self>, is_allowed: impl Fn(&Path) -> bool) {
         let mut failures = FailureLog::new("carry the host's sockets");
-        let mut stored = socket_grants::read(&self.machine);
-        if !stored.is_empty() {
-            stored.retain(|path| is_allowed(path));
-            let mut carried = self.carried.lock().await;
-            while failures.note(self.set(&mut carried, stored.clone()).await) {
-                // An agent from an older snapshot never learns this, and `grant` must be able to say so.
-                drop(carried);
-                tokio::time::sleep(RETRY_PAUSE).await;
-                carried = self.carried.lock().await;
-                stored.extend(
-                    carried
-                        .keys()
-                        .filter(|path| !stored.contains(path))
-                        .cloned()
-                        .collect::<Vec<_>>(),
-                );
-            }
+        let stored = socket_grants::read(&self.machine).into_iter();
+        let allowed = stored.filter(|(_, real)| is_allowed(real));
+        self.carried
+            .lock()
+            .await
+            .extend(allowed.map(|(path, real)| (path.clone(), self.carry(&path, real))));
+        while self.api.agent.clock(0).await.is_err() {
+            tokio::time::sleep(RETRY_PAUSE).await;
         }
+        // A restored guest may listen for others, whose clients would wait for ever. An older agent has none.
+        let _ = self.announce(&*self.carried.lock().await).await;
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
             failures.note(self.revoke_unused().await);

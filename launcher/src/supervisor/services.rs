@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use slipway_guest::protocol::{Request, Target};
+use slipway_guest::protocol::Target;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 
@@ -177,11 +177,7 @@ pub fn start(
     }
     tokio::spawn(public_files::serve(Agent::of(machine), Binds::of(record)));
     if record.spec.forward_agent {
-        tokio::spawn(sync::serve_guests_clients(
-            Agent::of(machine),
-            Request::AwaitSshAgentClient,
-            ssh_agent,
-        ));
+        tokio::spawn(sync::forward_ssh_agent(Agent::of(machine), ssh_agent));
     }
     Ok(sleeper)
 }

@@ -94,25 +94,35 @@ pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {
     .await;
 }
 
-/// Joins each client for which `request` waits in the guest to the host's `socket`.
-pub async fn serve_guests_clients(agent: Agent, request: Request, socket: Option<PathBuf>) {
+/// Joins each client for which `request` waits in the guest to the connection that `dial` makes.
+pub async fn serve_guests_clients<F>(agent: Agent, request: Request, dial: impl Fn() -> F)
+where
+    F: Future<Output = Option<UnixStream>> + Send + 'static,
+{
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     let serve = || async {
         loop {
             let turn = Arc::clone(&room).acquire_owned().await?;
             let client = agent.open(request.clone()).await?;
-            if let Some(socket) = &socket
-                && descriptors::check_room().is_ok()
-                && let Ok(hosts) = UnixStream::connect(socket).await
-            {
-                tokio::spawn(async move {
-                    forward::join(hosts.into_split(), client).await;
-                    drop(turn);
-                });
-            }
+            descriptors::check_room()?;
+            let server = dial();
+            tokio::spawn(async move {
+                if let Some(server) = server.await {
+                    forward::join(server.into_split(), client).await;
+                }
+                drop(turn);
+            });
         }
     };
     forever("carry a socket of the host", serve).await;
+}
+
+pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
+    let dial = || {
+        let socket = socket.clone();
+        async move { UnixStream::connect(socket?).await.ok() }
+    };
+    serve_guests_clients(agent, Request::AwaitSshAgentClient, dial).await;
 }
 
 #[cfg(test)]

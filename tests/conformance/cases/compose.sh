@@ -3,8 +3,9 @@
 # shellcheck disable=SC2016 # The containers expand their own variables.
 
 annotations_and_labels() {
-    project <<<$'annotations: {team: shop}\nlabels: {tier: web}\ncontainer_name: box'
-    compose create && field HostConfig.Annotations.team && field Config.Labels.tier
+    echo from=file >labels
+    project <<<$'annotations: {team: shop}\nlabel_file: [labels]\nlabels: {tier: web}\ncontainer_name: box'
+    compose create && field HostConfig.Annotations.team && field Config.Labels.tier && field Config.Labels.from
 }
 attach() { project <<<$'attach: false\ncommand: echo unseen' && compose up 2>&1 | grep -c unseen; }
 blkio_config() { project <<<'blkio_config: {device_read_bps: [{path: /dev/loop0, rate: 1mb}]}' && in_app 'cat /sys/fs/cgroup/io.max'; }

@@ -93,8 +93,9 @@ log_driver_dials_the_host() {
     run --log-driver syslog --log-opt syslog-address=tcp://127.0.0.1:7514 image echo logged-line && until_true grep logged-line heard
 }
 pull_dials_the_host() {
-    serve 127.0.0.1:7500 $'HTTP/1.0 404 Not Found\r\n\r\n'
-    outcome 'connection refused' -- docker pull 127.0.0.1:7500/none
+    serve 127.0.0.1:7500 'no registry'
+    docker pull 127.0.0.1:7500/none >/dev/null 2>&1 &
+    until_true grep 'a client' heard
 }
 host_gateway() {
     serve 0.0.0.0:7080 host

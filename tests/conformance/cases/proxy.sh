@@ -49,7 +49,7 @@ socket_of_the_host_outside_the_home() {
 socket_of_the_host_in_a_mounted_directory() { serve "$PWD/db.sock" host && run -v "$PWD:/w" image probe ask-once /w/db.sock; }
 socket_of_a_container() {
     start -v "$PWD:/w" image sh -c 'umask 0; probe greet /w/app.sock container'
-    probe ask "$PWD/app.sock" && run -v "$PWD:/w" image probe ask /w/app.sock && stat -c %a app.sock
+    probe ask "$PWD/app.sock" && run -v "$PWD/app.sock:/app" image probe ask /app && stat -c %a app.sock
 }
 loop_device() {
     truncate -s 8M disk.img && run --device /dev/loop0 image test -b /dev/loop0

@@ -118,7 +118,7 @@ fn name_clients(address: &str) -> Result<()> {
     });
     loop {
         let (mut client, peer) = listener.accept()?;
-        let _ = write!(client, "{}", peer.ip().to_canonical());
+        let _ = client.write_all(peer.ip().to_canonical().to_string().as_bytes());
     }
 }
 

@@ -82,6 +82,7 @@ fn greet_each<S: Read + Write + Send + 'static>(
 ) {
     println!("listens at {address}");
     for mut client in clients.flatten() {
+        println!("a client has come");
         let _ = client.write_all(text.as_bytes());
         thread::spawn(move || io::copy(&mut client, &mut io::stdout()));
     }

@@ -2,6 +2,7 @@
 //! request, so that the client finds its own paths and addresses, and the host's ports.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde_json::Value;
 use slipway_guest::boot::{self, LISTEN_LABEL};
@@ -29,24 +30,24 @@ fn lists_in(section: Option<&mut Value>) -> impl Iterator<Item = (&String, &mut 
 }
 
 /// Takes the labels out that give the host's address for a published one, and returns those addresses.
-fn take_addresses(labels: Option<&mut Value>) -> BTreeMap<String, Value> {
+fn take_addresses(labels: Option<&mut Value>) -> BTreeMap<String, IpAddr> {
     let mut addresses = BTreeMap::new();
     if let Some(labels) = labels.and_then(Value::as_object_mut) {
         labels.retain(|key, address| {
-            let in_guest =
-                key.strip_prefix(LISTEN_LABEL).filter(|ip| ip.parse::<std::net::IpAddr>().is_ok());
-            addresses.extend(in_guest.map(|ip| (ip.to_owned(), address.clone())));
+            let in_guest = key.strip_prefix(LISTEN_LABEL).filter(|ip| ip.parse::<IpAddr>().is_ok());
+            let on_host = address.as_str().and_then(|text| text.parse().ok());
+            addresses.extend(in_guest.map(String::from).zip(on_host));
             in_guest.is_none()
         });
     }
     addresses
 }
 
-fn restore_address(field: Option<&mut Value>, addresses: &BTreeMap<String, Value>) {
+fn restore_address(field: Option<&mut Value>, addresses: &BTreeMap<String, IpAddr>) {
     if let Some(field) = field
         && let Some(address) = field.as_str().and_then(|ip| addresses.get(ip))
     {
-        *field = address.clone();
+        *field = address.to_string().into();
     }
 }
 

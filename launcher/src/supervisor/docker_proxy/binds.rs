@@ -94,8 +94,15 @@ impl DockerProxy {
                     socket.into()
                 })
             }
-            Found::Socket => {
-                self.host_sockets.grant(path).await.map_err(|cause| format!("{cause:#}").into())
+            Found::Socket { shared, carried } => {
+                // Another container's socket needs no detour. An older agent can do nothing else.
+                if let Some(place) = shared
+                    && self.api.agent.has_bound(place.clone()).await.unwrap_or(true)
+                {
+                    return Ok(place);
+                }
+                let granted = self.host_sockets.grant(path, carried?).await;
+                granted.map_err(|cause| format!("{cause:#}").into())
             }
             Found::At(place) => Ok(place),
             Found::OfTheGuest => {
@@ -129,7 +136,12 @@ pub struct HostPaths {
 enum Found {
     EngineSocket,
     /// Any other Unix socket.
-    Socket,
+    Socket {
+        /// Where the guest has the file, if it is in a share.
+        shared: Option<PathBuf>,
+        /// Its real path, if it may be carried.
+        carried: Result<PathBuf, Refusal>,
+    },
     /// At this path of the guest.
     At(PathBuf),
     OfTheGuest,
@@ -196,9 +208,15 @@ impl HostPaths {
         // The sockets of the engine and of systemd mean the machine's own.
         let is_socket = path.metadata().is_ok_and(|file| file.file_type().is_socket());
         if is_socket && !matches!(source, Source::OfTheGuest) {
-            return self
-                .why_not_carried(path)
-                .map_or(Ok(Found::Socket), |cause| Err(missing_source(path, &cause)));
+            let mut obstacle = self.why_not_carried(path).or_else(|| self.why_not_carried(&real));
+            if self.binds.is_by_a_guests_link(path, &real) {
+                let cause =
+                    format!("A link in a shared directory leads to it; name {}", real.display());
+                obstacle = obstacle.or(Some(cause));
+            }
+            let carried = obstacle.map_or(Ok(real), |cause| Err(missing_source(path, &cause)));
+            let shared = if let Source::Shared(place) = source { Some(place) } else { None };
+            return Ok(Found::Socket { shared, carried });
         }
         match source {
             Source::Shared(shared) => Ok(Found::At(shared)),

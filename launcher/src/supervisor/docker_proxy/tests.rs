@@ -39,6 +39,8 @@ async fn be_the_guest(mut host: UnixStream, guest: SharedGuest) -> io::Result<()
             hear("sockets", json!(paths));
             Reply::Done
         }
+        Request::HasBound(_) => Reply::IsSo(false),
+        Request::Clock(_) => return Ok(()),
         Request::AwaitSocketClient(_) => return std::future::pending().await,
         _ => Reply::Connected,
     };
@@ -399,6 +401,19 @@ async fn a_socket_is_carried_unless_the_user_withholds_it_or_a_sandbox_asks() {
         }
         assert_eq!(rig.heard("sockets"), refusal.is_none().then(|| json!([path])), "{settings}");
     }
+}
+
+#[tokio::test]
+async fn a_link_in_a_share_leads_to_no_other_socket() {
+    let mut rig = Rig::new("", false).await;
+    let [link, other] = ["home/link", "other"].map(|name| rig.path(name));
+    let _server = UnixListener::bind(&other).unwrap();
+    std::os::unix::fs::symlink(&other, &link).unwrap();
+    assert!(rig.bind(&format!("{link}:/a")).await.unwrap_err().contains(&format!("name {other}")));
+    // The guest may also put the link there once a socket of that name has been granted.
+    let connects =
+        |path: &str| crate::platform::sockets::connect_without_links(path.as_ref()).is_ok();
+    assert!(connects(&other) && !connects(&link));
 }
 
 #[tokio::test]

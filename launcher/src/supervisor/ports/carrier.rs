@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slipway_guest::protocol::Target;
@@ -74,12 +74,14 @@ impl Carrier {
             return Ok(());
         };
         let mut dial = pin!(device.dial(request));
-        let early = timeout(LONGEST_TURN, &mut dial).await;
+        let mut outcome = timeout(LONGEST_TURN, &mut dial).await;
         drop(turn);
-        let mut stack = match early {
-            Ok(outcome) => outcome?,
-            Err(_) => timeout(DIAL_TIMEOUT, dial).await??,
-        };
+        let start = Instant::now();
+        while outcome.is_err() && start.elapsed() < DIAL_TIMEOUT {
+            device.restore_rules().await;
+            outcome = timeout(LONGEST_TURN, &mut dial).await;
+        }
+        let mut stack = outcome??;
         let _ = SockRef::from(&client).set_tcp_keepalive(&KEEP_ALIVE);
         slipway_net::hand_over(&stack, client)?;
         let _ = stack.read_u8().await;

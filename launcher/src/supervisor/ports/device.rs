@@ -4,49 +4,69 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use slipway_net::{DialRequest, GATEWAY, GATEWAY_IPV6, HOST_LOOPBACK};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixDatagram, UnixStream};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use crate::agent::Agent;
 use crate::engine::Route;
 use crate::supervisor::retry::FailureLog;
 
+/// A failure, or a client that gets no answer, leads to no second look at the firewall within this time.
+const RECHECK_PAUSE: Duration = Duration::from_secs(10);
+
 pub struct Device {
     /// Where the network stack takes requests.
     socket: PathBuf,
     agent: Agent,
-    /// The guest's firewall has the rules for our clients.
-    admits_clients: AtomicBool,
-    /// Locked while the agent is asked for those.
+    /// When the agent was last asked for the firewall's rules, and whether it has put them in place.
+    last_check: watch::Sender<Option<(Instant, bool)>>,
+    /// Locked while the agent is asked.
     failures: Mutex<FailureLog>,
 }
 
 impl Device {
     pub fn new(socket: PathBuf, agent: Agent) -> Self {
         let failures = FailureLog::new("forward ports by the network device").into();
-        Self { socket, agent, admits_clients: false.into(), failures }
+        Self { socket, agent, last_check: watch::Sender::default(), failures }
     }
 
     /// For when the guest or its engine may have started again.
     pub fn forget_rules(&self) {
-        self.admits_clients.store(false, Ordering::Relaxed);
+        self.last_check.send_replace(None);
+    }
+
+    /// `None` if the agent must be asked.
+    fn known_readiness(&self, is_in_doubt: bool) -> Option<bool> {
+        let (time, is_ready) = (*self.last_check.borrow())?;
+        (is_ready && !is_in_doubt || time.elapsed() < RECHECK_PAUSE).then_some(is_ready)
+    }
+
+    async fn check(&self, is_in_doubt: bool) -> bool {
+        if let Some(is_ready) = self.known_readiness(is_in_doubt) {
+            return is_ready;
+        }
+        let mut failures = self.failures.lock().await;
+        // Another client may have asked meanwhile.
+        if let Some(is_ready) = self.known_readiness(is_in_doubt) {
+            return is_ready;
+        }
+        let is_ready = !failures.note(self.agent.admit_clients().await);
+        self.last_check.send_replace(Some((Instant::now(), is_ready)));
+        is_ready
     }
 
     /// It is not if the guest's kernel lacks the firewall, or its agent is from an older snapshot.
     pub async fn is_ready(&self) -> bool {
-        if !self.admits_clients.load(Ordering::Relaxed) {
-            let mut failures = self.failures.lock().await;
-            if !self.admits_clients.load(Ordering::Relaxed) {
-                let has_failed = failures.note(self.agent.admit_clients().await);
-                self.admits_clients.store(!has_failed, Ordering::Relaxed);
-                return !has_failed;
-            }
-        }
-        true
+        self.check(false).await
+    }
+
+    /// For when a client gets no answer. The user may have flushed the rules, or put others before them.
+    pub async fn restore_rules(&self) {
+        self.check(true).await;
     }
 
     /// The address that the guest sees a client come from. It is the gateway's if the guest could not

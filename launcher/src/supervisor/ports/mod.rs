@@ -166,10 +166,15 @@ impl Ports {
     /// Goes on through restarts of the engine and of the guest.
     pub async fn follow(self: Arc<Self>) {
         let changed = Notify::new();
+        let is_new_engine = AtomicBool::new(true);
         let apply = async {
             let mut failures = FailureLog::new("list the containers' ports");
             loop {
                 changed.notified().await;
+                // Docker makes a chain for our rules only as it starts.
+                if is_new_engine.swap(false, Ordering::Relaxed) {
+                    self.device.iter().for_each(|device| device.forget_rules());
+                }
                 while failures.note(self.refresh().await) {
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
@@ -182,6 +187,7 @@ impl Ports {
         };
         let events = || {
             self.device.iter().for_each(|device| device.forget_rules());
+            is_new_engine.store(true, Ordering::Relaxed);
             self.api.follow(STARTS_AND_STOPS, &changed)
         };
         tokio::join!(
@@ -207,7 +213,8 @@ impl Ports {
             .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
             .map(|(forward, _)| guest_port(forward))
             .collect();
-        let mut has_moved = false;
+        // Held to the end, so that no number is picked twice.
+        let mut picked = Vec::new();
         for container in containers.iter().filter(|_| !taken.is_empty()) {
             let mut addresses: BTreeMap<GuestPort, Vec<SocketAddr>> = BTreeMap::new();
             for forward in container.published(self.api.engine) {
@@ -223,8 +230,6 @@ impl Ports {
             }
             let Ok(details) = self.api.describe(&container.id).await else { continue };
             let is_inherited = self.is_inherited(&container.id);
-            // Held to the end, so that no number is picked twice.
-            let mut picked = Vec::new();
             for ((port, protocol), addresses) in addresses {
                 let choice = if is_inherited {
                     Choice::Any
@@ -234,11 +239,10 @@ impl Ports {
                 if let Some(number) = choice.pick(&addresses, protocol) {
                     picked.push(bind_within_limit((addresses[0].ip(), number).into(), protocol));
                     self.substitutes().set(&container.id, (port, protocol), number);
-                    has_moved = true;
                 }
             }
         }
-        has_moved
+        !picked.is_empty()
     }
 
     pub async fn refresh(&self) -> Result<()> {
