@@ -38,6 +38,8 @@ pub const UID: u32 = 1000;
 pub const SSH_SOCKET: &str = "/run/slipway/ssh.sock";
 /// Where each connection leads to the host's SSH agent. Docker Desktop has it here too.
 pub const SSH_AGENT_SOCKET: &str = "/run/host-services/ssh-auth.sock";
+/// What a container gets in place of the engine's socket, as in `slipway-engine.socket`.
+pub const CONTAINERS_ENGINE_SOCKET: &str = "/run/slipway/engine.sock";
 /// The user's further certificate authorities. It is there even if it is empty.
 pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
 /// All the authorities that the guest trusts, and the variables by which programs find them.

@@ -74,7 +74,7 @@ project() {
     touch .containers .networks .volumes
     {
         printf 'name: shop\nservices:\n  app:\n    image: image\n'
-        sed '1,/^---$/s/^/    /; /^ *---$/d'
+        sed '0,/^---$/s/^/    /; /^ *---$/d'
     } >compose.yaml
 }
 

@@ -24,7 +24,10 @@ import_image() {
 }
 
 remove_leftovers() {
-    docker ps --all --quiet | xargs --no-run-if-empty docker rm --force --volumes
+    # Podman may fail to remove a container that a client still follows.
+    for _ in 1 2 3; do
+        docker ps --all --quiet | xargs --no-run-if-empty docker rm --force --volumes && break
+    done
     [[ ! -e $1/.networks ]] || docker network prune --force
     [[ ! -e $1/.volumes ]] || docker volume ls --quiet | xargs --no-run-if-empty docker volume rm
 }

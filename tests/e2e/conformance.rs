@@ -58,11 +58,12 @@ fn documented(engine: &str) -> BTreeSet<String> {
 fn compare(rig: &Rig, engine: &str, cases: &str) {
     rig.kit.add_images(&["--engine", engine]).unwrap();
     offline::add_address("lo:7", LAN).unwrap();
-    let home = Sandbox::new(&rig.kit);
+    let home = Sandbox::plainly_named(&rig.kit);
     home.add_docker_plugin("docker-compose");
     home.words(&format!("slipway up --backend {} --engine {engine}", rig.backend)).text();
     let mut run = home.command(&[suite().join("run.sh").to_str().unwrap()]);
-    let observed = parse(&run.args(chosen(cases).split(' ')).env("LAN", LAN.to_string()).text());
+    let observed =
+        parse(&run.args(chosen(cases).split(' ')).env("LAN", LAN.to_string()).outcome().stdout);
 
     let (reference, documented) = (recorded(engine), documented(engine));
     let mut complaints = Vec::new();

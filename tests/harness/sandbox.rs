@@ -102,6 +102,11 @@ impl Sandbox {
         Self::named(kit, "it's $5 at José's café on the long Königsallee,")
     }
 
+    /// With a path that Docker's `--mount` takes, which has no comma.
+    pub fn plainly_named(kit: &Kit) -> Self {
+        Self::named(kit, "home-")
+    }
+
     /// With `program` as its `slipway`, and a path that is short enough for any release.
     pub fn with_program(kit: &Kit, program: &Path) -> Self {
         let this = Self::named(kit, "home,");

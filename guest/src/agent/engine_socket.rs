@@ -10,14 +10,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::fs::{XattrFlags, setxattr};
-use slipway_guest::boot::BootConfig;
+use slipway_guest::boot::{BootConfig, CONTAINERS_ENGINE_SOCKET as SOCKET};
 use slipway_guest::engine_proxy::port_ranges::{self, RangesByContainer};
 use slipway_guest::engine_proxy::{AnswerHead, Correction, Peer, RequestHead, exchange};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
-/// As in `slipway-engine.socket`.
-const SOCKET: &str = "/run/slipway/engine.sock";
 const MAX_LIST_BYTES: u64 = 64 << 20;
 
 /// An access list that lets the owner, the file's group and `further_group` read and write.

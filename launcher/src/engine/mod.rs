@@ -46,6 +46,10 @@ pub struct EngineFeatures {
     pub publishes_by_nat: bool,
     /// It starts a process and adds firewall rules for each port, and that process drops empty datagrams.
     pub publishes_by_proxy: bool,
+    /// It picks a port when a container is created, and from then on shows it as a fixed one.
+    pub picks_ports_at_creation: bool,
+    /// Its list of containers in Docker's API has only the first port of a range.
+    pub shortens_ranges: bool,
     pub is_rootless: bool,
     /// Its `save` lists platforms of an image that it does not have.
     pub saves_every_platform: bool,

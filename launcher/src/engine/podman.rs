@@ -19,6 +19,8 @@ impl Engine for Podman {
     fn features(&self) -> EngineFeatures {
         EngineFeatures {
             has_docker_api: true,
+            picks_ports_at_creation: true,
+            shortens_ranges: true,
             publishes_by_nat: !self.is_rootless,
             is_rootless: self.is_rootless,
             ..EngineFeatures::default()

@@ -4,15 +4,18 @@
 
 annotations_and_labels() {
     echo from=file >labels
-    project <<<$'annotations: {team: shop}\nlabel_file: [labels]\nlabels: {tier: web}\ncontainer_name: box'
+    project <<<$'annotations: {team: shop}\nlabel_file: [labels]\nlabels: {tier: web}\ncontainer_name: box\ncommand: echo'
     compose create && field HostConfig.Annotations.team && field Config.Labels.tier && field Config.Labels.from
 }
-attach() { project <<<$'attach: false\ncommand: echo unseen' && compose up 2>&1 | grep -c unseen; }
+attach() {
+    project <<<$'attach: false\ncommand: echo unseen\n---\n  other: {image: image, command: sh -c "sleep 3; echo seen"}'
+    compose up 2>&1 | grep -ow 'unseen\|seen'
+}
 blkio_config() { project <<<'blkio_config: {device_read_bps: [{path: /dev/loop0, rate: 1mb}]}' && in_app 'cat /sys/fs/cgroup/io.max'; }
 build() {
     printf 'FROM image\nARG WORD\nCOPY file /\nRUN echo $WORD >>/file\n' >Dockerfile && echo copied >file
     project <<<$'---\n  made:\n    build: {context: ., args: {WORD: built}}\n    command: cat /file'
-    compose build >/dev/null 2>&1 && compose run --rm --no-TTY made && docker rmi shop-made >/dev/null
+    docker compose build >/dev/null 2>&1 && compose run --rm --no-TTY made && docker rmi shop-made >/dev/null
 }
 capabilities() { project <<<$'cap_drop: [ALL]\ncap_add: [CHOWN]' && in_app 'grep CapEff /proc/1/status'; }
 cgroup() { project <<<$'cgroup: host\ncgroup_parent: shop.slice' && in_app 'cut -d / -f 2 /proc/1/cgroup'; }
@@ -55,7 +58,7 @@ environment() {
     echo A=file >vars && echo FROM_DOT=dot >.env
     project <<<$'env_file: [vars]\nenvironment: {B: "${FROM_DOT}"}' && in_app 'echo "$A $B"'
 }
-expose() { project <<<$'expose: [80]\ncontainer_name: box' && compose create && field Config.ExposedPorts; }
+expose() { project <<<$'expose: [80]\ncontainer_name: box\ncommand: echo' && compose create && field Config.ExposedPorts; }
 extends_and_include() {
     echo 'services: {base: {image: image, environment: {A: extended}}}' >base.yaml && echo 'services: {included: {image: image}}' >more.yaml
     project <<<$'extends: {file: base.yaml, service: base}\n---\nversion: "3"\ninclude: [more.yaml]'
@@ -71,7 +74,7 @@ extra_hosts() {
 }
 gpus() { project <<<'gpus: [{count: 1}]' && outcome 'device driver' 'not allowed' -- in_app true; }
 user_and_groups() { project <<<$'user: ada\ngroup_add: [staff]\nuserns_mode: host\nworking_dir: /tmp' && in_app 'id; pwd'; }
-init() { project <<<'init: true' && in_app 'echo $$'; }
+init() { project <<<'init: true' && in_app '[ $$ != 1 ] && echo has an init'; }
 namespaces_of_a_service() {
     project <<<$'ipc: service:db\npid: service:db\nnetwork_mode: service:db\n---\n  db: {image: image, ipc: shareable, command: probe greet 127.0.0.1:80 near}'
     in_app 'cat /proc/1/comm; probe ask 127.0.0.1:80'
@@ -87,7 +90,7 @@ memory() {
 }
 networks() {
     project <<<$'mac_address: 02:00:00:00:00:07\nnetworks: {front: {ipv4_address: 10.77.0.9}}\n---\nnetworks: {front: {ipam: {config: [{subnet: 10.77.0.0/24}]}}}'
-    in_app 'cat /sys/class/net/eth0/address; ip -o -4 address show eth0 | grep -o "10[^ ]*/24"'
+    in_app 'grep -c 02:00:00:00:00:07 /sys/class/net/eth0/address; ip -o -4 address show eth0 | grep -o "10[^ ]*/24"'
 }
 pids_limit() { project <<<'pids_limit: 50' && in_app 'cat /sys/fs/cgroup/pids.max'; }
 platform_and_pull_policy() {
@@ -117,6 +120,7 @@ stopping() {
     project <<<$'command: sleep 1d\nstop_signal: SIGUSR1\nstop_grace_period: 1s\ncontainer_name: box'
     compose up --detach && compose stop && field State.ExitCode
 }
+# Compose 2.26 accepts these keys, and does not act on them yet.
 hooks() {
     project <<<$'command: sleep 1d\nvolumes: [".:/w"]\npost_start: [{command: touch /w/started}]\npre_stop: [{command: touch /w/stopping}]'
     outcome 'not allowed' -- compose up --detach && compose stop 2>/dev/null

@@ -4,7 +4,7 @@
 
 add_host() { script --add-host db.test:192.0.2.7 --add-host six.test:2001:db8::7 'grep test /etc/hosts | sort'; }
 annotation() { create --annotation team=shop image true && field HostConfig.Annotations.team; }
-attach() { script --attach stderr 'echo out; echo err >&2' 2>&1 >/dev/null; }
+attach() { script --attach stderr 'echo out; echo err >&2' 2>&1 | grep -x 'out\|err'; }
 blkio_weight() { script --blkio-weight 300 'cat /sys/fs/cgroup/io.weight' 2>&1 | tail -n 1; }
 blkio_weight_device() { create --blkio-weight-device /dev/loop0:200 image true 2>/dev/null && field HostConfig.BlkioWeightDevice; }
 cap_add() { script --cap-add NET_ADMIN 'ip link add extra type dummy && grep CapEff /proc/1/status'; }
@@ -23,8 +23,14 @@ detach() { start image sleep 1d && field State.Status; }
 detach_keys() { outcome 'invalid' -- run --interactive --detach-keys nonsense image true; }
 device() { script --device /dev/fuse:/dev/renamed:r 'stat -c "%t:%T" /dev/renamed'; }
 device_cgroup_rule() { script --cap-add MKNOD --device-cgroup-rule 'c 10:229 rwm' 'mknod /dev/made c 10 229 && exec 3<>/dev/made && echo opened'; }
-device_bytes() { script --device-read-bps /dev/loop0:1mb --device-write-bps /dev/loop0:2mb 'cat /sys/fs/cgroup/io.max'; }
-device_operations() { script --device-read-iops /dev/loop0:10 --device-write-iops /dev/loop0:20 'cat /sys/fs/cgroup/io.max'; }
+device_bytes() {
+    start --device-read-bps /dev/loop0:1mb --device-write-bps /dev/loop0:2mb image cat /sys/fs/cgroup/io.max
+    docker wait box && docker logs box && field HostConfig.BlkioDeviceWriteBps
+}
+device_operations() {
+    start --device-read-iops /dev/loop0:10 --device-write-iops /dev/loop0:20 image cat /sys/fs/cgroup/io.max
+    docker wait box && docker logs box && field HostConfig.BlkioDeviceWriteIOps
+}
 disable_content_trust() { run --disable-content-trust image echo runs; }
 dns() { script --dns 192.0.2.53 --dns-option ndots:3 --dns-search shop.test 'grep "^[a-z]" /etc/resolv.conf | sort'; }
 domainname() { script --hostname web --domainname shop.test 'cat /proc/sys/kernel/domainname'; }
@@ -40,13 +46,13 @@ healthy() {
     docker inspect --format '{{(index .State.Health.Log 0).Output}}' box
 }
 unhealthy() {
-    start --health-cmd false --health-interval 1s --health-retries 1 --health-start-period 1ms --health-start-interval 1s image sleep 1d
-    until_true is State.Health.Status '"unhealthy"' && field State.Health.Status
+    start --health-cmd false --health-interval 1s --health-retries 1 --health-start-period 1ms --health-start-interval 1s image sleep 1d &&
+        until_true is State.Health.Status '"unhealthy"' && field State.Health.Status
 }
 no_healthcheck() { create --no-healthcheck image true && field Config.Healthcheck.Test; }
 help_text() { docker run --help | grep -c '^Usage'; }
 host_name() { script --hostname web 'hostname; cat /etc/hostname'; }
-init() { script --init 'echo $$; kill -TERM $$'; echo "status $?"; }
+init() { script --init '[ $$ != 1 ] && kill -TERM $$'; echo "status $?"; }
 interactive() { head -c 3000000 /dev/zero | run --interactive image wc -c; }
 io_limits() { outcome 'not supported' 'does not support' -- run --io-maxbandwidth 1m --io-maxiops 9 image true; }
 ip_address() { network --subnet 10.77.0.0/24 net && script --network net --ip 10.77.0.9 'ip -o -4 address show eth0 | grep -o "10[^ ]*/24"'; }
@@ -66,7 +72,7 @@ memory() { script --memory 64m --memory-reservation 32m --memory-swap 96m 'cd /s
 memory_runs_out() {
     start --memory 16m --memory-swap 16m image sh -c 'exec dd if=/dev/zero of=/dev/null bs=64M count=1'
     docker wait box
-    until_true is State.OOMKilled true
+    sleep 3 && field State.OOMKilled
 }
 memory_swappiness() { outcome discarded -- run --memory 64m --memory-swappiness 0 image true; }
 mount_bind() { echo given >file && script --mount "type=bind,source=$PWD,target=/w,readonly" 'cat /w/file; touch /w/new'; }

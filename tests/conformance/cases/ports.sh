@@ -30,7 +30,7 @@ picked_port_that_the_host_holds() {
     start -p 127.0.0.1::80 image probe greet 0.0.0.0:80 container
     probe ask "127.0.0.1:$(port_of 80)"
     docker ps --filter name=box --format '{{.Ports}}' | sed "s/$(port_of 80)/PORT/"
-    field HostConfig.PortBindings
+    field HostConfig.PortBindings | sed "s/$(port_of 80)/PORT/"
 }
 first_free_port_of_a_range() {
     serve 127.0.0.1:7070 'another program'

@@ -23,6 +23,8 @@ missing_source() {
     for source in "$PWD/absent" /tmp/absent-source /opt/absent-source; do
         outcome "bind source path does not exist: $source" -- run --mount "type=bind,source=$source,target=/a" image true
     done
+    # Podman makes the directories.
+    rmdir /tmp/absent-source /opt/absent-source 2>/dev/null
 }
 directory_outside_the_home() { outcome -- run -v /usr/share:/a:ro image test -d /a/doc; }
 public_files_of_the_host() { run -v /etc/passwd:/a:ro -v /etc/group:/b:ro image cat /a /b | cmp - <(cat /etc/passwd /etc/group) && echo same; }
@@ -61,11 +63,9 @@ ppp_and_vcan() {
     outcome -- run --cap-add NET_ADMIN image ip link add can type vcan
 }
 network_file_systems() {
-    for kind in nfs cifs; do
-        volume --opt type=$kind --opt o=addr=127.0.0.1,vers=$([[ $kind == nfs ]] && echo 4 || echo 3.0),soft,timeo=1,retrans=0 \
-            --opt "device=$([[ $kind == nfs ]] && echo :/share || echo //127.0.0.1/share)" $kind
-        outcome 'no such device' 'connection refused' -- run -v $kind:/a image true
-    done
+    volume --opt type=nfs --opt o=addr=127.0.0.1,vers=4,soft,timeo=1,retrans=0 --opt device=:/share nfs
+    volume --opt type=cifs --opt o=addr=127.0.0.1,vers=3.0 --opt device=//127.0.0.1/share cifs
+    for kind in nfs cifs; do outcome 'no such device' 'connection refused' -- run -v "$kind:/a" image true; done
 }
 exec_with_input_and_status() {
     start image sleep 1d

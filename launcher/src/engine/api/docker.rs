@@ -1,6 +1,7 @@
 //! The few calls of Docker's API that Slipway makes itself. Podman answers them too.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -14,6 +15,7 @@ use super::{Container, EngineApi, published_address};
 use crate::agent::Input;
 use crate::engine::http::{self, Response};
 use crate::model::json::elements;
+use crate::model::ports::{MAX_PORTS, Protocol};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -94,7 +96,36 @@ pub async fn containers(api: &EngineApi) -> Result<Vec<Container>> {
         send(api, "GET /containers/json?all=1").await?.successful("list its containers").await?;
     let list: Vec<Summary> =
         serde_json::from_str(&text).context("the engine's list of containers is malformed")?;
-    Ok(list.into_iter().map(Container::from).collect())
+    let mut containers: Vec<Container> = list.into_iter().map(Container::from).collect();
+    let has_ports = containers.iter().any(|container| !container.ports.is_empty());
+    if has_ports && api.engine.features().shortens_ranges {
+        let list = api.get("/v4.0.0/libpod/containers/json", "list its containers").await?;
+        add_rest_of_ranges(&mut containers, &list);
+    }
+    Ok(containers)
+}
+
+/// `list` is from Podman's own API, which has the length of each range.
+fn add_rest_of_ranges(containers: &mut [Container], list: &Value) {
+    let rest_of = |mapping: &Value| {
+        let number = |key: &str| u16::try_from(mapping[key].as_u64()?).ok();
+        let protocol: Protocol = mapping["protocol"].as_str()?.parse().ok()?;
+        let ip = published_address(mapping["host_ip"].as_str(), 0).ip();
+        let pairs = (number("host_port")?..=u16::MAX).zip(number("container_port")?..=u16::MAX);
+        let rest = pairs.take(number("range")?.into()).skip(1);
+        Some(rest.map(move |(host_port, port)| (SocketAddr::new(ip, host_port), port, protocol)))
+    };
+    let mut room = MAX_PORTS;
+    for listed in elements(list) {
+        let Some(container) = containers.iter_mut().find(|container| listed["Id"] == container.id)
+        else {
+            continue;
+        };
+        let rest: Vec<_> =
+            elements(&listed["Ports"]).iter().filter_map(rest_of).flatten().take(room).collect();
+        room -= rest.len();
+        container.ports.extend(rest);
+    }
 }
 
 pub async fn follow(api: &EngineApi, events: &[&str], changed: &Notify) -> Result<()> {

@@ -168,7 +168,7 @@ impl Slipway {
         Storage {
             engine_error: of_engine.as_ref().err().map(error::describe),
             groups: of_engine.into_iter().flatten().chain(self.groups_of_host()).collect(),
-            disk_stored_bytes: self.machine.stored_disk().map(|own| own.bytes),
+            disk_stored_bytes: self.machine.stored_disk().map(|disk| disk.bytes),
             host_free_bytes: self.paths.machines.ancestors().find_map(store::free_space),
         }
     }

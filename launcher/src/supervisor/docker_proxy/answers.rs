@@ -55,7 +55,9 @@ impl HostView {
     /// `field` is a path, or a bind that starts with one.
     fn restore_path(&self, field: Option<&mut Value>) {
         let Some(Value::String(text)) = field else { return };
-        let after_the_socket = text.strip_prefix(&self.engine_socket);
+        // Podman reads a container's mounts from the file that the runtime's shim has changed.
+        let sockets = [&self.engine_socket, boot::CONTAINERS_ENGINE_SOCKET];
+        let after_the_socket = sockets.into_iter().find_map(|socket| text.strip_prefix(socket));
         if let Some(rest) = after_the_socket.filter(|rest| rest.is_empty() || rest.starts_with(':'))
         {
             *text = format!("{}{rest}", self.host_socket);

@@ -6,7 +6,7 @@ use serde_json::Value;
 use slipway_guest::boot::{LISTEN_LABEL, loopback_for};
 use slipway_guest::engine_proxy::port_ranges::PortRange;
 
-use super::member;
+use super::{items, member};
 use crate::engine::{host_address, published_address};
 use crate::model::ports::{MAX_PORTS, Protocol};
 use crate::platform::sockets::bind;
@@ -32,8 +32,52 @@ pub fn settle_addresses(description: &mut Value) {
         }
     }
     for (key, value) in labels {
-        if let own @ (Value::Null | Value::Object(_)) = &mut description["Labels"] {
-            own[key] = value.into();
+        if let known @ (Value::Null | Value::Object(_)) = &mut description["Labels"] {
+            known[key] = value.into();
+        }
+    }
+}
+
+/// Turns `-P` into a binding for each port that the container or its image exposes.
+pub fn name_all_ports(description: &mut Value, image: &Value) {
+    let exposed = [&description["ExposedPorts"], &image["Config"]["ExposedPorts"]];
+    let exposed = exposed.into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
+    let mut bindings =
+        description["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
+    for port in exposed {
+        if bindings.get(port).is_none_or(|list| list[0].is_null()) {
+            bindings.insert(port.clone(), serde_json::json!([{ "HostPort": "" }]));
+        }
+    }
+    description["HostConfig"]["PortBindings"] = bindings.into();
+}
+
+fn free_port(protocol: Protocol) -> Option<u16> {
+    let socket = bind((Ipv4Addr::UNSPECIFIED, 0).into(), protocol).ok()?;
+    Some(socket.local_addr().ok()?.as_socket()?.port())
+}
+
+/// Chooses the ports that are left to the engine, for one that would store its own choice as a fixed port.
+pub fn pick_ports(description: &mut Value) {
+    let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
+    for (key, list) in bindings.and_then(Value::as_object_mut).into_iter().flatten() {
+        let protocol = if key.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
+        for binding in items(Some(list)).filter(|binding| binding.is_object()) {
+            if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
+                && let Some(port) = free_port(protocol)
+            {
+                binding["HostPort"] = port.to_string().into();
+            }
+        }
+    }
+    // Podman's own API.
+    for mapping in items(member(description, "portmappings")).filter(|mapping| mapping.is_object())
+    {
+        let protocol = if mapping["protocol"] == "udp" { Protocol::Udp } else { Protocol::Tcp };
+        let is_open =
+            mapping["host_port"].as_u64().unwrap_or(0) == 0 && mapping["range"].as_u64() <= Some(1);
+        if is_open && let Some(port) = free_port(protocol) {
+            mapping["host_port"] = port.into();
         }
     }
 }
@@ -47,17 +91,17 @@ pub fn has_ports(container: &Value) -> bool {
 
 /// Where the host must have the ports for which a container has named a number.
 pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
-    let on_host = |own: &str, binding: &Value| {
+    let on_host = |key: &str, binding: &Value| {
         let port = binding["HostPort"].as_str()?.parse().ok().filter(|port| *port > 0)?;
         let in_guest = published_address(binding["HostIp"].as_str(), port);
         let address = host_address(in_guest, |key| container["Config"]["Labels"][key].as_str());
-        is_everyones(in_guest.ip()).then_some((address, port_and_protocol(own)?.1))
+        is_everyones(in_guest.ip()).then_some((address, port_and_protocol(key)?.1))
     };
     let host = &container["HostConfig"];
     let mut all = Vec::new();
-    for (own, bindings) in host["PortBindings"].as_object().into_iter().flatten() {
+    for (key, bindings) in host["PortBindings"].as_object().into_iter().flatten() {
         all.extend(
-            bindings.as_array().into_iter().flatten().filter_map(|binding| on_host(own, binding)),
+            bindings.as_array().into_iter().flatten().filter_map(|binding| on_host(key, binding)),
         );
     }
     for range in PortRange::all_in(host) {

@@ -36,7 +36,7 @@ fn single(key: &str, binding: &Value) -> Option<PortRange> {
 fn long_ranges(bindings: &Map<String, Value>) -> Vec<PortRange> {
     let mut ranges: Vec<PortRange> = (bindings.iter())
         .flat_map(|(key, list)| {
-            list.as_array().into_iter().flatten().filter_map(|own| single(key, own))
+            list.as_array().into_iter().flatten().filter_map(|binding| single(key, binding))
         })
         .collect();
     let line = |range: &PortRange| {
@@ -66,7 +66,7 @@ fn move_to_annotation(host_config: &mut Value, ranges: &[PortRange]) {
     let Some(bindings) = host_config["PortBindings"].as_object_mut() else { return };
     bindings.retain(|key, list| {
         let Some(list) = list.as_array_mut().filter(|list| !list.is_empty()) else { return true };
-        list.retain(|own| !single(key, own).is_some_and(is_moved));
+        list.retain(|binding| !single(key, binding).is_some_and(is_moved));
         !list.is_empty()
     });
     host_config["Annotations"][ANNOTATION] = json!(ranges).to_string().into();

@@ -125,6 +125,9 @@ impl DockerProxy {
                 sequel.refreshes_ports =
                     self.takes_ranges && keeps_annotations && self.take_ranges(description).await;
                 published::settle_addresses(description);
+                if self.api.engine.features().picks_ports_at_creation {
+                    self.pick_ports(description).await;
+                }
             }
             ["volumes", _] => self.settle_volume(description).await?,
             ["networks", "create"] => networks::check_subnets(description)?,
@@ -137,6 +140,16 @@ impl DockerProxy {
             }
         }
         Ok(())
+    }
+
+    async fn pick_ports(&self, description: &mut Value) {
+        if description["HostConfig"]["PublishAllPorts"] == true
+            && let Some(name) = description["Image"].as_str()
+            && let Ok(image) = self.api.inspect_image(name).await
+        {
+            published::name_all_ports(description, &image);
+        }
+        published::pick_ports(description);
     }
 
     /// Returns whether the container has ports, or why the host cannot have one of them.

@@ -349,6 +349,26 @@ async fn a_container_starts_only_if_the_host_has_its_port_and_then_has_it() {
 }
 
 #[tokio::test]
+async fn the_host_picks_the_ports_that_podman_would_fix() {
+    for (settings, publishes_all, count) in
+        [("engine: podman", true, 3), ("engine: podman", false, 1), ("", true, 1)]
+    {
+        let mut rig = Rig::new(settings, false).await;
+        rig.answer("/images/a/json", json!({ "Config": { "ExposedPorts": { "2/udp": {} } } }));
+        let host = json!({ "PublishAllPorts": publishes_all, "PortBindings": bindings(7, 1) });
+        let description = json!({ "Image": "a", "ExposedPorts": { "1/tcp": {}, "3/tcp": {} }, "HostConfig": host });
+        let created = rig.create("/containers", description).await.unwrap();
+        let all = created["HostConfig"]["PortBindings"].as_object().unwrap();
+        assert_eq!((all.len(), &all["1/tcp"][0]["HostPort"]), (count, &json!("7")));
+        assert!(all.values().all(|list| list[0]["HostPort"] != ""));
+
+        let created =
+            rig.create("/libpod/containers", json!({ "portmappings": [{ "host_port": 0 }] })).await;
+        assert_eq!(created.unwrap()["portmappings"][0]["host_port"] == 0, settings.is_empty());
+    }
+}
+
+#[tokio::test]
 async fn a_port_that_the_engine_has_picked_moves_if_the_host_has_it_in_use() {
     let mut rig = Rig::new("", false).await;
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -83,9 +83,11 @@ pub struct Ports {
 
 /// A port that another program has, where a sandbox's command would expect the sandbox.
 fn first_conflict(forwards: &Forwards, sources: &Sources) -> Option<SocketAddr> {
-    let is_ours = |address: SocketAddr| forwards.values().flatten().any(|own| own.0 == address);
+    let is_ours = |address: SocketAddr| forwards.values().flatten().any(|bound| bound.0 == address);
     let is_of = |source: Source, port: &Forward| {
-        sources.get(&source).is_some_and(|all| all.iter().any(|own| own.in_guest == port.in_guest))
+        sources
+            .get(&source)
+            .is_some_and(|all| all.iter().any(|forward| forward.in_guest == port.in_guest))
     };
     // The engine's own listeners have such ports, the same in each fork, and no client on the host.
     let is_internal = |port: &Forward| {
@@ -125,7 +127,7 @@ impl Ports {
             forwards: Mutex::default(),
             ranges: watch::Sender::default(),
             refreshing: tokio::sync::Mutex::default(),
-            local_registry: registry.map(|own| own.in_guest),
+            local_registry: registry.map(|forward| forward.in_guest),
             exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
             is_sandbox,
             sleep,
@@ -368,7 +370,7 @@ impl Ports {
         let forwards = self.forwards();
         // A range would fill the log.
         let mut failed =
-            forwards.iter().filter_map(|(port, own)| Some((port, own.as_ref().err()?)));
+            forwards.iter().filter_map(|(port, outcome)| Some((port, outcome.as_ref().err()?)));
         if let Some((port, cause)) = failed.next() {
             let count = failed.count();
             tracing::warn!(
@@ -394,7 +396,7 @@ impl Ports {
             }
             outcome => outcome,
         }?;
-        let bound = socket.local_addr().ok().and_then(|own| own.as_socket());
+        let bound = socket.local_addr().ok().and_then(|address| address.as_socket());
         let bound = bound.ok_or("its socket has no address")?;
         let address = SocketAddr::new(port.on_host.ip(), bound.port());
         let peers = Peers::of(port.on_host, bound);

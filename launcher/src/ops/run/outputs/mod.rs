@@ -31,7 +31,7 @@ fn below(root: &Path, relative: &Path) -> PathBuf {
 /// Fails if the host would follow a link that a guest, or a stranger's project, may have made.
 pub fn check_for_links(path: &Path, shares: &Shares) -> Result<()> {
     let inside = shares.entered(&paths::cleaned(path)?, Access::ReadOnly).unwrap_or_default();
-    if let Some(link) = inside.ancestors().find(|own| own.is_symlink()) {
+    if let Some(link) = inside.ancestors().find(|part| part.is_symlink()) {
         bad_input!(
             "{} is a link in a shared directory; remove it, or name where it leads",
             link.display()
@@ -43,16 +43,16 @@ pub fn check_for_links(path: &Path, shares: &Shares) -> Result<()> {
 /// Whether a link at this depth of a tree stays within that, if all the others in it do. A `..`
 /// after a name could go back from wherever that name leads.
 fn stays_within(target: &Path, depth: usize) -> bool {
-    let parts = || target.components().filter(|own| *own != Component::CurDir);
-    let upward = parts().take_while(|own| *own == Component::ParentDir).count();
-    upward < depth && parts().skip(upward).all(|own| matches!(own, Component::Normal(_)))
+    let parts = || target.components().filter(|part| *part != Component::CurDir);
+    let upward = parts().take_while(|part| *part == Component::ParentDir).count();
+    upward < depth && parts().skip(upward).all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn is_protected(path: &Path, protected: &[PathBuf]) -> bool {
     // Many file systems ignore case.
-    let folded = |own: &Path| PathBuf::from(own.as_os_str().to_ascii_lowercase());
+    let folded = |path: &Path| PathBuf::from(path.as_os_str().to_ascii_lowercase());
     let path = folded(path);
-    path.ends_with(".git") || protected.iter().any(|own| path.starts_with(folded(own)))
+    path.ends_with(".git") || protected.iter().any(|guarded| path.starts_with(folded(guarded)))
 }
 
 /// Takes out of `copy`, which is to become `target`, what the host would follow or run. Returns those.
@@ -63,10 +63,10 @@ fn remove_dangers(copy: &Path, target: &Path, protected: &[PathBuf]) -> io::Resu
         let is_directory = path.symlink_metadata()?.is_dir();
         // A link in place of a directory would change where a protected path in that leads.
         let replaces_the_way =
-            !is_directory && protected.iter().any(|own| own.starts_with(&target));
+            !is_directory && protected.iter().any(|guarded| guarded.starts_with(&target));
         if is_protected(&target, protected)
             || replaces_the_way
-            || fs::read_link(&path).is_ok_and(|own| !stays_within(&own, depth))
+            || fs::read_link(&path).is_ok_and(|link| !stays_within(&link, depth))
         {
             if is_directory { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
             removed.push(target);
@@ -89,7 +89,7 @@ pub async fn fetch(
 ) -> Result<()> {
     let mut removed = Vec::new();
     let screen = |copy: &Path| {
-        remove_dangers(copy, target, &record.isolation.protected).map(|own| removed = own)
+        remove_dangers(copy, target, &record.isolation.protected).map(|paths| removed = paths)
     };
     let source = source.to_string_lossy();
     let outcome = GuestDirectory::root_of(machine).get(&source, target, screen).await;
@@ -283,7 +283,9 @@ mod tests {
     fn no_link_that_leads_out_and_nothing_that_git_obeys_comes_back() {
         let copy = tempfile::tempdir().unwrap();
         let path = |name: &str| copy.path().join(name);
-        ["bin", "lib/.GIT", "hooks"].iter().for_each(|own| fs::create_dir_all(path(own)).unwrap());
+        ["bin", "lib/.GIT", "hooks"]
+            .iter()
+            .for_each(|name| fs::create_dir_all(path(name)).unwrap());
         for (link, target) in [
             ("bin/tool", "./../lib/tool"),
             ("here", "."),
@@ -298,8 +300,8 @@ mod tests {
         let mut removed = remove_dangers(copy.path(), "/out".as_ref(), &protected).unwrap();
         removed.sort();
         let expected = ["absolute", "bin/above", "hooks", "lib/.GIT", "roundabout", "scripts"];
-        assert_eq!(removed, expected.map(|own| Path::new("/out").join(own)));
-        assert!(expected.iter().all(|own| path(own).symlink_metadata().is_err()));
+        assert_eq!(removed, expected.map(|name| Path::new("/out").join(name)));
+        assert!(expected.iter().all(|name| path(name).symlink_metadata().is_err()));
         assert_eq!(
             remove_dangers(&path("here"), "/out".as_ref(), &[]).unwrap(),
             [Path::new("/out")]
