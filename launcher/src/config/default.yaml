@@ -59,7 +59,7 @@
 #  - mode: system
 #    script: sysctl vm.swappiness=10
 
-# Whether containers and SSH sessions can use the host's SSH agent.
+# Whether SSH sessions get the host's SSH agent. A container can mount $SSH_AUTH_SOCK unless you write false here.
 #forward_agent: false
 
 # Which ports the LAN reaches: those that are `published` with -p, with `open` also all that programs
