@@ -41,9 +41,13 @@ fn recorded(engine: &str) -> Outputs {
     parse(&fs::read_to_string(reference_file(engine)).unwrap_or_default())
 }
 
+fn manuals_page() -> String {
+    fs::read_to_string(suite().join("../../docs/differences.md")).unwrap()
+}
+
 /// The cases that the manual's page names for `engine`. One that is marked `Podman:` or `Docker:` differs only there.
 fn documented(engine: &str) -> BTreeSet<String> {
-    let page = fs::read_to_string(suite().join("../../docs/differences.md")).unwrap();
+    let page = manuals_page();
     let cells = page.lines().filter_map(|row| row.strip_suffix(" |")?.rsplit(" | ").next());
     let mut names = BTreeSet::new();
     for part in cells.flat_map(|cell| cell.split("; ")) {
@@ -169,5 +173,7 @@ pub fn the_cases_cover_each_flag_and_key(rig: &Rig) {
     for engine in ["docker", "podman"] {
         let known: BTreeSet<String> = recorded(engine).into_keys().collect();
         assert!(known.len() >= 200 && documented(engine).is_subset(&known), "{engine}");
+        let counts = format!("| {} | {} |", known.len(), known.len() - documented(engine).len());
+        assert!(manuals_page().contains(&counts), "{engine}: {counts}");
     }
 }

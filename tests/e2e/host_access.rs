@@ -45,13 +45,16 @@ pub fn a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox(rig:
     hub.tokens.admit(Access::Login("ada:lovelace"));
     let mut settings = hub.settings();
     settings["load"] = serde_json::json!([format!("{}/library/busybox", hub.name)]);
-    home.configure("", settings);
+    home.configure("", &settings);
     home.words("slipway up").fails(1, &["cannot pull", "run `docker login`"]);
     home.words(&format!("docker login -u ada -p lovelace {}", hub.name)).text();
     home.words("slipway up").text();
     assert_eq!(home.in_guest("grep -rls YWRhOmxvdmVsYWNl /run/tmp.* ~ || :").text(), "");
     home.words("slipway down").text();
-    home.words("slipway run --in-guest -- true").fails(1, &["A sandbox gets none of your logins"]);
+    fs::create_dir(home.path("project")).unwrap();
+    home.configure("project", settings);
+    crate::sandboxes::run(home, "--in-guest", "true")
+        .fails(1, &["A sandbox gets none of your logins"]);
 }
 
 pub fn the_generic_kernel_has_the_drivers_that_the_usual_one_names_it_for(rig: &Rig) {

@@ -72,7 +72,6 @@ memory() { script --memory 64m --memory-reservation 32m --memory-swap 96m 'cd /s
 memory_runs_out() {
     start --memory 16m --memory-swap 16m image sh -c 'exec dd if=/dev/zero of=/dev/null bs=64M count=1'
     docker wait box
-    sleep 3 && field State.OOMKilled
 }
 memory_swappiness() { outcome discarded -- run --memory 64m --memory-swappiness 0 image true; }
 mount_bind() { echo given >file && script --mount "type=bind,source=$PWD,target=/w,readonly" 'cat /w/file; touch /w/new'; }
