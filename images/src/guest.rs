@@ -15,6 +15,8 @@ use crate::{Architecture, BuilderVm, Cache, Progress, RecipeFile, prebuilt, reci
 pub(crate) const FINISH: &str = include_str!("../recipes/guest/finish.sh");
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
+/// It loads these before them, unless the kernel has them built in.
+const BUILT_IN_OR_EARLY: [&str; 2] = ["crc32c_generic", "ext4"];
 
 /// As in `packages.toml`.
 pub const SUITE: &str = "trixie";
@@ -104,7 +106,10 @@ impl GuestImage {
             trim_to_file_system(&image.system_disk())?;
             kernel.write(&image.kernel())?;
             let mut archive = Initramfs::new(BufWriter::new(File::create(image.early_modules())?));
-            archive.modules("modules", &kernel.modules(&EARLY_MODULES)?)?;
+            let further =
+                BUILT_IN_OR_EARLY.into_iter().filter(|name| kernel.module(name).is_some());
+            let names: Vec<&str> = further.chain(EARLY_MODULES).collect();
+            archive.modules("modules", &kernel.modules(&names)?)?;
             archive.finish()?;
             Ok(())
         })?;

@@ -115,6 +115,12 @@ impl Kernel {
         Ok(elf)
     }
 
+    pub(crate) fn module(&self, name: &str) -> Option<&[u8]> {
+        let suffix = format!("/{name}.ko");
+        let (_, module) = self.module_tree.iter().find(|(path, _)| path.ends_with(&suffix))?;
+        Some(module)
+    }
+
     /// The modules `names` with all that they need, in loading order.
     pub fn modules<'a>(&'a self, names: &[&'a str]) -> Result<Vec<(&'a str, &'a [u8])>> {
         let mut ordered = Vec::new();
@@ -132,9 +138,8 @@ impl Kernel {
             return Ok(());
         }
         ensure!(depth < MAX_MODULE_DEPTH, "the kernel's module {name} needs itself");
-        let suffix = format!("/{name}.ko");
-        let (_, module) = (self.module_tree.iter().find(|(path, _)| path.ends_with(&suffix)))
-            .with_context(|| format!("the kernel has no module {name}"))?;
+        let module =
+            self.module(name).with_context(|| format!("the kernel has no module {name}"))?;
         let depends =
             module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
         for dependency in str::from_utf8(depends.unwrap_or_default())?.split_terminator(',') {

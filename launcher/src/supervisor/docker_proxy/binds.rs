@@ -55,7 +55,7 @@ impl DockerProxy {
         let Some(options) = member(description, "DriverOpts") else { return Ok(()) };
         if options["o"]
             .as_str()
-            .is_some_and(|list| list.split(',').any(|own| own.ends_with("bind")))
+            .is_some_and(|list| list.split(',').any(|option| option.ends_with("bind")))
             && let Some(Value::String(device)) = options.get_mut("device")
         {
             *device = self.settle(device, false).await?;
@@ -75,8 +75,8 @@ impl DockerProxy {
 
     async fn in_guest(&self, path: &Path, is_read_only: bool) -> Result<PathBuf, Refusal> {
         let text = path.to_string_lossy();
-        let (host, own) = (Arc::clone(&self.host_paths), path.to_owned());
-        let found = blocking::look_up(move || host.classify(&own, is_read_only)).await;
+        let (host, source) = (Arc::clone(&self.host_paths), path.to_owned());
+        let found = blocking::look_up(move || host.classify(&source, is_read_only)).await;
         let found = found.ok_or_else(|| {
             let seconds = blocking::LOOKUP_TIMEOUT.as_secs();
             format!(

@@ -4,6 +4,7 @@ mod carrier;
 mod datagrams;
 mod device;
 mod exposure;
+mod moving;
 mod substitutes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,12 +27,12 @@ use self::device::Device;
 pub use self::exposure::Source;
 use self::exposure::{merged, of_listener};
 pub use self::substitutes::GuestPort;
-use self::substitutes::{Choice, Substitutes, guest_port};
+use self::substitutes::Substitutes;
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
 use super::{descriptors, web_ports};
-use crate::engine::{Container, EngineApi, Forward, STARTS_AND_STOPS};
-use crate::model::ports::{Exposure, MAX_PORTS, Protocol};
+use crate::engine::{EngineApi, Forward, STARTS_AND_STOPS};
+use crate::model::ports::{Exposure, Protocol};
 use crate::platform::sockets::{Peers, TAKEN, bind};
 
 /// So that they fit in one message, each with an error.
@@ -199,54 +200,6 @@ impl Ports {
         );
     }
 
-    fn published_by(&self, containers: &[Container]) -> Vec<Forward> {
-        let substitutes = self.substitutes();
-        let all = containers
-            .iter()
-            .flat_map(|container| substitutes.forwards(container, self.api.engine));
-        all.take(MAX_PORTS).collect()
-    }
-
-    /// Finds another number for each port that is taken and may move. Returns whether there was one.
-    async fn move_taken_ports(&self, containers: &[Container]) -> bool {
-        let is_taken =
-            |outcome: &Result<_, String>| outcome.as_ref().is_err_and(|cause| cause == TAKEN);
-        let taken: BTreeSet<GuestPort> = (self.forwards().iter())
-            .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
-            .map(|(forward, _)| guest_port(forward))
-            .collect();
-        // Held to the end, so that no number is picked twice.
-        let mut picked = Vec::new();
-        for container in containers.iter().filter(|_| !taken.is_empty()) {
-            let mut addresses: BTreeMap<GuestPort, Vec<SocketAddr>> = BTreeMap::new();
-            for forward in container.published(self.api.engine) {
-                if taken.contains(&guest_port(&forward)) && !forward.is_slipways {
-                    addresses
-                        .entry(guest_port(&forward))
-                        .or_default()
-                        .extend(self.exposure.on_host(forward.on_host, false));
-                }
-            }
-            if addresses.is_empty() {
-                continue;
-            }
-            let Ok(details) = self.api.describe(&container.id).await else { continue };
-            let is_inherited = self.is_inherited(&container.id);
-            for ((port, protocol), addresses) in addresses {
-                let choice = if is_inherited {
-                    Choice::Any
-                } else {
-                    Choice::of(port, &details["HostConfig"])
-                };
-                if let Some(number) = choice.pick(&addresses, protocol) {
-                    picked.push(bind_within_limit((addresses[0].ip(), number).into(), protocol));
-                    self.substitutes().set(&container.id, (port, protocol), number);
-                }
-            }
-        }
-        !picked.is_empty()
-    }
-
     pub async fn refresh(&self) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let containers = self.api.containers().await?;
@@ -268,31 +221,9 @@ impl Ports {
         Ok(())
     }
 
-    /// For a fork that has just started. The ports of all its containers may move from now on.
-    pub async fn inherit(&self) -> Result<()> {
-        let containers = self.api.containers().await?;
-        self.substitutes().inherited =
-            containers.into_iter().map(|container| container.id).collect();
-        self.refresh().await
-    }
-
-    pub fn is_inherited(&self, container: &str) -> bool {
-        self.substitutes().inherited.contains(container)
-    }
-
     /// Whether any container has a port.
     pub fn has_published(&self) -> bool {
         self.has_published.load(Ordering::Relaxed)
-    }
-
-    /// The host's number of each port that has another in the guest.
-    pub fn moved(&self) -> BTreeMap<GuestPort, u16> {
-        let forwards = self.forwards();
-        let moved = forwards.iter().filter_map(|(forward, outcome)| {
-            let on_host = outcome.as_ref().ok()?.0.port();
-            (on_host != forward.in_guest.port()).then_some((guest_port(forward), on_host))
-        });
-        moved.collect()
     }
 
     pub async fn ranges(&self) -> Arc<RangesByContainer> {

@@ -1,0 +1,85 @@
+//! Applies the [substitutes](super::substitutes) to the containers' ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use anyhow::Result;
+
+use super::substitutes::{Choice, GuestPort, guest_port};
+use super::{Ports, bind_within_limit};
+use crate::engine::{Container, Forward};
+use crate::model::ports::MAX_PORTS;
+use crate::platform::sockets::TAKEN;
+
+impl Ports {
+    /// Each with the number that the host has for it.
+    pub(super) fn published_by(&self, containers: &[Container]) -> Vec<Forward> {
+        let substitutes = self.substitutes();
+        let all = containers
+            .iter()
+            .flat_map(|container| substitutes.forwards(container, self.api.engine));
+        all.take(MAX_PORTS).collect()
+    }
+
+    /// Finds another number for each port that is taken and may move. Returns whether there was one.
+    pub(super) async fn move_taken_ports(&self, containers: &[Container]) -> bool {
+        let is_taken =
+            |outcome: &Result<_, String>| outcome.as_ref().is_err_and(|cause| cause == TAKEN);
+        let taken: BTreeSet<GuestPort> = (self.forwards().iter())
+            .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
+            .map(|(forward, _)| guest_port(forward))
+            .collect();
+        // Held to the end, so that no number is picked twice.
+        let mut picked = Vec::new();
+        for container in containers.iter().filter(|_| !taken.is_empty()) {
+            let mut addresses: BTreeMap<GuestPort, Vec<SocketAddr>> = BTreeMap::new();
+            for forward in container.published(self.api.engine) {
+                if taken.contains(&guest_port(&forward)) && !forward.is_slipways {
+                    addresses
+                        .entry(guest_port(&forward))
+                        .or_default()
+                        .extend(self.exposure.on_host(forward.on_host, false));
+                }
+            }
+            if addresses.is_empty() {
+                continue;
+            }
+            let Ok(details) = self.api.describe(&container.id).await else { continue };
+            let is_inherited = self.is_inherited(&container.id);
+            for ((port, protocol), addresses) in addresses {
+                let choice = if is_inherited {
+                    Choice::Any
+                } else {
+                    Choice::of(port, &details["HostConfig"])
+                };
+                if let Some(number) = choice.pick(&addresses, protocol) {
+                    picked.push(bind_within_limit((addresses[0].ip(), number).into(), protocol));
+                    self.substitutes().set(&container.id, (port, protocol), number);
+                }
+            }
+        }
+        !picked.is_empty()
+    }
+
+    /// For a fork that has just started. The ports of all its containers may move from now on.
+    pub async fn inherit(&self) -> Result<()> {
+        let containers = self.api.containers().await?;
+        self.substitutes().inherited =
+            containers.into_iter().map(|container| container.id).collect();
+        self.refresh().await
+    }
+
+    pub fn is_inherited(&self, container: &str) -> bool {
+        self.substitutes().inherited.contains(container)
+    }
+
+    /// The host's number of each port that has another in the guest.
+    pub fn moved(&self) -> BTreeMap<GuestPort, u16> {
+        let forwards = self.forwards();
+        let moved = forwards.iter().filter_map(|(forward, outcome)| {
+            let on_host = outcome.as_ref().ok()?.0.port();
+            (on_host != forward.in_guest.port()).then_some((guest_port(forward), on_host))
+        });
+        moved.collect()
+    }
+}
