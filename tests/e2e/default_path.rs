@@ -106,6 +106,10 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
 
 pub fn the_hosts_own_kind_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
+    // As the manual says for an emulated machine, which has no cluster when it starts.
+    let mut settings = hub.settings();
+    settings["clock_slowdown"] = 4.into();
+    home.configure("", settings);
     follow(home, &format!("slipway up; kind create cluster --image {}", hub.node_image), |_| {});
     // Its nodes know neither the machine's mirrors nor its authorities.
     home.words(&format!("docker cp {} kind-control-plane:/etc/ssl/certs", tls::AUTHORITY)).text();

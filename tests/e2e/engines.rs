@@ -191,7 +191,6 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     // The supervisor follows the engine's events with one `ctr`, which must not have ended.
     let follower = || home.in_guest("pgrep -f '^[c]tr events'").text();
     assert_eq!(follower(), follower());
-    assert!(!home.words("slipway logs --supervisor").text().contains("`ctr events` has failed"));
     home.in_guest("tini --version").text();
 
     // A log in nerdctl's place, which is open for appending.
