@@ -165,8 +165,9 @@ pub fn the_changes_of_an_expired_copy_can_be_fetched(rig: &Rig) {
 pub fn what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit(rig: &Rig) {
     let home = &project(rig);
     let directory = home.path("project").to_string_lossy().replace('\'', r"'\''");
-    let script =
-        format!("cd '{directory}'; mkdir -p out; echo prepared | tee out/built out/edited");
+    let script = format!(
+        "cd '{directory}'; mkdir -p out; rm -f out/built out/edited; echo prepared | tee out/built out/edited"
+    );
     let provision = json!([{ "script": script }]);
     home.configure(
         "project",
@@ -180,7 +181,8 @@ pub fn what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit(rig: &
     // The host has `out` now, which `provision` had found missing, so this prepares again.
     output();
     fs::write(home.path("project/out/edited"), "the user\n").unwrap();
-    output();
+    let last = run(home, "--in-guest --workdir copy --output out", "true").outcome();
+    assert!(last.code == Some(0) && !last.stderr.contains("Preparing"), "{last:?}");
     assert_eq!(home.shell("cat project/out/built project/out/edited").text(), "prepared\nthe user");
 }
 
