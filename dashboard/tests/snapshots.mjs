@@ -9,6 +9,7 @@ await withPage(async ({ page, button, sees, go, confirm, check }) => {
   await page.getByRole("textbox").fill("Clean");
   await page.keyboard.press("Enter");
   await sees("The snapshot clean");
+  await button("Restore clean").waitFor();
   await button("Save").click();
   await sees("Replace clean?");
   await page.keyboard.press("Escape");

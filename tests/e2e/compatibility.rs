@@ -82,7 +82,7 @@ const LOOPBACK_CLIENT: &str = r#"use Socket qw(:all); ($tcp, $udp, $closed, $own
     $from = recv(G, $data, 9, 0); send(G, $data, 0, $from); recv(H, $data, 9, 0); print $data"#;
 
 pub fn the_host_network_reaches_the_hosts_loopback(rig: &Rig) {
-    let home = &rig.customized().home;
+    let home = rig.up();
     let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
     let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
     let ports = [
@@ -107,9 +107,9 @@ pub fn the_host_network_reaches_the_hosts_loopback(rig: &Rig) {
     );
     let dial = format!("busybox nc 127.0.0.1 {}", ports[0]);
     home.words(&format!("docker run --rm busybox {dial}")).fails(1, &["refused"]);
-    rig.up()
-        .words(&format!("docker run --rm --network host busybox {dial}"))
-        .fails(1, &["refused"]);
+    // That machine has `host_loopback: false`.
+    let closed = &rig.customized().home;
+    closed.words(&format!("docker run --rm --network host busybox {dial}")).fails(1, &["refused"]);
 }
 
 pub fn with_any_owner_each_user_owns_the_files(rig: &Rig) {

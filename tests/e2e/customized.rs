@@ -39,6 +39,7 @@ impl Customized {
             "backend": rig.backend,
             "registry": port,
             "mounts": if crate::IS_MAC { ["~/secret", "parent/fixed", "anyones"] } else { ["~/secret:off", "parent/fixed:ro", "anyones:any-owner"] },
+            "host_loopback": false,
             "dns_hosts": { "db.test": "192.0.2.7", "api.test": "host.lima.internal" },
             "ca_certificates": "office.pem",
             "env": { "AWKWARD": AWKWARD },
