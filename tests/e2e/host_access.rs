@@ -53,6 +53,7 @@ pub fn a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox(rig:
     home.words("slipway down").text();
     fs::create_dir(home.path("project")).unwrap();
     fs::copy(home.path("office.pem"), home.path("project/office.pem")).unwrap();
+    settings["sandbox_allows"] = "host".into();
     home.configure("project", settings);
     crate::sandboxes::run(home, "--in-guest", "true")
         .fails(1, &["A sandbox gets none of your logins"]);
