@@ -71,6 +71,13 @@ impl ApiServer {
         }
     }
 
+    /// The same for a server whose port has another number on the host, as in a fork.
+    pub fn within_moved(self, api: &EngineApi, in_guest: impl Fn(u16) -> Option<u16>) -> Self {
+        let Some(port) = in_guest(self.address.port()) else { return self };
+        let target = Target::Tcp((self.address.ip(), port).into());
+        Self { bypass: Some((api.agent.clone(), target)), ..self }
+    }
+
     async fn exchange(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,

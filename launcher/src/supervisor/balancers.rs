@@ -78,6 +78,10 @@ impl Balancers {
 
     async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
         let server = server.within(&self.api, &self.api.containers().await.unwrap_or_default());
+        let moved = self.ports.moved();
+        let in_guest =
+            |port| moved.iter().find(|(_, on_host)| **on_host == port).map(|(key, _)| key.0);
+        let server = server.within_moved(&self.api, in_guest);
         let changed = Notify::new();
         let listen = async {
             let mut failures = FailureLog::new("watch a cluster's Services");
