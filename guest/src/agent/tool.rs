@@ -7,7 +7,7 @@ pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 /// By its place on the data disk, since `/root` may be the host's.
 pub const ROOTS_HOME: &str = "/.slipway/data/root";
 
-fn command(argv: &[&str]) -> Command {
+pub fn command(argv: &[&str]) -> Command {
     let mut command = Command::new(argv[0]);
     command.args(&argv[1..]).envs([("PATH", SEARCH_PATH), ("HOME", ROOTS_HOME)]);
     command

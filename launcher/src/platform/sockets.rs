@@ -39,6 +39,12 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
     })
 }
 
+/// A port that nothing holds at `ip` just now.
+pub fn free_port(ip: IpAddr, protocol: Protocol) -> Option<u16> {
+    let socket = bind((ip, 0).into(), protocol).ok()?;
+    Some(socket.local_addr().ok()?.as_socket()?.port())
+}
+
 /// Connects to the Unix socket at `real`, unless a link has been put on the way to it. It may block.
 #[cfg(target_os = "linux")]
 pub fn connect_without_links(real: &Path) -> io::Result<UnixStream> {

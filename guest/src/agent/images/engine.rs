@@ -43,8 +43,8 @@ fn names(registry: &str, repository: &str, tag: &str, prefixes_localhost: bool) 
     built.into_iter().chain([format!("{registry}/{repository}:{tag}")]).collect()
 }
 
-fn recorded_origin(image: &Reference, id: &Digest) -> Option<Origin> {
-    if origins::is_listed(image) { Some(Origin::Local) } else { Origins::read().of(image, id) }
+fn recorded_origin(origins: &Origins, image: &Reference, id: &Digest) -> Option<Origin> {
+    if origins::is_listed(image) { Some(Origin::Local) } else { origins.of(image, id) }
 }
 
 /// Whether containerd has pulled or pushed a blob under the image's repository. In `table`, from
@@ -124,7 +124,8 @@ impl Engine {
         let Some(digest) = table.split_whitespace().find_map(Digest::parse) else {
             return Ok(None);
         };
-        let is_local = match recorded_origin(image, &digest) {
+        let origins = Origins::read();
+        let is_local = match recorded_origin(&origins, image, &digest) {
             Some(origin) => origin == Origin::Local,
             None => {
                 let filter = format!("digest==\"{digest}\"");
@@ -134,7 +135,7 @@ impl Engine {
                 )
             }
         };
-        let named_at = Origins::read().named_at(image, &digest);
+        let named_at = origins.named_at(image, &digest);
         Ok(Some(Found { manifest: Manifest::Stored(digest), is_local, named_at }))
     }
 
@@ -149,14 +150,14 @@ impl Engine {
             let Ok(answer) = output(&inspect).await else { continue };
             let id = answer.split(' ').next().and_then(Digest::of_id);
             let id = id.with_context(|| format!("the engine gives {name} no ID"))?;
-            let is_local = match recorded_origin(image, &id) {
+            let origins = Origins::read();
+            let is_local = match recorded_origin(&origins, image, &id) {
                 _ if name.starts_with("localhost/") => true,
                 Some(origin) => origin == Origin::Local,
                 // Podman gives every image a digest, also one that no registry has.
                 None => prefixes_localhost || !has_repository_digest(&answer, image),
             };
-            let named_at =
-                Reference::parse(&name).and_then(|name| Origins::read().named_at(&name, &id));
+            let named_at = Reference::parse(&name).and_then(|name| origins.named_at(&name, &id));
             all.push(Found { manifest: Manifest::ToBeSaved(id), is_local, named_at });
         }
         // Podman's own client and Docker's give one build different names. Of equals, the first wins.

@@ -57,11 +57,8 @@ struct Server {
 }
 
 fn command(argv: &[&str]) -> Command {
-    let mut command = Command::new(argv[0]);
-    command
-        .args(&argv[1..])
-        .stdin(std::process::Stdio::null())
-        .envs([("PATH", tool::SEARCH_PATH), ("HOME", tool::ROOTS_HOME)]);
+    let mut command = Command::from(tool::command(argv));
+    command.stdin(std::process::Stdio::null());
     command
 }
 

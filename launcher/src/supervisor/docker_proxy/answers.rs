@@ -10,7 +10,7 @@ use slipway_guest::engine_proxy::{Correction, RequestHead, port_ranges};
 
 use super::published::port_and_protocol;
 use super::requests::Sequel;
-use super::{DockerProxy, items};
+use super::{DockerProxy, items, members};
 use crate::store::DOCKER_SOCKET;
 use crate::supervisor::ports::GuestPort;
 
@@ -18,15 +18,10 @@ use crate::supervisor::ports::GuestPort;
 const NO_DEVICE: &str = "error gathering device information";
 
 /// What the host has in place of the guest's paths and ports.
-#[derive(Default)]
 struct HostView {
     moved_ports: BTreeMap<GuestPort, u16>,
     engine_socket: String,
     host_socket: String,
-}
-
-fn lists_in(section: Option<&mut Value>) -> impl Iterator<Item = (&String, &mut Value)> {
-    section.and_then(Value::as_object_mut).into_iter().flatten()
 }
 
 /// Takes the labels out that give the host's address for a published one, and returns those addresses.
@@ -78,11 +73,11 @@ impl HostView {
         items(container.pointer_mut("/HostConfig/Binds"))
             .for_each(|bind| self.restore_path(Some(bind)));
         let addresses = take_addresses(container.pointer_mut("/Config/Labels"));
-        for (_, bindings) in lists_in(container.pointer_mut("/HostConfig/PortBindings")) {
+        for (_, bindings) in members(container.pointer_mut("/HostConfig/PortBindings")) {
             items(Some(bindings))
                 .for_each(|binding| restore_address(binding.get_mut("HostIp"), &addresses));
         }
-        for (key, bindings) in lists_in(container.pointer_mut("/NetworkSettings/Ports")) {
+        for (key, bindings) in members(container.pointer_mut("/NetworkSettings/Ports")) {
             let Some((_, protocol)) = port_and_protocol(key) else { continue };
             for binding in items(Some(bindings)) {
                 restore_address(binding.get_mut("HostIp"), &addresses);

@@ -79,6 +79,10 @@ fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
 
+fn members(object: Option<&mut Value>) -> impl Iterator<Item = (&String, &mut Value)> {
+    object.and_then(Value::as_object_mut).into_iter().flatten()
+}
+
 fn response(status: u16, body: &Value) -> Vec<u8> {
     let status = hyper::StatusCode::from_u16(status).unwrap_or_default();
     let body = body.to_string();

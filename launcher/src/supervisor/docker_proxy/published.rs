@@ -6,10 +6,10 @@ use serde_json::Value;
 use slipway_guest::boot::{LISTEN_LABEL, loopback_for};
 use slipway_guest::engine_proxy::port_ranges::PortRange;
 
-use super::{items, member};
+use super::{items, member, members};
 use crate::engine::{host_address, published_address};
 use crate::model::ports::{MAX_PORTS, Protocol};
-use crate::platform::sockets::bind;
+use crate::platform::sockets::{bind, free_port};
 
 fn is_everyones(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip.is_loopback()
@@ -18,10 +18,8 @@ fn is_everyones(ip: IpAddr) -> bool {
 /// An address that only the host has becomes one of the loopback, and a label tells of the first.
 pub fn settle_addresses(description: &mut Value) {
     let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
-    let lists =
-        bindings.and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
     let mut labels = Vec::new();
-    for binding in lists.filter_map(Value::as_array_mut).flatten() {
+    for binding in members(bindings).flat_map(|(_, list)| items(Some(list))) {
         if let Some(Value::String(text)) = member(binding, "HostIp")
             && let Ok(ip) = text.parse()
             && !is_everyones(ip)
@@ -52,19 +50,14 @@ pub fn name_all_ports(description: &mut Value, image: &Value) {
     description["HostConfig"]["PortBindings"] = bindings.into();
 }
 
-fn free_port(protocol: Protocol) -> Option<u16> {
-    let socket = bind((Ipv4Addr::UNSPECIFIED, 0).into(), protocol).ok()?;
-    Some(socket.local_addr().ok()?.as_socket()?.port())
-}
-
 /// Chooses the ports that are left to the engine, for one that would store its own choice as a fixed port.
 pub fn pick_ports(description: &mut Value) {
     let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
-    for (key, list) in bindings.and_then(Value::as_object_mut).into_iter().flatten() {
+    for (key, list) in members(bindings) {
         let protocol = if key.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
         for binding in items(Some(list)).filter(|binding| binding.is_object()) {
             if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
-                && let Some(port) = free_port(protocol)
+                && let Some(port) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol)
             {
                 binding["HostPort"] = port.to_string().into();
             }
@@ -76,7 +69,7 @@ pub fn pick_ports(description: &mut Value) {
         let protocol = if mapping["protocol"] == "udp" { Protocol::Udp } else { Protocol::Tcp };
         let is_open =
             mapping["host_port"].as_u64().unwrap_or(0) == 0 && mapping["range"].as_u64() <= Some(1);
-        if is_open && let Some(port) = free_port(protocol) {
+        if is_open && let Some(port) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol) {
             mapping["host_port"] = port.into();
         }
     }

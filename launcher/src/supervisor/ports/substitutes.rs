@@ -12,7 +12,7 @@ use slipway_guest::engine_proxy::port_ranges::PortRange;
 
 use crate::engine::{Container, Engine, Forward};
 use crate::model::ports::Protocol;
-use crate::platform::sockets::{TAKEN, bind};
+use crate::platform::sockets::{TAKEN, bind, free_port};
 
 /// The host picks a port for one address, and another may have it in use.
 const ATTEMPTS: usize = 16;
@@ -76,13 +76,10 @@ impl Choice {
             };
             !addresses.iter().any(is_taken)
         };
-        let of_the_host = |_| {
-            Some(bind((first, 0).into(), protocol).ok()?.local_addr().ok()?.as_socket()?.port())
-        };
         match self {
             Self::Fixed => None,
             Self::Within(mut range) => range.find(is_free),
-            Self::Any => (0..ATTEMPTS).filter_map(of_the_host).find(is_free),
+            Self::Any => (0..ATTEMPTS).filter_map(|_| free_port(first, protocol)).find(is_free),
         }
     }
 }
