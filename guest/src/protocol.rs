@@ -5,7 +5,7 @@
 //! answers with [`Reply`] messages. After [`Reply::Connected`] the stream carries plain bytes.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
@@ -17,6 +17,16 @@ use crate::contract::Check;
 pub const VERSION: u32 = 1;
 pub const VSOCK_PORT: u32 = 1024;
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+/// Consecutive ports that a container publishes on all addresses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RangeRoute {
+    pub is_udp: bool,
+    pub first_port: u16,
+    pub last_port: u16,
+    /// Where the first port leads.
+    pub target: SocketAddrV4,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello<R = Request> {
@@ -61,6 +71,8 @@ pub enum Request {
     HasBound(PathBuf),
     /// Lets the host's clients in by the network device.
     AdmitClients,
+    /// Leads the guest's own clients to these ranges, and to no others.
+    RouteRanges(Vec<RangeRoute>),
     /// Whether the guest would send its answer to a client at this address to the host.
     LeadsToTheHost(IpAddr),
     /// For the container of this process, which has joined a network that may cover the machine's own.

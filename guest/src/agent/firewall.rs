@@ -1,17 +1,24 @@
-//! Lets the host's clients in by the network device. Only the host's network stack sends on that, and it
-//! opens a connection only for a forwarded port.
+//! The guest's own firewall rules, beside those of the engine.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use slipway_guest::boot::BootConfig;
+use slipway_guest::protocol::RangeRoute;
 
 use crate::tool;
 
 /// Docker makes it, and leaves its rules alone.
 const DOCKERS_CHAIN: &str = "DOCKER-USER";
+const RANGES_CHAIN: &str = "SLIPWAY-RANGES";
+/// Of each connection that this chain has translated.
+const RANGE_MARK: &str = "0x1000000/0x1000000";
+
+/// The routes that are in place. Locked while any rule is changed.
+static RANGES: Mutex<Vec<RangeRoute>> = Mutex::new(Vec::new());
 
 struct Rule {
     table: &'static str,
@@ -22,9 +29,15 @@ struct Rule {
     is_first: bool,
 }
 
-fn rules(host_loopback: Ipv4Addr) -> [Rule; 6] {
-    let rule = |table, chain, text: String| Rule { table, chain, text, is_first: false };
-    let first = |table, chain, text: String| Rule { table, chain, text, is_first: true };
+fn rule(table: &'static str, chain: &'static str, text: String) -> Rule {
+    Rule { table, chain, text, is_first: false }
+}
+
+fn first(table: &'static str, chain: &'static str, text: String) -> Rule {
+    Rule { table, chain, text, is_first: true }
+}
+
+fn rules_for_the_host(host_loopback: Ipv4Addr) -> [Rule; 6] {
     let local = format!("-s {host_loopback}/32 -i eth0");
     [
         // Docker would drop a packet for the loopback, or for a container's own address.
@@ -44,10 +57,40 @@ fn rules(host_loopback: Ipv4Addr) -> [Rule; 6] {
     ]
 }
 
+fn rules_for_ranges() -> [Rule; 4] {
+    let jump = format!("-m addrtype --dst-type LOCAL -j {RANGES_CHAIN}");
+    let marked = format!("-m connmark --mark {RANGE_MARK}");
+    [
+        rule("nat", "PREROUTING", jump.clone()),
+        rule("nat", "OUTPUT", jump),
+        // As through Docker's own forwarder, the container sees the client as its network's gateway.
+        rule("nat", "POSTROUTING", format!("{marked} -j MASQUERADE")),
+        rule("filter", DOCKERS_CHAIN, format!("{marked} -j ACCEPT")),
+    ]
+}
+
+/// The input for `iptables-restore` that replaces the chain of ranges.
+fn ranges_chain(routes: &[RangeRoute], machines_subnet: IpNet) -> String {
+    let mut script = format!("*nat\n:{RANGES_CHAIN} - [0:0]\n");
+    // The loopback leads to the host's own ports, and the machine's addresses have Slipway's servers.
+    for spared in ["127.0.0.0/8", &machines_subnet.to_string()] {
+        script += &format!("-A {RANGES_CHAIN} -d {spared} -j RETURN\n");
+    }
+    for RangeRoute { is_udp, first_port, last_port, target } in routes {
+        let protocol = if *is_udp { "udp" } else { "tcp" };
+        let matches = format!("-A {RANGES_CHAIN} -p {protocol} --dport {first_port}:{last_port}");
+        let last_target = target.port().saturating_add(last_port.saturating_sub(*first_port));
+        script += &format!("{matches} -j CONNMARK --set-xmark {RANGE_MARK}\n");
+        script +=
+            &format!("{matches} -j DNAT --to-destination {target}-{last_target}/{first_port}\n");
+    }
+    script + "COMMIT\n"
+}
+
 /// The input for `iptables-restore` that puts each rule in place, given what `iptables-save` has printed.
-fn corrections(saved: &str, host_loopback: Ipv4Addr) -> String {
+fn corrections(saved: &str, rules: impl IntoIterator<Item = Rule>) -> String {
     let mut script = String::new();
-    for Rule { table, chain, text, is_first } in rules(host_loopback) {
+    for Rule { table, chain, text, is_first } in rules {
         let of_table = saved.split('*').find(|section| section.starts_with(&format!("{table}\n")));
         let of_table = of_table.unwrap_or_default();
         let start = format!("-A {chain} ");
@@ -63,15 +106,29 @@ fn corrections(saved: &str, host_loopback: Ipv4Addr) -> String {
     script
 }
 
-/// It changes nothing if the rules are in place.
+fn restore(script: &str) -> Result<()> {
+    if !script.is_empty() {
+        tool::feed(&["iptables-restore", "--noflush", "--wait"], script)?;
+    }
+    Ok(())
+}
+
+/// Lets the host's clients in by the network device. Only the host's network stack sends on that, and it
+/// opens a connection only for a forwarded port.
 pub fn admit_clients(host_loopback: Ipv4Addr) -> Result<()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
     fs::write("/proc/sys/net/ipv4/conf/eth0/route_localnet", "1")
         .context("cannot route the loopback")?;
-    let script = corrections(&tool::run(&["iptables-save"])?, host_loopback);
-    if !script.is_empty() {
-        tool::feed(&["iptables-restore", "--noflush", "--wait"], &script)?;
+    restore(&corrections(&tool::run(&["iptables-save"])?, rules_for_the_host(host_loopback)))
+}
+
+/// Lets containers reach, at their gateway, the ranges of ports that the engine does not know.
+pub fn route_ranges(routes: Vec<RangeRoute>, machines_subnet: IpNet) -> Result<()> {
+    let mut in_place = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
+    if *in_place != routes {
+        let fixed = corrections(&tool::run(&["iptables-save"])?, rules_for_ranges());
+        restore(&(ranges_chain(&routes, machines_subnet) + &fixed))?;
+        *in_place = routes;
     }
     Ok(())
 }
@@ -95,7 +152,8 @@ mod tests {
 
     #[test]
     fn a_rule_is_added_to_a_chain_that_exists_and_moved_before_the_users() {
-        let corrections = |saved: &str| corrections(saved, Ipv4Addr::new(192, 0, 2, 1));
+        let corrections =
+            |saved: &str| corrections(saved, rules_for_the_host(Ipv4Addr::new(192, 0, 2, 1)));
         let added = |saved: &str| corrections(saved).matches("-I ").count();
         assert_eq!([added(""), added("*filter\n:DOCKER-USER - [0:0]\n")], [4, 6]);
         let ours = "-A PREROUTING -i eth0 -j ACCEPT";

@@ -23,13 +23,14 @@ pub fn run(argv: &[&str]) -> Result<String> {
     printed(argv, output(argv)?)
 }
 
-/// The same, with an input that fits in a pipe.
+/// The same for a program that reads all of `input` before it prints much.
 pub fn feed(argv: &[&str], input: &str) -> Result<String> {
-    let (reader, mut writer) = std::io::pipe()?;
-    writer.write_all(input.as_bytes())?;
-    drop(writer);
-    let output = command(argv).stdin(Stdio::from(reader)).output();
-    printed(argv, output.with_context(|| format!("cannot run {}", argv[0]))?)
+    let mut command = command(argv);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().with_context(|| format!("cannot run {}", argv[0]))?;
+    // A program that has stopped reading gives the cause itself.
+    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    printed(argv, child.wait_with_output()?)
 }
 
 fn printed(argv: &[&str], Output { status, stdout, stderr }: Output) -> Result<String> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use slipway_guest::protocol::{Reply, Request};
+use slipway_guest::protocol::{RangeRoute, Reply, Request};
 
 use super::{Agent, unexpected};
 
@@ -19,6 +19,10 @@ impl Agent {
     /// Lets the host's clients in by the network device.
     pub async fn admit_clients(&self) -> Result<()> {
         self.have_done(Request::AdmitClients).await
+    }
+
+    pub async fn route_ranges(&self, routes: Vec<RangeRoute>) -> Result<()> {
+        self.have_done(Request::RouteRanges(routes)).await
     }
 
     async fn is_so(&self, question: Request) -> Result<bool> {

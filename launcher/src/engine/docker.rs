@@ -34,6 +34,7 @@ impl Engine for Docker {
             restarts_nodes: true,
             publishes_by_proxy: true,
             saves_every_platform: true,
+            ignores_storage_size: true,
             ..EngineFeatures::default()
         }
     }

@@ -1,8 +1,9 @@
 //! A port that the host forwards, and the route by which its clients reach the guest.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 
-use slipway_guest::engine_proxy::port_ranges;
+use slipway_guest::engine_proxy::port_ranges::{self, PortRange};
+use slipway_guest::protocol::RangeRoute;
 use slipway_net::{GUEST, GUEST_IPV6};
 
 use super::{CLUSTER_LABEL, Container, Engine, host_address};
@@ -114,6 +115,21 @@ impl Container {
                 Some(Forward { route, ..Forward::as_in_the_guest(address, protocol.parse().ok()?) })
             });
         of_engine.chain(of_ranges).take_while(|_| self.is_running)
+    }
+
+    /// Its ranges that other containers reach at their gateway.
+    pub fn range_routes(&self) -> impl Iterator<Item = RangeRoute> {
+        let is_on_all_addresses =
+            |range: &&PortRange| range.host_ip.is_none_or(|ip| ip == Ipv4Addr::UNSPECIFIED);
+        let routes = self.port_ranges.iter().filter(is_on_all_addresses).filter_map(|range| {
+            Some(RangeRoute {
+                is_udp: range.protocol == "udp",
+                first_port: range.host_port,
+                last_port: range.pairs().last()?.0,
+                target: SocketAddrV4::new(*self.ipv4.first()?, range.container_port),
+            })
+        });
+        routes.take_while(|_| self.is_running)
     }
 }
 

@@ -53,6 +53,8 @@ pub struct EngineFeatures {
     pub is_rootless: bool,
     /// Its `save` lists platforms of an image that it does not have.
     pub saves_every_platform: bool,
+    /// Its containerd image store accepts a size limit for a container, and does not apply it.
+    pub ignores_storage_size: bool,
     /// Its client is one of `containerd_tools`, and runs only in the guest.
     pub needs_tools: bool,
 }

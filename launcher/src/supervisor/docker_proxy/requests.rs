@@ -32,6 +32,17 @@ pub struct Sequel {
     pub connected: Option<String>,
 }
 
+/// Docker on ext4 refuses a size too.
+fn check_storage_options(description: &mut Value) -> Result<(), String> {
+    let options = member(description, "HostConfig").and_then(|host| member(host, "StorageOpt"));
+    match options.and_then(|options| member(options, "size")) {
+        None => Ok(()),
+        Some(_) => Err("--storage-opt size needs XFS quotas, and the machine's disk is ext4; \
+                        remove the option"
+            .into()),
+    }
+}
+
 impl DockerProxy {
     pub(super) async fn before(
         &self,
@@ -119,6 +130,9 @@ impl DockerProxy {
     ) -> Result<(), Refusal> {
         match request.path()[..] {
             ["containers", _] => {
+                if self.api.engine.features().ignores_storage_size {
+                    check_storage_options(description)?;
+                }
                 self.settle_binds(description).await?;
                 let keeps_annotations =
                     request.version.is_none_or(|minor| minor >= ranges::FIRST_API_WITH_ANNOTATIONS);

@@ -39,6 +39,10 @@ async fn be_the_guest(mut host: UnixStream, guest: SharedGuest) -> io::Result<()
             hear("sockets", json!(paths));
             Reply::Done
         }
+        Request::RouteRanges(routes) => {
+            hear("ranges", json!(routes));
+            Reply::Done
+        }
         Request::HasBound(_) => Reply::IsSo(false),
         Request::Clock(_) => return Ok(()),
         Request::AwaitSocketClient(_) => return std::future::pending().await,
@@ -449,6 +453,15 @@ async fn only_a_subnet_within_the_machines_own_is_refused() {
             assert_eq!(rig.create("/networks", network).await.is_ok(), is_admitted, "{subnet}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_size_that_the_engine_would_ignore_is_refused() {
+    let mut rig = Rig::new("", false).await;
+    let limited = |options: Value| json!({ "HostConfig": { "StorageOpt": options } });
+    assert!(rig.create("/containers", limited(json!({}))).await.is_ok());
+    let refusal = rig.create("/containers", limited(json!({ "size": "1G" }))).await.unwrap_err();
+    assert!(refusal.contains("remove the option"), "{refusal}");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use slipway_guest::engine_proxy::port_ranges::RangesByContainer;
+use slipway_guest::protocol::RangeRoute;
 use socket2::Socket;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::{Notify, watch};
@@ -31,12 +32,14 @@ use self::substitutes::Substitutes;
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
 use super::{descriptors, web_ports};
-use crate::engine::{EngineApi, Forward, STARTS_AND_STOPS};
+use crate::engine::{Container, EngineApi, Forward, STARTS_AND_STOPS};
 use crate::model::ports::{Exposure, Protocol};
 use crate::platform::sockets::{Peers, TAKEN, bind};
 
 /// So that they fit in one message, each with an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
+/// The shortest ranges that fill the limit of ports are as many.
+const MAX_RANGE_ROUTES: usize = 2048;
 /// From here on, Linux and Docker pick ports for programs that leave the choice to them.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 /// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
@@ -208,7 +211,7 @@ impl Ports {
         self.has_published.store(!published.is_empty(), Ordering::Relaxed);
         let mut sources = self.wanted.lock().await;
         sources.insert(Source::Engine, published);
-        self.apply(&sources).await;
+        tokio::join!(self.route_ranges(&containers), self.apply(&sources));
         if self.move_taken_ports(&containers).await {
             sources.insert(Source::Engine, self.published_by(&containers));
             self.apply(&sources).await;
@@ -219,6 +222,18 @@ impl Ports {
         let ranges = with_ranges.map(|container| (container.id, container.port_ranges)).collect();
         self.ranges.send_replace(Some(Arc::new(ranges)));
         Ok(())
+    }
+
+    /// A failure leaves the host's clients unharmed, so it is only logged.
+    async fn route_ranges(&self, containers: &[Container]) {
+        let routes = containers.iter().flat_map(Container::range_routes);
+        let routes: Vec<RangeRoute> = routes.take(MAX_RANGE_ROUTES).collect();
+        let had_ranges = self.ranges.borrow().as_ref().is_some_and(|ranges| !ranges.is_empty());
+        if (had_ranges || !routes.is_empty())
+            && let Err(cause) = self.api.agent.route_ranges(routes).await
+        {
+            tracing::warn!("containers cannot reach published ranges of ports: {cause:.1000}");
+        }
     }
 
     /// Whether any container has a port.
