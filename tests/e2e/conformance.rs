@@ -28,7 +28,7 @@ fn reference_file(engine: &str) -> PathBuf {
     suite().join(format!("reference/{engine}.txt"))
 }
 
-fn chosen(usual: &str) -> String {
+pub fn chosen(usual: &str) -> String {
     std::env::var(CHOICE_VARIABLE).unwrap_or(usual.into())
 }
 
@@ -46,7 +46,7 @@ fn manuals_page() -> String {
 }
 
 /// The cases that the manual's page names for `engine`. One that is marked `Podman:` or `Docker:` differs only there.
-fn documented(engine: &str) -> BTreeSet<String> {
+pub fn documented(engine: &str) -> BTreeSet<String> {
     let page = manuals_page();
     let cells = page.lines().filter_map(|row| row.strip_suffix(" |")?.rsplit(" | ").next());
     let mut names = BTreeSet::new();
@@ -172,8 +172,11 @@ pub fn the_cases_cover_each_flag_and_key(rig: &Rig) {
 
     for engine in ["docker", "podman"] {
         let known: BTreeSet<String> = recorded(engine).into_keys().collect();
-        assert!(known.len() >= 200 && documented(engine).is_subset(&known), "{engine}");
-        let counts = format!("| {} | {} |", known.len(), known.len() - documented(engine).len());
+        let mut differing = documented(engine);
+        // Those are other projects' tests.
+        differing.retain(|name| !name.contains("/Test"));
+        assert!(known.len() >= 200 && differing.is_subset(&known), "{engine}");
+        let counts = format!("| {} | {} |", known.len(), known.len() - differing.len());
         assert!(manuals_page().contains(&counts), "{engine}: {counts}");
     }
 }

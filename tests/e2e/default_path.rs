@@ -71,11 +71,11 @@ fn check_a_failed_pull_keeps_its_cause(home: &Sandbox) {
 pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
     let mut lines = Vec::new();
-    hub.tokens.admit(Access::Down);
+    hub.registry.tokens.admit(Access::Down);
     follow(home, "slipway up --kubernetes", |line| {
         lines.push(line.to_owned());
         if line.contains(" again, after: ") {
-            hub.tokens.admit(Access::Anyone);
+            hub.registry.tokens.admit(Access::Anyone);
         } else if line == "Starting control-plane" {
             check_others_are_told_of_the_creation(home);
         }
@@ -107,13 +107,13 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
 pub fn the_hosts_own_kind_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
     // As the manual says for an emulated machine, which has no cluster when it starts.
-    let mut settings = hub.settings();
+    let mut settings = hub.registry.settings();
     settings["clock_slowdown"] = 4.into();
     home.configure("", settings);
     follow(home, &format!("slipway up; kind create cluster --image {}", hub.node_image), |_| {});
     // Its nodes know neither the machine's mirrors nor its authorities.
     home.words(&format!("docker cp {} kind-control-plane:/etc/ssl/certs", tls::AUTHORITY)).text();
-    cluster::prove_pulling_and_resolving(home, &format!("{}/library/busybox", hub.name));
+    cluster::prove_pulling_and_resolving(home, &format!("{}/library/busybox", hub.registry.name));
     assert_eq!(home.words("slipway cluster list --json").json()[0]["health"], "Ready");
     home.shell("docker pull busybox; docker tag busybox loaded:1; kind load docker-image loaded:1")
         .text();
@@ -193,7 +193,7 @@ pub fn other_projects_kind_files_work(rig: &Rig) {
     let (home, hub) = &user(rig);
     fs::write(
         home.path("kind.yaml"),
-        cluster::kind_config(&PROJECTS_FILE.replace("HUB", &hub.name)),
+        cluster::kind_config(&PROJECTS_FILE.replace("HUB", &hub.registry.name)),
     )
     .unwrap();
     let script = "slipway up; docker network create --subnet 172.30.0.0/16 taken; slipway up --kind-config kind.yaml";
@@ -206,7 +206,7 @@ pub fn other_projects_kind_files_work(rig: &Rig) {
     run_without_a_pod_network(home, "by-the-settings", "busybox");
     check_metallb_is_left_its_services(home);
 
-    let mut settings = hub.settings();
+    let mut settings = hub.registry.settings();
     settings["registry_mirrors"] = json!({});
     home.configure("", settings);
     follow(home, "slipway restart", |_| {});

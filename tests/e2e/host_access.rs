@@ -42,12 +42,12 @@ pub fn a_mounted_socket_outlasts_a_restart_and_goes_with_its_container(rig: &Rig
 pub fn a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox(rig: &Rig) {
     let home = &Sandbox::new(&rig.kit);
     let hub = Hub::open(&rig.kit, home).unwrap();
-    hub.tokens.admit(Access::Login("ada:lovelace"));
-    let mut settings = hub.settings();
-    settings["load"] = serde_json::json!([format!("{}/library/busybox", hub.name)]);
+    hub.registry.tokens.admit(Access::Login("ada:lovelace"));
+    let mut settings = hub.registry.settings();
+    settings["load"] = serde_json::json!([format!("{}/library/busybox", hub.registry.name)]);
     home.configure("", &settings);
     home.words("slipway up").fails(1, &["cannot pull", "run `docker login`"]);
-    home.words(&format!("docker login -u ada -p lovelace {}", hub.name)).text();
+    home.words(&format!("docker login -u ada -p lovelace {}", hub.registry.name)).text();
     home.words("slipway up").text();
     assert_eq!(home.in_guest("grep -rls YWRhOmxvdmVsYWNl /run/tmp.* ~ || :").text(), "");
     home.words("slipway down").text();

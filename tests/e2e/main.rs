@@ -32,10 +32,16 @@ mod mac_rehearsal;
 mod names;
 mod network;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod network_volumes;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod oldest_qemu;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod outside;
 mod port_ranges;
 mod ports;
 mod posix;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod real_clients;
 mod sandboxes;
 mod selftest;
 mod services;
@@ -265,13 +271,25 @@ const TESTS: &[Test] = tests! {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         oldest_qemu::debian_12s_runs_a_container_with_a_share_and_a_port: Needs::RealHost,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-        conformance::plain_docker_gives_what_is_recorded: Needs::RealHost,
+        conformance::plain_docker_gives_what_is_recorded: Needs::NodeImage,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-        conformance::plain_podman_gives_what_is_recorded: Needs::RealHost,
+        conformance::plain_podman_gives_what_is_recorded: Needs::NodeImage,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         conformance::docker_gives_what_linux_gives: Needs::NodeImage,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         conformance::podman_gives_what_linux_gives: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        outside::composes_suite_passes_where_it_does_on_linux: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        outside::mobys_suite_passes_where_it_does_on_linux: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        real_clients::dev_containers_build_start_and_run_commands: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        real_clients::testcontainers_for_node_starts_restarts_and_reaps: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        real_clients::act_runs_a_workflow_with_a_service: Needs::NodeImage,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        network_volumes::nfs_and_cifs_are_mounted_and_storage_drivers_load: Needs::NodeImage,
         default_path::the_hosts_own_kind_gives_a_working_cluster: Needs::NodeImage,
         default_path::pods_in_a_range_that_covers_the_machines_reach_the_host: Needs::NodeImage,
         default_path::other_projects_kind_files_work: Needs::NodeImage,

@@ -104,7 +104,7 @@ pub fn buildx_builds_for_another_architecture(rig: &Rig) {
 }
 
 /// Ryuk is on no registry within reach. This speaks its protocol, and uses the socket as it does.
-const REAPER: &str = r#"mkdir /tmp/reaper; cd /tmp/reaper
+pub const REAPER: &str = r#"mkdir /tmp/reaper; cd /tmp/reaper
     cp -L --parents /usr/bin/docker $(ldd /usr/bin/docker | grep -o '/[^ ]*') .
     cat >reap <<'END'
 read -r filter || exit; echo ACK; busybox cat

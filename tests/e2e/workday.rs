@@ -121,12 +121,12 @@ fn output_of_a_pod(home: &Sandbox, node: &str, image: &str, policy: &str, script
 
 /// The engine has pulled `busybox`.
 fn check_the_registry_resolves_a_pulled_tag(home: &Sandbox, hub: &Hub) {
-    hub.tokens.admit(Access::Login("ada:lovelace"));
+    hub.registry.tokens.admit(Access::Login("ada:lovelace"));
     check_a_pod_without_the_secret_is_refused(home);
     // By the engine's store alone, this tag would seem to have been pulled too.
     home.words("docker tag busybox busybox:tagged").text();
     assert_eq!(output_of_a_pod(home, "worker", "busybox:tagged", "Always", "echo runs"), "runs");
-    hub.tokens.admit(Access::Anyone);
+    hub.registry.tokens.admit(Access::Anyone);
 }
 
 /// The tag is set in the guest, so the host sees nothing of it.
@@ -160,7 +160,7 @@ fn check_the_later_of_an_archive_and_a_tag_wins(home: &Sandbox) {
 }
 
 fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hub) {
-    hub.tokens.admit(Access::Login("ada:lovelace"));
+    hub.registry.tokens.admit(Access::Login("ada:lovelace"));
     check_a_pod_without_the_secret_is_refused(home);
     home.words(
         "kubectl create secret docker-registry hub --docker-username ada --docker-password lovelace",
@@ -185,7 +185,7 @@ fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hu
         .iter()
         .for_each(|name| expect_in_pod(home, name, "echo runs", "runs"));
     assert_eq!(downloads(), 2, "its layer and its configuration");
-    hub.tokens.admit(Access::Anyone);
+    hub.registry.tokens.admit(Access::Anyone);
 }
 
 fn check_other_ways_in(home: &Sandbox, port: u64) {
@@ -245,7 +245,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     ] {
         fs::write(home.path(name), text).unwrap();
     }
-    let mut settings = hub.settings();
+    let mut settings = hub.registry.settings();
     settings["kubernetes"] = json!({"node_image": hub.node_image, "kind_config": "kind.yaml", "ingress_image": "traefik:1"});
     (settings["idle_sleep"], settings["clusters_sleep"]) = ("1m".into(), true.into());
     home.configure("", settings);

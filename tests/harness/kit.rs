@@ -13,7 +13,7 @@ use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
 use slipway_images::debian::Lock;
 use slipway_images::debian::deb::{self, Entry};
-use slipway_images::{Architecture, Cache, Mirrors, Silent};
+use slipway_images::{Architecture, Artifact, Cache, Mirrors, Silent};
 
 /// Set in the emulated host, where the kit is its disk.
 const KIT_VARIABLE: &str = "SLIPWAY_TEST_KIT";
@@ -62,6 +62,15 @@ pub fn packages_for(architecture: Architecture) -> Result<(Lock, Cache)> {
         Architecture::Arm64 => include_str!("../fixtures/packages.arm64.lock"),
     };
     Ok((Lock::parse(lock)?, Cache::new(cache_directory()?, Mirrors::default())))
+}
+
+/// Downloads a file of a source package in Debian's stable release.
+pub fn debian_source(path: &str, sha256: &str) -> Result<PathBuf> {
+    let Mirrors { debian, debian_snapshot, .. } = Mirrors::default();
+    let snapshot = &Lock::built_in()?.suites["trixie"].snapshot;
+    let urls = vec![format!("{debian}/{path}"), format!("{debian_snapshot}/{snapshot}/{path}")];
+    let source = Artifact { name: path.into(), urls, sha256: sha256.into(), size: None };
+    Ok(packages()?.1.fetch(&[source], &Silent)?.remove(0))
 }
 
 fn link(source: &Path, target: &Path) -> Result<()> {

@@ -13,6 +13,6 @@ pub mod stock;
 pub mod tls;
 
 pub use emulated_host::{EmulatedHost, System, bochs, has_hardware_kvm};
-pub use kit::{Kit, Options, extract, packages, packages_for};
+pub use kit::{Kit, Options, debian_source, extract, packages, packages_for};
 pub use sandbox::{Outcome, Run, Sandbox, free_port, seed, unshared_directory};
 pub use slipway_probe as traffic;

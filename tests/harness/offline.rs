@@ -38,14 +38,21 @@ pub fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
     Ok(())
 }
 
-/// Serves one `CONNECT`.
+/// Serves one `CONNECT`, or the plain HTTP of a client that asks only one server, as apt does.
 fn tunnel(mut client: TcpStream) -> io::Result<()> {
     let mut from_client = BufReader::new(client.try_clone()?);
     let mut request = String::new();
     from_client.read_line(&mut request)?;
-    crate::corporate_proxy::head(&mut from_client);
-    let mut server = TcpStream::connect(request.split(' ').nth(1).unwrap_or_default())?;
-    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+    let target = request.split(' ').nth(1).unwrap_or_default();
+    let mut server;
+    if let Some(url) = target.strip_prefix("http://") {
+        server = TcpStream::connect((url.split('/').next().unwrap_or_default(), 80))?;
+        server.write_all(request.as_bytes())?;
+    } else {
+        crate::corporate_proxy::head(&mut from_client);
+        server = TcpStream::connect(target)?;
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+    }
     let mut to_server = server.try_clone()?;
     thread::spawn(move || {
         let _ = io::copy(&mut from_client, &mut to_server);
@@ -77,9 +84,12 @@ pub unsafe fn leave_the_network() -> io::Result<()> {
     add_address("lo", Ipv4Addr::LOCALHOST)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let proxy = format!("http://{}", listener.local_addr()?);
-    for (name, value) in
-        [("ALL_PROXY", &*proxy), ("HTTPS_PROXY", &proxy), ("NO_PROXY", "localhost,127.0.0.1")]
-    {
+    for (name, value) in [
+        ("ALL_PROXY", &*proxy),
+        ("HTTPS_PROXY", &proxy),
+        ("http_proxy", &proxy),
+        ("NO_PROXY", "localhost,127.0.0.1"),
+    ] {
         // SAFETY: the only other thread is the one above, which waits for the listener.
         unsafe { std::env::set_var(name, value) };
     }

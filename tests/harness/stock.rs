@@ -15,6 +15,8 @@ use slipway_images::debian::Lock;
 use crate::{Kit, free_port, has_hardware_kvm, packages};
 
 const RECIPE: &str = include_str!("stock.sh");
+/// The host's loopback, as the guest sees it.
+pub const HOST: &str = "10.0.2.2";
 const TIMEOUT: Duration = Duration::from_secs(7200);
 /// These two are as for Slipway's `qemu` backend, so that emulation favours neither.
 const TCG: &str = "-accel tcg,tb-size=2047 -cpu max,erms=off,fsrm=off,la57=off,pku=off,svm=off";
@@ -37,6 +39,13 @@ impl Flavor {
                 "curl procps iproute2 nftables aardvark-dns catatonit linux-image-amd64"
             }
         }
+    }
+
+    /// It changes with what the guest is built from.
+    pub fn key(self) -> Result<u64> {
+        let locked = self.locked_packages()?;
+        let names: Vec<_> = locked.iter().map(|file| file.file_name()).collect();
+        Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one((RECIPE, self.packages(), names)))
     }
 
     /// The files of the packages that it has in a locked version.
@@ -78,13 +87,9 @@ fn ask(port: u16, question: &str) -> std::io::Result<String> {
 impl Stock {
     /// Gives `directory` a stock guest that has never run.
     pub fn prepare(directory: &Path, flavor: Flavor) -> Result<()> {
-        let locked = flavor.locked_packages()?;
-        let names: Vec<_> = locked.iter().map(|file| file.file_name()).collect();
-        let key =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one((RECIPE, flavor.packages(), names));
-        let built = Kit::cached(&format!("stock-guest-{key:x}"), |place| {
+        let built = Kit::cached(&format!("stock-guest-{:x}", flavor.key()?), |place| {
             std::fs::create_dir(place.join("debs"))?;
-            for (index, file) in locked.iter().enumerate() {
+            for (index, file) in flavor.locked_packages()?.iter().enumerate() {
                 std::fs::copy(file, place.join(format!("debs/{index}.deb")))?;
             }
             let mut build = Command::new("sh");
@@ -108,11 +113,12 @@ impl Stock {
     /// Returns when docker answers.
     pub fn start(kit: &Kit, cpus: usize, memory: &str) -> Result<Self> {
         let machine = format!("-smp {cpus} -m {memory}");
-        let mut stock = Self::boot(&kit.directory, &machine, "")?;
+        let mut stock = Self::boot(&kit.directory, &machine, "", "restrict=on")?;
         stock.wait_until(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n").map(|()| stock)
     }
 
     /// Returns when it runs scripts. Its second disk is `payload`, and only `engine` may start.
+    /// It reaches all that the caller does, so call this in a namespace with no route out.
     pub fn start_reference(directory: &Path, engine: &str, payload: &Path) -> Result<Self> {
         std::fs::copy(payload, directory.join("stock/payload"))?;
         let machine = "-smp 1 -m 4G -drive if=virtio,format=raw,file=payload";
@@ -122,7 +128,7 @@ impl Stock {
         } else {
             "systemd.mask=docker.service systemd.mask=docker.socket"
         };
-        let mut stock = Self::boot(directory, machine, masks)?;
+        let mut stock = Self::boot(directory, machine, masks, "restrict=off")?;
         stock.wait_until(stock.script_port, "printf OK; exit\n").map(|()| stock)
     }
 
@@ -136,7 +142,12 @@ impl Stock {
         Ok(())
     }
 
-    fn boot(directory: &Path, machine: &str, kernel_options: &str) -> Result<Self> {
+    fn boot(
+        directory: &Path,
+        machine: &str,
+        kernel_options: &str,
+        network_options: &str,
+    ) -> Result<Self> {
         let docker_port = free_port();
         let script_port = free_port();
         let (accelerator, emulated) =
@@ -146,7 +157,7 @@ impl Stock {
             .args(["-append", &format!("root=/dev/vda rw console=ttyS0 quiet {emulated} {kernel_options}")])
             .arg("-netdev")
             .arg(format!(
-                "user,id=n,restrict=on,hostfwd=tcp:127.0.0.1:{docker_port}-:2375,hostfwd=tcp:127.0.0.1:{script_port}-:2376"
+                "user,id=n,{network_options},hostfwd=tcp:127.0.0.1:{docker_port}-:2375,hostfwd=tcp:127.0.0.1:{script_port}-:2376"
             ))
             .args(
                 "-M q35 -nodefaults -no-reboot -display none -serial file:console.log \

@@ -63,8 +63,12 @@ fn rules_for_ranges() -> [Rule; 4] {
     [
         rule("nat", "PREROUTING", jump.clone()),
         rule("nat", "OUTPUT", jump),
-        // As through Docker's own forwarder, the container sees the client as its network's gateway.
-        rule("nat", "POSTROUTING", format!("{marked} -j MASQUERADE")),
+        // As through Docker's own forwarder, a container sees another as its network's gateway.
+        rule(
+            "nat",
+            "POSTROUTING",
+            format!("{marked} -m addrtype ! --src-type LOCAL -j MASQUERADE"),
+        ),
         rule("filter", DOCKERS_CHAIN, format!("{marked} -j ACCEPT")),
     ]
 }

@@ -9,11 +9,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use slipway_images::Silent;
 use slipway_images::archive::TarWriter;
 use slipway_images::conda::Programs;
 use slipway_images::debian::Lock;
 use slipway_images::debian::deb::{self, Entry};
-use slipway_images::{Artifact, Mirrors, Silent};
 
 use super::storage::Storage;
 use crate::{Kit, Run};
@@ -63,15 +63,7 @@ fn for_each_file(
 }
 
 fn add_kinds_files(layer: &mut TarWriter) -> Result<()> {
-    let Mirrors { debian, debian_snapshot, .. } = Mirrors::default();
-    let snapshot = &Lock::built_in()?.suites["trixie"].snapshot;
-    let urls = vec![
-        format!("{debian}/{KIND_SOURCE}"),
-        format!("{debian_snapshot}/{snapshot}/{KIND_SOURCE}"),
-    ];
-    let source =
-        Artifact { name: "kind's source".into(), urls, sha256: KIND_SHA256.into(), size: None };
-    let source = File::open(&crate::packages()?.1.fetch(&[source], &Silent)?[0])?;
+    let source = File::open(crate::debian_source(KIND_SOURCE, KIND_SHA256)?)?;
     for_each_file(flate2::read::GzDecoder::new(source), |path, _, size, contents| {
         let Some(path) = path.strip_prefix(KIND_FILES) else { return Ok(()) };
         layer.stream(&path[1..], if path.contains("/bin/") { 0o755 } else { 0o644 }, size, contents)

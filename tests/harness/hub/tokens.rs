@@ -12,7 +12,6 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use super::HOST;
-use super::kind_node::REPOSITORIES;
 use crate::{Run, Sandbox, corporate_proxy, tls};
 
 const SIGNER: &str = "signer.pem";
@@ -33,7 +32,7 @@ pub struct Tokens {
     access: Arc<Mutex<Access>>,
 }
 
-fn sign_token(home: &Sandbox) -> Result<String> {
+fn sign_token(home: &Sandbox, repositories: &[&str]) -> Result<String> {
     home.shell(&format!(
         "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=signer -keyout signer.key -out {SIGNER}
         openssl x509 -in {SIGNER} -outform der -out signer.der"
@@ -41,8 +40,8 @@ fn sign_token(home: &Sandbox) -> Result<String> {
     .text();
     let certificate = BASE64_STANDARD.encode(fs::read(home.path("signer.der"))?);
     let now = UNIX_EPOCH.elapsed()?.as_secs();
-    let access =
-        REPOSITORIES.map(|name| json!({ "type": "repository", "name": name, "actions": ["pull"] }));
+    let may_pull = |name| json!({ "type": "repository", "name": name, "actions": ["pull"] });
+    let access: Vec<Value> = repositories.iter().map(may_pull).collect();
     let parts = [
         json!({ "typ": "JWT", "alg": "RS256", "x5c": [certificate] }),
         json!({ "iss": HOST, "aud": HOST, "nbf": now, "exp": now + 86_400, "access": access }),
@@ -72,8 +71,8 @@ fn answer(client: TcpStream, tls: Arc<ServerConfig>, access: Access, token: &str
 }
 
 impl Tokens {
-    pub(super) fn serve(home: &Sandbox) -> Result<Self> {
-        let body = json!({ "token": sign_token(home)? }).to_string();
+    pub(super) fn serve(home: &Sandbox, repositories: &[&str]) -> Result<Self> {
+        let body = json!({ "token": sign_token(home, repositories)? }).to_string();
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let tls = tls::server(&home.path(""))?;
         let tokens = Self { port: listener.local_addr()?.port(), access: Arc::default() };
