@@ -524,7 +524,7 @@ pub struct MachineFlags {
     /// Refuse anything that slipway.lock does not pin
     #[arg(long)]
     pub locked: bool,
-    /// The settings file [default: ./slipway.yaml, else the profile's own]
+    /// A settings file to use in place of ./slipway.yaml and the profile's file, whose restrictions still apply
     #[arg(short, long)]
     pub file: Option<PathBuf>,
 }

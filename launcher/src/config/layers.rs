@@ -110,6 +110,11 @@ impl Layers {
             let Settings { load, kubernetes, clusters, kernel, .. } = &mut profile;
             (*load, *kubernetes, *clusters, *kernel) = (None, None, None, None);
         }
+        // It is an exception from the profile's own list, and would widen any other.
+        let mut upper = self.file.iter().map(|file| &file.settings).chain([&self.flags]);
+        if upper.any(|settings| settings.allow.is_some()) {
+            profile.allow_preparing = None;
+        }
         let Effects { neutral, restrictions, .. } = profile.clone().by_effect();
         match (self.replaces_the_profile(), self.is_sandbox) {
             (true, _) => Settings { mounts: None, ..restrictions },

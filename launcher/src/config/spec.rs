@@ -50,6 +50,9 @@ pub struct MachineSpec {
     pub ca_certificates: Vec<PathBuf>,
     pub env: Environment,
     pub forward_agent: bool,
+    /// No container may mount the SSH agent's socket either.
+    #[serde(default)]
+    pub withholds_agent: bool,
     pub docker: DaemonSettings,
     /// Has an effect only on Apple silicon.
     pub rosetta: bool,
@@ -105,6 +108,7 @@ impl Settings {
                 .collect(),
             env: self.env.clone().unwrap_or_default(),
             forward_agent: self.forward_agent.as_ref().is_some_and(|switch| switch.0),
+            withholds_agent: self.forward_agent.as_ref().is_some_and(|switch| !switch.0),
             docker: self.docker.clone().unwrap_or_default(),
             rosetta: self.rosetta.as_ref().is_none_or(|switch| switch.0),
             full_sync: self.full_sync.as_ref().map_or(usual_full_sync(), |switch| switch.0),
@@ -145,6 +149,15 @@ impl MachineSpec {
         // The caller compares the backends that were selected, since `auto` may mean the same.
         let fields = own.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
         let changed = fields.filter(|(name, value)| other[name] != **value);
-        changed.map(|(name, _)| name.trim_end_matches("_bytes").into()).collect()
+        let key_of = |field: &str| match field {
+            "has_generic_kernel" => "kernel".into(),
+            "has_private_loopback" => "host_loopback".into(),
+            "withholds_agent" => "forward_agent".into(),
+            _ => field.trim_end_matches("_bytes").into(),
+        };
+        let mut keys: Vec<String> = changed.map(|(field, _)| key_of(field)).collect();
+        keys.sort();
+        keys.dedup();
+        keys
     }
 }

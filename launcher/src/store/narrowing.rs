@@ -13,11 +13,24 @@ use crate::platform::paths::resolved;
 impl MachineSpec {
     /// Applies those restrictions of `settings` that the host enforces whatever the guest remembers.
     fn restrict_to(&mut self, settings: &Settings) {
-        self.forward_agent &= settings.forward_agent != Some(Switch(false));
+        if settings.forward_agent == Some(Switch(false)) {
+            (self.forward_agent, self.withholds_agent) = (false, true);
+        }
         if settings.names == Some(Names::Off) {
             self.names = Names::Off;
         }
         self.ports = self.ports.min(settings.ports.unwrap_or(self.ports));
+    }
+
+    /// Leaves none of those more open than `limit` has it.
+    fn narrow_to(&mut self, limit: &Self) {
+        self.forward_agent &= limit.forward_agent;
+        self.restrict_to(&Settings {
+            forward_agent: limit.withholds_agent.then_some(Switch(false)),
+            names: Some(limit.names),
+            ports: Some(limit.ports),
+            ..Settings::default()
+        });
     }
 }
 
@@ -67,28 +80,24 @@ impl Record {
     /// A project's values hold only while the machine runs, so what runs and what is remembered each
     /// have their own limit.
     fn narrow_switches_to(&mut self, today: &Self) {
-        let limits = |spec: MachineSpec| Settings {
-            forward_agent: Some(Switch(spec.forward_agent)),
-            names: Some(spec.names),
-            ports: Some(spec.ports),
-            ..Settings::default()
-        };
-        let of_user = limits(today.settings.spec());
-        self.spec.restrict_to(&limits(today.spec.clone()));
+        let of_user = today.settings.spec();
+        self.spec.narrow_to(&today.spec);
         if self.project.is_none() || self.project != today.project {
-            self.spec.restrict_to(&of_user);
+            self.spec.narrow_to(&of_user);
         }
         let before = self.settings.spec();
         let mut after = before.clone();
-        after.restrict_to(&of_user);
-        if after.forward_agent != before.forward_agent {
-            self.settings.forward_agent = of_user.forward_agent;
+        after.narrow_to(&of_user);
+        if after.forward_agent != before.forward_agent
+            || after.withholds_agent != before.withholds_agent
+        {
+            self.settings.forward_agent = today.settings.forward_agent.clone();
         }
         if after.names != before.names {
-            self.settings.names = of_user.names;
+            self.settings.names = Some(of_user.names);
         }
         if after.ports != before.ports {
-            self.settings.ports = of_user.ports;
+            self.settings.ports = Some(of_user.ports);
         }
     }
 

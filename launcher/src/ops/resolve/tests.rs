@@ -16,7 +16,7 @@ use crate::config::{Exposure, Names};
 const PLACES: [&str; 6] =
     ["home", "home/.ssh", "home/other", "home/project", "home/project/docs", "data"];
 /// Each key with the values that a source may give it.
-const CHOICES: [(&str, &[&str]); 11] = [
+const CHOICES: [(&str, &[&str]); 12] = [
     ("cpus", &["1"]),
     ("forward_agent", &["true", "false"]),
     ("ports", &["none", "loopback", "published", "open"]),
@@ -27,6 +27,7 @@ const CHOICES: [(&str, &[&str]); 11] = [
     ("provision", &["[]", "[{script: SOURCE}]"]),
     ("sandbox_allows", &["lan", "host"]),
     ("allow", &["a.test", "[a.test, b.test]"]),
+    ("allow_preparing", &["c.test"]),
     ("secrets", &["{}", "{TOKEN: {hosts: a.test}}"]),
 ];
 /// What `import colima` writes for Colima's defaults.
@@ -63,6 +64,8 @@ struct Host {
 struct Sources {
     flags: String,
     file: Option<(bool, String)>,
+    /// The user has approved the project's file.
+    is_approved: bool,
     profile: String,
     remembered: String,
 }
@@ -74,11 +77,12 @@ fn sources() -> impl Strategy<Value = Sources> {
         prop::option::of((any::<bool>(), source())),
         profile,
         source(),
+        any::<bool>(),
     );
-    all.prop_map(|(flags, file, profile, remembered)| {
+    all.prop_map(|(flags, file, profile, remembered, is_approved)| {
         // No flag sets `secrets`.
         let flags = flags.unwrap_or_default().replace("secrets:", "#");
-        Sources { flags, file, profile, remembered }
+        Sources { flags, file, is_approved, profile, remembered }
     })
 }
 
@@ -101,7 +105,7 @@ impl Host {
         crate::platform::yaml::parse(text.as_bytes(), 9999).unwrap().unwrap_or_default()
     }
 
-    /// `None` if the settings are refused, or if a project needs an approval.
+    /// `None` if the settings are refused, or if a project lacks an approval that it needs.
     fn resolve(&self, sources: &Sources, purpose: Purpose) -> Option<ResolvedConfig> {
         let working_directory = self.root.join("home/project");
         let file = |(is_named, text): &(bool, String)| SettingsFile {
@@ -127,7 +131,7 @@ impl Host {
         let resolved = ResolvedConfig::of_layers(&layers, None, &paths).ok()?;
         let needs_approval =
             resolved.consent().is_some_and(|consent| !consent.reaching_keys(purpose).is_empty());
-        (!needs_approval).then_some(resolved)
+        (!needs_approval || sources.is_approved).then_some(resolved)
     }
 
     /// What a guest with this configuration can do, each in a few words.
@@ -142,6 +146,7 @@ impl Host {
             add(access == Access::Writable, format!("writes {place}"));
         }
         add(spec.forward_agent, "uses the SSH agent".into());
+        add(!is_sandbox && !spec.withholds_agent, "may mount the SSH agent".into());
         add(spec.names != Names::Off, "is served by name".into());
         add(spec.ports > Exposure::None, "has ports".into());
         add(!is_sandbox && spec.ports > Exposure::Loopback, "publishes to the LAN".into());
@@ -149,6 +154,11 @@ impl Host {
         let in_guest = format!("{:?}", (spec, &settings.provision, &settings.mirrors));
         for source in ["of_flags", "of_file", "of_profile", "of_memory"] {
             add(in_guest.contains(source), format!("has a value {source}"));
+        }
+        let preparing = resolved.for_preparing().isolation;
+        if let Some(restrictions) = preparing.restrictions() {
+            let site = slipway_net::Site::Name("c.test".into());
+            add(restrictions.refusal_by_proxy(&site, 443).is_none(), "prepares with c.test".into());
         }
         if let Some(restrictions) = isolation.restrictions() {
             restrictions
@@ -186,6 +196,7 @@ proptest! {
     #[test]
     fn a_project_that_is_not_approved_grants_nothing(sources in sources(), is_sandbox: bool) {
         let (host, purpose) = (Host::new(), if is_sandbox { Purpose::Sandbox } else { Purpose::Machine });
+        let sources = Sources { is_approved: false, ..sources };
         let without = host.resolve(&Sources { file: None, ..sources.clone() }, purpose);
         let with = host.resolve(&sources, purpose).filter(|_| sources.has_project());
         if let Some((with, without)) = with.zip(without) {
@@ -193,6 +204,17 @@ proptest! {
             // A project may shape its own sandbox.
             limit.extend(is_sandbox.then(|| "has a value of_file".into()));
             prop_assert_eq!(beyond(host.powers(&with, purpose), &limit), [""; 0]);
+        }
+    }
+
+    #[test]
+    fn an_approved_project_grants_no_more_than_the_user_would_with_its_values(sources in sources(), is_sandbox: bool) {
+        let (host, purpose) = (Host::new(), if is_sandbox { Purpose::Sandbox } else { Purpose::Machine });
+        let resolve = |file| host.resolve(&Sources { file, is_approved: true, ..sources.clone() }, purpose);
+        let text = sources.file.clone().unwrap_or_default().1;
+        if let [Some(project), Some(named), Some(without)] = [Some((false, text.clone())), Some((true, text)), None].map(resolve) {
+            let limit = &host.powers(&named, purpose) | &host.powers(&without, purpose);
+            prop_assert_eq!(beyond(host.powers(&project, purpose), &limit), [""; 0]);
         }
     }
 

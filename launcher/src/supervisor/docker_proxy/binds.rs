@@ -8,7 +8,6 @@ use serde_json::Value;
 use slipway_guest::boot::SSH_AGENT_SOCKET;
 
 use super::{DockerProxy, Refusal, items, member};
-use crate::config::Switch;
 use crate::platform::paths;
 use crate::store::binds::{self, Binds, Source};
 use crate::store::{DOCKER_SOCKET, Machine, Record};
@@ -161,7 +160,7 @@ impl HostPaths {
             binds: Binds::of(record),
             ssh_agent,
             forwards_ssh_agent: record.spec.forward_agent,
-            withholds_ssh_agent: record.running_settings().forward_agent == Some(Switch(false)),
+            withholds_ssh_agent: record.spec.withholds_agent,
         }
     }
 
@@ -184,6 +183,11 @@ impl HostPaths {
             Some(binds::refusal(&self.machine, path))
         } else if self.is_ssh_agent(path) && self.withholds_ssh_agent {
             Some(self.ssh_agent_refusal())
+        } else if path
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"wayland-"))
+        {
+            Some("Wayland passes file descriptors, which cannot enter the machine; remove that mount".into())
         } else if self.machine.is_sandbox && !self.binds.is_granted(path) {
             Some("a sandbox gets a socket of the host only if `--mount` or `mounts` shares its directory".into())
         } else {
