@@ -21,7 +21,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use slipway::{
-    Approval, BadInput, ErrorCode, ErrorReport, OutputClosed, Slipway, VolumePath, config,
+    Approval, BadInput, DEFAULT_PROFILE, ErrorCode, ErrorReport, OutputClosed, Slipway, VolumePath,
+    config,
 };
 
 use self::arguments::{
@@ -33,11 +34,12 @@ use self::terminal::Terminal;
 
 fn main() -> ExitCode {
     if let Some(outcome) = slipway::run_helper() {
-        return outcome.unwrap_or_else(|error| report(&error, false));
+        return outcome.unwrap_or_else(|error| report(&error, false, DEFAULT_PROFILE));
     }
     let cli = Cli::try_parse().unwrap_or_else(|error| refuse_usage(&error));
     let as_json = cli.command.prints_json();
-    slipway::block_on(run(cli)).unwrap_or_else(|error| report(&error, as_json))
+    let profile = cli.profile.to_string();
+    slipway::block_on(run(cli)).unwrap_or_else(|error| report(&error, as_json, &profile))
 }
 
 /// Also ends the process after `--help` and `--version`, which clap gives as errors.
@@ -54,11 +56,14 @@ fn print_error_as_json(report: &ErrorReport) -> Result<()> {
     print_json(&serde_json::json!({ "error": report }))
 }
 
-fn report(error: &anyhow::Error, as_json: bool) -> ExitCode {
+fn report(error: &anyhow::Error, as_json: bool, profile: &str) -> ExitCode {
     if error.is::<OutputClosed>() {
         return ExitCode::SUCCESS;
     }
-    let report = ErrorReport::of(error);
+    let mut report = ErrorReport::of(error);
+    if profile != DEFAULT_PROFILE {
+        report = report.for_profile(profile);
+    }
     if as_json {
         let _ = print_error_as_json(&report);
     }

@@ -79,6 +79,16 @@ impl ErrorReport {
         };
         Self { code, message: describe(error), hint }
     }
+
+    /// Makes the commands that it suggests act on `profile`.
+    pub fn for_profile(self, profile: &str) -> Self {
+        let qualify = |text: &str| {
+            text::map_commands(text, |subcommand| {
+                format!("slipway --profile {profile} {subcommand}")
+            })
+        };
+        Self { message: qualify(&self.message), hint: self.hint.as_deref().map(qualify), ..self }
+    }
 }
 
 /// Bad usage or configuration, found before anything was changed.

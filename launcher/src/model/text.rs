@@ -58,6 +58,16 @@ pub fn nearest<'a>(given: &str, choices: &[&'a str]) -> Option<&'a str> {
     choices.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
+/// Rewrites each `slipway` command that `text` quotes, unless it names a profile. `command` gets the
+/// words after the first.
+pub fn map_commands(text: &str, command: impl Fn(&str) -> String) -> String {
+    let rewritten = |piece: &str| match piece.strip_prefix("slipway ") {
+        Some(rest) if !rest.contains("--profile") => command(rest),
+        _ => piece.into(),
+    };
+    text.split('`').map(rewritten).collect::<Vec<_>>().join("`")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -32,6 +32,7 @@ use crate::config::cluster::plan::DEFAULT_NAME;
 use crate::config::values::Name;
 use crate::model::error::{ErrorCode, FULL_DISK_HINT, Failure};
 use crate::model::size::Size;
+use crate::model::text;
 use crate::platform::activity::{Activity, ActivityFile};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
@@ -216,10 +217,7 @@ impl Machine {
     /// Makes each `slipway` command that `text` quotes act on this machine. It is for texts of the guest
     /// and the drivers, which know of no profile.
     pub fn qualify_commands(&self, text: &str) -> String {
-        let qualify = |piece: &str| {
-            piece.strip_prefix("slipway ").map_or(piece.into(), |rest| self.command(rest))
-        };
-        text.split('`').map(qualify).collect::<Vec<_>>().join("`")
+        text::map_commands(text, |subcommand| self.command(subcommand))
     }
 
     /// What to do about a guest or a supervisor that does not answer.
