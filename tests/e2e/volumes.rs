@@ -1,4 +1,5 @@
 use std::fs;
+use std::process::Stdio;
 
 use slipway_tests::{Run, Sandbox};
 
@@ -79,6 +80,14 @@ fn check_export_pauses_writers(home: &Sandbox) {
     export.kill().unwrap();
     export.wait().unwrap();
     home.eventually("the writer runs again", || state() == "running");
+
+    let export = home.words("slipway volume export live torn.tgz").stderr(Stdio::piped()).spawn();
+    home.eventually("the archive is begun", || {
+        home.in_guest("pgrep -x gzip").outcome().code == Some(0)
+    });
+    home.words("docker run --rm --network none -v live:/v busybox busybox touch /v/late").text();
+    let refusal = String::from_utf8(export.unwrap().wait_with_output().unwrap().stderr).unwrap();
+    assert!(refusal.contains("written meanwhile") && !home.path("torn.tgz").exists(), "{refusal}");
     home.shell(
         "docker rm -f writer; docker volume rm live; rm -rf live live.tar .slipway-unfinished-*",
     )

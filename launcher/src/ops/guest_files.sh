@@ -61,7 +61,15 @@ put)
     [[ -z $slash || ! -d $path ]] || match_owners "$scratch/item" "$path" "$owner"
     rsync --archive --ignore-times --no-perms "$scratch/item$slash" "$path"
     ;;
-export) tar --create --sparse "${keep[@]}" --directory "$root" . | if [[ $name == gzip ]]; then gzip; else cat; fi ;;
+export)
+    # A container that starts meanwhile is not paused, and a write changes some file's ctime.
+    fingerprint() { find "$root" -printf '%C@ %i\n' | cksum; }
+    before=$(fingerprint)
+    tar --create --sparse "${keep[@]}" --directory "$root" . | if [[ $name == gzip ]]; then gzip; else cat; fi ||
+        has_failed=yes
+    [[ $(fingerprint) == "$before" ]] || fail "it was written meanwhile; stop the containers that use it, and try again"
+    [[ -z ${has_failed-} ]]
+    ;;
 import)
     [[ -z $(ls -A "$root") ]] || fail "it is not empty; remove it, or name a new one"
     gzip -dcf | tar --extract --same-permissions --same-owner "${keep[@]}" --directory "$root" ||

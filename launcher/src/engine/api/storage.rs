@@ -83,6 +83,9 @@ fn parse(usage: Value, nodes: &[String], podman_volumes: &Value) -> EngineStorag
     }
 }
 
+/// A URL may have 64 KiB.
+const IDS_IN_A_REQUEST: usize = 2000;
+
 impl EngineApi {
     pub async fn storage(&self) -> Result<EngineStorage> {
         // Later versions have another answer.
@@ -111,8 +114,18 @@ impl EngineApi {
         self.free(&format!("DELETE /volumes/{}", escaped(name)), "remove the volume").await
     }
 
-    pub async fn prune_build_cache(&self) -> Result<()> {
-        self.free("POST /build/prune?all=1", "prune its build cache").await
+    /// Takes only these records. The engine keeps one while another builds on it, so a list that needs
+    /// several requests is gone through once for each.
+    pub async fn prune_build_cache(&self, ids: &[&str]) -> Result<()> {
+        let batches = ids.chunks(IDS_IN_A_REQUEST);
+        for batch in std::iter::repeat_n(batches.clone(), batches.len()).flatten() {
+            // The one value of this filter is a regular expression.
+            let filters = serde_json::json!({ "id": [format!("^({})$", batch.join("|"))] });
+            let request =
+                format!("POST /build/prune?all=1&filters={}", escaped(&filters.to_string()));
+            self.free(&request, "prune its build cache").await?;
+        }
+        Ok(())
     }
 }
 

@@ -181,7 +181,8 @@ impl Slipway {
         api.agent.release_reserve().await?;
         let before = api.agent.usage().await?.disk_bytes.used;
         if kind == StorageKind::BuildCache {
-            api.prune_build_cache().await?;
+            let ids: Vec<&str> = items.iter().map(|item| item.id.as_str()).collect();
+            api.prune_build_cache(&ids).await?;
         } else {
             let mut outcome = Ok(());
             for item in items {
