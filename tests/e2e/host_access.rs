@@ -51,9 +51,12 @@ pub fn a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox(rig:
     home.words("slipway up").text();
     assert_eq!(home.in_guest("grep -rls YWRhOmxvdmVsYWNl /run/tmp.* ~ || :").text(), "");
     home.words("slipway down").text();
+    settings["sandbox_allows"] = "host".into();
+    home.configure("", &settings);
+    home.words("slipway lock").text();
+    assert!(fs::read_to_string(home.path("slipway.lock")).unwrap().contains("busybox@sha256:"));
     fs::create_dir(home.path("project")).unwrap();
     fs::copy(home.path("office.pem"), home.path("project/office.pem")).unwrap();
-    settings["sandbox_allows"] = "host".into();
     home.configure("project", settings);
     crate::sandboxes::run(home, "--in-guest", "true")
         .fails(1, &["A sandbox gets none of your logins"]);

@@ -8,6 +8,7 @@ use super::Slipway;
 use super::resolve::Overrides;
 use super::run::with_sandbox;
 use super::up::{self, Occasion};
+use crate::config::Settings;
 use crate::config::values::ImageName;
 use crate::engine::EngineApi;
 use crate::platform::reporter::Reporter;
@@ -27,11 +28,16 @@ impl Slipway {
         if !loose.is_empty() {
             // The engine is asked, since it knows the mirrors, the proxy and the authorities.
             resolved.settings.load = None;
+            // With these keys, which need no approval in a sandbox, a stranger could intercept a login.
+            let is_shaped_by_a_project = resolved.project.as_ref().is_some_and(|project| {
+                let Settings { docker, env, kernel, provision, .. } = &project.settings;
+                docker.is_some() || env.is_some() || kernel.is_some() || provision.is_some()
+            });
             let resolve = async |machine: &Machine| {
-                let api = EngineApi::of(
-                    machine,
-                    &up::bring_up(machine, paths, &resolved, Occasion::Up, reporter).await?,
-                );
+                let record =
+                    up::bring_up(machine, paths, &resolved, Occasion::Up, reporter).await?;
+                let api = EngineApi::of(machine, &record);
+                let api = if is_shaped_by_a_project { api } else { api.with_logins() };
                 for name in loose {
                     let pinned = digest_of(&api, &name, reporter)
                         .await

@@ -118,6 +118,11 @@ impl EngineApi {
         }
     }
 
+    /// For a sandbox that runs only the user's own settings, and of which nothing is stored.
+    pub fn with_logins(self) -> Self {
+        Self { gets_logins: true, ..self }
+    }
+
     pub async fn containers(&self) -> Result<Vec<Container>> {
         match self.engine.features().has_docker_api {
             true => docker::containers(self).await,
