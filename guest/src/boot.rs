@@ -121,6 +121,9 @@ pub struct BootConfig {
     pub forwards_ssh_agent: bool,
     /// For every program that the agent runs.
     pub environment: Vec<(String, String)>,
+    /// Directories in those mounts that the file server cannot hide.
+    #[serde(default)]
+    pub covered: Vec<PathBuf>,
     /// The target of a read-only mount, whose changes are kept on the data disk.
     pub copied_directory: Option<PathBuf>,
     /// Directories of the guest's own that containers may mount.

@@ -33,6 +33,7 @@ fn serve_by_vhost_user(name: &str, device: impl Device + 'static, home: &Sandbox
 /// Makes the machine's boot files those of a Mac, and returns the directory of its image.
 fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
     fs::create_dir_all(home.path("shared/watched")).unwrap();
+    fs::create_dir_all(home.path("shared/state/keys")).unwrap();
     fs::copy(rig.kit.program("slipway-probe"), home.path("shared/probe")).unwrap();
     home.words("slipway up --backend qemu --mount none --mount shared").text();
     let config = home.in_guest(&format!("cat /{CONFIG_PATH}")).json();
@@ -40,6 +41,7 @@ fn prepare(rig: &Rig, home: &Sandbox) -> PathBuf {
     let config = BootConfig {
         has_foreign_file_server: true,
         has_rosetta: true,
+        covered: vec![home.path("shared/state")],
         max_cached_files: Some(MAX_CACHED_FILES),
         ..serde_json::from_value(config).unwrap()
     };
@@ -147,6 +149,9 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
 
     let output = |text: &str| ask(home, in_share(text)).0;
     assert_eq!(output("cat /sys/class/net/eth0/mtu"), Some(Reply::Stdout("65520".into())));
+    let as_a_container_would = "mkdir /tmp/w; mount --rbind /tmp/it*/shared /tmp/w; cd /tmp/w";
+    let is_covered = format!("{as_a_container_would}; test -d state -a ! -e state/keys");
+    assert_eq!(output(&is_covered), Some(Reply::Exited(0)));
     assert_eq!(ask(home, Request::Reseed([7; 32])).0, Some(Reply::Reseeded));
     let Some(Reply::Usage(usage)) = ask(home, Request::Usage).0 else { panic!("no usage") };
     let failure = usage.rosetta_failure.unwrap();

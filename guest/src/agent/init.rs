@@ -44,6 +44,7 @@ pub fn run() -> Result<Infallible> {
         packages.announce()?;
         shares::make_placeholders();
         shares::attach_all(&config.mounts, config.copied_directory.as_deref())?;
+        shares::cover(&config.covered)?;
         trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))
     })?;

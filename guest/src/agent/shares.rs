@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
@@ -77,6 +77,14 @@ pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
             if *is_read_only { attach("", &target, "", read_only, "") } else { Ok(()) }
         };
         share().with_context(|| format!("cannot share {target}; change `mounts`"))?;
+    }
+    Ok(())
+}
+
+/// Mounts an empty directory over each, which a container's bind mount of a parent then has too.
+pub fn cover(directories: &[PathBuf]) -> Result<()> {
+    for directory in directories.iter().filter(|directory| directory.is_dir()) {
+        attach("tmpfs", &directory.to_string_lossy(), "tmpfs", MsFlags::MS_RDONLY, "mode=0")?;
     }
     Ok(())
 }

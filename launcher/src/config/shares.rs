@@ -254,6 +254,24 @@ impl Shares {
         mounts
     }
 
+    /// Where the guest must cover `hidden` directories itself, since its file server has no exceptions.
+    pub fn covered_in_guest(&self, hidden: &[PathBuf], features: Features) -> Vec<PathBuf> {
+        if !features.has_foreign_file_server {
+            return Vec::new();
+        }
+        let mounts = self.guest_mounts(features);
+        let mut covered = Vec::new();
+        for (tag, root) in self.roots(features) {
+            for mount in mounts.iter().filter(|mount| mount.tag == tag) {
+                let on_host = root.path.join(&mount.source);
+                let inside = hidden.iter().filter_map(|path| path.strip_prefix(&on_host).ok());
+                let inside = inside.filter(|path| *path != "");
+                covered.extend(inside.map(|path| mount.target.join(path)));
+            }
+        }
+        covered
+    }
+
     pub fn devices(
         &self,
         socket_directory: &Path,
@@ -337,6 +355,16 @@ mod tests {
             format!("{target} {}/{} {}", mount.tag, mount.source.display(), mount.is_read_only)
         };
         shares.unwrap().guest_mounts(features).into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn the_guest_covers_what_only_a_foreign_file_server_would_show() {
+        let (root, shares) = resolve(&[]);
+        let (root, shares) = (root.path(), shares.unwrap());
+        let state = [root.join("home/state"), root.join("elsewhere")];
+        let foreign = Features { has_foreign_file_server: true, ..Features::default() };
+        assert_eq!(shares.covered_in_guest(&state, foreign), state[..1]);
+        assert!(shares.covered_in_guest(&state, Features::default()).is_empty());
     }
 
     #[test]

@@ -74,6 +74,10 @@ pub fn write_initramfs(
         clock_slowdown: record.clock_slowdown.0,
         engine: engine::of(record.spec.engine).service(),
         mounts: record.all_shares().map(|shares| shares.guest_mounts(features)).concat(),
+        covered: record
+            .all_shares()
+            .map(|shares| shares.covered_in_guest(&paths.state(), features))
+            .concat(),
         sharing_command: machine.command("restart --mount"),
         has_foreign_file_server: features.has_foreign_file_server,
         max_cached_files: features.max_cached_files,
