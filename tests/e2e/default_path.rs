@@ -81,6 +81,8 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
         }
     });
     assert!(lines.iter().any(|line| line == "Starting control-plane"));
+    let names_a_slow_clock = lines.iter().any(|line| line.contains("clock runs 4 times slower"));
+    assert_eq!(names_a_slow_clock, rig.backend == "qemu");
     assert!(home.words("kubectl get nodes").text().contains("slipway-control-plane   Ready"));
     assert_eq!(status(home)["cluster_health"], json!({ "slipway": "Ready" }));
     cluster::prove_pulling_and_resolving(home, "busybox");

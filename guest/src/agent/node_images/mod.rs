@@ -92,6 +92,10 @@ async fn pull_to_the_end(name: String) -> Result<()> {
     spawn_local(pull).await?
 }
 
+fn is_of_the_cluster(image: &Reference) -> bool {
+    image.registry == "registry.k8s.io" || image.repository.starts_with("kindest/")
+}
+
 async fn refresh(name: &str) -> Result<()> {
     let Some(image) = Reference::parse(name) else { return Ok(()) };
     let Some(token) = token_for(Path::new(HOSTS_DIRECTORY), &image.registry) else { return Ok(()) };
@@ -102,7 +106,11 @@ async fn refresh(name: &str) -> Result<()> {
         }
         Ok(_) => {}
         // The control plane must start even if the guest's registry is out of reach.
-        Err(error) => eprintln!("cannot ask the guest for {image}: {error:#}"),
+        Err(error) if is_of_the_cluster(&image) => {
+            eprintln!("cannot ask the guest for {image}: {error:#}");
+        }
+        // The node's image may be an older build. The kubelet reports this, and tries again.
+        Err(error) => return Err(error.context(format!("cannot ask the guest for {image}"))),
     }
     Ok(())
 }
