@@ -66,11 +66,17 @@ fn compare(rig: &Rig, engine: &str, cases: &str) {
     home.add_docker_plugin("docker-compose");
     home.words(&format!("slipway up --backend {} --engine {engine}", rig.backend)).text();
     let mut run = home.command(&[suite().join("run.sh").to_str().unwrap()]);
-    let observed =
-        parse(&run.args(chosen(cases).split(' ')).env("LAN", LAN.to_string()).outcome().stdout);
+    let cases = chosen(cases);
+    let observed = parse(&run.args(cases.split(' ')).env("LAN", LAN.to_string()).outcome().stdout);
 
     let (reference, documented) = (recorded(engine), documented(engine));
-    let mut complaints = Vec::new();
+    let is_chosen = |name: &&String| {
+        cases.split(' ').any(|choice| *name == choice || name.starts_with(&format!("{choice}/")))
+    };
+    let unobserved =
+        reference.keys().filter(is_chosen).filter(|name| !observed.contains_key(*name));
+    let mut complaints: Vec<String> =
+        unobserved.map(|name| format!("{name} has not run")).collect();
     for (name, output) in &observed {
         let expected =
             reference.get(name).unwrap_or_else(|| panic!("{name} has no recorded output"));

@@ -5,14 +5,15 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use ipnet::IpNet;
-use slipway_guest::boot::BootConfig;
+use slipway_guest::boot::{ADDRESS_FOR_NODES, BootConfig};
 use slipway_guest::protocol::RangeRoute;
 
 use crate::tool;
 
 /// Docker makes it, and leaves its rules alone.
 const DOCKERS_CHAIN: &str = "DOCKER-USER";
+/// It passes the packets of some bridges on to the next.
+const BRIDGES_CHAIN: &str = "SLIPWAY-BRIDGES";
 const RANGES_CHAIN: &str = "SLIPWAY-RANGES";
 /// Of each connection that this chain has translated.
 const RANGE_MARK: &str = "0x1000000/0x1000000";
@@ -58,11 +59,11 @@ fn rules_for_the_host(host_loopback: Ipv4Addr) -> [Rule; 6] {
 }
 
 fn rules_for_ranges() -> [Rule; 4] {
-    let jump = format!("-m addrtype --dst-type LOCAL -j {RANGES_CHAIN}");
+    let jump = |chain: &str| format!("-m addrtype --dst-type LOCAL -j {chain}");
     let marked = format!("-m connmark --mark {RANGE_MARK}");
     [
-        rule("nat", "PREROUTING", jump.clone()),
-        rule("nat", "OUTPUT", jump),
+        rule("nat", "PREROUTING", jump(BRIDGES_CHAIN)),
+        rule("nat", "OUTPUT", jump(RANGES_CHAIN)),
         // As through Docker's own forwarder, a container sees another as its network's gateway.
         rule(
             "nat",
@@ -73,12 +74,19 @@ fn rules_for_ranges() -> [Rule; 4] {
     ]
 }
 
-/// The input for `iptables-restore` that replaces the chain of ranges.
-fn ranges_chain(routes: &[RangeRoute], machines_subnet: IpNet) -> String {
-    let mut script = format!("*nat\n:{RANGES_CHAIN} - [0:0]\n");
-    // The loopback leads to the host's own ports, and the machine's addresses have Slipway's servers.
-    for spared in ["127.0.0.0/8", &machines_subnet.to_string()] {
-        script += &format!("-A {RANGES_CHAIN} -d {spared} -j RETURN\n");
+/// The input for `iptables-restore` that replaces the two chains, and adds the rules that use them.
+fn script_for_ranges(routes: &[RangeRoute], saved: &str) -> String {
+    let mut script = format!("*nat\n:{BRIDGES_CHAIN} - [0:0]\n:{RANGES_CHAIN} - [0:0]\n");
+    // By such a rule Docker lets a bridge reach its own forwarders. An internal network has none.
+    let bridges = saved
+        .lines()
+        .filter_map(|line| line.strip_prefix("-A DOCKER -i ")?.strip_suffix(" -j RETURN"));
+    for bridge in bridges {
+        script += &format!("-A {BRIDGES_CHAIN} -i {bridge} -j {RANGES_CHAIN}\n");
+    }
+    // The loopback leads to the host's own ports, and the nodes' address has Slipway's servers.
+    for spared in ["-d 127.0.0.0/8", &format!("-d {ADDRESS_FOR_NODES}")] {
+        script += &format!("-A {RANGES_CHAIN} {spared} -j RETURN\n");
     }
     for RangeRoute { is_udp, first_port, last_port, target } in routes {
         let protocol = if *is_udp { "udp" } else { "tcp" };
@@ -88,7 +96,7 @@ fn ranges_chain(routes: &[RangeRoute], machines_subnet: IpNet) -> String {
         script +=
             &format!("{matches} -j DNAT --to-destination {target}-{last_target}/{first_port}\n");
     }
-    script + "COMMIT\n"
+    script + "COMMIT\n" + &corrections(saved, rules_for_ranges())
 }
 
 /// The input for `iptables-restore` that puts each rule in place, given what `iptables-save` has printed.
@@ -120,20 +128,22 @@ fn restore(script: &str) -> Result<()> {
 /// Lets the host's clients in by the network device. Only the host's network stack sends on that, and it
 /// opens a connection only for a forwarded port.
 pub fn admit_clients(host_loopback: Ipv4Addr) -> Result<()> {
-    let _turn = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
+    let routes = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
     fs::write("/proc/sys/net/ipv4/conf/eth0/route_localnet", "1")
         .context("cannot route the loopback")?;
-    restore(&corrections(&tool::run(&["iptables-save"])?, rules_for_the_host(host_loopback)))
+    let saved = tool::run(&["iptables-save"])?;
+    let mut script = corrections(&saved, rules_for_the_host(host_loopback));
+    if !routes.is_empty() {
+        script += &script_for_ranges(&routes, &saved);
+    }
+    restore(&script)
 }
 
 /// Lets containers reach, at their gateway, the ranges of ports that the engine does not know.
-pub fn route_ranges(routes: Vec<RangeRoute>, machines_subnet: IpNet) -> Result<()> {
+pub fn route_ranges(routes: Vec<RangeRoute>) -> Result<()> {
     let mut in_place = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
-    if *in_place != routes {
-        let fixed = corrections(&tool::run(&["iptables-save"])?, rules_for_ranges());
-        restore(&(ranges_chain(&routes, machines_subnet) + &fixed))?;
-        *in_place = routes;
-    }
+    restore(&script_for_ranges(&routes, &tool::run(&["iptables-save"])?))?;
+    *in_place = routes;
     Ok(())
 }
 
@@ -153,6 +163,18 @@ pub fn leads_to_the_host(client: IpAddr, boot: &BootConfig) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_range_is_translated_only_for_bridges_that_docker_would_serve() {
+        let target = "10.0.0.2:80".parse().unwrap();
+        let route = RangeRoute { is_udp: true, first_port: 7000, last_port: 7015, target };
+        let saved =
+            "*nat\n-A DOCKER -i open -j RETURN\n*filter\n-A DOCKER-FORWARD -i inner -j DROP\n";
+        let script = script_for_ranges(&[route], saved);
+        let translation = "-p udp --dport 7000:7015 -j DNAT --to-destination 10.0.0.2:80-95/7000";
+        assert!(script.contains(translation), "{script}");
+        assert!(script.contains("-i open ") && !script.contains("inner"), "{script}");
+    }
 
     #[test]
     fn a_rule_is_added_to_a_chain_that_exists_and_moved_before_the_users() {

@@ -172,9 +172,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::AdmitClients => {
             firewall::admit_clients(config.host_loopback.address).map(|()| Reply::Done)?
         }
-        Request::RouteRanges(routes) => {
-            firewall::route_ranges(routes, config.networks[0].subnet()).map(|()| Reply::Done)?
-        }
+        Request::RouteRanges(routes) => firewall::route_ranges(routes).map(|()| Reply::Done)?,
         Request::LeadsToTheHost(client) => Reply::IsSo(firewall::leads_to_the_host(client, config)),
         Request::KeepHostInReach(pid) => host_route::add(pid, config).map(|()| Reply::Done)?,
         Request::Clock(step) => Reply::Clock(agent.clock.advance(step)?),

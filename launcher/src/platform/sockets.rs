@@ -39,10 +39,16 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
     })
 }
 
-/// A port that nothing holds at `ip` just now.
-pub fn free_port(ip: IpAddr, protocol: Protocol) -> Option<u16> {
+/// Whether sockets at these addresses cannot have the same port.
+pub fn overlap(one: IpAddr, other: IpAddr) -> bool {
+    one.is_ipv4() == other.is_ipv4()
+        && (one == other || one.is_unspecified() || other.is_unspecified())
+}
+
+/// A port that was free at `ip`, and the socket that now holds it.
+pub fn free_port(ip: IpAddr, protocol: Protocol) -> Option<(u16, Socket)> {
     let socket = bind((ip, 0).into(), protocol).ok()?;
-    Some(socket.local_addr().ok()?.as_socket()?.port())
+    Some((socket.local_addr().ok()?.as_socket()?.port(), socket))
 }
 
 /// Connects to the Unix socket at `real`, unless a link has been put on the way to it. It may block.

@@ -78,7 +78,7 @@ impl Balancers {
 
     async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
         let server = server.within(&self.api, &self.api.containers().await.unwrap_or_default());
-        let moved = self.ports.moved();
+        let moved = self.ports.moved().of_slipway;
         let in_guest =
             |port| moved.iter().find(|(_, on_host)| **on_host == port).map(|(key, _)| key.0);
         let server = server.within_moved(&self.api, in_guest);

@@ -18,10 +18,13 @@ use super::sleep::Sleep;
 use super::{descriptors, forward};
 use crate::agent::Agent;
 
-/// For each share. A further socket takes the place of the oldest.
+/// For each share. A further socket takes the place of the oldest that the guest has closed, or else of the oldest.
 const MAX_SOCKETS: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
 const BACKLOG: i32 = 1024;
+
+/// Each socket's path in the guest, and the task that relays its clients. The oldest is first.
+type Served = VecDeque<(String, JoinHandle<()>)>;
 
 /// A bound socket from the file server, and its path below the share's root.
 fn receive(receiver: &UnixDatagram) -> io::Result<(OwnedFd, String)> {
@@ -43,23 +46,35 @@ fn listen_at(socket: OwnedFd) -> io::Result<UnixListener> {
     UnixListener::from_std(descriptors::admit(socket)?.into())
 }
 
+async fn first_closed(served: &Served, agent: &Agent) -> Option<usize> {
+    for (index, (path, _)) in served.iter().enumerate() {
+        if !agent.has_bound(path.into()).await.ok()? {
+            return Some(index);
+        }
+    }
+    None
+}
+
 /// Binds the socket that the file server of the share `tag` sends to.
 pub fn start(receiver: &Path, tag: String, agent: Agent, sleep: Sleep) -> Result<()> {
     let _ = std::fs::remove_file(receiver);
     let receiver = UnixDatagram::bind(receiver)
         .with_context(|| format!("cannot listen at {}", receiver.display()))?;
     tokio::spawn(async move {
-        let mut served: VecDeque<(String, JoinHandle<()>)> = VecDeque::new();
+        let mut served = Served::new();
         loop {
             let next = || receiver.async_io(Interest::READABLE, || receive(&receiver));
             let (socket, path) = forward::persistently(next).await;
-            let replaced = served.iter().position(|(known, _)| *known == path);
-            let outdated = replaced.or((served.len() == MAX_SOCKETS).then_some(0));
+            let path = format!("{SHARES}/{tag}/{path}");
+            let mut outdated = served.iter().position(|(known, _)| *known == path);
+            if outdated.is_none() && served.len() == MAX_SOCKETS {
+                outdated = Some(first_closed(&served, &agent).await.unwrap_or(0));
+            }
             if let Some((_, task)) = outdated.and_then(|index| served.remove(index)) {
                 task.abort();
             }
             if let Ok(listener) = listen_at(socket) {
-                let target = Target::Unix(format!("{SHARES}/{tag}/{path}"));
+                let target = Target::Unix(path.clone());
                 let task = tokio::spawn(forward::serve_unix(
                     listener,
                     agent.clone(),

@@ -76,6 +76,14 @@ range_from_another_network_until_it_stops() {
     run --network host image probe ask-once 10.77.0.1:7010
     docker stop box && run --network other image probe ask-once 10.78.0.1:7010
 }
+range_from_an_internal_network() {
+    network --internal --subnet 10.78.0.0/24 inner && start -p 7000-7015:80-95 image probe greet 0.0.0.0:90 hello
+    probe ask 127.0.0.1:7010 && run --network inner image probe ask-once 10.78.0.1:7010 | grep -c hello
+}
+range_over_a_server_on_the_hosts_network() {
+    start --network host image probe greet 0.0.0.0:7005 first && probe ask 127.0.0.1:7005
+    outcome 'already in use' -- run -p 7000-7015:80-95 image true
+}
 server_on_the_hosts_network() {
     start --network host image probe name-clients 0.0.0.0:7080
     probe ask 127.0.0.1:7080 && probe ask udp:127.0.0.1:7080

@@ -12,14 +12,14 @@ use super::published::port_and_protocol;
 use super::requests::Sequel;
 use super::{DockerProxy, items, members};
 use crate::store::DOCKER_SOCKET;
-use crate::supervisor::ports::GuestPort;
+use crate::supervisor::ports::{GuestPort, MovedPorts};
 
-/// Docker's words for a `--device` that the guest lacks.
-const NO_DEVICE: &str = "error gathering device information";
+/// Docker's and Podman's words for a `--device` that the guest lacks.
+const NO_DEVICE: [&str; 2] = ["error gathering device information", "stat /dev/"];
 
 /// What the host has in place of the guest's paths and ports.
 struct HostView {
-    moved_ports: BTreeMap<GuestPort, u16>,
+    moved_ports: MovedPorts,
     engine_socket: String,
     host_socket: String,
 }
@@ -67,6 +67,7 @@ impl HostView {
 
     /// For the answer to `docker inspect` and `docker port`.
     fn correct_details(&self, container: &mut Value) {
+        let id = container["Id"].as_str().unwrap_or_default().to_owned();
         port_ranges::restore_in_details(container);
         self.restore_sources(container.get_mut("Mounts"));
         self.restore_sources(container.pointer_mut("/HostConfig/Mounts"));
@@ -84,7 +85,7 @@ impl HostView {
                 let in_guest =
                     binding["HostPort"].as_str().and_then(|text| text.parse::<u16>().ok());
                 if let Some(on_host) =
-                    in_guest.and_then(|port| self.moved_ports.get(&(port, protocol)))
+                    in_guest.and_then(|port| self.moved_ports.on_host(&id, (port, protocol)))
                 {
                     binding["HostPort"] = on_host.to_string().into();
                 }
@@ -94,6 +95,7 @@ impl HostView {
 
     /// For one container of `docker ps`. Podman's own API has other keys.
     fn correct_summary(&self, container: &mut Value) {
+        let id = container["Id"].as_str().unwrap_or_default().to_owned();
         self.restore_sources(container.get_mut("Mounts"));
         let addresses = take_addresses(container.get_mut("Labels"));
         for port in items(container.get_mut("Ports")) {
@@ -104,8 +106,8 @@ impl HostView {
                 let in_guest = port[number].as_u64().and_then(|number| u16::try_from(number).ok());
                 let key: Option<GuestPort> =
                     in_guest.zip(port[protocol].as_str().and_then(|text| text.parse().ok()));
-                if let Some(on_host) = key.and_then(|key| self.moved_ports.get(&key)) {
-                    port[number] = (*on_host).into();
+                if let Some(on_host) = key.and_then(|key| self.moved_ports.on_host(&id, key)) {
+                    port[number] = on_host.into();
                 }
             }
         }
@@ -122,7 +124,9 @@ impl HostView {
 fn correct_error(error: &mut Value, kernel_hint: Option<String>) {
     let Some(Value::String(message)) = error.get_mut("message") else { return };
     *message = message.replace(&format!("{}/", boot::TEMPORARY), "/");
-    if let Some(hint) = kernel_hint.filter(|_| message.contains(NO_DEVICE)) {
+    if let Some(hint) =
+        kernel_hint.filter(|_| NO_DEVICE.iter().any(|words| message.contains(words)))
+    {
         *message += &hint;
     }
 }
@@ -195,7 +199,8 @@ mod tests {
     use crate::model::ports::Protocol;
 
     fn view() -> HostView {
-        let moved_ports = [((40_000, Protocol::Tcp), 41_000)].into();
+        let of_containers = [("a".into(), [((40_000, Protocol::Tcp), 41_000)].into())].into();
+        let moved_ports = MovedPorts { of_containers, of_slipway: BTreeMap::new() };
         HostView {
             moved_ports,
             engine_socket: "/run/e.sock".into(),
@@ -208,17 +213,19 @@ mod tests {
         let details = |ip: &str, tcp: &str, labels: Value| {
             let at = |port: &str| json!([{ "HostIp": ip, "HostPort": port }]);
             let ports = json!({ "5432/tcp": at(tcp), "53/udp": at("40000"), "80/tcp": null });
-            json!({ "NetworkSettings": { "Ports": ports }, "Config": { "Labels": labels } })
+            json!({ "Id": "a", "NetworkSettings": { "Ports": ports }, "Config": { "Labels": labels } })
         };
         let mut container =
             details("127.0.2.7", "40000", json!({ "dev.slipway.listen.127.0.2.7": "192.0.2.7" }));
         view().correct_details(&mut container);
         assert_eq!(container, details("192.0.2.7", "41000", json!({})));
 
-        let summary = |port: u16| json!({ "Ports": [{ "PublicPort": port, "Type": "tcp" }, 7] });
-        let mut container = summary(40_000);
-        view().correct_summary(&mut container);
-        assert_eq!(container, summary(41_000));
+        let summary = |id: &str, port: u16| json!({ "Id": id, "Ports": [{ "PublicPort": port, "Type": "tcp" }, 7] });
+        for (id, on_host) in [("a", 41_000), ("another", 40_000)] {
+            let mut container = summary(id, 40_000);
+            view().correct_summary(&mut container);
+            assert_eq!(container, summary(id, on_host));
+        }
     }
 
     #[test]

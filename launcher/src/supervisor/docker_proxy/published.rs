@@ -52,12 +52,19 @@ pub fn name_all_ports(description: &mut Value, image: &Value) {
 
 /// Chooses the ports that are left to the engine, for one that would store its own choice as a fixed port.
 pub fn pick_ports(description: &mut Value) {
+    // Held to the end, so that no number is picked twice.
+    let mut held = Vec::new();
+    let mut pick = |protocol| {
+        let (port, socket) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol)?;
+        held.push(socket);
+        Some(port)
+    };
     let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
     for (key, list) in members(bindings) {
         let protocol = if key.ends_with("/udp") { Protocol::Udp } else { Protocol::Tcp };
         for binding in items(Some(list)).filter(|binding| binding.is_object()) {
             if ["", "0"].contains(&binding["HostPort"].as_str().unwrap_or_default())
-                && let Some(port) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol)
+                && let Some(port) = pick(protocol)
             {
                 binding["HostPort"] = port.to_string().into();
             }
@@ -69,7 +76,7 @@ pub fn pick_ports(description: &mut Value) {
         let protocol = if mapping["protocol"] == "udp" { Protocol::Udp } else { Protocol::Tcp };
         let is_open =
             mapping["host_port"].as_u64().unwrap_or(0) == 0 && mapping["range"].as_u64() <= Some(1);
-        if is_open && let Some(port) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol) {
+        if is_open && let Some(port) = pick(protocol) {
             mapping["host_port"] = port.into();
         }
     }
@@ -97,7 +104,14 @@ pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
             bindings.as_array().into_iter().flatten().filter_map(|binding| on_host(key, binding)),
         );
     }
-    for range in PortRange::all_in(host) {
+    all.extend(ports_of_ranges(host));
+    all
+}
+
+/// The same for those that the engine does not know.
+pub fn ports_of_ranges(host_config: &Value) -> Vec<(SocketAddr, Protocol)> {
+    let mut all = Vec::new();
+    for range in PortRange::all_in(host_config) {
         // A host may have no IPv6, which is no reason not to start.
         let ip = range.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         let Ok(protocol) = range.protocol.parse() else { continue };

@@ -7,9 +7,10 @@ use serde_json::{Map, Value, json};
 use slipway_guest::engine_proxy::port_ranges::{ANNOTATION, PortRange};
 
 use super::DockerProxy;
-use super::published::port_and_protocol;
+use super::published::{self, port_and_protocol};
 use crate::engine::http;
 use crate::model::ports::{MAX_PORTS, Protocol};
+use crate::platform::sockets;
 
 /// Shorter ones are left to the engine.
 const SHORTEST_RANGE: u16 = 16;
@@ -106,6 +107,16 @@ impl DockerProxy {
         can_move
     }
 
+    /// The engine binds no port of a range, so it would not notice a server on the guest's own network.
+    pub(super) async fn listener_in_ranges(&self, container: &Value) -> Option<String> {
+        let wanted = published::ports_of_ranges(&container["HostConfig"]);
+        let (address, protocol) = self.ports.first_with_a_listener(&wanted).await?;
+        Some(format!(
+            "cannot publish {address}/{protocol}: address already in use by a server in the machine, such as a \
+             container on the host network; stop that, or choose another port"
+        ))
+    }
+
     /// The engine cannot know that a port in a range is taken.
     pub(super) async fn range_conflict(
         &self,
@@ -124,10 +135,7 @@ impl DockerProxy {
         let held = others
             .flat_map(|other| other.published(self.api.engine).map(move |port| (other, port)));
         held.take(MAX_PORTS).find_map(|(other, port)| {
-            let theirs = port.on_host.ip();
-            let overlaps = |ours: &&IpAddr| {
-                ours.is_ipv4() == theirs.is_ipv4() && (**ours == theirs || ours.is_unspecified() || theirs.is_unspecified())
-            };
+            let overlaps = |ip: &&IpAddr| sockets::overlap(**ip, port.on_host.ip());
             by_port.get(&(port.on_host.port(), port.protocol))?.iter().find(overlaps)?;
             Some(format!(
                 "cannot publish {}/{}: port is already allocated to the container {}; stop that, or choose another port",

@@ -172,6 +172,9 @@ impl DockerProxy {
         let wanted = published::fixed_ports(&container);
         web_ports::vacate(wanted.iter().map(|(address, _)| address.port()).collect()).await;
         let mut obstacle = self.range_conflict(&container, &wanted).await;
+        if obstacle.is_none() && container["State"]["Running"] != true {
+            obstacle = self.listener_in_ranges(&container).await;
+        }
         if !self.ports.is_inherited(container["Id"].as_str().unwrap_or_default()) {
             obstacle = obstacle.or_else(|| self.ports.blocker(&wanted));
         }

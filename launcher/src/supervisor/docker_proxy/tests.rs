@@ -1,6 +1,6 @@
 //! The whole proxy, between a client's bytes and a mock of the agent and the engine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpListener;
 
 use slipway_guest::protocol::{self, Hello, Reply, Request, Usage};
@@ -381,7 +381,7 @@ async fn a_port_that_the_engine_has_picked_moves_if_the_host_has_it_in_use() {
         json!({ "Ports": { "1/tcp": [{ "HostIp": "127.0.0.1", "HostPort": port.to_string() }] } });
     rig.answer(
         "/a/json",
-        json!({ "HostConfig": { "PublishAllPorts": true }, "NetworkSettings": live }),
+        json!({ "Id": "a", "HostConfig": { "PublishAllPorts": true }, "NetworkSettings": live }),
     );
     let published =
         json!([{ "IP": "127.0.0.1", "PrivatePort": 1, "PublicPort": port, "Type": "tcp" }]);
@@ -424,6 +424,27 @@ async fn a_socket_is_carried_unless_the_user_withholds_it_or_a_sandbox_asks() {
             }
         }
         assert_eq!(rig.heard("sockets"), refusal.is_none().then(|| json!([path])), "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn waylands_socket_is_refused_in_dockers_words() {
+    let mut rig = Rig::new("", false).await;
+    let path = rig.path("wayland-0");
+    let _server = UnixListener::bind(&path).unwrap();
+    let refusal = rig.bind(&format!("{path}:/a")).await.unwrap_err();
+    assert!(refusal.contains(&format!("bind source path does not exist: {path}")), "{refusal}");
+}
+
+#[tokio::test]
+async fn podman_gets_no_port_twice() {
+    let mut rig = Rig::new("engine: podman", false).await;
+    for _ in 0..10 {
+        let wanted = json!({ "portmappings": vec![json!({ "host_port": 0 }); 100] });
+        let created = rig.create("/libpod/containers", wanted).await.unwrap();
+        let mappings = created["portmappings"].as_array().unwrap().iter();
+        let ports: BTreeSet<_> = mappings.map(|mapping| mapping["host_port"].as_u64()).collect();
+        assert_eq!(ports.len(), 100);
     }
 }
 

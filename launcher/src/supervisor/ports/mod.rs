@@ -27,6 +27,7 @@ use self::carrier::Carrier;
 use self::device::Device;
 pub use self::exposure::Source;
 use self::exposure::{merged, of_listener};
+pub use self::moving::MovedPorts;
 pub use self::substitutes::GuestPort;
 use self::substitutes::Substitutes;
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
@@ -34,7 +35,7 @@ use super::sleep::Sleep;
 use super::{descriptors, web_ports};
 use crate::engine::{Container, EngineApi, Forward, STARTS_AND_STOPS};
 use crate::model::ports::{Exposure, Protocol};
-use crate::platform::sockets::{Peers, TAKEN, bind};
+use crate::platform::sockets::{self, Peers, TAKEN, bind};
 
 /// So that they fit in one message, each with an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
@@ -271,6 +272,22 @@ impl Ports {
             }
         }
         None
+    }
+
+    /// The first of `wanted` at whose port a program of the guest listens.
+    pub async fn first_with_a_listener(
+        &self,
+        wanted: &[(SocketAddr, Protocol)],
+    ) -> Option<(SocketAddr, Protocol)> {
+        let sources = self.wanted.lock().await;
+        let listeners = sources.get(&Source::Listeners)?;
+        let overlaps = |(address, protocol): &(SocketAddr, Protocol)| {
+            listeners.iter().any(|listener| {
+                (listener.on_host.port(), listener.protocol) == (address.port(), *protocol)
+                    && sockets::overlap(listener.on_host.ip(), address.ip())
+            })
+        };
+        wanted.iter().copied().find(overlaps)
     }
 
     /// For a forward on the loopback, whose address the setting `ports` does not change.

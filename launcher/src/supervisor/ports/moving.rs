@@ -11,6 +11,20 @@ use crate::engine::{Container, Forward};
 use crate::model::ports::MAX_PORTS;
 use crate::platform::sockets::TAKEN;
 
+pub struct MovedPorts {
+    /// By the container's ID, since the engine may give one of them a number within another's range.
+    pub of_containers: BTreeMap<String, BTreeMap<GuestPort, u16>>,
+    /// Those of API servers and the registry.
+    pub of_slipway: BTreeMap<GuestPort, u16>,
+}
+
+impl MovedPorts {
+    pub fn on_host(&self, container: &str, port: GuestPort) -> Option<u16> {
+        let moved = self.of_containers.get(container).and_then(|ports| ports.get(&port));
+        moved.or(self.of_slipway.get(&port)).copied()
+    }
+}
+
 impl Ports {
     /// Each with the number that the host has for it.
     pub(super) fn published_by(&self, containers: &[Container]) -> Vec<Forward> {
@@ -74,12 +88,14 @@ impl Ports {
     }
 
     /// The host's number of each port that has another in the guest.
-    pub fn moved(&self) -> BTreeMap<GuestPort, u16> {
+    pub fn moved(&self) -> MovedPorts {
+        let of_containers = self.substitutes().numbers();
         let forwards = self.forwards();
-        let moved = forwards.iter().filter_map(|(forward, outcome)| {
+        let slipways = forwards.iter().filter(|(forward, _)| forward.is_slipways);
+        let moved = slipways.filter_map(|(forward, outcome)| {
             let on_host = outcome.as_ref().ok()?.0.port();
             (on_host != forward.in_guest.port()).then_some((guest_port(forward), on_host))
         });
-        moved.collect()
+        MovedPorts { of_containers, of_slipway: moved.collect() }
     }
 }

@@ -79,7 +79,9 @@ impl Choice {
         match self {
             Self::Fixed => None,
             Self::Within(mut range) => range.find(is_free),
-            Self::Any => (0..ATTEMPTS).filter_map(|_| free_port(first, protocol)).find(is_free),
+            Self::Any => {
+                (0..ATTEMPTS).filter_map(|_| Some(free_port(first, protocol)?.0)).find(is_free)
+            }
         }
     }
 }
@@ -87,6 +89,11 @@ impl Choice {
 impl Substitutes {
     pub fn set(&mut self, container: &str, port: GuestPort, number: u16) {
         self.numbers.entry(container.into()).or_default().insert(port, number);
+    }
+
+    /// The host's number of each port that has moved, by the container's ID.
+    pub fn numbers(&self) -> BTreeMap<String, BTreeMap<GuestPort, u16>> {
+        self.numbers.clone()
     }
 
     pub fn has_moved(&self, port: u16) -> bool {
