@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use serde_json::json;
 use slipway_images::Silent;
 use slipway_images::archive::TarWriter;
 use slipway_images::debian::Lock;
@@ -97,15 +98,19 @@ fn on_linux(home: &Sandbox, registry: &Registry, suite: &str, tests: &str) -> Re
         archive.into_inner()?;
         Stock::prepare(scratch.path(), Flavor::Reference)?;
         let guest = Stock::start_reference(scratch.path(), "docker", &payload)?;
+        // As on a machine. The store decides what `save` writes, and which platforms a build can have.
+        let settings = json!({
+            "registry-mirrors": [format!("https://{}", registry.name)],
+            "features": { "containerd-snapshotter": true },
+        });
         let log = guest.run(&format!(
             r#"export HOME=/root; cd; tar -x -f /dev/vdb
             echo {host} {name} >>/etc/hosts; install -D -t /etc/ssl/certs {authority}
-            mkdir -p /etc/docker; echo '{{"registry-mirrors": ["https://{mirror}"]}}' >/etc/docker/daemon.json
+            mkdir -p /etc/docker; echo '{settings}' >/etc/docker/daemon.json
             systemctl restart docker; bash run.sh {suite} {tests}"#,
             host = stock::HOST,
             name = hub::HOST,
             authority = tls::AUTHORITY,
-            mirror = registry.name,
         ))?;
         anyhow::ensure!(parse(&log).values().any(|verdict| verdict == "PASS"), "{log}");
         Ok(fs::write(directory.join("log"), log)?)
