@@ -81,7 +81,7 @@ fn parse(log: &str) -> Verdicts {
     verdicts
 }
 
-/// Returns the log, which is kept until the suite or its images change.
+/// Returns the log, which is kept until the suite, its images or the reference's packages change.
 fn on_linux(home: &Sandbox, registry: &Registry, suite: &str, tests: &str) -> Result<PathBuf> {
     let programs = programs()?;
     let images = include_str!("../harness/hub/stand_ins.rs");

@@ -262,11 +262,14 @@ impl Shares {
         let mounts = self.guest_mounts(features);
         let mut covered = Vec::new();
         for (tag, root) in self.roots(features) {
-            for mount in mounts.iter().filter(|mount| mount.tag == tag) {
-                let on_host = root.path.join(&mount.source);
+            let parts = mounts.iter().filter(|mount| mount.tag == tag);
+            let parts = parts.map(|mount| (root.path.join(&mount.source), mount.target.clone()));
+            // A monitor's mount of `/` has the whole share too.
+            let whole = (root.path.clone(), Path::new(boot::SHARES).join(&tag));
+            for (on_host, in_guest) in parts.chain([whole]) {
                 let inside = hidden.iter().filter_map(|path| path.strip_prefix(&on_host).ok());
                 let inside = inside.filter(|path| *path != "");
-                covered.extend(inside.map(|path| mount.target.join(path)));
+                covered.extend(inside.map(|path| in_guest.join(path)));
             }
         }
         covered
@@ -363,7 +366,8 @@ mod tests {
         let (root, shares) = (root.path(), shares.unwrap());
         let state = [root.join("home/state"), root.join("elsewhere")];
         let foreign = Features { has_foreign_file_server: true, ..Features::default() };
-        assert_eq!(shares.covered_in_guest(&state, foreign), state[..1]);
+        let in_the_whole = Path::new(boot::SHARES).join("share0/state");
+        assert_eq!(shares.covered_in_guest(&state, foreign), [state[0].clone(), in_the_whole]);
         assert!(shares.covered_in_guest(&state, Features::default()).is_empty());
     }
 

@@ -33,6 +33,10 @@ impl Slipway {
                 let Settings { docker, env, kernel, provision, .. } = &project.settings;
                 docker.is_some() || env.is_some() || kernel.is_some() || provision.is_some()
             });
+            let remark = match is_shaped_by_a_project {
+                true => " (to use your registry login, add `-f slipway.yaml`)",
+                false => "",
+            };
             let resolve = async |machine: &Machine| {
                 let record =
                     up::bring_up(machine, paths, &resolved, Occasion::Up, reporter).await?;
@@ -41,7 +45,7 @@ impl Slipway {
                 for name in loose {
                     let pinned = digest_of(&api, &name, reporter)
                         .await
-                        .with_context(|| format!("cannot pin {name}"))?;
+                        .with_context(|| format!("cannot pin {name}{remark}"))?;
                     images.insert(name, pinned);
                 }
                 Ok(0)

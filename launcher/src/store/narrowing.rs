@@ -25,12 +25,11 @@ impl MachineSpec {
     /// Leaves none of those more open than `limit` has it.
     fn narrow_to(&mut self, limit: &Self) {
         self.forward_agent &= limit.forward_agent;
-        self.restrict_to(&Settings {
-            forward_agent: limit.withholds_agent.then_some(Switch(false)),
-            names: Some(limit.names),
-            ports: Some(limit.ports),
-            ..Settings::default()
-        });
+        self.withholds_agent |= limit.withholds_agent;
+        if limit.names == Names::Off {
+            self.names = Names::Off;
+        }
+        self.ports = self.ports.min(limit.ports);
     }
 }
 

@@ -172,7 +172,11 @@ impl Record {
         // Read as a plain size: the host may now have less memory than it had.
         let [own, projects] = ["/settings/memory", "/project/settings/memory"]
             .map(|pointer| stored.pointer_mut(pointer)?.take().as_str()?.parse().ok().map(Memory));
+        let predates_withholding = stored["spec"]["withholds_agent"].is_null();
         let mut record: Self = serde_json::from_value(stored).with_context(damaged)?;
+        if predates_withholding {
+            record.spec.withholds_agent = record.running_settings().spec().withholds_agent;
+        }
         record.settings.memory = own;
         if let Some(project) = &mut record.project {
             project.settings.memory = projects;
@@ -190,6 +194,23 @@ mod tests {
     use super::*;
     use crate::model::backend::Backend;
     use crate::model::engine::EngineKind;
+
+    #[test]
+    fn an_earlier_releases_record_keeps_the_ssh_agent_withheld() {
+        let scratch = tempfile::tempdir().unwrap();
+        let [config, machines, cache, helper] = [(); 4].map(|()| scratch.path().to_owned());
+        let paths = crate::platform::paths::Paths { config, machines, cache, helper };
+        let machine = Machine::new(&paths, Name("old".into()));
+        let forward_agent = Some(crate::config::Switch(false));
+        let settings = Settings { forward_agent, ..Settings::default() };
+        let mut record = Record::new(Backend::Kvm, settings.spec());
+        record.settings = settings;
+        let mut stored = serde_json::to_value(&record).unwrap();
+        stored["spec"].as_object_mut().unwrap().remove("withholds_agent").unwrap();
+        std::fs::create_dir_all(&machine.directory).unwrap();
+        std::fs::write(machine.record_file(), stored.to_string()).unwrap();
+        assert_eq!(Record::load(&machine).unwrap().unwrap().spec, record.spec);
+    }
 
     #[test]
     fn an_engines_clusters_come_back_with_it() {

@@ -69,9 +69,9 @@ range_from_another_container() {
     probe ask 127.0.0.1:7015 && run --network net image probe ask-once 10.77.0.1:7015
 }
 range_from_another_network_until_it_stops() {
-    network --subnet 10.77.0.0/24 net && network --subnet 10.78.0.0/24 other
+    network --subnet 10.77.0.0/24 net
     start --network net -p 7000-7015:80-95/udp -p 7000-7015:80-95 image probe name-clients 0.0.0.0:90
-    probe ask 127.0.0.1:7010
+    probe ask 127.0.0.1:7010 && network --subnet 10.78.0.0/24 other
     run --network other image sh -c 'probe ask-once 10.78.0.1:7010; probe ask-once udp:10.78.0.1:7010'
     run --network host image probe ask-once 10.77.0.1:7010
     docker stop box && run --network other image probe ask-once 10.78.0.1:7010

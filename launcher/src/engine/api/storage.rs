@@ -118,12 +118,13 @@ impl EngineApi {
     /// several requests is gone through once for each.
     pub async fn prune_build_cache(&self, ids: &[&str]) -> Result<()> {
         let batches = ids.chunks(IDS_IN_A_REQUEST);
-        for batch in std::iter::repeat_n(batches.clone(), batches.len()).flatten() {
-            // The one value of this filter is a regular expression.
-            let filters = serde_json::json!({ "id": [format!("^({})$", batch.join("|"))] });
-            let request =
-                format!("POST /build/prune?all=1&filters={}", escaped(&filters.to_string()));
-            self.free(&request, "prune its build cache").await?;
+        for _ in 0..batches.len() {
+            for batch in batches.clone() {
+                // The one value of this filter is a regular expression.
+                let filters = serde_json::json!({ "id": [format!("^({})$", batch.join("|"))] });
+                let query = format!("all=1&filters={}", escaped(&filters.to_string()));
+                self.free(&format!("POST /build/prune?{query}"), "prune its build cache").await?;
+            }
         }
         Ok(())
     }

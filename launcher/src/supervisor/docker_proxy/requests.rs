@@ -144,7 +144,11 @@ impl DockerProxy {
                 }
             }
             ["volumes", _] => self.settle_volume(description).await?,
-            ["networks", "create"] => networks::check_subnets(description)?,
+            ["networks", "create"] => {
+                networks::check_subnets(description)?;
+                // The new bridge needs a rule for the ranges before its first container starts.
+                sequel.refreshes_ports = self.ports.has_routed_ranges();
+            }
             _ => {
                 // Ranges are forwarded to the container's own address, which this may change.
                 sequel.refreshes_ports = true;

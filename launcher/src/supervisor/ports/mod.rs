@@ -84,6 +84,7 @@ pub struct Ports {
     conflict: Mutex<Option<SocketAddr>>,
     substitutes: Mutex<Substitutes>,
     has_published: AtomicBool,
+    has_routed_ranges: AtomicBool,
 }
 
 /// A port that another program has, where a sandbox's command would expect the sandbox.
@@ -139,6 +140,7 @@ impl Ports {
             conflict: Mutex::default(),
             substitutes: Mutex::default(),
             has_published: false.into(),
+            has_routed_ranges: false.into(),
         }
     }
 
@@ -229,12 +231,16 @@ impl Ports {
     async fn route_ranges(&self, containers: &[Container]) {
         let routes = containers.iter().flat_map(Container::range_routes);
         let routes: Vec<RangeRoute> = routes.take(MAX_RANGE_ROUTES).collect();
-        let had_ranges = self.ranges.borrow().as_ref().is_some_and(|ranges| !ranges.is_empty());
+        let had_ranges = self.has_routed_ranges.swap(!routes.is_empty(), Ordering::Relaxed);
         if (had_ranges || !routes.is_empty())
             && let Err(cause) = self.api.agent.route_ranges(routes).await
         {
             tracing::warn!("containers cannot reach published ranges of ports: {cause:.1000}");
         }
+    }
+
+    pub fn has_routed_ranges(&self) -> bool {
+        self.has_routed_ranges.load(Ordering::Relaxed)
     }
 
     /// Whether any container has a port.
