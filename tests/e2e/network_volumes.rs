@@ -11,7 +11,7 @@ use crate::Rig;
 const SERVERS: &str = r#"#!/bin/sh -e
 mkdir -p /run/samba /var/lib/samba/private /var/lib/nfs/v4recovery /var/log/samba /var/cache/samba /etc/samba
 chmod 777 /data
-touch /var/lib/nfs/etab
+touch /etc/exports /var/lib/nfs/etab
 printf '[global]\nmap to guest = bad user\n[data]\npath = /data\nguest ok = yes\nwritable = yes\n' >/etc/samba/smb.conf
 mount -t nfsd nfsd /proc/fs/nfsd
 exportfs -o rw,fsid=0,no_root_squash,insecure '*:/data'

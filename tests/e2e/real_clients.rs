@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
-use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
+use slipway_tests::{Kit, Run, Sandbox, cluster, free_port, offline};
 
 use crate::Rig;
+use crate::conformance::LAN;
 use crate::outside::up_with_stand_ins;
 use crate::tools::REAPER;
 
@@ -125,6 +126,8 @@ jobs:
 "#;
 
 pub fn act_runs_a_workflow_with_a_service(rig: &Rig) {
+    // Its cache server needs an address besides the loopback.
+    offline::add_address("lo:7", LAN).unwrap();
     let (home, _registry) = up_with_stand_ins(rig);
     write(&home, "project/source", "checked out\n");
     let workflow = WORKFLOW.replace("PORT", &free_port().to_string());
