@@ -15,7 +15,7 @@ const QUICK: &str = "ports proxy";
 const ALL: &str = "ports proxy flags compose";
 /// Names groups or single cases, such as `ports flags/cpus`, in place of a test's own.
 const CHOICE_VARIABLE: &str = "SLIPWAY_TEST_CASES";
-pub const LAN: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 7);
+const LAN: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 7);
 
 /// What each case has printed, by `GROUP/CASE`.
 type Outputs = BTreeMap<String, String>;

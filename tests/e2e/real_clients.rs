@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
-use slipway_tests::{Kit, Run, Sandbox, cluster, free_port, offline};
+use slipway_tests::{Kit, Run, Sandbox, cluster, free_port};
 
 use crate::Rig;
-use crate::conformance::LAN;
 use crate::outside::up_with_stand_ins;
 use crate::tools::REAPER;
 
@@ -126,15 +125,14 @@ jobs:
 "#;
 
 pub fn act_runs_a_workflow_with_a_service(rig: &Rig) {
-    // Its cache server needs an address besides the loopback.
-    offline::add_address("lo:7", LAN).unwrap();
     let (home, _registry) = up_with_stand_ins(rig);
     write(&home, "project/source", "checked out\n");
     let workflow = WORKFLOW.replace("PORT", &free_port().to_string());
     write(&home, "project/.github/workflows/test.yml", workflow);
     let with_tool = concat!(env!("CARGO_MANIFEST_DIR"), "/with-tool");
-    let act =
-        r#"eval "$(slipway env)"; "$0" act=0.2.87 -C "$PWD/project" -P ubuntu-latest=alpine "$@""#;
+    // Without a route out, `act` finds no address for its cache server.
+    let act = r#"eval "$(slipway env)"
+        "$0" act=0.2.87 -C "$PWD/project" -P ubuntu-latest=alpine --cache-server-addr 127.0.0.1 "$@""#;
     for (flags, writes_the_project) in [(&[][..], false), (&["--bind"], true)] {
         let log = home.shell(act).arg(with_tool).args(flags).text();
         assert!(log.contains("| checked out Welcome to nginx!\n"), "{log}");
