@@ -127,6 +127,11 @@ pub fn a_sandbox_expires_only_when_idle_and_keeps_its_working_copy(world: &World
 pub fn a_name_can_be_taken_again_just_as_its_sandbox_expires(world: &World) {
     world.configure_project(json!({}));
     for round in 0..16 {
+        // These slow the removal of the last round's sandbox, so that the next command comes in the middle of it.
+        let clutter = world.home.machine_file("").with_file_name(".sandboxes/brief/clutter");
+        for number in 0..2000 {
+            let _ = fs::create_dir(clutter.with_extension(number.to_string()));
+        }
         let outcome = loop {
             let outcome = slipway(world, "sandbox create brief --ttl 1s").outcome();
             if !outcome.stderr.contains("already") {
