@@ -56,12 +56,14 @@ fn ensure_target(target: &str) -> Result<(), String> {
         println!("cargo::warning=running `rustup target add {target}`, for the guest agent");
         let _ = Command::new("rustup").args(["target", "add", target]).status();
     }
-    is_installed().then_some(()).ok_or_else(|| {
-        format!(
+    if is_installed() {
+        Ok(())
+    } else {
+        Err(format!(
             "the guest agent is a Linux program; install Rust with rustup, and run `rustup target \
              add {target}`"
-        )
-    })
+        ))
+    }
 }
 
 fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
@@ -69,13 +71,15 @@ fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
     for input in ["guest/src", "guest/Cargo.toml", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
-    // Beside the profiles' directories, so that tests, clippy and releases share one agent build.
+    // The agent is built beside the profiles' directories, so that tests, clippy and releases share
+    // one build of it.
     let profile = output.ancestors().find(|dir| dir.ends_with("build")).and_then(Path::parent);
     let directory = profile.and_then(Path::parent).unwrap_or(output).join("agent-build");
     let mut flags = vec!["-Ctarget-feature=+crt-static".to_owned()];
     if target != variable("TARGET") {
         ensure_target(target)?;
-        // Apple's linker writes no ELF. The musl target brings all else that this one needs.
+        // Apple's linker cannot write ELF. The musl target includes everything else that rust-lld
+        // needs.
         flags.push("-Clinker=rust-lld".into());
     } else if let Ok(linker) = env::var("RUSTC_LINKER") {
         flags.push(format!("-Clinker={linker}"));

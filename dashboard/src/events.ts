@@ -1,4 +1,4 @@
-// All that the stream of events tells.
+// The state that the server's event stream reports.
 
 import { useState } from "preact/hooks";
 import { ApiError, api, linesOf, type Schemas, token } from "./api";
@@ -12,7 +12,7 @@ export type Sample = Schemas["Usage"] & { time: number };
 export interface Machine {
   status: Schemas["Status"];
   activity: Schemas["Activity"] | null;
-  /** Those that the current command has taken. */
+  /** The steps that the current command has taken. */
   steps: string[];
   samples: Sample[];
   snapshots: Schemas["SnapshotSummary"][];

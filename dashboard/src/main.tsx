@@ -61,16 +61,16 @@ function App(): JSX.Element {
   const [notice, setNotice] = useState<Notice | null>(null);
   const [actions, setActions] = useState(0);
   const dismiss = useCallback(() => setNotice(null), []);
-  const report = useCallback((own: Notice) => {
+  const report = useCallback((outcome: Notice) => {
     setActions((count) => count + 1);
-    if (own.text) setNotice(own);
+    if (outcome.text) setNotice(outcome);
   }, []);
 
   const all = [...world.machines.values()].sort((one, other) => one.status.profile.localeCompare(other.status.profile));
   const chosen = world.machines.get(profile) ?? (profile ? undefined : all[0]);
-  const machines = all.filter((own) => own === chosen || own.status.state !== "absent");
+  const machines = all.filter((candidate) => candidate === chosen || candidate.status.state !== "absent");
   const name = chosen?.status.profile ?? profile;
-  const [title, Screen] = SCREENS.find(([own]) => own.toLowerCase() === screen) ?? ["Overview", Overview];
+  const [title, Screen] = SCREENS.find(([label]) => label.toLowerCase() === screen) ?? ["Overview", Overview];
   const choose = (event: { currentTarget: HTMLSelectElement }) => {
     location.hash = `#/${event.currentTarget.value}/${screen}`;
   };
@@ -85,9 +85,9 @@ function App(): JSX.Element {
           <img src="/icon.svg" alt="" /> Slipway
         </h1>
         <nav aria-label="Screens">
-          {SCREENS.map(([own]) => (
-            <a key={own} href={`#/${name}/${own.toLowerCase()}`} aria-current={own === title && "page"}>
-              {own}
+          {SCREENS.map(([label]) => (
+            <a key={label} href={`#/${name}/${label.toLowerCase()}`} aria-current={label === title && "page"}>
+              {label}
             </a>
           ))}
         </nav>

@@ -1,4 +1,4 @@
-// A bundle of its own, since it is larger than all the rest.
+// The terminal is a separate bundle, since it is larger than the rest of the page.
 
 import { FitAddon } from "@xterm/addon-fit";
 import { Terminal } from "@xterm/xterm";
@@ -9,7 +9,7 @@ const createElement = document.createElement.bind(document);
 document.createElement = (tag: string): HTMLElement =>
   Object.assign(createElement(tag), tag === "style" ? { nonce } : {});
 
-/** Returns what closes it. */
+/** Returns a function that closes the terminal. */
 export function attach(element: HTMLElement, socket: WebSocket, onEnd: (cause: string) => void): () => void {
   const style = getComputedStyle(element);
   const theme = { background: style.backgroundColor, foreground: style.color, cursor: style.color };
@@ -17,7 +17,7 @@ export function attach(element: HTMLElement, socket: WebSocket, onEnd: (cause: s
   const fit = new FitAddon();
   terminal.loadAddon(fit);
   terminal.open(element);
-  // The way out by keyboard.
+  // Shift+Tab lets a keyboard user leave the terminal.
   terminal.attachCustomKeyEventHandler((event) => !(event.key === "Tab" && event.shiftKey));
 
   const send = (data: string | Uint8Array) => socket.readyState === WebSocket.OPEN && socket.send(data);

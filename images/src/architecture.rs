@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// A guest always has its host's.
+/// A CPU architecture. A guest always has its host's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
     Amd64,
@@ -19,7 +19,7 @@ impl Architecture {
         }
     }
 
-    /// The others for which Docker's official images are built, by QEMU's names.
+    /// QEMU's names of the other architectures that Docker's official images support.
     pub(crate) fn foreign(self) -> &'static [&'static str] {
         match self {
             Self::Amd64 => &["aarch64", "arm", "ppc64le", "riscv64", "s390x"],

@@ -16,7 +16,7 @@ use crate::{Cache, Progress, digest};
 
 pub(crate) const INIT: &str = include_str!("../recipes/builder/init.sh");
 const ANNOUNCEMENT: &str = "slipway-builder: ";
-/// The set that the host unpacks, and that can then install the rest.
+/// The package set that the host unpacks. It is enough to install the other sets.
 const BOOTSTRAP: &str = "base";
 /// Raise this when a change to the code, rather than to a recipe, changes what is built.
 pub(crate) const REVISION: &str = "3";
@@ -36,7 +36,7 @@ pub struct BuilderJob {
 }
 
 impl BuilderJob {
-    /// Makes the second disk, all zeroes.
+    /// Creates the output disk, filled with zeroes.
     pub fn clear_output(&self) -> std::io::Result<()> {
         File::create(&self.output)?.set_len(OUTPUT_DISK_BYTES)
     }
@@ -50,7 +50,7 @@ pub trait BuilderVm {
 
 /// A Debian system to install, and the script that then writes it to the output disk.
 pub(crate) struct Installation<'a> {
-    /// What the user is told is being built.
+    /// The image's name in progress messages.
     pub title: &'a str,
     pub lock: &'a Lock,
     pub flavor: KernelFlavor,
@@ -200,7 +200,7 @@ fn follow(
     })?;
     ensure!(
         finished,
-        "the builder machine stopped before the image was whole. Check that the host has free \
+        "the builder machine stopped before the image was complete. Check that the host has free \
          disk space and {} MiB of free memory, then run the command again. Its last console \
          lines:\n  {}",
         job.memory_bytes >> 20,

@@ -23,9 +23,9 @@ const DAMAGED: &str = "it is damaged, or not from `slipway image export`; get it
 pub struct Manifest {
     format: u32,
     architecture: String,
-    /// The version that wrote it.
+    /// The version of Slipway that wrote the bundle.
     pub slipway: String,
-    /// By its name in the cache, the SHA-256 of each of an image's files.
+    /// The SHA-256 of each file, by the image's name in the cache and then by file name.
     pub images: BTreeMap<String, BTreeMap<String, String>>,
 }
 
@@ -33,7 +33,7 @@ fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// Writes the cache's directories `images` to `bundle`, whole or not at all. Returns its SHA-256.
+/// Writes the cache's directories `images` to `bundle` atomically. Returns the bundle's SHA-256.
 pub fn export(images: &[PathBuf], bundle: &Path, progress: &dyn Progress) -> Result<String> {
     progress.step("Packing the images");
     let images: BTreeMap<String, &PathBuf> =
@@ -103,7 +103,7 @@ impl Manifest {
     }
 }
 
-/// Adds the images of `bundle` that the cache lacks, each whole or not at all.
+/// Adds the images of `bundle` that the cache lacks, each one atomically.
 pub fn import(
     bundle: &Path,
     sha256: Option<&str>,
@@ -116,7 +116,7 @@ pub fn import(
         ensure!(actual == expected, "its SHA-256 is {actual}, not {expected}; get it again");
     }
     let mut archive = tar::Archive::new(zstd::Decoder::new(File::open(bundle)?)?);
-    // Raw, so that no record of a long name is read into memory.
+    // Entries are read raw, so that no long-name record is loaded into memory.
     let mut entries = archive.entries().context(DAMAGED)?.raw(true);
     let mut next = |limit: u64| {
         let entry = entries.next().context(DAMAGED)?.context(DAMAGED)?;

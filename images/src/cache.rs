@@ -31,12 +31,12 @@ impl Cache {
         }
     }
 
-    /// Downloads then trust these certificates, in DER, besides the host's.
+    /// Makes downloads trust these CA certificates (DER) as well as the host's.
     pub fn trusting(self, authorities: Vec<Vec<u8>>) -> Self {
         Self { authorities, ..self }
     }
 
-    /// Images are then built from these, in place of the built-in ones.
+    /// Builds images from these packages instead of the built-in ones.
     pub fn with_packages(self, packages: Lock) -> Self {
         Self { packages: Some(packages), ..self }
     }
@@ -68,7 +68,7 @@ impl Cache {
                 return Err(error).with_context(|| format!("cannot lock {}", path.display()));
             }
         }
-        // The name is a courtesy, and a full disk must not keep `prune` from its lock.
+        // The holder's name is only informative, and `prune` must get its lock on a full disk.
         let _ = file.set_len(0).and_then(|()| file.write_all(this_command().as_bytes()));
         Ok(file)
     }
@@ -79,7 +79,8 @@ impl Cache {
         file.with_context(|| format!("cannot create {}", path.display()))
     }
 
-    /// Keeps a prune from `name` while this value or a clone lives. A read-only cache needs no lock.
+    /// Protects `name` from pruning while this value or a clone lives. A read-only cache needs no
+    /// lock.
     pub(crate) fn hold(&self, name: &str) {
         if let Ok(file) = self.open_use_lock(name)
             && file.lock_shared().is_ok()
@@ -106,7 +107,8 @@ impl Cache {
         all.map(|entry| entry.path()).collect()
     }
 
-    /// Removes what interrupted builds have left, and the images and downloads that are neither wanted nor in use.
+    /// Removes the leftovers of interrupted builds, and the images and downloads that are neither
+    /// wanted nor in use.
     pub fn prune(&self, is_wanted: impl Fn(&Path) -> bool, progress: &dyn Progress) -> Result<()> {
         let unfinished =
             fs::read_dir(self.directory("staging")?)?.flatten().map(|entry| entry.path());
@@ -119,7 +121,7 @@ impl Cache {
             }
             let _lock = self.lock(&name, progress)?;
             let doomed = self.directory("staging")?.join(&*name);
-            // Moved first, so that half of an image is never taken for one.
+            // The directory is moved first, so that a half-deleted image never looks complete.
             if fs::rename(&path, &doomed).is_ok() {
                 fs::remove_dir_all(&doomed)
                     .with_context(|| format!("cannot remove {}", doomed.display()))?;
@@ -151,7 +153,7 @@ impl Cache {
         }
         fs::create_dir(&staging)?;
         if let Err(error) = build(&staging) {
-            // On a full disk this gives the room back; the build's own error is the one to tell.
+            // This frees space on a full disk. The build's error is the one to report.
             let _ = fs::remove_dir_all(&staging);
             return Err(error);
         }

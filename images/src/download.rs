@@ -13,7 +13,7 @@ const MAX_UNKNOWN_BYTES: u64 = 1 << 30;
 const FRUITLESS_ATTEMPTS: u32 = 3;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// The longest that a busy server is waited for, in all, without a byte of the file.
+/// The longest total wait for a busy server while no bytes arrive.
 const MAX_BUSY_TIME: Duration = Duration::from_secs(900);
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -36,7 +36,7 @@ impl From<io::Error> for Failure {
 
 pub(crate) struct Downloader<'a> {
     pub client: ureq::Agent,
-    /// Hears of each count of bytes that has arrived.
+    /// Called with the size of each chunk that arrives.
     pub report: &'a (dyn Fn(u64) + Sync),
     pub progress: &'a dyn Progress,
 }
@@ -97,7 +97,8 @@ impl Downloader<'_> {
                         return Ok(());
                     }
                     fs::remove_file(partial)?;
-                    // The damage may lie in what an earlier run left, so that earns one clean attempt.
+                    // An earlier run's partial file may be the damaged part, so retry once from the
+                    // start.
                     if !std::mem::take(&mut inherited) {
                         return Err(Failure::Refused(format!(
                             "its SHA-256 is {actual}, but the lock file says {}; the mirror or a \
@@ -130,7 +131,7 @@ impl Downloader<'_> {
                         return Err(Failure::Busy { status, retry_after });
                     }
                     self.progress.detail(&format!(
-                        "the server of {} is busy (HTTP status {status}); asking again in {pause:.0?}",
+                        "the server of {} is busy (HTTP status {status}); retrying in {pause:.0?}",
                         artifact.name
                     ));
                     pause
@@ -160,7 +161,7 @@ impl Downloader<'_> {
         }
         let response = request.call().map_err(|error| Failure::Interrupted(error.to_string()))?;
         match response.status().as_u16() {
-            // There is no more than we have.
+            // The partial file is already complete.
             416 if have > 0 => return Ok(()),
             status @ (429 | 503) => {
                 let header = response.headers().get("Retry-After");

@@ -49,7 +49,7 @@ pub struct Artifact {
     /// Tried in order.
     pub urls: Vec<String>,
     pub sha256: String,
-    /// Where it is not known, no more than 1 GiB is taken.
+    /// If the size is unknown, the download is limited to 1 GiB.
     pub size: Option<u64>,
 }
 

@@ -15,13 +15,13 @@ use crate::{Architecture, BuilderVm, Cache, Progress, RecipeFile, prebuilt, reci
 pub(crate) const FINISH: &str = include_str!("../recipes/guest/finish.sh");
 /// What the agent loads before there is a root file system.
 const EARLY_MODULES: [&str; 3] = ["virtio_blk", "erofs", "overlay"];
-/// It loads these before them, unless the kernel has them built in.
+/// Modules that the agent loads before the early ones, unless the kernel has them built in.
 const BUILT_IN_OR_EARLY: [&str; 2] = ["crc32c_generic", "ext4"];
 
 /// As in `packages.toml`.
 pub const SUITE: &str = "trixie";
 
-/// Laid over the system disk at each boot, so that a change to them needs no new disk.
+/// Files that overlay the system disk at each boot, so that changing them needs no new disk.
 pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "add-swap.sh" => "usr/libexec/slipway/add-swap", 0o755;
     "buildkit.service" => "etc/systemd/system/buildkit.service", 0o644;
@@ -98,7 +98,7 @@ impl GuestImage {
         let list = prebuilt::OF_THIS_BUILD.unwrap_or_default();
         if let Err(cause) = cache.fetch_prebuilt(list, &name, progress) {
             let lines: Vec<String> = cause.to_string().lines().take(2).map(String::from).collect();
-            progress.step(&format!("Doing without the release's image ({})", lines.concat()));
+            progress.step(&format!("Cannot get the release's image; building it locally ({})", lines.concat()));
         }
         let directory = cache.entry(&name, progress, |directory| {
             let image = Self { directory: directory.to_owned() };
@@ -116,7 +116,7 @@ impl GuestImage {
         Ok(Self { directory })
     }
 
-    /// The one that had this [`directory`](Self::directory), if the cache still has it.
+    /// The image in this [`directory`](Self::directory), if the cache still has it.
     pub fn at(directory: &Path) -> Option<Self> {
         Some(Self { directory: directory.into() }).filter(|image| image.system_disk().exists())
     }

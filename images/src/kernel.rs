@@ -12,7 +12,7 @@ use crate::debian::deb::{self, Entry};
 use crate::unpacking::{self, Bounded};
 use crate::{Architecture, Cache, Progress};
 
-/// No chain of modules that need each other is as long, unless it is a circle.
+/// Only a dependency cycle makes a chain of modules this long.
 const MAX_MODULE_DEPTH: usize = 64;
 
 /// Which of Debian's kernels.
@@ -83,7 +83,8 @@ impl Kernel {
         })
     }
 
-    /// The kernel in the form that KVM and QEMU boot. Debian ships that of arm64 so.
+    /// The kernel in the form that KVM and QEMU boot. Debian's arm64 kernel is already in that
+    /// form.
     pub fn uncompressed(&self) -> Result<Vec<u8>> {
         let is_arm_image = self.bz_image.get(0x38..0x3c) == Some(b"ARM\x64");
         if is_arm_image { Ok(self.bz_image.clone()) } else { self.elf() }

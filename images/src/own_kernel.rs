@@ -20,7 +20,7 @@ impl OwnKernel<'_> {
         self.file().is_file() && self.0.join(MODULES).is_dir()
     }
 
-    /// Lays its modules, and the lists of what is built in, below `root` in the archive.
+    /// Adds the kernel's modules, and its lists of built-in modules, below `root` in the archive.
     pub fn add_modules(&self, archive: &mut Initramfs<impl Write>, root: &str) -> io::Result<()> {
         let mut directories = vec![MODULES.to_owned()];
         while let Some(directory) = directories.pop() {
@@ -28,7 +28,8 @@ impl OwnKernel<'_> {
                 let entry = entry?;
                 let name = format!("{directory}/{}", entry.file_name().display());
                 let kind = entry.file_type()?;
-                // Not links, by which `make modules_install` points to the whole source.
+                // Symbolic links are skipped: `make modules_install` links to the whole source
+                // tree.
                 if kind.is_dir() {
                     directories.push(name);
                 } else if kind.is_file() {

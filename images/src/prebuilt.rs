@@ -6,12 +6,13 @@ use anyhow::{Result, ensure};
 
 use crate::{Artifact, Cache, Mirrors, Progress, bundle};
 
-/// A line `NAME SHA256 URL` for each, as `packaging/images` prints them. Other builds have none.
+/// One line `NAME SHA256 URL` for each image, as `packaging/images` prints them. Only release
+/// builds have this list.
 pub(crate) const OF_THIS_BUILD: Option<&str> = option_env!("SLIPWAY_PREBUILT_IMAGES");
 
 fn find(list: &str, name: &str) -> Option<Artifact> {
     list.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [own, sha256, url] if own == name => Some(Artifact {
+        [listed, sha256, url] if listed == name => Some(Artifact {
             name: "the guest's image".into(),
             urls: vec![url.into()],
             sha256: sha256.into(),
@@ -37,7 +38,7 @@ impl Cache {
         name: &str,
         progress: &dyn Progress,
     ) -> Result<()> {
-        // Whoever names a mirror may reach nothing else.
+        // A user who has configured a mirror may be unable to reach any other server.
         let artifact =
             find(list, name).filter(|_| self.mirrors.debian == Mirrors::default().debian);
         let Some(artifact) = artifact else { return Ok(()) };

@@ -1,4 +1,4 @@
-/// Receives news of a long build.
+/// Receives progress reports from a long build.
 pub trait Progress: Sync {
     /// A new step has begun.
     fn step(&self, title: &str);
@@ -6,7 +6,7 @@ pub trait Progress: Sync {
     fn detail(&self, text: &str);
 }
 
-/// Discards all news.
+/// Discards all progress reports.
 pub struct Silent;
 
 impl Progress for Silent {
@@ -14,7 +14,7 @@ impl Progress for Silent {
     fn detail(&self, _: &str) {}
 }
 
-/// Puts the name of the whole before that of each step.
+/// Prefixes each step's title with the title of the whole task.
 pub(crate) struct Subtask<'a> {
     pub title: &'a str,
     pub progress: &'a dyn Progress,
@@ -30,7 +30,7 @@ impl Progress for Subtask<'_> {
     }
 }
 
-/// How this process is named to another that waits for it.
+/// Describes this process to another one that waits for its lock.
 pub fn this_command() -> String {
     let arguments = std::env::args_os().skip(1).take_while(|word| word != "--");
     let arguments: String = arguments.map(|word| format!(" {}", word.display())).collect();

@@ -1,16 +1,16 @@
-//! Bounds what a small download can make the host hold.
+//! Limits on decompression, so that a small download cannot exhaust the host's memory or disk.
 
 use std::io::{self, Read};
 
 use liblzma::read::XzDecoder;
 use liblzma::stream::Stream;
 
-/// For one member of a package. Debian's largest that we use has less than half.
+/// The limit for one member of a package. The largest that we use is under half of it.
 const MAX_BYTES: u64 = 1 << 30;
 /// Twice what `xz -9` needs.
 const MAX_XZ_MEMORY_BYTES: u64 = 130 << 20;
 
-/// Fails past the limit, where `Read::take` would pass for a clean end.
+/// A reader that fails at the limit, where `Read::take` would report a clean end of file.
 pub struct Bounded<R>(io::Take<R>);
 
 impl<R: Read> Bounded<R> {
@@ -64,7 +64,7 @@ mod tests {
         package.into_inner().unwrap()
     }
 
-    /// A fuzzer would never find these sums.
+    /// Repairs the tar headers' checksums, which a fuzzer would never guess.
     fn with_checksums(tar: &[u8]) -> Vec<u8> {
         let mut tar = tar.to_vec();
         for block in tar.chunks_exact_mut(512).filter(|block| block[257..262] == *b"ustar") {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use slipway::config::{Kubernetes, Name, Section, Switch};
 use slipway::{Observer, Overrides, SandboxOptions, SandboxSummary, Slipway, block_on};
 
-/// What a killed test leaves goes after this long.
+/// A killed test's sandbox is deleted after this long.
 const TIME_TO_LIVE: Option<Duration> = Some(Duration::from_secs(15 * 60));
 
 static BASE: LazyLock<Cluster> = LazyLock::new(|| {
@@ -76,7 +76,7 @@ impl Drop for Cluster {
     }
 }
 
-/// It would fail the second time in one cluster.
+/// This would fail if it ran twice in the same cluster.
 fn remove_the_operator(test: &str) -> Result<()> {
     let cluster = BASE.fork(test)?;
     cluster.kubectl(&["delete", "configmap", "operator"])?;

@@ -1,4 +1,4 @@
-//! Starts a sandbox, runs a container in it, and ends it.
+//! Starts a sandbox, runs a container in it, and deletes the sandbox.
 //!
 //!     cargo run --example sandbox -- busybox echo hello
 

@@ -60,7 +60,7 @@ async fn ask(question: u8, agent: Agent) {
         3 => {
             let Ok(output) = agent.run(Command::default()).await else { return };
             assert!(!text::last_lines(&output, 3).contains('\x1b'));
-            let _ = Credentials::from_guest(&output).and_then(|own| ApiServer::new(&own));
+            let _ = Credentials::from_guest(&output).and_then(|credentials| ApiServer::new(&credentials));
         }
         _ => {
             let engine = if question == 4 { EngineKind::Podman } else { EngineKind::Containerd };
@@ -77,7 +77,7 @@ async fn ask(question: u8, agent: Agent) {
 #[test]
 fn fuzz_agent() {
     let printing = |text: &str| {
-        joined(&[json!({ "stdout": text }), json!({ "exited": 0 })].map(|own| own.to_string()))
+        joined(&[json!({ "stdout": text }), json!({ "exited": 0 })].map(|message| message.to_string()))
     };
     let health = r#"{"health":{"engine":{"failed":{"log":"x"}},"uptime_seconds":1,"sectors_read":1,
         "memory_available_bytes":1,"disk_available_bytes":1,"cpu_ticks":[1,2]}}"#;

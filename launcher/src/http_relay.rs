@@ -23,7 +23,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::model::error;
 use crate::platform::sockets::BUFFER_BYTES;
 
-/// A name may come to mean another container while the first still runs.
+/// How long an idle connection is reused. A name may move to another container while the first
+/// still runs.
 const REUSE_LIMIT: Duration = Duration::from_secs(5);
 
 pub type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
@@ -80,7 +81,7 @@ pub struct HttpRelay {
     http2: Client<Connector, Incoming>,
 }
 
-/// An answer of our own, which no browser takes for another kind.
+/// A response of our own, which browsers neither sniff nor cache.
 pub fn page(status: StatusCode, kind: &'static str, text: String) -> Response {
     let mut response = Response::new(Either::Right(text.into()));
     *response.status_mut() = status;
@@ -98,7 +99,7 @@ pub fn refusal(status: StatusCode, cause: impl std::fmt::Display) -> Response {
     page(status, "text/plain; charset=utf-8", format!("Slipway: {cause}\n"))
 }
 
-/// Answers a client of HTTP/1 or HTTP/2 until it goes.
+/// Serves an HTTP/1 or HTTP/2 client until it disconnects.
 pub async fn serve<B, F>(client: impl Duplex, answer: impl Fn(Request<Incoming>) -> F)
 where
     B: Body<Data = Bytes, Error = Box<dyn Error + Send + Sync>> + Send + 'static,
@@ -124,11 +125,11 @@ pub async fn tunnel(
     Ok(())
 }
 
-/// Removes what is meant for one connection only (RFC 9110, 7.6.1).
+/// Removes the hop-by-hop headers (RFC 9110, 7.6.1).
 fn remove_hop_headers(headers: &mut HeaderMap) {
-    let named = headers.get_all(header::CONNECTION).iter().filter_map(|own| own.to_str().ok());
+    let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<String> =
-        named.flat_map(|own| own.split(',')).map(|own| own.trim().into()).collect();
+        named.flat_map(|list| list.split(',')).map(|name| name.trim().into()).collect();
     // A client must not be able to remove what the proxy says about it.
     let named = named.iter().filter(|name| !name.to_ascii_lowercase().starts_with("x-forwarded-"));
     let usual = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
@@ -138,9 +139,9 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
 }
 
 pub fn is_grpc(version: Version, headers: &HeaderMap) -> bool {
-    let kind = headers.get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     version == Version::HTTP_2
-        && kind.is_some_and(|own| own.split(['+', ';']).next() == Some("application/grpc"))
+        && kind.is_some_and(|kind| kind.split(['+', ';']).next() == Some("application/grpc"))
 }
 
 /// HTTP/2 may split the cookies, which HTTP/1 wants in one header.
@@ -187,14 +188,14 @@ impl HttpRelay {
         }
     }
 
-    /// `request` has a whole URL. `held` is kept for as long as an upgraded connection.
+    /// `request` must have an absolute URL. `held` is kept until an upgraded connection closes.
     pub async fn pass(
         &self,
         mut request: Request<Incoming>,
         held: impl Send + 'static,
     ) -> Result<Response, Unreachable> {
         let upgrade = request.headers().get(header::UPGRADE).cloned();
-        // Its settings are for this connection alone.
+        // An h2c upgrade is not forwarded, because its settings apply to this hop only.
         let upgrade = upgrade.filter(|protocol| protocol != "h2c");
         let client_upgrade = hyper::upgrade::on(&mut request);
         remove_hop_headers(request.headers_mut());
@@ -213,10 +214,10 @@ impl HttpRelay {
         };
         let mut response = answer.await.map_err(|failure| {
             let of_dial =
-                failure.source().and_then(|own| own.downcast_ref::<Unreachable>()).cloned();
+                failure.source().and_then(|source| source.downcast_ref::<Unreachable>()).cloned();
             of_dial.unwrap_or_else(|| {
                 anyhow::Error::new(failure)
-                    .context("the server gives no answer in plain HTTP")
+                    .context("the server did not respond in plain HTTP")
                     .into()
             })
         })?;
@@ -271,7 +272,7 @@ mod tests {
                 relay
                     .pass(request, ())
                     .await
-                    .unwrap_or_else(|own| refusal(StatusCode::NOT_FOUND, own))
+                    .unwrap_or_else(|cause| refusal(StatusCode::NOT_FOUND, cause))
             }
         }));
         client

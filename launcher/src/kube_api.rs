@@ -33,19 +33,19 @@ const MAX_ANSWER_BYTES: usize = 32 << 20;
 #[derive(Clone)]
 pub struct ApiServer {
     tls: TlsConnector,
-    /// On the host.
+    /// The server's address on the host.
     address: SocketAddr,
-    /// A way to it that does not lead through that address.
+    /// A route through the agent that avoids the host's port.
     bypass: Option<(Agent, Target)>,
 }
 
-/// Those of a list.
+/// The items of a Kubernetes list.
 pub fn items(list: &Value) -> &[Value] {
     elements(&list["items"])
 }
 
 impl ApiServer {
-    /// By the way that kubectl takes.
+    /// Connects through the host's port, as kubectl does.
     pub fn new(credentials: &Credentials) -> Result<Self> {
         let certificate = |text: &str| {
             anyhow::Ok(CertificateDer::from_pem_slice(&BASE64_STANDARD.decode(text)?)?)
@@ -60,10 +60,10 @@ impl ApiServer {
         Ok(Self { tls: Arc::new(config).into(), address: credentials.address, bypass: None })
     }
 
-    /// Straight to the one of `containers` that publishes it. A client of the host's port would keep
-    /// the machine awake.
+    /// Connects straight to the container that publishes the server. A client of the host's port
+    /// would keep the machine awake.
     pub fn within(self, api: &EngineApi, containers: &[Container]) -> Self {
-        let mut published = containers.iter().flat_map(|own| own.published(api.engine));
+        let mut published = containers.iter().flat_map(|container| container.published(api.engine));
         let port = published.find(|port| port.is_slipways && port.on_host == self.address);
         Self {
             bypass: port.map(|port| (api.agent.clone(), Target::Tcp(port.route.for_the_agent))),
@@ -71,7 +71,7 @@ impl ApiServer {
         }
     }
 
-    /// The same for a server whose port has another number on the host, as in a fork.
+    /// Like [`Self::within`], for a server whose port has another number on the host, as in a fork.
     pub fn within_moved(self, api: &EngineApi, in_guest: impl Fn(u16) -> Option<u16>) -> Self {
         let Some(port) = in_guest(self.address.port()) else { return self };
         let target = Target::Tcp((self.address.ip(), port).into());
@@ -86,11 +86,11 @@ impl ApiServer {
         // kind puts `localhost` in every certificate.
         let name = match self.address.ip() {
             any if any.is_unspecified() => ServerName::try_from("localhost")?,
-            own => own.into(),
+            ip => ip.into(),
         };
         let stream = TokioIo::new(self.tls.connect(name, stream).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        // It ends when the answer has been read or dropped.
+        // The task ends when the response has been read or dropped.
         tokio::spawn(connection);
         Ok(sender.send_request(request).await?)
     }
@@ -122,7 +122,7 @@ impl ApiServer {
         let ask = async {
             let Some(body) = self.send(path, patch).await? else { return Ok(None) };
             let bytes =
-                Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|own| anyhow!(own))?;
+                Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?;
             Ok(Some(serde_json::from_slice(&bytes.to_bytes())?))
         };
         tokio::time::timeout(ANSWER_TIMEOUT, ask)
@@ -139,12 +139,12 @@ impl ApiServer {
         self.find(path).await?.with_context(|| format!("the cluster has no {path}"))
     }
 
-    /// An object that has gone meanwhile needs none.
+    /// Applies a merge patch. It is not an error if the object has been deleted.
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
         self.ask(path, Some(patch)).await.map(drop)
     }
 
-    /// For an answer that is read as it comes.
+    /// Sends a GET request whose response is streamed.
     pub async fn stream(&self, path: &str) -> Result<Incoming> {
         self.send(path, None).await?.with_context(|| format!("the cluster has no {path}"))
     }

@@ -8,7 +8,7 @@ export interface Notice {
   isError: boolean;
 }
 
-/** Hears how each action has ended. */
+/** Receives the outcome of each action. */
 export const Report = createContext<(notice: Notice) => void>(() => {});
 
 export interface Question {
@@ -20,11 +20,11 @@ type Run = () => Promise<{ data?: { messages: string[] } }>;
 
 interface Props {
   label: string;
-  /** What it acts on, for those who cannot see the row. */
+  /** The action's target, for screen readers. */
   subject?: string;
   kind?: "primary" | "danger";
   submits?: boolean;
-  /** For whatever destroys data. */
+  /** The confirmation to ask for, if the action destroys data. */
   question?: Question | undefined;
   run: Run;
 }
@@ -32,7 +32,7 @@ interface Props {
 export function Action({ label, subject, kind, submits, question, run }: Props): JSX.Element {
   const report = useContext(Report);
   const [isBusy, setBusy] = useState(false);
-  // As they were at the click, so that a yes is to what the user has read.
+  // The props are captured at the click, so that the user confirms exactly what they have read.
   const [asked, setAsked] = useState<(Question & { run: Run }) | null>(null);
   const start = async (work: Run) => {
     setAsked(null);

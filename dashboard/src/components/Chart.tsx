@@ -52,13 +52,13 @@ export function Chart({ figure, samples }: { figure: Figure; samples: Sample[] }
   // A canvas keeps the colours of the old theme.
   useEffect(() => {
     const element = place.current as HTMLElement;
-    const own = new Plot(options(figure, element), [], element);
-    const sizes = new ResizeObserver(() => own.setSize({ width: element.clientWidth, height: HEIGHT }));
+    const chart = new Plot(options(figure, element), [], element);
+    const sizes = new ResizeObserver(() => chart.setSize({ width: element.clientWidth, height: HEIGHT }));
     sizes.observe(element);
-    plot.current = own;
+    plot.current = chart;
     return () => {
       sizes.disconnect();
-      own.destroy();
+      chart.destroy();
     };
   }, [figure, dark]);
   useEffect(() => {

@@ -45,7 +45,7 @@ export function Log({ source, open, children }: Props): JSX.Element {
     const timer = setInterval(() => {
       const element = view.current;
       if (!element || !undrawn.current) return;
-      // It stands still for a reader who has scrolled back, or is selecting.
+      // The log does not scroll while the reader has scrolled back or is selecting text.
       const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 40;
       const selection = getSelection();
       if (!isAtEnd || (selection?.type === "Range" && element.contains(selection.anchorNode))) return;

@@ -6,7 +6,7 @@ import type { Machine } from "../events";
 import { Action } from "./Action";
 import { Badge, Empty, type Tone } from "./parts";
 
-/** Its tone, what it means, and the word for `up` if that is the way on. */
+/** Each state's tone, its meaning, and the label for `up` if that is the next step. */
 const STATES: Record<Schemas["State"], [Tone, string, string?]> = {
   absent: ["idle", "There is no machine yet", "Create"],
   stopped: ["idle", "The machine is stopped", "Start"],

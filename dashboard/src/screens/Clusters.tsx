@@ -36,8 +36,8 @@ function PodLog({ place, pod, onClose }: { place: Place; pod: Pod; onClose: () =
     <Dialog wide title={`${pod.namespace}/${pod.name}`} onClose={onClose}>
       <Log source={container} open={log}>
         <select aria-label="Container" value={container} onChange={(event) => choose(event.currentTarget.value)}>
-          {pod.containers.map((own) => (
-            <option key={own}>{own}</option>
+          {pod.containers.map((name) => (
+            <option key={name}>{name}</option>
           ))}
         </select>
       </Log>
@@ -48,9 +48,9 @@ function PodLog({ place, pod, onClose }: { place: Place; pod: Pod; onClose: () =
 function Pods({ pods, open }: { pods: Pod[]; open: (pod: Pod) => void }): JSX.Element {
   return (
     <Table columns={POD_COLUMNS}>
-      {grouped(pods, (pod) => pod.namespace).map(([namespace, own]) => (
+      {grouped(pods, (pod) => pod.namespace).map(([namespace, members]) => (
         <Group key={namespace} title={`Namespace ${namespace}`} span={POD_COLUMNS.length}>
-          {own.map((pod) => (
+          {members.map((pod) => (
             <tr key={pod.name}>
               <th scope="row">{pod.name}</th>
               <td>
@@ -149,8 +149,8 @@ function OfRunning({ machine: { status, version } }: { machine: Machine }): JSX.
       {(all) =>
         all.length > 0 ? (
           <div>
-            {all.map((own) => (
-              <Cluster key={own.name} profile={profile} cluster={own} />
+            {all.map((cluster) => (
+              <Cluster key={cluster.name} profile={profile} cluster={cluster} />
             ))}
           </div>
         ) : (

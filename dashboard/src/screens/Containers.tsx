@@ -97,9 +97,9 @@ function Inside(props: Opened & { profile: string; open: (opened: Opened | null)
   return (
     <Dialog wide title={container.name} onClose={() => open(null)}>
       <div class="buttons tabs">
-        {VIEWS.map((own) => (
-          <button key={own} type="button" aria-pressed={own === view} onClick={() => open({ container, view: own })}>
-            {own}
+        {VIEWS.map((tab) => (
+          <button key={tab} type="button" aria-pressed={tab === view} onClick={() => open({ container, view: tab })}>
+            {tab}
           </button>
         ))}
       </div>
@@ -113,14 +113,15 @@ function Inside(props: Opened & { profile: string; open: (opened: Opened | null)
 function List(props: { profile: string; all: Container[]; open: (opened: Opened) => void }): JSX.Element {
   const { profile, all, open } = props;
   const [filter, setFilter] = useState("");
-  // Every event draws the page, and hundreds of rows need not follow.
+  // Every event renders the page, so the rows, which may be hundreds, are memoized.
+  const running = all.filter((container) => container.state === "running");
   const groups = useMemo(() => {
-    const fits = (own: Container) =>
-      `${own.name} ${own.image} ${groupOf(own)}`.toLowerCase().includes(filter.toLowerCase());
+    const fits = (container: Container) =>
+      `${container.name} ${container.image} ${groupOf(container)}`.toLowerCase().includes(filter.toLowerCase());
     return grouped(all.filter(fits), groupOf).map(([title, containers]) => (
       <Group key={title} title={title} span={COLUMNS.length}>
-        {containers.map((own) => (
-          <Row key={own.id} profile={profile} container={own} open={open} />
+        {containers.map((container) => (
+          <Row key={container.id} profile={profile} container={container} open={open} />
         ))}
       </Group>
     ));
@@ -139,7 +140,7 @@ function List(props: { profile: string; all: Container[]; open: (opened: Opened)
       <div class="toolbar">
         <Search label="Filter the containers" value={filter} onInput={setFilter} />
         <span class="muted">
-          {all.filter((own) => own.state === "running").length} of {counted(all.length, "container")} running
+          {running.length} of {counted(all.length, "container")} running
         </span>
       </div>
       {groups.length > 0 ? <Table columns={COLUMNS}>{groups}</Table> : <p class="muted">No container has that text.</p>}

@@ -86,7 +86,7 @@ function Doctor({ machine: { status } }: { machine: Machine }): JSX.Element {
   return (
     <Answer query={useQuery(profile, 0, ask, DOCTOR_PAUSE_MS)}>
       {({ checks, can_work }) => {
-        const misses = checks.filter((own) => !own.ok && !status.problems.some(({ name }) => name === own.name));
+        const misses = checks.filter((check) => !check.ok && !status.problems.some(({ name }) => name === check.name));
         return (
           <details class="card" open={!can_work}>
             <summary>
@@ -105,8 +105,8 @@ export function Overview({ machine, machines }: ScreenProps): JSX.Element {
   return (
     <>
       <h2>Machines</h2>
-      {machines.map((own) => (
-        <MachineCard key={own.status.profile} machine={own} />
+      {machines.map((listed) => (
+        <MachineCard key={listed.status.profile} machine={listed} />
       ))}
       {machine.samples.length > 0 && (
         <>

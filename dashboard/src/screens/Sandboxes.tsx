@@ -67,14 +67,15 @@ function Card({ sandbox }: { sandbox: Sandbox }): JSX.Element {
 
 /** `all` has the oldest first. A later sandbox with the name of a fork's source is not that source. */
 function Tree({ all, source }: { all: Sandbox[]; source?: Sandbox }): JSX.Element | null {
-  const sourceOf = (fork: Sandbox) => all.find((own) => own.name === fork.parent && own.created <= fork.created);
-  const forks = all.filter((own) => sourceOf(own) === source);
+  const sourceOf = (fork: Sandbox) =>
+    all.find((sandbox) => sandbox.name === fork.parent && sandbox.created <= fork.created);
+  const forks = all.filter((sandbox) => sourceOf(sandbox) === source);
   return forks.length === 0 ? null : (
     <ul class="tree">
-      {forks.map((own) => (
-        <li key={own.name}>
-          <Card sandbox={own} />
-          <Tree all={all} source={own} />
+      {forks.map((fork) => (
+        <li key={fork.name}>
+          <Card sandbox={fork} />
+          <Tree all={all} source={fork} />
         </li>
       ))}
     </ul>

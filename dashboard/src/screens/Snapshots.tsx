@@ -45,7 +45,7 @@ function Row({ profile, snapshot }: { profile: string; snapshot: Schemas["Snapsh
 export function Snapshots({ machine: { status, snapshots, activity } }: ScreenProps): JSX.Element {
   const { profile } = status;
   const replacing = (name: string) =>
-    snapshots.some((own) => own.name === name)
+    snapshots.some((snapshot) => snapshot.name === name)
       ? { title: `Replace ${name}?`, details: "The snapshot that has this name is lost." }
       : undefined;
   return (
@@ -72,8 +72,8 @@ export function Snapshots({ machine: { status, snapshots, activity } }: ScreenPr
       {snapshots.length > 0 ? (
         <Table columns={["Name", "Saved", "Holds", "Size", "Actions"]}>
           <tbody>
-            {snapshots.map((own) => (
-              <Row key={own.name} profile={profile} snapshot={own} />
+            {snapshots.map((snapshot) => (
+              <Row key={snapshot.name} profile={profile} snapshot={snapshot} />
             ))}
           </tbody>
         </Table>

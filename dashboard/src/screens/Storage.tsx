@@ -7,9 +7,9 @@ import { counted, size } from "../format";
 import { useQuery } from "../hooks";
 import type { ScreenProps } from "./props";
 
-// The engine walks every volume for an answer.
+// Measuring is expensive, because the engine walks every volume.
 const PAUSE_MS = 30_000;
-/** Its title, and what a prune does. */
+/** Each group's title, and what a prune does. */
 const KINDS: Record<Schemas["StorageKind"], [string, string]> = {
   images: ["Images", "No container or cluster uses these. One that you have built and not pushed must be built again."],
   containers: ["Containers", "These are not running. Their files and logs are lost, and their volumes stay."],
@@ -120,7 +120,7 @@ export function Storage({ machine }: ScreenProps): JSX.Element {
                 key={group.kind}
                 profile={profile}
                 group={group}
-                most={Math.max(...groups.map((own) => own.bytes), 1)}
+                most={Math.max(...groups.map((other) => other.bytes), 1)}
               />
             ))}
           </>

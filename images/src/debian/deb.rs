@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::unpacking::{self, Bounded};
 
-/// Linux takes none that is longer.
+/// Linux's `PATH_MAX`.
 const MAX_PATH_BYTES: usize = 4096;
 
-/// Left out of every image.
+/// Directories that are left out of every image.
 pub(crate) const DOCUMENTATION: [&str; 5] =
     ["usr/share/doc", "usr/share/info", "usr/share/lintian", "usr/share/locale", "usr/share/man"];
 

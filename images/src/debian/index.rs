@@ -41,7 +41,7 @@ pub(super) fn compare_versions(one: &Stanza, other: &Stanza) -> Ordering {
 }
 
 impl Index {
-    /// Of a package that is listed in several versions, the newest is kept.
+    /// If a package is listed in several versions, the newest is kept.
     pub fn parse(text: &str) -> Self {
         let mut packages = BTreeMap::new();
         for stanza in text.split("\n\n").map(parse_stanza) {

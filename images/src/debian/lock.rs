@@ -40,10 +40,11 @@ pub struct Package {
 impl Lock {
     pub fn parse(text: &str) -> Result<Self> {
         let lock: Self = toml::from_str(text).context("the package lock file is damaged")?;
-        lock.check().map(|()| lock)
+        lock.check()?;
+        Ok(lock)
     }
 
-    /// A lock may come with a stranger's project, and its words become the names of files.
+    /// A lock file may come from an untrusted project, and its fields are used in file names.
     pub fn check(&self) -> Result<()> {
         ensure!(
             self.format == FORMAT,
@@ -116,6 +117,6 @@ impl Lock {
 
 impl Package {
     pub fn is_in(&self, set: &str) -> bool {
-        self.sets.iter().any(|own| own == set)
+        self.sets.iter().any(|name| name == set)
     }
 }

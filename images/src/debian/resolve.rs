@@ -1,7 +1,7 @@
 //! Turns a recipe's lists of packages into a lock file.
 //!
-//! Each package is taken at its newest. The versions that dependencies ask for are left to dpkg, which
-//! checks them in the builder.
+//! The newest version of each package is chosen. Version constraints are left to dpkg, which checks
+//! them in the builder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -41,7 +41,7 @@ struct Set {
     /// Adds all that Debian marks as essential.
     #[serde(default)]
     essential: bool,
-    /// Leaves the set out for every architecture but this.
+    /// Restricts the set to this architecture.
     only: Option<String>,
     packages: Vec<String>,
 }
@@ -242,7 +242,7 @@ mod tests {
         let recipe = toml::from_str(recipe).unwrap();
         let locked = Resolver { recipe: &recipe, indexes: &indexes }.resolve().unwrap();
         assert_eq!(
-            locked.iter().map(|own| format!("{} {}", own.suite, own.path)).collect::<Vec<_>>(),
+            locked.iter().map(|package| format!("{} {}", package.suite, package.path)).collect::<Vec<_>>(),
             ["s-security a_1.10-1", "s b_2-1+deb13u2", "s c_1", "s-updates d_2", "sid e_1"]
         );
     }

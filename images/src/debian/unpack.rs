@@ -14,7 +14,7 @@ const INFO: &str = "var/lib/dpkg/info";
 /// The files of a package's `control.tar`, each with its mode.
 struct Control(BTreeMap<String, (u32, Vec<u8>)>);
 
-/// dpkg's own settings for what [`is_installed`] says.
+/// The dpkg path filters that are equivalent to [`is_installed`].
 pub(crate) fn filters() -> String {
     let excluded = DOCUMENTATION.map(|directory| format!("path-exclude=/{directory}/*\n")).concat();
     excluded + "path-include=/usr/share/doc/*/copyright\npath-include=/usr/share/man/man[1-9]\n"
@@ -34,7 +34,8 @@ impl Control {
     fn read(archive: &mut dyn Read) -> Result<Self> {
         let mut files = BTreeMap::new();
         for entry in tar::Archive::new(archive).entries()? {
-            let (mut entry, mut contents) = (entry?, Vec::new());
+            let mut entry = entry?;
+            let mut contents = Vec::new();
             entry.read_to_end(&mut contents)?;
             if entry.header().entry_type().is_file() {
                 files
@@ -45,14 +46,16 @@ impl Control {
     }
 
     fn lines(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.get(name).and_then(|own| str::from_utf8(&own.1).ok()).unwrap_or_default().lines()
+        let text = self.0.get(name).and_then(|(_, contents)| str::from_utf8(contents).ok());
+        text.unwrap_or_default().lines()
     }
 
     fn field(&self, name: &str) -> Option<&str> {
         self.lines("control").find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 
-    /// For a script that comes before its files, or for records beyond its own.
+    /// Whether only dpkg can unpack the package: it has a `preinst` script, or needs database
+    /// records other than its control files.
     fn needs_dpkg(&self) -> bool {
         self.0.contains_key("preinst")
             || !self.0.contains_key("md5sums")
@@ -60,7 +63,7 @@ impl Control {
             || self.lines("conffiles").any(|line| !line.starts_with('/'))
     }
 
-    /// Begins the names of its files in dpkg's database.
+    /// The path prefix of the package's files in dpkg's database.
     fn stem(&self) -> Option<String> {
         let name = self.field("Package")?;
         Some(match self.field("Multi-Arch") {
@@ -73,7 +76,9 @@ impl Control {
         let mut lines: Vec<String> = self.lines("control").map(String::from).collect();
         lines.retain(|line| !line.is_empty());
         lines.push("Status: install ok unpacked".into());
-        lines.extend(self.lines("conffiles").next().map(|_| "Conffiles:".into()));
+        if self.lines("conffiles").next().is_some() {
+            lines.push("Conffiles:".into());
+        }
         lines.extend(self.lines("conffiles").map(|path| format!(" {path} newconffile")));
         lines.join("\n") + "\n\n"
     }
@@ -86,8 +91,8 @@ impl Control {
             list += &format!("/{}\n", if path.is_empty() { "." } else { &path });
             let kind = entry.header().entry_type();
             if !path.is_empty() && is_installed(&path, !kind.is_dir() && !kind.is_symlink()) {
-                // dpkg puts it in place when it configures the package.
-                let is_conffile = self.lines("conffiles").any(|own| own[1..] == path);
+                // dpkg renames a conffile into place when it configures the package.
+                let is_conffile = self.lines("conffiles").any(|conffile| conffile[1..] == path);
                 tree.entry(
                     &format!("{path}{}", if is_conffile { ".dpkg-new" } else { "" }),
                     entry,
@@ -96,7 +101,7 @@ impl Control {
         }
         let stem = self.stem().context("its control file has no name")?;
         tree.file(&format!("{stem}.list"), 0o644, list.as_bytes())?;
-        for (name, (mode, contents)) in self.0.iter().filter(|own| own.0 != "control") {
+        for (name, (mode, contents)) in self.0.iter().filter(|(name, _)| *name != "control") {
             tree.file(&format!("{stem}.{name}"), *mode, contents)?;
         }
         Ok(())
@@ -106,15 +111,16 @@ impl Control {
 /// Adds a package's files and dpkg's records of them to `tree`, and returns its entry for dpkg's status
 /// file. For a package that only dpkg can unpack it does nothing.
 pub(crate) fn add_to(tree: &mut TarWriter, package: &Path) -> Result<Option<String>> {
-    let (mut control, mut status) = (None, None);
+    let mut control = None;
+    let mut status = None;
     deb::for_each_member(package, |member, contents| {
         match (member, &control) {
             ("control.tar", _) => {
-                control = Some(Control::read(contents)?).filter(|own| !own.needs_dpkg())
+                control = Some(Control::read(contents)?).filter(|parsed| !parsed.needs_dpkg())
             }
-            ("data.tar", Some(own)) => {
-                own.unpack(contents, tree)?;
-                status = Some(own.status());
+            ("data.tar", Some(control)) => {
+                control.unpack(contents, tree)?;
+                status = Some(control.status());
             }
             _ => {}
         }
@@ -153,7 +159,7 @@ mod tests {
         tree.finish().unwrap();
         let bytes = fs::read(root.path().join("tree")).unwrap();
         let mut tree = tar::Archive::new(&bytes[..]);
-        let paths = tree.entries().unwrap().map(|own| deb::relative(&own.unwrap().path_bytes()));
+        let paths = tree.entries().unwrap().map(|entry| deb::relative(&entry.unwrap().path_bytes()));
         (paths.collect(), status)
     }
 

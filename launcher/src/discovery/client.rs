@@ -1,4 +1,4 @@
-//! Who a client of the names proxy is.
+//! Identifies the clients of the names proxy.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -11,9 +11,9 @@ use super::networks::{self, Attachment};
 use crate::engine::{CLUSTER_LABEL, Container, first_process};
 use crate::model::json::text;
 
-/// Its network namespace is the guest's own.
+/// The process ID of init, which is in the guest's root network namespace.
 const GUEST_INIT: u32 = 1;
-/// Each costs a call to the engine, and the guest chooses how many there are.
+/// Each sender costs a call to the engine, and the guest controls how many there are.
 const MAX_SENDERS: usize = 64;
 
 pub struct Client {
@@ -25,7 +25,7 @@ pub(super) enum Place {
     Host,
     /// The guest's own programs, and containers on the host network.
     GuestNetwork,
-    /// The client is in one of these. Only rootless Podman leaves more than one in question.
+    /// The client is in one of these namespaces. Only rootless Podman yields several candidates.
     Containers(Vec<Namespace>),
     /// Somewhere in the guest, such as a step of a build.
     Unknown,
@@ -33,7 +33,7 @@ pub(super) enum Place {
 
 /// The network namespace of a container or a pod.
 pub(super) struct Namespace {
-    /// A process in it.
+    /// A process in the namespace.
     pub pid: u32,
     /// The ID of the container that owns it. For a pod, this and the rest describe its node.
     pub owner: String,

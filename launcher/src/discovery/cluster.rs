@@ -23,7 +23,7 @@ pub struct Cluster {
     pub name: Name,
     pub server: ApiServer,
     api: EngineApi,
-    /// One that runs.
+    /// The name of a running node.
     node: String,
     node_addresses: Vec<IpAddr>,
 }
@@ -32,7 +32,7 @@ fn port_number(port: &Value) -> Option<u16> {
     port["port"].as_u64()?.try_into().ok()
 }
 
-/// The entry of a Service's `ports` that takes HTTP.
+/// The entry of a Service's `ports` that serves HTTP.
 fn web_port(service: &Value) -> Option<&Value> {
     let mut tcp =
         elements(&service["spec"]["ports"]).iter().filter(|port| port["protocol"] == "TCP");
@@ -43,14 +43,14 @@ fn web_port(service: &Value) -> Option<&Value> {
     tcp.find(|port| is_alone || port["name"] == "http" || port["port"] == 80)
 }
 
-/// The host name that leads to a Service, if it has a port of HTTP.
+/// A Service's host name, if it has an HTTP port.
 pub fn site_of(service: &Value, cluster: &Name) -> Option<String> {
     web_port(service).map(|_| format!("{}.{DOMAIN}", full_name(service, cluster)))
 }
 
 fn full_name(service: &Value, cluster: &Name) -> String {
-    let [own, namespace] = ["name", "namespace"].map(|key| text(&service["metadata"][key]));
-    format!("{own}.{namespace}.{cluster}")
+    let [name, namespace] = ["name", "namespace"].map(|key| text(&service["metadata"][key]));
+    format!("{name}.{namespace}.{cluster}")
 }
 
 /// The Ingresses, and the routes of the Gateway API.
@@ -76,7 +76,7 @@ fn covers(rule: &str, host: &str) -> bool {
     rule.strip_prefix('*').map_or(rule == host, |end| host.ends_with(end))
 }
 
-/// Those that Ingresses and routes of the Gateway API name.
+/// The host names in Ingresses and Gateway API routes.
 pub async fn routed_hosts(server: &ApiServer) -> Result<Vec<String>> {
     let routes = route_objects(server).await?;
     Ok(routes.iter().flat_map(hosts_of).map(String::from).collect())
@@ -96,10 +96,10 @@ fn origins_for_host(routes: &[Value], host: &str) -> String {
     matching.into_iter().map(origins_of).collect::<Vec<_>>().join(",")
 }
 
-/// What a name of a cluster's DNS, or a site's, says.
+/// The parts of a cluster DNS name or of a site's name.
 #[derive(Debug, Default, PartialEq)]
 struct ServiceName<'a> {
-    /// Of a headless Service.
+    /// A pod of a headless Service.
     pod: Option<&'a str>,
     service: &'a str,
     namespace: &'a str,
@@ -126,9 +126,9 @@ impl<'a> ServiceName<'a> {
 }
 
 impl Discovery {
-    /// Those of `running` that Slipway has made.
+    /// The clusters that Slipway created and that have a node in `running`.
     pub(super) fn clusters(&self, running: &[Container]) -> Vec<Cluster> {
-        let nodes = running.iter().filter(|own| own.is_node());
+        let nodes = running.iter().filter(|container| container.is_node());
         let nodes: BTreeMap<Name, &Container> = nodes
             .filter_map(|node| Some((node.label(CLUSTER_LABEL)?.parse().ok()?, node)))
             .collect();
@@ -160,18 +160,18 @@ impl Cluster {
 
     pub(super) async fn service(&self, namespace: &str, name: &str) -> Result<Option<Value>> {
         let path = format!("/api/v1/namespaces/{}/services/{}", escaped(namespace), escaped(name));
-        Ok(self.server.find(&path).await?.filter(|own| own["kind"] == "Service"))
+        Ok(self.server.find(&path).await?.filter(|object| object["kind"] == "Service"))
     }
 
-    /// A pod of a Service that has no address itself, with the ports that it has there.
+    /// The address and ports of a ready pod behind a headless Service.
     async fn endpoint(&self, service: &Value, pod: Option<&str>) -> Result<(IpAddr, Value)> {
         let [name, namespace] =
             ["name", "namespace"].map(|key| escaped(text(&service["metadata"][key])));
         let path = format!(
             "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name%3D{name}"
         );
-        let is_wanted = |own: &&Value| {
-            own["conditions"]["ready"] != false && pod.is_none_or(|pod| own["hostname"] == pod)
+        let is_wanted = |endpoint: &&Value| {
+            endpoint["conditions"]["ready"] != false && pod.is_none_or(|pod| endpoint["hostname"] == pod)
         };
         let place = |slice: &Value| {
             let endpoint = elements(&slice["endpoints"]).iter().find(is_wanted)?;
@@ -179,14 +179,14 @@ impl Cluster {
         };
         let found = items(&self.server.get(&path).await?).iter().find_map(place);
         found.with_context(|| {
-            format!("the Service {} has no such pod that is ready", self.name_of(service))
+            format!("the Service {} has no matching pod that is ready", self.name_of(service))
         })
     }
 
     pub(super) async fn site(&self, service: &Value) -> Result<Site> {
         let unclear = || {
             format!(
-                "the Service {} has no plain port of HTTP; name one with the annotation {PORT_LABEL}",
+                "the Service {} has no obvious HTTP port; choose one with the annotation {PORT_LABEL}",
                 self.name_of(service)
             )
         };
@@ -199,7 +199,7 @@ impl Cluster {
                     ip,
                     elements(&ports)
                         .iter()
-                        .find(|own| text(&own["name"]) == text(&port["name"]))
+                        .find(|slice_port| text(&slice_port["name"]) == text(&port["name"]))
                         .and_then(port_number),
                 )
             }
@@ -221,7 +221,7 @@ impl Cluster {
     /// The full name and the address of what `name` means here.
     pub(super) async fn resolve(&self, name: &str) -> Result<Option<(String, IpAddr)>> {
         let name =
-            ServiceName::parse(name).filter(|own| own.cluster.is_none_or(|own| own == self.name.0));
+            ServiceName::parse(name).filter(|parsed| parsed.cluster.is_none_or(|cluster| cluster == self.name.0));
         let Some(name) = name else { return Ok(None) };
         let Some(service) = self.service(name.namespace, name.service).await? else {
             return Ok(None);
@@ -235,8 +235,8 @@ impl Cluster {
 
     /// The full name of the Service or pod that has `ip`.
     pub(super) async fn owner_of(&self, ip: IpAddr) -> Result<Option<String>> {
-        let has_it = |own: &&Value| {
-            elements(&own["spec"]["clusterIPs"]).iter().any(|own| text(own).parse() == Ok(ip))
+        let has_it = |service: &&Value| {
+            elements(&service["spec"]["clusterIPs"]).iter().any(|address| text(address).parse() == Ok(ip))
         };
         if let Some(service) =
             items(&self.server.get("/api/v1/services").await?).iter().find(has_it)
@@ -276,17 +276,17 @@ impl Cluster {
         let services = self.server.get("/api/v1/services").await?;
         let services = items(&services);
         let is_in = |service: &Value, namespace| service["metadata"]["namespace"] == namespace;
-        let is_the_users = |own: &&Value| {
-            !is_in(own, "kube-system")
-                && !is_in(own, INGRESS_NAMESPACE)
-                && own["metadata"]["name"] != "kubernetes"
+        let is_the_users = |service: &&Value| {
+            !is_in(service, "kube-system")
+                && !is_in(service, INGRESS_NAMESPACE)
+                && service["metadata"]["name"] != "kubernetes"
         };
         let mut names: Vec<String> = services
             .iter()
             .filter(is_the_users)
-            .map(|own| format!("{}.{DOMAIN}", self.name_of(own)))
+            .map(|service| format!("{}.{DOMAIN}", self.name_of(service)))
             .collect();
-        if services.iter().any(|own| is_in(own, INGRESS_NAMESPACE)) {
+        if services.iter().any(|service| is_in(service, INGRESS_NAMESPACE)) {
             names.extend(routed_hosts(&self.server).await?);
         }
         Ok(names)

@@ -14,22 +14,22 @@ use crate::model::json::{elements, text};
 /// With the value `true`, a container's name also leads to it on an `--internal` network.
 const INTERNAL_LABEL: &str = "dev.slipway.allow-internal";
 
-/// Without the domain. A cluster's nodes have none.
+/// A container's host names, without the domain. A cluster's nodes have none.
 pub fn names(container: &Container) -> Vec<String> {
     let compose = |key: &str| container.label(&format!("com.docker.compose.{key}"));
     let service =
         compose("service").zip(compose("project")).filter(|_| compose("oneoff") != Some("True"));
     let all =
-        [Some(container.name.clone()), service.map(|(own, project)| format!("{own}.{project}"))];
+        [Some(container.name.clone()), service.map(|(service, project)| format!("{service}.{project}"))];
     all.into_iter()
         .flatten()
         .filter(|_| container.role().is_none())
-        .map(|own| own.to_ascii_lowercase())
+        .map(|name| name.to_ascii_lowercase())
         .collect()
 }
 
 pub fn named<'a>(running: &'a [Container], name: &str) -> Option<&'a Container> {
-    running.iter().find(|own| names(own).iter().any(|own| own == name))
+    running.iter().find(|container| names(container).iter().any(|alias| alias == name))
 }
 
 fn listed(ports: &BTreeSet<u16>) -> String {
@@ -40,17 +40,22 @@ fn listed(ports: &BTreeSet<u16>) -> String {
 fn choose_port(
     label: Option<&str>,
     exposed: &BTreeSet<u16>,
-    heard: &BTreeSet<u16>,
+    listening: &BTreeSet<u16>,
 ) -> Result<u16, String> {
     if let Some(value) = label {
         return value
             .trim()
             .parse()
-            .map_err(|_| format!("has the label {PORT_LABEL}={value}, which is no port"));
+            .map_err(|_| format!("has the label {PORT_LABEL}={value}, which is not a port number"));
     }
-    let both: BTreeSet<u16> = exposed & heard;
-    let choice = [(exposed.len() == 1, exposed), (!both.is_empty(), &both)];
-    let choice = choice.into_iter().find(|own| own.0).map_or(heard, |own| own.1);
+    let both: BTreeSet<u16> = exposed & listening;
+    let choice = if exposed.len() == 1 {
+        exposed
+    } else if both.is_empty() {
+        listening
+    } else {
+        &both
+    };
     match choice.first() {
         None => Err("has no port that listens at 0.0.0.0; start its server at that address".into()),
         Some(only) if choice.len() == 1 => Ok(*only),
@@ -61,12 +66,13 @@ fn choose_port(
     }
 }
 
-/// Where a client from outside would reach `port`. A server may trust its loopback.
+/// The addresses at which an outside client would reach `port`. Loopback is excluded, because a
+/// server may trust its loopback clients.
 fn outer_addresses(network: &Network, port: u16) -> Vec<SocketAddr> {
-    let takes = |listener: IpAddr, own: IpAddr| {
-        listener == own || listener.is_unspecified() && (listener.is_ipv6() || own.is_ipv4())
+    let takes = |listener: IpAddr, local: IpAddr| {
+        listener == local || listener.is_unspecified() && (listener.is_ipv6() || local.is_ipv4())
     };
-    let listeners = network.listeners.iter().filter(|own| own.port() == port);
+    let listeners = network.listeners.iter().filter(|listener| listener.port() == port);
     let ips =
         network.addresses.iter().filter(|ip| listeners.clone().any(|at| takes(at.ip(), **ip)));
     ips.map(|ip| SocketAddr::new(*ip, port)).collect()
@@ -88,13 +94,13 @@ pub async fn site(api: &EngineApi, container: &Container) -> Result<Site> {
     if inspection["HostConfig"]["NetworkMode"] == "host" && label.is_none() && exposed.is_empty() {
         bail!("{name} is on the host network; name its port with the label {PORT_LABEL}");
     }
-    let heard = network
+    let listening = network
         .listeners
         .iter()
-        .filter(|own| !own.ip().is_loopback())
+        .filter(|listener| !listener.ip().is_loopback())
         .map(SocketAddr::port)
         .collect();
-    let port = choose_port(label, &exposed, &heard)
+    let port = choose_port(label, &exposed, &listening)
         .map_err(|problem| anyhow::anyhow!("{name} {problem}"))?;
     let outer_addresses = outer_addresses(&network, port);
     if outer_addresses.is_empty() {
@@ -127,10 +133,10 @@ pub async fn site(api: &EngineApi, container: &Container) -> Result<Site> {
     })
 }
 
-/// For a port that the user has named, which may be a debugger's on the loopback.
+/// The target for a port that the user has named. It may be on loopback, as a debugger's often is.
 pub async fn socket(api: &EngineApi, pid: u32, port: u16) -> Result<Target> {
     let network = api.agent.network_of(pid).await?;
-    let inner = network.listeners.iter().find(|own| own.port() == port).copied();
+    let inner = network.listeners.iter().find(|listener| listener.port() == port).copied();
     let address = outer_address(&network, port).or(inner);
     Ok(from_process(pid, address.unwrap_or(([127, 0, 0, 1], port).into())))
 }
@@ -141,8 +147,8 @@ mod tests {
 
     #[test]
     fn the_label_comes_first_then_the_exposed_port_then_the_one_that_listens() {
-        let choose = |label, exposed: &[u16], heard: &[u16]| {
-            choose_port(label, &exposed.iter().copied().collect(), &heard.iter().copied().collect())
+        let choose = |label, exposed: &[u16], listening: &[u16]| {
+            choose_port(label, &exposed.iter().copied().collect(), &listening.iter().copied().collect())
         };
         assert_eq!(choose(Some(" 9"), &[1], &[1]), Ok(9));
         assert_eq!(choose(None, &[1], &[2]), Ok(1));
@@ -156,12 +162,12 @@ mod tests {
     #[test]
     fn a_name_never_leads_to_the_loopback() {
         let network = Network {
-            addresses: ["172.17.0.2", "fd00::2"].map(|own| own.parse().unwrap()).into(),
+            addresses: ["172.17.0.2", "fd00::2"].map(|ip| ip.parse().unwrap()).into(),
             listeners: ["127.0.0.1:1", "[::]:2", "[fd00::2]:3"]
-                .map(|own| own.parse().unwrap())
+                .map(|listener| listener.parse().unwrap())
                 .into(),
         };
-        let address = |port| outer_address(&network, port).map(|own| own.to_string());
+        let address = |port| outer_address(&network, port).map(|address| address.to_string());
         assert_eq!(
             [1, 2, 3].map(address),
             [None, Some("172.17.0.2:2".into()), Some("[fd00::2]:3".into())]
@@ -173,7 +179,7 @@ mod tests {
         let of = |labels: &[(&str, &str)]| {
             let labels = labels
                 .iter()
-                .map(|(key, own)| (key.replace("C.", "com.docker.compose."), own.to_string()));
+                .map(|(key, value)| (key.replace("C.", "com.docker.compose."), value.to_string()));
             let mut container = Container::default();
             (container.name, container.labels) = ("Shop-Web-1".into(), labels.collect());
             names(&container)

@@ -25,7 +25,7 @@ use crate::config::values::{Host, Name};
 use crate::engine::{Container, EngineApi};
 use crate::store::Machine;
 
-/// A container's label, or a Service's annotation, that names its port of HTTP.
+/// The container label or Service annotation that names the HTTP port.
 const PORT_LABEL: &str = "dev.slipway.port";
 /// A label or an annotation that lists the origins whose cross-site requests are served.
 pub const ORIGINS_LABEL: &str = "dev.slipway.allow-origins";
@@ -36,18 +36,18 @@ pub struct Discovery {
     api: EngineApi,
 }
 
-/// The agent dials from the network of a process, since only that works with every engine.
+/// The agent dials from a process's network namespace, since only that works with every engine.
 fn from_process(pid: u32, address: impl Into<SocketAddr>) -> Target {
     Target::FromProcess(pid, Target::Tcp(address.into()).into())
 }
 
-/// A client of a database must not get the wrong one of two.
+/// Fails if a name is ambiguous, so that a client never connects to the wrong database.
 fn the_only<T>(mut found: Vec<(String, T)>, asked: &str) -> Result<Option<T>> {
     if found.len() > 1 {
-        let names: Vec<&str> = found.iter().map(|own| own.0.as_str()).collect();
-        bail!("{asked} can mean several things; name one of {}", names.join(", "));
+        let names: Vec<&str> = found.iter().map(|(name, _)| name.as_str()).collect();
+        bail!("{asked} is ambiguous; name one of {}", names.join(", "));
     }
-    Ok(found.pop().map(|own| own.1))
+    Ok(found.pop().map(|(_, only)| only))
 }
 
 impl Discovery {
@@ -60,13 +60,13 @@ impl Discovery {
     }
 
     async fn running(&self) -> Result<Vec<Container>> {
-        Ok(self.api.containers().await?.into_iter().filter(|own| own.is_running).collect())
+        Ok(self.api.containers().await?.into_iter().filter(|container| container.is_running).collect())
     }
 
     pub async fn cluster(&self, name: &Name) -> Result<Cluster> {
         let mut all = self.clusters(&self.running().await?).into_iter();
-        all.find(|own| own.name == *name)
-            .with_context(|| format!("the cluster {name} does not run"))
+        all.find(|cluster| cluster.name == *name)
+            .with_context(|| format!("the cluster {name} is not running"))
     }
 
     /// The host names that lead somewhere. A cluster that does not answer is left out.
@@ -75,7 +75,7 @@ impl Discovery {
         let mut names: Vec<String> = running
             .iter()
             .flat_map(container::names)
-            .map(|own| format!("{own}.{DOMAIN}"))
+            .map(|name| format!("{name}.{DOMAIN}"))
             .collect();
         for cluster in self.clusters(&running) {
             names.extend(cluster.sites().await.unwrap_or_default());
@@ -84,17 +84,18 @@ impl Discovery {
         Ok(valid.map(|host| host.0).filter(|name| name.ends_with(".localhost")).collect())
     }
 
-    /// Where HTTP for `host` goes. Outside our domain only an ingress has names, and that also takes TLS.
+    /// Finds the site that serves `host`. Outside our domain only an ingress has names, and an
+    /// ingress also accepts TLS.
     pub async fn site(&self, host: &str, is_tls: bool) -> Result<Option<Site>> {
         let running = self.running().await?;
         let name = within_domain(host);
-        if let Some(own) = name.and_then(|name| container::named(&running, name)) {
-            return container::site(&self.api, own).await.map(Some);
+        if let Some(found) = name.and_then(|name| container::named(&running, name)) {
+            return container::site(&self.api, found).await.map(Some);
         }
         let clusters = self.clusters(&running);
         if let [service, namespace, cluster] =
             name.unwrap_or_default().split('.').collect::<Vec<_>>()[..]
-            && let Some(cluster) = clusters.iter().find(|own| own.name.0 == cluster)
+            && let Some(cluster) = clusters.iter().find(|candidate| candidate.name.0 == cluster)
             && let Some(service) = cluster.service(namespace, service).await?
         {
             return cluster.site(&service).await.map(Some);
@@ -115,10 +116,10 @@ impl Discovery {
                     otherwise = otherwise.map(|first| first.or(Some(ingress)));
                 }
                 Ok(_) => {}
-                // It may have had the rule, but so may a later one.
+                // This cluster may have had the rule, but a later one may have it too.
                 Err(cause) => {
                     otherwise =
-                        Err(cause.context(format!("cannot ask the cluster {}", cluster.name)))
+                        Err(cause.context(format!("cannot query the cluster {}", cluster.name)))
                 }
             }
         }
@@ -131,15 +132,15 @@ impl Discovery {
         let host = &host.trim_matches(['[', ']', '.']).to_ascii_lowercase();
         if let Some(path) = host.strip_prefix("pod/") {
             let pid = self.pod(path).await?.process_of_network(&self.api).await?;
-            return container::socket(&self.api, pid.context("the pod does not run")?, port).await;
+            return container::socket(&self.api, pid.context("the pod is not running")?, port).await;
         }
         let running = self.running().await?;
         let name = within_domain(host).unwrap_or(host);
         let address = host.parse::<IpAddr>().ok();
         let by_address =
-            running.iter().find(|own| address.is_some_and(|ip| own.addresses.contains(&ip)));
-        if let Some(own) = by_address.or(container::named(&running, name)) {
-            let pid = self.api.process_of(&own.name).await?;
+            running.iter().find(|container| address.is_some_and(|ip| container.addresses.contains(&ip)));
+        if let Some(found) = by_address.or(container::named(&running, name)) {
+            let pid = self.api.process_of(&found.name).await?;
             return match address {
                 Some(ip) => Ok(from_process(pid, (ip, port))),
                 None => container::socket(&self.api, pid, port).await,

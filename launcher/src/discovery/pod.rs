@@ -34,7 +34,7 @@ impl Pod {
     /// `None` if the pod does not run.
     pub async fn process_of_network(&self, api: &EngineApi) -> Result<Option<u32>> {
         let metadata = &self.object["metadata"];
-        // That of a static pod is not its mirror's.
+        // A static pod's UID differs from that of its mirror pod.
         let uid = metadata["annotations"]["kubernetes.io/config.hash"]
             .as_str()
             .unwrap_or(text(&metadata["uid"]));
@@ -53,9 +53,9 @@ impl Pod {
         let name = name.or(usual).unwrap_or(text(&self.object["spec"]["containers"][0]["name"]));
         let statuses = ["containerStatuses", "initContainerStatuses"]
             .map(|key| elements(&self.object["status"][key]));
-        let status = statuses.into_iter().flatten().find(|own| own["name"] == name);
+        let status = statuses.into_iter().flatten().find(|status| status["name"] == name);
         let id =
-            status.and_then(|own| text(&own["containerID"]).split_once("://")).map(|own| own.1);
+            status.and_then(|status| text(&status["containerID"]).split_once("://")).map(|(_, id)| id);
         let id = id.with_context(|| {
             format!("{} has started no container {name}; see `kubectl describe pod`, or choose one with --container", self.full_name)
         })?;

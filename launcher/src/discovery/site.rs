@@ -23,7 +23,7 @@ pub struct Forbidden(pub String);
 pub(super) enum Owner {
     /// With the ID of the container that owns its network namespace.
     Container(String),
-    /// With its cluster, as is the next.
+    /// This variant and the next hold the cluster's name.
     Service(Name),
     Ingress(Name),
 }
@@ -35,14 +35,14 @@ pub struct Site {
     pub(super) address: SocketAddr,
     /// Where other containers would dial it: its port on each of its networks, or its NodePort.
     pub(super) outer_addresses: Vec<SocketAddr>,
-    /// Every client reaches it anyway, through the host's loopback.
+    /// Whether every client can reach the site anyway, through the host's loopback.
     pub(super) is_published: bool,
     /// The value of [`ORIGINS_LABEL`](super::ORIGINS_LABEL).
     pub(super) allowed_origins: String,
 }
 
 impl Site {
-    /// For a client on the host.
+    /// The target for a client on the host.
     pub fn target(&self) -> Target {
         from_process(self.pid, self.address)
     }
@@ -66,7 +66,8 @@ impl Site {
         on_shared_network.or(routed).map(|address| from_process(client.pid, *address))
     }
 
-    /// One for each place where the client may be. `None` if any of those has no way here.
+    /// One target for each place where the client may be. `None` if any of those places cannot
+    /// reach the site.
     fn routes(&self, place: &Place, routes_between_networks: bool) -> Option<Vec<Target>> {
         match place {
             Place::Host => Some(vec![self.target()]),

@@ -60,7 +60,7 @@ impl Builder<'_> {
         let cause = match ending {
             Ending::PoweredOff | Ending::Rebooted => return Ok(()),
             Ending::Failed(cause) => cause,
-            // The race needs two processors.
+            // The race needs two CPUs, so retry with one.
             Ending::EmulatorRace if cpus > 1 => {
                 job.clear_output()?;
                 return self.run_with(1, job, on_line);

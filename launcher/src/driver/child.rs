@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-/// Of the user's variables, a process that a guest may take over gets only these and our own.
+/// A guest may compromise the process, so it inherits only these variables and `SLIPWAY_*`.
 const PASSED_VARIABLES: [&str; 11] = [
     "HOME",
     "HOSTALIASES",
@@ -17,10 +17,10 @@ const PASSED_VARIABLES: [&str; 11] = [
     "TZ",
 ];
 
-/// On Linux it also dies with the calling thread.
+/// Filters the child's environment. On Linux the child also dies with the calling thread.
 pub(super) fn isolate(command: &mut Command) {
     let is_passed = |name: &str| PASSED_VARIABLES.contains(&name) || name.starts_with("SLIPWAY_");
-    for (name, _) in std::env::vars_os().filter(|own| !own.0.to_str().is_some_and(is_passed)) {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_passed)) {
         command.env_remove(name);
     }
     #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! What a VMM's process is told on its standard input, in the framing of the agent's protocol.
+//! The commands that a VMM reads on its standard input, in the framing of the agent's protocol.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
@@ -20,21 +20,22 @@ pub enum VmCommand {
     Save(PathBuf),
     /// Pauses the devices, and makes the disk durable. A save does that too.
     Quiesce,
-    /// Gives quiesced devices the files of the data disk anew. They are passed beside the message.
+    /// Replaces the data disk's files while the devices are quiesced. The descriptors are passed
+    /// with `SCM_RIGHTS`.
     ReplaceDisk {
         #[serde(skip)]
         files: Vec<File>,
     },
-    /// Is answered once the guest has been loaded.
+    /// The VMM replies once it has loaded the guest.
     Ping,
-    /// For a Mac that cannot save, and for QEMU's devices.
+    /// Pauses a guest on a Mac that cannot save, or pauses QEMU's devices.
     Pause,
     Resume,
-    /// The end of the input means this too.
+    /// Stops the guest at once. End of file on the input has the same effect.
     CutPower,
 }
 
-/// The process that was to answer has ended.
+/// The process that should have replied has exited.
 #[derive(Debug, thiserror::Error)]
 #[error("the machine has stopped")]
 pub struct Stopped;
@@ -47,39 +48,43 @@ enum Event {
 fn write(line: &UnixStream, command: &VmCommand) -> io::Result<()> {
     let VmCommand::ReplaceDisk { files } = command else { return protocol::write(line, command) };
     let descriptors: Vec<RawFd> = files.iter().map(File::as_raw_fd).collect();
-    // So short a message goes whole.
-    let (message, rights) = (protocol::encode(command)?, [ControlMessage::ScmRights(&descriptors)]);
+    // A message this short is never sent in part.
+    let message = protocol::encode(command)?;
+    let rights = [ControlMessage::ScmRights(&descriptors)];
     sendmsg::<()>(line.as_raw_fd(), &[IoSlice::new(&message)], &rights, MsgFlags::empty(), None)?;
     Ok(())
 }
 
 /// The VMM's standard input, and the files that have come with it.
-struct Input(UnixStream, Vec<File>);
+struct Input {
+    stream: UnixStream,
+    files: Vec<File>,
+}
 
 impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut parts = [IoSliceMut::new(buffer)];
         let mut control = nix::cmsg_space!([RawFd; 2 * MAX_LAYERS]);
         let message =
-            recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
-        for own in message.cmsgs()? {
-            if let ControlMessageOwned::ScmRights(rights) = own {
+            recvmsg::<()>(self.stream.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
+        for control_message in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(rights) = control_message {
                 // SAFETY: the kernel has just opened these descriptors, and nothing else knows them.
-                self.1.extend(rights.into_iter().map(|own| unsafe { File::from_raw_fd(own) }));
+                self.files.extend(rights.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }));
             }
         }
         Ok(message.bytes)
     }
 }
 
-/// Returns when the order has been carried out.
+/// Sends `command`, and returns when it has been carried out.
 pub fn give(line: &UnixStream, command: &VmCommand) -> Result<()> {
     let answer = write(line, command).and_then(|()| protocol::read(line));
     let answer: Result<(), String> = answer.context(Stopped)?;
     answer.map_err(|cause| anyhow!(cause))
 }
 
-/// The VMM's side.
+/// The VMM's end of the command channel.
 pub struct Inbox(Sender<Event>, Receiver<Event>);
 
 impl Inbox {
@@ -88,7 +93,7 @@ impl Inbox {
         Self(sender, events)
     }
 
-    /// To be called when the guest has ended.
+    /// Returns the callback that reports the guest's exit.
     pub fn observer(&self) -> impl Fn(Result<ExitCode>) + Send + Sync + use<> {
         let sender = self.0.clone();
         move |outcome| drop(sender.send(Event::Ended(outcome)))
@@ -98,11 +103,11 @@ impl Inbox {
     pub fn serve(self, mut obey: impl FnMut(VmCommand) -> Result<()>) -> Result<ExitCode> {
         let Self(sender, events) = self;
         let line = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-        let mut input = Input(line.try_clone()?, Vec::new());
+        let mut input = Input { stream: line.try_clone()?, files: Vec::new() };
         std::thread::spawn(move || {
             while let Ok(mut command) = protocol::read(&mut input) {
                 if let VmCommand::ReplaceDisk { files } = &mut command {
-                    files.append(&mut input.1);
+                    files.append(&mut input.files);
                 }
                 let _ = sender.send(Event::Told(command));
             }
@@ -116,7 +121,7 @@ impl Inbox {
                 }
                 Event::Told(command) => {
                     let answer = obey(command).map_err(|error| format!("{error:#}"));
-                    // If the supervisor has died, the end of the input follows, and cuts the power.
+                    // If the supervisor has died, end of file follows and stops the guest.
                     let _ = protocol::write(&line, &answer);
                 }
             }

@@ -1,4 +1,4 @@
-//! The supervisor's hold on the process that serves QEMU's devices.
+//! The supervisor's handle to the process that serves QEMU's devices.
 
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -33,9 +33,9 @@ impl DeviceProcess {
         thread::spawn(move || status.set(child.wait().ok()));
         match this.send(&VmCommand::Ping) {
             Err(cause) if cause.is::<commands::Stopped>() => {
-                let status = this.status.wait().map(|own| own.to_string()).unwrap_or_default();
+                let status = this.status.wait().map(|status| status.to_string()).unwrap_or_default();
                 bail!(
-                    "the process for QEMU's devices has ended at its start ({status}); run the command again"
+                    "the process for QEMU's devices exited during startup ({status}); run the command again"
                 )
             }
             answer => answer.map(|()| this),
@@ -50,12 +50,12 @@ impl DeviceProcess {
         self.status.wait();
     }
 
-    /// How it has ended, if it has died.
+    /// The exit status, if the process has failed.
     pub fn failure(&self) -> Option<ExitStatus> {
-        self.status.get()?.filter(|own| !own.success())
+        self.status.get()?.filter(|status| !status.success())
     }
 
-    /// For when QEMU has ended. Returns once the devices are closed.
+    /// Call this after QEMU has exited. Returns once the devices are closed.
     pub fn stop(&self) {
         let _ = self.line.shutdown(Shutdown::Write);
         self.wait();

@@ -1,4 +1,4 @@
-//! Tells why a guest has ended, by its console and by the exit of its VMM.
+//! Determines why a guest has stopped, from its console and its VMM's exit status.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -7,7 +7,7 @@ use slipway_guest::boot;
 
 use crate::model::backend::Backend;
 
-/// How our own VMM exits when the guest has reset.
+/// The exit status of our VMM when the guest has reset.
 pub(super) const REBOOT_STATUS: u8 = 3;
 const STALE_BREAKPOINT_OOPS: &str = " int3: 0000 [#1]";
 pub const EMULATOR_RACE: &str =
@@ -22,12 +22,13 @@ pub enum Ending {
     Failed(String),
     /// It showed no progress for too long, and was killed.
     Stalled,
-    /// While Linux patches its own code, another of QEMU's processors may go on running the breakpoint
-    /// that stood there for a moment. The kernel then panics or hangs.
+    /// While Linux patches its own code, another of QEMU's CPUs may still execute the temporary
+    /// breakpoint. The kernel then panics or hangs.
     EmulatorRace,
 }
 
-/// What the console has said about the end. To a VMM, a panic looks like any other reset.
+/// What the console shows about why the guest stopped. To a VMM, a panic looks like any other
+/// reset.
 #[derive(Default)]
 pub(super) struct Clues {
     failure: Option<String>,
@@ -51,13 +52,13 @@ impl Clues {
         line.clone_into(&mut self.last_line);
     }
 
-    /// For a guest that is done for, though its VMM may run on.
+    /// Detects a guest that has crashed or rebooted while its VMM keeps running.
     pub fn ending_before_the_vmms(&self, backend: Backend) -> Option<Ending> {
         match backend {
             Backend::Qemu if self.last_line.contains(STALE_BREAKPOINT_OOPS) => {
                 Some(Ending::EmulatorRace)
             }
-            // The guest runs in a process of the system's, which a reset or a panic does not end.
+            // The guest runs in a macOS system process, which survives a reset or a panic.
             Backend::Vz
                 if self.announced_restart || self.last_line.contains("---[ end Kernel panic") =>
             {
@@ -78,14 +79,14 @@ impl Clues {
             ),
             None if status.code().is_none() => Ending::Failed(match status.signal() {
                 Some(libc::SIGKILL) if host_ran_out_of_memory => "the host ran out of memory, and \
-                    killed the VMM; lower `memory` or end other programs, then run `slipway up`"
+                    killed the VMM; lower `memory` or close other programs, then run `slipway up`"
                     .into(),
                 Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => format!(
                     "the VMM was killed by another program ({status}); run `slipway up` to start \
                      it again"
                 ),
                 _ => format!(
-                    "the VMM crashed ({status}), which is a fault of its own; run `slipway up` to \
+                    "the VMM crashed ({status}), which is a bug in the VMM; run `slipway up` to \
                      start it again, and report it with the output of `slipway doctor`"
                 ),
             }),

@@ -62,7 +62,7 @@ pub trait Driver: Sync {
     /// The kernel's arguments for its console, and for what a panic does.
     fn console_arguments(&self) -> &'static str;
 
-    /// Why it cannot save a guest's memory.
+    /// Why this backend cannot save a guest's memory, if it cannot.
     fn why_cannot_save(&self) -> Option<&'static str> {
         None
     }
@@ -72,7 +72,7 @@ pub trait Driver: Sync {
         Ok(())
     }
 
-    /// Does all that can fail before a start, and notes in `launch` what that will need.
+    /// Does the fallible work that precedes a start, and records the results in `launch`.
     fn prepare(
         &self,
         _launch: &mut Launch,
@@ -125,14 +125,14 @@ pub fn check_memory(snapshot: &Snapshot) -> Result<()> {
 pub struct Launch {
     pub backend: Backend,
     pub config: VmConfig,
-    /// The directory of a saved guest to go on from, in place of a boot.
+    /// The directory of a saved guest to restore instead of booting.
     pub saved: Option<PathBuf>,
     /// The program that runs the VMM.
     pub helper: PathBuf,
     pub mac_options: MacOptions,
     /// Set by [`Driver::prepare`].
     pub has_rosetta: bool,
-    /// What the driver has noted for itself.
+    /// The driver's private data, from [`Driver::prepare`].
     details: serde_json::Value,
 }
 
@@ -150,27 +150,31 @@ impl Launch {
     }
 
     pub fn prepared(mut self, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
-        of(self.backend).prepare(&mut self, cache, progress).map(|()| self)
+        of(self.backend).prepare(&mut self, cache, progress)?;
+        Ok(self)
     }
 
     /// A saved guest stays paused until it gets [`VmCommand::Resume`], so after a failure it has not run.
     pub fn start(&self) -> Result<Vm> {
         let vm = of(self.backend).start(self)?;
-        match self.saved.as_ref().map(|_| vm.handle().send(&VmCommand::Ping)) {
-            None | Some(Ok(())) => return Ok(vm),
-            // The VMM has ended, and has said why.
-            Some(Err(cause)) if cause.is::<commands::Stopped>() => {}
-            Some(Err(cause)) => return Err(cause),
+        if self.saved.is_none() {
+            return Ok(vm);
+        }
+        match vm.handle().send(&VmCommand::Ping) {
+            Ok(()) => return Ok(vm),
+            // The VMM has exited, and its output gives the cause.
+            Err(cause) if cause.is::<commands::Stopped>() => {}
+            Err(cause) => return Err(cause),
         }
         match vm.follow(Duration::MAX, |_| {})? {
             Ending::Failed(cause) => bail!(cause),
-            _ => bail!("the VMM has ended before it had loaded the machine"),
+            _ => bail!("the VMM exited before it had loaded the machine"),
         }
     }
 }
 
-/// The whole life of `slipway __vmm MACHINE [SAVED]` and of the same with `__devices`: further copies of this
-/// program, which hold nothing but the guest.
+/// The main function of `slipway __vmm MACHINE [SAVED]` and `slipway __devices MACHINE [SAVED]`.
+/// These child processes hold nothing but the guest.
 pub fn run_guests_process(role: &str) -> ExitCode {
     let [machine, saved] = [2, 3].map(|position| std::env::args().nth(position));
     let machine = machine.unwrap_or_default();

@@ -23,7 +23,7 @@ use crate::platform::host;
 
 const MAX_LINE_BYTES: u64 = 4096;
 const POWER_CUT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Controls a guest. It holds the process itself, so it cannot hit another with the same number.
+/// Controls a guest. It holds the child process, so it cannot signal a reused process ID.
 #[derive(Clone)]
 pub struct Handle {
     child: Arc<Mutex<Child>>,
@@ -32,14 +32,14 @@ pub struct Handle {
     backend: Backend,
     /// Our devices, if the VMM is QEMU.
     devices: Option<DeviceProcess>,
-    /// Carries out the commands, if the VMM takes none on its input. It goes when the VMM does.
+    /// Carries out the commands if the VMM reads none on its input. It is dropped with the VMM.
     controller: Arc<Mutex<Option<Controller>>>,
 }
 
 pub(super) type Controller = Box<dyn FnMut(&VmCommand) -> Result<()> + Send>;
 
 impl Handle {
-    /// One at a time.
+    /// Callers must send one command at a time.
     pub fn send(&self, command: &VmCommand) -> Result<()> {
         if self.devices.is_none() {
             return commands::give(&self.line, command);
@@ -48,9 +48,9 @@ impl Handle {
         controller.as_mut().ok_or(commands::Stopped)?(command)
     }
 
-    /// Leaves QEMU itself out, which goes on while its devices are paused.
+    /// Sends `command` to the devices only. QEMU keeps running while they are paused.
     pub fn send_to_devices(&self, command: &VmCommand) -> Result<()> {
-        self.devices.as_ref().map_or_else(|| self.send(command), |own| own.send(command))
+        self.devices.as_ref().map_or_else(|| self.send(command), |devices| devices.send(command))
     }
 
     pub fn kill(&self) {
@@ -62,8 +62,8 @@ impl Handle {
         let _ = self.child.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
-    /// Lets the guest stand still while `wait` runs. QEMU's is meanwhile paged out, if there is time for
-    /// that. After a failure the guest must be killed.
+    /// Pauses the guest while `wait` runs. A QEMU guest is paged out meanwhile, if there is time.
+    /// After a failure the guest must be killed.
     pub fn pause_during(&self, wait: impl FnOnce()) -> Result<()> {
         let Some(devices) = &self.devices else {
             self.send(&VmCommand::Pause)?;
@@ -77,7 +77,7 @@ impl Handle {
         self.signal(Signal::SIGCONT)
     }
 
-    /// Returns when it has taken effect on every thread.
+    /// Returns when the signal has taken effect on every thread.
     fn signal(&self, signal: Signal) -> Result<()> {
         let mut child = self.child.lock().unwrap_or_else(PoisonError::into_inner);
         if child.try_wait()?.is_none() {
@@ -101,7 +101,7 @@ impl Handle {
 pub struct Vm {
     process: Handle,
     lines: Receiver<String>,
-    /// The host's count of kills for memory when the process began.
+    /// The host's count of OOM kills when the process started.
     earlier_oom_kills: Option<u64>,
 }
 
@@ -138,7 +138,7 @@ impl Vm {
     pub(super) fn with_devices(mut self, devices: DeviceProcess, controller: Controller) -> Self {
         self.process.devices = Some(devices.clone());
         self.process.controller = Arc::new(Mutex::new(Some(controller)));
-        // Without them the guest would hang.
+        // The guest would hang without its devices, so kill it when they exit.
         let guest = self.handle();
         thread::spawn(move || {
             devices.wait();
@@ -153,7 +153,8 @@ impl Vm {
 
     /// Passes on each console line until the guest ends, or has shown no progress for `stall_limit`.
     pub fn follow(self, stall_limit: Duration, mut on_line: impl FnMut(&str)) -> Result<Ending> {
-        let (mut clues, mut last_progress) = (Clues::default(), Instant::now());
+        let mut clues = Clues::default();
+        let mut last_progress = Instant::now();
         loop {
             match self.lines.recv_timeout(stall_limit.saturating_sub(last_progress.elapsed())) {
                 Ok(line) => {
@@ -183,7 +184,7 @@ impl Drop for Vm {
         self.process.kill();
         let _ = self.process.wait();
         self.process.devices.iter().for_each(DeviceProcess::stop);
-        // It holds the guest's RAM.
+        // The controller holds the guest's RAM.
         self.process.controller.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }

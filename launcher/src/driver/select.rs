@@ -23,7 +23,7 @@ pub struct Selection {
 fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<Failure> {
     let cpu = fs::read_to_string(root.join("proc/cpuinfo")).unwrap_or_default();
     let flags = cpu.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
-    let has = |flag: &str| flags.split_whitespace().any(|own| own == flag);
+    let has = |flag: &str| flags.split_whitespace().any(|present| present == flag);
     if root.join("sys/module/kvm_pvm").exists() {
         return Some(unusable(
             "this host's KVM is PVM, not hardware virtualization",
@@ -128,7 +128,7 @@ mod tests {
         }
         let is_arm = flags.contains("asimd");
         kvm_blocker(root.path(), if is_arm { Architecture::Arm64 } else { Architecture::Amd64 })
-            .map(|own| own.to_string())
+            .map(|failure| failure.to_string())
     }
 
     #[test]

@@ -49,7 +49,7 @@ impl Driver for Vz {
             Description::new(&config, &Mac::this().ok_or_else(only_on_macos)?, launch.mac_options)?;
         #[cfg(target_os = "macos")]
         for disk in config.disks.iter().filter(|disk| !disk.read_only) {
-            // Some file systems cannot be told, and the machine runs without.
+            // Some file systems do not support the exclusion, and the machine runs without it.
             let _ = slipway_vz::exclude_from_backups(&disk.path.with_file_name(""));
         }
         let file = launch.helper.metadata()?;

@@ -78,6 +78,7 @@ impl Engine for Docker {
 /// Docker takes mirrors only for its own hub, and trusts `localhost` by itself.
 fn daemon_settings(record: &Record) -> Value {
     let spec = &record.spec;
+    let user_settings = &spec.docker.0;
     let mirrors = spec.registry_mirrors.iter().filter(|(name, _)| name.0 == "docker.io");
     let urls: Vec<_> = mirrors.flat_map(|(_, urls)| &urls.0).collect();
     let plain: Vec<&str> =
@@ -87,19 +88,19 @@ fn daemon_settings(record: &Record) -> Value {
         "features": { "containerd-snapshotter": record.has_containerd_image_store() },
     });
     // Docker 28 turns the address of the older key, `host-gateway-ip`, into a mapped one of IPv6.
-    if !["host-gateway-ip", "host-gateway-ips"].iter().any(|key| spec.docker.0.0.contains_key(*key))
+    if !["host-gateway-ip", "host-gateway-ips"].iter().any(|key| user_settings.0.contains_key(*key))
     {
         settings["host-gateway-ips"] = json!([GATEWAY]);
     }
     // Other drivers refuse these options, or rotate by themselves.
-    if spec.docker.0.0.get("log-driver").is_none_or(|driver| driver == "json-file") {
+    if user_settings.0.get("log-driver").is_none_or(|driver| driver == "json-file") {
         settings["log-opts"] = json!({ "max-size": "10m", "max-file": "3" });
     }
-    // These need the classic store.
-    if ["storage-driver", "userns-remap"].iter().any(|key| spec.docker.0.0.contains_key(*key)) {
+    // These settings need the classic image store.
+    if ["storage-driver", "userns-remap"].iter().any(|key| user_settings.0.contains_key(*key)) {
         settings["features"]["containerd-snapshotter"] = false.into();
     }
-    for (key, value) in spec.docker.0.iter() {
+    for (key, value) in user_settings.iter() {
         match (&mut settings[key], value) {
             (Value::Array(ours), Value::Array(theirs)) => ours.extend(theirs.iter().cloned()),
             (Value::Object(ours), Value::Object(theirs)) => ours.extend(theirs.clone()),

@@ -18,7 +18,7 @@ pub struct Forward {
     /// Where the guest has published it.
     pub in_guest: SocketAddr,
     pub route: Route,
-    /// It is a cluster's API server or the registry, whose clients Slipway itself directs.
+    /// Whether this is a cluster's API server or the registry, whose clients Slipway configures.
     pub is_slipways: bool,
 }
 
@@ -27,11 +27,11 @@ pub struct Forward {
 pub struct Route {
     /// Where the device takes the clients of the host's loopback.
     pub for_local_clients: Option<SocketAddr>,
-    /// Where it takes all others.
+    /// Where the device takes all other clients.
     pub for_remote_clients: Option<SocketAddr>,
     /// What the agent dials.
     pub for_the_agent: SocketAddr,
-    /// The process from whose network the agent does, if not from the guest's own.
+    /// The process from whose network namespace the agent dials. `None` means the guest's.
     pub process: Option<u32>,
 }
 
@@ -40,7 +40,8 @@ impl Route {
         Self { for_local_clients: None, for_remote_clients: None, for_the_agent: address, process }
     }
 
-    /// For a socket or a firewall rule at `address`. Linux accepts no packet for `::1` from a device.
+    /// The route to a socket or a firewall rule at `address`. Linux accepts no packet for `::1`
+    /// from a device.
     fn to(address: SocketAddr) -> Self {
         let at = |ip: IpAddr| SocketAddr::new(ip, address.port());
         let (local, remote) = match address.ip() {
@@ -117,7 +118,7 @@ impl Container {
         of_engine.chain(of_ranges).take_while(|_| self.is_running)
     }
 
-    /// Its ranges that other containers reach at their gateway.
+    /// The container's port ranges that other containers reach through their gateway.
     pub fn range_routes(&self) -> impl Iterator<Item = RangeRoute> {
         let is_on_all_addresses =
             |range: &&PortRange| range.host_ip.is_none_or(|ip| ip == Ipv4Addr::UNSPECIFIED);

@@ -19,7 +19,7 @@ use tokio::net::unix::OwnedWriteHalf;
 
 const MAX_TEXT_BYTES: usize = 32 << 20;
 
-/// For a part of a path or a query.
+/// Percent-encodes a component of a path or a query.
 pub fn escaped(text: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
     utf8_percent_encode(text, RESERVED).to_string()
@@ -30,7 +30,7 @@ pub fn image_path(name: &str) -> String {
     format!("/images/{}/json", escaped(name).replace("%2F", "/").replace("%3A", ":"))
 }
 
-/// Hides a failed write, which hyper would report in place of the answer that says why the engine
+/// Hides a failed write, which hyper would report instead of the response that says why the engine
 /// has stopped reading.
 struct LenientWriter(OwnedWriteHalf);
 
@@ -71,7 +71,7 @@ where
     let (reader, writer) = stream.into_split();
     let stream = TokioIo::new(tokio::io::join(reader, LenientWriter(writer)));
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-    // It ends when the answer has been read or dropped.
+    // The task ends when the response has been read or dropped.
     tokio::spawn(connection);
     let response = sender.send_request(request).await;
     let response = response.context("the engine did not answer; see `slipway logs --engine`")?;
@@ -92,9 +92,10 @@ pub async fn upload(
     mut next: impl AsyncFnMut() -> Result<Option<Bytes>>,
 ) -> Result<Response> {
     let (mut pieces, body) = Channel::<Bytes, io::Error>::new(1);
-    let head = length.into_iter().fold(head(request, "application/x-tar"), |head, length| {
-        head.header(CONTENT_LENGTH, length)
-    });
+    let mut head = head(request, "application/x-tar");
+    if let Some(length) = length {
+        head = head.header(CONTENT_LENGTH, length);
+    }
     let mut answer = pin!(exchange(stream, head.body(body)?));
     let mut feed = pin!(async move {
         loop {
@@ -134,7 +135,7 @@ impl Response {
     /// The next piece of the body. It is an error if the body is cut short.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let frame =
-            self.body.frame().await.transpose().context("the engine's answer is cut short")?;
+            self.body.frame().await.transpose().context("the engine's response is cut short")?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
@@ -144,14 +145,15 @@ impl Response {
             bytes.extend(piece);
             ensure!(
                 bytes.len() <= MAX_TEXT_BYTES,
-                "the engine's answer is over {} MiB",
+                "the engine's response is over {} MiB",
                 MAX_TEXT_BYTES >> 20
             );
         }
         Ok(String::from_utf8_lossy(&bytes).into())
     }
 
-    /// Fails with the engine's words unless it is a success. `what` completes "the engine could not".
+    /// Fails with the engine's message if the status is an error. `what` completes "the engine
+    /// could not".
     pub async fn accepted(self, what: &str) -> Result<Self> {
         if self.status < StatusCode::BAD_REQUEST {
             return Ok(self);
@@ -160,16 +162,20 @@ impl Response {
         bail!("the engine could not {what}: {}", field(&text, "message").unwrap_or(text).trim())
     }
 
-    /// The same, as text. An answer that reports progress may also end in a failure.
+    /// Like [`Self::accepted`], but returns the body. A response that streams progress may also end
+    /// in an error.
     pub async fn successful(self, what: &str) -> Result<String> {
         let text = self.accepted(what).await?.text().await?;
-        let failure = text.contains("\"error\"").then(|| field(&text, "error")).flatten();
-        ensure!(failure.is_none(), "the engine could not {what}: {}", failure.unwrap_or_default());
+        if text.contains("\"error\"")
+            && let Some(failure) = field(&text, "error")
+        {
+            bail!("the engine could not {what}: {failure}");
+        }
         Ok(text)
     }
 }
 
-/// From the first line that is a JSON object with this key.
+/// The value of `key` in the first line that is a JSON object with that key.
 fn field(text: &str, key: &str) -> Option<String> {
     text.lines()
         .find_map(|line| Some(serde_json::from_str::<Value>(line).ok()?[key].as_str()?.into()))

@@ -1,4 +1,4 @@
-//! Where the files of a container lie, for when it does not run.
+//! Finds the overlay layers that hold a stopped container's files.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -12,16 +12,16 @@ pub fn snapshot_query<'a>(namespace: &'a str, id: &'a str) -> [&'a str; 7] {
 }
 
 fn from_the_top(upper: Option<&str>, lower: Option<&str>) -> Result<Vec<String>> {
-    let all = upper.into_iter().chain(lower.into_iter().flat_map(|own| own.split(':')));
+    let all = upper.into_iter().chain(lower.into_iter().flat_map(|list| list.split(':')));
     let all: Vec<String> = all.map(String::from).collect();
-    ensure!(all.len() > 1, "the container's files are on no overlay; start it first");
+    ensure!(all.len() > 1, "the container's files are not on an overlay file system; start it first");
     Ok(all)
 }
 
-/// `ctr` prints the command that would mount it.
+/// Reads the layers from the mount command that `ctr` prints for a snapshot.
 pub fn of_snapshot(command: &str) -> Result<Vec<String>> {
     let option =
-        |name: &str| command.trim().split([' ', ',']).find_map(|own| own.strip_prefix(name));
+        |name: &str| command.trim().split([' ', ',']).find_map(|word| word.strip_prefix(name));
     from_the_top(option("upperdir="), option("lowerdir="))
 }
 

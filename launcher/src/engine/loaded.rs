@@ -17,7 +17,9 @@ impl EngineApi {
     ) -> Result<()> {
         if !self.has_image(name).await? {
             self.pull(name, progress).await?;
-            loaded.pulled_tags.extend((!name.contains('@')).then(|| name.into()));
+            if !name.contains('@') {
+                loaded.pulled_tags.insert(name.into());
+            }
         }
         Ok(())
     }
@@ -40,7 +42,7 @@ impl EngineApi {
             Loadable::Image(image) => self
                 .pull_if_missing(loaded, &image.0, progress)
                 .await
-                .with_context(|| format!("cannot pull {image}, of `load`"))?,
+                .with_context(|| format!("cannot pull {image}, which `load` lists"))?,
             Loadable::Archive(archive) => {
                 progress.step(&format!("Loading {item}"));
                 self.load_image(archive, progress).await?;

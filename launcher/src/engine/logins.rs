@@ -15,7 +15,8 @@ fn registry_of(image: &str) -> &str {
     }
 }
 
-/// A `config.json` with that login alone. It may block, since a credential helper may ask the user.
+/// A `config.json` with only the login for `image`. This may block, since a credential helper may
+/// prompt the user.
 pub fn client_settings(image: &str) -> Result<Option<Value>, CredentialRetrievalError> {
     let registry = registry_of(image);
     let entry = match docker_credential::get_credential(registry) {

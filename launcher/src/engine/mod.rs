@@ -63,10 +63,10 @@ pub struct EngineFeatures {
 pub trait Engine: Sync {
     fn features(&self) -> EngineFeatures;
 
-    /// Its client in the guest, which is also kind's name for the provider.
+    /// The engine's client in the guest, which is also kind's name for the provider.
     fn client(&self) -> &'static str;
 
-    /// Its set in the image recipe.
+    /// The engine's package set in the image recipe.
     fn packages(&self) -> &'static str {
         self.client()
     }
@@ -85,12 +85,13 @@ pub trait Engine: Sync {
         vec![(DOCKER_SOCKET, self.service().socket)]
     }
 
-    /// What its client needs in the guest.
+    /// The environment variables that the engine's client needs in the guest.
     fn guest_variables(&self) -> Variables {
         Vec::new()
     }
 
-    /// What its own clients need on the host, and the variables that would override those.
+    /// The variables that the engine's clients need on the host, and those that would override
+    /// them.
     fn host_variables(&self, _machine: &Machine) -> (Variables, Vec<&'static str>) {
         Default::default()
     }
@@ -128,7 +129,7 @@ impl dyn Engine {
         self.command(&[&[self.client()], arguments].concat())
     }
 
-    /// Runs a bash script, whose arguments stay text.
+    /// Runs a bash script. The shell does not interpret the arguments.
     pub fn script(&self, script: &str, arguments: &[&str]) -> Command {
         self.command(&[&["bash", "-euo", "pipefail", "-c", script, "slipway"], arguments].concat())
     }

@@ -43,8 +43,8 @@ impl Engine for Podman {
         EngineService {
             unit: "podman.service".into(),
             is_rootless: self.is_rootless,
-            // systemd would send a node SIGTERM, which it does not take for a request to stop. With
-            // `stop --all`, each container's time limit would begin only after the one before.
+            // systemd would send SIGTERM, which does not stop a node. With `stop --all`, the
+            // containers' timeouts would run one after another.
             stop_script: Some(format!(
                 "{podman} ps --quiet | xargs --no-run-if-empty -n 1 -P 16 {podman} stop"
             )),
@@ -74,7 +74,8 @@ impl Engine for Podman {
         Store::Unpacked { client, prefixes_localhost: true }
     }
 
-    /// By the socket, so that root drives a rootless Podman just as the host's clients do.
+    /// The client uses the socket, so that root drives a rootless Podman just as the host's clients
+    /// do.
     fn guest_variables(&self) -> Variables {
         vec![("CONTAINER_HOST", format!("unix://{}", self.service().socket))]
     }
@@ -99,7 +100,7 @@ fn common_files(spec: &MachineSpec) -> GuestFiles {
                 &format!("[[registry.mirror]]\nlocation = {location}\ninsecure = {is_plain}\n");
         }
     }
-    // It would otherwise name the guest, not the user's host.
+    // By default, `host.containers.internal` would be the guest instead of the user's host.
     let host = format!("[containers]\nhost_containers_internal_ip = \"{GATEWAY}\"\n");
     vec![
         ("etc/containers/registries.conf.d/slipway.conf".into(), registries),

@@ -11,14 +11,15 @@ use crate::agent::Input;
 use crate::model::size::Size;
 use crate::model::text;
 
-/// Before each further attempt. The engine keeps the layers that it has finished.
+/// The wait before each retry. The engine keeps the layers that it has finished.
 const BACKOFF_SECONDS: [u64; 4] = [2, 5, 15, 40];
-/// Its input is the client's settings, which are in the guest's memory only for the pull.
+/// This script reads the client's settings from its input, and keeps them in the guest's memory
+/// only during the pull.
 const PULL_WITH_LOGIN: &str = r#"settings=$(mktemp -d -p /run); trap 'rm -rf "$settings"' EXIT
     cat >"$settings/config.json"
     DOCKER_CONFIG=$settings REGISTRY_AUTH_FILE=$settings/config.json "$1" pull "$2""#;
 const DENIALS: [&str; 4] = ["unauthorized", "denied", "authorization failed", "no basic auth"];
-/// Words of the engines for a failure that another attempt may not meet.
+/// Fragments of the engines' messages for errors that are worth a retry.
 const TRANSIENT: [&str; 15] = [
     "timeout",
     "timed out",
@@ -42,11 +43,11 @@ fn is_transient(complaint: &str) -> bool {
     TRANSIENT.iter().any(|words| complaint.contains(words))
 }
 
-/// The clients show no figures without a terminal, so the guest's own are given.
+/// The clients print no progress without a terminal, so the guest's counters are shown instead.
 fn describe(first: &Health, now: &Health) -> String {
     let growth = |of: fn(&Health) -> u64| Size(of(now).saturating_sub(of(first))).roughly();
-    let received = growth(|own| own.received_bytes);
-    let stored = growth(|own| own.disk_used_bytes);
+    let received = growth(|health| health.received_bytes);
+    let stored = growth(|health| health.disk_used_bytes);
     format!("{received} received, {stored} stored")
 }
 
@@ -54,7 +55,8 @@ impl EngineApi {
     pub async fn pull(&self, name: &str, progress: &dyn Progress) -> Result<()> {
         let title = format!("Pulling {}", name.split('@').next().unwrap_or(name));
         progress.step(&title);
-        let (image, gets_logins) = (name.to_owned(), self.gets_logins);
+        let image = name.to_owned();
+        let gets_logins = self.gets_logins;
         let look_up = move || if gets_logins { logins::client_settings(&image) } else { Ok(None) };
         let login = tokio::task::spawn_blocking(look_up).await?;
         let hint = match &login {

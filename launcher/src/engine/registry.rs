@@ -11,12 +11,12 @@ use crate::config::MachineSpec;
 use crate::model::ports::Protocol;
 use crate::model::text::toml_string;
 
-/// What the host, the engine and the nodes all call it.
+/// The local registry's name, which is the same on the host, in the engine and on the nodes.
 pub fn name(port: u16) -> String {
     format!("localhost:{port}")
 }
 
-/// YAML, as the server wants it.
+/// The registry server's configuration. It reads YAML, of which JSON is a subset.
 pub fn server_configuration(port: u16) -> String {
     json!({
         "version": "0.1",

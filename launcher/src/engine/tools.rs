@@ -21,7 +21,7 @@ pub fn wanted(settings: &Settings) -> Result<Vec<Tool>> {
     }
     Ok(match &settings.containerd_tools {
         _ if !engine::of(settings.spec().engine).features().needs_tools => Vec::new(),
-        Some(own) => own.clone(),
+        Some(tools) => tools.clone(),
         None => toml::from_str::<Recipe>(slipway_images::CONTAINERD_TOOLS)?.tool,
     })
 }
@@ -34,12 +34,12 @@ pub fn fetch(tools: &[Tool], cache: &Cache, progress: &dyn Progress) -> Result<V
         size: None,
     };
     cache.fetch(&tools.iter().map(artifact).collect::<Vec<_>>(), progress).context(
-        "containerd's tools are not to be had; `containerd_tools` in slipway.yaml can name other \
-         addresses, or `[]` to do with ctr alone",
+        "cannot download containerd's tools; `containerd_tools` in slipway.yaml can name other \
+         URLs, or `[]` to use only ctr",
     )
 }
 
-/// Does nothing if the guest has just these.
+/// Does nothing if exactly these tools are installed in the guest.
 pub async fn install(
     api: &EngineApi,
     tools: &[Tool],

@@ -1,4 +1,4 @@
-//! A service of the user's own that runs `up` at login. It takes only files, and no root.
+//! A user service that runs `up` at login. Installing it only writes files, and needs no root.
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -18,7 +18,7 @@ ServiceManager, "a service manager", { Systemd = "systemd", OpenRc = "openrc", L
 
 /// Tells our files from the user's.
 const MARK: &str = "Written by `slipway autostart`.";
-/// What `up` reads, and a service would lack.
+/// The environment variables that `up` reads, and that a service would not inherit.
 const VARIABLES: [&str; 9] = [
     "DOCKER_CONFIG",
     "KUBECONFIG",
@@ -31,7 +31,7 @@ const VARIABLES: [&str; 9] = [
     "XDG_DATA_HOME",
 ];
 
-/// It runs in `/`, so that it takes no project's `slipway.yaml`.
+/// The service runs in `/`, so that it picks up no project's `slipway.yaml`.
 struct Service {
     name: String,
     program: String,
@@ -148,7 +148,9 @@ pub fn set(
         "Slipway did not write {}; move it away first",
         file.display()
     );
-    link.as_deref().map(remove).transpose()?;
+    if let Some(link) = &link {
+        remove(link)?;
+    }
     if !is_enabled {
         remove(&file)?;
         return Ok(file);

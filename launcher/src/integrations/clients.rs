@@ -22,9 +22,9 @@ use crate::platform::{files, paths};
 struct Client {
     name: String,
     url: String,
-    /// Its path in a gzipped tar archive, unless the download is the program itself.
+    /// The program's path in a gzipped tar archive. `None` if the download is the program itself.
     member: Option<String>,
-    /// Of Docker's client.
+    /// Whether this is a Docker CLI plugin.
     #[serde(default)]
     is_plugin: bool,
     sha256: [String; 4],
@@ -58,7 +58,7 @@ impl Client {
         Command::new("docker")
             .args([&self.name, "version"])
             .output()
-            .is_ok_and(|own| own.status.success())
+            .is_ok_and(|output| output.status.success())
     }
 
     /// Never replaces a file.
@@ -80,7 +80,7 @@ impl Client {
             let found = archive
                 .entries()?
                 .flatten()
-                .find(|own| own.path().is_ok_and(|path| path == Path::new(&member)));
+                .find(|entry| entry.path().is_ok_and(|path| path == Path::new(&member)));
             io::copy(
                 &mut found.with_context(|| format!("its archive has no {member}"))?,
                 &mut program,
@@ -94,15 +94,15 @@ impl Client {
     }
 }
 
-/// With no `names`, all. One that fails does not hold up the others.
+/// Installs the named clients, or all if `names` is empty. One failure does not stop the others.
 pub fn install(names: &[String], cache: &Cache, reporter: &Reporter) -> Result<()> {
     let mut clients = pinned()?;
-    let known: Vec<&str> = clients.iter().map(|own| own.name.as_str()).collect();
+    let known: Vec<&str> = clients.iter().map(|client| client.name.as_str()).collect();
     if let Some(other) = names.iter().find(|name| !known.contains(&name.to_lowercase().as_str())) {
         bad_input!("{}", not_a_choice(other, "a client", &known));
     }
-    clients.retain(|own| {
-        names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(&own.name))
+    clients.retain(|client| {
+        names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(&client.name))
     });
     let programs: PathBuf = paths::home()?.join(".local/bin");
     let plugins = DockerConfig::of_user()?.directory.join("cli-plugins");
@@ -128,7 +128,7 @@ pub fn install(names: &[String], cache: &Cache, reporter: &Reporter) -> Result<(
             reporter.say(&format!("{name} is installed as {}.", target.display()));
         }
     }
-    if clients.iter().any(|own| programs.join(&own.name).exists() && !is_on_the_path(&own.name)) {
+    if clients.iter().any(|client| programs.join(&client.name).exists() && !is_on_the_path(&client.name)) {
         let directory = text::shell_word(&programs.to_string_lossy());
         reporter.say(&format!(
             "note: add this to your shell's profile: export PATH={directory}:\"$PATH\""
@@ -179,7 +179,7 @@ mod tests {
         assert!(client.install(&target, &cache, &Silent).is_err());
         client.install(&other, &cache, &Silent).unwrap();
         assert_eq!(
-            [&target, &other].map(|own| fs::read(own).unwrap()),
+            [&target, &other].map(|path| fs::read(path).unwrap()),
             [b"docker/docker".into(), download]
         );
         assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o755);

@@ -23,7 +23,7 @@ use crate::model::error::OutputClosed;
 use crate::model::text;
 use crate::store::{Keys, Machine};
 
-/// Users have it in their SSH settings.
+/// Users have this argument in their SSH configuration, so it must not change.
 pub const PROXY_ARGUMENT: &str = "__ssh-proxy";
 const MAX_COMPLAINT_BYTES: usize = 4096;
 
@@ -81,7 +81,7 @@ async fn log_in(machine: &Machine) -> Result<client::Handle<PinnedHost>> {
             .await
         {
             Err(russh::Error::UnknownKey) => bail!(
-                "the guest's SSH host key is not this machine's; `{}` puts it back",
+                "the guest's SSH host key is not this machine's; run `{}` to restore it",
                 machine.command("restart")
             ),
             other => other.context("cannot start an SSH session")?,
@@ -91,7 +91,7 @@ async fn log_in(machine: &Machine) -> Result<client::Handle<PinnedHost>> {
         .await?;
     ensure!(
         login.success(),
-        "the guest refused this machine's SSH key; `{}` puts it back",
+        "the guest refused this machine's SSH key; run `{}` to restore it",
         machine.command("restart")
     );
     Ok(session)
@@ -160,9 +160,9 @@ pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -
         [] => r#"exec "$SHELL" -l"#.into(),
         _ => command_line(argv),
     };
-    // The guest's user may not be allowed in, and then stays at home.
+    // If the guest's user may not enter the directory, the command runs in the home directory.
     let enter = directory
-        .map(|own| format!("cd {} 2>/dev/null; ", text::shell_word(&own.to_string_lossy())));
+        .map(|path| format!("cd {} 2>/dev/null; ", text::shell_word(&path.to_string_lossy())));
     channel.exec(false, enter.unwrap_or_default() + &command).await?;
     let complain = async |bytes: &[u8]| write_out(&mut tokio::io::stderr(), bytes).await;
     let mut resized = signal(SignalKind::window_change())?;
@@ -175,13 +175,13 @@ pub async fn run(machine: &Machine, argv: &[String], directory: Option<&Path>) -
 
 /// A terminal that is not this process's own.
 pub struct RemoteTerminal {
-    /// Carries its keys, and what it is to show.
+    /// Carries the terminal's input and output.
     pub stream: DuplexStream,
     /// Columns and rows.
     pub size: watch::Receiver<(u32, u32)>,
 }
 
-/// Returns its exit code.
+/// Runs `argv` on `terminal`, and returns its exit code.
 pub async fn run_on(terminal: RemoteTerminal, machine: &Machine, argv: &[String]) -> Result<u8> {
     let RemoteTerminal { stream, mut size } = terminal;
     let session = log_in(machine).await?;
@@ -197,7 +197,7 @@ pub async fn run_on(terminal: RemoteTerminal, machine: &Machine, argv: &[String]
     converse(channel, keys, screen, async |_| Ok(()), next_size).await
 }
 
-/// The same, but at SIGTERM it returns rather than dies, which puts the terminal back.
+/// Like [`run`], but returns on SIGTERM instead of dying, so that the terminal is restored.
 pub async fn run_until_terminated(
     machine: &Machine,
     argv: &[String],
@@ -249,7 +249,7 @@ async fn converse(
     }
 }
 
-/// As a shell reports a death by signal.
+/// The exit code that a shell reports for a process that `signal` has killed.
 fn code_for(signal: &Sig) -> u8 {
     let name = match signal {
         Sig::Custom(name) => format!("SIG{name}"),

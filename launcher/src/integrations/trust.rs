@@ -1,4 +1,4 @@
-//! Puts our certificate authority where the user's browsers or the system look for those.
+//! Installs our CA certificate in the trust stores of the user's browsers or of the system.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -13,21 +13,22 @@ use crate::platform::reporter::Reporter;
 use crate::platform::{files, paths};
 use crate::store::authority::Authority;
 
-/// Chromium takes the first if it is there.
+/// Chromium's NSS databases. It uses the first if that exists.
 const OF_CHROMIUM: [&str; 4] = [
     ".pki/nssdb",
     ".local/share/pki/nssdb",
     "snap/chromium/current/.pki/nssdb",
     "snap/chromium/current/.local/share/pki/nssdb",
 ];
-/// Each has a directory for each profile.
+/// Firefox's directories, each with a subdirectory for each profile.
 const OF_FIREFOX: [&str; 4] = [
     ".mozilla/firefox",
     ".config/mozilla/firefox",
     "snap/firefox/common/.mozilla/firefox",
     ".var/app/org.mozilla.firefox/.mozilla/firefox",
 ];
-/// Those of Debian and Alpine, Fedora, Arch and openSUSE, each with the command that reads it.
+/// The CA directories of Debian and Alpine, Fedora, Arch and openSUSE, each with its update
+/// command.
 const OF_SYSTEMS: [(&str, &str); 4] = [
     ("/usr/local/share/ca-certificates", "update-ca-certificates"),
     ("/etc/pki/ca-trust/source/anchors", "update-ca-trust"),
@@ -65,8 +66,9 @@ fn set_in_keychain(authority: &Authority, is_trusted: bool) -> Result<()> {
 }
 
 fn set_in_system(authority: &Authority, is_trusted: bool) -> Result<()> {
-    let (directory, update) = OF_SYSTEMS.into_iter().find(|own| Path::new(own.0).is_dir()).context(
-        "this system's store of certificates is not known; add what `slipway trust --print` gives by hand",
+    let (directory, update) = OF_SYSTEMS.into_iter().find(|(path, _)| Path::new(path).is_dir()).context(
+        "cannot find this system's trust store; add the CA certificate from \
+         `slipway trust --print` by hand",
     )?;
     let file = Path::new(directory).join(authority.name.replace(' ', "-") + ".crt");
     let change = if is_trusted { r#"install -m 644 "$1" "$2""# } else { r#"rm -f "$2""# };
@@ -90,17 +92,18 @@ fn certutil(database: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-/// Those of NSS. With `may_create`, a Chromium that has never run gets one.
+/// The browsers' NSS databases. With `may_create`, one is created for a Chromium that has never
+/// run.
 fn databases(may_create: bool) -> Result<Vec<PathBuf>> {
     let home = paths::home()?;
     let is_database = |directory: &PathBuf| directory.join("cert9.db").exists();
-    let of_chromium = OF_CHROMIUM.map(|own| home.join(own));
+    let of_chromium = OF_CHROMIUM.map(|path| home.join(path));
     if may_create && !of_chromium[..2].iter().any(is_database) {
         files::create_private_directory(&of_chromium[0])?;
         run(&mut certutil(&of_chromium[0], &["-N", "--empty-password"]))?;
     }
     let profiles =
-        OF_FIREFOX.iter().flat_map(|own| fs::read_dir(home.join(own))).flatten().flatten();
+        OF_FIREFOX.iter().flat_map(|path| fs::read_dir(home.join(path))).flatten().flatten();
     Ok(of_chromium
         .into_iter()
         .chain(profiles.map(|entry| entry.path()))
@@ -110,8 +113,8 @@ fn databases(may_create: bool) -> Result<Vec<PathBuf>> {
 
 fn set_in_browsers(authority: &Authority, is_trusted: bool) -> Result<()> {
     which::which("certutil").ok().context(
-        "browsers' stores are changed by certutil; install libnss3-tools or nss-tools, or import what \
-         `slipway trust --print` gives in the browser's settings",
+        "changing the browsers' trust stores needs certutil; install libnss3-tools or nss-tools, or \
+         import the CA certificate from `slipway trust --print` in the browser's settings",
     )?;
     for database in databases(is_trusted)? {
         let named = |action: &str| certutil(&database, &[action, "-n", &authority.name]);
@@ -138,7 +141,7 @@ pub fn set(
     };
     change(authority, is_trusted)?;
     let place = if is_trusted { "is now trusted by" } else { "is removed from" };
-    reporter.say(&format!("The authority \"{}\" {place} {who}.", authority.name));
+    reporter.say(&format!("The CA certificate \"{}\" {place} {who}.", authority.name));
     if is_trusted && !in_system && !IS_MAC {
         reporter.say("Restart a browser that is open. For curl and other programs, run `slipway trust --system`.");
     }

@@ -16,17 +16,18 @@ use super::vsock_slot;
 
 /// The board and the processor, without the features that make an emulated guest slower.
 const MODELS: [&str; 2] = match Architecture::HOST {
-    // The board has no timer but the processor's, so all keep to a slowed clock. With these features
-    // the processor would copy memory a byte at a time, and walk five levels of page tables.
+    // The board's only timer is the CPU's, so everything follows the slowed clock. With the
+    // disabled features, the CPU would copy memory a byte at a time and walk five levels of page
+    // tables.
     Architecture::Amd64 => [
         "microvm,acpi=on,pcie=on,rtc=on,pit=off,pic=off",
         "max,erms=off,fsrm=off,la57=off,pku=off,svm=off",
     ],
-    // This one neither signs its pointers nor has long vectors.
+    // This CPU model has neither pointer authentication nor SVE.
     Architecture::Arm64 => ["virt,gic-version=3", "neoverse-n1"],
 };
 
-/// Above any kernel, and below the end of the smallest machine.
+/// This address is above any kernel, and within the smallest machine's memory.
 const INITRAMFS_ADDRESS: u64 = 256 << 20;
 /// QEMU 7.2 crashes if an emulated guest gives MSI-X vectors to a vhost-user network card: it takes
 /// them for KVM's. This is the first release that has been seen not to.
@@ -37,8 +38,8 @@ fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
-/// QEMU fills it in the end, whatever the guest still runs. Several nodes outgrow the usual 1 GiB, and
-/// it can have no more than 2.
+/// QEMU eventually fills its translation cache, whatever the guest still runs. Several nodes
+/// outgrow the default of 1 GiB, and the maximum is 2 GiB.
 fn translation_cache_mib(config: &VmConfig) -> u64 {
     ((config.memory_bytes >> 20) / 2).clamp(512, 2047)
 }
@@ -50,7 +51,7 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig, command_line: &str) -> 
         qemu.args(["-append", command_line, "-initrd"]).arg(initramfs);
         return Ok(());
     }
-    // `-initrd` would put it at the top of memory, over this board's ACPI tables.
+    // `-initrd` would put the initramfs at the top of memory, over this board's ACPI tables.
     let size = fs::metadata(initramfs)
         .with_context(|| format!("cannot read {}", initramfs.display()))?
         .len();
@@ -65,7 +66,8 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig, command_line: &str) -> 
     Ok(())
 }
 
-/// A saved guest depends on the board, the devices and their order. One that `is_saved` waits for its state.
+/// A saved guest depends on the board, the devices and their order. With `is_saved`, QEMU waits for
+/// the incoming state.
 pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -> Result<Command> {
     let mut qemu = Command::new(qemu_program());
     let ram = ram.try_clone()?;

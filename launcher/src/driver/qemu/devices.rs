@@ -27,19 +27,19 @@ pub enum Served<'a> {
     Share(&'a slipway_share::Config),
 }
 
-/// Each with its name and its socket. A builder has no agent, and none of these.
+/// The devices that we serve, each with its name and socket. A builder has no agent, and gets none.
 pub fn served(config: &VmConfig) -> Vec<(String, PathBuf, Served<'_>)> {
     let Some(vsock) = &config.vsock else { return Vec::new() };
-    // A machine's own may have layers, and must outlast a full disk of the host's.
+    // We serve a machine's writable disks: they may have layers, and must survive a full host disk.
     let disks = config.disks.iter().enumerate().filter(|(_, disk)| !disk.read_only);
     let all = (disks.map(|(index, disk)| (format!("disk{index}"), Served::Disk(disk))))
         .chain([("vsock".into(), Served::Vsock(vsock))])
-        .chain(config.network.iter().map(|own| ("net".into(), Served::Network(own))))
-        .map(|(name, own)| (name.clone(), vsock.socket.with_file_name(name + ".sock"), own));
+        .chain(config.network.iter().map(|network| ("net".into(), Served::Network(network))))
+        .map(|(name, device)| (name.clone(), vsock.socket.with_file_name(name + ".sock"), device));
     let shares = config.shares.iter();
     all.chain(
-        shares.map(|own| {
-            (own.tag.clone(), own.changes_socket.with_extension("vu"), Served::Share(own))
+        shares.map(|share| {
+            (share.tag.clone(), share.changes_socket.with_extension("vu"), Served::Share(share))
         }),
     )
     .collect()
@@ -50,7 +50,7 @@ struct Servers {
     threads: Vec<(Arc<UnixListener>, JoinHandle<()>)>,
     /// A nameless file for the RAM of a guest that is paused.
     swap: File,
-    /// The guest is wanted again when the sender is dropped.
+    /// The thread that pages the guest out. Dropping the sender asks for the guest back.
     paging: Option<(Sender<()>, JoinHandle<io::Result<()>>)>,
 }
 
@@ -73,15 +73,15 @@ impl Servers {
         let swap = tempfile::tempfile_in(
             config.save_directory.clone().unwrap_or_else(std::env::temp_dir),
         )?;
-        let state = saved.map(|own| fs::read(own.join(STATE))).transpose();
+        let state = saved.map(|directory| fs::read(directory.join(STATE))).transpose();
         // All files are open by now, and no thread has been started.
         slipway_vmm::confine(config)?;
         let restore = |text: Vec<u8>| backends.restore(serde_json::from_slice(&text)?);
-        state.and_then(|own| own.map_or(Ok(()), restore)).context("cannot restore the devices")?;
+        state.and_then(|text| text.map_or(Ok(()), restore)).context("cannot restore the devices")?;
         let serve = |(server, listener): (vhost_user::Server, Arc<UnixListener>)| {
-            let own = Arc::clone(&listener);
+            let acceptor = Arc::clone(&listener);
             let thread = thread::spawn(move || {
-                if let Ok((socket, _)) = own.accept()
+                if let Ok((socket, _)) = acceptor.accept()
                     && let Err(error) = server.serve(socket)
                 {
                     let _ = writeln!(io::stderr(), "a vhost-user device has stopped: {error}");
@@ -93,7 +93,8 @@ impl Servers {
     }
 
     fn pause(&mut self) -> Result<()> {
-        let (backends, swap) = (self.backends.clone(), self.swap.try_clone()?);
+        let backends = self.backends.clone();
+        let swap = self.swap.try_clone()?;
         let (sender, wanted) = mpsc::channel();
         let is_wanted =
             |wanted: &mpsc::Receiver<()>| wanted.try_recv() == Err(TryRecvError::Disconnected);
@@ -120,9 +121,9 @@ impl Servers {
 
     /// QEMU has ended. Returns once each device has finished its work.
     fn stop(&mut self) -> Result<()> {
-        // A guest that is paged out has none, and nobody needs its RAM.
+        // A paged-out guest has no work in flight, and its RAM is no longer needed.
         for (listener, thread) in self.threads.drain(..).filter(|_| self.paging.is_none()) {
-            // In case QEMU never came for it.
+            // This unblocks `accept` if QEMU never connected.
             let _ = SockRef::from(&*listener).shutdown(Shutdown::Both);
             let _ = thread.join();
         }

@@ -24,7 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub fn create_ram(bytes: u64) -> Result<File> {
     let ram = File::from(memfd_create("ram", MFdFlags::MFD_CLOEXEC)?);
-    ram.set_len(bytes).map(|()| ram).context("cannot reserve the guest's memory")
+    ram.set_len(bytes).context("cannot reserve the guest's memory")?;
+    Ok(ram)
 }
 
 fn stream_in(directory: &Path) -> Value {
@@ -37,9 +38,9 @@ pub struct Migration {
     devices: DeviceProcess,
     ram: File,
     version: QemuVersion,
-    /// What QEMU waits to be given.
+    /// The directory of the saved guest that QEMU is waiting to load.
     incoming: Option<PathBuf>,
-    /// Those of the vsock device, while its slot is empty.
+    /// The vsock device's registers, while its slot is empty.
     unplugged: Option<Registers>,
 }
 
@@ -66,7 +67,7 @@ impl Migration {
         }
     }
 
-    /// Runs `command`, which is one of the two ends of a migration, until that is over.
+    /// Runs `command`, an outgoing or incoming migration, and waits for it to finish.
     fn migrate(&mut self, command: &str, arguments: Value) -> Result<()> {
         let without_ram = json!([{ "capability": "x-ignore-shared", "state": true }]);
         self.monitor.execute("migrate-set-capabilities", json!({ "capabilities": without_ram }))?;
@@ -86,7 +87,7 @@ impl Migration {
     }
 
     fn save(&mut self, directory: &Path) -> Result<()> {
-        // First, or they would end their connections when QEMU stops them.
+        // The devices are saved first, or they would close their connections when QEMU stops them.
         self.devices.send(&VmCommand::Save(directory.into()))?;
         self.monitor.execute("stop", json!({}))?;
         let vsock = self.unplugged.insert(vsock_slot::unplug(&mut self.monitor)?).clone();
@@ -104,14 +105,14 @@ impl Migration {
             memory.metadata()?.len() == self.ram.metadata()?.len(),
             "its memory has another size"
         );
-        // First, since QEMU checks each virtqueue as it loads a device.
+        // The RAM is restored first, since QEMU checks each virtqueue as it loads a device.
         copy_ranges(&memory, &self.ram, &extents(&memory)?)?;
         self.migrate("migrate-incoming", stream_in(directory))?;
         self.plug()
     }
 
     fn plug(&mut self) -> Result<()> {
-        self.unplugged.take().map_or(Ok(()), |own| vsock_slot::plug(&mut self.monitor, &own))
+        self.unplugged.take().map_or(Ok(()), |registers| vsock_slot::plug(&mut self.monitor, &registers))
     }
 
     fn resume(&mut self) -> Result<()> {

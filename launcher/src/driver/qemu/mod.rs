@@ -68,7 +68,8 @@ impl Driver for Qemu {
 
         use super::device_process::DeviceProcess;
 
-        let (config, version) = (&launch.config, serde_json::from_value(launch.details.clone())?);
+        let config = &launch.config;
+        let version = serde_json::from_value(launch.details.clone())?;
         let ram = migration::create_ram(config.memory_bytes)?;
         let mut qemu = command::of(config, version, &ram, launch.saved.is_some())?;
         let spawn = |qemu| {

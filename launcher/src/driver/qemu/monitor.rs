@@ -1,5 +1,5 @@
-//! The supervisor's two lines to QEMU: its monitor (QMP), and its test protocol (qtest), which reads
-//! and writes the registers of devices. They are no files, so nobody else can open them.
+//! The supervisor's two connections to QEMU: its monitor (QMP), and its test protocol (qtest),
+//! which reads and writes device registers. They are socket pairs, so nobody else can open them.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
@@ -58,20 +58,22 @@ impl Line {
 pub struct Monitor {
     qmp: Line,
     qtest: Line,
-    /// QEMU takes no other command first, and sends no event until then.
+    /// QEMU accepts no other command, and sends no event, before `qmp_capabilities`.
     has_negotiated: bool,
 }
 
 impl Monitor {
     pub fn attach(qemu: &mut Command) -> Result<Self> {
-        let (qmp, qtest) = (Line::attach(qemu, "qmp")?, Line::attach(qemu, "qtest")?);
+        let qmp = Line::attach(qemu, "qmp")?;
+        let qtest = Line::attach(qemu, "qtest")?;
         qemu.args(["-mon", "chardev=qmp,mode=control"]);
         qemu.args(["-object", "qtest,id=registers,chardev=qtest,log=none"]);
         Ok(Self { qmp, qtest, has_negotiated: false })
     }
 
     pub fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
-        if !std::mem::replace(&mut self.has_negotiated, true) {
+        if !self.has_negotiated {
+            self.has_negotiated = true;
             self.execute("qmp_capabilities", json!({}))?;
         }
         self.qmp.send(json!({ "execute": command, "arguments": arguments }))?;
@@ -90,11 +92,11 @@ impl Monitor {
     fn access(&mut self, request: String) -> Result<String> {
         self.qtest.send(&request)?;
         let answer = self.qtest.receive()?;
-        let rest = answer.strip_prefix("OK").map(|own| own.trim().to_owned());
+        let rest = answer.strip_prefix("OK").map(|rest| rest.trim().to_owned());
         rest.with_context(|| format!("QEMU refuses `{request}`: {}", answer.trim()))
     }
 
-    /// `address` is one of the guest's physical ones.
+    /// `address` is a guest physical address.
     pub fn read(&mut self, address: u64, width: Width) -> Result<u32> {
         let digits = self.access(format!("read{} {address}", width.suffix()))?;
         Ok(u32::from_str_radix(digits.trim_start_matches("0x"), 16)?)

@@ -1,4 +1,4 @@
-//! What a guest that QEMU has saved needs of the host that goes on with it.
+//! What a host must provide to restore a guest that QEMU has saved.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -36,7 +36,7 @@ impl Origin {
         ensure!(
             self.counter_khz.abs_diff(here.counter_khz)
                 <= here.counter_khz * CLOCK_TOLERANCE_PERCENT / 100,
-            "it was saved on another processor, whose clock has another speed"
+            "it was saved on another processor, whose clock runs at a different speed"
         );
         Ok(())
     }
@@ -84,8 +84,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         Manifest::new(origin(0, 2000), Registers::default()).write(directory.path()).unwrap();
         let refusal = |here| {
-            let outcome = Manifest::read(directory.path()).and_then(|own| own.origin.check(&here));
-            outcome.err().map(|own| own.to_string()).unwrap_or_default()
+            let outcome = Manifest::read(directory.path()).and_then(|manifest| manifest.origin.check(&here));
+            outcome.err().map(|error| error.to_string()).unwrap_or_default()
         };
         assert_eq!(refusal(origin(0, 2100)), "");
         assert!(refusal(origin(1, 2000)).ends_with("another QEMU, 10.0"));

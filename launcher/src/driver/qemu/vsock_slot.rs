@@ -1,6 +1,6 @@
-//! QEMU saves and loads no guest that has a vhost-user vsock device. So that device is in a slot, from
-//! which it is taken while the guest stands still. Its successor is given the same registers, and the
-//! guest's driver goes on with its streams.
+//! QEMU cannot save or load a guest that has a vhost-user vsock device. So that device is in a
+//! hotplug slot, and is unplugged while the guest is paused. Its replacement gets the same register
+//! values, so the guest's driver keeps its streams.
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use super::monitor::Monitor;
 use super::monitor::Width::{self, Byte, Long, Word};
 
-/// Linux then leaves the slot alone.
+/// This keeps Linux from reacting to the slot's hotplug events.
 pub const KERNEL_ARGUMENTS: &str = " pcie_ports=compat";
 /// Where the `microvm` board has PCI's configuration space.
 const ECAM: u64 = 0xe000_0000;
-/// On the first bus, after all other devices.
+/// The root port is on the first bus, after all other devices.
 const PORT_NUMBER: u64 = 0x1f;
 const PORT: u64 = ECAM + (PORT_NUMBER << 15);
 
@@ -28,13 +28,13 @@ const MSIX: u32 = 0x11;
 /// The vendor's ID, and that of virtio's device type 19.
 const VSOCK_IDS: u32 = 0x1053_1af4;
 
-/// In the port's capability of PCI Express. QEMU removes a device once the slot's power and its
-/// indicator are both off.
+/// An offset in the port's PCI Express capability. QEMU removes a device once the slot's power and
+/// its indicator are both off.
 const SLOT_CONTROL: u64 = 0x18;
 const SLOT_OFF: u32 = 0x0700;
 const SLOT_ON: u32 = 0x0100;
 
-/// Each of these begins QEMU's BAR of that number.
+/// The numbers of the BARs that begin with the MSI-X table and with virtio's common configuration.
 const MSIX_TABLE_BAR: u64 = 1;
 const COMMON_BAR: u64 = 4;
 const MSIX_ENTRY_BYTES: u64 = 16;
@@ -69,7 +69,7 @@ pub fn device() -> Value {
     json!({ "driver": "vhost-user-vsock-pci", "chardev": "vsock", "bus": "vsock-port" })
 }
 
-/// The writes that make a new device what the old one was, in their order.
+/// The register writes, in order, that give a new device the old one's state.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Registers(Vec<(u64, Width, u32)>);
 
@@ -90,7 +90,7 @@ impl Recorder<'_> {
         self.monitor.write(address, width, value)
     }
 
-    /// In the order in which a driver sets a device up.
+    /// Records the virtio registers in the order in which a driver sets up a device.
     fn copy_virtio(&mut self, common: u64) -> Result<()> {
         for half in 0..2 {
             self.select(common + DRIVER_FEATURE_SELECT, Long, half)?;
@@ -152,13 +152,15 @@ fn read_registers(monitor: &mut Monitor) -> Result<Registers> {
     for offset in (0..vectors * MSIX_ENTRY_BYTES).step_by(4) {
         recorder.copy(table + offset, Long)?;
     }
-    recorder.copy_virtio(common).map(|()| recorder.registers)
+    recorder.copy_virtio(common)?;
+    Ok(recorder.registers)
 }
 
 pub fn unplug(monitor: &mut Monitor) -> Result<Registers> {
     let registers = read_registers(monitor)?;
     set_slot(monitor, SLOT_ON)?;
-    set_slot(monitor, SLOT_OFF).map(|()| registers)
+    set_slot(monitor, SLOT_OFF)?;
+    Ok(registers)
 }
 
 pub fn plug(monitor: &mut Monitor, registers: &Registers) -> Result<()> {

@@ -72,7 +72,7 @@ impl From<Summary> for Container {
             state: summary.state,
             health: ["unhealthy", "healthy", "starting"]
                 .into_iter()
-                .find(|own| summary.status.ends_with(&format!("{own})")))
+                .find(|health| summary.status.ends_with(&format!("{health})")))
                 .map(String::from),
             status: summary.status,
             labels: summary.labels.unwrap_or_default(),
@@ -152,7 +152,7 @@ pub async fn load_image(api: &EngineApi, mut archive: Input<'_>) -> Result<()> {
 }
 
 impl EngineApi {
-    /// For an answer that is read as it comes.
+    /// Sends a GET request whose response is streamed.
     pub async fn stream(&self, path: &str) -> Result<Response> {
         send(self, &format!("GET {path}")).await
     }
@@ -163,7 +163,7 @@ impl EngineApi {
         Ok(serde_json::from_str(&response.successful(what).await?)?)
     }
 
-    /// All that the engine knows of a container. `name` must be fit for a URL.
+    /// Inspects a container. `name` must be URL-safe.
     pub async fn inspect(&self, name: &str) -> Result<Value> {
         self.get(&format!("/containers/{name}/json"), "find the container").await
     }
@@ -172,7 +172,7 @@ impl EngineApi {
         self.get(&http::image_path(name), "find the image").await
     }
 
-    /// With its anonymous volumes, and only if it is not running. `name` must be fit for a URL.
+    /// Removes a stopped container and its anonymous volumes. `name` must be URL-safe.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let response = send(self, &format!("DELETE /containers/{name}?v=1")).await?;
         response.successful("remove the container").await.map(drop)

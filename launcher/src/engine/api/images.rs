@@ -16,9 +16,9 @@ use crate::model::json::{elements, text};
 
 pub struct MeasuredImages {
     pub items: Vec<StoredItem>,
-    /// With each layer counted once.
+    /// The total size, with each layer counted once.
     pub bytes: u64,
-    /// Of the layers that only unused images have.
+    /// The size of the layers that only unused images have.
     pub unused_bytes: u64,
 }
 
@@ -28,7 +28,7 @@ struct Image {
     layers: BTreeMap<u64, u64>,
 }
 
-/// Sorted, from `RepoTags` or `RepoDigests`.
+/// The sorted references in `RepoTags` or `RepoDigests`.
 fn references(list: &Value) -> Vec<&str> {
     let mut all: Vec<&str> = elements(list).iter().map(text).collect();
     all.retain(|reference| !reference.starts_with("<none>"));
@@ -117,10 +117,11 @@ impl EngineApi {
         MeasuredImages { bytes: measured.bytes.max(size(&storage.usage["LayersSize"])), ..measured }
     }
 
-    /// Tag by tag, since the engine would otherwise need force, which also takes an image that is in use.
+    /// Removes an image tag by tag. The engine would otherwise need force, which also removes an
+    /// image that is in use.
     pub async fn remove_image(&self, listed: &StoredItem) -> Result<()> {
         let id = listed.id.as_str();
-        // It may have gone with an image that was built on it.
+        // The image may have been removed along with one that was built on it.
         let Ok(inspection) = self.inspect_image(id).await else { return Ok(()) };
         let tags = references(&inspection["RepoTags"]);
         ensure!(

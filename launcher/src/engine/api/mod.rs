@@ -28,7 +28,7 @@ use crate::store::{Machine, Record};
 pub const CLUSTER_LABEL: &str = "io.x-k8s.kind.cluster";
 /// The events of containers that can be [followed](EngineApi::follow).
 pub const STARTS_AND_STOPS: &[&str] = &["start", "die"];
-/// Podman has a word of its own for a removal.
+/// Every change to a container. Podman reports a removal as `remove`, and Docker as `destroy`.
 pub const ALL_CHANGES: &[&str] =
     &["create", "start", "die", "pause", "unpause", "rename", "health_status", "destroy", "remove"];
 
@@ -46,25 +46,26 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub is_running: bool,
-    /// The engine's word, such as `exited`.
+    /// The engine's name for the state, such as `exited`.
     pub state: String,
-    /// The engine's sentence, such as `Up 2 minutes`.
+    /// The engine's description of the state, such as `Up 2 minutes`.
     pub status: String,
     pub health: Option<String>,
     pub labels: BTreeMap<String, String>,
     /// The published address, the container's own port, and the protocol.
     pub(super) ports: Vec<(SocketAddr, u16, Protocol)>,
     pub port_ranges: Vec<PortRange>,
-    /// On each of its networks that has a way out.
+    /// The container's address on each network that has a gateway.
     pub(super) ipv4: Vec<Ipv4Addr>,
     pub(super) ipv6: Option<Ipv6Addr>,
-    /// On all its networks.
+    /// The container's addresses on all its networks.
     pub addresses: Vec<IpAddr>,
     /// The guest's path of each of its mounts. Only Docker's API tells them.
     pub mount_sources: Vec<PathBuf>,
 }
 
-/// Where a container with `label`s wants on the host what it has published at `in_guest`.
+/// The host address for a port that is published at `in_guest`, according to the container's
+/// labels.
 pub fn host_address<'a>(
     in_guest: SocketAddr,
     label: impl Fn(&str) -> Option<&'a str>,
@@ -79,25 +80,25 @@ impl Container {
         self.labels.get(key).map(String::as_str)
     }
 
-    /// In a cluster of kind's.
+    /// The container's role in a kind cluster.
     pub fn role(&self) -> Option<&str> {
         self.label("io.x-k8s.kind.role")
     }
 
-    /// Not the load balancer, which has its cluster's label too.
+    /// False for the load balancer, which also has its cluster's label.
     pub fn is_node(&self) -> bool {
         matches!(self.role(), Some("control-plane" | "worker"))
     }
 }
 
-/// In the `NetworkSettings` of any engine.
+/// The addresses in the `NetworkSettings` of any engine.
 fn addresses_in(settings: &Value) -> Vec<IpAddr> {
     let networks = settings["Networks"].as_object().into_iter().flat_map(|all| all.values());
-    let texts = networks.flat_map(|own| [&own["IPAddress"], &own["GlobalIPv6Address"]]);
+    let texts = networks.flat_map(|network| [&network["IPAddress"], &network["GlobalIPv6Address"]]);
     texts.filter_map(|text| text.as_str()?.parse().ok()).collect()
 }
 
-/// Engines leave out the address of a port that is published at all of them.
+/// Engines omit the address of a port that is published on all addresses.
 pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
     SocketAddr::new(ip.and_then(|ip| ip.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port)
 }
@@ -105,7 +106,10 @@ pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
 /// `None` if the container does not run.
 pub fn first_process(inspection: &Value) -> Option<u32> {
     let state =
-        Some(&inspection["State"]).filter(|own| own["Running"] == true || own["Paused"] == true)?;
+        &inspection["State"];
+    if state["Running"] != true && state["Paused"] != true {
+        return None;
+    }
     state["Pid"].as_u64().and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0)
 }
 
@@ -118,7 +122,8 @@ impl EngineApi {
         }
     }
 
-    /// For a sandbox that runs only the user's own settings, and of which nothing is stored.
+    /// Allows registry logins. Use it only for a sandbox that runs the user's own settings and is
+    /// never stored.
     pub fn with_logins(self) -> Self {
         Self { gets_logins: true, ..self }
     }
@@ -140,7 +145,7 @@ impl EngineApi {
         list.into_iter().next().with_context(|| format!("there is no container {name}"))
     }
 
-    /// The number in the guest of a container's first process.
+    /// The process ID, in the guest, of a container's first process.
     pub async fn process_of(&self, name: &str) -> Result<u32> {
         first_process(&self.describe(name).await?).with_context(|| format!("{name} has stopped"))
     }
@@ -148,7 +153,7 @@ impl EngineApi {
     /// Whether a container runs that is not one of `ignored`.
     pub async fn runs_any(&self, ignored: impl Fn(&Container) -> bool) -> Result<bool> {
         const TASKS: &str =
-            r#"for own in $(ctr namespaces list -q); do ctr -n "$own" tasks list -q; done"#;
+            r#"for namespace in $(ctr namespaces list -q); do ctr -n "$namespace" tasks list -q; done"#;
         // A container that waits for its restart needs the guest's clock to run.
         let is_at_work =
             |container: &Container| container.is_running || container.state == "restarting";
@@ -169,7 +174,7 @@ impl EngineApi {
         }
     }
 
-    /// `name` must be fit for a URL, as every valid image name is.
+    /// `name` must be URL-safe, as every valid image name is.
     pub async fn has_image(&self, name: &str) -> Result<bool> {
         if self.engine.features().has_docker_api {
             return docker::has_image(self, name).await;
@@ -198,7 +203,7 @@ impl EngineApi {
         Ok((output.code == 0).then_some(output.stdout))
     }
 
-    /// Stops the containers that can write the host's files, ahead of a cut of the power.
+    /// Stops the containers that can write the host's files, before a forced stop of the guest.
     pub async fn stop_writers_of_shares(&self) -> Result<()> {
         const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - virtiofs ' /proc/[0-9]*/mountinfo); do
                 read -r group <"${mounts%/*}/cgroup" || continue

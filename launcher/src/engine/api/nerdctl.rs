@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use super::{Container, EngineApi, published_address};
 use crate::model::text;
 
-/// A container may go between the two commands. The others are then still printed.
+/// A container may be removed between the two commands. The others are then still printed.
 const INSPECT_ALL: &str = "type -P nerdctl >/dev/null || exit 0
     ids=$(nerdctl ps --all --quiet)
     [[ -z $ids ]] || nerdctl container inspect $ids || true";
@@ -28,14 +28,14 @@ fn parse(inspection: &str) -> Result<Vec<Container>> {
 fn container(inspection: &Value) -> Container {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let network = &inspection["NetworkSettings"];
-    let port = |own: &str, binding: &Value| {
-        let (own_port, protocol) = own.split_once('/')?;
+    let port = |key: &str, binding: &Value| {
+        let (container_port, protocol) = key.split_once('/')?;
         let host_port = binding["HostPort"].as_str()?.parse().ok()?;
         let address = published_address(binding["HostIp"].as_str(), host_port);
-        Some((address, own_port.parse().ok()?, protocol.parse().ok()?))
+        Some((address, container_port.parse().ok()?, protocol.parse().ok()?))
     };
-    let ports = network["Ports"].as_object().into_iter().flatten().flat_map(|(own, bindings)| {
-        bindings.as_array().into_iter().flatten().filter_map(move |binding| port(own, binding))
+    let ports = network["Ports"].as_object().into_iter().flatten().flat_map(|(key, bindings)| {
+        bindings.as_array().into_iter().flatten().filter_map(move |binding| port(key, binding))
     });
     let labels = inspection["Config"]["Labels"].as_object().into_iter().flatten();
     Container {

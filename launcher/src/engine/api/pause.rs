@@ -12,7 +12,7 @@ const SUPERVISE: &str = r#"exec 3< <(exec sleep infinity 2>/dev/null)
     sleeper=$!
     trap 'kill "$sleeper"' EXIT
     setsid --wait bash -c "$1" pause "${@:2}" <&3"#;
-/// `pause.sh` holds it until it has unpaused the containers.
+/// `pause.sh` holds this lock until it has unpaused the containers.
 const LOCK: &str = "/run/slipway-pause.lock";
 
 async fn until_paused(output: &mut OutputLines) -> Result<()> {

@@ -25,7 +25,7 @@ pub struct StoredItem {
 }
 
 pub struct EngineStorage {
-    /// The engine's whole answer, from which [`EngineApi::measure_images`] goes on.
+    /// The engine's whole response, which [`EngineApi::measure_images`] also reads.
     pub(super) usage: Value,
     pub containers: Vec<StoredItem>,
     pub volumes: Vec<StoredItem>,
@@ -88,7 +88,7 @@ const IDS_IN_A_REQUEST: usize = 2000;
 
 impl EngineApi {
     pub async fn storage(&self) -> Result<EngineStorage> {
-        // Later versions have another answer.
+        // Later API versions have a different response format.
         let usage = self.get("/v1.44/system/df", "measure its storage").await?;
         let containers = self.containers().await?.into_iter();
         let nodes = containers.filter(|container| container.label(CLUSTER_LABEL).is_some());
@@ -105,7 +105,7 @@ impl EngineApi {
         docker::send(self, request).await?.successful(what).await.map(drop)
     }
 
-    /// Only if it is not running. Its volumes stay.
+    /// Removes a container unless it is running. Its volumes stay.
     pub async fn remove_stopped(&self, id: &str) -> Result<()> {
         self.free(&format!("DELETE /containers/{}", escaped(id)), "remove the container").await
     }
@@ -114,8 +114,8 @@ impl EngineApi {
         self.free(&format!("DELETE /volumes/{}", escaped(name)), "remove the volume").await
     }
 
-    /// Takes only these records. The engine keeps one while another builds on it, so a list that needs
-    /// several requests is gone through once for each.
+    /// Removes only these records. The engine keeps a record while another builds on it, so a list
+    /// that needs n requests is sent n times.
     pub async fn prune_build_cache(&self, ids: &[&str]) -> Result<()> {
         let batches = ids.chunks(IDS_IN_A_REQUEST);
         for _ in 0..batches.len() {

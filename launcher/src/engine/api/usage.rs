@@ -1,4 +1,5 @@
-//! What each container uses, by its cgroup. The engines' own statistics take a request for each.
+//! Each container's resource usage, read from its cgroup. The engines' statistics take one request
+//! per container.
 
 use std::collections::BTreeMap;
 
@@ -13,19 +14,22 @@ const READ: &str = r#"cd "$1" 2>/dev/null || exit 0; GLOBIGNORE='*conmon*'; shop
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ContainerUsage {
-    /// Of one CPU.
+    /// 100 is one whole CPU.
     pub cpu_percent: Option<u64>,
-    /// Without the cache that it has not used lately, as `docker stats` counts.
+    /// Excludes the inactive page cache, as `docker stats` does.
     pub memory_bytes: u64,
 }
 
 fn parse(text: &str) -> BTreeMap<String, ContainerUsage> {
-    let (mut all, mut first_cpu_times) = (BTreeMap::<_, ContainerUsage>::new(), BTreeMap::new());
-    let (mut now, mut elapsed) = (0_u64, 0);
+    let mut all = BTreeMap::<_, ContainerUsage>::new();
+    let mut first_cpu_times = BTreeMap::new();
+    let mut now = 0_u64;
+    let mut elapsed = 0;
     let mut take = |line: &str| {
         let number: u64 = line.rsplit([' ', ':']).next()?.parse().ok()?;
         let Some((scope, file)) = line.split_once(".scope/") else {
-            (now, elapsed) = (number, number.saturating_sub(now));
+            elapsed = number.saturating_sub(now);
+            now = number;
             return None;
         };
         let id = scope.rsplit('-').next()?.to_owned();
@@ -45,7 +49,7 @@ fn parse(text: &str) -> BTreeMap<String, ContainerUsage> {
 }
 
 impl EngineApi {
-    /// By the ID of each container that runs.
+    /// The usage of each running container, by its ID.
     pub async fn usage_of_containers(&self) -> Result<BTreeMap<String, ContainerUsage>> {
         let slice = self.engine.service().containers_cgroup();
         Ok(parse(&self.agent.run(self.engine.script(READ, &[&slice])).await?))

@@ -13,7 +13,8 @@ use crate::platform::{files, paths, yaml};
 use crate::store::Machine;
 
 const CURRENT: &str = "currentContext";
-/// In a mark from just before the context is made current until just after, in case of a kill.
+/// A flag that is set in the mark while the context is being made current, in case Slipway is
+/// killed.
 const IS_SWITCHING: &str = "/Metadata/slipway/is_switching";
 const MARK: &str = "/Metadata/slipway";
 
@@ -125,8 +126,8 @@ impl DockerConfig {
         Ok(())
     }
 
-    /// Removes the machine's context. If that was current, which this returns, the one before it is
-    /// again, unless that is another host's.
+    /// Removes the machine's context, and returns whether it was current. If so, the previous
+    /// context becomes current again, unless it points at a remote host.
     pub fn remove(&self, machine: &Machine) -> Result<bool> {
         let name = machine.name();
         let config_file = self.directory.join("config.json");

@@ -15,7 +15,7 @@ use crate::store::Machine;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Switch {
     Always,
-    /// One that is there already may have been left on purpose.
+    /// Only when it is new: the user may have switched away from an existing context on purpose.
     IfNew,
     Never,
 }
@@ -47,7 +47,7 @@ impl Mark {
         machine.directory == std::path::Path::new(&self.machine)
     }
 
-    /// Its machine was removed without `slipway delete`, so the name is free for another.
+    /// Whether the machine was removed without `slipway delete`, which frees the name for another.
     fn is_orphaned(&self) -> bool {
         !std::path::Path::new(&self.machine).exists()
     }

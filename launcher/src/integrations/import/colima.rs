@@ -13,8 +13,8 @@ use crate::platform::paths::{self, Paths};
 use crate::platform::{files, yaml};
 use crate::store::Machine;
 
-/// Keys in lower case, each with a value that needs no word: Colima's default in one of its releases,
-/// or one at which it does what Slipway does.
+/// Lower-case keys, each with a value that needs no warning: Colima's default in one of its
+/// releases, or a value at which Colima behaves like Slipway.
 const UNREMARKABLE: [(&str, &str); 28] = [
     ("arch", "host"),
     ("arch", std::env::consts::ARCH),
@@ -45,16 +45,16 @@ const UNREMARKABLE: [(&str, &str); 28] = [
     ("vmtype", "qemu"),
     ("vmtype", "vz"),
 ];
-/// Colima's guest is Ubuntu, and was Alpine. Ours has only Debian's.
+/// Colima's guest is Ubuntu, and was Alpine. Our Debian guest lacks these programs.
 const PACKAGE_MANAGERS: [&str; 3] = ["add-apt-repository", "snap", "apk"];
 
 fn reason_for(key: &str) -> &'static str {
     match key {
-        "arch" => "the machine has the host's architecture, and runs others' images by emulation",
+        "arch" => "the machine has the host's architecture, and emulates others for containers",
         "kubernetes.k3sargs" | "kubernetes.port" => {
             "the cluster is kind's; see `kubernetes.kind_config`"
         }
-        "mounttype" => "shares are virtio-fs, and always raise events",
+        "mounttype" => "shares are virtio-fs, and always deliver file change events",
         "sshconfig" => "Slipway leaves ~/.ssh alone; `slipway ssh-config` prints the entry",
         "vmtype" => "Slipway picks its own; see `backend`",
         _ => "Slipway has no such setting",
@@ -69,10 +69,10 @@ fn scalar(value: &Value) -> String {
     }
 }
 
-/// In any letter case.
+/// Looks up `key`, ignoring case.
 fn member<'a>(section: &'a Value, key: &str) -> &'a Value {
     let found =
-        section.as_object().into_iter().flatten().find(|(own, _)| own.eq_ignore_ascii_case(key));
+        section.as_object().into_iter().flatten().find(|(name, _)| name.eq_ignore_ascii_case(key));
     found.map_or(&Value::Null, |(_, value)| value)
 }
 
@@ -87,7 +87,7 @@ fn items(value: &Value) -> &[Value] {
 fn package_manager_in(script: &str) -> Option<&str> {
     let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
     let words =
-        lines.flat_map(|line| line.split(|own: char| own.is_whitespace() || ";&|(".contains(own)));
+        lines.flat_map(|line| line.split(|character: char| character.is_whitespace() || ";&|(".contains(character)));
     words
         .map(|word| word.trim_start_matches("/usr/bin/"))
         .find(|word| PACKAGE_MANAGERS.contains(word))
@@ -152,7 +152,7 @@ impl Translation {
                 self.section(&format!("{key}."), keys)
             }
             ("cpu", _) => self.carry(key, &["cpus"], value.clone()),
-            (own @ ("memory" | "disk"), _) => self.carry(key, &[own], value.clone()),
+            (setting @ ("memory" | "disk"), _) => self.carry(key, &[setting], value.clone()),
             ("runtime", _) => self.carry(key, &["engine"], value.clone()),
             ("rosetta", _) => self.carry(key, &["rosetta"], is_true(value).into()),
             ("forwardagent", _) => self.carry(key, &["forward_agent"], is_true(value).into()),
@@ -176,11 +176,11 @@ impl Translation {
                     self.carry(&format!("{key}.{name}"), &["dns_hosts", name], to.clone());
                 }
             }
-            (own @ ("docker" | "env"), Value::Object(keys)) => {
+            (section @ ("docker" | "env"), Value::Object(keys)) => {
                 for (name, value) in keys {
-                    let is_plain = own == "docker" || value.is_string();
+                    let is_plain = section == "docker" || value.is_string();
                     let value = if is_plain { value.clone() } else { scalar(value).into() };
-                    self.carry(&format!("{key}.{name}"), &[own, name], value);
+                    self.carry(&format!("{key}.{name}"), &[section, name], value);
                 }
             }
             ("provision", _) => items(value).iter().for_each(|script| self.script(key, script)),
@@ -189,8 +189,8 @@ impl Translation {
                 self.carry(key, &["ports"], "none".into())
             }
             ("portforwarder", _) => {}
-            (own, _) if UNREMARKABLE.contains(&(own, &scalar(value).to_lowercase())) => {}
-            (own, _) => self.leave(key, reason_for(own)),
+            (other, _) if UNREMARKABLE.contains(&(other, &scalar(value).to_lowercase())) => {}
+            (other, _) => self.leave(key, reason_for(other)),
         }
     }
 
@@ -267,7 +267,7 @@ pub fn translate(file: &Path) -> Result<Translation> {
     if let Some(cluster) = translation.settings.get_mut("kubernetes") {
         cluster["enabled"] = (cluster["enabled"] == true).into();
     }
-    // Every file names a version, also of a cluster that the user has never had.
+    // Every colima.yaml names a version, even if the user has never enabled Kubernetes.
     if translation.settings["kubernetes"]["enabled"] != true {
         translation.left.retain(|(key, _)| !key.eq_ignore_ascii_case("kubernetes.version"));
     }

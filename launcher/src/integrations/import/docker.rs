@@ -38,7 +38,7 @@ fn volume_path(volume: &str) -> String {
     format!("/volumes/{}", escaped(volume))
 }
 
-/// A container that exists from before a volume is made until it is whole.
+/// The name of a container that marks a volume as incomplete until its import has finished.
 fn marker(volume: &str) -> String {
     escaped(&format!("{HELPER}.{volume}"))
 }
@@ -137,7 +137,7 @@ struct Import<'a> {
 }
 
 impl Import<'_> {
-    /// The outcome is a success in words, or else a failure.
+    /// Reports one image or volume. A successful `outcome` says what was done.
     fn report(&mut self, what: &str, outcome: Result<&str>) -> Result<()> {
         self.failures += usize::from(outcome.is_err());
         let outcome = outcome.map_or_else(|error| format!("NOT copied: {error:#}"), String::from);
@@ -145,8 +145,8 @@ impl Import<'_> {
     }
 
     async fn image(&self, id: &Value, tag: &str) -> Result<&'static str> {
-        if let Ok(own) = self.to.call(&format!("GET {}", http::image_path(tag)), b"").await {
-            return Ok(if own["Id"] == *id {
+        if let Ok(existing) = self.to.call(&format!("GET {}", http::image_path(tag)), b"").await {
+            return Ok(if existing["Id"] == *id {
                 "here already"
             } else {
                 "another of this name is here, and is kept"
@@ -222,7 +222,7 @@ impl Import<'_> {
         let define = self.to.call("POST /volumes/create", definition.as_bytes());
         if !has_own_files {
             define.await?;
-            return Ok("defined; its files are its driver's");
+            return Ok("created without copying, because its driver stores the files");
         }
         self.reporter.step(&format!("Copying the volume {name}"));
         let copy = async {
@@ -257,10 +257,10 @@ impl Import<'_> {
         let mounts = || {
             elements(&containers)
                 .iter()
-                .flat_map(|own| elements(&own["Mounts"]).iter().map(move |mount| (own, mount)))
+                .flat_map(|container| elements(&container["Mounts"]).iter().map(move |mount| (container, mount)))
         };
-        let running = mounts().filter(|(own, _)| {
-            ["running", "paused", "restarting"].iter().any(|state| own["State"] == *state)
+        let running = mounts().filter(|(container, _)| {
+            ["running", "paused", "restarting"].iter().any(|state| container["State"] == *state)
         });
         let in_use = running.filter_map(|(_, mount)| mount["Name"].as_str()).collect();
         for volume in elements(&self.from.call("GET /volumes", b"").await?["Volumes"]) {
@@ -272,8 +272,8 @@ impl Import<'_> {
                 name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
             // Only its container tells what an anonymous volume holds.
             let user = mounts().find(|(_, mount)| is_anonymous && mount["Name"] == name).map(
-                |(own, mount)| {
-                    let [owner, place] = [&own["Names"][0], &mount["Destination"]]
+                |(container, mount)| {
+                    let [owner, place] = [&container["Names"][0], &mount["Destination"]]
                         .map(|text| text.as_str().unwrap_or_default());
                     format!(" ({place} of {})", owner.trim_start_matches('/'))
                 },
@@ -296,7 +296,7 @@ pub async fn import(
     if path.contains("://") {
         bad_input!("{source} is not a socket on this host; `docker context ls` lists those");
     }
-    // It is dialled as it is given, since a link may be all that makes its path short enough.
+    // The path is not resolved, since only a symbolic link may keep it short enough for a socket.
     let from = paths::cleaned(path.as_ref())?;
     let to = machine.socket(DOCKER_SOCKET);
     if paths::resolved(&from) == paths::resolved(&to) {

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::platform::files;
 
-/// kubectl's lock files are empty. Ours say this, and are held open, so a dead Slipway's is known.
+/// kubectl's lock files are empty. Ours contain this text and stay locked, so that one left by a
+/// killed Slipway can be recognized.
 const OURS: &[u8] = b"slipway\n";
 const TIMEOUT: Duration = Duration::from_secs(5);
 

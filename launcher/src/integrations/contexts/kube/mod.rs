@@ -117,7 +117,7 @@ impl Document {
         Entry { name, credentials }: &Entry,
         namespace: Option<Value>,
     ) -> Result<()> {
-        self.remove(|own, mark| own == name && (mark.is_of(machine) || mark.is_orphaned()));
+        self.remove(|entry_name, mark| entry_name == name && (mark.is_of(machine) || mark.is_orphaned()));
         let contents = [
             json!({ "server": credentials.server(), "certificate-authority-data": credentials.authority }),
             json!({ "client-certificate-data": credentials.certificate, "client-key-data": credentials.key }),
@@ -146,11 +146,11 @@ impl Document {
 
     /// Whether adding the entry would change nothing but what the user may have set, its namespace.
     fn has(&self, machine: &Machine, Entry { name, credentials }: &Entry) -> bool {
-        let own = |(list, key): (&str, &str)| {
+        let marked_contents = |(list, key): (&str, &str)| {
             let entry = self.entries(list).find(|entry| entry["name"] == *name)?;
             mark_of(entry, key).is_some_and(|mark| mark.is_of(machine)).then(|| &entry[key])
         };
-        matches!(LISTS.map(own), [Some(cluster), Some(user), Some(_)]
+        matches!(LISTS.map(marked_contents), [Some(cluster), Some(user), Some(_)]
             if cluster["server"] == credentials.server() && user["client-key-data"] == credentials.key)
     }
 }
@@ -197,21 +197,21 @@ impl Kubeconfig {
         self.files.iter().find(|file| file.exists()).or(self.files.last())
     }
 
-    /// The context that kubectl uses, if that exists. The first file that names one has the word.
+    /// The context that kubectl uses, if it exists. The first file that names one wins.
     pub fn current(&self) -> Option<String> {
         let documents: Vec<Document> =
             self.files.iter().flat_map(|file| Document::read(file)).collect();
         let name = documents.iter().map(Document::current).find(|name| !name.is_empty())?;
-        documents.iter().any(|own| own.context(&name).is_some()).then_some(name)
+        documents.iter().any(|document| document.context(&name).is_some()).then_some(name)
     }
 
-    /// Adds what is missing of `entries`. It is the last of them that may become the current context.
+    /// Adds the missing `entries`. Only the last one may become the current context.
     pub fn add(&self, machine: &Machine, entries: &[Entry], switch: Switch) -> Result<()> {
         let Some(target) = self.target() else { return Ok(()) };
         let namespaces = Namespaces::of(machine, target);
         edit(target, |document| {
             if let Some(last) =
-                entries.last().filter(|own| switch.applies(document.context(&own.name).is_none()))
+                entries.last().filter(|entry| switch.applies(document.context(&entry.name).is_none()))
             {
                 document.0[CURRENT] = last.name.as_str().into();
             }
@@ -233,8 +233,8 @@ impl Kubeconfig {
     pub fn remove(&self, machine: &Machine, is_gone: &dyn Fn(&str) -> bool) -> Result<()> {
         for (index, file) in self.files.iter().enumerate().filter(|(_, file)| file.is_file()) {
             let mut later = self.files[index + 1..].iter().flat_map(|file| Document::read(file));
-            // A name that leads nowhere keeps kubectl from taking that of a later file.
-            let keeps_name = later.any(|own| !own.current().is_empty());
+            // A dangling `current-context` keeps kubectl from using that of a later file.
+            let keeps_name = later.any(|document| !document.current().is_empty());
             edit(file, |document| {
                 let before = document.clone();
                 let current = document.current();
@@ -243,7 +243,7 @@ impl Kubeconfig {
                     |name: &str| before.context(name).is_some() && document.context(name).is_none();
                 let removed = before
                     .entries("contexts")
-                    .filter(|own| own["name"].as_str().is_some_and(is_removed));
+                    .filter(|context| context["name"].as_str().is_some_and(is_removed));
                 Namespaces::of(machine, file).keep(removed);
                 if is_removed(&current) && !keeps_name {
                     document.0[CURRENT] = "".into();

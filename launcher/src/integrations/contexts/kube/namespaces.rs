@@ -9,7 +9,8 @@ use crate::store::Machine;
 
 const FORMAT: u32 = 1;
 
-/// Has no file for the machine's own kubeconfig, whose contexts stay.
+/// The file that stores the namespaces. `None` for the machine's own kubeconfig, whose contexts are
+/// never removed.
 pub struct Namespaces(Option<PathBuf>);
 
 impl Namespaces {
