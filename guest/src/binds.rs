@@ -3,7 +3,8 @@
 
 use std::path::Path;
 
-/// With all that is below them. `/var/run` and `/lib` are links into `/run` and `/usr/lib`.
+/// These paths include everything below them. `/var/run` and `/lib` are symbolic links into `/run`
+/// and `/usr/lib`.
 const OF_THE_GUEST: [&str; 34] = [
     "/dev",
     "/proc",
@@ -40,7 +41,8 @@ const OF_THE_GUEST: [&str; 34] = [
     "/run/user/1000/podman",
     "/run/xtables.lock",
 ];
-/// Public files of the host, of which a container gets a read-only copy. Directories end in a slash.
+/// Public files of the host, of which a container gets a read-only copy. Directories end in a
+/// slash.
 pub const COPIED: [&str; 15] = [
     "/etc/ca-certificates/",
     "/etc/group",
@@ -58,11 +60,11 @@ pub const COPIED: [&str; 15] = [
     "/usr/share/ca-certificates/",
     "/usr/share/zoneinfo/",
 ];
-/// A client sends one of those paths as a message, and gets a `Result<(), String>` from the host,
-/// then a tar archive that holds it as [`COPY_NAME`].
+/// A client sends a path from [`COPIED`] as a message. The host replies with a
+/// `Result<(), String>`, and then a tar archive that holds the file as [`COPY_NAME`].
 pub const COPY_SOCKET: &str = "/run/slipway/copy.sock";
 pub const COPY_NAME: &str = "copy";
-/// Below this lie the copies of clusters' read-only `extraMounts`, each at the host's own path.
+/// Holds the copies of clusters' read-only `extraMounts`, each under its path on the host.
 pub const NODE_COPIES: &str = "/srv/host/.copies";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,11 +81,11 @@ impl Meaning {
         let mut linked =
             linked.filter_map(|(link, to)| Some(Path::new(to).join(path.strip_prefix(link).ok()?)));
         let real = linked.next().unwrap_or_else(|| path.into());
-        // Monitors mount these two, for the engine's sockets and for the use of its disk.
+        // Monitoring containers mount these two, for the engine's sockets and for disk usage.
         let is_monitored = real == Path::new("/run") || real == Path::new("/") && is_read_only;
-        if is_monitored || OF_THE_GUEST.iter().any(|own| real.starts_with(own)) {
+        if is_monitored || OF_THE_GUEST.iter().any(|prefix| real.starts_with(prefix)) {
             Self::OfTheGuest
-        } else if COPIED.iter().any(|own| path.starts_with(own)) {
+        } else if COPIED.iter().any(|prefix| path.starts_with(prefix)) {
             Self::Copied
         } else {
             Self::Unshared

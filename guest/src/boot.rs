@@ -22,27 +22,31 @@ pub const KIND_SHIMS: [&str; 3] = [
 ];
 /// Under this name the agent is the program of the self-test's container.
 pub const SELFTEST_NAME: &str = "slipway-selftest";
-/// For the shims: the image in place of kind's load balancer, and a script for each node that has booted.
+/// Environment variables for the kind shims: the image that replaces kind's load balancer, and a
+/// script to run in each node once it has booted.
 pub const BALANCER_IMAGE_VARIABLE: &str = "SLIPWAY_BALANCER_IMAGE";
 pub const NODE_SCRIPT_VARIABLE: &str = "SLIPWAY_NODE_SCRIPT";
-/// Followed by a published address, with or without its port, it gives the host's address for that.
+/// A label prefix. The rest of the key is a published address, with or without its port, and the
+/// value is the corresponding address on the host.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";
-/// The systemd slices whose limits hold all containers together: the system's, and a rootless engine's.
+/// The systemd slices whose limits hold all containers together: the system's, and a rootless
+/// engine's.
 pub const CONTAINERS_SLICE: &str = "machine.slice";
 pub const ROOTLESS_CONTAINERS_SLICE: &str = "user.slice";
 
 /// The unprivileged account of every guest.
 pub const USER: &str = "slipway";
 pub const UID: u32 = 1000;
-/// Where each connection is served by `sshd`.
+/// `sshd` serves each connection to this socket.
 pub const SSH_SOCKET: &str = "/run/slipway/ssh.sock";
-/// Where each connection leads to the host's SSH agent. Docker Desktop has it here too.
+/// Connections to this socket are forwarded to the host's SSH agent. Docker Desktop uses the same
+/// path.
 pub const SSH_AGENT_SOCKET: &str = "/run/host-services/ssh-auth.sock";
 /// What a container gets in place of the engine's socket, as in `slipway-engine.socket`.
 pub const CONTAINERS_ENGINE_SOCKET: &str = "/run/slipway/engine.sock";
-/// The user's further certificate authorities. It is there even if it is empty.
+/// The user's extra CA certificates. The file exists even if it is empty.
 pub const CERTIFICATES_PATH: &str = "etc/slipway/certificates.pem";
-/// All the authorities that the guest trusts, and the variables by which programs find them.
+/// All CA certificates that the guest trusts, and the variables by which programs find them.
 pub const CERTIFICATE_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 pub const CERTIFICATE_VARIABLES: [&str; 6] = [
     "CARGO_HTTP_CAINFO",
@@ -52,19 +56,21 @@ pub const CERTIFICATE_VARIABLES: [&str; 6] = [
     "REQUESTS_CA_BUNDLE",
     "SSL_CERT_FILE",
 ];
-/// Names the system disk, to which alone the user's packages fit.
+/// Identifies the system disk. The user's packages are valid only for the disk they were installed
+/// on.
 pub const SYSTEM_DISK_PATH: &str = "etc/slipway/system-disk";
-/// How nodes reach the guest. To a rootless node, the guest's usual address is its own.
+/// The address at which nodes reach the guest. A rootless node has the guest's usual address
+/// itself.
 pub const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
-/// Where the data disk is mounted, and below which each share is, by its tag.
+/// The mount point of the data disk, and the directory in which each share is mounted by its tag.
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";
-/// Below these the guest has the host's temporary directories, and its sockets.
+/// The guest's directories for the host's temporary directories and for the host's sockets.
 pub const TEMPORARY: &str = "/host_mnt";
 const HOST_SOCKETS: &str = "/run/host-services/sockets";
-/// Of the share in which macOS offers Rosetta.
+/// The tag of the share in which macOS offers Rosetta.
 pub const ROSETTA_TAG: &str = "rosetta";
-/// Starts the console line with which the agent gives up on a boot.
+/// The prefix of the console line that reports a failed boot.
 pub const FATAL: &str = "slipway-agent: cannot boot: ";
 
 /// Where a port is published in the guest when `ip` is an address that only the host has.
@@ -78,8 +84,8 @@ pub fn loopback_for(ip: IpAddr) -> IpAddr {
     }
 }
 
-/// Where the guest has a path of the host's temporary directories. It keeps its own `/tmp`, which
-/// scripts empty without a thought.
+/// Maps a path in the host's temporary directories into the guest. The guest keeps its own `/tmp`,
+/// since scripts often empty that.
 pub fn temporary_in_guest(path: &Path) -> PathBuf {
     Path::new(TEMPORARY).join(path.strip_prefix("/").unwrap_or(path))
 }
@@ -97,38 +103,39 @@ pub fn on_the_host(in_guest: &str) -> Option<&str> {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BootConfig {
-    /// That of IPv4, and that of IPv6.
+    /// The IPv4 network, then the IPv6 network.
     pub networks: [Network; 2],
     pub host_loopback: HostLoopback,
-    /// That of the engine's socket on the host.
+    /// The group ID of the engine's socket on the host.
     pub socket_group: u32,
     /// Set until a boot has succeeded. Without it the agent never formats the data disk.
     pub data_disk_is_new: bool,
-    /// The processor is emulated, at whatever depth.
+    /// The CPU is emulated, at any level of nesting.
     pub is_emulated: bool,
-    /// How many times as fast the host's clock runs.
+    /// The host's clock runs this many times as fast as the guest's.
     pub clock_slowdown: u8,
     pub engine: EngineService,
-    /// Each after any that it lies in.
+    /// Each mount comes after any mount that contains it.
     pub mounts: Vec<Mount>,
-    /// The host's command line that shares the path after it.
+    /// The host command that shares a path given as its last argument, for error messages.
     pub sharing_command: String,
-    /// It is Apple's, for which no change may be [repeated](crate::replay).
+    /// The file server is Apple's, on which changes must not be [replayed](crate::replay).
     pub has_foreign_file_server: bool,
-    /// Of all shares together, if their server cannot have any number.
+    /// The limit for all shares together, if their server can hold only so many files open.
     pub max_cached_files: Option<u64>,
     pub has_rosetta: bool,
     pub forwards_ssh_agent: bool,
-    /// For every program that the agent runs.
+    /// The environment of every program that the agent runs.
     pub environment: Vec<(String, String)>,
-    /// Directories in those mounts that the file server cannot hide.
+    /// Directories in `mounts` that the file server cannot hide, so the agent covers them.
     #[serde(default)]
     pub covered: Vec<PathBuf>,
     /// The target of a read-only mount, whose changes are kept on the data disk.
     pub copied_directory: Option<PathBuf>,
-    /// Directories of the guest's own that containers may mount.
+    /// Guest directories that containers may mount.
     pub caches: Vec<PathBuf>,
-    /// The host then answers for some servers, so containers must trust what the guest does.
+    /// The host then terminates TLS for some servers, so containers must trust the guest's CA
+    /// certificates.
     pub has_secrets: bool,
 }
 
@@ -147,11 +154,13 @@ impl Network {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct HostLoopback {
-    /// It leads to the host's loopback, and the clients of that come from it.
+    /// This address leads to the host's loopback, and is the source address of clients on that
+    /// loopback.
     pub address: Ipv4Addr,
     /// Those clients' datagrams come from this port and above.
     pub first_sender_port: u16,
-    /// A connection goes there if nothing holds its port on the guest's own loopback.
+    /// Whether a connection goes to the host if nothing is bound to its port on the guest's
+    /// loopback.
     pub is_dialled: bool,
 }
 
@@ -159,7 +168,7 @@ pub struct HostLoopback {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub tag: String,
-    /// Below the share's root.
+    /// Relative to the share's root.
     pub source: PathBuf,
     pub target: PathBuf,
     pub is_read_only: bool,
@@ -168,7 +177,7 @@ pub struct Mount {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EngineService {
     pub unit: String,
-    /// The unit is then one of the user's systemd.
+    /// The unit then belongs to the user's systemd instance.
     pub is_rootless: bool,
     /// Speaks Docker's API, or gRPC.
     pub socket: String,
@@ -179,7 +188,7 @@ pub struct EngineService {
 }
 
 impl EngineService {
-    /// The directory of the slice that holds its containers.
+    /// The cgroup directory of the slice that holds the engine's containers.
     pub fn containers_cgroup(&self) -> String {
         let users =
             format!("user.slice/user-{UID}.slice/user@{UID}.service/{ROOTLESS_CONTAINERS_SLICE}");

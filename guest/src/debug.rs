@@ -8,20 +8,20 @@ pub const FILES: &str = "/container";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Subject {
-    /// By one of its processes.
+    /// The ID of one of the container's processes.
     Running(u32),
     Stopped(Stopped),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stopped {
-    /// The directories of its overlay, from the top.
+    /// The directories of the container's overlay, top layer first.
     pub layers: Vec<String>,
-    /// Each source, with its place in the container.
+    /// Each mount's source, and its target in the container.
     pub mounts: Vec<(String, String)>,
-    /// The process of a node, in whose view those paths are.
+    /// The process ID of the node in whose mount namespace those paths are.
     pub node: Option<u32>,
-    /// A process of its pod, whose network the shell gets.
+    /// A process in the container's pod, whose network namespace the shell joins.
     pub pod: Option<u32>,
     pub is_rootless: bool,
 }

@@ -1,4 +1,4 @@
-//! What an ext4 file system says of itself.
+//! Reads an ext4 superblock.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +16,8 @@ pub struct Superblock([u8; 1024]);
 impl Superblock {
     pub fn read(disk: &Path) -> io::Result<Self> {
         let mut bytes = [0; 1024];
-        File::open(disk)?.read_exact_at(&mut bytes, 1024).map(|()| Self(bytes))
+        File::open(disk)?.read_exact_at(&mut bytes, 1024)?;
+        Ok(Self(bytes))
     }
 
     fn word(&self, at: usize) -> u64 {

@@ -1,6 +1,6 @@
-//! Carries a stream with its half closes over one that is only ever closed whole.
+//! Carries a stream with half-closes over a transport that can only be closed completely.
 //!
-//! Docker's clients close their half while they still wait for output, and Apple does not say that
+//! Docker's clients half-close while they still wait for output, and Apple does not document that
 //! its vsock passes that on. A frame is a little-endian `u32` length and that many bytes.
 
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,12 +11,12 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 const MAX_FRAME_BYTES: usize = 64 << 10;
-/// In place of a length: the sender has no more to say, or nobody there listens.
+/// Special lengths: the sender has finished writing, or the reader on its side has gone.
 const END: u32 = 0;
 const DEAF: u32 = u32::MAX;
 const STACK_BYTES: usize = 256 << 10;
 
-/// Which end closes the carrier. The other waits for that, so nothing on its way is cut off.
+/// Which end closes the carrier. The other end waits for that, so no data in flight is lost.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
     Closes,
@@ -90,7 +90,7 @@ impl Relay<'_> {
                 length => {
                     let bytes = buffer.get_mut(..length as usize).ok_or(ErrorKind::InvalidData)?;
                     carrier.read_exact(bytes)?;
-                    // Not waiting for a turn: the sender may be stuck until more is read here.
+                    // Do not block on the lock: the sender may be stuck until more is read here.
                     if !has_told
                         && plain.write_all(bytes).is_err()
                         && let Ok(_turn) = self.sending.try_lock()

@@ -1,21 +1,22 @@
-//! The registry that a cluster's nodes try first. It has the engine's images, and a cache of layers.
+//! The registry that a cluster's nodes try first. It has the engine's images, and a cache of
+//! layers.
 
 use serde::{Deserialize, Serialize};
 
-/// Below the guest's root. Only root can read it.
+/// Relative to the guest's root. Only root can read the file.
 pub const CONFIG_PATH: &str = "etc/slipway/images.json";
-/// As in `slipway-images.socket`. It is one that no program is known to want.
+/// Must match `slipway-images.socket`. No other program is known to use this port.
 pub const PORT: u16 = 1009;
-/// Keeps containers from reading the engine's images. Only the nodes' containerd knows its value,
-/// and it does not pass a header of this name on to where it is redirected.
+/// Keeps containers from reading the engine's images. Only the nodes' containerd knows the value,
+/// and it drops a header of this name when it follows a redirect.
 pub const TOKEN_HEADER: &str = "Cookie";
-/// With these, a node says what it wants.
+/// A node sends these to ask for the engine's images and for the layer cache.
 pub const ENGINE_HEADER: &str = "x-slipway-engine";
 pub const CACHE_HEADER: &str = "x-slipway-cache";
 /// Where the node would ask next: the URL of a mirror's API, or [`OWN_REGISTRY`].
 pub const NEXT_HEADER: &str = "x-slipway-next";
 pub const OWN_REGISTRY: &str = "registry";
-/// In an answer: when the engine's image got its name, in nanoseconds since 1970, if that is known.
+/// A response header: when the engine's image got its name, in nanoseconds since 1970, if known.
 pub const NAMED_AT_HEADER: &str = "x-slipway-named-at";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,12 +28,12 @@ pub struct Config {
 /// How an engine keeps its images.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Store {
-    /// Packed, in containerd's content store.
+    /// As blobs in containerd's content store.
     Containerd { namespace: String },
-    /// Only unpacked, so that this command of its client must save them.
+    /// Only as unpacked layers, so `client` must export an image with `save`.
     Unpacked {
         client: Vec<String>,
-        /// What it builds as `app` is called `localhost/app`.
+        /// An image that is built as `app` gets the name `localhost/app`.
         prefixes_localhost: bool,
     },
 }

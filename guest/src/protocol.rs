@@ -24,7 +24,7 @@ pub struct RangeRoute {
     pub is_udp: bool,
     pub first_port: u16,
     pub last_port: u16,
-    /// Where the first port leads.
+    /// The container's address for the first port.
     pub target: SocketAddrV4,
 }
 
@@ -41,7 +41,8 @@ pub enum Request {
     /// How often systemd has had to start the engine and the agent again.
     Restarts,
     Usage,
-    /// Lets a full data disk have a part of its reserve, ahead of a removal. Is answered like `Usage`.
+    /// Releases part of a full data disk's reserve, ahead of a removal. The reply is that of
+    /// `Usage`.
     ReleaseReserve,
     /// Waits for the boot to end, then checks the guest contract.
     Contract,
@@ -49,41 +50,44 @@ pub enum Request {
     /// Runs a program, which is killed if the host goes away.
     Exec(Command),
     Shutdown,
-    /// The stream then carries the host's changes of the share with this tag.
+    /// The stream then carries the host's changes to the share with this tag.
     Replay(String),
-    /// Is answered now, and again whenever the list changes.
+    /// The agent replies now, and again whenever the list changes.
     Listeners,
-    /// Describes the network of the process with this number.
+    /// Describes the network namespace of the process with this ID.
     Network(u32),
     /// Where a connection came from before the network namespace of this process masqueraded it.
     OriginalSource(u32, Flow),
     /// The containers of a rootless engine that can be behind a connection.
     Senders(Flow),
-    /// Is answered when a program connects to the SSH agent's socket, and then carries its bytes.
+    /// The agent replies when a program connects to the SSH agent's socket, and then relays its
+    /// bytes.
     AwaitSshAgentClient,
     /// The same for [`COPY_SOCKET`](crate::binds::COPY_SOCKET).
     AwaitCopyClient,
-    /// Lists the host's Unix sockets that containers mount. The guest listens for each, and for no other.
+    /// Lists the host's Unix sockets that containers mount. The guest listens on exactly these.
     HostSockets(Vec<PathBuf>),
-    /// Is answered when a program connects to the guest's end of that socket, and then carries its bytes.
+    /// The agent replies when a program connects to the guest's end of that socket, and then relays
+    /// its bytes.
     AwaitSocketClient(PathBuf),
     /// Whether a program of the guest has bound the Unix socket at this path.
     HasBound(PathBuf),
-    /// Lets the host's clients in by the network device.
+    /// Adds the firewall rules that accept the host's clients on the network device.
     AdmitClients,
-    /// Leads the guest's own clients to these ranges, and to no others.
+    /// Replaces the port ranges that are routed for clients inside the guest.
     RouteRanges(Vec<RangeRoute>),
-    /// Whether the guest would send its answer to a client at this address to the host.
+    /// Whether the guest would route packets for this address to the host.
     LeadsToTheHost(IpAddr),
-    /// For the container of this process, which has joined a network that may cover the machine's own.
+    /// Adds a route to the host for the container of this process, which has joined a network that
+    /// may overlap the machine's.
     KeepHostInReach(u32),
     /// Moves the clock by this many microseconds, and reads it.
     Clock(i64),
-    /// Gives the kernel's random generator a new key, with these bytes in it.
+    /// Reseeds the kernel's random number generator, mixing in these bytes.
     Reseed([u8; 32]),
-    /// For a guest that has gone on from another's memory. It changes nothing if it has this already.
+    /// Gives a new identity to a guest that was resumed from another's memory. It is idempotent.
     TakeIdentity(Identity),
-    /// Is not answered. The stream then carries another, in [frames](crate::framing).
+    /// There is no reply. The stream then carries another stream, in [frames](crate::framing).
     Framed,
 }
 
@@ -94,9 +98,9 @@ pub enum Target {
     Tcp(SocketAddr),
     /// The stream carries datagrams, each after its length as a little-endian `u16`.
     Udp(SocketAddr),
-    /// As the process with this number would reach it.
+    /// Connects from the network namespace of the process with this ID.
     FromProcess(u32, Box<Target>),
-    /// From an address that is not the loopback's, which servers trust.
+    /// Connects from an address other than the loopback, since servers trust loopback clients.
     ForRemoteClient(Box<Target>),
 }
 
@@ -117,14 +121,14 @@ pub struct Flow {
 /// A network namespace that is connected to the destination of a [`Flow`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sender {
-    /// A process in it.
+    /// A process in the namespace.
     pub pid: u32,
     /// The ID of its container, or of a pod's node.
     pub container: String,
     pub address: IpAddr,
 }
 
-/// A socket of the guest's own network that waits for clients.
+/// A listening socket in the guest's root network namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Listener {
     pub address: SocketAddr,
@@ -133,9 +137,9 @@ pub struct Listener {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Network {
-    /// Without the loopback's. Those of IPv4 come first.
+    /// Excludes loopback addresses. IPv4 addresses come first.
     pub addresses: Vec<IpAddr>,
-    /// Of TCP.
+    /// TCP listeners only.
     pub listeners: Vec<SocketAddr>,
 }
 
@@ -158,7 +162,7 @@ pub enum Reply {
     Usage(Usage),
     Contract(Vec<Check>),
     Connected,
-    /// One line, without its end.
+    /// One line, without its newline.
     Stdout(String),
     Stderr(String),
     Exited(i32),
@@ -180,15 +184,15 @@ pub enum Reply {
 pub struct Health {
     pub engine: EngineState,
     pub uptime_seconds: u64,
-    /// Sectors read from both disks. It grows while a slow guest is still getting somewhere.
+    /// Sectors read from both disks. It grows while a slow guest is still making progress.
     pub sectors_read: u64,
     pub memory_available_bytes: u64,
     pub disk_available_bytes: u64,
     pub memory_used_bytes: u64,
     pub disk_used_bytes: u64,
-    /// The CPUs' time since the boot, in ticks: that spent at work, and all.
+    /// CPU time since the boot, in ticks: busy time, and total time.
     pub cpu_ticks: (u64, u64),
-    /// From the network, since the boot.
+    /// Network traffic since the boot.
     #[serde(default)]
     pub received_bytes: u64,
     #[serde(default)]
@@ -206,22 +210,22 @@ impl Health {
     }
 }
 
-/// What containers can run out of, or must do without.
+/// The resources that containers can run out of, and the features that are unavailable.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Without the reserve.
+    /// Excludes the reserve.
     pub disk_bytes: Gauge,
     pub inodes: Gauge,
     /// The processes and threads of all containers.
     pub tasks: Gauge,
     pub tracked_connections: Gauge,
-    /// The latest of this boot.
+    /// The most recent OOM kill of this boot.
     pub oom_kill: Option<OomKill>,
     /// Why Rosetta is not used, though the host has offered it.
     pub rosetta_failure: Option<String>,
 }
 
-/// Both are zero for what cannot be read.
+/// Both fields are zero if the gauge cannot be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gauge {
     pub used: u64,

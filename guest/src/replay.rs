@@ -1,18 +1,19 @@
 //! How the host's edits of a share become events in the guest.
 //!
-//! virtio-fs cannot tell a guest of a change. So the agent repeats each one, and the guest's kernel
-//! raises the events and mends its caches as for any other. The file server knows a repetition by
-//! its group ID, answers as if the change were still to come, and alters nothing.
+//! virtio-fs cannot notify a guest of a change. So the agent replays each one, and the guest's
+//! kernel raises the events and updates its caches as for any other change. The file server
+//! recognizes a replayed request by its group ID, replies as if the change were still to come, and
+//! alters nothing.
 //!
-//! Repeating can lag far behind. So the agent also asks the server which of the guest's cached
-//! names and files are stale, and invalidates those ahead of their events.
+//! Replay can lag far behind. So the agent also asks the server which of the guest's cached names
+//! and files are stale, and invalidates those ahead of their events.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-/// What a request repeats. The value is the group ID that it is made with.
+/// The kind of change that a request replays. The value is the request's group ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Intent {
@@ -21,7 +22,7 @@ pub enum Intent {
     RemoveFile,
     RemoveDirectory,
     Touch,
-    /// Repeats nothing: it drops a stale name, or carries a [`Query`].
+    /// Replays nothing: it drops a stale name, or carries a [`Query`].
     Invalidate,
 }
 
@@ -37,7 +38,8 @@ impl Intent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Query {
     /// The next [`Change`]s of a pass over all that is stale. An empty answer ends the pass.
-    /// `Removed` is a name to drop, `Attributes` are to be read again, and `Written` also drops pages.
+    /// `Removed` is a name to drop, `Attributes` are to be read again, and `Written` also drops
+    /// pages.
     Stale,
     /// The same, but a new pass first looks at the files whose changes raise no event.
     StaleOrUnwatched,
@@ -48,7 +50,7 @@ pub enum Query {
 }
 
 impl Query {
-    /// No answer is longer.
+    /// The size limit of a reply.
     pub const MAX_ANSWER_BYTES: usize = 8192;
 
     pub fn name(self) -> String {
@@ -74,7 +76,7 @@ pub enum Kind {
     Removed,
     Renamed,
     Written,
-    /// A writer has closed it.
+    /// A writer has closed the file.
     Closed,
     Attributes,
     /// There were too many changes to keep.
@@ -94,13 +96,13 @@ const KINDS: [Kind; 8] = [
     Kind::Prompt,
 ];
 
-/// Paths are below the share's root.
+/// Paths are relative to the share's root.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Change {
     pub kind: Kind,
     pub is_directory: bool,
     pub path: PathBuf,
-    /// Empty but for a rename.
+    /// Empty except for a rename.
     pub new_path: PathBuf,
 }
 
@@ -109,7 +111,7 @@ impl Change {
         Self { kind: Kind::Lost, is_directory: true, path: "".into(), new_path: "".into() }
     }
 
-    /// Two bytes, and each path followed by a zero. A name need not be UTF-8, which JSON would want.
+    /// Two bytes, then each path with a NUL terminator. JSON would require names to be UTF-8.
     pub fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.extend([self.kind as u8, self.is_directory.into()]);
         for path in [&self.path, &self.new_path] {

@@ -1,4 +1,4 @@
-//! Tells whether an emulator can run programs for amd64, of which an ARM guest has none.
+//! Tests whether an emulator can run amd64 programs. An ARM guest has none, so this generates one.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -32,7 +32,7 @@ fn program() -> Vec<u8> {
     .concat()
 }
 
-/// Has `emulator` run a small program, which lies in `scratch` meanwhile.
+/// Runs a small program under `emulator`. The program is a temporary file in `scratch`.
 pub fn check(emulator: &Path, scratch: &Path, timeout: Duration) -> Result<()> {
     let path = scratch.join("amd64-probe");
     let mut options = File::options();
@@ -54,7 +54,7 @@ fn run(command: &mut Command, timeout: Duration) -> Result<()> {
     while child.try_wait()?.is_none() {
         if began.elapsed() > timeout {
             child.kill()?;
-            bail!("it has not run a trial program within {timeout:?}");
+            bail!("it did not finish a trial program within {timeout:?}");
         }
         std::thread::sleep(Duration::from_millis(2));
     }

@@ -10,13 +10,13 @@ const BPF_LINK_CREATE: u32 = 28;
 const BPF_MAP_TYPE_RINGBUF: u32 = 27;
 const GET_NETNS_COOKIE: i32 = 122;
 
-/// Holds a call's result. A call takes its arguments from registers 1 to 5, and spoils them.
+/// Holds a call's result. A call takes its arguments from registers 1 to 5, and clobbers them.
 pub const RESULT: u8 = 0;
 /// Holds the program's context from its start.
 pub const CONTEXT: u8 = 6;
 /// Points to the stack's end.
 pub const STACK: u8 = 10;
-/// As a jump's offset, it leads to the program's end.
+/// A placeholder jump offset, which `assemble` resolves to the end of the program.
 const END: i16 = i16::MAX;
 
 /// The operation, the destination's register, the source's, an offset and a constant.
@@ -83,19 +83,20 @@ pub fn end_if_at_least(register: u8, value: i32) -> Instruction {
     Instruction(0x36, register, 0, END, value)
 }
 
-/// Unless the 32 bits at `offset` from `base` are `value`. It spoils register 2.
+/// Ends the program unless the 32 bits at `offset` from `base` equal `value`. Clobbers register 2.
 pub fn end_unless(base: u8, offset: i16, value: i32) -> [Instruction; 2] {
     [load_32(2, base, offset), Instruction(0x56, 2, 0, END, value)]
 }
 
-/// Compares the socket's network with that for no socket, which is the guest's own.
+/// Ends the program unless the socket is in the guest's root network namespace. The helper returns
+/// that namespace's cookie for a null context.
 pub fn end_in_other_networks() -> [Instruction; 6] {
     let end_if_different = Instruction(0x5d, RESULT, 7, END, 0);
     let cookie = call(GET_NETNS_COOKIE);
     [copy(1, CONTEXT), cookie, copy(7, RESULT), set(1, 0), cookie, end_if_different]
 }
 
-/// Each program ends by allowing what it was asked about.
+/// Every program ends by allowing the operation that triggered it.
 fn assemble(body: &[Instruction]) -> Vec<u64> {
     let exit = Instruction(0x95, 0, 0, 0, 0);
     let code = [&[copy(CONTEXT, 1)], body, &[set(RESULT, 1), exit]].concat();

@@ -1,4 +1,5 @@
-//! The date. A slowed clock falls behind all the time, and tokens and certificates go by the date.
+//! The guest's wall clock. A slowed clock keeps falling behind, and the validity of tokens and
+//! certificates depends on the date.
 
 use std::convert::Infallible;
 use std::sync::{Mutex, PoisonError};
@@ -8,7 +9,7 @@ use anyhow::Result;
 use nix::sys::time::{TimeSpec, TimeValLike};
 use nix::time::ClockId;
 
-/// In the host's time.
+/// Measured in the host's time.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Clock {
@@ -21,7 +22,7 @@ impl Clock {
         Self { slowdown: slowdown.max(1).into(), caught_up_at: Instant::now().into() }
     }
 
-    /// Returns the microseconds since 1970, after it has added `step` and what the slowdown has cost.
+    /// Adds `step` and the time lost to the slowdown, and returns the microseconds since 1970.
     pub fn advance(&self, step: i64) -> Result<i64> {
         let mut caught_up_at = self.caught_up_at.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier = std::mem::replace(&mut *caught_up_at, Instant::now());
@@ -33,7 +34,7 @@ impl Clock {
         Ok(now.num_microseconds())
     }
 
-    /// A timer costs an emulated guest far less than a request of the host.
+    /// A timer costs an emulated guest far less than a request from the host.
     pub fn keep_catching_up(&self) -> Result<Infallible> {
         loop {
             std::thread::sleep(CATCH_UP_INTERVAL / self.slowdown);

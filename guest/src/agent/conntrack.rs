@@ -12,7 +12,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 /// `IPCTNL_MSG_CT_GET` of `NFNL_SUBSYS_CTNETLINK`.
 const GET_CONNECTION: u16 = 0x0101;
 const NETLINK_HEADER_BYTES: usize = 16;
-/// With `struct nfgenmsg`.
+/// The netlink header and `struct nfgenmsg`.
 const HEADERS_BYTES: usize = NETLINK_HEADER_BYTES + 4;
 const NESTED: u16 = 0x8000;
 const KIND_MASK: u16 = 0x3fff;
@@ -102,7 +102,7 @@ fn error_in(answer: &[u8]) -> Option<i32> {
     (i32::from(kind) == libc::NLMSG_ERROR).then_some(code.saturating_neg())
 }
 
-/// Asks in the calling thread's network namespace. `None` if that does not track the connection.
+/// Queries the calling thread's network namespace. `None` if the connection is not tracked there.
 pub fn original_source(flow: Flow) -> Result<Option<SocketAddr>> {
     let netfilter = Protocol::from(libc::NETLINK_NETFILTER);
     let mut kernel = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(netfilter))?;

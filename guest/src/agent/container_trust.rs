@@ -1,4 +1,4 @@
-//! Makes containers trust the authority with which the host answers for the servers of secrets.
+//! Makes containers trust the CA with which the host terminates TLS to inject secrets.
 
 use serde_json::{Value, json};
 use slipway_guest::boot::{CERTIFICATE_BUNDLE, CERTIFICATE_VARIABLES};
@@ -6,12 +6,12 @@ use slipway_guest::boot::{CERTIFICATE_BUNDLE, CERTIFICATE_VARIABLES};
 /// `/dev` is no part of an image, so a build's layer gets no trace of it.
 const IN_A_CONTAINER: &str = "/dev/slipway-certificates.crt";
 
-/// `process` is that of the OCI runtime specification. What it sets itself stays.
+/// `process` is the OCI runtime specification's object. Variables that it already sets are kept.
 pub fn add_variables(process: &mut Value) {
     let Some(variables) = process.get_mut("env").and_then(Value::as_array_mut) else { return };
     for name in CERTIFICATE_VARIABLES {
         let sets =
-            |entry: &Value| entry.as_str().and_then(|own| own.split('=').next()) == Some(name);
+            |entry: &Value| entry.as_str().and_then(|assignment| assignment.split('=').next()) == Some(name);
         if !variables.iter().any(sets) {
             variables.push(format!("{name}={IN_A_CONTAINER}").into());
         }

@@ -10,10 +10,10 @@ use nix::mount::MsFlags;
 use slipway_guest::boot::{DATA_DISK, UID, USER};
 use slipway_guest::ext4::Superblock;
 
-use crate::{disk_reserve, init, tool};
+use crate::{disk_reserve, mounting, tool};
 
 const DEVICE: &str = "/dev/vdb";
-/// By way of a snapshot, since the machine's own disk may have layers.
+/// The repair goes through a snapshot, since the machine's disk may consist of several layers.
 const REPAIR: &str = "run `slipway snapshot save repair`, then `e2fsck` on snapshots/repair/data.img \
                       in the machine's directory, and `slipway snapshot restore repair`";
 
@@ -42,9 +42,10 @@ fn superblock() -> Result<Superblock> {
     Superblock::read(DEVICE.as_ref()).context("cannot read the data disk")
 }
 
-/// For the time before there are programs to format or repair it. Returns whether it is mounted.
+/// Mounts the disk from the initramfs, which has no programs to format or repair it. Returns
+/// whether it is mounted.
 pub fn mount_if_sound(place: &str) -> bool {
-    superblock().is_ok_and(|own| own.is_ext4() && !own.has_errors())
+    superblock().is_ok_and(|superblock| superblock.is_ext4() && !superblock.has_errors())
         && mount(place, MsFlags::empty(), "noinit_itable").is_ok()
 }
 
@@ -54,7 +55,7 @@ pub fn attach(is_new: bool, is_mounted: bool) -> Result<()> {
         ensure!(
             is_new,
             "the data disk holds no ext4 file system, and Slipway will not format a disk that has \
-             been used; {REPAIR}. Or start afresh with `slipway delete`"
+             been used; {REPAIR}. Or start over with `slipway delete`"
         );
         println!("slipway-agent: formatting the data disk");
         // The file behind the disk is sparse, so it reads as zeros without being written.
@@ -91,11 +92,12 @@ pub fn attach(is_new: bool, is_mounted: bool) -> Result<()> {
 
 fn mount(place: &str, flags: MsFlags, option: &str) -> Result<()> {
     let options = format!("discard,{option}");
-    init::attach(DEVICE, place, "ext4", MsFlags::MS_NOATIME | flags, &options)
+    mounting::attach(DEVICE, place, "ext4", MsFlags::MS_NOATIME | flags, &options)
 }
 
-/// The new inode tables read as zeros, and writing them would take 2 MiB of the host for each 128 MiB.
-/// Linux skips that only if it may do it later, so it is allowed to for the time of the growth.
+/// The new inode tables already read as zeros, and writing them would take 2 MiB of the host's disk
+/// for each 128 MiB. Linux skips that write only under lazy initialization (`init_itable`), so that
+/// is enabled during the resize.
 fn grow() -> Result<()> {
     println!("slipway-agent: growing the data disk");
     mount(DATA_DISK, MsFlags::MS_REMOUNT, "init_itable")?;
@@ -123,7 +125,7 @@ fn bind_kept_directories() -> Result<()> {
             fs::create_dir_all(&stored).context("the data disk is full; raise `disk`")?;
             fs::set_permissions(&stored, Permissions::from_mode(mode))?;
         }
-        init::attach(&stored, path, "", MsFlags::MS_BIND, "")?;
+        mounting::attach(&stored, path, "", MsFlags::MS_BIND, "")?;
     }
     let home = format!("/home/{USER}");
     if !Path::new(&home).exists() {

@@ -22,7 +22,7 @@ use slipway_guest::debug::{FILES, Stopped, Subject};
 const SCRATCH: &str = "/mnt";
 
 fn namespace(pid: u32, kind: &str) -> Result<File> {
-    File::open(format!("/proc/{pid}/ns/{kind}")).context("the container has ended")
+    File::open(format!("/proc/{pid}/ns/{kind}")).context("the container has stopped")
 }
 
 fn attach(source: &str, target: &str, kind: &str, flags: MsFlags) -> nix::Result<()> {
@@ -40,7 +40,7 @@ fn place(tree: &OwnedFd, target: &str) -> io::Result<()> {
 
 fn assemble(stopped: &Stopped) -> Result<()> {
     keep_mounts_to_ourselves()?;
-    // By single options, since a list of many layers is longer than `mount` takes.
+    // Layers are added one at a time, since a long list exceeds the limit on `mount`'s options.
     let overlay = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
     for layer in &stopped.layers {
         fsconfig_set_string(&overlay, "lowerdir+", layer).with_context(|| layer.clone())?;
@@ -51,11 +51,12 @@ fn assemble(stopped: &Stopped) -> Result<()> {
     fsconfig_create(&overlay)?;
     place(&fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?, SCRATCH)?;
     // The kubelet removes the volumes of a pod that has ended.
-    for (source, target) in stopped.mounts.iter().filter(|own| fs::exists(&own.0).unwrap_or(true)) {
+    let present = stopped.mounts.iter().filter(|(source, _)| fs::exists(source).unwrap_or(true));
+    for (source, target) in present {
         let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
-        // One that has never started has no places for its mounts.
+        // A container that has never started has no mount points.
         if let Err(cause) = attach(source, &format!("{SCRATCH}{target}"), "", flags) {
-            eprintln!("warning: {target:?} is left out, and is at {source:?}: {}", cause.desc());
+            eprintln!("warning: cannot mount {source:?} at {target:?}: {}", cause.desc());
         }
     }
     Ok(())
@@ -82,15 +83,21 @@ fn make_read_only(tree: &OwnedFd) -> io::Result<()> {
     if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// A mount can be copied only from within its namespace, so this goes there and comes back.
+/// A mount can be cloned only from within its namespace, so this enters that namespace and returns.
 fn copy_of_files(subject: &Subject) -> Result<OwnedFd> {
     let enter = |mounts: File| Ok::<_, anyhow::Error>(setns(mounts, CloneFlags::CLONE_NEWNS)?);
-    let own = namespace(std::process::id(), "mnt")?;
+    let original = namespace(std::process::id(), "mnt")?;
     let root = match subject {
-        Subject::Running(pid) => enter(namespace(*pid, "mnt")?).map(|()| "/")?,
+        Subject::Running(pid) => {
+            enter(namespace(*pid, "mnt")?)?;
+            "/"
+        }
         Subject::Stopped(stopped) => {
-            stopped.node.map(|pid| enter(namespace(pid, "mnt")?)).transpose()?;
-            assemble(stopped).map(|()| SCRATCH)?
+            if let Some(pid) = stopped.node {
+                enter(namespace(pid, "mnt")?)?;
+            }
+            assemble(stopped)?;
+            SCRATCH
         }
     };
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
@@ -98,7 +105,8 @@ fn copy_of_files(subject: &Subject) -> Result<OwnedFd> {
         | OpenTreeFlags::AT_RECURSIVE;
     let tree = open_tree(CWD, root, flags)?;
     make_read_only(&tree)?;
-    enter(own).map(|()| tree)
+    enter(original)?;
+    Ok(tree)
 }
 
 /// Runs `command`, or with none a shell, and returns its exit code.
@@ -125,10 +133,10 @@ pub fn run(subject: &OsStr, command: &[OsString]) -> Result<ExitCode> {
     let command = if command.is_empty() { &shell } else { command };
     let mut child = Command::new(&command[0]);
     child.args(&command[1..]).current_dir(FILES).env("HOME", crate::tool::ROOTS_HOME);
-    // Only a child is in the container's namespace of processes, and so can mount its `/proc`.
+    // Only a child process is in the container's PID namespace, and so can mount its `/proc`.
     let mount_views = || {
         attach("proc", "/proc", "proc", MsFlags::empty())?;
-        // Linux refuses this if the network is the guest's own, whose view is there already.
+        // Linux refuses this in the guest's own network namespace, whose sysfs is already mounted.
         let _ = attach("sysfs", "/sys", "sysfs", MsFlags::empty());
         Ok(())
     };

@@ -1,6 +1,6 @@
-//! Blocks and inodes that containers cannot have, so that the engine can still start and remove
-//! things once they have filled the data disk. A part is given out at a time, since a container that
-//! keeps writing takes whatever is given.
+//! Reserves blocks and inodes, so that the engine can still start and remove things after
+//! containers have filled the data disk. The reserve is released one part at a time, since a
+//! container that keeps writing uses up whatever is released.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use slipway_guest::boot::DATA_DISK;
 const RESERVED_BLOCKS: &str = "/sys/fs/ext4/vdb/reserved_clusters";
 const MAX_BLOCKS: u64 = (512 << 20) / 4096;
 const PARTS: u64 = 8;
-/// Each is an empty file.
+/// Each reserved inode is an empty file.
 const INODES: usize = 256;
 const INODES_AT_ONCE: usize = 64;
 
@@ -20,7 +20,7 @@ fn whole(all_blocks: u64) -> u64 {
     MAX_BLOCKS.min(all_blocks / 16)
 }
 
-/// As many as leave one part to use, or half of what is free.
+/// The size of the reserve that leaves one part usable, or half of the free blocks if that is less.
 fn blocks_to_keep(all: u64, free: u64) -> u64 {
     whole(all).min(free - (whole(all) / PARTS).min(free / 2))
 }
@@ -35,7 +35,7 @@ fn inode_files() -> impl Iterator<Item = PathBuf> {
     (0..INODES).map(|number| Path::new(DATA_DISK).join(format!("reserve/{number}")))
 }
 
-/// For each boot.
+/// Runs at each boot.
 pub fn set_up() {
     let is_whole = inode_files().next().is_some_and(|first| first.exists());
     if !is_whole && statvfs(DATA_DISK).is_ok_and(|disk| disk.files_free() > 2 * INODES as u64) {
@@ -45,7 +45,7 @@ pub fn set_up() {
     release();
 }
 
-/// Gives out a part if the disk is full.
+/// Releases one part of the reserve if the disk is full.
 pub fn release() {
     let Ok(disk) = statvfs(DATA_DISK) else { return };
     keep_blocks(blocks_to_keep(disk.blocks(), disk.blocks_free()));
@@ -53,7 +53,7 @@ pub fn release() {
     inode_files().flat_map(fs::remove_file).take(lacking).for_each(drop);
 }
 
-/// Takes the blocks back once there is room.
+/// Reserves the blocks again once there is room.
 pub fn restore() {
     if let Ok(disk) = statvfs(DATA_DISK)
         && let whole = whole(disk.blocks())

@@ -1,4 +1,4 @@
-//! Lets programs for other processors run.
+//! Registers emulators with binfmt_misc, so that programs for other CPU architectures run.
 
 use std::fs;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use nix::mount::MsFlags;
 use slipway_guest::boot::{BootConfig, ROSETTA_TAG};
 
 use crate::amd64_probe;
-use crate::init::attach;
+use crate::mounting::attach;
 
 const RULES: &str = "/usr/share/qemu/binfmt.d";
 const REGISTRY: &str = "/proc/sys/fs/binfmt_misc";
@@ -40,18 +40,18 @@ fn add(rule: &str) -> std::io::Result<()> {
     fs::write(format!("{REGISTRY}/register"), rule.trim())
 }
 
-/// Of two rules that fit, the kernel takes the later.
+/// If two rules match, the kernel uses the one that was registered later.
 fn prefer_rosetta() -> Result<()> {
     attach(ROSETTA_TAG, ROSETTA, "virtiofs", MsFlags::MS_NODEV, "")?;
-    // It aborts on some kernels, such as those whose vDSO has no `DT_HASH`.
+    // Rosetta aborts on some kernels, such as those whose vDSO has no `DT_HASH`.
     amd64_probe::check(format!("{ROSETTA}/rosetta").as_ref(), "/run".as_ref(), PROBE_TIMEOUT)?;
-    let qemus = fs::read_to_string(format!("{RULES}/qemu-x86_64.conf"))?;
-    Ok(add(&rosettas_rule(&qemus).context("QEMU's rule for amd64 is damaged")?)?)
+    let qemu_rule = fs::read_to_string(format!("{RULES}/qemu-x86_64.conf"))?;
+    Ok(add(&rosettas_rule(&qemu_rule).context("QEMU's rule for amd64 is damaged")?)?)
 }
 
-/// For the same programs as `qemus`, with the flags that Apple prescribes.
-fn rosettas_rule(qemus: &str) -> Option<String> {
-    let [_, _, kind, offset, magic, mask, ..] = qemus.split(':').collect::<Vec<_>>()[..] else {
+/// Matches the same programs as QEMU's rule, with the flags that Apple prescribes.
+fn rosettas_rule(qemu_rule: &str) -> Option<String> {
+    let [_, _, kind, offset, magic, mask, ..] = qemu_rule.split(':').collect::<Vec<_>>()[..] else {
         return None;
     };
     Some(format!(":rosetta:{kind}:{offset}:{magic}:{mask}:{ROSETTA}/rosetta:CF"))

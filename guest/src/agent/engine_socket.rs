@@ -1,5 +1,6 @@
-//! The engine's socket as containers get it. It has the group of the host's socket, and shows the ranges
-//! of ports that the host forwards, so that a manager such as Portainer recreates a container whole.
+//! The proxy that containers get in place of the engine's socket. It has the group of the host's
+//! socket. It also reports the port ranges that the host forwards, so that a manager such as
+//! Portainer keeps them when it recreates a container.
 
 use std::convert::Infallible;
 use std::io;
@@ -18,11 +19,12 @@ use tokio::net::{UnixListener, UnixStream};
 
 const MAX_LIST_BYTES: u64 = 64 << 20;
 
-/// An access list that lets the owner, the file's group and `further_group` read and write.
+/// A POSIX ACL that lets the owner, the file's group and `further_group` read and write.
 fn access_list(further_group: u32) -> Vec<u8> {
     const VERSION: u32 = 2;
     const NO_ID: u32 = u32::MAX;
-    // The tags of `linux/posix_acl.h`: the owner, the file's group, a named group, the mask, and others.
+    // The tags of `linux/posix_acl.h`: the owner, the file's group, a named group, the mask, and
+    // others.
     let entries: [(u16, u16, u32); 5] = [
         (0x01, 6, NO_ID),
         (0x04, 6, NO_ID),
@@ -37,18 +39,18 @@ fn access_list(further_group: u32) -> Vec<u8> {
     bytes
 }
 
-/// What a container gets for a mount of `source`, if that is the engine's socket.
+/// Returns the proxy's socket to mount instead, if `source` is the engine's socket.
 pub fn in_place_of(source: &Path, boot: &BootConfig) -> Result<Option<&'static str>> {
-    let engines = Path::new(&boot.engine.socket);
-    let is_the_engines = || source.canonicalize().is_ok_and(|real| real == engines);
-    if source.extension() != engines.extension() || !is_the_engines() || !Path::new(SOCKET).exists()
+    let engine_socket = Path::new(&boot.engine.socket);
+    let is_the_engines = || source.canonicalize().is_ok_and(|real| real == engine_socket);
+    if source.extension() != engine_socket.extension() || !is_the_engines() || !Path::new(SOCKET).exists()
     {
         return Ok(None);
     }
     let allow = || -> io::Result<()> {
         chown(SOCKET, None, Some(boot.socket_group))?;
         // A container may also have been given the group of the engine's own socket.
-        let list = access_list(engines.metadata()?.gid());
+        let list = access_list(engine_socket.metadata()?.gid());
         Ok(setxattr(SOCKET, "system.posix_acl_access", &list, XattrFlags::empty())?)
     };
     allow().with_context(|| format!("cannot set the group of {SOCKET}"))?;

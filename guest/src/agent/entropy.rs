@@ -1,4 +1,4 @@
-//! The kernel's random generator.
+//! The kernel's random number generator.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,7 +9,7 @@ use nix::errno::Errno;
 
 const RNDRESEEDCRNG: u16 = 0x5207;
 
-/// Without the second step, Linux would go on for up to a minute with the key that was saved.
+/// Without the ioctl, Linux would keep using the restored key for up to a minute.
 pub fn reseed(seed: &[u8]) -> Result<()> {
     let mut pool = File::options().write(true).open("/dev/urandom")?;
     pool.write_all(seed)?;

@@ -21,7 +21,7 @@ const MAX_LINE_BYTES: u64 = 256 << 10;
 
 pub fn run(host: &Socket, command: &Command, environment: &[(String, String)]) -> Result<i32> {
     let (program, arguments) = command.argv.split_first().context("the command is empty")?;
-    // Or it would inherit the agent's immunity to the OOM killer.
+    // `choom` keeps the program from inheriting the agent's immunity to the OOM killer.
     let mut child = process::Command::new("/usr/bin/choom")
         .args(["-n", "0", "--", program])
         .args(arguments)
@@ -46,7 +46,7 @@ pub fn run(host: &Socket, command: &Command, environment: &[(String, String)]) -
             let mut input = BufReader::with_capacity(256 << 10, host.take(command.input_bytes));
             let _ = io::copy(&mut input, &mut stdin);
             drop(stdin);
-            // This returns when the host has gone.
+            // This returns when the host disconnects.
             let _ = io::copy(&mut &*host, &mut io::sink());
             if !finished.load(Ordering::SeqCst) {
                 let _ = killpg(group, Signal::SIGKILL);

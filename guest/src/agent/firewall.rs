@@ -10,12 +10,12 @@ use slipway_guest::protocol::RangeRoute;
 
 use crate::tool;
 
-/// Docker makes it, and leaves its rules alone.
+/// Docker creates this chain, and leaves its rules alone.
 const DOCKERS_CHAIN: &str = "DOCKER-USER";
-/// It passes the packets of some bridges on to the next.
+/// This chain sends the packets of some bridges on to `RANGES_CHAIN`.
 const BRIDGES_CHAIN: &str = "SLIPWAY-BRIDGES";
 const RANGES_CHAIN: &str = "SLIPWAY-RANGES";
-/// Of each connection that this chain has translated.
+/// Marks each connection that `RANGES_CHAIN` has translated.
 const RANGE_MARK: &str = "0x1000000/0x1000000";
 
 /// The routes that are in place. Locked while any rule is changed.
@@ -24,9 +24,9 @@ static RANGES: Mutex<Vec<RangeRoute>> = Mutex::new(Vec::new());
 struct Rule {
     table: &'static str,
     chain: &'static str,
-    /// As `iptables-save` prints it.
+    /// The rule as `iptables-save` prints it.
     text: String,
-    /// It must come before the rules of the engine and of the user.
+    /// The rule must come before those of the engine and of the user.
     is_first: bool,
 }
 
@@ -46,7 +46,7 @@ fn rules_for_the_host(host_loopback: Ipv4Addr) -> [Rule; 6] {
         // As on Linux, a container sees a client of the loopback as its network's gateway.
         rule("nat", "POSTROUTING", format!("-s {host_loopback}/32 -j MASQUERADE")),
         rule("nat", "INPUT", format!("{local} -j SNAT --to-source 127.0.0.1")),
-        // Docker has no rules for the ranges of ports that the host forwards.
+        // Docker has no rules for the port ranges that the host forwards.
         rule(
             "filter",
             DOCKERS_CHAIN,
@@ -64,7 +64,8 @@ fn rules_for_ranges() -> [Rule; 4] {
     [
         rule("nat", "PREROUTING", jump(BRIDGES_CHAIN)),
         rule("nat", "OUTPUT", jump(RANGES_CHAIN)),
-        // As through Docker's own forwarder, a container sees another as its network's gateway.
+        // As with Docker's userland proxy, a connection from another container appears to come from
+        // the network's gateway.
         rule(
             "nat",
             "POSTROUTING",
@@ -77,14 +78,16 @@ fn rules_for_ranges() -> [Rule; 4] {
 /// The input for `iptables-restore` that replaces the two chains, and adds the rules that use them.
 fn script_for_ranges(routes: &[RangeRoute], saved: &str) -> String {
     let mut script = format!("*nat\n:{BRIDGES_CHAIN} - [0:0]\n:{RANGES_CHAIN} - [0:0]\n");
-    // By such a rule Docker lets a bridge reach its own forwarders. An internal network has none.
+    // Docker has such a rule for each bridge that may reach its userland proxies. An internal
+    // network has none.
     let bridges = saved
         .lines()
         .filter_map(|line| line.strip_prefix("-A DOCKER -i ")?.strip_suffix(" -j RETURN"));
     for bridge in bridges {
         script += &format!("-A {BRIDGES_CHAIN} -i {bridge} -j {RANGES_CHAIN}\n");
     }
-    // The loopback leads to the host's own ports, and the nodes' address has Slipway's servers.
+    // Loopback addresses lead to the host's ports, and Slipway's servers listen on the address for
+    // nodes.
     for spared in ["-d 127.0.0.0/8", &format!("-d {ADDRESS_FOR_NODES}")] {
         script += &format!("-A {RANGES_CHAIN} {spared} -j RETURN\n");
     }
@@ -99,7 +102,8 @@ fn script_for_ranges(routes: &[RangeRoute], saved: &str) -> String {
     script + "COMMIT\n" + &corrections(saved, rules_for_ranges())
 }
 
-/// The input for `iptables-restore` that puts each rule in place, given what `iptables-save` has printed.
+/// The input for `iptables-restore` that puts each rule in place, given what `iptables-save` has
+/// printed.
 fn corrections(saved: &str, rules: impl IntoIterator<Item = Rule>) -> String {
     let mut script = String::new();
     for Rule { table, chain, text, is_first } in rules {
@@ -125,7 +129,7 @@ fn restore(script: &str) -> Result<()> {
     Ok(())
 }
 
-/// Lets the host's clients in by the network device. Only the host's network stack sends on that, and it
+/// Accepts the host's clients on eth0. Only the host's network stack sends to that device, and it
 /// opens a connection only for a forwarded port.
 pub fn admit_clients(host_loopback: Ipv4Addr) -> Result<()> {
     let routes = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -139,7 +143,8 @@ pub fn admit_clients(host_loopback: Ipv4Addr) -> Result<()> {
     restore(&script)
 }
 
-/// Lets containers reach, at their gateway, the ranges of ports that the engine does not know.
+/// Lets containers reach, at their gateway's address, the port ranges that the engine does not
+/// know.
 pub fn route_ranges(routes: Vec<RangeRoute>) -> Result<()> {
     let mut in_place = RANGES.lock().unwrap_or_else(PoisonError::into_inner);
     restore(&script_for_ranges(&routes, &tool::run(&["iptables-save"])?))?;
@@ -147,7 +152,8 @@ pub fn route_ranges(routes: Vec<RangeRoute>) -> Result<()> {
     Ok(())
 }
 
-/// Whether an answer to `client` would reach the host. A container's network may have its address.
+/// Whether a reply to `client` would be routed to the host. A container network may overlap the
+/// client's address.
 pub fn leads_to_the_host(client: IpAddr, boot: &BootConfig) -> bool {
     let network = &boot.networks[usize::from(client.is_ipv6())];
     let source = || {

@@ -12,29 +12,29 @@ use slipway_guest::protocol::{EngineState, Health};
 use crate::tool;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
-/// Asking systemd takes time from the boot, so it is done this rarely.
+/// Querying systemd slows the boot, so it is done only this often.
 const SECONDS_BETWEEN_INQUIRIES: u64 = 10;
 
 pub fn measure(engine: &EngineService) -> Health {
-    let uptime_seconds = Uptime::current().map_or(0, |own| own.uptime as u64);
+    let uptime_seconds = Uptime::current().map_or(0, |uptime| uptime.uptime as u64);
     let disk = nix::sys::statvfs::statvfs(DATA_DISK);
     let memory = Meminfo::current().ok();
-    let memory_available_bytes = memory.as_ref().and_then(|own| own.mem_available).unwrap_or(0);
+    let memory_available_bytes = memory.as_ref().and_then(|memory| memory.mem_available).unwrap_or(0);
     let mut disks = procfs::diskstats().unwrap_or_default();
-    disks.retain(|own| own.name.starts_with("vd"));
+    disks.retain(|disk| disk.name.starts_with("vd"));
     let cards = procfs::net::dev_status().unwrap_or_default();
     Health {
         engine: engine_state(engine, uptime_seconds),
         uptime_seconds,
-        sectors_read: disks.iter().map(|own| own.sectors_read).sum(),
-        sectors_written: disks.iter().map(|own| own.sectors_written).sum(),
+        sectors_read: disks.iter().map(|disk| disk.sectors_read).sum(),
+        sectors_written: disks.iter().map(|disk| disk.sectors_written).sum(),
         memory_available_bytes,
         disk_available_bytes: disk.map_or(0, |disk| disk.blocks_available() * disk.fragment_size()),
         memory_used_bytes: memory
-            .map_or(0, |own| own.mem_total.saturating_sub(memory_available_bytes)),
+            .map_or(0, |memory| memory.mem_total.saturating_sub(memory_available_bytes)),
         disk_used_bytes: disk
             .map_or(0, |disk| (disk.blocks() - disk.blocks_free()) * disk.fragment_size()),
-        cpu_ticks: KernelStats::current().map_or((0, 0), |own| busy_and_all_ticks(&own.total)),
+        cpu_ticks: KernelStats::current().map_or((0, 0), |stats| busy_and_all_ticks(&stats.total)),
         received_bytes: cards.get("eth0").map_or(0, |card| card.recv_bytes),
         sent_bytes: cards.get("eth0").map_or(0, |card| card.sent_bytes),
     }
@@ -56,7 +56,7 @@ fn ping(socket: &str) -> io::Result<bool> {
     Ok(status.ends_with(b" 200") || status[3] == 4)
 }
 
-/// Lines of the form `NAME=VALUE`.
+/// Returns the unit's properties, as lines of the form `NAME=VALUE`.
 fn show(properties: &str, unit: &str, is_users: bool) -> Result<String> {
     let runtime = format!("XDG_RUNTIME_DIR=/run/user/{UID}");
     let uid = format!("--reuid={UID}");

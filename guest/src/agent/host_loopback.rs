@@ -1,4 +1,4 @@
-//! Sends to the host what is sent to a port of 127.0.0.1 that nothing in the guest holds.
+//! Redirects traffic for a port of 127.0.0.1 to the host, if no socket in the guest is bound to it.
 //!
 //! The address is changed before a packet exists, so a port that the host does not hold either is
 //! refused as usual. The numbers are those of `linux/bpf.h`.
@@ -39,7 +39,8 @@ const SOCKET: i16 = 64;
 const SRC_IP4: i16 = 24;
 const SRC_PORT: i16 = 44;
 
-/// An IPv6 socket, as Java has for everything, names an IPv4 address in the last of its four words.
+/// An IPv6 socket, which Java uses for everything, has an IPv4 address in the last of its four
+/// words.
 #[derive(Clone, Copy)]
 enum Family {
     Ipv4,
@@ -76,7 +77,7 @@ impl Family {
 
 fn end_if_port_is_held((protocol, look_up): (i32, i32)) -> Vec<Instruction> {
     let mut code = Vec::from(bpf::end_unless(CONTEXT, PROTOCOL, protocol));
-    // The agent's own connections come from the host, and would go round for ever.
+    // The agent's own connections come from the host, so redirecting them would loop forever.
     code.extend([bpf::call(GET_CURRENT_PID_TGID), bpf::shift_right(RESULT, 32)]);
     code.push(bpf::end_if(RESULT, std::process::id() as i32));
     // A socket that is bound to the loopback could not reach the host.
@@ -104,7 +105,8 @@ fn end_if_port_is_held((protocol, look_up): (i32, i32)) -> Vec<Instruction> {
     code
 }
 
-/// A server's answer to a client of the host must keep its address, or the firewall would not know it.
+/// A server's reply to a client on the host must keep its address, or the firewall would not
+/// recognize it.
 fn end_if_port_is_a_senders(first_port: u16) -> [Instruction; 3] {
     [
         bpf::load_32(2, CONTEXT, USER_PORT),
@@ -113,7 +115,7 @@ fn end_if_port_is_a_senders(first_port: u16) -> [Instruction; 3] {
     ]
 }
 
-/// It lasts while the links are open.
+/// The redirection lasts while the returned BPF links are open.
 pub fn redirect(loopback: HostLoopback) -> io::Result<Vec<OwnedFd>> {
     use Family::{Ipv4, MappedIpv4};
     let host = loopback.address;

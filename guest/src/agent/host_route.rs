@@ -1,5 +1,6 @@
-//! Keeps the host in reach of a container whose network covers the machine's own, as `192.168.0.0/16` does.
-//! The container would look for the host and the name server among its neighbours.
+//! Keeps the host reachable from a container whose subnet contains the machine's, as
+//! `192.168.0.0/16` does. Without a route, the container would look for the host and the DNS server
+//! on its local link.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -12,7 +13,7 @@ use slipway_guest::boot::{BootConfig, Network};
 
 use crate::{relay, tool};
 
-/// Those of the calling thread's network.
+/// The routes of the calling thread's network namespace.
 fn routes() -> Vec<RouteEntry> {
     let table = fs::read("/proc/thread-self/net/route").unwrap_or_default();
     RouteEntries::from_buf_read(&table[..]).map(|routes| routes.0).unwrap_or_default()
@@ -23,17 +24,19 @@ fn covers(route: &RouteEntry, network: &Network) -> bool {
     reached.is_ok_and(|reached| is_covering(reached, network))
 }
 
-/// Whether `range` is wider than the machine's `network`, and holds it. A default route does not count.
+/// Whether `range` is wider than the machine's `network`, and contains it. A default route does not
+/// count.
 pub fn is_covering(range: IpNet, network: &Network) -> bool {
     (1..network.prefix_length).contains(&range.prefix_len()) && range.contains(&network.address)
 }
 
-/// Whether any network of the guest's does. That is rare, and cheap to tell.
+/// Whether any of the guest's routes covers the machine's network. That is rare, and cheap to
+/// check.
 pub fn is_needed(boot: &BootConfig) -> bool {
     routes().iter().any(|route| covers(route, &boot.networks[0]))
 }
 
-/// Adds a route to the network of the process `pid`. The calling thread stays in that network.
+/// Adds the route in the network namespace of `pid`. The calling thread stays in that namespace.
 pub fn add(pid: u32, boot: &BootConfig) -> Result<()> {
     let network = &boot.networks[0];
     relay::enter_network_of(pid)?;

@@ -11,7 +11,7 @@ use slipway_guest::boot::{DATA_DISK, host_socket_in_guest};
 
 use crate::relay;
 
-/// By the path on the host.
+/// The listeners, by the socket's path on the host.
 #[derive(Default)]
 pub struct HostSockets(Mutex<BTreeMap<PathBuf, Arc<UnixListener>>>);
 
@@ -24,7 +24,8 @@ impl HostSockets {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For a boot. The engine would make a directory in place of a socket that a container lacks.
+    /// Runs at boot. If a container's socket were missing, the engine would create a directory
+    /// there.
     pub fn restore(&self) -> Result<()> {
         let Ok(stored) = fs::read(list_path()) else { return Ok(()) };
         self.listen(&serde_json::from_slice::<Vec<PathBuf>>(&stored)?)
@@ -35,7 +36,7 @@ impl HostSockets {
             return Ok(());
         }
         self.listen(paths)?;
-        // On a full disk the sockets work all the same, until the next boot.
+        // If the disk is full, the sockets still work until the next boot.
         let _ = fs::write(list_path(), serde_json::to_vec(paths)?);
         Ok(())
     }
@@ -46,7 +47,7 @@ impl HostSockets {
         for path in paths {
             if !listeners.contains_key(path) {
                 let listener = relay::listen_for_everyone(host_socket_in_guest(path))
-                    .with_context(|| format!("cannot make a socket for {}", path.display()))?;
+                    .with_context(|| format!("cannot create a socket for {}", path.display()))?;
                 listeners.insert(path.clone(), listener.into());
             }
         }

@@ -1,4 +1,4 @@
-//! What tells a fork from its source.
+//! The machine ID and SSH host key, which distinguish a fork from its source.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ pub fn take(identity: &Identity) -> io::Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     let line = format!("{}\n", identity.machine_id);
-    if fs::read_to_string(MACHINE_ID).is_ok_and(|own| own == line) {
+    if fs::read_to_string(MACHINE_ID).is_ok_and(|current| current == line) {
         return Ok(());
     }
     let staged = format!("{HOST_KEY}.new");
@@ -22,6 +22,7 @@ pub fn take(identity: &Identity) -> io::Result<()> {
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
     key.write_all(identity.host_key.as_bytes())?;
     fs::rename(staged, HOST_KEY)?;
-    // Last, since it says that both are there. It is written in place, for the containers that mount it.
+    // The ID is written last, since it marks the change as complete. It is written in place, for
+    // the containers that mount it.
     fs::write(MACHINE_ID, line)
 }

@@ -1,4 +1,4 @@
-//! The way from the initramfs to systemd. There is no udev and no network manager to wait for.
+//! Boots from the initramfs to systemd. There is no udev and no network manager to wait for.
 
 use std::convert::Infallible;
 use std::fs::{self, File, Permissions};
@@ -9,15 +9,16 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::kmod::{ModuleInitFlags, finit_module};
-use nix::mount::{MsFlags, mount};
+use nix::mount::MsFlags;
 use nix::sys::reboot::{RebootMode, reboot};
 use slipway_guest::boot::{self, ADDRESS_FOR_NODES, BootConfig, Network};
 
+use crate::mounting::attach;
 use crate::packages::{self, Packages};
 use crate::relay::REMOTE_CLIENTS_IPV6;
 use crate::{clusters, data_disk, emulators, kernel, shares};
 
-/// In the initramfs.
+/// The data disk's mount point in the initramfs.
 const EARLY_DATA_DISK: &str = "/data";
 
 pub fn run() -> Result<Infallible> {
@@ -64,12 +65,6 @@ pub fn power_off() {
     let _ = reboot(RebootMode::RB_POWER_OFF);
 }
 
-pub fn attach(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
-    fs::create_dir_all(target)?;
-    mount(Some(source), target, Some(kind), flags, Some(options))
-        .with_context(|| format!("cannot mount {source} at {target}"))
-}
-
 fn load_early_modules() -> Result<()> {
     let mut modules: Vec<_> = fs::read_dir("/modules")
         .into_iter()
@@ -86,7 +81,8 @@ fn load_early_modules() -> Result<()> {
     Ok(())
 }
 
-/// Makes the root an overlay of the system disk, the user's packages, and the host's boot files in memory.
+/// Makes the root an overlay of the system disk, the user's packages, and the host's boot files in
+/// memory.
 fn enter_system_disk(packages: &Packages, has_data_disk: bool) -> Result<()> {
     attach("/dev/vda", "/system", "erofs", MsFlags::MS_RDONLY, "")
         .context("the system disk is damaged; delete the image from Slipway's cache")?;
@@ -113,7 +109,7 @@ fn enter_system_disk(packages: &Packages, has_data_disk: bool) -> Result<()> {
     Ok(std::env::set_current_dir("/")?)
 }
 
-/// In place of systemd-tmpfiles, which does not run.
+/// Replaces systemd-tmpfiles, which does not run.
 fn make_runtime_directories(run: &str) -> Result<()> {
     attach("tmpfs", run, "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755,size=20%")?;
     for (name, mode) in [("lock", 0o1777), ("sshd", 0o755)] {
@@ -124,8 +120,8 @@ fn make_runtime_directories(run: &str) -> Result<()> {
     Ok(())
 }
 
-/// An emulator forgets its translations at each change of address space, so under load a switch of
-/// tasks costs more than the latency that it saves.
+/// An emulator discards its translations at each change of address space, so under load a context
+/// switch costs more than the latency that it saves.
 fn switch_tasks_rarely() -> Result<()> {
     // Every process inherits this.
     nix::sys::prctl::set_timerslack(4_000_000)?;
@@ -143,7 +139,8 @@ fn start_network(config: &BootConfig) -> Result<()> {
          route add local {REMOTE_CLIENTS_IPV6}/128 dev lo\n"
     );
     for Network { address, prefix_length, gateway } in &config.networks {
-        // Nothing else on the link could have the address, and a check would withhold it for a second.
+        // Nothing else on the link can have the address, and duplicate address detection would
+        // delay it by a second.
         let flags = if address.is_ipv6() { "nodad" } else { "" };
         script += &format!(
             "address add {address}/{prefix_length} dev eth0 {flags}\n\

@@ -1,4 +1,5 @@
-//! Limits the shared files that the guest has cached, for a server that holds a descriptor for each.
+//! Limits how many shared files the guest caches, for a file server that holds a descriptor for
+//! each.
 
 use std::convert::Infallible;
 use std::fs;
@@ -8,7 +9,7 @@ use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use slipway_guest::boot::SHARES;
 
-use crate::init::attach;
+use crate::mounting::attach;
 
 const COUNTER: &str = "/sys/kernel/slab/fuse_inode/objects";
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -19,7 +20,7 @@ fn cached_files() -> Result<u64> {
 }
 
 pub fn follow(limit: u64) -> Result<Infallible> {
-    // Open files stay, and must not have the rest dropped without end.
+    // Open files cannot be evicted, and must not cause the others to be evicted again and again.
     let mut fewest_since_a_drop = 0;
     loop {
         std::thread::sleep(INTERVAL);
@@ -27,7 +28,8 @@ pub fn follow(limit: u64) -> Result<Infallible> {
         fewest_since_a_drop = count.min(fewest_since_a_drop);
         if count > limit.max(fewest_since_a_drop + limit / 8) {
             for share in fs::read_dir(SHARES)? {
-                // This drops the unused names of one file system, where `drop_caches` would take all.
+                // A remount evicts the unused dentries of one file system. `drop_caches` would
+                // affect them all.
                 let again = MsFlags::MS_REMOUNT | MsFlags::MS_NODEV;
                 attach("", &share?.path().to_string_lossy(), "", again, "")?;
             }

@@ -1,4 +1,5 @@
-//! Drops what the guest has cached of a share and the host has since changed. It raises no events.
+//! Invalidates what the guest has cached of a share and the host has since changed. This raises no
+//! inotify events.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,12 +11,12 @@ use nix::sys::stat::{self, Mode, SFlag};
 use slipway_guest::boot::{BootConfig, SHARES};
 use slipway_guest::replay::{Change, Intent, Kind, Query};
 
-use crate::replay::{ask, hold, refresh, split, with_intent};
+use crate::share_access::{ask, hold, refresh, split, with_intent};
 
-/// A client is hung up on once the agent has caught up with the host.
+/// The agent closes each connection to this socket once it has caught up with the host.
 pub const SOCKET: &str = "/run/slipway/catch-up.sock";
 
-/// After this, all that the host has changed so far is seen.
+/// When this returns, the guest sees every change that the host has made so far.
 pub fn catch_up(config: &BootConfig) {
     let mut tags: Vec<&str> = config.mounts.iter().map(|mount| mount.tag.as_str()).collect();
     tags.sort_unstable();
@@ -36,7 +37,7 @@ pub fn run(root: &Path, query: Query) {
     while let answer @ [_, ..] = &ask(root, query)[..] {
         let mut rest = answer;
         while let Ok(change) = Change::read(&mut rest) {
-            // What cannot be reached has gone with a directory above it.
+            // A path that cannot be opened was invalidated together with a parent directory.
             let _ = invalidate(root, &change);
         }
     }
@@ -44,14 +45,15 @@ pub fn run(root: &Path, query: Query) {
 
 fn invalidate(root: &Path, Change { kind, path, .. }: &Change) -> nix::Result<()> {
     if *kind == Kind::Removed {
-        // Before it creates a name, Linux asks for it again, and drops what it knew if that is denied.
+        // Before it creates a name, Linux looks it up again, and drops the cached dentry if the
+        // lookup fails.
         let (directory, name) = split(root, path)?;
         let create = || stat::mknodat(&directory, name, SFlag::S_IFIFO, Mode::empty(), 0);
         return with_intent(Intent::Invalidate, create);
     }
     let file = hold(root, path)?;
     if refresh(&file)?.st_mode & libc::S_IFMT == libc::S_IFREG && *kind == Kind::Written {
-        // Two writes can get one time stamp, so only an open is sure to drop the pages.
+        // Two writes can have the same timestamp, so only an open reliably drops the cached pages.
         let _ = with_intent(Intent::Touch, || {
             File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
         });

@@ -1,4 +1,4 @@
-//! Modules, device nodes and kernel variables. systemd would start a program for each, one after
+//! Kernel modules, device nodes and sysctls. systemd would start a program for each, one after
 //! another, and the engine would wait for them all.
 
 use std::fs::{self, Permissions};
@@ -22,15 +22,15 @@ fn entries(text: &str) -> impl Iterator<Item = &str> {
 pub fn prepare() -> Result<()> {
     let modules = fs::read_to_string(MODULES)?;
     tool::run(&["modprobe", "--all"].into_iter().chain(entries(&modules)).collect::<Vec<_>>())?;
-    make_devices().context("cannot make the devices")?;
+    make_devices().context("cannot create the device nodes")?;
     let mut files: Vec<PathBuf> =
-        fs::read_dir(VARIABLES)?.flatten().map(|own| own.path()).collect();
+        fs::read_dir(VARIABLES)?.flatten().map(|entry| entry.path()).collect();
     files.retain(|file| file.extension().is_some_and(|kind| kind == "conf"));
     files.sort();
     files.iter().try_for_each(|file| set_variables(file))
 }
 
-/// Those that load their module when they are opened.
+/// Creates the device nodes that load their module when they are opened.
 fn make_devices() -> Result<()> {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
     let list = fs::read_to_string(format!("/usr/lib/modules/{}/modules.devname", release.trim()))?;
@@ -43,7 +43,7 @@ fn make_devices() -> Result<()> {
     }
     Ok(FOR_EVERYONE
         .iter()
-        .try_for_each(|own| fs::set_permissions(own, Permissions::from_mode(0o666)))?)
+        .try_for_each(|device| fs::set_permissions(device, Permissions::from_mode(0o666)))?)
 }
 
 fn character_device(line: &str) -> Option<(&str, u64, u64)> {

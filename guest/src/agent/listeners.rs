@@ -1,4 +1,4 @@
-//! Tells the host of the sockets that listen in the guest's own network, or in a container's.
+//! Reports to the host the listening sockets of the guest's network namespace, or of a container's.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,13 +17,14 @@ use socket2::Socket;
 use crate::relay;
 use crate::socket_events::SocketEvents;
 
-/// The event of a close comes just before it, so the list is read again after these milliseconds.
+/// A close event fires just before the socket closes, so the list is read again after these delays
+/// in milliseconds.
 const SECOND_LOOKS: [u16; 3] = [2000, 200, 10];
 /// UDP's tables have the columns and the states of TCP's.
 const UNCONNECTED: TcpState = TcpState::Close;
 
-/// A line of `/proc/net/tcp` or its like, if the socket is in `state`. It is parsed as a table of its
-/// own, so that the reader can stop early.
+/// Parses a line of `/proc/net/tcp` or a similar table, if the socket is in `state`. Each line is
+/// parsed as a separate table, so that the reader can stop early.
 fn address_in(line: &str, state: TcpState) -> Option<SocketAddr> {
     let table = format!("heading\n{line}");
     let table = TcpNetEntries::from_buf_read(table.as_bytes(), procfs::current_system_info());
@@ -47,23 +48,23 @@ fn list() -> Result<Vec<Listener>> {
     Ok(found.into_iter().collect())
 }
 
-/// The calling thread stays in that network.
+/// The calling thread stays in the network namespace of `pid`.
 pub fn network_of(pid: u32) -> Result<Network> {
     relay::enter_network_of(pid)?;
     let ip = |interface: InterfaceAddress| {
         let address = interface.address?;
-        let ipv6 = address.as_sockaddr_in6().map(|own| own.ip());
-        let ipv6 = ipv6.filter(|own| !own.is_unicast_link_local()).map(IpAddr::from);
-        ipv6.or(address.as_sockaddr_in().map(|own| own.ip().into()))
+        let ipv6 = address.as_sockaddr_in6().map(|address| address.ip());
+        let ipv6 = ipv6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
+        ipv6.or(address.as_sockaddr_in().map(|address| address.ip().into()))
     };
     let tcp = list()?.into_iter().filter(|listener| !listener.is_udp);
     Ok(Network {
-        addresses: getifaddrs()?.filter_map(ip).filter(|own| !own.is_loopback()).collect(),
+        addresses: getifaddrs()?.filter_map(ip).filter(|address| !address.is_loopback()).collect(),
         listeners: tcp.map(|listener| listener.address).collect(),
     })
 }
 
-/// Returns when the host has gone.
+/// Returns when the host disconnects.
 pub fn follow(host: &Socket) -> Result<()> {
     let events = SocketEvents::subscribe().context("cannot follow the guest's sockets")?;
     let mut told = None;
@@ -72,7 +73,8 @@ pub fn follow(host: &Socket) -> Result<()> {
         events.clear();
         let now = list()?;
         if told.as_ref() != Some(&now) {
-            protocol::write(host, &Reply::Listeners(told.insert(now).clone()))?;
+            protocol::write(host, &Reply::Listeners(now.clone()))?;
+            told = Some(now);
         }
         let mut sources =
             [host.as_fd(), events.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));

@@ -1,7 +1,7 @@
-//! Keeps the containers' limit of memory below what the rest of the guest leaves.
+//! Keeps the containers' memory limit below what the rest of the guest leaves free.
 //!
-//! Compressed swap counts for no cgroup, and the engine grows with its containers. So under a fixed
-//! limit the whole guest could still run short, and then its services starve too.
+//! Compressed swap is charged to no cgroup, and the engine grows with its containers. So under a
+//! fixed limit the whole guest could still run out of memory, which would starve its services too.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -13,16 +13,16 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::{Current, Meminfo};
 
-/// Free, or holding the services' programs.
+/// Memory that stays free, or caches the services' programs.
 const HEADROOM_BYTES: u64 = 192 << 20;
 /// Some task has waited for memory for 20 ms within half a second.
 const PRESSURE_TRIGGER: &[u8] = b"some 20000 500000\0";
-/// So that the limit rises again once memory has come free.
+/// The limit is recomputed this often, so that it rises again once memory has been freed.
 const CALM_INTERVAL_MILLISECONDS: u16 = 5000;
 
-/// `held` is what the containers have apart from cached files, and `usable` all that is free or such a file.
+/// `held` is the containers' memory without page cache. `usable` is all free memory and page cache.
 fn limit(total: u64, held: u64, usable: u64) -> u64 {
-    // Whatever takes the rest, it is not for the containers to give way.
+    // Containers keep at least a third of the memory, whatever else is using the rest.
     (held + usable).saturating_sub(HEADROOM_BYTES.min(total / 3)).max(total / 3)
 }
 
@@ -37,14 +37,14 @@ fn adjust(slice: &Path) -> Result<()> {
     Ok(fs::write(slice.join("memory.max"), limit(all.mem_total, held, usable).to_string())?)
 }
 
-/// It sleeps until memory is first short.
+/// Sleeps until the first memory pressure event.
 pub fn follow(slice: &Path) -> Result<Infallible> {
     let mut pressure = File::options().read(true).write(true).open("/proc/pressure/memory")?;
-    pressure.write_all(PRESSURE_TRIGGER).context("cannot follow the pressure on memory")?;
+    pressure.write_all(PRESSURE_TRIGGER).context("cannot monitor memory pressure")?;
     let mut timeout = PollTimeout::NONE;
     loop {
         let _ = poll(&mut [PollFd::new(pressure.as_fd(), PollFlags::POLLPRI)], timeout);
-        // The slice comes with the first container.
+        // The slice exists only once a container has started.
         let _ = adjust(slice);
         timeout = CALM_INTERVAL_MILLISECONDS.into();
     }

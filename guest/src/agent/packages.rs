@@ -1,5 +1,5 @@
-//! The layer of the root with the Debian packages that the user has installed. `keep-packages.sh`
-//! writes it, as `next`, and installs again what is `outdated`.
+//! The root overlay's layer with the Debian packages that the user has installed.
+//! `keep-packages.sh` writes the layer as `next`, and reinstalls the packages of an `outdated` one.
 
 use std::fs;
 use std::io;
@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use slipway_guest::boot::{DATA_DISK, ROOT_OVERLAY, SYSTEM_DISK_PATH};
 
-/// Where the top layer of the root can be seen alone.
+/// Where the root overlay's upper layer is mounted on its own.
 pub const CHANGES: &str = "/.slipway/changes";
 const STORE: &str = "packages";
-/// It is there from the start of a boot with the layer until the agent serves.
+/// This marker exists from the start of a boot with the layer until the agent is serving.
 const TRIAL: &str = "trial";
 const STATE: &str = "/run/slipway/packages";
 
@@ -18,7 +18,7 @@ const STATE: &str = "/run/slipway/packages";
 pub enum Packages {
     None,
     Layer(PathBuf),
-    /// This boot goes without any that there are.
+    /// This boot does not use the layer, even if one exists.
     Withheld,
 }
 
@@ -36,12 +36,13 @@ fn choose_in(store: &Path, system_disk: &[u8]) -> io::Result<Packages> {
     Ok(match made_for(&current) {
         Err(_) => Packages::None,
         Ok(other) if other != system_disk => {
-            replace(&outdated, &current).map(|()| Packages::None)?
+            replace(&outdated, &current)?;
+            Packages::None
         }
         // A package may have broken the last boot.
         Ok(_) if fs::remove_file(store.join(TRIAL)).is_ok() => Packages::Withheld,
         Ok(_) => {
-            // A full disk is no reason to go without them.
+            // A full disk is no reason to boot without the packages.
             let _ =
                 fs::write(store.join(TRIAL), "").and_then(|()| fs::File::open(store)?.sync_all());
             Packages::Layer(current.join("root"))
@@ -49,19 +50,20 @@ fn choose_in(store: &Path, system_disk: &[u8]) -> io::Result<Packages> {
     })
 }
 
-/// For the initramfs, with the data disk at `data_disk`.
+/// Runs in the initramfs, with the data disk at `data_disk`.
 pub fn choose(data_disk: &str) -> Packages {
     let system_disk = fs::read(format!("/{ROOT_OVERLAY}/{SYSTEM_DISK_PATH}"));
     system_disk
-        .and_then(|own| choose_in(&Path::new(data_disk).join(STORE), &own))
+        .and_then(|disk_id| choose_in(&Path::new(data_disk).join(STORE), &disk_id))
         .unwrap_or(Packages::Withheld)
 }
 
 impl Packages {
-    /// Keeps dpkg's changes from being laid over packages of which it does not know.
+    /// Marks a boot without the layer, so that dpkg's changes are not saved over packages that it
+    /// does not know about.
     pub fn announce(&self) -> io::Result<()> {
         if *self == Self::Withheld && Path::new(DATA_DISK).join(STORE).exists() {
-            println!("slipway-agent: this boot is without the packages that you have installed");
+            println!("slipway-agent: booting without the packages that you installed");
             fs::create_dir_all(STATE)?;
             fs::write(Path::new(STATE).join("withheld"), "")?;
         }

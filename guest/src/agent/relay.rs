@@ -23,11 +23,12 @@ pub const STACK_BYTES: usize = 256 << 10;
 /// How long a write to a Unix socket waits before it asks whether the host still listens.
 const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Has a local route and is no interface's address, so that no other connection comes from it.
+/// This address has a local route and belongs to no interface, so no other connection comes from
+/// it.
 pub const REMOTE_CLIENTS_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd53, 0x4c50, 0, 0, 0, 0, 0, 2);
 
-/// `own` is the guest's address, from which clients of other hosts come.
-pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
+/// Connections for remote clients come from `guest_address`.
+pub fn connect(host: &Socket, target: &Target, guest_address: IpAddr) -> Result<()> {
     let (target, is_remote) = match target {
         Target::ForRemoteClient(inner) => (&**inner, true),
         other => (other, false),
@@ -39,10 +40,10 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
                 socket.set_freebind_v6(true)?;
                 socket.bind(&SocketAddr::from((REMOTE_CLIENTS_IPV6, 0)).into())?;
             } else if is_remote {
-                socket.bind(&SocketAddr::new(own, 0).into())?;
+                socket.bind(&SocketAddr::new(guest_address, 0).into())?;
             }
-            // A server that is bound to all addresses answers a datagram from the one nearest to its
-            // sender, and a connected socket would drop that answer.
+            // A server that is bound to all addresses replies to a datagram from the address
+            // nearest to the sender, and a connected socket would drop that reply.
             if !(is_remote && kind == Type::DGRAM) {
                 socket.connect(&address.into())?;
             }
@@ -67,16 +68,16 @@ pub fn connect(host: &Socket, target: &Target, own: IpAddr) -> Result<()> {
         }
         Target::FromProcess(pid, target) => {
             enter_network_of(*pid)?;
-            return connect(host, target, own);
+            return connect(host, target, guest_address);
         }
-        Target::ForRemoteClient(_) => return connect(host, target, own),
+        Target::ForRemoteClient(_) => return connect(host, target, guest_address),
     };
     join(host, &local)
 }
 
-/// Only the calling thread moves, and that ends with its request.
+/// Only the calling thread changes namespace, and each thread ends with its request.
 pub fn enter_network_of(pid: u32) -> Result<()> {
-    let network = File::open(format!("/proc/{pid}/ns/net")).context("the container has ended")?;
+    let network = File::open(format!("/proc/{pid}/ns/net")).context("the container has stopped")?;
     Ok(setns(network, CloneFlags::CLONE_NEWNET)?)
 }
 
@@ -84,13 +85,14 @@ fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// Takes a path of any length.
+/// Accepts a path of any length, unlike `UnixStream::connect`.
 fn connect_to_path(path: &str) -> io::Result<UnixStream> {
     let socket = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     UnixStream::connect(path_of(&socket))
 }
 
-/// A server of streams does not notice a datagram socket's attempt, which fails for its type.
+/// Probes with a datagram socket. The attempt fails with `EPROTOTYPE`, so a stream server does not
+/// notice it.
 pub fn is_bound(path: &Path) -> bool {
     let attempt = || -> io::Result<()> {
         let socket = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
@@ -99,7 +101,7 @@ pub fn is_bound(path: &Path) -> bool {
     attempt().err().is_none_or(|error| error.raw_os_error() == Some(libc::EPROTOTYPE))
 }
 
-/// Any user may connect, also of a container that is given the socket.
+/// Any user may connect, including the users of a container that mounts the socket.
 pub fn listen_for_everyone(path: impl AsRef<Path>) -> Result<UnixListener> {
     let path = path.as_ref();
     let directory = path.with_file_name("");
@@ -113,10 +115,11 @@ pub fn listen_for_everyone(path: impl AsRef<Path>) -> Result<UnixListener> {
     Ok(listener)
 }
 
-/// Joins the host to the next client, unless it hangs up first, as it has after a restore.
+/// Joins the host to the next client, unless the host disconnects first, as it does after a
+/// restore.
 pub fn await_client(host: &Socket, listener: &UnixListener) -> Result<()> {
     let mut either =
-        [host.as_fd(), listener.as_fd()].map(|own| PollFd::new(own, PollFlags::POLLIN));
+        [host.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
     poll(&mut either, PollTimeout::NONE)?;
     ensure!(either[0].any() == Some(false), "the host has stopped waiting");
     join(host, &listener.accept()?.0.into())
@@ -124,7 +127,7 @@ pub fn await_client(host: &Socket, listener: &UnixListener) -> Result<()> {
 
 pub fn join(host: &Socket, local: &Socket) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
-    // From here on the stream is the peers' own: an error must not be written into it.
+    // From here on the stream carries the peers' data, so no error may be written to it.
     thread::scope(|scope| {
         let builder = thread::Builder::new().stack_size(STACK_BYTES);
         if builder.spawn_scoped(scope, || pump(host, local)).is_ok() {
@@ -134,7 +137,7 @@ pub fn join(host: &Socket, local: &Socket) -> Result<()> {
     Ok(())
 }
 
-/// Has `serve` answer the stream that comes in frames.
+/// Decodes the framed stream from `host`, and passes the inner stream to `serve`.
 pub fn unframe(host: &Socket, serve: impl FnOnce(&Socket) + Send) -> Result<()> {
     let (plain, inner) = UnixStream::pair()?;
     let carrier = host.try_clone()?.into();
@@ -147,7 +150,8 @@ pub fn unframe(host: &Socket, serve: impl FnOnce(&Socket) + Send) -> Result<()> 
     Ok(())
 }
 
-/// Copies one direction. Its end is passed on as a half close, and the other direction goes on.
+/// Copies one direction. End of file is passed on as a half-close, and the other direction
+/// continues.
 fn pump(mut from: &Socket, to: &Socket) {
     let mut buffer = vec![0; 64 << 10];
     loop {
@@ -156,7 +160,7 @@ fn pump(mut from: &Socket, to: &Socket) {
             Ok(0) | Err(_) => break,
             Ok(count) if deliver(&buffer[..count], from, to).is_ok() => {}
             Ok(_) => {
-                // Tells the sender that nobody listens. What `to` has still to say gets through.
+                // Tells the sender that nobody is reading. Data from `to` still gets through.
                 let _ = from.shutdown(Shutdown::Read);
                 break;
             }
@@ -165,8 +169,8 @@ fn pump(mut from: &Socket, to: &Socket) {
     let _ = to.shutdown(Shutdown::Write);
 }
 
-/// Gives up on a reader that has stalled once no answer could reach the sender. Docker neither reads
-/// nor closes the input of an `exec` that has ended.
+/// Gives up on a stalled reader once no response could reach the sender. Docker neither reads nor
+/// closes the input of an `exec` that has exited.
 fn deliver(mut bytes: &[u8], from: &Socket, mut to: &Socket) -> io::Result<()> {
     while !bytes.is_empty() {
         match to.write(bytes) {

@@ -1,5 +1,5 @@
-//! Stands between every engine and its OCI runtime, so that no client gets round the rule for bind
-//! mounts or the limits of containers, and no process starts before the guest has seen the host's changes.
+//! Wraps every engine's OCI runtime, so that no client can bypass the bind mount rules or the
+//! container limits, and no process starts before the guest has seen the host's changes.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -19,8 +19,8 @@ use slipway_guest::protocol;
 
 use crate::{container_trust, engine_socket, host_route, invalidation, tool};
 
-/// What the engines mount of their own accord, besides their storage: their inits, and the work
-/// directories of Podman's builds. The last holds what clusters' nodes have been given.
+/// What the engines mount by themselves, besides their storage: their init programs, and the work
+/// directories of Podman's builds. The last entry holds the mounts of cluster nodes.
 const ADDED_BY_ENGINES: [&str; 9] = [
     "/usr/bin/catatonit",
     "/usr/bin/docker-init",
@@ -48,7 +48,7 @@ pub fn wrap(name: &OsStr) -> ExitCode {
         Err(error) => error,
     };
     let message = format!("Slipway: {error:#}");
-    // containerd reads the cause there, and conmon here.
+    // containerd reads the cause from the log file, and conmon from standard error.
     if let Some(Ok(mut log)) =
         option(&arguments, "--log").map(|log| File::options().append(true).create(true).open(log))
     {
@@ -66,7 +66,7 @@ fn run(name: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
     if let [options @ .., verb, id] = arguments
         && verb == "start"
     {
-        // The container works without, but for its way to the host.
+        // If this fails the container still works, but cannot reach the host.
         let _ = keep_host_in_reach(&runtime, options, id);
     }
     let mut runtime = Command::new(runtime);
@@ -83,7 +83,7 @@ fn run(name: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
     }
 }
 
-/// The engine has given the container its networks, and its program has not started yet.
+/// Runs after the engine has attached the container's networks, and before its program starts.
 fn keep_host_in_reach(runtime: &Path, options: &[OsString], container: &OsStr) -> Result<()> {
     let boot = crate::boot_config()?;
     if !host_route::is_needed(&boot) {
@@ -92,13 +92,13 @@ fn keep_host_in_reach(runtime: &Path, options: &[OsString], container: &OsStr) -
     let state = Command::new(runtime).args(options).arg("state").arg(container).output()?;
     let state: Value = serde_json::from_slice(&state.stdout)?;
     let pid = state["pid"].as_u64().context("the container has no process")?.try_into()?;
-    // This thread must stay in the guest's network.
+    // `add` changes its thread's network namespace, and this thread must stay in the guest's.
     let added = std::thread::spawn(move || host_route::add(pid, &boot)).join();
     added.unwrap_or_else(|_| bail!("cannot add the route"))
 }
 
-/// The runtime signals only a container's first process, whose end is that of the others. Among
-/// thousands that are busy, its turn to run can come later than the engine waits.
+/// The runtime signals only a container's PID 1, whose exit kills the other processes. Among
+/// thousands of busy processes, it may not be scheduled before the engine times out.
 fn kill_all_of(container: &OsStr) -> Result<()> {
     let scope = format!("{}.scope", container.display());
     for entry in fs::read_dir(crate::boot_config()?.engine.containers_cgroup())?.flatten() {
@@ -116,9 +116,9 @@ fn kill_all_of(container: &OsStr) -> Result<()> {
 
 fn prepare(arguments: &[OsString]) -> Result<()> {
     let starts_a_process =
-        |word: &&OsString| ["create", "run", "restore", "exec"].iter().any(|own| word == own);
+        |word: &&OsString| ["create", "run", "restore", "exec"].iter().any(|verb| word == verb);
     let Some(verb) = arguments.iter().find(starts_a_process) else { return Ok(()) };
-    // An agent that is starting again does the same by itself.
+    // Waits for the agent to catch up with the host. An agent that is restarting does so by itself.
     let _ = UnixStream::connect(invalidation::SOCKET).and_then(|mut agent| agent.read(&mut [0]));
     let bundle = option(arguments, "--bundle").or_else(|| option(arguments, "-b"));
     match bundle.filter(|_| verb != "exec") {
@@ -152,7 +152,8 @@ fn settle(config: &mut Value, bundle: &Path) -> Result<()> {
     if boot.has_secrets {
         container_trust::add_to(config);
     }
-    // Docker, BuildKit and nerdctl would put a container beside the services that must outlive it.
+    // Docker, BuildKit and nerdctl would put a container in the slice of the services that must
+    // outlive it.
     if let Some(Value::String(group)) = config.pointer_mut("/linux/cgroupsPath")
         && let Some(rest) = group.strip_prefix("system.slice:")
     {
@@ -166,13 +167,13 @@ fn is_shared(path: &Path, boot: &BootConfig) -> bool {
         .iter()
         .map(|mount| &mount.target)
         .chain(&boot.caches)
-        .any(|own| path.starts_with(own))
+        .any(|directory| path.starts_with(directory))
 }
 
 fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<()> {
     for (index, mount) in config["mounts"].as_array_mut().into_iter().flatten().enumerate() {
         let options = mount["options"].as_array().cloned().unwrap_or_default();
-        let has = |names: [&str; 2]| options.iter().any(|own| names.iter().any(|name| own == name));
+        let has = |names: [&str; 2]| options.iter().any(|option| names.iter().any(|name| option == name));
         let is_bind = mount["type"] == "bind" || has(["bind", "rbind"]);
         let Some(source) = mount["source"].as_str().filter(|_| is_bind) else { continue };
         let mut source = bundle.join(source);
@@ -180,7 +181,7 @@ fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<
             mount["source"] = socket.into();
             continue;
         }
-        // A client in the guest has not passed the host's proxy, which does the same.
+        // The host's proxy rewrites temporary paths too, but a client in the guest bypasses it.
         if let temporary = temporary_in_guest(&source)
             && !is_shared(&source, boot)
             && is_shared(&temporary, boot)
@@ -194,14 +195,14 @@ fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<
         }
         if is_copied(&source, has(["ro", "rro"]), boot)? {
             mount["source"] = json!(fetch_copy(&source, &bundle.join(format!("slipway-{index}")))?);
-            let others = options.iter().filter(|own| *own != "rw").cloned();
+            let others = options.iter().filter(|option| *option != "rw").cloned();
             mount["options"] = others.chain(["ro".into()]).collect();
         }
     }
     Ok(())
 }
 
-/// Fails if the source is neither the host's nor meant to be the guest's.
+/// Fails if the source is neither shared by the host nor one of the guest's permitted paths.
 fn is_copied(source: &Path, is_read_only: bool, boot: &BootConfig) -> Result<bool> {
     if !is_shared(source, boot) && Meaning::of(source, is_read_only) == Meaning::Copied {
         return Ok(true);
@@ -211,7 +212,7 @@ fn is_copied(source: &Path, is_read_only: bool, boot: &BootConfig) -> Result<boo
     let text = real.to_string_lossy();
     if is_shared(&real, boot)
         || Meaning::of(&real, is_read_only) == Meaning::OfTheGuest
-        || ADDED_BY_ENGINES.iter().any(|own| text.starts_with(own))
+        || ADDED_BY_ENGINES.iter().any(|prefix| text.starts_with(prefix))
     {
         return Ok(false);
     }
@@ -221,15 +222,17 @@ fn is_copied(source: &Path, is_read_only: bool, boot: &BootConfig) -> Result<boo
     )
 }
 
-/// The guest's own directory behind a volume that the engine has bound to one.
+/// The guest directory behind a volume, if the engine has bind-mounted one there.
 fn origin_of_volume(path: &Path) -> Option<PathBuf> {
-    let mounts =
-        path.ends_with("_data").then(|| fs::read_to_string("/proc/self/mountinfo"))?.ok()?;
+    if !path.ends_with("_data") {
+        return None;
+    }
+    let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
     let fields = |line| -> Vec<&str> { str::split(line, ' ').collect() };
     let mount = mounts
         .lines()
         .map(fields)
-        .rfind(|own| own.get(4).is_some_and(|at| path == Path::new(at)))?;
+        .rfind(|columns| columns.get(4).is_some_and(|at| path == Path::new(at)))?;
     // Both file systems have each directory at the path at which the guest sees it.
     let is_the_guests =
         matches!(mount[..], [.., "-", "ext4", "/dev/vdb", _] | [.., "-", "overlay", "root", _]);

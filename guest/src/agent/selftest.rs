@@ -1,4 +1,5 @@
-//! The program of the container of `doctor --selftest`, whose image is this file alone.
+//! The program that runs in the container of `doctor --selftest`. The image contains only the
+//! agent.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -15,7 +16,7 @@ fn serve(port: u16, greeting: &str) -> Result<()> {
     Ok(())
 }
 
-/// Copies `source` once an event has told that it is written. A line says when it is watched.
+/// Copies `source` once inotify reports a write to it. Prints a line when the watch is in place.
 fn copy_on_change(source: &str, target: &str) -> Result<()> {
     let inotify = Inotify::init(InitFlags::empty())?;
     inotify.add_watch(source, AddWatchFlags::IN_MODIFY)?;
@@ -37,7 +38,7 @@ pub fn run(arguments: &[&str]) -> Result<()> {
             Err(TryLockError::WouldBlock) => println!("held"),
             Err(TryLockError::Error(cause)) => bail!(cause),
         },
-        ["resolve", name] => (name, 0).to_socket_addrs()?.for_each(|own| println!("{}", own.ip())),
+        ["resolve", name] => (name, 0).to_socket_addrs()?.for_each(|address| println!("{}", address.ip())),
         _ => bail!("there is no such test"),
     }
     Ok(())

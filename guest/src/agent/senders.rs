@@ -14,7 +14,7 @@ use procfs::FromBufReadSI;
 use procfs::net::{TcpNetEntries, TcpNetEntry, TcpState};
 use slipway_guest::protocol::{Flow, Sender};
 
-/// The outermost container, so for a pod it is the node.
+/// Returns the ID of the outermost container, which for a pod is the node.
 fn container_in(cgroup: &str) -> Option<&str> {
     let groups = cgroup.split('/').filter(|group| !group.contains("conmon"));
     let mut words =
@@ -26,7 +26,8 @@ fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
-/// The sockets in the network namespace of `pid` that may still expect an answer from `destination`.
+/// The sockets in the network namespace of `pid` that may still expect an answer from
+/// `destination`.
 fn sockets_to(pid: u32, destination: SocketAddr) -> Vec<TcpNetEntry> {
     let read_table = |name: &str| {
         let file = BufReader::new(File::open(format!("/proc/{pid}/net/{name}")).ok()?);
@@ -46,7 +47,7 @@ fn holds_socket(pid: u32, inode: u64) -> bool {
     descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target == wanted))
 }
 
-/// One for each network namespace. There are none if the connection is not one that pasta relays.
+/// Returns one sender for each network namespace, or none if pasta does not relay the connection.
 pub fn of(flow: Flow) -> Result<Vec<Sender>> {
     let guest_network = fs::read_link("/proc/1/ns/net")?;
     let mut seen_networks = BTreeSet::new();

@@ -21,7 +21,8 @@ use crate::{
     touch_events, usage,
 };
 
-/// systemd's `SIGRTMIN+4`, as glibc counts. With musl that name is one higher, and means a reboot.
+/// systemd's `SIGRTMIN+4`, by glibc's numbering. musl's `SIGRTMIN` is one higher, which would
+/// reboot.
 const POWER_OFF: libc::c_int = 38;
 
 struct Agent {
@@ -32,7 +33,7 @@ struct Agent {
     host_sockets: HostSockets,
 }
 
-/// The agent goes on without a task that has failed.
+/// If the task fails, the agent logs the error and continues.
 fn in_the_background(task: impl FnOnce() -> Result<Infallible> + Send + 'static) {
     thread::spawn(move || {
         let Err(error) = task();
@@ -48,13 +49,14 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
         .then(|| host_loopback::redirect(config.host_loopback))
         .transpose()
         .inspect_err(|error| {
-            eprintln!("slipway-agent: cannot lead the loopback to the host's: {error}")
+            eprintln!("slipway-agent: cannot forward loopback connections to the host: {error}")
         });
     let host_sockets = HostSockets::default();
     if let Err(error) = host_sockets.restore() {
         eprintln!("slipway-agent: {error:#}");
     }
-    // A container gets only the devices that exist when it starts. The boot need not wait for these.
+    // A container gets only the devices that exist when it starts. The boot need not wait for
+    // these.
     thread::spawn(|| tool::output(&["modprobe", "loop"]));
     let slice = config.engine.containers_cgroup();
     in_the_background(move || memory_limit::follow(slice.as_ref()));
@@ -118,7 +120,7 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         invalidation::catch_up(config);
     }
     match &request {
-        // Whoever logs in may have come to remove something.
+        // A user may be logging in to free some space.
         Request::Connect(Target::Unix(path)) if path == SSH_SOCKET => disk_reserve::release(),
         Request::ReleaseReserve => disk_reserve::release(),
         // The host sends this every few seconds, so the agent needs no timer.
@@ -177,7 +179,10 @@ fn serve(stream: &Socket, agent: &Agent) -> Result<()> {
         Request::KeepHostInReach(pid) => host_route::add(pid, config).map(|()| Reply::Done)?,
         Request::Clock(step) => Reply::Clock(agent.clock.advance(step)?),
         Request::Reseed(seed) => entropy::reseed(&seed).map(|()| Reply::Reseeded)?,
-        Request::TakeIdentity(own) => identity::take(&own).map(|()| Reply::IdentityTaken)?,
+        Request::TakeIdentity(new_identity) => {
+            identity::take(&new_identity)?;
+            Reply::IdentityTaken
+        }
         Request::Framed => return relay::unframe(stream, |inner| answer(inner, agent)),
         Request::Shutdown => {
             protocol::write(stream, &Reply::ShuttingDown)?;

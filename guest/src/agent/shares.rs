@@ -10,12 +10,13 @@ use nix::sys::stat::{major, minor};
 use slipway_guest::binds::COPIED;
 use slipway_guest::boot::{DATA_DISK, Mount, SHARES};
 
-use crate::init::attach;
+use crate::mounting::attach;
 
-/// Monitors mount these. udev and the journal would make them, but neither keeps anything there.
+/// Monitoring containers mount these. udev and the journal would create them, but neither stores
+/// anything there in the guest.
 const FOR_MONITORS: [&str; 3] = ["/dev/disk/", "/run/udev/data/", "/var/log/journal/"];
 
-/// The engines want a mount's source to exist, before the runtime replaces it with the host's.
+/// The engines require a mount's source to exist, before the runtime replaces it with the host's.
 pub fn make_placeholders() {
     for path in COPIED.into_iter().chain(FOR_MONITORS).filter(|path| !Path::new(path).exists()) {
         // On a full data disk the engine then refuses that mount, which is no reason not to boot.
@@ -27,9 +28,9 @@ pub fn make_placeholders() {
     }
 }
 
-/// An overlay whose writes go to the data disk.
+/// Mounts an overlay of `source` whose writes go to the data disk.
 fn attach_copy(source: &Path, target: &str) -> Result<()> {
-    // The overlay's options could not hold every path.
+    // The overlay's option syntax cannot express every path, so the source is bound to a fixed one.
     let lower = format!("{SHARES}/copied");
     attach(&source.to_string_lossy(), &lower, "", MsFlags::MS_BIND, "")?;
     let [upper, work] = ["upper", "work"].map(|name| format!("{DATA_DISK}/copy/{name}"));
@@ -43,16 +44,16 @@ fn attach_copy(source: &Path, target: &str) -> Result<()> {
 
 /// Linux reads only 128 KiB ahead on FUSE, and each request is a round trip to the host.
 fn raise_read_ahead(share: &str) -> std::io::Result<()> {
-    // This waits for the answer to `FUSE_INIT`, which would lower it again.
+    // This waits for the reply to `FUSE_INIT`, which would lower the read-ahead again.
     let device = fs::metadata(share)?.dev();
     let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", major(device), minor(device));
     fs::write(setting, "1024")
 }
 
-/// Each share is also mounted whole and writable, so that changes can be repeated anywhere in it.
+/// Each share is also mounted whole and writable, so that changes can be replayed anywhere in it.
 pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(SHARES)?;
-    // systemd would mount its own over such a share.
+    // systemd would otherwise mount its own tmpfs over a share in `/run`.
     if mounts.iter().any(|mount| mount.target.starts_with("/run")) {
         attach("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     }
@@ -81,7 +82,7 @@ pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-/// Mounts an empty directory over each, which a container's bind mount of a parent then has too.
+/// Hides each directory under an empty mount, which a container's bind mount of a parent inherits.
 pub fn cover(directories: &[PathBuf]) -> Result<()> {
     for directory in directories.iter().filter(|directory| directory.is_dir()) {
         attach("tmpfs", &directory.to_string_lossy(), "tmpfs", MsFlags::MS_RDONLY, "mode=0")?;

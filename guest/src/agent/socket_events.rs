@@ -1,7 +1,7 @@
-//! Hears when a socket of the guest's own network begins or ceases to listen.
+//! Reports when a socket in the guest's network namespace starts or stops listening.
 //!
-//! Linux tells that only to BPF programs. Each here is a few comparisons, and then writes to a ring
-//! whose one use is to wake us. The numbers are those of `linux/bpf.h`.
+//! Linux reports that only to BPF programs. Each program makes a few comparisons, and then writes
+//! to a ring buffer only to wake the agent. The numbers are those of `linux/bpf.h`.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -66,7 +66,7 @@ pub struct SocketEvents {
     /// Each program is attached for as long as its link is open.
     _links: Vec<OwnedFd>,
     page: usize,
-    /// The ring's first two pages begin with how far it has been read and written.
+    /// The ring's first two pages begin with the consumer's and the producer's positions.
     positions: [*mut libc::c_void; 2],
 }
 

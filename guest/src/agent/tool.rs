@@ -4,7 +4,7 @@ use std::process::{Command, Output, Stdio};
 use anyhow::{Context, Result, ensure};
 
 pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
-/// By its place on the data disk, since `/root` may be the host's.
+/// Root's home directory by its path on the data disk, since `/root` may be a share of the host.
 pub const ROOTS_HOME: &str = "/.slipway/data/root";
 
 pub fn command(argv: &[&str]) -> Command {
@@ -23,12 +23,12 @@ pub fn run(argv: &[&str]) -> Result<String> {
     printed(argv, output(argv)?)
 }
 
-/// The same for a program that reads all of `input` before it prints much.
+/// Like `run`, for a program that reads all of `input` before it prints much.
 pub fn feed(argv: &[&str], input: &str) -> Result<String> {
     let mut command = command(argv);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("cannot run {}", argv[0]))?;
-    // A program that has stopped reading gives the cause itself.
+    // A program that has stopped reading reports the cause itself.
     let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
     printed(argv, child.wait_with_output()?)
 }

@@ -1,7 +1,8 @@
-//! Raises events for the host's edits of a share whose server is not ours.
+//! Raises inotify events for the host's edits to a share whose file server is not Slipway's.
 //!
-//! Such a server would really carry out a repeated change. So a file is only given the modification
-//! time that it has, which the kernel reports as a write; and only if somebody watches it.
+//! Such a server would really carry out a replayed change. So the agent only sets a file's
+//! modification time to its current value, which the kernel reports as a write. It does so only for
+//! watched files.
 
 use std::io::BufReader;
 use std::os::fd::AsRawFd;
@@ -17,10 +18,10 @@ use slipway_guest::protocol::{self, Reply};
 use slipway_guest::replay::Change;
 use socket2::Socket;
 
-use crate::replay::{hold, refresh};
+use crate::share_access::{hold, refresh};
 use crate::watches::Watches;
 
-/// The list of watches takes a look at every process, which gets one part in this many of the time.
+/// Listing the watches scans every process, so it may take only one part in this many of the time.
 const LISTING_SHARE: u32 = 5;
 
 pub fn follow(host: &Socket, tag: &str) -> Result<()> {
@@ -40,7 +41,7 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
             next_listing = start + start.elapsed() * LISTING_SHARE;
         }
         if !watched.is_empty() {
-            // It may be gone again, or read-only.
+            // The file may have been removed since, or be read-only.
             let _ = raise_event(&root, &change.path, &watched);
         }
     }

@@ -1,4 +1,4 @@
-//! How much is in use of what containers can run out of.
+//! Measures the use of the resources that containers can run out of.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -29,7 +29,7 @@ pub fn measure(engine: &EngineService) -> Usage {
     }
 }
 
-/// From two files whose names differ only in their ends, of which the second is `max`.
+/// Reads the gauge from the files `{prefix}{used}` and `{prefix}max`.
 fn gauge(prefix: &str, used: &str) -> Gauge {
     let read = |end: &str| fs::read_to_string(format!("{prefix}{end}")).ok()?.trim().parse().ok();
     read(used).zip(read("max")).map(|(used, limit)| Gauge { used, limit }).unwrap_or_default()
@@ -43,11 +43,11 @@ fn latest_oom_kill() -> Option<OomKill> {
     records.filter_map(|record| oom_kill_in(&record, now)).last()
 }
 
-/// `record` is one of `/dev/kmsg`: a priority, a number, microseconds and flags, and then the text.
+/// `record` is a line of `/dev/kmsg`: a priority, a number, microseconds, flags and then the text.
 fn oom_kill_in(record: &str, now: u64) -> Option<OomKill> {
     let (head, facts) = record.split_once(";oom-kill:")?;
     let microseconds: u64 = head.split(',').nth(2)?.parse().ok()?;
-    let fact = |key: &str| facts.split(',').find_map(|own| own.strip_prefix(key));
+    let fact = |key: &str| facts.split(',').find_map(|field| field.strip_prefix(key));
     let mut names = fact("task_memcg=")?.split(['/', '-', '.']);
     let id = names.find(|name| name.len() == CONTAINER_ID_LENGTH);
     Some(OomKill {

@@ -1,4 +1,4 @@
-//! Which files of a share any process watches. Only each process's descriptors tell.
+//! Finds the files of a share that any process watches. Only each process's `fdinfo` shows that.
 
 use std::collections::HashSet;
 use std::fs;
@@ -19,7 +19,7 @@ fn entries(directory: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
 }
 
 impl Watches {
-    /// Those on `root`'s file system.
+    /// Collects the watches on `root`'s file system.
     pub fn of(root: &Path) -> nix::Result<Self> {
         let device = stat::stat(root)?.st_dev;
         let device = stat::major(device) << 20 | stat::minor(device);
@@ -43,7 +43,9 @@ impl Watches {
             u64::from_str_radix(digits, 16).ok()
         };
         match (number("sdev:") == Some(device), number("ino:")) {
-            (true, Some(inode)) => drop(self.inodes.insert(inode)),
+            (true, Some(inode)) => {
+                self.inodes.insert(inode);
+            }
             (is_here, _) => self.has_any_file |= is_here || line.starts_with("fanotify mnt_id:"),
         }
     }
@@ -53,7 +55,7 @@ impl Watches {
     }
 
     pub fn include(&self, file: &OwnedFd) -> bool {
-        self.has_any_file || stat::fstat(file).is_ok_and(|own| self.inodes.contains(&own.st_ino))
+        self.has_any_file || stat::fstat(file).is_ok_and(|status| self.inodes.contains(&status.st_ino))
     }
 }
 

@@ -51,7 +51,7 @@ pub fn delegation(host: &Host) -> Finding {
     let delegated = host.read(format!("{slice}/cgroup.controllers"));
     let missing: Vec<&str> = CONTROLLERS
         .into_iter()
-        .filter(|name| !delegated.split(' ').any(|own| own == *name))
+        .filter(|name| !delegated.split(' ').any(|controller| controller == *name))
         .collect();
     if missing.is_empty() {
         return Ok(format!("{} are delegated to {}", CONTROLLERS.join(", "), host.user));
@@ -70,10 +70,10 @@ pub fn delegation(host: &Host) -> Finding {
 pub fn lingering(host: &Host) -> Finding {
     let user = &host.user;
     if host.uid == 0 || host.has(format!("/var/lib/systemd/linger/{user}")) {
-        return Ok(format!("{user}'s services outlive a login"));
+        return Ok(format!("{user}'s services keep running after logout"));
     }
     miss(
-        format!("{user} does not linger"),
+        format!("lingering is not enabled for {user}"),
         "rootless containers stop at logout",
         format!("run `loginctl enable-linger {user}`"),
     )

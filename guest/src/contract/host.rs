@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 /// A Linux system to check, and the account that would run containers on it.
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// Where its `/` is.
+    /// The path at which the system's `/` is found.
     pub root: PathBuf,
     pub user: String,
     pub uid: u32,
@@ -22,7 +22,7 @@ pub(super) struct Mount {
 
 impl Mount {
     pub fn has(&self, option: &str) -> bool {
-        self.options.iter().any(|own| own == option)
+        self.options.iter().any(|present| present == option)
     }
 }
 
@@ -82,7 +82,8 @@ impl Host {
             let options = options.split(',').map(str::to_owned).collect();
             path.starts_with(&point).then_some((point.len(), Mount { file_system, options }))
         });
-        // Of two mounts at one point, the later hides the earlier, and `max_by_key` takes the later.
+        // Of two mounts at one point, the later hides the earlier, and `max_by_key` takes the
+        // later.
         mounts.max_by_key(|(depth, _)| *depth).map(|(_, mount)| mount)
     }
 }

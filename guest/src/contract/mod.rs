@@ -16,9 +16,9 @@ pub use self::host::Host;
 pub struct Check {
     pub name: String,
     pub ok: bool,
-    /// What was found, and for a miss what will break.
+    /// What was found, and for a failed check what will break.
     pub detail: String,
-    /// For a miss, the hint on that host.
+    /// For a failed check, how to fix it on that host.
     pub fix: Option<String>,
 }
 

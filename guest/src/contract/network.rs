@@ -31,14 +31,15 @@ pub fn name_server(host: &Host) -> Finding {
     match text.lines().find_map(|line| line.trim().strip_prefix("nameserver")) {
         Some(server) => Ok(format!("the name server is {}", server.trim())),
         None => miss(
-            "/etc/resolv.conf names no server",
-            "images cannot be pulled, and pods resolve no outside name",
+            "/etc/resolv.conf lists no name server",
+            "images cannot be pulled, and pods cannot resolve external names",
             "add a `nameserver` line to /etc/resolv.conf",
         ),
     }
 }
 
-/// Looks for the line itself in kind's program, which tells more surely than a version would.
+/// Searches kind's executable for the faulty line, which is more reliable than checking its
+/// version.
 pub fn load_balancer(host: &Host) -> Finding {
     let has_podman =
         ["podman", "podman-remote"].iter().any(|name| host.find_program(name).is_some());

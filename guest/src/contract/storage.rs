@@ -75,10 +75,10 @@ pub fn native_overlay(host: &Host) -> Finding {
     match host.mount_of(&host.storage).map(|mount| mount.file_system).as_deref() {
         Some("zfs") if major_minor(&host.read("/sys/module/zfs/version")) < (2, 2) => {
             let fix = format!("use OpenZFS 2.2 or later, or {MOVE_STORAGE}");
-            return miss("this ZFS cannot carry overlayfs", BREAKS, fix);
+            return miss("this ZFS does not support overlayfs", BREAKS, fix);
         }
         Some(kind @ ("overlay" | "nfs" | "nfs4" | "ecryptfs")) => {
-            return miss(format!("{kind} cannot carry overlayfs"), BREAKS, MOVE_STORAGE);
+            return miss(format!("{kind} does not support overlayfs"), BREAKS, MOVE_STORAGE);
         }
         _ => {}
     }

@@ -20,7 +20,7 @@ pub enum Body {
 enum Position {
     /// The body ends after this many.
     Bytes(u64),
-    /// The line with a chunk's size, as far as it has come.
+    /// The part of a chunk's size line that has arrived.
     SizeLine(Vec<u8>),
     Chunk(u64),
     EndOfChunk,
@@ -36,7 +36,8 @@ impl Position {
         matches!(self, Self::Bytes(0))
     }
 
-    /// Takes the start of `bytes`, which is not empty. Returns how many that is, and whether they are data.
+    /// Consumes a prefix of `bytes`, which is not empty. Returns the prefix's length, and whether
+    /// it is data rather than framing.
     fn step(&mut self, bytes: &[u8]) -> (usize, bool) {
         if let Self::Bytes(left) | Self::Chunk(left) = self {
             let count = (bytes.len() as u64).min(*left);
@@ -57,7 +58,7 @@ impl Position {
                     Ok(Status::Partial) if known.len() < MAX_SIZE_LINE_BYTES => {
                         return (line.len(), false);
                     }
-                    // The receiver is the judge of what is not understood.
+                    // Malformed input is passed on unchanged, for the receiver to reject.
                     _ => Self::Rest,
                 };
             }
@@ -105,7 +106,7 @@ impl Body {
         }
     }
 
-    /// Passes it on as it comes, with its framing.
+    /// Forwards the body as it arrives, with its framing.
     pub async fn pass(
         self,
         from: &mut (impl AsyncBufRead + Unpin),
@@ -124,7 +125,8 @@ impl Body {
         Ok(())
     }
 
-    /// Returns it without its framing, or `None` if it takes more than `limit` bytes with that.
+    /// Returns the body without its framing, or `None` if it exceeds `limit` bytes with the
+    /// framing.
     pub async fn read(
         self,
         from: &mut (impl AsyncBufRead + Unpin),

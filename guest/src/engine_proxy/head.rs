@@ -1,4 +1,4 @@
-//! The heads of requests and answers, each with the bytes that it came in.
+//! The heads of requests and responses, each with its original bytes.
 
 use std::io;
 
@@ -20,9 +20,9 @@ pub struct RequestHead {
     /// The API's minor version, if the path names one.
     pub version: Option<u32>,
     pub body: Body,
-    /// The engine may take the connection over for a raw stream, which its answer tells.
+    /// The engine may hijack the connection for a raw stream. Its response shows whether it has.
     pub may_hijack: bool,
-    /// The client reads the answer until the connection is closed.
+    /// The client reads the response until the connection is closed.
     pub is_last: bool,
     /// The client sends the body only after a `100 Continue`.
     pub awaits_continue: bool,
@@ -35,7 +35,7 @@ pub struct AnswerHead {
     pub status: u16,
     pub body: Body,
     pub is_json: bool,
-    /// The engine closes the connection after it.
+    /// The engine closes the connection after this response.
     pub is_last: bool,
 }
 
@@ -81,7 +81,7 @@ fn closes(version: Option<u8>, headers: &[Header]) -> bool {
 }
 
 impl RequestHead {
-    /// What cannot be understood comes back with the rest of the stream as its body.
+    /// A head that cannot be parsed is returned with the rest of the stream as its body.
     pub async fn read(client: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Self> {
         let bytes = read_lines(client).await?;
         let head = Self::parse(&bytes).unwrap_or_default();
@@ -91,7 +91,9 @@ impl RequestHead {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
-        request.parse(bytes).ok()?.is_complete().then_some(())?;
+        if request.parse(bytes).ok()?.is_partial() {
+            return None;
+        }
         let target = request.path?;
         let mut head = Self {
             method: request.method?.into(),
@@ -106,7 +108,7 @@ impl RequestHead {
         };
         head.may_hijack = value_of(request.headers, "upgrade").is_some()
             || matches!(head.path()[..], ["containers", _, "attach"] | ["exec", _, "start"]);
-        // Some clients go on from such a body to standard input, and never end it.
+        // Some clients follow such a body with standard input, and never send the last chunk.
         if head.may_hijack && head.body == Body::Chunks {
             head.body = Body::Rest;
         }
@@ -136,7 +138,7 @@ impl RequestHead {
 }
 
 impl AnswerHead {
-    /// What cannot be understood comes back with the rest of the stream as its body.
+    /// A head that cannot be parsed is returned with the rest of the stream as its body.
     pub async fn read(
         engine: &mut (impl AsyncBufRead + Unpin),
         request: &RequestHead,
@@ -149,7 +151,9 @@ impl AnswerHead {
     fn parse(bytes: &[u8], request: &RequestHead) -> Option<Self> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut answer = httparse::Response::new(&mut headers);
-        answer.parse(bytes).ok()?.is_complete().then_some(())?;
+        if answer.parse(bytes).ok()?.is_partial() {
+            return None;
+        }
         let status = answer.code?;
         let body = match status {
             101 => Body::Rest,
@@ -167,7 +171,7 @@ impl AnswerHead {
         })
     }
 
-    /// Another head follows it.
+    /// Whether this is a 1xx response, which another head follows.
     pub fn is_interim(&self) -> bool {
         self.status < 200 && self.body == Body::Bytes(0)
     }

@@ -1,7 +1,7 @@
-//! Passes Docker's API between a client and the engine, one request and its answer at a time. The
+//! Proxies Docker's API between a client and the engine, one request and response at a time. The
 //! host's proxy and the guest's are both built on it.
 //!
-//! It changes no byte unless a hook does. It is no hyper server, since an engine may follow a plain
+//! It changes no byte unless a hook does. It does not use hyper, since an engine may follow a plain
 //! `200` with a raw stream in both directions, which hyper cannot hand over.
 
 mod body;
@@ -26,11 +26,11 @@ pub use self::body::Body;
 pub use self::head::{AnswerHead, RequestHead, read_lines};
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// Of an answer that is corrected.
+/// The size limit for a response that is corrected.
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const HANG_UP_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Changes the JSON of an answer.
+/// Changes the JSON body of a response.
 pub type Correction = Box<dyn FnOnce(&mut Value) + Send>;
 
 /// A connection to a client, or to the engine.
@@ -39,7 +39,7 @@ pub struct Peer {
     pub writer: OwnedWriteHalf,
 }
 
-/// The state of both connections after an answer.
+/// The state of both connections after a response.
 #[derive(Clone, Copy, PartialEq)]
 enum Afterwards {
     Open,
@@ -60,12 +60,13 @@ impl Peer {
     }
 }
 
-/// Nobody reads from a client while the engine does not, so its death would go unnoticed.
+/// The proxy does not read from a client while the engine is not reading, so it must poll to notice
+/// that the client has died.
 async fn until_hung_up(client: BorrowedFd<'_>) {
     let has_hung_up = || {
         let mut watched = [PollFd::new(client, PollFlags::POLLOUT)];
         let _ = poll(&mut watched, PollTimeout::ZERO);
-        // A Mac reports a hang-up already when the client has only ended its input.
+        // macOS reports a hang-up even when the client has only half-closed the connection.
         watched[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
             && send(client.as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT) == Err(Errno::EPIPE)
     };
@@ -84,7 +85,7 @@ async fn pass_corrected(
     client: &mut OwnedWriteHalf,
 ) -> io::Result<()> {
     let body = head.body.read(engine, MAX_ANSWER_BYTES).await?;
-    let mut body = body.ok_or_else(|| io::Error::other("the engine's answer is too long"))?;
+    let mut body = body.ok_or_else(|| io::Error::other("the engine's response is too long"))?;
     if let Ok(given) = serde_json::from_slice::<Value>(&body) {
         let mut answer = given.clone();
         correct(&mut answer);
@@ -129,23 +130,24 @@ async fn pass_answer<F: Future<Output = Option<Correction>>>(
     Ok(if is_last { Afterwards::Closed } else { Afterwards::Open })
 }
 
-/// Passes on what follows a request: its raw stream, and the client's end, at which the engine cancels it.
+/// Forwards what follows a request: its raw stream, and the client's end of file, at which the
+/// engine cancels the request.
 async fn pass_the_rest(
     turned_raw: &Notify,
     client: &mut BufReader<OwnedReadHalf>,
     engine: &mut OwnedWriteHalf,
 ) -> io::Result<()> {
     if client.fill_buf().await.is_ok_and(|waiting| !waiting.is_empty()) {
-        // Only the answer tells whether these bytes are the next request.
+        // Only the response shows whether these bytes are the next request.
         turned_raw.notified().await;
         let _ = Body::Rest.pass(client, engine).await;
     }
     engine.shutdown().await
 }
 
-/// Passes on one request and its answer. Returns whether the connections can carry another.
+/// Forwards one request and its response. Returns whether the connections can be reused.
 ///
-/// `rewritten` is sent in place of a request that has been read whole. `after` gets the answer's
+/// `rewritten` is sent in place of a request that has been read whole. `after` gets the response's
 /// status, and the client waits for it.
 pub async fn exchange<F: Future<Output = Option<Correction>>>(
     client: &mut Peer,
@@ -171,11 +173,13 @@ pub async fn exchange<F: Future<Output = Option<Correction>>>(
                 };
                 engine.writer.write_all(&whole).await
             });
-            // An engine may answer before it has read the body.
+            // An engine may respond before it has read the body.
             tokio::select! {
                 sent = &mut sending => sent.is_ok(),
                 afterwards = &mut answer => {
-                    *early.insert(afterwards?) != Afterwards::Closed && sending.await.is_ok()
+                    let afterwards = afterwards?;
+                    early = Some(afterwards);
+                    afterwards != Afterwards::Closed && sending.await.is_ok()
                 }
             }
         };

@@ -1,6 +1,7 @@
-//! Ranges of ports that Slipway forwards to a container by itself, since Docker runs several firewall
-//! commands and a process for each port. The engine keeps them in an annotation, which unlike a label
-//! cannot come from an image. Each proxy puts them back into what the engine says of the container.
+//! Port ranges that Slipway forwards to a container itself, since Docker runs several firewall
+//! commands and a process for each port. The engine stores the ranges in an annotation, which
+//! unlike a label cannot come from an image. Each proxy adds them back to the engine's responses
+//! about the container.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,15 +11,15 @@ use serde_json::{Value, json};
 
 /// Stored containers depend on this name, and on the JSON form of the list that it has.
 pub const ANNOTATION: &str = "dev.slipway.port-ranges.v1";
-/// Further ports are not forwarded. One on all addresses counts twice.
+/// Ports beyond this limit are not forwarded. A port on all addresses counts twice.
 pub const MAX_PORTS: usize = 32_768;
 
-/// By the ID of each container that has any.
+/// The key is the container's ID. Containers without ranges are left out.
 pub type RangesByContainer = BTreeMap<String, Vec<PortRange>>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PortRange {
-    /// Not set for all addresses.
+    /// `None` means all addresses.
     pub host_ip: Option<IpAddr>,
     pub host_port: u16,
     pub container_port: u16,
@@ -28,7 +29,7 @@ pub struct PortRange {
 }
 
 impl PortRange {
-    /// Those of a container's `HostConfig`.
+    /// The ranges in a container's `HostConfig`.
     pub fn all_in(host_config: &Value) -> Vec<Self> {
         let text = host_config["Annotations"][ANNOTATION].as_str().unwrap_or_default();
         let mut ranges: Vec<Self> = serde_json::from_str(text).unwrap_or_default();
@@ -59,12 +60,12 @@ pub fn expanded(ranges: &[PortRange]) -> impl Iterator<Item = (SocketAddr, u16, 
     all.take(MAX_PORTS)
 }
 
-/// From a list of containers in the newest API. Before its version 1.46, the list has no annotations.
+/// Reads the ranges from a container list. The list has annotations only from API version 1.46.
 pub fn by_container(list: &Value) -> RangesByContainer {
     let of_container = |container: &Value| {
         let ranges = PortRange::all_in(&container["HostConfig"]);
-        Some((container["Id"].as_str()?.to_owned(), ranges))
-            .filter(|(_, ranges)| !ranges.is_empty())
+        let id = container["Id"].as_str()?.to_owned();
+        (!ranges.is_empty()).then_some((id, ranges))
     };
     list.as_array().into_iter().flatten().filter_map(of_container).collect()
 }
@@ -80,7 +81,7 @@ fn append(section: &mut Value, key: String, item: Value) {
     }
 }
 
-/// For the answer to `docker inspect` and `docker port`.
+/// Adds the ranges to the response for `docker inspect` and `docker port`.
 pub fn restore_in_details(container: &mut Value) {
     let is_running = container["State"]["Running"] == true;
     let ranges = PortRange::all_in(&container["HostConfig"]);
@@ -103,7 +104,7 @@ pub fn restore_in_details(container: &mut Value) {
     }
 }
 
-/// For the answer to `docker ps`.
+/// Adds the ranges to the response for `docker ps`.
 pub fn restore_in_list(list: &mut Value, ranges: &RangesByContainer) {
     let mut room = MAX_PORTS;
     let containers = list.as_array_mut().into_iter().flatten();

@@ -49,12 +49,12 @@ fn recorded_ranges() -> BTreeSet<Range> {
     lists.iter().flat_map(|list| list.lines()).filter_map(Range::parse).collect()
 }
 
-/// For a boot, before the engine starts the nodes.
+/// Runs at boot, before the engine starts the nodes.
 pub fn block_recorded_ranges() -> Result<()> {
     recorded_ranges().into_iter().try_for_each(Range::block)
 }
 
-/// `configuration` is the node's for kubeadm.
+/// `configuration` is the node's kubeadm configuration.
 pub fn block_ranges(client: &Path, node: &str, configuration: &str) -> Result<()> {
     let ranges = Range::all_in(configuration);
     ranges.iter().copied().try_for_each(Range::block)?;
@@ -107,7 +107,7 @@ pub fn install_image_service(client: &Path, node: &str) -> Result<()> {
     Ok(())
 }
 
-/// Standard input is what the host wants.
+/// Reads the desired state, a [`Wanted`], from standard input and applies it.
 pub fn settle() -> Result<()> {
     let wanted: Wanted = serde_json::from_reader(io::stdin().lock())?;
     let client = Path::new(&wanted.client);

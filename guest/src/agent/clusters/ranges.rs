@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::tool;
 
-/// Above that of any other route, so that a network of the engine or a route of the user wins.
+/// Higher than any other route's metric, so that an engine network or a user's route wins.
 const METRIC: &str = "65000";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ impl Range {
         (network.prefix_len() > 0).then(|| Self(network.trunc()))
     }
 
-    /// Those in kubeadm's configuration, which has the kind file's patches applied.
+    /// The ranges in kubeadm's configuration, which has the kind file's patches applied.
     pub fn all_in(configuration: &str) -> BTreeSet<Self> {
         let settings = configuration.lines().filter_map(|line| line.trim().split_once(':'));
         let subnets = settings.filter(|(key, _)| matches!(*key, "podSubnet" | "serviceSubnet"));

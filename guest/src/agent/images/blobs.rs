@@ -1,4 +1,5 @@
-//! Layers and manifests on the data disk, each under its hash. Any of them may be deleted at any time.
+//! Layers and manifests on the data disk, each under its hash. Any of them may be deleted at any
+//! time.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -10,10 +11,10 @@ use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use slipway_guest::boot::DATA_DISK;
 
-/// A pull may still be on its way to what was used this lately.
+/// A blob that was used this recently is kept, since a running pull may still need it.
 const GRACE: Duration = Duration::from_secs(600);
 
-/// A SHA-256, and so fit for a path.
+/// A validated SHA-256 hash, which is safe to use in a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Digest(String);
 
@@ -34,7 +35,7 @@ impl Digest {
 
     pub async fn of_file(path: &Path) -> Result<Self> {
         let line = super::output(&["sha256sum", &path.to_string_lossy()]).await?;
-        line.split(' ').next().and_then(Self::of_hash).context("sha256sum has given no hash")
+        line.split(' ').next().and_then(Self::of_hash).context("sha256sum printed no hash")
     }
 
     pub fn hash(&self) -> &str {
@@ -52,7 +53,7 @@ fn directory(name: &str) -> PathBuf {
     Path::new(DATA_DISK).join("image-cache").join(name)
 }
 
-/// For a file or a directory that is being written.
+/// The temporary path of a file or directory that is being written.
 pub fn unfinished(digest: &Digest) -> io::Result<PathBuf> {
     for name in ["blobs", "unfinished"] {
         DirBuilder::new().recursive(true).mode(0o700).create(directory(name))?;
@@ -68,15 +69,17 @@ pub fn prepare() -> io::Result<()> {
 }
 
 pub fn open(digest: &Digest) -> Option<File> {
-    let file = File::open(directory("blobs").join(digest.hash())).ok();
-    file.inspect(|file| drop(file.set_modified(SystemTime::now())))
+    let file = File::open(directory("blobs").join(digest.hash())).ok()?;
+    // `shrink` takes the modification time as the time of the last use.
+    let _ = file.set_modified(SystemTime::now());
+    Some(file)
 }
 
-/// Links the file in, and returns its size.
+/// Hard-links the file into the cache, and returns its size.
 pub fn add(path: &Path, digest: &Digest) -> io::Result<u64> {
     if open(digest).is_none() {
         let file = File::open(path)?;
-        // After a power cut, a name must not stand for less than its contents.
+        // Sync first, so that a power failure cannot leave a truncated blob under its digest.
         file.set_modified(SystemTime::now()).and_then(|()| file.sync_all())?;
         fs::hard_link(path.canonicalize()?, directory("blobs").join(digest.hash()))?;
     }
@@ -87,7 +90,8 @@ pub fn free_bytes() -> io::Result<u64> {
     Ok(statvfs(DATA_DISK).map(|disk| disk.blocks_available() * disk.fragment_size())?)
 }
 
-/// Removes what has lain unused the longest, until the rest fits in `limit` of what all take.
+/// Removes the least recently used blobs until the rest fit. `limit` computes the allowed size from
+/// the current total.
 fn shrink(directory: &Path, limit: impl Fn(u64) -> u64) -> io::Result<()> {
     let describe = |entry: fs::DirEntry| {
         let file = entry.metadata().ok()?;
@@ -107,7 +111,7 @@ fn shrink(directory: &Path, limit: impl Fn(u64) -> u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Keeps them within a tenth of the disk, and within what else is free on it.
+/// Limits the cache to a tenth of the disk, and to no more than the space that remains free.
 pub fn trim() -> io::Result<()> {
     let tenth = statvfs(DATA_DISK).map(|disk| disk.blocks() * disk.fragment_size() / 10)?;
     let free = free_bytes()?;

@@ -1,5 +1,5 @@
-//! Downloads each layer once, however many nodes ask for it at a time. Tags are never cached, so the
-//! real registry still says what a name means, and who may have it.
+//! Downloads each layer once, however many nodes request it concurrently. Tags are never cached, so
+//! the upstream registry still resolves each name and authorizes each pull.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -21,7 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub enum Progress {
     Running,
     Done,
-    /// The registry wants credentials, as this `WWW-Authenticate` says.
+    /// The registry requires credentials, and sent this `WWW-Authenticate` header.
     Challenged(String),
     Failed,
 }
@@ -30,11 +30,11 @@ pub enum Progress {
 pub struct Download(watch::Receiver<Progress>);
 
 impl Download {
-    /// While it runs, this waits a moment for more bytes.
+    /// While the download runs, this waits briefly for more bytes.
     pub async fn progress(&mut self) -> Progress {
-        let ended = self.0.wait_for(|own| *own != Progress::Running);
+        let ended = self.0.wait_for(|progress| *progress != Progress::Running);
         match tokio::time::timeout(POLL_INTERVAL, ended).await {
-            Ok(ended) => ended.map_or(Progress::Failed, |own| own.clone()),
+            Ok(ended) => ended.map_or(Progress::Failed, |progress| progress.clone()),
             Err(_) => Progress::Running,
         }
     }
@@ -45,7 +45,7 @@ pub struct Cache {
     downloads: Rc<RefCell<HashMap<Digest, Download>>>,
 }
 
-/// curl has the guest's authorities and proxies, and gives no credentials to where it is redirected.
+/// curl uses the guest's CA certificates and proxies, and drops credentials on a redirect.
 async fn download(url: &str, authorization: Option<String>, target: &Path) -> Result<Progress> {
     let room = (blobs::free_bytes()? / 4).max(1).to_string();
     let mut curl = super::command(&["curl", "--disable", "--silent", "--show-error", "--fail"]);
@@ -55,7 +55,7 @@ async fn download(url: &str, authorization: Option<String>, target: &Path) -> Re
         .arg(target);
     let mut curl =
         curl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let header = authorization.map(|own| format!("Authorization: {own}\n")).unwrap_or_default();
+    let header = authorization.map(|credentials| format!("Authorization: {credentials}\n")).unwrap_or_default();
     curl.stdin.take().context("no pipe to curl")?.write_all(header.as_bytes()).await?;
     let output = curl.wait_with_output().await?;
     if let Some(challenge) = String::from_utf8_lossy(&output.stdout).strip_prefix("401 ") {
@@ -66,7 +66,7 @@ async fn download(url: &str, authorization: Option<String>, target: &Path) -> Re
 }
 
 async fn keep(path: &Path, digest: &Digest) -> Result<()> {
-    ensure!(Digest::of_file(path).await? == *digest, "it has another hash");
+    ensure!(Digest::of_file(path).await? == *digest, "its hash does not match its digest");
     Ok(blobs::add(path, digest).and_then(|_| blobs::trim())?)
 }
 
@@ -98,7 +98,7 @@ impl Cache {
         Ok(Download(receiver))
     }
 
-    /// Returns once the first bytes are there, or else with how the download has ended.
+    /// Returns once the first bytes have arrived, or else with the download's outcome.
     pub async fn fetch(
         &self,
         url: &str,
@@ -119,7 +119,8 @@ impl Cache {
             };
             match progress {
                 Progress::Running | Progress::Done => return Ok(Ok((file, download))),
-                // That was for the other node's credentials.
+                // That challenge was for the other node's credentials, so try again with this
+                // node's.
                 Progress::Challenged(_) if !is_own => {}
                 other => return Ok(Err(other)),
             }

@@ -18,20 +18,21 @@ pub const CONTENT_STORE: &str = "/var/lib/containerd/io.containerd.content.v1.co
 
 pub enum Manifest {
     Stored(Digest),
-    /// With the image's ID.
+    /// The image with this ID must be exported first.
     ToBeSaved(Digest),
 }
 
 pub struct Found {
     pub manifest: Manifest,
-    /// It was built, loaded or tagged here, and so comes before the registry's image.
+    /// The image was built, loaded or tagged here, so it takes precedence over the registry's.
     pub is_local: bool,
     pub named_at: Option<u64>,
 }
 
 pub struct Engine {
     store: Store,
-    /// For each image's ID, its manifest and then the other blobs. Locked for the time of a save.
+    /// For each image ID, the digests of its manifest and then its other blobs. Locked during a
+    /// save.
     saved: Mutex<HashMap<Digest, Vec<Digest>>>,
 }
 
@@ -57,7 +58,8 @@ fn has_source_label(table: &str, image: &Reference) -> bool {
     repositories.any(|repository| repository == image.repository)
 }
 
-/// The same for Docker's classic store, whose digests are words of `answer`.
+/// Like `has_source_label`, for Docker's classic store. `answer` lists the repository digests,
+/// separated by spaces.
 fn has_repository_digest(answer: &str, image: &Reference) -> bool {
     let names = answer.split(' ').filter_map(|word| Reference::parse(word.split_once('@')?.0));
     names.map(|name| Reference { tag: image.tag.clone(), ..name }).any(|name| name == *image)
@@ -67,7 +69,8 @@ fn read_json(path: &Path) -> Result<Value> {
     Ok(serde_json::from_slice(&fs::read(path)?)?)
 }
 
-/// Takes the blobs of what `save` has written. Its layers are plain, so the configuration has their hashes.
+/// Adds the blobs that `save` has written to the cache. The layers are uncompressed, so the image's
+/// configuration has their hashes.
 async fn adopt(archive: &Path) -> Result<Vec<Digest>> {
     let contents = read_json(&archive.join("manifest.json"))?[0].take();
     let path = |name: &Value| archive.join(name.as_str().unwrap_or_default());
@@ -160,14 +163,14 @@ impl Engine {
             let named_at = Reference::parse(&name).and_then(|name| origins.named_at(&name, &id));
             all.push(Found { manifest: Manifest::ToBeSaved(id), is_local, named_at });
         }
-        // Podman's own client and Docker's give one build different names. Of equals, the first wins.
+        // Podman's client and Docker's give one build different names. The first name wins a tie.
         Ok(all.into_iter().rev().max_by_key(|found| (found.is_local, found.named_at)))
     }
 
-    /// Puts an image among the blobs unless it is there, and returns its manifest.
+    /// Exports an image to the blob cache unless it is there, and returns its manifest's digest.
     pub async fn save(&self, id: &Digest) -> Result<Digest> {
         let mut saved = self.saved.lock().await;
-        let is_whole = |all: &&Vec<Digest>| all.iter().all(|own| blobs::open(own).is_some());
+        let is_whole = |all: &&Vec<Digest>| all.iter().all(|digest| blobs::open(digest).is_some());
         if let Some(all) = saved.get(id).filter(is_whole) {
             return Ok(all[0].clone());
         }
@@ -181,7 +184,10 @@ impl Engine {
         };
         let outcome = save.await.with_context(|| format!("cannot save the image {id}"));
         let _ = fs::remove_dir_all(&archive).and_then(|()| blobs::trim());
-        Ok(saved.entry(id.clone()).insert_entry(outcome?).get()[0].clone())
+        let digests = outcome?;
+        let manifest = digests[0].clone();
+        saved.insert(id.clone(), digests);
+        Ok(manifest)
     }
 }
 

@@ -1,5 +1,6 @@
-//! Serves [the nodes' registry](slipway_guest::images). For all that it cannot give it redirects to
-//! the next one. After a 404 containerd would go there too, but would report any failure as "not found".
+//! Serves [the nodes' registry](slipway_guest::images). A request that it cannot serve is
+//! redirected to the next registry. containerd would also go there after a 404, but would then
+//! report any failure as "not found".
 
 mod blobs;
 mod cache;
@@ -44,7 +45,7 @@ const PIECE_BYTES: u64 = 256 << 10;
 const MAX_MANIFEST_BYTES: u64 = 4 << 20;
 const IMAGE_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const IMAGE_INDEX: &str = "application/vnd.oci.image.index.v1+json";
-/// curl's exit codes for a proxy or a host that has no address, and for a failed connection.
+/// curl's exit codes for a proxy or a host that cannot be resolved, and for a failed connection.
 const UNREACHABLE: [i32; 3] = [5, 6, 7];
 
 type Body = Channel<Bytes, anyhow::Error>;
@@ -70,7 +71,7 @@ async fn output(argv: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
-/// If `fill` fails, the client sees the body broken off.
+/// If `fill` fails, the response body is aborted.
 fn body(fill: impl AsyncFnOnce(&mut Sender) -> Result<()> + 'static) -> Body {
     let (mut sender, body) = Channel::new(2);
     spawn_local(async move {
@@ -85,7 +86,7 @@ fn no_body() -> Body {
     Channel::new(1).1
 }
 
-/// Sends all that `file` has by now.
+/// Sends `file` up to its current end.
 async fn send(file: &File, sender: &mut Sender) -> Result<()> {
     loop {
         let mut piece = Vec::with_capacity(PIECE_BYTES as usize);
@@ -121,8 +122,9 @@ fn header<'a>(request: &'a Request<Incoming>, name: &str) -> Option<&'a str> {
     request.headers().get(name)?.to_str().ok()
 }
 
-/// Whether neither the node's `next` mirror nor the registry can be reached, as in a sandbox without
-/// a network. Any answer, a bad certificate or a timeout is left for the node to meet and report.
+/// Whether neither the node's `next` mirror nor the registry can be reached, as in a sandbox
+/// without a network. Any response, a bad certificate or a timeout counts as online, so that the
+/// node reports the error itself.
 async fn is_offline(pull: &Pull, next: Option<&str>) -> Result<bool> {
     let Some(next) = next else { return Ok(false) };
     let mut places = vec![next, OWN_REGISTRY];
@@ -178,8 +180,8 @@ impl Server {
         id: Digest,
         request: &Request<Incoming>,
     ) -> Result<Response<Body>> {
-        // containerd waits 30 s for a head, and for a body as long as it takes. With no digest in the
-        // answer to its HEAD, it asks for the body.
+        // containerd waits 30 s for the headers, but indefinitely for the body. If the response to
+        // its HEAD has no digest, it requests the body.
         let save = async move |sender: &mut Sender| {
             let digest = self.engine.save(&id).await.inspect_err(|cause| eprintln!("{cause:#}"))?;
             send(&blobs::open(&digest).context("the manifest is gone")?, sender).await
@@ -215,7 +217,7 @@ impl Server {
         let is_of_a_node = header(request, TOKEN_HEADER) == Some(&self.token)
             && [Method::GET, Method::HEAD].contains(request.method());
         let Some(pull) = Pull::of(request.uri()).filter(|_| is_of_a_node) else { return Ok(None) };
-        let next = header(request, NEXT_HEADER).and_then(|own| pull.url_at(own));
+        let next = header(request, NEXT_HEADER).and_then(|registry| pull.url_at(registry));
         let found = match &pull.object {
             Object::Blob(digest) => self.blob(request, next.as_deref(), digest).await?,
             _ if header(request, ENGINE_HEADER).is_none() => None,

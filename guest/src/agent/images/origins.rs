@@ -17,7 +17,7 @@ use super::blobs::Digest;
 use super::reference::Reference;
 
 const MAX_ENTRIES: usize = 4096;
-/// The engine repeats the events of this long ago, which covers the time without a connection.
+/// The engine replays events up to this old, which covers the time without a connection.
 const REPLAY: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -31,9 +31,9 @@ pub enum Origin {
 #[derive(Debug, Serialize, Deserialize)]
 struct Entry {
     origin: Origin,
-    /// The event of a load has none.
+    /// A load event has no name.
     name: Option<String>,
-    /// The event of Docker's pull has none.
+    /// Docker's pull event has no ID.
     id: Option<String>,
     /// In nanoseconds since 1970.
     time: Option<u64>,
@@ -82,7 +82,7 @@ pub fn is_listed(image: &Reference) -> bool {
 }
 
 impl Origins {
-    /// A missing or damaged file records nothing.
+    /// A missing or damaged file counts as empty.
     pub fn read() -> Self {
         let bytes = fs::read(origins_path()).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()
@@ -113,15 +113,15 @@ impl Origins {
         }
     }
 
-    /// `None` if the events do not tell. A pull counts only for the ID that it names, so that it
-    /// cannot hide a later build whose event is still on its way.
+    /// `None` if the events do not show the origin. A pull counts only for the ID that it names, so
+    /// that it cannot hide a later build whose event has not arrived yet.
     pub fn of(&self, image: &Reference, id: &Digest) -> Option<Origin> {
         let id = Some(id.to_string());
         let latest = self.latest(&Some(image.to_string()), &id)?;
         (latest.origin == Origin::Local || latest.id == id).then_some(latest.origin)
     }
 
-    /// When `image` became the name of `id`. `None` also if that event is still on its way.
+    /// When `image` became the name of `id`. Also `None` if that event has not arrived yet.
     pub fn named_at(&self, image: &Reference, id: &Digest) -> Option<u64> {
         let id = Some(id.to_string());
         self.latest(&Some(image.to_string()), &id).filter(|latest| latest.id == id)?.time
@@ -132,12 +132,12 @@ fn record_events(socket: &str) -> Result<Infallible> {
     let mut engine = UnixStream::connect(socket).context("cannot connect")?;
     let since = UNIX_EPOCH.elapsed()?.saturating_sub(REPLAY).as_secs();
     let filters: String = form_urlencoded::byte_serialize(br#"{"type":["image"]}"#).collect();
-    // With HTTP/1.0 the answer is not chunked, so each line of its body is one event.
+    // With HTTP/1.0 the response is not chunked, so each line of its body is one event.
     let request = format!("GET /events?since={since}&filters={filters} HTTP/1.0\r\n\r\n");
     engine.write_all(request.as_bytes())?;
     let mut lines = BufReader::new(engine).lines();
-    let status = lines.next().context("the engine has not answered")??;
-    ensure!(status.split(' ').nth(1) == Some("200"), "the engine has answered {status}");
+    let status = lines.next().context("the engine did not respond")??;
+    ensure!(status.split(' ').nth(1) == Some("200"), "the engine responded with {status}");
     let mut origins = Origins::read();
     for line in lines {
         let event: Value = serde_json::from_str(&line?).unwrap_or_default();
@@ -173,7 +173,8 @@ mod tests {
         format!("sha256:{}", digit.repeat(64))
     }
 
-    /// The origin of `app:dev` with the ID of ones. Each event is an action, a subject and a name.
+    /// The origin of `app:dev` with the ID `id("1")`. Each event is an action, a subject and a
+    /// name.
     fn after(events: &[(&str, &str, &str)]) -> Option<Origin> {
         let mut origins = Origins::default();
         for (action, subject, name) in events {

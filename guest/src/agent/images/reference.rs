@@ -5,7 +5,7 @@ use std::fmt;
 use super::blobs::Digest;
 use super::request::plain;
 
-/// Its texts are fit for a URL, and for containerd's filters.
+/// The fields are safe to use in a URL and in containerd's filters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reference {
     pub registry: String,

@@ -12,7 +12,7 @@ pub enum Object {
     Blob(Digest),
 }
 
-/// Its texts are fit for a URL, and for containerd's filters.
+/// The fields are safe to use in a URL and in containerd's filters.
 #[derive(Debug, PartialEq)]
 pub struct Pull {
     pub registry: String,
@@ -33,7 +33,7 @@ impl Pull {
     /// containerd tells a mirror the image's registry in `ns`.
     pub fn of(uri: &Uri) -> Option<Self> {
         let (_, registry) =
-            form_urlencoded::parse(uri.query()?.as_bytes()).find(|own| own.0 == "ns")?;
+            form_urlencoded::parse(uri.query()?.as_bytes()).find(|(key, _)| key == "ns")?;
         let (rest, reference) = uri.path().strip_prefix("/v2/")?.rsplit_once('/')?;
         let (repository, kind) = rest.rsplit_once('/')?;
         let object = match (kind, Digest::parse(reference)) {
@@ -45,7 +45,8 @@ impl Pull {
         Some(Self { registry: plain(&registry, ":")?, repository: plain(repository, "/")?, object })
     }
 
-    /// Its URL at `next`, which is as in the node's header. A node's `localhost` is not ours.
+    /// The object's URL at `next`, the value of the node's `NEXT_HEADER`. `None` for a registry on
+    /// the node's `localhost`, which is not the guest's.
     pub fn url_at(&self, next: &str) -> Option<String> {
         let Self { registry, repository, object } = self;
         let path = match object {

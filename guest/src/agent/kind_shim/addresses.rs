@@ -1,4 +1,4 @@
-//! The addresses that nodes keep for life, since etcd's members and their certificates break on new ones.
+//! Pins each node's IP addresses, since etcd's members and their certificates break if one changes.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,14 +7,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-/// Of 16 bits each. All but the first lie outside the engines' pools.
+/// Each is a /16. All but the first are outside the engines' address pools.
 pub const NETWORKS: [Ipv4Addr; 4] = [
     Ipv4Addr::new(172, 30, 0, 0),
     Ipv4Addr::new(172, 16, 0, 0),
     Ipv4Addr::new(10, 87, 0, 0),
     Ipv4Addr::new(10, 86, 0, 0),
 ];
-/// Below the home directory: a node's name on each line, whose number is the node's.
+/// Relative to the home directory. Each line is a node's name, and its line number is that node's
+/// number.
 pub const PINS: &str = ".local/state/slipway/node-addresses";
 /// Engines hand out addresses from the bottom of a network, so pinned ones start this far up.
 const FIRST_IPV4: u32 = 0x8000;
@@ -32,7 +33,10 @@ pub fn pinned_number(pins: &Path, node: &str) -> io::Result<u32> {
     let names = io::read_to_string(&file)?;
     let index = match names.lines().position(|name| name == node) {
         Some(index) => index,
-        None => file.write_all(format!("{node}\n").as_bytes()).map(|()| names.lines().count())?,
+        None => {
+            file.write_all(format!("{node}\n").as_bytes())?;
+            names.lines().count()
+        }
     };
     Ok(index as u32 + 1)
 }
@@ -45,12 +49,12 @@ fn subnets(inspected: &Value) -> impl Iterator<Item = &str> {
     entries.filter_map(|entry| entry["Subnet"].as_str().or(entry["subnet"].as_str()))
 }
 
-/// The options of `run` that pin a node. There are none if the user's own kind has made the network.
+/// The options of `run` that pin a node. There are none if the user's own kind created the network.
 pub fn options(inspected: &Value, number: u32) -> Vec<String> {
-    let is_there = |network: &Ipv4Addr| subnets(inspected).any(|own| own == subnet(*network));
+    let is_there = |network: &Ipv4Addr| subnets(inspected).any(|cidr| cidr == subnet(*network));
     let Some(network) = NETWORKS.into_iter().find(is_there) else { return Vec::new() };
     let ipv4 = Ipv4Addr::from_bits(network.to_bits() + FIRST_IPV4 + number);
-    let ipv6 = subnets(inspected).find_map(|own| own.strip_suffix("/64")?.parse::<Ipv6Addr>().ok());
+    let ipv6 = subnets(inspected).find_map(|cidr| cidr.strip_suffix("/64")?.parse::<Ipv6Addr>().ok());
     let ipv6 = ipv6
         .map(|network| Ipv6Addr::from_bits(network.to_bits() | (FIRST_IPV6 + u128::from(number))));
     [format!("--ip={ipv4}")].into_iter().chain(ipv6.map(|ip| format!("--ip6={ip}"))).collect()

@@ -1,5 +1,5 @@
-//! Takes the place of the engine's client when Slipway runs kind, to change how a node is started:
-//! at an address that it keeps, with ports that the host can forward, and with no limit on its boot's time.
+//! Wraps the engine's client when Slipway runs kind, to change how a node is started: with a fixed
+//! address, with ports that the host can forward, and with no boot timeout.
 
 mod addresses;
 mod node;
@@ -20,10 +20,10 @@ use self::node::Node;
 use crate::clusters::{self, KUBEADM_CONFIGURATION};
 
 const KUBECTL_ATTEMPTS: u64 = 20;
-/// What kubectl says when a busy API server has not answered.
+/// kubectl's errors when a busy API server has not responded.
 const UNANSWERED: [&str; 3] =
     ["TLS handshake timeout", "failed to download openapi", "Unable to connect to the server"];
-/// What Docker, nerdctl and Podman say of a subnet that is taken.
+/// The errors of Docker, nerdctl and Podman for a subnet that is in use.
 const TAKEN: [&str; 2] = ["overlap", "already used"];
 
 /// The engine's real client.
@@ -31,7 +31,7 @@ struct Client(PathBuf);
 
 fn says_one_of(output: &Output, words: &[&str]) -> bool {
     let complaint = String::from_utf8_lossy(&output.stderr).to_lowercase();
-    !output.status.success() && words.iter().any(|own| complaint.contains(&own.to_lowercase()))
+    !output.status.success() && words.iter().any(|word| complaint.contains(&word.to_lowercase()))
 }
 
 impl Client {
@@ -47,7 +47,7 @@ impl Client {
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let stdin = child.stdin.take();
         thread::scope(|scope| {
-            // A client that has not read it all says why.
+            // A write error is ignored, since a client that stops reading reports the cause itself.
             scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
             child.wait_with_output()
         })
@@ -65,7 +65,7 @@ impl Client {
         Ok(output)
     }
 
-    /// With the first of Slipway's subnets that is free.
+    /// Creates kind's network with the first of Slipway's subnets that is free.
     fn create_network(&self, options: &[&str]) -> io::Result<Output> {
         let create = |network| {
             let subnet = addresses::subnet(network);

@@ -9,8 +9,8 @@ pub struct Node {
     pub is_balancer: bool,
 }
 
-/// A port at an address that only the host has is published on the loopback, and a label tells the
-/// supervisor of the first.
+/// A port on an address that only the host has is published on the guest's loopback instead. A
+/// label tells the supervisor the original address.
 fn published_on_the_loopback(word: &str) -> Option<[String; 2]> {
     let (address, inner_port) = word.strip_prefix("--publish=")?.rsplit_once(':')?;
     let address: SocketAddr = address.parse().ok()?;
@@ -31,7 +31,7 @@ impl Node {
         let mut arguments =
             vec![format!("--volume=/{CERTIFICATES_PATH}:/etc/ssl/certs/slipway.pem:ro")];
         if is_balancer {
-            // Its first process is a shell that ignores every other signal.
+            // The balancer's PID 1 is a shell that ignores every other signal.
             arguments.push("--stop-signal=KILL".into());
         }
         for &word in given {
@@ -45,7 +45,7 @@ impl Node {
     }
 }
 
-/// The line for which kind waits.
+/// Whether this is the log line that kind waits for.
 pub fn ends_the_boot(line: &str) -> bool {
     line.split_once("Reached target ")
         .is_some_and(|(_, target)| target.contains("Multi-User System"))

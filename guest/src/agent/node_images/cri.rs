@@ -1,4 +1,5 @@
-//! Relays the CRI's image service, and refreshes an image before the runtime is asked for its status.
+//! Relays the CRI's image service, and refreshes an image before the runtime is asked for its
+//! status.
 
 use std::path::Path;
 
@@ -20,9 +21,9 @@ const STATUS_HEADER: &str = "grpc-status";
 const CAUSE_HEADER: &str = "grpc-message";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const STATUS_UNKNOWN: u16 = 2;
-/// A flag for compression, which the kubelet does not use, and the message's length.
+/// A gRPC message's prefix: a compression flag, which the kubelet does not use, and the length.
 const PREFIX_BYTES: usize = 5;
-/// The limit of containerd itself.
+/// The same limit as containerd's.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 pub type Answer = Response<Either<Incoming, Empty<Bytes>>>;
@@ -48,7 +49,7 @@ struct StatusResponse {
 
 #[derive(Message)]
 pub struct Image {
-    /// The digest of its configuration.
+    /// The digest of the image's configuration.
     #[prost(string, tag = "1")]
     pub id: String,
     #[prost(string, repeated, tag = "3")]
@@ -69,13 +70,13 @@ async fn call(runtime: &Path, request: Request<Full<Bytes>>) -> Result<Response<
     Ok(sender.send_request(request).await?)
 }
 
-/// Returns the message that answers the call at `path`.
+/// Makes the gRPC call at `path`, and returns the response message.
 async fn ask(runtime: &Path, path: &str, image: &str) -> Result<Bytes> {
     let request = Request::post(format!("http://localhost{path}"));
     let request = request.header(CONTENT_TYPE, GRPC).header(TE, "trailers");
     let (head, body) = call(runtime, request.body(request_for(image))?).await?.into_parts();
     let body = body.collect().await?;
-    // A call that fails at once has its status in the head.
+    // A call that fails at once has its status in the headers.
     let outcome = body.trailers().unwrap_or(&head.headers);
     if outcome.get(STATUS_HEADER).is_none_or(|status| status != "0") {
         let cause = outcome.get(CAUSE_HEADER).map(|cause| cause.as_bytes()).unwrap_or_default();
@@ -110,8 +111,8 @@ async fn pass_on(
     call(runtime, Request::from_parts(head, body.into())).await
 }
 
-/// If `refresh` fails, the call does, since its answer would start the old image. The kubelet shows the
-/// cause in the pod's status.
+/// If `refresh` fails, so does the call, since the kubelet would otherwise start the old image. The
+/// kubelet shows the cause in the pod's status.
 pub async fn answer(
     runtime: &Path,
     request: Request<Incoming>,
@@ -142,7 +143,7 @@ mod tests {
     use super::super::OnThisThread;
     use super::*;
 
-    /// Returns what the runtime and `refresh` have heard of a call, and the cause if that has failed.
+    /// Returns the calls that the runtime and `refresh` received, and the error if the call failed.
     async fn relay(method: &str, image: &str) -> (Vec<String>, Option<String>) {
         let directory = tempfile::tempdir().unwrap();
         let [runtime, relay] = ["runtime", "relay"].map(|name| directory.path().join(name));

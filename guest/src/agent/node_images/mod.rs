@@ -1,6 +1,6 @@
-//! Runs in each node, as the kubelet's image service. Unless a pod's policy is `Always`, the kubelet
-//! asks whether the node has its image, and runs what is there. Before containerd answers that, the
-//! node pulls the engine's image of that name, if it was built, loaded or tagged here.
+//! Runs in each node, as the kubelet's image service. Unless a pod's policy is `Always`, the
+//! kubelet asks whether the node has its image, and runs what is there. Before containerd answers
+//! that, the node pulls the engine's image of that name, if it was built, loaded or tagged here.
 
 mod cri;
 
@@ -34,7 +34,8 @@ const RUNTIME_SOCKET: &str = "/run/containerd/containerd.sock";
 const HOSTS_DIRECTORY: &str = "/etc/containerd/certs.d";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The token for the guest's registry, if containerd asks that for the engine's images of `registry`.
+/// The token for the guest's registry, if containerd is configured to get the engine's images of
+/// `registry` from there.
 fn token_for(hosts_directory: &Path, registry: &str) -> Option<String> {
     let mut places = [registry, "_default"].into_iter().map(|name| hosts_directory.join(name));
     let hosts = fs::read_to_string(places.find(|place| place.exists())?.join("hosts.toml")).ok()?;
@@ -43,14 +44,14 @@ fn token_for(hosts_directory: &Path, registry: &str) -> Option<String> {
     Some(rest.split_once('"')?.0.into())
 }
 
-/// When the engine's image got this name, or `None` if the engine has none that comes first. Asked with
-/// no next registry, the guest finds only those.
+/// When the engine's image got this name, or `None` if the engine has no image that takes
+/// precedence. The request names no next registry, so the guest finds only such images.
 async fn named_in_the_engine_at(image: &Reference, token: &str) -> Result<Option<SystemTime>> {
     let Reference { registry, repository, tag } = image;
     let connect = TcpStream::connect((ADDRESS_FOR_NODES, PORT));
     let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect)
         .await
-        .context("it accepts no connection")??;
+        .context("the connection timed out")??;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     spawn_local(connection);
     let request = Request::head(format!("/v2/{repository}/manifests/{tag}?ns={registry}"))
@@ -65,7 +66,7 @@ async fn named_in_the_engine_at(image: &Reference, token: &str) -> Result<Option
         StatusCode::OK => Ok(Some(time)),
         StatusCode::NOT_FOUND => Ok(None),
         status => {
-            bail!("it has answered {status}; see `journalctl -u slipway-images` in the guest")
+            bail!("it responded with {status}; see `journalctl -u slipway-images` in the guest")
         }
     }
 }
@@ -81,7 +82,8 @@ async fn imported_at(image: &Reference) -> Option<SystemTime> {
     configuration.metadata().ok()?.modified().ok()
 }
 
-/// The kubelet gives up on a status after two minutes. The pull goes on, and its next call waits for that.
+/// The kubelet abandons a status call after two minutes. The pull continues, and the kubelet's next
+/// call waits for it.
 async fn pull_to_the_end(name: String) -> Result<()> {
     thread_local!(static TURNS: RefCell<HashMap<String, Rc<Mutex<()>>>> = RefCell::default());
     let turn = TURNS.with_borrow_mut(|turns| Rc::clone(turns.entry(name.clone()).or_default()));
