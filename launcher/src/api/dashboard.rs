@@ -31,7 +31,7 @@ macro_rules! built {
 
 const PAGE: &str = built!("index.html");
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-/// They hold nothing of any machine, and so need no token.
+/// Static files. They contain no machine data, so they need no token.
 const FILES: [(&str, &str, &str); 5] = [
     ("/main.js", SCRIPT, built!("main.js")),
     ("/terminal.js", SCRIPT, built!("terminal.js")),
@@ -58,7 +58,7 @@ fn random_hex() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
-/// The terminal writes style sheets of its own, which the nonce allows.
+/// The nonce allows the inline style sheets that the terminal widget creates.
 async fn page() -> Response {
     let page = |nonce: String| {
         let policy = format!("{POLICY}; style-src 'self' 'nonce-{nonce}'");
@@ -73,7 +73,7 @@ async fn page() -> Response {
 
 async fn admit(State(token): State<String>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    let is_public = path == "/" || FILES.iter().any(|own| own.0 == path);
+    let is_public = path == "/" || FILES.iter().any(|(file, ..)| *file == path);
     let verdict = guard::check_site(request.headers()).and_then(|()| {
         if is_public { Ok(()) } else { guard::check_token(request.headers(), &token) }
     });
@@ -87,7 +87,7 @@ async fn admit(State(token): State<String>, request: Request, next: Next) -> Res
     response
 }
 
-/// The dashboard's server. Its link is good for as long as this lives.
+/// The dashboard's server. Its link is valid until the server is dropped.
 pub struct Dashboard {
     listener: TcpListener,
     server: Server,
@@ -97,28 +97,30 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// At `port`, or at any that is free. The other arguments are those of [`Slipway::new`](crate::Slipway::new).
+    /// Listens on `port`, or on any free port if it is `None`. The other arguments are those of
+    /// [`Slipway::new`](crate::Slipway::new).
     pub fn bind(profile: Name, helper: PathBuf, port: Option<u16>) -> Result<Self> {
         let port = port.unwrap_or(0);
         let socket = bind((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
-        let socket = socket.map_err(|cause| anyhow!("cannot listen at port {port}: {cause}"))?;
+        let socket = socket.map_err(|cause| anyhow!("cannot listen on port {port}: {cause}"))?;
         let listener = TcpListener::from_std(socket.into())?;
         let (address, token) = (listener.local_addr()?, random_hex()?);
         anyhow::ensure!(
             address.ip().is_loopback(),
-            "port {port} cannot be kept to the loopback; choose one above 1023"
+            "port {port} is privileged and cannot be bound to loopback only; choose one above 1023"
         );
-        // A browser sends the fragment to no server, and so it is in no log.
+        // Browsers do not send the URL fragment, so the token appears in no server log.
         let link = format!("http://{address}/#/{profile}/overview?token={token}");
         Ok(Self { listener, server: Server { profile, helper }, token, link, redirect: None })
     }
 
-    /// Whoever has it is root in the guests.
+    /// The URL, including the token. Anyone who has it has root access to the guests.
     pub fn link(&self) -> &str {
         &self.link
     }
 
-    /// By a private file that leads to the link, since other users can read a program's arguments.
+    /// Opens a private file that redirects to the link, because other users can read a program's
+    /// arguments.
     pub fn open_in_browser(&mut self) -> Result<()> {
         let directory = super::private_directory(&Paths::find(self.server.helper.clone())?)?;
         let file =
@@ -130,7 +132,7 @@ impl Dashboard {
         )?;
         let opener = if IS_MAC { "open" } else { "xdg-open" };
         let mut command = tokio::process::Command::new(opener);
-        // In a group of its own, or the Ctrl-C that ends the server would end the browser too.
+        // A separate process group keeps the Ctrl-C that stops the server from killing the browser.
         command
             .arg(file.path())
             .process_group(0)
@@ -140,7 +142,7 @@ impl Dashboard {
         command.spawn().map(drop).with_context(|| format!("cannot run {opener}"))
     }
 
-    /// Goes on until it is dropped.
+    /// Serves requests until the future is dropped.
     pub async fn serve(self) -> Result<()> {
         let _redirect = self.redirect;
         let mut router = super::router(self.server).route("/", get(page));

@@ -10,7 +10,7 @@ use crate::config::values::Name;
 use crate::model::error::ErrorReport;
 use crate::model::json::elements;
 
-/// The answer to a request that has failed.
+/// The response to a failed request.
 #[derive(Serialize, JsonSchema)]
 pub struct Failed {
     pub error: ErrorReport,
@@ -18,20 +18,20 @@ pub struct Failed {
 
 pub struct Description {
     paths: Value,
-    answers: SchemaGenerator,
+    responses: SchemaGenerator,
 }
 
 impl Default for Description {
     fn default() -> Self {
         let mut settings = SchemaSettings::draft2020_12().for_serialize();
         settings.definitions_path = "/components/schemas".into();
-        Self { paths: json!({}), answers: settings.into_generator() }
+        Self { paths: json!({}), responses: settings.into_generator() }
     }
 }
 
 /// Each field of `I` is in the path if that names it, and otherwise in the query.
 fn parameters<I: JsonSchema>(path: &str) -> Vec<Value> {
-    let settings = SchemaSettings::draft2020_12().with(|own| own.inline_subschemas = true);
+    let settings = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
     let mut generator = settings.into_generator();
     let name = generator.subschema_for::<Name>().to_value();
     let input = generator.into_root_schema_for::<I>().to_value();
@@ -52,13 +52,13 @@ impl Description {
         [path, name, summary]: [&str; 3],
         media_type: &str,
     ) {
-        let content = json!({ media_type: { "schema": self.answers.subschema_for::<O>() } });
+        let content = json!({ media_type: { "schema": self.responses.subschema_for::<O>() } });
         self.paths[path][method.as_str().to_lowercase()] = json!({
             "operationId": name,
             "summary": summary,
             "parameters": parameters::<I>(path),
             "responses": {
-                "200": { "description": "It has worked.", "content": content },
+                "200": { "description": "The operation succeeded.", "content": content },
                 "4XX": { "$ref": "#/components/responses/Failed" },
             },
         });
@@ -67,14 +67,14 @@ impl Description {
     pub fn finish(mut self) -> Value {
         let failed = json!({
             "description": "400: bad input. 403: no token, or another site. 404: no such machine, sandbox or operation. \
-                            409: the machine is stopped or asleep. 422: the operation has failed.",
-            "content": { "application/json": { "schema": self.answers.subschema_for::<Failed>() } },
+                            409: the machine is stopped or asleep. 422: the operation failed.",
+            "content": { "application/json": { "schema": self.responses.subschema_for::<Failed>() } },
         });
         json!({
             "openapi": "3.1.0",
             "info": { "title": "Slipway", "version": "1" },
             "paths": self.paths,
-            "components": { "responses": { "Failed": failed }, "schemas": self.answers.take_definitions(true) },
+            "components": { "responses": { "Failed": failed }, "schemas": self.responses.take_definitions(true) },
         })
     }
 }

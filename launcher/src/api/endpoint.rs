@@ -1,4 +1,5 @@
-//! Makes an operation an endpoint. Each request gets a thread, since operations may block for minutes.
+//! Turns an operation into an HTTP endpoint. Each request gets a thread, since operations may block
+//! for minutes.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -33,17 +34,17 @@ const PIECES_AHEAD: usize = 256;
 
 #[derive(Clone)]
 pub struct Server {
-    /// For requests that name none.
+    /// The profile for requests that do not name one.
     pub profile: Name,
     pub helper: PathBuf,
 }
 
-/// The answer to a change, once it is complete.
+/// The response to a completed change.
 #[derive(Serialize, JsonSchema)]
 #[schemars(inline)]
 struct Done<T> {
     result: T,
-    /// What the command line would have said.
+    /// The messages that the command line would have printed.
     messages: Vec<String>,
 }
 
@@ -69,7 +70,7 @@ impl Observer for Messages {
     }
 }
 
-/// A request's parameters, from its path and its query alike.
+/// A request's parameters, from both its path and its query.
 pub struct Call {
     server: Server,
     parameters: String,
@@ -86,7 +87,7 @@ impl FromRequestParts<Server> for Call {
     async fn from_request_parts(parts: &mut Parts, server: &Server) -> Result<Self, Response> {
         let refuse = |cause: String| failure(None, &bad_parameters(cause));
         let of_path = RawPathParams::from_request_parts(parts, server).await;
-        let of_path = of_path.map_err(|own: RawPathParamsRejection| refuse(own.to_string()))?;
+        let of_path = of_path.map_err(|rejection: RawPathParamsRejection| refuse(rejection.to_string()))?;
         let mut server = server.clone();
         if let Some((_, profile)) = of_path.iter().find(|(key, _)| *key == "profile") {
             server.profile = profile.parse().map_err(refuse)?;
@@ -107,13 +108,13 @@ impl Call {
     }
 }
 
-/// Takes an answer piece by piece. The first makes it a success.
+/// Streams a response body in chunks. Sending the first chunk commits to status 200.
 #[derive(Clone)]
 pub struct Sink(mpsc::Sender<Result<Vec<u8>>>);
 
 impl Sink {
     pub async fn send(&self, piece: impl Into<Vec<u8>>) -> Result<()> {
-        self.0.send(Ok(piece.into())).await.ok().context("the client has gone")
+        self.0.send(Ok(piece.into())).await.ok().context("the client disconnected")
     }
 
     pub async fn send_json(&self, value: &impl Serialize) -> Result<()> {
@@ -123,7 +124,7 @@ impl Sink {
 
 type Work = Arc<dyn Fn(Call, Sink) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
 
-/// A change goes on when its client leaves, and a read ends.
+/// When the client disconnects, a read is cancelled, but a change runs to completion.
 async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str) -> Response {
     let (sender, mut pieces) = mpsc::channel(PIECES_AHEAD);
     let run = move || {
@@ -133,12 +134,14 @@ async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str)
                 () = sender.closed(), if is_read => Ok(()),
             }
         });
-        outcome.err().map(|cause| sender.blocking_send(Err(cause)).ok())
+        if let Err(cause) = outcome {
+            let _ = sender.blocking_send(Err(cause));
+        }
     };
     if let Err(cause) = std::thread::Builder::new().spawn(run) {
         return failure(
             Some(StatusCode::SERVICE_UNAVAILABLE),
-            &anyhow!(cause).context("no thread can be started"),
+            &anyhow!(cause).context("cannot start a thread"),
         );
     }
     let first = match pieces.recv().await {
@@ -146,7 +149,7 @@ async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str)
         Some(Err(cause)) => return failure(None, &cause),
         None => {
             let cause =
-                anyhow!("the operation has crashed; please report what the server has printed");
+                anyhow!("the operation crashed; please report this with the server's output");
             return failure(Some(StatusCode::INTERNAL_SERVER_ERROR), &cause);
         }
     };
@@ -158,7 +161,7 @@ async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str)
 /// A path, the operation's name, and what it does.
 pub type Heading = [&'static str; 3];
 
-/// What the functions of [`Api`] take.
+/// The parameters of an endpoint of [`Api`].
 pub trait Input: DeserializeOwned + JsonSchema + 'static {}
 
 impl<T: DeserializeOwned + JsonSchema + 'static> Input for T {}
@@ -178,7 +181,8 @@ impl Api {
         self.router = std::mem::take(&mut self.router).route(path, on(filter, handler));
     }
 
-    /// An answer in pieces, each an `O`. Like every read, it never wakes the machine.
+    /// Adds an endpoint that streams values of type `O`. Like every read, it never wakes the
+    /// machine.
     pub fn stream<I: Input, O: JsonSchema>(
         &mut self,
         heading: Heading,

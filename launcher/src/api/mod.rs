@@ -1,4 +1,5 @@
-//! The library's operations over HTTP: on a socket for programs, and on the loopback for the dashboard.
+//! The library's operations over HTTP: on a socket for programs, and on the loopback for the
+//! dashboard.
 
 mod dashboard;
 mod description;
@@ -40,13 +41,14 @@ fn router(server: Server) -> Router {
         .with_state(server)
 }
 
-/// Beside the machines' directories, and so closed to other users and to guests.
+/// The directory is next to the machines' directories, so other users and guests cannot access it.
 fn private_directory(paths: &Paths) -> Result<PathBuf> {
     let directory = paths.machines.join(".api");
-    files::create_private_directory(&directory).map(|()| directory)
+    files::create_private_directory(&directory)?;
+    Ok(directory)
 }
 
-/// The API on a Unix socket that only the user can open. Dropping it removes that.
+/// The API on a Unix socket that only the user can open. Dropping it removes the socket.
 pub struct ApiSocket {
     listener: Option<UnixListener>,
     path: PathBuf,
@@ -55,7 +57,8 @@ pub struct ApiSocket {
 }
 
 impl ApiSocket {
-    /// The arguments are those of [`Slipway::new`](crate::Slipway::new). Sandboxes take their settings from `profile`.
+    /// The arguments are those of [`Slipway::new`](crate::Slipway::new). Sandboxes take their
+    /// settings from `profile`.
     pub fn bind(profile: Name, helper: PathBuf) -> Result<Self> {
         let directory = private_directory(&Paths::find(helper.clone())?)?;
         let path = socket_links::short_path(&directory)?.join("api.sock");
@@ -64,17 +67,17 @@ impl ApiSocket {
             .with_context(|| format!("another `slipway api` serves {} already", path.display()))?;
         let _ = fs::remove_file(&path);
         let listener = UnixListener::bind(&path)
-            .with_context(|| format!("cannot listen at {}", path.display()))?;
+            .with_context(|| format!("cannot listen on {}", path.display()))?;
         fs::set_permissions(&path, Permissions::from_mode(0o600))?;
         Ok(Self { listener: Some(listener), path, server: Server { profile, helper }, _lock: lock })
     }
 
-    /// It is the same each time.
+    /// The socket's path, which is the same on every run.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Goes on until it is dropped.
+    /// Serves requests until the future is dropped.
     pub async fn serve(mut self) -> Result<()> {
         let listener = self.listener.take().context("the socket is closed")?;
         Ok(axum::serve(listener, router(self.server.clone())).await?)

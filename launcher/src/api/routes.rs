@@ -31,17 +31,17 @@ inputs! {
     Nothing {}
     Named { name: Name }
     Down {
-        /// Cuts the power rather than shut down.
+        /// Stops the machine immediately, without a clean shutdown.
         #[serde(default)]
         force: bool,
     }
     Container {
-        /// Its name or ID.
+        /// The container's name or ID.
         container: String,
     }
     ContainerLog {
         container: String,
-        /// Gives each line of the whole log that has this text, in place of the last thousand.
+        /// Returns all lines that contain this text, instead of the last 1,000 lines.
         #[serde(default)]
         search: String,
     }
@@ -55,7 +55,7 @@ inputs! {
     }
     Prune {
         kind: StorageKind,
-        /// That of the group, so that only what it has listed as unused goes.
+        /// The storage group's fingerprint, so that only items it listed as unused are removed.
         fingerprint: String,
         /// Also removes named volumes.
         #[serde(default)]
@@ -63,13 +63,13 @@ inputs! {
     }
     Restore {
         name: Name,
-        /// Boots the snapshot's disk, and leaves its memory.
+        /// Boots from the snapshot's disk, and ignores its saved memory.
         #[serde(default)]
         cold: bool,
     }
     NewSandbox {
         name: Name,
-        /// How long it may be idle, in seconds. The default is an hour.
+        /// The idle timeout, in seconds. The default is an hour.
         time_to_live: Option<u32>,
         #[serde(default)]
         no_network: bool,
@@ -80,21 +80,21 @@ inputs! {
         name: Name,
         /// The new sandbox's name.
         fork: Name,
-        /// How long it may be idle, in seconds. The default is that of the source.
+        /// The idle timeout, in seconds. The default is the source sandbox's timeout.
         time_to_live: Option<u32>,
     }
     Extension {
         name: Name,
-        /// How long it may be idle from now on, in seconds. The default is as before.
+        /// The new idle timeout, in seconds. By default it is unchanged.
         time_to_live: Option<u32>,
     }
 }
 
 fn duration(seconds: Option<u32>) -> Option<Duration> {
-    seconds.map(|own| Duration::from_secs(own.into()))
+    seconds.map(|seconds| Duration::from_secs(seconds.into()))
 }
 
-async fn pass_on(mut log: LogLines, sink: Sink) -> Result<()> {
+async fn stream_log(mut log: LogLines, sink: Sink) -> Result<()> {
     sink.send("").await?;
     while let Some(line) = log.next().await? {
         sink.send(line + "\n").await?;
@@ -107,7 +107,7 @@ fn machines(api: &mut Api) {
         [
             "/v1/events",
             "events",
-            "Follows all machines and sandboxes, with one event on each line.",
+            "Streams the events of all machines and sandboxes, one per line.",
         ],
         "application/x-ndjson",
         async |slipway: Slipway, Nothing {}, sink: Sink| {
@@ -119,14 +119,14 @@ fn machines(api: &mut Api) {
         async |slipway: Slipway, Nothing {}| slipway.list().await,
     );
     api.read(
-        ["/v1/machines/{profile}", "status", "Gives a machine's state, with its ports and names."],
+        ["/v1/machines/{profile}", "status", "Returns a machine's state, with its ports and names."],
         async |slipway: Slipway, Nothing {}| slipway.status().await,
     );
     api.read(
         [
             "/v1/machines/{profile}/doctor",
             "doctor",
-            "Checks the host, and what the machine is running out of.",
+            "Checks the host, and whether the machine is low on resources.",
         ],
         async |slipway: Slipway, Nothing {}| slipway.doctor(false).await,
     );
@@ -135,7 +135,7 @@ fn machines(api: &mut Api) {
         [
             "/v1/machines/{profile}/up",
             "up",
-            "Starts or wakes a machine, and creates it if need be.",
+            "Starts or wakes a machine, and creates it if necessary.",
         ],
         async |slipway: Slipway, Nothing {}| slipway.up(&Overrides::default()).await,
     );
@@ -166,7 +166,7 @@ fn containers(api: &mut Api) {
         [
             "/v1/machines/{profile}/containers",
             "containers",
-            "Lists the containers, with what each uses.",
+            "Lists the containers, with their resource usage.",
         ],
         async |slipway: Slipway, Nothing {}| slipway.containers().await,
     );
@@ -178,7 +178,7 @@ fn containers(api: &mut Api) {
         ],
         LINES,
         async |slipway: Slipway, ContainerLog { container, search }, sink| {
-            pass_on(slipway.container_log(&container, &search).await?, sink).await
+            stream_log(slipway.container_log(&container, &search).await?, sink).await
         },
     );
     api.change(
@@ -219,7 +219,7 @@ fn clusters(api: &mut Api) {
         async |slipway: Slipway, Nothing {}| slipway.clusters().await,
     );
     api.read(
-        [CLUSTER, "cluster", "Gives a cluster's nodes, pods and addresses."],
+        [CLUSTER, "cluster", "Returns a cluster's nodes, pods and addresses."],
         async |slipway: Slipway, Named { name }| slipway.cluster_details(&name).await,
     );
     api.stream::<_, String>(
@@ -230,13 +230,13 @@ fn clusters(api: &mut Api) {
         ],
         LINES,
         async |slipway: Slipway, PodLog { name, namespace, pod, container, search }, sink| {
-            pass_on(slipway.pod_log(&name, [&namespace, &pod, &container], &search).await?, sink)
+            stream_log(slipway.pod_log(&name, [&namespace, &pod, &container], &search).await?, sink)
                 .await
         },
     );
     api.change(
         Method::POST,
-        [CLUSTER, "createCluster", "Adds a cluster of one node."],
+        [CLUSTER, "createCluster", "Creates a single-node cluster."],
         async |slipway: Slipway, Named { name }| {
             let settings = Kubernetes { enabled: Some(Switch(true)), ..Kubernetes::default() };
             slipway.create_cluster(Some(name), &settings).await
@@ -244,7 +244,7 @@ fn clusters(api: &mut Api) {
     );
     api.change(
         Method::DELETE,
-        [CLUSTER, "deleteCluster", "Removes a cluster with all that is in it."],
+        [CLUSTER, "deleteCluster", "Deletes a cluster and everything in it."],
         async |slipway: Slipway, Named { name }| slipway.delete_cluster(&name).await,
     );
 }
@@ -255,7 +255,7 @@ fn storage(api: &mut Api) {
         [
             "/v1/machines/{profile}/storage",
             "storage",
-            "Tells what takes the disk, and what a prune would free.",
+            "Reports disk usage, and how much a prune would free.",
         ],
         async |slipway: Slipway, Nothing {}| Ok(slipway.storage().await),
     );
@@ -264,7 +264,7 @@ fn storage(api: &mut Api) {
         [
             "/v1/machines/{profile}/storage/{kind}/prune",
             "prune",
-            "Removes what is unused of one kind.",
+            "Removes the unused items of one kind.",
         ],
         async |slipway: Slipway, Prune { kind, fingerprint, all }| {
             slipway.prune(kind, all, Approval::Of(fingerprint)).await
@@ -276,7 +276,7 @@ fn storage(api: &mut Api) {
     );
     api.change(
         Method::PUT,
-        [SNAPSHOT, "saveSnapshot", "Saves a snapshot, in place of any of this name."],
+        [SNAPSHOT, "saveSnapshot", "Saves a snapshot, replacing any with the same name."],
         async |slipway: Slipway, Named { name }| slipway.save_snapshot(&name).await,
     );
     api.change(
@@ -284,7 +284,7 @@ fn storage(api: &mut Api) {
         [
             "/v1/machines/{profile}/snapshots/{name}/restore",
             "restoreSnapshot",
-            "Discards all that has happened since a snapshot.",
+            "Restores a snapshot, discarding all later changes.",
         ],
         async |slipway: Slipway, Restore { name, cold }| {
             slipway.restore_snapshot(&name, cold).await
@@ -303,13 +303,13 @@ fn sandboxes(api: &mut Api) {
         [
             "/v1/sandboxes",
             "sandboxes",
-            "Lists the sandboxes that have names, with what each was refused.",
+            "Lists the named sandboxes, with their blocked egress.",
         ],
         async |slipway: Slipway, Nothing {}| slipway.sandboxes(),
     );
     api.change(
         Method::POST,
-        [SANDBOX, "createSandbox", "Starts a sandbox that has the server's working directory."],
+        [SANDBOX, "createSandbox", "Starts a sandbox in the server's working directory."],
         async |slipway: Slipway, NewSandbox { name, time_to_live, no_network, workdir }| {
             let options =
                 SandboxOptions { time_to_live: duration(time_to_live), no_network, workdir };
@@ -328,7 +328,7 @@ fn sandboxes(api: &mut Api) {
         [
             "/v1/sandboxes/{name}/reset",
             "resetSandbox",
-            "Discards all that has happened in a sandbox.",
+            "Resets a sandbox to its initial state.",
         ],
         async |slipway: Slipway, Named { name }| slipway.reset_sandbox(&name).await,
     );
@@ -337,7 +337,7 @@ fn sandboxes(api: &mut Api) {
         [
             "/v1/sandboxes/{name}/extend",
             "extendSandbox",
-            "Begins a sandbox's idle time anew, and resumes it if it is suspended.",
+            "Restarts a sandbox's idle timer, and resumes it if it is suspended.",
         ],
         async |slipway: Slipway, Extension { name, time_to_live }| {
             slipway.extend_sandbox(&name, duration(time_to_live)).await
@@ -345,7 +345,7 @@ fn sandboxes(api: &mut Api) {
     );
     api.change(
         Method::DELETE,
-        [SANDBOX, "deleteSandbox", "Ends a sandbox."],
+        [SANDBOX, "deleteSandbox", "Stops and deletes a sandbox."],
         async |slipway: Slipway, Named { name }| slipway.delete_sandbox(&name).await,
     );
 }

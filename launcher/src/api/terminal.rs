@@ -1,5 +1,5 @@
-//! The shell of `debug` over a WebSocket. Binary messages carry the keys and the screen. A client's text
-//! message is its size, and the server's is why the shell has failed.
+//! The shell of `debug` over a WebSocket. Binary messages carry the keys and the screen. A text
+//! message from the client is the terminal size. One from the server is the shell's error.
 
 use anyhow::Result;
 use axum::extract::WebSocketUpgrade;
@@ -55,7 +55,7 @@ fn start_shell(call: Call, terminal: RemoteTerminal) -> Result<oneshot::Receiver
     Ok(ended)
 }
 
-/// Returns when the shell has ended, and fails when the client has.
+/// Returns when the shell exits, and fails when the client disconnects.
 async fn relay(
     socket: &mut WebSocket,
     shell: DuplexStream,
@@ -79,7 +79,7 @@ async fn relay(
                     let Size { columns, rows } = serde_json::from_str(&text)?;
                     size.send_replace((columns.into(), rows.into()));
                 }
-                Some(Message::Close(_)) | None => anyhow::bail!("the client has gone"),
+                Some(Message::Close(_)) | None => anyhow::bail!("the client disconnected"),
                 Some(_) => {}
             },
         }
@@ -87,10 +87,10 @@ async fn relay(
 }
 
 async fn converse(call: Call, mut socket: WebSocket) -> Result<()> {
-    let ((ours, stream), (sizes, size)) =
-        (tokio::io::duplex(BUFFER_BYTES), watch::channel((80, 24)));
+    let (shell, stream) = tokio::io::duplex(BUFFER_BYTES);
+    let (sizes, size) = watch::channel((80, 24));
     let ended = start_shell(call, RemoteTerminal { stream, size })?;
-    relay(&mut socket, ours, &sizes).await?;
+    relay(&mut socket, shell, &sizes).await?;
     if let Err(cause) = ended.await? {
         socket.send(Message::text(error::describe(&cause))).await?;
     }

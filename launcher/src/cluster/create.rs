@@ -1,4 +1,4 @@
-//! Makes a cluster, whole or not at all.
+//! Creates a cluster, and removes it again if that fails.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -65,7 +65,7 @@ impl Clusters<'_> {
             cluster.copies = copies;
             cluster.made_from = made_from;
         })?;
-        // Ahead of kubeadm, which may have to pull.
+        // The registries are configured before kubeadm runs, because it may have to pull images.
         let hosts = self.wanted_hosts(name)?;
         let script = images::hosts_script(&BTreeMap::new(), &hosts);
         command.environment.push((NODE_SCRIPT_VARIABLE.into(), script));
@@ -96,18 +96,21 @@ impl Clusters<'_> {
             });
             self.delete(name).await?;
             bail!(
-                "kind could not create the cluster {name}, at the step \"{step}\". Nothing of it is left.\n{report}"
+                "kind could not create the cluster {name}, at the step \"{step}\". The partial cluster was removed.\n{report}"
             );
         }
         // A local registry has still to be announced in the cluster.
         let settled = if self.record.spec.registry.is_none() { hosts } else { BTreeMap::new() };
-        self.update(name, |cluster| (cluster.is_complete, cluster.registry_hosts) = (true, settled))
+        self.update(name, |cluster| {
+            cluster.is_complete = true;
+            cluster.registry_hosts = settled;
+        })
     }
 
     /// The clock's speed is chosen at the boot, when this cluster may not have been known.
     fn is_clock_too_fast_for(&self, plan: &Plan) -> bool {
         let weight =
-            plan.weight() + self.record.clusters.values().map(|own| own.weight).sum::<u64>();
+            plan.weight() + self.record.clusters.values().map(|cluster| cluster.weight).sum::<u64>();
         driver::of(self.record.backend).features().is_emulated
             && self.record.clock_slowdown < Slowdown::for_nodes(weight, self.record.spec.cpus)
     }

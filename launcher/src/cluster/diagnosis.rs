@@ -10,13 +10,13 @@ use crate::config::values::Name;
 use crate::model::text;
 use crate::platform::files;
 
-const TOO_SLOW: &str = "kubeadm's time limit ran out; under emulation raise `clock_slowdown`, and otherwise its timeouts in the kind configuration";
+const TOO_SLOW: &str = "kubeadm timed out; under emulation, raise `clock_slowdown`; otherwise raise kubeadm's timeouts in the kind configuration";
 
-/// Words in a log, and what they mean. The first that is found counts.
+/// Log fragments and the causes that they indicate. The first match wins.
 const KNOWN_CAUSES: [(&str, &str); 11] = [
     ("no space left on device", "the machine's disk is full; raise `disk`, or remove images"),
     ("out of memory", "the machine ran out of memory; raise `memory`"),
-    ("port is already allocated", "another container has one of its ports"),
+    ("port is already allocated", "another container is using one of the cluster's ports"),
     (
         "too many open files",
         "a limit on open files or inotify was reached; see `slipway doctor --guest`",
@@ -73,7 +73,7 @@ fn report(complaint: &str, nodes: &[NodeLog]) -> String {
             text::last_lines(&trouble.join("\n"), 4)
         );
     }
-    // Healthy nodes log alarming words too, so theirs count only when no node stands out.
+    // Healthy nodes log alarming words too, so their logs count only when no node stands out.
     let suspects = if culprits.is_empty() { nodes.iter().collect() } else { culprits };
     let evidence =
         suspects.iter().fold(complaint.to_owned(), |all, node| all + &node.text).to_lowercase();

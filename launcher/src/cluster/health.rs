@@ -1,4 +1,4 @@
-//! How a cluster is doing, as its API server tells the host.
+//! A cluster's health, as its API server reports it to the host.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a healthy cluster looks like.
 pub(super) struct Expected {
     pub nodes: usize,
-    /// Nodes keep their status across a restart, so one is believed only if it is of this boot.
+    /// Nodes keep their status across a restart, so only a status from this boot is trusted.
     pub boot_id: String,
     pub ready: bool,
 }
 
 impl Expected {
-    /// What the list of nodes still lacks.
+    /// Returns why the listed nodes are not healthy yet, or `None` if they are.
     fn shortfall(&self, list: &Value) -> Option<String> {
         let nodes = items(list);
         if nodes.len() < self.nodes {
@@ -46,10 +46,12 @@ impl Expected {
     pub async fn check(&self, server: &ApiServer) -> Result<(), String> {
         let nodes =
             server.get("/api/v1/nodes").await.map_err(|_| "the API server does not answer")?;
-        self.shortfall(&nodes).map_or(Ok(()), Err)?;
-        // Without it, the first pod is refused.
+        if let Some(shortfall) = self.shortfall(&nodes) {
+            return Err(shortfall);
+        }
+        // Kubernetes rejects pods until the default service account exists.
         let account = server.get("/api/v1/namespaces/default/serviceaccounts/default").await;
-        account.map(drop).map_err(|_| "the default service account is not there".into())
+        account.map(drop).map_err(|_| "the default service account does not exist yet".into())
     }
 }
 
@@ -58,7 +60,8 @@ pub(super) async fn boot_id(api: &EngineApi) -> Result<String> {
     Ok(api.agent.run(read).await?.trim().into())
 }
 
-/// By a way that does not keep the machine awake. It may be one that the user's own kind has made.
+/// Returns a client whose connections do not keep the machine awake. The cluster may be one that
+/// the user created directly with kind.
 pub async fn api_server(
     machine: &Machine,
     api: &EngineApi,
@@ -73,12 +76,12 @@ pub async fn api_server(
     Ok(ApiServer::new(&credentials)?.within(api, nodes))
 }
 
-/// `Ready`, or what the cluster of a running machine lacks.
+/// Returns `Ready`, or why the cluster is not ready. The machine must be running.
 pub async fn health(machine: &Machine, record: &Record, name: &Name) -> String {
     if record.clusters.get(name).is_some_and(|cluster| !cluster.is_complete) {
         return match machine.activity() {
             Some(_) => "being made".into(),
-            None => format!("half made; `{}` removes it", machine.command("up")),
+            None => format!("partly created; `{}` removes it", machine.command("up")),
         };
     }
     let api = EngineApi::of(machine, record);

@@ -1,4 +1,4 @@
-//! How a cluster's nodes come by images: loaded into them, or from registries.
+//! How a cluster's nodes get images: loaded directly, or pulled from registries.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ use crate::engine::registry;
 use crate::model::text;
 use crate::store::{ClusterRecord, Keys};
 
-/// With an image's name in $3 it saves that; otherwise it reads an archive, packed or not. kind
+/// Loads the engine's image $3, or else a plain or gzipped archive from standard input. kind
 /// demands every platform that an image lists, of which containerd's store may have only one.
 const LOAD: &str = r#"archive=$(mktemp); trap 'rm -f "$archive"' EXIT
     if [[ -n $3 ]]; then "$2" save "$3"; else gzip -dcf; fi >"$archive"
@@ -32,7 +32,7 @@ const LOAD: &str = r#"archive=$(mktemp); trap 'rm -f "$archive"' EXIT
 
 type Hosts = BTreeMap<String, String>;
 
-/// A script that takes a node from the `known` files of registries to the `wanted` ones.
+/// Returns a script that replaces a node's `known` `hosts.toml` files with the `wanted` ones.
 pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
     let place = |registry: &str| text::shell_word(&format!("{HOSTS_DIRECTORY}/{registry}"));
     let removals = known.keys().map(|registry| format!("rm -f {}/hosts.toml\n", place(registry)));
@@ -47,9 +47,10 @@ pub(super) fn hosts_script(known: &Hosts, wanted: &Hosts) -> String {
     [guard].into_iter().chain(removals).chain(writes).collect()
 }
 
-/// The API of the first host in a `hosts.toml`, unless that needs settings of TLS which a redirect would lack.
+/// The API URL of the first host in a `hosts.toml`. `None` if that host needs TLS settings, which a
+/// redirect would lose.
 fn first_api(entries: &str) -> Option<String> {
-    let Some(first) = entries.split("\n[").next().filter(|own| !own.is_empty()) else {
+    let Some(first) = entries.split("\n[").next().filter(|table| !table.is_empty()) else {
         return Some(OWN_REGISTRY.into());
     };
     let file: Value = toml::from_str(first).ok()?;
@@ -60,7 +61,8 @@ fn first_api(entries: &str) -> Option<String> {
     (!has_own_tls).then(|| if is_whole { url.into() } else { format!("{url}/v2") })
 }
 
-/// The guest's own registry, then the mirrors of the kind configuration, then the machine's.
+/// Builds each registry's `hosts.toml`. The order is the guest's registry, the kind configuration's
+/// mirrors, then the machine's mirrors.
 fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
     let configured = &cluster.configured_hosts;
     let mut hosts =
@@ -76,12 +78,12 @@ fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
         let wishes = [(ENGINE_HEADER, cluster.has_engine_images), (CACHE_HEADER, is_cached)];
         let wishes: String = wishes
             .iter()
-            .filter(|own| own.1)
+            .filter(|(_, is_wanted)| *is_wanted)
             .map(|(header, _)| format!(", {header} = \"1\""))
             .collect();
         if !wishes.is_empty() {
             let next = first_api(entries)
-                .map(|own| format!(", {NEXT_HEADER} = {}", text::toml_string(&own)));
+                .map(|url| format!(", {NEXT_HEADER} = {}", text::toml_string(&url)));
             let next = next.unwrap_or_default();
             // The node's image service reads the token from this line too.
             *entries = format!(
@@ -94,7 +96,8 @@ fn hosts_of(cluster: &ClusterRecord, spec: &MachineSpec, token: &str) -> Hosts {
     hosts
 }
 
-/// Slipway's, and not one on `localhost` that a kind configuration names.
+/// Whether `hosts` has Slipway's local registry. A `localhost` registry from a kind configuration
+/// does not count.
 fn has_local_registry(hosts: &Hosts) -> bool {
     hosts.iter().any(|(name, entries)| {
         let port = name.strip_prefix("localhost:");
@@ -103,9 +106,9 @@ fn has_local_registry(hosts: &Hosts) -> bool {
 }
 
 impl Clusters<'_> {
-    pub async fn load(&self, name: &Name, item: &Loadable) -> Result<()> {
+    pub async fn load(&self, name: &Name, loadable: &Loadable) -> Result<()> {
         let engine = self.api.engine;
-        let (image, input) = match item {
+        let (image, input) = match loadable {
             Loadable::Archive(path) => ("", Input::file(path, self.reporter).await?),
             Loadable::Image(image) => {
                 ensure!(
@@ -115,22 +118,22 @@ impl Clusters<'_> {
                 (image.0.as_str(), Input::text(""))
             }
         };
-        self.reporter.step(&format!("Loading {item} into the cluster {name}"));
+        self.reporter.step(&format!("Loading {loadable} into the cluster {name}"));
         let load = engine.script(LOAD, &[&name.0, engine.client(), image]);
-        let hint = match item {
+        let hint = match loadable {
             Loadable::Archive(_) => "an archive must be one that `docker save` writes",
-            Loadable::Image(_) => "check that the nodes run and have room, and try again",
+            Loadable::Image(_) => "check that the nodes are running and have free disk space, and try again",
         };
         (self.api.agent.feed(load, input).await.map(drop))
-            .with_context(|| format!("cannot load {item}; {hint}"))
+            .with_context(|| format!("cannot load {loadable}; {hint}"))
     }
 
-    /// Loads what the settings list, unless the nodes have had it with these contents.
+    /// Loads the images in the settings, except those already loaded with the same contents.
     pub(super) async fn load_planned(&mut self, plan: &Plan) -> Result<()> {
-        for item in &plan.load {
-            let contents = match item {
+        for loadable in &plan.load {
+            let contents = match loadable {
                 Loadable::Image(name) => {
-                    self.api.provide(&mut self.record.loaded, item, self.reporter).await?;
+                    self.api.provide(&mut self.record.loaded, loadable, self.reporter).await?;
                     self.api.image_id(&name.0).await?
                 }
                 Loadable::Archive(path) => slipway_images::sha256_of_file(path).ok(),
@@ -139,10 +142,10 @@ impl Clusters<'_> {
                 .record
                 .clusters
                 .get(&plan.name)
-                .is_some_and(|own| own.loaded.has(item, &contents))
+                .is_some_and(|cluster| cluster.loaded.has(loadable, &contents))
             {
-                self.load(&plan.name, item).await?;
-                self.update(&plan.name, |cluster| cluster.loaded.add(item, contents))?;
+                self.load(&plan.name, loadable).await?;
+                self.update(&plan.name, |cluster| cluster.loaded.add(loadable, contents))?;
                 self.update_agent().await?;
             }
         }
@@ -154,7 +157,7 @@ impl Clusters<'_> {
         Ok(hosts_of(&cluster, &self.record.spec, &Keys::of(self.machine)?.image_token()?))
     }
 
-    /// Tells the nodes of the machine's registry and mirrors, unless they know.
+    /// Configures the machine's registry and mirrors on the nodes, if they have changed.
     pub(super) async fn configure_registries(&mut self, name: &Name) -> Result<()> {
         let engine = self.api.engine;
         let wanted = self.wanted_hosts(name)?;
@@ -167,7 +170,7 @@ impl Clusters<'_> {
         if known == wanted {
             return Ok(());
         }
-        self.reporter.step(&format!("Telling the cluster {name} of the registries"));
+        self.reporter.step(&format!("Configuring registries in the cluster {name}"));
         let script = hosts_script(&known, &wanted);
         let nodes = self.nodes_of(name).await?;
         for node in nodes.iter().filter(|node| node.is_node()) {
@@ -176,7 +179,7 @@ impl Clusters<'_> {
         }
         let local = self.record.spec.registry.map(registry::name);
         if local.is_some() || has_local_registry(&known) {
-            // Where tools such as Tilt look for a local registry.
+            // Tools such as Tilt find the local registry through this ConfigMap.
             let hosting = local.map(|name| format!("host: \"{name}\"\n"));
             let map = json!({
                 "apiVersion": "v1",
@@ -196,13 +199,13 @@ mod tests {
     use super::*;
     use crate::config::Settings;
 
-    /// Each registry's hosts in order, and for the guest's own what is asked of it.
+    /// Each registry's hosts in order, with the features requested from the guest's registry.
     fn order(cluster: &ClusterRecord) -> Vec<String> {
         let settings = b"{registry: true, registry_mirrors: {quay.io: 'http://near'}}";
         let settings: Settings = crate::platform::yaml::parse(settings, 99).unwrap().unwrap();
         let show = |(name, text): (String, String)| {
             let file: serde_json::Value = toml::from_str(&text).unwrap();
-            let host = |(url, own): (&String, &serde_json::Value)| match own["header"].as_object() {
+            let host = |(url, settings): (&String, &serde_json::Value)| match settings["header"].as_object() {
                 Some(headers) => {
                     let has = |name: &&str| headers.contains_key(&format!("x-slipway-{name}"));
                     let wishes: Vec<&str> = ["cache", "engine"].into_iter().filter(has).collect();
@@ -210,7 +213,7 @@ mod tests {
                     format!(
                         "{}>{}",
                         wishes.join("+"),
-                        own["header"][NEXT_HEADER].as_str().unwrap_or("none")
+                        settings["header"][NEXT_HEADER].as_str().unwrap_or("none")
                     )
                 }
                 None => url.clone(),

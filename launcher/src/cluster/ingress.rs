@@ -28,7 +28,7 @@ fn gateway_api() -> Artifact {
     }
 }
 
-/// Why none of `pods` serves with `image`.
+/// Returns why no pod with `image` is ready, or `None` if one is.
 fn shortfall(pods: &[Value], image: &str) -> Option<String> {
     let is_current = |pod: &&Value| {
         pod["spec"]["containers"][0]["image"] == image
@@ -44,12 +44,12 @@ fn shortfall(pods: &[Value], image: &str) -> Option<String> {
 }
 
 impl Clusters<'_> {
-    /// Installs it or removes it, if the plan says so.
+    /// Installs or removes the ingress controller, if the plan says so.
     pub(super) async fn settle_ingress(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
         let name = &plan.name;
         let wanted = plan.ingress.map(|is_on| is_on.then(|| plan.ingress_image.clone()));
         let cluster = self.record.clusters.get(name).cloned().unwrap_or_default();
-        let Some(wanted) = wanted.filter(|own| *own != cluster.ingress_image) else {
+        let Some(wanted) = wanted.filter(|image| *image != cluster.ingress_image) else {
             return Ok(());
         };
         let manifest = MANIFEST.replace("IMAGE", &plan.ingress_image);
@@ -68,7 +68,7 @@ impl Clusters<'_> {
         self.update(name, |cluster| cluster.ingress_image = wanted)
     }
 
-    /// A version that the user has installed stays.
+    /// Installs the Gateway API, unless the cluster already has some version of it.
     async fn provide_gateway_api(
         &self,
         name: &Name,
@@ -79,7 +79,7 @@ impl Clusters<'_> {
             return Ok(());
         }
         let files = cache.fetch(&[gateway_api()], self.reporter).context(
-            "the ingress controller needs the Gateway API; where GitHub is out of reach, apply its \
+            "the ingress controller needs the Gateway API; if GitHub is unreachable, apply its \
              standard-install.yaml to the cluster yourself",
         )?;
         self.reporter.step("Installing the Gateway API");

@@ -32,20 +32,21 @@ use crate::supervisor::control::{self, Request};
 const APPLY: &[&str] = &["apply", "--server-side", "--force-conflicts", "--validate=false"];
 const DELETE: &[&str] = &["delete", "--ignore-not-found"];
 
-/// With the load balancer.
+/// Returns the cluster's containers, including its load balancer.
 pub async fn nodes_of(api: &EngineApi, name: &Name) -> Result<Vec<Container>> {
     let mut containers = api.containers().await?;
     containers.retain(|container| container.label(CLUSTER_LABEL) == Some(&name.0));
     Ok(containers)
 }
 
-/// With the guest's address.
+/// Returns credentials with the API server's address in the guest.
 async fn credentials_of(api: &EngineApi, name: &Name) -> Result<Credentials> {
     let ask = api.engine.kind(&["get", "kubeconfig", "--name", &name.0]);
     Credentials::from_guest(&api.agent.run(ask).await?)
 }
 
-/// With the host's address, so that the guest can name only one that leads back to itself.
+/// Replaces the address with its port forward on the host, so that the guest cannot point kubectl
+/// at anything but the guest.
 async fn forwarded(machine: &Machine, credentials: Credentials) -> Result<Credentials> {
     let address = control::forwarded(machine, credentials.address, "the API server").await?;
     Ok(Credentials { address, ..credentials })
@@ -55,7 +56,8 @@ fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
     if machine.is_sandbox { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
 }
 
-/// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the user's.
+/// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the
+/// user's.
 pub fn remove_contexts(
     machine: &Machine,
     is_gone: impl Fn(&str) -> bool,
@@ -115,14 +117,15 @@ impl<'a> Clusters<'a> {
         self.api.agent.feed(command, input).await.map(drop)
     }
 
-    /// Changes what is stored of a cluster, which may be new.
+    /// Changes and saves a cluster's record, creating it if necessary.
     fn update(&mut self, name: &Name, change: impl FnOnce(&mut ClusterRecord)) -> Result<()> {
         change(self.record.clusters.entry(name.clone()).or_default());
         self.record.save(self.machine)
     }
 
-    /// Starts every cluster's nodes after a boot, also those of the user's own kind. Docker does
-    /// that itself; a node that will not start is reported when its cluster is waited for.
+    /// Starts every cluster's nodes after a boot, including clusters that the user created directly
+    /// with kind. Docker does that itself. A node that fails to start is reported by the wait for
+    /// its cluster.
     pub async fn wake_nodes(&self) -> Result<()> {
         let containers = self.api.containers().await?;
         let stopped = containers.iter().filter(|node| !node.is_running && node.role().is_some());
@@ -135,8 +138,8 @@ impl<'a> Clusters<'a> {
         Ok(())
     }
 
-    /// Makes the planned clusters that are missing, starts all, and hands them to the user's kubectl.
-    /// One that does not come up fails this only once the others have been handed over.
+    /// Creates the missing planned clusters, starts all clusters, and adds them to the user's
+    /// kubeconfig. If one fails to start, the others are added before the error is returned.
     pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache, switch: Switch) -> Result<()> {
         for (name, cluster) in self.record.clusters.clone() {
             if !self.remove_if_broken(&name).await? && !self.machine.is_sandbox {
@@ -155,9 +158,11 @@ impl<'a> Clusters<'a> {
                 Err(cause) => failure = failure.or(Some(cause)),
             }
         }
-        // kubectl must not turn to another cluster than the one that was meant.
+        // After a failure, kubectl must not switch to a cluster that the user did not ask for.
         self.hand_over(&entries, if failure.is_some() { Switch::Never } else { switch })?;
-        failure.map_or(Ok(()), Err)?;
+        if let Some(cause) = failure {
+            return Err(cause);
+        }
         for plan in plans {
             self.load_planned(plan).await?;
             self.settle_ingress(plan, cache).await?;
@@ -165,7 +170,8 @@ impl<'a> Clusters<'a> {
         Ok(())
     }
 
-    /// The last becomes the current context: the first that was asked for.
+    /// Sorts the first planned cluster, or else the main one, last. The last context added becomes
+    /// the current one.
     fn in_order_of_contexts(&self, plans: &[Plan]) -> Vec<Name> {
         let mut clusters: Vec<_> = self.record.clusters.iter().collect();
         clusters.sort_by_key(|(name, cluster)| {
@@ -174,7 +180,8 @@ impl<'a> Clusters<'a> {
         clusters.into_iter().map(|(name, _)| name.clone()).collect()
     }
 
-    /// For a fork, whose clusters are just as its source's were. Returns whether all can be reached.
+    /// Writes a fork's kubeconfig from stored credentials, since its clusters are identical to its
+    /// source's. Returns whether all clusters are reachable.
     pub async fn hand_over_as_they_are(&self, plans: &[Plan]) -> Result<bool> {
         let mut entries = Vec::new();
         for name in &self.in_order_of_contexts(plans) {
@@ -185,7 +192,8 @@ impl<'a> Clusters<'a> {
             self.announce(name, Some(credentials.clone())).await;
             entries.push(Entry { name: self.machine.context_name(name), credentials });
         }
-        self.hand_over(&entries, Switch::Always).map(|()| true)
+        self.hand_over(&entries, Switch::Always)?;
+        Ok(true)
     }
 
     /// Makes one more cluster, whatever state the others are in.
@@ -198,7 +206,7 @@ impl<'a> Clusters<'a> {
         self.settle_ingress(plan, cache).await
     }
 
-    /// For one that is half made or has lost its nodes. Returns whether it was.
+    /// Deletes a cluster that is partly created or has lost its nodes. Returns whether it did.
     async fn remove_if_broken(&mut self, name: &Name) -> Result<bool> {
         let Some(cluster) = self.record.clusters.get(name) else { return Ok(false) };
         let is_broken = !cluster.is_complete || self.nodes_of(name).await?.is_empty();
@@ -225,7 +233,7 @@ impl<'a> Clusters<'a> {
 
     async fn start(&mut self, name: &Name) -> Result<Entry> {
         let has_default_network =
-            self.record.clusters.get(name).is_some_and(|own| own.has_default_network);
+            self.record.clusters.get(name).is_some_and(|cluster| cluster.has_default_network);
         let credentials = self.start_and_wait(name, has_default_network).await?;
         self.configure_registries(name).await?;
         self.equip_nodes(name).await?;
@@ -242,8 +250,11 @@ impl<'a> Clusters<'a> {
             entries,
             Switch::Always,
         )?;
+        if self.machine.is_sandbox {
+            return Ok(());
+        }
         let add = || Kubeconfig::of_user()?.add(self.machine, entries, switch);
-        (!self.machine.is_sandbox).then(add).transpose().with_context(|| {
+        add().with_context(|| {
             format!(
                 "the cluster is running, but kubectl does not point to it; `{}` reaches it \
                  another way",
@@ -253,12 +264,13 @@ impl<'a> Clusters<'a> {
         Ok(())
     }
 
-    /// Tells the supervisor, which serves its LoadBalancer Services unless it is too old to.
+    /// Registers the cluster with the supervisor, which serves its LoadBalancer Services. Errors
+    /// are ignored, because an older supervisor does not know the request.
     async fn announce(&self, name: &Name, credentials: Option<Credentials>) {
         let _ = control::ask(self.machine, Request::Cluster(name.clone(), credentials)).await;
     }
 
-    /// Takes a cluster that exists for the planned one, unless it was made otherwise.
+    /// Uses an existing cluster as the planned one. Fails if it was created with other settings.
     async fn adopt(&mut self, plan: &Plan) -> Result<()> {
         let name = &plan.name;
         let nodes = self.nodes_of(&plan.name).await?;
@@ -274,16 +286,16 @@ impl<'a> Clusters<'a> {
         {
             bail!(
                 "the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it; `{}` \
-                 removes it with all that is in it",
+                 deletes it and its data",
                 self.machine.command(&format!("cluster delete {name}"))
             );
         }
-        let stored = self.record.clusters.get(name).map(|own| &own.made_from);
+        let stored = self.record.clusters.get(name).map(|cluster| &cluster.made_from);
         let roles = nodes.iter().filter(|node| node.is_node()).map(Container::role);
         let has_other_nodes = Topology::of(roles) != plan.config.topology();
         for (what, wanted) in plan.ingredients()? {
             let has_changed =
-                stored.and_then(|own| own.get(&what)).is_some_and(|own| *own != wanted);
+                stored.and_then(|ingredients| ingredients.get(&what)).is_some_and(|before| *before != wanted);
             let differs = match what.as_str() {
                 KIND_CONFIGURATION => plan.kind_file.is_some() && (has_changed || has_other_nodes),
                 _ => has_changed,
@@ -291,7 +303,7 @@ impl<'a> Clusters<'a> {
             ensure!(
                 !differs,
                 "the cluster {name} was made with another {what}, and kind cannot change that; `{}` \
-                 removes it with all that is in it, and `up` then makes it anew",
+                 deletes it and its data, and `up` then recreates it",
                 self.machine.command(&format!("cluster delete {name}"))
             );
         }

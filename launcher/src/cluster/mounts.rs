@@ -1,5 +1,5 @@
-//! A kind configuration's `extraMounts`. They follow the rule for bind mounts, but that a read-only
-//! one may be a copy of a path that is not shared.
+//! A kind configuration's `extraMounts`. They follow the rule for bind mounts, except that a
+//! read-only one may be a copy of a path that is not shared.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -37,7 +37,7 @@ fn copy_of(path: &Path) -> PathBuf {
 pub fn pack(source: &Path, binds: &Binds, archive: &File) -> Result<()> {
     let selection = Selection { is_hidden: &|path| binds.is_hidden(path), is_public: false };
     copies::pack(source, "copy".as_ref(), &selection, BufWriter::new(archive))
-        .with_context(|| format!("cannot copy {}, of `extraMounts`", source.display()))
+        .with_context(|| format!("cannot copy {} for `extraMounts`", source.display()))
 }
 
 impl Plan {
@@ -66,7 +66,7 @@ impl Clusters<'_> {
         })
     }
 
-    /// Makes a cluster's copies afresh, and removes those whose paths the user has since hidden.
+    /// Refreshes a cluster's copies, and removes those whose paths the user has since hidden.
     pub(super) async fn refresh_copies(&self, sources: &BTreeSet<PathBuf>) -> Result<()> {
         let binds = Binds::of(self.record);
         let engine = self.api.engine;

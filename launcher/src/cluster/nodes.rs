@@ -1,5 +1,5 @@
-//! Has the agent block the clusters' ranges, and install the nodes' image service. The kind shim does
-//! both for a new node, so this serves clusters that are older, adopted or deleted.
+//! Has the agent block the clusters' ranges, and install the nodes' image service. The kind shim
+//! does both for a new node, so this serves clusters that are older, adopted or deleted.
 
 use anyhow::{Result, ensure};
 use slipway_guest::boot::AGENT_PATH;
@@ -46,7 +46,8 @@ impl Clusters<'_> {
         Ok(true)
     }
 
-    /// For nodes that may still be booting. [`Self::equip_nodes`] tries again, and reports a failure.
+    /// Ignores errors, because the nodes may still be booting. [`Self::equip_nodes`] tries again,
+    /// and reports a failure.
     pub(super) async fn block_ranges_early(&self, name: &Name) {
         let _ = self.tell_agent(Some(name), false).await;
     }
@@ -64,7 +65,7 @@ impl Clusters<'_> {
         Ok(())
     }
 
-    /// After a cluster has been deleted, or an image of `load` has been added.
+    /// Call this after deleting a cluster, or after loading an image of the `load` setting.
     pub(super) async fn update_agent(&self) -> Result<()> {
         self.tell_agent(None, false).await.map(drop)
     }

@@ -17,7 +17,7 @@ const TIMEOUT_FACTOR: u32 = 3;
 
 impl Clusters<'_> {
     async fn credentials(&mut self, name: &Name) -> Result<Credentials> {
-        if let Some(known) = self.record.clusters.get(name).and_then(|own| own.credentials.clone())
+        if let Some(known) = self.record.clusters.get(name).and_then(|cluster| cluster.credentials.clone())
         {
             return Ok(known);
         }
@@ -66,11 +66,12 @@ impl Clusters<'_> {
         let server =
             ApiServer::new(&credentials).context("the cluster's certificates cannot be used")?;
         let mut timer = driver::stall_timer(self.record);
-        let mut has_said = false;
+        let mut has_shown_step = false;
         let began = Instant::now();
         timer.limit *= TIMEOUT_FACTOR;
         while let Err(shortfall) = expected.check(&server).await {
-            if !std::mem::replace(&mut has_said, true) {
+            if !has_shown_step {
+                has_shown_step = true;
                 self.reporter.step(&format!("Waiting for the cluster {name}"));
             }
             self.reporter.detail(&shortfall);

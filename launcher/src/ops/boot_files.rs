@@ -123,7 +123,7 @@ pub fn write_initramfs(
         ("etc/ssh/ssh_host_ed25519_key", 0o600, keys.host.to_openssh(LineEnding::LF)?.to_string()),
     ];
 
-    let further =
+    let configured =
         [engine::guest_files(record), environment::guest_files(&record.spec, &variables)].concat();
 
     let path = machine.initramfs();
@@ -138,10 +138,11 @@ pub fn write_initramfs(
             None => image.begin_initramfs(file),
         }?;
         let fixed = BOOT_FILES.iter().map(|file| (file.path, file.mode, file.contents.as_bytes()));
-        let own = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
-        let own =
-            own.chain(further.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes())));
-        for (path, mode, contents) in fixed.chain(own).chain([(AGENT_PATH, 0o755, AGENT)]) {
+        let generated = generated.iter().map(|(path, mode, text)| (*path, *mode, text.as_bytes()));
+        let configured =
+            configured.iter().map(|(path, text)| (path.as_str(), 0o644, text.as_bytes()));
+        let files = fixed.chain(generated).chain(configured);
+        for (path, mode, contents) in files.chain([(AGENT_PATH, 0o755, AGENT)]) {
             archive.file(&format!("{ROOT_OVERLAY}/{path}"), mode, contents)?;
         }
         if let Some(zone) = host::time_zone() {

@@ -1,5 +1,5 @@
-//! `doctor --bundle`: one archive for a bug report. It takes only what is listed here, so no key, no
-//! kubeconfig and no setting that is free text.
+//! `doctor --bundle`: one archive for a bug report. It takes only what is listed here, so no key,
+//! no kubeconfig and no setting that is free text.
 
 use std::fs;
 use std::path::Path;
@@ -13,11 +13,11 @@ use crate::model::error::ErrorReport;
 use crate::platform::files;
 use crate::store::Record;
 
-/// Shorter values, such as `1` or `true`, would strike out much that is no secret.
+/// Shorter values, such as `1` or `true`, would redact too much text that is not secret.
 const SHORTEST_SECRET: usize = 6;
 const REMOVED: &str = "(removed)";
 
-/// Without `secrets`, and without the user and password of any URL.
+/// Removes `secrets`, and the user and password of any URL.
 fn redacted(text: &str, secrets: &[String]) -> String {
     let secrets = secrets.iter().filter(|secret| secret.len() >= SHORTEST_SECRET);
     let text = secrets.fold(text.to_owned(), |text, secret| {
@@ -66,7 +66,7 @@ impl Slipway {
         }
         files::replace(path, &archive.into_inner()?)?;
         self.reporter.say(&format!(
-            "{} is written. It has paths and names, so read it before you send it.",
+            "{} is written. It contains paths and names, so review it before you send it.",
             path.display()
         ));
         Ok(())

@@ -15,23 +15,25 @@ use crate::platform::paths::Paths;
 use crate::store::sandbox::{self, Prepared};
 use crate::store::{Machine, Record, caches};
 
-/// An image, a snapshot that `run` has prepared, or a sandbox's cache. The JSON form is stable: it only ever gains keys.
+/// An image, a snapshot that `run` has prepared, or a sandbox's cache. The JSON form is stable: it
+/// only ever gains keys.
 #[derive(Serialize)]
 pub struct CacheEntry {
-    /// Its directory's or its file's.
+    /// The name of its directory or file.
     pub name: String,
-    /// What it takes of the host's disk. A file that several entries share counts for one of them.
+    /// The space that it uses on the host's disk. A file that several entries share counts for one
+    /// of them.
     pub stored_bytes: u64,
     /// The machines that last booted it.
     pub used_by: Vec<Name>,
 }
 
 fn uses(machine: &Machine, image: &Path) -> bool {
-    Record::load(machine).is_ok_and(|own| own.is_some_and(|own| own.image == image))
+    Record::load(machine).is_ok_and(|loaded| loaded.is_some_and(|record| record.image == image))
 }
 
 fn users_of(image: &Path, paths: &Paths) -> Vec<Name> {
-    Machine::all(paths).into_iter().filter(|own| uses(own, image)).map(|own| own.profile).collect()
+    Machine::all(paths).into_iter().filter(|machine| uses(machine, image)).map(|machine| machine.profile).collect()
 }
 
 fn name_of(path: &Path) -> String {
@@ -49,7 +51,7 @@ fn is_needed(paths: &Paths) -> impl Fn(&Path) -> bool + use<> {
     // A running machine on a Mac starts its helper again when its guest reboots.
     let runs_any = all.iter().any(|machine| machine.control_socket().exists());
     move |image| {
-        runs_any && name_of(image).starts_with("vz-") || all.iter().any(|own| uses(own, image))
+        runs_any && name_of(image).starts_with("vz-") || all.iter().any(|machine| uses(machine, image))
     }
 }
 
@@ -59,7 +61,7 @@ pub(super) struct Kept {
     pub item: StoredItem,
 }
 
-/// A file that several share counts for the first.
+/// A file that several entries share is counted only for the first.
 fn kept(counted: &mut Footprint, path: PathBuf, name: String, is_unused: bool) -> Kept {
     let bytes = counted.add(&path);
     Kept { path, item: StoredItem { id: name.clone(), name, bytes, is_unused, needs_all: false } }
@@ -69,7 +71,7 @@ fn prepared_name(key: &str) -> String {
     format!("sandbox-{key}")
 }
 
-/// What removing the unused ones would free now.
+/// The space that removing the unused entries would free now.
 pub(super) fn freeable_bytes(all: &[Kept]) -> u64 {
     let mut footprint = Footprint::default();
     for kept in all.iter().filter(|kept| kept.item.is_unused) {
@@ -112,7 +114,7 @@ pub(super) fn kept_for_machines(paths: &Paths) -> Vec<Kept> {
 }
 
 impl Slipway {
-    /// Of all profiles.
+    /// Lists the cache entries of all profiles.
     pub fn cache_entries(&self) -> Vec<CacheEntry> {
         let paths = &self.paths;
         let downloads = cache(paths).downloads();
@@ -124,11 +126,12 @@ impl Slipway {
                 used_by: users_of(&path, paths),
             });
         let mut all: Vec<CacheEntry> = entries.collect();
-        all.sort_by(|one, other| one.name.cmp(&other.name));
+        all.sort_by(|left, right| left.name.cmp(&right.name));
         all
     }
 
-    /// Removes those whose names are approved, and returns the bytes freed.
+    /// Removes the prepared snapshots and sandbox caches whose names are approved, and returns the
+    /// bytes freed.
     pub(super) async fn prune_for_sandboxes(
         &self,
         is_approved: impl Fn(&str) -> bool,
@@ -138,7 +141,8 @@ impl Slipway {
         let listed = kept_for_sandboxes(paths);
         let before = freeable_bytes(&listed);
         for key in Prepared::keys(paths).filter(|key| is_approved(&prepared_name(key))) {
-            Prepared::hold(paths, &key, reporter).await?.snapshot.0.clear()?;
+            let prepared = Prepared::hold(paths, &key, reporter).await?;
+            prepared.snapshot.0.clear()?;
         }
         for archive in caches::archives(paths).map(|archive| archive.path()) {
             if is_approved(&name_of(&archive)) {
@@ -148,7 +152,8 @@ impl Slipway {
         Ok(before.saturating_sub(freeable_bytes(&listed)))
     }
 
-    /// The same for images and downloads. One that is needed or in use stays.
+    /// Removes the approved images and downloads, unless they are needed or in use. Returns the
+    /// bytes freed.
     pub(super) fn prune_for_machines(&self, is_approved: impl Fn(&str) -> bool) -> Result<u64> {
         let listed = kept_for_machines(&self.paths);
         let before = freeable_bytes(&listed);
@@ -158,11 +163,12 @@ impl Slipway {
         Ok(before.saturating_sub(freeable_bytes(&listed)))
     }
 
-    /// Removes the prepared snapshots, the sandboxes' caches, and all of the cache that no machine needs.
+    /// Removes the prepared snapshots, the sandboxes' caches, and all of the cache that no machine
+    /// needs.
     pub async fn prune_cache(&self) -> Result<()> {
         self.prune_for_sandboxes(|_| true).await?;
         self.prune_for_machines(|_| true)?;
-        self.reporter.say("Only what the machines need is left.");
+        self.reporter.say("Removed everything that no machine needs from the cache.");
         Ok(())
     }
 }

@@ -14,25 +14,25 @@ use crate::config::{self, Kubernetes, Loadable};
 use crate::driver;
 use crate::engine::{CLUSTER_LABEL, EngineApi};
 
-/// A cluster, also one that the user's own kind has made.
+/// A cluster, created either by Slipway or directly with kind.
 #[derive(Default, Serialize, JsonSchema)]
 pub struct ClusterSummary {
     /// kind's name for it.
     pub name: String,
-    /// Without the load balancer.
+    /// The number of nodes, excluding the load balancer.
     pub nodes: usize,
-    /// Of those, the ones that run.
+    /// The number of running nodes.
     pub running_nodes: usize,
-    /// `Ready`, or what it lacks.
+    /// `Ready`, or why the cluster is not ready.
     pub health: String,
-    /// That of its first node.
+    /// The image of its first node.
     pub image: String,
-    /// Not set for a cluster that the user's own kind has made.
+    /// The kubectl context. Not set for a cluster created directly with kind.
     pub context: Option<String>,
 }
 
 impl Slipway {
-    /// Adds a cluster to the running machine. With no `name`, the kind configuration's is taken.
+    /// Adds a cluster to the running machine. `name` defaults to the one in the kind configuration.
     pub async fn create_cluster(&self, name: Option<Name>, settings: &Kubernetes) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = machine.lock(reporter).await?;
@@ -57,13 +57,13 @@ impl Slipway {
         Ok(())
     }
 
-    /// Removes a cluster with all that is in it.
+    /// Deletes a cluster and everything in it.
     pub async fn delete_cluster(&self, name: &Name) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = machine.lock(reporter).await?;
         let (mut record, _awake) = super::running(machine).await?;
         let is_remembered = record.clusters.contains_key(name);
-        // Or the next `up` would make it again.
+        // The settings must forget the cluster, or the next `up` would recreate it.
         if record.clusters.get(name).is_some_and(|cluster| cluster.is_main) {
             record.settings.kubernetes = None;
         }
@@ -104,13 +104,10 @@ impl Slipway {
 
         let timer = driver::stall_timer(&record);
         let clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
-        for item in images {
-            let item = match config::anchored(item.to_string().as_ref(), &std::env::current_dir()?)?
-            {
-                path if path.is_file() => Loadable::Archive(path),
-                _ => item,
-            };
-            super::start::while_alive(machine, timer, clusters.load(&name, &item)).await?;
+        for image in images {
+            let path = config::anchored(image.to_string().as_ref(), &std::env::current_dir()?)?;
+            let image = if path.is_file() { Loadable::Archive(path) } else { image };
+            super::start::while_alive(machine, timer, clusters.load(&name, &image)).await?;
         }
         reporter.say(&format!("The nodes of the cluster {name} have the images."));
         Ok(())
@@ -124,14 +121,14 @@ impl Slipway {
         let mut rows: BTreeMap<&str, ClusterSummary> = BTreeMap::new();
         for (name, node) in containers
             .iter()
-            .filter(|c| c.is_node())
-            .filter_map(|c| Some((c.label(CLUSTER_LABEL)?, c)))
+            .filter(|container| container.is_node())
+            .filter_map(|node| Some((node.label(CLUSTER_LABEL)?, node)))
         {
             let context = record
                 .clusters
                 .keys()
-                .find(|own| own.0 == name)
-                .map(|own| machine.context_name(own));
+                .find(|cluster| cluster.0 == name)
+                .map(|cluster| machine.context_name(cluster));
             let row = rows.entry(name).or_insert_with(|| ClusterSummary {
                 name: name.into(),
                 image: node.image.clone(),
@@ -144,7 +141,7 @@ impl Slipway {
         for row in rows.values_mut() {
             row.health = match row.name.parse() {
                 Ok(name) => cluster::health(machine, record, &name).await,
-                Err(_) => "not asked, since Slipway cannot use its name".into(),
+                Err(_) => "unknown, because Slipway does not support its name".into(),
             };
         }
         Ok(rows.into_values().collect())

@@ -11,13 +11,13 @@ use crate::integrations::ssh;
 use crate::model::text;
 use crate::store::{Keys, Machine, Record};
 
-/// What points clients at a machine.
+/// The environment that points clients at a machine.
 pub struct ClientEnvironment {
     /// Variables with their values.
     pub set: Vec<(&'static str, String)>,
     /// These would override the socket, or ask for TLS on it.
     pub unset: Vec<&'static str>,
-    /// A directory for the front of the path.
+    /// A directory to prepend to `PATH`.
     pub programs: Option<PathBuf>,
 }
 
@@ -30,41 +30,43 @@ impl ClientEnvironment {
             set.extend([
                 ("DOCKER_HOST", machine.docker_host()),
                 // Inside a container, Testcontainers would dial the address of the engine's bridge,
-                // which is the guest's. On the host's network that is a stranger.
+                // which is the guest's. On the host's network, that address belongs to another
+                // computer.
                 ("TESTCONTAINERS_HOST_OVERRIDE", "localhost".into()),
                 ("TESTCONTAINERS_CONNECTION_MODE", "docker_host".into()),
             ]);
         }
-        let (own, overriding) = engine.host_variables(machine);
-        set.extend(own);
+        let (variables, overriding) = engine.host_variables(machine);
+        set.extend(variables);
         unset.extend(overriding);
         if !record.clusters.is_empty() {
             set.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
         }
-        let programs = engine
-            .features()
-            .needs_tools
-            .then(|| super::nerdctl::write_script(machine, helper))
-            .transpose()?;
+        let programs = if engine.features().needs_tools {
+            Some(super::nerdctl::write_script(machine, helper)?)
+        } else {
+            None
+        };
         Ok(Self { set, unset, programs })
     }
 }
 
 impl Slipway {
-    /// What points clients at the machine.
+    /// The environment that points clients at the machine.
     pub fn client_environment(&self) -> Result<ClientEnvironment> {
         ClientEnvironment::of(&self.machine, &super::existing(&self.machine)?, &self.paths.helper)
     }
 
-    /// Runs a command in the guest, or with none a shell, on this process's own input and output.
-    /// It starts in the working directory if the guest has that. Returns its exit code.
+    /// Runs a command in the guest, or a shell if `argv` is empty, with this process's standard
+    /// input and output. It starts in the working directory if the guest has that. Returns its exit
+    /// code.
     pub async fn ssh(&self, argv: &[String]) -> Result<u8> {
         let (record, _awake) = super::running(&self.machine).await?;
-        let directory = std::env::current_dir().ok().and_then(|own| record.in_guest(&own));
+        let directory = std::env::current_dir().ok().and_then(|on_host| record.in_guest(&on_host));
         ssh::run_until_terminated(&self.machine, argv, directory.as_deref()).await
     }
 
-    /// A file with only this machine's clusters.
+    /// Returns the path of a kubeconfig with only this machine's clusters.
     pub fn kubeconfig(&self) -> Result<PathBuf> {
         let machine = &self.machine;
         let has_cluster =
@@ -77,14 +79,14 @@ impl Slipway {
         Ok(machine.kubeconfig())
     }
 
-    /// An entry for OpenSSH's settings.
+    /// Returns a `Host` entry for OpenSSH's configuration file.
     pub fn ssh_config(&self) -> Result<String> {
         let machine = &self.machine;
         super::existing(machine)?;
         // OpenSSH expands `%` everywhere, and `${` in file names, with no way to escape the latter.
         ensure!(
             !machine.directory.to_string_lossy().contains("${"),
-            "OpenSSH cannot name a path with `${{` in it; set SLIPWAY_HOME to another"
+            "OpenSSH cannot name a path with `${{` in it; set SLIPWAY_HOME to another directory"
         );
         let literal = |path: &Path| path.to_string_lossy().replace('%', "%%");
         let quoted = |path: &Path| text::double_quoted(&literal(path));

@@ -12,7 +12,8 @@ use crate::store::snapshot::Snapshot;
 use crate::store::{Keys, Machine, Record};
 
 impl Slipway {
-    /// Makes the stopped `machine` a copy of `snapshot` under the rules of `resolved`, with a new identity.
+    /// Makes the stopped `machine` a copy of `snapshot` under the rules of `resolved`, with a new
+    /// identity.
     pub(super) fn install_fork(
         &self,
         snapshot: &Snapshot,
@@ -23,12 +24,12 @@ impl Slipway {
         record.isolation = resolved.isolation.clone();
         let features = driver::of(record.backend).features();
         snapshot.install(machine, &record, features, true, &self.reporter)?;
-        // It would lead to the clusters of the source.
+        // The copied kubeconfig points to the source's clusters.
         let _ = fs::remove_file(machine.kubeconfig());
         Ok(fs::remove_file(Keys::host_key_file(machine))?)
     }
 
-    /// Boots its disk if the host refuses its memory.
+    /// Resumes the fork, or boots it from its disk if its memory cannot be restored.
     pub(super) async fn start_fork(
         &self,
         machine: &Machine,
@@ -40,7 +41,7 @@ impl Slipway {
             Err(cause) if machine.suspension().exists() => {
                 let cause = cause.root_cause();
                 reporter.say(&format!(
-                    "warning: the sandbox boots, since it cannot be resumed: {cause}"
+                    "warning: booting the sandbox, because it cannot be resumed: {cause}"
                 ));
                 machine.suspension().0.clear()?;
                 start().await

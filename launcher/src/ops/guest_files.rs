@@ -10,12 +10,12 @@ use crate::integrations::ssh;
 use crate::store::Machine;
 
 const SCRIPT: &str = include_str!("guest_files.sh");
-/// What is copied has this name in its archive.
+/// The name of the copied file or directory inside the archive.
 const ITEM: &str = "item";
 
-/// Follows no link, so that nothing from the guest lands outside `target`.
+/// Follows no symbolic link, so that nothing from the guest lands outside `target`.
 fn move_over(source: &Path, target: &Path) -> io::Result<()> {
-    if ![source, target].iter().all(|own| own.symlink_metadata().is_ok_and(|own| own.is_dir())) {
+    if ![source, target].iter().all(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())) {
         return fs::rename(source, target);
     }
     fs::read_dir(source)?.try_for_each(|entry| {
@@ -27,7 +27,7 @@ fn move_over(source: &Path, target: &Path) -> io::Result<()> {
 /// The nearest place to `target` that is sure to be on its file system.
 fn beside(target: &Path) -> PathBuf {
     match target.symlink_metadata() {
-        Ok(own) if own.is_dir() => target.into(),
+        Ok(metadata) if metadata.is_dir() => target.into(),
         _ => target.with_file_name(""),
     }
 }
@@ -45,14 +45,14 @@ fn unpack(
     move_over(&copy, target)
 }
 
-/// `DIRECTORY/.` means what is in it.
+/// Whether `source` has the form `DIRECTORY/.`, which means the directory's contents.
 pub fn means_contents(source: &Path) -> bool {
     source == "." || source.as_os_str().as_encoded_bytes().ends_with(b"/.")
 }
 
 pub struct GuestDirectory<'a> {
     pub machine: &'a Machine,
-    /// It belongs to rootless Podman.
+    /// Whether the directory belongs to rootless Podman.
     pub is_rootless: bool,
     pub root: String,
 }
@@ -68,7 +68,7 @@ impl<'a> GuestDirectory<'a> {
         input: Option<File>,
         output: Option<&File>,
     ) -> Result<()> {
-        // In Podman's own namespace, owners have the numbers that containers see.
+        // In Podman's user namespace, files have the user IDs that containers see.
         let user: &[&str] = if self.is_rootless {
             &["env", "-u", "CONTAINER_HOST", "podman", "unshare"]
         } else {
@@ -80,7 +80,8 @@ impl<'a> GuestDirectory<'a> {
         ssh::transfer(self.machine, &argv, input, output.map(File::try_clone).transpose()?).await
     }
 
-    /// `target` is absolute. `screen` gets the copy before that is moved there.
+    /// Copies `path` to the absolute `target` on the host. `screen` can filter the copy before it
+    /// is moved into place.
     pub async fn get(
         &self,
         path: &str,
@@ -92,7 +93,8 @@ impl<'a> GuestDirectory<'a> {
         Ok(unpack(archive, target, screen)?)
     }
 
-    /// As `cp -r` does. Existing files keep their owners, and new ones get their directory's.
+    /// Copies `source` into the guest, as `cp -r` does. Existing files keep their owners, and new
+    /// ones get their directory's.
     pub async fn put(&self, source: &Path, path: &str) -> Result<()> {
         let real = source.canonicalize()?;
         let mut archive = tar::Builder::new(tempfile::tempfile_in(&self.machine.directory)?);

@@ -31,7 +31,7 @@ pub fn ensure(
     let mut nodes = Vec::new();
     let cache = &resolved.cache;
     let builder = Builder { backend, cache, helper };
-    // A machine that has them needs no download.
+    // An existing machine with the same engine already has the tools.
     if record.is_none_or(|record| record.spec.engine != resolved.spec.engine) {
         tools::fetch(&tools::wanted(&resolved.settings)?, cache, reporter)?;
     }
@@ -70,7 +70,8 @@ impl Slipway {
         )
     }
 
-    /// Builds the images that `up` would. Returns the guest's directory, then each node image's archive.
+    /// Builds the images that `up` would. Returns the guest's directory, then each node image's
+    /// archive.
     pub fn build_images(&self, overrides: &Overrides) -> Result<Vec<PathBuf>> {
         let (guest, nodes) = self.build(overrides)?;
         self.reporter.say("The images are ready.");
@@ -120,7 +121,8 @@ fn import(
     reporter.say("The images are ready.");
     if manifest.slipway != env!("CARGO_PKG_VERSION") {
         reporter.say(&format!(
-            "warning: they are from Slipway {}; if this one needs others, `up` will build those.",
+            "warning: the images are from Slipway {}; if this version needs different ones, `up` \
+             will build them.",
             manifest.slipway
         ));
     }

@@ -13,13 +13,14 @@ use crate::integrations::{clients, import, trust};
 use crate::store::authority::Authority;
 
 impl Slipway {
-    /// Turns a `colima.yaml` into the profile's settings, which it replaces only with `force`. With no
-    /// `file` it takes that of Colima's profile of the same name.
+    /// Turns a `colima.yaml` into the profile's settings, which it replaces only with `force`.
+    /// `file` defaults to the file of the Colima profile with the same name.
     pub fn import_colima(&self, file: Option<PathBuf>, force: bool) -> Result<ColimaImport> {
         colima::import(&self.machine, &self.paths, file, force)
     }
 
-    /// Copies another engine's images and volumes into the running machine. `on_item` gets a line about each.
+    /// Copies another engine's images and volumes into the running machine. `on_item` gets a line
+    /// about each.
     pub async fn import_docker(
         &self,
         socket: &str,
@@ -29,16 +30,16 @@ impl Slipway {
         import::docker::import(&self.machine, &record, socket, on_item, &self.reporter).await
     }
 
-    /// The certificate of the authority behind `https://NAME.slipway.localhost`, in PEM.
+    /// The CA certificate for `https://NAME.slipway.localhost`, in PEM.
     pub fn authority_file(&self) -> Result<PathBuf> {
         Ok(Authority::open(&self.paths.authority())?.certificate_file)
     }
 
-    /// Makes the user's browsers trust that authority, or cease to. With `in_system` it is the system's
-    /// store that is changed, by `sudo`.
+    /// Adds the CA certificate to the trust stores of the user's browsers, or removes it. With
+    /// `in_system`, changes the system's trust store instead, using `sudo`.
     pub fn set_trust(&self, is_trusted: bool, in_system: bool) -> Result<()> {
         if !is_trusted && !Authority::exists_in(&self.paths.authority()) {
-            self.reporter.say("There is no authority to remove.");
+            self.reporter.say("There is no CA certificate to remove.");
             return Ok(());
         }
         trust::set(
@@ -49,7 +50,7 @@ impl Slipway {
         )
     }
 
-    /// Fetches those of the named clients, or with no name of all, that the user lacks.
+    /// Downloads the named clients that the user lacks. Empty `names` means all clients.
     pub fn install_clients(&self, names: &[String]) -> Result<()> {
         let settings = self.resolve(&Overrides::default(), Purpose::Images)?;
         clients::install(names, &settings.cache, &self.reporter)

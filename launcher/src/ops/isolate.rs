@@ -21,14 +21,17 @@ use crate::platform::paths;
 use crate::store::binds::Binds;
 use crate::store::pins;
 
-/// Where the command line writes a [recorded](crate::RunOptions::record_egress) list, unless it is given a file.
+/// Where the command line writes a [recorded](crate::RunOptions::record_egress) list, unless it is
+/// given a file.
 pub const RECORDED_LIST: &str = "slipway-egress.yaml";
 
 impl ResolvedConfig {
     pub(super) fn isolated(mut self, layers: &Layers) -> Result<Self> {
         let spec = &mut self.spec;
-        (spec.has_private_loopback, spec.full_sync) = (true, false);
-        (spec.names, spec.idle_sleep) = (Names::Off, IdleSleep(None));
+        spec.has_private_loopback = true;
+        spec.full_sync = false;
+        spec.names = Names::Off;
+        spec.idle_sleep = IdleSleep(None);
         self.refuse_copies_for_the_profile(layers)?;
         self.note_further_egress(layers.flags.clone().over(layers.profile.clone()));
         let proxies = users_proxy_variables(layers);
@@ -67,7 +70,7 @@ impl ResolvedConfig {
         Ok(())
     }
 
-    /// Gives the guest those of `proxies` that its own `env` does not set, without their logins.
+    /// Passes `proxies` to the guest without their credentials, unless `env` already sets them.
     fn pass_on_proxies(&mut self, proxies: &BTreeMap<&str, String>) -> ProxyLogins {
         let mut logins = ProxyLogins::default();
         for (name, url) in proxies {
@@ -86,33 +89,33 @@ impl ResolvedConfig {
     fn note_further_egress(&mut self, users: Settings) {
         if let Some(of_run) = &users.allow {
             let entries =
-                |list: &Option<Several<Allowed>>| list.clone().into_iter().flat_map(|own| own.0);
+                |list: &Option<Several<Allowed>>| list.clone().into_iter().flat_map(|several| several.0);
             let of_preparing: Vec<_> =
                 entries(&users.allow_preparing).chain(of_run.0.clone()).collect();
-            let for_run = entries(&self.settings.allow).filter(|own| !of_run.0.contains(own));
+            let for_run = entries(&self.settings.allow).filter(|entry| !of_run.0.contains(entry));
             let for_preparing =
-                entries(&self.settings.allow_preparing).filter(|own| !of_preparing.contains(own));
+                entries(&self.settings.allow_preparing).filter(|entry| !of_preparing.contains(entry));
             self.further_egress = for_run.chain(for_preparing).collect();
         }
     }
 
-    /// git's files, and our own, by which the guest could choose the rules of the next run.
-    /// Ours are protected also while they are absent.
+    /// Lists the files that git executes, and Slipway's files, through which the guest could choose
+    /// the rules of the next run. Slipway's are protected even if they do not exist.
     fn executed_by_the_host(&self, directory: &Path) -> Result<Vec<PathBuf>> {
-        let writable = self.shares.0.iter().filter(|own| own.access == Access::Writable);
-        let of_git = writable.flat_map(|own| git::executed_files(&own.path));
+        let writable = self.shares.0.iter().filter(|shared| shared.access == Access::Writable);
+        let of_git = writable.flat_map(|shared| git::executed_files(&shared.path));
         let settings_files = self.file.iter().cloned().chain([directory.join(PROJECT_FILE)]);
         let mut ours = vec![directory.join(RECORDED_LIST)];
         for file in settings_files {
             ours.push(paths::cleaned(&pins::path_for(Some(&file))?)?);
             ours.push(paths::cleaned(&file)?);
         }
-        // Both a link and what it leads to.
-        let named = |own: &PathBuf| {
-            paths::resolved(&own.with_file_name("")).join(own.file_name().unwrap_or_default())
+        // Both a symbolic link and its target are protected.
+        let named = |file: &PathBuf| {
+            paths::resolved(&file.with_file_name("")).join(file.file_name().unwrap_or_default())
         };
         let all = of_git.chain(ours.iter().flat_map(|file| [named(file), paths::resolved(file)]));
-        Ok(all.filter(|own| self.shares.access(own) != Access::Hidden).collect())
+        Ok(all.filter(|path| self.shares.access(path) != Access::Hidden).collect())
     }
 
     fn ask_before_opening_what_is_protected(&mut self) {
@@ -120,7 +123,7 @@ impl ResolvedConfig {
         let opens = |shared: &&Shared| {
             shared.access == Access::Writable
                 && users.get(&shared.path).is_none()
-                && self.isolation.protected.iter().any(|own| shared.path.starts_with(own))
+                && self.isolation.protected.iter().any(|file| shared.path.starts_with(file))
         };
         self.outside_mounts.extend(self.shares.0.iter().filter(opens).map(Shared::entry));
     }
@@ -137,15 +140,16 @@ impl ResolvedConfig {
 
     fn caches(&self) -> Result<Vec<PathBuf>> {
         let all = self.settings.cache.iter().flat_map(|list| &list.0);
-        let mut all: Vec<PathBuf> = all.map(|own| PathBuf::from(&own.0)).collect();
+        let mut all: Vec<PathBuf> = all.map(|cache| PathBuf::from(&cache.0)).collect();
         all.sort();
         all.dedup();
         let holds_a_share =
-            |path: &Path| self.shares.0.iter().any(|own| own.path.starts_with(path));
+            |path: &Path| self.shares.0.iter().any(|shared| shared.path.starts_with(path));
         for path in &all {
             if shares::covers_the_guests_own(path) || holds_a_share(path) {
                 bad_input!(
-                    "the cache {} would cover a share or the guest's own files; name a directory of its own",
+                    "the cache {} would cover a share or the guest's own files; use a dedicated \
+                     directory",
                     path.display()
                 );
             }
@@ -153,28 +157,30 @@ impl ResolvedConfig {
         Ok(all)
     }
 
-    /// For a sandbox that pulls the images and runs the scripts of the settings.
+    /// Returns the configuration of the sandbox that pulls the settings' images and runs their
+    /// scripts.
     pub(super) fn for_preparing(&self) -> Self {
         let mut resolved = self.clone();
         let further = isolation::entries(self.settings.allow_preparing.as_ref());
-        resolved.isolation.restrict(|own| {
-            if let Some(allowed) = &mut own.allowed {
+        resolved.isolation.restrict(|restrictions| {
+            if let Some(allowed) = &mut restrictions.allowed {
                 allowed.extend(further);
             }
         });
         resolved
     }
 
-    /// Only the user's own entries of `mounts` then let the guest write in the working directory.
+    /// Gives the guest a private copy of the working directory. Only the user's `mounts` entries
+    /// inside it still write to the host.
     pub(super) fn copy_the_directory(&mut self) -> Result<()> {
         let directory = &self.isolation.directory;
         let users = MountRules::of(self.to_remember.mount_list());
-        self.shares.0.retain(|own| {
-            let is_inside = own.path.starts_with(directory) && own.path != *directory;
-            !is_inside || own.access != Access::Writable || users.get(&own.path).is_some()
+        self.shares.0.retain(|shared| {
+            let is_inside = shared.path.starts_with(directory) && shared.path != *directory;
+            !is_inside || shared.access != Access::Writable || users.get(&shared.path).is_some()
         });
         let mut all = self.shares.0.iter_mut();
-        match all.find(|own| own.path == *directory && own.access != Access::Hidden) {
+        match all.find(|shared| shared.path == *directory && shared.access != Access::Hidden) {
             Some(shared) => shared.access = Access::ReadOnly,
             None => return Err(not_shared(directory)),
         }

@@ -26,9 +26,10 @@ impl Slipway {
         let loose = pins::loose_images(&settings, &plans);
         let mut images = BTreeMap::new();
         if !loose.is_empty() {
-            // The engine is asked, since it knows the mirrors, the proxy and the authorities.
+            // The engine is asked, since it knows the mirrors, the proxy and the CA certificates.
             resolved.settings.load = None;
-            // With these keys, which need no approval in a sandbox, a stranger could intercept a login.
+            // With these keys, which need no approval in a sandbox, an untrusted project could
+            // intercept registry credentials.
             let is_shaped_by_a_project = resolved.project.as_ref().is_some_and(|project| {
                 let Settings { docker, env, kernel, provision, .. } = &project.settings;
                 docker.is_some() || env.is_some() || kernel.is_some() || provision.is_some()
@@ -68,6 +69,6 @@ async fn digest_of(api: &EngineApi, name: &str, reporter: &Reporter) -> Result<I
     let answer = api.agent.run(api.engine.client_command(&inspect)).await?;
     let digest =
         answer.lines().find_map(|line| line.trim().rsplit_once('@')).map(|(_, digest)| digest);
-    let digest = digest.context("it is from no registry; save it as an archive, and name that")?;
+    let digest = digest.context("the image is not from a registry; save it as an archive, and list that file instead")?;
     format!("{name}@{digest}").parse().map_err(anyhow::Error::msg)
 }

@@ -39,10 +39,10 @@ impl Source {
             Self::Pod { body, unread, search } => (body, unread, search),
         };
         loop {
-            match take_line(unread).map(|own| String::from_utf8_lossy(&own).into_owned()) {
+            match take_line(unread).map(|line| String::from_utf8_lossy(&line).into_owned()) {
                 Some(line) if line.to_lowercase().contains(&*search) => return Ok(Some(line)),
                 Some(_) => {}
-                None => match body.frame().await.transpose().context("the log has broken off")? {
+                None => match body.frame().await.transpose().context("the log stream was interrupted")? {
                     Some(frame) => unread.extend(frame.into_data().unwrap_or_default()),
                     None if unread.is_empty() => return Ok(None),
                     None => unread.push(b'\n'),
@@ -53,7 +53,8 @@ impl Source {
 }
 
 impl LogLines {
-    /// At most 4,096 bytes of it, with nothing that steers a terminal. `None` once the container has ended.
+    /// Returns the next line, truncated to 4,096 bytes and without terminal control characters.
+    /// `None` once the container has exited.
     pub async fn next(&mut self) -> Result<Option<String>> {
         let shorten = |line: String| {
             text::printable(line[..line.floor_char_boundary(MAX_LINE_BYTES)].trim_end_matches('\n'))
@@ -70,20 +71,20 @@ fn check(search: &str) -> Result<()> {
 }
 
 impl Slipway {
-    /// Its last thousand lines and all that follow. With a `search`, each line of the whole log that has
-    /// that text, in any letter case.
+    /// Follows a container's log from its last 1,000 lines. With a `search`, returns every line of
+    /// the whole log that contains that text, ignoring case.
     pub async fn container_log(&self, name: &str, search: &str) -> Result<LogLines> {
         check(search)?;
         let (record, _awake) = super::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
         let id = containers::id_of(&api, name).await?;
-        // Podman takes no `all`.
+        // Podman does not accept `--tail all`.
         let lines = if search.is_empty() { LAST_LINES } else { "-1" };
         let script = api.engine.script(FOLLOW, &[api.engine.client(), lines, &id, search]);
         Ok(LogLines(Source::Container(api.agent.spawn(script).await?)))
     }
 
-    /// The same for the container of a pod.
+    /// Like [`container_log`](Self::container_log), for a container of a pod.
     pub async fn pod_log(
         &self,
         cluster: &Name,
@@ -91,7 +92,7 @@ impl Slipway {
         search: &str,
     ) -> Result<LogLines> {
         check(search)?;
-        let [namespace, pod, container] = [namespace, pod, container].map(|own| escaped(&own.0));
+        let [namespace, pod, container] = [namespace, pod, container].map(|name| escaped(&name.0));
         let tail =
             if search.is_empty() { format!("&tailLines={LAST_LINES}") } else { String::new() };
         let path = format!(

@@ -13,7 +13,8 @@ use crate::engine;
 use crate::model::text;
 
 impl Slipway {
-    /// Passes on each line of the guest's console, and with `follow` goes on until the machine stops.
+    /// Calls `on_line` for each line of the guest's console. With `follow`, continues until the
+    /// machine stops.
     pub async fn console_log(
         &self,
         follow: bool,
@@ -29,7 +30,7 @@ impl Slipway {
         };
         let mut log = open()?;
         loop {
-            // Looked at before the read, so that the last lines of either are not missed.
+            // Check for a stop or a log rotation before reading, so that no final lines are missed.
             let is_last_round = !follow || machine.try_supervisor_lock()?.is_some();
             let inode = log.get_ref().metadata()?.ino();
             let is_replaced = fs::metadata(&path).is_ok_and(|current| current.ino() != inode);

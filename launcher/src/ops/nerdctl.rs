@@ -14,9 +14,10 @@ use crate::platform::files;
 use crate::store::Machine;
 
 pub const ARGUMENT: &str = "__nerdctl";
-/// These read files of the working directory, even if no argument names one.
+/// These subcommands read files in the working directory, even if no argument names one.
 const NEED_THE_DIRECTORY: [&str; 2] = ["build", "compose"];
-/// It is empty, and never shared, so no relative path finds a file that the user did not mean.
+/// The fallback working directory. It is empty and never shared, so no relative path finds a file
+/// that the user did not mean.
 const NOWHERE: &str = "/usr/src";
 
 /// Returns the script's directory.
@@ -35,16 +36,16 @@ pub fn write_script(machine: &Machine, program: &Path) -> Result<PathBuf> {
 /// Returns nerdctl's exit code.
 pub async fn run(machine: &Machine, arguments: Vec<String>) -> Result<u8> {
     let (record, _awake) = super::running(machine).await?;
-    let own = std::env::current_dir()?;
-    let directory = record.in_guest(&own);
+    let on_host = std::env::current_dir()?;
+    let directory = record.in_guest(&on_host);
     let mut words =
         arguments.iter().take_while(|word| !["run", "exec", "create"].contains(&word.as_str()));
     if directory.is_none() && words.any(|word| NEED_THE_DIRECTORY.contains(&word.as_str())) {
         bad_input!(
             "{} is not shared with the machine; share it with `{}`",
-            own.display(),
+            on_host.display(),
             machine
-                .command(&format!("restart --mount {}", text::shell_word(&own.to_string_lossy())))
+                .command(&format!("restart --mount {}", text::shell_word(&on_host.to_string_lossy())))
         );
     }
     let directory = directory.unwrap_or_else(|| NOWHERE.into());

@@ -1,4 +1,4 @@
-//! What a running machine is running out of, each with the command that mends it.
+//! Finds the resources that a running machine is low on, each with a command that fixes it.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const NEARLY_ALL_PERCENT: u64 = 90;
 const LITTLE_HOST_DISK_BYTES: u64 = 1 << 30;
 const RECENT_KILL_SECONDS: u64 = 3600;
 
-/// Something that has been checked.
+/// The result of one check.
 #[derive(JsonSchema)]
 #[schemars(rename = "Check")]
 #[expect(dead_code, reason = "it describes the agent's type, whose crate has no schemas")]
@@ -26,7 +26,7 @@ pub struct Finding {
     ok: bool,
     /// What was found.
     detail: String,
-    /// What to do about a miss.
+    /// How to fix a failed check.
     fix: Option<String>,
 }
 
@@ -39,7 +39,7 @@ fn is_nearly_all(gauge: &Gauge) -> bool {
         && u128::from(gauge.used) * 100 >= u128::from(gauge.limit) * u128::from(NEARLY_ALL_PERCENT)
 }
 
-/// Empty if the guest does not answer.
+/// Returns the guest's resource usage, or an empty one if the guest does not respond.
 pub async fn usage(machine: &Machine) -> Usage {
     let usage = tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).usage()).await;
     usage.ok().and_then(Result::ok).unwrap_or_default()
@@ -54,14 +54,14 @@ pub fn of_rosetta(usage: &Usage) -> Option<Check> {
     ))
 }
 
-/// Of the host's disk, and of the guest if that answers.
+/// Checks the host's disk, and the guest if it responds.
 pub async fn find(machine: &Machine, record: &Record) -> Vec<Check> {
     let is_asleep = record.spec.idle_sleep.0.is_some()
-        && control::ask(machine, Request::Status).await.is_ok_and(|own| own.is_asleep);
+        && control::ask(machine, Request::Status).await.is_ok_and(|status| status.is_asleep);
     let usage = if is_asleep { Usage::default() } else { usage(machine).await };
     let mut problems = of_guest(machine, record, &usage);
     if let Some(free) =
-        store::free_space(&machine.directory).filter(|own| *own < LITTLE_HOST_DISK_BYTES)
+        store::free_space(&machine.directory).filter(|bytes| *bytes < LITTLE_HOST_DISK_BYTES)
     {
         problems.push(problem(
             "host-disk",
@@ -71,7 +71,7 @@ pub async fn find(machine: &Machine, record: &Record) -> Vec<Check> {
                 machine.directory.display()
             ),
             format!(
-                "free some, for example with `slipway image prune` or `{}`",
+                "free some space, for example with `slipway image prune` or `{}`",
                 machine.command("snapshot delete NAME")
             ),
         ));
@@ -108,7 +108,7 @@ fn of_guest(machine: &Machine, record: &Record, usage: &Usage) -> Vec<Check> {
         problem(
             "pids",
             format!("containers have {used} processes and threads, of at most {limit}"),
-            format!("find the container with `{client} stats` and end it with `{client} kill`, or run `{more_memory}`"),
+            format!("find the container with `{client} stats` and stop it with `{client} kill`, or run `{more_memory}`"),
         )
     });
     let connections = full(usage.tracked_connections).map(|Gauge { used, limit }| {
@@ -124,7 +124,7 @@ fn of_guest(machine: &Machine, record: &Record, usage: &Usage) -> Vec<Check> {
     });
     let kill = usage.oom_kill.as_ref().filter(|kill| kill.seconds_ago < RECENT_KILL_SECONDS);
     let kill = kill.map(|OomKill { program, container, is_of_own_limit, seconds_ago }| {
-        // It goes into a command to paste.
+        // The guest's ID must be hexadecimal, because the user may paste it into a shell.
         let container = container.as_ref().filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
         let place = container.map(|id| format!(" in the container {id:.12}")).unwrap_or_default();
         let (whose, fix) = match is_of_own_limit {

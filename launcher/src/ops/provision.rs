@@ -1,4 +1,4 @@
-//! The settings' scripts, each run once in a boot.
+//! The settings' scripts, each run once per boot.
 
 use anyhow::{Result, ensure};
 use slipway_guest::boot::USER;

@@ -1,4 +1,4 @@
-//! From flags and files to all that a machine or a sandbox is started with.
+//! Resolves flags and settings files into the configuration of a machine or a sandbox.
 
 use std::path::PathBuf;
 
@@ -27,16 +27,17 @@ use crate::store::pins::{self, Pins};
 pub struct Overrides {
     /// With absolute paths. The machine remembers these.
     pub settings: Settings,
-    /// Replaces `./slipway.yaml`, and the profile's file but for its restrictions. It needs no consent.
+    /// Replaces `./slipway.yaml`, and the profile's file but for its restrictions. It needs no
+    /// consent.
     pub file: Option<PathBuf>,
     /// Refuses anything that `slipway.lock` does not pin.
     pub locked: bool,
 }
 
-/// All that the user has asked for, checked. It is resolved once, and only flows down.
+/// The validated configuration. It is resolved once and passed down to the lower layers.
 #[derive(Clone)]
 pub struct ResolvedConfig {
-    /// The uppermost settings file, beside which the lock file lies.
+    /// The settings file with the highest precedence. The lock file is next to it.
     pub file: Option<PathBuf>,
     /// The profile's file, if it applies too.
     profile_file: Option<PathBuf>,
@@ -44,7 +45,7 @@ pub struct ResolvedConfig {
     withheld_keys: Vec<String>,
     pub settings: Settings,
     pub origins: Origins,
-    /// Without the project's values.
+    /// The settings that the machine remembers, which exclude the project's values.
     pub to_remember: Settings,
     pub project: Option<Project>,
     pub(super) outside_mounts: Vec<Mount>,
@@ -54,7 +55,7 @@ pub struct ResolvedConfig {
     pub shares: Shares,
     pub temporary_shares: Shares,
     pub cache: Cache,
-    /// From `slipway.lock`: images' names, each with the one that it stands for.
+    /// From `slipway.lock`: each image name with its pinned reference.
     pub pinned_images: Vec<(String, ImageName)>,
     pub isolation: Isolation,
     /// Whether the file server logs which of the host's files the guest uses.
@@ -62,8 +63,9 @@ pub struct ResolvedConfig {
 }
 
 impl Slipway {
-    /// It changes nothing but a consent. A sandbox has the working directory in place of the home
-    /// directory, takes of what the machine remembers only what is closed, and is not pinned yet.
+    /// Resolves the settings. The only side effect is recording consent. A sandbox shares the
+    /// working directory instead of the home directory, inherits only restrictions from the
+    /// machine's remembered settings, and is not pinned yet.
     pub(super) fn resolve(
         &self,
         overrides: &Overrides,
@@ -72,7 +74,8 @@ impl Slipway {
         self.with_consent(self.resolve_unasked(overrides, purpose == Purpose::Sandbox)?, purpose)
     }
 
-    /// For `up`. A machine that goes on keeps the values of the project that it was started in.
+    /// Resolves the settings for `up`. A running or suspended machine keeps the values of the
+    /// project that it was started in.
     pub(super) fn resolve_to_go_on(&self, overrides: &Overrides) -> Result<ResolvedConfig> {
         let machine = &self.machine;
         let found = SettingsFile::find(overrides.file.as_deref())?;
@@ -100,8 +103,9 @@ impl Slipway {
         self.resolve_with(overrides, SettingsFile::find(overrides.file.as_deref())?, is_sandbox)
     }
 
-    /// For a sandbox that runs only Slipway's own commands. It gets the profile's grants, such as a way
-    /// to the user's proxy, unless a project could make use of them.
+    /// Resolves the settings of a sandbox that runs only Slipway's own commands. It gets the
+    /// profile's grants, such as access to the user's proxy, unless a project could make use of
+    /// them.
     pub(super) fn resolve_for_our_commands(&self, overrides: &Overrides) -> Result<ResolvedConfig> {
         let mut overrides = overrides.clone();
         if SettingsFile::find(overrides.file.as_deref())?.is_none() {
@@ -120,10 +124,9 @@ impl Slipway {
     }
 
     fn with_consent(&self, resolved: ResolvedConfig, purpose: Purpose) -> Result<ResolvedConfig> {
-        resolved
-            .consent()
-            .map(|consent| consent.require(&self.paths, purpose, &self.reporter))
-            .transpose()?;
+        if let Some(consent) = resolved.consent() {
+            consent.require(&self.paths, purpose, &self.reporter)?;
+        }
         Ok(resolved)
     }
 
@@ -182,7 +185,8 @@ impl ResolvedConfig {
         let shares = Shares::resolve(layers.usual_share(), &spec.mounts)?;
         shares.refuse_state(paths)?;
         let file = layers.file.as_ref().map(|file| file.path.clone());
-        // Only the host downloads with these, so it can use a mirror whose login a sandbox does not get.
+        // Only the host downloads from these mirrors, so it can use credentials that a sandbox does
+        // not get.
         let of_profile = layers.profile.mirrors.clone().filter(|_| !layers.replaces_the_profile());
         let for_the_host =
             Settings { mirrors: settings.mirrors.clone().or(of_profile), ..settings.clone() };
@@ -238,7 +242,7 @@ impl ResolvedConfig {
         }
     }
 
-    /// Takes what `slipway.lock` says, if there is one.
+    /// Applies the pins in `slipway.lock`, if that file exists.
     pub fn pinned(mut self, is_locked: bool) -> Result<Self> {
         let path = pins::path_for(self.file.as_deref())?;
         let pins = Pins::read(&path)?;
@@ -258,7 +262,7 @@ impl ResolvedConfig {
         Ok(self)
     }
 
-    /// To be just as it last was, with the clusters and images that it has.
+    /// Returns the configuration that the machine last ran with. It adds no clusters or images.
     pub fn as_recorded(record: &Record, paths: &Paths) -> Result<Self> {
         let settings = Settings { load: None, ..record.running_settings() };
         Ok(Self {
@@ -289,7 +293,7 @@ impl ResolvedConfig {
         let is_planned = |name: &Name| self.clusters.iter().any(|plan| plan.name == *name);
         let stored = record.clusters.iter().filter(|(name, _)| !is_planned(name));
         let weight =
-            self.clusters.iter().map(Plan::weight).chain(stored.map(|(_, own)| own.weight));
+            self.clusters.iter().map(Plan::weight).chain(stored.map(|(_, cluster)| cluster.weight));
         self.spec
             .clock_slowdown
             .unwrap_or_else(|| Slowdown::for_nodes(weight.sum(), self.spec.cpus))

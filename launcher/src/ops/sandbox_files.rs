@@ -36,7 +36,7 @@ impl Slipway {
         })
     }
 
-    /// The same in the other direction.
+    /// Copies a file or a directory of a sandbox to `target` on the host, as `cp -r` does.
     pub async fn copy_from_sandbox(&self, name: &Name, source: &Path, target: &Path) -> Result<()> {
         let (machine, record, _in_use) = self.enter_sandbox(name).await?;
         let in_guest = working_directory(&record).join(source);
@@ -63,7 +63,8 @@ impl Slipway {
     }
 }
 
-/// For a path that the guest can write, where the host would follow any link that it has put there.
+/// Copies inside the guest. On a path that the guest can write, the host would follow any symbolic
+/// link that the guest had planted.
 async fn copy_in_guest(
     machine: &Machine,
     record: &Record,

@@ -30,9 +30,9 @@ const USUAL_TIME_TO_LIVE: Duration = Duration::from_secs(3600);
 /// For [`Slipway::create_sandbox`].
 #[derive(Clone, Debug, Default)]
 pub struct SandboxOptions {
-    /// It ends when it has been idle for this long. The default is an hour.
+    /// The sandbox expires after being idle for this long. The default is an hour.
     pub time_to_live: Option<Duration>,
-    /// Lets the guest reach nothing, once its snapshot is prepared.
+    /// Blocks all egress once the snapshot is prepared.
     pub no_network: bool,
     /// Whether the guest's writes reach the working directory.
     pub workdir: Workdir,
@@ -43,26 +43,26 @@ pub struct SandboxOptions {
 pub struct ExecOptions {
     /// The program and its arguments.
     pub command: Vec<String>,
-    /// Runs it on the host, with its clients pointed at the sandbox.
+    /// Runs the command on the host, with its clients pointed at the sandbox.
     pub on_host: bool,
-    /// Ends it after this long, with the exit code 124.
+    /// Stops the command after this long, with exit code 124.
     pub timeout: Option<Duration>,
 }
 
 /// A sandbox with a name. The JSON form is stable: it only ever gains keys.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct SandboxSummary {
-    /// As it was given.
+    /// The sandbox's name.
     pub name: Name,
-    /// The sandbox that it is a fork of, which may be gone.
+    /// The sandbox that it was forked from, which may no longer exist.
     pub parent: Option<Name>,
-    /// In seconds since 1970.
+    /// When it was created, as a Unix timestamp in seconds.
     pub created: u64,
-    /// When it ends unless it is used before, in seconds since 1970.
+    /// When it expires if it stays idle, as a Unix timestamp in seconds.
     pub expires: u64,
-    /// How long it may be idle, in seconds.
+    /// The idle timeout, in seconds.
     pub time_to_live: u64,
-    /// Whether it runs.
+    /// Whether it is running.
     pub state: SandboxState,
     /// The working directory of the command that created it, or its first ancestor.
     pub directory: PathBuf,
@@ -70,12 +70,13 @@ pub struct SandboxSummary {
     pub docker_host: Option<String>,
     /// A value for `KUBECONFIG`, if it has a cluster.
     pub kubeconfig: Option<PathBuf>,
-    /// What it has tried in vain to reach.
+    /// Its blocked egress.
     pub refusals: Vec<Refusal>,
 }
 
 fn summary(machine: &Machine) -> Option<SandboxSummary> {
-    let (lifetime, record) = (Lifetime::of(machine)?, Record::load(machine).ok()??);
+    let lifetime = Lifetime::of(machine)?;
+    let record = Record::load(machine).ok().flatten()?;
     let has_docker_api = engine::of(record.spec.engine).features().has_docker_api;
     Some(SandboxSummary {
         name: machine.sandbox_name()?,
@@ -88,13 +89,13 @@ fn summary(machine: &Machine) -> Option<SandboxSummary> {
         kubeconfig: (!record.clusters.is_empty()).then(|| machine.kubeconfig()),
         refusals: egress_log::read(machine)
             .iter()
-            .filter_map(|own| Refusal::of(own, "allow"))
+            .filter_map(|event| Refusal::of(event, "allow"))
             .collect(),
         directory: record.isolation.directory,
     })
 }
 
-/// Of a sandbox that must exist.
+/// Loads a sandbox's record and lifetime, or explains why it does not exist.
 fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
     let name = machine.directory.file_name().unwrap_or_default().display();
     if let Some(lifetime) = Lifetime::of(machine) {
@@ -103,12 +104,12 @@ fn existing(machine: &Machine) -> Result<(Record, Lifetime)> {
     }
     let cause = match std::fs::read_to_string(machine.last_failure_file()) {
         Ok(failure) => format!("the sandbox {name} has ended: {failure}"),
-        Err(_) => format!("there is no sandbox {name}, or its time is over"),
+        Err(_) => format!("there is no sandbox {name}, or it has expired"),
     };
     bail!(Failure::new(ErrorCode::NoSandbox, cause, "see `slipway sandbox list`"))
 }
 
-/// Finds what would keep a sandbox from starting again, before anything of it is given up.
+/// Checks that a sandbox can start again, before any of its state is discarded.
 fn check_can_start(name: &Name, record: &Record) -> Result<()> {
     record.isolation.secret_values()?;
     let mut shared = record.shares.0.iter().filter(|shared| shared.access != Access::Hidden);
@@ -160,8 +161,8 @@ impl Slipway {
         Ok(Held { sandbox, record, lifetime, in_use })
     }
 
-    /// Waits for a command that is changing it, and then leaves it to others too. It does not expire
-    /// until the last part of the result is dropped.
+    /// Waits for any command that is changing the sandbox, then releases its lock. The sandbox does
+    /// not expire until the returned `Awake` is dropped.
     pub(super) async fn enter_sandbox(&self, name: &Name) -> Result<(Machine, Record, Awake)> {
         let Held { sandbox, record, in_use, .. } = self.hold_running(name).await?;
         let machine = sandbox.machine.clone();
@@ -176,16 +177,18 @@ impl Slipway {
     }
 
     async fn new_sandbox(&self, name: &Name) -> Result<Sandbox> {
-        // One that is there must not be waited for, since its command may be waiting for ours.
+        // Waiting for an existing sandbox's lock could deadlock: its holder may be waiting for
+        // ours.
         let is_taken = || Lifetime::of(&Machine::named_sandbox(&self.paths, name)).is_some();
         sandbox::sweep(&self.paths)?;
         if !is_taken() {
             let sandbox = Sandbox::hold(&self.paths, name, &self.reporter).await?;
             if !is_taken() {
-                // A command that was killed may have left one that is just ending.
+                // A command that was killed may have left a sandbox that is still stopping.
                 super::stop::halt(&sandbox.machine, true).await?;
                 let _ = sandbox.machine.remove_directory();
-                return sandbox.make_directory().map(|()| sandbox);
+                sandbox.make_directory()?;
+                return Ok(sandbox);
             }
         }
         bad_input!(
@@ -193,7 +196,7 @@ impl Slipway {
         )
     }
 
-    /// Keeps them if `start` succeeds, and otherwise ends them.
+    /// Keeps the sandboxes if `start` succeeds, and otherwise stops them.
     async fn keep_if_started(
         &self,
         sandboxes: &[Sandbox],
@@ -203,16 +206,16 @@ impl Slipway {
         let keep = async {
             start.await?;
             let lifetime = lifetime();
-            sandboxes.iter().try_for_each(|own| own.set_lifetime(Some(&lifetime)))?;
+            sandboxes.iter().try_for_each(|sandbox| sandbox.set_lifetime(Some(&lifetime)))?;
             let summaries =
-                sandboxes.iter().map(|own| summary(&own.machine)).collect::<Option<_>>();
+                sandboxes.iter().map(|sandbox| summary(&sandbox.machine)).collect::<Option<_>>();
             summaries.context("the sandbox's files have been removed")
         };
         let outcome = keep.await;
         if outcome.is_err() {
-            for own in sandboxes {
-                egress::report_refusals(&egress_log::read(&own.machine), "allow", &self.reporter);
-                run::finish(&[(&own.machine, None)], &self.reporter).await?;
+            for Sandbox { machine, .. } in sandboxes {
+                egress::report_refusals(&egress_log::read(machine), "allow", &self.reporter);
+                run::finish(&[(machine, None)], &self.reporter).await?;
             }
         }
         outcome
@@ -255,18 +258,18 @@ impl Slipway {
         Ok(summary)
     }
 
-    /// Makes a sandbox of each of `names` that is just as `source` is now, with its memory where the
-    /// backend can save that. By default they get its time to live.
+    /// Creates a copy of `source` for each of `names`, including its memory if the backend can save
+    /// it. By default the forks inherit the source's time to live.
     pub async fn fork_sandbox(
         &self,
         source: &Name,
         names: &[Name],
         time_to_live: Option<Duration>,
     ) -> Result<Vec<SandboxSummary>> {
-        // In order, so that no two commands wait for each other.
+        // Locks are taken in name order, so that two commands cannot deadlock.
         let distinct = BTreeSet::from_iter(names);
         if names.is_empty() || distinct.len() < names.len() || distinct.contains(source) {
-            bad_input!("each fork needs a name of its own");
+            bad_input!("each fork needs a unique name");
         }
         let Held { sandbox: parent, record, lifetime: of_parent, in_use: _in_use } =
             self.hold_running(source).await?;
@@ -281,7 +284,7 @@ impl Slipway {
             drop(parent);
             sandboxes[1..]
                 .iter()
-                .try_for_each(|own| first.share_with(&own.machine.fork_point()))?;
+                .try_for_each(|fork| first.share_with(&fork.machine.fork_point()))?;
             let starts = sandboxes
                 .iter()
                 .map(|fork| self.start_from_fork_point(&fork.machine, &record, true));
@@ -291,12 +294,12 @@ impl Slipway {
         let lifetime =
             || Lifetime::from_now(time_to_live.unwrap_or(inherited), Some(source.clone()));
         let mut summaries = self.keep_if_started(&sandboxes, lifetime, start).await?;
-        summaries.sort_by_key(|own| names.iter().position(|name| *name == own.name));
+        summaries.sort_by_key(|summary| names.iter().position(|name| *name == summary.name));
         names.iter().for_each(|name| self.reporter.say(&format!("The sandbox {name} is ready.")));
         Ok(summaries)
     }
 
-    /// Discards all that has happened in a sandbox since it was forked or created.
+    /// Discards all changes in a sandbox since it was forked or created.
     pub async fn reset_sandbox(&self, name: &Name) -> Result<SandboxSummary> {
         let sandboxes = [Sandbox::hold(&self.paths, name, &self.reporter).await?];
         let machine = &sandboxes[0].machine;
@@ -319,12 +322,12 @@ impl Slipway {
             || format!("the sandbox {name} is stopped; `slipway sandbox reset {name}` tries again");
         let outcome = self.keep_if_started(&sandboxes, renewed, start).await;
         let summary = outcome.with_context(hint)?.remove(0);
-        self.reporter.say(&format!("The sandbox {name} is as it began."));
+        self.reporter.say(&format!("The sandbox {name} is reset."));
         Ok(summary)
     }
 
-    /// Begins a sandbox's idle time anew, with a new time to live if one is given. Resumes it if it is
-    /// suspended.
+    /// Restarts a sandbox's idle timer, with a new time to live if one is given. Resumes it if it
+    /// is suspended.
     pub async fn extend_sandbox(
         &self,
         name: &Name,
@@ -334,11 +337,11 @@ impl Slipway {
         let time_to_live = time_to_live.unwrap_or(lifetime.time_to_live());
         sandbox.set_lifetime(Some(&lifetime.renewed(time_to_live)))?;
         let seconds = time_to_live.as_secs();
-        self.reporter.say(&format!("The sandbox {name} ends after {seconds} s without use."));
+        self.reporter.say(&format!("The sandbox {name} expires after {seconds} s without use."));
         summary(&sandbox.machine).context("the sandbox's files have been removed")
     }
 
-    /// Ends a sandbox, and removes all that it has. Its forks go on.
+    /// Stops a sandbox and deletes its data. Its forks keep running.
     pub async fn delete_sandbox(&self, name: &Name) -> Result<()> {
         let sandbox = Sandbox::hold(&self.paths, name, &self.reporter).await?;
         if std::fs::remove_file(sandbox.machine.last_failure_file()).is_err() {
@@ -351,17 +354,17 @@ impl Slipway {
         Ok(())
     }
 
-    /// Of all profiles, the oldest first.
+    /// Lists the named sandboxes of all profiles, oldest first.
     pub fn sandboxes(&self) -> Result<Vec<SandboxSummary>> {
         sandbox::sweep(&self.paths)?;
         let mut all: Vec<_> =
-            Machine::named_sandboxes(&self.paths).filter_map(|own| summary(&own)).collect();
-        all.sort_by_key(|own| (own.created, own.name.clone()));
+            Machine::named_sandboxes(&self.paths).filter_map(|machine| summary(&machine)).collect();
+        all.sort_by_key(|summary| (summary.created, summary.name.clone()));
         Ok(all)
     }
 
-    /// Runs a command in a sandbox's guest, as root and on this process's own input and output. It starts
-    /// in the working directory if the guest has that. Returns its exit code.
+    /// Runs a command in a sandbox's guest, as root, with this process's standard input and output.
+    /// It starts in the working directory if the guest has that. Returns its exit code.
     pub async fn exec_in_sandbox(&self, name: &Name, options: &ExecOptions) -> Result<u8> {
         if options.command.is_empty() {
             bad_input!("there is no command to run");
@@ -378,9 +381,11 @@ impl Slipway {
         let code = command::run(&machine, &record, &job, &self.paths.helper, &self.reporter).await;
         let events = egress_log::read(&machine);
         egress::report_refusals(events.get(known..).unwrap_or_default(), "allow", &self.reporter);
-        // It may have ended meanwhile, which is then the cause.
+        // If the sandbox stopped during the command, report that as the cause.
         code.or_else(|failure| {
-            sandbox::sweep(&self.paths).and(existing(&machine)).and(Err(failure))
+            sandbox::sweep(&self.paths)?;
+            existing(&machine)?;
+            Err(failure)
         })
     }
 }
@@ -388,5 +393,5 @@ impl Slipway {
 pub(super) fn working_directory(record: &Record) -> PathBuf {
     let candidates =
         std::env::current_dir().into_iter().chain([record.isolation.directory.clone()]);
-    candidates.into_iter().find_map(|own| record.in_guest(&own)).unwrap_or("/root".into())
+    candidates.into_iter().find_map(|directory| record.in_guest(&directory)).unwrap_or("/root".into())
 }

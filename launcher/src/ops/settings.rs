@@ -18,8 +18,8 @@ impl Slipway {
         Ok(self.resolve_unasked(overrides, false)?.file)
     }
 
-    /// The settings that `up` would use, with every default filled in. Without `sizes_in_bytes` they
-    /// can be saved as a settings file.
+    /// The settings that `up` would use, with every default filled in. Without `sizes_in_bytes`
+    /// they can be saved as a settings file.
     pub fn settings(&self, overrides: &Overrides, sizes_in_bytes: bool) -> Result<Value> {
         let ResolvedConfig { settings, spec, .. } = self.resolve_unasked(overrides, false)?;
         let kubernetes = settings.kubernetes.clone().map(|section| section.0).unwrap_or_default();
@@ -67,12 +67,13 @@ impl Slipway {
         Ok(all.map(|(key, value)| (key, value.clone())).collect())
     }
 
-    /// Where each of those settings comes from.
+    /// Returns where each setting comes from.
     pub fn origins_of_settings(&self, overrides: &Overrides) -> Result<Origins> {
         Ok(self.resolve_unasked(overrides, false)?.origins)
     }
 
-    /// Makes the machine forget what it remembers of these keys, such as `cpus` or `kubernetes.version`.
+    /// Makes the machine forget what it remembers of these keys, such as `cpus` or
+    /// `kubernetes.version`.
     pub async fn forget_settings(&self, keys: &[String]) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         let _lock = machine.lock(reporter).await?;
@@ -93,10 +94,11 @@ impl Slipway {
         Ok(())
     }
 
-    /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that covers.
+    /// Gives or revokes the consent to the working directory's `slipway.yaml`, and says what that
+    /// covers.
     pub fn allow(&self, revoke: bool) -> Result<String> {
         let read = |is_sandbox| self.resolve_unasked(&Overrides::default(), is_sandbox);
-        // Some settings are valid for only one of the two.
+        // Some settings are valid only for a machine, or only for a sandbox.
         let (for_machine, for_sandbox) = match (read(false), read(true)) {
             (Ok(machine), Ok(sandbox)) => (machine, sandbox),
             (Ok(either), Err(_)) | (Err(_), Ok(either)) => (either.clone(), either),

@@ -22,17 +22,17 @@ use crate::{cluster, driver};
 /// A stored snapshot. The JSON form is stable: it only ever gains keys.
 #[derive(Serialize, JsonSchema)]
 pub struct SnapshotSummary {
-    /// As it was saved.
+    /// The snapshot's name.
     pub name: Name,
-    /// In seconds since 1970.
+    /// When it was saved, as a Unix timestamp in seconds.
     pub created: u64,
-    /// It holds the guest's memory as well as its disk.
+    /// Whether it holds the guest's memory as well as its disk.
     pub has_memory: bool,
-    /// What it adds to the machine's disk, the cache and the older snapshots.
+    /// The space that it uses beyond the machine's disk, the cache and the older snapshots.
     pub stored_bytes: u64,
 }
 
-/// The oldest first, after those that are damaged.
+/// Lists damaged snapshots first, as errors, and then the others from oldest to newest.
 pub(super) fn summaries(machine: &Machine) -> Vec<Result<SnapshotSummary>> {
     let summary = |name: Name| {
         let snapshot = machine.snapshot(&name);
@@ -47,7 +47,7 @@ pub(super) fn summaries(machine: &Machine) -> Vec<Result<SnapshotSummary>> {
     let entries = fs::read_dir(machine.snapshots()).into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let mut all: Vec<Result<SnapshotSummary>> = names.map(summary).collect();
-    all.sort_by_key(|own| own.as_ref().ok().map(|own| (own.created, own.name.clone())));
+    all.sort_by_key(|outcome| outcome.as_ref().ok().map(|summary| (summary.created, summary.name.clone())));
     let mut counted = Footprint::default();
     counted.add(&machine.data_disk());
     for summary in all.iter_mut().flatten() {
@@ -71,7 +71,8 @@ fn existing(machine: &Machine, name: &Name) -> Result<Snapshot> {
 }
 
 impl Slipway {
-    /// Saves the disk and the settings, and the memory if the machine runs. It replaces one of this name.
+    /// Saves the disk and the settings, and the memory if the machine runs. Replaces any snapshot
+    /// with the same name.
     pub async fn save_snapshot(&self, name: &Name) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         let _lock = self.lock_awake().await?;
@@ -88,8 +89,8 @@ impl Slipway {
         Ok(())
     }
 
-    /// Discards all that has happened since a snapshot, and runs the machine from there. With `cold` it
-    /// boots the snapshot's disk, and leaves its memory.
+    /// Discards all changes since a snapshot, and runs the machine from there. With `cold` it
+    /// boots the snapshot's disk, and ignores its saved memory.
     pub async fn restore_snapshot(&self, name: &Name, cold: bool) -> Result<()> {
         let Self { machine, paths, reporter } = self;
         let _lock = self.lock_awake().await?;
@@ -103,10 +104,10 @@ impl Slipway {
         record.narrow_to(&today, home.as_deref())?;
         let mut resolved = ResolvedConfig::as_recorded(&record, paths)?;
         let check_memory = |backend| {
-            let cause = "you have since closed a directory that it has mounted";
+            let cause = "you have since restricted a directory that the snapshot has mounted";
             ensure!(
                 (record.all_shares().into_iter().zip(saved.all_shares())).all(
-                    |(own, saved)| own.fit_the_memory_of(saved, driver::of(backend).features())
+                    |(shares, saved)| shares.fit_the_memory_of(saved, driver::of(backend).features())
                 ),
                 cause
             );
@@ -119,7 +120,7 @@ impl Slipway {
                 format!("`{command}` boots the snapshot's disk, since its memory cannot be used")
             })?,
             None => {
-                // That of today, as the snapshot may be from another host.
+                // Use the current backend, because the snapshot may be from another host.
                 resolved.spec.backend = today.spec.backend;
                 resolved.to_remember.backend = today.settings.backend;
                 resolved.file =
@@ -138,7 +139,7 @@ impl Slipway {
         stop::stop_writers_of_shares(machine, reporter).await;
         stop::stop(machine, true, reporter).await?;
         if machine.kubeconfig().exists() {
-            // The others stay, or kubectl would turn to another cluster meanwhile.
+            // The snapshot's contexts stay, or kubectl would switch to another cluster meanwhile.
             let is_kept = |context: &str| {
                 record.clusters.keys().any(|name| machine.context_name(name) == context)
             };
@@ -165,25 +166,26 @@ impl Slipway {
         Ok(())
     }
 
-    /// Frees what only a snapshot that is gone has needed. A running machine does that in the background.
+    /// Merges the disk layers that only a deleted snapshot needed. A running machine does that in
+    /// the background.
     async fn merge_layers(&self) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         if machine.try_supervisor_lock()?.is_none() {
-            // An older supervisor leaves it to the next.
+            // An older supervisor rejects the request, and the next one merges the layers.
             let _ = control::ask(machine, control::Request::MergeLayers).await;
         } else if machine.has_layers_to_merge() {
             reporter.step("Merging the disk's layers");
             start::wait_for_the_last_vmm(machine);
             if let Err(cause) = machine.merge_layers_at_rest() {
-                reporter.say(&format!("warning: the layers are merged at the next start, since they cannot be now: {cause:#}"));
+                reporter.say(&format!("warning: cannot merge the disk's layers until the next start: {cause:#}"));
             }
         }
         Ok(())
     }
 
-    /// The oldest first.
+    /// Lists the snapshots, oldest first.
     pub fn snapshots(&self) -> Vec<SnapshotSummary> {
         let warn = |cause| self.reporter.say(&format!("warning: {cause:#}"));
-        summaries(&self.machine).into_iter().flat_map(|own| own.map_err(warn)).collect()
+        summaries(&self.machine).into_iter().flat_map(|summary| summary.map_err(warn)).collect()
     }
 }

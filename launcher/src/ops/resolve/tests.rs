@@ -1,4 +1,5 @@
-//! Whatever the sources of settings, a guest gets no more than the user's settings and approvals grant.
+//! Whatever the sources of settings, a guest gets no more than the user's settings and approvals
+//! grant.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +13,7 @@ use slipway_share::Access;
 use super::*;
 use crate::config::{Exposure, Names};
 
-/// Below a scratch directory. The project is `home/project`.
+/// Paths relative to a scratch directory. The project is `home/project`.
 const PLACES: [&str; 6] =
     ["home", "home/.ssh", "home/other", "home/project", "home/project/docs", "data"];
 /// Each key with the values that a source may give it.

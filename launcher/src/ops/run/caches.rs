@@ -1,5 +1,5 @@
-//! `cache`: each run unpacks its own copy, and one that succeeds replaces the stored one whole. So runs
-//! that overlap never see each other's half-written files.
+//! `cache`: each run unpacks its own copy, and one that succeeds replaces the stored one whole. So
+//! runs that overlap never see each other's half-written files.
 
 use std::fs;
 use std::path::Path;
@@ -16,8 +16,8 @@ use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record, caches};
 
-/// Takes the cache's path, its place on the data disk, and whether it begins with what the path holds.
-/// A fork has been through this already, but one that has booted has lost the mount.
+/// Takes the cache's path, its place on the data disk, and whether to seed it with the path's
+/// contents. A fork has run this script before, but loses the mount if it boots.
 const MOUNT: &str = r#"mkdir -p "$1"
     if [[ ! -d $2 ]]; then
         mkdir -p "$2"; chmod 777 "$2"
@@ -28,7 +28,7 @@ const MOUNT: &str = r#"mkdir -p "$1"
 const UNPACK: &str = r#"tar --extract --numeric-owner --same-permissions --directory "$1" ||
         { find "$1" -mindepth 1 -delete; exit 1; }
     touch "$1.mark""#;
-/// It prints nothing if nothing has changed.
+/// Writes the cache as a tar archive, or nothing if the cache is unchanged.
 const PACK: &str = r#"[[ -z $(find "$0" -cnewer "$0.mark" -print -quit) ]] ||
     tar --create --format=posix --sparse --numeric-owner --directory "$0" ."#;
 
@@ -40,7 +40,7 @@ fn places(record: &Record) -> impl Iterator<Item = (&Path, String)> {
 pub async fn mount(machine: &Machine, record: &Record) -> Result<()> {
     let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
     for (path, place) in places(record) {
-        // What the scripts have put there is kept, but a share's files are the host's own.
+        // Files from `provision` seed the cache. A share's files belong to the host, and do not.
         let is_kept = record.in_guest(path).is_none().to_string();
         agent.run(engine.script(MOUNT, &[&path.to_string_lossy(), &place, &is_kept])).await?;
     }
@@ -63,14 +63,14 @@ pub async fn restore(
             Ok(_) => format!("The cache {} is restored.", path.display()),
             Err(cause) => {
                 let _ = fs::remove_file(archive);
-                format!("warning: the cache {} begins empty: {cause:#}", path.display())
+                format!("warning: the cache {} starts empty: {cause:#}", path.display())
             }
         });
     }
     Ok(())
 }
 
-/// A cache only saves time, so a failure here is none of the run's.
+/// A cache only saves time, so a failure to save it does not fail the run.
 pub async fn save(machine: &Machine, record: &Record, paths: &Paths, reporter: &Reporter) {
     for (path, place) in places(record) {
         let save = async {

@@ -32,9 +32,9 @@ const PASSED_ON: [Signal; 6] = [
     Signal::SIGUSR1,
     Signal::SIGUSR2,
 ];
-/// Between asking a command to end, and killing it.
+/// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
-/// As with `timeout`, and with a shell.
+/// These exit codes match those of `timeout` and of a shell.
 const TIMED_OUT: u8 = 124;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -42,11 +42,11 @@ const PORT_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Job<'a> {
     pub command: &'a [String],
-    /// The guest's directory for it, unless it runs on the host.
+    /// The command's working directory in the guest. `None` runs it on the host.
     pub in_guest: Option<PathBuf>,
     pub timeout: Option<Duration>,
     pub variables: Vec<(String, String)>,
-    /// For its standard output and error, in place of this process's. It then has no input.
+    /// Files that receive standard output and error. If they are set, the command has no input.
     pub output: Option<[File; 2]>,
 }
 
@@ -54,12 +54,12 @@ impl Job<'_> {
     fn output(&self) -> io::Result<Option<[File; 2]>> {
         self.output
             .as_ref()
-            .map(|[one, other]| Ok([one.try_clone()?, other.try_clone()?]))
+            .map(|[stdout, stderr]| Ok([stdout.try_clone()?, stderr.try_clone()?]))
             .transpose()
     }
 }
 
-/// Returns its exit code.
+/// Runs the job, and returns its exit code.
 pub async fn run(
     machine: &Machine,
     record: &Record,
@@ -98,11 +98,13 @@ pub async fn run(
     };
     let process = child.id().map(|id| Pid::from_raw(id as i32));
     let send = async |signal: Signal| {
-        // A terminal has sent these to the command itself.
+        // The terminal has already sent these signals to the foreground process group.
         let is_typed = matches!(signal, Signal::SIGINT | Signal::SIGQUIT)
             && unistd::tcgetpgrp(io::stdin()) == Ok(unistd::getpgrp());
-        // Its number is its own until it has been waited for, and that ends `follow`.
-        let _ = process.filter(|_| !is_typed).map(|process| signal::kill(process, signal));
+        // The process ID cannot be reused until the child is reaped, and that ends `follow`.
+        if !is_typed && let Some(process) = process {
+            let _ = signal::kill(process, signal);
+        }
     };
     let ended = async {
         let status = child.wait().await?;
@@ -121,7 +123,8 @@ pub async fn run(
         code = follow(ended, &send, signals, limit, reporter) => code,
         never = conflict => never,
     };
-    check_ports(machine, Request::Status).await.and(code)
+    check_ports(machine, Request::Status).await?;
+    code
 }
 
 /// Fails if the command would reach another program at one of the sandbox's ports.
@@ -181,13 +184,14 @@ fn on_the_host(machine: &Machine, record: &Record, helper: &Path, job: &Job) -> 
     let ClientEnvironment { set, unset, programs } =
         ClientEnvironment::of(machine, record, helper)?;
     let mut command = Command::new(&job.command[0]);
-    // Even with no cluster or no Docker API, so that no client finds the user's own.
+    // Both variables are set even without a cluster or a Docker API, so that no client falls back
+    // to the user's cluster or engine.
     command
         .args(&job.command[1..])
         .env("KUBECONFIG", machine.kubeconfig())
         .env("DOCKER_HOST", machine.docker_host());
     command.envs(set).envs(job.variables.iter().cloned());
-    // Or `docker run -e NAME` would carry the value into the guest.
+    // Secrets become placeholders, or `docker run -e NAME` would pass their values to the guest.
     command.envs(
         record.isolation.secrets.0.keys().map(|name| (&name.0, isolation::placeholder(name))),
     );
@@ -212,7 +216,8 @@ fn on_the_host(machine: &Machine, record: &Record, helper: &Path, job: &Job) -> 
     Ok(command)
 }
 
-/// As root, who can write the shared directory whatever the user's number on the host.
+/// Builds the guest's command line. It runs as root, who can write to the shared directory whatever
+/// the user's ID on the host.
 fn in_guest(record: &Record, job: &Job, directory: &Path, pid_file: &str) -> Vec<String> {
     let engine = engine::of(record.spec.engine);
     let socket = format!("unix://{}", engine.service().socket);

@@ -1,4 +1,4 @@
-//! Tells the user what a sandbox has been refused, and what it has needed.
+//! Reports a sandbox's blocked egress, and records the egress that it used.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,24 +13,24 @@ use crate::store::egress_log::Refusal;
 
 const MAX_SHOWN: usize = 20;
 
-/// `list` is the key that would allow a public place.
+/// `list` is the settings key that would allow a public destination.
 pub fn report_refusals(events: &[Event], list: &str, reporter: &Reporter) {
     let distinct = BTreeSet::from_iter(events);
-    let refusals: Vec<_> = distinct.into_iter().filter_map(|own| Refusal::of(own, list)).collect();
-    refusals.iter().take(MAX_SHOWN).for_each(|own| reporter.say(&format!("note: {own}.")));
+    let refusals: Vec<_> = distinct.into_iter().filter_map(|event| Refusal::of(event, list)).collect();
+    refusals.iter().take(MAX_SHOWN).for_each(|refusal| reporter.say(&format!("note: {refusal}.")));
     if refusals.len() > MAX_SHOWN {
         let count = refusals.len() - MAX_SHOWN;
-        reporter.say(&format!("note: {count} more are refused; the sandbox's egress.log has all."));
+        reporter.say(&format!("note: {count} more were refused; see the sandbox's egress.log."));
     }
 }
 
 fn used(events: &[Event]) -> BTreeSet<String> {
     let used =
-        events.iter().filter(|own| own.verdict == Verdict::Used && !own.destination.is_private());
-    used.map(|own| own.destination.to_string()).collect()
+        events.iter().filter(|event| event.verdict == Verdict::Used && !event.destination.is_private());
+    used.map(|event| event.destination.to_string()).collect()
 }
 
-/// The file can be given to `-f` as it is.
+/// Writes the destinations used as a settings file, which `-f` accepts unchanged.
 pub fn write_list(file: &Path, of_run: &[Event], of_preparing: &[Event]) -> Result<()> {
     let allow = used(of_run);
     let mut settings = json!({ "allow": allow });

@@ -1,4 +1,4 @@
-//! Ends sandboxes, and keeps the logs of those that have failed.
+//! Stops sandboxes, and keeps the logs of those that have failed.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use crate::platform::reporter::Reporter;
 use crate::store::sandbox::Sandbox;
 use crate::store::{Machine, egress_log};
 
-/// Each comes with the directory for its logs, if those are wanted.
+/// Stops each machine, and saves its logs if it is paired with a directory.
 pub async fn finish(endings: &[(&Machine, Option<PathBuf>)], reporter: &Reporter) -> Result<()> {
     let end = async |(machine, directory): &(&Machine, Option<PathBuf>)| {
         let gathered = if directory.is_some() { logs::gather(machine).await } else { Ok(()) };
@@ -21,7 +21,7 @@ pub async fn finish(endings: &[(&Machine, Option<PathBuf>)], reporter: &Reporter
     };
     let (gathered, halted): (Vec<_>, Vec<_>) =
         join_all(endings.iter().map(end)).await.into_iter().unzip();
-    // Only now can no guest put a link in their way.
+    // The logs are written after all guests have stopped, so that none can plant a symbolic link.
     for ((machine, directory), gathered) in endings.iter().zip(gathered) {
         let Some(directory) = directory else { continue };
         reporter.say(&match gathered.and_then(|()| logs::deliver(machine, directory)) {
@@ -34,7 +34,8 @@ pub async fn finish(endings: &[(&Machine, Option<PathBuf>)], reporter: &Reporter
     halted.into_iter().collect()
 }
 
-/// For work with the settings themselves, such as preparing a snapshot. `work` returns an exit code.
+/// Runs `work` in a temporary sandbox, for Slipway's tasks such as preparing a snapshot. `work`
+/// returns an exit code.
 pub async fn with_sandbox(
     paths: &Paths,
     logs: Option<&Path>,
@@ -45,5 +46,6 @@ pub async fn with_sandbox(
     let outcome = work(&sandbox.machine).await;
     egress::report_refusals(&egress_log::read(&sandbox.machine), "allow_preparing", reporter);
     let logs = logs.filter(|_| !matches!(outcome, Ok(0))).map(PathBuf::from);
-    finish(&[(&sandbox.machine, logs)], reporter).await.and(outcome)
+    finish(&[(&sandbox.machine, logs)], reporter).await?;
+    outcome
 }

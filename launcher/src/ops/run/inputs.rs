@@ -1,4 +1,5 @@
-//! The host's files that `provision` has used. A prepared snapshot is out of date once one of them changes.
+//! The host's files that `provision` has used. A prepared snapshot is out of date once one of them
+//! changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -27,7 +28,7 @@ type Stamp = (u64, u64, i64, i64);
 #[derive(Serialize, Deserialize)]
 struct Input {
     path: OsString,
-    /// If not, only its existence and type count.
+    /// Whether the guest read the contents. If not, only the path's existence and type count.
     is_read: bool,
     /// Absent if it is not known what the guest saw.
     fingerprint: Option<String>,
@@ -35,18 +36,18 @@ struct Input {
     stamp: Option<Stamp>,
 }
 
-/// It is stored in the snapshot, whose key changes with Slipway, and so has no version.
+/// The list needs no format version: it is stored in the snapshot, whose key changes with Slipway.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Inputs(Vec<Input>);
 
 /// What the guest has done with one path.
 #[derive(Default)]
 struct Uses {
-    /// It has read contents that it had not written itself.
+    /// The guest read contents that it had not written itself.
     is_read: bool,
-    /// It has made or removed the path, so nothing there is the host's any more.
+    /// The guest created or removed the path, so nothing there is the host's any more.
     is_replaced: bool,
-    /// It has written the path, or replaced a directory above it.
+    /// The guest wrote to the path, or replaced a directory above it.
     is_changed: bool,
     is_incomplete: bool,
 }
@@ -60,14 +61,14 @@ fn has_changed_since(metadata: &Metadata, time: SystemTime) -> bool {
     UNIX_EPOCH + changed >= time
 }
 
-/// Time stamps are no part of it, so a fresh checkout of the same files has the same one.
+/// The fingerprint excludes time stamps, so a fresh checkout of the same files matches.
 fn fingerprint(path: &Path, is_read: bool) -> String {
     let describe = || -> io::Result<String> {
         let metadata = path.symlink_metadata()?;
         Ok(match (metadata.file_type(), is_read) {
             (kind, _) if kind.is_symlink() => format!("link {:?}", fs::read_link(path)?),
             (kind, true) if kind.is_file() => {
-                // A guest may have put a link or a pipe in its place since.
+                // A guest may have replaced the file with a symbolic link or a FIFO.
                 let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
                 let file = File::options().read(true).custom_flags(flags).open(path)?;
                 format!("file {:o} {}", metadata.mode() & 0o100, sha256_of_reader(file)?)
@@ -88,12 +89,12 @@ impl Input {
     fn new(path: PathBuf, uses: &Uses, began: SystemTime) -> Self {
         let fingerprint = fingerprint(&path, uses.is_read);
         let metadata = path.symlink_metadata().ok();
-        // A new link or mode moves only the time of change.
+        // A new hard link or mode changes only the ctime.
         let is_edited = |metadata: &Metadata| {
             let is_written = metadata.modified().is_ok_and(|modified| modified >= began);
             metadata.is_file() && is_written && has_changed_since(metadata, began)
         };
-        // The user may have saved it after the guest had read it.
+        // The user may have saved the file after the guest had read it.
         let is_unsure = uses.is_read && !uses.is_changed && metadata.as_ref().is_none_or(is_edited);
         let settled = SystemTime::now() - COARSEST_TIME_STAMP;
         let metadata = metadata.filter(|metadata| !has_changed_since(metadata, settled));

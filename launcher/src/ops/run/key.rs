@@ -17,7 +17,7 @@ use crate::store::{authority, pins};
 
 pub fn of(resolved: &ResolvedConfig, backend: Backend, paths: &Paths) -> Result<String> {
     let ResolvedConfig { settings, spec, clusters, shares, cache, pinned_images, .. } = resolved;
-    // The program holds the agent, the recipes and their locks.
+    // The executable contains the agent, the recipes and their locks.
     let program = paths.helper.metadata()?;
     let program = (program.len(), program.mtime(), program.mtime_nsec());
     let files = pins::hashes_of_files(settings, clusters, Path::new("/"))?;

@@ -1,4 +1,4 @@
-//! `run --logs`: all that a failed job's author will want to read.
+//! `run --logs`: collects the logs needed to debug a failed job.
 
 use std::fs;
 use std::io::Write;
@@ -15,20 +15,20 @@ use crate::model::text;
 use crate::platform::paths;
 use crate::store::{Machine, Record};
 
-/// For each log. A guest that has let it pass is not asked for more.
+/// The timeout for each log. After one timeout, no further logs are requested.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
-/// Of containers, and of each node's pods.
+/// The limit on container logs, and separately on each node's pod logs.
 const MAX_LOGS: usize = 500;
 /// Where kubelet keeps a link to the log of each container of each pod.
 const POD_LOGS: &str = "/var/log/containers";
 
 /// The name comes from the guest, and must stay within the directory.
 fn file_name(name: &str) -> String {
-    let plain = name.replace(|own: char| !own.is_ascii_alphanumeric() && !"-_.".contains(own), "_");
+    let plain = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
     format!("{:.200}.log", plain.trim_end_matches(".log"))
 }
 
-/// The directory may be shared, and the guest may have put a link there.
+/// The directory may be shared, and the guest may have put a symbolic link there.
 fn write(path: &Path, contents: &[u8]) -> Result<()> {
     let _ = fs::remove_file(path);
     Ok(fs::File::create_new(path)?.write_all(contents)?)
@@ -60,21 +60,22 @@ async fn of_guest(api: &EngineApi, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Puts them in the machine's directory, beside its own.
+/// Saves the guest's logs in the machine's directory, next to the machine's logs.
 pub async fn gather(machine: &Machine) -> Result<()> {
     if let Some(record) = Record::load(machine)? {
         // The machine's own logs say why a guest does not answer.
-        let outcome = of_guest(&EngineApi::of(machine, &record), &machine.directory).await;
-        let _ = outcome.inspect_err(|cause| tracing::debug!("not all logs were kept: {cause:#}"));
+        if let Err(cause) = of_guest(&EngineApi::of(machine, &record), &machine.directory).await {
+            tracing::debug!("not all logs were kept: {cause:#}");
+        }
     }
     Ok(())
 }
 
-/// For a machine that has stopped.
+/// Copies the logs to `directory`. The machine must have stopped.
 pub fn deliver(machine: &Machine, directory: &Path) -> Result<()> {
-    Record::load(machine)?
-        .map(|own| outputs::check_for_links(directory, &own.shares))
-        .transpose()?;
+    if let Some(record) = Record::load(machine)? {
+        outputs::check_for_links(directory, &record.shares)?;
+    }
     let directory = paths::cleaned(directory)?;
     fs::create_dir_all(&directory)?;
     for entry in fs::read_dir(&machine.directory)? {

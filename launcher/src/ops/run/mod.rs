@@ -30,28 +30,29 @@ use crate::store::sandbox::Sandbox;
 use crate::store::{Machine, Record, egress_log};
 
 impl Slipway {
-    /// Runs a command with a throwaway machine of its own, on this process's own input and output, and
-    /// returns its exit code. It takes the profile's settings, and leaves the profile's machine alone.
+    /// Runs a command with a throwaway machine, using this process's standard input and output, and
+    /// returns its exit code. It takes the profile's settings, and leaves the profile's machine
+    /// alone.
     pub async fn run(&self, overrides: &Overrides, options: &RunOptions) -> Result<u8> {
         check_where_it_runs(overrides, options)?;
         let mut resolved = self.resolve_sandbox(overrides, options.workdir)?;
         check(options, &resolved)?;
         let outputs = Outputs::new(&options.outputs, &resolved)?;
-        resolved.isolation.restrict(|own| own.is_recorded = options.record_egress.is_some());
+        resolved.isolation.restrict(|restrictions| restrictions.is_recorded = options.record_egress.is_some());
         let mut template = Template::new(self, resolved, options.no_network, options.logs.clone())?;
 
         let shards = Shard::all(options.shards);
         let sandboxes = shards.iter().map(|_| Sandbox::create(&self.paths));
         let sandboxes = sandboxes.collect::<Result<Vec<_>>>()?;
-        let machines: Vec<&Machine> = sandboxes.iter().map(|own| &own.machine).collect();
+        let machines: Vec<&Machine> = sandboxes.iter().map(|sandbox| &sandbox.machine).collect();
         let outcomes = match template.start(&machines).await {
             Ok(records) => {
                 self.reporter.say(match machines.len() {
                     1 => "The sandbox is ready.",
                     _ => "The sandboxes are ready.",
                 });
-                let each = machines.iter().zip(&records).zip(&shards);
-                join_all(each.map(|((machine, record), shard)| {
+                let runs = machines.iter().zip(&records).zip(&shards);
+                join_all(runs.map(|((machine, record), shard)| {
                     self.run_in(machine, record, options, shard, &outputs)
                 }))
                 .await
@@ -59,7 +60,7 @@ impl Slipway {
             Err(cause) => vec![Err(cause)],
         };
 
-        let events: Vec<_> = machines.iter().flat_map(|own| egress_log::read(own)).collect();
+        let events: Vec<_> = machines.iter().flat_map(|machine| egress_log::read(machine)).collect();
         egress::report_refusals(&events, "allow", &self.reporter);
         let logs = |index: usize| -> Option<PathBuf> {
             let directory =
@@ -74,7 +75,7 @@ impl Slipway {
         if let Some(file) = &options.record_egress {
             outputs::check_for_links(file, &template.resolved.shares)?;
             egress::write_list(file, &events, &template.events_of_preparing)?;
-            self.reporter.say(&format!("What the run has reached is in {}.", file.display()));
+            self.reporter.say(&format!("The run's egress is recorded in {}.", file.display()));
         }
         Ok(shards::exit_code(&shards, &codes, &self.reporter))
     }
@@ -105,7 +106,7 @@ impl Slipway {
             caches::save(machine, record, paths, reporter).await;
         }
         match outputs.bring_back(machine, record, reporter).await {
-            // A command that has failed may have made none.
+            // A failed command may not have created its outputs.
             Err(cause) if code != 0 => reporter.say(&format!("warning: {cause:#}")),
             other => other?,
         }
@@ -113,7 +114,7 @@ impl Slipway {
     }
 }
 
-/// A command on the host escapes these options, which a user might not expect.
+/// These options do not restrict a command on the host, which a user might not expect.
 fn check_where_it_runs(overrides: &Overrides, options: &RunOptions) -> Result<()> {
     let restrictions = [
         ("--workdir copy", options.workdir == Workdir::Copy),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::model::scalar::choice;
 
-choice!(/// How a sandbox has the working directory: the real one, or a private copy that is made as it writes.
-Workdir, "a way to have the working directory", { Shared = "shared", Copy = "copy" });
+choice!(/// Whether a sandbox gets the real working directory, or a private copy-on-write copy.
+Workdir, "a working directory mode", { Shared = "shared", Copy = "copy" });
 
 #[allow(clippy::derivable_impls, reason = "the macro takes no attribute of a variant")]
 impl Default for Workdir {
@@ -20,22 +20,22 @@ impl Default for Workdir {
 pub struct RunOptions {
     /// The program and its arguments.
     pub command: Vec<String>,
-    /// Runs it inside the guest, as root, in the same directory.
+    /// Runs the command inside the guest, as root, in the same directory.
     pub in_guest: bool,
-    /// Confirms that it runs on the host, beside options that restrict only the guest.
+    /// Confirms that the command runs on the host, despite options that restrict only the guest.
     pub on_host: bool,
-    /// Ends it after this long, with the exit code 124.
+    /// Stops the command after this long, with exit code 124.
     pub timeout: Option<Duration>,
-    /// Lets the guest reach nothing, once its snapshot is prepared.
+    /// Blocks all egress once the snapshot is prepared.
     pub no_network: bool,
-    /// Gets the guest's logs if the run fails.
+    /// The directory that receives the guest's logs if the run fails.
     pub logs: Option<PathBuf>,
     /// Whether the guest's writes reach the working directory.
     pub workdir: Workdir,
-    /// The paths in a copied working directory that are brought back.
+    /// The paths in a copied working directory that are copied back to the host.
     pub outputs: Vec<PathBuf>,
     /// Runs the command in this many sandboxes at once.
     pub shards: Option<u8>,
-    /// Gets the `allow` that the run has needed.
+    /// The file that receives the `allow` list of the run's egress.
     pub record_egress: Option<PathBuf>,
 }

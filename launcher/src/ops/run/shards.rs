@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::platform::reporter::Reporter;
 
-/// Its number, from 1, and how many there are. A run without shards has one with neither.
+/// The shard's number, from 1, and the shard count. An unsharded run has a single `Shard(None)`.
 pub struct Shard(Option<(u8, u8)>);
 
 impl Shard {
@@ -28,23 +28,23 @@ impl Shard {
             .collect()
     }
 
-    /// Where its part of what goes into `directory` goes.
+    /// The shard's subdirectory of `directory`, or `directory` itself in an unsharded run.
     pub fn directory_in(&self, directory: &Path) -> PathBuf {
         self.0.map_or(directory.into(), |(number, _)| directory.join(format!("shard-{number}")))
     }
 
-    /// Each would replace what the others have saved.
+    /// Only the first shard saves caches, because shards would overwrite each other's.
     pub fn saves_caches(&self) -> bool {
         self.0.is_none_or(|(number, _)| number == 1)
     }
 
-    /// For its standard output and error.
+    /// Creates the files that capture the shard's standard output and error.
     pub fn output_files(&self, directory: &Path) -> io::Result<Option<[File; 2]>> {
         let file = || tempfile::tempfile_in(directory);
         self.0.map(|_| Ok([file()?, file()?])).transpose()
     }
 
-    /// Writes those files to this process's own output and error, each in one piece.
+    /// Copies the captured files to this process's standard output and error, each in one piece.
     pub fn pass_on(
         &self,
         files: Option<[File; 2]>,
@@ -67,7 +67,7 @@ impl Shard {
     }
 }
 
-/// That of the first which has failed.
+/// Reports the failed shards, and returns the first one's exit code, or 0.
 pub fn exit_code(shards: &[Shard], codes: &[u8], reporter: &Reporter) -> u8 {
     let failed = || shards.iter().zip(codes).filter(|(_, code)| **code != 0);
     let named = failed().filter_map(|(shard, code)| Some(format!("{} (with {code})", shard.0?.0)));

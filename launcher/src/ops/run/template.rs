@@ -1,4 +1,5 @@
-//! The snapshot that sandboxes with the same settings start from: it is prepared once, and kept current.
+//! The snapshot that sandboxes with the same settings start from: it is prepared once, and kept
+//! current.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -39,11 +40,11 @@ impl Slipway {
 
 pub struct Template<'a> {
     slipway: &'a Slipway,
-    /// For the sandboxes that start from it.
+    /// The configuration of the sandboxes that start from the snapshot.
     pub resolved: ResolvedConfig,
     preparing: ResolvedConfig,
     key: String,
-    /// Gets the logs if preparing fails.
+    /// The directory that receives the logs if preparing fails.
     logs: Option<PathBuf>,
     pub events_of_preparing: Vec<Event>,
 }
@@ -64,7 +65,7 @@ impl<'a> Template<'a> {
             resolved.settings.provision.as_ref().is_some_and(|scripts| !scripts.is_empty());
         preparing.logs_file_use =
             has_scripts && !driver::of(backend).features().has_foreign_file_server;
-        // The key has shown these to be what the snapshot holds.
+        // The key covers these images, so the snapshot already contains them.
         resolved.settings.load = None;
         resolved.clusters.iter_mut().for_each(|plan| plan.load.clear());
         if no_network {
@@ -73,11 +74,11 @@ impl<'a> Template<'a> {
         Ok(Self { slipway, resolved, preparing, key, logs, events_of_preparing: Vec::new() })
     }
 
-    /// Starts each of `machines` from it. The caller stops them, also after a failure.
+    /// Starts each of `machines` from the snapshot. The caller stops them, also after a failure.
     pub async fn start(&mut self, machines: &[&Machine]) -> Result<Vec<Record>> {
-        // A recording is of the preparing run too.
+        // Recorded egress includes the preparing run, so recording forces a new snapshot.
         let is_recorded =
-            self.preparing.isolation.restrictions().is_some_and(|own| own.is_recorded);
+            self.preparing.isolation.restrictions().is_some_and(|restrictions| restrictions.is_recorded);
         for is_outdated in [is_recorded, true] {
             if let Some(records) = self.attempt(machines, is_outdated).await? {
                 return Ok(records);
@@ -138,12 +139,13 @@ impl<'a> Template<'a> {
         Ok(is_current.then_some(records))
     }
 
-    /// Says so if a file that the snapshot depends on has changed.
+    /// Whether the snapshot is usable and current. Tells the user if one of its inputs has changed.
     fn can_start_from(&self, snapshot: &Snapshot) -> bool {
         let is_usable = snapshot.exists() && driver::check_memory(snapshot).is_ok();
         let Some(inputs) = Inputs::of(snapshot).filter(|_| is_usable) else { return false };
-        let changes = inputs.changes();
-        changes.inspect(|changes| self.slipway.reporter.say(changes)).is_none()
+        let Some(changes) = inputs.changes() else { return true };
+        self.slipway.reporter.say(&changes);
+        false
     }
 
     async fn prepare(&mut self, prepared: &Prepared) -> Result<()> {
@@ -176,7 +178,7 @@ impl<'a> Template<'a> {
     }
 }
 
-/// Whether the registries still have under these tags what the engine has.
+/// Whether each tag in its registry still points to the image that the engine has.
 async fn are_current(
     api: &EngineApi,
     tags: &BTreeSet<String>,
@@ -198,17 +200,17 @@ async fn are_current(
     Ok(true)
 }
 
-/// Such a proxy would lead to every port of the loopback, so it is not opened unasked.
+/// A proxy on the host's loopback could reach every loopback port, so the user must allow it.
 fn warn_of_a_proxy_out_of_reach(resolved: &ResolvedConfig, reporter: &Reporter) {
     let Some(restrictions) = resolved.isolation.restrictions() else { return };
     let host = std::net::IpAddr::from(GATEWAY).into();
     let ports =
-        restrictions.proxies.iter().filter(|own| own.site == host).filter_map(|own| own.port);
+        restrictions.proxies.iter().filter(|proxy| proxy.site == host).filter_map(|proxy| proxy.port);
     if let Some(port) =
         ports.into_iter().find(|port| restrictions.refusal_by_proxy(&host, *port).is_some())
     {
         reporter.say(&format!(
-            "warning: a sandbox cannot reach your proxy on the host's loopback; to let it, add \
+            "warning: a sandbox cannot reach your proxy on the host's loopback; to allow it, add \
              `sandbox_allows: host:{port}` to the settings."
         ));
     }

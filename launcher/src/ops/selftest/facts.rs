@@ -12,35 +12,36 @@ use crate::ops::doctor::this_host;
 use crate::platform::host;
 use crate::platform::paths::{self, Paths};
 
-/// What a host does not tell is left unset.
+/// Facts about the host. A fact that the host does not report is left unset.
 #[derive(Serialize)]
 pub struct HostFacts {
-    /// Its version, with the processor and the C library that it is built for.
+    /// Slipway's version, with the processor and the C library that it is built for.
     pub slipway: String,
     /// The distribution, or the version of macOS.
     pub system: Option<String>,
-    /// Its name and release.
+    /// The kernel's name and release.
     pub kernel: String,
-    /// Its model.
+    /// The CPU model.
     pub processor: Option<String>,
-    /// Those that Slipway may use.
+    /// The number of CPUs that Slipway may use.
     pub cpus: usize,
-    /// All that the host has.
+    /// The host's total memory.
     pub memory_bytes: u64,
-    /// That of the machine's disk, and of its share.
+    /// The file system that holds the machine's disk and its share.
     pub file_system: Option<String>,
-    /// The limit for one process.
+    /// The limit on open files per process.
     pub open_files: u64,
-    /// Not set if none is usable.
+    /// Not set if no backend is usable.
     pub backend: Option<Backend>,
-    /// That of the machine.
+    /// The machine's container engine.
     pub engine: EngineKind,
 }
 
-/// From the first line of `text` that has `key`, then `separator`, and a value.
+/// Returns the value from the first line of `text` that starts with `key` and `separator`.
 fn value_of(text: &str, key: &str, separator: char) -> Option<String> {
     let mut pairs = text.lines().filter_map(|line| line.split_once(separator));
-    Some(pairs.find(|(own, _)| own.trim() == key)?.1.trim().trim_matches('"').into())
+    let (_, value) = pairs.find(|(name, _)| name.trim() == key)?;
+    Some(value.trim().trim_matches('"').into())
 }
 
 impl HostFacts {

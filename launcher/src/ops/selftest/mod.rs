@@ -1,4 +1,4 @@
-//! `doctor --selftest`: tries on a throwaway machine what users count on.
+//! `doctor --selftest`: tests the main features on a throwaway machine.
 
 mod facts;
 mod trials;
@@ -28,12 +28,12 @@ use crate::store::Machine;
 choice!(/// How a trial has ended.
 Verdict, "a verdict", { Passed = "passed", Failed = "failed", Skipped = "skipped" });
 
-/// One thing that has been tried.
+/// The result of one trial.
 #[derive(Serialize)]
 pub struct TrialResult {
     /// Such as `container` or `dns`.
     pub name: &'static str,
-    /// How it has ended.
+    /// Whether the trial passed, failed or was skipped.
     pub verdict: Verdict,
     /// How long it took.
     pub milliseconds: u64,
@@ -57,7 +57,7 @@ impl SelfTest {
     }
 }
 
-/// As an error, why a trial says nothing of this host.
+/// The error that marks a trial as skipped, with the reason why it does not apply to this host.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Skipped(String);
@@ -76,7 +76,7 @@ impl Results<'_> {
         trial: impl Future<Output = Result<String>>,
     ) {
         let has_passed = |name: &&str| {
-            self.all.iter().any(|own| own.name == *name && own.verdict == Verdict::Passed)
+            self.all.iter().any(|result| result.name == *name && result.verdict == Verdict::Passed)
         };
         let began = Instant::now();
         let outcome = match needs.filter(|name| !has_passed(name)) {
@@ -97,12 +97,12 @@ impl Results<'_> {
 }
 
 impl Slipway {
-    /// Tries a container, a share, a port, DNS and a snapshot, and a cluster if `overrides` ask for one.
-    /// The machine has the profile's settings, but none of its shares, images or scripts.
+    /// Tries a container, a share, a port, DNS and a snapshot, and a cluster if `overrides` ask for
+    /// one. The machine has the profile's settings, but none of its shares, images or scripts.
     pub async fn selftest(&self, overrides: &Overrides) -> Result<SelfTest> {
         let Self { paths, reporter, .. } = self;
         let mut resolved = self.resolve_for_our_commands(overrides)?.pinned(overrides.locked)?;
-        resolved.isolation.restrict(|own| own.allowed = None);
+        resolved.isolation.restrict(|restrictions| restrictions.allowed = None);
         resolved.isolation.secrets.0.clear();
         resolved.spec.mounts.clear();
         resolved.spec.registry = None;
@@ -113,11 +113,11 @@ impl Slipway {
         let mut clusters = std::mem::take(&mut resolved.clusters);
         clusters.retain(|plan| plan.is_main && overrides.settings.kubernetes.is_some());
 
-        let backend = driver::select(resolved.spec.backend).ok().map(|own| own.backend);
+        let backend = driver::select(resolved.spec.backend).ok().map(|selection| selection.backend);
         let host = HostFacts::gather(backend, &resolved.spec, paths)?;
         let mut results = Results { all: Vec::new(), reporter };
         let work = async |machine: &Machine| {
-            // It goes with the machine, also if this command is killed.
+            // The directory is deleted with the machine, even if this command is killed.
             let shared = &machine.directory.join("shared");
             files::create_private_directory(shared)?;
             resolved.shares = Shares::resolve(None, &[Mount::new(shared, Access::Writable)])?;

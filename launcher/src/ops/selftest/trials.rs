@@ -59,13 +59,13 @@ impl Trials<'_> {
         Ok(EngineApi::of(self.machine, &existing(self.machine)?))
     }
 
-    /// `awaited` names in an error what has not come.
+    /// Runs `work` with a timeout. `awaited` names it in the error.
     async fn in_time<T>(&self, awaited: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let limit = driver::stall_timer(&existing(self.machine)?).limit;
         let outcome = tokio::time::timeout(limit, work).await;
         outcome
             .ok()
-            .with_context(|| format!("{awaited} has not come within {} s", limit.as_secs()))?
+            .with_context(|| format!("timed out after {} s waiting for {awaited}", limit.as_secs()))?
     }
 
     /// Runs the container's program, and shows `watch` each line of its standard error.
@@ -74,7 +74,7 @@ impl Trials<'_> {
         let program = format!("/{SELFTEST_NAME}");
         let command =
             api.engine.client_command(&[&["exec", SELFTEST_NAME, &program], arguments].concat());
-        let awaited = format!("the container's answer to `{}`", arguments[0]);
+        let awaited = format!("the container's response to `{}`", arguments[0]);
         let output = self.in_time(&awaited, api.agent.exec(command, watch)).await?;
         ensure!(output.code == 0, "in the container: {}", text::last_lines(&output.stderr, 5));
         Ok(output.stdout.trim().into())
@@ -86,7 +86,7 @@ impl Trials<'_> {
         if self.api()?.engine.features().has_docker_api {
             let mut stream = UnixStream::connect(self.machine.socket(DOCKER_SOCKET)).await?;
             stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n").await?;
-            let answer = self.in_time("the engine's answer", answer_of(stream)).await?;
+            let answer = self.in_time("the engine's response", answer_of(stream)).await?;
             ensure!(answer.ends_with("OK"), "{engine}'s socket on the host answers {answer:?}");
         }
         Ok(format!("{engine} answers"))
@@ -112,7 +112,7 @@ impl Trials<'_> {
     }
 
     pub async fn share(&self) -> Result<String> {
-        // Opened first, since the guest could put links under these names.
+        // The files are opened first, since the guest could create symbolic links with these names.
         let mut source = File::create_new(self.shared.join("source"))?;
         let target = File::create_new(self.shared.join("target"))?;
         let mut written = Ok(());
@@ -138,21 +138,21 @@ impl Trials<'_> {
         file.unlock()?;
         ensure!(
             state().await? == "free",
-            "the container cannot take a lock that the host has given up"
+            "the container cannot take a lock that the host has released"
         );
-        Ok("the host's lock binds the container".into())
+        Ok("the host's lock blocks the container".into())
     }
 
     pub async fn port(&self) -> Result<String> {
         let api = self.api()?;
         let greet = async {
             let containers = api.containers().await?;
-            let port = containers.iter().flat_map(|own| own.published(api.engine)).next();
+            let port = containers.iter().flat_map(|container| container.published(api.engine)).next();
             let port = port.context("the engine lists no published port")?;
             let address = control::forwarded(self.machine, port.in_guest, "the container").await?;
             answer_of(TcpStream::connect(address).await?).await
         };
-        let answer = self.in_time("the port's answer", greet).await?;
+        let answer = self.in_time("the port's response", greet).await?;
         ensure!(answer == GREETING, "the published port answers {answer:?}");
         Ok("the host reaches a published port".into())
     }
@@ -171,7 +171,7 @@ impl Trials<'_> {
         let name = name.context(Skipped("Debian's mirror has no name to look up".into()))?;
         if let Err(cause) = resolve(name).await {
             let on_host = tokio::time::timeout(HOST_LOOKUP_TIMEOUT, lookup_host((name, 0))).await;
-            let is_known = on_host.into_iter().flatten().flatten().any(|own| own.is_ipv4());
+            let is_known = on_host.into_iter().flatten().flatten().any(|address| address.is_ipv4());
             ensure!(is_known, Skipped("the host itself cannot resolve Debian's mirror".into()));
             return Err(cause);
         }
@@ -184,7 +184,7 @@ impl Trials<'_> {
         let api = self.api()?;
         let run = async |script: &str| {
             let command = api.engine.script(script, &[&format!("{DATA_DISK}/{SELFTEST_NAME}")]);
-            self.in_time("the guest's answer", api.agent.run(command)).await
+            self.in_time("the guest's response", api.agent.run(command)).await
         };
         let boot = run(r#"echo saved >"$1"; cat /proc/sys/kernel/random/boot_id"#).await?;
         let snapshot = machine.snapshot(&Name("selftest".into()));
@@ -201,13 +201,13 @@ impl Trials<'_> {
         self.bring_up(self.resolved).await?;
         ensure!(run(r#"cat "$1""#).await?.trim() == "saved", "the disk is not as it was saved");
         if snapshot.manifest()?.memory_of.is_none() {
-            return Ok("the disk comes back; this backend saves no memory".into());
+            return Ok("the disk is restored; this backend saves no memory".into());
         }
         ensure!(
             run("cat /proc/sys/kernel/random/boot_id").await? == boot,
             "the guest has booted again"
         );
-        Ok("the disk and the memory come back".into())
+        Ok("the disk and the memory are restored".into())
     }
 
     pub async fn cluster(&self, clusters: Vec<Plan>) -> Result<String> {

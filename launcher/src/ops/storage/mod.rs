@@ -1,4 +1,4 @@
-//! `df` and `prune`: what takes the disk, and removing just what the user has been told of.
+//! `df` and `prune`: reports disk usage, and removes only the items that the user was shown.
 
 mod workload_images;
 
@@ -18,37 +18,39 @@ use crate::model::scalar::choice;
 use crate::model::size::Size;
 use crate::store;
 
-choice!(/// The first four are the engine's, on the machine's disk. The others are on the host's.
+choice!(/// The first four kinds belong to the engine, on the machine's disk. The others are
+/// on the host's disk.
 StorageKind, "a kind of storage", {
     Images = "images", Containers = "containers", Volumes = "volumes", BuildCache = "build-cache",
     Snapshots = "snapshots", Sandboxes = "prepared-sandboxes", Cache = "cache",
 });
 
-/// What takes the disk. The JSON form is stable: it only ever gains keys.
+/// Disk usage. The JSON form is stable: it only ever gains keys.
 #[derive(Serialize, JsonSchema)]
 pub struct Storage {
     /// One for each kind that could be measured.
     pub groups: Vec<StorageGroup>,
     /// Why the engine's kinds are missing.
     pub engine_error: Option<String>,
-    /// What the machine's sparse disk takes of the host's.
+    /// The space that the machine's sparse disk uses on the host.
     pub disk_stored_bytes: Option<u64>,
-    /// What is left on the host's.
+    /// The free space on the host's disk.
     pub host_free_bytes: Option<u64>,
 }
 
-/// All of one kind.
+/// All stored items of one kind.
 #[derive(Serialize, JsonSchema)]
 pub struct StorageGroup {
-    /// What they are.
+    /// The kind of the items.
     pub kind: StorageKind,
-    /// Of all together, with shared data counted once. Snapshots leave out what the machine's disk shares.
+    /// The total size, with shared data counted once. Snapshots leave out what the machine's disk
+    /// shares.
     pub bytes: u64,
     /// What a prune with `all` would free. For images it is an estimate.
     pub unused_bytes: u64,
-    /// The largest first.
+    /// The items, largest first.
     pub items: Vec<StoredItem>,
-    /// Stands for just those items that are unused now.
+    /// Identifies the set of items that are unused now.
     pub fingerprint: String,
     /// Why items that may be unused count as used.
     pub note: Option<String>,
@@ -57,11 +59,11 @@ pub struct StorageGroup {
 /// Why a prune may go ahead.
 #[derive(Clone, Debug)]
 pub enum Approval {
-    /// If the observer says yes to the list of what goes.
+    /// The observer must confirm the list of items to remove.
     Ask,
-    /// If it would remove just what a group with this fingerprint has listed.
+    /// The unused items must still be those of the group with this fingerprint.
     Of(String),
-    /// In any case.
+    /// No confirmation is needed.
     Force,
 }
 
@@ -106,12 +108,12 @@ fn question(items: &[&StoredItem], bytes: u64) -> String {
 }
 
 impl Slipway {
-    /// Images take a request each and one to every cluster, so they are measured only `with_images`.
+    /// Measuring images costs a request per image and per cluster, so it needs `with_images`.
     async fn groups_of_engine(&self, with_images: bool) -> Result<Vec<StorageGroup>> {
         let (record, _awake) = super::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
         if !api.engine.features().has_docker_api {
-            bail!("{} does not tell what it stores; see `nerdctl images`", record.spec.engine);
+            bail!("{} does not report its disk usage; see `nerdctl images`", record.spec.engine);
         }
         let measure = async {
             let stored = api.storage().await?;
@@ -162,7 +164,7 @@ impl Slipway {
         Ok(group.unwrap_or_else(|| StorageGroup::new(kind, Vec::new())))
     }
 
-    /// The engine's part needs a running machine.
+    /// Measures disk usage. The engine's groups need a running machine.
     pub async fn storage(&self) -> Storage {
         let of_engine = self.groups_of_engine(true).await;
         Storage {
@@ -173,8 +175,8 @@ impl Slipway {
         }
     }
 
-    /// Goes on past an item that has come into use, and then names it. Returns how much less of the
-    /// machine's disk is in use afterwards.
+    /// Continues past an item that is now in use, and names it in the error. Returns the bytes
+    /// freed on the machine's disk.
     async fn prune_engine(&self, kind: StorageKind, items: &[&StoredItem]) -> Result<u64> {
         let (record, _awake) = super::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
@@ -217,11 +219,11 @@ impl Slipway {
         Ok(())
     }
 
-    /// Removes what is unused of one kind. Named volumes are removed only with `all`.
+    /// Removes the unused items of one kind. Named volumes are removed only with `all`.
     pub async fn prune(&self, kind: StorageKind, all: bool, approval: Approval) -> Result<()> {
         if kind == StorageKind::Snapshots {
             bad_input!(
-                "snapshots go one by one, with `{}`",
+                "snapshots cannot be pruned; delete each with `{}`",
                 self.machine.command("snapshot delete NAME")
             );
         }
@@ -250,7 +252,7 @@ impl Slipway {
             }
             Approval::Of(fingerprint) => ensure!(
                 fingerprint == group.fingerprint,
-                "nothing was removed, since what is unused has changed; look at the new list"
+                "nothing was removed, because the unused items have changed; review the new list"
             ),
             Approval::Force => {}
         }

@@ -1,7 +1,7 @@
 //! The images that the clusters' workloads name.
 //!
-//! Nodes pull from the engine, but no container of the engine uses such an image. If a prune removed
-//! it, the next pod would ask a public registry for the same name.
+//! Nodes pull from the engine, but no container of the engine uses such an image. If a prune
+//! removed it, the next pod would ask a public registry for the same name.
 
 use std::collections::BTreeSet;
 
@@ -53,7 +53,7 @@ pub struct WorkloadImages {
 }
 
 impl WorkloadImages {
-    /// Also asks the clusters that the user's own kind has made.
+    /// Queries all clusters, including those that the user created directly with kind.
     pub async fn find(machine: &Machine, api: &EngineApi) -> Result<Self> {
         let containers = api.containers().await?;
         let clusters: BTreeSet<&str> =
@@ -69,7 +69,7 @@ impl WorkloadImages {
     }
 
     async fn add_cluster(&mut self, machine: &Machine, api: &EngineApi, name: &str) -> Result<()> {
-        let name = name.parse::<Name>().map_err(|_| anyhow!("Slipway cannot use its name"))?;
+        let name = name.parse::<Name>().map_err(|_| anyhow!("Slipway does not support its name"))?;
         let nodes = cluster::nodes_of(api, &name).await?;
         ensure!(nodes.iter().any(|node| node.is_running), "its nodes have stopped");
         let server = cluster::api_server(machine, api, &name, &nodes).await?;

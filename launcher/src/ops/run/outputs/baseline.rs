@@ -1,4 +1,5 @@
-//! The host's files of one output as they were when the run began. They tell the user's edits from the run's.
+//! The host's files of one output as they were when the run began. They distinguish the user's
+//! edits from the run's.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::{below, is_protected};
 
-/// It has no time of change, which moves when another hard link of the file is replaced.
+/// A stamp omits the ctime, which changes when another hard link of the file is replaced.
 #[derive(Clone, Copy, PartialEq)]
 enum Stamp {
     Directory,
@@ -16,7 +17,7 @@ enum Stamp {
 }
 
 impl Stamp {
-    /// Follows no link. `None` if there is nothing at `path`.
+    /// Follows no symbolic link. `None` if there is nothing at `path`.
     fn of(path: &Path) -> io::Result<Option<Self>> {
         match path.symlink_metadata() {
             Ok(file) if file.is_dir() => Ok(Some(Self::Directory)),
@@ -47,7 +48,7 @@ pub struct Conflict {
 pub struct Baseline {
     /// The output's path on the host.
     pub root: PathBuf,
-    /// By the path below the root. Only these can be deleted or replaced.
+    /// Keyed by the path relative to the root. Only these paths can be deleted or replaced.
     stamps: BTreeMap<PathBuf, Stamp>,
 }
 
@@ -106,7 +107,8 @@ impl Baseline {
         Ok(conflicts)
     }
 
-    /// Moves the tree `written` over the root. It enters only real directories, and so follows no link.
+    /// Moves the tree `written` over the root. It enters only real directories, and so follows no
+    /// symbolic link.
     pub fn write(&self, written: &Path) -> io::Result<Vec<Conflict>> {
         let mut conflicts = Vec::new();
         let mut pending = vec![PathBuf::new()];
@@ -116,7 +118,8 @@ impl Baseline {
             let before = self.stamps.get(&relative).copied();
             let mut now = Stamp::of(&target)?;
             if new == Stamp::Directory && before == Some(Stamp::Directory) && now.is_none() {
-                // The user has deleted it. Each file that the run has written there is judged by itself.
+                // The user deleted the directory. Each file that the run wrote there is checked
+                // separately.
                 fs::create_dir(&target)?;
                 now = before;
             }
@@ -151,7 +154,7 @@ fn remove_if_empty(directory: &Path) -> io::Result<bool> {
     }
 }
 
-/// Whether both are links to one place, or files with the same contents.
+/// Whether both are symbolic links with the same target, or files with the same contents.
 fn are_equal(first: &Path, second: &Path) -> io::Result<bool> {
     let both = [first.symlink_metadata()?, second.symlink_metadata()?];
     if !both.iter().all(Metadata::is_file) {

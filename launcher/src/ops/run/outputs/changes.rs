@@ -1,5 +1,5 @@
-//! Asks the guest what a run has changed in one output. The guest may lie, so the answer only selects among paths
-//! that the host has found itself, and among the guest's own files.
+//! Asks the guest what a run has changed in one output. The guest may lie, so the answer only
+//! selects among paths that the host has found itself, and among the guest's own files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -26,15 +26,15 @@ const RENAMED: &[u8] = b"SCHILY.xattr.trusted.overlay.redirect";
 pub struct Changes {
     /// The output's path in the guest.
     source: PathBuf,
-    /// The output in the guest is no view of the place that it goes to, so it replaces that whole.
+    /// The guest's output is not an overlay of its destination, so it replaces all of it.
     is_replacement: bool,
-    /// All that the output holds in the guest, each with whether it is a directory.
+    /// Every path in the guest's output, each with whether it is a directory.
     present: BTreeMap<PathBuf, bool>,
-    /// What the overlay's upper directory has, each with its time of change. These paths and the
-    /// following are absolute.
+    /// The paths in the overlay's upper directory, each with its ctime. This field and the
+    /// following ones hold absolute paths.
     upper: BTreeMap<PathBuf, f64>,
     renamed: BTreeSet<PathBuf>,
-    /// Each hides the host's files at its path.
+    /// Each cache hides the host's files at its path.
     caches: Vec<PathBuf>,
 }
 
@@ -52,7 +52,7 @@ async fn run_script(
     Ok(output)
 }
 
-/// Reads records up to an empty one. A list that is cut short must not pass for deletions.
+/// Reads records up to an empty one. A truncated list must not be mistaken for deletions.
 fn read_list(listing: &mut impl BufRead) -> Result<Vec<Vec<u8>>> {
     let mut records = Vec::new();
     loop {
@@ -91,7 +91,7 @@ impl Changes {
         let real_path = read_list(&mut listing)?.concat();
         let mut changes = Self {
             source: source.into(),
-            // The script has followed a link.
+            // The script has followed a symbolic link.
             is_replacement: path_of(&real_path) != source,
             present: BTreeMap::new(),
             upper: BTreeMap::new(),
@@ -149,7 +149,7 @@ impl Changes {
         (at_start.upper.get(&path) == Some(changed)).then_some(*changed)
     }
 
-    /// For a path that the host had when the run began.
+    /// Whether the run deleted a path that the host had when the run began.
     pub fn is_deleted(&self, relative: &Path) -> bool {
         let path = below(&self.source, relative);
         if self.has(relative) || self.is_in_a_cache(&path) {
@@ -161,7 +161,8 @@ impl Changes {
         path.ancestors().any(|above| self.upper.contains_key(above))
     }
 
-    /// Unpacks into `scratch` what the run has written. Returns the output's path there, if there is any.
+    /// Unpacks into `scratch` what the run has written. Returns the output's path there, if there
+    /// is any.
     pub async fn fetch(
         &self,
         machine: &Machine,

@@ -22,26 +22,28 @@ use crate::store::{Machine, Record};
 
 const MAX_CONFLICTS_SHOWN: usize = 20;
 
-/// Unlike `join`, it adds no slash for an empty path. With a slash, the host would follow a link.
+/// Unlike `join`, it adds no slash for an empty path. With a slash, the host would follow a
+/// symbolic link.
 fn below(root: &Path, relative: &Path) -> PathBuf {
     let parts = relative.components().filter(|part| *part != Component::CurDir);
     root.components().chain(parts).collect()
 }
 
-/// Fails if the host would follow a link that a guest, or a stranger's project, may have made.
+/// Fails if the host would follow a symbolic link that a guest or an untrusted project may have
+/// created.
 pub fn check_for_links(path: &Path, shares: &Shares) -> Result<()> {
     let inside = shares.entered(&paths::cleaned(path)?, Access::ReadOnly).unwrap_or_default();
     if let Some(link) = inside.ancestors().find(|part| part.is_symlink()) {
         bad_input!(
-            "{} is a link in a shared directory; remove it, or name where it leads",
+            "{} is a symbolic link in a shared directory; remove it, or use its target's path",
             link.display()
         );
     }
     Ok(())
 }
 
-/// Whether a link at this depth of a tree stays within that, if all the others in it do. A `..`
-/// after a name could go back from wherever that name leads.
+/// Whether a symbolic link at `depth` stays inside its tree, assuming that all other links do. A
+/// `..` after a name could go back from wherever that name leads.
 fn stays_within(target: &Path, depth: usize) -> bool {
     let parts = || target.components().filter(|part| *part != Component::CurDir);
     let upward = parts().take_while(|part| *part == Component::ParentDir).count();
@@ -55,13 +57,14 @@ fn is_protected(path: &Path, protected: &[PathBuf]) -> bool {
     path.ends_with(".git") || protected.iter().any(|guarded| path.starts_with(folded(guarded)))
 }
 
-/// Takes out of `copy`, which is to become `target`, what the host would follow or run. Returns those.
+/// Removes escaping symbolic links and protected files from `copy`, which will become `target`.
+/// Returns the removed paths, as they would be under `target`.
 fn remove_dangers(copy: &Path, target: &Path, protected: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
     let mut removed = Vec::new();
     let mut pending = vec![(copy.to_owned(), target.to_owned(), 0)];
     while let Some((path, target, depth)) = pending.pop() {
         let is_directory = path.symlink_metadata()?.is_dir();
-        // A link in place of a directory would change where a protected path in that leads.
+        // A link in place of a directory would redirect the protected paths below it.
         let replaces_the_way =
             !is_directory && protected.iter().any(|guarded| guarded.starts_with(&target));
         if is_protected(&target, protected)
@@ -80,7 +83,7 @@ fn remove_dangers(copy: &Path, target: &Path, protected: &[PathBuf]) -> io::Resu
     Ok(removed)
 }
 
-/// Copies the guest's `source` to the host's `target`, whose directory is free of links.
+/// Copies the guest's `source` to the host's `target`, whose directory is free of symbolic links.
 pub async fn fetch(
     machine: &Machine,
     record: &Record,
@@ -88,8 +91,9 @@ pub async fn fetch(
     reporter: &Reporter,
 ) -> Result<()> {
     let mut removed = Vec::new();
-    let screen = |copy: &Path| {
-        remove_dangers(copy, target, &record.isolation.protected).map(|paths| removed = paths)
+    let screen = |copy: &Path| -> io::Result<()> {
+        removed = remove_dangers(copy, target, &record.isolation.protected)?;
+        Ok(())
     };
     let source = source.to_string_lossy();
     let outcome = GuestDirectory::root_of(machine).get(&source, target, screen).await;
@@ -104,13 +108,13 @@ fn warn_of_removed(removed: &[PathBuf], reporter: &Reporter) {
         count => format!(" and {count} more"),
     };
     reporter.say(&format!(
-        "warning: {}{others} stayed in the sandbox. Slipway copies back no link that leads out of \
-         the copy, and no file that your host would execute or trust.",
+        "warning: {}{others} stayed in the sandbox. Slipway does not copy back symbolic links \
+         that point outside the copy, or files that your host would execute or trust.",
         first.display()
     ));
 }
 
-/// Each is relative to the working directory.
+/// The paths given with `--output`, relative to the working directory.
 pub struct Outputs(Vec<PathBuf>);
 
 impl Outputs {
@@ -125,7 +129,7 @@ impl Outputs {
                 );
             };
             if is_protected(&path, &isolation.protected) {
-                bad_input!("git or Slipway would obey {}; name another output", given.display());
+                bad_input!("git or Slipway would execute or trust {}; choose another output", given.display());
             }
             check_for_links(&path.with_file_name(""), &resolved.shares)?;
             Ok(relative.into())
@@ -133,7 +137,7 @@ impl Outputs {
         paths.iter().map(relative).collect::<Result<_>>().map(Self)
     }
 
-    /// Notes what the host has of each below `directory`. It comes just before the command.
+    /// Records the host's state of each output below `directory`. Call it just before the command.
     pub async fn watch(
         &self,
         machine: &Machine,
@@ -142,7 +146,8 @@ impl Outputs {
         paths: &Paths,
     ) -> Result<Watched> {
         let working_directory = &record.isolation.directory;
-        // The guest has a mount inside the copy as `mounts` says, and Slipway's state not at all.
+        // Mounts inside the copy follow `mounts`, and Slipway's state is hidden from the guest, so
+        // neither is copied back.
         let mounts = record.shares.0.iter().map(|shared| shared.path.clone());
         let is_inside =
             |path: &PathBuf| path.starts_with(working_directory) && path != working_directory;
@@ -186,7 +191,7 @@ pub struct Watched {
 }
 
 impl Watched {
-    /// Applies the run's changes to the host. An output that fails does not keep the others back.
+    /// Applies the run's changes to the host. If one output fails, the others are still applied.
     pub async fn bring_back(
         &self,
         machine: &Machine,
@@ -241,7 +246,7 @@ impl Watched {
             let prepared = at_start.as_ref().and_then(|seen| changes.prepared_at(path, seen));
             prepared.is_some_and(|time| baseline.is_newer(path, time))
         };
-        // Nothing is deleted until all that replaces it has arrived.
+        // Nothing is deleted until all new files have arrived.
         let written = changes.fetch(machine, scratch.path(), is_outdated).await?;
         if let Some(written) = &written {
             warn_of_removed(&remove_dangers(written, target, &self.protected)?, reporter);
