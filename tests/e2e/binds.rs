@@ -10,6 +10,7 @@ use slipway_tests::Run;
 use crate::Rig;
 
 const RUN: &str = "docker run --rm --network none";
+const MD5_OF_NOTHING: &str = "d41d8cd98f00b204e9800998ecf8427e";
 
 pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
     let home = rig.up();
@@ -24,10 +25,13 @@ pub fn containers_get_shared_paths_and_are_told_of_others(rig: &Rig) {
     let certificates = |place: &str| {
         format!("sh -c 'cd {place}; cat *.pem *.crt 2>/dev/null | busybox sort | busybox md5sum'")
     };
+    let on_host = home.shell(&certificates("/etc/ssl/certs")).text();
+    // A Mac keeps its certificates elsewhere.
+    assert!(crate::IS_MAC || !on_host.starts_with(MD5_OF_NOTHING), "the host has no certificates");
     assert_eq!(
         home.shell(&format!("{RUN} --init -v /etc/ssl/certs:/c:ro busybox {}", certificates("/c")))
             .text(),
-        home.shell(&certificates("/etc/ssl/certs")).text()
+        on_host
     );
 
     symlink(&outside, home.path("outside")).unwrap();
@@ -68,7 +72,7 @@ pub fn a_container_does_not_come_back_on_a_directory_that_is_closed(rig: &Rig) {
     let database =
         "trap \"echo stopped >/data/state; exit\" TERM; echo running >/data/state; sleep 1d & wait";
     home.shell(&format!("docker run -d --name pg --restart always --network none -v {data}:/data busybox sh -c '{database}'")).text();
-    // A restore stops it before it cuts the power.
+    // A restore stops the container cleanly before it stops the VM.
     let state = || fs::read_to_string(format!("{data}/state")).unwrap_or_default();
     home.shell("docker stop pg; docker update --restart no pg; slipway snapshot save open; docker start pg").text();
     home.eventually("it runs", || state() == "running\n");

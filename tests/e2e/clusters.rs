@@ -68,7 +68,7 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     assert_eq!(home.words("kubectl config current-context").text(), "slipway.dev");
     fs::rename(unshared.path().join("old"), unshared.path().join("new")).unwrap();
     assert_eq!(home.shell("slipway up; docker exec dev-control-plane ls /copy").text(), "new");
-    // That is less than Slipway would choose, so an emulated cluster gets longer limits.
+    // A slowdown of 3 is below the default, so an emulated cluster gets longer timeouts.
     let kubeadm = home.words("docker exec dev-control-plane cat /kind/kubeadm.conf").text();
     assert_eq!(kubeadm.contains("timeoutForControlPlane: 30m"), rig.backend == "qemu");
 
@@ -119,8 +119,8 @@ pub fn a_declared_cluster_has_its_ports_mounts_images_and_volumes(rig: &Rig) {
     pods.iter().for_each(|(name, _)| expect_in_pod(home, name, "echo runs", "runs"));
     expect_in_pod(home, "writer", "busybox cat /volume/file", "kept");
     home.eventually("the UDP port answers", || {
-let client = UdpSocket::bind("127.0.0.1:0").unwrap();
-let mut answer = [0; 512];
+        let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let mut answer = [0; 512];
         let question = b"id\x01\0\0\x01\0\0\0\0\0\0\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
         client.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
         client.send_to(question, ("127.0.0.1", names)).unwrap();
@@ -164,7 +164,7 @@ pub fn the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one(rig: &Rig) {
 
 pub fn each_sandbox_gets_a_fresh_cluster(rig: &Rig) {
     let home = &machine(rig, "docker", "kubernetes: {node_image: assembled}");
-    // A second one of that name would be refused.
+    // Creating the ConfigMap would fail in a cluster that an earlier run has used.
     let script = "kubectl create configmap mine >&2; kubectl get nodes --no-headers; exit $0";
     for (is_first, code) in [(true, 0), (false, 3)] {
         let outcome = home

@@ -12,7 +12,7 @@ use slipway_tests::{Run, Sandbox};
 use crate::Rig;
 use crate::docker::noise;
 
-/// By name, since listing a directory would refresh what the guest knows of it. BusyBox's shell
+/// Looks up each path by name, since a listing would refresh the guest's cache. BusyBox's shell
 /// has no braces.
 const VIEW: &str = "for x in a b; do set -- \"$@\" $x; for y in a b; do set -- \"$@\" $x/$y $x/$y/a $x/$y/b; done; done
     busybox stat -c '%N %F %a %s' \"$@\" 2>/dev/null || :; busybox md5sum \"$@\" 2>/dev/null || :";
@@ -23,24 +23,24 @@ fn change_at_random(root: &Path, dice: &[u8]) -> io::Result<()> {
         let names = (0..=die % 5 / 2).map(|depth| ["a", "b"][usize::from(die >> (5 + depth) & 1)]);
         names.fold(root.to_owned(), |path, name| path.join(name))
     };
-    let one = path(dice[1]);
-    let other = path(dice[2]);
+    let target = path(dice[1]);
+    let destination = path(dice[2]);
     match dice[0] % 9 {
-        0 | 1 => fs::write(one, &dice[..usize::from(dice[2]) % dice.len()]),
+        0 | 1 => fs::write(target, &dice[..usize::from(dice[2]) % dice.len()]),
         2..=4 => {
-            // Or files would soon block every path.
-            let inside = one.ancestors().take_while(|path| *path != root);
+            // Remove files that are in the way, or they would soon block every path.
+            let inside = target.ancestors().take_while(|path| *path != root);
             inside.for_each(|path| drop(fs::remove_file(path)));
-            fs::create_dir_all(one)
+            fs::create_dir_all(target)
         }
-        5 => fs::rename(one, other),
-        6 => fs::remove_file(&one).or_else(|_| fs::remove_dir_all(one)),
-        7 => symlink(format!("/nowhere/{}", dice[2]), one),
-        _ => fs::set_permissions(one, Permissions::from_mode(0o700 | u32::from(dice[2] & 0o55))),
+        5 => fs::rename(target, destination),
+        6 => fs::remove_file(&target).or_else(|_| fs::remove_dir_all(target)),
+        7 => symlink(format!("/nowhere/{}", dice[2]), target),
+        _ => fs::set_permissions(target, Permissions::from_mode(0o700 | u32::from(dice[2] & 0o55))),
     }
 }
 
-/// Gives the guest many events to repeat, as `npm ci` would.
+/// Gives the guest many events to replay, as `npm ci` would.
 fn write_many_files(home: &Sandbox, count: usize) {
     for number in 0..count {
         fs::write(home.path(&format!("tree/many/{}/{number}", number % 100)), "x").unwrap();
@@ -58,6 +58,7 @@ pub fn a_container_that_starts_after_a_burst_sees_the_hosts_tree(rig: &Rig) {
     const ROUNDS: usize = 8;
     let home = rig.up();
     make_tree(home);
+    let mut has_compared_files = false;
     for (round, dice) in noise(ROUNDS * 4 * 24).chunks(4 * 24).enumerate() {
         write_many_files(home, round % 2 * 1500);
         dice.chunks(4).for_each(|dice| drop(change_at_random(&home.path("tree"), dice)));
@@ -66,7 +67,10 @@ pub fn a_container_that_starts_after_a_burst_sees_the_hosts_tree(rig: &Rig) {
         let seen = home.shell(run).arg(VIEW).text();
         let hosts = home.shell(&format!("cat dist/f; cd tree; {VIEW}")).text();
         assert_eq!(seen, hosts, "round {round}");
+        // The first line is `dist/f`, and `VIEW` hides its errors.
+        has_compared_files |= hosts.lines().count() > 1;
     }
+    assert!(has_compared_files);
 }
 
 pub fn a_running_process_opens_what_the_host_has_just_written(rig: &Rig) {
@@ -112,10 +116,12 @@ pub fn appends_and_renames_from_both_sides_lose_nothing(rig: &Rig) {
         std::thread::sleep(Duration::from_millis(1));
     }
     let text = fs::read_to_string(home.path("both/log")).unwrap();
-    let guests: Vec<&str> = text.lines().filter(|own| *own != line("host")).collect();
-    assert!(guests.len() == 400 && guests.iter().all(|own| *own == line("guest")));
+    let guests: Vec<&str> = text.lines().filter(|written| *written != line("host")).collect();
+    assert!(guests.len() == 400 && guests.iter().all(|written| *written == line("guest")));
     let present = "cd both; for name in a b; do test ! -e $name || echo $name; done";
-    assert_eq!(home.in_shared_home(present).text(), home.shell(present).text());
+    let on_host = home.shell(present).text();
+    assert!(on_host == "a" || on_host == "b", "{on_host}");
+    assert_eq!(home.in_shared_home(present).text(), on_host);
 }
 
 pub fn a_file_that_the_host_keeps_making_and_removing_can_always_be_opened(rig: &Rig) {

@@ -1,4 +1,4 @@
-//! What files and scripts that were written for other tools count on.
+//! Behaviour that files and scripts written for other tools rely on.
 
 use std::fs;
 use std::io::Write;
@@ -33,7 +33,8 @@ pub fn containers_get_the_hosts_temporary_files_and_none_of_its_sockets(rig: &Ri
     );
     assert!(fs::read(path("new/file")).unwrap() == b"made\n" && server.accept().is_err());
 
-    // The guest has a /tmp of its own, but its clients mean the host's too.
+    // The guest has a /tmp of its own, but a bind mount from a client in the guest still uses the
+    // host's.
     let script = format!("test ! -e $0; {RUN} -v $0/f:/f busybox cat /f; rm -r $0");
     assert_eq!(home.in_guest(&script).arg(directory.path()).text(), "hi");
     assert!(path("f").exists());
@@ -41,7 +42,7 @@ pub fn containers_get_the_hosts_temporary_files_and_none_of_its_sockets(rig: &Ri
 
 pub fn monitors_get_their_mounts_and_the_guest_the_hosts_names_and_zone(rig: &Rig) {
     let home = &rig.customized().home;
-    // As the manuals of cAdvisor and node-exporter give them.
+    // These flags are from the manuals of cAdvisor and node-exporter.
     let mounts = "-v /:/rootfs:ro -v /var/run:/var/run:ro -v /sys:/sys:ro -v /var/lib/docker/:/var/lib/docker:ro \
                   -v /dev/disk/:/dev/disk:ro --privileged --device /dev/kmsg --pid host -v /:/host:ro,rslave \
                   -v /proc:/procfs:ro -v /run/udev/data:/udev:ro -v /etc/machine-id:/etc/machine-id:ro";
@@ -66,8 +67,8 @@ pub fn monitors_get_their_mounts_and_the_guest_the_hosts_names_and_zone(rig: &Ri
     );
 }
 
-/// Prints for each way of dialling what it gets, and from whom. It has its own server at `$own`.
-const LOOPBACK_CLIENT: &str = r#"use Socket qw(:all); ($tcp, $udp, $closed, $own) = @ARGV; $| = 1;
+/// Connects in several ways, and prints each reply and its sender. It also serves port `$local`.
+const LOOPBACK_CLIENT: &str = r#"use Socket qw(:all); ($tcp, $udp, $closed, $local) = @ARGV; $| = 1;
     sub at { pack_sockaddr_in($_[0], INADDR_LOOPBACK) }
     sub ip { inet_ntoa((unpack_sockaddr_in($_[0]))[1]) }
     socket(A, AF_INET, SOCK_STREAM, 0); connect(A, at($tcp)) or die $!; print scalar(<A>), ip(getpeername(A)), "\n";
@@ -77,8 +78,8 @@ const LOOPBACK_CLIENT: &str = r#"use Socket qw(:all); ($tcp, $udp, $closed, $own
     socket(D, AF_INET, SOCK_STREAM, 0); connect(D, at($closed)) or print "$!\n";
     socket(L, AF_INET, SOCK_STREAM, 0); bind(L, at($tcp)); listen(L, 1);
     socket(E, AF_INET, SOCK_STREAM, 0); connect(E, at($tcp)); accept(F, L); print "own tcp\n";
-    socket(G, AF_INET, SOCK_DGRAM, 0); bind(G, pack_sockaddr_in($own, INADDR_ANY));
-    socket(H, AF_INET, SOCK_DGRAM, 0); connect(H, at($own)); send(H, "own udp", 0);
+    socket(G, AF_INET, SOCK_DGRAM, 0); bind(G, pack_sockaddr_in($local, INADDR_ANY));
+    socket(H, AF_INET, SOCK_DGRAM, 0); connect(H, at($local)); send(H, "own udp", 0);
     $from = recv(G, $data, 9, 0); send(G, $data, 0, $from); recv(H, $data, 9, 0); print $data"#;
 
 pub fn the_host_network_reaches_the_hosts_loopback(rig: &Rig) {
@@ -131,7 +132,7 @@ pub fn with_any_owner_each_user_owns_the_files(rig: &Rig) {
         fs::metadata(home.path("anyones/4321")).unwrap().uid(),
         nix::unistd::getuid().as_raw()
     );
-    // An owner that was asked for stays.
+    // An owner that was set with `chown` is kept.
     let given = "chown 999 anyones/file; stat -c %u anyones/file anyones/4321";
     assert_eq!(home.in_shared_home(given).text(), "999\n0");
 }

@@ -96,18 +96,18 @@ pub fn settings_reach_the_guest(rig: &Rig) {
     assert!((1..number("memory_bytes")).contains(&number("memory_used_bytes")));
     assert!((1..number("disk_bytes")).contains(&number("disk_used_bytes")));
     let mounts = status["mounts"].as_array().unwrap().iter();
-    assert_eq!(mounts.filter(|own| own["is_temporary"] == false).count(), 5);
+    assert_eq!(mounts.filter(|mount| mount["is_temporary"] == false).count(), 5);
 
-    // The guest has a systemd to judge the unit, which names a program in the shared home.
+    // The guest has a systemd that can verify the unit, which names a program in the shared home.
     fs::copy(rig.kit.program("slipway"), home.path("slipway")).unwrap();
     home.shell("./slipway autostart enable --with systemd").text();
     let unit = ".config/systemd/user/default.target.wants/slipway.service";
-    let judged = home.in_shared_home(&format!(
+    let mut verify = home.in_shared_home(&format!(
         "cp {unit} /tmp; systemd-analyze verify /tmp/slipway.service 2>&1"
     ));
-    assert_eq!({ judged }.text(), "");
+    assert_eq!(verify.text(), "");
 
-    // As after the host has slept.
+    // Set the clock back, as if the host had slept.
     home.in_guest("date -s '-1 hour'").text();
     home.eventually("the clock is right", || {
         let guests: u64 = home.words("slipway ssh -- date +%s").text().parse().unwrap();

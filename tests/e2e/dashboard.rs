@@ -32,7 +32,7 @@ pub fn events_follow_a_container_and_a_prune_takes_only_what_it_has_listed(rig: 
     hears("events", "of its CPUs");
     let containers = home.words("slipway ps --json").json();
     let watched =
-        containers.as_array().unwrap().iter().find(|own| own["name"] == "watched").unwrap();
+        containers.as_array().unwrap().iter().find(|container| container["name"] == "watched").unwrap();
     assert!(
         watched["memory_bytes"].as_u64() > Some(0) && watched["cpu_percent"].is_u64(),
         "{watched}"
@@ -83,7 +83,7 @@ pub fn each_engine_prunes_its_images_containers_and_build_cache(rig: &Rig) {
         );
         let storage = home.words("slipway df --json").json();
         let of_engine = &storage["groups"].as_array().unwrap()[..4];
-        assert!(of_engine.iter().all(|own| own["unused_bytes"] == 0), "{storage}");
+        assert!(of_engine.iter().all(|group| group["unused_bytes"] == 0), "{storage}");
     }
 }
 
@@ -124,7 +124,7 @@ fn in_browser(home: &Sandbox, script: &str) {
     let dashboard = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("dashboard");
     Command::new(dashboard.join("build")).arg("--check").text();
     let mut node = home.words("node");
-    node.envs(std::env::var_os(SCREENSHOTS_VARIABLE).map(|own| (SCREENSHOTS_VARIABLE, own)));
+    node.envs(std::env::var_os(SCREENSHOTS_VARIABLE).map(|directory| (SCREENSHOTS_VARIABLE, directory)));
     assert!(node.arg(dashboard.join("tests").join(script)).status().unwrap().success());
 }
 
@@ -164,7 +164,7 @@ pub fn two_hundred_containers_and_a_million_lines_take_bounded_memory(rig: &Rig)
     in_browser(&with_busybox(rig, machine(rig, "memory: 6")), "load.mjs");
 }
 
-/// Every operation where no machine can start, and then the reads of one that runs.
+/// Fuzzes every operation in a home where no machine can start, then the reads of a running one.
 pub fn schemathesis_finds_no_server_error(rig: &Rig) {
     let packages = Kit::cached(SCHEMATHESIS, |directory| {
         Command::new("pip3")
@@ -184,7 +184,7 @@ pub fn schemathesis_finds_no_server_error(rig: &Rig) {
             "--header",
             &format!("Authorization: Bearer {token}"),
         ]);
-        // These never end.
+        // The event and log streams never end, so they are excluded.
         let usual = "--seed 1 --exclude-operation-id-regex events|Log --suppress-health-check all";
         tool.args(format!("--checks {checks} {usual} {flags}").split(' '));
         assert!(
@@ -208,7 +208,7 @@ pub fn schemathesis_finds_no_server_error(rig: &Rig) {
             .as_array()
             .unwrap()
             .iter()
-            .all(|own: &Value| own["state"] == "absent")
+            .all(|machine: &Value| machine["state"] == "absent")
     );
 
     let home = rig.up();

@@ -1,4 +1,4 @@
-//! The guest's tools, in containers and on its own.
+//! The guest's debugging tools, in containers and in the guest itself.
 
 use slipway_tests::{Run, Sandbox};
 
@@ -44,13 +44,13 @@ pub fn installed_packages_outlast_a_restart(rig: &Rig) {
         .text();
     restart();
     assert_eq!(
-        home.in_guest("! test -e /etc/passing; apt-get purge -y tree >&2; hello").text(),
+        home.in_guest("test ! -e /etc/passing; apt-get purge -y tree >&2; hello").text(),
         "Hello, world!"
     );
     restart();
     assert_eq!(home.in_guest("command -v hello tree || :").text(), "/usr/bin/hello");
 
-    // As after an upgrade of Slipway.
+    // Pretend that an upgrade of Slipway has changed the system disk.
     home.in_guest("echo another >/.slipway/data/packages/current/system-disk").text();
     restart();
     let after =

@@ -21,7 +21,7 @@ fn user(rig: &Rig) -> (Sandbox, Hub) {
     (home, hub)
 }
 
-/// Shows each line of its progress to `watch`, and in the test's output.
+/// Runs `script`, and passes each line of its stderr to `watch` and to the test's output.
 pub fn follow(home: &Sandbox, script: &str, mut watch: impl FnMut(&str)) {
     let mut child = home.shell(script).stderr(Stdio::piped()).spawn().unwrap();
     let start = Instant::now();
@@ -87,7 +87,7 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     assert_eq!(status(home)["cluster_health"], json!({ "slipway": "Ready" }));
     cluster::prove_pulling_and_resolving(home, "busybox");
 
-    // Of the platforms that it lists, the engine gets only its own.
+    // The image lists several platforms, and the engine pulls only its own.
     let listed = home.shell("docker run --rm -v \"$PWD:/src\" busybox busybox ls /src").text();
     assert!(listed.contains("slipway.yaml"), "{listed}");
     home.shell(
@@ -113,7 +113,7 @@ pub fn the_hosts_own_kind_gives_a_working_cluster(rig: &Rig) {
     settings["clock_slowdown"] = 4.into();
     home.configure("", settings);
     follow(home, &format!("slipway up; kind create cluster --image {}", hub.node_image), |_| {});
-    // Its nodes know neither the machine's mirrors nor its authorities.
+    // Nodes that kind creates itself have neither the machine's mirrors nor its CA certificates.
     home.words(&format!("docker cp {} kind-control-plane:/etc/ssl/certs", tls::AUTHORITY)).text();
     cluster::prove_pulling_and_resolving(home, &format!("{}/library/busybox", hub.registry.name));
     assert_eq!(home.words("slipway cluster list --json").json()[0]["health"], "Ready");
@@ -141,7 +141,7 @@ pub fn pods_in_a_range_that_covers_the_machines_reach_the_host(rig: &Rig) {
     expect_in_pod(home, "client", &dial, "host");
 }
 
-/// As Cilium's file, it has no CNI and no kube-proxy. As Istio's, it has mirrors in the old form.
+/// A kind file with no CNI or kube-proxy, like Cilium's, and with old-style mirrors, like Istio's.
 const PROJECTS_FILE: &str = r#"
 networking: {disableDefaultCNI: true, kubeProxyMode: none}
 containerdConfigPatches:
@@ -154,8 +154,8 @@ containerdConfigPatches:
 
 fn run_without_a_pod_network(home: &Sandbox, name: &str, image: &str) {
     let mut pod = cluster::pod(name, image, "sleep 1d");
-    (pod["spec"]["hostNetwork"], pod["spec"]["nodeName"]) =
-        (true.into(), "slipway-control-plane".into());
+    pod["spec"]["hostNetwork"] = true.into();
+    pod["spec"]["nodeName"] = "slipway-control-plane".into();
     pod["spec"]["tolerations"] = json!([{ "operator": "Exists" }]);
     cluster::apply(home, &[pod]);
     expect_in_pod(home, name, "echo runs", "runs");
@@ -186,7 +186,7 @@ fn check_metallb_is_left_its_services(home: &Sandbox) {
     home.eventually("the API is there", || {
         home.words("kubectl get --raw /apis/metallb.io").outcome().code == Some(0)
     });
-    // Services are gone through in turns, so the second's port proves that the first's turn is over.
+    // Services are handled in passes, so the port of `last` proves that `after` has been handled.
     ["after", "last"].into_iter().for_each(open);
     assert_eq!(address("after"), "{}");
 }

@@ -35,7 +35,7 @@ fn podman(home: &Sandbox, arguments: &str) -> String {
     home.shell(&format!("eval \"$(slipway env)\"; podman --remote {arguments}")).text()
 }
 
-/// Starts Podman, whose own registry is its mirror of Docker's hub.
+/// Starts Podman, whose own registry is its mirror of Docker Hub.
 fn podman_runs_containers(rig: &Rig, engine: &str) -> Sandbox {
     let home = machine(rig, engine);
     let registry = free_port();
@@ -168,7 +168,7 @@ fn serve_once(body: Vec<u8>) -> String {
     url
 }
 
-/// The makers' releases are out of reach, so BusyBox is the tool that gets installed.
+/// The upstream releases cannot be downloaded here, so BusyBox is the tool that gets installed.
 pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     let home = machine(rig, "containerd");
     let mut tools = TarWriter::create(&home.path("tools.tar")).unwrap();
@@ -193,7 +193,7 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     assert_eq!(follower(), follower());
     home.in_guest("tini --version").text();
 
-    // A log in nerdctl's place, which is open for appending.
+    // Write a log where nerdctl would. It too opens its logs for appending.
     let log = "/var/lib/nerdctl/a/containers/default/b/b-json.log";
     home.in_guest("install -D /dev/null $0; head -c 21M /dev/zero >>$0").arg(log).text();
     home.eventually("the log is rotated", || {
@@ -209,7 +209,7 @@ pub fn containerd_runs_a_container_and_gets_its_tools(rig: &Rig) {
     home.shell("eval \"$(slipway env)\"; nerdctl ps").fails(127, &["nerdctl", "No such file"]);
     home.words("slipway cluster create").fails(1, &["kind needs nerdctl", "containerd_tools"]);
 
-    // A script in nerdctl's place shows what that would be given.
+    // A mock of nerdctl prints the directory, environment and arguments that it gets.
     fs::write(home.path("nerdctl"), "#!/bin/sh\necho $(cat mark) $COMPOSE_FILE \"$@\"").unwrap();
     home.in_shared_home("install nerdctl /usr/local/bin; mkdir app; echo here >app/mark").text();
     let build = |place: &str| {

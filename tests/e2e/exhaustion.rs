@@ -25,7 +25,7 @@ fn machine(rig: &Rig, first: &str, flags: &str) -> Sandbox {
 /// The detail and the fix of a problem that both `status` and `doctor` come to name.
 fn problem(home: &Sandbox, name: &str) -> String {
     let among = |checks: &serde_json::Value| {
-        checks.as_array().unwrap().iter().find(|own| own["name"] == name).cloned()
+        checks.as_array().unwrap().iter().find(|check| check["name"] == name).cloned()
     };
     let mut found = None;
     home.eventually(name, || {
@@ -44,7 +44,7 @@ fn works(home: &Sandbox) {
 
 pub fn a_full_disk_leaves_a_way_out(rig: &Rig) {
     let home = &machine(rig, ":", "--disk 1");
-    // Each keeps taking whatever comes free, and starts again with the engine.
+    // Each filler takes any space that becomes free, and restarts with the engine.
     let blocks = "while :; do busybox fallocate -l 20M /v/$RANDOM$RANDOM || cat /dev/zero >>/v/rest || sleep 1; done";
     let inodes = r#"perl -e 'while (1) { open(F, ">", "/v/" . rand) or sleep 1 }'"#;
     for (name, filler, is_full) in [("disk", blocks, "%a"), ("inodes", inodes, "%d")] {
@@ -71,7 +71,7 @@ pub fn containers_cannot_starve_the_engine(rig: &Rig) {
     let kill = problem(home, "memory");
     assert!(kill.starts_with("perl in the container") && kill.contains("restart --memory 2GiB"));
 
-    // The first takes every process and then sleeps. The second never rests.
+    // The first fork bomb uses up all process IDs and then sleeps. The second never sleeps.
     let sleepers = "while(1){$child=fork;defined($child)&&!$child?exec('/bin/sleep','1d'):defined($child)||sleep(1)}";
     home.words(&format!("{RUN} -d --name bomb -v /:/guest:ro busybox perl -e {sleepers}")).text();
     assert!(problem(home, "pids").contains("docker kill"));
@@ -81,7 +81,7 @@ pub fn containers_cannot_starve_the_engine(rig: &Rig) {
     };
     let earlier = kills();
     home.words(&format!(
-        "{RUN} -d --name bomb -v /:/guest:ro busybox perl -e fork,$own.='x'x9999while(1)"
+        "{RUN} -d --name bomb -v /:/guest:ro busybox perl -e fork,$hoard.='x'x9999while(1)"
     ))
     .text();
     home.eventually("the bomb has used all memory", || kills() > earlier);
@@ -148,7 +148,7 @@ pub fn too_many_clients_are_refused_and_all_else_goes_on(rig: &Rig) {
 pub fn a_killed_client_leaves_no_socket(rig: &Rig) {
     let home = rig.up();
     home.words(&format!("{RUN} -d --name deaf busybox sleep 1d")).text();
-    // The proxy's to the client, and the device's to the proxy.
+    // The host has two sockets for each client: proxy to client, and vsock device to proxy.
     let status = home.words("slipway status --json").json();
     let url = status["docker_host"].as_str().unwrap();
     let sockets = url.trim_start_matches("unix://").trim_end_matches("docker.sock");
@@ -158,7 +158,9 @@ pub fn a_killed_client_leaves_no_socket(rig: &Rig) {
     };
     let in_the_guest =
         || home.in_guest("ss -xpH | grep -c '\"agent\"'").text().parse::<u32>().unwrap();
-    let before = (in_the_guest(), on_the_host());
+    let guest_before = in_the_guest();
+    let host_before = on_the_host();
+    assert!(crate::IS_MAC || host_before > 0, "no socket is listed below {sockets}");
     for _ in 0..3 {
         let mut client = home.words("docker exec -i deaf sh -c");
         client
@@ -170,7 +172,7 @@ pub fn a_killed_client_leaves_no_socket(rig: &Rig) {
         std::thread::sleep(std::time::Duration::from_secs(2));
         client.kill().and_then(|()| client.wait()).unwrap();
     }
-    home.eventually("the host's sockets close", || on_the_host() <= before.1);
+    home.eventually("the host's sockets close", || on_the_host() <= host_before);
     home.words("docker rm -f deaf").text();
-    home.eventually("the agent's do too", || in_the_guest() <= before.0);
+    home.eventually("the agent's do too", || in_the_guest() <= guest_before);
 }

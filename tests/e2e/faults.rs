@@ -71,14 +71,15 @@ pub fn a_full_disk_is_named(rig: &Rig) {
         .env("SLIPWAY_HOME", &small)
         .fails(1, &["The disk is full", "SLIPWAY_HOME"]);
 
-    // And with no room at all, where the very first write fails.
+    // Repeat with no free space at all, so that the very first write fails.
     assert!(fs::write(Path::new(&small).join("ballast"), vec![1; 16 << 20]).is_err());
     let mut up = rig.home.words("slipway up");
     up.env("DOCKER_CONFIG", &small).fails(1, &["The disk is full"]);
     assert!(!Path::new(&small).join("config.json").exists());
 }
 
-/// BusyBox is no node image, and the other is at a port where nothing listens.
+/// One image cannot be pulled, as nothing listens at its port. The other, BusyBox, is no node
+/// image.
 pub fn a_cluster_that_cannot_be_made_is_explained_and_removed(rig: &Rig) {
     let home = rig.up();
     let words = ["cannot pull 127.0.0.1:9/node", "connection refused", "--node-image assembled"];
@@ -86,7 +87,7 @@ pub fn a_cluster_that_cannot_be_made_is_explained_and_removed(rig: &Rig) {
     let words = ["at the step \"Preparing nodes\"", "cluster-broken.log"];
     home.words("slipway cluster create broken --node-image busybox").fails(1, &words);
     assert_eq!(home.words("slipway cluster list --json").text(), "[]");
-    // What failed is not remembered.
+    // The settings of a failed `up` are not remembered.
     home.words("slipway up").text();
 }
 

@@ -41,7 +41,8 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     let (sender, events) = mpsc::channel();
     let output = BufReader::new(watcher.stdout.take().unwrap());
     std::thread::spawn(move || {
-        // Behind an earlier test's changes, the directory's own creation is repeated after the watch has begun.
+        // If an earlier test's events are still queued, the directory's creation is replayed after
+        // the watch has begun.
         let is_wanted =
             |(index, line): &(usize, String)| (*index, line.as_str()) != (1, "IN_ATTRIB ");
         let lines = output.lines().map_while(Result::ok).enumerate();
@@ -91,7 +92,7 @@ pub fn a_burst_raises_the_events_that_are_watched(rig: &Rig) {
     let mut watcher = watcher.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let mut events = BufReader::new(watcher.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert_eq!(events.next().unwrap(), "watching");
-    for (number, directory) in (0..FILES).flat_map(|own| [(own, "unseen"), (own, "seen")]) {
+    for (number, directory) in (0..FILES).flat_map(|number| [(number, "unseen"), (number, "seen")]) {
         fs::write(home.path(&format!("burst/{directory}/{number}")), "new").unwrap();
     }
     let closed =

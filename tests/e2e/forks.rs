@@ -37,7 +37,7 @@ pub fn a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset(rig: &Rig)
     sandbox(home, "fork base one").text();
     let identity = "cat /etc/machine-id; ssh-keygen -y -f /etc/ssh/ssh_host_ed25519_key";
     let identities = ["base", "one"].map(|name| exec(home, name, identity));
-    assert_eq!(BTreeSet::from_iter(identities.iter().flat_map(|own| own.lines())).len(), 4);
+    assert_eq!(BTreeSet::from_iter(identities.iter().flat_map(|text| text.lines())).len(), 4);
 
     let look = "cat /srv/outside; test ! -e /run/in-memory || docker ps --format '{{.Names}}'";
     let forked = if has_memory { "given\njob" } else { "given" };
@@ -72,7 +72,8 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     let path = |name: &str| home.path("project").join(name);
     let mut settings: serde_json::Value =
         serde_json::from_slice(&fs::read(path("slipway.yaml")).unwrap()).unwrap();
-    (settings["cache"], settings["mounts"]) = ("/var/cache/build".into(), ".".into());
+    settings["cache"] = "/var/cache/build".into();
+    settings["mounts"] = ".".into();
     settings["provision"][0]["script"] = format!(
         "{}; test -e '{}' || :",
         settings["provision"][0]["script"].as_str().unwrap(),
@@ -84,7 +85,7 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     fs::write(path("source/file"), "mine").unwrap();
 
     let script = r#"echo theirs >source/file; mv source moved; touch stray
-        for share in /.slipway/shares/*; do mount -o remount,rw "$share" || :; touch "$share/escaped" 2>/dev/null || :; done
+        for share in /.slipway/shares/*; do test -d "$share"; mount -o remount,rw "$share" || :; touch "$share/escaped" 2>/dev/null || :; done
         mkdir -p out/.git; cp moved/file out; ln -s file out/near; ln -s "$0" out/far
         docker run --network none -v /var/cache/build:/cache -v "$PWD/out:/out" busybox sh -c 'echo kept >/cache/entry; touch /out/built'"#;
     let outcome = run(home, "--in-guest --workdir copy --output out", script)
@@ -97,7 +98,7 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
         "./out ./out/built ./out/file ./out/near ./root.tar ./slipway.yaml ./source ./source/file"
     );
     assert_eq!(
-        [path("source/file"), path("out/near")].map(|own| fs::read_to_string(own).unwrap()),
+        [path("source/file"), path("out/near")].map(|file| fs::read_to_string(file).unwrap()),
         ["mine", "theirs\n"]
     );
 
@@ -107,7 +108,7 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     sandbox(home, "cp planted/file copy:/srv").fails(2, &["is a link in a shared directory"]);
     sandbox(home, "delete copy").text();
 
-    // The scripts have found this name absent.
+    // The `provision` scripts looked for this file, and it did not exist then.
     fs::write(path("nothing"), "new\n").unwrap();
     let script = "echo $SLIPWAY_SHARD $(cat nothing /var/cache/build/entry) >report; echo done; echo $SLIPWAY_SHARD >/var/cache/build/entry";
     assert_eq!(
@@ -208,7 +209,8 @@ pub fn a_fork_gets_published_ports_of_its_own(rig: &Rig) {
     docker("base", &format!("run -d --name db -p 5432 {server}"));
     exec(home, "base", "docker exec db busybox sh -c 'echo base >/name'");
     sandbox(home, "fork base two").text();
-    // The port that Slipway has picked is a fixed one to the engine, and the source has it.
+    // The engine treats the port that Slipway picked as fixed, and the source sandbox still holds
+    // it.
     docker("two", "kill db");
     docker("two", "start db");
     exec(home, "two", "docker exec db busybox sh -c 'echo two >/name'");
@@ -236,5 +238,5 @@ pub fn the_example_gives_each_test_a_cluster(rig: &Rig) {
     let example = std::env::current_exe().unwrap().with_file_name("../examples/forked_cluster");
     home.command(&[example.to_str().unwrap()]).current_dir(home.path("project")).text();
     let left = home.words("slipway sandbox list --json").json();
-    assert!(left.as_array().unwrap().iter().all(|own| own["parent"].is_null()), "{left}");
+    assert!(left.as_array().unwrap().iter().all(|sandbox| sandbox["parent"].is_null()), "{left}");
 }

@@ -54,9 +54,12 @@ pub fn a_sandbox_gets_no_grant_of_the_profile_and_follows_what_provision_reads(r
 
 pub fn no_guest_sees_slipways_state(rig: &Rig) {
     let home = rig.up();
-    let look = r#"docker run --rm -v "$HOME:/h" busybox sh -c 'ls -A /h/.local/share/slipway
+    // This file proves that the home is mounted and that `ls` works.
+    fs::write(home.path("visible"), "").unwrap();
+    let look = r#"docker run --rm -v "$HOME:/h" busybox sh -c 'ls /h/visible
+        ls -A /h/.local/share/slipway
         mkdir -p /h/.config/slipway 2>/dev/null && echo made; :'"#;
-    assert_eq!(home.shell(look).text(), "");
+    assert_eq!(home.shell(look).text(), "/h/visible");
     let mut mount = home.shell(r#"docker run --rm -v "$0:/key" busybox true"#);
     mount.arg(home.machine_file("machine.json")).fails(125, &["Slipway's own"]);
 }

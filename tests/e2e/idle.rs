@@ -12,12 +12,13 @@ use crate::names::Background;
 /// The VMM has ended, or it is a QEMU that cannot save, and has given up the RAM that it shares.
 pub fn is_memory_free(home: &Sandbox) -> bool {
     let processes = home.processes().into_iter();
-    let files = processes.flat_map(|own| fs::read_dir(own.join("fd"))).flatten().flatten();
-    let mut ram = files.map(|own| own.path()).filter(|own| {
-        fs::read_link(own).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
+    let entries = processes.flat_map(|process| fs::read_dir(process.join("fd")));
+    let descriptors = entries.flatten().flatten().map(|entry| entry.path());
+    let mut ram = descriptors.filter(|descriptor| {
+        fs::read_link(descriptor).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
     });
     vmm_process(home).is_none()
-        && ram.all(|own| fs::metadata(own).is_ok_and(|own| own.blocks() == 0))
+        && ram.all(|memfd| fs::metadata(memfd).is_ok_and(|metadata| metadata.blocks() == 0))
 }
 
 pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
@@ -26,6 +27,7 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
     home.words("slipway up").text();
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
     let boot = boot_id(home);
+    assert!(!is_memory_free(home), "the guest's RAM was not found");
     let events = File::create(home.path("events")).unwrap();
     let mut events = Background(
         home.words("docker events --format {{.Action}}").stdout(events).spawn().unwrap(),
@@ -40,7 +42,7 @@ pub fn an_idle_machine_sleeps_beside_an_ide_and_wakes_for_a_client(rig: &Rig) {
     home.eventually("its memory is free", || is_memory_free(home));
     assert_eq!((poll(), state(home)), ("busybox".into(), "asleep".into()));
 
-    // Its sleep outlasts the idle time by the host's clock, also where the guest's is not slowed.
+    // The container runs for longer than the idle time, even if the guest's clock is not slowed.
     assert_eq!(
         home.words("docker run --rm busybox sh -c").arg("sleep 40; echo woken").text(),
         "woken"

@@ -29,29 +29,31 @@ pub fn vmm_process(home: &Sandbox) -> Option<PathBuf> {
     })
 }
 
-/// On any backend.
+/// Signals our VMM or QEMU, whichever runs the machine.
 pub fn signal_the_vmm(home: &Sandbox, signal: Signal) {
     signal_the_process(home, &["__vmm", "qemu-system"], signal);
 }
 
-/// That which has one of `words` in its arguments.
+/// Signals this home's process that has one of `words` in its arguments.
 fn signal_the_process(home: &Sandbox, words: &[&str], signal: Signal) {
-    let is_it =
+    let is_wanted =
         |line: &&str| line.contains(&home.mark()) && words.iter().any(|word| line.contains(word));
     let processes = home.words("ps -Ao pid,args").env("COLUMNS", "9999").text();
-    let number = processes.lines().find(is_it).unwrap().split_whitespace().next().unwrap();
+    let number = processes.lines().find(is_wanted).unwrap().split_whitespace().next().unwrap();
     kill(Pid::from_raw(number.parse().unwrap()), signal).unwrap();
 }
 
 pub fn boot_id(home: &Sandbox) -> String {
-    home.words("slipway ssh -- cat /proc/sys/kernel/random/boot_id").outcome().stdout
+    let id = home.words("slipway ssh -- cat /proc/sys/kernel/random/boot_id").text();
+    assert_eq!(id.len(), 36, "not a UUID: {id}");
+    id
 }
 
 pub fn up_gives_a_guest_that_keeps_the_contract(rig: &Rig) {
     rig.home.words("slipway down").text();
     rig.home.words("docker context create earlier --docker host=unix:///nowhere").text();
     rig.home.words("docker context use earlier").text();
-    // Past 4 GiB, so that memory lies on both sides of the devices' window.
+    // Past 4 GiB, so that memory lies on both sides of the MMIO gap.
     rig.home.words(&format!("slipway up --backend {} --cpus 2 --memory 5GiB", rig.backend)).text();
     let home = rig.up();
     let status = home.words("slipway status --json").json();
@@ -168,15 +170,21 @@ pub fn data_survives_down_and_up(rig: &Rig) {
 pub fn the_guest_can_reboot(rig: &Rig) {
     let home = rig.up();
     let before = boot_id(home);
+    // `Rig::up` imports `busybox` again if it is lost, so the image gets a tag of its own.
+    home.words("docker tag busybox rebooted").text();
+    let run = "docker run --rm --pull never --network none -v rebooted:/data rebooted";
+    home.words(&format!("{run} sh -c")).arg("echo precious >/data/file").text();
     home.in_guest("systemctl reboot").outcome();
     let old_log = || fs::read_to_string(home.machine_file("console.log.old")).unwrap_or_default();
     home.eventually("the guest restarts", || old_log().contains("Restarting system"));
-    let after = boot_id(rig.up());
-    assert!(!after.is_empty() && after != before);
+    assert_ne!(boot_id(rig.up()), before);
+    assert_eq!(home.words(&format!("{run} cat /data/file")).text(), "precious");
+    home.shell("docker volume rm rebooted; docker rmi rebooted").text();
 }
 
 pub fn delete_leaves_nothing(rig: &Rig) {
     let home = rig.up();
+    assert!(has_processes(home));
     assert_eq!(home.words("slipway delete").feed(b"yes\n").code, Some(0));
     assert_eq!(state(home), "absent");
     assert!(!home.machine_file("").exists());
@@ -195,12 +203,12 @@ pub fn only_an_emulated_clock_is_slowed(rig: &Rig) {
     let is_slowed = rig.backend == "qemu" && cfg!(target_arch = "x86_64");
     let factor = slowdown(home).unwrap();
     assert_eq!(factor, if is_slowed { 4.0 } else { 1.0 });
-    // A slow host can only make it longer.
+    // A slow host can only lengthen the sleep, so there is no upper bound.
     let start = std::time::Instant::now();
     home.in_guest("sleep 2").text();
     assert!(start.elapsed().as_secs_f64() > 1.9 * factor);
 
-    // The date keeps up with no word from the host.
+    // The guest's date keeps up even while the supervisor sends no corrections.
     let script = "touch begun; until [ -e stopped ]; do sleep 0.1; done
         before=$(date +%s); sleep 3; echo $(($(date +%s) - before))";
     let seconds: f64 = std::thread::scope(|scope| {

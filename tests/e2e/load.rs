@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -11,29 +12,32 @@ use slipway_tests::{Run, Sandbox, free_port, traffic};
 use crate::Rig;
 use crate::lifecycle::has_processes;
 
-/// What allocators keep, and buffers that are used for the first time.
+/// Allows for memory that the allocator keeps, and for buffers that are touched for the first time.
 const SLACK_MIB: u64 = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 struct Usage {
-    /// The supervisor's own, which is without the guest's.
+    /// The supervisor's anonymous memory, which excludes the guest's RAM.
     memory_mib: u64,
     descriptors: usize,
 }
 
+/// The supervisor's directory in `/proc`.
+fn supervisor(home: &Sandbox) -> PathBuf {
+    let is_supervisor = |process: &PathBuf| {
+        fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.contains("__supervise"))
+    };
+    home.processes().into_iter().find(is_supervisor).expect("a running supervisor")
+}
+
 fn usage(home: &Sandbox) -> Usage {
-    let mut usage = Usage::default();
-    for process in home.processes() {
-        let read = |name: &str| fs::read_to_string(process.join(name)).unwrap_or_default();
-        if read("cmdline").contains("__supervise") {
-            let kib = read("status").lines().find_map(|line| {
-                line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<u64>().ok()
-            });
-            usage.memory_mib = kib.unwrap() >> 10;
-        }
-        usage.descriptors += fs::read_dir(process.join("fd")).map_or(0, Iterator::count);
-    }
-    usage
+    let status = fs::read_to_string(supervisor(home).join("status")).unwrap();
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    let count = |process: PathBuf| fs::read_dir(process.join("fd")).map_or(0, Iterator::count);
+    let descriptors = home.processes().into_iter().map(count).sum();
+    Usage { memory_mib: kib.unwrap() >> 10, descriptors }
 }
 
 /// Streams take a moment to close, and memory goes back twice a minute.
@@ -102,7 +106,7 @@ pub fn five_thousand_connections(rig: &Rig) {
 }
 
 pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
-    // Not in the home, whose share keeps descriptors for the files that it has last seen.
+    // The image is built outside the home, whose share keeps descriptors for recently used files.
     let home = rig.up();
     let image = Sandbox::new(&rig.kit);
     image
@@ -140,19 +144,35 @@ pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
     check_returns_to(home, before);
 }
 
+/// Each cycle has a new supervisor, so only processes and files can leak between cycles.
 pub fn fifty_cycles_of_up_and_down(rig: &Rig) {
     let home = &rig.home;
-    let mut seen = Vec::new();
+    let mut files = Vec::new();
     for _ in 0..50 {
         home.words(&format!("slipway up --backend {}", rig.backend)).text();
-        let running = usage(home);
+        assert!(has_processes(home));
         home.words("slipway down").text();
         home.eventually("the processes end", || !has_processes(home));
-        seen.push((running, fs::read_dir(home.machine_file("")).unwrap().count()));
+        files.push(home.shell("find . | LC_ALL=C sort").text());
     }
-    let [(early, early_files), (late, late_files)] = [seen[1], seen[49]];
-    println!("the second: {early:?}, the last: {late:?}");
-    // A few streams may be open at the moment.
-    assert!(late.memory_mib <= early.memory_mib + 2 && late.descriptors <= early.descriptors + 8);
-    assert_eq!(late_files, early_files);
+    // The second cycle is the first to rotate the logs.
+    assert!(files[1].contains("machine.json"), "{}", files[1]);
+    assert_eq!(files[49], files[1]);
+
+    check_one_supervisor_does_not_grow(rig.up());
+}
+
+/// A leak of one descriptor for each command or container adds up to fifty here.
+fn check_one_supervisor_does_not_grow(home: &Sandbox) {
+    let round = "slipway up; slipway status; slipway ssh -- true
+        docker run --rm -p 127.0.0.1::80 busybox echo";
+    // The first round opens the connections and buffers that are kept.
+    home.shell(round).text();
+    let process = supervisor(home);
+    let before = usage(home);
+    for _ in 0..50 {
+        home.shell(round).text();
+    }
+    assert_eq!(supervisor(home), process);
+    check_returns_to(home, before);
 }

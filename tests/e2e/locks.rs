@@ -14,7 +14,7 @@ pub fn a_lock_binds_both_sides_and_a_wait_can_be_interrupted(rig: &Rig) {
     let home = rig.up();
     let held = File::create(home.path("locked")).unwrap();
     held.lock().unwrap();
-    // Each ends as it does on Linux: refused, by its own alarm, and by SIGKILL.
+    // Each attempt ends as it does on Linux: refused at once, timed out, or killed by SIGKILL.
     let attempts = "flock -n locked true || echo $?; flock -w 0.1 locked true || echo $?
         timeout --foreground -s KILL 0.3 flock locked true || echo $?";
     assert_eq!(home.in_shared_home(attempts).text(), "1\n1\n137");
@@ -38,7 +38,8 @@ pub fn a_lock_binds_both_sides_and_a_wait_can_be_interrupted(rig: &Rig) {
     home.eventually("the guest's lock ends", || held.try_lock().is_ok());
 }
 
-/// Takes its name and the journal mode. Each connection commits several rows, and prints each.
+/// A script that takes the writer's name and the journal mode. Each connection commits several
+/// rows, and prints each.
 const WRITER: &str = r#"cd "${0%/*}"; row=0
     while [ ! -e stop ]; do
         batch="PRAGMA journal_mode=$2;"
@@ -92,7 +93,7 @@ fn write_side_by_side(home: &Sandbox, profiles: &[&str], mode: &str, time: Durat
     let mut counts = Vec::new();
     let stored: HashSet<&str> = stored.lines().collect();
     for text in printed() {
-        // SQLite says the last when both sides reach the index of a WAL at the same moment.
+        // SQLite reports "locking protocol" when both sides open the WAL index at the same moment.
         let is_harmless = |line: &str| {
             line == mode || line.contains("database is locked") || line.contains("locking protocol")
         };

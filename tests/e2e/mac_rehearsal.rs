@@ -136,7 +136,8 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
     let mut qemu = mock(home, &prepare(rig, home)).spawn().unwrap();
     home.eventually("docker answers", || {
         assert_eq!(qemu.try_wait().unwrap(), None);
-        matches!(ask(home, Request::Health).0, Some(Reply::Health(own)) if own.engine == EngineState::Ready)
+        let (reply, _) = ask(home, Request::Health);
+        matches!(reply, Some(Reply::Health(health)) if health.engine == EngineState::Ready)
     });
     let in_share = |text: &str| script(format!("cd /.slipway/shares/share0; {text}"));
 

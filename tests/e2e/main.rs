@@ -313,14 +313,14 @@ const TESTS: &[Test] = tests! {
     }
 };
 
-/// There each test takes many times as long, so all others count as long ones.
+/// Tests are many times slower in the emulated host, so all but this one count as long there.
 const SHORT_IN_THE_EMULATED_HOST: &str = "lifecycle::up_gives_a_guest_that_keeps_the_contract";
 const DEFAULT_PATH: &str = "qemu::default_path::";
 /// Makes this program run its tests in a network namespace.
 const OFFLINE_VARIABLE: &str = "SLIPWAY_TEST_OFFLINE";
 const NO_NAMESPACE_STATUS: u8 = 77;
 const IS_MAC: bool = cfg!(target_os = "macos");
-/// These need our own file server or our own VMM.
+/// These tests need our own file server or our own VMM.
 const NOT_ON_A_MAC: [&str; 11] = [
     "grants::",
     "a_burst_raises_the_events_that_are_watched",
@@ -349,9 +349,12 @@ impl LazyKit {
     fn get(&self) -> Result<Arc<Kit>, Failed> {
         let images: &[&[&str]] =
             if self.with_node_image { &[&["--node-image", "assembled"]] } else { &[] };
-        let prepare = || {
+        let prepare = || -> anyhow::Result<Kit> {
             let kit = Kit::prepare(Options { images, for_long_tests: self.for_long_tests })?;
-            self.with_stack.then(|| stack::add_to(&kit)).transpose().map(|_| kit)
+            if self.with_stack {
+                stack::add_to(&kit)?;
+            }
+            Ok(kit)
         };
         let kit = self.kit.get_or_init(|| {
             Kit::given()
@@ -401,11 +404,11 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
             || needs == Needs::SavedMemory && !saves_memory(backend)
             || needs == Needs::Release && std::env::var_os(upgrades::RELEASE_VARIABLE).is_none()
             || needs == Needs::NodeImage && (IS_MAC || Architecture::HOST != Architecture::Amd64)
-            || IS_MAC && NOT_ON_A_MAC.iter().any(|own| name.contains(own));
+            || IS_MAC && NOT_ON_A_MAC.iter().any(|pattern| name.contains(pattern));
         let is_long = length != Length::Short
             || backend == "kvm" && !is_on_hardware && name != SHORT_IN_THE_EMULATED_HOST;
         Trial::ignorable_test(format!("{backend}::{name}"), move || {
-            // Also when the long tests are asked for.
+            // `--ignored` runs ignored tests, so this check is needed here too.
             if is_unable {
                 return Ok(Completion::ignored_with("it cannot run here"));
             }
@@ -436,7 +439,9 @@ fn trials(backend: &'static str, kit: &LazyKit) -> Vec<Trial> {
         .with_ignored_flag(is_unable || is_long)
     };
     let mut trials: Vec<Trial> = TESTS.iter().filter(applies).map(trial).collect();
-    slipway_tests::seed().inspect(|seed| fastrand::Rng::with_seed(*seed).shuffle(&mut trials));
+    if let Some(seed) = slipway_tests::seed() {
+        fastrand::Rng::with_seed(seed).shuffle(&mut trials);
+    }
     trials
 }
 
@@ -466,7 +471,7 @@ fn beside_the_others(name: &str, filter: &'static str) -> Trial {
             String::from_utf8_lossy(&output.stderr),
             String::from_utf8_lossy(&output.stdout)
         );
-        output.status.success().then_some(()).ok_or("see the output above".into())
+        if output.status.success() { Ok(()) } else { Err("see the output above".into()) }
     })
 }
 

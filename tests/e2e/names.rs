@@ -17,7 +17,7 @@ impl Drop for Background {
     }
 }
 
-/// Also returns the address that it prints.
+/// Starts a server in the background, and returns it with the address that it prints.
 pub fn listening(command: &mut std::process::Command) -> (Background, String) {
     let mut child = Background(command.stdout(Stdio::piped()).spawn().unwrap());
     let address = BufReader::new(child.0.stdout.take().unwrap()).lines().next();
@@ -28,12 +28,12 @@ pub fn curl(home: &Sandbox, arguments: &str) -> Command {
     home.words(&format!("curl --silent --show-error --max-time 300 {arguments}"))
 }
 
-/// The one that stays, whoever has 80 and 443.
+/// The proxy's fixed port, which works no matter who holds ports 80 and 443.
 pub fn steady_port(home: &Sandbox) -> u64 {
     home.words("slipway status --json").json()["names"]["port"].as_u64().unwrap()
 }
 
-/// It serves its name at `address`.
+/// Starts a container that serves its name over HTTP at `address`.
 fn start_server(home: &Sandbox, name: &str, address: &str) {
     let serve = format!(
         "cd /tmp; echo {name} >index.html; busybox httpd -p {address}; echo up; exec sleep 1d"
@@ -76,7 +76,7 @@ pub fn a_container_answers_by_its_name_on_the_host_and_in_containers(rig: &Rig) 
     }
 }
 
-/// One request, which it answers with the client's address as the proxy has given it.
+/// Responds to one HTTP request with its `X-Forwarded-For` header.
 const REPORTER: &str = r#"while read -r name value && [ -n "$value" ]; do
     case $name in [Xx]-[Ff]orwarded-[Ff]or:) client=$value ;; esac
 done
@@ -144,7 +144,7 @@ pub fn a_name_opens_no_other_network_and_serves_no_other_site(rig: &Rig) {
     check_isolation(rig.up());
 }
 
-/// On a host that lets its user have port 80.
+/// Needs a host on which port 80 is not privileged.
 pub fn port_80_is_the_proxys_until_a_container_wants_it(rig: &Rig) {
     let home = rig.up();
     let url = || home.words("slipway status --json").json()["names"]["url"].take();
@@ -200,7 +200,7 @@ pub fn rootless_podman_has_names_a_shell_volumes_and_images_for_nodes(rig: &Rig)
     check_image_is_served_to_nodes(home);
 }
 
-/// As a node asks for it, and from a container as a node would.
+/// Requests an image from a container, with the headers that a node sends.
 fn check_image_is_served_to_nodes(home: &Sandbox) {
     home.words("docker tag busybox localhost/app:dev").text();
     let token = home.in_guest("cat /etc/slipway/images.json").json()["token"].take();
@@ -218,7 +218,7 @@ fn check_image_is_served_to_nodes(home: &Sandbox) {
     assert_eq!(fetch(token, &format!("blobs/{layer}"), "sha256sum").text()[..64], layer[7..]);
 }
 
-/// One request: a page that opens a WebSocket and reports what it hears, that socket, or the report.
+/// Serves one request: the WebSocket, or a page that opens it and reports the message back.
 const SERVER: &str = r#"read -r _ path _
 while read -r name value && [ -n "$value" ]; do
     [ "$name" != Sec-WebSocket-Key: ] || key=$(echo "$value" | busybox tr -d '\r')

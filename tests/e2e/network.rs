@@ -31,7 +31,8 @@ pub fn round_trip(mut stream: &TcpStream) -> bool {
 
 pub fn tcp_and_udp_reach_the_host(rig: &Rig) {
     let home = rig.up();
-    // From a container, so that the guest must cut our large segments to the bridge's size.
+    // Connect from a container, so that the guest must split our large segments for the bridge's
+    // MTU.
     let (port, check) = echo_check("127.0.0.1");
     home.words(&format!("docker run --rm busybox busybox nc host.docker.internal {port} -e cat"))
         .text();
@@ -49,7 +50,7 @@ fn check_a_large_datagram(home: &Sandbox, on_host: &str, in_guest: &str) {
         let (length, client) = server.recv_from(&mut buffer).unwrap();
         server.send_to(&buffer[..length], client)
     });
-    // Larger than a frame, in both directions.
+    // The datagram is larger than a frame, so it is fragmented in both directions.
     let script = format!(
         "exec 3<>/dev/udp/{in_guest}/{port}; dd if=/dev/zero bs=5000 count=1 >&3; dd \
          bs=9000 count=1 <&3 | wc -c"
@@ -88,7 +89,7 @@ pub fn names_and_ping_follow_the_host(rig: &Rig) {
     assert_eq!(home.in_guest("dig +short AAAA unrouted.test").text(), "");
 }
 
-/// Knows one address, for `db.corp.test`, and so much text about it that it comes only by TCP.
+/// A DNS server with an A record for `db.corp.test`, and TXT records so large that they need TCP.
 fn serve_the_vpns_names() {
     let answer = |query: &[u8], is_stream: bool| {
         let end = 12 + query[12..].iter().position(|byte| *byte == 0).unwrap() + 5;
@@ -131,7 +132,7 @@ fn serve_the_vpns_names() {
     });
 }
 
-/// It edits the host's resolver files, so it runs only in the emulated host.
+/// This test edits the host's resolver files, so it runs only in the emulated host.
 pub fn names_follow_a_vpn_as_it_comes_and_goes(rig: &Rig) {
     let home = rig.up();
     let hosts = fs::read_to_string("/etc/hosts").unwrap();

@@ -20,7 +20,8 @@ rpc.nfsd --no-nfs-version 3 --grace-time 10
 exec smbd --foreground --no-process-group
 "#;
 
-/// Those of iSCSI, NVMe over TCP, Ceph, NBD, LVM, LUKS and FUSE, and the usual file systems.
+/// The kernel modules for iSCSI, NVMe over TCP, Ceph, NBD, LVM, LUKS and FUSE, and the usual file
+/// systems.
 const MODULES: &str =
     "iscsi_tcp nvme_tcp rbd ceph nbd dm_thin_pool dm_snapshot dm_multipath dm_crypt fuse xfs btrfs";
 

@@ -1,4 +1,4 @@
-//! The `qemu` backend on the oldest QEMU that it takes.
+//! The `qemu` backend on the oldest QEMU that it supports.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -14,7 +14,7 @@ use crate::Rig;
 use crate::idle::is_memory_free;
 use crate::lifecycle::boot_id;
 
-/// With its own libraries and firmware, whatever the host has.
+/// Runs the unpacked QEMU with its own libraries and firmware instead of the host's.
 const WRAPPER: &str = r#"#!/bin/sh
 root=${0%/*}/root
 export QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
@@ -42,13 +42,13 @@ pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
     let qemu = unpack_qemu();
     let home = &Sandbox::new(&rig.kit);
     let port = free_port();
-    let with_it = |script: &str| {
+    let with_old_qemu = |script: &str| {
         let mut command = home.shell(&format!("PATH=$0:$PATH; {script}"));
         command.arg(qemu.path());
         command
     };
     home.configure("", "{backend: qemu, idle_sleep: 30s}");
-    assert!(with_it("qemu-system-x86_64 --version; slipway up").text().contains("version 7.2."));
+    assert!(with_old_qemu("qemu-system-x86_64 --version; slipway up").text().contains("version 7.2."));
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
 
     // The page comes in by the network, which is the device that this QEMU cannot give MSI-X.
@@ -64,12 +64,13 @@ pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
     });
     assert_eq!(fs::read(home.path("site/index.html")).unwrap(), b"served");
 
-    // It cannot save the memory, so a sleep pages that out, and a snapshot has the disk.
+    // This QEMU cannot save memory, so sleep pages it out, and a snapshot holds only the disk.
     let boot = boot_id(home);
+    assert!(!is_memory_free(home), "the guest's RAM was not found");
     home.shell("docker rm -f $(docker ps -q)").text();
     home.eventually("its memory is free", || is_memory_free(home));
     assert_eq!(boot_id(home), boot);
-    with_it("slipway down --suspend").fails(1, &["only from version 10.0", "slipway down"]);
-    with_it("slipway snapshot save; docker rmi busybox; slipway snapshot restore").text();
+    with_old_qemu("slipway down --suspend").fails(1, &["only from version 10.0", "slipway down"]);
+    with_old_qemu("slipway snapshot save; docker rmi busybox; slipway snapshot restore").text();
     assert!(boot_id(home) != boot && !home.words("docker images -q busybox").text().is_empty());
 }

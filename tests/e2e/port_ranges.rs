@@ -9,7 +9,7 @@ use crate::network::round_trip;
 
 const COUNT: u16 = 300;
 
-/// Below the ports that Linux picks.
+/// The first of `COUNT` free ports, below Linux's ephemeral range.
 fn free_range() -> u16 {
     let is_free = |port| {
         TcpListener::bind(("0.0.0.0", port)).is_ok() && UdpSocket::bind(("0.0.0.0", port)).is_ok()

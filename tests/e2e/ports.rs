@@ -25,7 +25,7 @@ pub fn a_published_port_goes_by_the_network_device(rig: &Rig) {
     let is_seen_as_the_gateway = |host: &str| {
         TcpStream::connect((host, named))
             .and_then(io::read_to_string)
-            .is_ok_and(|own| own == gateway)
+            .is_ok_and(|client| client == gateway)
     };
     let received = || -> usize {
         home.in_guest("cat /sys/class/net/eth0/statistics/rx_bytes").text().parse().unwrap()
@@ -112,9 +112,9 @@ pub fn the_guests_listeners_come_and_go(rig: &Rig) {
     let listed = || {
         let status = home.words("slipway status --json").json();
         let ports = status["ports"].as_array().unwrap().iter();
-        let own =
-            ports.filter(|own| own["address"].as_str().unwrap().ends_with(&format!(":{port}")));
-        own.map(|own| format!("{}/{} ", own["address"], own["protocol"]).replace('"', ""))
+        ports
+            .filter(|entry| entry["address"].as_str().unwrap().ends_with(&format!(":{port}")))
+            .map(|entry| format!("{}/{} ", entry["address"], entry["protocol"]).replace('"', ""))
             .collect::<String>()
     };
     let udp = format!(

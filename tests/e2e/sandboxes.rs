@@ -135,7 +135,7 @@ pub fn a_moved_tag_prepares_another_snapshot_and_a_taken_port_fails_the_run(rig:
     }
     assert!(!run(home, "", "true").outcome().stderr.contains("Preparing"));
 
-    // Below the ports that Linux picks, which are taken for the engine's own.
+    // Stay below the ephemeral range, whose ports are assumed to be the engine's.
     let taken =
         (20_000..30_000).find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok()).unwrap();
     let address = taken.local_addr().unwrap();

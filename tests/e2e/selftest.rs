@@ -7,7 +7,7 @@ use crate::Rig;
 /// Returns the names of the trials that have passed.
 fn passed(rig: &Rig, flags: &str) -> String {
     let home = &Sandbox::new(&rig.kit);
-    // The images are built already, and no test asks a name server of the internet.
+    // The images are built already, and no test may query a public DNS server.
     home.configure(
         "",
         "mirrors: {debian: 'http://mirror.test'}\ndns_hosts: {mirror.test: 192.0.2.1}",

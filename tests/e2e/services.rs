@@ -14,7 +14,7 @@ use slipway_tests::{Run, Sandbox, free_port};
 
 use crate::Rig;
 
-/// One program of a package of conda-forge's.
+/// Downloads one program from a conda-forge package.
 pub fn conda_program(name: &str, path: &str, sha256: &str, size: u64) -> PathBuf {
     let package = json!({ "path": path, "sha256": sha256, "size": size, "programs": [name] });
     let programs: Programs =

@@ -20,6 +20,8 @@ pub fn a_cluster_carries_on_after_ten_minutes_of_standstill(rig: &Rig) {
     // An emulated guest's clock is slowed, and so does not jump far enough to show this.
     assert_eq!(show("WatchdogUSec").split_whitespace().collect::<Vec<_>>(), ["0"; 4]);
     let before = show("MainPID");
+    // systemd prints 0 for a unit that is stopped or unknown.
+    assert_eq!(before.split_whitespace().filter(|pid| *pid != "0").count(), 4, "{before}");
 
     signal_the_vmm(home, Signal::SIGSTOP);
     std::thread::sleep(SLEEP);

@@ -84,7 +84,7 @@ pub fn a_running_machine_comes_back_with_all_that_it_had(rig: &Rig) {
     });
     assert!(round_trip(&TcpStream::connect(("127.0.0.1", port)).unwrap()));
 
-    // The machine now stands on the snapshot's disk, and must outlast it.
+    // The machine's disk is now a layer over the snapshot's, and must survive its deletion.
     home.words("slipway snapshot delete first").text();
     home.words("slipway down --suspend").text();
     home.words("slipway down").text();

@@ -76,7 +76,7 @@ def page(action=None):
 const IS_BALANCED: &str = "select (select sum(abalance) from pgbench_accounts) = sum(delta) \
     and (select sum(bbalance) from pgbench_branches) = sum(delta) from pgbench_history";
 
-/// The emulated host can fetch nothing, so the kit gets all beforehand.
+/// The emulated host can fetch nothing, so the image and the plugin are added to the kit first.
 pub fn add_to(kit: &Kit) -> Result<()> {
     let (clients, cache) = slipway_tests::packages()?;
     if !crate::IS_MAC {
@@ -195,7 +195,7 @@ pub fn a_compose_stack_comes_back_whole(rig: &Rig) {
         .spawn()
         .unwrap();
     home.eventually("the image is built again", || {
-        // Until the client has begun to watch.
+        // Write the file on each attempt, since the client may not be watching yet.
         project.write("version", "two");
         (0..60).any(|_| {
             std::thread::sleep(std::time::Duration::from_secs(2));

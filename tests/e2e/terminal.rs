@@ -1,4 +1,4 @@
-//! Runs a program on a terminal of the test's own.
+//! Runs a program on a pseudo-terminal.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -20,7 +20,7 @@ fn size(rows: u16, columns: u16) -> Winsize {
 }
 
 impl Terminal {
-    /// It has 24 rows of 80 columns.
+    /// Starts `command` on a terminal with 24 rows of 80 columns.
     pub fn run(mut command: Command) -> Self {
         let pty = openpty(&size(24, 80), None).unwrap();
         command

@@ -23,7 +23,7 @@ services:
     volumes: [./src:/src, ../probe:/probe, /:/guest:ro]
     stop_signal: SIGKILL
 "#;
-/// It reads the source only when inotify says so.
+/// The container reads the source only when inotify says so.
 const DOCKERFILE: &str = r#"FROM REGISTRY/base
 WORKDIR /src
 CMD busybox httpd -h /tmp && /probe watch | while read -r _; do \
@@ -79,7 +79,7 @@ pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
     let Customized { home, registry, .. } = rig.customized();
     home.add_docker_plugin("docker-buildx");
-    let other = Architecture::ALL.into_iter().find(|own| *own != Architecture::HOST).unwrap();
+    let other = Architecture::ALL.into_iter().find(|architecture| *architecture != Architecture::HOST).unwrap();
     fs::create_dir(home.path("foreign")).unwrap();
     let lock = slipway_tests::packages_for(other).unwrap().0;
     slipway_tests::extract(&lock, "busybox-static", "usr/bin/busybox", &home.path("foreign/uname"))
@@ -127,7 +127,7 @@ for attempt in range(300):
 "#;
 
 /// Runs its arguments as in a CI job's container: beside `/.dockerenv`, and in a network of its own.
-/// That has no route out, so a client that dials the wrong address reaches nobody.
+/// The network has no route out, so a client that dials the wrong address reaches nobody.
 const IN_A_CONTAINER: &str = r#"busybox ip link set lo up; root=$0; mount -t tmpfs root "$root"
     for path in /*; do
         if [ -L "$path" ]; then cp -P "$path" "$root"
@@ -138,7 +138,8 @@ const JOB: &str = r#"slipway up; trap 'slipway down --force' EXIT; eval "$(slipw
     docker import "$1" busybox >&2; slipway ssh -- sudo bash -ec "$2" "$PWD" >&2
     "$3" -c "$4"
     for attempt in $(busybox seq 300); do
-        [ -n "$(docker ps -aqf name=abandoned)" ] || { echo reaped; break; }
+        left=$(docker ps -aqf name=abandoned)
+        [ -n "$left" ] || { echo reaped; break; }
         sleep 1
     done"#;
 

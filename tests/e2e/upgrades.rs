@@ -12,12 +12,12 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
     let fixtures = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/stored")).unwrap();
     let fixtures = fixtures.map(|entry| entry.unwrap().path());
     let fixtures: Vec<_> =
-        fixtures.filter(|path| path.extension().is_some_and(|own| own == "gz")).collect();
+        fixtures.filter(|path| path.extension().is_some_and(|extension| extension == "gz")).collect();
     assert!(!fixtures.is_empty());
     for fixture in fixtures {
         let home = &Sandbox::new(&rig.kit);
         home.words("tar -x -f").arg(fixture).text();
-        // So that it gets today's system disk.
+        // Without its lock file, the machine gets the current system disk.
         fs::remove_file(home.path("home/config/slipway.lock")).unwrap();
         let script = format!(
             "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete --force' EXIT
@@ -43,7 +43,7 @@ pub fn a_cluster_of_an_earlier_release_comes_up(rig: &Rig) {
     );
     let mut release = home.shell(&create);
     release.arg(std::env::var_os(RELEASE_VARIABLE).unwrap());
-    // It has images of its own, which are worth keeping.
+    // The earlier release builds its own images, so keep them between test runs.
     assert!(
         release.env("SLIPWAY_CACHE", Kit::lasting_cache().unwrap()).status().unwrap().success()
     );
@@ -71,7 +71,7 @@ pub fn another_system_disk_keeps_containers_volumes_and_clusters(rig: &Rig) {
         lock.split("\n\n").filter(|entry| !entry.contains("name = \"rsync\"")).collect();
     fs::write(home.path("slipway.lock"), entries.join("\n\n")).unwrap();
     home.words("slipway up").text();
-    home.words("slipway ssh -- which rsync").fails(1, &[]);
+    assert_eq!(home.in_guest("command -v rsync || echo absent").text(), "absent");
     assert_eq!(home.words("docker start -a counter").text(), "++");
     home.words("kubectl get configmap kept").text();
     cluster::prove_working(home, 1, None);

@@ -175,8 +175,8 @@ fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hu
     let downloads = || {
         let log = fs::read_to_string(home.path("registry.log")).unwrap();
         log.lines()
-            .filter(|own| {
-                own.contains("\"GET /v2/library/busybox/blobs/") && own.contains("\" 200 ")
+            .filter(|line| {
+                line.contains("\"GET /v2/library/busybox/blobs/") && line.contains("\" 200 ")
             })
             .count()
     };
@@ -199,10 +199,10 @@ fn check_other_ways_in(home: &Sandbox, port: u64) {
         .as_array()
         .unwrap()
         .iter()
-        .find(|own| own["metadata"]["deletionTimestamp"].is_null())
+        .find(|pod| pod["metadata"]["deletionTimestamp"].is_null())
         .unwrap();
     let [name, ip] =
-        [&pod["metadata"]["name"], &pod["status"]["podIP"]].map(|own| own.as_str().unwrap());
+        [&pod["metadata"]["name"], &pod["status"]["podIP"]].map(|field| field.as_str().unwrap());
     for host in ["shop.default.svc.cluster.local:8000", ip] {
         assert_eq!(
             curl(home, &format!("--socks5-hostname {proxy} http://{host}")).text(),
@@ -247,7 +247,8 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     }
     let mut settings = hub.registry.settings();
     settings["kubernetes"] = json!({"node_image": hub.node_image, "kind_config": "kind.yaml", "ingress_image": "traefik:1"});
-    (settings["idle_sleep"], settings["clusters_sleep"]) = ("1m".into(), true.into());
+    settings["idle_sleep"] = "1m".into();
+    settings["clusters_sleep"] = true.into();
     home.configure("", settings);
     let run = |script: &str| follow(home, script, |_| {});
     run("slipway up");
@@ -289,7 +290,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     drop(hub);
     assert_eq!(output_of_a_pod(home, "worker", "busybox", "Always", "echo runs"), "runs");
 
-    // The first client comes when the memory has been put away, and the second while that goes on.
+    // The first client arrives after the memory has been saved, and the second during the save.
     let sleeps = || home.words("slipway logs --supervisor").text().matches("is asleep").count();
     let earlier = sleeps();
     home.eventually("it sleeps", || sleeps() > earlier);

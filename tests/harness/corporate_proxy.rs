@@ -1,4 +1,4 @@
-//! A corporate proxy, which opens TLS with a certificate authority of its own.
+//! A corporate proxy, which terminates TLS with certificates from a private CA.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,7 +9,7 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::{Sandbox, tls};
 
-/// The one name that the proxy has a certificate for. It passes nothing on, and has no files.
+/// The one name that the proxy has a certificate for. It forwards nothing and serves no files.
 pub const SERVER: &str = "registry.test";
 
 pub struct CorporateProxy {
@@ -37,7 +37,7 @@ fn intercept(
 }
 
 impl CorporateProxy {
-    /// Leaves the authority's certificate in `home` as `office.pem`.
+    /// Writes the CA certificate to `home` as `office.pem`.
     pub fn open(home: &Sandbox) -> Result<Self> {
         tls::certify(home, &format!("DNS:{SERVER}"));
         let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -55,7 +55,8 @@ impl CorporateProxy {
         Ok(corporate)
     }
 
-    /// A client gets this far only by the proxy, and only if it trusts the authority.
+    /// Whether a request contained `text`. That proves that the client uses the proxy and trusts
+    /// its CA.
     pub fn has_read(&self, text: &str) -> bool {
         self.requests.lock().expect("no panic").contains(text)
     }

@@ -20,7 +20,7 @@ const KIT_VARIABLE: &str = "SLIPWAY_TEST_KIT";
 /// Names a `slipway` to test in place of the one beside the tests.
 const PROGRAM_VARIABLE: &str = "SLIPWAY_TEST_PROGRAM";
 
-/// A Mac's own clients are found on its path instead.
+/// On a Mac, the tests use the clients on `PATH` instead.
 const HOST_RUNS_DEBIANS_PROGRAMS: bool = cfg!(target_os = "linux");
 const DOCKER_GUEST: [&str; 5] = ["base", "kernel", "guest", "emulators", "docker"];
 
@@ -46,7 +46,7 @@ fn profile_directory() -> Result<PathBuf> {
     Ok(directory.context("slipway is not built; run `cargo build --workspace`")?.to_owned())
 }
 
-/// Lasts from one run to the next.
+/// The cache, which is kept between test runs.
 fn cache_directory() -> Result<PathBuf> {
     Ok(profile_directory()?.with_file_name("slipway-cache"))
 }
@@ -93,11 +93,12 @@ fn create_program(path: &Path) -> io::Result<File> {
 /// Writes the file `path` of a locked package to `target`.
 pub fn extract(lock: &Lock, package: &str, path: &str, target: &Path) -> Result<()> {
     let mut lock = lock.clone();
-    lock.packages.retain(|own| own.name == package);
+    lock.packages.retain(|locked| locked.name == package);
     let set = &lock.packages.first().with_context(|| format!("{package} is not locked"))?.sets[0];
-    deb::for_each_file(&lock.fetch(&[set], &packages()?.1, &Silent)?[0].1, |own, _, entry| {
+    let (_, archive) = lock.fetch(&[set], &packages()?.1, &Silent)?.remove(0);
+    deb::for_each_file(&archive, |entry_path, _, entry| {
         if let Entry::File { contents, .. } = entry
-            && own == path
+            && entry_path == path
         {
             io::copy(contents, &mut create_program(target)?)?;
         }
@@ -125,10 +126,11 @@ impl Kit {
         link(&chosen.unwrap_or(profile_directory()?.join("slipway")), &self.program("slipway"))
     }
 
-    /// Needs no download.
+    /// A kit with only the `slipway` program, which needs no download.
     pub fn of_slipway_alone() -> Result<Self> {
         let kit = Self::empty(Architecture::HOST)?;
-        kit.add_slipway().map(|()| kit)
+        kit.add_slipway()?;
+        Ok(kit)
     }
 
     fn with_busybox(architecture: Architecture) -> Result<Self> {
@@ -138,7 +140,7 @@ impl Kit {
         Ok(kit)
     }
 
-    /// Has no Slipway and no cache, but a `mirror` of Debian, and a client that needs no library.
+    /// A kit without Slipway or a cache. It has a Debian `mirror` and a self-contained `docker`.
     pub fn for_a_bare_host(architecture: Architecture) -> Result<Self> {
         let kit = Self::with_busybox(architecture)?;
         let lock = Lock::built_in_for(architecture)?;
@@ -204,7 +206,8 @@ impl Kit {
         extract(lock, package, &format!("usr/bin/{name}"), &self.program(name))
     }
 
-    /// Adds a program of the set `set` that needs newer libraries than some hosts have, with those.
+    /// Adds a program of the set `set` together with its libraries, which are newer than some hosts
+    /// have.
     pub fn add_with_libraries(&self, set: &str, path: &str, name: &str) -> Result<()> {
         if !HOST_RUNS_DEBIANS_PROGRAMS {
             return Ok(());
@@ -219,8 +222,8 @@ impl Kit {
             [lock.fetch(&[set], &cache, &Silent)?, guests.fetch(&["libc"], &cache, &Silent)?]
                 .concat()
         {
-            deb::for_each_file(&package, |own, _, entry| {
-                let file = if own == path { Some(name) } else { own.strip_prefix(&libraries) };
+            deb::for_each_file(&package, |entry_path, _, entry| {
+                let file = if entry_path == path { Some(name) } else { entry_path.strip_prefix(&libraries) };
                 let wanted = file.filter(|file| !file.contains('/')).map(library);
                 match (entry, wanted.filter(|file| file.symlink_metadata().is_err())) {
                     (Entry::File { contents, .. }, Some(file)) => {
@@ -264,11 +267,11 @@ impl Kit {
         self.build_images(flags).map(drop)
     }
 
-    /// Also returns their paths, the guest's first.
+    /// Like `add_images`, but returns the images' paths. The guest image comes first.
     pub(crate) fn build_images(&self, flags: &[&str]) -> Result<Vec<PathBuf>> {
         let home = tempfile::tempdir()?;
         let cache = cache_directory()?;
-        // No test reaches the makers' releases.
+        // The tools come from upstream releases, which tests cannot download.
         fs::write(home.path().join("slipway.yaml"), "containerd_tools: []")?;
         let mut build = Command::new(self.program("slipway"));
         build.args(["image", "build"]).args(flags).current_dir(&home).stderr(Stdio::inherit());

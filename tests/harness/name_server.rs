@@ -14,11 +14,11 @@ fn answer(query: &[u8], names: &Names, asked: &Sender<String>) -> Result<Vec<u8>
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     for question in reply.questions.clone() {
         let name = question.qname.to_string().to_ascii_lowercase();
-        let known = names.iter().find(|own| own.0 == name);
+        let known = names.iter().find(|(known, _)| *known == name);
         let _ = asked.send(name);
-        let data = match known.map(|own| own.1.parse()).transpose()? {
-            Some(IpAddr::V4(own)) if question.qtype == TYPE::A.into() => RData::A(own.into()),
-            Some(IpAddr::V6(own)) if question.qtype == TYPE::AAAA.into() => RData::AAAA(own.into()),
+        let data = match known.map(|(_, ip)| ip.parse()).transpose()? {
+            Some(IpAddr::V4(ip)) if question.qtype == TYPE::A.into() => RData::A(ip.into()),
+            Some(IpAddr::V6(ip)) if question.qtype == TYPE::AAAA.into() => RData::AAAA(ip.into()),
             Some(_) => continue,
             None => {
                 *reply.rcode_mut() = RCODE::NameError;
@@ -30,7 +30,8 @@ fn answer(query: &[u8], names: &Names, asked: &Sender<String>) -> Result<Vec<u8>
     Ok(reply.build_bytes_vec()?)
 }
 
-/// `names` are each with their address. Returns its own, and each name that it is asked for.
+/// Serves `names`, which are pairs of name and IP address. Returns the server's address, and a
+/// channel that receives each queried name.
 pub fn serve(names: &'static Names) -> Result<(SocketAddr, Receiver<String>)> {
     let socket = UdpSocket::bind("127.0.0.1:0")?;
     let address = socket.local_addr()?;

@@ -10,7 +10,7 @@ use nix::libc;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getgid, getuid};
 
-/// Enters a user namespace, in which the user stays who they are. The process must have one thread.
+/// Enters a user namespace, keeping the same UID and GID. The process must have one thread.
 pub fn enter_a_user_namespace(further: CloneFlags) -> io::Result<()> {
     let (user, group) = (getuid(), getgid());
     unshare(CloneFlags::CLONE_NEWUSER | further)?;
@@ -19,7 +19,8 @@ pub fn enter_a_user_namespace(further: CloneFlags) -> io::Result<()> {
     fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
 }
 
-/// Gives the loopback `address` too, as the interface `name`. `ip` would not have our capabilities.
+/// Adds `address` to the loopback under the alias `name`. This uses ioctls, because a child `ip`
+/// would lose our capabilities.
 pub fn add_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
     let socket = UdpSocket::bind("0.0.0.0:0")?;
     let inet = [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &address.octets()].concat();

@@ -1,4 +1,4 @@
-//! A user's home of a test's own, in which the real programs run.
+//! A temporary home directory, in which a test runs the real programs.
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -24,7 +24,7 @@ pub struct Outcome {
     pub stderr: String,
 }
 
-/// Ways to run a command to its end. They panic with all that it printed.
+/// Ways to run a command to completion. On failure they panic with its output.
 pub trait Run {
     fn feed(&mut self, input: &[u8]) -> Outcome;
 
@@ -32,7 +32,7 @@ pub trait Run {
         self.feed(b"")
     }
 
-    /// It must succeed. Returns its trimmed output.
+    /// Asserts that the command succeeds, and returns its trimmed stdout.
     #[track_caller]
     fn text(&mut self) -> String {
         let outcome = self.outcome();
@@ -45,7 +45,7 @@ pub trait Run {
         serde_json::from_str(&self.text()).expect("the output is JSON")
     }
 
-    /// It must exit with `code`, and say each of `words`.
+    /// Asserts that the command exits with `code`, and that its stderr contains each of `words`.
     #[track_caller]
     fn fails(&mut self, code: i32, words: &[&str]) {
         let outcome = self.outcome();
@@ -78,7 +78,7 @@ impl Run for Command {
     }
 }
 
-/// A port of the loopback that nothing has just now.
+/// A loopback port that is currently free.
 pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0")
         .and_then(|listener| listener.local_addr())
@@ -86,28 +86,29 @@ pub fn free_port() -> u16 {
         .port()
 }
 
-/// A directory that no machine has by default, unlike those in `/tmp`.
+/// A directory that is not shared by default, unlike those in `/tmp`.
 pub fn unshared_directory() -> tempfile::TempDir {
     tempfile::tempdir_in("/var/tmp").expect("a temporary directory")
 }
 
-/// It decides each random order and delay.
+/// The seed for every random order and delay in the tests.
 pub fn seed() -> Option<u64> {
     std::env::var("SLIPWAY_TEST_SEED").ok().map(|text| text.parse().expect("a number"))
 }
 
 impl Sandbox {
     pub fn new(kit: &Kit) -> Self {
-        // Every path that Slipway writes must survive these characters, and a socket's this length.
+        // Every path that Slipway writes must survive these characters, and socket paths must
+        // survive this length.
         Self::named(kit, "it's $5 at José's café on the long Königsallee,")
     }
 
-    /// With a path that Docker's `--mount` takes, which has no comma.
+    /// A home whose path has no comma, which Docker's `--mount` would reject.
     pub fn plainly_named(kit: &Kit) -> Self {
         Self::named(kit, "home-")
     }
 
-    /// With `program` as its `slipway`, and a path that is short enough for any release.
+    /// A home that uses `program` as `slipway`. Its path is short enough for any release.
     pub fn with_program(kit: &Kit, program: &Path) -> Self {
         let this = Self::named(kit, "home,");
         symlink(program, this.links.path().join("slipway")).expect("a link");
@@ -127,7 +128,7 @@ impl Sandbox {
         self.home.path().join(name)
     }
 
-    /// The first word is the program. It sees none of the real user's settings.
+    /// The first word is the program, which sees none of the real user's settings.
     pub fn command(&self, argv: &[&str]) -> Command {
         let (links, programs) = (self.links.path().display(), self.programs.display());
         let search_path =
@@ -174,8 +175,8 @@ impl Sandbox {
         let plugins = self.path(".docker/cli-plugins");
         std::fs::create_dir_all(&plugins).expect("the plugins' directory");
         if cfg!(target_os = "macos") {
-            let own = self.shell(&format!("command -v {name}")).text();
-            return symlink(own, plugins.join(name)).expect("a link");
+            let installed = self.shell(&format!("command -v {name}")).text();
+            return symlink(installed, plugins.join(name)).expect("a link");
         }
         let lock = crate::packages().expect("the lock").0;
         let path = format!("usr/libexec/docker/cli-plugins/{name}");
@@ -197,19 +198,19 @@ impl Sandbox {
         all.flatten().map(|entry| entry.path()).filter(is_ours).collect()
     }
 
-    /// In the directory of the default machine.
+    /// The path of `name` in the default machine's directory.
     pub fn machine_file(&self, name: &str) -> PathBuf {
         let is_mac = cfg!(target_os = "macos");
         let data = if is_mac { "Library/Application Support" } else { ".local/share" };
         self.path(data).join("slipway/machines/default").join(name)
     }
 
-    /// The same, by a path that is short enough to dial.
+    /// Like `machine_file`, but short enough for a Unix socket address.
     pub fn socket(&self, name: &str) -> PathBuf {
         self.links.path().join("machine").join(name)
     }
 
-    /// Without the time that the client takes to start.
+    /// Pings the Docker socket directly, which avoids the client's start-up time.
     pub fn ping_docker(&self) -> bool {
         let answer = UnixStream::connect(self.socket("docker.sock")).and_then(|mut stream| {
             stream.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
@@ -218,7 +219,7 @@ impl Sandbox {
         answer.is_ok_and(|answer| answer.ends_with("OK"))
     }
 
-    /// Waits for something that happens by itself. The limit is there to end a broken run.
+    /// Polls until `has_happened` returns true. The timeout only stops a broken run.
     #[track_caller]
     pub fn eventually(&self, what: &str, mut has_happened: impl FnMut() -> bool) {
         let start = Instant::now();

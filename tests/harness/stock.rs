@@ -18,7 +18,7 @@ const RECIPE: &str = include_str!("stock.sh");
 /// The host's loopback, as the guest sees it.
 pub const HOST: &str = "10.0.2.2";
 const TIMEOUT: Duration = Duration::from_secs(7200);
-/// These two are as for Slipway's `qemu` backend, so that emulation favours neither.
+/// These two match Slipway's `qemu` backend, so that emulation favours neither side.
 const TCG: &str = "-accel tcg,tb-size=2047 -cpu max,erms=off,fsrm=off,la57=off,pku=off,svm=off";
 const UNDER_TCG: &str = "mitigations=off systemd.default_timeout_start_sec=1h \
     systemd.default_device_timeout_sec=1h";
@@ -41,14 +41,14 @@ impl Flavor {
         }
     }
 
-    /// It changes with what the guest is built from.
+    /// The cache key, which changes with the guest's build inputs.
     pub fn key(self) -> Result<u64> {
         let locked = self.locked_packages()?;
         let names: Vec<_> = locked.iter().map(|file| file.file_name()).collect();
         Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one((RECIPE, self.packages(), names)))
     }
 
-    /// The files of the packages that it has in a locked version.
+    /// The `.deb` files that this flavor installs at their locked versions.
     fn locked_packages(self) -> Result<Vec<std::path::PathBuf>> {
         let (clients, cache) = packages()?;
         let engines =
@@ -81,7 +81,8 @@ fn ask(port: u16, question: &str) -> std::io::Result<String> {
     let mut answer = String::new();
     stream.set_read_timeout(Some(Duration::from_secs(2)))?;
     stream.write_all(question.as_bytes())?;
-    stream.read_to_string(&mut answer).map(|_| answer)
+    stream.read_to_string(&mut answer)?;
+    Ok(answer)
 }
 
 impl Stock {
@@ -103,7 +104,7 @@ impl Stock {
             );
             Ok(())
         })?;
-        // A copy, since its disk is written.
+        // The guest writes to its disk, so it gets a copy.
         let mut copy = Command::new("cp");
         copy.args(["-RT", "--sparse=always"]).arg(built).arg(directory.join("stock"));
         ensure!(copy.status()?.success(), "cannot copy the stock guest");
@@ -114,11 +115,13 @@ impl Stock {
     pub fn start(kit: &Kit, cpus: usize, memory: &str) -> Result<Self> {
         let machine = format!("-smp {cpus} -m {memory}");
         let mut stock = Self::boot(&kit.directory, &machine, "", "restrict=on")?;
-        stock.wait_until(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n").map(|()| stock)
+        stock.wait_until(stock.docker_port, "GET /_ping HTTP/1.0\r\n\r\n")?;
+        Ok(stock)
     }
 
-    /// Returns when it runs scripts. Its second disk is `payload`, and only `engine` may start.
-    /// It reaches all that the caller does, so call this in a namespace with no route out.
+    /// Returns when the guest accepts scripts. Its second disk is `payload`, and only `engine` may
+    /// start.
+    /// The guest has the caller's network access, so call this in a namespace with no route out.
     pub fn start_reference(directory: &Path, engine: &str, payload: &Path) -> Result<Self> {
         std::fs::copy(payload, directory.join("stock/payload"))?;
         let machine = "-smp 1 -m 4G -drive if=virtio,format=raw,file=payload";
@@ -129,7 +132,8 @@ impl Stock {
             "systemd.mask=docker.service systemd.mask=docker.socket"
         };
         let mut stock = Self::boot(directory, machine, masks, "restrict=off")?;
-        stock.wait_until(stock.script_port, "printf OK; exit\n").map(|()| stock)
+        stock.wait_until(stock.script_port, "printf OK; exit\n")?;
+        Ok(stock)
     }
 
     fn wait_until(&mut self, port: u16, question: &str) -> Result<()> {
@@ -187,7 +191,7 @@ impl Stock {
         std::io::read_to_string(stream).context("the stock guest's script has not ended")
     }
 
-    /// Returns `/proc/meminfo` as it was.
+    /// Returns the guest's `/proc/meminfo` from just before the shutdown.
     pub fn power_off(mut self) -> Result<String> {
         let memory = self.run("cat /proc/meminfo; systemctl --no-block poweroff")?;
         self.qemu.wait()?;

@@ -1,4 +1,4 @@
-//! A certificate authority of a test's own, and a server that it vouches for.
+//! A temporary CA, and a server certificate that it signs.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ pub const AUTHORITY: &str = "office.pem";
 pub const CERTIFICATE: &str = "server.pem";
 pub const KEY: &str = "server.key";
 
-/// Leaves those three in `home`. `name` is such as `DNS:server.test`.
+/// Writes the three files above to `home`. `name` is a subjectAltName, such as `DNS:server.test`.
 pub fn certify(home: &Sandbox, name: &str) {
     let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
     home.words(&format!("{request} -subj /CN=office -keyout office.key -out {AUTHORITY}")).text();

@@ -32,7 +32,9 @@ fn factors(row: &Row) -> Option<[f64; 2]> {
 }
 
 fn bar(row: &Row, y: usize) -> Option<String> {
-    let (factor, [end, goal]) = factors(row).map(|own| (own[0], own.map(place)))?;
+    let [factor, target] = factors(row)?;
+    let end = place(factor);
+    let goal = place(target);
     let colour = if row.reaches_its_target() { "#4a9fd8" } else { "#e8a33d" };
     let label = format!("{} ({})", row.measure, row.peer.as_ref()?.0.name);
     let parts = [

@@ -10,7 +10,7 @@ use slipway_tests::{Kit, Run, Sandbox};
 use crate::ROUNDS;
 use crate::report::{Row, Sample, Target};
 
-/// Names the kind of traffic, and the ports by turns. The address must be learnt by its name first.
+/// Takes the kind of traffic and the ports. The lookup lets the proxy learn the server's address.
 const MEASURE: &str = r#"getent hosts server.test >/dev/null
     for port in "$@"; do ./probe traffic "$0" "192.168.211.1:$port"; done"#;
 
@@ -43,7 +43,7 @@ pub fn proxied_beside_direct(kit: &Kit) -> Result<Vec<Row>> {
             let rates = sandbox("exec bench -- sh -ec").args([MEASURE, kind]).args(&ports).text();
             rates.lines().map(|line| line.parse().expect("a rate")).collect()
         };
-        // This one has the emulator translate the code.
+        // A warm-up round, in which the emulator translates the code.
         round(0);
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
         let [proxied, direct] =

@@ -53,7 +53,9 @@ pub fn up_beside_a_release(kit: &Kit) -> Result<Vec<Row>> {
             first_up(kit, &cache, &earlier, "")?,
         ];
         eprintln!("Round {round}: imported, built, and by the earlier release {times:.0?} s");
-        rounds.extend((round > 0).then_some(times));
+        if round > 0 {
+            rounds.push(times);
+        }
     }
     let row = |(index, measure)| {
         let peer = Sample::column("the earlier release", &rounds, 2);

@@ -14,7 +14,7 @@ use crate::{ROUNDS, usage};
 /// Names the directory of a kernel for Slipway to boot in place of Debian's.
 const KERNEL_VARIABLE: &str = "SLIPWAY_TEST_KERNEL";
 const MEMORY: &str = "2G";
-/// After docker has answered, for the rest of the boot.
+/// How long to wait for the boot to finish after Docker has answered.
 pub const SETTLING: Duration = Duration::from_secs(10);
 /// The guest reports free memory in steps, two seconds apart.
 const RETURNING: Duration = Duration::from_secs(60);
@@ -170,7 +170,7 @@ pub fn idle(kit: &Kit) -> Result<Vec<Row>> {
         let run = "docker run --rm --network none --tmpfs /tmp:size=3g busybox busybox dd";
         home.words(&format!("{run} if=/dev/zero of=/tmp/ballast bs=1M count={mib}")).text();
     };
-    // So that the programs which start a container are in the guest's cache both times.
+    // Warm the guest's page cache, so that both measurements include the container runtime.
     fill(1);
     sleep(SETTLING);
     let cpu = Sample::new("Slipway", (0..ROUNDS).map(|_| usage::cpu_percent(&home, SETTLING)));

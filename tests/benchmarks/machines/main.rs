@@ -68,7 +68,7 @@ const PARTS: &[Part] = &[
     ("cluster", |kit| sandboxes::with_a_cluster(kit, "kvm", 0.02)),
     ("qemu-cluster", |kit| sandboxes::with_a_cluster(kit, "qemu", 0.1)),
 ];
-/// These need KVM, and so may need the emulated host.
+/// These parts need KVM, and so may need the emulated host.
 const OF_OUR_VMM: [&str; 9] =
     ["boot", "block", "restore", "wake", "idle", "forks", "fork", "container", "cluster"];
 
@@ -99,8 +99,8 @@ fn write(report: &Report, directory: &Path) -> Result<()> {
 fn main() -> Result<ExitCode> {
     let chosen: Vec<String> = std::env::args().skip(1).collect();
     let names: Vec<&str> = PARTS.iter().map(|(name, _)| *name).collect();
-    ensure!(chosen.iter().all(|own| names.contains(&own.as_str())), "the parts are {names:?}");
-    let wants = |name: &str| chosen.is_empty() || chosen.iter().any(|own| own == name);
+    ensure!(chosen.iter().all(|part| names.contains(&part.as_str())), "the parts are {names:?}");
+    let wants = |name: &str| chosen.is_empty() || chosen.iter().any(|part| part == name);
     let parts = PARTS.iter().filter(|(name, _)| wants(name));
     if let Some(kit) = Kit::given() {
         for (_, measure) in parts {

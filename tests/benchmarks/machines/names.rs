@@ -33,7 +33,7 @@ pub fn beside_a_published_port(kit: &Kit) -> Result<Vec<Row>> {
         (first, f64::from(MIB) / (last - first))
     };
     let round = |_| -> (Vec<f64>, Vec<f64>) { urls.iter().map(download).unzip() };
-    // This one has the emulator translate the code.
+    // A warm-up round, in which the emulator translates the code.
     round(0);
     let (waits, rates): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
     let wait = |(name, index)| {

@@ -8,7 +8,7 @@ use std::process::{Child, Stdio};
 use anyhow::Result;
 use slipway_tests::{Kit, Run, Sandbox, free_port, has_hardware_kvm};
 
-/// Stands in for QEMU, to add the peers' devices.
+/// A wrapper for QEMU that adds the peers' devices.
 const QEMU: &str = r#"#!/bin/bash
 PATH=${PATH#*:}
 [[ $1 != -nodefaults ]] && exec qemu-system-x86_64 "$@"
@@ -22,7 +22,7 @@ exec qemu-system-x86_64 "$@" \
 const JOIN: &str = "mkdir /peer; mount -t virtiofs peer /peer
     ip address add 10.0.3.15/24 dev eth1; ip link set eth1 up mtu 65520";
 pub const PASSTS_GATEWAY: &str = "10.0.3.2";
-/// The guest takes the times.
+/// The guest measures the times, so its clock must not be slowed.
 const SETTINGS: &str = "{clock_slowdown: 1, ports: loopback, cpus: 1, memory: 2GiB}";
 
 pub const PASSTS_GUEST: &str = "10.0.3.15";
@@ -38,12 +38,13 @@ impl Drop for Helper {
 pub struct Peers {
     pub home: Sandbox,
     own_machine: Option<Sandbox>,
-    /// passt leads the first, on the host, to the second in the guest.
+    /// passt forwards the first port, on the host, to the second, in the guest.
     pub ports: [u16; 2],
     _helpers: Vec<Helper>,
 }
 
-/// They listen at `virtiofsd.sock` and `passt.sock`, and virtiofsd serves the new directory `peer`.
+/// Starts the peers. They listen at `virtiofsd.sock` and `passt.sock`, and virtiofsd serves the new
+/// directory `peer`.
 pub fn start_helpers(
     kit: &Kit,
     home: &Sandbox,
@@ -63,7 +64,7 @@ pub fn start_helpers(
     let mut helpers = helpers.iter().map(start).collect::<Result<Vec<_>, _>>()?;
     home.eventually("the peers listen", || {
         assert!(
-            helpers.iter_mut().all(|own| matches!(own.0.try_wait(), Ok(None))),
+            helpers.iter_mut().all(|helper| matches!(helper.0.try_wait(), Ok(None))),
             "a peer has ended"
         );
         ["virtiofsd.sock", "passt.sock"].iter().all(|name| home.path(name).exists())
@@ -85,9 +86,9 @@ impl Peers {
         up.env("SLIPWAY_TEST_ON_KVM", if has_hardware_kvm() { "1" } else { "" }).text();
         home.in_guest(JOIN).text();
         let own_machine = has_hardware_kvm().then(|| Sandbox::new(kit));
-        if let Some(own) = &own_machine {
-            own.configure("", SETTINGS);
-            own.words("slipway up --backend kvm").text();
+        if let Some(machine) = &own_machine {
+            machine.configure("", SETTINGS);
+            machine.words("slipway up --backend kvm").text();
         }
         Ok(Self { home, own_machine, ports, _helpers: helpers })
     }

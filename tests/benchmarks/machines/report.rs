@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 pub struct Sample {
     pub name: String,
     pub median: f64,
-    /// From the least to the most.
+    /// The figures in ascending order.
     pub values: Vec<f64>,
 }
 
-/// For the ratio of ours to the peer's.
+/// The target for the ratio of our median to the peer's.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
@@ -52,7 +52,7 @@ pub struct Report {
     pub parts: Vec<Measured>,
 }
 
-/// Three digits, or all of a larger number's.
+/// Formats a number with three digits, or with its whole integer part if that is longer.
 pub fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().take_while(|limit| value < **limit).count();
     format!("{value:.decimals$}")
@@ -61,7 +61,7 @@ pub fn rounded(value: f64) -> String {
 impl Sample {
     pub fn new(name: &str, values: impl IntoIterator<Item = f64>) -> Self {
         let mut values: Vec<f64> =
-            values.into_iter().map(|own| (own * 1e3).round() / 1e3).collect();
+            values.into_iter().map(|value| (value * 1e3).round() / 1e3).collect();
         values.sort_by(f64::total_cmp);
         Self { name: name.into(), median: values[values.len() / 2], values }
     }
@@ -87,7 +87,7 @@ impl Row {
         Self { measure: measure.into(), unit: unit.into(), ours, peer: Some((peer, target)) }
     }
 
-    /// Of our median to the peer's, with the target for that.
+    /// The ratio of our median to the peer's, and its target.
     pub fn ratio(&self) -> Option<(f64, Target)> {
         self.peer.as_ref().map(|(peer, target)| (self.ours.median / peer.median, *target))
     }
@@ -152,9 +152,9 @@ impl Report {
     }
 
     pub fn replace(&mut self, measured: Measured, order: &[&str]) {
-        self.parts.retain(|own| own.part != measured.part);
+        self.parts.retain(|earlier| earlier.part != measured.part);
         self.parts.push(measured);
-        self.parts.sort_by_key(|own| order.iter().position(|name| *name == own.part));
+        self.parts.sort_by_key(|run| order.iter().position(|name| *name == run.part));
     }
 
     pub fn caption(&self) -> String {
@@ -162,7 +162,7 @@ impl Report {
         Vec::from_iter(hosts).join(" ")
     }
 
-    /// With one line for each row.
+    /// The report as JSON, with one line for each row.
     pub fn to_json(&self) -> Result<String> {
         let json = serde_json::to_string(self)?.replace("{\"part\"", "\n{\"part\"");
         Ok(json.replace("{\"measure\"", "\n{\"measure\"") + "\n")

@@ -13,7 +13,7 @@ use crate::machines::{SETTLING, cpus};
 use crate::report::{Row, Sample, Target};
 use crate::{ROUNDS, usage};
 
-/// Tells the cost of a command's first use after a restore from that of its client, and of later uses.
+/// Times a client's start-up, its first request after a restore, and its later requests separately.
 const REPEAT: &str = r#"step() { echo "$(date -u +%T) $*" >&2; "$@" >/dev/null; }
     step "$0" --help; for _ in 1 2 3 4; do step "$0" "$@"; done; step true"#;
 
@@ -125,7 +125,7 @@ pub fn forks(kit: &Kit) -> Result<Vec<Row>> {
 
 pub fn with_a_cluster(kit: &Kit, backend: &str, target: f64) -> Result<Vec<Row>> {
     let kubernetes = json!({ "node_image": "assembled", "kind_config": "kind.yaml" });
-    // Under emulation each takes up to a quarter of an hour.
+    // Under emulation each cold start takes up to a quarter of an hour.
     let cold_rounds = if Kit::given().is_some() || backend == "qemu" { 1 } else { ROUNDS };
     let settings = json!({ "backend": backend, "memory": "4G", "kubernetes": kubernetes });
     warm_beside_cold(kit, &settings, cold_rounds, ("kubectl get nodes", " Ready"), target)

@@ -16,7 +16,7 @@ const FILES: usize = 20_000;
 const DATA_MIB: usize = 512;
 const NAMES: [&str; 2] = ["Slipway", "virtiofsd"];
 const BURST: usize = 30_000;
-/// Of one CPU.
+/// A machine counts as idle below this percentage of one CPU.
 const IDLE_PERCENT: f64 = 25.0;
 
 /// The seconds that `script` takes in a directory of the guest.

@@ -9,7 +9,7 @@ use crate::ROUNDS;
 use crate::report::{Row, Sample, Target};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
-/// Fails a command that hangs, where that may also build an image.
+/// A prefix that fails a hung command. The limit leaves time for an image build.
 pub const IN_TIME: &str = "timeout 3600";
 
 /// Calls `end` if `work` hangs.
@@ -24,7 +24,7 @@ pub fn ended_by<T>(end: impl FnOnce() + Send + 'static, work: impl FnOnce() -> T
     work()
 }
 
-/// Cuts the machine's power if `work` hangs, and so fails that.
+/// Force-stops the machine if `work` hangs, which makes `work` fail.
 pub fn in_time<T>(home: &Sandbox, work: impl FnOnce() -> T) -> T {
     let mut cut = home.words("slipway down --force");
     ended_by(move || drop(cut.outcome()), work)

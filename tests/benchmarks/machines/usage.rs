@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use slipway_tests::Sandbox;
 
-/// Of `/proc/PID/stat`.
+/// The unit of the times in `/proc/PID/stat`.
 const TICKS_IN_A_SECOND: f64 = 100.0;
 
 /// The number after `key` in a file such as `/proc/meminfo`, from KiB to MiB.
@@ -20,12 +20,12 @@ fn sum(processes: &[PathBuf], file: &str, figure: impl Fn(&str) -> f64) -> f64 {
     processes.iter().map(|process| figure(&read(process))).sum()
 }
 
-/// A page that several share counts once.
+/// The total PSS, so a page that several processes share counts once.
 pub fn memory_mib(home: &Sandbox) -> f64 {
     sum(&home.processes(), "smaps_rollup", |text| mib_after("Pss:", text))
 }
 
-/// Of one CPU, over `time`.
+/// CPU use over `time`, as a percentage of one CPU.
 pub fn cpu_percent(home: &Sandbox, time: Duration) -> f64 {
     cpu_percent_of(&home.processes(), time)
 }

@@ -24,7 +24,7 @@ use crate::usage::mib_after;
 
 const MEMORY_MIB: u64 = 512;
 const DISK_BYTES: usize = 256 << 20;
-/// The same for every VMM: the part of Slipway's own that is about the kernel.
+/// Every VMM gets this command line: the kernel's options from Slipway's own.
 const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 8250.nr_uarts=1 pci=lastbus=0 no_timer_check \
     cryptomgr.notests audit=0 rcupdate.rcu_expedited=1";
 
@@ -46,7 +46,7 @@ const DRIVERS: [&str; 6] = [
     "virtio-rng",
     "virtio_balloon",
 ];
-/// Ours, but for vsock, which QEMU has only through a helper.
+/// The same devices as our VMM has, except vsock, for which QEMU needs a helper.
 const MICROVMS_DEVICES: &str = "-device virtio-blk-device,drive=a -device virtio-blk-device,drive=b \
     -netdev user,id=n,restrict=on -device virtio-net-device,netdev=n -device virtio-rng-device \
     -device virtio-balloon-device";
@@ -111,7 +111,7 @@ struct Guest {
     vmm: Child,
     console: BufReader<ChildStdout>,
     started: Instant,
-    /// Its end would cut the power of ours.
+    /// Closing this socket would stop our VMM.
     _commands: UnixStream,
 }
 
@@ -135,9 +135,10 @@ impl Guest {
     /// All resident pages, shared ones too, of every mapping but the guest's RAM.
     fn own_memory_mib(&self) -> Result<f64> {
         let mappings = fs::read_to_string(format!("/proc/{}/smaps", self.vmm.id()))?;
-        let own =
-            mappings.split("VmFlags:").filter(|one| mib_after("Size:", one) < MEMORY_MIB as f64);
-        Ok(own.map(|one| mib_after("Rss:", one)).sum())
+        let outside_ram = mappings
+            .split("VmFlags:")
+            .filter(|mapping| mib_after("Size:", mapping) < MEMORY_MIB as f64);
+        Ok(outside_ram.map(|mapping| mib_after("Rss:", mapping)).sum())
     }
 }
 
@@ -156,11 +157,13 @@ fn by_turns<const N: usize>(
     let mut results = [(); N].map(|()| Vec::new());
     // The first round only warms the caches.
     for round in 0..=ROUNDS {
-        for (command, own) in contestants.iter_mut().zip(&mut results) {
+        for (command, rounds) in contestants.iter_mut().zip(&mut results) {
             let guest = Guest::start(command, kit)?;
             let vmm = Pid::from_raw(guest.vmm.id().try_into()?);
             let figures = ended_by(move || _ = kill(vmm, Signal::SIGKILL), || measure(guest))?;
-            own.extend((round > 0).then_some(figures));
+            if round > 0 {
+                rounds.push(figures);
+            }
         }
     }
     Ok(results)

@@ -8,7 +8,7 @@ use std::{env, fs, process};
 
 /// Names the directory of the test's corpus, and then libFuzzer's flags, a line each.
 const ARGUMENTS: &str = "SLIPWAY_FUZZ_ARGUMENTS";
-/// Of the processor's time, so that a busy host does not cut a run short.
+/// Names the run's length in CPU seconds, so that a busy host does not shorten it.
 const SECONDS: &str = "SLIPWAY_FUZZ_SECONDS";
 const MAX_ALLOCATION_BYTES: usize = 256 << 20;
 
@@ -41,7 +41,7 @@ unsafe impl GlobalAlloc for Limited {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` had it from there.
+        // SAFETY: `alloc` got this pointer from the system allocator.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -74,7 +74,7 @@ pub fn run_if_asked(seeds: &[Vec<u8>], test: &mut dyn FnMut(&[u8])) {
     }
     let seconds = env::var(SECONDS).ok().and_then(|text| text.parse().ok()).expect(SECONDS);
     std::thread::spawn(move || stop_after(seconds));
-    // Also on a thread that nobody joins.
+    // Abort on any panic, even on a thread that nobody joins.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);

@@ -20,11 +20,11 @@ fn main() -> Result<ExitCode> {
         _ => bail!(USAGE),
     };
     let archive = arguments.next().context(USAGE)?;
-    let [own, foreign] = match archive.ends_with("aarch64.tar.gz") {
+    let [native, foreign] = match archive.ends_with("aarch64.tar.gz") {
         true => [Architecture::Arm64, Architecture::Amd64],
         false => [Architecture::Amd64, Architecture::Arm64],
     };
-    let kit = Kit::for_a_bare_host(own)?;
+    let kit = Kit::for_a_bare_host(native)?;
     let file = |name: &str| kit.directory.join(name);
     fs::copy(&archive, file("release.tar.gz")).with_context(|| format!("cannot read {archive}"))?;
     fs::write(file("first-up.sh"), include_str!("../first-up.sh"))?;

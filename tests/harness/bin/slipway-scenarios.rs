@@ -1,4 +1,4 @@
-//! Runs the five failures that Slipway exists to end, and prints a table.
+//! Runs the five scenarios in which kind fails on its host, and prints a table.
 
 use std::io::{BufRead, BufReader};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -110,7 +110,7 @@ impl Scenario {
         cluster::kind_config(&format!("{}\nnodes: [{first}{others}]", self.cluster_keys))
     }
 
-    /// The flag that asks for its cluster.
+    /// Returns the flags of `up` that create this scenario's cluster.
     fn ask_for_cluster(&self, home: &Sandbox) -> Result<&'static str> {
         if self.node_keys.is_empty() && self.control_planes + self.workers == 1 {
             return Ok("--kubernetes");

@@ -12,7 +12,7 @@ use slipway_images::cpio::Initramfs;
 
 use super::{System, console};
 
-/// Its model of Skylake has a fault in XSAVE.
+/// The CPU is a Haswell, because Bochs's Skylake model has a bug in XSAVE.
 const SETTINGS: &str = "\
 megs: 1024
 cpu: model=corei7_haswell_4770, count=1, ips=200000000, ignore_bad_msrs=1
@@ -26,7 +26,7 @@ panic: action=fatal
 ";
 const BOOT_ENTRY: &str =
     "default /vmlinuz initrd=/initrd console=ttyS0,115200 quiet panic=-1 mitigations=off\n";
-/// Where Debian has them.
+/// The paths of ISOLINUX's files on Debian.
 const BOOT_LOADER: [&str; 2] =
     ["/usr/lib/ISOLINUX/isolinux.bin", "/usr/lib/syslinux/modules/bios/ldlinux.c32"];
 

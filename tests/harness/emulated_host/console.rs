@@ -22,7 +22,9 @@ pub fn follow(emulator: &mut Command, silence_limit: Duration) -> Result<(u8, St
     std::thread::spawn(move || {
         let end =
             std::iter::repeat_with(|| watchdog.recv_timeout(silence_limit)).find_map(Result::err);
-        (end == Some(RecvTimeoutError::Timeout)).then(|| kill(pid, Signal::SIGKILL))
+        if end == Some(RecvTimeoutError::Timeout) {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
     });
     let mut console = child.stdout.take().context("no console")?;
     let mut transcript = Vec::new();
@@ -35,13 +37,14 @@ pub fn follow(emulator: &mut Command, silence_limit: Duration) -> Result<(u8, St
     drop(progress);
     let status = child.wait()?;
     let transcript = String::from_utf8_lossy(&transcript);
-    let code = transcript
+    let code: Option<u8> = transcript
         .rsplit_once(EXIT_REPORT)
         .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
-    code.map(|code| (code, transcript.into())).with_context(|| {
+    let code = code.with_context(|| {
         format!(
             "the emulated host ended before its command did ({status}); it is killed after \
              {silence_limit:?} of silence"
         )
-    })
+    })?;
+    Ok((code, transcript.into()))
 }

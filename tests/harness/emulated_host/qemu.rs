@@ -22,7 +22,7 @@ pub fn has_hardware_kvm() -> bool {
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }
 
-/// With its threads on several cores, QEMU 10.0 has let such a host deadlock or reset.
+/// Pins QEMU to one core. On several cores, QEMU 10.0 has deadlocked or reset the emulated host.
 #[cfg(target_os = "linux")]
 fn confine(qemu: &mut Command) -> Result<()> {
     use std::os::unix::process::CommandExt;
@@ -46,7 +46,7 @@ pub struct EmulatedHost<'a> {
     /// Becomes `/work`, whose `bin` is on the path.
     pub kit: &'a Kit,
     pub system: System<'a>,
-    /// It is ended when its console shows nothing for this long. A slow machine is no failure.
+    /// The host is killed when its console is silent for this long. Slowness alone is no failure.
     pub silence_limit: Duration,
 }
 
@@ -56,7 +56,7 @@ impl EmulatedHost<'_> {
         Ok(self.transcribe(argv)?.0)
     }
 
-    /// Also returns all that its console has shown.
+    /// Like `run`, but also returns the console's output.
     pub fn transcribe(&self, argv: &[String]) -> Result<(u8, String)> {
         let scratch = tempfile::tempdir_in(self.kit.directory.with_file_name(""))?;
         let file = |name: &str| scratch.path().join(name);

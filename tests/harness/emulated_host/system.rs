@@ -58,7 +58,7 @@ impl System<'_> {
         modules: &[(&str, &[u8])],
         argv: &[String],
     ) -> Result<()> {
-        let (name, usual_sets, own_set): (_, &[&str], _) = match self {
+        let (name, usual_sets, extra_set): (_, &[&str], _) = match self {
             Self::Debian(sets) => ("debian", sets, None),
             Self::Bare => ("bare", &[], None),
             Self::Alpine => ("alpine", &[], Some("alpine")),
@@ -68,7 +68,7 @@ impl System<'_> {
             archive.symlink(directory, &format!("usr/{directory}"))?;
         }
         let usual = fetch(&packages_for(architecture)?.0, &[&["busybox"], usual_sets].concat())?;
-        for package in [usual, fetch(&Lock::parse(LOCK)?, own_set.as_slice())?].concat() {
+        for package in [usual, fetch(&Lock::parse(LOCK)?, extra_set.as_slice())?].concat() {
             archive.package(&package)?;
         }
         archive.modules("modules", modules)?;

@@ -1,4 +1,4 @@
-//! A mock for Docker's hub. It has kind's node image, kind's load balancer, and BusyBox.
+//! A mock of Docker Hub. It has kind's node image, kind's load balancer, and BusyBox.
 
 mod kind_node;
 mod registry;
@@ -17,7 +17,7 @@ use crate::{Kit, Run, Sandbox};
 
 pub struct Hub {
     pub registry: Registry,
-    /// In the form of Slipway's own choice: with a tag and a digest.
+    /// The node image's name, with a tag and a digest like Slipway's default.
     pub node_image: String,
 }
 

@@ -1,4 +1,4 @@
-//! Debian's registry under a host name, with TLS and a token service, as Docker's hub has.
+//! Debian's registry under a host name, with TLS and a token service, like Docker Hub.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -12,13 +12,13 @@ use slipway_images::debian::Lock;
 use super::tokens::Tokens;
 use crate::{Kit, Sandbox, free_port, tls};
 
-/// The one name that its name server knows. So no guest of these tests finds the real hub.
+/// The only name that the test's DNS server resolves, so no guest can find the real Docker Hub.
 pub const HOST: &str = "registry.test";
 /// The host's loopback, as a guest sees it.
 pub const ADDRESS: &str = "192.168.211.1";
 
 pub struct Registry {
-    /// With its port.
+    /// The registry's `HOST:PORT`.
     pub name: String,
     pub tokens: Tokens,
     name_server: String,
@@ -59,7 +59,7 @@ impl Registry {
         Ok(registry)
     }
 
-    /// What leads a machine here in place of Docker's hub.
+    /// The settings that make a machine pull from this registry instead of Docker Hub.
     pub fn settings(&self) -> Value {
         json!({
             "dns": [self.name_server],

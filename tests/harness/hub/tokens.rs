@@ -1,4 +1,4 @@
-//! A token service, as Docker's hub has: anyone gets a token, and the registry serves nobody without.
+//! A token service like Docker Hub's. The registry requires a token even for anonymous pulls.
 
 use std::fs;
 use std::io::{BufReader, Write};
@@ -23,7 +23,7 @@ pub enum Access {
     Anyone,
     /// Whoever gives this `USER:PASSWORD`.
     Login(&'static str),
-    /// It answers with the status 503.
+    /// Nobody: the service responds with status 503.
     Down,
 }
 
@@ -80,14 +80,15 @@ impl Tokens {
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let access = *access.lock().unwrap_or_else(PoisonError::into_inner);
-                let (tls, body) = (Arc::clone(&tls), body.clone());
+                let tls = Arc::clone(&tls);
+                let body = body.clone();
                 std::thread::spawn(move || answer(client, tls, access, &body));
             }
         });
         Ok(tokens)
     }
 
-    /// What the registry must know of it.
+    /// The `auth.token` section of the registry's configuration.
     pub(super) fn settings(&self) -> Value {
         let realm = format!("https://{HOST}:{}/token", self.port);
         json!({ "realm": realm, "service": HOST, "issuer": HOST, "rootcertbundle": SIGNER })

@@ -1,4 +1,4 @@
-//! Keeps a block device busy, past the guest's cache.
+//! Keeps a block device busy, bypassing the guest's page cache.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -74,7 +74,7 @@ pub fn measure(device: &str) -> Result<()> {
             println!("{}", rate(&disk, block, depth, writes)?);
         }
     }
-    // Or the first of them would pay for all that has been written.
+    // Sync now, or the first measured sync would pay for all earlier writes.
     disk.sync_data()?;
     println!("{}", syncs_beside_a_reader(&disk)?);
     Ok(())

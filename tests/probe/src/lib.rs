@@ -62,16 +62,16 @@ pub fn serve(listener: &TcpListener) -> Result<()> {
     Ok(())
 }
 
-/// All are open at once, and each must get back its own bytes.
+/// Opens `count` connections at once, and checks that each gets its own bytes echoed.
 pub fn crowd(server: SocketAddr, count: usize, while_open: impl FnOnce()) -> Result<()> {
     allow_many_descriptors()?;
-    let own_bytes = |index: usize| -> Vec<u8> {
+    let payload = |index: usize| -> Vec<u8> {
         (0..BYTES_FOR_EACH / 4).flat_map(|at| (at << 16 | index as u32).to_le_bytes()).collect()
     };
     let mut streams =
         (0..count).map(|_| TcpStream::connect(server)).collect::<io::Result<Vec<_>>>()?;
     for (index, stream) in streams.iter_mut().enumerate() {
-        stream.write_all(&[b"e", &own_bytes(index)[..]].concat())?;
+        stream.write_all(&[b"e", &payload(index)[..]].concat())?;
     }
     while_open();
     streams.iter().try_for_each(|stream| stream.shutdown(Shutdown::Write))?;
@@ -79,7 +79,7 @@ pub fn crowd(server: SocketAddr, count: usize, while_open: impl FnOnce()) -> Res
         let mut echo = Vec::new();
         stream.read_to_end(&mut echo)?;
         ensure!(
-            echo == own_bytes(index),
+            echo == payload(index),
             "connection {index} got back {} bytes, or others",
             echo.len()
         );
@@ -101,8 +101,10 @@ fn rate(mut work: impl FnMut() -> io::Result<()>) -> Result<f64> {
 /// and `dial` return how many round trips, or connections with one, there are in a second.
 pub fn run(kind: &str, server: SocketAddr) -> Result<f64> {
     let start = Instant::now();
-    let dial = |request: &[u8]| {
-        TcpStream::connect(server).and_then(|mut own| own.write_all(request).map(|()| own))
+    let dial = |request: &[u8]| -> io::Result<TcpStream> {
+        let mut stream = TcpStream::connect(server)?;
+        stream.write_all(request)?;
+        Ok(stream)
     };
     let bytes = match kind {
         "crowd" => return crowd(server, CROWD, || {}).map(|()| start.elapsed().as_secs_f64()),

@@ -100,8 +100,8 @@ fn watch() -> Result<()> {
     println!("watching");
     loop {
         for event in inotify.read_events()? {
-            let kind =
-                (event.mask - Flags::IN_ISDIR).iter_names().next().unwrap_or(("", unwanted)).0;
+            let mask = event.mask - Flags::IN_ISDIR;
+            let kind = mask.iter_names().next().map_or("", |(name, _)| name);
             println!("{kind} {}", event.name.unwrap_or_default().display());
         }
     }

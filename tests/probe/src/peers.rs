@@ -19,7 +19,8 @@ fn datagram_client(address: &str) -> io::Result<UdpSocket> {
     let server = resolve(address)?;
     let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    socket.connect(server).map(|()| socket)
+    socket.connect(server)?;
+    Ok(socket)
 }
 
 fn question(socket: &UdpSocket) -> io::Result<String> {
@@ -109,7 +110,8 @@ pub fn count_datagrams(address: &str) -> io::Result<()> {
             socket.send_to(format!("{count} datagrams, {bytes} bytes").as_bytes(), sender)?;
             (count, bytes) = (0, 0);
         } else {
-            (count, bytes) = (count + 1, bytes + length);
+            count += 1;
+            bytes += length;
         }
     }
 }

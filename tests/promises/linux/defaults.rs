@@ -31,7 +31,7 @@ fn shared(world: &World) -> String {
     record["shares"].as_array().unwrap().iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
-/// So that the machine starts in any directory.
+/// Lets the machine start from any directory.
 fn move_the_settings_to_the_profile(world: &World) {
     shell(
         world,
@@ -129,7 +129,7 @@ pub fn what_has_changed_is_loaded_again_or_named(world: &World) {
     };
     write_kind_file(true, "");
     for (contents, loads) in [("one", 2), ("one", 0), ("two", 2)] {
-        // As a reproducible build leaves it.
+        // The modification time stays the same, as in a reproducible build.
         shell(world, &format!("echo {contents} >app.tar; touch -d @0 app.tar")).text();
         assert_eq!(count("up -f own.yaml", "Loading"), loads, "{contents}");
         assert_eq!(count("run -f own.yaml true", "Preparing"), loads / 2, "{contents}");

@@ -34,7 +34,7 @@ fn reached(world: &World, further: serde_json::Value) -> String {
     run.arg(look).arg(home.path(".kube/config")).current_dir(home.path("project")).text()
 }
 
-/// For `test`, and for the threads and processes that it starts.
+/// Runs `test`, and the threads and processes that it starts, in a new network namespace.
 pub fn in_a_network_of_its_own(test: impl FnOnce() + Send) {
     let enter = || {
         unshare(CloneFlags::CLONE_NEWNET).unwrap();

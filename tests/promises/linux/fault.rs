@@ -42,8 +42,8 @@ impl Fault {
         }
     }
 
-    /// Returns whether it struck, which it cannot if the command has ended, or its victim is not
-    /// there; and whether the command succeeded all the same.
+    /// Returns whether the fault struck, and whether the command succeeded. A fault cannot strike
+    /// if the command has already ended, or if its victim does not exist.
     pub fn strike(
         self,
         world: &World,
@@ -63,7 +63,7 @@ impl Fault {
         if !ends_within(&mut command, delay) {
             let victims = self.victims(world, &command, delay);
             let has_devices =
-                world.processes("\0__devices\0").iter().any(|own| victims.contains(own));
+                world.processes("\0__devices\0").iter().any(|process| victims.contains(process));
             let guests = world.processes("\0-nodefaults\0");
             for victim in victims {
                 has_struck |= kill(victim, Signal::SIGKILL).is_ok();
@@ -71,7 +71,7 @@ impl Fault {
             // A real agent is silent from now on. The mock answers until the supervisor has ended it.
             if has_devices && self == Self::KillVmm {
                 world.home.eventually("QEMU ends with its devices", || {
-                    !world.processes("\0-nodefaults\0").iter().any(|own| guests.contains(own))
+                    !world.processes("\0-nodefaults\0").iter().any(|process| guests.contains(process))
                 });
             }
             if self == Self::FillDisk {

@@ -9,7 +9,9 @@ pub fn a_full_disk_pauses_the_guest(world: &World) {
     let mut ledger = Ledger::new(world.home.socket("agent.sock"));
     // The second time, the disk has layers.
     for script in ["slipway up", "slipway snapshot save|slipway snapshot restore"] {
-        script.split('|').for_each(|line| drop(world.command(line).text()));
+        for line in script.split('|') {
+            world.command(line).text();
+        }
         ledger.keep_writing();
         world.disk.leave_only(0);
         world

@@ -19,7 +19,8 @@ pub struct HostDisk(PathBuf);
 impl HostDisk {
     pub fn mount(path: PathBuf) -> nix::Result<Self> {
         let disk = Self(path);
-        disk.set_size(ROOMY_BYTES, MsFlags::empty()).map(|()| disk)
+        disk.set_size(ROOMY_BYTES, MsFlags::empty())?;
+        Ok(disk)
     }
 
     fn set_size(&self, bytes: u64, flags: MsFlags) -> nix::Result<()> {
@@ -32,7 +33,7 @@ impl HostDisk {
             let used = (space.blocks() - space.blocks_free()) * space.fragment_size();
             self.set_size(used + free_bytes, MsFlags::MS_REMOUNT)
         };
-        // It is refused if more has been written meanwhile.
+        // The remount fails if more has been written since `statvfs`, so retry.
         assert!((0..1000).any(|_| shrink().is_ok()), "the disk does not shrink");
     }
 

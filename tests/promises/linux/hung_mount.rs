@@ -1,4 +1,4 @@
-//! A shared directory with a mount in it whose server never answers, as that of a network may.
+//! A shared directory with a mount in it whose server never answers, like a hung NFS server.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,7 +16,7 @@ pub fn can_be_made() -> bool {
     File::options().read(true).write(true).open("/dev/fuse").is_ok()
 }
 
-/// Each call on it waits, until it is dropped or the caller is killed.
+/// Each call on this mount blocks until the mount is dropped or the caller is killed.
 struct HungMount {
     path: PathBuf,
     _server: File,
@@ -38,7 +38,7 @@ impl Drop for HungMount {
 }
 
 pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
-    // Before the boot, or the guest would hear of the new name and look at it at once.
+    // Create the directory before the boot, or its event would make the guest access it at once.
     fs::create_dir(world.home.path("hung")).unwrap();
     world.command("slipway up").text();
     let hung = HungMount::at(world.home.path("hung"));
@@ -63,7 +63,7 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
     if looking.is_some() {
         world.home.eventually("the file server waits", || {
             let threads =
-                world.home.processes().into_iter().flat_map(|own| fs::read_dir(own.join("task")));
+                world.home.processes().into_iter().flat_map(|process| fs::read_dir(process.join("task")));
             threads.flatten().flatten().any(|thread| {
                 let read =
                     |name: &str| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
@@ -74,6 +74,8 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
     }
     world.command("slipway down --force").text();
     assert_eq!(state(), "stopped");
-    looking.map(|mut ssh| ssh.wait().unwrap());
+    if let Some(mut ssh) = looking {
+        ssh.wait().unwrap();
+    }
     world.check_nothing_is_left();
 }

@@ -46,7 +46,7 @@ pub fn each_snapshot_keeps_its_own_contents(world: &World, steps: usize) {
         }
         if random.bool() {
             std::thread::sleep(Duration::from_secs_f64(random.f64().powi(3) / 4.0));
-            world.processes("").into_iter().for_each(|own| _ = kill(own, Signal::SIGKILL));
+            world.processes("").into_iter().for_each(|process| _ = kill(process, Signal::SIGKILL));
             world.home.eventually("all have ended", || world.processes("").is_empty());
         }
         slipway("up");

@@ -10,16 +10,16 @@ use std::time::Duration;
 
 use slipway_guest::protocol::{self, Command, Hello, Reply, Request};
 
-/// Each is given a number: the first to write, or one past the last that may have been.
+/// Each script gets a number: the first to write, or one past the last that may have been written.
 /// The writer stays in the directory, which a shutdown would otherwise unmount from under it.
 pub const WRITE: &str = "cd /srv; for ((n = $0; ; n++)); do printf '\\n%s\\n' $n >>ledger; sync ledger .; echo $n; done";
 pub const READ: &str = "touch /srv/ledger; tr -d '\\0' </srv/ledger";
-/// More than a guest writes between the host's last news and its end.
+/// More numbers than a guest can write between its last report and its death.
 const GAP: u64 = 64;
 
 pub struct Ledger {
     agent: PathBuf,
-    /// No writer so far has got this far.
+    /// A number that no writer has reached yet.
     pub next: u64,
     pub synced: BTreeSet<u64>,
     writer: Option<(UnixStream, Receiver<u64>)>,

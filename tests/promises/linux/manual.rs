@@ -10,7 +10,8 @@ use slipway_tests::Run;
 use super::mock::serve;
 use super::world::World;
 
-/// The mock runs no container, and no test reaches the makers' releases. Other tests have these commands.
+/// The mock runs no container, and tests cannot download upstream releases. Other tests cover these
+/// commands.
 const NOT_FOR_THE_MOCK: [&str; 14] = [
     "--in-guest",
     "--ingress",
@@ -28,7 +29,7 @@ const NOT_FOR_THE_MOCK: [&str; 14] = [
     "volume",
 ];
 
-/// What the examples take for granted.
+/// Creates the files and programs that the examples assume.
 fn set_up(world: &World) {
     let home = &world.home;
     fs::copy(home.path("slipway.yaml"), home.path("ci.yaml")).unwrap();

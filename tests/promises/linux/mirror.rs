@@ -23,7 +23,7 @@ fn package(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     Ok(package.into_inner()?)
 }
 
-/// Always the whole file, and slowly enough for a fault to fall within it.
+/// Always sends the whole file, and slowly enough for a fault to strike during the download.
 fn answer(mut client: TcpStream, packages: &[(&str, Vec<u8>)]) -> std::io::Result<()> {
     let lines = BufReader::new(&client).lines().map_while(Result::ok);
     let head: String = lines.take_while(|line| !line.is_empty()).collect();

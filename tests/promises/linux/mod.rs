@@ -32,7 +32,7 @@ pub fn main() -> ExitCode {
     if let Some(directory) = std::env::var_os(mock::VARIABLE) {
         return mock::main(directory.as_ref());
     }
-    // Before there is a second thread.
+    // A process can enter a user namespace only while it has one thread.
     let blocker = host_disk::become_able_to_mount().err();
     if let Some(cause) = &blocker {
         println!("These tests need a user namespace, which this host refuses: {cause}");

@@ -20,12 +20,12 @@ fn slipway(world: &World, words: &str) -> Command {
 fn listed(world: &World) -> Vec<String> {
     let all = slipway(world, "sandbox list --json").json();
     let mut names: Vec<String> =
-        all.as_array().unwrap().iter().map(|own| own["name"].as_str().unwrap().into()).collect();
+        all.as_array().unwrap().iter().map(|sandbox| sandbox["name"].as_str().unwrap().into()).collect();
     names.sort();
     names
 }
 
-/// It runs no command, since each would remove what was left.
+/// Reads the state from disk, since any command would clean up the leftovers under test.
 fn stored_state(world: &World, name: &str) -> Value {
     let directory = world.home.machine_file("").with_file_name(".sandboxes").join(name);
     let text = fs::read(directory.join("sandbox.json")).unwrap_or_default();
@@ -37,15 +37,15 @@ fn are_all_that_is_left(world: &World, names: &[String]) -> bool {
     let places = [".sandboxes", ".sandboxes/.locks", ".run", ".run/.locks"];
     let entries = places
         .into_iter()
-        .flat_map(|own| fs::read_dir(world.home.machine_file("").with_file_name(own)));
-    let mut entries = entries.flatten().flatten().map(|own| own.file_name().into_string().unwrap());
+        .flat_map(|place| fs::read_dir(world.home.machine_file("").with_file_name(place)));
+    let mut entries = entries.flatten().flatten().map(|entry| entry.file_name().into_string().unwrap());
     let running = names.iter().filter(|name| stored_state(world, name) == "running");
     // Each has a supervisor, its devices and QEMU.
     world.processes("").len() == 3 * running.count()
-        && entries.all(|own| {
-            own == ".locks"
-                || own.ends_with(".failure")
-                || names.iter().any(|name| own.split('.').next() == Some(name))
+        && entries.all(|entry| {
+            entry == ".locks"
+                || entry.ends_with(".failure")
+                || names.iter().any(|name| entry.split('.').next() == Some(name))
         })
 }
 
@@ -58,11 +58,11 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
     let forks = sandbox("fork base two one --json").json();
     assert_eq!([&forks[0]["name"], &forks[1]["name"], &forks[1]["parent"]], ["two", "one", "base"]);
     let lifetime =
-        |own: &Value| own["expires"].as_u64().unwrap() - own["created"].as_u64().unwrap();
+        |record: &Value| record["expires"].as_u64().unwrap() - record["created"].as_u64().unwrap();
     assert_eq!([&base, &forks[0]].map(lifetime), [3600; 2]);
     let of_each = |name: &str| {
-        let read = |own: &Value| {
-            fs::read(std::path::Path::new(own["kubeconfig"].as_str().unwrap()).with_file_name(name))
+        let read = |record: &Value| {
+            fs::read(std::path::Path::new(record["kubeconfig"].as_str().unwrap()).with_file_name(name))
                 .unwrap()
         };
         std::collections::BTreeSet::from([&base, &forks[0], &forks[1]].map(read)).len()
@@ -91,11 +91,11 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
     let mut said: Vec<_> = outcome
         .stdout
         .split_terminator("\nend\n")
-        .map(|own| own.split_once(' ').unwrap())
+        .map(|line| line.split_once(' ').unwrap())
         .collect();
     said.sort();
     assert!(
-        said.iter().map(|own| own.0).eq(["1/3", "2/3", "3/3"]) && said[0].1 != said[1].1,
+        said.iter().map(|(shard, _)| *shard).eq(["1/3", "2/3", "3/3"]) && said[0].1 != said[1].1,
         "{outcome:?}"
     );
     assert!(
@@ -127,7 +127,8 @@ pub fn a_sandbox_expires_only_when_idle_and_keeps_its_working_copy(world: &World
 pub fn a_name_can_be_taken_again_just_as_its_sandbox_expires(world: &World) {
     world.configure_project(json!({}));
     for round in 0..16 {
-        // These slow the removal of the last round's sandbox, so that the next command comes in the middle of it.
+        // These directories slow the removal of the last round's sandbox, so that the next command
+        // arrives in the middle of it.
         let clutter = world.home.machine_file("").with_file_name(".sandboxes/brief/clutter");
         for number in 0..2000 {
             let _ = fs::create_dir(clutter.with_extension(number.to_string()));
@@ -171,6 +172,7 @@ pub fn kill_at_random(world: &World, rounds: usize) {
     let mut random = fastrand::Rng::with_seed(slipway_tests::seed().unwrap_or(1));
     slipway(world, "sandbox create bystander").text();
     let bystanders = world.processes("");
+    assert!(!bystanders.is_empty());
     let start = Instant::now();
     slipway(world, "sandbox fork bystander source").text();
     let usual = start.elapsed();
@@ -188,31 +190,35 @@ pub fn kill_at_random(world: &World, rounds: usize) {
         let line = lines[round % lines.len()];
         let mut command = slipway(world, line).stderr(Stdio::null()).spawn().unwrap();
         std::thread::sleep(usual.mul_f64(1.5 * random.f64()));
-        let own = Pid::from_raw(command.id() as i32);
+        let client = Pid::from_raw(command.id() as i32);
         let mut others = world.processes("");
         others.retain(|process| !bystanders.contains(process));
         random.shuffle(&mut others);
         let victims = match random.u8(..3) {
-            0 => vec![own],
+            0 => vec![client],
             1 => others.into_iter().take(1).collect(),
-            _ => [vec![own], others].concat(),
+            _ => [vec![client], others].concat(),
         };
         println!("round {round}: {line}, with {} killed", victims.len());
         victims.into_iter().for_each(|victim| _ = kill(victim, Signal::SIGKILL));
         let start = Instant::now();
         while command.try_wait().unwrap().is_none() || !are_all_that_is_left(world, &listed(world))
         {
+            let list_leftovers = "cd .local/share/slipway/machines
+                find .sandboxes .run -maxdepth 2; ps -A -o args | cut -c 1-30";
             assert!(
                 start.elapsed() < Duration::from_secs(60),
                 "something is left:\n{}",
- world.home.shell("cd .local/share/slipway/machines; find .sandboxes .run -maxdepth 2; ps -A -o args | cut -c 1-30").outcome().stdout
+                world.home.shell(list_leftovers).outcome().stdout
             );
             std::thread::sleep(Duration::from_millis(50));
         }
-        // What is listed is whole.
-        for name in listed(world).into_iter().filter(|own| own != "bystander") {
+        // Every sandbox that is listed must still work.
+        for name in listed(world).into_iter().filter(|name| name != "bystander") {
             slipway(world, &format!("sandbox reset {name}")).text();
-            (name != "source").then(|| slipway(world, &format!("sandbox delete {name}")).text());
+            if name != "source" {
+                slipway(world, &format!("sandbox delete {name}")).text();
+            }
         }
         assert!(bystanders.iter().all(|process| kill(*process, None).is_ok()));
     }

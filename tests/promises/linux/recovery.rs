@@ -21,7 +21,11 @@ fn status(world: &World) -> Value {
 }
 
 fn signal_all(world: &World, word: &str, signal: Signal) {
-    world.processes(word).into_iter().try_for_each(|process| kill(process, signal)).unwrap();
+    let processes = world.processes(word);
+    assert!(!processes.is_empty(), "no process has {word:?} in its arguments");
+    for process in processes {
+        kill(process, signal).unwrap();
+    }
 }
 
 pub fn a_machine_ends_when_its_directory_is_deleted(world: &World) {
@@ -146,7 +150,7 @@ pub fn a_build_that_the_emulator_crashes_is_repeated_on_one_processor(world: &Wo
     assert_eq!(status(world)["state"], "running");
 }
 
-/// What they print would be reported as the cause of the machine's end.
+/// Anything that the devices print would be reported as the reason why the machine stopped.
 pub fn devices_whose_supervisor_dies_before_their_answer_end_quietly(world: &World) {
     let config = VmConfig {
         cpus: 1,
@@ -187,7 +191,7 @@ pub fn damage_to_one_file_is_named_and_spares_the_rest(world: &World) {
         .command("sh -ec")
         .arg("umask 777; slipway up; slipway snapshot save; slipway down")
         .text();
-    let [layered, raw] = ["layers/top", "data.img"].map(|own| world.home.machine_file(own));
+    let [layered, raw] = ["layers/top", "data.img"].map(|name| world.home.machine_file(name));
     let disk = if layered.exists() { layered } else { raw };
     assert_eq!(world.command("stat -c %a").arg(&disk).text(), "600");
 

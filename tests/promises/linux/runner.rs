@@ -18,7 +18,7 @@ enum Work {
     Grow,
     Save,
     Restore,
-    /// The rest take a real guest minutes.
+    /// This and the following kinds take minutes with a real guest, so only the mock runs them.
     Merge,
     FirstUp,
     Build,

@@ -53,13 +53,12 @@ fn count_secrets(directory: &Path, is_reachable: bool) -> usize {
 pub fn no_socket_or_key_is_open_to_others(world: &World) {
     fs::remove_dir_all(world.home.path(".kube")).unwrap();
     let usual = umask(Mode::empty());
-    // As when another program has made them first.
-    [".kube", ".local/share/slipway/machines"]
-        .iter()
-        .for_each(|name| fs::create_dir_all(world.home.path(name)).unwrap());
-    ["slipway up", "slipway snapshot save"]
-        .iter()
-        .for_each(|line| drop(world.command(line).text()));
+    // Create the directories with open permissions, as another program might have.
+    for name in [".kube", ".local/share/slipway/machines"] {
+        fs::create_dir_all(world.home.path(name)).unwrap();
+    }
+    world.command("slipway up").text();
+    world.command("slipway snapshot save").text();
     umask(usual);
     assert_eq!(count_secrets(&world.home.path(".kube"), true), 1);
     assert!(count_secrets(&world.home.path(".local"), true) >= 8);

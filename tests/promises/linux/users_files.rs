@@ -9,7 +9,7 @@ const KUBECONFIG: &str = ".kube/config";
 const DOCKER_CONFIG: &str = ".docker/config.json";
 
 fn kubeconfig() -> Value {
-    // Long, so that writing it takes a while, and more than one block.
+    // The file is long, so that writing it takes a while and spans several blocks.
     let users: Vec<Value> =
         (0..200).map(|index| json!({ "name": format!("user-{index}"), "user": { "token": "x".repeat(200) } })).collect();
     json!({
@@ -38,7 +38,7 @@ pub fn read(home: &Sandbox) -> [Value; 2] {
         .map(|name| serde_yaml::from_slice(&fs::read(home.path(name)).unwrap()).unwrap())
 }
 
-/// Slipway's entries may be there or not.
+/// Checks that the user's entries are intact, whether or not Slipway's are there.
 pub fn check_whole(home: &Sandbox) {
     let [mut kube, docker] = read(home);
     for list in ["clusters", "contexts", "users"] {
@@ -57,7 +57,7 @@ pub fn check_point_to_slipway(home: &Sandbox, has_a_cluster: bool) {
     assert_eq!(docker["currentContext"], "slipway");
 }
 
-/// With no lock, and no copy of a credential beside them.
+/// Checks that the files are unchanged, with no lock or copy of a credential beside them.
 pub fn check_as_before(home: &Sandbox) {
     let [mut kube, docker] = read(home);
     if kube["current-context"] == "" {

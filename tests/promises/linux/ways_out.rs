@@ -24,7 +24,7 @@ const NAMES: [(&str, &str); 4] = [
 ];
 const SECRET: &str = "a-token-that-stays-outside";
 
-/// Answers each request with its own head, but for one that asks to be sent elsewhere.
+/// Echoes each request's head in the response. `/redirect` also gets a redirect.
 fn answer(client: impl Read + Write, heard: &Sender<String>) {
     let mut client = BufReader::new(client);
     loop {
@@ -51,12 +51,13 @@ fn start_servers(world: &World) -> Receiver<String> {
     let config = tls::server(&world.home.path("")).unwrap();
     let (sender, heard) = mpsc::channel();
     for port in [80, 443] {
-        let (listener, config, sender) =
-            (TcpListener::bind(("::", port)).unwrap(), config.clone(), sender.clone());
+        let listener = TcpListener::bind(("::", port)).unwrap();
+        let config = config.clone();
+        let sender = sender.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (session, sender) =
-                    (rustls::ServerConnection::new(config.clone()).unwrap(), sender.clone());
+                let session = rustls::ServerConnection::new(config.clone()).unwrap();
+                let sender = sender.clone();
                 thread::spawn(move || match port {
                     80 => answer(client, &sender),
                     _ => answer(rustls::StreamOwned::new(session, client), &sender),
@@ -65,7 +66,8 @@ fn start_servers(world: &World) -> Receiver<String> {
         });
     }
     for port in [53, 443] {
-        let (socket, sender) = (UdpSocket::bind(("::", port)).unwrap(), sender.clone());
+        let socket = UdpSocket::bind(("::", port)).unwrap();
+        let sender = sender.clone();
         thread::spawn(move || {
             while socket.recv(&mut [0]).is_ok() && sender.send("way-out by UDP".into()).is_ok() {}
         });
@@ -111,9 +113,10 @@ fn holds(file: &File, range: std::ops::Range<u64>, text: &str) -> bool {
     })
 }
 
-/// Reads only what is no hole.
+/// Searches a file for `text`, skipping its holes.
 fn file_holds(path: &Path, text: &str) -> bool {
-    let (file, mut end) = (File::open(path).unwrap(), 0);
+    let file = File::open(path).unwrap();
+    let mut end = 0;
     while let Ok(start) = lseek(&file, end, Whence::SeekData) {
         end = lseek(&file, start, Whence::SeekHole).unwrap();
         if holds(&file, start as u64..end as u64, text) {
@@ -127,28 +130,27 @@ fn files_below(directory: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(directory).unwrap().flatten();
     let files = |entry: fs::DirEntry| match entry.file_type().unwrap() {
         kind if kind.is_dir() => files_below(&entry.path()),
-        kind => kind.is_file().then(|| entry.path()).into_iter().collect(),
+        kind if kind.is_file() => vec![entry.path()],
+        _ => Vec::new(),
     };
     entries.flat_map(files).collect()
 }
 
-/// In its own memory, or in a guest's that it shares.
+/// Searches a process's private memory, and any guest RAM that it shares, for `text`.
 fn process_holds(process: impl std::fmt::Display, text: &str) -> bool {
     let directory = PathBuf::from(format!("/proc/{process}"));
-    let (maps, memory) = (
-        fs::read_to_string(directory.join("maps")).unwrap(),
-        File::open(directory.join("mem")).unwrap(),
-    );
-    let is_in_own = maps.lines().filter(|line| line.contains(" rw-p ")).any(|line| {
+    let maps = fs::read_to_string(directory.join("maps")).unwrap();
+    let memory = File::open(directory.join("mem")).unwrap();
+    let is_in_private_memory = maps.lines().filter(|line| line.contains(" rw-p ")).any(|line| {
         let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
-        let [start, end] = [start, end].map(|own| u64::from_str_radix(own, 16).unwrap());
+        let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
         holds(&memory, start..end, text)
     });
-    let descriptors = fs::read_dir(directory.join("fd")).unwrap().flatten().map(|own| own.path());
-    let mut shared = descriptors.filter(|own| {
-        fs::read_link(own).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
+    let descriptors = fs::read_dir(directory.join("fd")).unwrap().flatten().map(|entry| entry.path());
+    let mut shared = descriptors.filter(|descriptor| {
+        fs::read_link(descriptor).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
     });
-    is_in_own || shared.any(|own| file_holds(&own, text))
+    is_in_private_memory || shared.any(|memfd| file_holds(&memfd, text))
 }
 
 pub fn the_guests_root_finds_no_way_out_and_never_has_a_secret(world: &World) {
@@ -174,7 +176,7 @@ pub fn the_guests_root_finds_no_way_out_and_never_has_a_secret(world: &World) {
         assert_eq!(outcome.stdout, "http https file ", "{outcome:?}");
         let arrived: Vec<String> = heard.try_iter().chain(asked.try_iter()).collect();
         assert!(
-            !arrived.iter().any(|own| own.contains("way-out") || own.contains("other")),
+            !arrived.iter().any(|request| request.contains("way-out") || request.contains("other")),
             "{arrived:?}"
         );
         for line in [
@@ -191,7 +193,7 @@ pub fn the_guests_root_finds_no_way_out_and_never_has_a_secret(world: &World) {
         let placeholder = sandbox("exec one --on-host -- printenv TOKEN").text();
         let keys = |text: &str| {
             text.lines()
-                .filter_map(|own| Some(own.strip_prefix("key: ")?.into()))
+                .filter_map(|line| Some(line.strip_prefix("key: ")?.into()))
                 .collect::<Vec<String>>()
         };
         assert_eq!(
@@ -211,17 +213,24 @@ pub fn the_guests_root_finds_no_way_out_and_never_has_a_secret(world: &World) {
         let roles = ["\0-nodefaults\0", "\0__devices\0", "\0__vmm\0"];
         let of_guests: Vec<_> = roles.into_iter().flat_map(|role| world.processes(role)).collect();
         let files = files_below(&home.path(""));
-        assert!(!of_guests.iter().any(|own| process_holds(own, SECRET)));
-        assert_eq!(files.iter().find(|own| file_holds(own, SECRET)), None);
-        // The search does find what is there.
-        assert!(of_guests.iter().any(|own| process_holds(own, &placeholder)));
-        assert!(files.iter().any(|own| file_holds(own, &placeholder)));
-        assert!(world.processes("\0__supervise\0").iter().all(|own| process_holds(own, SECRET)));
+        assert!(!of_guests.iter().any(|process| process_holds(process, SECRET)));
+        assert_eq!(files.iter().find(|file| file_holds(file, SECRET)), None);
+        // As a control, the same search finds the placeholder.
+        assert!(of_guests.iter().any(|process| process_holds(process, &placeholder)));
+        assert!(files.iter().any(|file| file_holds(file, &placeholder)));
+        let supervisors = world.processes("\0__supervise\0");
+        assert_eq!(supervisors.len(), 2);
+        assert!(supervisors.iter().all(|process| process_holds(process, SECRET)));
         for process in of_guests {
             let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
-            let mut statuses =
-                threads.flat_map(|own| fs::read_to_string(own.path().join("status")));
-            assert!(statuses.all(|own| own.contains("Seccomp:\t2") || own.contains("Name:\tiou-")));
+            let statuses: Vec<String> = threads
+                .flat_map(|thread| fs::read_to_string(thread.path().join("status")))
+                .collect();
+            assert!(!statuses.is_empty());
+            for status in statuses {
+                let is_io_uring_worker = status.contains("Name:\tiou-");
+                assert!(status.contains("Seccomp:\t2") || is_io_uring_worker, "{status}");
+            }
         }
         sandbox("delete one two").text();
     });

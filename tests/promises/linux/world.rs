@@ -26,7 +26,7 @@ pub struct World {
     pub disk: HostDisk,
     pub home: Sandbox,
     pub guest: Guest,
-    /// That of the mock's API server.
+    /// The port of the mock's API server.
     port: u16,
     pub kit: Kit,
 }
@@ -75,21 +75,23 @@ impl World {
             serde_json::from_slice(&fs::read(self.home.path("slipway.yaml")).unwrap()).unwrap();
         settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
         fs::create_dir_all(self.home.path("project")).unwrap();
-        // It has the packages of the mock's mirror.
+        // The lock file names the packages on the mock's mirror.
         let _ = fs::copy(self.home.path("slipway.lock"), self.home.path("project/slipway.lock"));
         self.home.configure("project", settings);
     }
 
-    /// Those of this home that have `word` in their arguments.
+    /// This home's processes that have `word` in their arguments.
     pub fn processes(&self, word: &str) -> Vec<Pid> {
         let number = |process: std::path::PathBuf| {
-            fs::read_to_string(process.join("cmdline")).ok()?.contains(word).then_some(())?;
+            if !fs::read_to_string(process.join("cmdline")).ok()?.contains(word) {
+                return None;
+            }
             process.file_name()?.to_str()?.parse().ok().map(Pid::from_raw)
         };
         self.home.processes().into_iter().filter_map(number).collect()
     }
 
-    /// After `down`.
+    /// Checks that `down` has left no process, port, lock or change to the user's files.
     pub fn check_nothing_is_left(&self) {
         // A supervisor gives up its lock as it exits.
         let mut pauses = (0..500).map(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
@@ -112,14 +114,14 @@ impl World {
         users_files::check_as_before(&self.home);
     }
 
-    /// Of a copy, so that the guest still has to replay the journal itself.
+    /// Runs e2fsck on a copy of the disk, so that the guest still has to replay the journal itself.
     pub fn check_file_system(&self) {
         let scratch = tempfile::tempdir().unwrap();
         let layers = self.home.machine_file("layers");
         let disk = if layers.exists() { layers } else { self.home.machine_file("data.img") };
         let copy = scratch.path().join("copy");
         slipway_vmm::disk::copy(&disk, &copy).unwrap();
-        // That feature only says that it is mounted, and a replay by e2fsck does not take it off.
+        // `orphan_present` only marks a mounted file system, and e2fsck's replay does not clear it.
         let script = r#"PATH=$PATH:/usr/sbin:/sbin
             e2fsck -p -E journal_only "$0"
             debugfs -w -R 'feature -orphan_present' "$0"
@@ -132,9 +134,9 @@ impl Drop for World {
     fn drop(&mut self) {
         self.disk.make_room();
         self.command("slipway delete --force").outcome();
-        // Those of sandboxes, whose files go with the disk.
+        // Kill the supervisors of sandboxes. Their files disappear with the disk.
         self.processes("\0__supervise\0")
             .into_iter()
-            .for_each(|own| _ = nix::sys::signal::kill(own, nix::sys::signal::SIGKILL));
+            .for_each(|supervisor| _ = nix::sys::signal::kill(supervisor, nix::sys::signal::SIGKILL));
     }
 }

@@ -10,7 +10,7 @@ use super::{MIB, hosts_own_rate, offset};
 use crate::report::{Row, Target};
 use crate::turns::compare;
 
-/// Without it, each write would be synced.
+/// Without this feature, the device would sync each write.
 const FLUSH_FEATURE: u64 = 1 << 9;
 const STATUS: u64 = 16;
 const DATA: u64 = 4096;

@@ -54,7 +54,7 @@ fn rings(queue: usize) -> u64 {
 }
 
 impl Device {
-    /// Takes those of `features` that are offered.
+    /// Negotiates those of `features` that the device offers.
     pub fn connect(home: &Sandbox, socket: &str, queues: usize, features: u64) -> Result<Self> {
         // The home's own path may be too long for a socket.
         let directory = File::open(home.path(""))?;
@@ -88,7 +88,7 @@ impl Device {
             Ok(Queue { kick, call, available: 0, used: 0 })
         };
         let queues = (0..queues).map(start).collect::<Result<_>>()?;
-        // Its answer shows that all before it is done.
+        // The reply to this request proves that the earlier ones have been handled.
         connection.get_features()?;
         let region = (GuestAddress(0), memory_size as usize, Some(FileOffset::new(file, 0)));
         let memory = GuestMemoryMmap::from_ranges_with_files([region])?;
@@ -103,7 +103,7 @@ impl Device {
         self.memory.read_obj(GuestAddress(address)).expect("an address in memory")
     }
 
-    /// The device may not notice it until the next [`wait`](Self::wait).
+    /// The device may not notice the request until the next [`wait`](Self::wait).
     pub fn submit(&mut self, queue: usize, slot: usize, chain: &[Buffer]) {
         let head = slot * DESCRIPTORS_OF_A_SLOT;
         for (index, &(address, length, is_written)) in (head as u64..).zip(chain) {

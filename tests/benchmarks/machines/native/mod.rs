@@ -23,14 +23,14 @@ use crate::report::Row;
 
 const TIME: Duration = Duration::from_secs(1);
 const MIB: usize = 1 << 20;
-/// Of the disk, and of each share's file. They stay in the host's cache.
+/// The size of the disk and of each share's file. They stay in the host's page cache.
 const FILE_BYTES: usize = 256 * MIB;
 
 fn mib_per_second(bytes: usize, start: Instant) -> f64 {
     bytes as f64 / MIB as f64 / start.elapsed().as_secs_f64()
 }
 
-/// Of the request with this number. Small ones are scattered.
+/// The offset of the request with this number. Small requests are scattered.
 fn offset(number: usize, length: usize) -> u64 {
     let stride = if length < MIB { 40_503 } else { 1 };
     (number * stride * length % FILE_BYTES) as u64
@@ -80,7 +80,7 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         shares: vec![share],
         save_directory: None,
     });
-    // Its end would stop the devices.
+    // Closing this socket would stop the devices.
     let (_commands, input) = UnixStream::pair()?;
     let mut command = home.command(&["slipway", "__devices", &config.to_string()]);
     let _ours = Helper(command.stdin(OwnedFd::from(input)).spawn()?);

@@ -127,7 +127,10 @@ impl Connection<'_> {
     fn send(&mut self, kind: Kind) -> Result<()> {
         let Card { device, addresses, segment_size, free, last_port } = &mut *self.card;
         free.extend(std::iter::from_fn(|| device.take(TRANSMIT)).map(|(slot, _)| slot));
-        let slot = free.pop().map_or_else(|| device.answer(TRANSMIT).map(|own| own.0), Ok)?;
+        let slot = match free.pop() {
+            Some(slot) => slot,
+            None => device.answer(TRANSMIT)?.0,
+        };
         let (options, payload) = match kind {
             Kind::Syn => (8, 0),
             Kind::Data(length) => (0, length),

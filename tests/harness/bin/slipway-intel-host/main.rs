@@ -1,4 +1,4 @@
-//! Tries the VMM on an emulated Intel host. This program starts that, and runs again inside it.
+//! Tests the VMM on an emulated Intel host. This program starts the host, then runs again in it.
 
 mod guest;
 

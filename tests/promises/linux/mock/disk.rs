@@ -91,11 +91,11 @@ impl Disk {
         self.kick.write(1)?;
         let mut used = [0; 2];
         let mut status = [0];
-        while self
-            .memory
-            .read_exact_at(&mut used, USED + 2)
-            .map(|()| used != self.requests.to_le_bytes())?
-        {
+        loop {
+            self.memory.read_exact_at(&mut used, USED + 2)?;
+            if used == self.requests.to_le_bytes() {
+                break;
+            }
             self.call.read()?;
         }
         self.memory.read_exact_at(&mut status, STATUS)?;
@@ -109,7 +109,7 @@ impl Disk {
         self.request(FLUSH, 0, 0)
     }
 
-    /// At least all of those below `end`.
+    /// The numbers that are on the disk, including at least all those below `end`.
     pub fn stored(&mut self, end: u64) -> Result<Vec<u64>> {
         let mut numbers = Vec::new();
         let mut data = vec![0; MAX_DATA_BYTES];

@@ -30,14 +30,14 @@ pub const DEAD_NODE_FILE: &str = "dead-node";
 pub const CRASHES_FILE: &str = "crashes";
 /// The same for builders with more than one processor.
 pub const BUILDER_CRASHES_FILE: &str = "builder-crashes";
-/// It is there from the start.
+/// The cluster that the mock has from the start.
 const FIRST_CLUSTER: &str = "slipway";
 
 struct Mock {
     clusters: Mutex<Vec<String>>,
     directory: PathBuf,
     port: u16,
-    /// With whether it is frozen.
+    /// The disk, and whether it is frozen.
     disk: Mutex<(Disk, bool)>,
     thawed: Condvar,
 }
@@ -51,7 +51,7 @@ fn paths(start: &str, key: &str) -> Vec<PathBuf> {
 
 pub fn main(directory: &Path) -> ExitCode {
     if std::env::args().any(|word| word == "--version") {
-        // It has no monitor, and this release is not asked to save.
+        // The mock has no monitor, so it claims a QEMU version that Slipway never asks to save.
         println!("QEMU emulator version 7.2.0");
         return ExitCode::SUCCESS;
     }
@@ -105,7 +105,7 @@ fn be_a_machine(directory: &Path, disk: &Path) -> Result<()> {
         disk: Mutex::new((Disk::connect(disk)?, false)),
         thawed: Condvar::new(),
     };
-    // It takes the place of the vsock device, which ends when its front end comes and goes.
+    // The mock replaces the vsock device, which exits once a front end connects and disconnects.
     let socket = disk.with_file_name("agent.sock");
     let staged = disk.with_file_name("staged.sock");
     let _ = fs::remove_file(&staged);
@@ -138,14 +138,20 @@ impl Mock {
             Request::Clock(_) => say(Reply::Clock(UNIX_EPOCH.elapsed()?.as_micros() as i64))?,
             Request::TakeIdentity(_) => say(Reply::IdentityTaken)?,
             Request::Listeners => {
-                say(Reply::Listeners(Vec::new())).map(|()| hold_open(&host))??
+                say(Reply::Listeners(Vec::new()))?;
+                hold_open(&host)?
             }
-            Request::Replay(_) => say(Reply::Connected).map(|()| hold_open(&host))??,
+            Request::Replay(_) => {
+                say(Reply::Connected)?;
+                hold_open(&host)?
+            }
             Request::Connect(Target::Unix(_)) => {
-                say(Reply::Connected).map(|()| self.be_the_engine(&host))??
+                say(Reply::Connected)?;
+                self.be_the_engine(&host)?
             }
             Request::Connect(_) => {
-                say(Reply::Connected).map(|()| self.be_the_api_server(&host))??
+                say(Reply::Connected)?;
+                self.be_the_api_server(&host)?
             }
             Request::Exec(command) => {
                 io::copy(&mut io::Read::take(&host, command.input_bytes), &mut io::sink())?;
@@ -162,7 +168,7 @@ impl Mock {
         Ok(())
     }
 
-    /// What it does not know succeeds, and prints nothing.
+    /// An unknown command succeeds and prints nothing.
     fn run(&self, argv: &[String], print: impl Fn(String) -> io::Result<()>) -> Result<()> {
         let disk = || self.disk.lock().expect("no panic");
         match argv.iter().map(String::as_str).collect::<Vec<_>>()[..] {

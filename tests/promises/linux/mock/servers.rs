@@ -14,7 +14,7 @@ use super::{DEAD_NODE_FILE, FIRST_CLUSTER, Mock, hold_open};
 
 pub const BOOT_ID: &str = "this-boot";
 
-/// Gives `document` for all but a request to follow changes, and returns whether it was that.
+/// Responds with `document`, unless the request watches for changes. Returns whether it does.
 pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
     let mut request = BufReader::new(&mut stream);
     let lines = request.by_ref().lines().map_while(Result::ok);
@@ -29,7 +29,8 @@ pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
         body => format!("Content-Length: {}\r\n\r\n{body}", body.len()),
     };
     stream.write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n{rest}").as_bytes())?;
-    Ok(stream.flush().map(|()| follows)?)
+    stream.flush()?;
+    Ok(follows)
 }
 
 impl Mock {
