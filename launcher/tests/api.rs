@@ -23,7 +23,7 @@ impl Drop for Server {
     }
 }
 
-/// Also returns its first line. It finds programs only in `home`.
+/// Starts a server with only `home` on its `PATH`, and also returns its first line of output.
 fn serve(home: &Path, arguments: &[&str]) -> (Server, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
     command.args(arguments).current_dir(home).env_clear().env("HOME", home).env("PATH", home);
@@ -32,7 +32,7 @@ fn serve(home: &Path, arguments: &[&str]) -> (Server, String) {
     (server, line.transpose().unwrap().unwrap_or_default())
 }
 
-/// The answer, up to its first line that has `end`.
+/// Returns the response, up to the first line that contains `end`.
 fn ask(mut stream: impl Read + Write, request: &str, headers: &str, end: &str) -> String {
     stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n").as_bytes()).unwrap();
     let (mut stream, mut answer) = (BufReader::new(stream), String::new());

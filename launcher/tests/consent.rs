@@ -1,6 +1,6 @@
-//! What a project's `slipway.yaml` may do unasked. Nothing here starts a guest.
+//! What a project's `slipway.yaml` may do without consent. Nothing here starts a guest.
 
-// A Mac has no `qemu` backend to stop at.
+// These tests rely on the `qemu` backend failing early, and macOS has no such backend.
 #![cfg(target_os = "linux")]
 
 mod common;
@@ -12,7 +12,7 @@ use std::process::Command;
 
 use crate::common::slipway;
 
-/// With no QEMU on the path it ends soon after it has checked the consent.
+/// With no QEMU on `PATH`, the command exits soon after it has checked for consent.
 fn command(home: &tempfile::TempDir, verb: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_slipway"));
     command
@@ -116,7 +116,7 @@ fn a_hostile_project_neither_widens_the_users_list_nor_opens_git() {
 
     write_profile(&home, "{allow: [a.test, b.test], allow_preparing: c.test}");
     assert_eq!(
-        ["allow: a.test", "allow: c.test", "allow: d.test"].map(|own| refused(own, "run")),
+        ["allow: a.test", "allow: c.test", "allow: d.test"].map(|settings| refused(settings, "run")),
         ["", "allow", "allow"]
     );
 }

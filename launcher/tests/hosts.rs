@@ -1,4 +1,4 @@
-//! What a host lacks is named before anything is downloaded.
+//! A missing prerequisite of the host is reported before anything is downloaded.
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, Permissions};

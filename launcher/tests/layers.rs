@@ -1,12 +1,31 @@
-//! The library's modules are layers, and imports point only down.
+//! No crate has an import cycle. The launcher's library also has layers, and imports point only
+//! down.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use syn::visit::{self, Visit};
 
-/// From the top down. A module may import from its own layer, but not in a circle.
+const LAUNCHER: &str = "launcher/src/lib.rs";
+
+/// The root file of each crate, relative to the workspace.
+const CRATES: [&str; 12] = [
+    "guest/src/agent/main.rs",
+    "guest/src/lib.rs",
+    "images/src/lib.rs",
+    "launcher/src/cli/main.rs",
+    LAUNCHER,
+    "net/src/lib.rs",
+    "share/src/lib.rs",
+    "tests/fuzzing/src/lib.rs",
+    "tests/harness/lib.rs",
+    "tests/probe/src/main.rs",
+    "vmm/src/lib.rs",
+    "vz/src/lib.rs",
+];
+
+/// The layers of the launcher's library, from the top down. A module may import from its own layer.
 const LAYERS: [&[&str]; 7] = [
     &["fuzzing"],
     &["api"],
@@ -18,8 +37,10 @@ const LAYERS: [&[&str]; 7] = [
 ];
 
 type Module = Vec<String>;
+/// The text of each module of a crate, except the root.
+type Sources = BTreeMap<Module, String>;
 
-/// Collects the paths that one file names, each from the crate's root.
+/// Collects the paths that one file names, each relative to the crate's root.
 struct Paths {
     module: Module,
     found: Vec<Module>,
@@ -70,36 +91,71 @@ impl Visit<'_> for Paths {
     }
 }
 
-fn read_sources(directory: &Path, parent: &[String], sources: &mut BTreeMap<Module, String>) {
-    for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
-        let name = path.file_stem().unwrap().to_str().unwrap();
-        let module = if name == "mod" { parent.into() } else { [parent, &[name.into()]].concat() };
-        if path.is_dir() && module != ["cli"] {
-            read_sources(&path, &module, sources);
-        } else if path.extension().is_some_and(|kind| kind == "rs") && module != ["lib"] {
-            sources.insert(module, fs::read_to_string(path).unwrap());
+fn workspace() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
+}
+
+/// Reads `file` and follows its `mod` declarations, whose files are in `directory`.
+fn read_module(file: &Path, directory: &Path, module: &[String], sources: &mut Sources) {
+    let text = fs::read_to_string(file).unwrap_or_else(|error| panic!("{file:?}: {error}"));
+    for item in syn::parse_file(&text).unwrap().items {
+        if let syn::Item::Mod(declaration) = item
+            && declaration.content.is_none()
+        {
+            let name = declaration.ident.to_string();
+            let folder = directory.join(&name);
+            let single_file = folder.with_extension("rs");
+            let child_file = if single_file.exists() { single_file } else { folder.join("mod.rs") };
+            read_module(&child_file, &folder, &[module, &[name]].concat(), sources);
         }
+    }
+    if !module.is_empty() {
+        sources.insert(module.into(), text);
     }
 }
 
-/// Each upward import, and each module that is in a cycle. An import counts between the two modules
-/// that have one parent, so a folder is one module to its neighbours, and a file may use its parent's items.
-fn faults(sources: &BTreeMap<Module, String>) -> BTreeSet<String> {
+fn read_crate(root: &str) -> Sources {
+    let file = workspace().join(root);
+    let mut sources = Sources::new();
+    read_module(&file, file.parent().unwrap(), &[], &mut sources);
+    assert!(!sources.is_empty(), "found no modules in {root}");
+    sources
+}
+
+/// The paths within its crate that a module names.
+fn paths_in(module: &[String], source: &str) -> Vec<Module> {
+    let mut paths = Paths { module: module.into(), found: Vec::new() };
+    paths.visit_file(&syn::parse_file(source).unwrap());
+    paths.found.retain(|path| !path.is_empty());
+    paths.found
+}
+
+fn upward_imports(sources: &Sources) -> BTreeSet<String> {
     let layer = |name: &str| LAYERS.iter().position(|layer| layer.contains(&name)).expect(name);
     let mut faults = BTreeSet::new();
-    let mut imports: BTreeMap<Module, BTreeSet<Module>> = BTreeMap::new();
     for (module, source) in sources {
-        let mut paths = Paths { module: module.clone(), found: Vec::new() };
-        paths.visit_file(&syn::parse_file(source).unwrap());
-        for path in paths.found.iter().filter(|path| !path.is_empty()) {
+        for path in paths_in(module, source) {
             if layer(&path[0]) < layer(&module[0]) {
                 faults.insert(format!("{} imports up from {}", module.join("::"), path[0]));
             }
-            if let Some(depth) = module.iter().zip(path).position(|(own, other)| own != other) {
+        }
+    }
+    faults
+}
+
+/// Names each module that is in a cycle. An import counts between sibling modules. So a folder is
+/// one module to its siblings, and a file may use its parent's items.
+fn cycles(sources: &Sources) -> BTreeSet<String> {
+    let mut imports: BTreeMap<Module, BTreeSet<Module>> = BTreeMap::new();
+    for (module, source) in sources {
+        for path in paths_in(module, source) {
+            let fork = module.iter().zip(&path).position(|(from, to)| from != to);
+            if let Some(depth) = fork {
                 imports.entry(module[..=depth].into()).or_default().insert(path[..=depth].into());
             }
         }
     }
+    let mut faults = BTreeSet::new();
     for start in imports.keys() {
         let mut reached = BTreeSet::new();
         let mut pending = vec![start];
@@ -117,10 +173,22 @@ fn faults(sources: &BTreeMap<Module, String>) -> BTreeSet<String> {
 
 #[test]
 fn no_import_points_up_or_round() {
-    let mut sources = BTreeMap::new();
-    read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut sources);
-    assert!(sources.len() > 100);
-    assert_eq!(faults(&sources), BTreeSet::new());
+    let mut faults = upward_imports(&read_crate(LAUNCHER));
+    for root in CRATES {
+        faults.extend(cycles(&read_crate(root)).iter().map(|fault| format!("{root}: {fault}")));
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn each_member_of_the_workspace_is_checked() {
+    let manifest = fs::read_to_string(workspace().join("Cargo.toml")).unwrap();
+    let manifest: toml::Table = manifest.parse().unwrap();
+    for member in manifest["workspace"]["members"].as_array().unwrap() {
+        let member = member.as_str().unwrap();
+        let is_listed = CRATES.iter().any(|root| Path::new(root).starts_with(member));
+        assert!(is_listed, "add the root file of {member} to CRATES");
+    }
 }
 
 #[test]
@@ -131,9 +199,12 @@ fn an_upward_import_and_a_cycle_are_found() {
         ("ops::down", "mod tests { use super::super::up::f; }"),
         ("ops::start", "use crate::model::size;"),
     ];
-    let sources =
-        sources.map(|(module, text)| (module.split("::").map(String::from).collect(), text.into()));
-    let expected =
-        ["model::size imports up from store", "ops::down is in a cycle", "ops::up is in a cycle"];
-    assert_eq!(faults(&sources.into()), expected.map(String::from).into());
+    let sources = Sources::from(
+        sources.map(|(module, text)| (module.split("::").map(String::from).collect(), text.into())),
+    );
+    assert_eq!(Vec::from_iter(upward_imports(&sources)), ["model::size imports up from store"]);
+    assert_eq!(
+        Vec::from_iter(cycles(&sources)),
+        ["ops::down is in a cycle", "ops::up is in a cycle"]
+    );
 }

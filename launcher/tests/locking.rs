@@ -1,4 +1,4 @@
-//! `slipway.lock`, as far as it needs no guest.
+//! `slipway.lock`. Nothing here starts a guest.
 
 mod common;
 

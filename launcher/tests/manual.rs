@@ -1,11 +1,13 @@
-//! All that the manual names exists. `tests/promises` runs its commands.
+//! The links, commands, flags and settings in the manual are valid. `tests/promises` runs its
+//! commands.
 
 mod common;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use common::slipway;
+use serde_json::Value;
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
@@ -20,7 +22,7 @@ fn files_below(directory: &Path, extension: &str) -> Vec<(PathBuf, String)> {
         {
             files_below(&path, extension)
         }
-        Some(own) if own == extension => vec![(path.clone(), fs::read_to_string(path).unwrap())],
+        Some(found) if found == extension => vec![(path.clone(), fs::read_to_string(path).unwrap())],
         _ => Vec::new(),
     };
     let files: Vec<_> =
@@ -29,14 +31,14 @@ fn files_below(directory: &Path, extension: &str) -> Vec<(PathBuf, String)> {
     files
 }
 
-/// What stands between backticks.
+/// The inline code spans of `text`.
 fn spans(text: &str) -> impl Iterator<Item = &str> {
     text.split('`').skip(1).step_by(2)
 }
 
-/// As GitHub makes it.
+/// The anchor that GitHub generates for a heading.
 fn anchor_of(heading: &str) -> String {
-    let words = heading.replace(|own: char| !own.is_alphanumeric() && !" -_".contains(own), "");
+    let words = heading.replace(|letter: char| !letter.is_alphanumeric() && !" -_".contains(letter), "");
     words.trim().to_lowercase().replace(' ', "-")
 }
 
@@ -78,9 +80,45 @@ fn each_command_and_flag_in_the_text_exists() {
     }
 }
 
+/// Creates the file or directory that `text` names as the value of `key`, if it is inside `home`.
+fn create_named_path(home: &Path, key: &str, text: &str) {
+    let without_options = text.split_once(':').map_or(text, |(path, _)| path);
+    let path = Path::new(without_options);
+    let relative = path.strip_prefix("~").unwrap_or(path);
+    if relative.is_absolute() || relative.components().any(|part| part == Component::ParentDir) {
+        return;
+    }
+    let path = home.join(relative);
+    let write = |contents: &str| {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, contents).unwrap();
+    };
+    match key {
+        "binaries" | "mounts" => fs::create_dir_all(&path).unwrap(),
+        "ca_certificates" => {
+            let generated = rcgen::generate_simple_self_signed(vec!["ca.test".to_owned()]).unwrap();
+            write(&generated.cert.pem());
+        }
+        "kind_config" => write("{kind: Cluster, apiVersion: kind.x-k8s.io/v1alpha4}"),
+        "load" if text.ends_with(".tar") => write(""),
+        _ => {}
+    }
+}
+
+/// Creates the files and directories that the reader of an example is assumed to have.
+fn create_named_paths(home: &Path, key: &str, value: &Value) {
+    match value {
+        Value::Object(section) => {
+            section.iter().for_each(|(key, value)| create_named_paths(home, key, value));
+        }
+        Value::Array(list) => list.iter().for_each(|entry| create_named_paths(home, key, entry)),
+        Value::String(text) => create_named_path(home, key, text),
+        _ => {}
+    }
+}
+
 #[test]
 fn each_example_of_settings_is_read() {
-    let home = tempfile::tempdir().unwrap();
     let mut count = 0;
     for (page, text) in files_below(&root(), "md") {
         let is_settings = |block: &&str| {
@@ -90,10 +128,12 @@ fn each_example_of_settings_is_read() {
             })
         };
         for block in text.split("\n\n").filter(is_settings) {
+            let home = tempfile::tempdir().unwrap();
+            let settings: Value = serde_yaml::from_str(block).expect(block);
+            create_named_paths(home.path(), "", &settings);
             fs::write(home.path().join("slipway.yaml"), block).unwrap();
             let (code, said) = slipway(home.path(), "config check");
-            // The files that an example names are the reader's.
-            assert!(code == 0 || said.contains("No such file"), "{page:?}: {said}");
+            assert_eq!(code, 0, "{page:?}:\n{block}\n{said}");
             count += 1;
         }
     }

@@ -20,7 +20,7 @@ fn shown(contents: impl AsRef<[u8]>, flags: &str) -> Value {
     let (code, output) = with_file(contents, &format!("config show --json{flags}"));
     assert_eq!(code, 0, "{output}");
     let mut settings: Value = serde_json::from_str(&output).unwrap();
-    // They name the file, which is another each time.
+    // The origins name the settings file, whose path differs in each call.
     settings["origins"].take();
     settings
 }

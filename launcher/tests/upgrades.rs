@@ -1,4 +1,4 @@
-//! What earlier releases have stored, as far as it needs no guest.
+//! State that earlier releases have stored still opens. Nothing here starts a guest.
 
 mod common;
 
@@ -10,7 +10,7 @@ use std::process::Command;
 use common::slipway;
 use serde_json::Value;
 
-/// Of the settings and of the machines, below the home directory.
+/// The directories of the settings and of the machines, relative to the home directory.
 const PLACES: [&str; 2] = match cfg!(target_os = "macos") {
     true => ["Library/Application Support/slipway", "Library/Application Support/slipway/machines"],
     false => [".config/slipway", ".local/share/slipway/machines"],
@@ -39,7 +39,7 @@ fn fixtures() -> Vec<PathBuf> {
     let all = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored")).unwrap();
     let all: Vec<_> = all
         .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().is_some_and(|own| own == "gz"))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "gz"))
         .collect();
     assert!(!all.is_empty());
     all
@@ -110,7 +110,7 @@ fn a_stored_cluster_is_known_with_its_settings() {
         serde_json::from_str::<Value>(&said).expect(&said)
     };
     assert_eq!(json("status --json")["clusters"], serde_json::json!(["slipway"]));
-    // A node image is assembled only there.
+    // A node image is assembled only on amd64.
     if cfg!(target_arch = "x86_64") {
         let kubernetes = &json("config show --json")["kubernetes"];
         assert!(kubernetes["enabled"] == true && kubernetes["node_image"] == "assembled");
@@ -121,7 +121,7 @@ fn install_format_2(home: &Path) {
     install(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/format-2.tar.gz").as_ref(), home);
 }
 
-// A Mac has no `qemu` backend to stop at.
+// This test relies on the `qemu` backend failing early, and macOS has no such backend.
 #[cfg(target_os = "linux")]
 #[test]
 fn a_stored_approval_holds_until_its_file_changes() {
