@@ -12,8 +12,8 @@ use crate::model::scalar::{not_a_choice, stored_as_text};
 
 const HTTPS_PORT: u16 = 443;
 
-/// Something that a sandbox may also reach: `host`, `host:PORT`, `lan`, `link-local`, or a name or a
-/// network, which may be private.
+/// An additional destination that a sandbox may reach: `host`, `host:PORT`, `lan`, `link-local`, or
+/// a name or a network, which may be private.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allowance(pub Opening);
 
@@ -24,13 +24,13 @@ impl FromStr for Allowance {
         let word = text.to_ascii_lowercase();
         let opening = match (
             word.as_str(),
-            word.strip_prefix("host:").map(|own| own.trim().parse()),
+            word.strip_prefix("host:").map(|port| port.trim().parse()),
         ) {
             ("host", _) => Opening::Host,
             ("lan", _) => Opening::Lan,
             ("link-local", _) => Opening::LinkLocal,
             (_, Some(Ok(port @ 1..))) => Opening::HostPort(port),
-            // A single word is more likely a slip than a host's name.
+            // A single word is more likely a typo than a host name.
             _ if !word.contains('.') && !word.contains("::") => {
                 let expected = "something that a sandbox can be allowed, nor a name or a network";
                 return Err(not_a_choice(
@@ -40,13 +40,13 @@ impl FromStr for Allowance {
                 ));
             }
             _ => match text.parse::<Destination>()? {
-                own if own.is_special() => {
+                destination if destination.is_special() => {
                     return Err(format!(
                         "`{text}` is not on a LAN; write `host:PORT` for the host's loopback, or \
                          `link-local`"
                     ));
                 }
-                own => Opening::To(own),
+                destination => Opening::To(destination),
             },
         };
         Ok(Self(opening))
@@ -74,13 +74,11 @@ impl FromStr for Allowed {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let destination: Destination = text.parse()?;
-        let is_a_word = !matches!(text.parse(), Err(_) | Ok(Allowance(Opening::To(_))));
-        match destination.is_private() || is_a_word {
-            true => {
-                Err(format!("`{text}` is not public; only `sandbox_allows` opens such a place"))
-            }
-            false => Ok(Self(destination)),
+        let is_keyword = !matches!(text.parse(), Err(_) | Ok(Allowance(Opening::To(_))));
+        if destination.is_private() || is_keyword {
+            return Err(format!("`{text}` is not public; put it in `sandbox_allows` instead"));
         }
+        Ok(Self(destination))
     }
 }
 
@@ -140,7 +138,7 @@ mod tests {
     use super::*;
 
     fn read<T: FromStr<Err = String> + fmt::Display>(texts: &str) -> Vec<String> {
-        let read = |text: &str| text.parse::<T>().map_or_else(|cause| cause, |own| own.to_string());
+        let read = |text: &str| text.parse::<T>().map_or_else(|cause| cause, |entry| entry.to_string());
         texts.split(' ').map(read).collect()
     }
 
@@ -152,16 +150,16 @@ mod tests {
         assert!(
             read::<Allowance>("127.0.0.1:80 169.254.7.7")
                 .iter()
-                .all(|own| own.contains("host:PORT"))
+                .all(|error| error.contains("host:PORT"))
         );
 
         assert_eq!(read::<Allowed>("0.0.0.0/0 ::/0 *:443").join(" "), "0.0.0.0/0 ::/0 *:443");
         let private = read::<Allowed>("10.0.0.0/8 127.0.0.1 [fd00::1]:80 LAN host:22");
-        assert!(private.iter().all(|own| own.contains("sandbox_allows")), "{private:?}");
+        assert!(private.iter().all(|error| error.contains("sandbox_allows")), "{private:?}");
 
         assert_eq!(read::<SecretHost>("A.test *.a.test:8443"), ["a.test:443", "*.a.test:8443"]);
         assert!(
-            read::<SecretHost>("* *.com 192.0.2.1").iter().all(|own| own.contains("server's name"))
+            read::<SecretHost>("* *.com 192.0.2.1").iter().all(|error| error.contains("server's name"))
         );
     }
 }

@@ -15,7 +15,7 @@ const FORMAT: u32 = 2;
 pub struct Approval {
     format: u32,
     file: String,
-    /// Of the settings that were approved.
+    /// The digest of the approved settings.
     pub sha256: String,
     /// The digest of each key and value that a prompt has shown. It is absent if the whole file is
     /// approved, as it always is in format 1.
@@ -23,7 +23,7 @@ pub struct Approval {
     shown: Option<BTreeSet<String>>,
 }
 
-/// Each item of a list counts by itself, since flags can shorten the list.
+/// Each item of a list has its own digest, because flags can shorten the list.
 fn digests((key, value): &(&str, Value)) -> Vec<String> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let digest = |item| slipway_images::sha256_of_bytes(json!([key, item]).to_string().as_bytes());

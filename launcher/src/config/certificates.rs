@@ -1,4 +1,4 @@
-//! Certificate authorities beyond the public ones, such as that of a corporate proxy.
+//! Additional CA certificates, such as that of a corporate proxy.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -15,7 +15,7 @@ use crate::platform::host::IS_MAC;
 use crate::platform::yaml;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
-/// Where administrators add them: on Debian and Alpine, Fedora, Arch, and SUSE.
+/// Where administrators add CA certificates on Debian and Alpine, Fedora, Arch, and SUSE.
 const OF_THE_HOST: [&str; 4] = [
     "/usr/local/share/ca-certificates",
     "/etc/pki/ca-trust/source/anchors",
@@ -23,7 +23,7 @@ const OF_THE_HOST: [&str; 4] = [
     "/etc/pki/trust/anchors",
 ];
 
-/// Only the certificates, so that a key in the same file stays on the host.
+/// Reads only the certificates, so that a private key in the same file stays on the host.
 fn read(path: &Path) -> Result<Vec<Vec<u8>>, String> {
     let mut bytes = Vec::new();
     (File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)))
@@ -42,35 +42,38 @@ fn read(path: &Path) -> Result<Vec<Vec<u8>>, String> {
     let check =
         |der: CertificateDer| RootCertStore::empty().add(der.clone()).map(|()| der.to_vec());
     (found.into_iter().map(check).collect::<Result<_, _>>()).map_err(|_| {
-        "it holds no certificate in PEM or DER; export it again as one of those".into()
+        "it holds no certificate in PEM or DER; export it in one of those formats".into()
     })
 }
 
-/// Those of `ca_certificates`, in DER.
+/// Returns the certificates that `ca_certificates` names, in DER.
 pub fn named(paths: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
     let problem = |path: &Path, cause| format!("{}, of `ca_certificates`: {cause}", path.display());
-    let each = paths.iter().map(|path| read(path).map_err(|cause| BadInput(problem(path, cause))));
-    Ok(each.collect::<Result<Vec<_>, _>>()?.concat())
+    let files = paths.iter().map(|path| read(path).map_err(|cause| BadInput(problem(path, cause))));
+    Ok(files.collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// All that macOS trusts, since it does not tell which were added.
+/// Returns every CA certificate that macOS trusts, because it does not say which ones were added.
 fn of_the_keychains() -> Vec<Vec<u8>> {
-    let trusted = IS_MAC.then(rustls_native_certs::load_native_certs);
-    trusted.into_iter().flat_map(|found| found.certs).map(|der| der.to_vec()).collect()
+    if !IS_MAC {
+        return Vec::new();
+    }
+    rustls_native_certs::load_native_certs().certs.into_iter().map(|der| der.to_vec()).collect()
 }
 
-/// Those and the host's own further ones, in PEM.
+/// Returns the certificates in `paths` and those that were added to the host, in PEM.
 pub fn for_the_guest(paths: &[PathBuf]) -> Result<String> {
     let added = OF_THE_HOST.iter().flat_map(|directory| entries(directory.as_ref()));
     let added = added.flat_map(|path| entries(&path).chain([path]));
     let added = added.chain(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));
     let added = added.flat_map(|path| read(&path)).flatten().chain(of_the_keychains());
     let mut text = String::new();
-    // The host's are sorted, since it gives them in any order, and the text is part of a sandbox's key.
+    // The host's certificates are sorted, because their order varies and the text is part of a
+    // sandbox's key.
     for der in named(paths)?.into_iter().chain(BTreeSet::from_iter(added)) {
         text += &pem_rfc7468::encode_string("CERTIFICATE", pem_rfc7468::LineEnding::LF, &der)?;
     }

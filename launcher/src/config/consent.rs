@@ -1,5 +1,5 @@
-//! A project's `slipway.yaml` may be a stranger's. Those of its keys that reach the host take effect
-//! only once the user has allowed the file, with these very contents.
+//! A project's `slipway.yaml` is untrusted. Its keys that reach the host take effect only after the
+//! user has approved the file with exactly these contents.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,12 +32,12 @@ pub struct Consent<'a> {
     /// The settings without the project's.
     pub users: &'a Settings,
     pub outside_mounts: &'a [Mount],
-    /// What the project allows a sandbox, and the user's own `allow` does not.
+    /// The egress that the project allows a sandbox beyond the user's own `allow`.
     pub further_egress: &'a [Allowed],
     pub plans: &'a [Plan],
 }
 
-/// Without the keys that are not set, so that a new setting leaves a consent as it is.
+/// Removes unset keys, so that adding a setting to Slipway does not invalidate an approval.
 fn pruned(mut value: Value) -> Value {
     match &mut value {
         Value::Object(map) => {
@@ -61,26 +61,27 @@ impl Consent<'_> {
 
     fn archives(&self) -> impl Iterator<Item = &PathBuf> {
         let lists =
-            self.project.settings.load.iter().chain(self.clusters().flat_map(|own| &own.load));
+            self.project.settings.load.iter().chain(self.clusters().flat_map(|cluster| &cluster.load));
         lists.flat_map(|list| &list.0).filter_map(|item| match item {
             Loadable::Archive(path) => Some(path),
             Loadable::Image(_) => None,
         })
     }
 
-    /// Those whose kind configuration the project names.
-    fn own_plans(&self) -> impl Iterator<Item = &Plan> {
-        let is_own = |plan: &&Plan| {
-            plan.kind_file.is_some() && self.clusters().any(|own| own.kind_config == plan.kind_file)
+    /// The plans whose kind configuration the project names.
+    fn project_plans(&self) -> impl Iterator<Item = &Plan> {
+        let is_of_project = |plan: &&Plan| {
+            plan.kind_file.is_some() && self.clusters().any(|cluster| cluster.kind_config == plan.kind_file)
         };
-        self.plans.iter().filter(is_own)
+        self.plans.iter().filter(is_of_project)
     }
 
-    /// Each key that reaches the host, with its value. A machine has the home directory and outlasts
-    /// the command, so there that is also each key that chooses what the guest's root runs.
+    /// Returns each key that reaches the host, with its value. A machine shares the home directory
+    /// and outlives the command, so for a machine this includes every key that chooses what runs as
+    /// root in the guest.
     pub fn reaching_keys(&self, purpose: Purpose) -> Vec<(&'static str, Value)> {
         let is_sandbox = purpose != Purpose::Machine;
-        // No `..`, so that a new setting must be sorted here.
+        // No `..`, so that a new setting does not compile until it is classified here.
         let Settings {
             cpus: _,
             memory: _,
@@ -119,11 +120,12 @@ impl Consent<'_> {
         } = &self.project.settings;
         let archives = self.archives().filter(|path| self.is_outside(path));
         let is_reaching = |path: &&PathBuf| !is_sandbox || self.is_outside(path);
-        let kind_files = self.own_plans().filter_map(|plan| {
+        let kind_files = self.project_plans().filter_map(|plan| {
             let file = plan.kind_file.as_ref()?;
             (self.is_outside(file) || !is_sandbox && plan.config.chooses_programs()).then_some(file)
         });
-        let extra_mounts = self.own_plans().flat_map(|plan| plan.config.mounts()).map(|own| own.0);
+        let extra_mounts =
+            self.project_plans().flat_map(|plan| plan.config.mounts()).map(|(source, _)| source);
         // A sandbox's ports stay on the loopback, whatever the setting says.
         let users_ports = self.users.ports.unwrap_or(Exposure::usual());
         let opens_ports = |wanted: &Exposure| match is_sandbox {
@@ -148,7 +150,7 @@ impl Consent<'_> {
                 "binaries",
                 json!(
                     self.clusters()
-                        .flat_map(|own| &own.binaries)
+                        .flat_map(|cluster| &cluster.binaries)
                         .filter(is_reaching)
                         .collect::<Vec<_>>()
                 ),
@@ -156,12 +158,12 @@ impl Consent<'_> {
             ("kind_config", json!(kind_files.collect::<Vec<_>>())),
             ("extraMounts", json!(extra_mounts.collect::<Vec<_>>())),
         ];
-        let images = self.clusters().flat_map(|own| &own.node_image);
-        let controllers: Vec<_> = self.clusters().flat_map(|own| &own.ingress_image).collect();
+        let images = self.clusters().flat_map(|cluster| &cluster.node_image);
+        let controllers: Vec<_> = self.clusters().flat_map(|cluster| &cluster.ingress_image).collect();
         let images: Vec<_> =
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
         match purpose {
-            Purpose::Images => keys.retain(|own| READ_FOR_IMAGES.contains(&own.0)),
+            Purpose::Images => keys.retain(|(key, _)| READ_FOR_IMAGES.contains(key)),
             Purpose::Sandbox => keys.extend([
                 ("sandbox_allows", json!(sandbox_allows)),
                 ("allow", json!(self.further_egress)),
@@ -183,15 +185,16 @@ impl Consent<'_> {
         keys.filter(|(_, value)| ![json!(null), json!([]), json!({})].contains(value)).collect()
     }
 
-    /// One for each project, in a directory that no guest can write.
+    /// The path of the project's approval, in a directory that no guest can write.
     fn file(&self, paths: &Paths) -> PathBuf {
         let name =
             slipway_images::sha256_of_bytes(self.project.file.as_os_str().as_encoded_bytes());
         paths.config.join("allowed").join(format!("{name}.json"))
     }
 
-    /// The digest and the mounts of each kind file that the project names, whether or not this command's
-    /// flags use it. A plan has read its file already, and that may have changed since.
+    /// Returns the digest and the mounts of each kind file that the project names, whether or not
+    /// this command's flags use it. A plan's copy is preferred, because the file may have changed
+    /// since the plan read it.
     fn kind_files(&self) -> Vec<(String, Vec<PathBuf>)> {
         let describe = |file: &PathBuf| {
             let planned =
@@ -200,13 +203,14 @@ impl Consent<'_> {
             let plan = planned.or_else(|| Plan::new(None, &alone).ok())?;
             Some((
                 plan.config_digest,
-                plan.config.mounts().flat_map(|own| std::path::absolute(own.0)).collect(),
+                plan.config.mounts().flat_map(|(source, _)| std::path::absolute(source)).collect(),
             ))
         };
-        self.clusters().flat_map(|own| &own.kind_config).filter_map(describe).collect()
+        self.clusters().flat_map(|cluster| &cluster.kind_config).filter_map(describe).collect()
     }
 
-    /// It covers the kind configurations, and where each path leads, since a link can be changed.
+    /// Hashes the settings, the kind configurations and the target of each path, because a symbolic
+    /// link can be changed.
     fn digest(&self) -> String {
         let settings = &self.project.settings;
         let (kind, extra_mounts): (Vec<_>, Vec<_>) = self.kind_files().into_iter().unzip();
@@ -225,14 +229,14 @@ impl Consent<'_> {
 
     pub fn revoke(&self, paths: &Paths) -> Result<()> {
         let file = self.file(paths);
-        file.exists()
-            .then(|| fs::remove_file(&file))
-            .transpose()
-            .map(drop)
-            .with_context(|| format!("cannot remove {}", file.display()))
+        if !file.exists() {
+            return Ok(());
+        }
+        fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))
     }
 
-    /// Asks if someone is there, and otherwise refuses. A yes approves only the keys that were shown.
+    /// Prompts for approval in an interactive session, and otherwise fails. A yes approves only the
+    /// keys that were shown.
     pub fn require(&self, paths: &Paths, purpose: Purpose, reporter: &Reporter) -> Result<()> {
         let mut keys = self.reaching_keys(purpose);
         if keys.is_empty() {

@@ -1,4 +1,5 @@
-//! Says of each setting whether it grants a guest something of the host's, restricts it, or does neither.
+//! Classifies each setting by whether it grants the guest access to the host, restricts it, or does
+//! neither.
 
 use serde_json::json;
 use slipway_share::Access;
@@ -13,14 +14,14 @@ const DAEMON_KEYS_WITH_CREDENTIALS: [&str; 5] =
 
 /// One layer of settings, split by effect.
 pub struct Effects {
-    /// They only shape the guest.
+    /// Settings that only configure the guest.
     pub neutral: Settings,
     pub restrictions: Settings,
-    /// They give the guest files, credentials, or a way to or from the host's network.
+    /// Settings that give the guest files, credentials, or access to or from the host's network.
     pub grants: Settings,
 }
 
-/// Returns `value` first if it matches, and otherwise second.
+/// Puts `value` in the first slot if it matches, and otherwise in the second.
 fn sorted<T>(value: Option<T>, matches: impl FnOnce(&T) -> bool) -> (Option<T>, Option<T>) {
     if value.as_ref().is_some_and(matches) { (value, None) } else { (None, value) }
 }
@@ -43,13 +44,13 @@ fn split_registries(mirrors: Option<RegistryMirrors>) -> [Option<RegistryMirrors
 
 /// Returns the keys that can hold credentials, and the others.
 fn split_daemon(daemon: Option<DaemonSettings>) -> [Option<DaemonSettings>; 2] {
-    let keys = daemon.unwrap_or_default().0.0.into_iter();
+    let DaemonSettings(Table(keys)) = daemon.unwrap_or_default();
     let (private, others) =
-        keys.partition(|(key, _)| DAEMON_KEYS_WITH_CREDENTIALS.contains(&key.as_str()));
+        keys.into_iter().partition(|(key, _)| DAEMON_KEYS_WITH_CREDENTIALS.contains(&key.as_str()));
     [Table(private), Table(others)].map(|keys| (!keys.0.is_empty()).then_some(DaemonSettings(keys)))
 }
 
-/// The entries of both, with those of `upper` winning.
+/// Merges two tables. The entries of `upper` win.
 fn united<K: Ord, V>(
     upper: Option<Table<K, V>>,
     lower: Option<Table<K, V>>,
@@ -62,7 +63,7 @@ fn united<K: Ord, V>(
 
 impl Settings {
     pub(crate) fn by_effect(self) -> Effects {
-        // No `..`, so that a new setting does not compile until it is sorted here.
+        // No `..`, so that a new setting does not compile until it is classified here.
         #[deny(unused_variables)]
         let Self {
             cpus,
@@ -169,8 +170,8 @@ impl Settings {
         }
     }
 
-    /// Like [`over`](Self::over), but sections of names keep the entries of both layers. So an empty
-    /// section, which needs no approval, removes none of the user's entries.
+    /// Like [`over`](Self::over), but map settings keep the entries of both layers. An empty map
+    /// needs no approval, so it must not remove the user's entries.
     pub(crate) fn extending(mut self, mut lower: Self) -> Self {
         self.env = united(self.env, lower.env.take());
         self.secrets = united(self.secrets, lower.secrets.take());

@@ -1,4 +1,4 @@
-//! The guest's environment variables: the settings' own, and the host's proxies.
+//! The guest's environment variables: the `env` setting, and the host's proxy variables.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,11 +10,11 @@ use super::MachineSpec;
 use crate::model::text;
 
 pub const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
-/// The guest itself, the host, and the clusters' nodes.
+/// Added to `NO_PROXY`: the guest itself, the host, and the clusters' nodes.
 const NEVER_BY_PROXY: &str =
     "localhost,127.0.0.1,::1,host.docker.internal,192.168.211.0/24,172.30.0.0/16";
 
-/// A proxy on the host's loopback is at the gateway.
+/// Rewrites a proxy URL on the host's loopback to the gateway address, where the guest reaches it.
 fn seen_from_the_guest(url: &str) -> String {
     let start = url.rfind('@').map(|at| at + 1).or(url.find("://").map(|at| at + 3)).unwrap_or(0);
     let rest = &url[start..];
@@ -29,7 +29,7 @@ pub fn on_one_line(value: &str) -> String {
     text::printable(value.trim()).replace(['\n', '\t'], "")
 }
 
-/// `of_host` gives the host's value of a variable.
+/// Returns the guest's variables. `of_host` looks up a variable on the host.
 pub fn variables(
     spec: &MachineSpec,
     of_host: impl Fn(&str) -> Option<String>,
@@ -38,17 +38,17 @@ pub fn variables(
         spec.env.iter().map(|(name, value)| (name.0.clone(), value.0.clone())).collect();
     let mut has_proxy = false;
     for upper in PROXY_VARIABLES {
-        // Some programs read one, and some the other.
+        // Some programs read the upper-case name, and some the lower-case one.
         let names = [upper.to_owned(), upper.to_lowercase()];
         let value = (names.iter().find_map(|name| all.get(name).cloned()))
             .or_else(|| names.iter().find_map(|name| of_host(name).filter(|text| !text.is_empty())))
             .map(|value| on_one_line(&value))
             .filter(|value| !value.is_empty());
         let value = match value {
-            Some(own) if upper == "NO_PROXY" && own == "*" => Some(own),
-            own if upper == "NO_PROXY" => has_proxy.then(|| {
-                own.map_or(NEVER_BY_PROXY.into(), |own| format!("{own},{NEVER_BY_PROXY}"))
-            }),
+            Some(hosts) if upper == "NO_PROXY" && hosts == "*" => Some(hosts),
+            _ if upper == "NO_PROXY" && !has_proxy => None,
+            Some(hosts) if upper == "NO_PROXY" => Some(format!("{hosts},{NEVER_BY_PROXY}")),
+            None if upper == "NO_PROXY" => Some(NEVER_BY_PROXY.to_owned()),
             other => other.map(|url| seen_from_the_guest(&url)),
         };
         if let Some(value) = value {
@@ -104,7 +104,7 @@ mod tests {
             variables(&settings.spec(), host)
                 .into_iter()
                 .find(|(name, _)| name == wanted)
-                .map(|v| v.1)
+                .map(|(_, value)| value)
         };
         assert_eq!(value("{}", "HTTPS_PROXY").unwrap(), "http://host");
         assert_eq!(value("env: {HTTPS_PROXY: own}", "https_proxy").unwrap(), "own");

@@ -1,4 +1,4 @@
-//! What keeps a sandbox from the host and the network, beyond its shares.
+//! How a sandbox is isolated from the host and the network, apart from its shares.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -11,37 +11,38 @@ use ureq::http::Uri;
 use super::allowance::{Allowed, Secret};
 use super::environment;
 use super::proxy_logins::ProxyLogins;
-use super::settings::Settings;
+use super::settings::{DaemonSettings, Settings};
 use super::table::{Several, Table};
 use super::values::Variable;
 use crate::model::error::bad_input;
 
-/// The default is that of a machine, which has none.
+/// The default value is for a machine, which is not isolated.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Isolation {
     pub egress: EgressPolicy,
-    /// Without their values.
+    /// The secrets' names and hosts. Their values are not stored.
     pub secrets: Table<Variable, Secret>,
     #[serde(default)]
     pub proxy_logins: ProxyLogins,
-    /// Read-only in whatever share they are. They need not exist.
+    /// Paths that are read-only in whichever share contains them. They need not exist.
     pub protected: Vec<PathBuf>,
     /// The host's working directory.
     pub directory: PathBuf,
-    /// The guest's writes there stay on its own disk.
+    /// Whether the guest's writes to `directory` stay on the guest's own disk.
     pub is_directory_copied: bool,
 }
 
 pub fn entries(list: Option<&Several<Allowed>>) -> impl Iterator<Item = Destination> {
-    list.into_iter().flat_map(|own| &own.0).map(|own| own.0.clone())
+    list.into_iter().flat_map(|list| &list.0).map(|allowed| allowed.0.clone())
 }
 
-/// What a sandbox has in place of a secret's value. It is the same in every run, as a snapshot needs.
+/// What a sandbox sees instead of a secret's value. It is the same in every run, so that snapshots
+/// stay valid.
 pub fn placeholder(name: &Variable) -> String {
     format!("slipway-secret-{:.24}", slipway_images::sha256_of_bytes(name.0.as_bytes()))
 }
 
-/// The server of a URL, and whether that speaks plain HTTP. A proxy's may lack its scheme.
+/// Returns a URL's server, and whether it speaks plain HTTP. A proxy URL may lack its scheme.
 fn server_of(url: &str) -> Option<(Destination, bool)> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
     let uri: Uri = rest.rsplit('@').next()?.split('/').next()?.parse().ok()?;
@@ -55,18 +56,20 @@ fn server_of(url: &str) -> Option<(Destination, bool)> {
     Some((Destination::at(Site::of_host(uri.host()?)?, port), scheme == "http"))
 }
 
-/// The host's addresses, and with IPv6 those of its neighbours, since a LAN has public ones there.
+/// Returns the host's public addresses. For IPv6 it returns the whole /64, because hosts on a LAN
+/// have public IPv6 addresses.
 fn own_networks() -> Vec<Destination> {
     let all = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    let all = all.filter(|own| !own.flags.contains(nix::net::if_::InterfaceFlags::IFF_LOOPBACK));
+    let all = all.filter(|interface| !interface.flags.contains(nix::net::if_::InterfaceFlags::IFF_LOOPBACK));
     let network = |address: nix::sys::socket::SockaddrStorage| match address.as_sockaddr_in6() {
-        Some(own) => format!("{}/64", own.ip()).parse().ok(),
+        Some(ipv6) => format!("{}/64", ipv6.ip()).parse().ok(),
         None => Some(Destination::at(IpAddr::V4(address.as_sockaddr_in()?.ip()).into(), 0)),
     };
-    all.filter_map(|own| network(own.address?)).filter(|own| !own.is_private()).collect()
+    all.filter_map(|interface| network(interface.address?)).filter(|destination| !destination.is_private()).collect()
 }
 
-/// `users` are the settings without a project's, whose `env` and `docker` need no consent and so open nothing.
+/// Builds a sandbox's egress restrictions. `users` are the settings without the project's. A
+/// project's `env` and `docker` need no consent, so they must not open any destination.
 pub fn restrictions(
     settings: &Settings,
     users: &Settings,
@@ -75,28 +78,29 @@ pub fn restrictions(
     let variables = environment::variables(&users.spec(), of_host);
     let is_proxy = |name: &str| name != "NO_PROXY" && environment::PROXY_VARIABLES.contains(&name);
     let proxies =
-        variables.iter().filter(|own| is_proxy(&own.0)).filter_map(|own| server_of(&own.1));
-    // What goes to another kind of proxy cannot be read, so only `allow` itself can name one.
-    let (readable, others): (Vec<_>, Vec<_>) = proxies.partition(|own| own.1);
+        variables.iter().filter(|(name, _)| is_proxy(name)).filter_map(|(_, url)| server_of(url));
+    // Only traffic to a plain HTTP proxy can be inspected, so any other proxy must be named in
+    // `allow` itself.
+    let (readable, others): (Vec<_>, Vec<_>) = proxies.partition(|(_, is_plain_http)| *is_plain_http);
 
     let of_images = settings.registry_mirrors.iter().flat_map(|all| all.0.values());
-    let of_packages = settings.mirrors.iter().flat_map(|own| [&own.debian, &own.debian_security]);
-    let of_docker =
-        users.docker.iter().filter_map(|own| own.0.0.get("registry-mirrors")?.as_array());
+    let of_packages = settings.mirrors.iter().flat_map(|mirrors| [&mirrors.debian, &mirrors.debian_security]);
+    let daemon_keys = users.docker.iter().map(|DaemonSettings(Table(keys))| keys);
+    let of_docker = daemon_keys.filter_map(|keys| keys.get("registry-mirrors")?.as_array());
     let mirrors = (of_images.flat_map(|list| &list.0).chain(of_packages.flatten()))
         .map(|url| url.0.as_str())
         .chain(of_docker.flatten().filter_map(|url| url.as_str()));
 
     let secrets = settings.secrets.iter().flat_map(|all| all.0.values());
     let intercepted: Vec<_> =
-        secrets.flat_map(|own| &own.hosts.0).map(|own| own.0.clone()).collect();
+        secrets.flat_map(|secret| &secret.hosts.0).map(|host| host.0.clone()).collect();
     let openings = settings.sandbox_allows.iter().flat_map(|list| &list.0);
     Restrictions {
-        openings: openings.map(|own| own.0.clone()).collect(),
+        openings: openings.map(|allowance| allowance.0.clone()).collect(),
         allowed: (settings.allow.as_ref())
             .map(|list| entries(Some(list)).chain(intercepted.clone()).collect()),
-        mirrors: mirrors.filter_map(server_of).chain(others).map(|own| own.0).collect(),
-        proxies: readable.into_iter().map(|own| own.0).collect(),
+        mirrors: mirrors.filter_map(server_of).chain(others).map(|(server, _)| server).collect(),
+        proxies: readable.into_iter().map(|(proxy, _)| proxy).collect(),
         intercepted,
         own_networks: own_networks(),
         is_recorded: false,
@@ -115,7 +119,7 @@ impl Isolation {
         }
     }
 
-    /// Each secret's name with its value, from this process's variables.
+    /// Returns each secret's name and value, from this process's environment.
     pub fn secret_values(&self) -> Result<Vec<(&Variable, String)>> {
         let value = |name: &Variable| -> Result<String> {
             let value = std::env::var_os(&name.0).unwrap_or_default();
@@ -126,7 +130,7 @@ impl Isolation {
                 );
             }
             if !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-                bad_input!("no header can hold the value of {name}; give it one line of ASCII");
+                bad_input!("no header can hold the value of {name}; set it to one line of ASCII");
             }
             Ok(value)
         };

@@ -16,28 +16,28 @@ use super::values::{ImageName, Switch, Version};
 use crate::model::scalar::stored_as_text;
 use crate::platform::paths;
 
-/// How a cluster is made.
+/// The settings of a cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, Merge)]
 #[serde(deny_unknown_fields)]
 #[merge(strategy = merge::option::overwrite_none)]
 pub struct Kubernetes {
-    /// Whether `up` makes it.
+    /// Whether `up` creates the cluster.
     pub enabled: Option<Switch>,
     /// The version of Kubernetes, such as 1.34.
     pub version: Option<Version>,
-    /// kind's own configuration.
+    /// The path of a kind configuration file.
     pub kind_config: Option<PathBuf>,
-    /// A name, or `assembled` for an image that is built here.
+    /// A node image's name, or `assembled` to build the image locally.
     pub node_image: Option<ImageName>,
-    /// A directory of Kubernetes' programs, for an assembled image.
+    /// A directory of Kubernetes binaries, for an assembled image.
     pub binaries: Option<PathBuf>,
     /// Images or archives to load into the nodes.
     pub load: Option<Several<Loadable>>,
-    /// Whether pods get the engine's images before those of a registry.
+    /// Whether pods use the engine's images in preference to a registry's.
     pub engine_images: Option<Switch>,
     /// Whether the nodes pull layers through the machine's cache.
     pub image_cache: Option<Switch>,
-    /// Whether it has Traefik, for Ingress and the Gateway API.
+    /// Whether to install Traefik, for Ingress and the Gateway API.
     pub ingress: Option<Switch>,
     /// An image of Traefik, in place of the pinned one.
     pub ingress_image: Option<ImageName>,
@@ -46,7 +46,7 @@ pub struct Kubernetes {
 /// What can be loaded into a cluster's nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Loadable {
-    /// By its name in the engine or in a registry.
+    /// An image in the engine or in a registry.
     Image(ImageName),
     /// A file that `docker save` has written.
     Archive(PathBuf),
@@ -58,11 +58,10 @@ impl FromStr for Loadable {
     fn from_str(text: &str) -> Result<Self, String> {
         let is_archive =
             [".tar", ".tar.gz", ".tgz"].iter().any(|end| text.to_lowercase().ends_with(end));
-        Ok(text
-            .parse()
-            .ok()
-            .filter(|_| !is_archive)
-            .map_or_else(|| Self::Archive(text.into()), Self::Image))
+        match text.parse::<ImageName>() {
+            Ok(name) if !is_archive => Ok(Self::Image(name)),
+            _ => Ok(Self::Archive(text.into())),
+        }
     }
 }
 
@@ -85,7 +84,7 @@ pub fn anchored(path: &Path, directory: &Path) -> Result<PathBuf> {
     })
 }
 
-/// `true` is short for a section, and a section is enabled unless it says otherwise.
+/// A cluster's section. `true` stands for an empty section, and `enabled` defaults to true.
 #[derive(Clone, Debug, PartialEq, Serialize, Merge)]
 pub struct Section(pub Kubernetes);
 
@@ -134,7 +133,7 @@ impl Loadable {
 }
 
 impl Kubernetes {
-    /// A section that does not say is not.
+    /// Whether `enabled` is set to true. An unset value counts as false.
     pub fn is_enabled(&self) -> bool {
         self.enabled == Some(Switch(true))
     }

@@ -1,5 +1,5 @@
-//! Puts the flags, a file, the profile and what a machine remembers together. A project's values are
-//! kept apart, and only the user's own entry for a path undoes an `:off` or `:ro`.
+//! Merges the flags, a settings file, the profile and a machine's remembered settings. A project's
+//! values are kept separate. Only the user's own entry for a path undoes an `:off` or `:ro`.
 
 use std::path::{Path, PathBuf};
 
@@ -18,9 +18,9 @@ pub const PROJECT_FILE: &str = "slipway.yaml";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    /// With `-f`.
+    /// Given with `-f`.
     Named,
-    /// In the working directory, and so perhaps written by a stranger.
+    /// Found in the working directory, and therefore untrusted.
     Project,
 }
 
@@ -38,7 +38,7 @@ pub struct Project {
 }
 
 impl SettingsFile {
-    /// The file that is given, or else the working directory's.
+    /// Reads the given file, or else the working directory's `slipway.yaml`.
     pub fn find(given: Option<&Path>) -> Result<Option<Self>> {
         let (path, origin) = match given {
             Some(path) => (path.into(), Origin::Named),
@@ -60,22 +60,23 @@ pub struct Layers {
     pub file: Option<SettingsFile>,
     /// The profile's file, if there is one.
     pub profile_file: Option<PathBuf>,
-    /// Its restrictions always hold. Its grants are not for a sandbox.
+    /// The profile's restrictions always apply. Its grants do not apply to a sandbox.
     pub profile: Settings,
-    /// Of these, a sandbox takes only what is closed.
+    /// A sandbox inherits only the remembered mounts that remove access.
     pub remembered: Settings,
     pub home: Option<PathBuf>,
     pub working_directory: PathBuf,
     /// Shared unless an entry says otherwise. A sandbox has none.
     pub temporary_directories: Vec<PathBuf>,
     pub is_sandbox: bool,
-    /// A lock file is written or enforced. A project's is shared, so it covers nothing of the profile.
+    /// Whether a lock file is written or enforced. A project's lock file is shared between users,
+    /// so it covers nothing from the profile.
     pub is_locked: bool,
 }
 
 pub struct Resolved {
     pub settings: Settings,
-    /// Without the project's values.
+    /// The settings without the project's values.
     pub to_remember: Settings,
     pub project: Option<Project>,
     /// The project's entries that share something outside it.
@@ -98,19 +99,22 @@ impl Layers {
         self.file.as_ref().filter(|file| file.origin == origin)
     }
 
-    /// Whether a file that is named with `-f` replaces the profile's, but for its restrictions.
+    /// Whether a file given with `-f` replaces the profile's settings, except its restrictions.
     pub fn replaces_the_profile(&self) -> bool {
         self.file_from(Origin::Named).is_some()
     }
 
-    /// The profile's values that apply. Its `mounts` that narrow a share always do, in `keep_closed`.
+    /// Returns the profile's values that apply. `keep_closed` always applies those of its `mounts`
+    /// that narrow a share.
     pub(super) fn profile_values(&self) -> Settings {
         let mut profile = self.profile.clone();
         if self.is_locked && self.file.is_some() {
-            let Settings { load, kubernetes, clusters, kernel, .. } = &mut profile;
-            (*load, *kubernetes, *clusters, *kernel) = (None, None, None, None);
+            profile.load = None;
+            profile.kubernetes = None;
+            profile.clusters = None;
+            profile.kernel = None;
         }
-        // It is an exception from the profile's own list, and would widen any other.
+        // `allow_preparing` extends the profile's own `allow`, and would widen any other list.
         let mut upper = self.file.iter().map(|file| &file.settings).chain([&self.flags]);
         if upper.any(|settings| settings.allow.is_some()) {
             profile.allow_preparing = None;
@@ -123,7 +127,7 @@ impl Layers {
         }
     }
 
-    /// The profile's keys that a sandbox would have used, were they no grants.
+    /// The profile's keys that a sandbox ignores because they grant access.
     pub fn withheld_keys(&self) -> Vec<String> {
         if !self.is_sandbox || self.replaces_the_profile() {
             return Vec::new();
@@ -147,10 +151,10 @@ impl Layers {
         all.nearest(path).map_or(Access::Hidden, |rule| rule.access)
     }
 
-    /// Adds those of `earlier` that only take access away, for paths of which `rules` say nothing.
+    /// Adds the entries of `earlier` that only remove access, for paths with no entry in `rules`.
     fn keep_closed(&self, mut rules: MountRules, earlier: &MountRules) -> MountRules {
         for mount in earlier.iter() {
-            let is_temporary = |own: &PathBuf| resolved(&mount.path).starts_with(resolved(own));
+            let is_temporary = |directory: &PathBuf| resolved(&mount.path).starts_with(resolved(directory));
             let narrows = mount.access == Access::Hidden
                 || mount.access < self.access(&rules, &mount.path)
                 || mount.access == Access::ReadOnly
@@ -163,7 +167,8 @@ impl Layers {
         rules
     }
 
-    /// Such an entry was written to narrow a machine's share, and must not become one of a sandbox.
+    /// Whether `mount` makes the home directory read-only. Such an entry was written to narrow a
+    /// machine's share, and must not add a share to a sandbox.
     fn only_narrows_the_home(&self, mount: &Mount) -> bool {
         let holds_home = |home: &Path| resolved(home).starts_with(resolved(&mount.path));
         self.is_sandbox
@@ -192,11 +197,11 @@ impl Layers {
             self.mounts_of(&file.settings).filter(|mount| flagged.get(&mount.path).is_none())
         {
             let widens = mount.access > self.access(&before, &mount.path);
-            match users.nearest(&mount.path).filter(|own| widens && own.access < mount.access) {
+            match users.nearest(&mount.path).filter(|rule| widens && rule.access < mount.access) {
                 Some(_) if users.get(&mount.path).is_some() => continue,
                 Some(closed) => bad_input!(
-                    "{} shares {}, but you have set {closed}; give your own word for it with `--mount {}`, \
-                     or with :ro or :off after that",
+                    "{} shares {}, but you have set {closed}; confirm the share with `--mount {}`, \
+                     optionally followed by :ro or :off",
                     file.path.display(),
                     mount.path.display(),
                     text::shell_word(&mount.path.to_string_lossy())
@@ -204,9 +209,9 @@ impl Layers {
                 None => rules.add(mount.clone()),
             }
             let is_inside = resolved(&mount.path).starts_with(&project) && !(holds_home && widens);
-            outside.extend(
-                (!is_inside && (widens || mount.access == Access::Writable)).then(|| mount.clone()),
-            );
+            if !is_inside && (widens || mount.access == Access::Writable) {
+                outside.push(mount.clone());
+            }
         }
         Ok(outside)
     }
@@ -237,7 +242,8 @@ impl Layers {
         let mut all = chosen.clone();
         let outside_mounts =
             project.map(|file| self.add_project(file, &mut all, &users)).transpose()?;
-        // Judged again, since an `:ro` below a directory that the project hides would be a share.
+        // Inherited entries are checked again, because an `:ro` below a directory that the project
+        // hides would add a share.
         let is_inherited = |mount: &Mount| {
             explicit.get(&mount.path).is_none() && chosen.get(&mount.path) == Some(mount)
         };
@@ -253,7 +259,7 @@ impl Layers {
             ..self.flags.clone().over(projects_values.extending(lower.clone()))
         };
         Ok(Resolved {
-            // A disk cannot shrink again.
+            // The project's `disk` is remembered too, because a disk cannot shrink.
             to_remember: Settings {
                 mounts: listed(chosen),
                 disk: settings.disk.clone(),
@@ -312,14 +318,14 @@ mod tests {
         }
     }
 
-    /// Gives what is shared, what is remembered, and what needs consent.
+    /// Returns the mounts that are shared, remembered, and in need of consent.
     fn resolve(is_sandbox: bool, remembered: &str, file: (Source, &str), flags: &str) -> String {
         let layers = layers(is_sandbox, remembered, file, flags);
         let show = |list: &[Mount]| list.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ");
         layers.resolve().map_or_else(
             |error| error.to_string(),
-            |own| {
-                [own.settings.mount_list(), own.to_remember.mount_list(), &own.outside_mounts]
+            |outcome| {
+                [outcome.settings.mount_list(), outcome.to_remember.mount_list(), &outcome.outside_mounts]
                     .map(show)
                     .join("|")
             },

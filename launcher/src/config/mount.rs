@@ -10,7 +10,7 @@ use slipway_share::Access;
 use crate::model::scalar::stored_as_text;
 use crate::platform::paths::resolved;
 
-/// `w` is Colima's.
+/// `w` is Colima's spelling of `rw`.
 const SUFFIXES: [(&str, Access); 4] = [
     ("rw", Access::Writable),
     ("ro", Access::ReadOnly),
@@ -23,27 +23,27 @@ const ANY_OWNER: &str = "any-owner";
 /// A path of the host, written like `~/code` or `/data:ro`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
-    /// The guest has it at the same place.
+    /// The path, which is the same on the host and in the guest.
     pub path: PathBuf,
-    /// For all that is below it, but for other entries.
+    /// The access to everything below the path, unless another entry overrides it.
     pub access: Access,
-    /// The user's files there belong to whoever in the guest looks at them.
+    /// Whether the user's files appear to be owned by the guest user who accesses them.
     pub any_owner: bool,
 }
 
 impl Mount {
-    /// With the usual owners.
+    /// Creates a mount without `any-owner`.
     pub fn new(path: impl Into<PathBuf>, access: Access) -> Self {
         Self { path: path.into(), access, any_owner: false }
     }
 
-    /// `None` unless each of `options`, which have commas between them, is one.
+    /// Parses comma-separated `options`. Returns `None` if one is unknown or access is given twice.
     fn with_options(path: &str, options: &str) -> Option<Self> {
         let mut access = None;
         let mut any_owner = false;
         for option in options.split(',').map(|option| option.trim().to_ascii_lowercase()) {
-            match SUFFIXES.iter().find(|(own, _)| *own == option) {
-                Some((_, own)) if access.is_none() => access = Some(*own),
+            match SUFFIXES.iter().find(|(word, _)| *word == option) {
+                Some((_, given)) if access.is_none() => access = Some(*given),
                 None if option == ANY_OWNER => any_owner = true,
                 _ => return None,
             }
@@ -60,10 +60,10 @@ impl FromStr for Mount {
             match text.rsplit_once(':').and_then(|(path, rest)| Self::with_options(path, rest)) {
                 Some(mount) => mount,
                 None if text.eq_ignore_ascii_case("none") => Self::new("~", Access::Hidden),
-                // YAML's brackets have split `[~:ro,any-owner]`.
+                // YAML splits an unquoted `[~:ro,any-owner]` at the comma.
                 None if text.eq_ignore_ascii_case(ANY_OWNER) => {
                     return Err(format!(
-                        "`{text}` is no path; put quotes around the entry that it belongs to"
+                        "`{text}` is not a path; put quotes around the entry that it belongs to"
                     ));
                 }
                 None => Self::new(text, Access::Writable),
@@ -85,7 +85,7 @@ impl fmt::Display for Mount {
 
 stored_as_text!(Mount: "a path, perhaps followed by :ro, :off or :any-owner");
 
-/// The last word on each path, whatever link it was named by.
+/// The last entry for each path, keyed by the path with its symbolic links resolved.
 #[derive(Clone, Default)]
 pub struct MountRules(BTreeMap<PathBuf, Mount>);
 
@@ -100,12 +100,12 @@ impl MountRules {
         self.0.insert(resolved(&mount.path), mount);
     }
 
-    /// Each after any that it lies in.
+    /// Yields parents before their children.
     pub fn iter(&self) -> impl Iterator<Item = &Mount> {
         self.0.values()
     }
 
-    /// The entry for this very path.
+    /// The entry for exactly this path.
     pub fn get(&self, path: &Path) -> Option<&Mount> {
         self.0.get(&resolved(path))
     }
@@ -115,7 +115,7 @@ impl MountRules {
         resolved(path).ancestors().find_map(|above| self.0.get(above))
     }
 
-    /// In the order of the paths as they were written.
+    /// Returns the entries, sorted by their paths as the user wrote them.
     pub fn into_list(self) -> Vec<Mount> {
         let mut list: Vec<Mount> = self.0.into_values().collect();
         list.sort_by(|a, b| a.path.cmp(&b.path));

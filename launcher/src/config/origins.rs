@@ -9,12 +9,13 @@ use super::{Layers, Origin, Settings};
 use crate::model::error::bad_input;
 use crate::model::text;
 
-/// For each key, `flag`, a file's path, `remembered` or `default`. A merged one may have several.
+/// For each key, `flag`, a file's path, `remembered` or `default`. A merged key may have several
+/// origins.
 pub type Origins = BTreeMap<String, Vec<String>>;
 
-/// Their values are made of all layers, and not taken from the first that has one.
+/// These keys are merged from all layers, instead of taken from the first layer that sets them.
 const MERGED: [&str; 2] = ["kubernetes", "mounts"];
-/// A project adds entries to these, and keeps those of the next layer.
+/// A project adds entries to these keys, and the next layer's entries are kept.
 const EXTENDED: [&str; 5] = ["dns_hosts", "docker", "env", "registry_mirrors", "secrets"];
 
 impl Layers {
@@ -25,7 +26,7 @@ impl Layers {
             self.profile_file.iter().map(|path| (path.display().to_string(), &of_profile));
         let layers = [("flag".into(), &self.flags)].into_iter().chain(file).chain(profile);
         let layers = layers.chain([("remembered".into(), &self.remembered)]);
-        let layers: Vec<(String, Value)> = layers.map(|(name, own)| (name, json!(own))).collect();
+        let layers: Vec<(String, Value)> = layers.map(|(name, settings)| (name, json!(settings))).collect();
         let project = self.file.as_ref().filter(|file| file.origin == Origin::Project);
         let of_project = json!(project.map(|file| &file.settings));
         let origins_of = |key: String| {
@@ -57,7 +58,8 @@ impl Settings {
             let nearest = text::nearest(&first, &keys).unwrap_or_default();
             bad_input!("there is no setting `{key}`; did you mean `{nearest}`?");
         }
-        // The host may no longer have that much, and then it would not be read back.
+        // `memory` skips the JSON round trip, where it would fail validation if the host now has
+        // less memory.
         let memory = self.memory.take();
         if first == "memory" {
             return Ok(memory.is_some());

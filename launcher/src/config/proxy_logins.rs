@@ -1,5 +1,5 @@
-//! Keeps the passwords of the user's proxies out of a sandbox. The guest gets a placeholder, which the
-//! egress proxy replaces.
+//! Keeps the passwords of the user's proxies out of a sandbox. The guest gets a placeholder, which
+//! the egress proxy replaces.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-/// For each `Proxy-Authorization` header that a guest may send, the real one.
+/// Maps each placeholder `Proxy-Authorization` header that a guest may send to the real header.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ProxyLogins(BTreeMap<String, String>);
 
@@ -40,7 +40,7 @@ impl ProxyLogins {
         self.0.is_empty()
     }
 
-    /// What a response must not repeat: each login as it is sent, without the padding.
+    /// Returns each login in unpadded base64. A response must not reveal these to the guest.
     pub fn encoded(&self) -> Vec<String> {
         let bare =
             |header: &String| header.trim_start_matches("Basic ").trim_end_matches('=').into();

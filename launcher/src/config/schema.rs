@@ -1,5 +1,5 @@
-//! The JSON Schema of `slipway.yaml`. It is derived from [`Settings`] and its doc comments; here is
-//! how each kind of value is written.
+//! The JSON Schema of `slipway.yaml`. It is derived from [`Settings`] and its doc comments. This
+//! module adds the schema of each value type.
 
 use std::borrow::Cow;
 

@@ -38,64 +38,69 @@ pub struct Settings {
     pub memory: Option<Memory>,
     /// The size of the sparse data disk. It can grow, but not shrink.
     pub disk: Option<DiskSize>,
-    /// What runs the machine.
+    /// The virtualization backend that runs the machine.
     pub backend: Option<BackendChoice>,
     /// How many times slower an emulated guest's clock runs.
     pub clock_slowdown: Option<ClockSlowdown>,
     /// Whether Rosetta runs amd64 images on Apple silicon.
     pub rosetta: Option<Switch>,
-    /// Whether a sync in the guest also empties the cache of a Mac's drive.
+    /// On a Mac, whether a sync in the guest also flushes the drive's write cache.
     pub full_sync: Option<Switch>,
-    /// `debian`, `generic` for Debian's kernel with all drivers, or the directory of a kernel of your own.
+    /// `debian`, `generic` for Debian's kernel with all drivers, or the directory of a custom
+    /// kernel.
     pub kernel: Option<Kernel>,
     /// The container engine.
     pub engine: Option<EngineKind>,
     /// Tar archives of programs, in place of the pinned nerdctl, BuildKit and crictl.
     pub containerd_tools: Option<Vec<Tool>>,
-    /// Name servers to ask in place of the host's resolver.
+    /// DNS servers to use instead of the host's resolver.
     pub dns: Option<Vec<NameServer>>,
-    /// Names of your own, each with an IP address or with the name that it stands for.
+    /// Custom DNS names, each mapped to an IP address or to another name.
     pub dns_hosts: Option<Table<Host, Host>>,
-    /// Whether a port of the guest's loopback that nothing holds leads to the host's.
+    /// Whether an unused port on the guest's loopback is forwarded to the host's loopback.
     pub host_loopback: Option<Switch>,
     /// The main cluster, made by kind.
     #[merge(strategy = merge::option::recurse)]
     pub kubernetes: Option<Section>,
-    /// Further clusters, by name.
+    /// Additional clusters, by name.
     pub clusters: Option<Table<Name, Section>>,
     /// A local registry, at localhost:5001 or at this port.
     pub registry: Option<Registry>,
-    /// For each registry, the URLs to try first.
+    /// For each registry, the mirror URLs to try first.
     pub registry_mirrors: Option<RegistryMirrors>,
     /// Where the guest's packages come from.
     pub mirrors: Option<Mirrors>,
-    /// Paths to share besides the home directory, each perhaps followed by `:ro`, `:off` or `:any-owner`.
+    /// Paths to share besides the home directory, each with an optional `:ro`, `:off` or
+    /// `:any-owner`.
     pub mounts: Option<Several<Mount>>,
-    /// Files of further certificate authorities.
+    /// Files with additional CA certificates to trust.
     pub ca_certificates: Option<Several<FilePath>>,
-    /// Variables for the engine, SSH sessions and provision scripts.
+    /// Environment variables for the engine, SSH sessions and provision scripts.
     pub env: Option<Environment>,
     /// Images to pull, or archives to load, into the engine.
     pub load: Option<Several<Loadable>>,
     /// Whether the guest can use the host's SSH agent.
     pub forward_agent: Option<Switch>,
-    /// Which of the guest's ports the host gets, and which of them the LAN reaches.
+    /// Which of the guest's ports are forwarded to the host, and which of those the LAN can reach.
     pub ports: Option<Exposure>,
-    /// Whether containers and Services have names under slipway.localhost, or the port for those.
+    /// Whether containers and Services have names under slipway.localhost, or the port that serves
+    /// those names.
     pub names: Option<Names>,
     /// How long a machine with no container and no client stays awake, such as 5m.
     pub idle_sleep: Option<IdleSleep>,
-    /// Whether it also sleeps while clusters run.
+    /// Whether the machine also sleeps while clusters run.
     pub clusters_sleep: Option<Switch>,
-    /// What a sandbox may also reach: `host`, `host:PORT`, `lan`, `link-local`, or a private name or network.
+    /// Additional destinations that a sandbox may reach: `host`, `host:PORT`, `lan`, `link-local`,
+    /// or a private name or network.
     pub sandbox_allows: Option<Several<Allowance>>,
-    /// The only public names and networks that a sandbox reaches.
+    /// A sandbox's egress allowlist: the only public names and networks that it may reach.
     pub allow: Option<Several<Allowed>>,
-    /// Further ones, for the run that prepares its snapshot.
+    /// Additional `allow` entries for the run that prepares a sandbox's snapshot.
     pub allow_preparing: Option<Several<Allowed>>,
-    /// Variables of the host whose values a sandbox can send to some servers, and never sees.
+    /// Host environment variables that a sandbox can send to the listed servers without seeing
+    /// their values.
     pub secrets: Option<Table<Variable, Secret>>,
-    /// Directories of a sandbox's guest whose contents last from one run to the next.
+    /// Directories in a sandbox whose contents persist between runs.
     pub cache: Option<Several<FilePath>>,
     /// Keys of Docker's `daemon.json`.
     pub docker: Option<DaemonSettings>,
@@ -126,9 +131,9 @@ Runner, "a mode", { System = "system", User = "user" });
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "the keys script and mode")]
 pub struct Script {
-    /// Who runs it. The default is root.
+    /// The user that runs the script. The default is root.
     pub mode: Option<Runner>,
-    /// Without a `#!` line it is run by `bash -e`.
+    /// The script's text. Without a `#!` line it runs under `bash -e`.
     pub script: String,
 }
 
@@ -136,9 +141,9 @@ pub struct Script {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "the keys url and sha256")]
 pub struct Tool {
-    /// Where it is fetched.
+    /// The archive's URL.
     pub url: Url,
-    /// What it must hash to.
+    /// The archive's SHA-256 hash.
     pub sha256: Sha256,
 }
 
@@ -149,18 +154,18 @@ pub struct Tool {
     expecting = "the keys debian, debian_security, debian_snapshot or conda_forge"
 )]
 pub struct Mirrors {
-    /// Of Debian's archive.
+    /// A mirror of Debian's archive.
     pub debian: Option<Url>,
-    /// Of Debian's security archive.
+    /// A mirror of Debian's security archive.
     pub debian_security: Option<Url>,
-    /// Of Debian's snapshot archive, for packages that the others have dropped.
+    /// A mirror of Debian's snapshot archive, for packages that the other archives have dropped.
     pub debian_snapshot: Option<Url>,
-    /// Of conda-forge, which has the programs of an assembled node image.
+    /// A mirror of conda-forge, which has the programs of an assembled node image.
     pub conda_forge: Option<Url>,
 }
 
 impl Settings {
-    /// Its paths are taken as relative to the file.
+    /// Reads a settings file. Relative paths in it are resolved against the file's directory.
     pub fn read(path: &Path) -> Result<Self> {
         let mut settings: Self = yaml::read_file(path)?.unwrap_or_default();
         settings.anchor_paths(std::path::absolute(path)?.parent().unwrap_or(path))?;
@@ -187,7 +192,7 @@ impl Settings {
             *path = anchored(path.as_ref(), directory)?.to_string_lossy().into();
         }
         for FilePath(path) in self.cache.iter_mut().flat_map(|list| &mut list.0) {
-            // It is a path of the guest, whose commands run as root.
+            // A cache is a guest path, and commands there run as root, so `~` is `/root`.
             let in_guest = match Path::new(path).strip_prefix("~") {
                 Ok(rest) => Path::new("/root").join(rest),
                 Err(_) => directory.join(&path),
@@ -197,13 +202,13 @@ impl Settings {
         Ok(())
     }
 
-    /// The main cluster, and the further ones.
+    /// The main cluster, followed by the additional ones.
     pub(crate) fn cluster_sections(&self) -> impl Iterator<Item = &Kubernetes> {
         let further = self.clusters.iter().flat_map(|clusters| clusters.0.values());
         self.kubernetes.iter().chain(further).map(|Section(cluster)| cluster)
     }
 
-    /// These settings, with those of `lower` where these are silent.
+    /// Returns these settings, with unset keys taken from `lower`.
     pub fn over(mut self, lower: Self) -> Self {
         self.merge(lower);
         self

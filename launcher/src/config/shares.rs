@@ -14,9 +14,9 @@ use crate::model::backend::Features;
 use crate::model::error::bad_input;
 use crate::platform::paths::{self, Paths};
 
-/// Each is a device.
+/// Each share takes one of the guest's devices.
 const MAX_SHARES: usize = 16;
-/// The guest cannot do without its own, so no share may cover one.
+/// The guest needs its own copy of these directories, so no share may cover one.
 const ESSENTIAL: [&str; 16] = [
     "/bin",
     "/etc/ssh",
@@ -35,34 +35,35 @@ const ESSENTIAL: [&str; 16] = [
     "/var/lib/containers",
     "/var/lib/docker",
 ];
-/// Nor may one lie in these.
+/// No share may cover these directories or lie inside them.
 const WHOLLY_THE_GUESTS: [&str; 5] = ["/.slipway", "/dev", "/home/slipway", "/proc", "/sys"];
 
 /// A path of the host, and the guest's access to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Shared {
-    /// Free of links.
+    /// The path with its symbolic links resolved.
     pub path: PathBuf,
-    /// For all that is below it, but for other entries.
+    /// The access to everything below the path, unless another entry overrides it.
     #[schemars(with = "String", extend("enum" = ["hidden", "read_only", "writable"]))]
     pub access: Access,
-    /// As the user wrote it. The guest has it here too.
+    /// The path as the user wrote it. The share is available at this path in the guest too.
     pub alias: PathBuf,
-    /// The user's files there belong to whoever in the guest looks at them.
+    /// Whether the user's files appear to be owned by the guest user who accesses them.
     #[serde(default)]
     pub any_owner: bool,
-    /// It is one of the host's temporary directories, or in one, and the guest has it below `/host_mnt`.
+    /// Whether the path is, or is in, one of the host's temporary directories. The guest then has
+    /// it below `/host_mnt`.
     #[serde(default)]
     pub is_temporary: bool,
 }
 
-/// Each after any that it lies in.
+/// The shared paths, with parents before their children.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shares(pub Vec<Shared>);
 
 pub fn covers_the_guests_own(path: &Path) -> bool {
-    ESSENTIAL.iter().chain(&WHOLLY_THE_GUESTS).any(|own| Path::new(own).starts_with(path))
-        || WHOLLY_THE_GUESTS.iter().any(|own| path.starts_with(own))
+    ESSENTIAL.iter().chain(&WHOLLY_THE_GUESTS).any(|reserved| Path::new(reserved).starts_with(path))
+        || WHOLLY_THE_GUESTS.iter().any(|reserved| path.starts_with(reserved))
 }
 
 impl Shared {
@@ -70,7 +71,7 @@ impl Shared {
         Self { path: paths::resolved(&path), access, alias: path, any_owner, is_temporary: false }
     }
 
-    /// The entry of `mounts` that would give it.
+    /// The equivalent entry of `mounts`.
     pub fn entry(&self) -> Mount {
         Mount { path: self.path.clone(), access: self.access, any_owner: self.any_owner }
     }
@@ -79,21 +80,22 @@ impl Shared {
         if self.is_temporary { boot::temporary_in_guest(path) } else { path.into() }
     }
 
-    /// Why it cannot be shared, and the hint.
+    /// Returns why `path` cannot be shared, with a hint, or `None` if it can.
     pub fn blocker(path: &Path) -> Option<String> {
         let real = paths::resolved(path);
         if let Err(error) = real.metadata() {
-            let hint = match path.to_string_lossy().contains(':') {
-                true => {
-                    " (a path is shared at the same path, and only :ro, :rw, :off or :any-owner may follow it)"
-                }
-                false => "",
+            let hint = if path.to_string_lossy().contains(':') {
+                " (a path is shared at the same path, and only :ro, :rw, :off or :any-owner may follow it)"
+            } else {
+                ""
             };
             Some(format!("{error}{hint}; create it, or remove it from `mounts`"))
         } else if covers_the_guests_own(path) || covers_the_guests_own(&real) {
             Some("it would cover the guest's own files; share a directory in it".into())
+        } else if real.to_str().is_none() {
+            Some("its real path is not UTF-8; rename it".into())
         } else {
-            real.to_str().is_none().then(|| "its real path is not UTF-8; rename it".into())
+            None
         }
     }
 }
@@ -104,7 +106,7 @@ impl Shares {
         let home = home.filter(|home| Shared::blocker(home).is_none());
         let home = home.map(|home| Mount::new(home, Access::Writable));
         let all = home.into_iter().chain(mounts.iter().cloned()).map(Shared::new);
-        let by_path: BTreeMap<PathBuf, Shared> = all.map(|one| (one.path.clone(), one)).collect();
+        let by_path: BTreeMap<PathBuf, Shared> = all.map(|shared| (shared.path.clone(), shared)).collect();
         let mut shares = Self::default();
         for shared in by_path.into_values() {
             let is_within = shares.0.iter().any(|outer| shared.path.starts_with(&outer.path));
@@ -116,7 +118,7 @@ impl Shares {
                     Some("it lies in a directory that is :off; remove one of the two".into())
                 }
                 _ if !is_within && !shared.path.is_dir() => {
-                    Some("it is not a directory; share the one that it is in".into())
+                    Some("it is not a directory; share its parent directory".into())
                 }
                 _ => None,
             };
@@ -128,13 +130,13 @@ impl Shares {
         }
         if shares.roots(Features::default()).count() > MAX_SHARES {
             bad_input!(
-                "more than {MAX_SHARES} directories are shared; share one that holds several"
+                "more than {MAX_SHARES} directories are shared; share a common parent instead"
             );
         }
         Ok(shares)
     }
 
-    /// Of a path that is free of links.
+    /// The guest's access to `path`, which must contain no symbolic links.
     pub fn access(&self, path: &Path) -> Access {
         self.nearest(path).map_or(Access::Hidden, |shared| shared.access)
     }
@@ -143,26 +145,26 @@ impl Shares {
         self.0.iter().rfind(|shared| path.starts_with(&shared.path))
     }
 
-    /// Where the guest has the host's `path`, if it has it.
+    /// Returns the guest's path for the host's `path`, if that is shared.
     pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
         let real = paths::resolved(path);
         let is_reached = self.access(path) != Access::Hidden;
         let shared = self.nearest(&real).filter(|shared| shared.access != Access::Hidden)?;
-        // A link in a temporary directory would lead to the guest's own.
+        // A symbolic link in a temporary directory would resolve to the guest's own files.
         Some(shared.place_in_guest(if is_reached && !shared.is_temporary { path } else { &real }))
     }
 
-    /// If the way to `path` enters a share with at least this access: its real path up to there, and
-    /// the rest as it is. Any link in that rest may be the guest's.
+    /// If `path` enters a share with at least the access `least`, resolves it up to that point. The
+    /// rest stays unresolved, because the guest may have made any symbolic link in it.
     pub fn entered(&self, path: &Path, least: Access) -> Option<PathBuf> {
         let enter = |above: &Path| {
-            let real = Some(paths::resolved(above)).filter(|own| self.access(own) >= least)?;
+            let real = Some(paths::resolved(above)).filter(|real| self.access(real) >= least)?;
             Some(real.iter().chain(path.strip_prefix(above).ok()?).collect())
         };
         path.ancestors().collect::<Vec<_>>().into_iter().rev().find_map(enter)
     }
 
-    /// The share whose device holds `shared`. Apple's has one access for all that is in it.
+    /// The share whose device serves `shared`. Apple's file server has one access mode per device.
     fn root_of<'a>(&'a self, shared: &'a Shared, features: Features) -> &'a Shared {
         let outer =
             self.0.iter().rfind(|outer| *outer != shared && shared.path.starts_with(&outer.path));
@@ -178,24 +180,25 @@ impl Shares {
         }
     }
 
-    /// Those that are devices, each with its tag.
+    /// The shares that have a device of their own, each with its tag.
     pub fn roots(&self, features: Features) -> impl Iterator<Item = (String, &Shared)> {
         let roots = self.0.iter().filter(move |shared| self.root_of(shared, features) == *shared);
         let kind = |root: &Shared| if root.is_temporary { "temp" } else { "share" };
         roots.enumerate().map(move |(index, root)| (format!("{}{index}", kind(root)), root))
     }
 
-    /// Those on `root`'s device, itself first, each with its path below it.
+    /// The entries on `root`'s device, starting with `root`, each with its path relative to `root`.
     fn within<'a>(
         &'a self,
         root: &'a Shared,
         features: Features,
     ) -> impl Iterator<Item = (&'a Path, &'a Shared)> {
-        let own = self.0.iter().filter(move |shared| self.root_of(shared, features) == root);
-        own.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
+        let entries = self.0.iter().filter(move |shared| self.root_of(shared, features) == root);
+        entries.filter_map(|shared| Some((shared.path.strip_prefix(&root.path).ok()?, shared)))
     }
 
-    /// Whether a guest that was saved with `other` can go on with these: it has the same devices.
+    /// Whether a guest that was saved with the shares `other` can resume with these. It needs the
+    /// same devices.
     pub fn fit_the_memory_of(&self, other: &Self, features: Features) -> bool {
         let paths =
             |all: &Self| all.roots(features).map(|(_, root)| root.path.clone()).collect::<Vec<_>>();
@@ -217,7 +220,7 @@ impl Shares {
         Ok(())
     }
 
-    /// Refuses what the driver would not hold the guest to.
+    /// Refuses access rules that the driver cannot enforce.
     pub fn check(&self, features: Features) -> Result<()> {
         for shared in self.0.iter().filter(|_| features.has_foreign_file_server) {
             let root = self.root_of(shared, features);
@@ -225,8 +228,8 @@ impl Shares {
                 let inner = shared.alias.display();
                 let outer = root.alias.display();
                 bad_input!(
-                    "macOS cannot give {inner} another access than the rest of {outer}; turn that \
-                     :off, and share only the directories in it that you need"
+                    "macOS cannot give {inner} another access than the rest of {outer}; set {outer} \
+                     to :off, and share only the directories in it that you need"
                 );
             }
         }
@@ -254,7 +257,8 @@ impl Shares {
         mounts
     }
 
-    /// Where the guest must cover `hidden` directories itself, since its file server has no exceptions.
+    /// The guest paths at which the guest itself must mask `hidden` directories, because its file
+    /// server cannot hide them.
     pub fn covered_in_guest(&self, hidden: &[PathBuf], features: Features) -> Vec<PathBuf> {
         if !features.has_foreign_file_server {
             return Vec::new();
@@ -264,7 +268,7 @@ impl Shares {
         for (tag, root) in self.roots(features) {
             let parts = mounts.iter().filter(|mount| mount.tag == tag);
             let parts = parts.map(|mount| (root.path.join(&mount.source), mount.target.clone()));
-            // A monitor's mount of `/` has the whole share too.
+            // A monitoring container that mounts `/` sees the whole share too.
             let whole = (root.path.clone(), Path::new(boot::SHARES).join(&tag));
             for (on_host, in_guest) in parts.chain([whole]) {
                 let inside = hidden.iter().filter_map(|path| path.strip_prefix(&on_host).ok());
@@ -323,7 +327,8 @@ mod tests {
     use super::*;
     use crate::model::backend::Features;
 
-    /// In a directory with `home/{code,secret}`, `data`, and links from `home/out` and `link` to that.
+    /// Resolves `entries` in a directory with `home/{code,secret}`, `data`, and the symbolic links
+    /// `home/out` and `link` to `data`.
     fn resolve(entries: &[&str]) -> (tempfile::TempDir, Result<Shares>) {
         let root = tempfile::tempdir().unwrap();
         let path = |name: &str| root.path().join(name);

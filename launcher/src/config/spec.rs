@@ -25,7 +25,7 @@ pub struct MachineSpec {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub backend: BackendChoice,
-    /// Not set if Slipway is to choose. It has an effect only under emulation.
+    /// `None` means `auto`. It has an effect only under emulation.
     pub clock_slowdown: Option<Slowdown>,
     pub engine: EngineKind,
     #[serde(default = "Exposure::usual")]
@@ -39,18 +39,18 @@ pub struct MachineSpec {
     pub dns: Vec<SocketAddr>,
     #[serde(default)]
     pub dns_hosts: Table<Host, Host>,
-    /// No port of the guest's loopback leads to the host's.
+    /// Whether forwarding from the guest's loopback to the host's is disabled.
     #[serde(default)]
     pub has_private_loopback: bool,
     /// The port of the local registry, if there is one.
     pub registry: Option<u16>,
     pub registry_mirrors: RegistryMirrors,
-    /// Besides the home directory.
+    /// The entries of `mounts`. The default share of the home directory is not among them.
     pub mounts: Vec<Mount>,
     pub ca_certificates: Vec<PathBuf>,
     pub env: Environment,
     pub forward_agent: bool,
-    /// No container may mount the SSH agent's socket either.
+    /// Whether containers are also forbidden to mount the SSH agent's socket.
     #[serde(default)]
     pub withholds_agent: bool,
     pub docker: DaemonSettings,
@@ -118,10 +118,10 @@ impl Settings {
         }
     }
 
-    /// The cache of downloads and images, which fetches as these settings say.
+    /// Returns the download and image cache, set up with these mirrors and CA certificates.
     pub(crate) fn cache(&self, paths: &Paths) -> Result<Cache> {
-        let authorities = certificates::named(&self.spec().ca_certificates)?;
-        Ok(Cache::new(&paths.cache, self.package_mirrors()).trusting(authorities))
+        let ca_certificates = certificates::named(&self.spec().ca_certificates)?;
+        Ok(Cache::new(&paths.cache, self.package_mirrors()).trusting(ca_certificates))
     }
 
     pub(crate) fn package_mirrors(&self) -> Mirrors {
@@ -145,9 +145,9 @@ impl MachineSpec {
 
     /// The flags or keys whose values differ in `other`, and so need a restart.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        let [own, other] = [self, other].map(|spec| serde_json::to_value(spec).unwrap_or_default());
+        let [current, other] = [self, other].map(|spec| serde_json::to_value(spec).unwrap_or_default());
         // The caller compares the backends that were selected, since `auto` may mean the same.
-        let fields = own.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
+        let fields = current.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
         let changed = fields.filter(|(name, value)| other[name] != **value);
         let key_of = |field: &str| match field {
             "has_generic_kernel" => "kernel".into(),

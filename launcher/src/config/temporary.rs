@@ -1,4 +1,5 @@
-//! The host's temporary directories, which a machine has unless the user has narrowed its shares.
+//! The host's temporary directories, which a machine shares unless the user has narrowed its
+//! shares.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use crate::model::backend::Features;
 use crate::platform::paths::resolved;
 
 impl Shares {
-    /// Whatever `home` or an entry of `mounts` covers is left to that.
+    /// Shares the temporary `directories`, except paths that `home` or an entry of `mounts` covers.
     pub fn temporary(directories: &[PathBuf], home: Option<&Path>, mounts: &[Mount]) -> Self {
         let home = home.filter(|home| Shared::blocker(home).is_none());
         let usual = home.map(|home| Mount::new(home, Access::Writable));
@@ -30,7 +31,7 @@ impl Shares {
             ..Shared::new(Mount { path: path.into(), access, any_owner })
         };
         let mut roots: Vec<_> =
-            directories.iter().filter(is_free).map(|own| entry(own, Access::Writable)).collect();
+            directories.iter().filter(is_free).map(|path| entry(path, Access::Writable)).collect();
         roots.sort_by(|a, b| a.path.cmp(&b.path));
         roots.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
         let mut all = Vec::new();
@@ -42,20 +43,20 @@ impl Shares {
         Self(all)
     }
 
-    /// Of temporary directories, those that are shared.
+    /// The temporary directories that are shared.
     pub fn directories(&self) -> Vec<PathBuf> {
-        let shared = self.0.iter().filter(|own| own.access == Access::Writable);
-        shared.map(|own| own.alias.clone()).collect()
+        let shared = self.0.iter().filter(|share| share.access == Access::Writable);
+        shared.map(|share| share.alias.clone()).collect()
     }
 
-    /// Without the temporary directories of which the driver could not hide a part.
+    /// Drops each temporary directory with a hidden part, if the driver cannot hide that part.
     pub fn that_fit(&self, features: Features) -> Self {
         let is_whole = |root: &&Shared| {
             root.access == Access::Writable
-                && self.0.iter().filter(|own| own.path.starts_with(&root.path)).count() == 1
+                && self.0.iter().filter(|share| share.path.starts_with(&root.path)).count() == 1
         };
         let fitting =
-            self.0.iter().filter(|own| !features.has_foreign_file_server || is_whole(own));
+            self.0.iter().filter(|share| !features.has_foreign_file_server || is_whole(share));
         Self(fitting.cloned().collect())
     }
 }
@@ -64,7 +65,8 @@ impl Shares {
 mod tests {
     use super::*;
 
-    /// In a directory with `home/own` and `tmp/{a,home}`. Both of `home/own` and `tmp/a` are TMPDIR.
+    /// Runs in a directory with `home/own` and `tmp/{a,home}`. Both `home/own` and `tmp/a` stand
+    /// for TMPDIR.
     fn temporary(home: &str, entries: &[&str], features: Features) -> (String, Option<String>) {
         let root = tempfile::tempdir().unwrap();
         let path = |name: &str| root.path().canonicalize().unwrap().join(name);
@@ -76,9 +78,9 @@ mod tests {
         let directories = ["tmp/a", "tmp", "home/own", "gone"].map(path);
         let shares = Shares::temporary(&directories, Some(&path(home)), &mounts).that_fit(features);
         let short = |text: String| text.replace(path("").to_str().unwrap(), "/");
-        let listed: Vec<_> = shares.0.iter().map(|own| short(own.entry().to_string())).collect();
+        let listed: Vec<_> = shares.0.iter().map(|share| short(share.entry().to_string())).collect();
         let file = shares.in_guest(&path("tmp/a/file"));
-        (listed.join(" "), file.map(|own| short(own.display().to_string())))
+        (listed.join(" "), file.map(|file| short(file.display().to_string())))
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! The values of settings. Each is checked as it is parsed, so that an error in a file has its line,
-//! and a flag gets the same message.
+//! The value types of settings. Each is validated as it is parsed, so that an error in a file has a
+//! line number, and a flag gets the same message.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +11,7 @@ use crate::model::scalar::{not_a_choice, stored_as_text};
 use crate::model::size::Size;
 use crate::platform::host;
 
-/// A checked value that is shown and stored as the one inside it.
+/// Defines a validated newtype that is displayed and stored as its inner value.
 macro_rules! checked {
     ($(#[$meta:meta])* $name:ident($inner:ty), $expected:literal, $parse:expr) => {
         $(#[$meta])*
@@ -38,7 +38,7 @@ macro_rules! checked {
     };
 }
 
-/// Rounded up to whole MiB.
+/// Parses a size, checks its range, and rounds it up to whole MiB.
 fn size_between(text: &str, least: u64, most: u64) -> Result<Size, String> {
     let Size(bytes) = text.parse()?;
     if bytes < least {
@@ -85,13 +85,12 @@ checked!(Seconds(u64), "a time such as 10m", |text| {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
     let units = [("", 1.0), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
-    let factor = units.into_iter().find(|(own, _)| *own == unit).map(|(_, factor)| factor);
-    let seconds =
-        number.trim().parse::<f64>().ok().zip(factor).map(|(count, factor)| count * factor);
-    (seconds
-        .filter(|seconds| *seconds > 0.0 && *seconds < 1e9)
-        .map(|seconds| seconds.ceil() as u64))
-    .ok_or_else(|| format!("`{text}` is not a time; write it like 90s, 10m or 1h"))
+    let factor = units.into_iter().find(|(name, _)| *name == unit).map(|(_, factor)| factor);
+    let count = number.trim().parse::<f64>().ok();
+    match count.zip(factor).map(|(count, factor)| count * factor) {
+        Some(seconds) if seconds > 0.0 && seconds < 1e9 => Ok(seconds.ceil() as u64),
+        _ => Err(format!("`{text}` is not a time; write it like 90s, 10m or 1h")),
+    }
 });
 
 checked!(Switch(bool), "true or false", |text| match text.to_ascii_lowercase().as_str() {
@@ -101,14 +100,17 @@ checked!(Switch(bool), "true or false", |text| match text.to_ascii_lowercase().a
 });
 
 checked!(
-    /// Of a profile or a cluster. It becomes part of paths, host names and contexts.
+    /// The name of a profile or a cluster. It becomes part of paths, host names and contexts.
     Name(String), "a name", |text| {
     let name = text.to_ascii_lowercase();
     let is_valid = (1..=32).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         && name.trim_matches('-') == name;
     let hint = "use up to 32 letters and digits, with hyphens between them";
-    is_valid.then_some(name).ok_or_else(|| format!("{text:?} is not a valid name; {hint}"))
+    if !is_valid {
+        return Err(format!("{text:?} is not a valid name; {hint}"));
+    }
+    Ok(name)
 });
 
 checked!(Url(String), "an http or https URL", |text| {
@@ -118,8 +120,10 @@ checked!(Url(String), "an http or https URL", |text| {
         url.parse::<ureq::http::Uri>()
             .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
     };
-    (url.filter(is_valid).map(|url| url.trim_end_matches('/').into()))
-        .ok_or_else(|| format!("`{text}` is not an http:// or https:// URL"))
+    match url.filter(is_valid) {
+        Some(url) => Ok(url.trim_end_matches('/').into()),
+        None => Err(format!("`{text}` is not an http:// or https:// URL")),
+    }
 });
 
 checked!(NameServer(SocketAddr), "an IP address", |text| {
@@ -133,9 +137,11 @@ checked!(Host(String), "a host's name or an IP address", |text| {
         (1..64).contains(&label.len())
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
-    (name.parse::<IpAddr>().is_ok() || name.split('.').all(is_label)).then_some(name).ok_or_else(
-        || format!("{text:?} is not a host's name or an IP address; write it like db.test"),
-    )
+    let is_valid = name.parse::<IpAddr>().is_ok() || name.split('.').all(is_label);
+    if !is_valid {
+        return Err(format!("{text:?} is not a host's name or an IP address; write it like db.test"));
+    }
+    Ok(name)
 });
 
 checked!(
@@ -146,43 +152,50 @@ checked!(
     let is_valid = matches!(numbers.len(), 2 | 3)
         && numbers.iter().all(|number| number.parse::<u16>().is_ok())
         && bare.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-+".contains(&byte));
-    let problem = || format!("`{text}` is not a Kubernetes version; write it like 1.34 or v1.34.3");
-    is_valid.then(|| format!("v{bare}")).ok_or_else(problem)
+    if !is_valid {
+        return Err(format!("`{text}` is not a Kubernetes version; write it like 1.34 or v1.34.3"));
+    }
+    Ok(format!("v{bare}"))
 });
 
 checked!(ImageName(String), "an image's name", |text| {
     let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte));
-    is_valid
-        .then(|| text.into())
-        .ok_or_else(|| format!("`{text}` is not the name of a container image"))
+    if !is_valid {
+        return Err(format!("`{text}` is not the name of a container image"));
+    }
+    Ok(text.into())
 });
 
 checked!(Sha256(String), "a SHA-256 hash", |text| {
     let hash = text.to_ascii_lowercase().replacen("sha256:", "", 1);
     let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_valid.then_some(hash).ok_or_else(|| format!("`{text}` is not 64 hexadecimal digits"))
+    if !is_valid {
+        return Err(format!("`{text}` is not 64 hexadecimal digits"));
+    }
+    Ok(hash)
 });
 
 checked!(
-    /// It becomes the name of a directory.
+    /// A registry's host and optional port. It is used as a directory name.
     RegistryName(String), "a registry's name", |text| {
     let is_valid = text.len() < 256
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-:".contains(&byte));
-    is_valid
-        .then(|| text.to_ascii_lowercase())
-        .ok_or_else(|| format!("`{text}` is not a registry's name; write it like docker.io"))
+    if !is_valid {
+        return Err(format!("`{text}` is not a registry's name; write it like docker.io"));
+    }
+    Ok(text.to_ascii_lowercase())
 });
 
 /// The guest's kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
-    /// Debian's kernel for clouds.
+    /// Debian's cloud kernel.
     Debian,
     /// Debian's kernel with all drivers.
     Generic,
-    /// The directory of the user's own.
+    /// The directory of a custom kernel.
     At(PathBuf),
 }
 
@@ -219,7 +232,7 @@ impl fmt::Display for Kernel {
 
 stored_as_text!(Kernel: "`debian`, `generic`, or a directory's path");
 
-/// Nothing if Slipway is to choose.
+/// The `clock_slowdown` setting. `None` means `auto`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ClockSlowdown(pub Option<Slowdown>);
 
@@ -248,7 +261,7 @@ impl fmt::Display for ClockSlowdown {
 
 stored_as_text!(ClockSlowdown: "auto, or a number");
 
-/// The local registry's port, or nothing if it is off.
+/// The local registry's port, or `None` if the registry is off.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Registry(pub Option<u16>);
 
@@ -278,12 +291,12 @@ stored_as_text!(Registry: "true, false, or a port");
 /// Whether containers and Services have names, and at which port of the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Names {
-    /// They have none.
+    /// Names are disabled.
     Off,
-    /// At a port of Slipway's choice.
+    /// Slipway chooses the port.
     #[default]
     On,
-    /// At this one.
+    /// Names are served on this port.
     Port(u16),
 }
 
@@ -309,7 +322,7 @@ impl fmt::Display for Names {
 
 stored_as_text!(Names: "true, false, or a port");
 
-/// The seconds after which an idle machine sleeps, or nothing if it never does.
+/// The seconds after which an idle machine sleeps, or `None` if it never does.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct IdleSleep(pub Option<u64>);
 
@@ -319,7 +332,7 @@ impl FromStr for IdleSleep {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             Ok(Switch(false)) => Ok(Self(None)),
-            _ => text.parse().map(|Seconds(own)| Self(Some(own))).map_err(|own| own + ", or false"),
+            _ => text.parse().map(|Seconds(seconds)| Self(Some(seconds))).map_err(|error| error + ", or false"),
         }
     }
 }
@@ -339,8 +352,10 @@ stored_as_text!(IdleSleep: "a time such as 5m, or false");
 checked!(Variable(String), "a variable's name", |text| {
     let is_valid = text.starts_with(|c: char| !c.is_ascii_digit())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    (is_valid.then(|| text.into()))
-        .ok_or_else(|| format!("{text:?} is not a variable's name; use letters, digits and _"))
+    if !is_valid {
+        return Err(format!("{text:?} is not a variable's name; use letters, digits and _"));
+    }
+    Ok(text.into())
 });
 
 /// A variable's value. It goes into files that cannot hold a line break.
@@ -359,5 +374,5 @@ impl TryFrom<String> for Line {
 
 checked!(FilePath(String), "a file's path", |text| Ok(text.into()));
 
-/// macOS has a service of its own at the registry's usual 5000.
+/// macOS runs a service on port 5000, which registries usually use.
 const DEFAULT_REGISTRY_PORT: u16 = 5001;

@@ -1,6 +1,6 @@
-//! A kind file's patches of containerd. Many name mirrors under `registry.mirrors`, with which
-//! containerd does not start if it also has a directory of `hosts.toml` files. So those mirrors
-//! become such files, and the directory is always set.
+//! Rewrites the containerd patches of a kind configuration. Many patches set `registry.mirrors`,
+//! and containerd does not start with both that and a directory of `hosts.toml` files. So those
+//! mirrors are converted to `hosts.toml` files, and the directory is always set.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,7 +11,8 @@ use crate::config::values::RegistryName;
 use crate::model::text::toml_string;
 
 pub const HOSTS_DIRECTORY: &str = "/etc/containerd/certs.d";
-/// What has `registry` in version 2 of containerd's settings, and in later ones.
+/// The plugins with a `registry` section, in version 2 of containerd's config and in later
+/// versions.
 const PLUGINS: [&str; 2] = ["io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images"];
 /// The directory for the registries that have none of their own.
 pub const ANY_REGISTRY: &str = "_default";
@@ -19,9 +20,9 @@ pub const ANY_REGISTRY: &str = "_default";
 /// What has been taken out of the patches.
 #[derive(Default)]
 struct Taken {
-    /// By registry, its list of endpoints.
+    /// The list of endpoints for each registry.
     mirrors: Map<String, Value>,
-    /// By host.
+    /// The TLS settings for each host.
     tls: Map<String, Value>,
     directories: Vec<String>,
 }
@@ -43,7 +44,7 @@ impl Taken {
     fn take_from(&mut self, registry: &mut Map<String, Value>) {
         if let Some(Value::Object(mirrors)) = registry.remove("mirrors") {
             self.mirrors
-                .extend(mirrors.into_iter().map(|(name, own)| (name, own["endpoint"].clone())));
+                .extend(mirrors.into_iter().map(|(name, mirror)| (name, mirror["endpoint"].clone())));
         }
         let configs = registry.get_mut("configs").and_then(Value::as_object_mut);
         for (host, config) in configs.into_iter().flatten() {
@@ -70,7 +71,7 @@ impl Taken {
             ("client", client.map(|pair| json!([pair]))),
         ];
         let lines =
-            settings.into_iter().filter_map(|(key, own)| Some(format!("{key} = {}\n", own?)));
+            settings.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?)));
         format!(
             "[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n{}",
             toml_string(&url),
@@ -85,7 +86,7 @@ impl Taken {
                 self.mirrors.get(name).or(self.mirrors.get("*")).and_then(Value::as_array);
             let endpoints = endpoints.into_iter().flatten().filter_map(Value::as_str);
             let itself = self.tls.contains_key(name).then(|| format!("https://{name}"));
-            let entries = endpoints.chain(itself.as_deref()).map(|own| self.host_entry(own));
+            let entries = endpoints.chain(itself.as_deref()).map(|endpoint| self.host_entry(endpoint));
             let directory = match name.as_str() {
                 "*" => ANY_REGISTRY.into(),
                 name => name.parse::<RegistryName>()?.0,
@@ -105,16 +106,15 @@ pub fn take_mirrors(patches: &mut Vec<Value>) -> Result<BTreeMap<String, String>
         let mut settings = given.clone();
         for plugin in PLUGINS {
             let registry = settings.pointer_mut(&format!("/plugins/{plugin}/registry"));
-            registry
-                .and_then(Value::as_object_mut)
-                .into_iter()
-                .for_each(|own| taken.take_from(own));
+            if let Some(Value::Object(registry)) = registry {
+                taken.take_from(registry);
+            }
         }
         if settings != given {
             *patch = toml::to_string(&settings).map_err(|error| error.to_string())?.into();
         }
     }
-    if !taken.directories.iter().any(|own| own.trim_end_matches('/') == HOSTS_DIRECTORY) {
+    if !taken.directories.iter().any(|directory| directory.trim_end_matches('/') == HOSTS_DIRECTORY) {
         taken.directories.push(HOSTS_DIRECTORY.into());
     }
     let list = toml_string(&taken.directories.join(":"));
@@ -123,14 +123,16 @@ pub fn take_mirrors(patches: &mut Vec<Value>) -> Result<BTreeMap<String, String>
     taken.hosts()
 }
 
-/// `first`, and then the hosts of `second` that it lacks: TOML allows no table twice.
+/// Appends the hosts of `second` that `first` lacks, because TOML forbids duplicate tables.
 fn joined(mut first: String, second: &str) -> String {
     let mut is_new = false;
     for line in second.split_inclusive('\n') {
         if line.starts_with('[') {
             is_new = !first.contains(line);
         }
-        first.extend(is_new.then_some(line));
+        if is_new {
+            first.push_str(line);
+        }
     }
     first
 }
@@ -164,7 +166,7 @@ mod tests {
     fn take(patch: &str) -> (Vec<Value>, BTreeMap<String, String>) {
         let mut patches = vec![patch.replace("REGISTRY", REGISTRY).into()];
         let hosts = take_mirrors(&mut patches).unwrap();
-        (patches.iter().map(|own| toml::from_str(own.as_str().unwrap()).unwrap()).collect(), hosts)
+        (patches.iter().map(|patch| toml::from_str(patch.as_str().unwrap()).unwrap()).collect(), hosts)
     }
 
     fn parsed(hosts: &str) -> Value {

@@ -1,4 +1,4 @@
-//! All that we take from a kubeconfig of the guest: an address, two certificates and a key. Anything
+//! The only parts taken from a guest's kubeconfig: an address, two certificates and a key. Anything
 //! else in it, such as a command to run, could reach the user's kubectl.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::platform::yaml;
 
-/// The three texts are PEM in base64, as in a kubeconfig.
+/// The certificates and the key are PEM in base64, as in a kubeconfig.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Credentials {
     pub address: SocketAddr,
@@ -43,10 +43,10 @@ impl Credentials {
         read().context("the cluster's kubeconfig has no address, certificates and key")
     }
 
-    /// Those of the entries `name` in a kubeconfig that Slipway has written.
+    /// Reads the cluster and the user called `name` from a kubeconfig that Slipway has written.
     pub fn stored(path: &Path, name: &str) -> Option<Self> {
         let config: Value = yaml::read_file(path).ok()??;
-        let entry = |list: &str| config[list].as_array()?.iter().find(|own| own["name"] == name);
+        let entry = |list: &str| config[list].as_array()?.iter().find(|entry| entry["name"] == name);
         Self::of(entry("clusters")?, entry("users")?)
     }
 

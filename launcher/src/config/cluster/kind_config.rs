@@ -1,4 +1,5 @@
-//! kind's own configuration. Slipway only fills in what kind would choose for the wrong machine.
+//! A kind configuration. Slipway fills in only the values that kind would choose for the guest
+//! instead of the host.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -24,15 +25,15 @@ const KUBEADM_PATCHES: &str = "kubeadmConfigPatches";
 #[derive(Clone, Debug)]
 pub struct KindConfig(Value);
 
-/// YAML's `<<` key, which kind would not know for one in JSON.
+/// Expands YAML's `<<` merge keys, which kind would not recognise in JSON.
 fn apply_merge_keys(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(apply_merge_keys),
         Value::Object(map) => {
             map.values_mut().for_each(apply_merge_keys);
             let sources = match map.shift_remove("<<") {
-                Some(Value::Array(several)) => several,
-                one => one.into_iter().collect(),
+                Some(Value::Array(sources)) => sources,
+                source => source.into_iter().collect(),
             };
             for (key, value) in sources.iter().filter_map(Value::as_object).flatten() {
                 map.entry(key).or_insert_with(|| value.clone());
@@ -42,7 +43,7 @@ fn apply_merge_keys(value: &mut Value) {
     }
 }
 
-/// kind reads YAML 1.1.
+/// kind reads YAML 1.1, in which `y`, `yes` and `on` are true.
 fn is_true(value: &Value) -> bool {
     let word = value.as_str().unwrap_or_default().to_lowercase();
     *value == true || ["y", "yes", "on"].contains(&word.as_str())
@@ -65,7 +66,7 @@ impl KindConfig {
             .map_err(|problem| BadInput(format!("{}: {problem}", path.display())).into())
     }
 
-    /// Checks the parts that Slipway reads. The rest is for kind to judge.
+    /// Validates the parts that Slipway reads. kind validates the rest.
     fn new(mut value: Value) -> Result<Self> {
         apply_merge_keys(&mut value);
         let is_list_of_maps = |list: &Value| {
@@ -101,7 +102,7 @@ impl KindConfig {
                 bad_input!("`{key}` must be a list of patches, each starting with `- |`");
             }
         }
-        // Now, rather than after the machine has started.
+        // Invalid mirrors are reported now, rather than after the machine has started.
         Self(value.clone()).take_mirrors()?;
         Ok(Self(value))
     }
@@ -114,7 +115,8 @@ impl KindConfig {
 
     /// Returns each registry's `hosts.toml`, which the nodes then need.
     pub fn take_mirrors(&mut self) -> Result<BTreeMap<String, String>> {
-        // What these set is not known here, and containerd refuses mirrors beside a directory.
+        // JSON patches are not interpreted here, and containerd refuses `mirrors` together with
+        // `config_path`.
         if self.0[CONTAINERD_JSON_PATCHES].to_string().contains("mirrors") {
             return Ok(BTreeMap::new());
         }
@@ -125,7 +127,8 @@ impl KindConfig {
         Ok(hosts)
     }
 
-    /// For an emulated guest whose clock is not slowed enough. The file's own patches still have the last word.
+    /// Raises kubeadm's and the kubelet's timeouts, for an emulated guest whose clock is not slowed
+    /// enough. The file's own patches still take precedence.
     pub fn raise_time_limits(&mut self) {
         let long = "30m";
         let of = |version: &str| format!("kubeadm.k8s.io/{version}");
@@ -172,12 +175,12 @@ impl KindConfig {
     /// The source of each of the nodes' mounts, and whether that is read-only.
     pub fn mounts(&self) -> impl Iterator<Item = (&Path, bool)> {
         let all = elements(&self.0["nodes"]).iter().flat_map(|node| elements(&node["extraMounts"]));
-        all.filter_map(|own| {
-            Some((Path::new(own["hostPath"].as_str()?), is_true(&own["readOnly"])))
+        all.filter_map(|mount| {
+            Some((Path::new(mount["hostPath"].as_str()?), is_true(&mount["readOnly"])))
         })
     }
 
-    /// Replaces each of those sources.
+    /// Replaces the source of each mount with the result of `map`.
     pub fn map_mounts(
         &mut self,
         mut map: impl FnMut(&Path, bool) -> Result<PathBuf>,
@@ -192,19 +195,20 @@ impl KindConfig {
         Ok(())
     }
 
-    /// Whether it chooses programs that the nodes run, and nodes are privileged.
+    /// Whether the configuration chooses programs that the nodes run. Nodes are privileged
+    /// containers.
     pub fn chooses_programs(&self) -> bool {
         let sections =
             elements(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
-        sections.flat_map(|own| own.keys()).any(|key| key == "image" || key.contains("Patches"))
+        sections.flat_map(|section| section.keys()).any(|key| key == "image" || key.contains("Patches"))
     }
 
     pub fn has_default_network(&self) -> bool {
         !is_true(&self.0["networking"]["disableDefaultCNI"])
     }
 
-    /// Checks that the host can have each fixed port, and picks the others: one that kind picked
-    /// would be free in the guest, but perhaps not on the host.
+    /// Checks that each fixed port is free on the host, and picks the other ports. A port that kind
+    /// picked would be free in the guest, but perhaps not on the host.
     pub fn settle_ports(&mut self) -> Result<()> {
         let (loopback, everywhere): (IpAddr, IpAddr) =
             match self.0["networking"]["ipFamily"].as_str() {
@@ -233,11 +237,11 @@ impl KindConfig {
         Ok(())
     }
 
-    /// Those that `extraPortMappings` name.
+    /// The host ports that `extraPortMappings` name.
     pub fn host_ports(&self) -> Vec<u16> {
         let nodes = elements(&self.0["nodes"]).iter();
         let mappings = nodes.flat_map(|node| elements(&node["extraPortMappings"]));
-        mappings.filter_map(|own| own["hostPort"].as_u64()?.try_into().ok()).collect()
+        mappings.filter_map(|mapping| mapping["hostPort"].as_u64()?.try_into().ok()).collect()
     }
 
     pub fn text(&self) -> String {
@@ -245,7 +249,7 @@ impl KindConfig {
     }
 }
 
-/// Binds the port at `key` in `section`, having picked one if there was none.
+/// Binds the port at `key` in `section`. If there is none, picks one and stores it there.
 fn hold(ip: IpAddr, section: &mut Value, key: &str, protocol: Protocol) -> Result<Socket> {
     let bind = |port: u16| {
         let address = SocketAddr::new(ip, port);
@@ -255,13 +259,11 @@ fn hold(ip: IpAddr, section: &mut Value, key: &str, protocol: Protocol) -> Resul
     let given = &section[key];
     if !given.is_null() && *given != 0 && *given != -1 {
         let port = given.as_u64().and_then(|port| u16::try_from(port).ok());
-        return bind(
-            port.ok_or_else(|| {
-                BadInput(format!("`{key}` is {given}; write a number up to 65535"))
-            })?,
-        );
+        let port = port
+            .ok_or_else(|| BadInput(format!("`{key}` is {given}; write a number up to 65535")))?;
+        return bind(port);
     }
-    // Below the range of outgoing connections, so that it is likely to be free after a restart too.
+    // The port is below the ephemeral range, so that it is likely to be free after a restart too.
     let first = 20_000 + (getrandom::u32()? % 10_000) as u16;
     let socket =
         (first + 1..first + 1000).fold(bind(first), |found, port| found.or_else(|_| bind(port)))?;
@@ -359,8 +361,8 @@ mod tests {
 
         // A host may have no IPv6, and then the error names the address too.
         let taken =
-            TcpListener::bind("[::1]:0").and_then(|own| Ok((own.local_addr()?.port(), own)));
-        let port = taken.as_ref().map_or(6443, |own| own.0);
+            TcpListener::bind("[::1]:0").and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
+        let port = taken.as_ref().map_or(6443, |(port, _)| *port);
         assert!(
             complaint(&format!("networking: {{ipFamily: ipv6, apiServerPort: {port}}}"))
                 .contains("[::1]:")

@@ -13,7 +13,7 @@ const ASSEMBLED: &str = "assembled";
 
 #[derive(Clone, Debug)]
 pub enum NodeSource {
-    /// The engine has it, or pulls it.
+    /// An image that the engine has or pulls.
     Named(String),
     Assembled(Binaries),
 }
@@ -26,7 +26,7 @@ fn published() -> impl Iterator<Item = (&'static str, &'static str)> {
         .filter_map(|line| line.split_once(' '))
 }
 
-/// `v1.34` asks for any of its patch releases.
+/// Whether `version` matches. `v1.34` matches any of its patch releases.
 pub fn satisfies(version: &str, Version(wanted): &Version) -> bool {
     version
         .strip_prefix(wanted.as_str())

@@ -13,9 +13,9 @@ use crate::config::values::{Name, Version};
 use crate::config::{Kubernetes, Loadable, Section, Settings};
 use crate::model::error::bad_input;
 
-/// For a cluster that is given no name.
+/// The name of a cluster that is given none.
 pub const DEFAULT_NAME: &str = "slipway";
-/// What the locked kind puts in front of several control planes.
+/// The load balancer that the locked version of kind puts in front of several control planes.
 const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
 
 const INGRESS_IMAGE: &str = "docker.io/library/traefik:v3.7.1@sha256:6b9cbca6fac42ab0075f5437d8dc1685cfd188626d8d515839ea94f8b6271c42";
@@ -25,18 +25,18 @@ pub const KIND_CONFIGURATION: &str = "kind configuration";
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub name: Name,
-    /// For the nodes whose image the kind configuration does not name, if there are any.
+    /// The image for nodes that have none in the kind configuration. `None` if all nodes have one.
     pub source: Option<NodeSource>,
-    /// It is Slipway that has chosen `source`, among kind's published images.
+    /// Whether Slipway chose `source` from kind's published images.
     is_published: bool,
     pub is_main: bool,
     pub version: Option<Version>,
     pub config: KindConfig,
     pub kind_file: Option<PathBuf>,
-    /// Of the configuration as it was read, without its comments and layout.
+    /// The digest of the configuration as it was read, without its comments and layout.
     pub config_digest: String,
     pub load: Vec<Loadable>,
-    /// Where these three are not set, a cluster that exists stays as it is.
+    /// If one of these three is unset, an existing cluster keeps its current value.
     pub engine_images: Option<bool>,
     pub image_cache: Option<bool>,
     pub ingress: Option<bool>,
@@ -44,11 +44,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// With no `name`, the kind configuration's is taken.
+    /// If `name` is `None`, the name comes from the kind configuration.
     pub fn new(name: Option<Name>, settings: &Kubernetes) -> Result<Self> {
         let mut config = KindConfig::read(settings.kind_config.as_deref())?;
         let config_digest = slipway_images::sha256_of_bytes(config.text().as_bytes());
-        // As with kind's own --image.
+        // These settings override the configuration's images, as kind's `--image` does.
         if settings.version.is_some() || settings.node_image.is_some() {
             config.forget_images();
         }
@@ -72,20 +72,20 @@ impl Plan {
             ingress_image: settings
                 .ingress_image
                 .as_ref()
-                .map_or(INGRESS_IMAGE, |own| &own.0)
+                .map_or(INGRESS_IMAGE, |image| &image.0)
                 .into(),
         })
     }
 
-    /// What kind cannot change in a cluster, each by its name for the user. Only the configuration
-    /// is there without having been asked for.
+    /// The inputs that kind cannot change in an existing cluster, keyed by the name that the user
+    /// sees. The configuration is always included, and the node image only if the user chose it.
     pub fn ingredients(&self) -> Result<BTreeMap<String, String>> {
         let image = match &self.source {
             Some(NodeSource::Named(name)) if !self.is_published => Some(name.clone()),
-            Some(NodeSource::Assembled(own @ Binaries::Directory { path, .. }))
+            Some(NodeSource::Assembled(binaries @ Binaries::Directory { path, .. }))
                 if path.exists() =>
             {
-                Some(own.fingerprints()?.join(" "))
+                Some(binaries.fingerprints()?.join(" "))
             }
             _ => None,
         };
@@ -105,25 +105,25 @@ impl Plan {
 
     /// The images of nodes and of the load balancer that come from a registry.
     pub fn named_images(&self) -> impl Iterator<Item = &str> {
-        let own = match &self.source {
+        let image = match &self.source {
             Some(NodeSource::Named(name)) => Some(name.as_str()),
             _ => None,
         };
         let is_assembled = matches!(self.source, Some(NodeSource::Assembled(_)));
         let balancer = self.config.topology().needs_balancer() && !is_assembled;
-        self.config.images().flatten().chain(own).chain(balancer.then_some(BALANCER_IMAGE))
+        self.config.images().flatten().chain(image).chain(balancer.then_some(BALANCER_IMAGE))
     }
 
-    /// An assembled node reads `hosts.toml` files as it is. After any patch kind restarts its containerd,
-    /// and the import of its images then begins again.
+    /// An assembled node reads `hosts.toml` files without a patch. Patches are avoided because kind
+    /// restarts containerd after any patch, and that restarts the node's image import.
     pub fn needs_containerd_patched(&self) -> bool {
         !matches!(self.source, Some(NodeSource::Assembled(_)))
             || self.config.images().any(|image| image.is_some())
             || self.config.has_containerd_patches()
     }
 
-    /// All that `settings` ask for, the one of `--kubernetes` first. `made` has the clusters that exist,
-    /// each with whether it is that one.
+    /// Plans every cluster in `settings`, starting with the main one. `made` maps each existing
+    /// cluster to whether it is the main one.
     pub fn all(settings: &Settings, made: &BTreeMap<Name, bool>) -> Result<Vec<Self>> {
         let main = settings.kubernetes.iter().map(|section| (None, section));
         let further = settings.clusters.iter().flat_map(|clusters| clusters.iter());
@@ -136,12 +136,12 @@ impl Plan {
             }
             let mut name = key.cloned();
             let mut wanted = wanted.clone();
-            // The file that a cluster was made from may be long gone.
-            if let Some((own, _)) =
-                made.iter().find(|(own, is_main)| key.map_or(**is_main, |key| key == *own))
+            // The kind file of an existing cluster may have been deleted since.
+            if let Some((existing, _)) =
+                made.iter().find(|(name, is_main)| key.map_or(**is_main, |key| key == *name))
                 && wanted.kind_config.take_if(|path| !path.exists()).is_some()
             {
-                name = Some(own.clone());
+                name = Some(existing.clone());
             }
             let plan = Self { is_main: key.is_none(), ..Self::new(name, &wanted)? };
             if plans.iter().any(|other| other.name == plan.name) {
@@ -223,7 +223,7 @@ mod tests {
             [("own".into(), true), ("named".into(), false)]
         );
 
-        // Once they exist, they need the file no more.
+        // Existing clusters no longer need the file.
         std::fs::remove_file(kind).unwrap();
         assert!(planned(&BTreeMap::new()).is_err());
         let made = [(Name("own".into()), true), (Name("named".into()), false)].into();
@@ -245,7 +245,7 @@ mod tests {
         assert_eq!(plan("{}").weight(), 2);
         assert!(plan("node_image: own").named_images().eq(["own"]));
         let versions =
-            ["{}", "version: '1.34'", "node_image: own"].map(|own| plan(own).published_version());
+            ["{}", "version: '1.34'", "node_image: own"].map(|settings| plan(settings).published_version());
         assert_eq!(versions, [Some("default".into()), Some("v1.34".into()), None]);
     }
 
@@ -253,9 +253,9 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     fn binaries_bind_a_cluster_while_they_are_there() {
         let directory = tempfile::tempdir().unwrap();
-        let own = plan(&format!("{{binaries: {:?}, version: 1.34.3}}", directory.path()));
-        assert!(own.ingredients().is_err() && own.published_version().is_none());
+        let planned = plan(&format!("{{binaries: {:?}, version: 1.34.3}}", directory.path()));
+        assert!(planned.ingredients().is_err() && planned.published_version().is_none());
         drop(directory);
-        assert_eq!(own.ingredients().unwrap().len(), 1);
+        assert_eq!(planned.ingredients().unwrap().len(), 1);
     }
 }

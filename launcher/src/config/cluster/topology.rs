@@ -1,4 +1,4 @@
-//! Refuses nodes that would only run out of memory, slowly.
+//! Counts a cluster's nodes, and refuses clusters that would not fit in the machine's memory.
 
 use std::ops::Add;
 
@@ -38,7 +38,7 @@ impl Topology {
         })
     }
 
-    /// How much work the nodes are, counted in workers.
+    /// The nodes' load, in units of one worker.
     pub fn weight(self) -> u64 {
         2 * self.control_planes + self.workers
     }
