@@ -1,4 +1,4 @@
-//! The backends by name, and what one can do.
+//! The backends, and the features that each supports.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,15 +17,16 @@ pub struct Features {
     /// Also set if the host is itself a guest of QEMU's emulator.
     pub is_emulated: bool,
     pub can_slow_clock: bool,
-    /// Shares are served by the system, and not by our own file server.
+    /// Shares are served by the operating system instead of Slipway's own file server.
     pub has_foreign_file_server: bool,
-    /// Of all shares together, if their server cannot have any number.
+    /// The limit on cached files across all shares, if their file server has one.
     pub max_cached_files: Option<u64>,
-    /// It has no VMGENID, by which a restored guest would know to reseed.
+    /// The backend has no VMGENID device to tell a restored guest to reseed its random numbers.
     pub needs_reseeding: bool,
-    /// It takes a disk of [layers](slipway_vmm::disk).
+    /// The backend supports a disk of [layers](slipway_vmm::disk).
     pub takes_layers: bool,
-    /// Its network takes the clients of published ports, and resets them after a restore.
+    /// The backend's network stack accepts the client connections of published ports, and resets
+    /// them after a restore.
     pub takes_clients: bool,
     pub boots_own_kernel: bool,
 }
@@ -43,11 +44,12 @@ impl Default for Slowdown {
 impl Slowdown {
     /// The host's own speed.
     pub const NONE: Self = Self(1);
-    /// The most that may be chosen.
+    /// The largest allowed factor.
     pub const MAX: u8 = 32;
     const STEP: u64 = 4;
 
-    /// Enough for nodes of this weight, where a worker is 1, to share `cpus`. With no node the clock keeps its rate.
+    /// The slowdown at which nodes of this `weight` can share `cpus`. A worker weighs 1. With no
+    /// nodes, the clock is not slowed.
     pub fn for_nodes(weight: u64, cpus: u8) -> Self {
         let steps = weight.div_ceil(2 * u64::from(cpus.max(1)));
         Self((steps * Self::STEP).clamp(1, Self::MAX.into()) as u8)

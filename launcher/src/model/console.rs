@@ -1,6 +1,6 @@
 //! What a line of the guest's console means.
 
-/// A kernel with a stuck processor repeats its report of that for ever.
+/// RCU stall reports are not progress: a kernel with a stuck CPU repeats them forever.
 pub fn shows_progress(line: &str) -> bool {
     !line.contains("] rcu: ")
 }

@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-/// It is empty if it is no text.
+/// Returns an empty string if `value` is not a string.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// There are none if it is no list.
+/// Returns an empty slice if `list` is not an array.
 pub fn elements(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }

@@ -6,7 +6,7 @@ pub use slipway_guest::engine_proxy::port_ranges::MAX_PORTS;
 
 use super::scalar::choice;
 
-choice!(/// Of a port.
+choice!(/// A port's transport protocol.
 #[derive(PartialOrd, Ord)] Protocol, "a protocol", { Tcp = "tcp", Udp = "udp" });
 
 choice!(
@@ -23,14 +23,19 @@ impl Exposure {
         Self::Published
     }
 
-    /// The host's address for a port that is wanted at `address`, by a publishing or by a mere listener.
+    /// Returns the host address for a guest port at `address`, or `None` if ports are not
+    /// forwarded. `is_listener` marks a port that a program listens on but that is not published.
     pub fn on_host(self, address: SocketAddr, is_listener: bool) -> Option<SocketAddr> {
-        let is_open = self >= if is_listener { Self::Open } else { Self::Published };
+        if self == Self::None {
+            return None;
+        }
+        let needed = if is_listener { Self::Open } else { Self::Published };
+        let is_open = self >= needed;
         let ip = match address.ip() {
-            own if is_open || own.is_loopback() => own,
+            ip if is_open || ip.is_loopback() => ip,
             IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
         };
-        (self != Self::None).then(|| SocketAddr::new(ip, address.port()))
+        Some(SocketAddr::new(ip, address.port()))
     }
 }

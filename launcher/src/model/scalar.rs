@@ -25,7 +25,7 @@ pub fn parse_scalar<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
             text.trim().parse().map_err(E::custom)
         }
     }
-    // Asking for text gets it as written: the version 1.30 must not become the number 1.3.
+    // Deserializing as a string keeps the text as written: version 1.30 must not become 1.3.
     from.deserialize_str(Scalar(expected, std::marker::PhantomData))
 }
 

@@ -33,7 +33,7 @@ impl FromStr for Size {
 }
 
 impl Size {
-    /// To one decimal place, for sizes that are measured rather than chosen.
+    /// Formats the size to one decimal place, for sizes that are measured rather than chosen.
     pub fn roughly(self) -> String {
         let (name, shift) =
             UNITS.into_iter().find(|(_, shift)| self.0 >> shift > 0).unwrap_or(UNITS[4]);
@@ -41,7 +41,7 @@ impl Size {
     }
 }
 
-/// Exact, in the largest unit that allows it.
+/// Formats the size exactly, in the largest unit that divides it.
 impl fmt::Display for Size {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let fits = |(_, shift): &(&str, u32)| self.0 > 0 && self.0.trailing_zeros() >= *shift;

@@ -1,4 +1,5 @@
-//! Waits that follow progress, not a clock: a slow host is slow, not broken.
+//! A timeout that restarts whenever there is progress, so that a slow host does not count as
+//! broken.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
@@ -26,11 +27,14 @@ impl StallTimer {
         }
     }
 
-    /// Whether `state`, which is whatever shows progress, has stood still for too long.
+    /// Whether `state`, which is any value that changes with progress, has been unchanged for too
+    /// long.
     pub fn has_expired(&mut self, state: impl Hash) -> bool {
         let mut hasher = DefaultHasher::new();
         state.hash(&mut hasher);
-        if std::mem::replace(&mut self.state, hasher.finish()) != self.state {
+        let hash = hasher.finish();
+        if hash != self.state {
+            self.state = hash;
             self.since = Instant::now();
         }
         self.since.elapsed() > self.limit

@@ -1,6 +1,6 @@
-//! Keeps text as text, wherever it is going.
+//! Quotes, escapes and sanitises text for shells, config files and terminals.
 
-/// One word for a POSIX shell.
+/// Quotes one word for a POSIX shell.
 pub fn shell_word(word: &str) -> String {
     if !word.is_empty()
         && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:,@+".contains(&byte))
@@ -10,27 +10,27 @@ pub fn shell_word(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
-/// One word for fish, in whose single quotes a backslash still escapes.
+/// Quotes one word for fish, where a backslash escapes even inside single quotes.
 pub fn fish_word(word: &str) -> String {
     format!("'{}'", word.replace('\\', r"\\").replace('\'', r"\'"))
 }
 
-/// One word for OpenSSH's settings, and for others in which only a backslash escapes.
+/// Quotes one word for OpenSSH's config, and for other formats in which only a backslash escapes.
 pub fn double_quoted(word: &str) -> String {
     format!("\"{}\"", word.replace('\\', r"\\").replace('"', "\\\""))
 }
 
-/// One word of a systemd setting. In a command line, `$` must be doubled too.
+/// Quotes one word of a systemd setting. In a command line, the caller must also double `$`.
 pub fn systemd_word(word: &str) -> String {
     double_quoted(word).replace('%', "%%").replace('\n', r"\n")
 }
 
-/// A string of TOML, whose escapes are those of JSON.
+/// Quotes a TOML string, whose escapes are those of JSON.
 pub fn toml_string(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// Without colour codes, or anything else that could steer a terminal.
+/// Removes colour codes and other control characters, except newlines and tabs.
 pub fn printable(text: &str) -> String {
     let mut plain = String::new();
     let mut characters = text.chars().peekable();
@@ -44,7 +44,7 @@ pub fn printable(text: &str) -> String {
     plain
 }
 
-/// The last `count` lines that say anything, indented for an error message.
+/// The last `count` non-blank lines, indented for an error message.
 pub fn last_lines(text: &str, count: usize) -> String {
     let mut lines: Vec<&str> =
         text.lines().filter(|line| !line.trim().is_empty()).rev().take(count).collect();
@@ -58,8 +58,8 @@ pub fn nearest<'a>(given: &str, choices: &[&'a str]) -> Option<&'a str> {
     choices.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// Rewrites each `slipway` command that `text` quotes, unless it names a profile. `command` gets the
-/// words after the first.
+/// Rewrites each `slipway` command that `text` quotes, unless it names a profile. `command` gets
+/// the words after the first.
 pub fn map_commands(text: &str, command: impl Fn(&str) -> String) -> String {
     let rewritten = |piece: &str| match piece.strip_prefix("slipway ") {
         Some(rest) if !rest.contains("--profile") => command(rest),

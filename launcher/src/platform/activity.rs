@@ -12,18 +12,18 @@ use serde::{Deserialize, Serialize};
 /// What a command is doing to a machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Activity {
-    /// Its command line and process.
+    /// The command line and its process ID.
     pub command: String,
-    /// It ends with the machine running, and its clusters ready.
+    /// Whether the command ends with the machine running and its clusters ready.
     pub starts_the_machine: bool,
-    /// The step that it is at.
+    /// The current step.
     pub step: Option<String>,
-    /// The latest about that step.
+    /// The current step's latest status.
     pub detail: Option<String>,
 }
 
-/// Holds the latest activity as its first line. It is locked while its writer lives, so what a
-/// killed command has left is never believed.
+/// A file whose first line is the latest activity. It is locked while its writer lives, so that
+/// readers can ignore a file that a killed command has left.
 pub struct ActivityFile(File);
 
 impl ActivityFile {
@@ -32,7 +32,7 @@ impl ActivityFile {
         file.lock().map(|()| Self(file))
     }
 
-    /// A failure is not worth ending the command for.
+    /// Errors are ignored, because they do not justify failing the command.
     pub fn write(&self, activity: &Activity) {
         if let Ok(line) = serde_json::to_string(activity) {
             let _ = self.0.write_all_at(format!("{line}\n").as_bytes(), 0);
@@ -41,7 +41,7 @@ impl ActivityFile {
 }
 
 impl Activity {
-    /// `None` if no command is at work.
+    /// Returns `None` if no command is running.
     pub(crate) fn read(path: &Path) -> Option<Self> {
         let file = File::open(path).ok().filter(|file| file.try_lock_shared().is_err())?;
         serde_json::from_str(&BufReader::new(file).lines().next()?.ok()?).ok()
@@ -51,7 +51,10 @@ impl Activity {
 impl fmt::Display for Activity {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.command)?;
-        self.step.iter().try_for_each(|step| write!(formatter, ", at the step \"{step}\""))
+        if let Some(step) = &self.step {
+            write!(formatter, ", at the step \"{step}\"")?;
+        }
+        Ok(())
     }
 }
 

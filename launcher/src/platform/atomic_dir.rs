@@ -1,4 +1,5 @@
-//! A directory that is replaced whole or not at all: its name is a link, which is renamed into place.
+//! A directory that is replaced atomically. Its path is a symbolic link, which is renamed into
+//! place.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -10,14 +11,14 @@ use tempfile::TempDir;
 
 use super::files;
 
-/// Its name has no dot. Only one process at a time may change it.
+/// The directory's name must have no dot. Only one process at a time may change the directory.
 pub struct AtomicDir(pub PathBuf, pub Durability);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Durability {
-    /// A change outlasts a loss of power.
+    /// A change survives a power loss.
     Synced,
-    /// For what nobody reads after the host has restarted.
+    /// A change is not synced. This suits data that is not read after the host restarts.
     Cached,
 }
 
@@ -34,13 +35,14 @@ impl AtomicDir {
         format!(".{}.", self.0.file_name().unwrap_or_default().display())
     }
 
-    /// For a directory that holds nothing but such directories, none of which is being changed.
+    /// Removes leftovers in `parent`. It must hold only atomic directories, and none may be
+    /// changing.
     pub fn sweep_all_in(parent: &Path) {
         let entries: Vec<_> = fs::read_dir(parent).into_iter().flatten().flatten().collect();
-        let kept: Vec<_> = entries.iter().flat_map(|own| fs::read_link(own.path())).collect();
+        let kept: Vec<_> = entries.iter().flat_map(|entry| fs::read_link(entry.path())).collect();
         for name in entries.iter().map(fs::DirEntry::file_name) {
             if name.as_encoded_bytes().starts_with(b".")
-                && !kept.iter().any(|own| own.ends_with(&name))
+                && !kept.iter().any(|target| target.ends_with(&name))
             {
                 let _ = fs::remove_dir_all(parent.join(name));
             }
@@ -65,7 +67,7 @@ impl AtomicDir {
         }
     }
 
-    /// An empty directory, which goes away again unless it is committed.
+    /// Creates an empty staging directory, which is removed on drop unless it is committed.
     pub fn stage(&self) -> Result<TempDir> {
         files::create_private_directory(&self.parent())?;
         self.sweep();
@@ -85,9 +87,9 @@ impl AtomicDir {
             let _ = staged.keep();
             self.sync(self.parent())
         };
-        commit()
-            .with_context(|| format!("cannot write {}", self.0.display()))
-            .map(|()| self.sweep())
+        commit().with_context(|| format!("cannot write {}", self.0.display()))?;
+        self.sweep();
+        Ok(())
     }
 
     pub fn clear(&self) -> Result<()> {
@@ -100,7 +102,7 @@ impl AtomicDir {
         Ok(())
     }
 
-    /// Empties it for good, and moves what it held to `target`.
+    /// Moves the contents to `target`, and clears this directory.
     pub fn take(&self, target: &Path) -> Result<()> {
         let _ = fs::remove_dir_all(target);
         fs::rename(self.0.canonicalize()?, target)

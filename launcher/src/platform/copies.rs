@@ -10,20 +10,24 @@ use anyhow::{Context, Result, ensure};
 const MAX_BYTES: u64 = 1 << 30;
 const MAX_FILES: u64 = 100_000;
 
-/// Which files below the root go in. The root itself is followed if it is a link.
+/// Selects the files below the root to archive. The root is followed if it is a symbolic link.
 pub struct Selection<'a> {
     pub is_hidden: &'a dyn Fn(&Path) -> bool,
-    /// Takes only what every user may read, and follows links to files, as stores of certificates need.
+    /// Takes only world-readable files, and follows symbolic links to files, as certificate stores
+    /// need.
     pub is_public: bool,
 }
 
 impl Selection<'_> {
     fn metadata(&self, path: &Path, is_root: bool) -> std::io::Result<Option<Metadata>> {
         let follows = is_root || self.is_public && path.is_file();
-        let own = if follows { fs::metadata(path) } else { fs::symlink_metadata(path) }?;
-        let is_special = !(own.is_dir() || own.is_file() || own.is_symlink());
-        let is_private = self.is_public && own.mode() & 0o004 == 0;
-        Ok((!is_special && !is_private && !(self.is_hidden)(path)).then_some(own))
+        let metadata = if follows { fs::metadata(path) } else { fs::symlink_metadata(path) }?;
+        let is_special = !(metadata.is_dir() || metadata.is_file() || metadata.is_symlink());
+        let is_private = self.is_public && metadata.mode() & 0o004 == 0;
+        if is_special || is_private || (self.is_hidden)(path) {
+            return Ok(None);
+        }
+        Ok(Some(metadata))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Writes files whole or not at all.
+//! Atomic file writes, and file locks.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -38,21 +38,22 @@ fn final_target(path: &Path) -> PathBuf {
     path
 }
 
-/// It is locked for its life, which tells it from one that a killed command has left.
+/// Creates a temporary file. It stays locked while it is open, which distinguishes it from a
+/// leftover of a killed command.
 pub fn temporary_in(directory: &Path) -> io::Result<NamedTempFile> {
     remove_leftovers(directory);
     loop {
         let temporary = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(directory)?;
-        // Where there are no locks, nothing is taken for a leftover either.
+        // On a file system without locks, no file is removed as a leftover either.
         let _ = temporary.as_file().lock();
-        // Before that, another command may have taken it for one.
+        // Another command may have removed the file as a leftover before it was locked.
         if temporary.path().exists() {
             return Ok(temporary);
         }
     }
 }
 
-/// Beside the file at `path`. They may hold a copy of the user's credentials.
+/// Removes leftover temporary files next to `path`. They may hold a copy of the user's credentials.
 pub fn remove_leftovers_beside(path: &Path) {
     for path in [path.into(), final_target(path)] {
         remove_leftovers(&path.with_file_name(""));
@@ -82,7 +83,8 @@ pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
             ensure!(old.is_file(), "it is not a regular file");
             ensure!(!old.permissions().readonly(), "it is read-only; allow it with `chmod u+w`");
             temporary.as_file().set_permissions(old.permissions())?;
-            // Only root can keep another's ownership, and only root would take it away by accident.
+            // Only root can keep another user's ownership, and only root would change it by
+            // accident.
             let _ = fchown(temporary.as_file(), Some(old.uid()), Some(old.gid()));
         }
         temporary.write_all(contents)?;
@@ -93,12 +95,12 @@ pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Takes the lock on `path`, which ends with the returned file. `None` if another process has it.
+/// Locks `path` until the returned file is dropped. Returns `None` if another process has the lock.
 pub fn try_lock(path: &Path) -> Result<Option<File>> {
     let file = File::options().create(true).append(true).open(path);
     let file = file.with_context(|| format!("cannot open {}", path.display()))?;
     match file.try_lock() {
-        // Its last holder may have removed it meanwhile, and another can lock a new one.
+        // The previous holder may have removed the file, and another process could lock a new one.
         Ok(()) if file.metadata()?.nlink() == 0 => try_lock(path),
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
@@ -108,12 +110,12 @@ pub fn try_lock(path: &Path) -> Result<Option<File>> {
     }
 }
 
-/// The same, for a lock that others hold only for moments.
-pub fn lock_within(path: &Path, timer: Duration) -> Result<Option<File>> {
+/// Like [`try_lock`], but retries until `timeout`. It suits locks that are held only briefly.
+pub fn lock_within(path: &Path, timeout: Duration) -> Result<Option<File>> {
     let start = Instant::now();
     loop {
         match try_lock(path)? {
-            None if start.elapsed() < timer => std::thread::sleep(Duration::from_millis(10)),
+            None if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(10)),
             lock => return Ok(lock),
         }
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 struct CountedFile {
     bytes: u64,
-    /// Its hard links that have not been added.
+    /// The number of the file's hard links that have not been added.
     other_links: u64,
 }
 
@@ -16,8 +16,8 @@ struct CountedFile {
 pub struct Footprint(HashMap<(u64, u64), CountedFile>);
 
 impl Footprint {
-    /// Adds a file or a directory, and returns the bytes that were not counted before. `path` may be
-    /// a symbolic link. Links below it are not followed.
+    /// Adds a file or a directory, and returns the bytes that were not counted before. `path` may
+    /// be a symbolic link. Links below it are not followed.
     pub fn add(&mut self, path: &Path) -> u64 {
         fs::metadata(path).map_or(0, |metadata| self.add_entry(path, &metadata))
     }

@@ -12,22 +12,25 @@ pub const IS_MAC: bool = cfg!(target_os = "macos");
 pub const MAX_SOCKET_PATH: usize =
     size_of::<libc::sockaddr_un>() - offset_of!(libc::sockaddr_un, sun_path) - 1;
 
-/// For the start of every process, before it has threads.
+/// Call this at the start of every process, before it has threads.
 pub fn prepare_process() {
     // Slipway must be able to use its own files.
     umask(umask(Mode::empty()) - Mode::S_IRWXU);
     // Each forwarded connection takes descriptors, and the usual soft limit is 1,024 or less. macOS
-    // calls the hard limit infinite, but may refuse as much.
+    // reports an infinite hard limit but may refuse it, so lower limits are tried too.
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let mut limits = [hard, 1 << 17, 24_576, 10_240].into_iter().filter(|limit| *limit > soft);
-        limits.any(|limit| setrlimit(Resource::RLIMIT_NOFILE, limit, hard).is_ok());
+        for limit in [hard, 1 << 17, 24_576, 10_240] {
+            if limit > soft && setrlimit(Resource::RLIMIT_NOFILE, limit, hard).is_ok() {
+                break;
+            }
+        }
     }
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_no_name_service_modules();
 }
 
-/// For a process that will serve connections, before it has threads. With threads, Linux stalls them
-/// all for tens of milliseconds each time that the table doubles.
+/// Grows the descriptor table of a process that will serve connections. Call this before it has
+/// threads: Linux stalls all threads for tens of milliseconds each time that the table doubles.
 pub fn grow_descriptor_table() {
     const DESCRIPTORS: u64 = 16_384;
     if let Ok((soft, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
@@ -36,7 +39,8 @@ pub fn grow_descriptor_table() {
     }
 }
 
-/// A static glibc would load the host's, which belong to another version of it, and crash.
+/// Disables NSS modules. A static glibc would load the host's modules, which are built for another
+/// glibc version, and crash.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 fn use_no_name_service_modules() {
     unsafe extern "C" {
@@ -53,7 +57,8 @@ fn use_no_name_service_modules() {
     }
 }
 
-/// For a process that lives long: glibc keeps what a burst has freed until it is asked.
+/// Trims the heap of a long-lived process, because glibc keeps freed memory until it is asked to
+/// release it.
 pub async fn keep_returning_freed_memory() {
     #[cfg(target_env = "gnu")]
     loop {
@@ -79,31 +84,33 @@ pub fn time_zone() -> Option<Vec<u8>> {
 pub fn is_emulated() -> bool {
     #[cfg(target_arch = "x86_64")]
     return std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes() == *b"TCGT";
-    // ARM keeps this maker's number for software.
+    // ARM reserves implementer code 0 for software.
     #[cfg(target_arch = "aarch64")]
     fs::read_to_string("/proc/cpuinfo").is_ok_and(|text| text.contains("CPU implementer\t: 0x00"))
 }
 
-/// How many processes Linux has killed for memory, of the host's or of a cgroup's.
+/// The number of processes that Linux's OOM killer has killed, host-wide or in a cgroup.
 pub fn oom_kills() -> Option<u64> {
     let counters = fs::read_to_string("/proc/vmstat").ok()?;
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-/// Whoever waits for a descriptor that we have inherited must not wait for our children too.
+/// Sets close-on-exec on inherited descriptors, so that a process that waits for one to close does
+/// not wait for our children too.
 pub fn keep_descriptors_from_children() {
     let listing = fs::read_dir(if IS_MAC { "/dev/fd" } else { "/proc/self/fd" });
     let names = listing.into_iter().flatten().flatten().map(|entry| entry.file_name());
-    for descriptor in names.filter_map(|name| name.to_str()?.parse().ok()).filter(|own| *own > 2) {
+    for descriptor in names.filter_map(|name| name.to_str()?.parse().ok()).filter(|number| *number > 2) {
         // SAFETY: this touches no memory, and all that we open ourselves has the flag already.
         unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
 }
 
-/// For a port that only root may bind.
+/// Returns advice for a failure to bind a privileged port.
 pub fn privileged_port_hint(port: u16) -> String {
-    match IS_MAC {
-        true => "publish it on 127.0.0.1 or 0.0.0.0".into(),
-        false => format!("run `sudo sysctl net.ipv4.ip_unprivileged_port_start={port}`"),
+    if IS_MAC {
+        "publish it on 127.0.0.1 or 0.0.0.0".into()
+    } else {
+        format!("run `sudo sysctl net.ipv4.ip_unprivileged_port_start={port}`")
     }
 }

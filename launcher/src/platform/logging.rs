@@ -30,7 +30,7 @@ impl RotatedLog {
         Ok(Self { file: File::create(&path)?, path, length: 0 })
     }
 
-    /// The writer goes on when the log cannot be written.
+    /// Appends a line. Write errors are ignored, so that they do not stop the caller.
     pub fn add(&mut self, line: &str) {
         if self.length >= MAX_BYTES
             && let Ok(fresh) = Self::begin(self.path.clone())
@@ -42,7 +42,7 @@ impl RotatedLog {
     }
 }
 
-/// Takes one event at a time. Parts of it may have come from the guest.
+/// Each write is one event. It is sanitised, because parts of it may come from the guest.
 impl Write for RotatedLog {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         self.add(text::printable(&String::from_utf8_lossy(event)).trim_end());
@@ -70,8 +70,8 @@ fn trace_to(
     )?)
 }
 
-/// Writes to standard error what `SLIPWAY_LOG` asks for, or else with `is_verbose` each step and
-/// each request to the guest. A process may call it once.
+/// Logs to standard error with the filter in `SLIPWAY_LOG`. Without that, `is_verbose` logs each
+/// step and each request to the guest. A process may call this only once.
 pub fn trace_to_stderr(is_verbose: bool) -> Result<()> {
     trace_to(io::stderr, if is_verbose { LevelFilter::DEBUG } else { LevelFilter::OFF })
 }
@@ -91,7 +91,7 @@ mod tests {
         (0..4 * 1024).for_each(|_| log.add(&"x".repeat(4095)));
         let sizes: Vec<u64> = fs::read_dir(&directory)
             .unwrap()
-            .map(|f| f.unwrap().metadata().unwrap().len())
+            .map(|entry| entry.unwrap().metadata().unwrap().len())
             .collect();
         assert_eq!(sizes, [MAX_BYTES as u64; 2]);
     }

@@ -40,24 +40,25 @@ pub fn config_home() -> Result<PathBuf> {
 /// Where programs put temporary files.
 pub fn temporary_directories() -> Vec<PathBuf> {
     let usual = ["/tmp"].into_iter().chain(IS_MAC.then_some("/var/folders")).map(PathBuf::from);
-    usual
-        .chain(from_environment("TMPDIR").ok().flatten().and_then(|own| cleaned(&own).ok()))
-        .collect()
+    let from_variable = from_environment("TMPDIR").ok().flatten();
+    usual.chain(from_variable.and_then(|path| cleaned(&path).ok())).collect()
 }
 
-/// Absolute and without `..`, from the working directory, as Go's programs make it.
+/// Makes `path` absolute and removes `..` lexically, as Go's `filepath.Abs` does.
 pub fn cleaned(path: &Path) -> Result<PathBuf> {
     let mut clean = PathBuf::new();
     for part in std::path::absolute(path)?.components() {
         match part {
-            Component::ParentDir => drop(clean.pop()),
+            Component::ParentDir => {
+                clean.pop();
+            }
             other => clean.push(other),
         }
     }
     Ok(clean)
 }
 
-/// With the links in an absolute path followed, as far as it exists.
+/// Resolves the symbolic links in the part of an absolute path that exists.
 pub fn resolved(path: &Path) -> PathBuf {
     let resolve = |known: &Path| {
         let real = known.canonicalize().ok()?;
@@ -68,13 +69,14 @@ pub fn resolved(path: &Path) -> PathBuf {
 }
 
 impl Paths {
-    /// Holds the certificate authority. No machine's directory has a dot.
+    /// The directory of the certificate authority. It cannot collide with a machine's directory,
+    /// whose name has no dot.
     pub fn authority(&self) -> PathBuf {
         self.machines.join(".authority")
     }
 
-    /// The real paths of all that Slipway stores. No guest may see them: they hold each machine's keys and
-    /// disks, the user's settings, and the dashboard's token.
+    /// The real paths of everything that Slipway stores. No guest may see them: they hold each
+    /// machine's keys and disks, the user's settings, and the dashboard's token.
     pub fn state(&self) -> [PathBuf; 4] {
         [&self.config, &self.machines, &self.cache, &socket_links::directory()]
             .map(|path| resolved(path))
@@ -99,7 +101,7 @@ impl Paths {
             }
         };
         paths.cache = from_environment("SLIPWAY_CACHE")?.unwrap_or(paths.cache);
-        // These go into line-based files and JSON, where such a name cannot be written.
+        // These paths are written to line-based files and JSON, which need plain UTF-8 text.
         for path in [&paths.machines, &paths.cache] {
             if path.to_str().is_none_or(|text| text.contains(char::is_control)) {
                 bad_input!(

@@ -1,4 +1,4 @@
-//! How operations tell of their progress. They never print.
+//! Progress reporting for operations, which never print directly.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -8,23 +8,23 @@ use slipway_images::Progress;
 use super::activity::{Activity, ActivityFile};
 use crate::model::text;
 
-/// Hears what an operation is doing. No text that it gets can steer a terminal.
+/// Receives an operation's progress. The text that it gets contains no terminal escape sequences.
 pub trait Observer: Send + Sync {
     /// A step has begun, and so the one before it has ended.
     fn step(&self, _title: &str) {}
 
-    /// The latest about the current step, such as a count of bytes.
+    /// The current step's latest status, such as a byte count.
     fn detail(&self, _detail: &str) {}
 
     /// A note or a warning that should stay in view. It ends the current step.
     fn message(&self, _text: &str) {}
 
-    /// Whether someone is there to be asked for consent.
+    /// Whether a user is present to answer a prompt.
     fn is_interactive(&self) -> bool {
         false
     }
 
-    /// Asks a question to which a yes is needed.
+    /// Asks the user a yes-or-no question.
     fn confirm(&self, _question: &str) -> Result<bool> {
         Ok(false)
     }
@@ -48,7 +48,9 @@ impl Reporter {
     fn publish(&self, change: impl FnOnce(&mut Activity)) {
         let (activity, file) = &mut *self.published.lock().unwrap_or_else(PoisonError::into_inner);
         change(activity);
-        file.upgrade().inspect(|file| file.write(activity));
+        if let Some(file) = file.upgrade() {
+            file.write(activity);
+        }
     }
 
     fn publish_step(&self, title: Option<String>) {
@@ -58,11 +60,12 @@ impl Reporter {
         });
     }
 
-    /// While `file` lasts, other commands can read each step in it.
+    /// Publishes each step in `file` for other commands to read, until `file` is dropped.
     pub fn publish_to(&self, file: &Arc<ActivityFile>) {
         let mut published = self.published.lock().unwrap_or_else(PoisonError::into_inner);
-        published.0.starts_the_machine = false;
-        published.1 = Arc::downgrade(file);
+        let (activity, target) = &mut *published;
+        activity.starts_the_machine = false;
+        *target = Arc::downgrade(file);
         drop(published);
         self.publish_step(None);
     }

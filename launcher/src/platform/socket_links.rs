@@ -1,7 +1,7 @@
-//! Short paths for sockets, by a link to the directory that they are in.
+//! Short paths for sockets, through a symbolic link to their directory.
 //!
-//! A socket's path has about 100 bytes at most. Clients read it as a URL, and those for Java and Node
-//! break on a space, as in a Mac's `Application Support`.
+//! A socket's path is limited to about 100 bytes. Clients parse it as a URL, and the Java and Node
+//! clients fail on a space, as in a Mac's `Application Support`.
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
@@ -14,10 +14,11 @@ use slipway_images::sha256_of_bytes;
 
 use super::host::MAX_SOCKET_PATH;
 
-/// With its slash, no socket of a machine has a longer name.
+/// The length of a machine's longest socket name, including the slash.
 const LONGEST_NAME: usize = "/containerd.sock".len();
 
-/// Holds the user's links. Unlike `/tmp`, it is not shared with guests, nor emptied every few days.
+/// The directory of the user's links. Unlike `/tmp`, it is not shared with guests or emptied every
+/// few days.
 pub fn directory() -> PathBuf {
     format!("/var/tmp/slipway-{}", geteuid()).into()
 }
@@ -28,7 +29,8 @@ fn is_usable(sockets: &Path) -> bool {
         && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+@".contains(byte))
 }
 
-/// A path to the directory `sockets` by which each socket in it can be named. It never changes.
+/// Returns a stable path to the directory `sockets` that is short and plain enough for every socket
+/// in it.
 pub fn short_path(sockets: &Path) -> Result<PathBuf> {
     if is_usable(sockets) { Ok(sockets.into()) } else { link_in(&directory(), sockets) }
 }
@@ -44,7 +46,7 @@ fn link_in(links: &Path, sockets: &Path) -> Result<PathBuf> {
     );
     let link = links.join(&sha256_of_bytes(sockets.as_os_str().as_encoded_bytes())[..12]);
     match fs::read_link(&link) {
-        Ok(target) => ensure!(target == sockets, "{} leads to another place", link.display()),
+        Ok(target) => ensure!(target == sockets, "the symbolic link {} points to another place", link.display()),
         Err(_) if !sockets.exists() => {}
         Err(_) => match symlink(sockets, &link) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => {
@@ -56,9 +58,13 @@ fn link_in(links: &Path, sockets: &Path) -> Result<PathBuf> {
     Ok(link)
 }
 
-/// Follows the removal of the directory `sockets`.
+/// Removes the link to `sockets`, after that directory has been removed.
 pub fn remove(sockets: &Path) {
-    let _ = short_path(sockets).ok().filter(|link| link != sockets).map(fs::remove_file);
+    if let Ok(link) = short_path(sockets)
+        && link != sockets
+    {
+        let _ = fs::remove_file(link);
+    }
 }
 
 #[cfg(test)]

@@ -13,18 +13,19 @@ use crate::model::ports::Protocol;
 
 pub const TAKEN: &str =
     "another program on the host has this port; stop it, or choose another port";
-/// For each direction of a stream that is passed on.
+/// The buffer size for each direction of a forwarded stream.
 pub const BUFFER_BYTES: usize = 64 << 10;
-/// For a connection that does not leave the host.
+/// The timeout for a connection within the host.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Takes an address on the host, or gives the cause and a hint. For a privileged port of its loopback
-/// a Mac gives only the wildcard address, so the caller must follow [`Peers`].
+/// Binds a host address, or returns the cause and a hint. For a privileged port on the loopback,
+/// macOS allows only the wildcard address, so the caller must filter clients with [`Peers`].
 pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
     let attempt = |address, reuses_address| listen(address, protocol, reuses_address);
-    let outcome = match IS_MAC {
-        true => bind_on_a_mac(address, protocol, &attempt),
-        false => attempt(address, protocol == Protocol::Tcp),
+    let outcome = if IS_MAC {
+        bind_on_a_mac(address, protocol, &attempt)
+    } else {
+        attempt(address, protocol == Protocol::Tcp)
     };
     outcome.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => TAKEN.into(),
@@ -32,7 +33,7 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
             "the host has no such address; choose one that it has".into()
         }
         ErrorKind::PermissionDenied => format!(
-            "only root may bind this port; choose a higher one, or {}",
+            "only root may bind this privileged port; choose a higher one, or {}",
             host::privileged_port_hint(address.port())
         ),
         _ => error.to_string(),
@@ -51,13 +52,14 @@ pub fn free_port(ip: IpAddr, protocol: Protocol) -> Option<(u16, Socket)> {
     Some((socket.local_addr().ok()?.as_socket()?.port(), socket))
 }
 
-/// Connects to the Unix socket at `real`, unless a link has been put on the way to it. It may block.
+/// Connects to the Unix socket at `real`, unless that path now contains a symbolic link. It may
+/// block.
 #[cfg(target_os = "linux")]
 pub fn connect_without_links(real: &Path) -> io::Result<UnixStream> {
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::OpenOptionsExt;
 
-    // The descriptor keeps the way from changing between the check and the dial.
+    // The descriptor pins the socket, so the path cannot change between the check and the connect.
     let held = std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(real)?;
     let by_descriptor = format!("/proc/self/fd/{}", held.as_raw_fd());
     if std::fs::read_link(&by_descriptor)? != real {
@@ -75,11 +77,11 @@ pub fn connect_without_links(real: &Path) -> io::Result<UnixStream> {
     Ok(stream)
 }
 
-/// Whom a listener may serve.
+/// The clients that a listener may serve.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Peers {
     All,
-    /// It is bound more widely than was asked.
+    /// Only loopback clients, because the socket is bound to a wider address than was requested.
     OfTheLoopback,
 }
 
@@ -130,14 +132,14 @@ fn bind_on_a_mac(address: SocketAddr, protocol: Protocol, attempt: Attempt) -> i
     }
 }
 
-/// With `SO_REUSEADDR`, BSD binds over a listener whose address only overlaps ours. Without it, it also
-/// refuses a port that has only closed connections. A dial tells the two apart.
+/// With `SO_REUSEADDR`, BSD binds even if another listener's address overlaps ours. Without it, BSD
+/// also refuses a port that has only closed connections. A test connection tells the two apart.
 fn bind_alone(address: SocketAddr, protocol: Protocol, attempt: Attempt) -> io::Result<Socket> {
-    // The wildcard of IPv4 does not collide with that of IPv6, though both get the loopback's clients.
+    // The IPv4 wildcard does not conflict with the IPv6 one, though both accept loopback clients.
     let loopback = (address.ip() == Ipv4Addr::UNSPECIFIED).then_some(Ipv4Addr::LOCALHOST.into());
     let is_in_use = [address.ip()].into_iter().chain(loopback).any(|ip| {
         attempt((ip, address.port()).into(), false)
-            .is_err_and(|own| own.kind() == ErrorKind::AddrInUse)
+            .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
     });
     if is_in_use && (protocol == Protocol::Udp || has_listener(address)?) {
         return Err(ErrorKind::AddrInUse.into());
@@ -152,11 +154,11 @@ fn has_listener(address: SocketAddr) -> io::Result<bool> {
     if !address.ip().is_unspecified() {
         return Ok(answers(address.ip()));
     }
-    let mut own = nix::ifaddrs::getifaddrs()?.filter_map(|interface| match address {
+    let mut host_addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| match address {
         SocketAddr::V4(_) => Some(interface.address?.as_sockaddr_in()?.ip().into()),
         SocketAddr::V6(_) => Some(interface.address?.as_sockaddr_in6()?.ip().into()),
     });
-    Ok(own.any(answers))
+    Ok(host_addresses.any(answers))
 }
 
 #[cfg(test)]
@@ -165,7 +167,7 @@ mod tests {
 
     use super::*;
 
-    /// A Mac's rules, for a port that counts as privileged, or that has something at another address.
+    /// Simulates macOS's rules for a port that is privileged, or that is in use at another address.
     fn on_a_mac(
         address: SocketAddr,
         is_privileged: bool,

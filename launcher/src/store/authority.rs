@@ -1,5 +1,5 @@
-//! Two certificate authorities: the user's own, which can vouch for nothing outside our domain, and
-//! one for the servers of secrets, which only sandboxes trust.
+//! Two certificate authorities (CAs). The user's CA is name-constrained to Slipway's domain. The
+//! other signs certificates for the servers that get secrets, and only sandboxes trust it.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -18,13 +18,13 @@ use crate::config::{MachineSpec, certificates};
 use crate::platform::files;
 use crate::platform::paths::Paths;
 
-/// The version of the format names the directory.
+/// The directory is named after the format version.
 const FORMAT: &str = "1";
 const DAY: Duration = Duration::from_secs(86_400);
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Authority {
-    /// Differs from that of any other user's or host's.
+    /// The CA's common name, which is unique to this user and host.
     pub name: String,
     pub certificate_file: PathBuf,
     issuer: Issuer<'static, KeyPair>,
@@ -48,9 +48,9 @@ impl Authority {
         directory.join(FORMAT).exists()
     }
 
-    /// Creates it at the first call.
+    /// Opens the user's CA, and creates it on first use.
     pub fn open(directory: &Path) -> Result<Self> {
-        // A kind of name that is not mentioned would be free.
+        // A name type without a constraint would be unrestricted, so all IP addresses are excluded.
         let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
         let constraints = NameConstraints {
             permitted_subtrees: vec![GeneralSubtree::DnsName(DOMAIN.into())],
@@ -59,7 +59,7 @@ impl Authority {
         Self::load_or_create(directory, Some(constraints))
     }
 
-    /// The same for the other, which lies within the first one's `directory`.
+    /// Opens or creates the CA for secrets, which is stored inside the user CA's `directory`.
     pub fn open_for_secrets(directory: &Path) -> Result<Self> {
         Self::load_or_create(&directory.join("sandboxes"), None)
     }
@@ -70,7 +70,7 @@ impl Authority {
         let lock = files::lock_within(&directory.join("lock"), LOCK_TIMEOUT)?;
         let _lock = lock.context("another process has locked the certificate authority")?;
         let [key_file, certificate_file] =
-            ["key.pem", "certificate.pem"].map(|own| directory.join(own));
+            ["key.pem", "certificate.pem"].map(|name| directory.join(name));
         let stored = files::read(&key_file)?;
         let key = match &stored {
             Some(pem) => KeyPair::from_pem(&String::from_utf8_lossy(pem)).with_context(|| {
@@ -80,31 +80,31 @@ impl Authority {
         };
         let name =
             format!("Slipway {}", &slipway_images::sha256_of_bytes(key.public_key_raw())[..12]);
-        let mut own = parameters((DnType::CommonName, &name), 20 * 365);
-        own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        own.name_constraints = constraints;
+        let mut ca = parameters((DnType::CommonName, &name), 20 * 365);
+        ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        ca.name_constraints = constraints;
         if stored.is_none() || !certificate_file.exists() {
-            files::replace(&certificate_file, own.self_signed(&key)?.pem().as_bytes())?;
+            files::replace(&certificate_file, ca.self_signed(&key)?.pem().as_bytes())?;
             files::replace(&key_file, key.serialize_pem().as_bytes())?;
         }
-        Ok(Self { name, certificate_file, issuer: Issuer::new(own, key) })
+        Ok(Self { name, certificate_file, issuer: Issuer::new(ca, key) })
     }
 
-    /// It lasts a year, and has a key of its own.
+    /// Issues a certificate for `host`, valid for a year, with a new key.
     pub fn certify(&self, host: &str) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>)> {
         let key = KeyPair::generate()?;
-        let mut own = parameters((DnType::OrganizationName, "Slipway"), 365);
-        own.subject_alt_names = CertificateParams::new([host.into()])?.subject_alt_names;
-        own.use_authority_key_identifier_extension = true;
+        let mut leaf = parameters((DnType::OrganizationName, "Slipway"), 365);
+        leaf.subject_alt_names = CertificateParams::new([host.into()])?.subject_alt_names;
+        leaf.use_authority_key_identifier_extension = true;
         Ok((
-            own.signed_by(&key, &self.issuer)?.into(),
+            leaf.signed_by(&key, &self.issuer)?.into(),
             PrivateKeyDer::Pkcs8(key.serialize_der().into()),
         ))
     }
 }
 
-/// The authorities beyond the public ones, in PEM.
+/// Returns the additional CA certificates that the guest trusts, in PEM.
 pub fn trusted_by_the_guest(
     paths: &Paths,
     spec: &MachineSpec,

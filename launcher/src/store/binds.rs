@@ -1,4 +1,4 @@
-//! Where in the guest a bind mount of the host's path leads, or why it cannot.
+//! Resolves the source of a bind mount to a guest path, or explains why it cannot be mounted.
 
 use std::path::{Path, PathBuf};
 
@@ -12,12 +12,12 @@ use crate::model::text;
 use crate::platform::paths::{self, Paths};
 
 pub enum Source {
-    /// At this path of the guest.
+    /// The source is shared, at this guest path.
     Shared(PathBuf),
     OfTheGuest,
     Copied,
     Unshared,
-    /// The user has turned it `:off`, or it is Slipway's own.
+    /// The user has set the path `:off`, or it holds Slipway's own files.
     Hidden,
 }
 
@@ -64,7 +64,7 @@ impl Binds {
             || self.rules.nearest(path).is_some_and(|rule| rule.access == Access::Hidden)
     }
 
-    /// Whether a link that the guest could have made has led from `path` to `real`.
+    /// Whether `path` resolved to `real` through a symbolic link that the guest could have made.
     pub fn is_by_a_guests_link(&self, path: &Path, real: &Path) -> bool {
         let mut inside =
             self.shares.iter().filter_map(|shares| shares.entered(path, Access::Writable));
@@ -83,7 +83,7 @@ impl Binds {
             _ if self.is_state(path) => Source::Hidden,
             (Some(shared), _) => Source::Shared(shared),
             (None, Meaning::OfTheGuest) => Source::OfTheGuest,
-            _ if self.caches.iter().any(|own| path.starts_with(own)) => Source::OfTheGuest,
+            _ if self.caches.iter().any(|cache| path.starts_with(cache)) => Source::OfTheGuest,
             _ if self.is_hidden(path) => Source::Hidden,
             (None, Meaning::Copied) => Source::Copied,
             (None, Meaning::Unshared) => Source::Unshared,
@@ -91,7 +91,7 @@ impl Binds {
     }
 }
 
-/// The cause, and a hint.
+/// Explains why `path` cannot be mounted, with a hint.
 pub fn refusal(machine: &Machine, path: &Path) -> String {
     let real = paths::resolved(path);
     if state_directories().iter().any(|directory| real.starts_with(directory)) {
@@ -103,8 +103,8 @@ pub fn refusal(machine: &Machine, path: &Path) -> String {
     let directory = if real.is_file() { real.with_file_name("") } else { real };
     let share = format!("restart --mount {}", text::shell_word(&directory.to_string_lossy()));
     let hint = match Shared::blocker(&directory) {
-        _ if path == "/" => "a monitor gets the machine's own with :ro".into(),
-        Some(_) if path.exists() => "copy it to a directory that is".into(),
+        _ if path == "/" => "a monitoring tool can mount the machine's own root with :ro".into(),
+        Some(_) if path.exists() => "copy it to a directory that is shared".into(),
         Some(_) => format!("create it and run `{}`, or use a volume", machine.command(&share)),
         None => format!("run `{}`", machine.command(&share)),
     };

@@ -8,10 +8,10 @@ use crate::model::console::shows_progress;
 use crate::model::text;
 
 const LINES_IN_AN_ERROR: usize = 20;
-/// The end of the log in which progress is sought.
+/// How much of the end of the log is searched for progress.
 const RECENT_BYTES: u64 = 64 << 10;
 
-/// Grows with each line that shows progress.
+/// Returns a number that grows with each console line that shows progress.
 pub fn progress(machine: &Machine) -> u64 {
     File::open(machine.console_log()).and_then(length_before_stall_reports).unwrap_or(0)
 }

@@ -17,10 +17,10 @@ use crate::model::error::bad_input;
 use crate::model::size::Size;
 use crate::platform::atomic_dir::AtomicDir;
 
-/// What a data disk takes of the host's.
+/// The space that a data disk takes on the host.
 pub struct StoredDisk {
     pub bytes: u64,
-    /// The part of those that a deleted snapshot has left, until they are merged.
+    /// The part of `bytes` that a deleted snapshot has left, until its layers are merged.
     pub of_deleted_snapshot: u64,
 }
 
@@ -30,9 +30,8 @@ impl Machine {
     }
 
     pub fn data_disk(&self) -> PathBuf {
-        Some(self.layers())
-            .filter(AtomicDir::is_filled)
-            .map_or_else(|| self.raw_disk(), |layers| layers.0)
+        let layers = self.layers();
+        if layers.is_filled() { layers.0 } else { self.raw_disk() }
     }
 
     /// The file that takes the guest's writes.
@@ -52,15 +51,16 @@ impl Machine {
         })
     }
 
-    /// Growing a file that has lost its end would hide that.
+    /// Fails if `file` is truncated. Growing the file would hide the damage.
     fn check_is_whole(&self, file: &Path) -> Result<()> {
         let length = fs::metadata(file)?.len();
         let superblock = Superblock::read(file).ok().filter(Superblock::is_ext4);
-        let least = superblock.map_or(DiskSize::LEAST_BYTES, |own| own.size_bytes());
+        let least = superblock.map_or(DiskSize::LEAST_BYTES, |superblock| superblock.size_bytes());
         if length < least {
             bail!(
-                "the data disk {} has been cut short to {}, of at least {}, and is left as it is. Put \
-                 a whole copy back, go back to a snapshot with `{}`, or start afresh with `{}`",
+                "the data disk {} has been cut short to {}, but should be at least {}. Slipway has \
+                 not changed it. Restore it from a backup, restore a snapshot with `{}`, or start \
+                 afresh with `{}`",
                 file.display(),
                 Size(length).roughly(),
                 Size(least).roughly(),
@@ -130,14 +130,13 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes one file of the layers, if the driver needs that.
+    /// Flattens the layers into a raw file, if the driver does not support layers.
     pub fn fit_disk_to(&self, features: Features, progress: &dyn Progress) -> Result<()> {
-        match self.layers() {
-            layers if layers.is_filled() && !features.takes_layers => {
-                self.copy_disk_from(&layers.0, progress)
-            }
-            _ => Ok(()),
+        let layers = self.layers();
+        if layers.is_filled() && !features.takes_layers {
+            return self.copy_disk_from(&layers.0, progress);
         }
+        Ok(())
     }
 
     fn copy_disk_from(&self, source: &Path, progress: &dyn Progress) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What a sandbox has been refused, and in a recording what it has used. Each is a line of JSON.
+//! The log of a sandbox's refused egress, as JSON lines. A recording also logs the allowed egress.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,19 +9,19 @@ use slipway_net::{Destination, Event, Site, Verdict};
 
 use super::Machine;
 
-/// Something that a sandbox has tried to reach. The JSON form is stable: it only ever gains keys.
+/// A destination that a sandbox was refused. The JSON form is stable: it only ever gains keys.
 #[derive(Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Refusal {
     /// A name or an address, with its port unless it was only looked up or pinged.
     pub destination: String,
-    /// For people.
+    /// The reason for the refusal, as human-readable text.
     pub reason: &'static str,
     /// The line of `slipway.yaml` that would allow it.
     pub line: String,
 }
 
 impl Refusal {
-    /// `list` is the key for public places.
+    /// `list` is the setting that allows public destinations.
     pub(crate) fn of(Event { destination, verdict }: &Event, list: &str) -> Option<Self> {
         let host = || Destination { site: Site::Name("host".into()), port: destination.port };
         let (reason, key, entry) = match verdict {
@@ -55,7 +55,7 @@ impl std::fmt::Display for Refusal {
 
 pub fn append(machine: &Machine, event: &Event) -> io::Result<()> {
     let mut line = serde_json::to_value(event)?;
-    line["line"] = Refusal::of(event, "allow").map(|own| own.line).into();
+    line["line"] = Refusal::of(event, "allow").map(|refusal| refusal.line).into();
     let mut log = File::options().create(true).append(true).open(machine.egress_log())?;
     log.write_all(format!("{line}\n").as_bytes())
 }

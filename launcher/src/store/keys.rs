@@ -1,4 +1,5 @@
-//! A machine's SSH keys. The host makes the guest's too, so it is pinned from the first connection.
+//! A machine's SSH keys. The host generates the guest's host key too, so that key is pinned from
+//! the first connection.
 
 use std::path::{Path, PathBuf};
 
@@ -30,7 +31,7 @@ fn load_or_create(path: &Path) -> Result<PrivateKey> {
 }
 
 impl Keys {
-    /// The user's, and the host key.
+    /// The files of the user key and the host key.
     pub const FILES: [&str; 2] = ["id_ed25519", "host_ed25519"];
 
     pub fn identity_file(machine: &Machine) -> PathBuf {
@@ -50,7 +51,7 @@ impl Keys {
         Ok(Self { user: load_or_create(&Self::identity_file(machine))?, host })
     }
 
-    /// Differs from that of any other machine, and of any other fork.
+    /// A digest that is unique to this machine or fork.
     pub fn digest(&self) -> Result<[u8; 32]> {
         Ok(Sha256::digest(self.host.public_key().to_openssh()?).into())
     }
@@ -59,7 +60,8 @@ impl Keys {
         Ok(hex::encode(&self.digest()?[..16]))
     }
 
-    /// With this the nodes get images from the guest. A fork's nodes have that of their snapshot.
+    /// The token with which nodes fetch images from the guest. A fork's nodes keep the token of
+    /// their snapshot.
     pub fn image_token(&self) -> Result<String> {
         let secret = self.user.key_data().ed25519().context("the SSH key is not Ed25519")?;
         Ok(slipway_images::sha256_of_bytes(&[b"images", &secret.private.as_ref()[..]].concat()))

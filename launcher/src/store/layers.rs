@@ -1,4 +1,4 @@
-//! Changes which layers a machine's disk and its snapshots are made of, and never what they hold.
+//! Seals, merges and flattens the layers of a machine's disk and snapshots. The data never changes.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,17 +11,18 @@ use slipway_vmm::disk::{self, Layer, Merge};
 use super::{LEAST_FREE_BYTES, Machine, free_space};
 use crate::platform::atomic_dir::AtomicDir;
 
-/// In a snapshot, a raw file of which only a restore makes a layer.
+/// A snapshot's raw disk. It becomes a layer only when the snapshot is restored.
 pub(super) const DISK: &str = "data.img";
-/// In its place, the layers that the machine had. Format 1 has none.
+/// A snapshot's directory of layers, which replaces `DISK`. Format 1 has none.
 pub(super) const LAYERS: &str = "layers";
-/// Among a machine's layers, a link to the raw disk that a restore has put them in place of.
+/// A hard link, among a machine's layers, to the raw disk that a restore has replaced with them.
 pub(super) const REPLACED: &str = "replaced";
 
-/// Gets the disk's new files as soon as they are the machine's. Nothing may write the old ones again.
+/// A callback that gets the disk's new files once they are committed. Nothing may write to the old
+/// files afterwards.
 pub type Switch<'a> = &'a dyn Fn(Vec<File>) -> Result<()>;
 
-/// The numbers of the inodes of a layer and of the one above it.
+/// The inode numbers of a layer and of the layer above it.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Neighbours([u64; 2]);
 
@@ -37,23 +38,24 @@ pub(super) fn disk_of_snapshot(directory: &Path) -> PathBuf {
 }
 
 fn links(layer: &Layer) -> u64 {
-    fs::metadata(&layer.data).map_or(0, |own| own.nlink())
+    fs::metadata(&layer.data).map_or(0, |metadata| metadata.nlink())
 }
 
 fn inode(path: &Path) -> Option<u64> {
-    fs::symlink_metadata(path).ok().map(|own| own.ino())
+    fs::symlink_metadata(path).ok().map(|metadata| metadata.ino())
 }
 
 impl Machine {
-    /// Beside layers, a raw disk that they do not know can only be a file that the user has put there.
+    /// Whether a raw disk exists that the layers do not refer to. Only the user can have put it
+    /// there.
     fn has_foreign_raw_disk(&self) -> bool {
         let layers = self.layers().0;
-        let base = disk::layers(&layers).into_iter().flatten().next().map(|own| own.data);
+        let base = disk::layers(&layers).into_iter().flatten().next().map(|layer| layer.data);
         let mut known = base.into_iter().chain([layers.join(REPLACED)]);
-        inode(&self.raw_disk()).is_some_and(|raw| known.all(|own| inode(&own) != Some(raw)))
+        inode(&self.raw_disk()).is_some_and(|raw| known.all(|path| inode(&path) != Some(raw)))
     }
 
-    /// For a machine that has layers.
+    /// Removes the raw disk that the layers have replaced. The machine must have layers.
     pub(super) fn remove_former_raw_disk(&self) {
         if !self.has_foreign_raw_disk() {
             let _ = fs::remove_file(self.raw_disk());
@@ -61,7 +63,8 @@ impl Machine {
         let _ = fs::remove_file(self.layers().0.join(REPLACED));
     }
 
-    /// Makes all that has been written read-only, under a new top. Nothing may be writing the disk.
+    /// Makes the current layers read-only, under a new top layer. Nothing may be writing to the
+    /// disk.
     pub fn seal_disk(&self, switch: Switch) -> Result<()> {
         let staged = self.layers().stage()?;
         for (position, layer) in disk::layers(&self.data_disk())?.iter().enumerate() {
@@ -75,31 +78,35 @@ impl Machine {
         if fs::read_link(self.layers().0).ok() == name {
             switch(files)?;
         }
-        outcome.map(|()| self.remove_former_raw_disk())
+        outcome?;
+        self.remove_former_raw_disk();
+        Ok(())
     }
 
     /// Each pair of neighbouring layers, once for each disk that has it.
     fn pairs_of_layers(&self) -> Vec<Vec<Layer>> {
         let entries = fs::read_dir(self.snapshots()).into_iter().flatten().flatten();
-        let named = entries.filter(|own| own.file_type().is_ok_and(|kind| kind.is_symlink()));
-        let disks = named.map(|own| disk_of_snapshot(&own.path())).chain([self.data_disk()]);
+        let named = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        let disks = named.map(|entry| disk_of_snapshot(&entry.path())).chain([self.data_disk()]);
         let pairs = |layers: Vec<Layer>| layers.windows(2).map(Vec::from).collect::<Vec<_>>();
-        disks.flat_map(|own| disk::layers(&own)).flat_map(pairs).collect()
+        disks.flat_map(|path| disk::layers(&path)).flat_map(pairs).collect()
     }
 
-    /// Two read-only layers that only occur together: each link to the lower one is such a pair's.
+    /// Finds two read-only layers that only occur together: every hard link to the lower layer
+    /// belongs to such a pair.
     fn pair_to_merge(&self) -> Option<(Vec<Layer>, Neighbours)> {
         let pairs = self.pairs_of_layers().into_iter().filter(|pair| !pair[1].is_top());
         let pairs: Vec<_> =
-            pairs.filter_map(|own| Some((own.clone(), Neighbours::of(&own)?))).collect();
-        let count = |wanted| pairs.iter().filter(|(_, own)| *own == wanted).count() as u64;
-        pairs.iter().find(|(pair, own)| links(&pair[0]) == count(*own)).cloned()
+            pairs.filter_map(|pair| Some((pair.clone(), Neighbours::of(&pair)?))).collect();
+        let count = |wanted| pairs.iter().filter(|(_, neighbours)| *neighbours == wanted).count() as u64;
+        pairs.iter().find(|(pair, neighbours)| links(&pair[0]) == count(*neighbours)).cloned()
     }
 
-    /// Its base and its top, if those are all of its layers, it shares neither, and a raw disk's name is free.
+    /// Returns the base and top layers, if they are the only ones, neither is shared, and the raw
+    /// disk's name is free.
     fn unshared_layers(&self) -> Option<[Layer; 2]> {
         let pair: [Layer; 2] = disk::layers(&self.data_disk()).ok()?.try_into().ok()?;
-        let is_unshared = pair[1].is_top() && pair.iter().all(|own| links(own) == 1);
+        let is_unshared = pair[1].is_top() && pair.iter().all(|layer| links(layer) == 1);
         (is_unshared && !self.has_foreign_raw_disk()).then_some(pair)
     }
 
@@ -107,9 +114,9 @@ impl Machine {
         self.unshared_layers().is_some() || self.pair_to_merge().is_some()
     }
 
-    /// For the holder of the command lock, which the merge itself does not need.
+    /// The caller must hold the command lock. Running the merge does not need the lock.
     pub fn begin_merge(&self) -> io::Result<Option<(Merge, Neighbours)>> {
-        let open = |(pair, own): (Vec<Layer>, _)| Ok((Merge::open(&pair[0], &pair[1])?, own));
+        let open = |(pair, neighbours): (Vec<Layer>, _)| Ok((Merge::open(&pair[0], &pair[1])?, neighbours));
         self.pair_to_merge().map(open).transpose()
     }
 
@@ -118,22 +125,24 @@ impl Machine {
         merge.run(|bytes| bytes + 2 * LEAST_FREE_BYTES <= free())
     }
 
-    /// For the holder of the command lock. Takes the upper of the layers that have been merged out of each disk.
+    /// Removes the upper of the merged layers from each disk. The caller must hold the command
+    /// lock.
     pub fn finish_merge(&self, merged: Neighbours) -> io::Result<()> {
         let mut pairs = self.pairs_of_layers();
         pairs.retain(|pair| !pair[1].is_top() && Neighbours::of(pair) == Some(merged));
         pairs.iter().try_for_each(|pair| pair[1].remove())
     }
 
-    /// How much [`Machine::flatten_disk`] would copy, if it would do anything. All of a top that has grown
-    /// counts, since its map would change under a running guest.
+    /// How many bytes [`Machine::flatten_disk`] would copy, or `None` if it would do nothing. A top
+    /// layer that has grown counts as `u64::MAX`, because its map would change under a running
+    /// guest.
     pub fn bytes_to_flatten(&self) -> Option<u64> {
-        let [base, top] = self.unshared_layers()?.map(|own| fs::metadata(own.data).ok());
+        let [base, top] = self.unshared_layers()?.map(|layer| fs::metadata(layer.data).ok());
         let (base, top) = base.zip(top)?;
         Some(if top.len() > base.len() { u64::MAX } else { top.blocks() * 512 })
     }
 
-    /// Makes a disk that shares nothing a raw file again. Nothing may be writing it.
+    /// Converts a disk with no shared layers back to a raw file. Nothing may be writing to it.
     pub fn flatten_disk(&self, switch: Switch) -> Result<()> {
         let Some([base, top]) = self.unshared_layers() else { return Ok(()) };
         self.run_merge(Merge::open(&base, &top)?)?;
@@ -160,7 +169,7 @@ impl Machine {
         AtomicDir::sweep_all_in(&self.snapshots());
     }
 
-    /// For a machine that is not running.
+    /// Merges all layers that can be merged. The machine must not be running.
     pub fn merge_layers_at_rest(&self) -> Result<()> {
         while let Some((merge, neighbours)) = self.begin_merge()? {
             self.run_merge(merge)?;

@@ -1,4 +1,5 @@
-//! What the settings' `load` has put into an engine or a cluster, so that only a change is loaded again.
+//! What the `load` setting has put into an engine or a cluster, so that only changed items are
+//! loaded again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,14 +11,15 @@ use crate::config::Loadable;
 #[serde(default)]
 pub struct Loaded {
     loaded: Vec<Loadable>,
-    /// By item, the SHA-256 of an archive or the ID of an image.
+    /// For each item, the SHA-256 of the archive or the ID of the image.
     loaded_contents: BTreeMap<String, String>,
     /// The tags that came from a registry, which can move them.
     pub pulled_tags: BTreeSet<String>,
 }
 
 impl Loaded {
-    /// An item that has since gone, and so has no `contents`, stays as it was loaded.
+    /// Whether `item` is loaded with these `contents`. An item whose source is gone has no
+    /// `contents`, and counts as unchanged.
     pub fn has(&self, item: &Loadable, contents: &Option<String>) -> bool {
         self.loaded.contains(item)
             && (contents.is_none()

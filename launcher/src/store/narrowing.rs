@@ -1,4 +1,4 @@
-//! A restore brings back a snapshot's settings, but never access that the user has since taken away.
+//! A restore brings back a snapshot's settings, but never access that the user has since revoked.
 
 use std::path::Path;
 
@@ -11,10 +11,12 @@ use crate::config::{Exposure, MachineSpec, Mount, MountRules, Names, Settings, S
 use crate::platform::paths::resolved;
 
 impl MachineSpec {
-    /// Applies those restrictions of `settings` that the host enforces whatever the guest remembers.
+    /// Applies the restrictions in `settings` that the host enforces regardless of the guest's
+    /// state.
     fn restrict_to(&mut self, settings: &Settings) {
         if settings.forward_agent == Some(Switch(false)) {
-            (self.forward_agent, self.withholds_agent) = (false, true);
+            self.forward_agent = false;
+            self.withholds_agent = true;
         }
         if settings.names == Some(Names::Off) {
             self.names = Names::Off;
@@ -22,7 +24,7 @@ impl MachineSpec {
         self.ports = self.ports.min(settings.ports.unwrap_or(self.ports));
     }
 
-    /// Leaves none of those more open than `limit` has it.
+    /// Restricts the SSH agent, names and ports to what `limit` allows.
     fn narrow_to(&mut self, limit: &Self) {
         self.forward_agent &= limit.forward_agent;
         self.withholds_agent |= limit.withholds_agent;
@@ -34,8 +36,9 @@ impl MachineSpec {
 }
 
 impl Record {
-    /// Applies the restrictions that the user has put into `profile` since this machine last started.
-    /// One that it remembers is in force already, or an approved project has lifted it.
+    /// Applies the restrictions that the user has added to `profile` since this machine last
+    /// started. A remembered restriction is skipped: it is already in force, or an approved project
+    /// has lifted it.
     pub fn take_new_restrictions(&mut self, profile: Settings, home: Option<&Path>) -> Result<()> {
         let known = self.settings.clone();
         let narrows = |mount: &&Mount| {
@@ -70,14 +73,14 @@ impl Record {
             self.shares = Shares::resolve(home, &mounts)?;
             self.temporary_shares =
                 Shares::temporary(&self.temporary_shares.directories(), home, &mounts);
-            (self.spec.mounts, self.settings.mounts) =
-                (mounts, Some(Several(remembered.into_list())));
+            self.spec.mounts = mounts;
+            self.settings.mounts = Some(Several(remembered.into_list()));
         }
         Ok(())
     }
 
-    /// A project's values hold only while the machine runs, so what runs and what is remembered each
-    /// have their own limit.
+    /// A project's values apply only while the machine runs, so the running spec and the remembered
+    /// settings are narrowed separately.
     fn narrow_switches_to(&mut self, today: &Self) {
         let of_user = today.settings.spec();
         self.spec.narrow_to(&today.spec);
@@ -100,14 +103,14 @@ impl Record {
         }
     }
 
-    /// Lowers this record of a snapshot to what `today` allows.
+    /// Restricts this snapshot's record to what the current record, `today`, allows.
     pub fn narrow_to(&mut self, today: &Self, home: Option<&Path>) -> Result<()> {
         self.narrow_switches_to(today);
         let saved = &self.shares;
         let temporary = &self.temporary_shares;
         let mut rules = MountRules::of(&self.spec.mounts);
         let mut remembered = MountRules::of(self.settings.mount_list());
-        // A project's entry is only taken away, and leaves no word of the user's behind.
+        // A project's entry is only revoked. It must not be remembered as a setting of the user's.
         let mut set = |rules: &mut MountRules, mount: Mount| {
             let is_in_home =
                 home.is_some_and(|home| resolved(&mount.path).starts_with(resolved(home)));
@@ -123,14 +126,14 @@ impl Record {
                 set(&mut rules, Mount { path: alias.clone(), access, any_owner: *any_owner });
             }
         }
-        // What is shared today inside a directory that has just been closed.
+        // Keep what is shared today inside a directory that the loop above has restricted.
         for shared in &today.shares.0 {
             let access = shared.access.min(saved.access(&shared.path));
             if rules.nearest(&shared.path).is_some_and(|rule| rule.access < access) {
                 set(&mut rules, Mount { path: shared.alias.clone(), access, ..shared.entry() });
             }
         }
-        for closed in today.settings.mount_list().iter().filter(|own| own.access == Access::Hidden)
+        for closed in today.settings.mount_list().iter().filter(|mount| mount.access == Access::Hidden)
         {
             rules.add(closed.clone());
             remembered.add(closed.clone());
@@ -246,7 +249,7 @@ mod tests {
             for path in &paths {
                 let narrower = saved.shares.access(path).min(today.shares.access(path));
                 assert_eq!(
-                    [&restored.shares, &next_start].map(|own| own.access(path)),
+                    [&restored.shares, &next_start].map(|shares| shares.access(path)),
                     [narrower; 2],
                     "{path:?} {case:?}"
                 );

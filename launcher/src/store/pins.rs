@@ -24,19 +24,20 @@ const HINT: &str = "run `slipway lock`";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pins {
     format: i64,
-    /// Of the scripts that make images of the packages.
+    /// The fingerprint of the scripts that build images from the packages.
     recipe: String,
-    /// By the name in the settings, the name with a digest.
+    /// Maps each image name in the settings to that name with a digest.
     pub images: BTreeMap<String, ImageName>,
-    /// By the version of Kubernetes in the settings, kind's published image.
+    /// Maps each Kubernetes version in the settings to kind's published image.
     nodes: BTreeMap<String, ImageName>,
-    /// The SHA-256 of archives, an own kernel and Kubernetes binaries, by their path from this file.
+    /// The SHA-256 of archives, a custom kernel and Kubernetes binaries, by path relative to this
+    /// file.
     files: BTreeMap<String, String>,
-    /// Of the guest, with its kernel and kind, by architecture.
+    /// The guest's packages, including its kernel and kind, by architecture.
     packages: BTreeMap<String, Lock>,
 }
 
-/// It lies beside the settings.
+/// The lock file's path, which is next to the settings file.
 pub fn path_for(settings_file: Option<&Path>) -> Result<PathBuf> {
     Ok(std::path::absolute(settings_file.unwrap_or(Path::new(FILE)))?.with_file_name(FILE))
 }
@@ -46,7 +47,7 @@ fn loadables<'a>(settings: &'a Settings, plans: &'a [Plan]) -> impl Iterator<Ite
     of_the_engine.chain(plans.iter().flat_map(|plan| &plan.load))
 }
 
-/// The images that a registry could change.
+/// The images that have no digest, and that a registry could therefore change.
 pub fn loose_images(settings: &Settings, plans: &[Plan]) -> Vec<String> {
     let loaded = loadables(settings, plans).filter_map(|item| match item {
         Loadable::Image(name) => Some(name.0.as_str()),
@@ -69,7 +70,7 @@ pub fn hashes_of_files(
         Loadable::Archive(path) => Some(path.clone()),
         Loadable::Image(_) => None,
     });
-    for path in archives.chain(settings.spec().own_kernel().map(|own| own.file())) {
+    for path in archives.chain(settings.spec().own_kernel().map(|kernel| kernel.file())) {
         let hash = slipway_images::sha256_of_file(&path)
             .with_context(|| format!("cannot read {}", path.display()))?;
         hashes.insert(key(&path), hash);
@@ -85,14 +86,14 @@ pub fn hashes_of_files(
 }
 
 impl Pins {
-    /// This Slipway's own choices, and `images` for the loose ones.
+    /// Pins this release's built-in choices. `images` has the digests for [`loose_images`].
     pub fn new(
         settings: &Settings,
         plans: &[Plan],
         images: BTreeMap<String, ImageName>,
         path: &Path,
     ) -> Result<Self> {
-        let packages = Architecture::ALL.map(|own| Ok((own.to_string(), Lock::built_in_for(own)?)));
+        let packages = Architecture::ALL.map(|architecture| Ok((architecture.to_string(), Lock::built_in_for(architecture)?)));
         let node = |plan: &Plan| match (plan.published_version(), &plan.source) {
             (Some(version), Some(NodeSource::Named(image))) => {
                 Some((version, ImageName(image.clone())))
@@ -130,7 +131,7 @@ impl Pins {
         let text = yaml::decode(&bytes).map_err(|_| damaged(&"it is not text"))?;
         let table: toml::Table = text.parse().map_err(|error| damaged(&error))?;
         if let Some(format) =
-            table.get("format").and_then(toml::Value::as_integer).filter(|own| *own > FORMAT)
+            table.get("format").and_then(toml::Value::as_integer).filter(|format| *format > FORMAT)
         {
             bad_input!(
                 "{} has format {format}, from a newer Slipway; upgrade Slipway",
@@ -139,7 +140,8 @@ impl Pins {
         }
         let pins: Self = table.try_into().map_err(|error| damaged(&error))?;
         pins.packages.values().try_for_each(Lock::check).map_err(|error| damaged(&error))?;
-        // A project's lock needs no consent, so it may choose only among the images of a repository.
+        // A project's lock file needs no consent, so it must not switch an image to another
+        // repository.
         let images = pins.images.iter().map(|(name, image)| (format!("{name}@"), image));
         let nodes = pins.nodes.values().map(|image| (format!("{PUBLISHED_REPOSITORY}:"), image));
         match images.chain(nodes).find(|(start, image)| !image.0.starts_with(start)) {
@@ -164,7 +166,7 @@ impl Pins {
         }
     }
 
-    /// Fails unless all that the machine is made of is as it was pinned.
+    /// Fails unless every input of the machine matches its pin.
     pub fn refuse_drift(
         pins: Option<&Self>,
         settings: &Settings,
@@ -183,7 +185,7 @@ impl Pins {
         let nodes = plans
             .iter()
             .filter_map(Plan::published_version)
-            .filter(|own| !pins.nodes.contains_key(own));
+            .filter(|version| !pins.nodes.contains_key(version));
         drift.extend(
             nodes.map(|version| format!("no node image is pinned for Kubernetes {version}")),
         );

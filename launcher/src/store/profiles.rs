@@ -8,7 +8,7 @@ use super::{DEFAULT_PROFILE, RECORD_FILE};
 use crate::config::values::Name;
 use crate::platform::paths::Paths;
 
-/// Letters that are added, dropped, changed or swapped.
+/// The largest edit distance that counts as a typo.
 const MAX_TYPOS: usize = 2;
 
 fn names_in(directory: &Path, end: &'static str) -> impl Iterator<Item = Name> {
@@ -24,7 +24,7 @@ pub fn all(paths: &Paths) -> BTreeSet<Name> {
         .collect()
 }
 
-/// The one of which `given` may be a misspelling.
+/// Returns the profile of which `given` may be a misspelling.
 pub fn similar(paths: &Paths, given: &Name) -> Option<Name> {
     let typos = |name: &Name| strsim::damerau_levenshtein(&name.0, &given.0);
     let known = all(paths).into_iter().chain([Name(DEFAULT_PROFILE.into())]);

@@ -17,8 +17,8 @@ use crate::config::{MachineSpec, Project, Settings};
 use crate::model::backend::{Backend, Slowdown};
 use crate::platform::files;
 
-/// Covers this file, the rest of the directory, and the layout of the data disk. A machine keeps the
-/// format that it was made with.
+/// The format version of this file, the rest of the directory, and the data disk's layout. A
+/// machine keeps the format that it was created with.
 const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,10 +28,10 @@ pub struct Record {
     pub settings: Settings,
     /// The project whose values apply too, until the machine stops.
     pub project: Option<Project>,
-    /// Of the latest start.
+    /// The spec of the latest start.
     pub spec: MachineSpec,
     pub backend: Backend,
-    /// Of the latest start.
+    /// The slowdown of the latest start.
     #[serde(default)]
     pub clock_slowdown: Slowdown,
     pub shares: Shares,
@@ -44,42 +44,43 @@ pub struct Record {
     /// Set once a guest has mounted the data disk, which from then on is never formatted.
     pub has_booted: bool,
     pub clusters: BTreeMap<Name, ClusterRecord>,
-    /// The cache's directory of the image that it last booted.
+    /// The cache directory of the image that the machine last booted.
     pub image: PathBuf,
-    /// What the engine has been given because the settings ask for it.
+    /// The images that the `load` setting has put into the engine.
     #[serde(flatten)]
     pub loaded: Loaded,
-    /// By engine, the clusters of those that the machine ran before.
+    /// The clusters of the engines that the machine ran before, by engine.
     resting_clusters: BTreeMap<String, BTreeMap<Name, ClusterRecord>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ClusterRecord {
-    /// Not set while it is being made, or if that was interrupted.
+    /// False while the cluster is being created, or if that was interrupted.
     pub is_complete: bool,
-    /// Without one, nodes are not Ready until the user has installed a pod network.
+    /// Without the default CNI, nodes are not Ready until the user has installed a pod network.
     pub has_default_network: bool,
-    /// How much work its nodes are, counted in workers.
+    /// The nodes' load, in units of one worker.
     pub weight: u64,
-    /// It is the one of `--kubernetes`.
+    /// Whether this is the main cluster, which `--kubernetes` creates.
     pub is_main: bool,
     /// The `hosts.toml` of each registry for which its kind configuration has mirrors.
     pub configured_hosts: BTreeMap<String, String>,
     pub has_engine_images: bool,
     pub has_image_cache: bool,
-    /// Of the ingress controller, if that is installed.
+    /// The ingress controller's image, if the controller is installed.
     pub ingress_image: Option<String>,
-    /// What its nodes have been told of registries.
+    /// The `hosts.toml` that the nodes have been given for each registry.
     pub registry_hosts: BTreeMap<String, String>,
-    /// What has been loaded because the settings ask for it.
+    /// The images that the `load` setting has put into the nodes.
     #[serde(flatten)]
     pub loaded: Loaded,
-    /// What kind cannot change, each by its name for the user.
+    /// The inputs that kind cannot change, keyed by the name that the user sees.
     pub made_from: BTreeMap<String, String>,
     /// The host's paths of which its nodes mount copies.
     pub copies: BTreeSet<PathBuf>,
-    /// With the guest's address. Only in a sandbox, whose cluster nobody can have replaced since.
+    /// The credentials, with the address in the guest. They are stored only for a sandbox, whose
+    /// cluster cannot have been replaced since.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
 }
@@ -105,7 +106,8 @@ impl Record {
         }
     }
 
-    /// In format 1, Docker has its classic store. Neither store sees the other's images and containers.
+    /// In format 1, Docker uses its classic image store. Neither store sees the other's images and
+    /// containers.
     pub fn has_containerd_image_store(&self) -> bool {
         self.format >= 2
     }
@@ -114,12 +116,12 @@ impl Record {
         [&self.shares, &self.temporary_shares]
     }
 
-    /// Where the guest has the host's `path`, if it has it.
+    /// Returns the guest's path for the host's `path`, if that is shared.
     pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
         self.all_shares().into_iter().find_map(|shares| shares.in_guest(path))
     }
 
-    /// Each engine has clusters of its own.
+    /// Sets the spec, and switches to the clusters of its engine. Each engine has its own clusters.
     pub fn set_spec(&mut self, spec: MachineSpec) {
         self.resting_clusters
             .insert(self.spec.engine.to_string(), std::mem::take(&mut self.clusters));
@@ -130,18 +132,21 @@ impl Record {
         self.spec = spec;
     }
 
-    /// Keeps `settings` for later commands, and returns whether they are new. Those of clusters are
-    /// kept only once these run, or one that cannot be made would fail every later `up`.
+    /// Stores `settings` for later commands, and returns whether they changed. Cluster settings are
+    /// stored only once the clusters run. Otherwise a cluster that cannot be created would fail
+    /// every later `up`.
     pub fn remember(&mut self, settings: &Settings, clusters_are_running: bool) -> bool {
         let mut settings = settings.clone();
         if !clusters_are_running {
             settings.kubernetes.clone_from(&self.settings.kubernetes);
             settings.clusters.clone_from(&self.settings.clusters);
         }
-        std::mem::replace(&mut self.settings, settings) != self.settings
+        let has_changed = settings != self.settings;
+        self.settings = settings;
+        has_changed
     }
 
-    /// With the project's values.
+    /// The remembered settings, merged with the project's values.
     pub fn running_settings(&self) -> Settings {
         let projects = self.project.as_ref().map(|project| project.settings.clone());
         projects.unwrap_or_default().extending(self.settings.clone())
@@ -169,17 +174,18 @@ impl Record {
             path.display()
         );
         let mut stored: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
-        // Read as a plain size: the host may now have less memory than it had.
-        let [own, projects] = ["/settings/memory", "/project/settings/memory"]
+        // `memory` is read without validation, because the host may now have less memory than it
+        // had.
+        let [users_memory, projects_memory] = ["/settings/memory", "/project/settings/memory"]
             .map(|pointer| stored.pointer_mut(pointer)?.take().as_str()?.parse().ok().map(Memory));
         let predates_withholding = stored["spec"]["withholds_agent"].is_null();
         let mut record: Self = serde_json::from_value(stored).with_context(damaged)?;
         if predates_withholding {
             record.spec.withholds_agent = record.running_settings().spec().withholds_agent;
         }
-        record.settings.memory = own;
+        record.settings.memory = users_memory;
         if let Some(project) = &mut record.project {
-            project.settings.memory = projects;
+            project.settings.memory = projects_memory;
         }
         Ok(Some(record))
     }

@@ -22,7 +22,7 @@ use crate::platform::files;
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
 
-/// Beside the machines' directories, none of which has a dot.
+/// These are next to the machines' directories, whose names have no dot.
 const NAMELESS: &str = ".run";
 const NAMED: &str = ".sandboxes";
 const PREPARED: &str = ".prepared";
@@ -30,28 +30,28 @@ const LOCKS: [&str; 3] = ["supervisor", "activity", "command"];
 const LIFETIME_FORMAT: u32 = 1;
 const LOCK_RETRY_PAUSE: Duration = Duration::from_millis(10);
 
-/// Whether a sandbox with a name runs. One that does not stays until it is deleted.
+/// The state of a named sandbox. A sandbox that is not running is kept until it is deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SandboxState {
-    /// It ends when it has been idle for its time to live.
+    /// The sandbox runs until it has been idle for its time to live.
     #[default]
     Running,
-    /// It expired with changes in its working copy. The next command for it resumes it.
+    /// The sandbox expired with changes in its working copy. The next command for it resumes it.
     Suspended,
-    /// A reset has failed or was interrupted. It can only be reset or deleted.
+    /// A reset failed or was interrupted. The sandbox can only be reset or deleted.
     NeedsReset,
 }
 
-/// `sandbox.json`, which a sandbox with a name gets once it is ready. Times are in seconds since 1970.
+/// `sandbox.json`, which a named sandbox gets once it is ready. Times are in seconds since 1970.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lifetime {
     format: u32,
     pub created: u64,
-    /// Unless the sandbox is used before.
+    /// When the sandbox expires, unless it is used before then.
     pub expires: u64,
     pub parent: Option<Name>,
-    /// In seconds. An older Slipway did not store it.
+    /// The allowed idle time, in seconds. Older releases did not store it.
     #[serde(default)]
     time_to_live: Option<u64>,
     #[serde(default)]
@@ -84,7 +84,7 @@ impl Lifetime {
         Duration::from_secs(self.time_to_live.unwrap_or(self.expires.saturating_sub(self.created)))
     }
 
-    /// For a running sandbox whose idle time begins now.
+    /// Returns the lifetime of a running sandbox whose idle time starts now.
     pub fn renewed(&self, time_to_live: Duration) -> Self {
         Self { created: self.created, ..Self::from_now(time_to_live, self.parent.clone()) }
     }
@@ -93,7 +93,7 @@ impl Lifetime {
         Self { state, ..self.clone() }
     }
 
-    /// For which its guest may still run.
+    /// How much longer the guest may run.
     pub fn time_left(&self) -> Duration {
         match self.state {
             SandboxState::Running => Duration::from_secs(self.expires.saturating_sub(now())),
@@ -123,23 +123,25 @@ impl Lifetime {
     }
 }
 
-/// For the holder of the command lock. With none, the sandbox ends when that is released.
+/// The caller must hold the command lock. With no lifetime, the sandbox is removed when that lock
+/// is released.
 pub fn set_lifetime(machine: &Machine, lifetime: Option<&Lifetime>) -> Result<()> {
     let file = machine.lifetime_file();
     match lifetime {
         Some(lifetime) => files::replace(&file, &serde_json::to_vec(lifetime)?),
-        None => Ok(file.exists().then(|| fs::remove_file(file)).transpose().map(drop)?),
+        None if file.exists() => Ok(fs::remove_file(file)?),
+        None => Ok(()),
     }
 }
 
-/// The time goes into a file's date, which needs no lock and no sync.
+/// Records the last use as a file's modification time, which needs no lock and no sync.
 pub fn note_use(machine: &Machine, time: SystemTime) {
     if machine.sandbox_name().is_some() {
         let _ = File::create(machine.last_use_file()).and_then(|file| file.set_modified(time));
     }
 }
 
-/// Whether it stays although it has no supervisor.
+/// Whether the sandbox is kept although it has no supervisor.
 pub fn is_kept(machine: &Machine) -> bool {
     Lifetime::of(machine).is_some_and(|lifetime| lifetime.state != SandboxState::Running)
 }
@@ -149,12 +151,12 @@ pub fn upper_directory() -> String {
     format!("{DATA_DISK}/copy/upper")
 }
 
-/// A file in the guest. What is older in the upper directory is the work of `provision`.
+/// A marker file in the guest. Older files in the upper directory were written by `provision`.
 pub fn prepared_marker() -> String {
     format!("{DATA_DISK}/copy/prepared")
 }
 
-/// Those with a dot are ours in another way.
+/// Lists the sandboxes or snapshots in `directory`. Names with a dot are auxiliary files.
 fn names_in(directory: PathBuf) -> impl Iterator<Item = String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
@@ -177,7 +179,8 @@ impl Machine {
         self.directory.file_name().filter(|_| is_named)?.to_str()?.parse().ok()
     }
 
-    /// Why a sandbox of this name has last ended unasked. It outlasts the directory.
+    /// The file that says why a sandbox of this name last stopped unexpectedly. It outlives the
+    /// sandbox's directory.
     pub fn last_failure_file(&self) -> PathBuf {
         self.directory.with_extension("failure")
     }
@@ -190,7 +193,7 @@ impl Machine {
         self.directory.join("last-use")
     }
 
-    /// What comes nearest to a machine's `subcommand`.
+    /// Returns the sandbox command that is closest to a machine's `subcommand`.
     pub(super) fn sandbox_command(&self, subcommand: &str) -> String {
         let (verb, rest) = subcommand.split_at(subcommand.find(' ').unwrap_or(subcommand.len()));
         let line = match (verb, self.sandbox_name()) {
@@ -203,21 +206,21 @@ impl Machine {
             }
             ("ssh" | "logs", None) => "run --logs DIRECTORY".into(),
             (_, Some(name)) => format!("sandbox delete {name}"),
-            // All that it has comes from its prepared snapshot.
+            // All of a nameless sandbox's state comes from its prepared snapshot.
             (_, None) => "image prune".into(),
         };
         format!("slipway {line}")
     }
 }
 
-/// Removes what a crash of the host has left, or a kill of both a command and its supervisor.
+/// Removes sandboxes left by a host crash, or by killing both a command and its supervisor.
 pub fn sweep(paths: &Paths) -> Result<()> {
-    let places = [NAMELESS, NAMED].map(|own| paths.machines.join(own));
-    // A command takes its lock before it makes the directory, and removes that last.
+    let places = [NAMELESS, NAMED].map(|name| paths.machines.join(name));
+    // A command takes its lock before it creates the directory, and removes the lock file last.
     let locked = |place: &PathBuf| -> BTreeSet<PathBuf> {
         let locks = fs::read_dir(place.join(LOCK_DIRECTORY)).into_iter().flatten().flatten();
         let names = locks.map(|lock| PathBuf::from(lock.file_name()).with_extension(""));
-        names.chain(names_in(place.clone()).map(PathBuf::from)).map(|own| place.join(own)).collect()
+        names.chain(names_in(place.clone()).map(PathBuf::from)).map(|name| place.join(name)).collect()
     };
     for other in places.iter().flat_map(locked).map(Machine::sandbox_at) {
         if let Some(_command) = other.try_command_lock()?
@@ -230,8 +233,8 @@ pub fn sweep(paths: &Paths) -> Result<()> {
     Ok(())
 }
 
-/// A sandbox whose lock this command has. Unless it has a lifetime, dropping this removes it, so its
-/// machine must then have stopped.
+/// A sandbox whose lock this command holds. Dropping the value removes a sandbox that has no
+/// lifetime, so the machine must have stopped by then.
 pub struct Sandbox {
     pub machine: Machine,
     _lock: CommandLock,
@@ -243,15 +246,16 @@ impl Sandbox {
         loop {
             let name = format!("{:08x}", getrandom::u32()?);
             let machine = Machine::sandbox_at(paths.machines.join(NAMELESS).join(name));
-            // Another command's sweep may have come upon the new lock.
+            // Another command's sweep may have taken the new lock first.
             if let Some(lock) = machine.try_command_lock()? {
                 let sandbox = Self { machine, _lock: CommandLock { _activity: None, _lock: lock } };
-                return sandbox.make_directory().map(|()| sandbox);
+                sandbox.make_directory()?;
+                return Ok(sandbox);
             }
         }
     }
 
-    /// It need not exist.
+    /// Locks the named sandbox, which need not exist.
     pub async fn hold(paths: &Paths, name: &Name, reporter: &Reporter) -> Result<Self> {
         sweep(paths)?;
         let machine = Machine::named_sandbox(paths, name);
@@ -264,7 +268,7 @@ impl Sandbox {
         files::create_private_directory(&self.machine.directory)
     }
 
-    /// With none, it ends with this command.
+    /// With no lifetime, the sandbox is removed when this command ends.
     pub fn set_lifetime(&self, lifetime: Option<&Lifetime>) -> Result<()> {
         set_lifetime(&self.machine, lifetime)
     }
@@ -293,19 +297,19 @@ pub async fn lock_when_free(machine: &Machine) -> Option<File> {
     }
 }
 
-/// For the holder of the command lock. That lock's file goes last, so the next holder finds nothing.
+/// Removes a sandbox. The caller must hold the command lock. That lock's file is removed last, so
+/// the next holder finds nothing.
 pub fn remove(machine: &Machine) {
     if machine.sandbox_name().is_some() {
         let _ = fs::rename(machine.failure_file(), machine.last_failure_file());
     }
     let _ = machine.remove_directory();
-    LOCKS
-        .iter()
-        .flat_map(|purpose| machine.lock_file(purpose))
-        .for_each(|lock| drop(fs::remove_file(lock)));
+    for lock in LOCKS.iter().flat_map(|purpose| machine.lock_file(purpose)) {
+        let _ = fs::remove_file(lock);
+    }
 }
 
-/// The snapshot for sandboxes with one `key`, to which only the holder of this value has access.
+/// The prepared snapshot for sandboxes with one `key`. This value holds its lock.
 pub struct Prepared {
     pub snapshot: Snapshot,
     _lock: CommandLock,
@@ -346,7 +350,7 @@ mod tests {
     #[test]
     fn a_hint_for_a_sandbox_names_a_command_that_does_what_it_says() {
         let [nameless, named] =
-            [NAMELESS, NAMED].map(|own| Machine::sandbox_at([own, "one"].iter().collect()));
+            [NAMELESS, NAMED].map(|parent| Machine::sandbox_at([parent, "one"].iter().collect()));
         assert_eq!(nameless.command("restart --memory 8"), "slipway run --memory 8");
         assert!(!nameless.hint_for_a_hang().contains('`'));
         assert_eq!(named.command("ssh -- id"), "slipway sandbox exec one -- id");

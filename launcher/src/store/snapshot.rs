@@ -1,6 +1,7 @@
 //! A machine as it was at one moment: its disk, its settings, and if it was running, its memory.
 //!
-//! A suspended machine has one too, without the disk, since that cannot change until it goes on.
+//! A suspended machine has a snapshot too. It omits the disk, which cannot change until the machine
+//! resumes.
 
 use std::fs::{self, File};
 use std::io;
@@ -21,9 +22,10 @@ use crate::platform::files;
 
 const FORMAT: u32 = 2;
 const MANIFEST: &str = "snapshot.json";
-/// It ends with its sandbox. The name of no other snapshot has a plus.
+/// The name of a sandbox's initial snapshot, which is removed with the sandbox. No other snapshot's
+/// name has a plus sign.
 const FORK_POINT: &str = "fork+point";
-/// What a saved guest's memory refers to, and what it boots from should it restart.
+/// The boot files, which a saved guest's memory refers to and which it needs in order to reboot.
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
 pub const SYSTEM_DISK: &str = "system.erofs";
@@ -31,7 +33,7 @@ pub const SYSTEM_DISK: &str = "system.erofs";
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
-    /// In seconds since 1970.
+    /// The creation time, in seconds since 1970.
     pub created: u64,
     /// The backend that has saved the guest's memory, if one has.
     pub memory_of: Option<Backend>,
@@ -45,7 +47,7 @@ impl Machine {
         AtomicDir(self.directory.join(name), durability)
     }
 
-    /// What a sandbox with a name has begun as.
+    /// The snapshot that a named sandbox started from.
     pub fn fork_point(&self) -> Snapshot {
         Snapshot::at(self.directory.join(FORK_POINT))
     }
@@ -58,7 +60,7 @@ impl Machine {
         Snapshot(self.atomic_dir("suspended"))
     }
 
-    /// Gives back the memory that a resume has taken. The guest must not have run since.
+    /// Undoes a resume by moving the saved memory back. The guest must not have run since.
     pub fn suspend_again(&self) -> Result<()> {
         let suspension = self.suspension().0;
         let staged = suspension.stage()?;
@@ -96,7 +98,7 @@ pub mod parts {
         Ok(fs::write(directory.join(MANIFEST), serde_json::to_vec(&manifest)?)?)
     }
 
-    /// Nothing may be writing it.
+    /// Copies the disk. Nothing may be writing to it.
     pub fn copied_disk(machine: &Machine, directory: &Path) -> Result<()> {
         disk::copy(&machine.data_disk(), &directory.join(DISK)).context("cannot copy the disk")
     }
@@ -106,14 +108,17 @@ pub mod parts {
         if is_made { Ok(true) } else { fs::remove_file(target).map(|()| false) }
     }
 
-    /// Shares the disk of a quiesced guest with the snapshot, or copies it where that cannot be done.
+    /// Shares the disk of a quiesced guest with the snapshot, or copies it where that cannot be
+    /// done.
     pub fn shared_disk(machine: &Machine, directory: &Path, switch: Switch) -> Result<()> {
-        let (source, target) = (machine.data_disk(), directory.join(LAYERS));
+        let source = machine.data_disk();
+        let target = directory.join(LAYERS);
         let layers = disk::layers(&source)?;
         if source.is_file() && reflink(&source, &directory.join(DISK))? {
             return Ok(());
         }
-        // A sandbox would gain a layer with each fork, and has seldom written much.
+        // A sandbox's top layer is copied: it is usually small, and sealing it would add a layer
+        // with each fork.
         let copies_top = machine.is_sandbox && source.is_dir();
         let share = |(position, layer): (usize, &disk::Layer)| match copies_top && layer.is_top() {
             true => layer.put_in(&target, position, disk::copy),
@@ -129,12 +134,12 @@ pub mod parts {
         if copies_top { Ok(()) } else { machine.seal_disk(switch) }
     }
 
-    /// Takes what the VMM has written, which may not replace any other part.
+    /// Moves in the files that the VMM has written. They must not replace any other part.
     pub fn memory(machine: &Machine, directory: &Path) -> Result<()> {
         for entry in fs::read_dir(machine.saving())? {
             let file = entry?.path();
             let is_anothers =
-                machine.carried_files().any(|own| own.file_name() == file.file_name())
+                machine.carried_files().any(|carried| carried.file_name() == file.file_name())
                     || is_disk(&file);
             match namesake(&file, directory) {
                 target if is_anothers || target.exists() => fs::remove_file(&file),
@@ -144,7 +149,8 @@ pub mod parts {
         Ok(())
     }
 
-    /// The copy of `source` in another snapshot of the same image. A copy has its source's modification time.
+    /// Finds a copy of `source` in another snapshot of the same image. A copy has its source's
+    /// modification time.
     fn earlier_copy(machine: &Machine, source: &fs::Metadata, target: &Path) -> Option<PathBuf> {
         let image = Record::load(machine).ok()??.image;
         let modified = source.modified().ok()?;
@@ -164,7 +170,8 @@ pub mod parts {
         entries.map(|entry| entry.path()).find(is_copy).map(|directory| directory.join(name))
     }
 
-    /// For a file that cannot be linked, as when the cache is on another file system.
+    /// Copies a file that cannot be hard-linked, as when the cache is on another file system. An
+    /// earlier snapshot's copy is reused if there is one.
     pub(super) fn copy_once(machine: &Machine, source: &Path, target: &Path) -> io::Result<()> {
         let metadata = fs::metadata(source)?;
         let earlier = earlier_copy(machine, &metadata, target);
@@ -176,7 +183,7 @@ pub mod parts {
     }
 
     pub fn boot_files(machine: &Machine, config: &VmConfig, directory: &Path) -> Result<()> {
-        // The machine's own is written again in place.
+        // The initramfs is copied instead of linked, because the machine rewrites it in place.
         fs::copy(&config.initramfs, directory.join(INITRAMFS))?;
         for (file, name) in [(&config.kernel, KERNEL), (&config.disks[0].path, SYSTEM_DISK)] {
             let target = directory.join(name);
@@ -232,19 +239,21 @@ impl Snapshot {
         })
     }
 
-    /// Of a machine that is stopped or suspended. Its disk is a plain image, which may be repaired in place.
+    /// Takes a snapshot of a stopped or suspended machine. The disk is copied, because the
+    /// machine's plain image may be repaired in place.
     pub fn take_at_rest(&self, machine: &Machine) -> Result<()> {
         let staged = self.0.stage()?;
         let suspension = machine.suspension();
-        match suspension.exists() {
-            true => suspension.link_all_but_the_disk(staged.path()),
-            false => parts::settings(machine, None, staged.path()),
-        }?;
+        if suspension.exists() {
+            suspension.link_all_but_the_disk(staged.path())?;
+        } else {
+            parts::settings(machine, None, staged.path())?;
+        }
         parts::copied_disk(machine, staged.path())?;
         self.0.commit(staged)
     }
 
-    /// Gives `other` the same contents, without a copy of any where the file system has hard links.
+    /// Gives `other` the same contents, by hard links if the file system supports them.
     pub fn share_with(&self, other: &Self) -> Result<()> {
         let staged = other.0.stage()?;
         self.link_all_but_the_disk(staged.path())?;
@@ -267,9 +276,11 @@ impl Snapshot {
         Ok(files.try_for_each(|file| disk::link_or_copy(&file, &namesake(&file, directory)))?)
     }
 
-    /// Makes a stopped machine this one, under `record`: suspended if that is `with_memory`, and it has any.
+    /// Restores this snapshot into a stopped machine, with `record` as its record. The machine ends
+    /// up suspended if `with_memory` is set and the snapshot has memory.
     ///
-    /// The memory goes first and comes last, so it never meets another disk than its own.
+    /// The old memory is removed first and the new memory is added last, so that memory is never
+    /// paired with the wrong disk.
     pub fn install(
         &self,
         machine: &Machine,
@@ -286,7 +297,9 @@ impl Snapshot {
             match files::read(&namesake(&file, self.directory()))? {
                 Some(contents) if files::read(&file)?.as_ref() == Some(&contents) => {}
                 Some(contents) => files::replace(&file, &contents)?,
-                None => drop(fs::remove_file(file)),
+                None => {
+                    let _ = fs::remove_file(file);
+                }
             }
         }
         if with_memory && self.manifest()?.memory_of.is_some() {

@@ -1,5 +1,5 @@
-//! `sockets.json`: the host's Unix sockets that the user has mounted into the machine's containers. The
-//! guest keeps a list too, but only this one lets it connect.
+//! `sockets.json`: the host's Unix sockets that the user has mounted into the machine's containers.
+//! The guest keeps a list too, but only the host's list authorises a connection.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::platform::files;
 const FILE: &str = "sockets.json";
 const FORMAT: u32 = 1;
 
-/// For each path that the user has named, where it led then.
+/// Maps each path that the user has mounted to its real path at that time.
 pub type Grants = BTreeMap<PathBuf, PathBuf>;
 
 #[derive(Serialize, Deserialize)]

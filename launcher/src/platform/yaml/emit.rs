@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
-/// As YAML in which every text reads back as that text.
+/// Formats `value` as YAML in which every string reads back as the same string.
 pub fn to_string(value: &Value) -> String {
     lines(value).into_iter().map(|line| line + "\n").collect()
 }

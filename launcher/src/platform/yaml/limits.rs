@@ -10,8 +10,8 @@ use serde::de::{
 
 const MAX_NESTING: usize = 128;
 
-/// The scanner's time grows with the square of the depth of brackets, so it is stopped at the limit.
-/// What it cannot scan is left for the parser to name.
+/// Limits the depth of brackets, because the scanner's time is quadratic in it. Syntax errors are
+/// left for the parser to report.
 pub fn check_nesting(source: &str) -> Result<(), String> {
     if source.matches(['[', '{']).count() <= MAX_NESTING {
         return Ok(());
@@ -46,10 +46,10 @@ pub fn check_nesting(source: &str) -> Result<(), String> {
         }
         unsafe_libyaml::yaml_parser_delete(parser.as_mut_ptr());
     }
-    match depth > MAX_NESTING {
-        true => Err(format!("its brackets nest deeper than the limit of {MAX_NESTING}")),
-        false => Ok(()),
+    if depth > MAX_NESTING {
+        return Err(format!("its brackets nest deeper than the limit of {MAX_NESTING}"));
     }
+    Ok(())
 }
 
 pub fn check_expansion(source: &str, max_bytes: usize) -> Result<(), serde_yaml::Error> {
@@ -148,7 +148,7 @@ mod tests {
             assert_eq!(check_nesting(&source), Ok(()));
         }
         assert_eq!(check_nesting(&format!("[{}]", "[],".repeat(200))), Ok(()));
-        // Brackets in a text do not close any either.
+        // Brackets in a string do not close an open bracket either.
         assert!(check_nesting(&"[']',".repeat(200)).is_err());
     }
 }

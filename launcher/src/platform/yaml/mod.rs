@@ -40,7 +40,7 @@ impl Problem {
         Self { place: None, message }
     }
 
-    /// For text that was never in a file.
+    /// Converts a problem in text that did not come from a file.
     pub fn into_error(self) -> anyhow::Error {
         anyhow::Error::msg(self.message)
     }
@@ -62,7 +62,7 @@ impl Problem {
     }
 }
 
-/// What pasting may have put at or just before the line where the parser gave up.
+/// Looks for a copy-and-paste mistake on the line where parsing failed, or on the line before.
 fn stray_character(source: &str, line: usize) -> Option<String> {
     (1..).zip(source.lines()).take(line).skip(line.saturating_sub(2)).find_map(|(number, text)| {
         let problem = if text[..text.len() - text.trim_start().len()].contains('\t') {
@@ -90,7 +90,7 @@ fn with_nearest_key(message: String) -> String {
     )
 }
 
-/// UTF-8, or UTF-16 as Windows saves it, with or without a byte order mark.
+/// Decodes UTF-8, or UTF-16 as Windows saves it, with or without a byte order mark.
 pub fn decode(bytes: &[u8]) -> Result<String, Problem> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();
@@ -108,7 +108,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, Problem> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-/// `None` for a document with nothing in it.
+/// Returns `None` for an empty document.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], max_bytes: usize) -> Result<Option<T>, Problem> {
     if bytes.len() > max_bytes {
         return Err(Problem::new(format!(
