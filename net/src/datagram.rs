@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::icmp;
 use crate::link::Link;
 use crate::packet::Packet;
-use crate::stack::Watcher;
+use crate::watcher::Watcher;
 
 /// At the limit, the conversation that has been silent longest is forgotten.
 const MAX_CONVERSATIONS: usize = 4096;
@@ -129,7 +129,9 @@ impl Datagrams {
     pub fn admit(&mut self, key: Key, socket: Socket, watcher: &mut Watcher) {
         if let Ok(token) = self.add(key, socket, watcher) {
             let earlier = self.clients.insert((key.guest.port(), key.remote), token);
-            earlier.and_then(|earlier| self.conversations.remove(&earlier));
+            if let Some(earlier) = earlier {
+                self.conversations.remove(&earlier);
+            }
         }
     }
 
@@ -190,12 +192,12 @@ impl Datagrams {
 
 /// Linux gives a ping socket only its own replies, under an identifier of its choice. macOS gives it
 /// all ICMP, and for IPv4 with the IP header.
-fn own_echo(received: &[u8], from: IpAddr, identifier: Option<u16>) -> Option<&[u8]> {
+fn find_echo_reply(received: &[u8], from: IpAddr, identifier: Option<u16>) -> Option<&[u8]> {
     let first = *received.first()?;
     let has_header = from.is_ipv4() && first >> 4 == 4;
     let message = received.get(if has_header { usize::from(first & 0xf) * 4 } else { 0 }..)?;
     let found = icmp::reply_identifier(message, from)?;
-    identifier.is_none_or(|own| own == found).then_some(message)
+    identifier.is_none_or(|expected| expected == found).then_some(message)
 }
 
 impl Conversation {
@@ -224,7 +226,7 @@ impl Conversation {
             (Ok(length), Kind::Udp) => link.send_udp(remote, guest, &buffer[..length]),
             (Ok(length), Kind::Echo) => {
                 let identifier = cfg!(target_os = "macos").then_some(guest.port());
-                if let Some(echo) = own_echo(&buffer[..length], remote.ip(), identifier) {
+                if let Some(echo) = find_echo_reply(&buffer[..length], remote.ip(), identifier) {
                     link.send(icmp::echo_reply(remote.ip(), guest.ip(), guest.port(), echo));
                 }
             }
@@ -236,7 +238,7 @@ impl Conversation {
 
 #[cfg(test)]
 mod tests {
-    use super::own_echo;
+    use super::find_echo_reply;
 
     #[test]
     fn a_reply_is_found_behind_an_ip_header_unless_it_is_anothers() {
@@ -244,13 +246,13 @@ mod tests {
         let request = [8, 0, 0, 0, 0, 7, 0, 1];
         let with_header = |message: &[u8]| [&[0x45; 20], message].concat();
         let [ipv4, ipv6] = ["192.0.2.1", "2001:db8::1"].map(|text| text.parse().unwrap());
-        assert_eq!(own_echo(&reply, ipv4, None), Some(&reply[..]));
-        assert_eq!(own_echo(&with_header(&reply), ipv4, Some(7)), Some(&reply[..]));
+        assert_eq!(find_echo_reply(&reply, ipv4, None), Some(&reply[..]));
+        assert_eq!(find_echo_reply(&with_header(&reply), ipv4, Some(7)), Some(&reply[..]));
         for foreign in [with_header(&reply), with_header(&request), vec![0x4f; 24], Vec::new()] {
-            assert_eq!(own_echo(&foreign, ipv4, Some(9)), None);
+            assert_eq!(find_echo_reply(&foreign, ipv4, Some(9)), None);
         }
-        assert_eq!(own_echo(&with_header(&request), ipv4, Some(7)), None);
+        assert_eq!(find_echo_reply(&with_header(&request), ipv4, Some(7)), None);
         let reply = [129, 0, 0, 0, 0, 7, 0, 1];
-        assert_eq!([7, 9].map(|own| own_echo(&reply, ipv6, Some(own)).is_some()), [true, false]);
+        assert_eq!([7, 9].map(|identifier| find_echo_reply(&reply, ipv6, Some(identifier)).is_some()), [true, false]);
     }
 }

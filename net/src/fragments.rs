@@ -19,7 +19,7 @@ impl Reassembler {
         let mut payload = Vec::new();
         if fragment.offset > 0 {
             let position = (self.unfinished.iter())
-                .position(|(own, payload)| *own == identity && payload.len() == fragment.offset)?;
+                .position(|(started, payload)| *started == identity && payload.len() == fragment.offset)?;
             payload = self.unfinished.remove(position)?.1;
         }
         payload.extend_from_slice(packet.payload);

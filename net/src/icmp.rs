@@ -106,6 +106,6 @@ pub(crate) fn error(sender: IpAddr, offender: &[u8], reason: Unreachable) -> (He
 
 /// Whether `packet` has the ICMP of its own family.
 pub(crate) fn is_icmp(packet: &Packet) -> bool {
-    let own = if packet.header.to.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 };
-    packet.header.protocol == own
+    let icmp = if packet.header.to.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 };
+    packet.header.protocol == icmp
 }

@@ -17,8 +17,8 @@ use std::path::Path;
 use mio::{Interest, Token};
 use socket2::Socket;
 
-use crate::stack::Watcher;
 use crate::tcp::handover;
+use crate::watcher::Watcher;
 
 /// An IPv6 address, or a mapped one, and a port.
 const ADDRESS_BYTES: usize = 18;
@@ -66,7 +66,8 @@ impl DialRequest {
 pub fn listen_for_dials(path: &Path) -> io::Result<UnixListener> {
     let _ = std::fs::remove_file(path);
     let listener = UnixListener::bind(path)?;
-    listener.set_nonblocking(true).map(|()| listener)
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
 pub(crate) enum Client {
@@ -110,7 +111,9 @@ impl Inbound {
             let watched = asker
                 .set_nonblocking(true)
                 .and_then(|()| watcher.watch(&asker, Interest::READABLE));
-            self.askers.extend(watched.map(|token| (token, asker.into())));
+            if let Ok(token) = watched {
+                self.askers.insert(token, asker.into());
+            }
         }
         let mut bytes = [0; REQUEST_BYTES + 1];
         let read = handover::read(self.askers.get(&token)?, &mut bytes);

@@ -22,6 +22,7 @@ mod neighbours;
 mod packet;
 mod stack;
 mod tcp;
+mod watcher;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -61,6 +62,7 @@ pub const IPV6_PREFIX_LENGTH: u8 = 64;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x53, 0x4c, 0x50, 0x00, 0x02];
 /// No frame in either direction is longer.
 pub const MAX_FRAME_BYTES: usize = 14 + 65_535;
+const DNS_PORT: u16 = 53;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Config {
@@ -89,9 +91,9 @@ pub fn within_domain(name: &str) -> Option<&str> {
 
 /// Whether the stack itself answers ARP, ping and DNS at `address`. Saved guests and stored
 /// containers may have the gateway for their name server.
-fn is_own(address: IpAddr) -> bool {
+fn is_stack_address(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(own) => [GATEWAY, NAME_SERVER, HOST_LOOPBACK, NAME_PROXY].contains(&own),
-        IpAddr::V6(own) => own == GATEWAY_IPV6,
+        IpAddr::V4(ip) => [GATEWAY, NAME_SERVER, HOST_LOOPBACK, NAME_PROXY].contains(&ip),
+        IpAddr::V6(ip) => ip == GATEWAY_IPV6,
     }
 }

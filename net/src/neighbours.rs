@@ -9,7 +9,7 @@ use smoltcp::wire::{
 
 use crate::link::{ETHERNET_HEADER, GATEWAY_MAC, Link, blank_frame};
 use crate::packet::{Header, Packet};
-use crate::{GATEWAY_IPV6, GUEST, is_own};
+use crate::{GATEWAY_IPV6, GUEST, is_stack_address};
 
 pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
     let Ok(ArpRepr::EthernetIpv4 {
@@ -22,7 +22,7 @@ pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
     else {
         return;
     };
-    if !is_own(asked.into()) {
+    if !is_stack_address(asked.into()) {
         return;
     }
     let reply = ArpRepr::EthernetIpv4 {

@@ -5,8 +5,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Registry, Token, Waker};
+use mio::{Events, Interest, Poll, Token, Waker};
 use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpAddress, IpProtocol, TcpPacket, UdpPacket};
 
 use crate::datagram::{self, Datagrams, Kind};
@@ -19,35 +18,10 @@ use crate::link::{Frame, Link, MTU};
 use crate::name_proxy::{GuestConnection, NameProxy};
 use crate::packet::{Header, Packet};
 use crate::tcp::{self, Connections, InboundConnection};
-use crate::{Config, DescriptorReserve, ProxyMessage, neighbours};
+use crate::watcher::Watcher;
+use crate::{Config, DNS_PORT, DescriptorReserve, ProxyMessage, neighbours};
 
 const DNS_ANSWERS: Token = Token(0);
-
-/// Hands out the tokens under which host sockets are watched.
-pub(crate) struct Watcher {
-    registry: Registry,
-    last_token: usize,
-    reserve: Option<DescriptorReserve>,
-}
-
-impl Watcher {
-    /// The socket is watched, edge-triggered, until it is closed.
-    pub fn watch(&mut self, socket: &impl AsRawFd, interest: Interest) -> io::Result<Token> {
-        self.last_token += 1;
-        let token = Token(self.last_token);
-        self.watch_as(token, socket, interest).map(|()| token)
-    }
-
-    pub fn watch_as(
-        &self,
-        token: Token,
-        socket: &impl AsRawFd,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.reserve.map(|reserve| reserve.admit(socket.as_raw_fd())).transpose()?;
-        self.registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)
-    }
-}
 
 pub struct Stack {
     poll: Poll,
@@ -75,11 +49,7 @@ impl Stack {
         let waker = Waker::new(poll.registry(), DNS_ANSWERS)?;
         Ok(Self {
             events: Events::with_capacity(256),
-            watcher: Watcher {
-                registry: poll.registry().try_clone()?,
-                last_token: DNS_ANSWERS.0,
-                reserve: None,
-            },
+            watcher: Watcher::new(poll.registry().try_clone()?, DNS_ANSWERS),
             link: Link::default(),
             fragments: Reassembler::default(),
             connections: Connections::new(offload, mtu),
@@ -100,7 +70,8 @@ impl Stack {
 
     /// Dials the guest for whoever asks at `listener`.
     pub fn accept_from(&mut self, listener: UnixListener) -> io::Result<()> {
-        Inbound::new(listener, &mut self.watcher).map(|own| self.inbound = Some(own))
+        self.inbound = Some(Inbound::new(listener, &mut self.watcher)?);
+        Ok(())
     }
 
     pub fn inbound_connections(&self) -> Vec<InboundConnection> {
@@ -109,7 +80,7 @@ impl Stack {
 
     /// Ends those of an earlier stack, on which a server might wait for ever.
     pub fn reset(&mut self, connections: Vec<InboundConnection>) {
-        connections.into_iter().for_each(|own| own.provoke_reset(&mut self.link));
+        connections.into_iter().for_each(|connection| connection.provoke_reset(&mut self.link));
     }
 
     /// Takes a frame from the guest. Its checksums are not checked, so the guest may leave them out.
@@ -124,7 +95,7 @@ impl Stack {
 
     fn receive_ip(&mut self, bytes: &[u8]) {
         let is_unicast = |address| IpAddress::from(address).is_unicast();
-        let Some(packet) = Packet::parse(bytes).filter(|own| is_unicast(own.header.from)) else {
+        let Some(packet) = Packet::parse(bytes).filter(|packet| is_unicast(packet.header.from)) else {
             return;
         };
         if let Some(fragment) = packet.fragment {
@@ -224,7 +195,7 @@ impl Stack {
             self.datagrams.notice(event.token());
         }
         while let Some(dns::Answer { client, server, message }) = self.resolver.next_answer() {
-            self.link.send_udp(SocketAddr::new(server, dns::PORT), client, &message);
+            self.link.send_udp(SocketAddr::new(server, DNS_PORT), client, &message);
         }
         let deadlines = [
             self.datagrams.work(&mut self.link),

@@ -7,7 +7,8 @@ use fuse_backend_rs::api::filesystem::SetattrValid as Valid;
 use rustix::fs::{self, AtFlags, FileType, OFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::owners::{self, Owner, as_owner, path_of, reopen};
+use crate::host::{as_owner, path_of, reopen};
+use crate::owners::{self, Owner};
 use crate::tree::Tree;
 
 /// Linux's limit for a value, and for a list of names.

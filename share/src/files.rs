@@ -11,8 +11,9 @@ use fuse_backend_rs::api::filesystem::{
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Stat};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
+use crate::host::{host_flags, reopen};
 use crate::nodes::{Stamp, is_settled};
-use crate::owners::{Owner, reopen};
+use crate::owners::Owner;
 use crate::tree::Tree;
 use crate::{Access, MAX_MESSAGE_BYTES, Use};
 
@@ -21,12 +22,6 @@ use crate::{Access, MAX_MESSAGE_BYTES, Use};
 pub const NO_FLUSH: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 5) };
 /// Each further one needs the host to make and remove the file between two of the server's calls.
 const CREATE_ATTEMPTS: usize = 16;
-
-/// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
-pub fn host_flags(flags: u32) -> OFlags {
-    OFlags::from_bits_retain(flags) & (OFlags::ACCMODE | OFlags::TRUNC | OFlags::SYNC)
-        | OFlags::CLOEXEC
-}
 
 /// The guest's cache would split a write at the end of a page, where another writer could get in.
 pub fn append_option(flags: u32) -> OpenOptions {
@@ -210,7 +205,10 @@ impl Tree {
             if self.locate(id, name).is_ok_and(|(_, place)| place.access == Access::Hidden) {
                 continue;
             }
-            let entry = looks_up.then(|| self.look_up(id, name).ok()).flatten().unwrap_or_default();
+            let entry = match looks_up {
+                true => self.look_up(id, name).unwrap_or_default(),
+                false => Entry::default(),
+            };
             let listed = DirEntry {
                 ino: self.inode_number(device, found.ino()),
                 offset: found.next_entry_cookie(),

@@ -17,12 +17,12 @@ use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, SeekFrom
 use rustix::io::Errno;
 use slipway_guest::replay::{Intent, Query};
 
+use crate::host::hold;
 use crate::Use;
 use crate::files::NO_FLUSH;
-use crate::handles::Handles;
-use crate::locks::{self, LAST_BYTE, Lock, Locks};
-use crate::nodes::hold;
-use crate::stale::Stale;
+use crate::tree::handles::Handles;
+use crate::tree::locks::{self, LAST_BYTE, Lock, Locks};
+use crate::tree::stale::Stale;
 use crate::tree::Tree;
 
 pub struct Served(Mutex<Tree>);
@@ -43,7 +43,7 @@ fn fitted<T>(bytes: Vec<u8>, room: u32, whole: fn(Vec<u8>) -> T, count: fn(u32) 
 fn checked(lock: FileLock, owner: u64, handle: u64) -> rustix::io::Result<Lock> {
     let FileLock { start: first, end: last, lock_type, pid } = lock;
     let lock = Lock { first, last, mode: locks::Mode::of_type(lock_type)?, owner, pid, handle };
-    (first <= last && last <= LAST_BYTE).then_some(lock).ok_or(Errno::INVAL)
+    if first <= last && last <= LAST_BYTE { Ok(lock) } else { Err(Errno::INVAL) }
 }
 
 impl Served {
@@ -159,7 +159,9 @@ impl FileSystem for Served {
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
         if intent(caller).is_none() {
-            handle.map(|handle| self.tree().handle(handle).map(drop)).transpose()?;
+            if let Some(handle) = handle {
+                self.tree().handle(handle)?;
+            }
             self.change(|tree| tree.set_attributes(id, &wanted, valid))?;
         }
         self.getattr(caller, id, None)

@@ -10,17 +10,13 @@
 
 #[cfg(target_os = "linux")]
 mod attributes;
-#[cfg(target_os = "linux")]
-mod changes;
 mod config;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
 mod fuse;
 #[cfg(target_os = "linux")]
-mod handles;
-#[cfg(target_os = "linux")]
-mod locks;
+mod host;
 #[cfg(target_os = "linux")]
 mod names;
 #[cfg(target_os = "linux")]
@@ -42,8 +38,6 @@ mod server;
 #[cfg(target_os = "linux")]
 mod sockets;
 #[cfg(target_os = "linux")]
-mod stale;
-#[cfg(target_os = "linux")]
 mod transfers;
 #[cfg(target_os = "linux")]
 mod tree;
@@ -54,6 +48,6 @@ pub use use_log::{Use, UseLog};
 #[cfg(target_os = "linux")]
 pub use {
     saved::Saved,
-    server::{MAX_MESSAGE_BYTES, Share},
-    transfers::{Operation, Transfer},
+    server::Share,
+    transfers::{MAX_MESSAGE_BYTES, Operation, Transfer},
 };

@@ -8,10 +8,10 @@ use fuse_backend_rs::api::filesystem::{Context, Entry};
 use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use crate::nodes::{hold, kind};
-use crate::owners::{Owner, as_owner, path_of};
+use crate::host::{as_owner, hold, kind, path_of, stat_in};
+use crate::owners::Owner;
 use crate::rules::Place;
-use crate::tree::{Tree, stat_in};
+use crate::tree::Tree;
 use crate::{Access, Use};
 
 impl Tree {
@@ -104,10 +104,14 @@ impl Tree {
         }?;
         let moved = self.nodes.rename(from.0, from.1, None);
         let displaced = self.nodes.rename(to.0, to.1, moved);
-        moved.inspect(|id| self.nodes.relocate(*id, to.0, to.1));
+        if let Some(id) = moved {
+            self.nodes.relocate(id, to.0, to.1);
+        }
         if flags.contains(RenameFlags::EXCHANGE) {
             self.nodes.rename(from.0, from.1, displaced);
-            displaced.inspect(|id| self.nodes.relocate(*id, from.0, from.1));
+            if let Some(id) = displaced {
+                self.nodes.relocate(id, from.0, from.1);
+            }
         }
         self.log_name(Use::Changed, from.0, from.1)?;
         self.log_name(Use::Changed, to.0, to.1)
@@ -117,7 +121,7 @@ impl Tree {
     pub fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
         let (directory, place) = self.locate(parent, name)?;
         let found =
-            stat_in(&directory, name).ok().and_then(|own| self.nodes.find(&own, place.access));
+            stat_in(&directory, name).ok().and_then(|stat| self.nodes.find(&stat, place.access));
         Ok(found.is_some() && found == self.nodes.child(parent, name))
     }
 }

@@ -13,12 +13,12 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{self, FileType, Mode, OFlags, Stat, inotify};
+use rustix::fs::{self, FileType, Stat, inotify};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::host::{Identity, hold, identity, kind, path_of};
 use crate::Access;
-use crate::owners::{as_owner, path_of};
 use crate::rules::Place;
 
 const MAX_NODES: usize = 4 << 20;
@@ -35,23 +35,6 @@ const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0x0102_1994,
     0x794c_7630,
 ];
-
-/// Device and inode number.
-pub type Identity = (u64, u64);
-
-pub fn identity(stat: &Stat) -> Identity {
-    (stat.st_dev, stat.st_ino)
-}
-
-pub fn kind(stat: &Stat) -> FileType {
-    FileType::from_raw_mode(stat.st_mode)
-}
-
-/// Holds a file without opening it, and without following it if it is a link.
-pub fn hold(directory: &OwnedFd, name: &CStr) -> Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    as_owner(&[directory], || fs::openat(directory, name, flags, Mode::empty()))
-}
 
 /// Changes whenever a file's contents do.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -198,7 +181,7 @@ impl Nodes {
         if self.all.len() == MAX_NODES {
             return Err(Errno::NFILE);
         }
-        let watch = (kind(stat) == FileType::Directory).then(|| self.watch(id, &file)).flatten();
+        let watch = if kind(stat) == FileType::Directory { self.watch(id, &file) } else { None };
         let is_local = |found: fs::StatFs| LOCAL_FILE_SYSTEMS.contains(&(found.f_type as u32));
         let node = Node {
             identity: identity(stat),
@@ -262,7 +245,8 @@ impl Nodes {
 
     pub fn pin(&mut self, id: u64) -> Result<()> {
         self.file(id)?;
-        self.get_mut(id).map(|node| node.pins += 1)
+        self.get_mut(id)?.pins += 1;
+        Ok(())
     }
 
     pub fn unpin(&mut self, id: u64) {
@@ -349,7 +333,7 @@ impl Nodes {
         let mut pending = vec![id];
         while let Some(id) = pending.pop() {
             let children = self.remove(id).map(|node| node.children).unwrap_or_default();
-            let is_still_there = |child: &u64| self.get(*child).is_ok_and(|own| own.parent == id);
+            let is_still_there = |child: &u64| self.get(*child).is_ok_and(|node| node.parent == id);
             pending.extend(children.into_values().filter(is_still_there));
         }
     }
@@ -362,7 +346,10 @@ impl Nodes {
     }
 
     fn remove(&mut self, id: u64) -> Option<Node> {
-        let node = (id != ROOT_ID).then(|| self.all.remove(&id)).flatten()?;
+        if id == ROOT_ID {
+            return None;
+        }
+        let node = self.all.remove(&id)?;
         let key = (node.identity, node.place.access);
         if self.by_identity.get(&key) == Some(&id) {
             self.by_identity.remove(&key);

@@ -4,13 +4,13 @@
 //! asked for is kept in an extended attribute, or in memory for a file that can have none.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, FileType, Mode, OFlags, Stat, XattrFlags};
-use rustix::io::{Errno, Result};
+use rustix::fs::{self, FileType, Mode, Stat, XattrFlags};
+use rustix::io::Result;
 use rustix::process::{getegid, geteuid};
 
-use crate::nodes::{Identity, identity, kind};
+use crate::host::{Identity, as_owner, identity, kind, path_of};
 use crate::rules::Place;
 
 /// Holds `UID:GID:BITS`, the last in octal. Stored files depend on this form.
@@ -43,42 +43,6 @@ impl Owner {
 /// The bits of a mode that would lend the user's rights to whoever runs the file.
 pub fn privileged_bits(kind: FileType) -> u32 {
     if kind == FileType::Directory { libc::S_ISUID } else { libc::S_ISUID | libc::S_ISGID }
-}
-
-/// A path that leads to the very file that `file` is, and no further if that is a link.
-pub fn path_of(file: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
-/// Does `work`, if need be with every right to `files` that their owner can have. The guest has
-/// checked the rights of its own user, who may be root.
-pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T> {
-    match work() {
-        Err(Errno::ACCESS) => {}
-        other => return other,
-    }
-    let widen = |file: &&OwnedFd| {
-        let path = path_of(file);
-        let stat = fs::fstat(file).ok()?;
-        let mode = Mode::from_raw_mode(stat.st_mode);
-        let all = match kind(&stat) {
-            FileType::Directory => Mode::RWXU,
-            FileType::RegularFile => Mode::RUSR | Mode::WUSR,
-            _ => return None,
-        };
-        (!mode.contains(all) && fs::chmod(&path, mode | all).is_ok()).then_some((path, mode))
-    };
-    let widened: Vec<_> = files.iter().filter_map(widen).collect();
-    let result = work();
-    for (path, mode) in widened {
-        let _ = fs::chmod(path, mode);
-    }
-    result
-}
-
-/// Opens the very file that `file` holds.
-pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
-    as_owner(&[file], || fs::open(path_of(file), flags, Mode::empty()))
 }
 
 pub struct Owners {

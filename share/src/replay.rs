@@ -8,8 +8,8 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use slipway_guest::replay::{Intent, Query};
 
-use crate::nodes::kind;
-use crate::tree::{TRUST_IF_FOLLOWED, Tree, stat_in};
+use crate::host::{kind, stat_in};
+use crate::tree::{TRUST_IF_FOLLOWED, Tree};
 
 impl Tree {
     /// What was at `name` before the change.
@@ -17,7 +17,7 @@ impl Tree {
         let (directory, _) = self.locate(parent, name)?;
         let known = self.nodes.child(parent, name);
         let file = known.and_then(|id| self.nodes.get(id).ok());
-        let is_directory = file.is_some_and(|own| own.kind == FileType::Directory);
+        let is_directory = file.is_some_and(|node| node.kind == FileType::Directory);
         let mode = match intent {
             Intent::Touch => return self.look_up(parent, name),
             // A directory that is denied loses what the guest has mounted in it.

@@ -29,7 +29,7 @@ impl Retries {
         let is_retry = |cause: &Cause| {
             self.0
                 .get(&thread)
-                .is_some_and(|own| own.cause == Some(*cause) || own.last_found == Some(id))
+                .is_some_and(|retry| retry.cause == Some(*cause) || retry.last_found == Some(id))
         };
         let Some(cause) = cause.filter(|cause| !is_retry(cause)) else { return Ok(()) };
         *self.begin(thread) = Retry { cause: Some(cause), last_found: None };

@@ -44,7 +44,7 @@ impl Rules {
         let mut at = 0;
         for name in path {
             let name = CString::new(name.as_bytes())?;
-            let known = rules[at].children.iter().find(|(own, _)| *own == name);
+            let known = rules[at].children.iter().find(|(child, _)| *child == name);
             at = known.map(|(_, rule)| *rule).unwrap_or_else(|| {
                 let new = rules.len();
                 rules[at].children.push((name, new));
@@ -59,12 +59,12 @@ impl Rules {
     /// file, as it can be on a file system that ignores case.
     pub fn descend(&self, parent: Place, name: &CStr, is_alias: impl Fn(&CStr) -> bool) -> Place {
         let children = || parent.rule.into_iter().flat_map(|rule| &self.0[rule].children);
-        let found = children().find(|(own, _)| **own == *name);
-        let rule = found.or_else(|| children().find(|(own, _)| is_alias(own))).map(|found| found.1);
-        let own = rule.map(|rule| &self.0[rule]);
+        let found = children().find(|(child, _)| **child == *name);
+        let rule = found.or_else(|| children().find(|(child, _)| is_alias(child))).map(|found| found.1);
+        let settings = rule.map(|rule| &self.0[rule]);
         Place {
-            access: own.and_then(|own| own.access).unwrap_or(parent.access),
-            is_anyones: own.and_then(|own| own.is_anyones).unwrap_or(parent.is_anyones),
+            access: settings.and_then(|rule| rule.access).unwrap_or(parent.access),
+            is_anyones: settings.and_then(|rule| rule.is_anyones).unwrap_or(parent.is_anyones),
             rule,
         }
     }

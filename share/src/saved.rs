@@ -10,12 +10,11 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use slipway_guest::replay::{Change, Kind};
 
+use crate::host::{hold, host_flags, kind, reopen};
 use crate::Access;
-use crate::files::host_flags;
-use crate::handles::Handle;
-use crate::locks::{LAST_BYTE, Lock, Mode};
-use crate::nodes::{Stamp, hold, kind};
-use crate::owners::reopen;
+use crate::tree::handles::Handle;
+use crate::tree::locks::{LAST_BYTE, Lock, Mode};
+use crate::nodes::Stamp;
 use crate::tree::Tree;
 
 #[derive(Serialize, Deserialize)]
@@ -77,8 +76,8 @@ impl Tree {
         let flags = fs::fcntl_getfl(&file)?.bits();
         let stamp = Stamp::of(&fs::fstat(&file)?);
         let Handle { node, flock, .. } = *self.handle_entry(number)?;
-        let own = self.locks.held_on(node).iter().filter(|lock| lock.handle == number);
-        Ok((node, flags, OpenFile { stamp, flock, locks: own.copied().collect() }))
+        let locks = self.locks.held_on(node).iter().filter(|lock| lock.handle == number);
+        Ok((node, flags, OpenFile { stamp, flock, locks: locks.copied().collect() }))
     }
 
     /// What cannot be found again is stale to the guest, as if it had been removed.
@@ -98,7 +97,7 @@ impl Tree {
                 if has_changed {
                     self.mark_file_stale(file.id);
                 }
-                let path = has_changed.then(|| self.nodes.path(directory, &file.name)).flatten();
+                let path = if has_changed { self.nodes.path(directory, &file.name) } else { None };
                 news.extend(path.map(|path| Change {
                     kind: Kind::Written,
                     path,
@@ -160,10 +159,10 @@ impl Tree {
         {
             return Err(Errno::ACCESS);
         }
-        let (flock, locks) = open.map_or((Mode::Unlocked, &[][..]), |own| (own.flock, &own.locks));
+        let (flock, locks) = open.map_or((Mode::Unlocked, &[][..]), |open| (open.flock, &open.locks));
         let only_reads =
             !flags.intersects(fs::OFlags::ACCMODE) && flock == Mode::Unlocked && locks.is_empty();
-        if !only_reads && open.map(|own| own.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {
+        if !only_reads && open.map(|open| open.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {
             return Err(Errno::STALE);
         }
         self.make_room_for_a_handle()?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode};
-use fuse_backend_rs::api::server::{MAX_BUFFER_SIZE, Server};
+use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use rustix::event::epoll;
 
@@ -14,8 +14,6 @@ use crate::fuse::Served;
 use crate::tree::Tree;
 use crate::{Config, Saved, Transfer};
 
-/// No request or reply is longer.
-pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
 const REPLY_HEADER_BYTES: usize = 16;
 
 fn is(opcode: Opcode, request: &[u8]) -> bool {

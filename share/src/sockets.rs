@@ -16,8 +16,7 @@ use rustix::net::{
     SocketFlags, SocketType,
 };
 
-use crate::nodes::hold;
-use crate::owners::path_of;
+use crate::host::{hold, path_of};
 use crate::tree::Tree;
 
 fn unix_socket(kind: SocketType) -> Result<OwnedFd> {

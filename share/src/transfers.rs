@@ -9,11 +9,13 @@ use fuse_backend_rs::abi::fuse_abi::{
     FSYNC_FDATASYNC, FsyncIn, InHeader, Opcode, OutHeader, ReadIn, WRITE_CACHE, WRITE_KILL_PRIV,
     WriteIn, WriteOut,
 };
+use fuse_backend_rs::api::server::MAX_BUFFER_SIZE;
 use rustix::fs::OFlags;
 
-use crate::MAX_MESSAGE_BYTES;
 use crate::tree::Tree;
 
+/// No request or reply is longer.
+pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
 const BODY: usize = size_of::<InHeader>();
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -31,10 +31,10 @@ impl Console {
             let (backlog, changed) = &*theirs;
             loop {
                 let pending =
-                    changed.wait_while(lock(backlog), |b| b.bytes.is_empty() && !b.closed);
+                    changed.wait_while(lock(backlog), |state| state.bytes.is_empty() && !state.closed);
                 let pending = pending.unwrap_or_else(PoisonError::into_inner);
-                let pending = changed.wait_timeout_while(pending, LINE_TIMEOUT, |b| {
-                    !b.bytes.contains(&b'\n') && !b.closed
+                let pending = changed.wait_timeout_while(pending, LINE_TIMEOUT, |state| {
+                    !state.bytes.contains(&b'\n') && !state.closed
                 });
                 let mut pending = pending.unwrap_or_else(PoisonError::into_inner).0;
                 let bytes = std::mem::take(&mut pending.bytes);

@@ -9,6 +9,8 @@
 
 #[cfg(target_os = "linux")]
 mod arch;
+#[cfg(target_os = "linux")]
+mod bus;
 mod config;
 #[cfg(target_os = "linux")]
 mod confinement;
@@ -19,6 +21,10 @@ pub mod devices;
 pub mod disk;
 #[cfg(target_os = "linux")]
 mod error;
+#[cfg(target_os = "linux")]
+mod exit;
+#[cfg(target_os = "linux")]
+mod interrupt;
 #[cfg(target_os = "linux")]
 mod machine;
 #[cfg(target_os = "linux")]
@@ -39,7 +45,8 @@ pub use config::{Disk, VmConfig, Vsock};
 pub use {
     confinement::confine,
     error::Error,
-    machine::{Exit, Machine},
+    exit::Exit,
+    machine::Machine,
     memory::Memory,
     saved::check_saved,
 };

@@ -9,25 +9,17 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
+use crate::bus::Bus;
 use crate::console::Console;
 use crate::error::{During, Error, Result};
 use crate::memory::image::{self, Chunks, PageMap};
-use crate::pci::Bus;
 use crate::saved::{self, Origin, RESTORING, State};
 use crate::vcpu::{Observer, Threads};
 use crate::virtio::VirtioPci;
 use crate::wiring::KvmWiring;
-use crate::{Memory, VmConfig, arch};
+use crate::{Exit, Memory, VmConfig, arch};
 
 const MAX_COMMAND_LINE: usize = 2047;
-
-/// How the guest ended its own run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    PowerOff,
-    /// Also a triple fault, and a panic if the kernel is told to reboot after one.
-    Reboot,
-}
 
 /// Dropping it cuts its power. The fields are dropped in order, and each needs the later ones.
 pub struct Machine {

@@ -38,10 +38,10 @@ impl Threads {
             let platform = Arc::clone(platform);
             let stopping = Arc::clone(&threads.stopping);
             let number = Arc::new(AtomicI32::new(0));
-            let own_number = Arc::clone(&number);
+            let thread_id = Arc::clone(&number);
             let body = move || {
                 // SAFETY: `gettid` touches no memory.
-                own_number
+                thread_id
                     .store(unsafe { libc::syscall(libc::SYS_gettid) } as i32, Ordering::SeqCst);
                 if let Some(outcome) = run(&mut vcpu, &platform, &stopping).transpose() {
                     observer(outcome);
@@ -58,7 +58,7 @@ impl Threads {
     pub fn stop(&mut self) -> Vec<VcpuFd> {
         self.stopping.store(true, Ordering::SeqCst);
         // A signal that lands just before `KVM_RUN` is lost, so keep sending.
-        while let Some((_, number)) = self.handles.iter().find(|(own, _)| !own.is_finished()) {
+        while let Some((_, number)) = self.handles.iter().find(|(handle, _)| !handle.is_finished()) {
             let process = std::process::id();
             let thread = number.load(Ordering::SeqCst);
             // SAFETY: this touches no memory, and reaches only our own threads, which all survive it.

@@ -17,7 +17,7 @@ pub struct Failure {
 impl Failure {
     /// That of the deepest cause that has one. The codes are those of `VZError.h` and `errno.h`.
     fn hint(&self) -> Option<&'static str> {
-        let own = match (self.domain.as_str(), self.code) {
+        let hint = match (self.domain.as_str(), self.code) {
             _ if self.text.contains("entitlement") => Some(
                 "delete the `vz-helper` folders in Slipway's cache, so that it signs a new one",
             ),
@@ -41,12 +41,12 @@ impl Failure {
             ("NSPOSIXErrorDomain", 12) => Some("lower `memory`, or quit other programs"),
             _ => None,
         };
-        self.underlying.iter().find_map(Self::hint).or(own)
+        self.underlying.iter().find_map(Self::hint).or(hint)
     }
 
     fn causes(&self) -> String {
-        let own = format!("{} ({} {})", self.text.trim_end_matches('.'), self.domain, self.code);
-        self.underlying.iter().fold(own, |text, cause| format!("{text}: {}", cause.causes()))
+        let summary = format!("{} ({} {})", self.text.trim_end_matches('.'), self.domain, self.code);
+        self.underlying.iter().fold(summary, |text, cause| format!("{text}: {}", cause.causes()))
     }
 }
 

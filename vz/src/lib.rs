@@ -20,3 +20,13 @@ pub use apple::{Machine, exclude_from_backups};
 pub use description::{Description, Options};
 pub use failure::Failure;
 pub use mac::Mac;
+
+impl Mac {
+    /// Inspects the Mac that this program runs on. Returns `None` on any other system.
+    pub fn this() -> Option<Self> {
+        #[cfg(target_os = "macos")]
+        return Some(apple::inspect());
+        #[cfg(not(target_os = "macos"))]
+        None
+    }
+}

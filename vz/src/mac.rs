@@ -16,14 +16,6 @@ pub struct Mac {
 }
 
 impl Mac {
-    /// `None` on any other system.
-    pub fn this() -> Option<Self> {
-        #[cfg(target_os = "macos")]
-        return Some(crate::apple::inspect());
-        #[cfg(not(target_os = "macos"))]
-        None
-    }
-
     /// Why it can run no guest, and the hint.
     pub fn blocker(&self) -> Option<(String, &'static str)> {
         if self.version < 13 {

@@ -9,7 +9,7 @@ use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceReco
 
 use super::upstream;
 use crate::egress::{Filter, is_plain_label};
-use crate::{Config, GATEWAY, NAME_PROXY, within_domain};
+use crate::{Config, DNS_PORT, GATEWAY, NAME_PROXY, within_domain};
 
 /// Ours, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
 const NAMES_OF_THE_HOST: [&str; 7] = [
@@ -51,23 +51,23 @@ pub(super) fn to(
     let wants_address = matches!(question.qtype, QTYPE::TYPE(TYPE::A | TYPE::AAAA));
     let name_servers = &config.name_servers;
     // A dot within a label would let another domain's name pass for an allowed one.
-    let is_plain = question.qname.get_labels().iter().all(|own| is_plain_label(own.as_ref()));
+    let is_plain = question.qname.get_labels().iter().all(|label| is_plain_label(label.as_ref()));
     let is_refused = || !(is_plain || filter.passes_whole_queries()) || !filter.may_look_up(&name);
-    let addresses = own_addresses(&name, config)
+    let addresses = local_addresses(&name, config)
         .or_else(|| is_refused().then_some(Err(RCODE::NameError)))
         .or_else(|| (wants_address && name_servers.is_empty()).then(|| look_up(&name)));
     let forward = || match filter.passes_whole_queries() {
         true => upstream::ask(query, name_servers),
         false => upstream::ask(&question_alone(&parsed)?, name_servers),
     };
-    let forwarded = addresses.is_none().then(forward).flatten();
-    let forwarded = forwarded.map(|own| match wants_address {
-        true => without_unreachable_ipv6(&own).unwrap_or(own),
-        false => own,
+    let forwarded = if addresses.is_none() { forward() } else { None };
+    let forwarded = forwarded.map(|response| match wants_address {
+        true => without_unreachable_ipv6(&response).unwrap_or(response),
+        false => response,
     });
     match addresses {
         Some(Ok(addresses)) => {
-            reply.answers.extend(addresses.iter().filter_map(|a| record(question, *a)))
+            reply.answers.extend(addresses.iter().filter_map(|ip| record(question, *ip)))
         }
         Some(Err(code)) => *reply.rcode_mut() = code,
         None if forwarded.is_none() => *reply.rcode_mut() = RCODE::ServerFailure,
@@ -101,21 +101,22 @@ fn question_alone(query: &Packet) -> Option<Vec<u8>> {
 
 fn addresses_in(answer: &[u8]) -> Vec<IpAddr> {
     let address = |record: ResourceRecord| match record.rdata {
-        RData::A(own) => Some(IpAddr::V4(own.address.into())),
-        RData::AAAA(own) => Some(IpAddr::V6(own.address.into())),
+        RData::A(data) => Some(IpAddr::V4(data.address.into())),
+        RData::AAAA(data) => Some(IpAddr::V6(data.address.into())),
         _ => None,
     };
-    Packet::parse(answer).into_iter().flat_map(|own| own.answers).filter_map(address).collect()
+    Packet::parse(answer).into_iter().flat_map(|packet| packet.answers).filter_map(address).collect()
 }
 
 /// Whether the host could send to `address` now. Finding that out sends nothing.
 fn has_route(address: Ipv6Addr) -> bool {
     let source = || {
         let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-        socket.connect((address, super::PORT)).and_then(|()| socket.local_addr())
+        socket.connect((address, DNS_PORT)).and_then(|()| socket.local_addr())
     };
     // A router may offer a default route and no address.
-    matches!(source().map(|own| own.ip()), Ok(IpAddr::V6(own)) if !own.is_unicast_link_local())
+    let source_ip = source().map(|source| source.ip());
+    matches!(source_ip, Ok(IpAddr::V6(ip)) if !ip.is_unicast_link_local())
 }
 
 /// Another server's `answer`, if it has addresses that the host cannot reach.
@@ -123,14 +124,17 @@ fn without_unreachable_ipv6(answer: &[u8]) -> Option<Vec<u8>> {
     let mut parsed = Packet::parse(answer).ok()?;
     let count = parsed.answers.len();
     parsed.answers.retain(|record| match &record.rdata {
-        RData::AAAA(own) => has_route(own.address.into()),
+        RData::AAAA(data) => has_route(data.address.into()),
         _ => true,
     });
-    (parsed.answers.len() < count).then(|| parsed.build_bytes_vec_compressed().ok())?
+    if parsed.answers.len() == count {
+        return None;
+    }
+    parsed.build_bytes_vec_compressed().ok()
 }
 
 /// For the user's names and the host's. A name that stands for an unknown one is the host's to resolve.
-fn own_addresses(asked: &str, config: &Config) -> Option<Result<Vec<IpAddr>, RCODE>> {
+fn local_addresses(asked: &str, config: &Config) -> Option<Result<Vec<IpAddr>, RCODE>> {
     let aliases =
         std::iter::successors(Some(asked), |name| config.hosts.get(*name).map(String::as_str));
     // No chain is longer, but for a circle.
@@ -160,7 +164,7 @@ fn record<'a>(question: &Question<'a>, address: IpAddr) -> Option<ResourceRecord
 fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
     // The resolver would take a name such as `1234` for an address.
     let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
-    if name.split('.').all(is_number) || !name.split('.').all(|own| is_plain_label(own.as_bytes()))
+    if name.split('.').all(is_number) || !name.split('.').all(|label| is_plain_label(label.as_bytes()))
     {
         return Err(RCODE::NameError);
     }
@@ -170,7 +174,7 @@ fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
             let mut addresses: Vec<IpAddr> =
                 found.flatten().map(|info| info.sockaddr.ip()).collect();
             addresses.dedup();
-            addresses.retain(|own| !matches!(own, IpAddr::V6(own) if !has_route(*own)));
+            addresses.retain(|address| !matches!(address, IpAddr::V6(ip) if !has_route(*ip)));
             Ok(addresses)
         }
         Err(error) => match error.kind() {
@@ -203,7 +207,7 @@ mod tests {
         let hosts = hosts.map(|(name, target)| (name.into(), target.into())).into();
         let config = Config { hosts, name_proxy_port: Some(1), ..Config::default() };
         let found =
-            |name| own_addresses(name, &config).map(|own| own.map(|all| all[0].to_string()));
+            |name| local_addresses(name, &config).map(|outcome| outcome.map(|all| all[0].to_string()));
         for (name, address) in [
             ("alias.test", "192.0.2.7"),
             ("mine.test", "192.168.211.1"),
@@ -244,10 +248,10 @@ mod tests {
         let egress =
             EgressPolicy::Restricted(Restrictions { allowed, ..Default::default() }.into());
         let filters =
-            [config.clone(), Config { egress, ..config.clone() }].map(|own| Filter::new(&own));
+            [config.clone(), Config { egress, ..config.clone() }].map(|config| Filter::new(&config));
         slipway_fuzzing::run(&seeds, |query| {
             for answer in
-                filters.iter().filter_map(|own| to(query, Transport::Datagram, &config, own))
+                filters.iter().filter_map(|filter| to(query, Transport::Datagram, &config, filter))
             {
                 assert_eq!(answer[..2], query[..2]);
             }

@@ -18,7 +18,6 @@ use self::answer::Transport;
 use crate::Config;
 use crate::egress::Filter;
 
-pub(crate) const PORT: u16 = 53;
 /// Further queries are dropped, and the guest asks again.
 const MAX_THREADS: usize = 128;
 const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(30);

@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
+use crate::DNS_PORT;
+
 const TIMEOUT: Duration = Duration::from_secs(3);
 const TRUNCATED: u8 = 0x02;
 
@@ -20,7 +22,7 @@ fn hosts_servers() -> Vec<SocketAddr> {
     let address = |line: &str| {
         line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok()
     };
-    text.lines().filter_map(address).map(|ip| SocketAddr::new(ip, super::PORT)).collect()
+    text.lines().filter_map(address).map(|ip| SocketAddr::new(ip, DNS_PORT)).collect()
 }
 
 fn ask_one(query: &[u8], server: SocketAddr) -> io::Result<Vec<u8>> {

@@ -36,14 +36,14 @@ pub(crate) fn is_plain_label(label: &[u8]) -> bool {
 impl Site {
     /// One host, by its name or its address, as a URL or a request has it.
     pub fn of_host(text: &str) -> Option<Self> {
-        let bare = text.strip_prefix('[').and_then(|own| own.strip_suffix(']')).unwrap_or(text);
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         if let Ok(address) = bare.parse::<IpAddr>() {
             return Some(address.into());
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         // Resolvers read `10.1` and `0xa000001` as addresses.
         let ends_in_a_word =
-            name.rsplit('.').next()?.starts_with(|own: char| !own.is_ascii_digit());
+            name.rsplit('.').next()?.starts_with(|first: char| !first.is_ascii_digit());
         (ends_in_a_word
             && name.len() <= MAX_NAME_BYTES
             && name.split('.').all(|label| is_plain_label(label.as_bytes())))
@@ -68,11 +68,11 @@ impl Site {
     pub fn covers(&self, host: &Self) -> bool {
         match (self, host) {
             (Self::Any, _) => true,
-            (Self::Name(own), Self::Name(name)) => own == name,
-            (Self::Subdomains(own), Self::Name(name)) => {
-                name.strip_suffix(own).is_some_and(|rest| rest.ends_with('.'))
+            (Self::Name(listed), Self::Name(name)) => listed == name,
+            (Self::Subdomains(domain), Self::Name(name)) => {
+                name.strip_suffix(domain).is_some_and(|rest| rest.ends_with('.'))
             }
-            (Self::Network(own), Self::Network(address)) => own.contains(address),
+            (Self::Network(network), Self::Network(address)) => network.contains(address),
             _ => false,
         }
     }
@@ -91,7 +91,7 @@ impl Destination {
     }
 
     pub fn covers(&self, host: &Site, port: u16) -> bool {
-        self.port.is_none_or(|own| own == port) && self.site.covers(host)
+        self.port.is_none_or(|listed| listed == port) && self.site.covers(host)
     }
 }
 
@@ -101,9 +101,9 @@ impl FromStr for Destination {
     fn from_str(text: &str) -> Result<Self, String> {
         let with_port = || {
             let (host, port) = text.rsplit_once(':')?;
-            let bracketed = host.strip_prefix('[').and_then(|own| own.strip_suffix(']'));
-            let host = bracketed.or(Some(host).filter(|own| !own.contains(':')))?;
-            let port = port.trim().parse().ok().filter(|own| *own > 0)?;
+            let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
+            let port = port.trim().parse().ok().filter(|port| *port > 0)?;
             Some(Self { site: Site::parse(host)?, port: Some(port) })
         };
         Site::parse(text).map(|site| Self { site, port: None }).or_else(with_port).ok_or_else(
@@ -125,10 +125,10 @@ impl fmt::Display for Destination {
             Site::Any => "*".into(),
             Site::Name(name) => name.clone(),
             Site::Subdomains(name) => format!("*.{name}"),
-            Site::Network(own) if own.prefix_len() == own.max_prefix_len() => {
-                own.addr().to_string()
+            Site::Network(network) if network.prefix_len() == network.max_prefix_len() => {
+                network.addr().to_string()
             }
-            Site::Network(own) => own.to_string(),
+            Site::Network(network) => network.to_string(),
         };
         match self.port {
             Some(port) if site.contains(':') => write!(formatter, "[{site}]:{port}"),

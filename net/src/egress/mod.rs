@@ -24,7 +24,7 @@ pub(crate) use self::proxy::connect as connect_with_message;
 pub use self::proxy::{Connection, Event, MAX_EVENTS, ProxyMessage, Verdict};
 use self::scope::Scope;
 use crate::icmp::Unreachable;
-use crate::{Config, NAME_PROXY, dns, is_own};
+use crate::{Config, DNS_PORT, NAME_PROXY, is_stack_address};
 
 pub(crate) enum Route {
     /// The stack answers it: DNS, and a ping of its own addresses.
@@ -61,14 +61,14 @@ impl Filter {
 
     /// What has no port has port 0.
     pub fn route(&self, protocol: IpProtocol, dialled: SocketAddr) -> Route {
-        if let Some(own) = self.name_proxy_port
+        if let Some(proxy_port) = self.name_proxy_port
             && (dialled.ip(), protocol) == (NAME_PROXY.into(), IpProtocol::Tcp)
-            && [80, 443, own].contains(&dialled.port())
+            && [80, 443, proxy_port].contains(&dialled.port())
         {
-            return Route::Dial((Ipv4Addr::LOCALHOST, own).into());
+            return Route::Dial((Ipv4Addr::LOCALHOST, proxy_port).into());
         }
         let has_ports = matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp);
-        let is_local = is_own(dialled.ip()) && (!has_ports || dialled.port() == dns::PORT);
+        let is_local = is_stack_address(dialled.ip()) && (!has_ports || dialled.port() == DNS_PORT);
         match (&self.policy, scope::host_address(dialled)) {
             (EgressPolicy::Closed, _) => Route::Refuse(Unreachable::Host),
             _ if is_local => Route::Local,
@@ -91,12 +91,12 @@ impl Filter {
 
     /// Whether a query may carry more than its question to a name server.
     pub fn passes_whole_queries(&self) -> bool {
-        self.policy.restrictions().is_none_or(|own| own.allowed.is_none())
+        self.policy.restrictions().is_none_or(|restrictions| restrictions.allowed.is_none())
     }
 
     /// A query carries its name to the owner of the domain, so that is a way out too.
     pub fn may_look_up(&self, name: &str) -> bool {
-        let may = self.policy.restrictions().is_none_or(|own| own.may_look_up(name));
+        let may = self.policy.restrictions().is_none_or(|restrictions| restrictions.may_look_up(name));
         // Resolvers ask for the names of addresses unbidden.
         if !may && !name.ends_with(".arpa") {
             let destination = Destination { site: Site::Name(name.into()), port: None };

@@ -20,7 +20,7 @@ impl ResolvedNames {
     }
 
     pub fn add(&mut self, address: IpAddr, name: &str) {
-        let others = self.of(address).into_iter().filter(|own| own != name);
+        let others = self.of(address).into_iter().filter(|known| known != name);
         let names = [name.into()].into_iter().chain(others).take(MAX_NAMES_OF_AN_ADDRESS).collect();
         self.recent.insert(address, names);
         if self.recent.len() == MAX_ADDRESSES {

@@ -77,7 +77,7 @@ pub(super) enum Decision {
 }
 
 fn covers(list: &[Destination], host: &Site, port: u16) -> bool {
-    list.iter().any(|own| own.covers(host, port))
+    list.iter().any(|entry| entry.covers(host, port))
 }
 
 impl Restrictions {
@@ -99,7 +99,7 @@ impl Restrictions {
     /// Why the guest may not reach `host`, which is a name or an address of that scope.
     fn refusal(&self, scope: Scope, host: &Site, port: u16) -> Option<Verdict> {
         let has = |opening: Opening| self.openings.contains(&opening);
-        let is_opened = self.opened().any(|own| own.covers(host, port));
+        let is_opened = self.opened().any(|entry| entry.covers(host, port));
         let is_listed = self.allowed.as_ref().is_none_or(|list| covers(list, host, port));
         let (is_allowed, verdict) = match scope {
             Scope::Host => (has(Opening::Host) || has(Opening::HostPort(port)), Verdict::Host),
@@ -124,7 +124,7 @@ impl Restrictions {
     pub(super) fn may_look_up(&self, name: &str) -> bool {
         let name = Site::Name(name.into());
         let Some(allowed) = &self.allowed else { return true };
-        allowed.iter().chain(self.opened()).any(|own| own.site.covers(&name))
+        allowed.iter().chain(self.opened()).any(|entry| entry.site.covers(&name))
     }
 
     /// `names` are those that the guest has resolved to the address, the latest first.
@@ -138,7 +138,7 @@ impl Restrictions {
         // The host has several addresses, and a rule about one holds for all.
         let address = Site::from(if scope == Scope::Host { GATEWAY.into() } else { dialled.ip() });
         let sites: Vec<Site> = names.iter().cloned().map(Site::Name).collect();
-        let is_in = |list| sites.iter().chain([&address]).any(|own| covers(list, own, port));
+        let is_in = |list| sites.iter().chain([&address]).any(|site| covers(list, site, port));
         let event = |site: &Site, verdict| Event {
             destination: Destination::at(site.clone(), port),
             verdict,
@@ -201,7 +201,7 @@ mod tests {
             Decision::Proxy { .. } => "Proxy".into(),
             other => format!("{other:?}"),
         };
-        let events = events.iter().map(|own| format!(", {:?} {}", own.verdict, own.destination));
+        let events = events.iter().map(|event| format!(", {:?} {}", event.verdict, event.destination));
         decision + &events.collect::<String>()
     }
 
@@ -225,7 +225,7 @@ mod tests {
                     ..Restrictions::default()
                 };
                 let all = dialled.split(' ');
-                all.map(|own| decided(&restrictions, &format!("tcp {own}")).remove(0)).collect()
+                all.map(|address| decided(&restrictions, &format!("tcp {address}")).remove(0)).collect()
             };
             assert_eq!(reached(None), "RRRRD");
             assert_eq!(reached(Some(Opening::HostPort(5432))), "DRRRD");
@@ -242,8 +242,8 @@ mod tests {
             allowed: Some(list("a.test *.b.test:443 203.0.113.0/24 0.0.0.0/0:7")),
             ..Restrictions::default()
         };
-        assert_eq!(["a.test", "c.b.test"].map(|own| restrictions.may_look_up(own)), [true; 2]);
-        assert_eq!(["c.a.test", "b.test"].map(|own| restrictions.may_look_up(own)), [false; 2]);
+        assert_eq!(["a.test", "c.b.test"].map(|name| restrictions.may_look_up(name)), [true; 2]);
+        assert_eq!(["c.a.test", "b.test"].map(|name| restrictions.may_look_up(name)), [false; 2]);
         check(
             restrictions,
             &[
@@ -279,12 +279,12 @@ mod tests {
         ];
         let refusal = "Refuse, Private mirror.test:22";
         assert_eq!(
-            cases.map(|own| decided(&restrictions, own)),
+            cases.map(|dialled| decided(&restrictions, dialled)),
             ["Proxy for mirror.test", refusal, "Dial", "Dial"]
         );
         let listing = Restrictions { allowed: Some(list("a.test")), ..restrictions };
         assert_eq!(
-            cases.map(|own| decided(&listing, own)),
+            cases.map(|dialled| decided(&listing, dialled)),
             ["Refuse, NotListed mirror.test:443", refusal, "Proxy to a proxy", "Proxy to a proxy"]
         );
         let by_proxy = |host| listing.refusal_by_proxy(&Site::of_host(host).unwrap(), 443);

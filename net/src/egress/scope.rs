@@ -26,8 +26,8 @@ pub(super) enum Scope {
 impl Scope {
     pub fn of(address: IpAddr) -> Self {
         match address {
-            IpAddr::V4(own) => Self::of_ipv4(own),
-            IpAddr::V6(own) => Self::of_ipv6(own),
+            IpAddr::V4(address) => Self::of_ipv4(address),
+            IpAddr::V6(address) => Self::of_ipv6(address),
         }
     }
 
@@ -66,14 +66,14 @@ impl Scope {
         match address {
             GATEWAY_IPV6 => Self::Host,
             _ if is_in(GATEWAY_IPV6, IPV6_PREFIX_LENGTH) || is_not_one_remote_host => Self::Nowhere,
-            _ if METADATA_IPV6.iter().any(|own| address.segments().starts_with(own)) => {
+            _ if METADATA_IPV6.iter().any(|prefix| address.segments().starts_with(prefix)) => {
                 Self::LinkLocal
             }
             _ if address.is_unique_local() || is_reserved => Self::Private,
             _ if is_in(NAT64_PREFIX, 96) => {
                 match Self::of_ipv4(Ipv4Addr::from_bits(address.to_bits() as u32)) {
                     Self::Host => Self::Nowhere,
-                    own => own,
+                    scope => scope,
                 }
             }
             _ => Self::Public,
@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn the_hosts_loopback_is_reached_only_as_the_gateway() {
         let on_host = |text: &str| {
-            host_address(SocketAddr::new(text.parse().unwrap(), 1)).map(|own| own.ip().to_string())
+            host_address(SocketAddr::new(text.parse().unwrap(), 1)).map(|address| address.ip().to_string())
         };
         assert_eq!(on_host("192.168.211.1").unwrap(), "127.0.0.1");
         assert_eq!(on_host("fd53:4c50:0:1::1").unwrap(), "::1");

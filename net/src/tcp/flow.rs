@@ -91,8 +91,8 @@ impl Flow {
 
     /// Whether it has nothing for the guest but an acknowledgement.
     pub fn only_receives(&self) -> bool {
-        let is_quiet = |own: &tcp::Socket| {
-            matches!(own.state(), State::Established | State::FinWait2) && own.send_queue() == 0
+        let is_quiet = |socket: &tcp::Socket| {
+            matches!(socket.state(), State::Established | State::FinWait2) && socket.send_queue() == 0
         };
         self.guest().is_some_and(is_quiet)
     }
@@ -167,7 +167,8 @@ impl Flow {
         };
         watch(&client)?;
         self.inbound = Some(Handover::Done { _asker: std::mem::replace(&mut self.host, client) });
-        (self.host_readable, self.host_writable) = (true, true);
+        self.host_readable = true;
+        self.host_writable = true;
         Ok(true)
     }
 
@@ -177,7 +178,8 @@ impl Flow {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 closed => closed?,
             };
-            (self.former_host, self.host_writable) = (None, true);
+            self.former_host = None;
+            self.host_writable = true;
         }
         let guest = self.sockets.get_mut::<tcp::Socket>(handle);
         while !self.guest_has_finished && (self.host_writable || guest.recv_queue() == 0) {
@@ -213,7 +215,7 @@ impl Flow {
         while self.host_readable && guest.can_send() {
             let read = guest.send(|space| {
                 let result = handover::read(&self.host, space);
-                (result.as_ref().map_or(0, |own| own.0), result)
+                (result.as_ref().map_or(0, |(count, _)| *count), result)
             });
             match read.map_err(io::Error::other)? {
                 Ok((_, Some(server))) => {
@@ -221,7 +223,8 @@ impl Flow {
                     let proxy = std::mem::replace(&mut self.host, server);
                     // The guest's own end may have come first.
                     let _ = proxy.shutdown(Shutdown::Write);
-                    (self.former_host, self.guest_has_finished) = (Some(proxy), false);
+                    self.former_host = Some(proxy);
+                    self.guest_has_finished = false;
                 }
                 Ok((0, None)) => guest.close(),
                 Ok(_) => {}

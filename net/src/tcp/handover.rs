@@ -28,11 +28,11 @@ pub(crate) fn read(proxy: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Opti
     let (mut parts, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(RawFd));
     let message =
         recvmsg::<()>(proxy.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
-    let descriptor = message.cmsgs()?.find_map(|own| match own {
+    let descriptor = message.cmsgs()?.find_map(|message| match message {
         ControlMessageOwned::ScmRights(rights) => rights.first().copied(),
         _ => None,
     });
     // SAFETY: the kernel has just opened this descriptor, and nothing else knows it.
-    let server = descriptor.map(|own| unsafe { Socket::from_raw_fd(own) });
+    let server = descriptor.map(|descriptor| unsafe { Socket::from_raw_fd(descriptor) });
     Ok((message.bytes.saturating_sub(server.is_some().into()), server))
 }

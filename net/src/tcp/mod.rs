@@ -26,7 +26,7 @@ use self::wire::Wire;
 use crate::icmp::{self, Unreachable};
 use crate::link::Link;
 use crate::packet::Packet;
-use crate::stack::Watcher;
+use crate::watcher::Watcher;
 use crate::{GATEWAY, GATEWAY_IPV6};
 
 /// Further connections are refused.
@@ -106,7 +106,7 @@ impl Endpoint {
         }
         self.interface
             .poll_delay(now, sockets)
-            .map(|own| Duration::from(own) / CLOCK_SPEEDUP as u32)
+            .map(|delay| Duration::from(delay) / CLOCK_SPEEDUP as u32)
     }
 }
 
@@ -164,7 +164,7 @@ impl Connections {
         config.random_seed = RandomState::new().hash_one(0);
         let mut wire = Wire { incoming: None, link: &mut Link::default(), offload, mtu };
         let mut interface = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
-        let everything = [GATEWAY.into(), GATEWAY_IPV6.into()].map(|own| IpCidr::new(own, 0));
+        let everything = [GATEWAY.into(), GATEWAY_IPV6.into()].map(|gateway| IpCidr::new(gateway, 0));
         interface.update_ip_addrs(|addresses| addresses.extend(everything));
         interface.set_any_ip(true);
         Self {
@@ -193,7 +193,7 @@ impl Connections {
         let opens = segment.syn() && !segment.ack() && !segment.rst();
         let first_sequence = Some(segment.seq_number());
         if let Some((token, entry)) =
-            self.tokens.get(&key).and_then(|t| Some((*t, self.entries.get_mut(t)?)))
+            self.tokens.get(&key).and_then(|token| Some((*token, self.entries.get_mut(token)?)))
         {
             if !opens || first_sequence == entry.first_sequence {
                 if entry.flow.syn.is_none() {
@@ -226,9 +226,11 @@ impl Connections {
             Ok(socket) => socket,
             Err(reason) => return link.refuse(packet, reason),
         };
-        match socket
-            .and_then(|s| Ok((watcher.watch(&s, Interest::READABLE | Interest::WRITABLE)?, s)))
-        {
+        let watched = socket.and_then(|socket| {
+            let token = watcher.watch(&socket, Interest::READABLE | Interest::WRITABLE)?;
+            Ok((token, socket))
+        });
+        match watched {
             Ok((token, socket)) => {
                 let flow = Flow::new(socket, Some(bytes.to_vec()));
                 self.entries.insert(token, Entry::new(key, first_sequence, flow));
@@ -260,7 +262,7 @@ impl Connections {
     }
 
     pub fn inbound(&self) -> impl Iterator<Item = InboundConnection> {
-        let keys = self.entries.values().filter(|own| own.flow.is_inbound()).map(|own| own.key);
+        let keys = self.entries.values().filter(|entry| entry.flow.is_inbound()).map(|entry| entry.key);
         keys.map(|key| InboundConnection::new(key.remote, key.guest))
     }
 

@@ -53,7 +53,7 @@ fn only_an_allowed_name_is_looked_up_and_its_address_leads_to_the_proxy() {
     assert_refusal("other.test");
     let plain = query("B.a.test", TYPE::A);
     assert_eq!(look_up(&[&plain[..], b"smuggled"].concat()), RCODE::NoError);
-    assert_eq!(queries.try_iter().map(|own| own.len()).collect::<Vec<_>>(), [plain.len()]);
+    assert_eq!(queries.try_iter().map(|query| query.len()).collect::<Vec<_>>(), [plain.len()]);
 
     let syn = [0, 9, 0, 22, 0, 0, 0, 0, 0, 0, 0, 0, 0x50, 2, 1, 0, 0, 0, 0, 0];
     for (mut frame, refused) in [

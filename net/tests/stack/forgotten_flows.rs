@@ -9,14 +9,16 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 
 use crate::{Guest, listen, pattern};
 
-const OWN_PORT: u16 = 5000;
+const SOURCE_PORT: u16 = 5000;
 
 /// Forgets `earlier` without a word, and dials from its port.
 pub fn dial_again(guest: &mut Guest, earlier: Option<SocketHandle>, port: u16) -> SocketHandle {
-    earlier.map(|handle| guest.sockets.remove(handle));
+    if let Some(handle) = earlier {
+        guest.sockets.remove(handle);
+    }
     let buffer = || SocketBuffer::new(vec![0; 32 << 10]);
     let mut socket = Socket::new(buffer(), buffer());
-    socket.connect(guest.interface.context(), (GATEWAY, port), OWN_PORT).unwrap();
+    socket.connect(guest.interface.context(), (GATEWAY, port), SOURCE_PORT).unwrap();
     let handle = guest.sockets.add(socket);
     guest.run_until(|sockets| sockets.get::<Socket>(handle).state() != State::SynSent);
     handle

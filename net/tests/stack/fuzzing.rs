@@ -12,7 +12,7 @@ use slipway_net::{Config, EgressPolicy, GATEWAY, GATEWAY_IPV6, Opening, Restrict
 use crate::{ip_frame, ipv6, listen, query};
 
 /// The port by which an input means the test's own server.
-const OWN_PORT: [u8; 2] = [0, 7];
+const SERVER_PORT: [u8; 2] = [0, 7];
 
 /// Keeps a frame to the gateway, and gives it the numbers that an input cannot know.
 fn aim(frame: &mut [u8], port: u16, last_sequence: u32) {
@@ -25,8 +25,8 @@ fn aim(frame: &mut [u8], port: u16, last_sequence: u32) {
     if let Some(destination) = frame.get_mut(30..34) {
         destination.copy_from_slice(&GATEWAY.octets());
     }
-    if let Some(own) = frame.get_mut(36..38).filter(|own| **own == OWN_PORT) {
-        own.copy_from_slice(&port.to_be_bytes());
+    if let Some(field) = frame.get_mut(36..38).filter(|field| **field == SERVER_PORT) {
+        field.copy_from_slice(&port.to_be_bytes());
     }
     if frame.len() >= 46 && frame[23] == 6 {
         let ahead = u32::from_be_bytes(fields(&frame[42..]).0);

@@ -89,8 +89,8 @@ impl Guest {
             &mut cable,
             smoltcp::time::Instant::now(),
         );
-        let own = [IpCidr::new(GUEST.into(), 24), IpCidr::new(GUEST_IPV6.into(), 64)];
-        interface.update_ip_addrs(|addresses| addresses.extend(own));
+        let guest_addresses = [IpCidr::new(GUEST.into(), 24), IpCidr::new(GUEST_IPV6.into(), 64)];
+        interface.update_ip_addrs(|addresses| addresses.extend(guest_addresses));
         interface.routes_mut().add_default_ipv4_route(GATEWAY).unwrap();
         interface.routes_mut().add_default_ipv6_route(GATEWAY_IPV6).unwrap();
         Self { cable, interface, sockets: SocketSet::new(Vec::new()) }
@@ -103,9 +103,9 @@ impl Guest {
     fn dial_at(&mut self, address: impl Into<IpAddress>, port: u16) -> SocketHandle {
         let buffer = || tcp::SocketBuffer::new(vec![0; 32 << 10]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
-        let own_port = 2000 + self.sockets.iter().count() as u16;
+        let source_port = 2000 + self.sockets.iter().count() as u16;
         socket.set_ack_delay(None);
-        socket.connect(self.interface.context(), (address.into(), port), own_port).unwrap();
+        socket.connect(self.interface.context(), (address.into(), port), source_port).unwrap();
         self.sockets.add(socket)
     }
 

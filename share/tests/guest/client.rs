@@ -131,26 +131,26 @@ impl Client {
     }
 
     pub fn query(&mut self, query: Query) -> Vec<u8> {
-        let own = std::mem::replace(&mut self.group, Intent::Invalidate as u32);
+        let group = std::mem::replace(&mut self.group, Intent::Invalidate as u32);
         let answer = self.ask(
             GETXATTR,
             ROOT,
             &words(&[Query::MAX_ANSWER_BYTES as u32, 0]),
             &[&query.name()],
         );
-        self.group = own;
+        self.group = group;
         answer.unwrap()
     }
 
     /// Makes a pass as the agent does, and returns its changes.
     pub fn invalidate(&mut self, query: Query) -> Vec<String> {
         let answers: Vec<u8> =
-            std::iter::from_fn(|| Some(self.query(query)).filter(|own| !own.is_empty()))
+            std::iter::from_fn(|| Some(self.query(query)).filter(|answer| !answer.is_empty()))
                 .flatten()
                 .collect();
         let mut rest = &answers[..];
         std::iter::from_fn(|| Change::read(&mut rest).ok())
-            .map(|own| format!("{:?} {}", own.kind, own.path.display()))
+            .map(|change| format!("{:?} {}", change.kind, change.path.display()))
             .collect()
     }
 

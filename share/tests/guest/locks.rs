@@ -107,10 +107,10 @@ fn one_side_at_a_time_has_the_index_of_a_database_in_wal_mode() {
     const PENDING: u64 = 0x4000_0000;
     let (mut guest, _changes) = followed();
     let [database, index] = ["db", "db-shm"].map(|name| on_the_host(&guest, name));
-    let [own, first, second] = ["db", "db-shm", "db-shm"].map(|name| open(&mut guest, name));
+    let [guest_database, first, second] = ["db", "db-shm", "db-shm"].map(|name| open(&mut guest, name));
     guest.invalidate(Query::Stale);
     assert!(host_gets(&index, F_RDLCK, 128));
-    assert_eq!(lock(&mut guest, SETLK, own, F_RDLCK, (PENDING, PENDING)), Err(EAGAIN));
+    assert_eq!(lock(&mut guest, SETLK, guest_database, F_RDLCK, (PENDING, PENDING)), Err(EAGAIN));
     assert_eq!(lock(&mut guest, SETLK, first, F_RDLCK, (128, 128)), Err(EAGAIN));
 
     assert!(host_gets(&index, F_UNLCK, 128));
@@ -118,7 +118,7 @@ fn one_side_at_a_time_has_the_index_of_a_database_in_wal_mode() {
         [first, second]
             .into_iter()
             .for_each(|file| lock(&mut guest, SETLK, file, kind, (128, 128)).unwrap());
-        lock(&mut guest, SETLK, own, kind, (PENDING, PENDING)).unwrap();
+        lock(&mut guest, SETLK, guest_database, kind, (PENDING, PENDING)).unwrap();
         assert_eq!(
             [host_gets(&index, F_RDLCK, 128), host_gets(&database, F_RDLCK, PENDING)],
             [kind == F_UNLCK; 2]

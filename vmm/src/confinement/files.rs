@@ -35,11 +35,11 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
     let save = make_bitflags!(AccessFs::{MakeReg | ReadFile | WriteFile | Truncate});
     let shares = config.shares.iter().flat_map(|share| {
         let exceptions = share.exceptions.iter().map(|(_, access)| access);
-        let is_written = exceptions.chain([&share.access]).any(|own| *own == Access::Writable);
+        let is_written = exceptions.chain([&share.access]).any(|access| *access == Access::Writable);
         let rights = if is_written { AccessFs::from_all(VERSION) & !never } else { read };
         path_beneath_rules([&share.root], rights)
     });
-    let proxy = config.network.iter().flat_map(|own| &own.egress_proxy);
+    let proxy = config.network.iter().flat_map(|network| &network.egress_proxy);
     let names = config.network.iter().flat_map(|network| network.name_proxy_sockets.values());
     let receivers = config.shares.iter().flat_map(|share| &share.socket_receiver);
     let linked = ["/etc/hosts", "/etc/resolv.conf"].into_iter().filter_map(directory_behind);

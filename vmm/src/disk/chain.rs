@@ -63,7 +63,7 @@ impl Chain {
     /// The file that has the start of `bytes`, and how many of them it has in a row.
     pub fn locate(&self, mut bytes: Range<u64>) -> (&Arc<File>, u64) {
         for (file, map) in self.layers.iter().rev() {
-            let Some((is_here, length)) = map.as_ref().map(|own| own.run(bytes.clone())) else {
+            let Some((is_here, length)) = map.as_ref().map(|map| map.run(bytes.clone())) else {
                 break;
             };
             if is_here {

@@ -35,7 +35,7 @@ impl Layer {
     }
 
     pub fn is_top(&self) -> bool {
-        self.map.as_ref().is_some_and(|own| own.ends_with(TOP_MAP))
+        self.map.as_ref().is_some_and(|map| map.ends_with(TOP_MAP))
     }
 
     /// Has `give` make its files in `directory`, as the read-only layer at `position` from the bottom.
@@ -75,11 +75,11 @@ pub fn layers(disk: &Path) -> io::Result<Vec<Layer>> {
         if name == TOP || name == TOP_MAP {
             top = Some(Layer { data: disk.join(TOP), map: Some(disk.join(TOP_MAP)) });
         }
-        let number = name.to_str().and_then(|own| own.strip_prefix(LAYER_PREFIX));
-        positions.extend(number.and_then(|own| own.parse::<usize>().ok()));
+        let number = name.to_str().and_then(|name| name.strip_prefix(LAYER_PREFIX));
+        positions.extend(number.and_then(|number| number.parse::<usize>().ok()));
     }
     positions.sort_unstable();
-    Ok(positions.into_iter().map(|own| Layer::at(disk, own)).chain(top).collect())
+    Ok(positions.into_iter().map(|position| Layer::at(disk, position)).chain(top).collect())
 }
 
 /// Gives `target` the contents of a file that nobody will write again.

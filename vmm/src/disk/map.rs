@@ -100,7 +100,9 @@ impl Map {
                 has_changed |= page[byte] & bit == 0;
                 page[byte] |= bit;
             }
-            self.unstored.extend(has_changed.then_some(number));
+            if has_changed {
+                self.unstored.insert(number);
+            }
             sector = end_in_page;
         }
     }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{Message, Wiring};
+use crate::interrupt::Interrupt;
 use crate::lock;
-use crate::virtio::Interrupt;
 
 /// Address (two words), data, and control.
 type Entry = [u32; 4];

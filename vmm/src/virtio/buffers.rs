@@ -96,7 +96,7 @@ impl Buffers {
     fn slices(&self, offset: usize, length: usize) -> impl Iterator<Item = VolatileSlice<'_>> {
         // SAFETY: each piece is mapped while `self` lives, and is only ever accessed as volatile.
         self.pieces_between(offset, length)
-            .map(|p| unsafe { VolatileSlice::new(p.iov_base.cast(), p.iov_len) })
+            .map(|piece| unsafe { VolatileSlice::new(piece.iov_base.cast(), piece.iov_len) })
     }
 
     /// Copies as much as there is from `offset` on, and returns how much that was.

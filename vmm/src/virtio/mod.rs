@@ -30,8 +30,9 @@ pub use self::entropy::Entropy;
 pub use self::fs::Fs;
 pub use self::net::Net;
 pub use self::pci::{BAR_BYTES, VirtioPci, VirtioPciState};
-pub use self::queue::{Interrupt, Queue};
+pub use self::queue::Queue;
 pub use self::vsock::Vsock;
+pub use crate::interrupt::Interrupt;
 
 /// What a driver learns of a device before it starts it.
 #[derive(Clone, Debug)]

@@ -14,8 +14,8 @@ type Job<T> = Box<dyn FnOnce() -> T + Send>;
 /// A thread is started when all others are busy, and ends when the pool is dropped.
 pub(super) struct Pool<T> {
     name: &'static str,
-    /// How many there are, and may be.
-    threads: (usize, usize),
+    threads: usize,
+    max_threads: usize,
     unfinished: usize,
     jobs: Sender<Job<T>>,
     inbox: Arc<Mutex<Receiver<Job<T>>>>,
@@ -27,11 +27,13 @@ pub(super) struct Pool<T> {
 impl<T: Send + 'static> Pool<T> {
     /// `finished` is written after each job.
     pub fn new(name: &'static str, max_threads: usize, finished: Arc<EventFd>) -> Self {
-        let ((jobs, inbox), (outbox, results)) = (mpsc::channel(), mpsc::channel());
+        let (jobs, inbox) = mpsc::channel();
+        let (outbox, results) = mpsc::channel();
         let inbox = Arc::new(Mutex::new(inbox));
         Self {
             name,
-            threads: (0, max_threads),
+            threads: 0,
+            max_threads,
             unfinished: 0,
             jobs,
             inbox,
@@ -43,7 +45,8 @@ impl<T: Send + 'static> Pool<T> {
 
     fn add_thread(&self) -> io::Result<()> {
         let (inbox, outbox) = (Arc::clone(&self.inbox), self.outbox.clone());
-        let (next, finished) = (move || lock(&inbox).recv().ok(), Arc::clone(&self.finished));
+        let next = move || lock(&inbox).recv().ok();
+        let finished = Arc::clone(&self.finished);
         let work = move || {
             while let Some(job) = next() {
                 let _ = outbox.send(job());
@@ -56,12 +59,11 @@ impl<T: Send + 'static> Pool<T> {
     /// Where the host gives no thread at all, the job is done on this one.
     pub fn push(&mut self, job: impl FnOnce() -> T + Send + 'static) {
         self.unfinished += 1;
-        let (count, limit) = self.threads;
-        if count < self.unfinished.min(limit) && self.add_thread().is_ok() {
-            self.threads.0 += 1;
+        if self.threads < self.unfinished.min(self.max_threads) && self.add_thread().is_ok() {
+            self.threads += 1;
         }
         // The pool itself has the other end of each channel.
-        if self.threads.0 > 0 {
+        if self.threads > 0 {
             let _ = self.jobs.send(Box::new(job));
         } else {
             let _ = self.outbox.send(job());

@@ -7,11 +7,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::buffers::Buffers;
 use crate::Memory;
-
-/// Tells the driver that a queue has used buffers.
-pub trait Interrupt: Send + Sync {
-    fn raise(&self);
-}
+use crate::interrupt::Interrupt;
 
 /// One request, with every address in it checked.
 pub(super) struct Chain {

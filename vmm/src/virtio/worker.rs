@@ -43,7 +43,8 @@ impl Worker {
                 WORK,
             )?;
         }
-        let (device, name) = (Arc::clone(device), lock(device).describe().name);
+        let name = lock(device).describe().name;
+        let device = Arc::clone(device);
         let order = stop.try_clone()?;
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
             let mut device = lock(&device);

@@ -54,7 +54,7 @@ fn reads_of_what_is_cached_in_part_are_whole_and_a_save_finishes_each_request() 
     let path = host.socket().with_file_name("share/file");
     let contents: Vec<u8> = (0..60 * PIECE - 7).map(|at| (at % 251) as u8).collect();
     fs::write(&path, &contents).unwrap();
-    let file = File::open(&path).inspect(|own| own.sync_all().unwrap()).unwrap();
+    let file = File::open(&path).inspect(|file| file.sync_all().unwrap()).unwrap();
     // SAFETY: this touches no memory.
     unsafe { libc::posix_fadvise(file.as_raw_fd(), 2 << 20, 0, libc::POSIX_FADV_DONTNEED) };
 
@@ -67,7 +67,7 @@ fn reads_of_what_is_cached_in_part_are_whole_and_a_save_finishes_each_request() 
     driver.migrate(|| host.device("fs"));
     let replies = (0..122).map(|_| next_reply(driver));
     let bodies: BTreeMap<_, _> =
-        replies.inspect(|own| assert_eq!(own.1, 0)).map(|own| (own.0, own.2)).collect();
+        replies.inspect(|reply| assert_eq!(reply.1, 0)).map(|reply| (reply.0, reply.2)).collect();
     assert!(bodies.len() == 122 && bodies.into_values().flatten().eq(contents));
 }
 
@@ -81,7 +81,7 @@ fn a_write_needs_a_handle_that_was_opened_for_it() {
     let (_, writable) = open(driver, libc::O_WRONLY);
     let mut write =
         |handle| ask(driver, (WRITE, node), &[extent(handle, 2, 3), b"XYZ!".into()].concat());
-    assert_eq!([read_only, u64::MAX].map(|own| -write(own).0), [libc::EBADF, libc::ESTALE]);
+    assert_eq!([read_only, u64::MAX].map(|handle| -write(handle).0), [libc::EBADF, libc::ESTALE]);
     assert_eq!(write(writable), (0, 3_u64.to_le_bytes().into()));
     assert_eq!(fs::read(&path).unwrap(), b"beXYZe");
     assert_eq!(-ask(driver, (READ, node), &extent(writable, 0, 1)).0, libc::EBADF);

@@ -100,7 +100,7 @@ fn drive(kinds: &[&str], seeds: &[Vec<Vec<u8>>]) {
     let stray = [deed(POINT_ANYWHERE, 0, 0, &words(&[0x3ff_f000, 0, 0x2000, 0, 0, 0, 0]))];
     let scripts: Vec<_> = seeds
         .iter()
-        .map(|own| joined(own))
+        .map(|pieces| joined(pieces))
         .chain([joined(&circle), joined(&registers), joined(&stray)])
         .collect();
     let for_kind = |kind: u8| {

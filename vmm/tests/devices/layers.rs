@@ -89,7 +89,7 @@ proptest! {
             }
             let space = driver.space(model.len() * 512);
             prop_assert_eq!(request(&mut driver, READ, 0, &[space]), 0);
-            prop_assert!(driver.read(space).chunks(512).zip(&model).all(|(own, byte)| own == [*byte; 512]));
+            prop_assert!(driver.read(space).chunks(512).zip(&model).all(|(sector, byte)| sector == [*byte; 512]));
             prop_assert!(kept.iter().all(|(disk, contents)| flattened(disk) == *contents));
         }
         prop_assert_eq!(request(&mut driver, FLUSH, 0, &[]), 0);

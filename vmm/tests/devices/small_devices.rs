@@ -103,7 +103,7 @@ fn a_frame_waits_for_enough_buffers_and_fills_them_in_turn() {
     let spaces = [(); 4].map(|()| driver.space(20));
     spaces.iter().for_each(|space| driver.submit(0, &[*space]));
     assert_eq!([(); 3].map(|()| driver.wait(0).1 as usize), [20, 20, length - 40]);
-    let reply = spaces.map(|own| driver.read(own)).concat();
+    let reply = spaces.map(|space| driver.read(space)).concat();
     assert!(reply[10..12] == [3, 0] && driver.poll(0).is_none());
     check_is_from_the_gateway(&reply[12..]);
 }

@@ -118,8 +118,8 @@ impl Gic {
         );
         // KVM's affinities have no fourth level.
         for cpu in affinities.iter().map(|affinity| affinity << 32) {
-            let own = OF_A_REDISTRIBUTOR.into_iter().flat_map(offsets);
-            state.extend(own.map(|at| self.read(REDISTRIBUTOR, cpu | at)));
+            let redistributor = OF_A_REDISTRIBUTOR.into_iter().flat_map(offsets);
+            state.extend(redistributor.map(|at| self.read(REDISTRIBUTOR, cpu | at)));
             state.extend(OF_A_CPU.map(|at| self.read(CPU_INTERFACE, cpu | at)));
             state.extend(
                 OF_SOME_CPUS

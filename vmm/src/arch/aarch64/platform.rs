@@ -10,9 +10,9 @@ use vm_superio::rtc_pl031::NoEvents;
 
 use super::layout::{CLOCK, PCI_CONFIGURATION, UART, UART_INTERRUPT};
 use crate::arch::uart::{Uart, UartState};
+use crate::bus::Bus;
 use crate::console::Console;
 use crate::error::{Error, Result};
-use crate::pci::Bus;
 use crate::{Exit, lock};
 
 pub type PlatformState = UartState;

@@ -77,7 +77,7 @@ mod tests {
         let leaves = offered(&table.iter().map(entry).collect::<Vec<_>>());
         leaves
             .iter()
-            .map(|own| (own.function, own.index, [own.eax, own.ebx, own.ecx, own.edx]))
+            .map(|leaf| (leaf.function, leaf.index, [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]))
             .collect()
     }
 
@@ -130,7 +130,7 @@ mod tests {
     fn check_recorded(host: &[Leaf], guest: &[Leaf], gone: &[u32]) {
         let kept = host.iter().filter(|leaf| leaf.0 != 0xd || !gone.contains(&leaf.1));
         let changed =
-            |leaf: &Leaf| guest.iter().find(|own| (own.0, own.1) == (leaf.0, leaf.1)).copied();
+            |leaf: &Leaf| guest.iter().find(|offered| (offered.0, offered.1) == (leaf.0, leaf.1)).copied();
         assert_eq!(
             filtered(host),
             kept.map(|leaf| changed(leaf).unwrap_or(*leaf)).collect::<Vec<_>>()

@@ -11,9 +11,9 @@ use super::layout::{
 };
 use crate::Exit;
 use crate::arch::uart::{Uart, UartState};
+use crate::bus::Bus;
 use crate::console::Console;
 use crate::error::{Error, Result};
-use crate::pci::Bus;
 
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
 const PCI_LAST_PORT: u16 = PCI_DATA_PORT + 3;

@@ -87,7 +87,7 @@ impl Block {
             chain,
             flushes: VecDeque::new(),
             flusher: None,
-            engine: ring.map(|own| Box::new(own) as _),
+            engine: ring.map(|ring| Box::new(ring) as _),
             write_through: false,
             in_flight: 0,
             awaiting_room: Vec::new(),
@@ -169,7 +169,8 @@ impl Block {
             engine.exchange(wait && self.in_flight > 0, &mut results)?;
         }
         self.in_flight -= results.len();
-        let (has_results, before) = (!results.is_empty(), self.unfinished());
+        let has_results = !results.is_empty();
+        let before = self.unfinished();
         for (request, result) in results {
             self.settle(request, result, queue);
         }

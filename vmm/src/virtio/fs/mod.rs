@@ -99,10 +99,9 @@ impl Fs {
         self.last_retry = Instant::now();
         self.waiting.retain_mut(|Waiting { head, request, reply_ranges }| {
             let reply = &mut self.reply[..LOCK_MESSAGE_BYTES];
-            let length = self.share.serve(request, reply);
-            length
-                .map(|length| requests.complete_at(*head, reply_ranges, &reply[..length]))
-                .is_none()
+            let Some(length) = self.share.serve(request, reply) else { return true };
+            requests.complete_at(*head, reply_ranges, &reply[..length]);
+            false
         });
     }
 }

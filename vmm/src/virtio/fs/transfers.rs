@@ -67,13 +67,13 @@ impl Transfers {
                 let data = chain.readable.part(Transfer::REQUEST_DATA, length);
                 Some(
                     share
-                        .with_file_of(&transfer, |own| data.write_to_file(own.as_raw_fd(), offset)),
+                        .with_file_of(&transfer, |file| data.write_to_file(file.as_raw_fd(), offset)),
                 )
             }
             Operation::Read { offset, length } => {
                 target = chain.writable.part(Transfer::REPLY_DATA, length);
                 let is_busy =
-                    !queue.is_empty() || self.0.as_ref().is_some_and(|own| own.unfinished() > 0);
+                    !queue.is_empty() || self.0.as_ref().is_some_and(|pool| pool.unfinished() > 0);
                 let from_cache = |file: &File| {
                     fill(&target, offset, |part, at| part.fill_from_cache(file.as_raw_fd(), at))
                 };
@@ -91,9 +91,10 @@ impl Transfers {
 
         let doorbell = &queue.doorbell;
         let pool = self.0.get_or_insert_with(|| Pool::new("fs-io", THREADS, Arc::clone(doorbell)));
-        let file = (pool.unfinished() < MAX_JOBS)
-            .then(|| share.with_file_of(&transfer, |own| own.try_clone()));
-        let Some(Ok(file)) = file else { return false };
+        if pool.unfinished() >= MAX_JOBS {
+            return false;
+        }
+        let Ok(file) = share.with_file_of(&transfer, |file| file.try_clone()) else { return false };
         pool.push(move || {
             let outcome = match transfer.operation {
                 Operation::Read { offset, .. } => {
@@ -109,7 +110,7 @@ impl Transfers {
 
     /// Answers those that are done.
     pub fn collect(&mut self, queue: &mut Queue) {
-        while let Some((reply, outcome)) = self.0.as_mut().and_then(|own| own.next_result(false)) {
+        while let Some((reply, outcome)) = self.0.as_mut().and_then(|pool| pool.next_result(false)) {
             reply.send(outcome, queue);
         }
     }

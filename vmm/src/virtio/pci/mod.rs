@@ -154,9 +154,11 @@ impl VirtioPci {
                 }
             }
             // Reached only where the hypervisor does not ring the doorbell itself.
-            DOORBELLS => drop(
-                self.doorbells.get(within / DOORBELL_SPACING).map(|doorbell| doorbell.write(1)),
-            ),
+            DOORBELLS => {
+                if let Some(doorbell) = self.doorbells.get(within / DOORBELL_SPACING) {
+                    let _ = doorbell.write(1);
+                }
+            }
             MSIX_TABLE => self.msix.write(within, data),
             _ => {}
         }

@@ -94,7 +94,9 @@ impl Backends {
         let paged =
             paged.inspect_err(|cause| warn(&format!("the guest keeps its memory: {cause}")));
         wait();
-        paged.ok().flatten().map(PagedOut::page_in).transpose()?;
+        if let Ok(Some(paged)) = paged {
+            paged.page_in()?;
+        }
         all.iter_mut().try_for_each(|backend| backend.resume().map_err(io::Error::other))
     }
 }

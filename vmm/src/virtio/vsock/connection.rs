@@ -190,8 +190,8 @@ impl Connection {
             packet::REQUEST => self.phase = Phase::Requested,
             packet::RESET => self.phase = Phase::Closed,
             packet::SHUTDOWN => {
-                (header.flags, self.host_shutdown_as_told) =
-                    (self.host_shutdown, self.host_shutdown)
+                header.flags = self.host_shutdown;
+                self.host_shutdown_as_told = self.host_shutdown;
             }
             _ => {}
         }

@@ -115,7 +115,7 @@ impl Vsock {
         let payload = packet.part(HEADER_BYTES, header.length as usize);
         let Header { host_port, guest_port, .. } = header;
         let is_known = guest_port == self.guest_port
-            && self.update(host_port, |c| c.receive(&header, &payload));
+            && self.update(host_port, |connection| connection.receive(&header, &payload));
         if !is_known
             && header.operation != packet::RESET
             && self.owed_resets.len() < MAX_OWED_RESETS

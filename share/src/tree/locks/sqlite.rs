@@ -8,9 +8,8 @@ use rustix::fs::{self, FileType, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::ranges::{Lock, Mode, conflict_on_the_host};
+use crate::host::{hold, kind, reopen};
 use crate::Access;
-use crate::nodes::{hold, kind};
-use crate::owners::reopen;
 use crate::tree::Tree;
 
 const INDEX_SUFFIX: &[u8] = b"-shm";
@@ -35,14 +34,16 @@ impl Tree {
         let name = CString::new([node.name.to_bytes(), INDEX_SUFFIX].concat()).ok()?;
         let (directory, place) = self.locate(node.parent, &name).ok()?;
         let index = hold(&directory, &name).ok().filter(|_| place.access != Access::Hidden)?;
-        (kind(&fs::fstat(&index).ok()?) == FileType::RegularFile).then_some(())?;
+        if kind(&fs::fstat(&index).ok()?) != FileType::RegularFile {
+            return None;
+        }
         let index = reopen(&index, OFlags::RDONLY | OFlags::CLOEXEC).ok()?;
         conflict_on_the_host(&index, &Lock::on_byte(DEAD_MAN_SWITCH, Mode::Exclusive)).map(drop)
     }
 
     fn reserve(&mut self, id: Option<u64>, byte: Option<u64>) -> Result<()> {
         let ranges = id.and_then(|id| self.locks.files.get_mut(&id));
-        ranges.filter(|own| own.is_writable).map_or(Ok(()), |own| own.reserve(byte))
+        ranges.filter(|ranges| ranges.is_writable).map_or(Ok(()), |ranges| ranges.reserve(byte))
     }
 
     /// Comes before `wanted` is taken, and fails if the other side has the index.
@@ -71,7 +72,8 @@ impl Tree {
                 && !ranges.held.iter().any(|lock| lock.covers(DEAD_MAN_SWITCH))
         });
         if is_unused {
-            let _ = (self.reserve(Some(id), None), self.reserve(self.database_of(id), None));
+            let _ = self.reserve(Some(id), None);
+            let _ = self.reserve(self.database_of(id), None);
         }
     }
 }

@@ -110,12 +110,16 @@ impl Ranges {
                 held.push(*old);
                 continue;
             }
-            held.extend(
-                (old.first < wanted.first).then(|| Lock { last: wanted.first - 1, ..*old }),
-            );
-            held.extend((old.last > wanted.last).then(|| Lock { first: wanted.last + 1, ..*old }));
+            if old.first < wanted.first {
+                held.push(Lock { last: wanted.first - 1, ..*old });
+            }
+            if old.last > wanted.last {
+                held.push(Lock { first: wanted.last + 1, ..*old });
+            }
         }
-        held.extend(Some(wanted).filter(|lock| lock.mode != Mode::Unlocked));
+        if wanted.mode != Mode::Unlocked {
+            held.push(wanted);
+        }
         if held.len() > MAX_RANGES {
             return Err(Errno::NOLCK);
         }
@@ -138,7 +142,7 @@ impl Ranges {
         let reserved = self.reserved.map(|byte| Lock::on_byte(byte, Mode::Exclusive));
         let near: Vec<&Lock> =
             self.held.iter().chain(&reserved).filter(|held| held.overlaps(range)).collect();
-        let edges = near.iter().copied().chain([range]).flat_map(|own| [own.first, own.last + 1]);
+        let edges = near.iter().copied().chain([range]).flat_map(|lock| [lock.first, lock.last + 1]);
         let mut edges: Vec<u64> =
             edges.map(|edge| edge.clamp(range.first, range.last + 1)).collect();
         edges.sort_unstable();

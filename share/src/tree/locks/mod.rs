@@ -15,9 +15,9 @@ use rustix::io::{Errno, Result};
 pub use self::ranges::{LAST_BYTE, Lock, Mode};
 use self::ranges::{Ranges, conflict_on_the_host};
 use self::waits::{Awaited, Wait};
+use crate::host::reopen;
 use crate::nodes::Stamp;
-use crate::owners::reopen;
-use crate::tree::Tree;
+use super::Tree;
 
 #[derive(Default)]
 pub struct Locks {
@@ -47,7 +47,7 @@ impl Tree {
     fn ranges(&mut self, handle: u64) -> Result<(u64, &mut Ranges)> {
         let is_writable = fs::fcntl_getfl(self.handle(handle)?)?.intersects(OFlags::ACCMODE);
         let id = self.handle_entry(handle)?.node;
-        if self.locks.files.get(&id).is_none_or(|own| is_writable && !own.is_writable) {
+        if self.locks.files.get(&id).is_none_or(|ranges| is_writable && !ranges.is_writable) {
             let access = if is_writable { OFlags::RDWR } else { OFlags::RDONLY };
             let file: OwnedFd = reopen(&*self.nodes.file(id)?, access | OFlags::CLOEXEC)?;
             let ranges =

@@ -12,7 +12,7 @@ use slipway_guest::replay::{Change, Kind};
 
 use crate::Access;
 use crate::outbox::{self, Outbox};
-use crate::tree::Tree;
+use super::Tree;
 
 /// A host that never stops changing files must not keep the server from the guest. This is twice
 /// what Linux queues by default, so all that came before a request is seen.
@@ -30,7 +30,7 @@ struct Event {
 pub struct Changes {
     pub outbox: Outbox,
     /// The names that the request in hand changes, and the events that it may raise for each.
-    own: Vec<(u64, CString, Flags)>,
+    expected: Vec<(u64, CString, Flags)>,
     /// The first half of a rename.
     moving: Option<Event>,
     /// Of the names in the root, only those that the guest knows are reported.
@@ -41,25 +41,25 @@ impl Changes {
     pub fn listen(socket: &Path, omits_unknown_names: bool) -> io::Result<Self> {
         Ok(Self {
             outbox: Outbox::listen(socket)?,
-            own: Vec::new(),
+            expected: Vec::new(),
             moving: None,
             omits_unknown_names,
         })
     }
 
     pub fn expect(&mut self, parent: u64, name: &CStr) {
-        self.own.push((parent, name.into(), Flags::all()));
+        self.expected.push((parent, name.into(), Flags::all()));
     }
 
     pub fn expect_close(&mut self, parent: u64, name: &CStr) {
-        self.own.push((parent, name.into(), Flags::CLOSE_WRITE));
+        self.expected.push((parent, name.into(), Flags::CLOSE_WRITE));
     }
 
-    fn is_own(&self, event: &Event) -> bool {
+    fn is_expected(&self, event: &Event) -> bool {
         let matches = |(parent, name, flags): &(u64, CString, Flags)| {
             (*parent, name) == (event.parent, &event.name) && flags.contains(event.flags)
         };
-        self.own.iter().any(matches)
+        self.expected.iter().any(matches)
     }
 }
 
@@ -68,9 +68,9 @@ impl Tree {
     pub fn for_the_guest<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         self.collect_events();
         let result = work(self);
-        if !self.changes.own.is_empty() {
+        if !self.changes.expected.is_empty() {
             self.collect_events();
-            self.changes.own.clear();
+            self.changes.expected.clear();
         }
         result
     }
@@ -80,7 +80,7 @@ impl Tree {
         let Ok(node) = self.nodes.get(id) else { return };
         self.changes.expect_close(node.parent, &node.name);
         self.collect_events();
-        self.changes.own.pop();
+        self.changes.expected.pop();
     }
 
     pub fn pass_on_changes(&mut self) -> Option<Duration> {
@@ -130,7 +130,7 @@ impl Tree {
 
     fn sort(&mut self, event: Event) {
         let Event { parent, ref name, flags, .. } = event;
-        if self.changes.is_own(&event) {
+        if self.changes.is_expected(&event) {
             // The host may have changed this very name at the same moment.
             if flags.intersects(OF_A_NAME) && self.check_name(parent, name) {
                 self.mark_stale_unseen(parent);
@@ -179,11 +179,15 @@ impl Tree {
         match to {
             Some(to) if access(&from) == access(&to) => {
                 self.report(Kind::Renamed, &from, Some(&to));
-                known.inspect(|id| self.nodes.relocate(*id, to.parent, &to.name));
+                if let Some(id) = known {
+                    self.nodes.relocate(id, to.parent, &to.name);
+                }
             }
             to => {
                 self.report(Kind::Removed, &from, None);
-                to.inspect(|to| self.report(Kind::Created, to, None));
+                if let Some(to) = &to {
+                    self.report(Kind::Created, to, None);
+                }
                 // It may have left the share, and whatever is put in it from now on with it.
                 if from.flags.contains(Flags::ISDIR)
                     && self.is_current(from.parent, &from.name) != Ok(true)

@@ -10,7 +10,7 @@ use rustix::fs::{self, FileType};
 use slipway_guest::replay::{Change, Kind, Query};
 
 use crate::nodes::{Stamp, is_settled};
-use crate::tree::Tree;
+use super::Tree;
 
 /// How long the guest's one second of trust can last, with its clock slowed.
 const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);
@@ -78,8 +78,12 @@ impl Tree {
     /// Returns whether the guest knows `name` as another file than the host has there.
     pub fn check_name(&mut self, parent: u64, name: &CStr) -> bool {
         let known = self.nodes.child(parent, name);
-        let other = known.filter(|_| self.is_current(parent, name) != Ok(true));
-        other.map(|id| self.stale.add(Item::Name(parent, name.into(), id))).is_some()
+        let Some(id) = known else { return false };
+        if self.is_current(parent, name) == Ok(true) {
+            return false;
+        }
+        self.stale.add(Item::Name(parent, name.into(), id));
+        true
     }
 
     /// Finds by looking what no event has told, among the files that were trusted briefly or among all.
@@ -90,7 +94,7 @@ impl Tree {
         }
         let is_chosen = |id: u64| {
             let node = self.nodes.get(id);
-            node.is_ok_and(|own| !only_unwatched || own.briefly_trusted_at.is_some_and(is_recent))
+            node.is_ok_and(|node| !only_unwatched || node.briefly_trusted_at.is_some_and(is_recent))
         };
         let names = self.nodes.iter().flat_map(|(parent, node)| {
             node.children.iter().map(move |(name, id)| (parent, name, *id))
@@ -111,8 +115,10 @@ impl Tree {
     /// The misnamed file that is nearest to the root on the way to `id`, with its mark.
     pub fn first_misnamed(&self, id: u64) -> Option<(u64, u64)> {
         let marked = |id| self.stale.misnamed.get(&id).map(|mark| (id, *mark));
-        (!self.stale.misnamed.is_empty())
-            .then(|| self.nodes.ancestors(id).filter_map(marked).last())?
+        if self.stale.misnamed.is_empty() {
+            return None;
+        }
+        self.nodes.ancestors(id).filter_map(marked).last()
     }
 
     pub fn has_stale_entries(&self, directory: u64) -> bool {
@@ -127,7 +133,9 @@ impl Tree {
     fn invalidation(&mut self, item: &Item) -> Option<Change> {
         let (kind, parent, name) = match item {
             Item::Name(parent, name, id) => {
-                (*id == DROPPED || self.nodes.child(*parent, name) == Some(*id)).then_some(())?;
+                if *id != DROPPED && self.nodes.child(*parent, name) != Some(*id) {
+                    return None;
+                }
                 (Kind::Removed, *parent, name.clone())
             }
             Item::File(ROOT_ID) => {
@@ -136,7 +144,9 @@ impl Tree {
             Item::File(id) => {
                 let node = self.nodes.get(*id).ok()?;
                 let is_open = node.kind == FileType::RegularFile && node.open_handles > 0;
-                (is_open || node.has_stale_attributes).then_some(())?;
+                if !is_open && !node.has_stale_attributes {
+                    return None;
+                }
                 (
                     if is_open { Kind::Written } else { Kind::Attributes },
                     node.parent,
@@ -144,7 +154,10 @@ impl Tree {
                 )
             }
         };
-        (self.nodes.file(parent).and_then(fs::fstat).ok()?.st_nlink > 0).then_some(())?;
+        let directory = self.nodes.file(parent).and_then(fs::fstat).ok()?;
+        if directory.st_nlink == 0 {
+            return None;
+        }
         Some(Change { kind, path: self.nodes.path(parent, &name)?, ..Change::lost() })
     }
 
@@ -156,8 +169,8 @@ impl Tree {
         let items = std::mem::take(&mut self.stale.pending);
         let mut changes: Vec<_> = items.keys().filter_map(|item| self.invalidation(item)).collect();
         // They are taken from the end, and a path is walked only once the names in it are right.
-        changes.sort_by_cached_key(|own| {
-            std::cmp::Reverse((own.path.iter().count(), own.kind != Kind::Removed))
+        changes.sort_by_cached_key(|change| {
+            std::cmp::Reverse((change.path.iter().count(), change.kind != Kind::Removed))
         });
         (items, changes)
     }

@@ -11,11 +11,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{self, AtFlags, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
-use crate::files::host_flags;
-use crate::locks::Mode;
-use crate::nodes::identity;
-use crate::owners::reopen;
-use crate::tree::{Tree, stat_in};
+use crate::host::{host_flags, identity, reopen, stat_in};
+use super::locks::Mode;
+use super::Tree;
 
 const MAX_HANDLES: usize = 1 << 16;
 

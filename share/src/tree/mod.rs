@@ -1,5 +1,10 @@
 //! A share's whole state, and how a name becomes a file that the guest knows.
 
+mod changes;
+pub mod handles;
+pub mod locks;
+pub mod stale;
+
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,18 +13,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fuse_backend_rs::api::filesystem::{Entry, ROOT_ID};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::fs::{self, FileType, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
-use crate::changes::Changes;
-use crate::handles::Handles;
-use crate::locks::Locks;
-use crate::nodes::{Nodes, Stamp, hold, identity, kind};
-use crate::owners::{Owners, as_owner, privileged_bits};
+use self::changes::Changes;
+use self::handles::Handles;
+use self::locks::Locks;
+use crate::host::{hold, identity, kind, stat_in};
+use crate::nodes::{Nodes, Stamp};
+use crate::owners::{Owners, privileged_bits};
 use crate::retries::Retries;
 use crate::rules::{Place, Rules};
-use crate::stale::Stale;
+use self::stale::Stale;
 use crate::{Access, Config, Use, UseLog};
 
 /// How long the guest may trust what it was told, if a change would be repeated to it, and if not.
@@ -37,10 +43,6 @@ pub struct Tree {
     rules: Rules,
     use_log: Option<UseLog>,
     pub socket_receiver: Option<PathBuf>,
-}
-
-pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
-    as_owner(&[directory], || fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW))
 }
 
 impl Tree {
@@ -92,7 +94,7 @@ impl Tree {
         }
         let identify = |name: &CStr| stat_in(&directory, name).ok().as_ref().map(identity);
         let is_alias =
-            |other: &CStr| identify(name).is_some_and(|own| Some(own) == identify(other));
+            |other: &CStr| identify(name).is_some_and(|found| Some(found) == identify(other));
         let place = self.rules.descend(node.place, name, is_alias);
         Ok((directory, place))
     }
@@ -137,7 +139,7 @@ impl Tree {
     pub fn is_followed(&self, id: u64, stat: &Stat) -> bool {
         let Ok(node) = self.nodes.get(id) else { return false };
         self.changes.outbox.has_reader()
-            && (id == ROOT_ID || self.nodes.get(node.parent).is_ok_and(|own| own.is_followed))
+            && (id == ROOT_ID || self.nodes.get(node.parent).is_ok_and(|parent| parent.is_followed))
             && match node.kind {
                 FileType::Directory => node.is_followed,
                 // A write is reported only to the directory through which it went.
