@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use crate::{Config, MAX_FRAME_BYTES, Stack};
 
-/// Each frame costs a system call on both sides, and a cable has no segmentation offload.
+/// The MTU is large because each frame costs a system call on both sides, and a datagram socket has
+/// no segmentation offload.
 pub const MTU: u16 = 65_520;
-/// macOS calls a full socket writable, so only trying tells when it has room again.
+/// macOS reports a full socket as writable, so the only way to find room is to retry.
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
-/// Then the answers get their turn.
+/// After this many frames from the guest, the replies are sent.
 const FRAMES_AT_ONCE: usize = 64;
 
 fn must_wait(error: &io::Error) -> bool {

@@ -1,4 +1,4 @@
-//! UDP and ping: one connected host socket for each conversation, whichever side has begun it.
+//! UDP and ping: one connected host socket for each conversation, whichever side started it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
@@ -13,7 +13,7 @@ use crate::link::Link;
 use crate::packet::Packet;
 use crate::watcher::Watcher;
 
-/// At the limit, the conversation that has been silent longest is forgotten.
+/// At this limit, the conversation that has been idle longest is evicted.
 const MAX_CONVERSATIONS: usize = 4096;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 /// While nothing answers, the route of a conversation is looked up again this often.
@@ -22,7 +22,7 @@ const ROUTE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Udp,
-    /// The guest's port is the echo's identifier.
+    /// For ping, the guest's port holds the ICMP echo identifier.
     Echo,
 }
 
@@ -37,7 +37,7 @@ struct Conversation {
     key: Key,
     socket: Socket,
     last_used: Instant,
-    /// When an answer came, or the route was looked up.
+    /// When the last reply arrived, or the route was last looked up.
     last_confirmed: Instant,
     /// The start of the guest's latest packet, to quote if the host reports an error.
     latest: Vec<u8>,
@@ -46,9 +46,10 @@ struct Conversation {
 #[derive(Default)]
 pub(crate) struct Datagrams {
     conversations: HashMap<Token, Conversation>,
-    /// Of the conversations that the guest has begun.
+    /// The conversations that the guest started.
     tokens: HashMap<Key, Token>,
-    /// Of the host's clients, by the guest's port and the client. A server may answer from any of its addresses.
+    /// The conversations that host clients started, keyed by guest port and client address. The key
+    /// omits the guest's address, because a server may reply from any of its addresses.
     clients: HashMap<(u16, SocketAddr), Token>,
     readable: BTreeSet<Token>,
     next_sweep: Option<Instant>,
@@ -125,7 +126,7 @@ impl Datagrams {
         Ok(token)
     }
 
-    /// `socket` has the datagrams of a client of the host, and takes the guest's answers.
+    /// Adds a host client. `socket` delivers its datagrams and takes the guest's replies.
     pub fn admit(&mut self, key: Key, socket: Socket, watcher: &mut Watcher) {
         if let Ok(token) = self.add(key, socket, watcher) {
             let earlier = self.clients.insert((key.guest.port(), key.remote), token);
@@ -135,7 +136,7 @@ impl Datagrams {
         }
     }
 
-    /// Returns whether `remote` is a client of the guest's `port`.
+    /// Sends a reply to a host client. Returns whether `remote` is a client of the guest's `port`.
     pub fn answer_client(&mut self, port: u16, remote: SocketAddr, payload: &[u8]) -> bool {
         let Some(token) = self.clients.get(&(port, remote)) else { return false };
         let Some(conversation) = self.conversations.get_mut(token) else { return false };
@@ -171,9 +172,9 @@ impl Datagrams {
         !self.readable.is_empty()
     }
 
-    /// Passes replies on, and returns when idle conversations are next looked for.
+    /// Relays replies to the guest, and returns the time of the next sweep for idle conversations.
     pub fn work(&mut self, link: &mut Link) -> Option<Instant> {
-        // A few from each in turn, so that a flood on one leaves room for the rest.
+        // Read a few datagrams from each socket in turn, so that one flood cannot starve the rest.
         for token in std::mem::take(&mut self.readable) {
             let Some(conversation) = self.conversations.get_mut(&token) else { continue };
             self.buffer.resize(1 << 16, 0);
@@ -190,8 +191,9 @@ impl Datagrams {
     }
 }
 
-/// Linux gives a ping socket only its own replies, under an identifier of its choice. macOS gives it
-/// all ICMP, and for IPv4 with the IP header.
+/// Extracts our echo reply from what a ping socket received. Linux delivers only that socket's
+/// replies, under an identifier that it chooses. macOS delivers all ICMP, with the IP header for
+/// IPv4.
 fn find_echo_reply(received: &[u8], from: IpAddr, identifier: Option<u16>) -> Option<&[u8]> {
     let first = *received.first()?;
     let has_header = from.is_ipv4() && first >> 4 == 4;
@@ -201,7 +203,8 @@ fn find_echo_reply(received: &[u8], from: IpAddr, identifier: Option<u16>) -> Op
 }
 
 impl Conversation {
-    /// A connected socket keeps its source address, also when the host has moved to another network.
+    /// A connected socket keeps its source address, also when the host has moved to another
+    /// network.
     fn has_lost_its_route(&mut self, host: IpAddr) -> bool {
         if self.last_confirmed.elapsed() < ROUTE_CHECK_INTERVAL {
             return false;

@@ -1,10 +1,10 @@
-//! Keeps some of a process's descriptors from connections, of which there may be any number.
+//! Reserves file descriptors, so that an unbounded number of connections cannot use them all.
 
 use std::io;
 use std::os::fd::AsRawFd;
 
-/// The highest numbers are left to control requests and to shares. A new descriptor gets the lowest
-/// free number, so a high one tells that all below it are taken.
+/// The highest descriptor numbers are reserved for control requests and shares. A new descriptor
+/// gets the lowest free number, so a high number means that all below it are taken.
 #[derive(Clone, Copy)]
 pub struct DescriptorReserve {
     limit: u64,
@@ -18,7 +18,7 @@ impl DescriptorReserve {
         Self { limit: limits.rlim_cur }
     }
 
-    /// Gives back a new descriptor, unless it is one of the reserve.
+    /// Returns the new descriptor, or closes it and fails if its number is in the reserve.
     pub fn admit<T: AsRawFd>(self, descriptor: T) -> io::Result<T> {
         if descriptor.as_raw_fd() as u64 + 48 + self.limit / 8 < self.limit {
             return Ok(descriptor);

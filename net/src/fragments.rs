@@ -1,4 +1,4 @@
-//! Joins the guest's fragments. The link keeps their order, so a gap means a loss.
+//! Reassembles the guest's IP fragments. The link keeps their order, so a gap means a loss.
 
 use std::collections::VecDeque;
 
@@ -8,12 +8,12 @@ const MAX_UNFINISHED: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Reassembler {
-    /// Each one's header and identification, and its payload so far.
+    /// For each incomplete packet: its header and identification, and its payload so far.
     unfinished: VecDeque<((Header, u32), Vec<u8>)>,
 }
 
 impl Reassembler {
-    /// Returns the whole packet once `packet`, which is `fragment` of it, has completed it.
+    /// Adds one fragment, and returns the whole packet if that completes it.
     pub fn add(&mut self, packet: &Packet, fragment: Fragment) -> Option<Vec<u8>> {
         let identity = (packet.header, fragment.identification);
         let mut payload = Vec::new();

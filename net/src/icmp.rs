@@ -26,14 +26,14 @@ impl From<&io::Error> for Unreachable {
         match error.kind() {
             ErrorKind::ConnectionRefused => Self::Port,
             ErrorKind::NetworkUnreachable => Self::Network,
-            // Also ping on a host whose net.ipv4.ping_group_range leaves the user out.
+            // Ping also fails this way if the host's net.ipv4.ping_group_range excludes the user.
             ErrorKind::PermissionDenied => Self::Prohibited,
             _ => Self::Host,
         }
     }
 }
 
-/// As much of a packet as an error quotes.
+/// The part of a packet that an ICMP error quotes.
 pub(crate) fn quotation(packet: &[u8]) -> &[u8] {
     &packet[..packet.len().min(68)]
 }
@@ -55,7 +55,7 @@ pub(crate) fn reply_identifier(message: &[u8], from: IpAddr) -> Option<u16> {
     echo_identifier(message, from, kinds)
 }
 
-/// Gives `message` the type and code of its family, and its checksum.
+/// Sets the type and code of `message` for its address family, and its checksum.
 fn finish(
     (from, to): (IpAddr, IpAddr),
     mut message: Vec<u8>,
@@ -74,7 +74,7 @@ fn finish(
     (Header { from, to, protocol }, message)
 }
 
-/// `echo`, a whole echo message, as a reply with the guest's own identifier.
+/// Turns the echo message `echo` into a reply with the guest's identifier.
 pub(crate) fn echo_reply(
     from: IpAddr,
     to: IpAddr,
@@ -85,7 +85,8 @@ pub(crate) fn echo_reply(
     finish((from, to), message, (Icmpv4Message::EchoReply, 0), (Icmpv6Message::EchoReply, 0))
 }
 
-/// For the sender of `offender`, of which only the quotation is needed.
+/// Builds a "destination unreachable" error for the sender of `offender`. Only the quoted part of
+/// `offender` is needed.
 pub(crate) fn error(sender: IpAddr, offender: &[u8], reason: Unreachable) -> (Header, Vec<u8>) {
     use {Icmpv4DstUnreachable as Ipv4, Icmpv6DstUnreachable as Ipv6};
     let codes = match reason {
@@ -104,7 +105,7 @@ pub(crate) fn error(sender: IpAddr, offender: &[u8], reason: Unreachable) -> (He
     )
 }
 
-/// Whether `packet` has the ICMP of its own family.
+/// Whether `packet` is ICMP over IPv4, or ICMPv6 over IPv6.
 pub(crate) fn is_icmp(packet: &Packet) -> bool {
     let icmp = if packet.header.to.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 };
     packet.header.protocol == icmp

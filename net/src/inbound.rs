@@ -1,10 +1,12 @@
 //! Connections and datagrams that the host's clients send to the guest.
 //!
-//! The holder of a forwarded port connects to the stack's Unix socket, and sends a [`DialRequest`].
+//! The process that listens on a forwarded port (the asker) connects to the stack's Unix socket and
+//! sends a [`DialRequest`].
 //!
-//! For TCP the stack dials the guest, and answers with one byte or hangs up. The asker then
-//! [hands its client over](crate::hand_over), and the stack hangs up when that connection has ended.
-//! For UDP the request comes with a datagram socket, which carries both directions.
+//! For TCP the stack dials the guest, and answers with one byte or closes the socket. The asker
+//! then [hands its client over](crate::hand_over), and the stack closes the socket when that
+//! connection has ended. For UDP the request comes with a datagram socket, which carries both
+//! directions.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -20,11 +22,12 @@ use socket2::Socket;
 use crate::tcp::handover;
 use crate::watcher::Watcher;
 
-/// An IPv6 address, or a mapped one, and a port.
+/// An IPv6 or IPv4-mapped address, and a port.
 const ADDRESS_BYTES: usize = 18;
 const REQUEST_BYTES: usize = 2 * ADDRESS_BYTES;
 const TCP_SOURCE_PORTS: RangeInclusive<u16> = 1024..=u16::MAX;
-/// The guest picks none of these for its own sockets, and so can tell an answer to the host by its port.
+/// The guest never picks these as ephemeral ports, so it can recognise a reply to the host by its
+/// port.
 pub const UDP_SOURCE_PORTS: RangeInclusive<u16> = 61_000..=u16::MAX;
 
 /// Both addresses are of one family.
@@ -36,7 +39,7 @@ pub struct DialRequest {
 }
 
 impl DialRequest {
-    /// What is sent for TCP.
+    /// Encodes the request. For TCP, these bytes are the whole message.
     pub fn to_bytes(self) -> Vec<u8> {
         let encode = |address: SocketAddr| {
             let ip = match address {
@@ -56,7 +59,7 @@ impl DialRequest {
         (source.is_ipv4() == target.is_ipv4()).then_some(Self { source, target })
     }
 
-    /// For UDP. `datagrams` must not block.
+    /// Sends a UDP request with the socket `datagrams`, which must be non-blocking.
     pub fn send_with(self, stack: impl AsFd, datagrams: impl AsFd) -> io::Result<()> {
         handover::hand_over_after(&self.to_bytes(), stack, datagrams)
     }
@@ -79,13 +82,13 @@ pub(crate) enum Client {
 pub(crate) struct Inbound {
     listener: UnixListener,
     token: Token,
-    /// Those whose request has not come yet.
+    /// Accepted connections whose request has not arrived yet.
     askers: HashMap<Token, Socket>,
     last_tcp_port: u16,
     last_udp_port: u16,
 }
 
-/// Goes round all of `ports`, so that the guest has long forgotten each.
+/// Cycles through all of `ports`, so that the guest has forgotten a port before it is reused.
 fn next_port(last: &mut u16, ports: RangeInclusive<u16>) -> u16 {
     *last = last.checked_add(1).unwrap_or(*ports.start());
     *last
@@ -103,7 +106,7 @@ impl Inbound {
         })
     }
 
-    /// Returns a client whose request has come.
+    /// Handles an event, and returns a client if its request has arrived.
     pub fn notice(&mut self, token: Token, watcher: &mut Watcher) -> Option<(Client, DialRequest)> {
         while token == self.token
             && let Ok((asker, _)) = self.listener.accept()

@@ -4,7 +4,7 @@
 //! sockets, and its DNS queries are answered by the host's resolver. The stack has no thread of its
 //! own: the owner feeds it frames, calls [`Stack::poll`], and takes the frames that result.
 
-// These panic when the disk of a log is full.
+// The print macros panic when the log's disk is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod buffers;
@@ -45,13 +45,15 @@ pub use tcp::{InboundConnection, KEEP_ALIVE, hand_over};
 /// The guest's router, whose ports are those of the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 2);
-/// Apart from the gateway, because kind, minikube and k3d redirect port 53 of
-/// `host.docker.internal` to Docker's resolver, which would then be its own upstream.
+/// The name server has an address separate from the gateway's, because kind, minikube and k3d
+/// redirect port 53 of `host.docker.internal` to Docker's resolver, which would then be its own
+/// upstream.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 53);
-/// Leads where the gateway does. The guest can tell by it what was dialled as its own loopback. Clients
-/// of the host's loopback come from it.
+/// A second address for the host's loopback. It lets the guest recognise connections that were
+/// dialled to the guest's own loopback. It is also the source address of clients on the host's
+/// loopback.
 pub const HOST_LOOPBACK: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 127);
-/// What the names in [`DOMAIN`] resolve to. It leads to the host's proxy for them.
+/// The address that names in [`DOMAIN`] resolve to. It reaches the names proxy on the host.
 pub const NAME_PROXY: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 80);
 pub const DOMAIN: &str = "slipway.localhost";
 pub const PREFIX_LENGTH: u8 = 24;
@@ -66,14 +68,15 @@ const DNS_PORT: u16 = 53;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Config {
-    /// Asked in place of the host's resolver, if there are any.
+    /// Upstream name servers. If there are any, they replace the host's resolver.
     pub name_servers: Vec<SocketAddr>,
-    /// Names in lower case, each with an address, or with the name whose addresses it has.
+    /// Maps lower-case names to an address, or to another name as an alias.
     pub hosts: BTreeMap<String, String>,
     pub egress: EgressPolicy,
-    /// The Unix socket that gets each [`ProxyMessage`]. Without it, what only a name allows is refused.
+    /// The Unix socket that gets each [`ProxyMessage`]. Without it, connections that are allowed
+    /// only by name are refused.
     pub egress_proxy: Option<PathBuf>,
-    /// On the host's loopback.
+    /// The names proxy's port on the host's loopback.
     pub name_proxy_port: Option<u16>,
     /// For each loopback port that the names proxy holds, the Unix socket that takes the guest's
     /// clients. Each stream begins with a [`GuestConnection`].
@@ -83,7 +86,7 @@ pub struct Config {
     pub inbound_socket: Option<PathBuf>,
 }
 
-/// What stands before [`DOMAIN`] in `name`, which is in lower case. That is nothing for the domain itself.
+/// The part of the lower-case `name` before [`DOMAIN`]. It is empty for the domain itself.
 pub fn within_domain(name: &str) -> Option<&str> {
     let rest = name.strip_suffix(DOMAIN)?;
     rest.strip_suffix('.').or(rest.is_empty().then_some(rest))

@@ -16,9 +16,9 @@ pub(crate) const MTU: usize = 1500;
 pub(crate) const ETHERNET_HEADER: usize = 14;
 pub(crate) const GATEWAY_MAC: EthernetAddress =
     EthernetAddress([0x02, 0x53, 0x4c, 0x50, 0x00, 0x01]);
-/// Past this, host sockets are left unread until the guest catches up.
+/// Above this backlog, host sockets are left unread until the guest catches up.
 const BUSY_BYTES: usize = 512 << 10;
-/// Past this, even replies to the guest's own packets are dropped.
+/// Above this backlog, even replies to the guest's packets are dropped.
 const FULL_BYTES: usize = 2 << 20;
 const LARGE_BYTES: usize = 32 << 10;
 
@@ -37,7 +37,7 @@ impl Frame {
         EthernetFrame::new_unchecked(&self.bytes).ethertype() == EthernetProtocol::Ipv6
     }
 
-    /// Names the protocol of a blank frame into which a packet to `destination` was written.
+    /// Sets the frame's EtherType to match the address family of `destination`.
     pub(crate) fn set_family(&mut self, destination: IpAddr) {
         let protocol =
             if destination.is_ipv4() { EthernetProtocol::Ipv4 } else { EthernetProtocol::Ipv6 };
@@ -50,7 +50,8 @@ pub(crate) struct Link {
     frames: VecDeque<Frame>,
     queued_bytes: usize,
     next_identification: u16,
-    /// The bytes of large frames that have been delivered. New ones would cost page faults and zeroing.
+    /// The buffers of delivered large frames, kept for reuse. New buffers would cost page faults
+    /// and zeroing.
     spares: Vec<Vec<u8>>,
 }
 
@@ -81,7 +82,8 @@ impl Link {
         self.frames.pop_front().inspect(|frame| self.queued_bytes -= frame.bytes.len())
     }
 
-    /// Its payload may be that of an earlier frame to this guest, and is for the caller to overwrite.
+    /// Returns a frame that may reuse a buffer. Its payload may hold an earlier frame to this
+    /// guest, and the caller must overwrite it.
     pub fn used_frame(&mut self, protocol: EthernetProtocol, length: usize) -> Frame {
         let spare = if length >= LARGE_BYTES { self.spares.pop() } else { None };
         frame_in(spare.unwrap_or_default(), protocol, length)
@@ -103,7 +105,7 @@ impl Link {
         }
     }
 
-    /// Sends a payload, in fragments if it must be.
+    /// Sends a payload, fragmented if it exceeds the MTU.
     pub fn send(&mut self, (header, payload): (Header, Vec<u8>)) {
         if payload.len() > header.max_payload() {
             return;

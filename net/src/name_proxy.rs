@@ -28,8 +28,8 @@ impl NameProxy {
         Self { steady_port: config.name_proxy_port, sockets: config.name_proxy_sockets.clone() }
     }
 
-    /// `None` unless the proxy listens at `on_host`. The guest has several addresses for the host's
-    /// loopback, so the one that it has dialled does not matter.
+    /// Connects to the names proxy, or returns `None` if it does not listen at `on_host`. The guest
+    /// has several addresses for the host's loopback, so the one that it dialled does not matter.
     pub fn connect(
         &self,
         on_host: SocketAddr,

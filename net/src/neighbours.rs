@@ -1,4 +1,4 @@
-//! Tells the guest the Ethernet address of the stack's own addresses, by ARP and by IPv6's discovery.
+//! Answers ARP and IPv6 neighbour discovery for the stack's addresses.
 
 use std::net::IpAddr;
 
@@ -30,7 +30,8 @@ pub(crate) fn answer_arp(request: &[u8], link: &mut Link) {
         source_hardware_addr: GATEWAY_MAC,
         source_protocol_addr: asked,
         target_hardware_addr: source_hardware_addr,
-        // Linux asks from the loopback address that a host's client has dialled, but takes no answer to that.
+        // Linux sends the request from the loopback address that a host client dialled, but ignores
+        // a reply to that address.
         target_protocol_addr: if source_protocol_addr.is_loopback() {
             GUEST
         } else {

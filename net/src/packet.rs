@@ -6,7 +6,7 @@ use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, IpRepr, IpVersion, Ipv4Packet, Ipv6FragmentHeader, Ipv6Packet};
 
 const IPV6_FRAGMENT_HEADER: usize = 8;
-/// The only one that Linux accepts on an answer to its search for a neighbour.
+/// Linux accepts a neighbour advertisement only with this hop limit.
 const HOP_LIMIT: u8 = 255;
 
 /// Both addresses are of one family.
@@ -20,7 +20,7 @@ pub(crate) struct Header {
 #[derive(Clone, Copy)]
 pub(crate) struct Fragment {
     pub identification: u32,
-    /// In bytes.
+    /// The fragment's offset in bytes.
     pub offset: usize,
     pub is_last: bool,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Packet<'a> {
     pub header: Header,
     pub fragment: Option<Fragment>,
     pub payload: &'a [u8],
-    /// With the header.
+    /// The whole packet, including its header.
     pub bytes: &'a [u8],
 }
 
@@ -78,9 +78,9 @@ impl<'a> Packet<'a> {
         Some(Self { header, fragment: Some(fragment), payload, bytes })
     }
 
-    /// What has no port has port 0.
+    /// The port is 0 for a protocol without ports, such as ICMP.
     pub fn destination(&self) -> SocketAddr {
-        // TCP and UDP have it in the same place.
+        // TCP and UDP have the destination port at the same offset.
         let port = match (self.header.protocol, self.payload) {
             (IpProtocol::Tcp | IpProtocol::Udp, &[_, _, high, low, ..]) => [high, low],
             _ => [0; 2],
@@ -90,12 +90,12 @@ impl<'a> Packet<'a> {
 }
 
 impl Header {
-    /// The length that it has before a payload that is no fragment.
+    /// The header's length in an unfragmented packet.
     pub fn length(self) -> usize {
         self.with(self.protocol, 0).header_len()
     }
 
-    /// The longest payload that a packet's field of length can describe.
+    /// The longest payload that the packet's length field can describe.
     pub fn max_payload(self) -> usize {
         usize::from(u16::MAX) - if self.to.is_ipv4() { self.length() } else { 0 }
     }
@@ -104,7 +104,7 @@ impl Header {
         IpRepr::new(self.from.into(), self.to.into(), protocol, payload_length, HOP_LIMIT)
     }
 
-    /// A whole packet.
+    /// Builds a packet from this header and `payload`.
     pub fn before(self, payload: &[u8]) -> Vec<u8> {
         let mut bytes = [&vec![0; self.length()], payload].concat();
         self.with(self.protocol, payload.len()).emit(&mut bytes, &ChecksumCapabilities::default());

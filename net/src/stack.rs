@@ -68,7 +68,7 @@ impl Stack {
         self
     }
 
-    /// Dials the guest for whoever asks at `listener`.
+    /// Accepts requests to dial the guest on `listener`.
     pub fn accept_from(&mut self, listener: UnixListener) -> io::Result<()> {
         self.inbound = Some(Inbound::new(listener, &mut self.watcher)?);
         Ok(())
@@ -78,12 +78,14 @@ impl Stack {
         self.connections.inbound().collect()
     }
 
-    /// Ends those of an earlier stack, on which a server might wait for ever.
+    /// Resets the inbound connections of an earlier stack, on which a server might otherwise wait
+    /// for ever.
     pub fn reset(&mut self, connections: Vec<InboundConnection>) {
         connections.into_iter().for_each(|connection| connection.provoke_reset(&mut self.link));
     }
 
-    /// Takes a frame from the guest. Its checksums are not checked, so the guest may leave them out.
+    /// Takes a frame from the guest. Its checksums are not checked, so the guest may leave them
+    /// out.
     pub fn receive(&mut self, frame: &[u8]) {
         let Ok(frame) = EthernetFrame::new_checked(frame) else { return };
         match frame.ethertype() {
@@ -99,7 +101,7 @@ impl Stack {
             return;
         };
         if let Some(fragment) = packet.fragment {
-            // One that holds a further fragment's header would have no end of nesting.
+            // Nested fragments are dropped, because they would allow unbounded recursion.
             let whole = self.fragments.add(&packet, fragment);
             if let Some(whole) = whole.filter(|_| packet.header.protocol != IpProtocol::Ipv6Frag) {
                 self.receive_ip(&whole);
@@ -170,7 +172,7 @@ impl Stack {
         self.watcher.watch(socket, Interest::READABLE).map(drop)
     }
 
-    /// First waits for news, but for no longer than `limit`.
+    /// Like `poll`, but first waits up to `limit` for an event.
     pub(crate) fn poll_within(&mut self, limit: Option<Duration>) -> io::Result<Option<Duration>> {
         match self.poll.poll(&mut self.events, limit) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
@@ -210,12 +212,12 @@ impl Stack {
         self.link.peek()
     }
 
-    /// The next frame for the guest. Work that had waited for room goes on at the next poll.
+    /// Takes the next frame for the guest. Work that was waiting for room resumes at the next poll.
     pub fn take_frame(&mut self) -> Option<Frame> {
         self.link.pop()
     }
 
-    /// The same, for one that has been delivered by [`Stack::peek_frame`].
+    /// Drops the next frame, once the caller has delivered it through [`Stack::peek_frame`].
     pub fn discard_frame(&mut self) {
         self.link.discard_first();
     }
@@ -227,7 +229,7 @@ impl Stack {
     }
 }
 
-/// Readable when a host socket has news.
+/// The descriptor is readable when a host socket has an event.
 impl AsRawFd for Stack {
     fn as_raw_fd(&self) -> RawFd {
         self.poll.as_raw_fd()

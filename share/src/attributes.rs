@@ -14,7 +14,7 @@ use crate::tree::Tree;
 /// Linux's limit for a value, and for a list of names.
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 
-/// Attributes of other kinds would mean something to the host's kernel.
+/// Only `user.` attributes belong to the guest. The host's kernel would act on other namespaces.
 fn is_the_guests(name: &[u8]) -> bool {
     name.starts_with(b"user.") && !name.eq_ignore_ascii_case(owners::ATTRIBUTE.as_bytes())
 }
@@ -68,7 +68,7 @@ impl Tree {
         self.owners.change(&file, &stat, place, old, change(old))
     }
 
-    /// Before the guest's bytes go into a file that is set-user-ID on the host.
+    /// Clears a host file's set-user-ID and set-group-ID bits before the guest writes to it.
     pub fn disarm(&mut self, id: u64) -> Result<()> {
         let bits = owners::privileged_bits(FileType::RegularFile);
         match fs::fstat(self.nodes.file(id)?)?.st_mode & bits {
@@ -99,7 +99,7 @@ impl Tree {
         Ok(shown.flat_map(|name| name.iter().copied().chain([0])).collect())
     }
 
-    /// With no value and flags, it is removed.
+    /// Sets an attribute to a value with flags, or removes it if `value` is `None`.
     pub fn set_extended_attribute(
         &mut self,
         id: u64,

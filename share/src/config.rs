@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// From the narrowest to the widest.
+/// Access levels, ordered from the narrowest to the widest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Access {
@@ -13,23 +13,25 @@ pub enum Access {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
-    /// What the guest mounts. At most 36 bytes.
+    /// The virtio-fs tag that the guest mounts, at most 36 bytes long.
     pub tag: String,
     pub root: PathBuf,
     pub access: Access,
-    /// Paths below the root, free of links, that have another access than what they are in.
+    /// Paths below the root whose access differs from their parent's. They contain no symbolic
+    /// links.
     pub exceptions: Vec<(PathBuf, Access)>,
     /// The user and group that the guest sees in place of the host's user.
     pub owner: (u32, u32),
-    /// Paths below the root, or the empty one, with whether the user's files there belong to whoever asks.
+    /// Paths below the root (empty for the root itself), each with whether the user's files there
+    /// appear to be owned by whoever accesses them.
     pub any_owner: Vec<(PathBuf, bool)>,
-    /// Much happens in its root that does not concern the guest, which hears of that only once it has
-    /// listed the root.
+    /// The root is a busy temporary directory. Changes to names that the guest does not know are
+    /// reported only after it has listed the root.
     pub is_temporary: bool,
-    /// Whoever connects here gets the host's changes, to repeat them in the guest.
+    /// A client of this socket receives the host's changes, to replay them in the guest.
     pub changes_socket: PathBuf,
-    /// A datagram socket that gets each Unix socket which the guest makes, bound, with its path below the
-    /// root. Without it, no program of the host can connect to those.
+    /// A datagram socket that receives each Unix socket that the guest creates, already bound, with
+    /// its path below the root. Without it, host programs cannot connect to those sockets.
     #[serde(default)]
     pub socket_receiver: Option<PathBuf>,
     /// The file for a [`UseLog`](crate::UseLog), if one is wanted.

@@ -1,4 +1,4 @@
-//! Opens files and directories, and lists those.
+//! Opens files and directories, and lists directories.
 
 use std::ffi::CStr;
 use std::io::{self, IoSlice};
@@ -20,15 +20,18 @@ use crate::{Access, MAX_MESSAGE_BYTES, Use};
 /// `FOPEN_NOFLUSH`, which the library lacks: closing the file needs no request of its own.
 // SAFETY: the library only copies the bits into its reply.
 pub const NO_FLUSH: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 5) };
-/// Each further one needs the host to make and remove the file between two of the server's calls.
+/// Another attempt is needed only if the host creates and removes the file between two of the
+/// server's calls.
 const CREATE_ATTEMPTS: usize = 16;
 
-/// The guest's cache would split a write at the end of a page, where another writer could get in.
+/// Appends bypass the guest's page cache, which would split a write at a page boundary and let
+/// another writer interleave.
 pub fn append_option(flags: u32) -> OpenOptions {
     if flags & OFlags::APPEND.bits() == 0 { OpenOptions::empty() } else { OpenOptions::DIRECT_IO }
 }
 
-/// By the mode alone, since a request tells of neither capabilities nor further groups.
+/// Checks permission by the mode alone, since a request carries neither capabilities nor
+/// supplementary groups.
 fn may_open(caller: &Context, stat: &stat64, flags: OFlags) -> bool {
     let granted = match stat {
         _ if caller.uid == 0 => return true,
@@ -66,7 +69,7 @@ impl Tree {
         let flags = host_flags(asked);
         let stat = fs::fstat(&file)?;
         let node = self.nodes.get_mut(id)?;
-        // A device or a pipe would be the host's.
+        // Opening a device or a FIFO would give the guest access to the host's.
         if node.kind != FileType::RegularFile {
             return Err(Errno::NXIO);
         }
@@ -92,14 +95,14 @@ impl Tree {
         if is_stale {
             options |= OpenOptions::DIRECT_IO;
         }
-        // The locks that are taken through it then end when it is released, a moment later.
+        // Locks taken through this handle then end at its release, a moment after the close.
         if !flags.intersects(OFlags::ACCMODE) && self.locks.held_on(id).is_empty() {
             options |= NO_FLUSH;
         }
         Ok((self.add_handle(id, opened)?, options))
     }
 
-    /// The guest has found no such name, but the host may have made one since.
+    /// Creates a file. The guest found no such name, but the host may have created it since.
     pub fn create_file(
         &mut self,
         caller: &Context,
@@ -123,7 +126,7 @@ impl Tree {
                     return Ok((entry, handle, append_option(asked.flags)));
                 }
             }
-            // The guest looks again, and checks its user's rights.
+            // `ESTALE` makes the guest repeat the lookup and check its user's permissions.
             if !self.retries.is_retrying(caller.pid) {
                 break;
             }
@@ -135,7 +138,8 @@ impl Tree {
         Err(Errno::STALE)
     }
 
-    /// Linux checks no rights to a file that it takes for new.
+    /// Opens an existing file for a create request. Linux checks no permissions on a file that it
+    /// believes is new, so they are checked here.
     fn open_in_place_of_a_new_file(
         &mut self,
         caller: &Context,
@@ -173,7 +177,7 @@ impl Tree {
         Ok((self.add_handle(id, opened)?, options))
     }
 
-    /// At the end that the host knows, which another writer may have moved.
+    /// Appends at the file's end on the host, which another writer may have moved.
     pub fn append(
         &mut self,
         number: u64,
@@ -186,7 +190,8 @@ impl Tree {
         Ok(rustix::io::pwritev2(file, &[IoSlice::new(&bytes)], 0, ReadWriteFlags::APPEND)?)
     }
 
-    /// Offers entries to `add`, with `looks_up` each with its file, until that takes no more.
+    /// Passes directory entries to `add` until it accepts no more. With `looks_up`, each entry is
+    /// also looked up.
     pub fn list(
         &mut self,
         (number, offset): (u64, u64),

@@ -1,4 +1,4 @@
-//! The FUSE library's view of a tree.
+//! Implements the FUSE library's `FileSystem` trait for a tree.
 
 use std::ffi::CStr;
 use std::io::Result;
@@ -31,7 +31,7 @@ fn intent(caller: &Context) -> Option<Intent> {
     Intent::of_group(caller.gid)
 }
 
-/// An attribute's bytes if the guest has room for them, or else their number if it asks for that.
+/// Replies with an attribute's bytes if they fit in `room`, or with their length if `room` is 0.
 fn fitted<T>(bytes: Vec<u8>, room: u32, whole: fn(Vec<u8>) -> T, count: fn(u32) -> T) -> Result<T> {
     match room as usize {
         0 => Ok(count(bytes.len() as u32)),

@@ -17,7 +17,7 @@ pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-/// Holds a file without opening it, and without following it if it is a link.
+/// Opens an `O_PATH` descriptor, without following a symbolic link.
 pub fn hold(directory: &OwnedFd, name: &CStr) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     as_owner(&[directory], || fs::openat(directory, name, flags, Mode::empty()))
@@ -27,13 +27,13 @@ pub fn stat_in(directory: &OwnedFd, name: &CStr) -> Result<Stat> {
     as_owner(&[directory], || fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW))
 }
 
-/// A path that leads to the very file that `file` is, and no further if that is a link.
+/// A path that resolves to exactly `file`. If `file` is a symbolic link, it is not followed.
 pub fn path_of(file: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-/// Does `work`, if need be with every right to `files` that their owner can have. The guest has
-/// checked the rights of its own user, who may be root.
+/// Runs `work`. If access is denied, retries with the owner's permissions on `files` temporarily
+/// widened. The guest has already checked the permissions of its user, who may be root.
 pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T> {
     match work() {
         Err(Errno::ACCESS) => {}
@@ -58,12 +58,13 @@ pub fn as_owner<T>(files: &[&OwnedFd], work: impl Fn() -> Result<T>) -> Result<T
     result
 }
 
-/// Opens the very file that `file` holds.
+/// Opens the file that the descriptor `file` refers to, with new flags.
 pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
     as_owner(&[file], || fs::open(path_of(file), flags, Mode::empty()))
 }
 
-/// Of the guest's flags, those that the host's descriptor gets. Their values are the same everywhere.
+/// Selects the guest's open flags that the host's descriptor gets. These flags have the same values
+/// on every architecture.
 pub fn host_flags(flags: u32) -> OFlags {
     OFlags::from_bits_retain(flags) & (OFlags::ACCMODE | OFlags::TRUNC | OFlags::SYNC)
         | OFlags::CLOEXEC

@@ -1,11 +1,11 @@
 //! Serves a directory of the host to a guest that is not trusted.
 //!
 //! The server has no thread of its own: the owner gives it FUSE requests, and calls [`Share::poll`]
-//! so that it passes on the host's own changes. No path of the guest's is ever resolved. Each request
-//! names a directory that the server holds open and one name in it, and no link is followed.
-//! Other systems than Linux get only the configuration.
+//! so that it passes on the host's own changes. No path of the guest's is ever resolved. Each
+//! request names a directory that the server holds open and one name in it, and no link is
+//! followed. Other systems than Linux get only the configuration.
 
-// These panic when the disk of a log is full.
+// The print macros panic when the log's disk is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! Makes, removes and moves names.
+//! Creates, removes and renames directory entries.
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
@@ -26,7 +26,7 @@ impl Tree {
         if [self.nodes.get(parent)?.place.access, place.access] != [Access::Writable; 2] {
             return Err(Errno::ROFS);
         }
-        // Under another name, what is protected would escape its rule.
+        // Renaming a protected path would let it escape its rule.
         if place.rule.is_some() && !makes_directory {
             return Err(Errno::BUSY);
         }
@@ -60,13 +60,13 @@ impl Tree {
             owner.mode |= if wanted == FileType::Directory { libc::S_ISGID } else { 0 };
         }
         self.owners.forget(&stat);
-        // Some file systems have no modes, and the file is there all the same.
+        // Some file systems have no modes. The file exists anyway, so the error is ignored.
         let _ = self.owners.change(&file, &stat, place, self.owners.natural(&stat, place), owner);
         Ok((self.enter(parent, name, file, place)?, made))
     }
 
     pub fn link(&mut self, id: u64, parent: u64, name: &CStr) -> Result<Entry> {
-        // The new name would be a way to write.
+        // A hard link would give write access to a read-only file.
         let file = self.writable(id).map_err(|error| match error {
             Errno::ROFS => Errno::XDEV,
             other => other,

@@ -1,7 +1,7 @@
-//! The files that the guest knows by number.
+//! The files that the guest knows by FUSE node ID.
 //!
-//! A guest may know more files than a process can hold open, so only the latest are held. The others
-//! are found again by name, and must then be the same file.
+//! A guest may know more files than a process can hold open, so only the latest are held. The
+//! others are found again by name, and must then be the same file.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString, OsStr};
@@ -22,9 +22,10 @@ use crate::Access;
 use crate::rules::Place;
 
 const MAX_NODES: usize = 4 << 20;
-/// As deep as a path can go. It also ends a circle, which moves on the host can leave behind.
+/// The maximum depth of a path. It also breaks parent cycles, which renames on the host can leave
+/// behind.
 const MAX_DEPTH: usize = 2048;
-/// ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs and overlayfs: inotify hears of all their changes.
+/// ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs and overlayfs: inotify reports all their changes.
 const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0xef53,
     0x5846_5342,
@@ -46,7 +47,7 @@ impl Stamp {
     }
 }
 
-/// Whether a further change of the file would get another time stamp than the last one.
+/// Whether another change to the file would get a different timestamp from the last change.
 pub fn is_settled(stat: &Stat) -> bool {
     const COARSEST_STAMP_SECONDS: u64 = 2;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -57,27 +58,27 @@ pub struct Node {
     pub identity: Identity,
     pub kind: FileType,
     pub place: Place,
-    /// Where the host last had it.
+    /// The directory and name at which the file was last seen on the host.
     pub parent: u64,
     pub name: CString,
-    /// The names in it, as the guest last knew them.
+    /// The directory's entries, as the guest last knew them.
     pub children: HashMap<CString, u64>,
-    /// Every change in this directory reaches us.
+    /// inotify reports every change in this directory.
     pub is_followed: bool,
     pub is_privileged: bool,
     pub open_handles: u32,
-    /// What the guest was last told of it, and what its cached contents belong to.
+    /// The stamp that the guest was last told, and the stamp of its cached contents.
     pub told: Option<Stamp>,
     pub cached: Option<Stamp>,
-    /// An event has come since the guest was last told of it.
+    /// An event has arrived since the guest last got the attributes.
     pub has_stale_attributes: bool,
-    /// When the guest was last told of it, if its changes raise no events.
+    /// When the guest last got the attributes, for a file whose changes raise no events.
     pub briefly_trusted_at: Option<Instant>,
     pub lookups: u64,
     file: Option<Arc<OwnedFd>>,
-    /// While it has any, `file` is kept.
+    /// While the node is pinned, `file` stays open.
     pins: u32,
-    /// It was pinned when its turn came to be let go.
+    /// The node was pinned when its descriptor was due for eviction.
     is_overdue: bool,
     watch: Option<i32>,
 }
@@ -87,7 +88,7 @@ pub struct Nodes {
     by_identity: HashMap<(Identity, Access), u64>,
     by_watch: HashMap<i32, u64>,
     last_id: u64,
-    /// Oldest first. Some may have been forgotten since.
+    /// The nodes that hold a descriptor, oldest first. Some may have been forgotten since.
     held: VecDeque<u64>,
     max_held: usize,
     watcher: Option<OwnedFd>,
@@ -108,7 +109,7 @@ impl Nodes {
             max_held,
             watcher: inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)
                 .ok(),
-            // The user's editor needs some too.
+            // Leave half of the inotify watches to the user's other programs, such as an editor.
             max_watches: allowed / 2,
             has_warned: false,
         };
@@ -124,7 +125,7 @@ impl Nodes {
         self.by_watch.get(&watch).copied()
     }
 
-    /// The guest looks a stale file up again.
+    /// Fails with `ESTALE` for an unknown ID, which makes the guest look the file up again.
     pub fn get(&self, id: u64) -> Result<&Node> {
         self.all.get(&id).ok_or(Errno::STALE)
     }
@@ -138,13 +139,13 @@ impl Nodes {
         self.all.get(&parent)?.children.get(name).copied().filter(|id| self.all.contains_key(id))
     }
 
-    /// No number is used twice.
+    /// IDs are never reused.
     pub fn unused_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }
 
-    /// Leaves room to count on, whatever a damaged snapshot says.
+    /// Skips the IDs up to `last`. The cap prevents an overflow if the snapshot is damaged.
     pub fn skip_ids(&mut self, last: u64) {
         self.last_id = self.last_id.max(last.min(u64::MAX / 2));
     }
@@ -221,8 +222,8 @@ impl Nodes {
         if added == Err(Errno::NOSPC) && !std::mem::replace(&mut self.has_warned, true) {
             let _ = writeln!(
                 std::io::stderr(),
-                "warning: the host's edits in further shared directories raise no events in the \
-                 guest; raise the host's fs.inotify.max_user_watches and max_user_instances"
+                "warning: cannot watch more shared directories, so the guest gets no file events \
+                 for them; raise the host's fs.inotify.max_user_watches and max_user_instances"
             );
         }
         let watch = added.ok()?;
@@ -279,13 +280,13 @@ impl Nodes {
         Ok(file)
     }
 
-    /// The file itself first, and the root last.
+    /// Yields the file itself first, and the root last.
     pub fn ancestors(&self, id: u64) -> impl Iterator<Item = u64> {
         let parent = |id: &u64| self.all.get(id).filter(|_| *id != ROOT_ID).map(|node| node.parent);
         std::iter::successors(Some(id), parent).take(MAX_DEPTH)
     }
 
-    /// Of `name` in `parent`, below the root.
+    /// The path of `name` in `parent`, relative to the root.
     pub fn path(&self, mut parent: u64, name: &CStr) -> Option<PathBuf> {
         let mut names = vec![name];
         while parent != ROOT_ID {
@@ -338,7 +339,7 @@ impl Nodes {
         }
     }
 
-    /// For a new mount, which knows only the root.
+    /// Forgets every node but the root, for a new mount.
     pub fn clear(&mut self) {
         for id in self.all.keys().copied().collect::<Vec<_>>() {
             self.remove(id);
@@ -366,7 +367,7 @@ impl Nodes {
         Some(node)
     }
 
-    /// The directory has gone, and another may get its number.
+    /// Handles the removal of a watched directory, whose inode number may now be reused.
     pub fn end_watch(&mut self, watch: i32) {
         if let Some(node) = self.by_watch.remove(&watch).and_then(|id| self.all.get_mut(&id)) {
             node.watch = None;

@@ -1,4 +1,4 @@
-//! Changes on their way to whoever repeats them in the guest.
+//! Queues changes for the client that replays them in the guest.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind, Write};
@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use slipway_guest::replay::{Change, Kind};
 
-/// Between two batches, so that a file that is being written is not reported for every block.
+/// The pause between batches, so that a file that is being written is not reported for every block.
 pub const PAUSE: Duration = Duration::from_millis(10);
-/// Past this, the guest is only told to distrust all that it knows.
+/// Above this backlog, the guest is only told to drop all its caches.
 const MAX_WAITING_BYTES: usize = 1 << 20;
 
 pub struct Outbox {
@@ -19,7 +19,7 @@ pub struct Outbox {
     reader: Option<UnixStream>,
     /// What the next reader is told first.
     missed: Vec<Change>,
-    /// Not yet begun. `in_batch` has those since the last change of a name.
+    /// The next batch to send. `in_batch` holds its changes since the last change to a name.
     batch: Vec<u8>,
     in_batch: HashSet<Change>,
     sending: Vec<u8>,
@@ -68,14 +68,14 @@ impl Outbox {
         }
     }
 
-    /// Asks for the agent's queries, ahead of the batch.
+    /// Prompts the agent to make its queries, ahead of the batch.
     pub fn prompt(&mut self) {
         if self.has_reader() && self.sending.len() < MAX_WAITING_BYTES {
             Change { kind: Kind::Prompt, ..Change::lost() }.encode(&mut self.sending);
         }
     }
 
-    /// Returns how soon it must be called again.
+    /// Sends what is due, and returns how soon it must be called again.
     pub fn send(&mut self) -> Option<Duration> {
         if let Ok((reader, _)) = self.listener.accept() {
             self.reader = reader.set_nonblocking(true).is_ok().then_some(reader);

@@ -1,7 +1,8 @@
 //! Who owns a file, as the guest sees it.
 //!
-//! On the host every file that the guest makes is the user's, and never set-user-ID. What the guest
-//! asked for is kept in an extended attribute, or in memory for a file that can have none.
+//! On the host every file that the guest creates belongs to the user and is never set-user-ID. The
+//! owner and mode that the guest asked for are kept in an extended attribute, or in memory for a
+//! file that can have none.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -15,7 +16,7 @@ use crate::rules::Place;
 
 /// Holds `UID:GID:BITS`, the last in octal. Stored files depend on this form.
 pub const ATTRIBUTE: &str = "user.slipway.owner";
-/// At this number, those in memory are forgotten.
+/// At this limit, all owners that are kept in memory are forgotten.
 const MAX_IN_MEMORY: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +28,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// After a write or a change of owner.
+    /// Clears the set-ID bits, as a write or a change of owner does.
     pub fn unprivileged(self) -> Self {
         let group = if self.mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
         Self { mode: self.mode & !(libc::S_ISUID | group), ..self }
@@ -48,7 +49,7 @@ pub fn privileged_bits(kind: FileType) -> u32 {
 pub struct Owners {
     on_host: (u32, u32),
     in_guest: (u32, u32),
-    /// The user and group of the request in hand.
+    /// The user and group of the current request.
     pub caller: (u32, u32),
     in_memory: HashMap<Identity, Owner>,
 }
@@ -59,7 +60,7 @@ impl Owners {
         Self { on_host, in_guest, caller: in_guest, in_memory: HashMap::new() }
     }
 
-    /// Of a file that the guest has never given away.
+    /// The default owner, for a file whose owner the guest has never changed.
     pub fn natural(&self, stat: &Stat, place: Place) -> Owner {
         let (uid, gid) = if place.is_anyones { self.caller } else { self.in_guest };
         Owner {
@@ -82,7 +83,7 @@ impl Owners {
         })
     }
 
-    /// For a new file, which may have the number of one that has gone.
+    /// Call for a new file, which may reuse the inode number of a deleted one.
     pub fn forget(&mut self, stat: &Stat) {
         self.in_memory.remove(&identity(stat));
     }

@@ -1,4 +1,4 @@
-//! Answers the agent's repetitions of the host's changes, and its queries. Nothing here alters a file.
+//! Answers the agent's replays of the host's changes, and its queries. Nothing here alters a file.
 
 use std::ffi::CStr;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::host::{kind, stat_in};
 use crate::tree::{TRUST_IF_FOLLOWED, Tree};
 
 impl Tree {
-    /// What was at `name` before the change.
+    /// Looks up `name` as it was before the change.
     pub fn look_back(&mut self, intent: Intent, parent: u64, name: &CStr) -> Result<Entry> {
         let (directory, _) = self.locate(parent, name)?;
         let known = self.nodes.child(parent, name);
@@ -20,14 +20,14 @@ impl Tree {
         let is_directory = file.is_some_and(|node| node.kind == FileType::Directory);
         let mode = match intent {
             Intent::Touch => return self.look_up(parent, name),
-            // A directory that is denied loses what the guest has mounted in it.
+            // If the lookup of a directory fails, the guest loses its mounts inside it.
             Intent::Create if is_directory && self.is_current(parent, name)? => {
                 return self.look_up(parent, name);
             }
             Intent::Invalidate if self.is_current(parent, name)? => {
                 return self.look_up(parent, name);
             }
-            // The file stays known by this name, for the events that are still to be repeated.
+            // The file stays known by this name, for the events that are still to be replayed.
             Intent::Create | Intent::Invalidate => return Err(Errno::NOENT),
             Intent::RemoveFile => libc::S_IFREG,
             Intent::RemoveDirectory => libc::S_IFDIR,
@@ -39,7 +39,7 @@ impl Tree {
         if stat_in(&directory, name).is_ok() {
             return Err(Errno::NOENT);
         }
-        // It has gone before the guest saw it. This stands in for it, for one call.
+        // The file was removed before the guest saw it. A placeholder stands in for one call.
         let inode = self.nodes.unused_id();
         let mut entry = Entry { inode, attr_timeout: TRUST_IF_FOLLOWED, ..Entry::default() };
         entry.attr.st_mode = mode | 0o777;
@@ -66,7 +66,8 @@ impl Tree {
         self.look_up(parent, name)
     }
 
-    /// Refused if the guest has since seen a new file of that name, which it would take for dead.
+    /// Replays a removal. Fails if the guest has since seen a new file of that name, which it would
+    /// then consider deleted.
     pub fn repeat_removal(&mut self, parent: u64, name: &CStr) -> Result<()> {
         if self.is_current(parent, name)? {
             return Err(Errno::BUSY);
@@ -81,7 +82,7 @@ impl Tree {
         }
         let moved = self.nodes.rename(from.0, from.1, None);
         self.nodes.rename(to.0, to.1, moved);
-        // The host may have moved it on since.
+        // The host may have renamed the file again since.
         self.check_name(to.0, to.1);
         Ok(())
     }

@@ -6,10 +6,10 @@ use std::collections::HashMap;
 
 use rustix::io::{Errno, Result};
 
-/// A thread may never come back, so at this number all are forgotten.
+/// A thread may never retry, so at this limit all entries are dropped.
 const MAX_THREADS: usize = 4096;
 
-/// The stale file, and what tells this change of it from a later one.
+/// The stale file, and a mark that distinguishes this change from a later one.
 pub type Cause = (u64, u64);
 
 #[derive(Default)]
@@ -18,13 +18,14 @@ struct Retry {
     last_found: Option<u64>,
 }
 
-/// By the guest's thread.
+/// Pending retries, keyed by guest thread.
 #[derive(Default)]
 pub struct Retries(HashMap<i32, Retry>);
 
 impl Retries {
-    /// A cause that the walk cannot mend is above a mount or the working directory. A file that the
-    /// walk has only just found counts as fresh, or one that keeps changing could never be opened.
+    /// Fails the thread's first attempt only. A cause that survives the second walk lies above a
+    /// mount or the working directory, where the walk cannot fix it. A file that the walk has just
+    /// found counts as fresh, or a file that keeps changing could never be opened.
     pub fn refuse_once(&mut self, thread: i32, id: u64, cause: Option<Cause>) -> Result<()> {
         let is_retry = |cause: &Cause| {
             self.0

@@ -1,4 +1,4 @@
-//! The parts of a share that have another access than the rest.
+//! The paths in a share whose access differs from the rest.
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
@@ -6,13 +6,13 @@ use std::path::Path;
 
 use crate::{Access, Config};
 
-/// Where in the rules a file is.
+/// A file's position in the tree of rules, and the settings that apply there.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub access: Access,
-    /// The user's files belong to whoever asks.
+    /// The user's files appear to be owned by whoever accesses them.
     pub is_anyones: bool,
-    /// Set on the way to an exception, and at one. Such a file must keep its name.
+    /// Set for an exception and for each of its ancestors. Such a file must not be renamed.
     pub rule: Option<usize>,
 }
 

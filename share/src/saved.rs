@@ -1,5 +1,5 @@
 //! What a saved guest knows of a share. The files themselves go on changing, so each is found again
-//! by its name, under the rules of the day.
+//! by its name, under the current rules.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -21,9 +21,10 @@ use crate::tree::Tree;
 pub struct Saved {
     last_id: u64,
     files: Vec<Known>,
-    /// Each one's number, its file, and its flags.
+    /// Each handle's number, node ID and open flags.
     handles: Vec<(u64, u64, u32)>,
-    /// By handle. The first release saved none, so its handles for writing are all stale.
+    /// Keyed by handle. The first release did not save this field, so its writable handles are all
+    /// stale after a restore.
     #[serde(default)]
     open_files: HashMap<u64, OpenFile>,
 }
@@ -41,7 +42,7 @@ struct Known {
     parent: u64,
     name: CString,
     kind: u32,
-    /// Without the device, whose number may change when the host restarts.
+    /// The inode number alone. The device number may change when the host restarts.
     inode: u64,
     lookups: u64,
     told: Option<Stamp>,
@@ -70,7 +71,7 @@ impl Tree {
         Saved { last_id: self.nodes.unused_id(), files, handles, open_files }
     }
 
-    /// Returns its file and its flags first.
+    /// Returns the handle's node ID, its open flags and the state of its file.
     fn save_handle(&mut self, number: u64) -> Result<(u64, u32, OpenFile)> {
         let file = self.handle(number)?;
         let flags = fs::fcntl_getfl(&file)?.bits();
@@ -80,7 +81,8 @@ impl Tree {
         Ok((node, flags, OpenFile { stamp, flock, locks: locks.copied().collect() }))
     }
 
-    /// What cannot be found again is stale to the guest, as if it had been removed.
+    /// Restores the saved nodes and handles. A file that cannot be found again is stale to the
+    /// guest, as if it had been removed.
     pub fn restore(&mut self, mut saved: Saved) {
         self.nodes.skip_ids(saved.last_id);
         let mut children: HashMap<u64, Vec<&Known>> = HashMap::new();
@@ -112,7 +114,7 @@ impl Tree {
         }
         self.changes.outbox.keep_for_the_first_reader(news);
         self.mark_file_stale(ROOT_ID);
-        // In the order of their opening, which puts a database before its index.
+        // Reopen handles in their original order, which puts a database before its index.
         saved.handles.sort_unstable();
         for (number, id, flags) in saved.handles {
             if self.open_again(number, id, flags, saved.open_files.get(&number)).is_err() {
@@ -121,7 +123,7 @@ impl Tree {
         }
     }
 
-    /// Returns whether it has changed.
+    /// Finds a saved file again, and returns whether it has changed.
     fn find_again(&mut self, known: &Known) -> Result<bool> {
         let (directory, place) = self.locate(known.parent, &known.name)?;
         let file = hold(&directory, &known.name)?;
@@ -133,7 +135,7 @@ impl Tree {
         }
         self.nodes.add_as(known.id, (known.parent, &known.name), &stat, file, place)?;
         self.nodes.rename(known.parent, &known.name, Some(known.id));
-        // For what it notes of the file's owner.
+        // Called for its side effect: it records whether the file has set-ID bits.
         self.describe(known.id)?;
         let node = self.nodes.get_mut(known.id)?;
         node.lookups = known.lookups;
@@ -141,8 +143,9 @@ impl Tree {
         Ok(known.told != Some(Stamp::of(&stat)))
     }
 
-    /// A program that writes or has locked a file counts on it being as it was, and would put old
-    /// pages into a newer file. So its handle comes back only if the file is, and with its locks.
+    /// Reopens a saved handle. A program that writes or has locked a file assumes that the file is
+    /// unchanged, and would write old pages into a newer file. So such a handle is restored, with
+    /// its locks, only if the file is unchanged.
     fn open_again(
         &mut self,
         number: u64,

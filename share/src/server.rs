@@ -49,8 +49,9 @@ impl Share {
         Ok(Self { server: Server::new(Arc::clone(&served)), served, discard, news })
     }
 
-    /// Carries out one request, and returns the length of the reply. Some have none. One that waits
-    /// for a lock gives `None`, and is to be brought again until it is answered.
+    /// Carries out one request, and returns the length of the reply. Some requests have no reply. A
+    /// request that waits for a lock returns `None`, and the caller must retry it until it is
+    /// answered.
     pub fn serve(&mut self, request: &mut [u8], reply: &mut [u8]) -> Option<usize> {
         let Some(header) = reply.get_mut(..REPLY_HEADER_BYTES) else {
             let _ = self.handle(request, &mut []);
@@ -64,7 +65,7 @@ impl Share {
             return None;
         }
         if reply[..4] == [0; 4] {
-            // The guest would wait for ever.
+            // The library wrote no reply, and the guest would wait for ever.
             return Some(Self::fail(request, reply));
         }
         if is(Opcode::Init, request) {
@@ -73,8 +74,8 @@ impl Share {
         Some((u32::from_le_bytes([0, 1, 2, 3].map(|at| reply[at])) as usize).min(reply.len()))
     }
 
-    /// Gives `work` the file of a request. A write must be done before that returns, since the host's
-    /// events of that time are taken for the guest's own.
+    /// Gives `work` the file of a request. A write must be done before `work` returns, because the
+    /// inotify events of that period are attributed to the guest.
     pub fn with_file_of<T>(
         &mut self,
         transfer: &Transfer,
@@ -96,7 +97,7 @@ impl Share {
         REPLY_HEADER_BYTES
     }
 
-    /// Whether a waiting request may have its answer by now. The host's unlocking does not show here.
+    /// Whether a waiting request may now succeed. An unlock on the host is not detected here.
     pub fn take_news_of_locks(&mut self) -> bool {
         std::mem::take(&mut self.served.tree().locks.has_news)
     }
@@ -115,7 +116,7 @@ impl Share {
         self.served.tree().save()
     }
 
-    /// Goes on for the guest of an earlier server, which is told of what has changed since.
+    /// Takes over the guest of an earlier server. The guest is told what has changed since.
     pub fn restore(&mut self, saved: Saved) {
         let mut tree = self.served.tree();
         // The guest may have listed the root.

@@ -23,7 +23,8 @@ fn unix_socket(kind: SocketType) -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
 }
 
-/// `None` if the name is too long for a socket's address. The guest's own programs can use it even so.
+/// Binds a socket. If the name is too long for a socket address, only creates the file and returns
+/// `None`. Programs in the guest can still use that file.
 fn bind_in(directory: &OwnedFd, name: &CStr, mode: Mode) -> Result<Option<OwnedFd>> {
     let path = Path::new(&path_of(directory)).join(OsStr::from_bytes(name.to_bytes()));
     let Ok(address) = SocketAddrUnix::new(path) else {

@@ -1,5 +1,5 @@
-//! The requests that move a file's data. The owner can make their system calls itself: straight on the
-//! guest's buffers, and on another thread if they would block.
+//! The requests that move a file's data. The owner can make their system calls itself: straight on
+//! the guest's buffers, and on another thread if they would block.
 
 use std::fs::File;
 use std::io;
@@ -20,7 +20,8 @@ const BODY: usize = size_of::<InHeader>();
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
-    /// The data goes to [`Transfer::REPLY_DATA`] of the reply. A short read tells of the file's end.
+    /// The data goes to [`Transfer::REPLY_DATA`] of the reply. A short read tells of the file's
+    /// end.
     Read {
         offset: u64,
         length: usize,
@@ -46,15 +47,16 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Also the most that [`Transfer::parse`] needs.
+    /// The offset of a write's data, which is also the most that [`Transfer::parse`] reads.
     pub const REQUEST_DATA: usize = BODY + size_of::<WriteIn>();
     pub const REPLY_DATA: usize = size_of::<OutHeader>();
 
-    /// `None` for any other request, and for an append, which must be one piece.
+    /// Parses a read, write or sync. Returns `None` for any other request, and for an append, which
+    /// must not be split.
     pub fn parse(head: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*head.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_le_bytes(*head.get(at..)?.first_chunk()?));
-        // A write has these at the same places.
+        // `WriteIn` has these fields at the same offsets as `ReadIn`.
         let extent = || {
             let length = word(BODY + offset_of!(ReadIn, size))? as usize;
             let offset = long(BODY + offset_of!(ReadIn, offset))?;
@@ -87,7 +89,8 @@ impl Transfer {
         })
     }
 
-    /// What the reply begins with, and its whole length. `outcome` is how many bytes have been moved.
+    /// Returns the reply's header and its total length. `outcome` is the number of bytes
+    /// transferred.
     pub fn reply(&self, outcome: io::Result<usize>) -> (Vec<u8>, usize) {
         let (error, body, data) = match (outcome, self.operation) {
             (Err(cause), _) => (-cause.raw_os_error().unwrap_or(libc::EIO), Vec::new(), 0),

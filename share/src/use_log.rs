@@ -1,4 +1,5 @@
-//! A log of the host's files that the guest has used, from which the host can tell what a result depends on.
+//! A log of the host's files that the guest has used, from which the host can tell what a result
+//! depends on.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -51,7 +52,7 @@ impl UseLog {
         Ok(())
     }
 
-    /// In the order in which they happened.
+    /// Reads a log's entries, oldest first.
     pub fn read(path: &Path) -> io::Result<Vec<(Use, PathBuf)>> {
         let parse = |entry: &[u8]| {
             let (letter, path) = entry.split_first()?;

@@ -1,4 +1,5 @@
-//! More open files than the process has descriptors. The limit is the process's, so this is one of its own.
+//! More open files than the process has descriptors. The limit applies to the whole process, so
+//! this test has a binary of its own.
 #![cfg(target_os = "linux")]
 
 #[allow(dead_code)]
@@ -33,7 +34,7 @@ fn twenty_thousand_files_stay_open_at_alpines_limit() {
         let node = guest.look_up(&format!("free/{number}")).unwrap();
         open.push((node, guest.open(node, O_RDWR).unwrap()));
         match number {
-            // It is taken, though its answer waits for an agent.
+            // The lock is taken, though the reply waits for an agent.
             0 => assert_eq!(lock_whole(&mut guest, node, &open[0].1), Err(WAITS)),
             // The host removes this one while it still has its descriptor.
             1 => fs::remove_file(path(1)).unwrap(),
@@ -57,7 +58,8 @@ fn twenty_thousand_files_stay_open_at_alpines_limit() {
     guest.restore(None, |_| {});
     assert!(open[6..].iter().all(|(node, opened)| guest.write(*node, opened).is_ok()));
 
-    // What has no name needs a descriptor, so a removal is refused before any contents are lost.
+    // An unlinked open file needs a descriptor, so a removal is refused before any contents are
+    // lost.
     let mut remove = |number: usize| guest.ask(UNLINK, directory, &[], &[&number.to_string()]);
     let refusal = (6..COUNT).find_map(|number| Some((number, remove(number).err()?)));
     assert_eq!(refusal, Some((6 + 512, ENFILE)));

@@ -10,7 +10,7 @@ use crate::virtio::{VirtioPci, VirtioPciState};
 
 const SLOTS: usize = 32;
 
-/// Slot 0 is the host bridge, which Linux looks for before it believes in a bus.
+/// Slot 0 is the host bridge, without which Linux ignores the bus.
 pub(crate) struct Bus {
     bridge: ConfigSpace,
     devices: Vec<Mutex<VirtioPci>>,
@@ -59,7 +59,7 @@ impl Bus {
 
     pub fn restore(&self, states: Vec<VirtioPciState>) -> io::Result<()> {
         if states.len() != self.devices.len() {
-            return Err(io::Error::other("it had other devices"));
+            return Err(io::Error::other("it was saved with different devices"));
         }
         self.devices.iter().zip(states).try_for_each(|(device, state)| lock(device).restore(state))
     }

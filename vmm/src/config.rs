@@ -17,7 +17,7 @@ pub struct VmConfig {
     pub network: Option<slipway_net::Config>,
     pub vsock: Option<Vsock>,
     pub shares: Vec<slipway_share::Config>,
-    /// The one directory that it can be saved into, which must exist.
+    /// The only directory that the machine can be saved into. It must exist.
     pub save_directory: Option<PathBuf>,
 }
 

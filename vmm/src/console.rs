@@ -40,7 +40,7 @@ impl Console {
                 let bytes = std::mem::take(&mut pending.bytes);
                 let closed = pending.closed;
                 drop(pending);
-                // A machine outlives its log.
+                // The machine keeps running if its log cannot be written.
                 let _ = output.write_all(&bytes).and_then(|()| output.flush());
                 if closed {
                     return;
@@ -68,7 +68,7 @@ impl Write for Console {
     }
 }
 
-/// Waits until the guest's last words are out.
+/// Waits until the guest's remaining output is written.
 impl Drop for Console {
     fn drop(&mut self) {
         lock(&self.shared.0).closed = true;

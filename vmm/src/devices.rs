@@ -9,7 +9,7 @@ pub fn disk(disk: &Disk) -> Result<Box<dyn Device>> {
 }
 
 pub fn network(config: &slipway_net::Config) -> Result<Box<dyn Device>> {
-    Ok(Box::new(Net::new(config.clone()).during("listen for the host's clients")?))
+    Ok(Box::new(Net::new(config.clone()).during("listen for port forwards")?))
 }
 
 pub fn vsock(config: &crate::Vsock) -> Result<Box<dyn Device>> {
@@ -22,7 +22,7 @@ pub fn share(config: &slipway_share::Config) -> Result<Box<dyn Device>> {
     Ok(Box::new(Fs::open(config).during(format_args!("share {}", config.root.display()))?))
 }
 
-/// In the order of their slots, on which a saved guest depends.
+/// Opens all devices in the order of their PCI slots, on which a saved guest depends.
 pub(crate) fn all(config: &VmConfig) -> Result<Vec<Box<dyn Device>>> {
     let plain: [Box<dyn Device>; 2] = [Box::new(Entropy), Box::new(Balloon)];
     (config.disks.iter().map(disk))

@@ -1,7 +1,7 @@
-/// How the guest ended its own run.
+/// How the guest stopped itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     PowerOff,
-    /// Also a triple fault, and a panic if the kernel is told to reboot after one.
+    /// A reboot, a triple fault, or a panic if the kernel is told to reboot after one.
     Reboot,
 }

@@ -1,10 +1,10 @@
 //! A KVM micro-VMM: direct kernel boot, and virtio devices on a PCI bus.
 //!
-//! A [`Machine`] boots a [`VmConfig`], and can be saved and restored. The devices also work without KVM: behind [`virtio::VirtioPci`]
-//! with any [`pci::Wiring`], or for another VMM through [`virtio::vhost_user`]. Other systems than
-//! Linux get only the configuration and [`disk`].
+//! A [`Machine`] boots a [`VmConfig`], and can be saved and restored. The devices also work without
+//! KVM: behind [`virtio::VirtioPci`] with any [`pci::Wiring`], or for another VMM through
+//! [`virtio::vhost_user`]. Other systems than Linux get only the configuration and [`disk`].
 
-// These panic when the disk of a log is full.
+// The print macros panic when the log's disk is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 #[cfg(target_os = "linux")]

@@ -21,7 +21,8 @@ use crate::{Exit, Memory, VmConfig, arch};
 
 const MAX_COMMAND_LINE: usize = 2047;
 
-/// Dropping it cuts its power. The fields are dropped in order, and each needs the later ones.
+/// A running machine. Dropping it stops the guest without a shutdown. The fields are dropped in
+/// order, and each needs the later ones.
 pub struct Machine {
     threads: Threads,
     /// The vCPUs, while they have no threads.
@@ -38,8 +39,9 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Boots it, or loads the directory `saved` and stays paused. The disks must be as at that save.
-    /// `ended` hears when the guest has stopped. The calling thread is [confined](crate::confine).
+    /// Boots the machine, or loads the directory `saved` and stays paused. The disks must be
+    /// unchanged since that save. `ended` is called when the guest stops. The calling thread is
+    /// [confined](crate::confine).
     pub fn start(
         config: &VmConfig,
         saved: Option<&Path>,
@@ -50,7 +52,7 @@ impl Machine {
         let size = (config.cpus, config.memory_bytes);
         let state = saved.map(State::read).transpose()?;
         if state.as_ref().is_some_and(|state| state.size != size) {
-            return Err(Error::new(RESTORING, "it had other CPUs or memory"));
+            return Err(Error::new(RESTORING, "it was saved with a different CPU count or memory size"));
         }
         let memory = Memory::anonymous(&arch::ram_ranges(config.memory_bytes))
             .during(format_args!("reserve {} MiB of memory", config.memory_bytes >> 20))?;
@@ -103,7 +105,7 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Pauses it, even if this fails, and makes its disks durable.
+    /// Pauses the machine and syncs its disks. The machine stays paused even if this fails.
     pub fn quiesce(&mut self) -> Result<()> {
         self.paused.extend(self.threads.stop());
         self.platform.pci.quiesce().during("sync the disk")
@@ -114,12 +116,13 @@ impl Machine {
         self.platform.pci.replace_disk(files).during("change the disk's layers")
     }
 
-    /// Writes all but its disks into `directory`, the configuration's. It is left paused, even if this fails.
+    /// Writes everything but the disks into `directory`, which must be the configuration's
+    /// `save_directory`. The machine stays paused, even if this fails.
     pub fn save(&mut self, directory: &Path) -> Result<()> {
         const SAVING: &str = "save the machine";
         self.quiesce()?;
         let devices = self.platform.pci.save();
-        // Before the memory, into which KVM writes part of it.
+        // Save the processors before the memory, because KVM writes part of their state there.
         let processors = self.processors.save(&self.vm, &self.paused)?;
         let file = File::create_new(directory.join(saved::MEMORY)).during(SAVING)?;
         // SAFETY: the vCPUs and the devices have just been paused.
@@ -149,7 +152,7 @@ fn check(config: &VmConfig) -> Result<()> {
         return refuse(format!("it needs 1 to {} CPUs", arch::MAX_CPUS));
     }
     if config.command_line.len() > MAX_COMMAND_LINE {
-        return refuse(format!("the kernel's command line is past {MAX_COMMAND_LINE} bytes"));
+        return refuse(format!("the kernel's command line exceeds {MAX_COMMAND_LINE} bytes"));
     }
     Ok(())
 }

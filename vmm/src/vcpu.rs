@@ -12,7 +12,7 @@ use crate::Exit;
 use crate::arch::Platform;
 use crate::error::{During, Error, Result};
 
-/// Hears, on a vCPU's thread, that the guest has ended.
+/// Called on a vCPU's thread when the guest stops.
 pub type Observer = Arc<dyn Fn(Result<Exit>) + Send + Sync>;
 
 /// Exists only to make `KVM_RUN` return.
@@ -21,7 +21,7 @@ extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_v
 #[derive(Default)]
 pub struct Threads {
     stopping: Arc<AtomicBool>,
-    /// Each with the kernel's number for it, which is zero until it has started.
+    /// Each thread with its kernel thread ID, which is zero until it has started.
     handles: Vec<(JoinHandle<VcpuFd>, Arc<AtomicI32>)>,
 }
 
@@ -61,8 +61,8 @@ impl Threads {
         while let Some((_, number)) = self.handles.iter().find(|(handle, _)| !handle.is_finished()) {
             let process = std::process::id();
             let thread = number.load(Ordering::SeqCst);
-            // SAFETY: this touches no memory, and reaches only our own threads, which all survive it.
-            // musl's `pthread_kill` uses `tkill`, which seccomp could not hold to this process.
+            // SAFETY: this touches no memory, and reaches only our own threads, which all survive
+            // it. musl's `pthread_kill` uses `tkill`, which seccomp could not hold to this process.
             unsafe { libc::syscall(libc::SYS_tgkill, process, thread, SIGRTMIN()) };
             thread::sleep(Duration::from_micros(200));
         }
@@ -76,10 +76,11 @@ impl Drop for Threads {
     }
 }
 
-/// Returns nothing if it was told to stop.
+/// Runs the vCPU until the guest stops. Returns `None` if `stopping` was set first.
 fn run(vcpu: &mut VcpuFd, platform: &Platform, stopping: &AtomicBool) -> Result<Option<Exit>> {
     loop {
-        // KVM finishes an access to a device only in the next run, which this keeps out of the guest.
+        // KVM completes a device access only in the next run. `immediate_exit` keeps that run from
+        // entering the guest.
         let is_last = stopping.load(Ordering::SeqCst);
         vcpu.set_kvm_immediate_exit(is_last.into());
         match vcpu.run() {

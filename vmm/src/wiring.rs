@@ -17,7 +17,7 @@ use crate::{arch, lock};
 #[derive(Clone)]
 pub struct KvmWiring {
     vm: Arc<VmFd>,
-    /// By line. KVM takes only the whole table.
+    /// The routes, indexed by interrupt line. KVM accepts only the whole table.
     routes: Arc<Mutex<Vec<Option<kvm_irq_routing_entry>>>>,
     /// The PCI address of the device that sends the messages.
     requester: u32,

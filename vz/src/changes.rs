@@ -1,4 +1,4 @@
-//! Hears of the host's edits of a share, which Apple's file server does not pass on.
+//! Watches a share for edits on the host, which Apple's file server does not pass on.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
@@ -11,7 +11,8 @@ use anyhow::Result;
 use notify::{Event, RecursiveMode, Watcher};
 use slipway_guest::replay::{Change, Kind};
 
-/// A file is reported once its writer has paused, or after the longer time if that goes on.
+/// A file is reported once its writer has paused for `QUIET`, or after `LONGEST_WAIT` if the writes
+/// continue.
 const QUIET: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 10_000;
@@ -45,9 +46,9 @@ impl Stamps {
     }
 }
 
-/// Goes on until `guest` has gone.
+/// Reports changes until `guest` disconnects.
 pub fn report(root: &Path, mut guest: impl Write) -> Result<()> {
-    // Other programs never stop writing there.
+    // `~/Library` is ignored, because other programs write there constantly.
     let ignored = (std::env::home_dir().as_deref() == Some(root)).then(|| root.join("Library"));
     let (sender, paths) = mpsc::sync_channel(MAX_WAITING);
     let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
@@ -90,7 +91,7 @@ mod tests {
             changes.into_iter().map(|change| change.path).collect()
         };
         fs::create_dir(&directory).and_then(|()| fs::write(&file, "one")).unwrap();
-        // Or the removal could fall in the same tick of the clock.
+        // Backdate the directory, or the removal could fall in the same clock tick.
         File::open(&directory).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         assert_eq!(reported(), ["src/page", "src"].map(Path::new));
 

@@ -10,7 +10,7 @@ use slipway_vmm::{VmConfig, Vsock};
 
 use crate::Mac;
 
-/// It always has a console on standard output, an entropy source and a balloon.
+/// A whole machine. It always has a console on standard output, an entropy source and a balloon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
     pub cpus: usize,
@@ -28,13 +28,13 @@ pub struct Description {
     pub rosetta: Option<String>,
 }
 
-/// Those of Apple's modes that keep ext4 whole. Its default does not (Lima's issue 1957).
+/// The caching modes that do not corrupt ext4. Apple's default mode does (Lima's issue 1957).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Caching {
     Cached,
 }
 
-/// Those with which a flush leaves the Mac's memory.
+/// The synchronization modes in which a flush leaves the Mac's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Synchronization {
     /// `F_FULLFSYNC`, which also empties the drive's own cache.
@@ -61,7 +61,7 @@ pub struct Share {
     pub tag: String,
     pub root: PathBuf,
     pub read_only: bool,
-    /// Whoever connects here hears of the host's changes.
+    /// A client of this socket receives the host's changes.
     pub changes_socket: PathBuf,
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 const AGAIN: &str = "run the command again, and if that fails too, restart the Mac";
 const FREE_SPACE: &str = "free some space, or set SLIPWAY_HOME to a directory on a larger disk";
-const ALLOW: &str = "allow your terminal that folder in System Settings, under Privacy & Security";
+const ALLOW: &str = "give your terminal access to that folder in System Settings, under Privacy & Security";
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -15,7 +15,8 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// That of the deepest cause that has one. The codes are those of `VZError.h` and `errno.h`.
+    /// The hint of the deepest cause that has one. The codes are those of `VZError.h` and
+    /// `errno.h`.
     fn hint(&self) -> Option<&'static str> {
         let hint = match (self.domain.as_str(), self.code) {
             _ if self.text.contains("entitlement") => Some(
@@ -28,15 +29,15 @@ impl Failure {
             ("VZErrorDomain", 5) => Some("restore data.img, or start afresh with `slipway delete`"),
             ("VZErrorDomain", 6) => Some("stop another virtual machine"),
             ("VZErrorDomain", 8) | ("NSPOSIXErrorDomain", 28 | 69) => Some(FREE_SPACE),
-            ("VZErrorDomain", 10) => Some("update macOS, or use a Mac that can virtualize"),
+            ("VZErrorDomain", 10) => Some("update macOS, or use a Mac that supports virtualization"),
             ("VZErrorDomain", 11) => Some("unlock the screen, and check the disk's free space"),
             ("VZErrorDomain", 12) => Some(
-                "a state restores only on the Mac that saved it, with the screen unlocked, and not \
-                 after every update of macOS; boot the machine instead",
+                "a saved machine can be restored only on the Mac that saved it, with the screen \
+                 unlocked, and a macOS update may invalidate it; boot the machine instead",
             ),
             ("NSPOSIXErrorDomain", 1 | 13) => Some(ALLOW),
             ("NSPOSIXErrorDomain", 2) => {
-                Some("run `slipway up`, which builds what the cache has lost")
+                Some("run `slipway up`, which rebuilds missing cache files")
             }
             ("NSPOSIXErrorDomain", 12) => Some("lower `memory`, or quit other programs"),
             _ => None,
@@ -50,7 +51,7 @@ impl Failure {
     }
 }
 
-/// One line, since a VMM's last line is taken as the cause of its end.
+/// Formats as one line, because a VMM's last line of output is reported as the cause of its exit.
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}; {}", self.causes().replace('\n', " "), self.hint().unwrap_or(AGAIN))

@@ -3,7 +3,7 @@
 //! Only `apple` calls the framework, and it decides nothing. The rest builds everywhere, and is
 //! tested on Linux.
 
-// These panic when the disk of a log is full.
+// The print macros panic when the log's disk is full.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 #[cfg(target_os = "macos")]

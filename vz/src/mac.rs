@@ -9,14 +9,14 @@ pub struct Mac {
     pub is_translated: bool,
     pub can_virtualize: bool,
     pub has_rosetta: bool,
-    /// For one process.
+    /// The limit on open files for one process.
     pub max_open_files: u64,
     pub max_cpus: usize,
     pub max_memory_bytes: u64,
 }
 
 impl Mac {
-    /// Why it can run no guest, and the hint.
+    /// Why this Mac cannot run a guest, and a hint.
     pub fn blocker(&self) -> Option<(String, &'static str)> {
         if self.version < 13 {
             Some((
@@ -34,15 +34,15 @@ impl Mac {
         }
     }
 
-    /// Apple's file server holds a descriptor for each file that the guest has cached. The other half is
-    /// for what the guest finds before it next counts them.
+    /// Apple's file server holds a descriptor for each file that the guest has cached. Half of the
+    /// limit is left for files that the guest looks up before it next counts its cache.
     pub fn max_cached_files(&self) -> u64 {
         self.max_open_files.max(10_240) / 2
     }
 
-    /// Why it cannot save a running guest.
+    /// Why this Mac cannot save a running guest.
     pub fn why_cannot_save(&self) -> Option<&'static str> {
-        let cause = "macOS saves a running machine only from version 14, and on Apple silicon";
+        let cause = "saving a running machine needs macOS 14 or later on Apple silicon";
         (self.version < 14 || !self.is_apple_silicon).then_some(cause)
     }
 }

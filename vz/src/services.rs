@@ -54,7 +54,7 @@ fn serve_each(
                 .and_then(|client| thread::Builder::new().spawn(move || serve(client)))
                 .is_err()
             {
-                // Descriptors or threads are short, which passes.
+                // The process is short of descriptors or threads, which is temporary.
                 thread::sleep(Duration::from_millis(50));
             }
         }
@@ -69,7 +69,7 @@ pub fn vsock<C: AsFd>(
 ) -> Result<()> {
     let port = vsock.guest_port;
     serve_each(&vsock.socket, move |client| {
-        // The stream ends when this does, even for a duplicate of its descriptor.
+        // The stream closes when `connection` is dropped, even for a duplicate of its descriptor.
         let connection = connect(port)?;
         let carrier = UnixStream::from(connection.as_fd().try_clone_to_owned()?);
         carrier.set_nonblocking(false)?;

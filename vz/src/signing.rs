@@ -1,5 +1,5 @@
-//! Only a program that is signed with an entitlement may run a guest. `cargo install` does not sign,
-//! and the installed file may not be ours to change, so a copy is signed ad hoc.
+//! Only a program that is signed with an entitlement may run a guest. `cargo install` does not
+//! sign, and the installed file may not be ours to change, so a copy is signed ad hoc.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +19,7 @@ const ENTITLEMENTS: &str = r#"<?xml version="1.0" encoding="UTF-8"?>
 pub fn make_helper(program: &Path, helper: &Path, codesign: &Path) -> Result<()> {
     let entitlements = helper.with_extension("entitlements");
     let write = || -> io::Result<()> {
-        // Only the bytes, without a download's mark of quarantine.
+        // Copy only the bytes, without a download's quarantine attribute.
         let mut copy = File::options().write(true).create_new(true).mode(0o755).open(helper)?;
         io::copy(&mut File::open(program)?, &mut copy)?;
         fs::write(&entitlements, ENTITLEMENTS)
@@ -30,7 +30,7 @@ pub fn make_helper(program: &Path, helper: &Path, codesign: &Path) -> Result<()>
     let output = sign.output().with_context(|| format!("cannot run codesign; {HINT}"))?;
     ensure!(
         output.status.success(),
-        "codesign does not sign the machine's helper: {}; {HINT}",
+        "codesign failed to sign the machine's helper: {}; {HINT}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
     Ok(())

@@ -1,5 +1,5 @@
 //! Addresses come from the host's own resolver, which knows its hosts file and its VPN's domains.
-//! It has no call for other records, so those are asked of the host's name servers.
+//! It has no API for other record types, so those queries go to the host's name servers.
 
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
@@ -11,7 +11,7 @@ use super::upstream;
 use crate::egress::{Filter, is_plain_label};
 use crate::{Config, DNS_PORT, GATEWAY, NAME_PROXY, within_domain};
 
-/// Ours, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
+/// Slipway's name for the host, and those of Docker Desktop, Podman, Colima and Rancher Desktop.
 const NAMES_OF_THE_HOST: [&str; 7] = [
     "host.slipway.internal",
     "host.docker.internal",
@@ -21,10 +21,11 @@ const NAMES_OF_THE_HOST: [&str; 7] = [
     "host.lima.internal",
     "host.rancher-desktop.internal",
 ];
-/// The host's resolver does not tell the real one, and a VPN may change the answer at any time.
+/// The TTL is short, because the host's resolver does not report the real TTL and a VPN may change
+/// the answer at any time.
 const TIME_TO_LIVE: u32 = 5;
 const PLAIN_DATAGRAM_BYTES: u16 = 512;
-/// No honest query is longer, and parsing one that is would be work for nothing.
+/// No legitimate query is longer, so longer ones are dropped without parsing.
 const MAX_QUERY_BYTES: usize = 1232;
 
 pub(super) enum Transport {
@@ -108,7 +109,7 @@ fn addresses_in(answer: &[u8]) -> Vec<IpAddr> {
     Packet::parse(answer).into_iter().flat_map(|packet| packet.answers).filter_map(address).collect()
 }
 
-/// Whether the host could send to `address` now. Finding that out sends nothing.
+/// Whether the host has a route to `address` now. The check sends no packet.
 fn has_route(address: Ipv6Addr) -> bool {
     let source = || {
         let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
@@ -119,7 +120,8 @@ fn has_route(address: Ipv6Addr) -> bool {
     matches!(source_ip, Ok(IpAddr::V6(ip)) if !ip.is_unicast_link_local())
 }
 
-/// Another server's `answer`, if it has addresses that the host cannot reach.
+/// Removes the IPv6 addresses that the host cannot reach from an upstream `answer`. Returns `None`
+/// if there are none to remove.
 fn without_unreachable_ipv6(answer: &[u8]) -> Option<Vec<u8>> {
     let mut parsed = Packet::parse(answer).ok()?;
     let count = parsed.answers.len();
@@ -133,11 +135,12 @@ fn without_unreachable_ipv6(answer: &[u8]) -> Option<Vec<u8>> {
     parsed.build_bytes_vec_compressed().ok()
 }
 
-/// For the user's names and the host's. A name that stands for an unknown one is the host's to resolve.
+/// Resolves the names that the user configured, and the names of the host. An alias for any other
+/// name is resolved by the host's resolver.
 fn local_addresses(asked: &str, config: &Config) -> Option<Result<Vec<IpAddr>, RCODE>> {
     let aliases =
         std::iter::successors(Some(asked), |name| config.hosts.get(*name).map(String::as_str));
-    // No chain is longer, but for a circle.
+    // A longer chain of aliases must be a cycle.
     let target = aliases.take(config.hosts.len() + 1).last()?;
     let is_users = config.hosts.contains_key(asked);
     match target.parse() {
@@ -160,7 +163,8 @@ fn record<'a>(question: &Question<'a>, address: IpAddr) -> Option<ResourceRecord
     Some(ResourceRecord::new(question.qname.clone(), CLASS::IN, TIME_TO_LIVE, data))
 }
 
-/// Asks for both families, since only then does "none" mean that the name does not exist.
+/// Looks up both address families, since only then does an empty result mean that the name does not
+/// exist.
 fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
     // The resolver would take a name such as `1234` for an address.
     let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());

@@ -18,13 +18,13 @@ use self::answer::Transport;
 use crate::Config;
 use crate::egress::Filter;
 
-/// Further queries are dropped, and the guest asks again.
+/// Queries beyond this limit are dropped, and the guest retries them.
 const MAX_THREADS: usize = 128;
 const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Answer {
     pub client: SocketAddr,
-    /// The address that was asked.
+    /// The name server address that the guest sent the query to.
     pub server: IpAddr,
     pub message: Vec<u8>,
 }
@@ -56,7 +56,7 @@ impl Resolver {
         thread::Builder::new().name("dns".into()).spawn(move || work(&shared)).map(drop)
     }
 
-    /// Starts on a query that came by UDP.
+    /// Starts resolving a query that arrived over UDP.
     pub fn ask(&self, client: SocketAddr, server: IpAddr, query: &[u8]) {
         let query = query.to_vec();
         let _ = self.spawn(move |shared| {

@@ -1,4 +1,4 @@
-//! Passes a query on to real name servers.
+//! Forwards a query to upstream name servers.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -10,9 +10,10 @@ use crate::DNS_PORT;
 const TIMEOUT: Duration = Duration::from_secs(3);
 const TRUNCATED: u8 = 0x02;
 
-/// The whole answer of the first server that gives one. With no `servers`, the host's are asked.
+/// Returns the untruncated response of the first server that responds. If `servers` is empty, the
+/// host's name servers are used.
 pub(super) fn ask(query: &[u8], servers: &[SocketAddr]) -> Option<Vec<u8>> {
-    // Read each time, so that a change of network takes effect at once.
+    // `resolv.conf` is read each time, so that a change of network takes effect at once.
     let servers = if servers.is_empty() { &hosts_servers() } else { servers };
     servers.iter().find_map(|server| ask_one(query, *server).ok())
 }

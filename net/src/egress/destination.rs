@@ -12,9 +12,9 @@ const MAX_NAME_BYTES: usize = 253;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Site {
     Any,
-    /// In lower case, and with no dot at its end.
+    /// A name in lower case, without a trailing dot.
     Name(String),
-    /// At any depth below this name, and not the name itself.
+    /// Subdomains of this name at any depth, but not the name itself.
     Subdomains(String),
     Network(IpNet),
 }
@@ -34,7 +34,7 @@ pub(crate) fn is_plain_label(label: &[u8]) -> bool {
 }
 
 impl Site {
-    /// One host, by its name or its address, as a URL or a request has it.
+    /// Parses one host name or address, as written in a URL or an HTTP request.
     pub fn of_host(text: &str) -> Option<Self> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         if let Ok(address) = bare.parse::<IpAddr>() {
@@ -64,7 +64,7 @@ impl Site {
         }
     }
 
-    /// `host` is one name or one address.
+    /// Whether this site matches `host`, which must be a single name or address.
     pub fn covers(&self, host: &Self) -> bool {
         match (self, host) {
             (Self::Any, _) => true,
@@ -85,7 +85,7 @@ impl From<IpAddr> for Site {
 }
 
 impl Destination {
-    /// What has no port has port 0.
+    /// Port 0 stands for a protocol without ports, such as ICMP.
     pub fn at(site: Site, port: u16) -> Self {
         Self { site, port: (port > 0).then_some(port) }
     }

@@ -1,4 +1,4 @@
-//! Where the guest may go. [`Filter::route`] is the one decision for all that it sends.
+//! The egress filter. [`Filter::route`] decides on everything that the guest sends.
 
 mod destination;
 mod names;
@@ -27,11 +27,11 @@ use crate::icmp::Unreachable;
 use crate::{Config, DNS_PORT, NAME_PROXY, is_stack_address};
 
 pub(crate) enum Route {
-    /// The stack answers it: DNS, and a ping of its own addresses.
+    /// The stack answers by itself: DNS, and pings of the stack's addresses.
     Local,
-    /// To this address of the host's.
+    /// Connect to this address from the host.
     Dial(SocketAddr),
-    /// Only for TCP.
+    /// Hand the connection to the egress proxy. This is used only for TCP.
     Proxy(Connection),
     Refuse(Unreachable),
 }
@@ -59,7 +59,7 @@ impl Filter {
         }
     }
 
-    /// What has no port has port 0.
+    /// Decides where a packet goes. The port is 0 for a protocol without ports, such as ICMP.
     pub fn route(&self, protocol: IpProtocol, dialled: SocketAddr) -> Route {
         if let Some(proxy_port) = self.name_proxy_port
             && (dialled.ip(), protocol) == (NAME_PROXY.into(), IpProtocol::Tcp)
@@ -89,15 +89,15 @@ impl Filter {
         }
     }
 
-    /// Whether a query may carry more than its question to a name server.
+    /// Whether a DNS query may be forwarded whole, rather than reduced to its question.
     pub fn passes_whole_queries(&self) -> bool {
         self.policy.restrictions().is_none_or(|restrictions| restrictions.allowed.is_none())
     }
 
-    /// A query carries its name to the owner of the domain, so that is a way out too.
+    /// A DNS query carries its name to the domain's owner, so lookups are filtered as egress too.
     pub fn may_look_up(&self, name: &str) -> bool {
         let may = self.policy.restrictions().is_none_or(|restrictions| restrictions.may_look_up(name));
-        // Resolvers ask for the names of addresses unbidden.
+        // Resolvers make reverse lookups automatically, so those are not reported.
         if !may && !name.ends_with(".arpa") {
             let destination = Destination { site: Site::Name(name.into()), port: None };
             self.report(Event { destination, verdict: Verdict::NotListed });
@@ -105,14 +105,14 @@ impl Filter {
         may
     }
 
-    /// The guest is being told that `name` has these addresses.
+    /// Records that the guest is being told these addresses for `name`.
     pub fn learn(&self, name: &str, addresses: impl FnOnce() -> Vec<IpAddr>) {
         if self.policy.restrictions().is_some() {
             addresses().into_iter().for_each(|address| lock(&self.names).add(address, name));
         }
     }
 
-    /// A non-blocking socket to the proxy, which has been told `message`.
+    /// Connects to the egress proxy, sends `message`, and returns the non-blocking socket.
     pub fn tell_proxy(&self, message: &ProxyMessage) -> io::Result<Socket> {
         proxy::connect(self.proxy.as_ref().ok_or(io::ErrorKind::PermissionDenied)?, message)
     }
@@ -129,7 +129,7 @@ impl Filter {
 }
 
 impl Destination {
-    /// Whether all of it is the host, a link-local or a private address, or leads nowhere.
+    /// Whether the whole range is the host, link-local, private or unroutable.
     pub fn is_private(&self) -> bool {
         self.scopes().is_some_and(|[first, last]| first == last && first != Scope::Public)
     }
@@ -139,7 +139,8 @@ impl Destination {
         self.is_private() && self.scopes() != Some([Scope::Private; 2])
     }
 
-    /// Of its first and last address. Half of all addresses hold public ones, whatever their ends.
+    /// The scopes of the range's first and last address. A /0 or /1 has none, because it contains
+    /// public addresses whatever its ends are.
     fn scopes(&self) -> Option<[Scope; 2]> {
         let Site::Network(network) = self.site else { return None };
         (network.prefix_len() > 1).then(|| [network.network(), network.broadcast()].map(Scope::of))

@@ -1,9 +1,9 @@
-//! The names by which the guest has learnt each address.
+//! The names that the guest has resolved to each address.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-/// Of each generation. What has not been looked up during two is forgotten.
+/// The size of one generation. An address that is not looked up for two generations is forgotten.
 const MAX_ADDRESSES: usize = 2048;
 const MAX_NAMES_OF_AN_ADDRESS: usize = 32;
 
@@ -14,7 +14,7 @@ pub(super) struct ResolvedNames {
 }
 
 impl ResolvedNames {
-    /// The latest first.
+    /// The names of `address`, most recent first.
     pub fn of(&self, address: IpAddr) -> Vec<String> {
         self.recent.get(&address).or(self.earlier.get(&address)).cloned().unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! The rules, and what follows from them for one address.
+//! The egress policy, and its decision for one address.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -9,16 +9,17 @@ use super::scope::Scope;
 use super::{Destination, Event, Site, Verdict};
 use crate::GATEWAY;
 
-/// Many sites share one address here, so nothing passes by a name that cannot be read.
+/// On these ports many sites share one address, so a name allows traffic only if the proxy can read
+/// that name in it.
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum EgressPolicy {
-    /// Wherever the host can.
+    /// The guest can reach whatever the host can.
     #[default]
     Open,
     Restricted(Box<Restrictions>),
-    /// Not even to the host or a name server.
+    /// The guest can reach nothing, not even the host or a name server.
     Closed,
 }
 
@@ -34,21 +35,22 @@ impl EgressPolicy {
 /// By default, the guest reaches every public address and no other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restrictions {
-    /// What it reaches whatever else is said here.
+    /// Destinations that the guest can reach regardless of the other fields.
     pub openings: Vec<Opening>,
-    /// If set, the only public places that it reaches. This opens no private address.
+    /// If set, the only public destinations that the guest can reach. This list allows no private
+    /// address.
     pub allowed: Option<Vec<Destination>>,
-    /// These count as public, wherever they are.
+    /// Mirrors, which count as public even at a private address.
     pub mirrors: Vec<Destination>,
-    /// HTTP proxies, through which it reaches only what it could without them.
+    /// HTTP proxies. Through them, the guest can reach only what it could reach directly.
     pub proxies: Vec<Destination>,
     /// Names for which the egress proxy has secrets.
     pub intercepted: Vec<Destination>,
     /// Public addresses of the host and its LAN, which count as private.
     pub own_networks: Vec<Destination>,
-    /// What is used is reported too.
+    /// Allowed destinations are reported too, not just refused ones.
     pub is_recorded: bool,
-    /// The egress proxy adds a login to what the guest asks of `proxies`.
+    /// The egress proxy adds credentials to the guest's requests to `proxies`.
     #[serde(default)]
     pub has_proxy_login: bool,
 }
@@ -57,11 +59,11 @@ pub struct Restrictions {
 pub enum Opening {
     Host,
     HostPort(u16),
-    /// Where clouds keep their credentials.
+    /// Link-local and cloud metadata addresses, which serve credentials.
     LinkLocal,
     /// Every private address.
     Lan,
-    /// Public or private.
+    /// One destination, public or private.
     To(Destination),
 }
 
@@ -112,7 +114,7 @@ impl Restrictions {
         (!is_allowed).then_some(verdict)
     }
 
-    /// Why the guest may not ask one of the proxies for `host`. The proxy resolves a name itself.
+    /// Why the guest may not reach `host` through an HTTP proxy, which resolves names itself.
     pub fn refusal_by_proxy(&self, host: &Site, port: u16) -> Option<Verdict> {
         let scope = match host {
             Site::Network(address) => self.scope(address.addr()),
@@ -169,7 +171,7 @@ impl Restrictions {
         };
         let decision = match protocol {
             IpProtocol::Tcp if is_read => Decision::Proxy { names: by_name, is_proxy },
-            // QUIC's name is not read. Its clients go on with TCP.
+            // The egress proxy cannot read QUIC's server name. Clients fall back to TCP.
             IpProtocol::Udp if is_read && WEB_PORTS.contains(&port) => Decision::Refuse,
             _ => Decision::Dial,
         };

@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::Destination;
 
-/// Each is reported once, and further ones not at all.
+/// Each distinct event is reported once. Events beyond this limit are not reported.
 pub const MAX_EVENTS: usize = 4096;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -23,11 +23,12 @@ pub enum ProxyMessage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Connection {
-    /// As the host dials it.
+    /// The destination, as the host must dial it.
     pub address: SocketAddr,
-    /// The only sites that may be asked for there, unless the address itself is allowed.
+    /// The only names that may be requested at that address. `None` if the address itself is
+    /// allowed.
     pub names: Option<Vec<String>>,
-    /// It is the user's own HTTP proxy, so each request names where it goes.
+    /// The destination is the user's HTTP proxy, so each request names its target.
     pub is_proxy: bool,
 }
 
@@ -37,13 +38,13 @@ pub struct Event {
     pub verdict: Verdict,
 }
 
-/// All but the first are refusals.
+/// Every verdict but `Used` is a refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Used,
     NotListed,
-    /// It was asked for on a connection that only another name allows.
+    /// The site was requested on a connection that was allowed only for another name.
     OtherSite,
     Private,
     LinkLocal,
@@ -56,7 +57,7 @@ pub(crate) fn connect(proxy: &Path, message: &impl Serialize) -> io::Result<Sock
     crate::enlarge_buffers(&socket);
     socket.connect(&SockAddr::unix(proxy)?)?;
     let body = serde_json::to_vec(message)?;
-    // It is far shorter than the socket's buffer.
+    // The write cannot block, because the message is far shorter than the socket's buffer.
     socket.write_all(&[&(body.len() as u32).to_le_bytes()[..], &body].concat())?;
     Ok(socket)
 }

@@ -1,25 +1,26 @@
-//! What kind of place an address is.
+//! Classifies an address as host, link-local, private, public or unroutable.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::{GATEWAY, GATEWAY_IPV6, HOST_LOOPBACK, IPV6_PREFIX_LENGTH, PREFIX_LENGTH};
 
-/// Of 96 bits. A translator leads its addresses to the IPv4 address in their last 32.
+/// The well-known NAT64 /96 prefix. A translator maps each address to the IPv4 address in its last
+/// 32 bits.
 const NAT64_PREFIX: Ipv6Addr = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0);
-/// Where Alibaba, Azure and Oracle serve credentials, apart from the link-local addresses.
+/// The metadata services of Alibaba, Azure and Oracle that are outside the link-local range.
 const METADATA_IPV4: [[u8; 4]; 3] = [[100, 100, 100, 200], [168, 63, 129, 16], [192, 0, 0, 192]];
-/// The same for Amazon, Google and Oracle, each of 32 bits.
+/// The /32 prefixes of the IPv6 metadata services of Amazon, Google and Oracle.
 const METADATA_IPV6: [[u16; 2]; 3] = [[0xfd00, 0xec2], [0xfd20, 0xce], [0xfd00, 0xc1]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Scope {
     /// The host's loopback.
     Host,
-    /// Where clouds keep their credentials.
+    /// Link-local and cloud metadata addresses, which serve credentials.
     LinkLocal,
     Private,
     Public,
-    /// It is on the guest's own link, or is not one remote host.
+    /// The address is on the guest's link, or is not a single remote host.
     Nowhere,
 }
 
@@ -37,8 +38,8 @@ impl Scope {
             || address.is_multicast()
             || address.is_broadcast()
             || address.octets()[0] == 0;
-        // Carriers and Tailscale have the first. 198.18.0.0/15 stays public, since some VPNs give
-        // every name an address there.
+        // Carrier-grade NAT and Tailscale use 100.64.0.0/10. 198.18.0.0/15 stays public, since some
+        // VPNs give every name an address there.
         let is_reserved =
             matches!(address.octets(), [100, 64..128, ..] | [192, 0, 0, _] | [240..=255, ..]);
         match address {
@@ -60,7 +61,7 @@ impl Scope {
         let is_not_one_remote_host = address.to_ipv4().is_some()
             || address.is_multicast()
             || address.is_unicast_link_local();
-        // Site-local addresses, and those of a network's own translator.
+        // Site-local addresses, and the local-use NAT64 prefix.
         let is_reserved =
             matches!(address.segments(), [0xfec0..=0xfeff, ..] | [0x64, 0xff9b, 1, ..]);
         match address {
@@ -81,7 +82,8 @@ impl Scope {
     }
 }
 
-/// The host's address for one that the guest has dialled, if that leads anywhere.
+/// Translates an address that the guest dialled into the one that the host must dial. Returns
+/// `None` if it is unroutable.
 pub(super) fn host_address(dialled: SocketAddr) -> Option<SocketAddr> {
     let address = match (Scope::of(dialled.ip()), dialled.ip()) {
         (Scope::Nowhere, _) => return None,

@@ -1,5 +1,6 @@
-//! Acknowledges a stream of large segments a few at a time, since each acknowledgement interrupts the guest.
-//! smoltcp's own delay ends at the second segment of the MTU's size, and so within each of these.
+//! Acknowledges a stream of large segments a few at a time, since each acknowledgement interrupts
+//! the guest. smoltcp's delayed ACK does not help: it fires after two MTUs of data, which every
+//! large segment exceeds.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ const LARGE_SEGMENT_BYTES: usize = 32 << 10;
 const MAX_BYTES: usize = 192 << 10;
 const MAX_DELAY: Duration = Duration::from_millis(1);
 
-/// The bytes that wait, and until when they may.
+/// The number of unacknowledged bytes, and the deadline for acknowledging them.
 #[derive(Default)]
 pub(super) struct DelayedAck(Option<(usize, Instant)>);
 

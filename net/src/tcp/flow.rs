@@ -10,11 +10,11 @@ use socket2::Socket;
 
 use super::{Key, handover};
 
-/// How far an [inbound](crate::inbound) flow has come.
+/// The progress of an [inbound](crate::inbound) flow's handover.
 enum Handover {
     AwaitsGuest,
     AwaitsClient,
-    /// Closing this tells the asker of the end.
+    /// Closing the asker's socket tells it that the connection has ended.
     Done {
         _asker: Socket,
     },
@@ -24,7 +24,7 @@ pub(super) struct Flow {
     pub host: Socket,
     /// The egress proxy, if it has [handed `host` over](handover) and is still writing to that.
     former_host: Option<Socket>,
-    /// Until that is done, `host` is the asker.
+    /// Set for an inbound flow. Until the handover is done, `host` is the asker's socket.
     inbound: Option<Handover>,
     /// A set of one, so that smoltcp's work for a packet does not grow with the number of flows.
     pub sockets: SocketSet<'static>,
@@ -33,7 +33,8 @@ pub(super) struct Flow {
     pub syn: Option<Vec<u8>>,
     pub host_readable: bool,
     pub host_writable: bool,
-    /// Only a slow host is left to serve. smoltcp's timers must not run: they would clear its bytes.
+    /// The guest is done, and only buffered bytes for a slow host remain. smoltcp's timers must not
+    /// run, because they would discard those bytes.
     pub is_draining: bool,
     guest_has_finished: bool,
     host_has_failed: bool,
@@ -43,7 +44,7 @@ pub(super) struct Flow {
 fn guest_socket(buffer_bytes: usize) -> tcp::Socket<'static> {
     let buffer = || SocketBuffer::new(vec![0; buffer_bytes]);
     let mut socket = tcp::Socket::new(buffer(), buffer());
-    // The programs at each end have made those choices already.
+    // The programs at each end have already chosen whether to batch writes and delay ACKs.
     socket.set_nagle_enabled(false);
     socket.set_ack_delay(None);
     socket
@@ -89,7 +90,7 @@ impl Flow {
         self.inbound.is_some()
     }
 
-    /// Whether it has nothing for the guest but an acknowledgement.
+    /// Whether the flow has nothing to send to the guest but an acknowledgement.
     pub fn only_receives(&self) -> bool {
         let is_quiet = |socket: &tcp::Socket| {
             matches!(socket.state(), State::Established | State::FinWait2) && socket.send_queue() == 0
@@ -101,7 +102,8 @@ impl Flow {
         self.guest().is_some_and(|guest| guest.state() == State::SynSent)
     }
 
-    /// For a flow that the guest has forgotten. If it had ended its stream, the host still gets the rest.
+    /// Abandons a flow that the guest has forgotten. If the guest had closed its stream, the host
+    /// still gets the remaining bytes.
     pub fn abandon(&mut self) {
         let is_cut_short = self.guest().is_none_or(|guest| {
             matches!(
@@ -110,7 +112,7 @@ impl Flow {
             )
         });
         if is_cut_short {
-            // The host's peer must not see a clean end.
+            // Send a reset, because the host's peer must not see a clean close.
             let _ = self.host.set_linger(Some(Duration::ZERO));
             self.handle = None;
         }
@@ -135,7 +137,8 @@ impl Flow {
             && (self.host_has_failed || self.guest().is_none_or(|guest| guest.recv_queue() == 0))
     }
 
-    /// Moves bytes in both directions until something would block. `watch` gets a socket that is handed over.
+    /// Moves bytes in both directions until something would block. `watch` gets a socket that is
+    /// handed over.
     pub fn shuttle(&mut self, watch: impl Fn(&Socket) -> io::Result<()>) {
         let Some(handle) = self.handle else { return };
         if self.sockets.get::<tcp::Socket>(handle).state() == State::SynReceived {
@@ -151,7 +154,8 @@ impl Flow {
         }
     }
 
-    /// Returns whether `host` is the one to exchange bytes with.
+    /// Advances an inbound handover. Returns whether `host` is now the socket that carries the
+    /// data.
     fn take_client(&mut self, watch: impl Fn(&Socket) -> io::Result<()>) -> io::Result<bool> {
         match self.inbound {
             None | Some(Handover::Done { .. }) => return Ok(true),
@@ -196,7 +200,7 @@ impl Flow {
                 Ok(Err(error)) => return Err(error),
                 Err(RecvError::Finished) => {
                     self.guest_has_finished = true;
-                    // If the host's peer has gone, the next read tells.
+                    // If the host's peer has gone, the next read reports it.
                     let _ = self.host.shutdown(Shutdown::Write);
                 }
                 // The guest has reset the connection, so the host's peer must not see a clean end.
@@ -221,7 +225,7 @@ impl Flow {
                 Ok((_, Some(server))) => {
                     watch(&server)?;
                     let proxy = std::mem::replace(&mut self.host, server);
-                    // The guest's own end may have come first.
+                    // The guest may already have closed its stream.
                     let _ = proxy.shutdown(Shutdown::Write);
                     self.former_host = Some(proxy);
                     self.guest_has_finished = false;

@@ -1,8 +1,8 @@
-//! Takes the egress proxy out of a connection that it has no more need to read.
+//! Removes the egress proxy from a connection that it no longer needs to inspect.
 //!
-//! The proxy sends the server's socket with one byte, which is the last that it sends. The stack then
-//! ends its own stream to the proxy. That passes on what it has still got, and closes. From then on the
-//! stack writes to the server itself.
+//! The proxy sends the server's socket with one final byte. The stack then shuts down its stream to
+//! the proxy. The proxy forwards the bytes that it still holds, and closes. From then on the stack
+//! writes directly to the server.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
@@ -10,7 +10,8 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::Socket;
 
-/// The side of the proxy, or of whoever has accepted a [client](crate::inbound). `server` must not block.
+/// Passes `server` to the stack. The caller is the egress proxy, or the process that accepted a
+/// [client](crate::inbound). `server` must be non-blocking.
 pub fn hand_over(stack: impl AsFd, server: impl AsFd) -> io::Result<()> {
     hand_over_after(&[], stack, server)
 }

@@ -29,13 +29,15 @@ use crate::packet::Packet;
 use crate::watcher::Watcher;
 use crate::{GATEWAY, GATEWAY_IPV6};
 
-/// Further connections are refused.
+/// Connections beyond this limit are refused.
 const MAX_CONNECTIONS: usize = 24_576;
-/// With more connections than this, the host's clients are refused, and the guest can still dial.
+/// Above this many connections, the host's clients are refused, so that the guest can still
+/// connect.
 const MAX_FOR_INBOUND: usize = 16_384;
-/// smoltcp waits at least one of its seconds before it sends a segment again.
+/// smoltcp's minimum retransmission timeout is one second, so its clock runs this much faster.
 const CLOCK_SPEEDUP: u128 = 4;
-/// The guest's own probes end at this stack, so the host must find out that a peer is out of reach.
+/// The guest's keepalive probes stop at this stack, so the host's socket must detect an unreachable
+/// peer.
 pub const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(15))
@@ -85,7 +87,7 @@ impl Endpoint {
         self.interface.poll_ingress_single(self.now(), &mut wire, sockets);
     }
 
-    /// Answers as a host with no such socket does.
+    /// Replies with a reset, as a host with no matching socket does.
     fn reset(&mut self, packet: &[u8], link: &mut Link) {
         self.deliver(packet, &mut SocketSet::new(Vec::new()), link);
     }
@@ -129,9 +131,9 @@ impl Entry {
     }
 }
 
-/// If one segment both acknowledges bytes and closes the window, smoltcp 0.14 drops its timer of
-/// retransmission, and never sends again what the guest has discarded. So it first gets the
-/// acknowledgement alone, with a window that is open.
+/// If one segment both acknowledges bytes and closes the window, smoltcp 0.14 drops its
+/// retransmission timer and never resends what the guest has discarded. To avoid that, smoltcp
+/// first gets this copy of the acknowledgement, with an open window.
 fn ack_before_a_closed_window(packet: &Packet, segment: &TcpPacket<&[u8]>) -> Option<Vec<u8>> {
     if segment.window_len() > 0 || !segment.ack() || segment.syn() || segment.rst() {
         return None;
@@ -142,7 +144,8 @@ fn ack_before_a_closed_window(packet: &Packet, segment: &TcpPacket<&[u8]>) -> Op
     Some(packet.header.before(&ack.into_inner()))
 }
 
-/// For each direction of a new connection. A large window saves the guest many wake-ups.
+/// The buffer size for each direction of a new connection. A large window saves the guest many
+/// wake-ups.
 fn buffer_bytes(connections: usize) -> usize {
     if connections < 64 { 1 << 20 } else { 256 << 10 }
 }
@@ -176,7 +179,8 @@ impl Connections {
         }
     }
 
-    /// Takes a segment from the guest. `open` gives the host's end of a new connection, unless that is forbidden.
+    /// Takes a segment from the guest. `open` gives the host's end of a new connection, unless that
+    /// is forbidden.
     pub fn receive(
         &mut self,
         packet: &Packet,
@@ -202,7 +206,8 @@ impl Connections {
                     }
                     self.endpoint.deliver(bytes, &mut entry.flow.sockets, link);
                     entry.ack.note_segment(segment.payload().len(), Instant::now());
-                    // The guest still knew these ports, and has been reset. The next SYN need not wait.
+                    // The guest still had a connection on these ports, which has now been reset.
+                    // Send the next SYN at once.
                     if entry.flow.is_dialling() && segment.ack() {
                         entry.flow.dial_guest(
                             self.endpoint.interface.context(),
@@ -218,7 +223,7 @@ impl Connections {
             entry.mark_due(token, &mut self.due);
             self.tokens.remove(&key);
         }
-        // A SYN is held in memory, and no honest one is longer than the MTU.
+        // A SYN is held in memory, and no legitimate SYN is longer than the MTU.
         if !opens || bytes.len() > crate::link::MTU || self.entries.len() == MAX_CONNECTIONS {
             return self.endpoint.reset(bytes, link);
         }
@@ -240,7 +245,7 @@ impl Connections {
         }
     }
 
-    /// `asker` is watched under `token`.
+    /// Starts an inbound connection. `asker` must already be watched under `token`.
     pub fn dial_guest(
         &mut self,
         token: Token,

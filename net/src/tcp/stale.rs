@@ -1,4 +1,4 @@
-//! Ends the connections of the host's clients that a restored guest still takes for open.
+//! Resets the inbound connections that a restored guest still considers open.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,7 +10,7 @@ use crate::HOST_LOOPBACK;
 use crate::link::Link;
 use crate::packet::Header;
 
-/// It is a part of a machine's saved state.
+/// An open inbound connection. This type is part of a machine's saved state.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct InboundConnection {
     target: SocketAddr,
@@ -28,8 +28,9 @@ impl InboundConnection {
         Self { target, source_ip: source.ip(), source_port: source.port() }
     }
 
-    /// Only a reset with the right number counts, and the guest tells that in answer to a further SYN
-    /// (RFC 5961). The stack resets whatever it does not know.
+    /// Sends a SYN to provoke a challenge ACK (RFC 5961). The guest accepts only a reset with the
+    /// right sequence number, and that ACK reveals it. The stack then resets the connection, as it
+    /// does any unknown one.
     pub(crate) fn provoke_reset(self, link: &mut Link) {
         let header =
             Header { from: self.source_ip, to: self.target.ip(), protocol: IpProtocol::Tcp };

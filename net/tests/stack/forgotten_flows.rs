@@ -11,7 +11,7 @@ use crate::{Guest, listen, pattern};
 
 const SOURCE_PORT: u16 = 5000;
 
-/// Forgets `earlier` without a word, and dials from its port.
+/// Drops `earlier` without sending a reset, and dials again from the same port.
 pub fn dial_again(guest: &mut Guest, earlier: Option<SocketHandle>, port: u16) -> SocketHandle {
     if let Some(handle) = earlier {
         guest.sockets.remove(handle);

@@ -14,7 +14,8 @@ use crate::{ip_frame, ipv6, listen, query};
 /// The port by which an input means the test's own server.
 const SERVER_PORT: [u8; 2] = [0, 7];
 
-/// Keeps a frame to the gateway, and gives it the numbers that an input cannot know.
+/// Readdresses a frame to the gateway, and fills in the port and sequence number that an input
+/// cannot know.
 fn aim(frame: &mut [u8], port: u16, last_sequence: u32) {
     if frame.get(14).is_some_and(|first| first >> 4 == 6) {
         if let Some(destination) = frame.get_mut(38..54) {
@@ -83,7 +84,7 @@ fn fuzz_packets() {
     ];
     let (listener, port) = listen();
     listener.set_nonblocking(true).unwrap();
-    // It sends each query back, which is not a sound answer either.
+    // This name server echoes each query, which is not a valid response either.
     let name_server = UdpSocket::bind("127.0.0.1:0").unwrap();
     let name_servers = vec![name_server.local_addr().unwrap()];
     let egress = EgressPolicy::Restricted(
@@ -105,7 +106,7 @@ fn fuzz_packets() {
             aim(&mut frame, port, last_sequence);
             stack.receive(&frame);
             while let Ok((mut client, _)) = listener.accept() {
-                // So that no port of the host lingers.
+                // Close with a reset, so that no host port stays in TIME_WAIT.
                 socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
                 let _ = client.write(&[7; 5000]);
                 clients.push(client);

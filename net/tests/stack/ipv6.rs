@@ -10,7 +10,7 @@ use crate::{Guest, exchange_frame, query};
 
 pub const ECHO_REQUEST: [u8; 10] = [128, 0, 0, 0, 1, 2, 0, 9, b'h', b'i'];
 
-/// With no checksums.
+/// Builds an IPv6 frame without checksums.
 pub fn frame(to: Ipv6Addr, protocol: u8, payload: &[u8]) -> Vec<u8> {
     let [high, low] = (payload.len() as u16).to_be_bytes();
     let start = [0x86, 0xdd, 0x60, 0, 0, 0, high, low, protocol, 64];
@@ -22,7 +22,7 @@ pub fn udp(port: u16, payload: &[u8]) -> Vec<u8> {
         .concat()
 }
 
-/// The payload of the answer.
+/// Sends one packet to a new stack, and returns the payload of the reply.
 pub fn exchange(config: &Config, to: Ipv6Addr, protocol: u8, payload: &[u8]) -> Vec<u8> {
     let stack = Stack::new(config, false).unwrap();
     exchange_frame(stack, &frame(to, protocol, payload)).split_off(54)

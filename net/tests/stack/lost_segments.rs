@@ -22,7 +22,8 @@ fn segment(port: u16, ack: Option<TcpSeqNumber>, window: u16) -> Vec<u8> {
     ip_frame(6, &segment.into_inner())
 }
 
-/// The sequence number of the next segment that `is_wanted`. The limit is there to end a broken run.
+/// The sequence number of the next segment that `is_wanted`. The limit is there to end a broken
+/// run.
 fn await_segment(stack: &mut Stack, is_wanted: impl Fn(TcpPacket<&[u8]>) -> bool) -> TcpSeqNumber {
     let start = Instant::now();
     loop {

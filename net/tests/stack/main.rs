@@ -29,7 +29,7 @@ use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::socket::tcp;
 use smoltcp::wire::{EthernetAddress, IpAddress, IpCidr};
 
-/// With whether the stack offloads checksums.
+/// The stack, and whether it offloads checksums.
 struct Cable(Stack, bool);
 struct Received(Vec<u8>);
 struct Sending<'a>(&'a mut Stack);
@@ -109,7 +109,7 @@ impl Guest {
         self.sockets.add(socket)
     }
 
-    /// The limit is there to end a broken run.
+    /// The time limit only stops a broken run.
     fn run_until(&mut self, mut is_done: impl FnMut(&mut SocketSet<'static>) -> bool) {
         let start = Instant::now();
         loop {
@@ -352,7 +352,8 @@ fn other_records_are_forwarded_and_a_large_one_comes_over_tcp() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() })]
-    /// The addresses and the port stay as they are, so that nothing leaves the stack's own name server.
+    /// The addresses and the port stay as they are, so that nothing leaves the stack's own name
+    /// server.
     #[test]
     fn nonsense_gets_well_formed_answers_or_none(
         packets in prop::collection::vec((

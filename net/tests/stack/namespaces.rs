@@ -18,7 +18,7 @@ fn run(script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// For this thread, and for the threads and programs that it starts.
+/// Moves this thread, and the threads and programs that it starts, into a new network namespace.
 fn enter_a_new_network() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
     run("ip link set lo up; echo 0 0 >/proc/sys/net/ipv4/ping_group_range");

@@ -1,4 +1,4 @@
-//! Turns the host's inotify events into changes, less those that the guest has made itself.
+//! Turns the host's inotify events into changes, leaving out those that the guest caused.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -29,11 +29,11 @@ struct Event {
 
 pub struct Changes {
     pub outbox: Outbox,
-    /// The names that the request in hand changes, and the events that it may raise for each.
+    /// The names that the current request changes, and the events that it may raise for each.
     expected: Vec<(u64, CString, Flags)>,
     /// The first half of a rename.
     moving: Option<Event>,
-    /// Of the names in the root, only those that the guest knows are reported.
+    /// In the root directory, report only the names that the guest knows.
     pub omits_unknown_names: bool,
 }
 
@@ -64,7 +64,7 @@ impl Changes {
 }
 
 impl Tree {
-    /// Does something for the guest. The events that this raises are not sent back to it.
+    /// Runs `work` on the guest's behalf. The events that it raises are not sent back to the guest.
     pub fn for_the_guest<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         self.collect_events();
         let result = work(self);
@@ -75,7 +75,8 @@ impl Tree {
         result
     }
 
-    /// Follows a close of the server's own, which the guest must not take for the host's.
+    /// Discards the event from a close by the server, which the guest must not mistake for a close
+    /// on the host.
     pub fn discard_close_event(&mut self, id: u64) {
         let Ok(node) = self.nodes.get(id) else { return };
         self.changes.expect_close(node.parent, &node.name);
@@ -84,7 +85,7 @@ impl Tree {
     }
 
     pub fn pass_on_changes(&mut self) -> Option<Duration> {
-        // Its other half would have come by the second look.
+        // If a rename's second half has not arrived by the next poll, it never will.
         let waiting = self.changes.moving.as_ref().map(|event| event.cookie);
         self.collect_events();
         if let Some(event) = self.changes.moving.take_if(|event| Some(event.cookie) == waiting) {
@@ -114,7 +115,7 @@ impl Tree {
             } else if let Some(parent) = self.nodes.watched(watch) {
                 match name {
                     Some(name) => self.sort(Event { parent, name, flags, cookie }),
-                    // Any other directory's own change is also reported to the one that it is in.
+                    // A change to any other directory is also reported to its parent.
                     None if parent == ROOT_ID => self.mark_stale_unseen(parent),
                     None => {}
                 }
@@ -122,7 +123,8 @@ impl Tree {
         }
     }
 
-    /// For a change that is not repeated, so that nothing else would wake the agent.
+    /// Marks a file stale and prompts the agent. The change is not replayed, so nothing else would
+    /// wake the agent.
     fn mark_stale_unseen(&mut self, id: u64) {
         self.mark_file_stale(id);
         self.changes.outbox.prompt();
@@ -145,7 +147,7 @@ impl Tree {
             {
                 return;
             }
-            // A new file may have got the number of the one that it replaces.
+            // A new file may have reused the inode number of the file that it replaces.
             if !(flags.intersects(OF_A_NAME) && self.check_name(parent, name))
                 && let Some(id) = self.nodes.child(parent, name)
             {
@@ -188,7 +190,8 @@ impl Tree {
                 if let Some(to) = &to {
                     self.report(Kind::Created, to, None);
                 }
-                // It may have left the share, and whatever is put in it from now on with it.
+                // The directory may have left the share. The guest must not see what is put in it
+                // from now on.
                 if from.flags.contains(Flags::ISDIR)
                     && self.is_current(from.parent, &from.name) != Ok(true)
                     && let Some(id) = known

@@ -1,7 +1,7 @@
 //! The files and directories that the guest has open.
 //!
-//! A guest may open more than a process can, so only the latest keep their descriptors. The others
-//! are opened again when they are next used, and must then be the same file.
+//! A guest may open more files than a process can, so only the latest handles keep their
+//! descriptors. The others are reopened on their next use, and must then be the same file.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::CStr;
@@ -17,7 +17,7 @@ use super::Tree;
 
 const MAX_HANDLES: usize = 1 << 16;
 
-/// Tells a file from a later one that has got its name and its inode number.
+/// Distinguishes a file from a later one that reuses its name and inode number.
 type BirthTime = Option<(i64, u32)>;
 
 fn birth_time(file: impl AsFd) -> BirthTime {
@@ -39,13 +39,13 @@ pub struct Handle {
 #[derive(Default)]
 pub struct Handles {
     pub all: HashMap<u64, Handle>,
-    /// Those that have a descriptor. Each pins its node.
+    /// The handles that have a descriptor. Each pins its node.
     open: BTreeSet<u64>,
-    /// Eviction goes round in the order of the numbers.
+    /// Eviction is round-robin, by handle number.
     last_evicted: u64,
-    /// Open files that no name leads to. Each is pinned until its last handle is closed.
+    /// Open files that have been unlinked. Each is pinned until its last handle is closed.
     unlinked: HashSet<u64>,
-    /// The most of `open`, and of `unlinked`.
+    /// The size limit for each of `open` and `unlinked`.
     pub max_descriptors: usize,
 }
 
@@ -78,7 +78,7 @@ impl Tree {
         Ok(())
     }
 
-    /// An honest guest asks for one that is not there only if a restore has left it out.
+    /// A well-behaved guest uses a missing handle only if a restore has dropped it.
     pub fn handle_entry(&mut self, number: u64) -> Result<&mut Handle> {
         self.handles.all.get_mut(&number).ok_or(Errno::STALE)
     }
@@ -129,11 +129,12 @@ impl Tree {
         self.locks.wake();
     }
 
-    /// Comes before the guest takes a name away from a file, which must stay readable if it is open.
+    /// Call before the guest unlinks or replaces a name. An open file must stay readable
+    /// afterwards.
     pub fn keep_if_open(&mut self, parent: u64, name: &CStr) -> Result<()> {
         let is_open = |id: &u64| self.nodes.get(*id).is_ok_and(|node| node.open_handles > 0);
         match self.nodes.child(parent, name).filter(is_open).map(|id| self.pin_unlinked(id)) {
-            // The host has replaced it, and the name is another file's.
+            // The host has replaced the file, so the name belongs to another one.
             None | Some(Err(Errno::STALE)) => Ok(()),
             Some(outcome) => outcome,
         }

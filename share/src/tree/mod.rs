@@ -28,7 +28,7 @@ use crate::rules::{Place, Rules};
 use self::stale::Stale;
 use crate::{Access, Config, Use, UseLog};
 
-/// How long the guest may trust what it was told, if a change would be repeated to it, and if not.
+/// The guest's cache timeouts: long if a change would be replayed to it, and short otherwise.
 pub const TRUST_IF_FOLLOWED: Duration = Duration::from_secs(300);
 const TRUST_OTHERWISE: Duration = Duration::from_secs(1);
 
@@ -50,7 +50,7 @@ impl Tree {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = fs::open(&config.root, flags, Mode::empty())?;
         let (rules, place) = Rules::new(config)?;
-        // The process has other shares, and the network, to find descriptors for.
+        // The process also needs descriptors for other shares and the network.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize;
         Ok(Self {
             nodes: Nodes::new(root, place, (descriptors / 32).clamp(16, 1 << 16))?,
@@ -66,7 +66,7 @@ impl Tree {
         })
     }
 
-    /// A use that cannot be logged fails, or the log would pass for complete.
+    /// Fails if the use cannot be logged, because the log would otherwise look complete.
     pub fn log_name(&mut self, kind: Use, parent: u64, name: &CStr) -> Result<()> {
         let Some(log) = &mut self.use_log else { return Ok(()) };
         let path = if parent == 0 { Some(PathBuf::new()) } else { self.nodes.path(parent, name) };
@@ -82,7 +82,8 @@ impl Tree {
         self.log_name(kind, parent, &name)
     }
 
-    /// The directory `parent`, and the place of `name` in it. Every name from the guest comes here.
+    /// The directory `parent`, and the place of `name` in it. Every name from the guest is
+    /// validated here.
     pub fn locate(&mut self, parent: u64, name: &CStr) -> Result<(Arc<OwnedFd>, Place)> {
         if matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/') {
             return Err(Errno::INVAL);
@@ -129,7 +130,7 @@ impl Tree {
         self.tell(id, &file, &fs::fstat(&file)?)
     }
 
-    /// The guest sees one device, so the files of others get numbers of their own.
+    /// The guest sees one device, so files on other host devices get remapped inode numbers.
     pub fn inode_number(&self, device: u64, number: u64) -> u64 {
         let root = self.nodes.get(ROOT_ID).map_or(device, |root| root.identity.0);
         number ^ (device ^ root).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48 << 48
@@ -159,7 +160,7 @@ impl Tree {
         let place = self.nodes.get(id)?.place;
         let owner = self.owners.of(file, stat, place);
         let trust = if is_followed { TRUST_IF_FOLLOWED } else { TRUST_OTHERWISE };
-        // Linux checks rights against the owner that it has cached.
+        // Linux checks permissions against the owner that it has cached.
         let attr_timeout = if place.is_anyones { Duration::ZERO } else { trust };
         let mut entry = Entry { inode: id, attr_timeout, entry_timeout: trust, ..Entry::default() };
         let shown = &mut entry.attr;

@@ -1,5 +1,5 @@
 //! What the guest has cached and the host has since changed. The agent invalidates it in passes,
-//! whose length does not depend on how many events wait to be repeated.
+//! whose length does not depend on how many events wait to be replayed.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -12,26 +12,29 @@ use slipway_guest::replay::{Change, Kind, Query};
 use crate::nodes::{Stamp, is_settled};
 use super::Tree;
 
-/// How long the guest's one second of trust can last, with its clock slowed.
+/// How long the guest's one-second cache timeout can last when its clock is slowed.
 const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);
-/// Only an agent that never asks lets it come to this. It then drops all its caches when it connects.
+/// This limit is reached only if the agent never queries. The agent then drops all its caches when
+/// it connects.
 const MAX_PENDING: usize = 1 << 20;
 /// Stands for a file that the server has dropped, and the guest still knows.
 const DROPPED: u64 = 0;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Item {
-    /// The guest takes this name in this directory for this file.
+    /// A cached directory entry: the directory, the name, and the file that the guest expects
+    /// there.
     Name(u64, CString, u64),
-    /// Its attributes, and perhaps its pages.
+    /// A file's cached attributes, and perhaps its pages.
     File(u64),
 }
 
 #[derive(Default)]
 pub struct Stale {
-    /// Each with the count of `marks` at which it went stale.
+    /// The stale items, each with the value of `marks` when it went stale.
     pending: HashMap<Item, u64>,
-    /// The items of the pass that is under way, and those of its changes that the agent has yet to get.
+    /// The items of the pass that is under way, and those of its changes that the agent has yet to
+    /// get.
     pass: Option<(HashMap<Item, u64>, Vec<Change>)>,
     /// The files that the guest may know by a name that the host has taken from them.
     misnamed: HashMap<u64, u64>,
@@ -86,7 +89,8 @@ impl Tree {
         true
     }
 
-    /// Finds by looking what no event has told, among the files that were trusted briefly or among all.
+    /// Finds changes that raised no event by checking the files themselves: either those with a
+    /// short cache timeout, or all.
     pub fn check_files(&mut self, only_unwatched: bool) {
         let is_recent = |time: Instant| time.elapsed() < LONGEST_BRIEF_TRUST;
         if only_unwatched && !self.stale.last_brief_trust.is_some_and(is_recent) {
@@ -129,7 +133,8 @@ impl Tree {
         })
     }
 
-    /// `None` if the guest has learned better, or loses the item with the directory that it is in.
+    /// The change that invalidates `item`. Returns `None` if the guest has already refreshed the
+    /// item, or will drop it with its directory.
     fn invalidation(&mut self, item: &Item) -> Option<Change> {
         let (kind, parent, name) = match item {
             Item::Name(parent, name, id) => {
@@ -168,7 +173,8 @@ impl Tree {
         }
         let items = std::mem::take(&mut self.stale.pending);
         let mut changes: Vec<_> = items.keys().filter_map(|item| self.invalidation(item)).collect();
-        // They are taken from the end, and a path is walked only once the names in it are right.
+        // Changes are popped from the end. Sort parents last, so that a path is walked only after
+        // the names in it are fixed.
         changes.sort_by_cached_key(|change| {
             std::cmp::Reverse((change.path.iter().count(), change.kind != Kind::Removed))
         });

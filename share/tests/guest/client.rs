@@ -67,7 +67,8 @@ fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
 }
 
 impl Client {
-    /// Shares `share`, in which `fixed` is read-only and `secret` is hidden. `outside` lies beside it.
+    /// Shares `share`, in which `fixed` is read-only and `secret` is hidden. `outside` lies beside
+    /// it.
     pub fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let path = |name: &str| scratch.path().join(name);
@@ -80,7 +81,7 @@ impl Client {
         Self { share: serve(scratch.path(), None), user: 0, group: 0, thread: 1, scratch }
     }
 
-    /// The same, as one of the host's temporary directories.
+    /// Like `new`, but the share is one of the host's temporary directories.
     pub fn of_a_temporary_directory() -> Self {
         let mut client = Self::new();
         fs::write(client.path("temporary"), "").unwrap();
@@ -88,7 +89,7 @@ impl Client {
         client
     }
 
-    /// Goes on with a new server after `meanwhile`, and with one more rule.
+    /// Saves, runs `meanwhile`, and restores into a new server with one more rule.
     pub fn restore(&mut self, rule: Option<(&str, Access)>, meanwhile: impl FnOnce(&Self)) {
         let saved = self.share.save();
         self.share = serve(self.scratch.path(), rule);
@@ -177,7 +178,7 @@ impl Client {
         self.ask(RENAME, from.0, &to.0.to_le_bytes(), &[from.1, to.1])
     }
 
-    /// Sets a size of nothing, and the mode 777.
+    /// Truncates the file, and sets its mode to 777.
     pub fn spoil(&mut self, node: u64) -> Reply {
         let mut asked = [0; 22];
         (asked[0], asked[17]) = (1 | 8, 0o777);

@@ -16,7 +16,8 @@ struct Open {
     handle: u64,
 }
 
-/// With a reader of its changes, without which the server trusts nothing that the guest has cached.
+/// Connects a reader of the share's changes. Without one, the server trusts nothing that the guest
+/// has cached.
 fn followed() -> (Client, UnixStream) {
     let mut guest = Client::new();
     let changes = UnixStream::connect(guest.path("changes")).unwrap();

@@ -11,7 +11,7 @@ use crate::Memory;
 use crate::error::{During, Error, Result};
 
 pub fn announce_new_generation(vm: &VmFd, memory: &Memory) -> Result<()> {
-    const ACTION: &str = "tell the guest of its restore";
+    const ACTION: &str = "notify the guest that it was restored";
     let mut identifier = [0_u8; 16];
     // SAFETY: the kernel writes at most `identifier.len()` bytes to `identifier`.
     if unsafe { libc::getrandom(identifier.as_mut_ptr().cast(), identifier.len(), 0) } < 0 {

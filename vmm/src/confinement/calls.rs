@@ -12,7 +12,8 @@ macro_rules! calls {
     };
 }
 
-/// With any arguments. Some are only how glibc, musl or a name service does the same thing.
+/// The system calls that are allowed with any arguments. Some are listed only because glibc, musl
+/// or a name service uses them in place of another.
 const ALLOWED: &[&[libc::c_long]] = &[
     // Threads, time and memory.
     calls!(SYS_futex SYS_sched_yield SYS_sched_getaffinity SYS_set_robust_list SYS_rseq SYS_exit
@@ -39,7 +40,7 @@ const ALLOWED: &[&[libc::c_long]] = &[
         SYS_rename SYS_unlink SYS_readlink SYS_mkdir),
 ];
 
-/// Allows a call whose argument at `position` compares so with one of `values`.
+/// Allows a call whose argument at `position` matches one of `values` under `comparison`.
 fn only(
     position: u8,
     comparison: SeccompCmpOp,
@@ -67,7 +68,8 @@ fn program() -> Result<BpfProgram, BackendError> {
         (libc::SYS_socket, only(0, Eq, &families)?),
         (libc::SYS_tgkill, only(0, Eq, &[std::process::id().into()])?),
     ]);
-    // Not death: at this error C libraries take their older way, as from `clone3` to `clone`.
+    // Return `ENOSYS` rather than kill: C libraries then fall back to an older call, such as
+    // `clone` for `clone3`.
     let refusal = SeccompAction::Errno(libc::ENOSYS as u32);
     SeccompFilter::new(rules, refusal, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?
         .try_into()

@@ -8,10 +8,11 @@ use slipway_share::Access;
 
 use crate::VmConfig;
 
-/// The newest whose rights are handled. An older kernel enforces those that it knows.
+/// The newest Landlock ABI whose rights are handled. An older kernel enforces those that it knows.
 const VERSION: ABI = ABI::V9;
-/// The C library loads its name services, and they read their settings, at any later lookup.
-/// Nothing of `/proc` can be here: a rule holds for an inode, and those are made afresh once evicted.
+/// The C library loads its name services, and they read their settings, at any later lookup. No
+/// path in `/proc` can be listed: a rule applies to an inode, and procfs recreates its inodes after
+/// eviction.
 const READ: [&str; 7] =
     ["/etc", "/lib", "/lib64", "/usr", "/nix/store", "/gnu/store", "/sys/devices/system/cpu"];
 const NAME_SERVICES: [&str; 6] = [
@@ -23,7 +24,8 @@ const NAME_SERVICES: [&str; 6] = [
     "/var/lib/sss/pipes",
 ];
 
-/// Whatever replaces the file later, as a VPN does, must be readable too.
+/// The directory that holds the link's target. A VPN may replace the file later, and the new file
+/// must be readable too.
 fn directory_behind(link: &str) -> Option<PathBuf> {
     let directory = Path::new(link).canonicalize().ok()?.with_file_name("");
     Some(if directory.components().count() > 2 { directory } else { link.into() })

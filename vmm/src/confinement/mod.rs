@@ -1,4 +1,4 @@
-//! What a guest would have if it took over the VMM: the files that are open, its shares, and the network.
+//! Limits a guest that took over the VMM to the open files, its shares and the network.
 
 mod calls;
 mod files;
@@ -6,8 +6,8 @@ mod files;
 use crate::VmConfig;
 use crate::error::{During, Result};
 
-/// For good, on the calling thread and all that it starts. A kernel without Landlock or seccomp
-/// goes without that half.
+/// Permanently confines the calling thread and all threads that it starts. If the kernel lacks
+/// Landlock or seccomp, that part is skipped.
 pub fn confine(config: &VmConfig) -> Result<()> {
     files::restrict(config).during("confine the VMM with Landlock")?;
     calls::restrict().during("confine the VMM with seccomp")

@@ -1,4 +1,4 @@
-//! An open disk of either kind.
+//! An open disk, raw or layered.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,11 +10,11 @@ use super::sparse::Data;
 use super::{Map, layers, written_file};
 
 pub struct Chain {
-    /// From the bottom, and never empty.
+    /// The layers, bottom first. There is always at least one.
     layers: Vec<(Arc<File>, Option<Map>)>,
 }
 
-/// What [`Chain::of`] takes, perhaps in a process that may open no file.
+/// Opens the files for [`Chain::of`], which may run in a process that cannot open files.
 pub fn open_files(disk: &Path, is_written: bool) -> io::Result<Vec<File>> {
     let mut files = Vec::new();
     for layer in layers(disk)? {
@@ -27,7 +27,7 @@ pub fn open_files(disk: &Path, is_written: bool) -> io::Result<Vec<File>> {
 }
 
 impl Chain {
-    /// Of [`open_files`], the one that will be the [top](Self::top).
+    /// Picks the file that will be the [top](Self::top) from the result of [`open_files`].
     pub fn top_among(files: &[File]) -> io::Result<&File> {
         Ok(files.get(files.len().saturating_sub(2)).ok_or(io::ErrorKind::InvalidInput)?)
     }
@@ -36,7 +36,8 @@ impl Chain {
         let mut files = files.into_iter();
         let mut layers = vec![(Arc::new(files.next().ok_or(io::ErrorKind::InvalidInput)?), None)];
         while let Some(data) = files.next() {
-            // Read ahead of the map, which a merge completes before it lengthens the layer below.
+            // Read the length before the map, because a merge completes the map before it extends
+            // the layer below.
             let below = layers[layers.len() - 1].0.metadata()?.len();
             let map = Map::read(files.next().ok_or(io::ErrorKind::InvalidInput)?, below)?;
             layers.push((data.into(), Some(map)));
@@ -49,18 +50,18 @@ impl Chain {
         &self.layers[self.layers.len() - 1].0
     }
 
-    /// Nothing if the disk is raw.
+    /// Returns `None` if the disk is raw.
     pub fn top_with_map(&mut self) -> Option<(&Arc<File>, &mut Map)> {
         let (top, map) = self.layers.last_mut()?;
         Some((top, map.as_mut()?))
     }
 
-    /// The top's.
+    /// The top layer's map.
     pub fn map(&mut self) -> Option<&mut Map> {
         Some(self.top_with_map()?.1)
     }
 
-    /// The file that has the start of `bytes`, and how many of them it has in a row.
+    /// The file that holds the start of `bytes`, and how many consecutive bytes it holds.
     pub fn locate(&self, mut bytes: Range<u64>) -> (&Arc<File>, u64) {
         for (file, map) in self.layers.iter().rev() {
             let Some((is_here, length)) = map.as_ref().map(|map| map.run(bytes.clone())) else {
@@ -75,8 +76,8 @@ impl Chain {
     }
 }
 
-/// Writes a disk of either kind as a new raw file, with its holes. Where the file system can share
-/// blocks between files, it does.
+/// Copies a raw or layered disk to a new sparse raw file. Blocks are shared if the file system
+/// supports that.
 pub fn copy(disk: &Path, target: &Path) -> io::Result<()> {
     if cfg!(target_os = "macos") && disk.is_file() {
         return fs::copy(disk, target).map(drop);

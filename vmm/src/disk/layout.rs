@@ -1,7 +1,7 @@
 //! The files in a directory of layers.
 //!
-//! From the bottom they are `base`; `layer-N` with `map-N`, by their numbers; and in a machine's own
-//! disk `top` with `map`. Only the top is written, and only it is never shared.
+//! From the bottom they are `base`; `layer-N` with `map-N`, by their numbers; and in a machine's
+//! own disk `top` with `map`. Only the top is written, and only it is never shared.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::Map;
 
-/// Each costs two descriptors, and a look into its map for most reads.
+/// Each layer costs two descriptors, and a map lookup for most reads.
 pub const MAX_LAYERS: usize = 64;
 const BASE: &str = "base";
 const TOP: &str = "top";
@@ -19,7 +19,7 @@ const LAYER_PREFIX: &str = "layer-";
 #[derive(Clone, Debug)]
 pub struct Layer {
     pub data: PathBuf,
-    /// The lowest has none.
+    /// The base layer has no map.
     pub map: Option<PathBuf>,
 }
 
@@ -38,7 +38,8 @@ impl Layer {
         self.map.as_ref().is_some_and(|map| map.ends_with(TOP_MAP))
     }
 
-    /// Has `give` make its files in `directory`, as the read-only layer at `position` from the bottom.
+    /// Calls `give` to create this layer's files in `directory`, as the read-only layer at
+    /// `position` from the bottom.
     pub fn put_in(
         &self,
         directory: &Path,
@@ -50,8 +51,8 @@ impl Layer {
         self.map.iter().zip(&target.map).try_for_each(|(source, target)| give(source, target))
     }
 
-    /// For one that has been [merged](super::Merge). It must not come back after a loss of power, since
-    /// it would then hide what has been merged later.
+    /// Removes a layer that has been [merged](super::Merge). The removal is synced: if the layer
+    /// reappeared after a power loss, it would hide data that was merged later.
     pub fn remove(&self) -> io::Result<()> {
         fs::remove_file(&self.data)?;
         File::open(self.data.with_file_name(""))?.sync_all()?;
@@ -64,7 +65,7 @@ pub fn written_file(disk: &Path) -> PathBuf {
     if disk.is_dir() { disk.join(TOP) } else { disk.into() }
 }
 
-/// From the bottom. A raw file is its own only layer.
+/// Lists a disk's layers, bottom first. A raw file is a single layer.
 pub fn layers(disk: &Path) -> io::Result<Vec<Layer>> {
     if !disk.is_dir() {
         return Ok(vec![Layer { data: disk.into(), map: None }]);

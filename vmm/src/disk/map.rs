@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-/// The number is the format's version. The second is for a top that has more than a base below it,
-/// which an older Slipway would not see.
+/// The number is the format's version. Version 2 marks a top that has more than a base below it,
+/// because an older Slipway would miss the other layers.
 const HEADERS: [&[u8; 19]; 2] = [b"slipway disk map 1\n", b"slipway disk map 2\n"];
 const SECTOR: u64 = 512;
 const PAGE: u64 = 4096;
@@ -22,7 +22,7 @@ pub struct Map {
     file: Arc<File>,
     /// The length of the layer below.
     base_bytes: u64,
-    /// By their place in the file, where the header has the first.
+    /// The bitmap's pages, keyed by page number in the file. Page 0 is the header.
     pages: BTreeMap<u64, Vec<u8>>,
     unstored: BTreeSet<u64>,
 }
@@ -62,7 +62,7 @@ impl Map {
         for extent in super::extents(&file)? {
             for number in (extent.start / PAGE).max(1)..extent.end.div_ceil(PAGE) {
                 let mut page = vec![0; PAGE as usize];
-                // A full disk may have cut the last one short.
+                // A full disk may have truncated the last page.
                 file.read_at(&mut page, number * PAGE)?;
                 pages.insert(number, page);
             }
@@ -72,7 +72,7 @@ impl Map {
 
     /// Whether the start of `bytes` is in this layer, and for how many of them that stays so.
     pub fn run(&self, bytes: Range<u64>) -> (bool, u64) {
-        // A disk that has grown has only zeros there to begin with.
+        // Past the end of the layer below, a disk that has grown starts out as zeros.
         if bytes.start >= self.base_bytes {
             return (true, bytes.end - bytes.start);
         }
@@ -107,14 +107,14 @@ impl Map {
         }
     }
 
-    /// No other may be taken until this one is stored or given back.
+    /// Takes the changed pages. Store or give back this update before taking another.
     pub fn take_update(&mut self) -> MapUpdate {
         let numbers = std::mem::take(&mut self.unstored).into_iter();
         let pages = numbers.map(|number| (number, self.pages[&number].clone())).collect();
         MapUpdate { file: Arc::clone(&self.file), pages }
     }
 
-    /// For one that could not be stored.
+    /// Takes back an update that could not be stored.
     pub fn give_back(&mut self, update: MapUpdate) {
         self.unstored.extend(update.pages.into_iter().map(|(number, _)| number));
     }

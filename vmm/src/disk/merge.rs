@@ -1,7 +1,8 @@
 //! Moves a layer's contents into the one below it.
 //!
-//! Only sectors that the upper layer hides are changed. So a disk that has both reads the same at every
-//! moment, also after a crash, and may be in use meanwhile. No disk may have the lower without the upper.
+//! Only sectors that the upper layer hides are changed. So a disk that has both reads the same at
+//! every moment, also after a crash, and may be in use meanwhile. No disk may have the lower
+//! without the upper.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -51,8 +52,8 @@ impl Merge {
         })
     }
 
-    /// Afterwards the upper layer can be [removed](Layer::remove). `has_room` is asked for a number of
-    /// bytes once all that is hidden has been freed.
+    /// Afterwards the upper layer can be [removed](Layer::remove). `has_room` is called with the
+    /// number of bytes needed, after the hidden sectors have been freed.
     pub fn run(self, has_room: impl FnOnce(u64) -> bool) -> io::Result<()> {
         let Self { lower, lower_map, upper, upper_map } = self;
         let (old_length, length) = (lower.metadata()?.len(), upper.metadata()?.len());

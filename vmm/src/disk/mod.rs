@@ -1,7 +1,8 @@
 //! A disk is a raw sparse file, or a directory of layers that it shares with other disks.
 //!
 //! The lowest layer is a raw file. Each other has the sectors that were written to it at their own
-//! offsets, and a map of which those are. So sharing needs nothing of the file system but hard links.
+//! offsets, and a map of which those are. So sharing needs nothing of the file system but hard
+//! links.
 
 mod chain;
 mod layout;

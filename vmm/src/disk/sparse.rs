@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-/// What a file has besides its holes.
+/// A file's data extents.
 pub(super) struct Data<'a> {
     file: &'a File,
     pub extents: Vec<Range<u64>>,
-    /// NFS 3 and ramfs call a whole file data, and so may ZFS while it is being written.
+    /// NFS 3 and ramfs report a whole file as data, and so may ZFS while the file is being written.
     hides_holes: bool,
 }
 
@@ -22,7 +22,7 @@ impl<'a> Data<'a> {
         Ok(Self { file, extents, hides_holes })
     }
 
-    /// `target` must have only zeros there.
+    /// Copies `range`, in which `target` must hold only zeros.
     pub fn copy(&self, range: Range<u64>, target: &File) -> io::Result<()> {
         match self.hides_holes {
             true => copy_all_but_zeros(self.file, range, target),
@@ -62,7 +62,7 @@ pub fn reflink(_: &File, _: &File) -> bool {
     false
 }
 
-/// Each goes to its own offset.
+/// Copies each range to the same offset in `target`.
 pub fn copy_ranges(mut source: &File, mut target: &File, ranges: &[Range<u64>]) -> io::Result<()> {
     for Range { start, end } in ranges {
         source.seek(SeekFrom::Start(*start))?;

@@ -29,11 +29,13 @@ fn all_chunks(memory: &Memory) -> impl Iterator<Item = (u64, *mut u8, usize)> {
     })
 }
 
-/// Tells which pages have been touched. Reading them to find out would take as long as the machine is large.
+/// Reports which pages have been touched. Reading the pages to find out would take time
+/// proportional to the machine's memory.
 pub struct PageMap(Option<File>);
 
 impl PageMap {
-    /// A confined process could not. On a kernel without the file, every page counts as touched.
+    /// Call before confinement, which forbids opening the file. On a kernel without it, every page
+    /// counts as touched.
     pub fn open() -> Self {
         Self(File::open("/proc/self/pagemap").ok())
     }
@@ -87,7 +89,7 @@ pub unsafe fn map(memory: &Memory, chunks: &Chunks, file: &File) -> io::Result<(
     if chunks.last().is_some_and(|last| {
         file.metadata().is_ok_and(|file| file.len() < last.saturating_add(HUGE_PAGE as u64))
     }) {
-        return Err(io::Error::other("its memory has been cut short"));
+        return Err(io::Error::other("its memory file is truncated"));
     }
     let wanted: Vec<_> =
         all_chunks(memory).filter(|(offset, ..)| chunks.contains(offset)).collect();

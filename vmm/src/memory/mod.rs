@@ -26,7 +26,8 @@ impl Memory {
         let mut reservations = Vec::new();
         for &(address, length) in ranges {
             let length = length as usize;
-            // KVM maps huge pages only where the host's and the guest's addresses are aligned alike.
+            // KVM maps huge pages only where the host's and the guest's addresses are aligned
+            // alike.
             let reservation = MmapRegion::new(length + HUGE_PAGE).map_err(io::Error::other)?;
             let start =
                 reservation.as_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE));

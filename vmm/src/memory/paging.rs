@@ -8,7 +8,7 @@ use vmm_sys_util::fallocate::{FallocateMode, fallocate};
 
 use crate::disk::{copy_ranges, extents};
 
-/// A client that comes meanwhile waits for about this much to be written.
+/// A client that arrives during a page-out waits for about this much to be written.
 const BATCH_BYTES: u64 = 64 << 20;
 
 pub(crate) struct PagedOut {
@@ -18,8 +18,9 @@ pub(crate) struct PagedOut {
 }
 
 impl PagedOut {
-    /// Nothing may touch `ram` until it is paged in. After a failure it is as it was, and also if
-    /// there is nothing because the guest `is_wanted` before the end.
+    /// Pages `ram` out. Nothing may touch it until it is paged in. Returns `None` if the guest
+    /// `is_wanted` before the copy is complete. In that case, and after a failure, `ram` is
+    /// unchanged.
     pub fn new(ram: File, swap: File, is_wanted: impl Fn() -> bool) -> io::Result<Option<Self>> {
         let cut = |Range { start, end }: Range<u64>| {
             (start..end).step_by(BATCH_BYTES as usize).map(move |at| at..end.min(at + BATCH_BYTES))

@@ -1,5 +1,5 @@
-//! One PCI bus. With MSI-X an interrupt costs the guest no exit to user space, as one from
-//! virtio-mmio would.
+//! PCI configuration space and MSI-X. Unlike a virtio-mmio interrupt, an MSI-X interrupt costs the
+//! guest no exit to user space.
 
 mod config_space;
 mod msix;

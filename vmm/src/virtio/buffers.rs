@@ -9,7 +9,7 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSli
 
 use crate::Memory;
 
-/// Linux takes no more pieces in one call.
+/// Linux's `IOV_MAX`: the most pieces in one vectored call.
 pub const MAX_PIECES: usize = 1024;
 const RWF_NOWAIT: libc::c_int = 8;
 
@@ -51,7 +51,7 @@ impl Buffers {
         &self.pieces
     }
 
-    /// Where the guest has the pieces, which outlasts this mapping of its memory.
+    /// The guest-physical ranges of the pieces, which stay valid after this mapping is gone.
     pub fn guest_ranges(&self) -> Vec<(u64, usize)> {
         let range = |piece: &libc::iovec| {
             self.memory.iter().find_map(|region| {
@@ -135,11 +135,12 @@ impl Buffers {
         })
     }
 
-    /// Fails unless the host has those bytes in its cache, or some of them. Many file systems always fail.
+    /// Fails unless the host has those bytes in its cache, or some of them. Many file systems
+    /// always fail.
     pub fn fill_from_cache(&self, file: RawFd, offset: u64) -> io::Result<usize> {
         let (pieces, count) = (self.pieces.as_ptr(), self.count());
-        // SAFETY: the kernel writes only to the pieces, which are mapped guest memory. Older releases
-        // of musl have no function for this call.
+        // SAFETY: the kernel writes only to the pieces, which are mapped guest memory. Older
+        // releases of musl have no function for this call.
         transferred(unsafe {
             libc::syscall(libc::SYS_preadv2, file, pieces, count, offset, 0_u64, RWF_NOWAIT)
                 as isize

@@ -21,7 +21,8 @@ impl Device for Entropy {
 
     fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>> {
         queues[0].drain(|chain| {
-            // Linux gives this much whole, and a device may give less than it is asked for.
+            // `getrandom` never returns a short read at this size, and a device may return less
+            // than was requested.
             let mut bytes = [0; 256];
             // SAFETY: the kernel writes at most `bytes.len()` bytes to `bytes`.
             let count = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };

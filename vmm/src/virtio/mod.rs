@@ -40,7 +40,7 @@ pub struct Description {
     pub name: &'static str,
     /// The virtio device type.
     pub kind: u32,
-    /// Without those that every device has.
+    /// The feature bits, apart from those that every device has.
     pub features: u64,
     /// The most descriptors that each queue may have.
     pub queue_sizes: &'static [u16],
@@ -54,7 +54,8 @@ impl Description {
     }
 }
 
-/// A transport's registers, the guest's memory and what `save` returns are a paused device's whole state.
+/// A transport's registers, the guest's memory and what `save` returns are a paused device's whole
+/// state.
 pub trait Device: Send {
     fn describe(&self) -> Description;
 
@@ -79,24 +80,24 @@ pub trait Device: Send {
         Ok(())
     }
 
-    /// A disk that can be written takes `files`, which have its contents in other layers. It has been
-    /// synced, and must not go on if this fails.
+    /// Gives a writable disk `files`, which hold the same contents in other layers. The disk has
+    /// been synced, and must not resume if this fails.
     fn replace_disk(&mut self, _files: &mut Vec<File>) -> io::Result<()> {
         Ok(())
     }
 
-    /// What the guest has been told and may count on.
+    /// Returns the device state that the guest has seen and may depend on.
     fn save(&self) -> Value {
         Value::Null
     }
 
-    /// Comes before the first `start`.
+    /// Restores the saved state. Call before the first `start`.
     fn restore(&mut self, _saved: Value) -> io::Result<()> {
         Ok(())
     }
 }
 
-/// A guest can cause these at will, so there is an end to them.
+/// Logs a warning. Their number is capped, because a guest can trigger them at will.
 fn warn(message: &str) {
     const MAX_WARNINGS: u64 = 1000;
     static COUNT: AtomicU64 = AtomicU64::new(0);

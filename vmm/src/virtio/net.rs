@@ -17,13 +17,13 @@ use super::{Description, Device, Queue, bits, has_feature};
 
 const HEADER_BYTES: usize = 12;
 
-/// A network card whose cable ends in the user-mode stack.
+/// A network card that is connected to the user-mode stack.
 pub struct Net {
     config: Config,
-    /// Read ahead of the confinement, which forbids that.
+    /// The descriptor limit is read before confinement, which forbids that.
     reserve: slipway_net::DescriptorReserve,
     listener: Option<UnixListener>,
-    /// Those of the saved guest.
+    /// The saved guest's inbound connections, which are reset at the next start.
     to_reset: Vec<InboundConnection>,
     stack: Option<Stack>,
     frame: Vec<u8>,
@@ -84,7 +84,8 @@ impl Device for Net {
     fn process(&mut self, queues: &mut [Queue]) -> io::Result<Option<Duration>> {
         let (Some(stack), [receive, transmit]) = (&mut self.stack, queues) else { return Ok(None) };
         transmit.drain(|chain| {
-            // The stack takes segments of any size and ignores checksums, so the header says nothing.
+            // The stack takes segments of any size and ignores checksums, so the header says
+            // nothing.
             let length = chain.readable.read_at(HEADER_BYTES, &mut self.frame);
             stack.receive(&self.frame[..length]);
             0

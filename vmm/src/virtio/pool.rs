@@ -56,13 +56,13 @@ impl<T: Send + 'static> Pool<T> {
         thread::Builder::new().name(self.name.into()).spawn(work).map(drop)
     }
 
-    /// Where the host gives no thread at all, the job is done on this one.
+    /// Queues a job. If no thread can be started at all, the job runs on the calling thread.
     pub fn push(&mut self, job: impl FnOnce() -> T + Send + 'static) {
         self.unfinished += 1;
         if self.threads < self.unfinished.min(self.max_threads) && self.add_thread().is_ok() {
             self.threads += 1;
         }
-        // The pool itself has the other end of each channel.
+        // Sending cannot fail, because the pool holds the other end of each channel.
         if self.threads > 0 {
             let _ = self.jobs.send(Box::new(job));
         } else {

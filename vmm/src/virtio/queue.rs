@@ -80,7 +80,7 @@ impl Queue {
         self.ring.size().into()
     }
 
-    /// Asks the driver for nothing.
+    /// Unlike `pop`, this does not ask the driver for a notification.
     pub(super) fn is_empty(&self) -> bool {
         let available = self.ring.avail_idx(&*self.memory, Ordering::Acquire);
         !available.is_ok_and(|index| index.0 != self.ring.next_avail())
@@ -97,7 +97,7 @@ impl Queue {
         self.ring_again();
     }
 
-    /// Has the device called again after its other work.
+    /// Schedules another call of the device, after its other work.
     pub(super) fn ring_again(&self) {
         let _ = self.doorbell.write(1);
     }
@@ -112,7 +112,7 @@ impl Queue {
         self.news = self.news.saturating_add(is_added.into());
     }
 
-    /// The driver sees none of them before the last. The library would show it each as it is added.
+    /// Completes several chains atomically. virtio-queue would publish each one as it is added.
     pub(super) fn complete_together(&mut self, chains: &[(u16, usize)]) {
         let Some((last, others)) = chains.split_last() else { return };
         for (head, written) in others {
@@ -126,7 +126,8 @@ impl Queue {
         self.complete(last.0, last.1);
     }
 
-    /// Whether the driver's `used_event` is among the last `count` entries. The library counts only its own.
+    /// Whether the driver's `used_event` is among the last `count` entries. virtio-queue counts
+    /// only the entries that it added itself.
     fn is_awaited(&self, count: u16) -> bool {
         fence(Ordering::SeqCst);
         let place = GuestAddress(self.ring.avail_ring().saturating_add(4 + 2 * self.size() as u64));

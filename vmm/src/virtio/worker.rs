@@ -14,7 +14,7 @@ use crate::lock;
 const WORK: u64 = 0;
 const STOP: u64 = 1;
 
-/// Locked by its worker for as long as that runs.
+/// A device, which its worker keeps locked while it runs.
 pub(super) type SharedDevice = Arc<Mutex<Box<dyn Device>>>;
 
 /// The value is what the worker reads from its event.

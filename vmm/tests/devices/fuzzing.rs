@@ -1,4 +1,4 @@
-//! Each piece of an input is one deed of a hostile driver.
+//! Each piece of an input is one action of a hostile driver.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -206,7 +206,7 @@ fn fuzz_vsock() {
     drive(&["vsock"], &[vsock_packets()]);
 }
 
-/// What the first two carry has tests of its own, in `net` and `share`.
+/// The traffic of the first two devices has its own tests, in `net` and `share`.
 #[test]
 fn fuzz_other_devices() {
     drive(&["net", "fs", "balloon", "entropy"], &[frames(), file_requests(), pages()]);
@@ -230,7 +230,7 @@ fn fuzz_snapshots() {
         let mut driver = Driver::start_boxed(device, EVENT_IDX);
         act(&mut driver, &host, queues, &joined(deeds));
         let saved = serde_json::to_value(driver.pci.save()).unwrap();
-        // The first still holds its disk.
+        // The first device still holds its disk.
         let host = Host::new();
         if let Ok(state) = serde_json::from_value(altered(&saved, changes))
             && driver.replace(host.device(kind), state).is_ok()

@@ -33,7 +33,8 @@ fn sealed(disk: &Path, root: &Path) -> PathBuf {
 
 proptest! {
     #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() })]
-    /// Each step writes or zeroes some sectors, and then does one of the things that can happen to a disk.
+    /// Each step writes or zeroes some sectors, and then does one of the things that can happen to
+    /// a disk.
     #[test]
     fn layers_read_like_one_file_whatever_is_sealed_grown_or_merged(
         steps in vec((any::<usize>(), 1..200_usize, prop_oneof![Just(0), any::<u8>()], 0..9_usize), 1..16),

@@ -75,11 +75,11 @@ impl<T> OnQueue<T> {
 struct Objects {
     machine: Retained<VZVirtualMachine>,
     configuration: Retained<VZVirtualMachineConfiguration>,
-    /// The machine holds it only weakly.
+    /// The machine holds only a weak reference to its delegate.
     _delegate: Retained<Delegate>,
 }
 
-/// It is never dropped, so nothing of it is released off its queue.
+/// A machine is never dropped, so none of its objects is released off its queue.
 pub struct Machine {
     queue: DispatchRetained<DispatchQueue>,
     objects: OnQueue<Objects>,
@@ -102,8 +102,8 @@ unsafe fn outcome(error: *mut NSError) -> Result<()> {
 }
 
 impl Machine {
-    /// Boots it, or loads the directory `saved` and stays paused.
-    /// `ended` hears when the guest has stopped.
+    /// Boots the machine, or loads the directory `saved` and stays paused. `ended` is called when
+    /// the guest stops.
     pub fn start(
         description: &Description,
         saved: Option<&Path>,
@@ -142,7 +142,7 @@ impl Machine {
         completion.recv().context("macOS has dropped the request")?
     }
 
-    /// Comes before any call that only macOS 14 on Apple silicon has.
+    /// Call before any method that exists only in macOS 14 on Apple silicon.
     fn check_saving(&self) -> Result<()> {
         if let Some(blocker) = inspect().why_cannot_save() {
             bail!(blocker);
@@ -160,7 +160,7 @@ impl Machine {
         self.call(|machine, done| unsafe { machine.pauseWithCompletionHandler(done) })
     }
 
-    /// Pauses it, and writes all but its disks into `directory`.
+    /// Pauses the machine, and writes everything but its disks into `directory`.
     pub fn save(&self, directory: &Path) -> Result<()> {
         self.check_saving()?;
         fs::write(directory.join(IDENTIFIER), &self.identifier)?;
@@ -185,13 +185,13 @@ impl Machine {
         self.call(|machine, done| unsafe {
             match machine.canResume() {
                 true => machine.resumeWithCompletionHandler(done),
-                // A save has failed before it paused.
+                // The machine is still running, because a save failed before pausing it.
                 false => done.call((std::ptr::null_mut(),)),
             }
         })
     }
 
-    /// Returns when the disks are free for another machine.
+    /// Stops the machine without a shutdown. Returns when its disks are free for another machine.
     pub fn cut_power(&self) -> Result<()> {
         // SAFETY: this is on the queue.
         self.call(|machine, done| unsafe { machine.stopWithCompletionHandler(done) })

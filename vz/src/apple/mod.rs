@@ -19,7 +19,7 @@ use objc2_virtualization::{
 pub use self::machine::Machine;
 use crate::{Failure, Mac};
 
-/// Zero on a Mac that lacks the name.
+/// Reads an integer sysctl. Returns zero if this Mac lacks it.
 fn sysctl(name: &CStr) -> libc::c_int {
     let mut value: libc::c_int = 0;
     let mut length = size_of_val(&value);

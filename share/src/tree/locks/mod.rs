@@ -1,5 +1,6 @@
-//! The guest's `flock` and `fcntl` locks, taken on the host so that they bind it and other machines.
-//! They are locks of this process's descriptors, so they end when it or the guest does.
+//! The guest's `flock` and `fcntl` locks, taken on the host so that host programs and other
+//! machines see them. They belong to this process's descriptors, so they are released when the
+//! process or the guest stops.
 
 mod ranges;
 mod sqlite;
@@ -21,12 +22,13 @@ use super::Tree;
 
 #[derive(Default)]
 pub struct Locks {
-    /// By file, from its first lock until its last handle is closed.
+    /// The locks of each file, kept from its first lock until its last handle is closed.
     files: HashMap<u64, Ranges>,
-    /// By the guest's thread.
+    /// Waiting requests, keyed by guest thread.
     waits: HashMap<i32, Wait>,
     last_wait: u64,
-    /// Of the request in hand. The FUSE library does not tell the two opcodes apart.
+    /// Whether the current request is `SETLKW`. The FUSE library does not distinguish it from
+    /// `SETLK`.
     pub may_wait: bool,
     pub is_deferred: bool,
     pub has_news: bool,
@@ -43,7 +45,8 @@ impl Locks {
 }
 
 impl Tree {
-    /// The locks of a handle's file, with a descriptor that can take what the handle can.
+    /// The locks of a handle's file, with a descriptor that can take every lock that the handle
+    /// can.
     fn ranges(&mut self, handle: u64) -> Result<(u64, &mut Ranges)> {
         let is_writable = fs::fcntl_getfl(self.handle(handle)?)?.intersects(OFlags::ACCMODE);
         let id = self.handle_entry(handle)?.node;
@@ -52,14 +55,15 @@ impl Tree {
             let file: OwnedFd = reopen(&*self.nodes.file(id)?, access | OFlags::CLOEXEC)?;
             let ranges =
                 Ranges { file, is_writable, held: self.locks.held_on(id).into(), reserved: None };
-            // The old descriptor has only shared locks, and keeps them until the new one has them too.
+            // The old descriptor has only shared locks, and keeps them until the new one has them
+            // too.
             ranges.show_the_host(&Lock::whole(Mode::Shared))?;
             self.locks.files.insert(id, ranges);
         }
         Ok((id, self.locks.files.get_mut(&id).ok_or(Errno::BADF)?))
     }
 
-    /// The lock that stands in the way of `wanted`, if any.
+    /// The lock that conflicts with `wanted`, if any.
     pub fn test_lock(&mut self, wanted: &Lock) -> Result<Option<Lock>> {
         let ranges = self.ranges(wanted.handle)?.1;
         let of_the_guest = ranges.conflicts(wanted).next().copied();
@@ -100,7 +104,7 @@ impl Tree {
         Ok(self.has_stale_entries(parent))
     }
 
-    /// Sets `is_deferred` if there is no answer yet.
+    /// Handles a lock request. Sets `is_deferred` if it cannot be answered yet.
     pub fn lock(&mut self, thread: i32, wanted: Lock, is_flock: bool) -> Result<()> {
         let wait = self.locks.waits.remove(&thread);
         match wait {

@@ -36,7 +36,7 @@ pub struct Lock {
     /// The guest's number for a process, or for an open file description.
     pub owner: u64,
     pub pid: u32,
-    /// Through which it was taken.
+    /// The handle through which the lock was taken.
     pub handle: u64,
 }
 
@@ -68,7 +68,8 @@ impl Lock {
     }
 }
 
-/// A lock of any other open file description than `file` that stands in the way of `wanted`.
+/// Finds a lock that conflicts with `wanted` and belongs to an open file description other than
+/// `file`.
 pub fn conflict_on_the_host(file: &OwnedFd, wanted: &Lock) -> Option<Lock> {
     let mut found = wanted.for_the_host();
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut found)).ok()?;
@@ -87,7 +88,7 @@ pub struct Ranges {
 }
 
 impl Ranges {
-    /// The locks of the guest's other owners that stand in the way.
+    /// The conflicting locks of the guest's other owners.
     pub fn conflicts<'a>(&'a self, wanted: &'a Lock) -> impl Iterator<Item = &'a Lock> {
         self.held.iter().filter(move |held| {
             held.owner != wanted.owner

@@ -13,9 +13,9 @@ use crate::Access;
 use crate::tree::Tree;
 
 const INDEX_SUFFIX: &[u8] = b"-shm";
-/// Of the index. Each process that has mapped it holds a shared lock here.
+/// An offset in the index. Each process that has mapped the index holds a shared lock here.
 const DEAD_MAN_SWITCH: u64 = 128;
-/// Of the database. A process locks it for a moment before it may read.
+/// An offset in the database. A process locks this byte briefly before it may read.
 const PENDING_BYTE: u64 = 0x4000_0000;
 
 impl Tree {
@@ -46,7 +46,7 @@ impl Tree {
         ranges.filter(|ranges| ranges.is_writable).map_or(Ok(()), |ranges| ranges.reserve(byte))
     }
 
-    /// Comes before `wanted` is taken, and fails if the other side has the index.
+    /// Call before taking `wanted`. Fails if the other side holds the index.
     pub(super) fn claim_index(&mut self, id: u64, wanted: &Lock) -> Result<()> {
         let ranges = self.locks.files.get(&id).ok_or(Errno::BADF)?;
         if self.is_index(id) && wanted.covers(DEAD_MAN_SWITCH) {
@@ -65,7 +65,7 @@ impl Tree {
         }
     }
 
-    /// Comes after each change of a file's locks.
+    /// Call after each change to a file's locks.
     pub(super) fn release_index_if_unused(&mut self, id: u64) {
         let is_unused = self.locks.files.get(&id).is_some_and(|ranges| {
             ranges.reserved == Some(DEAD_MAN_SWITCH)

@@ -1,4 +1,4 @@
-//! Lock requests that cannot be answered yet. The device keeps each, and brings it again and again.
+//! Lock requests that cannot be answered yet. The device keeps each request and retries it.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -8,15 +8,16 @@ use rustix::io::{Errno, Result};
 use super::Locks;
 use super::ranges::Lock;
 
-/// Each takes a place in the queue, of which other requests need some too.
+/// Each wait occupies a virtqueue entry, and other requests need entries too.
 const MAX_WAITS: usize = 384;
-/// For an agent that has died, and does not come back.
+/// Limits the wait for an agent that has died and does not restart.
 const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) enum Awaited {
-    /// The file, and the lock unless it is one of `flock`.
+    /// Waits for a lock: the file, and the byte-range lock (`None` for `flock`).
     Lock(u64, Option<Lock>),
-    /// The lock is taken, and the guest's stale pages go with the pass of this number.
+    /// The lock is held, but the reply waits for this invalidation pass to drop the guest's stale
+    /// pages.
     Pass(u64, Instant),
 }
 
@@ -27,7 +28,7 @@ pub(super) struct Wait {
 }
 
 impl Locks {
-    /// Makes the request in hand wait. A thread has one request at a time.
+    /// Defers the current request. A thread has one request at a time.
     pub(super) fn defer(
         &mut self,
         thread: i32,
@@ -82,7 +83,7 @@ impl Locks {
         self.wake();
     }
 
-    /// Has the device bring the waiting requests again at once.
+    /// Makes the device retry the waiting requests at once.
     pub fn wake(&mut self) {
         self.has_news = true;
     }

@@ -32,7 +32,7 @@ pub fn load_guest(
     if !header[7].starts_with(b"ARM\x64") {
         return Err(Error::new(action, "it is not an uncompressed arm64 Image"));
     }
-    // The second is more than the file's length, which is all that linux-loader would reserve.
+    // The size in memory exceeds the file's length, which is all that linux-loader would reserve.
     let [offset, size_in_memory] = [header[1], header[2]].map(u64::from_le_bytes);
     let kernel = layout::DEVICE_TREE.end.saturating_add(offset);
     let length = file.metadata().during(&action)?.len() as usize;

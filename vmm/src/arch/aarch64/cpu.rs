@@ -28,7 +28,7 @@ const MAX_REGISTERS: usize = 4096;
 
 ioctl_iowr_nr!(KVM_GET_REG_LIST, KVMIO, 0xb0, kvm_reg_list);
 
-/// What a vCPU has only if it is asked for. A restored one must have the same.
+/// Optional vCPU features. A restored vCPU must have the same ones.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Extensions {
     sve: bool,
@@ -41,7 +41,7 @@ impl Extensions {
     }
 }
 
-/// All but the first are off, until the guest turns them on by PSCI.
+/// Every vCPU but the first is powered off until the guest starts it through PSCI.
 pub fn create_vcpus(vm: &VmFd, count: u8, extensions: Extensions) -> Result<Vec<VcpuFd>> {
     let mut model = kvm_vcpu_init::default();
     vm.get_preferred_target(&mut model).during("read the CPU's model")?;
@@ -79,7 +79,8 @@ pub fn affinity(vcpu: &VcpuFd) -> Result<u64> {
     Ok(u64::from_le_bytes(value) & AFFINITY_BITS)
 }
 
-/// A reset has already left it at EL1, with interrupts masked and the MMU off.
+/// Sets the boot registers. The reset has already left the vCPU at EL1, with interrupts masked and
+/// the MMU off.
 pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<()> {
     let first_argument = offset_of!(kvm_regs, regs.regs);
     for (offset, value) in
@@ -93,7 +94,7 @@ pub fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<()> {
 
 #[derive(Serialize, Deserialize)]
 pub struct Registers {
-    /// In KVM's order.
+    /// Each register's ID and value, in KVM's order.
     all: Vec<(u64, Vec<u8>)>,
     activity: kvm_mp_state,
 }
@@ -103,7 +104,8 @@ fn read_register(vcpu: &VcpuFd, register: u64) -> Result<Vec<u8>> {
     vcpu.get_one_reg(register, &mut value).map(|_| value).during("read a vCPU's registers")
 }
 
-/// The bindings' own list holds only 500, which newer kernels come close to.
+/// Calls the ioctl directly, because kvm-bindings' list holds only 500 registers and newer kernels
+/// come close to that.
 fn list_registers(vcpu: &VcpuFd) -> Result<Vec<u64>> {
     let mut list = vec![MAX_REGISTERS as u64; 1 + MAX_REGISTERS];
     // SAFETY: this is a `kvm_reg_list`: a count, and room for that many, which KVM keeps within.
@@ -124,7 +126,8 @@ impl Registers {
 
     pub fn write(&self, vcpu: &VcpuFd) -> Result<()> {
         for (register, value) in &self.all {
-            // Many describe the processor, and cannot be written.
+            // Many registers describe the processor and are read-only, so only changed values are
+            // written.
             if read_register(vcpu, *register)? != *value {
                 vcpu.set_one_reg(*register, value)
                     .during(format_args!("restore a vCPU's register {register:#x}"))?;

@@ -7,7 +7,7 @@ use vm_fdt::{FdtWriter, FdtWriterResult};
 use super::layout;
 use crate::VmConfig;
 
-/// The numbers by which one node refers to another.
+/// The phandles by which one node refers to another.
 const GIC: u32 = 1;
 const TRANSLATOR: u32 = 2;
 const BUS_CLOCK: u32 = 3;
@@ -20,7 +20,7 @@ const PCI_MEMORY: u32 = 0x0200_0000;
 
 enum Property<'a> {
     Flag,
-    /// Several are kept apart by zeros.
+    /// A string, or several separated by zero bytes.
     Text(&'a str),
     Cells(&'a [u32]),
     Wide(&'a [u64]),
@@ -116,7 +116,7 @@ fn processors(tree: &mut FdtWriter, affinities: &[u64]) -> FdtWriterResult<()> {
         })
     })?;
     leaf(tree, "psci", &[("compatible", Text("arm,psci-0.2")), ("method", Text("hvc"))])?;
-    // Secure, physical, virtual and the hypervisor's, where KVM has them.
+    // The secure, physical, virtual and hypervisor timers, at KVM's interrupt numbers.
     let interrupts = [13, 14, 11, 10].map(|number| [PRIVATE, number, HIGH_LEVEL]);
     let timer = [
         ("compatible", Text("arm,armv8-timer")),

@@ -19,8 +19,9 @@ use crate::error::{During, Error, Result};
 
 pub const PRIVATE_INTERRUPTS: u32 = 32;
 
-/// Runs of registers: the first one's offset, and their number. The distributor's cover the 32 shared
-/// interrupts: identity, control, groups, triggers, priorities, routes, enabled, pending and active.
+/// Runs of registers: the first one's offset, and their number. The distributor's cover the 32
+/// shared interrupts: identity, control, groups, triggers, priorities, routes, enabled, pending and
+/// active.
 const OF_THE_DISTRIBUTOR: [(u64, u64); 9] = [
     (0x8, 1),
     (0x0, 1),
@@ -108,7 +109,7 @@ impl Gic {
         Ok((group, attr, value))
     }
 
-    /// The rest goes into the guest's memory.
+    /// Returns the registers. KVM writes the pending and translation tables into guest memory.
     pub fn save(&self, affinities: &[u64]) -> Result<GicState> {
         set(&self.main, CONTROL, KVM_DEV_ARM_VGIC_SAVE_PENDING_TABLES, 0)?;
         set(&self.translator, CONTROL, KVM_DEV_ARM_ITS_SAVE_TABLES, 0)?;

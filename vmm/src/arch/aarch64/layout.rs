@@ -13,10 +13,11 @@ pub const CLOCK: Range<u64> = 0x1001_0000..0x1001_1000;
 /// 4 KiB for each function of the one bus.
 pub const PCI_CONFIGURATION: Range<u64> = 0x2000_0000..0x2010_0000;
 pub const PCI_WINDOW: Range<u64> = 0x3000_0000..0x4000_0000;
-/// In memory of its own, since Linux will not map it from what it knows as RAM.
+/// The generation ID lies outside RAM, because Linux will not map it from a range that it knows as
+/// RAM.
 pub const GENERATION_ID: u64 = 0x4000_0000;
 pub const RAM: u64 = GENERATION_ID + (2 << 20);
-/// The most that Linux reads.
+/// 2 MiB is the largest device tree that Linux reads.
 pub const DEVICE_TREE: Range<u64> = RAM..RAM + (2 << 20);
 
 /// Counted from the first shared peripheral interrupt.

@@ -15,8 +15,8 @@ pub use self::processors::{Model, ProcessorState, Processors};
 pub const MAX_CPUS: u8 = u8::MAX;
 /// The chip whose pins are the lowest interrupt lines, and how many it has.
 pub const WIRED_INTERRUPTS: (u32, u32) = (0, 32);
-/// The GIC translates a message by a table of its sender's.
+/// The ITS translates an MSI through a table of the device that sent it.
 pub const MESSAGES_NAME_THEIR_DEVICE: bool = true;
-/// As `KVM_IRQ_LINE` wants it.
+/// The generation ID's interrupt, encoded for `KVM_IRQ_LINE`.
 pub const GENERATION_LINE: u32 = KVM_ARM_IRQ_TYPE_SPI << KVM_ARM_IRQ_TYPE_SHIFT
     | (gic::PRIVATE_INTERRUPTS + layout::GENERATION_INTERRUPT);

@@ -52,7 +52,7 @@ impl Platform {
         self.uart.save()
     }
 
-    /// Does what a vCPU has left the guest for.
+    /// Handles a vCPU exit.
     pub fn serve(&self, exit: VcpuExit) -> Result<Option<Exit>> {
         match exit {
             VcpuExit::MmioRead(address, data) => self.read(address, data),

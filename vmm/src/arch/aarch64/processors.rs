@@ -22,7 +22,7 @@ pub struct Processors {
 pub struct ProcessorState {
     vcpus: Vec<Registers>,
     gic: GicState,
-    /// The first release gave its guests none.
+    /// The first release enabled no extensions, and did not save this field.
     #[serde(default)]
     extensions: Extensions,
 }
@@ -31,7 +31,7 @@ impl Processors {
     fn new(vm: &VmFd, count: u8, extensions: Extensions) -> Result<(Self, Vec<VcpuFd>)> {
         let vcpus = cpu::create_vcpus(vm, count, extensions)?;
         let affinities = vcpus.iter().map(cpu::affinity).collect::<Result<_>>()?;
-        // KVM takes no further vCPU after this.
+        // KVM allows no more vCPUs once the GIC exists.
         let gic = Gic::create(vm)?;
         if extensions.pmu {
             vcpus.iter().try_for_each(cpu::start_pmu)?;
@@ -68,7 +68,7 @@ impl Processors {
     }
 }
 
-/// The lines of `/proc/cpuinfo` that tell of the kinds of cores, and of the timer's speed.
+/// The lines of `/proc/cpuinfo` that describe the kinds of cores and the timer's frequency.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Model(BTreeSet<String>);
 

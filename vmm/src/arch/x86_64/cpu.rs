@@ -1,4 +1,4 @@
-//! What a vCPU says of itself, and the state in which the first one starts.
+//! Each vCPU's CPUID, and the state in which the first vCPU starts.
 
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2,

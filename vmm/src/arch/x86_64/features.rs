@@ -2,12 +2,13 @@
 
 use kvm_bindings::kvm_cpuid_entry2;
 
-/// The parts of XSAVE that fit into the 4 KiB of a saved vCPU: x87, SSE, AVX, MPX, AVX-512 and PKRU.
+/// The parts of XSAVE that fit into the 4 KiB of a saved vCPU: x87, SSE, AVX, MPX, AVX-512 and
+/// PKRU.
 const XSAVE_COMPONENTS: u32 = 0b10_1111_1111;
 /// The legacy area and the header, which hold the first two.
 const XSAVE_BASE_BYTES: u32 = 576;
 const XSAVE_LEAF: u32 = 0xd;
-/// They describe AMX's tiles.
+/// These leaves describe AMX's tiles.
 const HIDDEN_LEAVES: [u32; 2] = [0x1d, 0x1e];
 
 /// Each leaf and index of CPUID, with the bits to clear in EAX, EBX, ECX and EDX.
@@ -126,7 +127,8 @@ mod tests {
         assert_eq!(filtered(&table(1 << 5, 1 << 2)), table(0, 0));
     }
 
-    /// `host` has leaves 7 and 0xD, and `guest` those of them that change. Those of `gone` are left out.
+    /// `host` has leaves 7 and 0xD, and `guest` those of them that change. Those of `gone` are left
+    /// out.
     fn check_recorded(host: &[Leaf], guest: &[Leaf], gone: &[u32]) {
         let kept = host.iter().filter(|leaf| leaf.0 != 0xd || !gone.contains(&leaf.1));
         let changed =
@@ -156,7 +158,8 @@ mod tests {
         check_recorded(&[&host[..], &COMPONENTS].concat(), &guest, &[17, 18]);
     }
 
-    /// Genoa as a guest of Linux 6.18 sees it, by the same record. Its components lie closer than Intel's.
+    /// Genoa as a guest of Linux 6.18 sees it, by the same record. Its components lie closer than
+    /// Intel's.
     #[test]
     fn zen_4_loses_its_shadow_stacks() {
         let host = [
@@ -177,7 +180,8 @@ mod tests {
         check_recorded(&host, &guest, &[11, 12]);
     }
 
-    /// A Core i9-12900K, by the libcpuid project's record. It is of the bare processor, of which KVM offers less.
+    /// A Core i9-12900K, by the libcpuid project's record. It is of the bare processor, of which
+    /// KVM offers less.
     #[test]
     fn a_hybrid_core_loses_that_flag_and_the_supervisors_state() {
         let host = [

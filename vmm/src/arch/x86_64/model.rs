@@ -1,4 +1,4 @@
-//! What a saved guest has come to count on in its processor.
+//! The CPU model and features that a saved guest depends on.
 
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::Kvm;
@@ -19,7 +19,7 @@ const FEATURES: [(u32, u32, [u32; 4]); 7] = [
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Model {
-    /// The maker, and the family and model without the stepping.
+    /// The vendor, and the family and model without the stepping.
     identity: (u32, u32),
     features: Vec<u32>,
 }

@@ -49,7 +49,7 @@ impl Platform {
         }
     }
 
-    /// Does what a vCPU has left the guest for.
+    /// Handles a vCPU exit.
     pub fn serve(&self, exit: VcpuExit) -> Result<Option<Exit>> {
         match exit {
             VcpuExit::MmioRead(address, data) => self.pci.read_memory(address, data),

@@ -19,7 +19,8 @@ pub struct Processors {
 pub struct ProcessorState {
     vcpus: Vec<Registers>,
     chips: Vec<kvm_irqchip>,
-    /// It stands still while the machine is saved, and the guest's date is set afterwards.
+    /// The KVM clock. It does not advance while the machine is saved, and the guest's date is set
+    /// after a restore.
     nanoseconds: u64,
 }
 
@@ -63,7 +64,7 @@ impl Processors {
         let this = Self::new(kvm, vm)?;
         let create = |index: usize| vm.create_vcpu(index as u64).during("create a vCPU");
         let vcpus: Vec<VcpuFd> = (0..state.vcpus.len()).map(create).collect::<Result<_>>()?;
-        // One value for all, which is how KVM knows to keep them in step.
+        // Give every vCPU the same TSC value, which tells KVM to keep them synchronized.
         let counter = state.vcpus.iter().map(Registers::time_stamp_counter).max().unwrap_or(0);
         state.vcpus.iter().zip(&vcpus).try_for_each(|(saved, vcpu)| saved.write(vcpu, counter))?;
         for chip in &state.chips {

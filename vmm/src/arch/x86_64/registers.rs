@@ -1,4 +1,4 @@
-//! All that KVM holds of one vCPU.
+//! The state that KVM holds for one vCPU.
 
 use std::collections::BTreeMap;
 
@@ -51,14 +51,15 @@ fn one_msr(index: u32, data: u64) -> Option<Msrs> {
     Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).ok()
 }
 
-/// KVM lists some that this vCPU lacks.
+/// Returns `None` for an MSR that KVM lists but this vCPU lacks.
 fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
     let mut msrs = one_msr(index, 0)?;
     (vcpu.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
 }
 
-/// A deadline is zero once it has passed, which it may have done just after the APIC was read. So the
-/// timer is made to fire at once: an interrupt too many does no harm, and a lost one stops the vCPU.
+/// A deadline is zero once it has passed, which it may have done just after the APIC was read. So
+/// the timer is made to fire at once: an interrupt too many does no harm, and a lost one stops the
+/// vCPU.
 fn restored_value(index: u32, saved: u64, time_stamp_counter: u64) -> u64 {
     match (index, saved) {
         (MSR_TIME_STAMP_COUNTER, _) | (MSR_TSC_DEADLINE, 0) => time_stamp_counter,
@@ -67,9 +68,11 @@ fn restored_value(index: u32, saved: u64, time_stamp_counter: u64) -> u64 {
 }
 
 impl Registers {
-    /// The activity comes first, as reading it may deliver a start-up signal, and the events last.
+    /// The MP state is read first, because reading it may deliver a start-up IPI. The events are
+    /// read last.
     pub fn read(vcpu: &VcpuFd, msrs: &[u32]) -> Result<Self> {
-        // Or its watchdogs would take the pause for a hang. This fails if it has no clock yet.
+        // Tell the guest that it was paused, or its watchdogs would report a hang. This fails if
+        // the guest has no KVM clock yet.
         let _ = vcpu.kvmclock_ctrl();
         Ok(Self {
             activity: vcpu.get_mp_state().during(READING)?,
@@ -96,7 +99,7 @@ impl Registers {
         vcpu.set_cpuid2(&CpuId::from_entries(&self.features).during(WRITING)?).during(WRITING)?;
         if vcpu.get_tsc_khz() != Ok(self.kilohertz) {
             vcpu.set_tsc_khz(self.kilohertz)
-                .during("give a vCPU the speed that it was saved with")?;
+                .during("restore a vCPU's TSC frequency")?;
         }
         vcpu.set_mp_state(self.activity).during(WRITING)?;
         vcpu.set_regs(&self.general).during(WRITING)?;
@@ -107,13 +110,14 @@ impl Registers {
         vcpu.set_debug_regs(&self.debug).during(WRITING)?;
         vcpu.set_lapic(&self.apic).during(WRITING)?;
         let mut msrs = Vec::from_iter(self.msrs.clone());
-        // Turning these faults on wakes whoever waited for one, by that vector.
+        // Restore the vector first: enabling asynchronous page faults wakes their waiters through
+        // it.
         msrs.sort_by_key(|(index, _)| {
             if *index == MSR_ASYNC_FAULT_VECTOR { MSR_ASYNC_FAULTS - 1 } else { *index }
         });
         for (index, saved) in msrs {
             let value = restored_value(index, saved, time_stamp_counter);
-            // Some can be read but not written.
+            // Some MSRs are read-only, so only changed values are written.
             if read_msr(vcpu, index) != Some(value)
                 && one_msr(index, value).is_none_or(|msr| vcpu.set_msrs(&msr) != Ok(1))
             {

@@ -47,12 +47,14 @@ type LayerFlush = (Request, MapUpdate, io::Result<io::Result<()>>);
 
 pub struct Block {
     chain: Chain,
-    /// Flushes of layers that wait for their turn. Each must also cover what an earlier one fails to store.
+    /// Flushes of layers that wait for their turn. Each must also cover what an earlier one fails
+    /// to store.
     flushes: VecDeque<Request>,
-    /// Does one of those at a time. It lasts until the next pause.
+    /// Runs one layer flush at a time. The pool lasts until the next pause.
     flusher: Option<Pool<LayerFlush>>,
     geometry: Geometry,
-    /// A ring is made before the confinement, which forbids that, and threads after it.
+    /// An io_uring must be created before confinement, which forbids that. Threads are created
+    /// after it.
     engine: Option<Box<dyn Engine>>,
     /// A driver that knows of no flush counts on every write being durable.
     write_through: bool,
@@ -153,7 +155,8 @@ impl Block {
             });
         }
         match ended {
-            // Not so if the top has failed, whose next sync would pass without its data.
+            // Only a failure to store the map is retried. After a failed sync of the top, the next
+            // sync would succeed without its data.
             Some((request, Ok(Err(error)))) if is_for_want_of_room(&error) => {
                 self.await_room(request)
             }
@@ -184,7 +187,7 @@ impl Block {
             (Some(map), Ok(done), Operation::Write(write)) => {
                 map.mark(write.offset..(write.offset + *done as u64) / SECTOR * SECTOR)
             }
-            // Also a discard, so that a merge frees those sectors in the layers below.
+            // A discard is marked too, so that a merge frees those sectors in the layers below.
             (Some(map), Ok(_), Operation::Punch { bytes, .. }) => map.mark(bytes.clone()),
             _ => {}
         }
@@ -235,7 +238,7 @@ impl Block {
 
 impl Device for Block {
     fn describe(&self) -> Description {
-        // Up to the fields of features that are not offered.
+        // The configuration ends before the fields of features that are not offered.
         let mut config = vec![0; offset_of!(virtio_blk_config, max_secure_erase_sectors)];
         let mut set = |at: usize, bytes: &[u8]| config[at..][..bytes.len()].copy_from_slice(bytes);
         set(offset_of!(virtio_blk_config, capacity), &(self.geometry.bytes / SECTOR).to_le_bytes());

@@ -35,7 +35,7 @@ pub struct Transfer {
     pub offset: u64,
     /// What is still to be done.
     pub buffers: Buffers,
-    /// The first part of that, if the rest of a read lies in another layer.
+    /// The first part of `buffers`, if the rest of a read lies in another layer.
     step: Option<Buffers>,
 }
 
@@ -124,7 +124,7 @@ fn operation(chain: &Chain, geometry: Geometry) -> Option<Result<Operation, u32>
             Operation::Write(transfer(chain.readable.part(HEADER_BYTES, usize::MAX))?)
         }
         VIRTIO_BLK_T_FLUSH => Operation::Flush,
-        // One range.
+        // A request may hold only one range.
         VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
             if chain.readable.len() == HEADER_BYTES + size_of::<Range>()
                 && word(HEADER_BYTES + offset_of!(Range, flags))? & !known_flags == 0 =>

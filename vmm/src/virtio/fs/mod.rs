@@ -19,12 +19,12 @@ const TAG_BYTES: usize = 36;
 /// A program's next request mostly comes this soon after the answer to its last. Polling for it
 /// spares the guest a doorbell, and this thread a sleep.
 const POLLING_TIME: Duration = Duration::from_micros(200);
-/// Then the device's other work gets a turn.
+/// After this long, the device's other work gets a turn.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 
-/// The host says nothing when it gives up a lock, so those that wait try again this often.
+/// The host sends no event when it releases a lock, so waiting requests are retried this often.
 const LOCK_INTERVAL: Duration = Duration::from_millis(20);
-/// A request for a lock, and its reply, are no longer.
+/// The maximum length of a lock request or its reply.
 const LOCK_MESSAGE_BYTES: usize = 128;
 const QUEUE_SIZE: u16 = 512;
 
@@ -78,7 +78,7 @@ impl Fs {
         }
         match self.serve(chain) {
             Ok(written) => requests.complete(chain.head, written),
-            // A driver that offers one descriptor many times.
+            // Only a driver that submits one descriptor many times can reach this limit.
             Err(_) if self.waiting.len() == usize::from(QUEUE_SIZE) => {
                 requests.complete(chain.head, 0)
             }

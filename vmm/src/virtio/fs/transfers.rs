@@ -1,5 +1,6 @@
 //! Reads and writes a share's files straight on the guest's buffers. A sync, a read that must wait
-//! for the host's disk, and a large one among others go to other threads, so that they hold up no other request.
+//! for the host's disk, and a large one among others go to other threads, so that they hold up no
+//! other request.
 
 use std::fs::File;
 use std::io;
@@ -14,9 +15,9 @@ use crate::virtio::pool::Pool;
 use crate::virtio::queue::Chain;
 
 const THREADS: usize = 8;
-/// Each holds a descriptor. Further requests are carried out on the device's own thread.
+/// Each job holds a descriptor. Requests beyond this limit run on the device's thread.
 const MAX_JOBS: usize = 32;
-/// Copying as much takes longer than handing it to another thread.
+/// Copying this many bytes takes longer than handing the request to another thread.
 const LARGE_BYTES: usize = 256 << 10;
 
 /// Where a request's outcome goes.
@@ -34,7 +35,8 @@ impl Reply {
     }
 }
 
-/// Reads until `buffers` are full or the file has ended, since the guest takes less for its end.
+/// Reads until `buffers` are full or the file has ended, because the guest treats a short read as
+/// end of file.
 fn fill(
     buffers: &Buffers,
     offset: u64,
@@ -108,14 +110,14 @@ impl Transfers {
         true
     }
 
-    /// Answers those that are done.
+    /// Answers the requests that have finished.
     pub fn collect(&mut self, queue: &mut Queue) {
         while let Some((reply, outcome)) = self.0.as_mut().and_then(|pool| pool.next_result(false)) {
             reply.send(outcome, queue);
         }
     }
 
-    /// Answers all, and so lets go of the guest's memory.
+    /// Waits for every request and answers it, which releases the guest's memory.
     pub fn finish(&mut self, queue: &mut Queue) {
         let Some(mut pool) = self.0.take() else { return };
         while let Some((reply, outcome)) = pool.next_result(true) {

@@ -15,7 +15,7 @@ pub struct QueueRegisters {
     size: u16,
     pub vector: u16,
     enabled: bool,
-    /// Of the descriptor table, the available ring and the used ring.
+    /// The addresses of the descriptor table, the available ring and the used ring.
     addresses: [u64; 3],
     pub next_available: u16,
     pub next_used: u16,

@@ -215,7 +215,7 @@ impl VirtioPci {
         self.halt(Halt::Pause);
     }
 
-    /// For one that is paused.
+    /// The device must be paused.
     pub fn replace_disk(&mut self, files: &mut Vec<std::fs::File>) -> io::Result<()> {
         lock(&self.device).replace_disk(files)
     }
@@ -231,12 +231,12 @@ impl VirtioPci {
         }
     }
 
-    /// Follows a save that is to outlast the process.
+    /// Call after a save that must outlast the process.
     pub fn sync(&mut self) -> io::Result<()> {
         lock(&self.device).sync()
     }
 
-    /// Goes on after a save or a restore.
+    /// Resumes the device after a save or a restore.
     pub fn resume(&mut self) {
         self.follow_status();
     }
@@ -245,7 +245,7 @@ impl VirtioPci {
     pub fn restore(&mut self, state: VirtioPciState) -> io::Result<()> {
         if state.common.queues.len() != self.doorbells.len() {
             return Err(io::Error::other(format!(
-                "the saved state is not of a {} device",
+                "the saved state does not match the {} device",
                 self.description.name
             )));
         }
@@ -255,7 +255,8 @@ impl VirtioPci {
         self.config_space = state.config_space;
         self.common = state.common;
         self.refresh_msix();
-        // One that was on its way through the hypervisor is in no saved state.
+        // Raise every vector, because an interrupt in flight through the hypervisor is in no saved
+        // state.
         let vectors = self.common.queues.iter().filter_map(|queue| self.msix.vector(queue.vector));
         vectors.for_each(|vector| vector.raise());
         Ok(())

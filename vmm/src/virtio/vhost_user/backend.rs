@@ -1,4 +1,4 @@
-//! One device, as the requests of vhost-user shape it.
+//! One device, driven by vhost-user requests.
 
 use std::fs::File;
 use std::io;
@@ -26,7 +26,7 @@ use crate::{Memory, lock};
 /// The front end keeps any further queue, such as vsock's for events, to itself.
 const RINGS: usize = 2;
 
-/// The front end may replace it while the device runs.
+/// The eventfd that interrupts the guest. The front end may replace it while the device runs.
 #[derive(Default)]
 struct Call(Mutex<Option<EventFd>>);
 
@@ -41,8 +41,9 @@ struct Ring {
     state: QueueState,
     kick: Option<Arc<EventFd>>,
     call: Arc<Call>,
-    /// It has been stopped for a save, so the base that the front end gives next is not taken. That
-    /// counts no request that is still waiting, and is zero if the front end has made the device anew.
+    /// The ring was stopped for a save, so the next base from the front end is ignored. That base
+    /// counts no request that is still waiting, and is zero if the front end has recreated the
+    /// device.
     keeps_position: bool,
 }
 
@@ -93,7 +94,7 @@ impl Backend {
         if std::mem::take(&mut self.is_paused) { self.relaunch() } else { Ok(()) }
     }
 
-    /// For one that is paused.
+    /// The device must be paused.
     pub fn save(&self) -> SavedDevice {
         SavedDevice {
             name: self.description.name.into(),
@@ -104,7 +105,7 @@ impl Backend {
 
     pub fn restore(&mut self, saved: SavedDevice) -> io::Result<()> {
         if saved.name != self.description.name {
-            return Err(io::Error::other("it had other devices"));
+            return Err(io::Error::other("it was saved with different devices"));
         }
         self.pause();
         for (ring, position) in self.rings.iter_mut().zip(saved.positions) {
@@ -118,7 +119,7 @@ impl Backend {
         self.rings.get_mut(index.into() as usize).ok_or(Error::InvalidParam)
     }
 
-    /// Ring addresses come as the front end's own.
+    /// Translates a ring address from the front end's address space to a guest-physical address.
     fn guest_address(&self, address: u64) -> Result<u64> {
         let within = |region: &VhostUserMemoryRegion| {
             let offset = address.checked_sub(region.user_addr)?;
@@ -127,7 +128,7 @@ impl Backend {
         self.layout.iter().find_map(within).ok_or(Error::InvalidParam)
     }
 
-    /// QEMU has all of it in one file.
+    /// The file behind the guest's RAM. QEMU keeps all RAM in one file.
     pub fn ram(&self) -> Option<&File> {
         Some(self.memory.as_ref()?.iter().next()?.file_offset()?.file())
     }
@@ -288,7 +289,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
         let call = &self.ring(index)?.call;
         *lock(&call.0) = file.map(event);
-        // In case an interrupt went to the one that was replaced.
+        // Raise an interrupt, in case one went to the eventfd that was replaced.
         call.raise();
         Ok(())
     }

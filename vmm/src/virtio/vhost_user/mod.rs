@@ -1,4 +1,5 @@
-//! Serves devices to another VMM, so that QEMU's guests get the same disk, network, streams and files.
+//! Serves devices to another VMM, so that QEMU's guests get the same disk, network, streams and
+//! files.
 
 mod backend;
 
@@ -25,7 +26,7 @@ const NEEDS_REPLY: u32 = 8;
 #[derive(Clone, Default)]
 pub struct Backends(Arc<Mutex<Vec<Weak<Mutex<Backend>>>>>);
 
-/// One of them, until its front end has gone.
+/// One device, which lives until its front end disconnects.
 pub struct Server(Arc<Mutex<Backend>>);
 
 impl Server {
@@ -46,15 +47,15 @@ impl Backends {
         lock(&self.0).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Makes their files durable. They stay paused, even if this fails, and keep their connections
-    /// whatever the front end does to them meanwhile.
+    /// Pauses the devices and syncs their files. They stay paused even if this fails, and keep
+    /// their connections whatever the front end does meanwhile.
     pub fn quiesce(&self) -> io::Result<()> {
         let all = self.all();
         all.iter().for_each(|backend| lock(backend).pause());
         all.iter().try_for_each(|backend| lock(&lock(backend).device).sync())
     }
 
-    /// Quiesces them. They are in the order in which they were added.
+    /// Quiesces the devices, and returns their states in the order in which they were added.
     pub fn save(&self) -> io::Result<Vec<SavedDevice>> {
         self.quiesce().map(|()| self.all().iter().map(|backend| lock(backend).save()).collect())
     }
@@ -65,11 +66,11 @@ impl Backends {
         all.iter().try_for_each(|backend| lock(&lock(backend).device).replace_disk(&mut files))
     }
 
-    /// Comes before any is served. They stay paused.
+    /// Call before any device is served. The devices stay paused.
     pub fn restore(&self, saved: Vec<SavedDevice>) -> io::Result<()> {
         let all = self.all();
         if all.len() != saved.len() {
-            return Err(io::Error::other("it had other devices"));
+            return Err(io::Error::other("it was saved with different devices"));
         }
         all.iter().zip(saved).try_for_each(|(backend, saved)| lock(backend).restore(saved))
     }
@@ -78,8 +79,8 @@ impl Backends {
         self.all().iter().try_for_each(|backend| lock(backend).resume().map_err(io::Error::other))
     }
 
-    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room and the guest is not wanted
-    /// first. The front end must stand still meanwhile, and must never go on if this fails.
+    /// Keeps the guest's RAM in `swap` while `wait` runs, if there is room and the guest is not
+    /// wanted first. The front end must stay paused meanwhile, and must never resume if this fails.
     pub fn page_out_during(
         &self,
         swap: File,
@@ -92,7 +93,7 @@ impl Backends {
         let ram = all.iter().find_map(|backend| backend.ram());
         let paged = ram.map_or(Ok(None), |ram| PagedOut::new(ram.try_clone()?, swap, is_wanted));
         let paged =
-            paged.inspect_err(|cause| warn(&format!("the guest keeps its memory: {cause}")));
+            paged.inspect_err(|cause| warn(&format!("cannot page out the guest's memory: {cause}")));
         wait();
         if let Ok(Some(paged)) = paged {
             paged.page_in()?;

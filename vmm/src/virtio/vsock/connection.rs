@@ -10,7 +10,7 @@ use super::packet::{self, HEADER_BYTES, Header, NO_RECEIVE, NO_SEND};
 use crate::virtio::Queue;
 use crate::virtio::buffers::Buffers;
 
-/// What the guest may send ahead of a slow reader. So one reader stalls only its own stream.
+/// How much the guest may send ahead of a slow reader, so that a reader stalls only its own stream.
 const BUFFER_BYTES: u32 = 256 << 10;
 /// The most that one read from the host puts into the guest's buffers.
 const BATCH_BYTES: usize = 128 << 10;
@@ -20,7 +20,7 @@ const BATCH_BUFFERS: usize = 32;
 const MAX_UNREAD_PACKETS: usize = 256;
 const BOTH: u32 = NO_RECEIVE | NO_SEND;
 
-/// What a connection's turn at the receive queue came to.
+/// The outcome of a connection's turn at the receive queue.
 #[derive(PartialEq)]
 pub enum Turn {
     Idle,
@@ -175,7 +175,8 @@ impl Connection {
             Phase::Requested | Phase::Closed => return Turn::Idle,
             Phase::Open if self.room_for_data() > 0 => return self.send_data(queue),
             Phase::Open if self.host_shutdown != self.host_shutdown_as_told => packet::SHUTDOWN,
-            // Early enough for a guest whose own limit on bytes in flight is lower than ours.
+            // Send credit early, because the guest's limit on bytes in flight may be lower than
+            // ours.
             Phase::Open
                 if self.owes_credit
                     || self.forwarded.wrapping_sub(self.forwarded_as_told) >= BUFFER_BYTES / 4 =>

@@ -22,7 +22,7 @@ use super::{Description, Device, Queue};
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_OWED_RESETS: usize = 1024;
 const TURNS_PER_ROUND: usize = 256;
-/// Connections are known by their host port, which is never this.
+/// The listener's epoll token. A connection's token is its host port, which is never this value.
 const LISTENER: u64 = u64::MAX;
 
 pub struct Vsock {
@@ -34,7 +34,7 @@ pub struct Vsock {
     last_port: u32,
     /// The connections that may have something for the guest, in the order of their turns.
     due: VecDeque<u32>,
-    /// For packets that belong to no connection.
+    /// Resets for packets that belong to no connection.
     owed_resets: VecDeque<Header>,
 }
 
@@ -89,7 +89,7 @@ impl Vsock {
         while self.has_clients && self.connections.len() < MAX_CONNECTIONS {
             let socket = match self.listener.accept() {
                 Ok((socket, _)) => socket,
-                // Out of descriptors, it is tried again after whatever frees one.
+                // If descriptors ran out, the accept is retried after one is freed.
                 Err(error) => return self.has_clients = error.kind() != ErrorKind::WouldBlock,
             };
             self.last_port = self.last_port.wrapping_add(1);
@@ -191,7 +191,8 @@ impl Device for Vsock {
         json!((self.last_port, Vec::from_iter(self.connections.keys().copied().chain(owed))))
     }
 
-    /// Resets go ahead of any new stream. The transport's own reset event could overtake one.
+    /// Queues a reset for each saved stream, ahead of any new stream. The transport's reset event
+    /// is not used, because it could overtake a new stream.
     fn restore(&mut self, saved: Value) -> io::Result<()> {
         let (last_port, open): (u32, Vec<u32>) = serde_json::from_value(saved)?;
         self.last_port = last_port;
