@@ -2,24 +2,22 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use slipway::config::{
-    BackendChoice, Cpus, DiskSize, EngineKind, ImageName, Kubernetes, Loadable, Memory, Mount,
-    Name, Registry, Section, Settings, Several, Sha256, Switch, Version,
-};
-use slipway::{DEFAULT_PROFILE, Endpoint, Overrides, ServiceManager, StorageKind, VolumePath};
+use clap::{Parser, Subcommand, ValueEnum};
+use slipway::config::{Loadable, Name, Sha256, Version};
+use slipway::{DEFAULT_PROFILE, Endpoint, ServiceManager, StorageKind, VolumePath};
 
+use super::colima::StartFlags;
+use super::flags::{Format, MachineFlags, NodeFlags, Shell};
 use super::sandboxes::{RunFlags, SandboxCommand};
 
-/// Docker and kind in a small virtual machine that has all they need
+/// Run Docker and Kubernetes in a small, fast virtual machine
 #[derive(Parser)]
 #[command(name = "slipway", version)]
 pub struct Cli {
-    /// Which machine to act on
+    /// The machine to act on
     #[arg(short, long, global = true, env = "SLIPWAY_PROFILE", default_value = DEFAULT_PROFILE, value_name = "NAME")]
     pub profile: Name,
-    /// Say what is being done in detail; SLIPWAY_LOG chooses more finely
+    /// Print debug logs; SLIPWAY_LOG sets a finer filter
     #[arg(short, long, global = true)]
     pub verbose: bool,
     #[command(subcommand)]
@@ -48,24 +46,24 @@ impl Command {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start the machine, creating it if need be, and point docker and kubectl at it
+    /// Create or start the machine, and point docker and kubectl at it
     #[command(visible_alias = "start")]
-    Up(MachineFlags),
-    /// Stop the machine, and remove its contexts
+    Up(StartFlags),
+    /// Stop the machine, and remove its docker and kubectl contexts
     #[command(visible_alias = "stop")]
     Down {
-        /// Cut the power rather than shut down
+        /// Stop it at once, without a clean shutdown
         #[arg(short, long)]
         force: bool,
-        /// Save its memory, so that `up` goes on from here
+        /// Save its memory, so that `up` resumes it
         #[arg(long, conflicts_with = "force")]
         suspend: bool,
     },
     /// Stop the machine and start it again, with any new settings
-    Restart(MachineFlags),
+    Restart(StartFlags),
     /// Remove the machine, with its images, containers, volumes and clusters
     Delete {
-        /// Do not ask
+        /// Do not ask for confirmation
         #[arg(short, long)]
         force: bool,
     },
@@ -79,39 +77,39 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Follow what happens to all machines, their containers and the sandboxes
+    /// Stream the events of all machines, containers and sandboxes
     Events {
-        /// Also what each machine uses, every two seconds
+        /// Also print each machine's resource usage, every two seconds
         #[arg(long)]
         usage: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// List the containers, with what they use and where they answer
+    /// List the containers, with their CPU, memory, ports and URLs
     Ps(Format),
-    /// Show what takes the disk, and how much of it is unused
+    /// Show disk usage, and how much can be reclaimed
     Df(Format),
-    /// Remove what is unused of one kind, after showing it
+    /// Remove unused images, containers, volumes or caches
     Prune {
         /// images, containers, volumes, build-cache, prepared-sandboxes or cache
         kind: StorageKind,
         /// Also remove named volumes, and not only anonymous ones
         #[arg(short, long)]
         all: bool,
-        /// Do not ask
+        /// Do not ask for confirmation
         #[arg(short, long)]
         force: bool,
     },
-    /// Open a page with the machines, containers, clusters, storage and snapshots, until interrupted
+    /// Open the web dashboard, and serve it until interrupted
     Dashboard {
-        /// The port of the loopback [default: any that is free]
+        /// The local port to listen on [default: any free port]
         #[arg(long)]
         port: Option<u16>,
         /// Only print its link
         #[arg(long)]
         no_browser: bool,
     },
-    /// Serve the API on a socket whose path is printed, until interrupted
+    /// Serve the HTTP API on a Unix socket, until interrupted
     Api {
         /// Only print its OpenAPI document
         #[arg(long)]
@@ -119,7 +117,7 @@ pub enum Command {
     },
     /// Show the guest's console
     Logs {
-        /// Go on until the machine stops
+        /// Follow the log until the machine stops
         #[arg(short, long)]
         follow: bool,
         /// Show the container engine's log instead
@@ -142,37 +140,38 @@ pub enum Command {
         path: bool,
     },
     /// Open a shell in the guest, or run a command there
+    #[command(visible_alias = "shell")]
     Ssh {
-        /// Each word is passed as it is; for shell syntax use `sh -c`
+        /// The command and its arguments. No shell interprets them; for pipes, use `sh -c`
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
     /// Print an entry for ~/.ssh/config
     SshConfig,
-    /// Open a shell with the usual tools in any container or pod, without changing it
+    /// Open a shell with debugging tools in any container or pod
     Debug {
-        #[arg(value_name = "CONTAINER|pod/NAME")]
+        #[arg(value_name = "CONTAINER|pod/NAME|deploy/NAME")]
         target: String,
-        /// Which of a pod's containers [default: its first]
+        /// The pod's container [default: its first]
         #[arg(short, long, value_name = "NAME")]
         container: Option<String>,
-        /// Each word is passed as it is; for shell syntax use `sh -c`
+        /// The command and its arguments. No shell interprets them; for pipes, use `sh -c`
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
-    /// Reach the files of the engine's volumes
+    /// List, copy, export and import the files of volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
-    /// Lead a port of the host's loopback to a container, a pod or a Service, until interrupted
+    /// Forward a local port to a container, a pod or a Service
     Forward {
-        /// Such as db:5432, pod/api:9229 or postgres.shop:5432
+        /// Such as db:5432, pod/api:9229, deploy/api:80 or postgres.shop:5432
         #[arg(value_name = "TARGET:PORT")]
         endpoint: Endpoint,
         /// The host's port [default: the same one if it is free]
         #[arg(long)]
         port: Option<u16>,
     },
-    /// Serve a SOCKS5 and HTTP proxy to all containers, pods and Services, until interrupted
+    /// Serve a SOCKS5 and HTTP proxy to all containers, pods and Services
     Proxy {
         /// The host's port [default: 1080 if it is free]
         #[arg(long)]
@@ -180,20 +179,20 @@ pub enum Command {
     },
     /// Make your browsers trust https://NAME.slipway.localhost
     Trust {
-        /// Take that back
+        /// Remove the CA certificate from the trust stores
         #[arg(long)]
         remove: bool,
-        /// Change the system's store instead, for curl and other programs. This uses sudo
+        /// Change the system's trust store instead, for curl and other programs. This uses sudo
         #[arg(long)]
         system: bool,
-        /// Only print the authority's certificate
+        /// Only print the CA certificate
         #[arg(long, conflicts_with_all = ["remove", "system"])]
         print: bool,
     },
-    /// Get docker, kubectl and other clients
+    /// Install docker, kubectl and other clients
     #[command(subcommand)]
     Tools(ToolsCommand),
-    /// Check this host, or a running guest, for what containers and kind need
+    /// Check that Slipway can run on this host, or check a running guest
     Doctor {
         /// Check the running machine instead of the host
         #[arg(long)]
@@ -213,12 +212,12 @@ pub enum Command {
     /// Manage the machine's Kubernetes clusters
     #[command(subcommand)]
     Cluster(ClusterCommand),
-    /// Save the machine as it is, and go back to that
+    /// Save and restore snapshots of the machine
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Run a command with a throwaway machine of its own
+    /// Run a command with a throwaway machine (a sandbox)
     Run(RunFlags),
-    /// Keep throwaway machines by name, and fork them
+    /// Create, fork and manage named sandboxes
     #[command(subcommand)]
     Sandbox(SandboxCommand),
     /// Pin the guest's packages and the settings' images in slipway.lock
@@ -229,23 +228,25 @@ pub enum Command {
     /// Check or show the settings
     #[command(subcommand)]
     Config(ConfigCommand),
-    /// Let this directory's slipway.yaml reach the host, for as long as it is unchanged
+    /// Allow this directory's slipway.yaml to access the host, until it changes
     Allow {
-        /// Take that back
+        /// Withdraw the permission
         #[arg(long)]
         revoke: bool,
     },
-    /// Move over from Colima, Rancher Desktop or Docker Desktop
+    /// Migrate from Colima, Rancher Desktop or Docker Desktop
     #[command(subcommand)]
     Import(ImportCommand),
-    /// Start the machine at login, or cease to
+    /// Enable or disable starting at login
     Autostart {
         #[arg(ignore_case = true)]
         action: Action,
-        /// systemd, openrc or launchd [default: the one that runs this host]
+        /// systemd, openrc or launchd [default: this host's service manager]
         #[arg(long, value_name = "NAME")]
         with: Option<ServiceManager>,
     },
+    /// Print the version
+    Version,
     /// Print the completions for a shell
     Completions {
         #[arg(ignore_case = true)]
@@ -270,9 +271,9 @@ pub enum ClusterCommand {
         #[command(flatten)]
         nodes: NodeFlags,
     },
-    /// List the clusters, also those made by your own kind
+    /// List the clusters, including those that you created with kind
     List(Format),
-    /// Show a cluster's nodes, pods and addresses, with what is in trouble first
+    /// Show a cluster's nodes, pods and addresses, with problems first
     Show {
         #[arg(default_value = "slipway")]
         name: Name,
@@ -281,7 +282,7 @@ pub enum ClusterCommand {
     },
     /// Remove a cluster with all that is in it
     Delete { name: Name },
-    /// Put the engine's images, or archives of images, on every node of a cluster
+    /// Load the engine's images, or archives of images, into every node of a cluster
     Load {
         #[arg(required = true, value_name = "IMAGE|ARCHIVE")]
         images: Vec<Loadable>,
@@ -298,6 +299,9 @@ pub enum VolumeCommand {
     Ls {
         #[arg(value_name = "VOLUME[:PATH]")]
         place: Option<VolumePath>,
+        /// Print only the volumes' names
+        #[arg(short, long, conflicts_with_all = ["place", "json"])]
+        quiet: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -331,7 +335,7 @@ fn volume_name(text: &str) -> Result<String, String> {
 
 #[derive(Subcommand)]
 pub enum ToolsCommand {
-    /// Fetch pinned clients into ~/.local/bin and Docker's plugins, but none that you have
+    /// Download the clients that you lack into ~/.local/bin and Docker's plugin directory
     Install {
         /// docker, buildx, compose, kubectl, helm or kind [default: all]
         #[arg(value_name = "NAME")]
@@ -341,7 +345,7 @@ pub enum ToolsCommand {
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Save its disk and settings, and its memory if it is running
+    /// Save the machine's disk and settings, and its memory if it is running
     Save {
         /// A snapshot of this name is replaced
         #[arg(default_value = "latest")]
@@ -351,7 +355,7 @@ pub enum SnapshotCommand {
     Restore {
         #[arg(default_value = "latest")]
         name: Name,
-        /// Boot the snapshot's disk, and leave its memory
+        /// Boot from the snapshot's disk, without restoring its memory
         #[arg(long)]
         cold: bool,
     },
@@ -389,17 +393,17 @@ pub enum ImageCommand {
         #[command(flatten)]
         flags: MachineFlags,
     },
-    /// Take the images of an exported file, so that `up` need not build them
+    /// Import the images of an exported file, so that `up` need not build them
     Import {
         #[arg(value_name = "FILE|URL")]
         bundle: String,
-        /// What its SHA-256 must be. A URL needs this
+        /// The file's expected SHA-256. Required for a URL
         #[arg(long, value_name = "HASH")]
         sha256: Option<Sha256>,
     },
     /// List the cache's images, and the snapshots that `run` has prepared
     List(Format),
-    /// Remove those snapshots, and all of the cache that no machine needs
+    /// Remove the snapshots that `run` has prepared, and cached files that no machine needs
     Prune,
 }
 
@@ -430,144 +434,4 @@ pub enum ConfigCommand {
 pub enum Action {
     Enable,
     Disable,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Shell {
-    Sh,
-    Bash,
-    Zsh,
-    Fish,
-}
-
-#[derive(Args)]
-pub struct Format {
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args, Default)]
-pub struct NodeFlags {
-    /// kind's own configuration for the cluster
-    #[arg(long, value_name = "FILE")]
-    kind_config: Option<PathBuf>,
-    /// The nodes' image, or `assembled` for one built here [default: kind's published one]
-    #[arg(long, value_name = "IMAGE")]
-    node_image: Option<ImageName>,
-    /// Install Traefik, so that an Ingress or an HTTPRoute for NAME.localhost answers on the host
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    ingress: Option<Switch>,
-}
-
-impl NodeFlags {
-    pub fn settings(&self, version: Option<Version>) -> Result<Kubernetes> {
-        let kind_config = self.kind_config.clone();
-        let node_image = self.node_image.clone();
-        let mut settings = Kubernetes {
-            enabled: Some(Switch(true)),
-            version,
-            kind_config,
-            node_image,
-            ingress: self.ingress.clone(),
-            ..Kubernetes::default()
-        };
-        settings.anchor_paths(&std::env::current_dir()?)?;
-        Ok(settings)
-    }
-}
-
-/// What `--kubernetes=` may say.
-#[derive(Clone)]
-enum KubernetesFlag {
-    Switch(Switch),
-    Version(Version),
-}
-
-fn kubernetes_flag(text: &str) -> Result<KubernetesFlag, String> {
-    text.parse().map(KubernetesFlag::Switch).or_else(|_| text.parse().map(KubernetesFlag::Version))
-}
-
-/// The machine remembers these, so they need be given only once.
-#[derive(Args, Default)]
-pub struct MachineFlags {
-    /// Run a Kubernetes cluster too
-    #[arg(short, long, value_name = "VERSION", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "true", value_parser = kubernetes_flag)]
-    kubernetes: Option<KubernetesFlag>,
-    #[command(flatten)]
-    nodes: NodeFlags,
-    /// docker, podman, podman-rootless or containerd [default: docker]
-    #[arg(long, visible_alias = "runtime", short_alias = 'r')]
-    engine: Option<EngineKind>,
-    /// Run a registry, known everywhere as localhost:PORT [default port: 5001]
-    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    registry: Option<Registry>,
-    /// [default: the host's, up to 4]
-    #[arg(short, long, visible_alias = "cpu", value_name = "N")]
-    cpus: Option<Cpus>,
-    /// Such as 4GiB; a bare number is GiB [default: half the host's, up to 4GiB]
-    #[arg(short, long, value_name = "SIZE")]
-    memory: Option<Memory>,
-    /// The size of the sparse data disk [default: 100GiB]
-    #[arg(short, long, value_name = "SIZE")]
-    disk: Option<DiskSize>,
-    /// Share this too, or with :ro or :off narrow what is shared [default: the home directory]
-    #[arg(long, short_alias = 'V', value_name = "PATH[:ro|:off|:any-owner]")]
-    mount: Vec<Mount>,
-    /// Let the guest use this host's SSH agent
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    ssh_agent: Option<Switch>,
-    /// auto, kvm, vz or qemu [default: auto]
-    #[arg(long)]
-    backend: Option<BackendChoice>,
-    /// Refuse anything that slipway.lock does not pin
-    #[arg(long)]
-    pub locked: bool,
-    /// A settings file to use in place of ./slipway.yaml and the profile's file, whose restrictions still apply
-    #[arg(short, long)]
-    pub file: Option<PathBuf>,
-}
-
-impl MachineFlags {
-    pub fn are_given(&self) -> Result<bool> {
-        let Overrides { settings, file, locked } = self.overrides()?;
-        Ok(settings != Settings::default() || file.is_some() || locked)
-    }
-
-    pub fn overrides(&self) -> Result<Overrides> {
-        let implied = self.nodes.kind_config.is_some()
-            || self.nodes.node_image.is_some()
-            || self.nodes.ingress == Some(Switch(true));
-        let kubernetes = match &self.kubernetes {
-            Some(KubernetesFlag::Version(version)) => {
-                Some(self.nodes.settings(Some(version.clone()))?)
-            }
-            Some(KubernetesFlag::Switch(enabled)) => {
-                Some(Kubernetes { enabled: Some(enabled.clone()), ..self.nodes.settings(None)? })
-            }
-            None if implied => Some(self.nodes.settings(None)?),
-            None if self.nodes.ingress.is_some() => {
-                Some(Kubernetes { enabled: None, ..self.nodes.settings(None)? })
-            }
-            None => None,
-        };
-        let cpus = self.cpus.clone();
-        let memory = self.memory.clone();
-        let disk = self.disk.clone();
-        let mut settings = Settings {
-            cpus,
-            memory,
-            disk,
-            backend: self.backend,
-            engine: self.engine,
-            kubernetes: kubernetes.map(Section),
-            registry: self.registry,
-            mounts: (!self.mount.is_empty()).then(|| Several(self.mount.clone())),
-            forward_agent: self.ssh_agent.clone(),
-            ..Settings::default()
-        };
-        settings.anchor_paths(&std::env::current_dir()?)?;
-        Ok(Overrides { settings, file: self.file.clone(), locked: self.locked })
-    }
 }

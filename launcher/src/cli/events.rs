@@ -12,23 +12,21 @@ use super::status;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 fn listed(names: impl Iterator<Item = impl ToString>) -> String {
-    names
-        .map(|own| own.to_string())
-        .reduce(|all, own| format!("{all}, {own}"))
-        .unwrap_or("none".into())
+    let names: Vec<String> = names.map(|name| name.to_string()).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
 }
 
 fn line(event: &Event) -> Option<String> {
     let size = |bytes: u64| Size(bytes).roughly();
     Some(match event {
         Event::Status { status } => {
-            let error = status.error.as_ref().map(|own| format!(": {own}")).unwrap_or_default();
+            let error = status.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
             format!("{}: {}{error}", status.profile, status.state)
         }
         Event::Progress { profile, activity } => {
             let activity = activity.as_ref()?;
             let detail =
-                activity.detail.as_ref().map(|own| format!(" ({own})")).unwrap_or_default();
+                activity.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
             format!("{profile}: {}{detail}", activity.step.as_ref()?)
         }
         Event::Usage { profile, usage } => format!(
@@ -38,14 +36,14 @@ fn line(event: &Event) -> Option<String> {
             size(usage.disk_used_bytes)
         ),
         Event::Container { profile, name, state, health, .. } => {
-            let health = health.as_ref().map(|own| format!(" ({own})")).unwrap_or_default();
+            let health = health.as_ref().map(|health| format!(" ({health})")).unwrap_or_default();
             format!("{profile}: container {name}: {state}{health}")
         }
         Event::Snapshots { profile, snapshots } => {
-            format!("{profile}: snapshots: {}", listed(snapshots.iter().map(|own| &own.name)))
+            format!("{profile}: snapshots: {}", listed(snapshots.iter().map(|snapshot| &snapshot.name)))
         }
         Event::Sandboxes { sandboxes } => {
-            format!("sandboxes: {}", listed(sandboxes.iter().map(|own| &own.name)))
+            format!("sandboxes: {}", listed(sandboxes.iter().map(|sandbox| &sandbox.name)))
         }
         _ => return None,
     })
@@ -55,16 +53,20 @@ pub async fn print_all(slipway: &Slipway, with_usage: bool, as_json: bool) -> Re
     let on_event = async |event: Event| match event {
         Event::Usage { .. } if !with_usage => Ok(()),
         _ if as_json => print(serde_json::to_string(&event)?),
-        _ => line(&event).map_or(Ok(()), |own| print(text::printable(&own))),
+        _ => line(&event).map_or(Ok(()), |line| print(text::printable(&line))),
     };
     slipway.events(true, on_event).await.map(drop)
 }
 
-/// A terminal is drawn anew, also for what the machine uses. Elsewhere each change is added.
+/// Redraws a terminal at each change, including changes of usage. Elsewhere it appends each status.
 pub async fn watch_status(slipway: &Slipway, as_json: bool) -> Result<()> {
     let redraws = !as_json && std::io::stdout().is_terminal();
     let mut latest: Option<Status> = None;
+    let mut owners = status::PortOwners::new();
     let on_event = async |event: Event| {
+        if !as_json && let Event::Status { status } = &event {
+            owners = slipway.port_owners(status).await;
+        }
         let status = match (event, &mut latest) {
             (Event::Status { status }, latest) => latest.insert(*status),
             (Event::Progress { activity, .. }, Some(status)) => {
@@ -83,7 +85,7 @@ pub async fn watch_status(slipway: &Slipway, as_json: bool) -> Result<()> {
             return print(serde_json::to_string(status)?);
         }
         print(if redraws { CLEAR_SCREEN } else { "" })?;
-        status::print(status.clone())
+        status::print(status.clone(), &owners)
     };
     slipway.events(false, on_event).await.map(drop)
 }

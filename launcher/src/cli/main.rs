@@ -4,25 +4,29 @@
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod arguments;
+mod colima;
 mod events;
+mod flags;
+mod help;
 mod inventory;
 mod manual;
 mod output;
+mod parse;
 mod reports;
 mod sandboxes;
 mod servers;
 mod status;
 mod terminal;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 use slipway::{
-    Approval, BadInput, DEFAULT_PROFILE, ErrorCode, ErrorReport, OutputClosed, Slipway, VolumePath,
-    config,
+    Approval, BadInput, DEFAULT_PROFILE, ErrorCode, ErrorReport, OutputClosed, Overrides, Slipway,
+    VolumePath, config, text,
 };
 
 use self::arguments::{
@@ -30,19 +34,21 @@ use self::arguments::{
     SnapshotCommand, ToolsCommand, VolumeCommand,
 };
 use self::output::{print, print_json};
+use self::sandboxes::SandboxCommand;
 use self::terminal::Terminal;
 
 fn main() -> ExitCode {
     if let Some(outcome) = slipway::run_helper() {
         return outcome.unwrap_or_else(|error| report(&error, false, DEFAULT_PROFILE));
     }
-    let cli = Cli::try_parse().unwrap_or_else(|error| refuse_usage(&error));
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let cli = parse::parse(&words).unwrap_or_else(|error| refuse_usage(&error));
     let as_json = cli.command.prints_json();
     let profile = cli.profile.to_string();
     slipway::block_on(run(cli)).unwrap_or_else(|error| report(&error, as_json, &profile))
 }
 
-/// Also ends the process after `--help` and `--version`, which clap gives as errors.
+/// Also exits after `--help` and `--version`, which clap reports as errors.
 fn refuse_usage(error: &clap::Error) -> ! {
     let mut flags = std::env::args_os().take_while(|word| word != "--");
     if error.use_stderr() && flags.any(|flag| flag == "--json") {
@@ -71,26 +77,50 @@ fn report(error: &anyhow::Error, as_json: bool, profile: &str) -> ExitCode {
     ExitCode::from(if report.code == ErrorCode::BadInput { 2 } else { 1 })
 }
 
+/// Declining a question is the user's choice and not an error. The exit code is still 1, so that a
+/// script does not go on as if the action had been taken.
+fn unless_declined(outcome: Result<()>, terminal: &Terminal, notice: &str) -> Result<ExitCode> {
+    if outcome.is_err() && terminal.was_declined() {
+        let _ = writeln!(std::io::stderr(), "{notice}");
+        return Ok(ExitCode::FAILURE);
+    }
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
 async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
     slipway::trace_to_stderr(verbose)?;
-    let slipway = &Slipway::new(profile.clone(), std::env::current_exe()?, Terminal::new())?;
+    let terminal = match &command {
+        // Its last step, such as resuming the sandbox, leads straight into the user's command.
+        Command::Sandbox(SandboxCommand::Exec { .. }) => Terminal::plain(),
+        _ => Terminal::new(),
+    };
+    let slipway = &Slipway::new(profile.clone(), std::env::current_exe()?, terminal.clone())?;
     match command {
-        Command::Up(flags) => slipway.up(&flags.overrides()?).await,
+        Command::Up(flags) => up(slipway, &flags.overrides()?).await,
         Command::Restart(flags) => slipway.restart(&flags.overrides()?).await,
         Command::Down { suspend: true, .. } => slipway.suspend().await,
         Command::Down { force, .. } => slipway.down(force).await,
-        Command::Delete { force } => slipway.delete(force).await,
+        Command::Delete { force } => {
+            let outcome = slipway.delete(force).await;
+            return unless_declined(outcome, &terminal, "Nothing was deleted.");
+        }
         Command::List(format) => status::print_all(&slipway.list().await?, format.json),
         Command::Status { watch: true, format } => events::watch_status(slipway, format.json).await,
         Command::Status { format, .. } if format.json => print_json(&slipway.status().await?),
-        Command::Status { .. } => status::print(slipway.status().await?),
+        Command::Status { .. } => {
+            let status = slipway.status().await?;
+            let owners = slipway.port_owners(&status).await;
+            status::print(status, &owners)
+        }
         Command::Events { usage, format } => events::print_all(slipway, usage, format.json).await,
         Command::Ps(format) => {
             inventory::print_containers(&slipway.containers().await?, format.json)
         }
         Command::Df(format) => inventory::print_storage(&slipway.storage().await, format.json),
         Command::Prune { kind, all, force } => {
-            slipway.prune(kind, all, if force { Approval::Force } else { Approval::Ask }).await
+            let approval = if force { Approval::Force } else { Approval::Ask };
+            let outcome = slipway.prune(kind, all, approval).await;
+            return unless_declined(outcome, &terminal, "Nothing was removed.");
         }
         Command::Dashboard { port, no_browser } => {
             servers::dashboard(profile, port, !no_browser).await
@@ -131,7 +161,7 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         }
         Command::Doctor { bundle: Some(file), .. } => slipway.write_bug_report(&file).await,
         Command::Doctor { guest, format, .. } => {
-            return reports::print_diagnosis(&slipway.doctor(guest).await?, format.json);
+            return reports::print_diagnosis(&slipway.doctor(guest).await?, guest, format.json);
         }
         Command::Cluster(command) => cluster(slipway, command).await,
         Command::Image(command) => image(slipway, command).await,
@@ -156,10 +186,20 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
                 Action::Disable => format!("{} does not start at login.", slipway.name()),
             })
         }
+        Command::Version => print(help::command().render_version()),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::pages(directory.as_deref()),
     }
     .map(|()| ExitCode::SUCCESS)
+}
+
+async fn up(slipway: &Slipway, overrides: &Overrides) -> Result<()> {
+    let is_first_start = slipway.is_new();
+    slipway.up(overrides).await?;
+    if is_first_start {
+        slipway.suggest_next_steps();
+    }
+    Ok(())
 }
 
 async fn cluster(slipway: &Slipway, command: ClusterCommand) -> Result<()> {
@@ -180,21 +220,21 @@ async fn cluster(slipway: &Slipway, command: ClusterCommand) -> Result<()> {
 
 async fn volume(slipway: &Slipway, command: VolumeCommand) -> Result<()> {
     let in_volume =
-        |path: &Path| path.to_str().filter(|own| own.contains(':'))?.parse::<VolumePath>().ok();
+        |path: &Path| path.to_str().filter(|text| text.contains(':'))?.parse::<VolumePath>().ok();
     match command {
-        VolumeCommand::Ls { place: Some(place), format } => {
+        VolumeCommand::Ls { place: Some(place), format, .. } => {
             reports::print_volume(&slipway.list_volume(&place).await?, format.json)
         }
-        VolumeCommand::Ls { format, .. } => {
-            output::print_list(&slipway.volumes().await?, format.json, ["volume"], |name| {
-                [name.clone()]
-            })
+        VolumeCommand::Ls { format, .. } if format.json => print_json(&slipway.volumes().await?),
+        VolumeCommand::Ls { quiet: true, .. } => {
+            slipway.volumes().await?.iter().try_for_each(|name| print(text::printable(name)))
         }
+        VolumeCommand::Ls { .. } => inventory::print_volumes(slipway).await,
         VolumeCommand::Cp { source, target } => match (in_volume(&source), in_volume(&target)) {
             (Some(source), None) => slipway.copy_from_volume(&source, &target).await,
             (None, Some(target)) => slipway.copy_to_volume(&source, &target).await,
             _ => Err(BadInput(
-                "write just one of the two as VOLUME:PATH; put ./ before a path that has a colon"
+                "write exactly one of the two paths as VOLUME:PATH; put ./ before a path that has a colon"
                     .into(),
             )
             .into()),

@@ -6,8 +6,11 @@ use std::io::{self, Write};
 use anyhow::Result;
 use slipway::{OutputClosed, text};
 
-/// Writes a result, and ends its line.
+use super::terminal;
+
+/// Writes a result, followed by a newline.
 pub fn print(result: impl Display) -> Result<()> {
+    terminal::finish_spinner();
     match writeln!(io::stdout(), "{}", result.to_string().trim_end_matches('\n')) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
         other => Ok(other?),
@@ -18,7 +21,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)?)
 }
 
-/// Rows with their columns lined up.
+/// Prints rows with their columns aligned.
 pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -32,7 +35,7 @@ pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
     })
 }
 
-/// As JSON, or as a table with these headings.
+/// Prints `items` as JSON, or as a table with these headings.
 pub fn print_list<T: serde::Serialize, const N: usize>(
     items: &[T],
     as_json: bool,

@@ -1,4 +1,4 @@
-//! Prints what operations return, but for a machine's state.
+//! Prints the results of operations, except a machine's state.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -11,7 +11,7 @@ use slipway::{
     SnapshotSummary, TrialResult, Verdict, VolumeEntry, text,
 };
 
-use super::arguments::Shell;
+use super::flags::Shell;
 use super::output::{print, print_json, print_list};
 
 pub fn print_environment(environment: ClientEnvironment, shell: Option<Shell>) -> Result<()> {
@@ -100,14 +100,46 @@ pub fn print_cache(all: &[CacheEntry], as_json: bool) -> Result<()> {
     })
 }
 
-pub fn print_diagnosis(diagnosis: &Diagnosis, as_json: bool) -> Result<ExitCode> {
+/// The verdict comes first, then the checks that concern Slipway, and last what `up` avoids.
+fn diagnosis_lines(diagnosis: &Diagnosis, is_of_guest: bool) -> Vec<String> {
+    let verdict = match (is_of_guest, diagnosis.can_work) {
+        (false, true) => "Slipway can run on this host.",
+        (false, false) => "Slipway cannot run on this host yet.",
+        (true, true) => "The guest has all that containers and kind need.",
+        (true, false) => "The guest lacks something that containers or kind need.",
+    };
+    let failed = if diagnosis.can_work { "warn" } else { "MISS" };
+    let mut lines = vec![verdict.to_owned()];
+    let mut avoided = Vec::new();
+    for (index, check) in diagnosis.checks.iter().enumerate() {
+        let finding = format!("{}: {}", check.name, check.detail);
+        if !diagnosis.avoided.contains(&index) {
+            lines.push(format!("{}  {finding}", if check.ok { "ok  " } else { failed }));
+            lines.extend(check.fix.as_ref().map(|fix| format!("      fix: {fix}")));
+        } else if !check.ok {
+            avoided.push(format!("  - {finding}"));
+        }
+    }
+    if !avoided.is_empty() {
+        lines.push(
+            "\nContainers or kind would have these problems if they ran directly on this host.\n\
+             `slipway up` avoids them, so you do not need to fix them:"
+                .to_owned(),
+        );
+        lines.extend(avoided);
+    }
+    lines
+}
+
+pub fn print_diagnosis(
+    diagnosis: &Diagnosis,
+    is_of_guest: bool,
+    as_json: bool,
+) -> Result<ExitCode> {
     if as_json {
         print_json(&serde_json::json!({ "checks": diagnosis.checks }))?;
-    }
-    for check in diagnosis.checks.iter().filter(|_| !as_json) {
-        let verdict = if check.ok { "ok  " } else { "MISS" };
-        let fix = check.fix.as_ref().map(|fix| format!("\n      fix: {fix}")).unwrap_or_default();
-        print(text::printable(&format!("{verdict}  {}: {}{fix}", check.name, check.detail)))?;
+    } else {
+        print(text::printable(&diagnosis_lines(diagnosis, is_of_guest).join("\n")))?;
     }
     Ok(if diagnosis.can_work { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -149,4 +181,30 @@ pub fn print_volume(entries: &[VolumeEntry], as_json: bool) -> Result<()> {
         let VolumeEntry { mode, user, group, bytes, name } = entry;
         [mode.clone(), format!("{user}:{group}"), bytes.to_string(), name.clone()]
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use slipway_guest::contract::Check;
+
+    use super::*;
+
+    #[test]
+    fn doctor_leads_with_the_verdict_and_gives_no_fix_for_what_up_avoids() {
+        let miss = |name: &str, fix: &str| Check {
+            name: name.into(),
+            ok: false,
+            detail: "found".into(),
+            fix: Some(fix.into()),
+        };
+        let checks = vec![miss("clients", "install"), miss("cgroup-v2", "reboot")];
+        let diagnosis = Diagnosis { checks, can_work: true, avoided: 1..2 };
+        let lines = diagnosis_lines(&diagnosis, false);
+        assert_eq!(
+            lines[..3],
+            ["Slipway can run on this host.", "warn  clients: found", "      fix: install"]
+        );
+        assert!(lines[3].contains("`slipway up` avoids them"));
+        assert_eq!(lines[4..], ["  - cgroup-v2: found"]);
+    }
 }

@@ -6,24 +6,24 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use slipway::config::{Allowed, Name, Seconds, Several};
+use slipway::config::{Allowed, Name, Seconds, Several, Version};
 use slipway::{
     BadInput, ExecOptions, Overrides, RunOptions, SandboxOptions, SandboxState, Slipway, Workdir,
 };
 
-use super::arguments::{Format, MachineFlags};
+use super::flags::{Format, MachineFlags};
 use super::output::{print_json, print_list};
 use super::reports;
 
 #[derive(Args)]
 pub struct IsolationFlags {
-    /// Let the guest reach nothing, once its snapshot is prepared
+    /// Block all of the sandbox's egress, once its snapshot is prepared
     #[arg(long)]
     no_network: bool,
-    /// Let it reach only these, such as crates.io, '*.npmjs.org:443' or 203.0.113.0/24
+    /// Allow egress only to these hosts, such as crates.io, '*.npmjs.org:443' or 203.0.113.0/24
     #[arg(long, value_name = "NAME|NETWORK", value_delimiter = ',')]
     allow: Vec<Allowed>,
-    /// With `copy`, what the guest writes in this directory stays in the guest
+    /// With `copy`, the sandbox gets a copy of the working directory, and cannot change yours
     #[arg(long, value_name = "shared|copy", default_value = "shared")]
     workdir: Workdir,
     #[command(flatten)]
@@ -40,40 +40,41 @@ impl IsolationFlags {
 
 #[derive(Args)]
 pub struct RunFlags {
-    /// Run the command inside the guest, as root, in this directory. Without this it runs on the host
+    /// Run the command in the sandbox, as root. By default it runs on the host, with docker and
+    /// kubectl pointed at the sandbox
     #[arg(long)]
     in_guest: bool,
-    /// Confirm that the command runs on the host, where --workdir copy, --allow and --no-network do not bind it
+    /// Confirm that the command runs on the host, where --workdir copy, --allow and --no-network do not restrict it
     #[arg(long, conflicts_with = "in_guest")]
     on_host: bool,
-    /// End the command after this long, such as 90s, 10m or 1h, and exit with 124
+    /// Stop the command after this long, such as 90s, 10m or 1h, and exit with 124
     #[arg(long, value_name = "TIME")]
     timeout: Option<Seconds>,
     /// If the run fails, put the logs of the guest, its containers and its pods here
     #[arg(long, value_name = "DIRECTORY")]
     logs: Option<PathBuf>,
-    /// Bring this back from the copy of the working directory
+    /// With --workdir copy, copy this path back to the host
     #[arg(long, value_name = "PATH")]
     output: Vec<PathBuf>,
-    /// Run it in this many sandboxes at once, each with its number in SLIPWAY_SHARD
+    /// Run the command in this many sandboxes at once, each with its number in SLIPWAY_SHARD
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     shards: Option<u8>,
-    /// Write the `allow` that the run has needed to a file [default: slipway-egress.yaml]
+    /// Record the run's egress as an `allow` list in a file [default: slipway-egress.yaml]
     #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, default_missing_value = slipway::RECORDED_LIST)]
     record_egress: Option<PathBuf>,
     #[command(flatten)]
     isolation: IsolationFlags,
-    /// Each word is passed as it is; for shell syntax use `sh -c`
+    /// The command and its arguments. No shell interprets them; for pipes, use `sh -c`
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
 
 #[derive(Subcommand)]
 pub enum SandboxCommand {
-    /// Start one as `run` does, and leave it running
+    /// Start a sandbox as `run` does, and leave it running
     Create {
         name: Name,
-        /// End it when it has been idle for this long, such as 90s, 10m or 8h [default: 1h]
+        /// Delete it when it has been idle for this long, such as 90s, 10m or 8h [default: 1h]
         #[arg(long, value_name = "TIME")]
         ttl: Option<Seconds>,
         #[command(flatten)]
@@ -81,56 +82,56 @@ pub enum SandboxCommand {
         #[command(flatten)]
         isolation: Box<IsolationFlags>,
     },
-    /// Run a command in its guest, as root
+    /// Run a command in a sandbox, as root
     Exec {
         name: Name,
         /// Run it on the host instead, with docker and kubectl pointed at the sandbox
         #[arg(long)]
         on_host: bool,
-        /// End the command after this long, and exit with 124
+        /// Stop the command after this long, and exit with 124
         #[arg(long, value_name = "TIME")]
         timeout: Option<Seconds>,
-        /// Each word is passed as it is; for shell syntax use `sh -c`
+        /// The command and its arguments. No shell interprets them; for pipes, use `sh -c`
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<String>,
     },
-    /// Copy a file or a directory into one, or out of it
+    /// Copy a file or a directory into a sandbox, or out of one
     Cp {
         #[arg(value_name = "PATH|NAME:PATH")]
         source: PathBuf,
         #[arg(value_name = "NAME:PATH|PATH")]
         target: PathBuf,
     },
-    /// Make copies of a running one, with its containers and clusters
+    /// Make copies of a running sandbox, with its containers and clusters
     Fork {
         source: Name,
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Name>,
-        /// End each when it has been idle for this long [default: that of the source]
+        /// Delete each copy when it has been idle for this long [default: that of the source]
         #[arg(long, value_name = "TIME")]
         ttl: Option<Seconds>,
         #[command(flatten)]
         format: Format,
     },
-    /// Discard all that has happened in one since it was forked or created
+    /// Discard a sandbox's changes since it was forked or created
     Reset {
         name: Name,
         #[command(flatten)]
         format: Format,
     },
-    /// Begin its idle time anew, and resume it if it is suspended
+    /// Reset a sandbox's idle timer, and resume it if it is suspended
     Extend {
         name: Name,
-        /// From now on, end it when it has been idle for this long
+        /// From now on, delete it when it has been idle for this long
         #[arg(long, value_name = "TIME")]
         ttl: Option<Seconds>,
         #[command(flatten)]
         format: Format,
     },
-    /// List them
+    /// List the sandboxes
     #[command(visible_alias = "ls")]
     List(Format),
-    /// End them, and remove all that they have
+    /// Stop sandboxes, and delete their data
     #[command(visible_alias = "rm")]
     Delete {
         #[arg(required = true, value_name = "NAME")]
@@ -152,10 +153,17 @@ impl SandboxCommand {
 }
 
 fn duration(time: Option<Seconds>) -> Option<Duration> {
-    time.map(|own| Duration::from_secs(own.0))
+    time.map(|seconds| Duration::from_secs(seconds.0))
 }
 
 pub async fn run(slipway: &Slipway, flags: RunFlags) -> Result<ExitCode> {
+    // In `run --kubernetes 1.34 -- make`, clap takes the version for the start of the command.
+    if let Some(word) = flags.command.first()
+        && word.parse::<Version>().is_ok()
+    {
+        let hint = format!("to choose a version of Kubernetes, write --kubernetes={word}");
+        return Err(BadInput(format!("`{word}` is not a command; {hint}")).into());
+    }
     let options = RunOptions {
         command: flags.command,
         in_guest: flags.in_guest,
@@ -198,7 +206,7 @@ pub async fn sandbox(slipway: &Slipway, command: SandboxCommand) -> Result<ExitC
             (Some((name, source)), None) => slipway.copy_from_sandbox(&name, source, &target).await,
             (None, Some((name, target))) => slipway.copy_to_sandbox(&source, &name, target).await,
             _ => Err(BadInput(
-                "write just one of the two as NAME:PATH; put ./ before a path that has a colon"
+                "write exactly one of the two paths as NAME:PATH; put ./ before a path that has a colon"
                     .into(),
             )
             .into()),

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::print;
 
-/// Returns at a signal rather than dies of it, so that the server's files go.
+/// Returns on a signal instead of being killed by it, so that the server's files are removed.
 async fn until_interrupted(server: impl Future<Output = Result<()>>) -> Result<()> {
     let [interrupt, terminate, hangup] =
         [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);

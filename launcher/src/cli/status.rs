@@ -1,10 +1,16 @@
 //! Prints machines' states.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use slipway::config::{Name, Size};
-use slipway::{Activity, PortStatus, State, Status, text};
+use slipway::{Activity, PortStatus, Protocol, State, Status, text};
 
 use super::output;
+
+/// The owner of each port, by its address in the guest.
+pub type PortOwners = BTreeMap<(SocketAddr, Protocol), String>;
 
 const SHORTEST_RANGE: usize = 10;
 const COLUMNS: [&str; 8] =
@@ -32,17 +38,19 @@ pub fn print_all(machines: &[Status], as_json: bool) -> Result<()> {
     output::print_list(machines, as_json, COLUMNS, cells)?;
     let failed = machines
         .iter()
-        .filter(|own| !as_json && own.state == State::Failed && own.backend.is_none());
-    failed.flat_map(|own| &own.error).try_for_each(|damage| output::print(text::printable(damage)))
+        .filter(|machine| !as_json && machine.state == State::Failed && machine.backend.is_none());
+    failed.flat_map(|machine| &machine.error).try_for_each(|damage| output::print(text::printable(damage)))
 }
 
-/// Consecutive ports in the same state take one line.
-fn port_lines(ports: &[PortStatus]) -> Vec<String> {
+/// Consecutive ports with the same owner and state take one line.
+fn port_lines(ports: &[PortStatus], owners: &PortOwners) -> Vec<String> {
+    let owner_of = |port: &PortStatus| owners.get(&(port.guest_address, port.protocol)).cloned();
     let mut ports: Vec<&PortStatus> = ports.iter().collect();
     ports.sort_by_key(|port| (port.protocol, port.address));
     let follows = |a: &&PortStatus, b: &&PortStatus| {
         (a.protocol, a.address.ip(), &a.error) == (b.protocol, b.address.ip(), &b.error)
             && a.address.port().checked_add(1) == Some(b.address.port())
+            && owner_of(a) == owner_of(b)
     };
     let line = |run: &[&PortStatus]| {
         let PortStatus { address, protocol, error, .. } = run[0];
@@ -50,7 +58,8 @@ fn port_lines(ports: &[PortStatus]) -> Vec<String> {
             run[1..].last().map(|last| format!("-{}", last.address.port())).unwrap_or_default();
         let error =
             error.as_ref().map(|cause| format!(" is not forwarded: {cause}")).unwrap_or_default();
-        format!("{address}{end}/{protocol}{error}")
+        let owner = owner_of(run[0]).map(|name| format!(" ({name})")).unwrap_or_default();
+        format!("{address}{end}/{protocol}{owner}{error}")
     };
     let runs = ports
         .chunk_by(follows)
@@ -58,10 +67,10 @@ fn port_lines(ports: &[PortStatus]) -> Vec<String> {
     runs.map(line).collect()
 }
 
-pub fn print(status: Status) -> Result<()> {
+pub fn print(status: Status, owners: &PortOwners) -> Result<()> {
     let mut rows: Vec<(&str, String)> = COLUMNS.into_iter().zip(cells(&status)).collect();
     rows.extend(
-        status.cluster_health.iter().map(|(name, own)| ("cluster", format!("{name}: {own}"))),
+        status.cluster_health.iter().map(|(name, health)| ("cluster", format!("{name}: {health}"))),
     );
     if let Some(Activity { command, step, detail, .. }) = status.activity {
         rows.push(("command", command));
@@ -91,7 +100,7 @@ pub fn print(status: Status) -> Result<()> {
         rows.extend(names.error.map(|cause| ("warning", format!("names are not served: {cause}"))));
     }
     rows.extend(status.kubeconfig.map(|path| ("kubeconfig", path.display().to_string())));
-    rows.extend(port_lines(&status.ports).into_iter().map(|line| ("port", line)));
+    rows.extend(port_lines(&status.ports, owners).into_iter().map(|line| ("port", line)));
     for problem in status.problems {
         rows.push(("warning", format!("{}; {}", problem.detail, problem.fix.unwrap_or_default())));
     }
@@ -99,4 +108,28 @@ pub fn print(status: Status) -> Result<()> {
     output::print_table(
         &rows.into_iter().map(|(name, value)| [name.into(), value]).collect::<Vec<_>>(),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_port_names_its_owner_and_a_range_has_only_one() {
+        let mut ports = Vec::new();
+        let mut owners = PortOwners::new();
+        for number in 8000..8012_u16 {
+            let address = SocketAddr::from(([127, 0, 0, 1], number));
+            let protocol = Protocol::Tcp;
+            ports.push(PortStatus { address, guest_address: address, protocol, error: None });
+            if number <= 8010 {
+                let owner = if number < 8010 { "web" } else { "db" };
+                owners.insert((address, protocol), owner.to_owned());
+            }
+        }
+        assert_eq!(
+            port_lines(&ports, &owners),
+            ["127.0.0.1:8000-8009/tcp (web)", "127.0.0.1:8010/tcp (db)", "127.0.0.1:8011/tcp"]
+        );
+    }
 }

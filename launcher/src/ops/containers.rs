@@ -1,35 +1,41 @@
 //! `ps`, and what can be done with one container. The engine's own client does the work.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use schemars::JsonSchema;
 use serde::Serialize;
 use slipway_net::DOMAIN;
 
+use super::status::{State, Status};
 use super::{Slipway, start};
-use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
+use crate::engine::{CLUSTER_LABEL, Container, EngineApi, registry};
 use crate::model::error::bad_input;
 use crate::model::json::text;
 use crate::model::ports::Protocol;
+use crate::store::Record;
 use crate::supervisor::control::{self, Request};
 use crate::{discovery, driver};
 
 /// A container may publish thousands, which `status` lists.
 const MAX_PORTS: usize = 16;
+/// `status` must also work while the engine hangs.
+const OWNERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A container of the engine. The JSON form is stable: it only ever gains keys.
 #[derive(Serialize, JsonSchema)]
 pub struct ContainerSummary {
-    /// The engine's.
+    /// The container's ID.
     pub id: String,
-    /// The engine's.
+    /// The container's name.
     pub name: String,
-    /// As it was named.
+    /// The image, as it was named when the container was created.
     pub image: String,
-    /// The engine's word, such as `running` or `exited`.
+    /// The state, such as `running` or `exited`.
     pub state: String,
-    /// The engine's sentence, such as `Exited (1) 2 minutes ago`.
+    /// The engine's description of the state, such as `Exited (1) 2 minutes ago`.
     pub status: String,
     /// `starting`, `healthy` or `unhealthy`, if it has a health check.
     pub health: Option<String>,
@@ -37,28 +43,28 @@ pub struct ContainerSummary {
     pub project: Option<String>,
     /// The cluster that it is a node of.
     pub cluster: Option<String>,
-    /// All of them.
-    pub labels: std::collections::BTreeMap<String, String>,
-    /// Of its names, while it runs.
+    /// All of its labels.
+    pub labels: BTreeMap<String, String>,
+    /// The URLs of its host names, while it runs.
     pub urls: Vec<String>,
-    /// The first 16 that the host has for it.
+    /// Its first 16 published ports.
     pub ports: Vec<ContainerPort>,
-    /// Of one CPU, over a moment.
+    /// Its recent CPU usage, where 100 is one CPU.
     pub cpu_percent: Option<u64>,
-    /// As `docker stats` counts it.
+    /// Its memory usage, as `docker stats` counts it.
     pub memory_bytes: Option<u64>,
 }
 
 /// A container's port on the host.
 #[derive(Serialize, JsonSchema)]
 pub struct ContainerPort {
-    /// On the host.
+    /// The port on the host.
     pub port: u16,
     /// TCP or UDP.
     pub protocol: Protocol,
-    /// Where a browser would find a server of HTTP there.
+    /// The URL for a browser, in case the port serves HTTP.
     pub url: Option<String>,
-    /// Why the host does not have this port.
+    /// Why the port is not forwarded.
     pub error: Option<String>,
 }
 
@@ -70,27 +76,27 @@ fn url_of(address: SocketAddr) -> String {
 }
 
 fn ports_of(container: &Container, api: &EngineApi, host: &control::Status) -> Vec<ContainerPort> {
-    // One on all addresses is there twice.
+    // A port that is published on all addresses is listed twice, for IPv4 and IPv6.
     let wanted = container.published(api.engine).take(2 * MAX_PORTS);
     let forwarded = wanted.filter_map(|port| {
         host.ports
             .iter()
-            .find(|own| (own.guest_address, own.protocol) == (port.in_guest, port.protocol))
+            .find(|status| (status.guest_address, status.protocol) == (port.in_guest, port.protocol))
     });
     let mut forwarded: Vec<_> = forwarded.collect();
     forwarded
-        .sort_by_key(|own| (own.address.port(), own.protocol, own.error.is_some(), own.address));
-    forwarded.dedup_by_key(|own| (own.address.port(), own.protocol));
-    let port = |own: &crate::supervisor::PortStatus| ContainerPort {
-        port: own.address.port(),
-        protocol: own.protocol,
-        url: (own.protocol == Protocol::Tcp && own.error.is_none()).then(|| url_of(own.address)),
-        error: own.error.clone(),
+        .sort_by_key(|status| (status.address.port(), status.protocol, status.error.is_some(), status.address));
+    forwarded.dedup_by_key(|status| (status.address.port(), status.protocol));
+    let port = |status: &crate::supervisor::PortStatus| ContainerPort {
+        port: status.address.port(),
+        protocol: status.protocol,
+        url: (status.protocol == Protocol::Tcp && status.error.is_none()).then(|| url_of(status.address)),
+        error: status.error.clone(),
     };
     forwarded.into_iter().take(MAX_PORTS).map(port).collect()
 }
 
-/// Of the container that has this name or ID.
+/// Returns the full ID of the container that has this name or ID.
 pub(super) async fn id_of(api: &EngineApi, name: &str) -> Result<String> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
     if !name.starts_with(|first: char| first.is_ascii_alphanumeric()) || !name.bytes().all(is_plain)
@@ -102,7 +108,8 @@ pub(super) async fn id_of(api: &EngineApi, name: &str) -> Result<String> {
 }
 
 impl Slipway {
-    /// By Compose project and name, with those of no project first and clusters' nodes last.
+    /// Lists the containers by Compose project and name. Those without a project come first, and
+    /// clusters' nodes come last.
     pub async fn containers(&self) -> Result<Vec<ContainerSummary>> {
         let machine = &self.machine;
         let (record, _awake) = super::running(machine).await?;
@@ -113,29 +120,57 @@ impl Slipway {
         };
         let (containers, usage, host) =
             start::while_alive(machine, driver::stall_timer(&record), ask).await?;
-        let summary = |own: Container| {
-            let names = discovery::names_of(&own).into_iter().filter(|_| own.is_running);
+        let summary = |container: Container| {
+            let names = discovery::names_of(&container).into_iter().filter(|_| container.is_running);
             let url = |name: String| host.names.as_ref()?.url_of(&format!("{name}.{DOMAIN}"));
-            let usage = usage.get(&own.id);
+            let usage = usage.get(&container.id);
             ContainerSummary {
-                project: own.label("com.docker.compose.project").map(String::from),
-                cluster: own.label(CLUSTER_LABEL).map(String::from),
+                project: container.label("com.docker.compose.project").map(String::from),
+                cluster: container.label(CLUSTER_LABEL).map(String::from),
                 urls: names.filter_map(url).collect(),
-                ports: ports_of(&own, &api, &host),
-                cpu_percent: usage.and_then(|own| own.cpu_percent),
-                memory_bytes: usage.map(|own| own.memory_bytes),
-                id: own.id,
-                name: own.name,
-                image: own.image,
-                state: own.state,
-                status: own.status,
-                health: own.health,
-                labels: own.labels,
+                ports: ports_of(&container, &api, &host),
+                cpu_percent: usage.and_then(|usage| usage.cpu_percent),
+                memory_bytes: usage.map(|usage| usage.memory_bytes),
+                id: container.id,
+                name: container.name,
+                image: container.image,
+                state: container.state,
+                status: container.status,
+                health: container.health,
+                labels: container.labels,
             }
         };
         let mut all: Vec<_> = containers.into_iter().map(summary).collect();
-        all.sort_by_cached_key(|own| (own.cluster.clone(), own.project.clone(), own.name.clone()));
+        all.sort_by_cached_key(|summary| (summary.cluster.clone(), summary.project.clone(), summary.name.clone()));
         Ok(all)
+    }
+
+    /// Names the owner of each published port in `status`, by its address in the guest. The result
+    /// is incomplete if the engine does not respond. This never wakes a sleeping machine.
+    pub async fn port_owners(&self, status: &Status) -> BTreeMap<(SocketAddr, Protocol), String> {
+        let mut owners = BTreeMap::new();
+        if status.state != State::Running || status.ports.is_empty() {
+            return owners;
+        }
+        let Ok(Some(record)) = Record::load(&self.machine) else { return owners };
+        if let Some(port) = record.spec.registry.map(registry::published) {
+            owners.insert((port.in_guest, port.protocol), "the local registry".to_owned());
+        }
+        let api = EngineApi::of(&self.machine, &record);
+        let Ok(Ok(containers)) = tokio::time::timeout(OWNERS_TIMEOUT, api.containers()).await
+        else {
+            return owners;
+        };
+        for container in &containers {
+            for port in container.published(api.engine) {
+                let owner = match container.label(CLUSTER_LABEL) {
+                    Some(cluster) if port.is_slipways => format!("API server of {cluster}"),
+                    _ => container.name.clone(),
+                };
+                owners.insert((port.in_guest, port.protocol), owner);
+            }
+        }
+        owners
     }
 
     async fn change_container(&self, name: &str, command: &[&str]) -> Result<()> {
@@ -153,17 +188,17 @@ impl Slipway {
         start::while_alive(machine, driver::stall_timer(&record), change).await
     }
 
-    /// By its name or ID.
+    /// Starts the container that has this name or ID.
     pub async fn start_container(&self, name: &str) -> Result<()> {
         self.change_container(name, &["start"]).await
     }
 
-    /// By its name or ID.
+    /// Stops the container that has this name or ID.
     pub async fn stop_container(&self, name: &str) -> Result<()> {
         self.change_container(name, &["stop"]).await
     }
 
-    /// Also one that runs. Its volumes stay.
+    /// Removes a container, even if it is running. Its volumes are kept.
     pub async fn remove_container(&self, name: &str) -> Result<()> {
         self.change_container(name, &["rm", "--force"]).await
     }

@@ -5,7 +5,8 @@ use serde_json::Value;
 use slipway_guest::boot::AGENT_PATH;
 use slipway_guest::debug::{ARGUMENT, Stopped, Subject};
 
-use super::Slipway;
+use super::{Slipway, workloads};
+use crate::config::values::Name;
 use crate::discovery::{Discovery, Pod};
 use crate::engine::{EngineApi, first_process, layers};
 use crate::integrations::ssh::{self, RemoteTerminal};
@@ -13,14 +14,15 @@ use crate::model::error::bad_input;
 use crate::store::Record;
 use crate::supervisor::control::Awake;
 
-const OF_KUBERNETES: &str = "k8s.io";
+const KUBERNETES_NAMESPACE: &str = "k8s.io";
 
-/// From a list in which `keys` name each one's source and its place. Outer ones come first.
+/// Returns the source and the target of each bind mount in `list`, with outer mounts first. `keys`
+/// names those two fields.
 fn bind_mounts(list: &Value, keys: [&str; 2]) -> Vec<(String, String)> {
     let pair = |mount: &Value| {
         let [source, target] =
-            keys.map(|key| mount[key].as_str().filter(|own| own.starts_with('/')));
-        Some((source?.to_owned(), target.filter(|own| !own.starts_with("/dev/"))?.to_owned()))
+            keys.map(|key| mount[key].as_str().filter(|path| path.starts_with('/')));
+        Some((source?.to_owned(), target.filter(|path| !path.starts_with("/dev/"))?.to_owned()))
     };
     let mut mounts: Vec<_> = list.as_array().into_iter().flatten().filter_map(pair).collect();
     mounts.sort_by(|one, other| one.1.cmp(&other.1));
@@ -54,10 +56,10 @@ async fn of_pod(api: &EngineApi, pod: &Pod, container: Option<&str>) -> Result<S
     let in_node = |argv: &[&str]| {
         api.agent.run(api.engine.client_command(&[&["exec", pod.node()], argv].concat()))
     };
-    let describe = ["ctr", "--namespace", OF_KUBERNETES, "containers", "info", "--spec", &id];
+    let describe = ["ctr", "--namespace", KUBERNETES_NAMESPACE, "containers", "info", "--spec", &id];
     let specification: Value = serde_json::from_str(&in_node(&describe).await?)?;
     Ok(Subject::Stopped(Stopped {
-        layers: layers::of_snapshot(&in_node(&layers::snapshot_query(OF_KUBERNETES, &id)).await?)?,
+        layers: layers::of_snapshot(&in_node(&layers::snapshot_query(KUBERNETES_NAMESPACE, &id)).await?)?,
         mounts: bind_mounts(&specification["mounts"], ["source", "destination"]),
         node: Some(api.process_of(pod.node()).await?),
         pod: pod.process_of_network(api).await?,
@@ -66,7 +68,7 @@ async fn of_pod(api: &EngineApi, pod: &Pod, container: Option<&str>) -> Result<S
 }
 
 impl Slipway {
-    /// The guest's command line, to which the user's is added.
+    /// Returns the guest's command line, to which the user's command is appended.
     async fn debugger(
         &self,
         target: &str,
@@ -75,11 +77,11 @@ impl Slipway {
         let machine = &self.machine;
         let (record, awake) = super::running(machine).await?;
         let api = EngineApi::of(machine, &record);
-        let subject = match (target.strip_prefix("pod/"), container) {
-            (Some(path), _) => {
-                of_pod(&api, &Discovery::new(machine, api.clone()).pod(path).await?, container)
-                    .await?
-            }
+        let discovery = Discovery::new(machine, api.clone());
+        let clusters: Vec<Name> = record.clusters.keys().cloned().collect();
+        let resolved = workloads::resolve_workload(&discovery, &clusters, target).await?;
+        let subject = match (resolved.strip_prefix("pod/"), container) {
+            (Some(path), _) => of_pod(&api, &discovery.pod(path).await?, container).await?,
             (None, None) => of_container(&api, &record, target).await?,
             (None, Some(_)) => bad_input!("--container is for a pod; write pod/{target}"),
         };
@@ -92,8 +94,9 @@ impl Slipway {
         Ok((agent.into(), awake))
     }
 
-    /// Runs a command, or with none a shell, in the namespaces of a container or of `pod/NAME`, on this
-    /// process's own input and output. `container` chooses among a pod's. Returns the exit code.
+    /// Runs a command, or a shell if `argv` is empty, in the namespaces of a container, of
+    /// `pod/NAME` or of a pod of `deploy/NAME`. It uses this process's standard input and output.
+    /// `container` chooses among a pod's containers. Returns the exit code.
     pub async fn debug(
         &self,
         target: &str,
@@ -104,7 +107,7 @@ impl Slipway {
         ssh::run_until_terminated(&self.machine, &[&debugger, argv].concat(), None).await
     }
 
-    /// The same shell, on another terminal.
+    /// Opens the shell of [`Self::debug`] on a remote terminal.
     pub async fn debug_on(
         &self,
         terminal: RemoteTerminal,

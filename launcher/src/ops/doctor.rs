@@ -1,11 +1,13 @@
-//! `doctor`: the guest contract, held against the user's own host or a running guest.
+//! `doctor`: checks the user's host or a running guest against the guest contract.
+
+use std::ops::Range;
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Serialize;
 use slipway_guest::contract::{self, Check, Host};
 
-use super::{Slipway, problems};
+use super::{Slipway, problems, summary};
 use crate::agent::Agent;
 use crate::driver;
 use crate::model::backend::BackendChoice;
@@ -42,8 +44,8 @@ pub(super) fn this_host() -> Result<Host> {
     })
 }
 
-/// The checks of Slipway's own needs, and whether it can work at all.
-fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
+/// Checks what Slipway itself needs. Also returns whether it can work at all.
+fn requirement_checks(machine: &Machine) -> (Vec<Check>, bool) {
     let check = |name: &str, when_well: &str, failure: Option<Failure>| Check {
         name: name.into(),
         ok: failure.is_none(),
@@ -65,6 +67,18 @@ fn own_checks(machine: &Machine) -> (Vec<Check>, bool) {
     (vec![check("virtualization", usable, virtualization), sockets], can_work)
 }
 
+fn clients_check(record: Option<&Record>) -> Check {
+    let missing = summary::missing_clients(record);
+    let ok = missing.is_empty();
+    let detail = if ok {
+        "the clients that the machine needs are on your PATH".to_owned()
+    } else {
+        format!("not on your PATH: {}", missing.join(", "))
+    };
+    let fix = if ok { None } else { Some("run `slipway tools install`".to_owned()) };
+    Check { name: "clients".into(), ok, detail, fix }
+}
+
 /// What `doctor` has found.
 #[derive(Serialize, JsonSchema)]
 pub struct Diagnosis {
@@ -73,6 +87,9 @@ pub struct Diagnosis {
     pub checks: Vec<Check>,
     /// On the host, whether Slipway can work at all. In the guest, whether every check holds.
     pub can_work: bool,
+    /// The indices of the `checks` that matter only to containers that run directly on the host.
+    #[serde(skip)]
+    pub avoided: Range<usize>,
 }
 
 impl Slipway {
@@ -80,23 +97,28 @@ impl Slipway {
     /// Either way it adds what the machine is running out of.
     pub async fn doctor(&self, guest: bool) -> Result<Diagnosis> {
         let machine = &self.machine;
+        let record = Record::load(machine).ok().flatten();
+        let mut avoided = 0..0;
         let (mut checks, can_work) = if guest {
             let _running = super::running(machine).await?;
             let checks = Agent::of(machine).contract().await?;
             let holds = checks.iter().all(|check| check.ok);
             (checks, holds)
         } else {
-            let (mut checks, can_work) = own_checks(machine);
-            // A Mac runs no containers itself, so there is nothing to hold against the contract.
+            let (mut checks, can_work) = requirement_checks(machine);
+            checks.push(clients_check(record.as_ref()));
+            avoided.start = checks.len();
+            // A Mac runs no containers itself, so the contract does not apply to it.
             for mut check in if IS_MAC { Vec::new() } else { contract::check(&this_host()?) } {
                 check.fix = check.fix.map(|fix| format!("{fix}. `slipway up` avoids this"));
                 checks.push(check);
             }
+            avoided.end = checks.len();
             (checks, can_work)
         };
-        if let Ok(Some(record)) = Record::load(machine) {
-            checks.extend(problems::find(machine, &record).await);
+        if let Some(record) = &record {
+            checks.extend(problems::find(machine, record).await);
         }
-        Ok(Diagnosis { checks, can_work })
+        Ok(Diagnosis { checks, can_work, avoided })
     }
 }

@@ -2,6 +2,7 @@
 
 use slipway_vz::Mac;
 
+use super::Slipway;
 use crate::engine::{self, registry};
 use crate::integrations::clients;
 use crate::integrations::contexts::docker::DockerConfig;
@@ -9,6 +10,54 @@ use crate::integrations::contexts::kube::Kubeconfig;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record};
 use crate::supervisor::control::{self, Request};
+
+/// Returns the clients that the machine needs and the user lacks. A new machine needs docker.
+pub fn missing_clients(record: Option<&Record>) -> Vec<&'static str> {
+    let mut missing = Vec::new();
+    if record.is_none_or(|record| engine::of(record.spec.engine).features().follows_context) {
+        missing.push("docker");
+    }
+    if record.is_some_and(|record| !record.clusters.is_empty()) {
+        missing.push("kubectl");
+    }
+    missing.retain(|client| !clients::is_on_the_path(client));
+    missing
+}
+
+/// `context` is the kubectl context of the machine's first cluster, if it has one.
+fn next_steps(client: &str, context: Option<&str>, command: impl Fn(&str) -> String) -> String {
+    let kubernetes = match context {
+        Some(context) => (format!("kubectl --context {context} get nodes"), "See the cluster"),
+        None => (command("up --kubernetes"), "Add a Kubernetes cluster"),
+    };
+    let steps = [
+        (format!("{client} run --rm hello-world"), "Run a container"),
+        kubernetes,
+        (command("dashboard"), "Open the web dashboard"),
+        (command("down"), "Stop the machine, and keep its data"),
+    ];
+    let width = steps.iter().map(|(line, _)| line.len()).max().unwrap_or(0);
+    let lines = steps.map(|(line, purpose)| format!("  {line:width$}  # {purpose}"));
+    format!("Try next:\n{}", lines.join("\n"))
+}
+
+impl Slipway {
+    /// Whether the machine has never booted.
+    pub fn is_new(&self) -> bool {
+        let record = Record::load(&self.machine);
+        record.is_ok_and(|record| record.is_none_or(|record| !record.has_booted))
+    }
+
+    /// Tells the observer a few commands to try, after the machine's first start.
+    pub fn suggest_next_steps(&self) {
+        let machine = &self.machine;
+        let Ok(Some(record)) = Record::load(machine) else { return };
+        let context = record.clusters.keys().next().map(|name| machine.context_name(name));
+        let client = engine::of(record.spec.engine).client();
+        let text = next_steps(client, context.as_deref(), |words| machine.command(words));
+        self.reporter.say(&text);
+    }
+}
 
 pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
     let engine = engine::of(record.spec.engine);
@@ -30,7 +79,7 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
         (false, true) => ", and kubectl points to it",
     };
     reporter.say(&format!("{} is running on {}{clients}.", machine.name(), record.backend));
-    // With a read-only `config.json`, `up` has named another way.
+    // With a read-only `config.json`, `up` has already suggested `slipway env`.
     let can_switch = DockerConfig::of_user().is_ok_and(|config| config.can_switch_to(machine));
     if let Some(other) = docker.filter(|context| can_switch && *context != machine.name()) {
         reporter.say(&format!(
@@ -39,7 +88,7 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
         ));
     }
     if let Some((other, name)) =
-        kubectl.filter(|own| !is_ours(own)).zip(record.clusters.keys().next())
+        kubectl.filter(|context| !is_ours(context)).zip(record.clusters.keys().next())
     {
         let state = if other.is_empty() {
             "has no context".into()
@@ -58,15 +107,19 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
             machine.command("env")
         ));
     }
+    for (name, _) in record.clusters.iter().filter(|(_, cluster)| cluster.is_complete) {
+        let context = machine.context_name(name);
+        reporter.say(&format!("The cluster {name} has the kubectl context {context}."));
+    }
     if let Some(port) = record.spec.registry {
         reporter.say(&format!("The registry is {}.", registry::name(port)));
     }
     let names = control::ask(machine, Request::Status)
         .await
         .ok()
-        .and_then(|own| own.names)
+        .and_then(|status| status.names)
         .unwrap_or_default();
-    let has_ingress = record.clusters.values().any(|own| own.ingress_image.is_some());
+    let has_ingress = record.clusters.values().any(|cluster| cluster.ingress_image.is_some());
     match (names.url, names.error) {
         (Some(url), _) => {
             reporter.say(&format!("Containers are at {}.", url.replacen("//", "//NAME.", 1)));
@@ -80,12 +133,7 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
             .say("warning: the ingress is reached by name, and `names` or `ports` turns that off."),
         _ => {}
     }
-    let needed =
-        [("docker", engine.features().follows_context), ("kubectl", !record.clusters.is_empty())];
-    for (client, _) in needed
-        .into_iter()
-        .filter(|(client, is_needed)| *is_needed && !clients::is_on_the_path(client))
-    {
+    for client in missing_clients(Some(record)) {
         reporter.say(&format!(
             "note: {client} is not on your path; `slipway tools install` fetches it."
         ));
@@ -110,5 +158,20 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
                 machine.command("env")
             ));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_steps_fit_the_engine_the_cluster_and_the_profile() {
+        let command = |words: &str| format!("slipway --profile work {words}");
+        let text = next_steps("podman", None, command);
+        assert!(text.contains("podman run") && text.contains("--profile work up --kubernetes"));
+        let text = next_steps("docker", Some("slipway-work"), command);
+        assert!(text.contains("kubectl --context slipway-work get nodes"));
+        assert!(!text.contains("up --kubernetes"));
     }
 }

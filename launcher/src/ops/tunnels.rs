@@ -1,5 +1,6 @@
-//! `forward` and `proxy`: ways from the host's loopback to any port of a container, a pod or a Service.
+//! `forward` and `proxy`: tunnels from a local port to any port of a container, a pod or a Service.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
@@ -10,12 +11,14 @@ use fast_socks5::server::Socks5ServerProtocol;
 use fast_socks5::{ReplyError, Socks5Command};
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode, Uri};
+use slipway_guest::protocol::Target;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::task::JoinSet;
 
-use super::Slipway;
-use crate::discovery::Discovery;
-use crate::engine::EngineApi;
+use super::{Slipway, workloads};
+use crate::config::values::Name;
+use crate::discovery::{Discovery, names_of};
+use crate::engine::{Container, EngineApi};
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
 use crate::model::error;
 use crate::model::ports::Protocol;
@@ -24,7 +27,7 @@ use crate::supervisor::control::Awake;
 use crate::supervisor::{forward, web_ports};
 
 const USUAL_PROXY_PORT: u16 = 1080;
-/// The first byte from a client of SOCKS5.
+/// The first byte that a SOCKS5 client sends.
 const SOCKS_VERSION: u8 = 5;
 
 /// A port of a container, a pod or a Service, written `TARGET:PORT`.
@@ -32,7 +35,7 @@ const SOCKS_VERSION: u8 = 5;
 pub struct Endpoint {
     /// A name or an address.
     pub target: String,
-    /// Of TCP.
+    /// A TCP port.
     pub port: u16,
 }
 
@@ -49,15 +52,40 @@ impl FromStr for Endpoint {
     }
 }
 
+/// Returns `SERVICE.PROJECT` if exactly one Compose project is running a service named `service`.
+fn only_compose_service(containers: &[Container], service: &str) -> Result<Option<String>> {
+    let mut full_names = BTreeSet::new();
+    for container in containers.iter().filter(|container| container.is_running) {
+        let label = container.label("com.docker.compose.service");
+        if label.is_some_and(|label| label.eq_ignore_ascii_case(service)) {
+            // The first name is the container's. A container of `compose run` has no second one.
+            full_names.extend(names_of(container).into_iter().skip(1));
+        }
+    }
+    if full_names.len() > 1 {
+        let names: Vec<String> = full_names.into_iter().collect();
+        bail!("several Compose projects have a service {service}; name one of {}", names.join(", "));
+    }
+    Ok(full_names.pop_first())
+}
+
 #[derive(Clone)]
 struct Dialer {
+    api: EngineApi,
     discovery: Discovery,
+    clusters: Vec<Name>,
 }
 
 impl Dialer {
-    /// Looks each time, since a container or a pod may have been replaced.
+    async fn locate(&self, host: &str, port: u16) -> Result<Target> {
+        let host = workloads::resolve_workload(&self.discovery, &self.clusters, host).await?;
+        self.discovery.socket(&host, port).await
+    }
+
+    /// Looks up `host` for each connection, since a container or a pod may have been replaced.
     async fn dial(&self, host: &str, port: u16) -> Result<UnixStream> {
-        self.discovery.connect(self.discovery.socket(host, port).await?).await
+        let target = self.locate(host, port).await?;
+        self.discovery.connect(target).await
     }
 
     async fn dial_for(&self, uri: &Uri) -> Result<UnixStream> {
@@ -65,24 +93,22 @@ impl Dialer {
     }
 
     async fn serve_socks(&self, client: TcpStream) -> Result<()> {
-        let own = client.local_addr()?;
+        let local_address = client.local_addr()?;
         let (asker, command, address) =
             Socks5ServerProtocol::accept_no_auth(client).await?.read_command().await?;
         let (host, port) = address.into_string_and_port();
         if command != Socks5Command::TCPConnect {
             asker.reply_error(&ReplyError::CommandNotSupported).await?;
-            bail!("a client has asked for more than a connection of TCP");
+            bail!("a SOCKS5 client sent a command other than CONNECT, which is not supported");
         }
-        match self.dial(&host, port).await {
-            Ok(server) => forward::join(asker.reply_success(own).await?.into_split(), server).await,
+        let server = match self.dial(&host, port).await {
+            Ok(server) => server,
             Err(cause) => {
-                return asker
-                    .reply_error(&ReplyError::HostUnreachable)
-                    .await
-                    .map_err(Into::into)
-                    .and(Err(cause));
+                asker.reply_error(&ReplyError::HostUnreachable).await?;
+                return Err(cause);
             }
-        }
+        };
+        forward::join(asker.reply_success(local_address).await?.into_split(), server).await;
         Ok(())
     }
 
@@ -106,7 +132,7 @@ impl Dialer {
     }
 }
 
-/// At `chosen`, else at `usual` or any free port.
+/// Listens on `chosen`. Without that, it tries `usual` and then any free port.
 async fn listen(chosen: Option<u16>, usual: u16) -> Result<(TcpListener, SocketAddr)> {
     let at = |port| bind((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
     web_ports::vacate(chosen.into_iter().collect()).await;
@@ -122,7 +148,24 @@ impl Slipway {
     async fn dialer(&self) -> Result<(Dialer, Awake)> {
         let (record, awake) = super::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
-        Ok((Dialer { discovery: Discovery::new(&self.machine, api) }, awake))
+        let discovery = Discovery::new(&self.machine, api.clone());
+        let clusters = record.clusters.keys().cloned().collect();
+        Ok((Dialer { api, discovery, clusters }, awake))
+    }
+
+    /// Checks that `endpoint` exists. A name that is no container, pod or Service may be a Compose
+    /// service. That gets its full name here, so that the forward never moves to another project.
+    async fn find_endpoint(&self, dialer: &Dialer, endpoint: &Endpoint) -> Result<Endpoint> {
+        let Err(cause) = dialer.locate(&endpoint.target, endpoint.port).await else {
+            return Ok(endpoint.clone());
+        };
+        let containers = dialer.api.containers().await?;
+        let Some(target) = only_compose_service(&containers, &endpoint.target)? else {
+            return Err(cause);
+        };
+        dialer.locate(&target, endpoint.port).await?;
+        self.reporter.say(&format!("Forwarding to the Compose service {target}."));
+        Ok(Endpoint { target, port: endpoint.port })
     }
 
     async fn serve_clients<F>(
@@ -148,8 +191,8 @@ impl Slipway {
         }
     }
 
-    /// Leads a port of the host's loopback to `endpoint`, until this is dropped. With no `port` it is the
-    /// same one if that is free. `on_listening` gets the address.
+    /// Forwards a local port to `endpoint`, until the future is dropped. Without `port` it uses the
+    /// endpoint's port number if that is free. `on_listening` gets the local address.
     pub async fn forward(
         &self,
         endpoint: &Endpoint,
@@ -157,11 +200,8 @@ impl Slipway {
         on_listening: impl FnOnce(SocketAddr) -> Result<()>,
     ) -> Result<Infallible> {
         let (dialer, _awake) = self.dialer().await?;
-        dialer
-            .discovery
-            .socket(&endpoint.target, endpoint.port)
-            .await
-            .context("there is nothing to forward to")?;
+        let found = self.find_endpoint(&dialer, endpoint).await;
+        let endpoint = found.context("there is nothing to forward to")?;
         let (listener, address) = listen(port, endpoint.port).await?;
         on_listening(address)?;
         let serve = |client: TcpStream| {
@@ -208,5 +248,31 @@ impl Slipway {
             }
         };
         Ok(self.serve_clients(listener, serve).await)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn replica(project: &str, service: &str, number: u8) -> Container {
+        let mut container = Container::default();
+        container.labels.insert("com.docker.compose.project".into(), project.into());
+        container.labels.insert("com.docker.compose.service".into(), service.into());
+        container.name = format!("{project}-{service}-{number}");
+        container.is_running = true;
+        container
+    }
+
+    #[test]
+    fn a_compose_service_is_found_by_its_name_only_if_one_project_has_it() {
+        let mut containers = vec![replica("shop", "db", 1), replica("shop", "db", 2)];
+        assert_eq!(only_compose_service(&containers, "DB").unwrap().as_deref(), Some("db.shop"));
+        assert_eq!(only_compose_service(&containers, "web").unwrap(), None);
+        containers.push(replica("blog", "db", 1));
+        let error = only_compose_service(&containers, "db").unwrap_err();
+        assert!(error.to_string().ends_with("db.blog, db.shop"), "{error}");
+        containers[2].is_running = false;
+        assert_eq!(only_compose_service(&containers, "db").unwrap().as_deref(), Some("db.shop"));
     }
 }

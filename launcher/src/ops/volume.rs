@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::Slipway;
 use super::guest_files::GuestDirectory;
-use crate::engine::EngineApi;
+use crate::engine::{Container, EngineApi};
 use crate::platform::files;
 use crate::supervisor::control::Awake;
 
@@ -31,8 +31,10 @@ impl FromStr for VolumePath {
         let (volume, path) = text.split_once(':').unwrap_or((text, ""));
         let is_valid = volume.starts_with(|c: char| c.is_ascii_alphanumeric())
             && volume.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        (is_valid.then(|| Self { volume: volume.into(), path: path.into() }))
-            .ok_or_else(|| format!("`{text}` is not a volume; write it like data or data:/path"))
+        if !is_valid {
+            return Err(format!("`{text}` is not a volume; write it like data or data:/path"));
+        }
+        Ok(Self { volume: volume.into(), path: path.into() })
     }
 }
 
@@ -41,14 +43,38 @@ impl FromStr for VolumePath {
 pub struct VolumeEntry {
     /// As `ls -l` shows it.
     pub mode: String,
-    /// As a container sees it.
+    /// The user ID, as a container sees it.
     pub user: u32,
-    /// The same.
+    /// The group ID, as a container sees it.
     pub group: u32,
     /// Its length.
     pub bytes: u64,
     /// Without its directory.
     pub name: String,
+}
+
+/// A volume, with its size and its users.
+#[derive(Debug, PartialEq)]
+pub struct VolumeSummary {
+    /// The volume's name.
+    pub name: String,
+    /// The size of its files, if the engine reports that.
+    pub bytes: Option<u64>,
+    /// The names of the containers that mount it, including stopped ones.
+    pub used_by: Vec<String>,
+}
+
+/// Docker and Podman both keep a volume's files in `volumes/NAME/_data`.
+fn users_of(volume: &str, containers: &[Container]) -> Vec<String> {
+    let directory = Path::new("volumes").join(volume).join("_data");
+    let mut users = Vec::new();
+    for container in containers {
+        if container.mount_sources.iter().any(|source| source.ends_with(&directory)) {
+            users.push(container.name.clone());
+        }
+    }
+    users.sort();
+    users
 }
 
 fn entry(record: &[u8]) -> Option<VolumeEntry> {
@@ -67,7 +93,7 @@ fn entry(record: &[u8]) -> Option<VolumeEntry> {
 }
 
 struct Volume<'a> {
-    /// In full, since Podman also accepts a prefix.
+    /// The full name, since Podman also accepts a prefix.
     name: String,
     api: EngineApi,
     files: GuestDirectory<'a>,
@@ -87,7 +113,7 @@ impl Slipway {
         let volume = &list[0];
         ensure!(
             volume["Options"]["device"].is_null()
-                && volume["Driver"].as_str().is_none_or(|own| own == "local"),
+                && volume["Driver"].as_str().is_none_or(|driver| driver == "local"),
             "the files of {name} are there only while a container mounts it; use `{} cp` on that",
             engine.client()
         );
@@ -114,7 +140,30 @@ impl Slipway {
             .collect())
     }
 
-    /// What a directory in a volume holds.
+    /// Lists the volumes with their sizes and users. containerd reports neither.
+    pub async fn volume_summaries(&self) -> Result<Vec<VolumeSummary>> {
+        let (record, _awake) = super::running(&self.machine).await?;
+        let api = EngineApi::of(&self.machine, &record);
+        let containers = api.containers().await?;
+        let mut measured = Vec::new();
+        if api.engine.features().has_docker_api {
+            match api.storage().await {
+                Ok(storage) => measured = storage.volumes,
+                Err(cause) => {
+                    self.reporter.say(&format!("warning: cannot measure the volumes: {cause:#}"));
+                }
+            }
+        }
+        let mut summaries = Vec::new();
+        for name in self.volumes().await? {
+            let bytes = measured.iter().find(|volume| volume.id == name).map(|volume| volume.bytes);
+            let used_by = users_of(&name, &containers);
+            summaries.push(VolumeSummary { name, bytes, used_by });
+        }
+        Ok(summaries)
+    }
+
+    /// Lists a directory in a volume.
     pub async fn list_volume(
         &self,
         VolumePath { volume, path }: &VolumePath,
@@ -129,7 +178,7 @@ impl Slipway {
         listed.with_context(|| format!("cannot list {volume}:{path}"))?;
         list.rewind()?;
         let records = io::BufRead::split(io::BufReader::new(list), 0).map_while(Result::ok);
-        let mut entries: Vec<VolumeEntry> = records.filter_map(|own| entry(&own)).collect();
+        let mut entries: Vec<VolumeEntry> = records.filter_map(|record| entry(&record)).collect();
         entries.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(entries)
     }
@@ -148,7 +197,8 @@ impl Slipway {
         copy.await.with_context(|| format!("cannot copy {volume}:{path} to {}", target.display()))
     }
 
-    /// The same in the other direction. Existing files keep their owners, and new ones get their directory's.
+    /// Copies a file or a directory into a volume. Existing files keep their owners, and new files
+    /// get the owner of their directory.
     pub async fn copy_to_volume(
         &self,
         source: &Path,
@@ -186,5 +236,27 @@ impl Slipway {
         import
             .await
             .with_context(|| format!("cannot import {} into the volume {name}", file.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mounting(name: &str, source: &str) -> Container {
+        let mut container = Container::default();
+        (container.name, container.mount_sources) = (name.into(), vec![source.into()]);
+        container
+    }
+
+    #[test]
+    fn a_volumes_users_are_the_containers_that_mount_it() {
+        let containers = [
+            mounting("web", "/var/lib/docker/volumes/data/_data"),
+            mounting("db", "/var/lib/containers/storage/volumes/data/_data"),
+            mounting("other", "/var/lib/docker/volumes/metadata/_data"),
+            mounting("bind", "/home/me/data"),
+        ];
+        assert_eq!(users_of("data", &containers), ["db", "web"]);
     }
 }
