@@ -89,7 +89,7 @@ await withPage(async ({ page, server, button, sees, go, confirm, check }) => {
   await check("prune");
   await sh("docker volume create later");
   await confirm("Prune all");
-  await sees("what is unused has changed");
+  await sees("the unused items have changed");
   await sees("2 unused");
   await button("Prune all Volumes").click();
   await confirm("Prune all");

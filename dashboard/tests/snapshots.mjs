@@ -36,7 +36,7 @@ await withPage(async ({ page, button, sees, go, confirm, check }) => {
   await check("sandboxes");
   await button("Reset one").click();
   await confirm("Reset");
-  await sees("is as it began");
+  await sees("is reset");
   for (const name of ["base", "one"]) {
     await button(`Delete ${name}`).click();
     await confirm("Delete");

@@ -26,6 +26,8 @@ pub const SELFTEST_NAME: &str = "slipway-selftest";
 /// script to run in each node once it has booted.
 pub const BALANCER_IMAGE_VARIABLE: &str = "SLIPWAY_BALANCER_IMAGE";
 pub const NODE_SCRIPT_VARIABLE: &str = "SLIPWAY_NODE_SCRIPT";
+/// Starts each line of kind's standard error that names a phase of kubeadm.
+pub const KUBEADM_PHASE_PREFIX: &str = "kubeadm phase: ";
 /// A label prefix. The rest of the key is a published address, with or without its port, and the
 /// value is the corresponding address on the host.
 pub const LISTEN_LABEL: &str = "dev.slipway.listen.";

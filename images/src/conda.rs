@@ -41,7 +41,10 @@ impl Programs {
             "{name} from conda-forge is pinned for amd64 only; use kind's published node image, \
              which is the default"
         );
-        let package = self.packages.iter().find(|package| package.programs.iter().any(|program| program == name));
+        let package = self
+            .packages
+            .iter()
+            .find(|package| package.programs.iter().any(|program| program == name));
         let package = package.with_context(|| format!("no pinned package has {name}"))?;
         let entry = format!("programs-{}", &package.sha256[..16]);
         let directory = cache.entry(&entry, progress, |directory| {

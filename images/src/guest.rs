@@ -98,7 +98,10 @@ impl GuestImage {
         let list = prebuilt::OF_THIS_BUILD.unwrap_or_default();
         if let Err(cause) = cache.fetch_prebuilt(list, &name, progress) {
             let lines: Vec<String> = cause.to_string().lines().take(2).map(String::from).collect();
-            progress.step(&format!("Cannot get the release's image; building it locally ({})", lines.concat()));
+            progress.step(&format!(
+                "Cannot get the release's image; building it locally ({})",
+                lines.concat()
+            ));
         }
         let directory = cache.entry(&name, progress, |directory| {
             let image = Self { directory: directory.to_owned() };

@@ -18,6 +18,8 @@ mod digest;
 mod download;
 mod fetch;
 pub mod guest;
+#[cfg(test)]
+mod hostile_archives;
 pub mod kernel;
 pub mod node;
 mod own_kernel;

@@ -60,7 +60,8 @@ async fn ask(question: u8, agent: Agent) {
         3 => {
             let Ok(output) = agent.run(Command::default()).await else { return };
             assert!(!text::last_lines(&output, 3).contains('\x1b'));
-            let _ = Credentials::from_guest(&output).and_then(|credentials| ApiServer::new(&credentials));
+            let _ = Credentials::from_guest(&output)
+                .and_then(|credentials| ApiServer::new(&credentials));
         }
         _ => {
             let engine = if question == 4 { EngineKind::Podman } else { EngineKind::Containerd };
@@ -77,7 +78,9 @@ async fn ask(question: u8, agent: Agent) {
 #[test]
 fn fuzz_agent() {
     let printing = |text: &str| {
-        joined(&[json!({ "stdout": text }), json!({ "exited": 0 })].map(|message| message.to_string()))
+        joined(
+            &[json!({ "stdout": text }), json!({ "exited": 0 })].map(|message| message.to_string()),
+        )
     };
     let health = r#"{"health":{"engine":{"failed":{"log":"x"}},"uptime_seconds":1,"sectors_read":1,
         "memory_available_bytes":1,"disk_available_bytes":1,"cpu_ticks":[1,2]}}"#;
@@ -153,13 +156,7 @@ fn merge_kubeconfig(file: &Path) {
 }
 
 fn machine_beside(file: &Path) -> Machine {
-    Machine {
-        profile: "default".parse().unwrap(),
-        directory: file.with_file_name(""),
-        is_sandbox: false,
-        similar_profile: None,
-        is_left_to_sleep: false,
-    }
+    Machine::at("default".parse().unwrap(), file.with_file_name(""))
 }
 
 /// The first byte says what kind of file the rest is.

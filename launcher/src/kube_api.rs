@@ -121,8 +121,10 @@ impl ApiServer {
     async fn ask(&self, path: &str, patch: Option<&Value>) -> Result<Option<Value>> {
         let ask = async {
             let Some(body) = self.send(path, patch).await? else { return Ok(None) };
-            let bytes =
-                Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+            let bytes = Limited::new(body, MAX_ANSWER_BYTES)
+                .collect()
+                .await
+                .map_err(|error| anyhow!(error))?;
             Ok(Some(serde_json::from_slice(&bytes.to_bytes())?))
         };
         tokio::time::timeout(ANSWER_TIMEOUT, ask)

@@ -31,7 +31,8 @@ fn the_help_has_groups_and_examples() {
     let home = tempfile::tempdir().unwrap();
     let (code, help) = slipway(home.path(), "--help");
     assert_eq!(code, 0);
-    for words in ["\nMachines:\n  up ", "\nSandboxes and CI:\n  run ", "--profile", "\nExamples:\n"] {
+    for words in ["\nMachines:\n  up ", "\nSandboxes and CI:\n  run ", "--profile", "\nExamples:\n"]
+    {
         assert!(help.contains(words), "{words}: {help}");
     }
     assert!(slipway(home.path(), "forward --help").1.contains("slipway forward db:5432"));

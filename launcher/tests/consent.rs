@@ -116,7 +116,8 @@ fn a_hostile_project_neither_widens_the_users_list_nor_opens_git() {
 
     write_profile(&home, "{allow: [a.test, b.test], allow_preparing: c.test}");
     assert_eq!(
-        ["allow: a.test", "allow: c.test", "allow: d.test"].map(|settings| refused(settings, "run")),
+        ["allow: a.test", "allow: c.test", "allow: d.test"]
+            .map(|settings| refused(settings, "run")),
         ["", "allow", "allow"]
     );
 }

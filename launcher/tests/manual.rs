@@ -22,7 +22,9 @@ fn files_below(directory: &Path, extension: &str) -> Vec<(PathBuf, String)> {
         {
             files_below(&path, extension)
         }
-        Some(found) if found == extension => vec![(path.clone(), fs::read_to_string(path).unwrap())],
+        Some(found) if found == extension => {
+            vec![(path.clone(), fs::read_to_string(path).unwrap())]
+        }
         _ => Vec::new(),
     };
     let files: Vec<_> =
@@ -38,7 +40,8 @@ fn spans(text: &str) -> impl Iterator<Item = &str> {
 
 /// The anchor that GitHub generates for a heading.
 fn anchor_of(heading: &str) -> String {
-    let words = heading.replace(|letter: char| !letter.is_alphanumeric() && !" -_".contains(letter), "");
+    let words =
+        heading.replace(|letter: char| !letter.is_alphanumeric() && !" -_".contains(letter), "");
     words.trim().to_lowercase().replace(' ', "-")
 }
 

@@ -256,6 +256,9 @@ mod tests {
         }
         assert_eq!(find_echo_reply(&with_header(&request), ipv4, Some(7)), None);
         let reply = [129, 0, 0, 0, 0, 7, 0, 1];
-        assert_eq!([7, 9].map(|identifier| find_echo_reply(&reply, ipv6, Some(identifier)).is_some()), [true, false]);
+        assert_eq!(
+            [7, 9].map(|identifier| find_echo_reply(&reply, ipv6, Some(identifier)).is_some()),
+            [true, false]
+        );
     }
 }

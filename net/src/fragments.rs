@@ -18,8 +18,9 @@ impl Reassembler {
         let identity = (packet.header, fragment.identification);
         let mut payload = Vec::new();
         if fragment.offset > 0 {
-            let position = (self.unfinished.iter())
-                .position(|(started, payload)| *started == identity && payload.len() == fragment.offset)?;
+            let position = (self.unfinished.iter()).position(|(started, payload)| {
+                *started == identity && payload.len() == fragment.offset
+            })?;
             payload = self.unfinished.remove(position)?.1;
         }
         payload.extend_from_slice(packet.payload);

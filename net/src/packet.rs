@@ -43,7 +43,8 @@ impl<'a> Packet<'a> {
     }
 
     fn parse_ipv4(bytes: &'a [u8]) -> Option<Self> {
-        let packet = Ipv4Packet::new_checked(bytes).ok().filter(|packet| packet.header_len() >= 20)?;
+        let packet =
+            Ipv4Packet::new_checked(bytes).ok().filter(|packet| packet.header_len() >= 20)?;
         let (from, to) = (packet.src_addr().into(), packet.dst_addr().into());
         let fragment = Fragment {
             identification: packet.ident().into(),

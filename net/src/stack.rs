@@ -97,7 +97,8 @@ impl Stack {
 
     fn receive_ip(&mut self, bytes: &[u8]) {
         let is_unicast = |address| IpAddress::from(address).is_unicast();
-        let Some(packet) = Packet::parse(bytes).filter(|packet| is_unicast(packet.header.from)) else {
+        let Some(packet) = Packet::parse(bytes).filter(|packet| is_unicast(packet.header.from))
+        else {
             return;
         };
         if let Some(fragment) = packet.fragment {

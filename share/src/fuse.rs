@@ -17,13 +17,13 @@ use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags, SeekFrom
 use rustix::io::Errno;
 use slipway_guest::replay::{Intent, Query};
 
-use crate::host::hold;
 use crate::Use;
 use crate::files::NO_FLUSH;
+use crate::host::hold;
+use crate::tree::Tree;
 use crate::tree::handles::Handles;
 use crate::tree::locks::{self, LAST_BYTE, Lock, Locks};
 use crate::tree::stale::Stale;
-use crate::tree::Tree;
 
 pub struct Served(Mutex<Tree>);
 

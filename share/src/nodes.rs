@@ -17,8 +17,8 @@ use rustix::fs::{self, FileType, Stat, inotify};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Identity, hold, identity, kind, path_of};
 use crate::Access;
+use crate::host::{Identity, hold, identity, kind, path_of};
 use crate::rules::Place;
 
 const MAX_NODES: usize = 4 << 20;

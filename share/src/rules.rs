@@ -60,7 +60,8 @@ impl Rules {
     pub fn descend(&self, parent: Place, name: &CStr, is_alias: impl Fn(&CStr) -> bool) -> Place {
         let children = || parent.rule.into_iter().flat_map(|rule| &self.0[rule].children);
         let found = children().find(|(child, _)| **child == *name);
-        let rule = found.or_else(|| children().find(|(child, _)| is_alias(child))).map(|found| found.1);
+        let rule =
+            found.or_else(|| children().find(|(child, _)| is_alias(child))).map(|found| found.1);
         let settings = rule.map(|rule| &self.0[rule]);
         Place {
             access: settings.and_then(|rule| rule.access).unwrap_or(parent.access),

@@ -10,12 +10,12 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use slipway_guest::replay::{Change, Kind};
 
-use crate::host::{hold, host_flags, kind, reopen};
 use crate::Access;
-use crate::tree::handles::Handle;
-use crate::tree::locks::{LAST_BYTE, Lock, Mode};
+use crate::host::{hold, host_flags, kind, reopen};
 use crate::nodes::Stamp;
 use crate::tree::Tree;
+use crate::tree::handles::Handle;
+use crate::tree::locks::{LAST_BYTE, Lock, Mode};
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
@@ -162,7 +162,8 @@ impl Tree {
         {
             return Err(Errno::ACCESS);
         }
-        let (flock, locks) = open.map_or((Mode::Unlocked, &[][..]), |open| (open.flock, &open.locks));
+        let (flock, locks) =
+            open.map_or((Mode::Unlocked, &[][..]), |open| (open.flock, &open.locks));
         let only_reads =
             !flags.intersects(fs::OFlags::ACCMODE) && flock == Mode::Unlocked && locks.is_empty();
         if !only_reads && open.map(|open| open.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {

@@ -37,6 +37,17 @@ fn parse(text: &str) -> Outputs {
     cases.map(|(name, output)| (name.into(), output.into())).collect()
 }
 
+/// What Slipway prints for the cases that the manual names as different.
+fn differences_file(engine: &str) -> PathBuf {
+    suite().join(format!("reference/{engine}-differences.txt"))
+}
+
+fn write_outputs(file: &Path, outputs: &Outputs) {
+    let text: String =
+        outputs.iter().map(|(name, output)| format!("### {name}\n{output}")).collect();
+    fs::write(file, text).unwrap();
+}
+
 fn recorded(engine: &str) -> Outputs {
     parse(&fs::read_to_string(reference_file(engine)).unwrap_or_default())
 }
@@ -89,6 +100,18 @@ fn compare(rig: &Rig, engine: &str, cases: &str) {
             (true, false) | (false, true) => {}
         }
     }
+    let file = differences_file(engine);
+    let accepted = parse(&fs::read_to_string(&file).unwrap_or_default());
+    let mut differences = accepted.clone();
+    differences.extend(observed.clone());
+    differences.retain(|name, _| documented.contains(name));
+    if differences != accepted {
+        write_outputs(&file, &differences);
+        complaints.push(format!(
+            "a documented difference has changed; see `git diff {}`",
+            file.display()
+        ));
+    }
     let equal = observed.iter().filter(|(name, output)| reference[*name] == **output).count();
     println!("{equal} of {} cases are equal on {engine}", observed.len());
     assert!(!observed.is_empty() && complaints.is_empty(), "{}", complaints.join("\n"));
@@ -130,8 +153,7 @@ fn record(rig: &Rig, engine: &str) {
     let before = recorded(engine);
     let mut all = if chosen(ALL) == ALL { Outputs::new() } else { before.clone() };
     all.extend(observed);
-    let text: String = all.iter().map(|(name, output)| format!("### {name}\n{output}")).collect();
-    fs::write(reference_file(engine), text).unwrap();
+    write_outputs(&reference_file(engine), &all);
     assert!(
         all == before,
         "the outputs have changed; see `git diff {}`",

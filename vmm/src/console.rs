@@ -30,8 +30,8 @@ impl Console {
         let writer = thread::Builder::new().name("console".into()).spawn(move || {
             let (backlog, changed) = &*theirs;
             loop {
-                let pending =
-                    changed.wait_while(lock(backlog), |state| state.bytes.is_empty() && !state.closed);
+                let pending = changed
+                    .wait_while(lock(backlog), |state| state.bytes.is_empty() && !state.closed);
                 let pending = pending.unwrap_or_else(PoisonError::into_inner);
                 let pending = changed.wait_timeout_while(pending, LINE_TIMEOUT, |state| {
                     !state.bytes.contains(&b'\n') && !state.closed

@@ -43,11 +43,7 @@ mod wiring;
 pub use config::{Disk, VmConfig, Vsock};
 #[cfg(target_os = "linux")]
 pub use {
-    confinement::confine,
-    error::Error,
-    exit::Exit,
-    machine::Machine,
-    memory::Memory,
+    confinement::confine, error::Error, exit::Exit, machine::Machine, memory::Memory,
     saved::check_saved,
 };
 

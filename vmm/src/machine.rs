@@ -52,7 +52,10 @@ impl Machine {
         let size = (config.cpus, config.memory_bytes);
         let state = saved.map(State::read).transpose()?;
         if state.as_ref().is_some_and(|state| state.size != size) {
-            return Err(Error::new(RESTORING, "it was saved with a different CPU count or memory size"));
+            return Err(Error::new(
+                RESTORING,
+                "it was saved with a different CPU count or memory size",
+            ));
         }
         let memory = Memory::anonymous(&arch::ram_ranges(config.memory_bytes))
             .during(format_args!("reserve {} MiB of memory", config.memory_bytes >> 20))?;

@@ -58,7 +58,8 @@ impl Threads {
     pub fn stop(&mut self) -> Vec<VcpuFd> {
         self.stopping.store(true, Ordering::SeqCst);
         // A signal that lands just before `KVM_RUN` is lost, so keep sending.
-        while let Some((_, number)) = self.handles.iter().find(|(handle, _)| !handle.is_finished()) {
+        while let Some((_, number)) = self.handles.iter().find(|(handle, _)| !handle.is_finished())
+        {
             let process = std::process::id();
             let thread = number.load(Ordering::SeqCst);
             // SAFETY: this touches no memory, and reaches only our own threads, which all survive

@@ -4,7 +4,8 @@ use std::fmt;
 
 const AGAIN: &str = "run the command again, and if that fails too, restart the Mac";
 const FREE_SPACE: &str = "free some space, or set SLIPWAY_HOME to a directory on a larger disk";
-const ALLOW: &str = "give your terminal access to that folder in System Settings, under Privacy & Security";
+const ALLOW: &str =
+    "give your terminal access to that folder in System Settings, under Privacy & Security";
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -29,7 +30,9 @@ impl Failure {
             ("VZErrorDomain", 5) => Some("restore data.img, or start afresh with `slipway delete`"),
             ("VZErrorDomain", 6) => Some("stop another virtual machine"),
             ("VZErrorDomain", 8) | ("NSPOSIXErrorDomain", 28 | 69) => Some(FREE_SPACE),
-            ("VZErrorDomain", 10) => Some("update macOS, or use a Mac that supports virtualization"),
+            ("VZErrorDomain", 10) => {
+                Some("update macOS, or use a Mac that supports virtualization")
+            }
             ("VZErrorDomain", 11) => Some("unlock the screen, and check the disk's free space"),
             ("VZErrorDomain", 12) => Some(
                 "a saved machine can be restored only on the Mac that saved it, with the screen \
@@ -46,7 +49,8 @@ impl Failure {
     }
 
     fn causes(&self) -> String {
-        let summary = format!("{} ({} {})", self.text.trim_end_matches('.'), self.domain, self.code);
+        let summary =
+            format!("{} ({} {})", self.text.trim_end_matches('.'), self.domain, self.code);
         self.underlying.iter().fold(summary, |text, cause| format!("{text}: {}", cause.causes()))
     }
 }

@@ -10,8 +10,9 @@ const IN_A_CONTAINER: &str = "/dev/slipway-certificates.crt";
 pub fn add_variables(process: &mut Value) {
     let Some(variables) = process.get_mut("env").and_then(Value::as_array_mut) else { return };
     for name in CERTIFICATE_VARIABLES {
-        let sets =
-            |entry: &Value| entry.as_str().and_then(|assignment| assignment.split('=').next()) == Some(name);
+        let sets = |entry: &Value| {
+            entry.as_str().and_then(|assignment| assignment.split('=').next()) == Some(name)
+        };
         if !variables.iter().any(sets) {
             variables.push(format!("{name}={IN_A_CONTAINER}").into());
         }

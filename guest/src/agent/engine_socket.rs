@@ -43,7 +43,9 @@ fn access_list(further_group: u32) -> Vec<u8> {
 pub fn in_place_of(source: &Path, boot: &BootConfig) -> Result<Option<&'static str>> {
     let engine_socket = Path::new(&boot.engine.socket);
     let is_the_engines = || source.canonicalize().is_ok_and(|real| real == engine_socket);
-    if source.extension() != engine_socket.extension() || !is_the_engines() || !Path::new(SOCKET).exists()
+    if source.extension() != engine_socket.extension()
+        || !is_the_engines()
+        || !Path::new(SOCKET).exists()
     {
         return Ok(None);
     }

@@ -19,7 +19,8 @@ pub fn measure(engine: &EngineService) -> Health {
     let uptime_seconds = Uptime::current().map_or(0, |uptime| uptime.uptime as u64);
     let disk = nix::sys::statvfs::statvfs(DATA_DISK);
     let memory = Meminfo::current().ok();
-    let memory_available_bytes = memory.as_ref().and_then(|memory| memory.mem_available).unwrap_or(0);
+    let memory_available_bytes =
+        memory.as_ref().and_then(|memory| memory.mem_available).unwrap_or(0);
     let mut disks = procfs::diskstats().unwrap_or_default();
     disks.retain(|disk| disk.name.starts_with("vd"));
     let cards = procfs::net::dev_status().unwrap_or_default();

@@ -118,8 +118,7 @@ pub fn listen_for_everyone(path: impl AsRef<Path>) -> Result<UnixListener> {
 /// Joins the host to the next client, unless the host disconnects first, as it does after a
 /// restore.
 pub fn await_client(host: &Socket, listener: &UnixListener) -> Result<()> {
-    let mut either =
-        [host.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    let mut either = [host.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
     poll(&mut either, PollTimeout::NONE)?;
     ensure!(either[0].any() == Some(false), "the host has stopped waiting");
     join(host, &listener.accept()?.0.into())

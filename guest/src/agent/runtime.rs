@@ -173,7 +173,8 @@ fn is_shared(path: &Path, boot: &BootConfig) -> bool {
 fn settle_binds(config: &mut Value, bundle: &Path, boot: &BootConfig) -> Result<()> {
     for (index, mount) in config["mounts"].as_array_mut().into_iter().flatten().enumerate() {
         let options = mount["options"].as_array().cloned().unwrap_or_default();
-        let has = |names: [&str; 2]| options.iter().any(|option| names.iter().any(|name| option == name));
+        let has =
+            |names: [&str; 2]| options.iter().any(|option| names.iter().any(|name| option == name));
         let is_bind = mount["type"] == "bind" || has(["bind", "rbind"]);
         let Some(source) = mount["source"].as_str().filter(|_| is_bind) else { continue };
         let mut source = bundle.join(source);

@@ -38,7 +38,9 @@ pub fn run(arguments: &[&str]) -> Result<()> {
             Err(TryLockError::WouldBlock) => println!("held"),
             Err(TryLockError::Error(cause)) => bail!(cause),
         },
-        ["resolve", name] => (name, 0).to_socket_addrs()?.for_each(|address| println!("{}", address.ip())),
+        ["resolve", name] => {
+            (name, 0).to_socket_addrs()?.for_each(|address| println!("{}", address.ip()))
+        }
         _ => bail!("there is no such test"),
     }
     Ok(())

@@ -55,7 +55,8 @@ impl Watches {
     }
 
     pub fn include(&self, file: &OwnedFd) -> bool {
-        self.has_any_file || stat::fstat(file).is_ok_and(|status| self.inodes.contains(&status.st_ino))
+        self.has_any_file
+            || stat::fstat(file).is_ok_and(|status| self.inodes.contains(&status.st_ino))
     }
 }
 

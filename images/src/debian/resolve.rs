@@ -242,7 +242,10 @@ mod tests {
         let recipe = toml::from_str(recipe).unwrap();
         let locked = Resolver { recipe: &recipe, indexes: &indexes }.resolve().unwrap();
         assert_eq!(
-            locked.iter().map(|package| format!("{} {}", package.suite, package.path)).collect::<Vec<_>>(),
+            locked
+                .iter()
+                .map(|package| format!("{} {}", package.suite, package.path))
+                .collect::<Vec<_>>(),
             ["s-security a_1.10-1", "s b_2-1+deb13u2", "s c_1", "s-updates d_2", "sid e_1"]
         );
     }

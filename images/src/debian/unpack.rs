@@ -159,7 +159,8 @@ mod tests {
         tree.finish().unwrap();
         let bytes = fs::read(root.path().join("tree")).unwrap();
         let mut tree = tar::Archive::new(&bytes[..]);
-        let paths = tree.entries().unwrap().map(|entry| deb::relative(&entry.unwrap().path_bytes()));
+        let paths =
+            tree.entries().unwrap().map(|entry| deb::relative(&entry.unwrap().path_bytes()));
         (paths.collect(), status)
     }
 

@@ -17,6 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub use self::input::Input;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::text;
 use crate::platform::host::IS_MAC;
 use crate::store::Machine;
@@ -108,7 +109,11 @@ impl Agent {
         }
         let mut stream = self.dial().await.map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                anyhow!("the machine is not running")
+                anyhow!(Failure::new(
+                    ErrorCode::NotRunning,
+                    "the machine is not running",
+                    "start it with `slipway up`"
+                ))
             }
             _ => anyhow!(error).context("cannot reach the guest's agent"),
         })?;

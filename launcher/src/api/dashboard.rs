@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use axum::extract::{Request, State};
 use axum::http::header::{self, CONTENT_TYPE, HeaderName, HeaderValue};
 use axum::middleware::{self, Next};
@@ -102,7 +102,8 @@ impl Dashboard {
     pub fn bind(profile: Name, helper: PathBuf, port: Option<u16>) -> Result<Self> {
         let port = port.unwrap_or(0);
         let socket = bind((Ipv4Addr::LOCALHOST, port).into(), Protocol::Tcp);
-        let socket = socket.map_err(|cause| anyhow!("cannot listen on port {port}: {cause}"))?;
+        let socket =
+            socket.map_err(|cause| cause.into_failure(&format!("cannot listen on port {port}")))?;
         let listener = TcpListener::from_std(socket.into())?;
         let (address, token) = (listener.local_addr()?, random_hex()?);
         anyhow::ensure!(

@@ -31,7 +31,8 @@ impl Default for Description {
 
 /// Each field of `I` is in the path if that names it, and otherwise in the query.
 fn parameters<I: JsonSchema>(path: &str) -> Vec<Value> {
-    let settings = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
+    let settings =
+        SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
     let mut generator = settings.into_generator();
     let name = generator.subschema_for::<Name>().to_value();
     let input = generator.into_root_schema_for::<I>().to_value();

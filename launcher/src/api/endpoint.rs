@@ -27,6 +27,7 @@ use crate::model::error::{BadInput, ErrorCode, ErrorReport};
 use crate::ops::Slipway;
 use crate::ops::helper::block_on;
 use crate::platform::reporter::Observer;
+use crate::store::DEFAULT_PROFILE;
 
 pub const JSON: &str = "application/json";
 /// How far an operation may get ahead of a slow client.
@@ -50,7 +51,10 @@ struct Done<T> {
 
 /// By default the status follows from the error's code.
 pub fn failure(status: Option<StatusCode>, error: &anyhow::Error) -> Response {
-    let error = ErrorReport::of(error);
+    report(status, ErrorReport::of(error))
+}
+
+fn report(status: Option<StatusCode>, error: ErrorReport) -> Response {
     let status = status.unwrap_or(match error.code {
         ErrorCode::BadInput => StatusCode::BAD_REQUEST,
         ErrorCode::Forbidden => StatusCode::FORBIDDEN,
@@ -87,7 +91,8 @@ impl FromRequestParts<Server> for Call {
     async fn from_request_parts(parts: &mut Parts, server: &Server) -> Result<Self, Response> {
         let refuse = |cause: String| failure(None, &bad_parameters(cause));
         let of_path = RawPathParams::from_request_parts(parts, server).await;
-        let of_path = of_path.map_err(|rejection: RawPathParamsRejection| refuse(rejection.to_string()))?;
+        let of_path =
+            of_path.map_err(|rejection: RawPathParamsRejection| refuse(rejection.to_string()))?;
         let mut server = server.clone();
         if let Some((_, profile)) = of_path.iter().find(|(key, _)| *key == "profile") {
             server.profile = profile.parse().map_err(refuse)?;
@@ -126,6 +131,7 @@ type Work = Arc<dyn Fn(Call, Sink) -> LocalBoxFuture<'static, Result<()>> + Send
 
 /// When the client disconnects, a read is cancelled, but a change runs to completion.
 async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str) -> Response {
+    let profile = call.server.profile.clone();
     let (sender, mut pieces) = mpsc::channel(PIECES_AHEAD);
     let run = move || {
         let outcome = block_on(async {
@@ -146,7 +152,8 @@ async fn answer(work: Work, call: Call, is_read: bool, media_type: &'static str)
     }
     let first = match pieces.recv().await {
         Some(Ok(first)) => first,
-        Some(Err(cause)) => return failure(None, &cause),
+        Some(Err(cause)) if profile.0 == DEFAULT_PROFILE => return failure(None, &cause),
+        Some(Err(cause)) => return report(None, ErrorReport::of(&cause).for_profile(&profile.0)),
         None => {
             let cause =
                 anyhow!("the operation crashed; please report this with the server's output");

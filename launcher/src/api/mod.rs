@@ -61,7 +61,7 @@ impl ApiSocket {
     /// settings from `profile`.
     pub fn bind(profile: Name, helper: PathBuf) -> Result<Self> {
         let directory = private_directory(&Paths::find(helper.clone())?)?;
-        let path = socket_links::short_path(&directory)?.join("api.sock");
+        let path = socket_links::create(&directory)?.join("api.sock");
         let lock = files::try_lock(&directory.join("lock"))?;
         let lock = lock
             .with_context(|| format!("another `slipway api` serves {} already", path.display()))?;

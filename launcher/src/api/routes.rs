@@ -11,11 +11,11 @@ use super::endpoint::{Api, Sink};
 use crate::config::values::{Host, Name};
 use crate::config::{Kubernetes, Switch};
 use crate::ops::Slipway;
-use crate::ops::events::Event;
-use crate::ops::log_lines::LogLines;
-use crate::ops::resolve::Overrides;
-use crate::ops::run::options::Workdir;
-use crate::ops::sandboxes::SandboxOptions;
+use crate::ops::containers::log_lines::LogLines;
+use crate::ops::diagnostics::events::Event;
+use crate::ops::sandbox::named::SandboxOptions;
+use crate::ops::sandbox::run::options::Workdir;
+use crate::ops::settings::resolve::Overrides;
 use crate::ops::storage::{Approval, StorageKind};
 
 const LINES: &str = "text/plain; charset=utf-8";
@@ -104,11 +104,7 @@ async fn stream_log(mut log: LogLines, sink: Sink) -> Result<()> {
 
 fn machines(api: &mut Api) {
     api.stream::<_, Event>(
-        [
-            "/v1/events",
-            "events",
-            "Streams the events of all machines and sandboxes, one per line.",
-        ],
+        ["/v1/events", "events", "Streams the events of all machines and sandboxes, one per line."],
         "application/x-ndjson",
         async |slipway: Slipway, Nothing {}, sink: Sink| {
             slipway.events(true, async |event| sink.send_json(&event).await).await.map(drop)
@@ -119,7 +115,11 @@ fn machines(api: &mut Api) {
         async |slipway: Slipway, Nothing {}| slipway.list().await,
     );
     api.read(
-        ["/v1/machines/{profile}", "status", "Returns a machine's state, with its ports and names."],
+        [
+            "/v1/machines/{profile}",
+            "status",
+            "Returns a machine's state, with its ports and names.",
+        ],
         async |slipway: Slipway, Nothing {}| slipway.status().await,
     );
     api.read(
@@ -300,11 +300,7 @@ fn storage(api: &mut Api) {
 fn sandboxes(api: &mut Api) {
     const SANDBOX: &str = "/v1/sandboxes/{name}";
     api.read(
-        [
-            "/v1/sandboxes",
-            "sandboxes",
-            "Lists the named sandboxes, with their blocked egress.",
-        ],
+        ["/v1/sandboxes", "sandboxes", "Lists the named sandboxes, with their blocked egress."],
         async |slipway: Slipway, Nothing {}| slipway.sandboxes(),
     );
     api.change(
@@ -325,11 +321,7 @@ fn sandboxes(api: &mut Api) {
     );
     api.change(
         Method::POST,
-        [
-            "/v1/sandboxes/{name}/reset",
-            "resetSandbox",
-            "Resets a sandbox to its initial state.",
-        ],
+        ["/v1/sandboxes/{name}/reset", "resetSandbox", "Resets a sandbox to its initial state."],
         async |slipway: Slipway, Named { name }| slipway.reset_sandbox(&name).await,
     );
     api.change(

@@ -40,7 +40,10 @@ fn line(event: &Event) -> Option<String> {
             format!("{profile}: container {name}: {state}{health}")
         }
         Event::Snapshots { profile, snapshots } => {
-            format!("{profile}: snapshots: {}", listed(snapshots.iter().map(|snapshot| &snapshot.name)))
+            format!(
+                "{profile}: snapshots: {}",
+                listed(snapshots.iter().map(|snapshot| &snapshot.name))
+            )
         }
         Event::Sandboxes { sandboxes } => {
             format!("sandboxes: {}", listed(sandboxes.iter().map(|sandbox| &sandbox.name)))

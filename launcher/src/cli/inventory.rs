@@ -11,20 +11,32 @@ fn size(bytes: u64) -> String {
 }
 
 pub fn print_containers(all: &[ContainerSummary], as_json: bool) -> Result<()> {
-    print_list(all, as_json, ["name", "project", "state", "cpu", "memory", "ports", "url"], |container| {
-        let ports: Vec<String> =
-            container.ports.iter().map(|port| format!("{}/{}", port.port, port.protocol)).collect();
-        let health = container.health.as_ref().map(|health| format!(" ({health})")).unwrap_or_default();
-        [
-            container.name.clone(),
-            container.project.clone().unwrap_or_default(),
-            container.state.clone() + &health,
-            container.cpu_percent.map(|percent| format!("{percent}%")).unwrap_or_default(),
-            container.memory_bytes.map(size).unwrap_or_default(),
-            ports.join(","),
-            container.urls.last().cloned().unwrap_or_default(),
-        ]
-    })
+    print_list(
+        all,
+        as_json,
+        ["name", "project", "state", "cpu", "memory", "ports", "url"],
+        |container| {
+            let ports: Vec<String> = container
+                .ports
+                .iter()
+                .map(|port| match port.container_port {
+                    Some(inner) => format!("{}->{inner}/{}", port.port, port.protocol),
+                    None => format!("{}/{}", port.port, port.protocol),
+                })
+                .collect();
+            let health =
+                container.health.as_ref().map(|health| format!(" ({health})")).unwrap_or_default();
+            [
+                container.name.clone(),
+                container.project.clone().unwrap_or_default(),
+                container.state.clone() + &health,
+                container.cpu_percent.map(|percent| format!("{percent}%")).unwrap_or_default(),
+                container.memory_bytes.map(size).unwrap_or_default(),
+                ports.join(","),
+                container.urls.last().cloned().unwrap_or_default(),
+            ]
+        },
+    )
 }
 
 pub async fn print_volumes(slipway: &Slipway) -> Result<()> {
@@ -41,7 +53,12 @@ pub fn print_storage(storage: &Storage, as_json: bool) -> Result<()> {
         return print_json(storage);
     }
     print_list(&storage.groups, false, ["kind", "count", "size", "unused"], |group| {
-        [group.kind.to_string(), group.items.len().to_string(), size(group.bytes), size(group.unused_bytes)]
+        [
+            group.kind.to_string(),
+            group.items.len().to_string(),
+            size(group.bytes),
+            size(group.unused_bytes),
+        ]
     })?;
     let notes = [
         storage.engine_error.as_ref().map(|cause| format!("The engine's part is missing: {cause}")),
@@ -67,10 +84,16 @@ pub fn print_cluster(cluster: &ClusterDetails, as_json: bool) -> Result<()> {
         [&pod.namespace, &pod.name, &pod.restarts.to_string(), state].map(String::from)
     })?;
     print("")?;
-    print_list(&cluster.services, false, ["namespace", "service", "addresses", "url"], |service| {
-        let url = service.url.clone().unwrap_or_default();
-        [&service.namespace, &service.name, &service.addresses.join(","), &url].map(String::from)
-    })?;
+    print_list(
+        &cluster.services,
+        false,
+        ["namespace", "service", "addresses", "url"],
+        |service| {
+            let url = service.url.clone().unwrap_or_default();
+            [&service.namespace, &service.name, &service.addresses.join(","), &url]
+                .map(String::from)
+        },
+    )?;
     if cluster.ingress_hosts.is_empty() {
         return Ok(());
     }

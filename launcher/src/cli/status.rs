@@ -39,7 +39,9 @@ pub fn print_all(machines: &[Status], as_json: bool) -> Result<()> {
     let failed = machines
         .iter()
         .filter(|machine| !as_json && machine.state == State::Failed && machine.backend.is_none());
-    failed.flat_map(|machine| &machine.error).try_for_each(|damage| output::print(text::printable(damage)))
+    failed
+        .flat_map(|machine| &machine.error)
+        .try_for_each(|damage| output::print(text::printable(damage)))
 }
 
 /// Consecutive ports with the same owner and state take one line.

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use slipway_guest::boot::{BALANCER_IMAGE_VARIABLE, NODE_SCRIPT_VARIABLE};
+use slipway_guest::boot::{BALANCER_IMAGE_VARIABLE, KUBEADM_PHASE_PREFIX, NODE_SCRIPT_VARIABLE};
 use slipway_guest::protocol::Health;
 use slipway_images::node::NodeImage;
 use slipway_images::{Cache, Progress};
+use tokio::sync::watch;
 
 use super::{Clusters, images};
 use crate::agent::Input;
@@ -70,10 +71,15 @@ impl Clusters<'_> {
         let script = images::hosts_script(&BTreeMap::new(), &hosts);
         command.environment.push((NODE_SCRIPT_VARIABLE.into(), script));
         let mut step = String::from("Checking the configuration");
+        let kubeadm_phase = watch::Sender::new(String::new());
         let on_line = |line: &str| {
+            if let Some(phase) = line.strip_prefix(KUBEADM_PHASE_PREFIX) {
+                kubeadm_phase.send_replace(format!("kubeadm is in its phase {phase:.40}; "));
+            }
             if let Some(title) = line.trim().strip_prefix("• ") {
                 step =
                     title.trim_end_matches(|c: char| !c.is_ascii_alphanumeric() && c != ')').into();
+                kubeadm_phase.send_replace(String::new());
                 self.reporter.step(&step);
             }
         };
@@ -84,7 +90,8 @@ impl Clusters<'_> {
             let busy = busy.unwrap_or(0);
             let used = Size(now.memory_used_bytes).roughly();
             self.reporter.detail(&format!(
-                "the machine's CPUs are {busy}% busy, and {used} of memory is in use"
+                "{}the machine's CPUs are {busy}% busy, and {used} of memory is in use",
+                *kubeadm_phase.borrow()
             ));
         };
         let creation = self.api.agent.exec_with(command, Input::text(&text), on_line);
@@ -109,8 +116,8 @@ impl Clusters<'_> {
 
     /// The clock's speed is chosen at the boot, when this cluster may not have been known.
     fn is_clock_too_fast_for(&self, plan: &Plan) -> bool {
-        let weight =
-            plan.weight() + self.record.clusters.values().map(|cluster| cluster.weight).sum::<u64>();
+        let weight = plan.weight()
+            + self.record.clusters.values().map(|cluster| cluster.weight).sum::<u64>();
         driver::of(self.record.backend).features().is_emulated
             && self.record.clock_slowdown < Slowdown::for_nodes(weight, self.record.spec.cpus)
     }

@@ -122,7 +122,9 @@ impl Clusters<'_> {
         let load = engine.script(LOAD, &[&name.0, engine.client(), image]);
         let hint = match loadable {
             Loadable::Archive(_) => "an archive must be one that `docker save` writes",
-            Loadable::Image(_) => "check that the nodes are running and have free disk space, and try again",
+            Loadable::Image(_) => {
+                "check that the nodes are running and have free disk space, and try again"
+            }
         };
         (self.api.agent.feed(load, input).await.map(drop))
             .with_context(|| format!("cannot load {loadable}; {hint}"))
@@ -205,7 +207,9 @@ mod tests {
         let settings: Settings = crate::platform::yaml::parse(settings, 99).unwrap().unwrap();
         let show = |(name, text): (String, String)| {
             let file: serde_json::Value = toml::from_str(&text).unwrap();
-            let host = |(url, settings): (&String, &serde_json::Value)| match settings["header"].as_object() {
+            let host = |(url, settings): (&String, &serde_json::Value)| match settings["header"]
+                .as_object()
+            {
                 Some(headers) => {
                     let has = |name: &&str| headers.contains_key(&format!("x-slipway-{name}"));
                     let wishes: Vec<&str> = ["cache", "engine"].into_iter().filter(has).collect();

@@ -53,7 +53,11 @@ async fn forwarded(machine: &Machine, credentials: Credentials) -> Result<Creden
 }
 
 fn kubeconfig_of_user(machine: &Machine) -> Result<Kubeconfig> {
-    if machine.is_sandbox { Ok(Kubeconfig { files: Vec::new() }) } else { Kubeconfig::of_user() }
+    if machine.policy.has_users_contexts {
+        Kubeconfig::of_user()
+    } else {
+        Ok(Kubeconfig { files: Vec::new() })
+    }
 }
 
 /// Removes those of the machine's contexts that `is_gone` names, from its own kubeconfig and the
@@ -142,7 +146,7 @@ impl<'a> Clusters<'a> {
     /// kubeconfig. If one fails to start, the others are added before the error is returned.
     pub async fn bring_up(&mut self, plans: &[Plan], cache: &Cache, switch: Switch) -> Result<()> {
         for (name, cluster) in self.record.clusters.clone() {
-            if !self.remove_if_broken(&name).await? && !self.machine.is_sandbox {
+            if !self.remove_if_broken(&name).await? && !self.machine.policy.may_be_a_fork {
                 self.refresh_copies(&cluster.copies).await?;
             }
         }
@@ -250,7 +254,7 @@ impl<'a> Clusters<'a> {
             entries,
             Switch::Always,
         )?;
-        if self.machine.is_sandbox {
+        if !self.machine.policy.has_users_contexts {
             return Ok(());
         }
         let add = || Kubeconfig::of_user()?.add(self.machine, entries, switch);
@@ -294,8 +298,9 @@ impl<'a> Clusters<'a> {
         let roles = nodes.iter().filter(|node| node.is_node()).map(Container::role);
         let has_other_nodes = Topology::of(roles) != plan.config.topology();
         for (what, wanted) in plan.ingredients()? {
-            let has_changed =
-                stored.and_then(|ingredients| ingredients.get(&what)).is_some_and(|before| *before != wanted);
+            let has_changed = stored
+                .and_then(|ingredients| ingredients.get(&what))
+                .is_some_and(|before| *before != wanted);
             let differs = match what.as_str() {
                 KIND_CONFIGURATION => plan.kind_file.is_some() && (has_changed || has_other_nodes),
                 _ => has_changed,

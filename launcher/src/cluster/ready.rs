@@ -17,12 +17,13 @@ const TIMEOUT_FACTOR: u32 = 3;
 
 impl Clusters<'_> {
     async fn credentials(&mut self, name: &Name) -> Result<Credentials> {
-        if let Some(known) = self.record.clusters.get(name).and_then(|cluster| cluster.credentials.clone())
+        if let Some(known) =
+            self.record.clusters.get(name).and_then(|cluster| cluster.credentials.clone())
         {
             return Ok(known);
         }
         let credentials = super::credentials_of(&self.api, name).await?;
-        if self.machine.is_sandbox {
+        if self.machine.policy.may_be_a_fork {
             self.update(name, |cluster| cluster.credentials = Some(credentials.clone()))?;
         }
         Ok(credentials)

@@ -138,7 +138,8 @@ mod tests {
     use super::*;
 
     fn read<T: FromStr<Err = String> + fmt::Display>(texts: &str) -> Vec<String> {
-        let read = |text: &str| text.parse::<T>().map_or_else(|cause| cause, |entry| entry.to_string());
+        let read =
+            |text: &str| text.parse::<T>().map_or_else(|cause| cause, |entry| entry.to_string());
         texts.split(' ').map(read).collect()
     }
 
@@ -159,7 +160,9 @@ mod tests {
 
         assert_eq!(read::<SecretHost>("A.test *.a.test:8443"), ["a.test:443", "*.a.test:8443"]);
         assert!(
-            read::<SecretHost>("* *.com 192.0.2.1").iter().all(|error| error.contains("server's name"))
+            read::<SecretHost>("* *.com 192.0.2.1")
+                .iter()
+                .all(|error| error.contains("server's name"))
         );
     }
 }

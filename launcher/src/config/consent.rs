@@ -60,8 +60,12 @@ impl Consent<'_> {
     }
 
     fn archives(&self) -> impl Iterator<Item = &PathBuf> {
-        let lists =
-            self.project.settings.load.iter().chain(self.clusters().flat_map(|cluster| &cluster.load));
+        let lists = self
+            .project
+            .settings
+            .load
+            .iter()
+            .chain(self.clusters().flat_map(|cluster| &cluster.load));
         lists.flat_map(|list| &list.0).filter_map(|item| match item {
             Loadable::Archive(path) => Some(path),
             Loadable::Image(_) => None,
@@ -71,7 +75,8 @@ impl Consent<'_> {
     /// The plans whose kind configuration the project names.
     fn project_plans(&self) -> impl Iterator<Item = &Plan> {
         let is_of_project = |plan: &&Plan| {
-            plan.kind_file.is_some() && self.clusters().any(|cluster| cluster.kind_config == plan.kind_file)
+            plan.kind_file.is_some()
+                && self.clusters().any(|cluster| cluster.kind_config == plan.kind_file)
         };
         self.plans.iter().filter(is_of_project)
     }
@@ -159,7 +164,8 @@ impl Consent<'_> {
             ("extraMounts", json!(extra_mounts.collect::<Vec<_>>())),
         ];
         let images = self.clusters().flat_map(|cluster| &cluster.node_image);
-        let controllers: Vec<_> = self.clusters().flat_map(|cluster| &cluster.ingress_image).collect();
+        let controllers: Vec<_> =
+            self.clusters().flat_map(|cluster| &cluster.ingress_image).collect();
         let images: Vec<_> =
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
         match purpose {

@@ -40,7 +40,11 @@ fn ask_git(directory: &Path, arguments: &[&str], separator: u8) -> Vec<Vec<u8>> 
     git.args(arguments).current_dir(directory).stdin(Stdio::null());
     git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE");
     let output = output_in_time(git).unwrap_or_default();
-    output.split(|byte| *byte == separator).filter(|piece| !piece.is_empty()).map(Vec::from).collect()
+    output
+        .split(|byte| *byte == separator)
+        .filter(|piece| !piece.is_empty())
+        .map(Vec::from)
+        .collect()
 }
 
 fn path_in(directory: &Path, bytes: &[u8]) -> Option<PathBuf> {

@@ -60,12 +60,15 @@ fn server_of(url: &str) -> Option<(Destination, bool)> {
 /// have public IPv6 addresses.
 fn own_networks() -> Vec<Destination> {
     let all = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    let all = all.filter(|interface| !interface.flags.contains(nix::net::if_::InterfaceFlags::IFF_LOOPBACK));
+    let all = all
+        .filter(|interface| !interface.flags.contains(nix::net::if_::InterfaceFlags::IFF_LOOPBACK));
     let network = |address: nix::sys::socket::SockaddrStorage| match address.as_sockaddr_in6() {
         Some(ipv6) => format!("{}/64", ipv6.ip()).parse().ok(),
         None => Some(Destination::at(IpAddr::V4(address.as_sockaddr_in()?.ip()).into(), 0)),
     };
-    all.filter_map(|interface| network(interface.address?)).filter(|destination| !destination.is_private()).collect()
+    all.filter_map(|interface| network(interface.address?))
+        .filter(|destination| !destination.is_private())
+        .collect()
 }
 
 /// Builds a sandbox's egress restrictions. `users` are the settings without the project's. A
@@ -81,10 +84,12 @@ pub fn restrictions(
         variables.iter().filter(|(name, _)| is_proxy(name)).filter_map(|(_, url)| server_of(url));
     // Only traffic to a plain HTTP proxy can be inspected, so any other proxy must be named in
     // `allow` itself.
-    let (readable, others): (Vec<_>, Vec<_>) = proxies.partition(|(_, is_plain_http)| *is_plain_http);
+    let (readable, others): (Vec<_>, Vec<_>) =
+        proxies.partition(|(_, is_plain_http)| *is_plain_http);
 
     let of_images = settings.registry_mirrors.iter().flat_map(|all| all.0.values());
-    let of_packages = settings.mirrors.iter().flat_map(|mirrors| [&mirrors.debian, &mirrors.debian_security]);
+    let of_packages =
+        settings.mirrors.iter().flat_map(|mirrors| [&mirrors.debian, &mirrors.debian_security]);
     let daemon_keys = users.docker.iter().map(|DaemonSettings(Table(keys))| keys);
     let of_docker = daemon_keys.filter_map(|keys| keys.get("registry-mirrors")?.as_array());
     let mirrors = (of_images.flat_map(|list| &list.0).chain(of_packages.flatten()))

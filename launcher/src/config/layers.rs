@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use slipway_share::Access;
 
 use super::effects::Effects;
-use super::values::Name;
+use super::kubernetes::Section;
+use super::values::{Name, Switch};
 use super::{Mount, MountRules, Settings, Several};
 use crate::model::error::bad_input;
 use crate::model::text;
@@ -154,7 +155,8 @@ impl Layers {
     /// Adds the entries of `earlier` that only remove access, for paths with no entry in `rules`.
     fn keep_closed(&self, mut rules: MountRules, earlier: &MountRules) -> MountRules {
         for mount in earlier.iter() {
-            let is_temporary = |directory: &PathBuf| resolved(&mount.path).starts_with(resolved(directory));
+            let is_temporary =
+                |directory: &PathBuf| resolved(&mount.path).starts_with(resolved(directory));
             let narrows = mount.access == Access::Hidden
                 || mount.access < self.access(&rules, &mount.path)
                 || mount.access == Access::ReadOnly
@@ -258,13 +260,18 @@ impl Layers {
             mounts: listed(all),
             ..self.flags.clone().over(projects_values.extending(lower.clone()))
         };
+        // The project's `disk` is remembered too, because a disk cannot shrink.
+        let mut to_remember = Settings {
+            mounts: listed(chosen),
+            disk: settings.disk.clone(),
+            ..self.flags.clone().over(lower)
+        };
+        // `--ingress=false` leaves `enabled` unset, and that would be read back as true.
+        if let Some(Section(kubernetes)) = &mut to_remember.kubernetes {
+            kubernetes.enabled.get_or_insert(Switch(false));
+        }
         Ok(Resolved {
-            // The project's `disk` is remembered too, because a disk cannot shrink.
-            to_remember: Settings {
-                mounts: listed(chosen),
-                disk: settings.disk.clone(),
-                ..self.flags.clone().over(lower)
-            },
+            to_remember,
             settings,
             project: project
                 .map(|file| Project { file: file.path.clone(), settings: file.settings.clone() }),
@@ -276,6 +283,7 @@ impl Layers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Kubernetes;
 
     fn with_mounts(entries: &str) -> Settings {
         let list: Vec<Mount> =
@@ -325,11 +333,25 @@ mod tests {
         layers.resolve().map_or_else(
             |error| error.to_string(),
             |outcome| {
-                [outcome.settings.mount_list(), outcome.to_remember.mount_list(), &outcome.outside_mounts]
-                    .map(show)
-                    .join("|")
+                [
+                    outcome.settings.mount_list(),
+                    outcome.to_remember.mount_list(),
+                    &outcome.outside_mounts,
+                ]
+                .map(show)
+                .join("|")
             },
         )
+    }
+
+    #[test]
+    fn a_flag_that_turns_the_ingress_off_is_not_remembered_as_a_wish_for_a_cluster() {
+        let mut layers = layers(false, "", (Source::Profile, ""), "");
+        let no_ingress = Kubernetes { ingress: Some(Switch(false)), ..Kubernetes::default() };
+        layers.flags.kubernetes = Some(Section(no_ingress));
+        let stored = serde_json::to_string(&layers.resolve().unwrap().to_remember).unwrap();
+        let remembered: Settings = serde_json::from_str(&stored).unwrap();
+        assert!(!remembered.kubernetes.unwrap().0.is_enabled());
     }
 
     #[test]

@@ -26,7 +26,8 @@ impl Layers {
             self.profile_file.iter().map(|path| (path.display().to_string(), &of_profile));
         let layers = [("flag".into(), &self.flags)].into_iter().chain(file).chain(profile);
         let layers = layers.chain([("remembered".into(), &self.remembered)]);
-        let layers: Vec<(String, Value)> = layers.map(|(name, settings)| (name, json!(settings))).collect();
+        let layers: Vec<(String, Value)> =
+            layers.map(|(name, settings)| (name, json!(settings))).collect();
         let project = self.file.as_ref().filter(|file| file.origin == Origin::Project);
         let of_project = json!(project.map(|file| &file.settings));
         let origins_of = |key: String| {

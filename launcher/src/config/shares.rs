@@ -106,7 +106,8 @@ impl Shares {
         let home = home.filter(|home| Shared::blocker(home).is_none());
         let home = home.map(|home| Mount::new(home, Access::Writable));
         let all = home.into_iter().chain(mounts.iter().cloned()).map(Shared::new);
-        let by_path: BTreeMap<PathBuf, Shared> = all.map(|shared| (shared.path.clone(), shared)).collect();
+        let by_path: BTreeMap<PathBuf, Shared> =
+            all.map(|shared| (shared.path.clone(), shared)).collect();
         let mut shares = Self::default();
         for shared in by_path.into_values() {
             let is_within = shares.0.iter().any(|outer| shared.path.starts_with(&outer.path));

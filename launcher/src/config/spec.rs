@@ -145,9 +145,11 @@ impl MachineSpec {
 
     /// The flags or keys whose values differ in `other`, and so need a restart.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        let [current, other] = [self, other].map(|spec| serde_json::to_value(spec).unwrap_or_default());
+        let [current, other] =
+            [self, other].map(|spec| serde_json::to_value(spec).unwrap_or_default());
         // The caller compares the backends that were selected, since `auto` may mean the same.
-        let fields = current.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
+        let fields =
+            current.as_object().into_iter().flatten().filter(|(name, _)| *name != "backend");
         let changed = fields.filter(|(name, value)| other[name] != **value);
         let key_of = |field: &str| match field {
             "has_generic_kernel" => "kernel".into(),

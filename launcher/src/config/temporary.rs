@@ -78,7 +78,8 @@ mod tests {
         let directories = ["tmp/a", "tmp", "home/own", "gone"].map(path);
         let shares = Shares::temporary(&directories, Some(&path(home)), &mounts).that_fit(features);
         let short = |text: String| text.replace(path("").to_str().unwrap(), "/");
-        let listed: Vec<_> = shares.0.iter().map(|share| short(share.entry().to_string())).collect();
+        let listed: Vec<_> =
+            shares.0.iter().map(|share| short(share.entry().to_string())).collect();
         let file = shares.in_guest(&path("tmp/a/file"));
         (listed.join(" "), file.map(|file| short(file.display().to_string())))
     }

@@ -139,7 +139,9 @@ checked!(Host(String), "a host's name or an IP address", |text| {
     };
     let is_valid = name.parse::<IpAddr>().is_ok() || name.split('.').all(is_label);
     if !is_valid {
-        return Err(format!("{text:?} is not a host's name or an IP address; write it like db.test"));
+        return Err(format!(
+            "{text:?} is not a host's name or an IP address; write it like db.test"
+        ));
     }
     Ok(name)
 });
@@ -332,7 +334,10 @@ impl FromStr for IdleSleep {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             Ok(Switch(false)) => Ok(Self(None)),
-            _ => text.parse().map(|Seconds(seconds)| Self(Some(seconds))).map_err(|error| error + ", or false"),
+            _ => text
+                .parse()
+                .map(|Seconds(seconds)| Self(Some(seconds)))
+                .map_err(|error| error + ", or false"),
         }
     }
 }

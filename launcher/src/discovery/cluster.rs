@@ -171,7 +171,8 @@ impl Cluster {
             "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name%3D{name}"
         );
         let is_wanted = |endpoint: &&Value| {
-            endpoint["conditions"]["ready"] != false && pod.is_none_or(|pod| endpoint["hostname"] == pod)
+            endpoint["conditions"]["ready"] != false
+                && pod.is_none_or(|pod| endpoint["hostname"] == pod)
         };
         let place = |slice: &Value| {
             let endpoint = elements(&slice["endpoints"]).iter().find(is_wanted)?;
@@ -220,8 +221,8 @@ impl Cluster {
 
     /// The full name and the address of what `name` means here.
     pub(super) async fn resolve(&self, name: &str) -> Result<Option<(String, IpAddr)>> {
-        let name =
-            ServiceName::parse(name).filter(|parsed| parsed.cluster.is_none_or(|cluster| cluster == self.name.0));
+        let name = ServiceName::parse(name)
+            .filter(|parsed| parsed.cluster.is_none_or(|cluster| cluster == self.name.0));
         let Some(name) = name else { return Ok(None) };
         let Some(service) = self.service(name.namespace, name.service).await? else {
             return Ok(None);
@@ -236,7 +237,9 @@ impl Cluster {
     /// The full name of the Service or pod that has `ip`.
     pub(super) async fn owner_of(&self, ip: IpAddr) -> Result<Option<String>> {
         let has_it = |service: &&Value| {
-            elements(&service["spec"]["clusterIPs"]).iter().any(|address| text(address).parse() == Ok(ip))
+            elements(&service["spec"]["clusterIPs"])
+                .iter()
+                .any(|address| text(address).parse() == Ok(ip))
         };
         if let Some(service) =
             items(&self.server.get("/api/v1/services").await?).iter().find(has_it)

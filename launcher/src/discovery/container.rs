@@ -19,8 +19,10 @@ pub fn names(container: &Container) -> Vec<String> {
     let compose = |key: &str| container.label(&format!("com.docker.compose.{key}"));
     let service =
         compose("service").zip(compose("project")).filter(|_| compose("oneoff") != Some("True"));
-    let all =
-        [Some(container.name.clone()), service.map(|(service, project)| format!("{service}.{project}"))];
+    let all = [
+        Some(container.name.clone()),
+        service.map(|(service, project)| format!("{service}.{project}")),
+    ];
     all.into_iter()
         .flatten()
         .filter(|_| container.role().is_none())
@@ -43,10 +45,9 @@ fn choose_port(
     listening: &BTreeSet<u16>,
 ) -> Result<u16, String> {
     if let Some(value) = label {
-        return value
-            .trim()
-            .parse()
-            .map_err(|_| format!("has the label {PORT_LABEL}={value}, which is not a port number"));
+        return value.trim().parse().map_err(|_| {
+            format!("has the label {PORT_LABEL}={value}, which is not a port number")
+        });
     }
     let both: BTreeSet<u16> = exposed & listening;
     let choice = if exposed.len() == 1 {
@@ -148,7 +149,11 @@ mod tests {
     #[test]
     fn the_label_comes_first_then_the_exposed_port_then_the_one_that_listens() {
         let choose = |label, exposed: &[u16], listening: &[u16]| {
-            choose_port(label, &exposed.iter().copied().collect(), &listening.iter().copied().collect())
+            choose_port(
+                label,
+                &exposed.iter().copied().collect(),
+                &listening.iter().copied().collect(),
+            )
         };
         assert_eq!(choose(Some(" 9"), &[1], &[1]), Ok(9));
         assert_eq!(choose(None, &[1], &[2]), Ok(1));

@@ -60,7 +60,13 @@ impl Discovery {
     }
 
     async fn running(&self) -> Result<Vec<Container>> {
-        Ok(self.api.containers().await?.into_iter().filter(|container| container.is_running).collect())
+        Ok(self
+            .api
+            .containers()
+            .await?
+            .into_iter()
+            .filter(|container| container.is_running)
+            .collect())
     }
 
     pub async fn cluster(&self, name: &Name) -> Result<Cluster> {
@@ -132,13 +138,15 @@ impl Discovery {
         let host = &host.trim_matches(['[', ']', '.']).to_ascii_lowercase();
         if let Some(path) = host.strip_prefix("pod/") {
             let pid = self.pod(path).await?.process_of_network(&self.api).await?;
-            return container::socket(&self.api, pid.context("the pod is not running")?, port).await;
+            return container::socket(&self.api, pid.context("the pod is not running")?, port)
+                .await;
         }
         let running = self.running().await?;
         let name = within_domain(host).unwrap_or(host);
         let address = host.parse::<IpAddr>().ok();
-        let by_address =
-            running.iter().find(|container| address.is_some_and(|ip| container.addresses.contains(&ip)));
+        let by_address = running
+            .iter()
+            .find(|container| address.is_some_and(|ip| container.addresses.contains(&ip)));
         if let Some(found) = by_address.or(container::named(&running, name)) {
             let pid = self.api.process_of(&found.name).await?;
             return match address {

@@ -54,8 +54,9 @@ impl Pod {
         let statuses = ["containerStatuses", "initContainerStatuses"]
             .map(|key| elements(&self.object["status"][key]));
         let status = statuses.into_iter().flatten().find(|status| status["name"] == name);
-        let id =
-            status.and_then(|status| text(&status["containerID"]).split_once("://")).map(|(_, id)| id);
+        let id = status
+            .and_then(|status| text(&status["containerID"]).split_once("://"))
+            .map(|(_, id)| id);
         let id = id.with_context(|| {
             format!("{} has started no container {name}; see `kubectl describe pod`, or choose one with --container", self.full_name)
         })?;

@@ -65,8 +65,12 @@ impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut parts = [IoSliceMut::new(buffer)];
         let mut control = nix::cmsg_space!([RawFd; 2 * MAX_LAYERS]);
-        let message =
-            recvmsg::<()>(self.stream.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())?;
+        let message = recvmsg::<()>(
+            self.stream.as_raw_fd(),
+            &mut parts,
+            Some(&mut control),
+            MsgFlags::empty(),
+        )?;
         for control_message in message.cmsgs()? {
             if let ControlMessageOwned::ScmRights(rights) = control_message {
                 // SAFETY: the kernel has just opened these descriptors, and nothing else knows them.

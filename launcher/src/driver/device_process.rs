@@ -33,7 +33,8 @@ impl DeviceProcess {
         thread::spawn(move || status.set(child.wait().ok()));
         match this.send(&VmCommand::Ping) {
             Err(cause) if cause.is::<commands::Stopped>() => {
-                let status = this.status.wait().map(|status| status.to_string()).unwrap_or_default();
+                let status =
+                    this.status.wait().map(|status| status.to_string()).unwrap_or_default();
                 bail!(
                     "the process for QEMU's devices exited during startup ({status}); run the command again"
                 )

@@ -51,6 +51,10 @@ const KERNEL_ARGUMENTS: &str = "quiet cryptomgr.notests audit=0 rcupdate.rcu_exp
     cgroup_no_v1=all lsm=landlock,yama transparent_hugepage=madvise \
     modprobe.blacklist=autofs4,qemu_fw_cfg systemd.show_status=error TERM=dumb";
 
+fn only_on_linux() -> Failure {
+    unusable("the kvm and qemu backends need Linux", "use `--backend auto`")
+}
+
 fn unusable(cause: impl Into<String>, hint: impl Into<String>) -> Failure {
     Failure::new(ErrorCode::NoVirtualization, cause, hint)
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use slipway_images::Architecture;
 use slipway_vz::Mac;
 
+use super::only_on_linux;
 use super::qemu::version::QemuVersion;
 use super::unusable;
 use crate::model::backend::{Backend, BackendChoice};
@@ -65,10 +66,6 @@ fn kvm_blocker(root: &Path, architecture: Architecture) -> Option<Failure> {
 
 pub fn only_on_macos() -> Failure {
     unusable("the vz backend is Apple's, and this is not macOS", "use `--backend auto`")
-}
-
-pub fn only_on_linux() -> Failure {
-    unusable("the kvm and qemu backends need Linux", "use `--backend auto`")
 }
 
 pub fn select(choice: BackendChoice) -> Result<Selection, Failure> {

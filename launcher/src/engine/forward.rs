@@ -77,6 +77,18 @@ impl Forward {
 }
 
 impl Container {
+    /// Returns the container's port that is published at `in_guest`.
+    pub fn port_behind(&self, in_guest: SocketAddr, protocol: Protocol) -> Option<u16> {
+        let of_ranges =
+            port_ranges::expanded(&self.port_ranges).filter_map(|(address, port, name)| {
+                Some((address, port, name.parse::<Protocol>().ok()?))
+            });
+        let mut all = self.ports.iter().copied().chain(of_ranges);
+        let (_, port, _) =
+            all.find(|(address, _, kind)| (*address, *kind) == (in_guest, protocol))?;
+        Some(port)
+    }
+
     fn forward(
         &self,
         (in_guest, port, protocol): (SocketAddr, u16, Protocol),

@@ -14,7 +14,10 @@ pub fn snapshot_query<'a>(namespace: &'a str, id: &'a str) -> [&'a str; 7] {
 fn from_the_top(upper: Option<&str>, lower: Option<&str>) -> Result<Vec<String>> {
     let all = upper.into_iter().chain(lower.into_iter().flat_map(|list| list.split(':')));
     let all: Vec<String> = all.map(String::from).collect();
-    ensure!(all.len() > 1, "the container's files are not on an overlay file system; start it first");
+    ensure!(
+        all.len() > 1,
+        "the container's files are not on an overlay file system; start it first"
+    );
     Ok(all)
 }
 

@@ -128,7 +128,10 @@ pub fn install(names: &[String], cache: &Cache, reporter: &Reporter) -> Result<(
             reporter.say(&format!("{name} is installed as {}.", target.display()));
         }
     }
-    if clients.iter().any(|client| programs.join(&client.name).exists() && !is_on_the_path(&client.name)) {
+    if clients
+        .iter()
+        .any(|client| programs.join(&client.name).exists() && !is_on_the_path(&client.name))
+    {
         let directory = text::shell_word(&programs.to_string_lossy());
         reporter.say(&format!(
             "note: add this to your shell's profile: export PATH={directory}:\"$PATH\""

@@ -66,10 +66,11 @@ fn set_in_keychain(authority: &Authority, is_trusted: bool) -> Result<()> {
 }
 
 fn set_in_system(authority: &Authority, is_trusted: bool) -> Result<()> {
-    let (directory, update) = OF_SYSTEMS.into_iter().find(|(path, _)| Path::new(path).is_dir()).context(
-        "cannot find this system's trust store; add the CA certificate from \
+    let (directory, update) =
+        OF_SYSTEMS.into_iter().find(|(path, _)| Path::new(path).is_dir()).context(
+            "cannot find this system's trust store; add the CA certificate from \
          `slipway trust --print` by hand",
-    )?;
+        )?;
     let file = Path::new(directory).join(authority.name.replace(' ', "-") + ".crt");
     let change = if is_trusted { r#"install -m 644 "$1" "$2""# } else { r#"rm -f "$2""# };
     let as_root = match nix::unistd::geteuid().is_root() {

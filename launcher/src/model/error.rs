@@ -1,17 +1,18 @@
 //! How a failure reaches the user.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::text;
 
 pub const FULL_DISK_HINT: &str = "The disk is full. Free some space, or set SLIPWAY_HOME to a \
                                   directory on a larger disk, and run the command again.";
 
-/// What kind of failure it is. These words are stable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+/// The kind of a failure. These codes are stable, and later releases may add more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorCode {
@@ -35,49 +36,100 @@ pub enum ErrorCode {
     SocketPath,
     /// A disk of the host is full.
     DiskFull,
-    /// Any other.
+    /// The machine has no snapshot of this name.
+    NoSnapshot,
+    /// The machine has no such cluster.
+    NoCluster,
+    /// The machine has no volume of this name.
+    NoVolume,
+    /// The machine must be restarted first, for example to apply changed settings.
+    NeedsRestart,
+    /// The host cannot listen on a port, usually because another program uses it.
+    PortUnavailable,
+    /// The guest or its VMM has crashed.
+    GuestCrashed,
+    /// QEMU has crashed the guest by a known fault of its emulator. Another start usually works.
+    EmulatorCrashed,
+    /// The container engine does not start.
+    EngineFailed,
+    /// A `provision` script has failed.
+    ProvisionFailed,
+    /// Any other failure.
+    #[serde(other)]
     Failed,
 }
 
+impl ErrorCode {
+    /// The code of any error that an operation returns.
+    pub fn of(error: &anyhow::Error) -> Self {
+        match error.downcast_ref::<Failure>() {
+            Some(failure) => failure.code,
+            None if error.is::<BadInput>() => Self::BadInput,
+            None if is_of_a_full_disk(error) => Self::DiskFull,
+            None => Self::Failed,
+        }
+    }
+}
+
 /// A failure that a caller may act on. It can be found in an error with `downcast_ref`.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{cause}; {hint}")]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub struct Failure {
-    /// For programs.
+    /// The kind of failure, for programs.
     pub code: ErrorCode,
     /// What is wrong.
     pub cause: String,
-    /// What the user can do about it.
+    /// What the user can do about it. It is empty if the cause says that already.
     pub hint: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.hint.as_str() {
+            "" => write!(formatter, "{}", self.cause),
+            hint => write!(formatter, "{}; {hint}", self.cause),
+        }
+    }
 }
 
 impl Failure {
     pub(crate) fn new(code: ErrorCode, cause: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { code, cause: cause.into(), hint: hint.into() }
     }
+
+    /// Flattens an error and its causes, to send it to another process.
+    pub(crate) fn of(error: &anyhow::Error) -> Self {
+        let mut cause = format!("{error:#}");
+        if let Some(failure) = error.downcast_ref::<Self>() {
+            cause = cause.replacen(&failure.to_string(), &failure.cause, 1);
+        }
+        Self::new(ErrorCode::of(error), text::printable(&cause), hint_of(error).unwrap_or_default())
+    }
+}
+
+/// Parts of a hint may have come from the guest, so it loses its control characters.
+fn hint_of(error: &anyhow::Error) -> Option<String> {
+    match error.downcast_ref::<Failure>() {
+        Some(failure) if failure.hint.is_empty() => None,
+        Some(failure) => Some(text::printable(&failure.hint)),
+        None => is_of_a_full_disk(error).then(|| FULL_DISK_HINT.into()),
+    }
 }
 
 /// Any error, as it is given in JSON.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct ErrorReport {
-    /// For programs.
+    /// The kind of failure, for programs.
     pub code: ErrorCode,
-    /// With its causes, and with any hint.
+    /// The whole message, with its causes and any hint.
     pub message: String,
-    /// The hint alone, if the error has it apart.
+    /// What the user can do, if the error has a separate hint.
     pub hint: Option<String>,
 }
 
 impl ErrorReport {
-    /// No text in it can steer a terminal.
+    /// The report's text has no control characters, so it is safe to print on a terminal.
     pub fn of(error: &anyhow::Error) -> Self {
-        let (code, hint) = match error.downcast_ref::<Failure>() {
-            Some(failure) => (failure.code, Some(text::printable(&failure.hint))),
-            None if error.is::<BadInput>() => (ErrorCode::BadInput, None),
-            None if is_of_a_full_disk(error) => (ErrorCode::DiskFull, Some(FULL_DISK_HINT.into())),
-            None => (ErrorCode::Failed, None),
-        };
-        Self { code, message: describe(error), hint }
+        Self { code: ErrorCode::of(error), message: describe(error), hint: hint_of(error) }
     }
 
     /// Makes the commands that it suggests act on `profile`.
@@ -121,4 +173,28 @@ pub fn describe(error: &anyhow::Error) -> String {
     let hint = is_of_a_full_disk(error).then_some(FULL_DISK_HINT);
     // Parts of a message may have come from the guest.
     text::printable(format!("{error:#}\n{}", hint.unwrap_or_default()).trim_end())
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_its_code_and_hint_in_another_process() {
+        let crash = anyhow!(Failure::new(ErrorCode::GuestCrashed, "it has panicked", "start it"));
+        let full_disk = anyhow!(io::Error::from(ErrorKind::StorageFull));
+        for (error, code, cause, hint) in [
+            (crash, ErrorCode::GuestCrashed, "saving: it has panicked", Some("start it")),
+            (full_disk, ErrorCode::DiskFull, "saving: no storage space", Some(FULL_DISK_HINT)),
+            (anyhow!("a\x1bb"), ErrorCode::Failed, &text::printable("saving: a\x1bb"), None),
+        ] {
+            let sent = serde_json::to_string(&Failure::of(&error.context("saving"))).unwrap();
+            let received: Failure = serde_json::from_str(&sent).unwrap();
+            assert_eq!(received.cause, cause);
+            let report = ErrorReport::of(&received.into());
+            assert_eq!((report.code, report.hint.as_deref()), (code, hint));
+        }
+    }
 }

@@ -1,14 +1,18 @@
 //! The background processes, each of which is the helper program with a hidden first argument.
 
+use std::fs::File;
+use std::io::BufReader;
+use std::os::fd::{FromRawFd, RawFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::nerdctl;
 use crate::agent::Agent;
+use crate::driver::Launch;
 use crate::integrations::ssh;
 use crate::model::error::BadInput;
+use crate::ops::clients::nerdctl;
 use crate::platform::{host, paths};
 use crate::store::Machine;
 use crate::supervisor::control;
@@ -28,9 +32,10 @@ pub fn run_helper() -> Option<Result<ExitCode>> {
     if [driver::VMM_ARGUMENT, driver::DEVICES_ARGUMENT].contains(&role.as_str()) {
         return Some(Ok(driver::run_guests_process(&role)));
     }
-    [supervisor::ARGUMENT, nerdctl::ARGUMENT, ssh::PROXY_ARGUMENT]
-        .contains(&role.as_str())
-        .then(|| block_on(serve(&role)))
+    if [supervisor::ARGUMENT, nerdctl::ARGUMENT, ssh::PROXY_ARGUMENT].contains(&role.as_str()) {
+        return Some(block_on(serve(&role)));
+    }
+    None
 }
 
 /// Runs operations on a runtime of one thread.
@@ -40,6 +45,14 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // A read of standard input cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+/// Reads the inherited file whose descriptor is `number`, and closes it.
+fn read_launch(number: &str) -> Result<Launch> {
+    let descriptor: RawFd = number.parse().context("a supervisor needs a file descriptor")?;
+    // SAFETY: the parent process has left this descriptor open for us, and nothing else here owns it.
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    Ok(serde_json::from_reader(BufReader::new(file))?)
 }
 
 async fn serve(role: &str) -> Result<ExitCode> {
@@ -52,7 +65,8 @@ async fn serve(role: &str) -> Result<ExitCode> {
         arguments.map(|word| word.into_string().map_err(not_text)).collect::<Result<_, _>>()?;
     match role {
         supervisor::ARGUMENT => {
-            supervisor::run(&Machine::open(path)?, serde_json::from_str(&rest.concat())?).await?
+            let launch = read_launch(&rest.concat())?;
+            supervisor::run(&Machine::open(path)?, launch).await?
         }
         ssh::PROXY_ARGUMENT => {
             let _awake =
@@ -60,7 +74,7 @@ async fn serve(role: &str) -> Result<ExitCode> {
                     .await;
             ssh::proxy(&Agent { socket: path }).await?
         }
-        // The first is `--`.
+        // The first argument is `--`.
         _ => {
             return nerdctl::run(&Machine::open(path)?, rest.into_iter().skip(1).collect())
                 .await

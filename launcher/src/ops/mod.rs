@@ -1,51 +1,20 @@
 //! All that can be done with a machine, each as a method of [`Slipway`]. None prints or exits.
 
-mod boot_files;
-mod bug_report;
-pub mod cache;
-pub mod cluster;
-pub mod connect;
+pub mod clients;
+pub mod clusters;
 pub mod containers;
-mod debug;
-pub mod doctor;
-mod down;
-pub mod events;
-mod fork;
-mod guest_files;
+pub mod diagnostics;
 pub mod helper;
-pub mod image;
-mod integrations;
-pub mod isolate;
-mod lock;
-pub mod log_lines;
-mod logs;
-mod nerdctl;
-mod problems;
-mod provision;
-pub mod resolve;
-mod resumed;
-pub mod run;
-mod sandbox_files;
-pub mod sandboxes;
-mod save;
-pub mod selftest;
-mod settings;
-pub mod snapshot;
-mod start;
-pub mod status;
-mod stop;
+pub mod lifecycle;
+pub mod sandbox;
+pub mod settings;
 pub mod storage;
-mod summary;
-pub mod tunnels;
-mod up;
-pub mod usage;
-pub mod volume;
-pub mod workloads;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
+use self::lifecycle::start;
 use crate::agent::Agent;
 use crate::config::values::Name;
 use crate::driver;
@@ -110,7 +79,7 @@ fn existing(machine: &Machine) -> Result<Record> {
 async fn running(machine: &Machine) -> Result<(Record, Awake)> {
     let answer = control::ask(machine, Request::Status).await;
     if let Some(activity) =
-        machine.activity().filter(|own| answer.is_err() && own.starts_the_machine)
+        machine.activity().filter(|activity| answer.is_err() && activity.starts_the_machine)
     {
         bail!(Failure::new(
             ErrorCode::NotRunning,
@@ -119,7 +88,7 @@ async fn running(machine: &Machine) -> Result<(Record, Awake)> {
         ));
     }
     let record = existing(machine)?;
-    if answer?.is_asleep && machine.is_left_to_sleep {
+    if answer?.phase.is_asleep() && machine.is_left_to_sleep {
         let hint = format!("wake it with `{}`", machine.command("up"));
         bail!(Failure::new(ErrorCode::Asleep, "the machine is asleep", hint));
     }

@@ -14,7 +14,7 @@ use super::files;
 /// The directory's name must have no dot. Only one process at a time may change the directory.
 pub struct AtomicDir(pub PathBuf, pub Durability);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Durability {
     /// A change survives a power loss.
     Synced,

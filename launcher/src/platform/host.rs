@@ -100,7 +100,9 @@ pub fn oom_kills() -> Option<u64> {
 pub fn keep_descriptors_from_children() {
     let listing = fs::read_dir(if IS_MAC { "/dev/fd" } else { "/proc/self/fd" });
     let names = listing.into_iter().flatten().flatten().map(|entry| entry.file_name());
-    for descriptor in names.filter_map(|name| name.to_str()?.parse().ok()).filter(|number| *number > 2) {
+    for descriptor in
+        names.filter_map(|name| name.to_str()?.parse().ok()).filter(|number| *number > 2)
+    {
         // SAFETY: this touches no memory, and all that we open ourselves has the flag already.
         unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
     }

@@ -1,6 +1,6 @@
 //! Progress reporting for operations, which never print directly.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::Result;
 use slipway_images::Progress;
@@ -34,6 +34,8 @@ pub trait Observer: Send + Sync {
 pub struct Reporter {
     observer: Box<dyn Observer>,
     published: Mutex<(Activity, Weak<ActivityFile>)>,
+    /// The number of the current stage and of all, if the observer's steps are to be numbered.
+    stage: Mutex<Option<(usize, usize)>>,
 }
 
 impl Reporter {
@@ -42,6 +44,7 @@ impl Reporter {
         Self {
             observer,
             published: Mutex::new((Activity { command, ..Activity::default() }, Weak::new())),
+            stage: Mutex::default(),
         }
     }
 
@@ -70,6 +73,22 @@ impl Reporter {
         self.publish_step(None);
     }
 
+    fn stage(&self) -> MutexGuard<'_, Option<(usize, usize)>> {
+        self.stage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Numbers the steps from now on, as `[1/count]`. `None` stops that.
+    pub fn number_stages(&self, count: Option<usize>) {
+        *self.stage() = count.map(|count| (1, count));
+    }
+
+    /// Does nothing unless the steps are numbered.
+    pub fn next_stage(&self) {
+        if let Some((number, count)) = &mut *self.stage() {
+            *number = (*number + 1).min(*count);
+        }
+    }
+
     pub fn note_machine_start(&self) {
         self.publish(|activity| activity.starts_the_machine = true);
     }
@@ -93,7 +112,11 @@ impl Progress for Reporter {
         let title = text::printable(title);
         tracing::debug!("step: {title}");
         self.publish_step(Some(title.clone()));
-        self.observer.step(&title);
+        let stage = *self.stage();
+        match stage {
+            Some((number, count)) => self.observer.step(&format!("[{number}/{count}] {title}")),
+            None => self.observer.step(&title),
+        }
     }
 
     fn detail(&self, detail: &str) {

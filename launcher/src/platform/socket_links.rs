@@ -30,30 +30,41 @@ fn is_usable(sockets: &Path) -> bool {
 }
 
 /// Returns a stable path to the directory `sockets` that is short and plain enough for every socket
-/// in it.
+/// in it. It works only after [`create`].
 pub fn short_path(sockets: &Path) -> Result<PathBuf> {
+    if is_usable(sockets) { Ok(sockets.into()) } else { link_path(&directory(), sockets) }
+}
+
+/// Makes the link that [`short_path`] names, if one is needed and `sockets` exists. Returns that path.
+pub fn create(sockets: &Path) -> Result<PathBuf> {
     if is_usable(sockets) { Ok(sockets.into()) } else { link_in(&directory(), sockets) }
 }
 
-fn link_in(links: &Path, sockets: &Path) -> Result<PathBuf> {
-    let _ = DirBuilder::new().mode(0o700).create(links);
-    let found = fs::symlink_metadata(links)
-        .with_context(|| format!("cannot create {}", links.display()))?;
-    ensure!(
-        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
-        "{} is not a directory that only you can write",
-        links.display()
-    );
+/// Fails if another user could redirect the link.
+fn link_path(links: &Path, sockets: &Path) -> Result<PathBuf> {
+    if let Ok(found) = fs::symlink_metadata(links) {
+        ensure!(
+            found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
+            "{} is not a directory that only you can write",
+            links.display()
+        );
+    }
     let link = links.join(&sha256_of_bytes(sockets.as_os_str().as_encoded_bytes())[..12]);
-    match fs::read_link(&link) {
-        Ok(target) => ensure!(target == sockets, "the symbolic link {} points to another place", link.display()),
-        Err(_) if !sockets.exists() => {}
-        Err(_) => match symlink(sockets, &link) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                return Err(error).with_context(|| format!("cannot create {}", link.display()));
-            }
-            _ => {}
-        },
+    if let Ok(target) = fs::read_link(&link) {
+        ensure!(target == sockets, "the symbolic link {} points to another place", link.display());
+    }
+    Ok(link)
+}
+
+fn link_in(links: &Path, sockets: &Path) -> Result<PathBuf> {
+    let unless_it_exists = |outcome: std::io::Result<()>, path: &Path| match outcome {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot create {}", path.display())),
+    };
+    unless_it_exists(DirBuilder::new().mode(0o700).create(links), links)?;
+    let link = link_path(links, sockets)?;
+    if sockets.exists() {
+        unless_it_exists(symlink(sockets, &link), &link)?;
     }
     Ok(link)
 }
@@ -88,7 +99,9 @@ mod tests {
     fn a_link_comes_back_and_is_never_in_a_directory_that_others_can_write() {
         let root = tempfile::tempdir().unwrap();
         let [links, sockets] = ["links", "a b"].map(|name| root.path().join(name));
-        let link = link_in(&links, &sockets).unwrap();
+        let link = link_path(&links, &sockets).unwrap();
+        assert!(!links.exists());
+        assert_eq!(link_in(&links, &sockets).unwrap(), link);
         assert!(!link.is_symlink());
         fs::create_dir(&sockets).unwrap();
         for _ in 0..2 {

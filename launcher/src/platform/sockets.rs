@@ -9,18 +9,43 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use super::host::{self, IS_MAC};
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::ports::Protocol;
 
-pub const TAKEN: &str =
-    "another program on the host has this port; stop it, or choose another port";
 /// The buffer size for each direction of a forwarded stream.
 pub const BUFFER_BYTES: usize = 64 << 10;
 /// The timeout for a connection within the host.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Binds a host address, or returns the cause and a hint. For a privileged port on the loopback,
+/// Why the host does not give an address. Each message includes the fix.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum BindError {
+    #[error("another program on the host has this port; stop it, or choose another port")]
+    Taken,
+    #[error("the host has no such address; choose one that it has")]
+    NoSuchAddress,
+    #[error("only root may bind this privileged port; choose a higher one, or {}", host::privileged_port_hint(*.0))]
+    Privileged(u16),
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<io::Error> for BindError {
+    fn from(error: io::Error) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+impl BindError {
+    /// `attempt` says what has failed, such as "cannot listen on port 80".
+    pub fn into_failure(self, attempt: &str) -> Failure {
+        Failure::new(ErrorCode::PortUnavailable, format!("{attempt}: {self}"), "")
+    }
+}
+
+/// Binds a host address. For a privileged port on the loopback,
 /// macOS allows only the wildcard address, so the caller must filter clients with [`Peers`].
-pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
+pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, BindError> {
     let attempt = |address, reuses_address| listen(address, protocol, reuses_address);
     let outcome = if IS_MAC {
         bind_on_a_mac(address, protocol, &attempt)
@@ -28,15 +53,10 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
         attempt(address, protocol == Protocol::Tcp)
     };
     outcome.map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => TAKEN.into(),
-        ErrorKind::AddrNotAvailable => {
-            "the host has no such address; choose one that it has".into()
-        }
-        ErrorKind::PermissionDenied => format!(
-            "only root may bind this privileged port; choose a higher one, or {}",
-            host::privileged_port_hint(address.port())
-        ),
-        _ => error.to_string(),
+        ErrorKind::AddrInUse => BindError::Taken,
+        ErrorKind::AddrNotAvailable => BindError::NoSuchAddress,
+        ErrorKind::PermissionDenied => BindError::Privileged(address.port()),
+        _ => error.into(),
     })
 }
 

@@ -98,7 +98,8 @@ impl Machine {
         let pairs = self.pairs_of_layers().into_iter().filter(|pair| !pair[1].is_top());
         let pairs: Vec<_> =
             pairs.filter_map(|pair| Some((pair.clone(), Neighbours::of(&pair)?))).collect();
-        let count = |wanted| pairs.iter().filter(|(_, neighbours)| *neighbours == wanted).count() as u64;
+        let count =
+            |wanted| pairs.iter().filter(|(_, neighbours)| *neighbours == wanted).count() as u64;
         pairs.iter().find(|(pair, neighbours)| links(&pair[0]) == count(*neighbours)).cloned()
     }
 
@@ -116,7 +117,9 @@ impl Machine {
 
     /// The caller must hold the command lock. Running the merge does not need the lock.
     pub fn begin_merge(&self) -> io::Result<Option<(Merge, Neighbours)>> {
-        let open = |(pair, neighbours): (Vec<Layer>, _)| Ok((Merge::open(&pair[0], &pair[1])?, neighbours));
+        let open = |(pair, neighbours): (Vec<Layer>, _)| {
+            Ok((Merge::open(&pair[0], &pair[1])?, neighbours))
+        };
         self.pair_to_merge().map(open).transpose()
     }
 

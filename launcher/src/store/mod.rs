@@ -7,10 +7,12 @@ pub mod console;
 mod disk;
 pub mod egress_log;
 mod keys;
+pub mod last_failure;
 pub mod layers;
 pub mod loaded;
 mod narrowing;
 pub mod pins;
+mod policy;
 mod profiles;
 mod record;
 pub mod sandbox;
@@ -27,6 +29,7 @@ use anyhow::Result;
 use slipway_images::Progress;
 
 pub use self::keys::Keys;
+pub use self::policy::Policy;
 pub use self::record::{ClusterRecord, Record};
 use crate::config::cluster::plan::DEFAULT_NAME;
 use crate::config::values::Name;
@@ -52,11 +55,10 @@ const LEAST_FREE_BYTES: u64 = 32 << 20;
 pub struct Machine {
     pub profile: Name,
     pub directory: PathBuf,
-    /// It is thrown away when its command or its time ends, and is in none of the user's files.
-    pub is_sandbox: bool,
+    pub policy: Policy,
     /// The profile that may have been meant, if this one does not exist.
     pub similar_profile: Option<Name>,
-    /// What is done with it must neither wake it nor keep it awake.
+    /// Operations must neither wake the machine nor keep it awake.
     pub is_left_to_sleep: bool,
 }
 
@@ -90,14 +92,14 @@ impl Machine {
         Self {
             profile,
             directory,
-            is_sandbox: false,
+            policy: Policy::MACHINE,
             similar_profile: None,
             is_left_to_sleep: false,
         }
     }
 
     pub fn sandbox_at(directory: PathBuf) -> Self {
-        Self { is_sandbox: true, ..Self::at(Name("sandbox".into()), directory) }
+        Self { policy: Policy::SANDBOX, ..Self::at(Name("sandbox".into()), directory) }
     }
 
     /// For a helper process, which is given only the directory.
@@ -138,7 +140,9 @@ impl Machine {
         /// What the supervisor has written past its log: a panic, or a device's warning.
         supervisor_errors = "supervisor-errors.log";
         /// Why the machine last stopped without being asked to.
-        failure_file = "failure.txt";
+        failure_file = "failure.json";
+        /// The port at which the proxy for names last listened.
+        names_port_file = "names-port";
     }
 
     /// The host's files that the guest has used on the share with this tag.
@@ -146,7 +150,7 @@ impl Machine {
         self.directory.join(format!("{tag}.uses"))
     }
 
-    /// Its directory, by the path that names its sockets.
+    /// The machine's directory, by a path that is short enough for its sockets.
     pub fn socket_directory(&self) -> PathBuf {
         socket_links::short_path(&self.directory).unwrap_or_else(|_| self.directory.clone())
     }
@@ -203,7 +207,7 @@ impl Machine {
 
     /// The command line that runs `subcommand` on this machine.
     pub fn command(&self, subcommand: &str) -> String {
-        if self.is_sandbox {
+        if self.policy.is_temporary {
             return self.sandbox_command(subcommand);
         }
         let profile = if self.profile.0 == DEFAULT_PROFILE {
@@ -224,20 +228,21 @@ impl Machine {
     pub fn hint_for_a_hang(&self) -> String {
         match self.sandbox_name() {
             Some(name) => format!("`slipway sandbox reset {name}` starts it afresh"),
-            None if self.is_sandbox => {
+            None if self.policy.is_temporary => {
                 "check the host's load and free memory, and run the command again".into()
             }
             None => format!("`{}` cuts its power", self.command("down --force")),
         }
     }
 
-    pub fn check_socket_paths(&self) -> Result<(), Failure> {
-        socket_links::short_path(&self.directory).map(drop).map_err(|cause| {
+    /// Makes the paths of the machine's sockets work. It must follow the creation of the directory.
+    pub fn link_sockets(&self) -> Result<(), Failure> {
+        socket_links::create(&self.directory).map(drop).map_err(|cause| {
             let cause = format!(
                 "sockets in {} need a shorter or plainer path, and {cause:#}",
                 self.directory.display()
             );
-            let hint = "mend that, or set SLIPWAY_HOME to a short path of ASCII letters and digits";
+            let hint = "fix that, or set SLIPWAY_HOME to a short path of ASCII letters and digits";
             Failure::new(ErrorCode::SocketPath, cause, hint)
         })
     }

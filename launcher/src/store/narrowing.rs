@@ -133,7 +133,8 @@ impl Record {
                 set(&mut rules, Mount { path: shared.alias.clone(), access, ..shared.entry() });
             }
         }
-        for closed in today.settings.mount_list().iter().filter(|mount| mount.access == Access::Hidden)
+        for closed in
+            today.settings.mount_list().iter().filter(|mount| mount.access == Access::Hidden)
         {
             rules.add(closed.clone());
             remembered.add(closed.clone());

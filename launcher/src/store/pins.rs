@@ -93,7 +93,8 @@ impl Pins {
         images: BTreeMap<String, ImageName>,
         path: &Path,
     ) -> Result<Self> {
-        let packages = Architecture::ALL.map(|architecture| Ok((architecture.to_string(), Lock::built_in_for(architecture)?)));
+        let packages = Architecture::ALL
+            .map(|architecture| Ok((architecture.to_string(), Lock::built_in_for(architecture)?)));
         let node = |plan: &Plan| match (plan.published_version(), &plan.source) {
             (Some(version), Some(NodeSource::Named(image))) => {
                 Some((version, ImageName(image.clone())))

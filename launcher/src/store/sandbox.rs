@@ -220,7 +220,10 @@ pub fn sweep(paths: &Paths) -> Result<()> {
     let locked = |place: &PathBuf| -> BTreeSet<PathBuf> {
         let locks = fs::read_dir(place.join(LOCK_DIRECTORY)).into_iter().flatten().flatten();
         let names = locks.map(|lock| PathBuf::from(lock.file_name()).with_extension(""));
-        names.chain(names_in(place.clone()).map(PathBuf::from)).map(|name| place.join(name)).collect()
+        names
+            .chain(names_in(place.clone()).map(PathBuf::from))
+            .map(|name| place.join(name))
+            .collect()
     };
     for other in places.iter().flat_map(locked).map(Machine::sandbox_at) {
         if let Some(_command) = other.try_command_lock()?
@@ -264,8 +267,8 @@ impl Sandbox {
 
     pub fn make_directory(&self) -> Result<()> {
         let _ = fs::remove_file(self.machine.last_failure_file());
-        self.machine.check_socket_paths()?;
-        files::create_private_directory(&self.machine.directory)
+        files::create_private_directory(&self.machine.directory)?;
+        Ok(self.machine.link_sockets()?)
     }
 
     /// With no lifetime, the sandbox is removed when this command ends.

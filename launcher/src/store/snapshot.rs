@@ -43,8 +43,7 @@ pub struct Snapshot(pub AtomicDir);
 
 impl Machine {
     pub(super) fn atomic_dir(&self, name: &str) -> AtomicDir {
-        let durability = if self.is_sandbox { Durability::Cached } else { Durability::Synced };
-        AtomicDir(self.directory.join(name), durability)
+        AtomicDir(self.directory.join(name), self.policy.durability)
     }
 
     /// The snapshot that a named sandbox started from.
@@ -119,7 +118,7 @@ pub mod parts {
         }
         // A sandbox's top layer is copied: it is usually small, and sealing it would add a layer
         // with each fork.
-        let copies_top = machine.is_sandbox && source.is_dir();
+        let copies_top = machine.policy.may_be_a_fork && source.is_dir();
         let share = |(position, layer): (usize, &disk::Layer)| match copies_top && layer.is_top() {
             true => layer.put_in(&target, position, disk::copy),
             false => layer.put_in(&target, position, |from, to| fs::hard_link(from, to)),

@@ -3,8 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::time::Instant;
 
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A restored guest answers within moments.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// Work that has lasted this long was succeeding, so its end is a new failure.
+const STEADY_TIME: Duration = Duration::from_secs(5);
 
 /// Logs the failures of work that is tried again and again, but not the same one twice in a row.
 pub struct FailureLog {
@@ -28,17 +33,61 @@ impl FailureLog {
     }
 }
 
+/// Pauses that grow from [`FIRST_PAUSE`] to [`RETRY_PAUSE`].
+pub struct Backoff {
+    next_pause: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self { next_pause: FIRST_PAUSE }
+    }
+}
+
+impl Backoff {
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.next_pause).await;
+        self.next_pause = RETRY_PAUSE.min(self.next_pause * 3 / 2);
+    }
+}
+
 /// For work that ends whenever the guest, its agent or its engine does. `task` completes "cannot".
 pub async fn forever<F: Future<Output = Result<()>>>(
     task: &'static str,
     mut work: impl FnMut() -> F,
 ) {
     let mut failures = FailureLog::new(task);
-    // A restored guest is there within moments.
-    let mut pause = Duration::from_millis(10);
+    let mut backoff = Backoff::default();
     loop {
+        let began = Instant::now();
         failures.note(work().await);
-        tokio::time::sleep(pause).await;
-        pause = RETRY_PAUSE.min(pause * 3 / 2);
+        if began.elapsed() > STEADY_TIME {
+            backoff = Backoff::default();
+        }
+        backoff.pause().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_pause_is_short_again_after_work_that_has_lasted() {
+        let starts = RefCell::new(Vec::new());
+        let lasting = STEADY_TIME * 2;
+        let work = || async {
+            starts.borrow_mut().push(Instant::now());
+            if starts.borrow().len() == 20 {
+                tokio::time::sleep(lasting).await;
+            }
+            anyhow::bail!("it has ended")
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(60), forever("work", work)).await;
+        let starts = starts.into_inner();
+        assert_eq!(starts[19] - starts[18], RETRY_PAUSE);
+        assert_eq!(starts[20] - starts[19], lasting + FIRST_PAUSE);
     }
 }

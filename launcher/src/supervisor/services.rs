@@ -2,30 +2,33 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use slipway_guest::protocol::Target;
 use tokio::net::UnixListener;
-use tokio::sync::watch;
+use tokio::signal::unix::{SignalKind, signal};
 
-use super::balancers::Balancers;
-use super::control::{self, Controls, Stop};
-use super::docker_proxy::DockerProxy;
-use super::egress::EgressProxy;
-use super::idle::Sleeper;
-use super::merging::Merger;
-use super::names::NameProxy;
+use super::control_server::ControlServer;
+use super::lifecycle::Lifecycle;
+use super::lifecycle::expiry::{self, Expiry};
+use super::lifecycle::idle::IdleWatch;
+use super::lifecycle::merging::Merger;
+use super::phase::{Phase, Stop};
 use super::ports::Ports;
-use super::saving::Saver;
+use super::ports::balancers::Balancers;
+use super::proxies::docker::DockerProxy;
+use super::proxies::egress::EgressProxy;
+use super::proxies::names::NameProxy;
+use super::proxies::{guest_sockets, public_files};
 use super::sleep::Sleep;
 use super::sync::{self, Clock};
-use super::{forward, guest_sockets, inode, public_files, web_ports};
+use super::{forward, inode, web_ports};
 use crate::agent::Agent;
 use crate::config::values::Names;
-use crate::driver::{Handle, Launch};
+use crate::driver::Launch;
 use crate::engine::{EngineApi, registry};
 use crate::model::ports::Exposure;
 use crate::platform::host;
@@ -35,19 +38,43 @@ use crate::store::{DOCKER_SOCKET, Machine, Record};
 
 const SOCKET_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
+/// Also restores the link to the machine's sockets, which a cleaner of `/var/tmp` may have removed.
+async fn inode_of(machine: &Machine, socket: fn(&Machine) -> PathBuf) -> Option<u64> {
+    let machine = machine.clone();
+    let look = move || {
+        let _ = machine.link_sockets();
+        inode(&socket(&machine))
+    };
+    tokio::task::spawn_blocking(look).await.ok()?
+}
+
 /// Nothing could stop the machine once its directory, or only its control socket, has been deleted.
-async fn stop_when_unreachable(machine: Machine, stop: watch::Sender<Option<Stop>>) {
-    let sockets = || [machine.control_socket(), machine.agent_socket()].map(|own| inode(&own));
-    let [control, _] = sockets();
-    while control.is_some() && sockets()[0] == control {
+async fn stop_when_unreachable(machine: Machine, lifecycle: Lifecycle) {
+    let control_socket = inode_of(&machine, Machine::control_socket).await;
+    while control_socket.is_some()
+        && inode_of(&machine, Machine::control_socket).await == control_socket
+    {
         tokio::time::sleep(SOCKET_CHECK_INTERVAL).await;
     }
     tracing::warn!("the control socket has been removed");
-    control::ask_to_stop(&stop, Stop::Cleanly);
-    while sockets()[1].is_some() {
+    lifecycle.stop(Stop::Cleanly);
+    while inode_of(&machine, Machine::agent_socket).await.is_some() {
         tokio::time::sleep(SOCKET_CHECK_INTERVAL).await;
     }
-    control::ask_to_stop(&stop, Stop::AtOnce);
+    lifecycle.stop(Stop::AtOnce);
+}
+
+fn stop_at_signals(lifecycle: &Lifecycle) -> Result<()> {
+    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+        let mut signals = signal(kind)?;
+        let lifecycle = lifecycle.clone();
+        tokio::spawn(async move {
+            if signals.recv().await.is_some() {
+                lifecycle.stop(Stop::Cleanly);
+            }
+        });
+    }
+    Ok(())
 }
 
 /// The machine's directory keeps others out between the bind and the change of mode.
@@ -86,9 +113,8 @@ pub fn start(
     machine: &Machine,
     record: &Record,
     launch: &mut Launch,
-    guest: watch::Receiver<Option<Handle>>,
-    stop: watch::Sender<Option<Stop>>,
-) -> Result<Sleeper> {
+    lifecycle: &Lifecycle,
+) -> Result<(Sleep, Arc<Clock>)> {
     let sleep = Sleep::new(record.spec.idle_sleep.0.map(Duration::from_secs));
     let names = start_names(machine, record, launch, &sleep)?;
     if let Some(restrictions) = record.isolation.restrictions() {
@@ -101,10 +127,10 @@ pub fn start(
     let api = EngineApi::of(machine, record);
     let ports = Arc::new(Ports::new(
         api.clone(),
-        config.network.as_ref().and_then(|own| own.inbound_socket.clone()),
+        config.network.as_ref().and_then(|network| network.inbound_socket.clone()),
         record.spec.registry.map(registry::published),
         record.spec.ports,
-        machine.is_sandbox,
+        machine.policy,
         sleep.clone(),
     ));
     let ssh_agent = paths::from_environment("SSH_AUTH_SOCK")?;
@@ -129,45 +155,55 @@ pub fn start(
             ));
         }
     }
-    let sleeper = Sleeper {
+    let idle_watch = IdleWatch {
         machine: machine.clone(),
-        record: record.clone().into(),
+        api: api.clone(),
+        clusters_sleep: record.spec.clusters_sleep,
         sleep: sleep.clone(),
         docker,
-        saver: Saver::new(machine.clone(), record.backend, config.clone(), guest).into(),
-        clock: Arc::clone(&clock),
-        stop: stop.subscribe(),
+        lifecycle: lifecycle.clone(),
     };
+    tokio::spawn(idle_watch.run());
     let merge_wanted = Arc::default();
-    if !machine.is_sandbox {
-        let (saver, wanted) = (Arc::clone(&sleeper.saver), Arc::clone(&merge_wanted));
-        tokio::spawn(
-            Merger { machine: machine.clone(), saver, sleep: sleep.clone(), wanted }.run(),
-        );
+    if machine.policy.is_temporary {
+        tokio::spawn(expiry::end_when_unused(Expiry {
+            machine: machine.clone(),
+            record: record.clone(),
+            sleep: sleep.clone(),
+            lifecycle: lifecycle.clone(),
+        }));
+    } else {
+        let merger = Merger {
+            machine: machine.clone(),
+            lifecycle: lifecycle.clone(),
+            sleep: sleep.clone(),
+            wanted: Arc::clone(&merge_wanted),
+        };
+        tokio::spawn(merger.run());
     }
-    let controls = Controls {
+    let server = ControlServer {
+        lifecycle: lifecycle.clone(),
         merge_wanted,
         ports: Arc::clone(&ports),
         balancers: Balancers::new(api, Arc::clone(&ports)).into(),
         clock: Arc::clone(&clock),
-        saver: Arc::clone(&sleeper.saver),
         sleep: sleep.clone(),
         names,
-        stop: stop.clone(),
     };
-    tokio::spawn(Arc::new(controls).serve(listen_privately(&machine.control_socket())?));
-    let mut stopping = stop.subscribe();
+    tokio::spawn(Arc::new(server).serve(listen_privately(&machine.control_socket())?));
+    let mut phases = lifecycle.subscribe();
     tokio::spawn(async move {
         tokio::select! {
             () = ports.follow() => {}
             // As it stops, Docker waits five seconds for any client that still follows its events.
-            _ = stopping.wait_for(Option::is_some) => {}
+            _ = phases.wait_for(|phase| *phase == Phase::Stopping) => {}
         }
     });
-    tokio::spawn(stop_when_unreachable(machine.clone(), stop));
+    tokio::spawn(stop_when_unreachable(machine.clone(), lifecycle.clone()));
+    stop_at_signals(lifecycle)?;
     let time_zone = host::time_zone().filter(|_| launch.saved.is_none());
-    tokio::spawn(sync::keep_time_zone(Agent::of(machine), time_zone));
-    tokio::spawn(clock.keep());
+    tokio::spawn(sync::keep_time_zone(Agent::of(machine), time_zone, lifecycle.subscribe()));
+    tokio::spawn(Arc::clone(&clock).keep());
     tokio::spawn(host::keep_returning_freed_memory());
     for share in &config.shares {
         tokio::spawn(sync::replay_changes(Agent::of(machine), share.clone()));
@@ -179,5 +215,5 @@ pub fn start(
     if record.spec.forward_agent {
         tokio::spawn(sync::forward_ssh_agent(Agent::of(machine), ssh_agent));
     }
-    Ok(sleeper)
+    Ok((sleep, clock))
 }

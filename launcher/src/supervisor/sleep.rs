@@ -1,4 +1,5 @@
-//! Whether the machine is asleep, and the clients that need it awake.
+//! The leases of clients that need the machine awake, and the gate at which they wait while it sleeps.
+//! Only the lifecycle task closes and opens the gate.
 
 use std::time::{Duration, Instant};
 
@@ -17,10 +18,10 @@ pub struct Sleep {
     pub idle_limit: Option<Duration>,
 }
 
-/// The machine is awake for as long as there is one.
+/// The machine stays awake while any lease exists.
 pub struct Lease {
     sleep: Sleep,
-    /// Its end does not begin the idle time anew.
+    /// The end of a poll's lease does not restart the idle time.
     pub is_of_a_poll: bool,
 }
 
@@ -77,7 +78,7 @@ impl Sleep {
         self.state.borrow().is_asleep
     }
 
-    /// A poll may be on its way even so.
+    /// Whether the idle limit has passed. A poll may still hold a lease.
     pub fn is_unused(&self) -> bool {
         self.idle_limit.is_some_and(|limit| self.state.borrow().last_use.elapsed() >= limit)
     }

@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use slipway_guest::protocol::{Command, Request};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 
+use super::phase::Phase;
 use super::retry::{FailureLog, forever};
-use super::{descriptors, forward};
+use super::{blocking, descriptors, forward};
 use crate::agent::{Agent, Input};
 use crate::platform::host;
 
@@ -21,7 +21,7 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
 const DRIFTING_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 /// In microseconds. A smaller error is not worth a jump.
 const CLOCK_TOLERANCE: i64 = 100_000;
-/// Of one socket of the host. Further ones wait.
+/// Clients of one socket of the host. Further ones wait.
 const MAX_CLIENTS: usize = 256;
 
 /// The least by which the guest's clock is behind, given the host's before and after reading it.
@@ -31,15 +31,13 @@ fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
 
 /// A guest's clock stands still while the host sleeps, and while the guest is saved.
 pub struct Clock {
-    /// The lock keeps one error from being mended twice.
+    /// The lock keeps one error from being corrected twice.
     agent: Mutex<Agent>,
-    /// The guest has answered in this boot, so its silence does not mean that it is starting.
-    pub has_been_read: AtomicBool,
 }
 
 impl Clock {
     pub fn new(agent: Agent) -> Self {
-        Self { agent: agent.into(), has_been_read: false.into() }
+        Self { agent: agent.into() }
     }
 
     /// Returns whether it was wrong.
@@ -47,7 +45,6 @@ impl Clock {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let agent = self.agent.lock().await;
         let error = clock_error(now(), agent.clock(0).await?, now());
-        self.has_been_read.store(true, Ordering::Relaxed);
         let is_wrong = error.saturating_abs() > CLOCK_TOLERANCE;
         if is_wrong {
             agent.clock(error).await?;
@@ -67,16 +64,31 @@ impl Clock {
     }
 }
 
-/// `known` is the zone that the guest has, if it has just booted with it.
-pub async fn keep_time_zone(agent: Agent, mut known: Option<Vec<u8>>) {
+/// `known` is the zone that the guest has, if it is booting with it now.
+pub async fn keep_time_zone(
+    agent: Agent,
+    mut known: Option<Vec<u8>>,
+    mut phases: watch::Receiver<Phase>,
+) {
     let mut failures = FailureLog::new("set the guest's time zone");
-    loop {
-        tokio::time::sleep(CLOCK_INTERVAL).await;
-        if let Some(zone) = host::time_zone().filter(|zone| Some(zone) != known.as_ref()) {
+    let mut has_run = false;
+    while !matches!(tokio::time::timeout(CLOCK_INTERVAL, phases.changed()).await, Ok(Err(_))) {
+        let phase = *phases.borrow_and_update();
+        // A reboot brings back the zone of the initramfs, which may be out of date.
+        if phase == Phase::Starting && has_run {
+            known = None;
+        }
+        if phase != Phase::Running {
+            continue;
+        }
+        has_run = true;
+        let zone = blocking::look_up(host::time_zone).await.flatten();
+        if let Some(zone) = zone.filter(|zone| Some(zone) != known.as_ref()) {
             let script = "cat >/etc/localtime.new && mv /etc/localtime.new /etc/localtime";
             let argv = ["sh", "-c", script].map(String::from).into();
             let set = agent.feed(Command { argv, ..Command::default() }, Input::bytes(&zone)).await;
-            known = (!failures.note(set.map(drop))).then_some(zone);
+            let has_failed = failures.note(set.map(drop));
+            known = if has_failed { None } else { Some(zone) };
         }
     }
 }
@@ -127,7 +139,37 @@ pub async fn forward_ssh_agent(agent: Agent, socket: Option<PathBuf>) {
 
 #[cfg(test)]
 mod tests {
-    use crate::supervisor::sync::clock_error;
+    use slipway_guest::protocol::{self, Hello, Reply};
+    use tokio::io::AsyncWriteExt;
+    use tokio::net::UnixListener;
+
+    use super::*;
+    use crate::agent::read_message;
+
+    #[tokio::test]
+    async fn the_time_zone_is_set_again_after_a_reboot() {
+        let Some(zone) = host::time_zone() else {
+            return eprintln!("SKIPPED: the host has no time zone.");
+        };
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("agent");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let phase = watch::Sender::new(Phase::Starting);
+        tokio::spawn(keep_time_zone(Agent { socket }, Some(zone.clone()), phase.subscribe()));
+        for next in [Phase::Running, Phase::Starting] {
+            phase.send_replace(next);
+            let request = tokio::time::timeout(Duration::from_millis(200), listener.accept());
+            assert!(request.await.is_err(), "the guest has booted with the host's zone");
+        }
+        phase.send_replace(Phase::Running);
+        let request = tokio::time::timeout(CLOCK_INTERVAL * 3, listener.accept());
+        let (mut stream, _) = request.await.unwrap().unwrap();
+        let _: Hello = read_message(&mut stream).await.unwrap();
+        let mut sent = vec![0; zone.len()];
+        stream.read_exact(&mut sent).await.unwrap();
+        stream.write_all(&protocol::encode(&Reply::Exited(0)).unwrap()).await.unwrap();
+        assert_eq!(sent, zone);
+    }
 
     #[test]
     fn a_slow_answer_is_not_taken_for_a_wrong_clock() {

@@ -106,7 +106,11 @@ fn addresses_in(answer: &[u8]) -> Vec<IpAddr> {
         RData::AAAA(data) => Some(IpAddr::V6(data.address.into())),
         _ => None,
     };
-    Packet::parse(answer).into_iter().flat_map(|packet| packet.answers).filter_map(address).collect()
+    Packet::parse(answer)
+        .into_iter()
+        .flat_map(|packet| packet.answers)
+        .filter_map(address)
+        .collect()
 }
 
 /// Whether the host has a route to `address` now. The check sends no packet.
@@ -168,7 +172,8 @@ fn record<'a>(question: &Question<'a>, address: IpAddr) -> Option<ResourceRecord
 fn look_up(name: &str) -> Result<Vec<IpAddr>, RCODE> {
     // The resolver would take a name such as `1234` for an address.
     let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
-    if name.split('.').all(is_number) || !name.split('.').all(|label| is_plain_label(label.as_bytes()))
+    if name.split('.').all(is_number)
+        || !name.split('.').all(|label| is_plain_label(label.as_bytes()))
     {
         return Err(RCODE::NameError);
     }
@@ -210,8 +215,9 @@ mod tests {
         ];
         let hosts = hosts.map(|(name, target)| (name.into(), target.into())).into();
         let config = Config { hosts, name_proxy_port: Some(1), ..Config::default() };
-        let found =
-            |name| local_addresses(name, &config).map(|outcome| outcome.map(|all| all[0].to_string()));
+        let found = |name| {
+            local_addresses(name, &config).map(|outcome| outcome.map(|all| all[0].to_string()))
+        };
         for (name, address) in [
             ("alias.test", "192.0.2.7"),
             ("mine.test", "192.168.211.1"),
@@ -251,8 +257,8 @@ mod tests {
         let allowed = Some(vec!["*.test".parse().unwrap()]);
         let egress =
             EgressPolicy::Restricted(Restrictions { allowed, ..Default::default() }.into());
-        let filters =
-            [config.clone(), Config { egress, ..config.clone() }].map(|config| Filter::new(&config));
+        let filters = [config.clone(), Config { egress, ..config.clone() }]
+            .map(|config| Filter::new(&config));
         slipway_fuzzing::run(&seeds, |query| {
             for answer in
                 filters.iter().filter_map(|filter| to(query, Transport::Datagram, &config, filter))

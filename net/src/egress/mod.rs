@@ -96,7 +96,8 @@ impl Filter {
 
     /// A DNS query carries its name to the domain's owner, so lookups are filtered as egress too.
     pub fn may_look_up(&self, name: &str) -> bool {
-        let may = self.policy.restrictions().is_none_or(|restrictions| restrictions.may_look_up(name));
+        let may =
+            self.policy.restrictions().is_none_or(|restrictions| restrictions.may_look_up(name));
         // Resolvers make reverse lookups automatically, so those are not reported.
         if !may && !name.ends_with(".arpa") {
             let destination = Destination { site: Site::Name(name.into()), port: None };

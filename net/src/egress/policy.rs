@@ -203,7 +203,8 @@ mod tests {
             Decision::Proxy { .. } => "Proxy".into(),
             other => format!("{other:?}"),
         };
-        let events = events.iter().map(|event| format!(", {:?} {}", event.verdict, event.destination));
+        let events =
+            events.iter().map(|event| format!(", {:?} {}", event.verdict, event.destination));
         decision + &events.collect::<String>()
     }
 
@@ -227,7 +228,8 @@ mod tests {
                     ..Restrictions::default()
                 };
                 let all = dialled.split(' ');
-                all.map(|address| decided(&restrictions, &format!("tcp {address}")).remove(0)).collect()
+                all.map(|address| decided(&restrictions, &format!("tcp {address}")).remove(0))
+                    .collect()
             };
             assert_eq!(reached(None), "RRRRD");
             assert_eq!(reached(Some(Opening::HostPort(5432))), "DRRRD");

@@ -101,7 +101,8 @@ mod tests {
     #[test]
     fn the_hosts_loopback_is_reached_only_as_the_gateway() {
         let on_host = |text: &str| {
-            host_address(SocketAddr::new(text.parse().unwrap(), 1)).map(|address| address.ip().to_string())
+            host_address(SocketAddr::new(text.parse().unwrap(), 1))
+                .map(|address| address.ip().to_string())
         };
         assert_eq!(on_host("192.168.211.1").unwrap(), "127.0.0.1");
         assert_eq!(on_host("fd53:4c50:0:1::1").unwrap(), "::1");

@@ -93,7 +93,8 @@ impl Flow {
     /// Whether the flow has nothing to send to the guest but an acknowledgement.
     pub fn only_receives(&self) -> bool {
         let is_quiet = |socket: &tcp::Socket| {
-            matches!(socket.state(), State::Established | State::FinWait2) && socket.send_queue() == 0
+            matches!(socket.state(), State::Established | State::FinWait2)
+                && socket.send_queue() == 0
         };
         self.guest().is_some_and(is_quiet)
     }

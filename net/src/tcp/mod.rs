@@ -167,7 +167,8 @@ impl Connections {
         config.random_seed = RandomState::new().hash_one(0);
         let mut wire = Wire { incoming: None, link: &mut Link::default(), offload, mtu };
         let mut interface = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
-        let everything = [GATEWAY.into(), GATEWAY_IPV6.into()].map(|gateway| IpCidr::new(gateway, 0));
+        let everything =
+            [GATEWAY.into(), GATEWAY_IPV6.into()].map(|gateway| IpCidr::new(gateway, 0));
         interface.update_ip_addrs(|addresses| addresses.extend(everything));
         interface.set_any_ip(true);
         Self {
@@ -267,7 +268,8 @@ impl Connections {
     }
 
     pub fn inbound(&self) -> impl Iterator<Item = InboundConnection> {
-        let keys = self.entries.values().filter(|entry| entry.flow.is_inbound()).map(|entry| entry.key);
+        let keys =
+            self.entries.values().filter(|entry| entry.flow.is_inbound()).map(|entry| entry.key);
         keys.map(|key| InboundConnection::new(key.remote, key.guest))
     }
 

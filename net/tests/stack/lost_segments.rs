@@ -48,9 +48,13 @@ fn what_was_dropped_as_the_window_closed_is_sent_again() {
     stack.receive(&segment(port, Some(first), 20_000));
     let mut server = listener.accept().unwrap().0;
     server.write_all(&[7; 20_000]).unwrap();
-    await_segment(&mut stack, |segment| segment.seq_number() + segment.segment_len() == first + 20_000);
+    await_segment(&mut stack, |segment| {
+        segment.seq_number() + segment.segment_len() == first + 20_000
+    });
 
     stack.receive(&segment(port, Some(first + 1000), 0));
     stack.receive(&segment(port, Some(first + 1000), 3000));
-    await_segment(&mut stack, |segment| segment.seq_number() == first + 1000 && segment.segment_len() > 1);
+    await_segment(&mut stack, |segment| {
+        segment.seq_number() == first + 1000 && segment.segment_len() > 1
+    });
 }

@@ -10,9 +10,9 @@ use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::inotify::{self, ReadFlags as Flags};
 use slipway_guest::replay::{Change, Kind};
 
+use super::Tree;
 use crate::Access;
 use crate::outbox::{self, Outbox};
-use super::Tree;
 
 /// A host that never stops changing files must not keep the server from the guest. This is twice
 /// what Linux queues by default, so all that came before a request is seen.

@@ -11,9 +11,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{self, AtFlags, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
-use crate::host::{host_flags, identity, reopen, stat_in};
-use super::locks::Mode;
 use super::Tree;
+use super::locks::Mode;
+use crate::host::{host_flags, identity, reopen, stat_in};
 
 const MAX_HANDLES: usize = 1 << 16;
 

@@ -20,12 +20,12 @@ use rustix::process::{Resource, getrlimit};
 use self::changes::Changes;
 use self::handles::Handles;
 use self::locks::Locks;
+use self::stale::Stale;
 use crate::host::{hold, identity, kind, stat_in};
 use crate::nodes::{Nodes, Stamp};
 use crate::owners::{Owners, privileged_bits};
 use crate::retries::Retries;
 use crate::rules::{Place, Rules};
-use self::stale::Stale;
 use crate::{Access, Config, Use, UseLog};
 
 /// The guest's cache timeouts: long if a change would be replayed to it, and short otherwise.

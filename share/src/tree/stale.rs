@@ -9,8 +9,8 @@ use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::{self, FileType};
 use slipway_guest::replay::{Change, Kind, Query};
 
-use crate::nodes::{Stamp, is_settled};
 use super::Tree;
+use crate::nodes::{Stamp, is_settled};
 
 /// How long the guest's one-second cache timeout can last when its clock is slowed.
 const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);

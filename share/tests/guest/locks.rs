@@ -108,7 +108,8 @@ fn one_side_at_a_time_has_the_index_of_a_database_in_wal_mode() {
     const PENDING: u64 = 0x4000_0000;
     let (mut guest, _changes) = followed();
     let [database, index] = ["db", "db-shm"].map(|name| on_the_host(&guest, name));
-    let [guest_database, first, second] = ["db", "db-shm", "db-shm"].map(|name| open(&mut guest, name));
+    let [guest_database, first, second] =
+        ["db", "db-shm", "db-shm"].map(|name| open(&mut guest, name));
     guest.invalidate(Query::Stale);
     assert!(host_gets(&index, F_RDLCK, 128));
     assert_eq!(lock(&mut guest, SETLK, guest_database, F_RDLCK, (PENDING, PENDING)), Err(EAGAIN));

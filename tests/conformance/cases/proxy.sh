@@ -57,6 +57,11 @@ loop_device() {
     truncate -s 8M disk.img && run --device /dev/loop0 image test -b /dev/loop0
     script --privileged -v "$PWD:/w" 'mkdosfs /w/disk.img && losetup -f /w/disk.img && echo attached; losetup -a | cut -d : -f 1 | xargs losetup -d'
 }
+loop_mount() {
+    truncate -s 8M disk.img
+    script --privileged -v "$PWD:/w" 'mke2fs /w/disk.img >/dev/null && mkdir /m && mount -o loop /w/disk.img /m && echo kept >/m/file &&
+        umount -d /m && mount -o loop,ro /w/disk.img /m && cat /m/file && umount -d /m'
+}
 devices_for_tunnels() { script --cap-add NET_ADMIN --device /dev/net/tun 'exec 3<>/dev/net/tun && ip link add tunnel type wireguard && echo works'; }
 ppp_and_vcan() {
     outcome -- script --cap-add NET_ADMIN --device /dev/ppp 'exec 3<>/dev/ppp'

@@ -37,7 +37,8 @@ pub fn restrict(config: &VmConfig) -> Result<(), RulesetError> {
     let save = make_bitflags!(AccessFs::{MakeReg | ReadFile | WriteFile | Truncate});
     let shares = config.shares.iter().flat_map(|share| {
         let exceptions = share.exceptions.iter().map(|(_, access)| access);
-        let is_written = exceptions.chain([&share.access]).any(|access| *access == Access::Writable);
+        let is_written =
+            exceptions.chain([&share.access]).any(|access| *access == Access::Writable);
         let rights = if is_written { AccessFs::from_all(VERSION) & !never } else { read };
         path_beneath_rules([&share.root], rights)
     });

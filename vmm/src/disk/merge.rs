@@ -61,7 +61,9 @@ impl Merge {
         let mut map = Map::read(upper_map, length)?;
         if old_length < length {
             // What lies past the end of the layer below has needed no bits until now.
-            data.extents.iter().for_each(|extent| map.mark(extent.start.max(old_length)..extent.end));
+            data.extents
+                .iter()
+                .for_each(|extent| map.mark(extent.start.max(old_length)..extent.end));
             map.store()?;
             lower.set_len(length)?;
         }

@@ -74,7 +74,9 @@ impl Device for Net {
         self.merges_buffers = has_feature(features, VIRTIO_NET_F_MRG_RXBUF);
         if self.stack.is_none() {
             let mut stack = Stack::new(&self.config, offload)?;
-            self.listener.iter().try_for_each(|listener| stack.accept_from(listener.try_clone()?))?;
+            self.listener
+                .iter()
+                .try_for_each(|listener| stack.accept_from(listener.try_clone()?))?;
             stack.reset(std::mem::take(&mut self.to_reset));
             self.stack = Some(stack.leaving(self.reserve));
         }

@@ -55,7 +55,9 @@ async fn download(url: &str, authorization: Option<String>, target: &Path) -> Re
         .arg(target);
     let mut curl =
         curl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let header = authorization.map(|credentials| format!("Authorization: {credentials}\n")).unwrap_or_default();
+    let header = authorization
+        .map(|credentials| format!("Authorization: {credentials}\n"))
+        .unwrap_or_default();
     curl.stdin.take().context("no pipe to curl")?.write_all(header.as_bytes()).await?;
     let output = curl.wait_with_output().await?;
     if let Some(challenge) = String::from_utf8_lossy(&output.stdout).strip_prefix("401 ") {

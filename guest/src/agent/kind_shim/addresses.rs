@@ -54,7 +54,8 @@ pub fn options(inspected: &Value, number: u32) -> Vec<String> {
     let is_there = |network: &Ipv4Addr| subnets(inspected).any(|cidr| cidr == subnet(*network));
     let Some(network) = NETWORKS.into_iter().find(is_there) else { return Vec::new() };
     let ipv4 = Ipv4Addr::from_bits(network.to_bits() + FIRST_IPV4 + number);
-    let ipv6 = subnets(inspected).find_map(|cidr| cidr.strip_suffix("/64")?.parse::<Ipv6Addr>().ok());
+    let ipv6 =
+        subnets(inspected).find_map(|cidr| cidr.strip_suffix("/64")?.parse::<Ipv6Addr>().ok());
     let ipv6 = ipv6
         .map(|network| Ipv6Addr::from_bits(network.to_bits() | (FIRST_IPV6 + u128::from(number))));
     [format!("--ip={ipv4}")].into_iter().chain(ipv6.map(|ip| format!("--ip6={ip}"))).collect()

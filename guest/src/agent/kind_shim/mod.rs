@@ -2,13 +2,14 @@
 //! address, with ports that the host can forward, and with no boot timeout.
 
 mod addresses;
+mod kubeadm;
 mod node;
 
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Output, Stdio};
+use std::process::{Command, ExitCode, ExitStatus, Output, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -135,6 +136,9 @@ pub fn run(name: &OsStr, arguments: &[String]) -> Result<ExitCode> {
             client.kubectl(&arguments, &input)?
         }
         ["exec", "--privileged", _, "kubectl", ..] => client.kubectl(&arguments, b"")?,
+        ["exec", "--privileged", _, "kubeadm", "init" | "join", ..] => {
+            return Ok(exit_code(kubeadm::run(client.command(&arguments))?));
+        }
         // kind writes this before it runs kubeadm, so no pod exists yet.
         ["exec", "--privileged", "-i", node, "cp", "/dev/stdin", KUBEADM_CONFIGURATION] => {
             let configuration = io::read_to_string(io::stdin())?;
@@ -148,7 +152,11 @@ pub fn run(name: &OsStr, arguments: &[String]) -> Result<ExitCode> {
     };
     io::stdout().write_all(&output.stdout)?;
     io::stderr().write_all(&output.stderr)?;
-    Ok(ExitCode::from(output.status.code().map_or(1, |code| code as u8)))
+    Ok(exit_code(output.status))
+}
+
+fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(status.code().map_or(1, |code| code as u8))
 }
 
 #[cfg(test)]

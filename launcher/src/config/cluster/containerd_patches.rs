@@ -43,8 +43,9 @@ fn with_scheme(endpoint: &str) -> String {
 impl Taken {
     fn take_from(&mut self, registry: &mut Map<String, Value>) {
         if let Some(Value::Object(mirrors)) = registry.remove("mirrors") {
-            self.mirrors
-                .extend(mirrors.into_iter().map(|(name, mirror)| (name, mirror["endpoint"].clone())));
+            self.mirrors.extend(
+                mirrors.into_iter().map(|(name, mirror)| (name, mirror["endpoint"].clone())),
+            );
         }
         let configs = registry.get_mut("configs").and_then(Value::as_object_mut);
         for (host, config) in configs.into_iter().flatten() {
@@ -86,7 +87,8 @@ impl Taken {
                 self.mirrors.get(name).or(self.mirrors.get("*")).and_then(Value::as_array);
             let endpoints = endpoints.into_iter().flatten().filter_map(Value::as_str);
             let itself = self.tls.contains_key(name).then(|| format!("https://{name}"));
-            let entries = endpoints.chain(itself.as_deref()).map(|endpoint| self.host_entry(endpoint));
+            let entries =
+                endpoints.chain(itself.as_deref()).map(|endpoint| self.host_entry(endpoint));
             let directory = match name.as_str() {
                 "*" => ANY_REGISTRY.into(),
                 name => name.parse::<RegistryName>()?.0,
@@ -114,7 +116,8 @@ pub fn take_mirrors(patches: &mut Vec<Value>) -> Result<BTreeMap<String, String>
             *patch = toml::to_string(&settings).map_err(|error| error.to_string())?.into();
         }
     }
-    if !taken.directories.iter().any(|directory| directory.trim_end_matches('/') == HOSTS_DIRECTORY) {
+    if !taken.directories.iter().any(|directory| directory.trim_end_matches('/') == HOSTS_DIRECTORY)
+    {
         taken.directories.push(HOSTS_DIRECTORY.into());
     }
     let list = toml_string(&taken.directories.join(":"));
@@ -166,7 +169,10 @@ mod tests {
     fn take(patch: &str) -> (Vec<Value>, BTreeMap<String, String>) {
         let mut patches = vec![patch.replace("REGISTRY", REGISTRY).into()];
         let hosts = take_mirrors(&mut patches).unwrap();
-        (patches.iter().map(|patch| toml::from_str(patch.as_str().unwrap()).unwrap()).collect(), hosts)
+        (
+            patches.iter().map(|patch| toml::from_str(patch.as_str().unwrap()).unwrap()).collect(),
+            hosts,
+        )
     }
 
     fn parsed(hosts: &str) -> Value {

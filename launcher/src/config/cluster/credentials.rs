@@ -46,7 +46,8 @@ impl Credentials {
     /// Reads the cluster and the user called `name` from a kubeconfig that Slipway has written.
     pub fn stored(path: &Path, name: &str) -> Option<Self> {
         let config: Value = yaml::read_file(path).ok()??;
-        let entry = |list: &str| config[list].as_array()?.iter().find(|entry| entry["name"] == name);
+        let entry =
+            |list: &str| config[list].as_array()?.iter().find(|entry| entry["name"] == name);
         Self::of(entry("clusters")?, entry("users")?)
     }
 

@@ -200,7 +200,9 @@ impl KindConfig {
     pub fn chooses_programs(&self) -> bool {
         let sections =
             elements(&self.0["nodes"]).iter().chain([&self.0]).filter_map(Value::as_object);
-        sections.flat_map(|section| section.keys()).any(|key| key == "image" || key.contains("Patches"))
+        sections
+            .flat_map(|section| section.keys())
+            .any(|key| key == "image" || key.contains("Patches"))
     }
 
     pub fn has_default_network(&self) -> bool {
@@ -253,8 +255,11 @@ impl KindConfig {
 fn hold(ip: IpAddr, section: &mut Value, key: &str, protocol: Protocol) -> Result<Socket> {
     let bind = |port: u16| {
         let address = SocketAddr::new(ip, port);
-        bind(address, protocol)
-            .map_err(|cause| anyhow!("the host cannot listen at {address}, for `{key}`: {cause}"))
+        bind(address, protocol).map_err(|cause| {
+            anyhow!(
+                cause.into_failure(&format!("the host cannot listen at {address}, for `{key}`"))
+            )
+        })
     };
     let given = &section[key];
     if !given.is_null() && *given != 0 && *given != -1 {
@@ -360,8 +365,8 @@ mod tests {
         config("networking: {apiServerPort: -1}").unwrap().settle_ports().unwrap();
 
         // A host may have no IPv6, and then the error names the address too.
-        let taken =
-            TcpListener::bind("[::1]:0").and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
+        let taken = TcpListener::bind("[::1]:0")
+            .and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
         let port = taken.as_ref().map_or(6443, |(port, _)| *port);
         assert!(
             complaint(&format!("networking: {{ipFamily: ipv6, apiServerPort: {port}}}"))

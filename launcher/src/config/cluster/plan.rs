@@ -244,8 +244,8 @@ mod tests {
         );
         assert_eq!(plan("{}").weight(), 2);
         assert!(plan("node_image: own").named_images().eq(["own"]));
-        let versions =
-            ["{}", "version: '1.34'", "node_image: own"].map(|settings| plan(settings).published_version());
+        let versions = ["{}", "version: '1.34'", "node_image: own"]
+            .map(|settings| plan(settings).published_version());
         assert_eq!(versions, [Some("default".into()), Some("v1.34".into()), None]);
     }
 

@@ -37,11 +37,9 @@ pub fn served(config: &VmConfig) -> Vec<(String, PathBuf, Served<'_>)> {
         .chain(config.network.iter().map(|network| ("net".into(), Served::Network(network))))
         .map(|(name, device)| (name.clone(), vsock.socket.with_file_name(name + ".sock"), device));
     let shares = config.shares.iter();
-    all.chain(
-        shares.map(|share| {
-            (share.tag.clone(), share.changes_socket.with_extension("vu"), Served::Share(share))
-        }),
-    )
+    all.chain(shares.map(|share| {
+        (share.tag.clone(), share.changes_socket.with_extension("vu"), Served::Share(share))
+    }))
     .collect()
 }
 
@@ -77,7 +75,9 @@ impl Servers {
         // All files are open by now, and no thread has been started.
         slipway_vmm::confine(config)?;
         let restore = |text: Vec<u8>| backends.restore(serde_json::from_slice(&text)?);
-        state.and_then(|text| text.map_or(Ok(()), restore)).context("cannot restore the devices")?;
+        state
+            .and_then(|text| text.map_or(Ok(()), restore))
+            .context("cannot restore the devices")?;
         let serve = |(server, listener): (vhost_user::Server, Arc<UnixListener>)| {
             let acceptor = Arc::clone(&listener);
             let thread = thread::spawn(move || {

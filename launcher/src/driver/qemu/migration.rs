@@ -112,7 +112,9 @@ impl Migration {
     }
 
     fn plug(&mut self) -> Result<()> {
-        self.unplugged.take().map_or(Ok(()), |registers| vsock_slot::plug(&mut self.monitor, &registers))
+        self.unplugged
+            .take()
+            .map_or(Ok(()), |registers| vsock_slot::plug(&mut self.monitor, &registers))
     }
 
     fn resume(&mut self) -> Result<()> {

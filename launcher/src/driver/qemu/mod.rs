@@ -92,6 +92,6 @@ impl Driver for Qemu {
 
     #[cfg(not(target_os = "linux"))]
     fn start(&self, _: &Launch) -> Result<Vm> {
-        anyhow::bail!(super::select::only_on_linux())
+        anyhow::bail!(super::only_on_linux())
     }
 }

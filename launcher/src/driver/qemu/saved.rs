@@ -84,7 +84,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         Manifest::new(origin(0, 2000), Registers::default()).write(directory.path()).unwrap();
         let refusal = |here| {
-            let outcome = Manifest::read(directory.path()).and_then(|manifest| manifest.origin.check(&here));
+            let outcome =
+                Manifest::read(directory.path()).and_then(|manifest| manifest.origin.check(&here));
             outcome.err().map(|error| error.to_string()).unwrap_or_default()
         };
         assert_eq!(refusal(origin(0, 2100)), "");

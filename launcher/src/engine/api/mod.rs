@@ -105,8 +105,7 @@ pub fn published_address(ip: Option<&str>, port: u16) -> SocketAddr {
 
 /// `None` if the container does not run.
 pub fn first_process(inspection: &Value) -> Option<u32> {
-    let state =
-        &inspection["State"];
+    let state = &inspection["State"];
     if state["Running"] != true && state["Paused"] != true {
         return None;
     }
@@ -118,7 +117,7 @@ impl EngineApi {
         Self {
             agent: Agent::of(machine),
             engine: engine::of(record.spec.engine),
-            gets_logins: !machine.is_sandbox,
+            gets_logins: machine.policy.gets_registry_logins,
         }
     }
 
@@ -152,8 +151,7 @@ impl EngineApi {
 
     /// Whether a container runs that is not one of `ignored`.
     pub async fn runs_any(&self, ignored: impl Fn(&Container) -> bool) -> Result<bool> {
-        const TASKS: &str =
-            r#"for namespace in $(ctr namespaces list -q); do ctr -n "$namespace" tasks list -q; done"#;
+        const TASKS: &str = r#"for namespace in $(ctr namespaces list -q); do ctr -n "$namespace" tasks list -q; done"#;
         // A container that waits for its restart needs the guest's clock to run.
         let is_at_work =
             |container: &Container| container.is_running || container.state == "restarting";

@@ -191,13 +191,8 @@ mod tests {
         let docker = DockerConfig { directory: root.path().join("docker") };
         write_context(&docker, "unix:///run/work.sock");
         fs::write(docker.directory.join("config.json"), config).unwrap();
-        let machines = ["default", "b"].map(|name| Machine {
-            profile: name.parse().unwrap(),
-            directory: root.path().join(name),
-            is_sandbox: false,
-            similar_profile: None,
-            is_left_to_sleep: false,
-        });
+        let machines =
+            ["default", "b"].map(|name| Machine::at(name.parse().unwrap(), root.path().join(name)));
         machines.iter().for_each(|machine| fs::create_dir(&machine.directory).unwrap());
         (root, docker, machines)
     }

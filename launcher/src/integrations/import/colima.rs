@@ -86,8 +86,9 @@ fn items(value: &Value) -> &[Value] {
 
 fn package_manager_in(script: &str) -> Option<&str> {
     let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words =
-        lines.flat_map(|line| line.split(|character: char| character.is_whitespace() || ";&|(".contains(character)));
+    let words = lines.flat_map(|line| {
+        line.split(|character: char| character.is_whitespace() || ";&|(".contains(character))
+    });
     words
         .map(|word| word.trim_start_matches("/usr/bin/"))
         .find(|word| PACKAGE_MANAGERS.contains(word))

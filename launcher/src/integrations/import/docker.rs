@@ -255,9 +255,9 @@ impl Import<'_> {
         }
         let containers = self.from.call("GET /containers/json?all=1", b"").await?;
         let mounts = || {
-            elements(&containers)
-                .iter()
-                .flat_map(|container| elements(&container["Mounts"]).iter().map(move |mount| (container, mount)))
+            elements(&containers).iter().flat_map(|container| {
+                elements(&container["Mounts"]).iter().map(move |mount| (container, mount))
+            })
         };
         let running = mounts().filter(|(container, _)| {
             ["running", "paused", "restarting"].iter().any(|state| container["State"] == *state)

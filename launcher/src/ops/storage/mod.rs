@@ -1,5 +1,8 @@
 //! `df` and `prune`: reports disk usage, and removes only the items that the user was shown.
 
+pub mod cache;
+pub mod guest_files;
+pub mod volume;
 mod workload_images;
 
 use std::cmp::Reverse;
@@ -8,14 +11,15 @@ use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use self::cache::Kept;
 use self::workload_images::WorkloadImages;
-use super::cache::{self, Kept};
-use super::{Slipway, start};
 use crate::driver;
 use crate::engine::{EngineApi, StoredItem};
 use crate::model::error::{self, bad_input};
 use crate::model::scalar::choice;
 use crate::model::size::Size;
+use crate::ops::Slipway;
+use crate::ops::lifecycle::start;
 use crate::store;
 
 choice!(/// The first four kinds belong to the engine, on the machine's disk. The others are
@@ -110,7 +114,7 @@ fn question(items: &[&StoredItem], bytes: u64) -> String {
 impl Slipway {
     /// Measuring images costs a request per image and per cluster, so it needs `with_images`.
     async fn groups_of_engine(&self, with_images: bool) -> Result<Vec<StorageGroup>> {
-        let (record, _awake) = super::running(&self.machine).await?;
+        let (record, _awake) = crate::ops::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
         if !api.engine.features().has_docker_api {
             bail!("{} does not report its disk usage; see `nerdctl images`", record.spec.engine);
@@ -178,7 +182,7 @@ impl Slipway {
     /// Continues past an item that is now in use, and names it in the error. Returns the bytes
     /// freed on the machine's disk.
     async fn prune_engine(&self, kind: StorageKind, items: &[&StoredItem]) -> Result<u64> {
-        let (record, _awake) = super::running(&self.machine).await?;
+        let (record, _awake) = crate::ops::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
         api.agent.release_reserve().await?;
         let before = api.agent.usage().await?.disk_bytes.used;

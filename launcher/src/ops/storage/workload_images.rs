@@ -69,7 +69,8 @@ impl WorkloadImages {
     }
 
     async fn add_cluster(&mut self, machine: &Machine, api: &EngineApi, name: &str) -> Result<()> {
-        let name = name.parse::<Name>().map_err(|_| anyhow!("Slipway does not support its name"))?;
+        let name =
+            name.parse::<Name>().map_err(|_| anyhow!("Slipway does not support its name"))?;
         let nodes = cluster::nodes_of(api, &name).await?;
         ensure!(nodes.iter().any(|node| node.is_running), "its nodes have stopped");
         let server = cluster::api_server(machine, api, &name, &nodes).await?;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::carrier::Carrier;
+use super::device::Device;
 use crate::model::ports::Protocol;
 use crate::platform::sockets::Peers;
 use crate::supervisor::descriptors;
@@ -23,6 +25,7 @@ const MAX_QUEUED_BYTES: usize = 4 << 20;
 /// What a datagram counts for besides its length.
 const OVERHEAD_BYTES: usize = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
+const FIRST_ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// A datagram, with its room in the queue.
 type Queued = (Vec<u8>, OwnedSemaphorePermit);
@@ -32,6 +35,7 @@ struct Conversation {
     sender: SocketAddr,
     /// Is told of each datagram in either direction.
     activity: Notify,
+    has_answer: AtomicBool,
 }
 
 pub async fn serve(socket: UdpSocket, peers: Peers, carrier: Arc<Carrier>) {
@@ -51,8 +55,12 @@ pub async fn serve(socket: UdpSocket, peers: Peers, carrier: Arc<Carrier>) {
         }
         if peers.include(sender) && !senders.contains_key(&sender) && senders.len() < MAX_SENDERS {
             let (queue, queued) = mpsc::unbounded_channel();
-            let conversation =
-                Conversation { socket: Arc::clone(&socket), sender, activity: Notify::new() };
+            let conversation = Conversation {
+                socket: Arc::clone(&socket),
+                sender,
+                activity: Notify::new(),
+                has_answer: false.into(),
+            };
             conversations.spawn(conversation.run(queued, Arc::clone(&carrier)));
             senders.insert(sender, queue);
         }
@@ -78,7 +86,11 @@ impl Conversation {
         let exchange = async {
             match carrier.by_device(self.sender).await {
                 Some((device, request)) => {
-                    self.with_device(queued, device.converse(request).await?).await
+                    let exchange = self.with_device(queued, device.converse(request).await?);
+                    tokio::select! {
+                        ended = exchange => ended,
+                        never = self.restore_rules_if_silent(device) => never,
+                    }
                 }
                 None => {
                     self.with_agent(queued, carrier.by_agent(self.sender, Protocol::Udp).await?)
@@ -92,7 +104,17 @@ impl Conversation {
         tokio::select! { ended = exchange => ended, () = until_idle => Ok(()) }
     }
 
+    /// A flushed firewall drops datagrams, and only the lack of an answer shows that.
+    async fn restore_rules_if_silent(&self, device: &Device) -> Result<()> {
+        tokio::time::sleep(FIRST_ANSWER_WAIT).await;
+        if !self.has_answer.load(Ordering::Relaxed) {
+            device.restore_rules().await;
+        }
+        std::future::pending().await
+    }
+
     async fn answer(&self, datagram: &[u8]) {
+        self.has_answer.store(true, Ordering::Relaxed);
         self.activity.notify_one();
         let _ = self.socket.send_to(datagram, self.sender).await;
     }

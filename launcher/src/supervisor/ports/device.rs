@@ -87,7 +87,9 @@ impl Device {
     pub async fn request_for(&self, route: &Route, client: SocketAddr) -> Option<DialRequest> {
         let is_local = client.ip().is_loopback();
         let target = if is_local { route.for_local_clients } else { route.for_remote_clients }?;
-        self.is_ready().await.then_some(())?;
+        if !self.is_ready().await {
+            return None;
+        }
         Some(DialRequest { source: self.source_of(client, target).await, target })
     }
 

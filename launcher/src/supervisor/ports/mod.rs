@@ -1,11 +1,13 @@
 //! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
 
+pub mod balancers;
 mod carrier;
 mod datagrams;
 mod device;
 mod exposure;
 mod moving;
 mod substitutes;
+pub mod web_ports;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -30,12 +32,13 @@ use self::exposure::{merged, of_listener};
 pub use self::moving::MovedPorts;
 pub use self::substitutes::GuestPort;
 use self::substitutes::Substitutes;
+use super::descriptors;
 use super::retry::{FailureLog, RETRY_PAUSE, forever};
 use super::sleep::Sleep;
-use super::{descriptors, web_ports};
 use crate::engine::{Container, EngineApi, Forward, STARTS_AND_STOPS};
 use crate::model::ports::{Exposure, Protocol};
-use crate::platform::sockets::{self, Peers, TAKEN, bind};
+use crate::platform::sockets::{self, BindError, Peers, bind};
+use crate::store::Policy;
 
 /// So that they fit in one message, each with an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
@@ -61,7 +64,7 @@ pub struct PortStatus {
 }
 
 /// Each with the address that the host has given it.
-type Forwards = BTreeMap<Forward, Result<(SocketAddr, JoinHandle<()>), String>>;
+type Forwards = BTreeMap<Forward, Result<(SocketAddr, JoinHandle<()>), BindError>>;
 
 type Sources = BTreeMap<Source, Vec<Forward>>;
 
@@ -78,7 +81,8 @@ pub struct Ports {
     /// In the guest.
     local_registry: Option<SocketAddr>,
     exposure: Exposure,
-    is_sandbox: bool,
+    /// Other forks of the same snapshot want the same ports.
+    may_be_a_fork: bool,
     sleep: Sleep,
     /// The first port of a sandbox at which its command would have reached another program.
     conflict: Mutex<Option<SocketAddr>>,
@@ -101,19 +105,19 @@ fn first_conflict(forwards: &Forwards, sources: &Sources) -> Option<SocketAddr> 
             && is_of(Source::Listeners, port)
             && !is_of(Source::Engine, port)
     };
-    let conflict = |(port, forward): (&Forward, &Result<_, String>)| {
+    let conflict = |(port, forward): (&Forward, &Result<_, BindError>)| {
         let is_taken = match forward {
             // An API server's new port is in the kubeconfig, but the registry is known by its name.
             Ok(_) => is_of(Source::Registry, port),
-            Err(cause) => cause == TAKEN && !is_internal(port),
+            Err(cause) => *cause == BindError::Taken && !is_internal(port),
         };
         (is_taken && !is_ours(port.on_host)).then_some(port.on_host)
     };
     forwards.iter().find_map(conflict)
 }
 
-fn bind_within_limit(address: SocketAddr, protocol: Protocol) -> Result<Socket, String> {
-    descriptors::admit(bind(address, protocol)?).map_err(|cause| cause.to_string())
+fn bind_within_limit(address: SocketAddr, protocol: Protocol) -> Result<Socket, BindError> {
+    Ok(descriptors::admit(bind(address, protocol)?)?)
 }
 
 impl Ports {
@@ -122,7 +126,7 @@ impl Ports {
         inbound_socket: Option<std::path::PathBuf>,
         registry: Option<Forward>,
         exposure: Exposure,
-        is_sandbox: bool,
+        policy: Policy,
         sleep: Sleep,
     ) -> Self {
         let wanted = BTreeMap::from([(Source::Registry, Vec::from_iter(registry))]).into();
@@ -134,8 +138,8 @@ impl Ports {
             ranges: watch::Sender::default(),
             refreshing: tokio::sync::Mutex::default(),
             local_registry: registry.map(|forward| forward.in_guest),
-            exposure: if is_sandbox { exposure.min(Exposure::Loopback) } else { exposure },
-            is_sandbox,
+            exposure: exposure.min(policy.widest_exposure),
+            may_be_a_fork: policy.may_be_a_fork,
             sleep,
             conflict: Mutex::default(),
             substitutes: Mutex::default(),
@@ -157,12 +161,13 @@ impl Ports {
     }
 
     pub fn status(&self) -> Vec<PortStatus> {
-        let status = |(port, forward): (&Forward, &Result<(SocketAddr, _), String>)| PortStatus {
-            address: forward.as_ref().map_or(port.on_host, |forward| forward.0),
-            guest_address: port.in_guest,
-            protocol: port.protocol,
-            error: forward.as_ref().err().cloned(),
-        };
+        let status =
+            |(port, forward): (&Forward, &Result<(SocketAddr, _), BindError>)| PortStatus {
+                address: forward.as_ref().map_or(port.on_host, |forward| forward.0),
+                guest_address: port.in_guest,
+                protocol: port.protocol,
+                error: forward.as_ref().err().map(BindError::to_string),
+            };
         let forwards = self.forwards();
         let mut room = 0..MAX_PORTS_IN_STATUS;
         forwards
@@ -348,7 +353,7 @@ impl Ports {
                 port.protocol
             );
         }
-        if self.is_sandbox
+        if self.may_be_a_fork
             && let Some(address) = first_conflict(&forwards, sources)
             // As a container restarts, the engine listens before it lists the port again.
             && !self.substitutes().has_moved(address.port())
@@ -357,16 +362,15 @@ impl Ports {
         }
     }
 
-    fn open(&self, port: Forward) -> Result<(SocketAddr, JoinHandle<()>), String> {
+    fn open(&self, port: Forward) -> Result<(SocketAddr, JoinHandle<()>), BindError> {
         let socket = match bind_within_limit(port.on_host, port.protocol) {
-            // Forks of one snapshot all want the same ports.
-            Err(_) if self.is_sandbox && port.is_slipways => {
+            Err(_) if self.may_be_a_fork && port.is_slipways => {
                 bind((port.on_host.ip(), 0).into(), port.protocol)
             }
             outcome => outcome,
         }?;
         let bound = socket.local_addr().ok().and_then(|address| address.as_socket());
-        let bound = bound.ok_or("its socket has no address")?;
+        let bound = bound.ok_or(BindError::Other("its socket has no address".into()))?;
         let address = SocketAddr::new(port.on_host.ip(), bound.port());
         let peers = Peers::of(port.on_host, bound);
         let carrier = Carrier::new(
@@ -378,13 +382,16 @@ impl Ports {
         let carrier = Arc::new(carrier);
         let is_api_server = port.is_slipways && Some(port.in_guest) != self.local_registry;
         let wait_limit = if is_api_server { API_CLIENT_WAIT_LIMIT } else { Duration::MAX };
-        match port.protocol {
-            Protocol::Tcp => TcpListener::from_std(socket.into())
-                .map(|listener| tokio::spawn(carrier.serve_tcp(listener, peers, wait_limit))),
-            Protocol::Udp => UdpSocket::from_std(socket.into())
-                .map(|socket| tokio::spawn(datagrams::serve(socket, peers, carrier))),
-        }
-        .map(|task| (address, task))
-        .map_err(|error| error.to_string())
+        let task = match port.protocol {
+            Protocol::Tcp => {
+                let listener = TcpListener::from_std(socket.into())?;
+                tokio::spawn(carrier.serve_tcp(listener, peers, wait_limit))
+            }
+            Protocol::Udp => {
+                let socket = UdpSocket::from_std(socket.into())?;
+                tokio::spawn(datagrams::serve(socket, peers, carrier))
+            }
+        };
+        Ok((address, task))
     }
 }

@@ -9,7 +9,7 @@ use super::substitutes::{Choice, GuestPort, guest_port};
 use super::{Ports, bind_within_limit};
 use crate::engine::{Container, Forward};
 use crate::model::ports::MAX_PORTS;
-use crate::platform::sockets::TAKEN;
+use crate::platform::sockets::BindError;
 
 pub struct MovedPorts {
     /// By the container's ID, since the engine may give one of them a number within another's range.
@@ -37,8 +37,7 @@ impl Ports {
 
     /// Finds another number for each port that is taken and may move. Returns whether there was one.
     pub(super) async fn move_taken_ports(&self, containers: &[Container]) -> bool {
-        let is_taken =
-            |outcome: &Result<_, String>| outcome.as_ref().is_err_and(|cause| cause == TAKEN);
+        let is_taken = |outcome: &Result<_, BindError>| matches!(outcome, Err(BindError::Taken));
         let taken: BTreeSet<GuestPort> = (self.forwards().iter())
             .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
             .map(|(forward, _)| guest_port(forward))

@@ -12,7 +12,7 @@ use slipway_guest::engine_proxy::port_ranges::PortRange;
 
 use crate::engine::{Container, Engine, Forward};
 use crate::model::ports::Protocol;
-use crate::platform::sockets::{TAKEN, bind, free_port};
+use crate::platform::sockets::{BindError, bind, free_port};
 
 /// The host picks a port for one address, and another may have it in use.
 const ATTEMPTS: usize = 16;
@@ -72,7 +72,7 @@ impl Choice {
         let first = addresses.first()?.ip();
         let is_free = |port: &u16| {
             let is_taken = |address: &SocketAddr| {
-                bind((address.ip(), *port).into(), protocol).is_err_and(|cause| cause == TAKEN)
+                matches!(bind((address.ip(), *port).into(), protocol), Err(BindError::Taken))
             };
             !addresses.iter().any(is_taken)
         };

@@ -16,9 +16,9 @@ use rustix::io::{Errno, Result};
 pub use self::ranges::{LAST_BYTE, Lock, Mode};
 use self::ranges::{Ranges, conflict_on_the_host};
 use self::waits::{Awaited, Wait};
+use super::Tree;
 use crate::host::reopen;
 use crate::nodes::Stamp;
-use super::Tree;
 
 #[derive(Default)]
 pub struct Locks {

@@ -143,7 +143,8 @@ impl Ranges {
         let reserved = self.reserved.map(|byte| Lock::on_byte(byte, Mode::Exclusive));
         let near: Vec<&Lock> =
             self.held.iter().chain(&reserved).filter(|held| held.overlaps(range)).collect();
-        let edges = near.iter().copied().chain([range]).flat_map(|lock| [lock.first, lock.last + 1]);
+        let edges =
+            near.iter().copied().chain([range]).flat_map(|lock| [lock.first, lock.last + 1]);
         let mut edges: Vec<u64> =
             edges.map(|edge| edge.clamp(range.first, range.last + 1)).collect();
         edges.sort_unstable();

@@ -8,8 +8,8 @@ use rustix::fs::{self, FileType, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::ranges::{Lock, Mode, conflict_on_the_host};
-use crate::host::{hold, kind, reopen};
 use crate::Access;
+use crate::host::{hold, kind, reopen};
 use crate::tree::Tree;
 
 const INDEX_SUFFIX: &[u8] = b"-shm";

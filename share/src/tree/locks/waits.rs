@@ -52,7 +52,8 @@ impl Locks {
         let mut pending = vec![(id, *wanted)];
         let mut seen = HashSet::new();
         while let Some((id, lock)) = pending.pop() {
-            for holder in self.files.get(&id).into_iter().flat_map(|ranges| ranges.conflicts(&lock)) {
+            for holder in self.files.get(&id).into_iter().flat_map(|ranges| ranges.conflicts(&lock))
+            {
                 if holder.owner == wanted.owner {
                     return true;
                 }

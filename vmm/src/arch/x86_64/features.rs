@@ -131,8 +131,9 @@ mod tests {
     /// out.
     fn check_recorded(host: &[Leaf], guest: &[Leaf], gone: &[u32]) {
         let kept = host.iter().filter(|leaf| leaf.0 != 0xd || !gone.contains(&leaf.1));
-        let changed =
-            |leaf: &Leaf| guest.iter().find(|offered| (offered.0, offered.1) == (leaf.0, leaf.1)).copied();
+        let changed = |leaf: &Leaf| {
+            guest.iter().find(|offered| (offered.0, offered.1) == (leaf.0, leaf.1)).copied()
+        };
         assert_eq!(
             filtered(host),
             kept.map(|leaf| changed(leaf).unwrap_or(*leaf)).collect::<Vec<_>>()

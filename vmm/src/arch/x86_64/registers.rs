@@ -98,8 +98,7 @@ impl Registers {
     pub fn write(&self, vcpu: &VcpuFd, time_stamp_counter: u64) -> Result<()> {
         vcpu.set_cpuid2(&CpuId::from_entries(&self.features).during(WRITING)?).during(WRITING)?;
         if vcpu.get_tsc_khz() != Ok(self.kilohertz) {
-            vcpu.set_tsc_khz(self.kilohertz)
-                .during("restore a vCPU's TSC frequency")?;
+            vcpu.set_tsc_khz(self.kilohertz).during("restore a vCPU's TSC frequency")?;
         }
         vcpu.set_mp_state(self.activity).during(WRITING)?;
         vcpu.set_regs(&self.general).during(WRITING)?;

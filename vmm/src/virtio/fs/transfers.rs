@@ -64,28 +64,28 @@ impl Transfers {
         let Some(transfer) = Transfer::parse(&head[..length]) else { return false };
         let reply = Reply { transfer, head: chain.head, writable: chain.writable.clone() };
         let mut target = chain.writable.part(0, 0);
-        let outcome = match transfer.operation {
-            Operation::Write { offset, length } => {
-                let data = chain.readable.part(Transfer::REQUEST_DATA, length);
-                Some(
-                    share
-                        .with_file_of(&transfer, |file| data.write_to_file(file.as_raw_fd(), offset)),
-                )
-            }
-            Operation::Read { offset, length } => {
-                target = chain.writable.part(Transfer::REPLY_DATA, length);
-                let is_busy =
-                    !queue.is_empty() || self.0.as_ref().is_some_and(|pool| pool.unfinished() > 0);
-                let from_cache = |file: &File| {
-                    fill(&target, offset, |part, at| part.fill_from_cache(file.as_raw_fd(), at))
-                };
-                match length >= LARGE_BYTES && is_busy {
-                    true => None,
-                    false => share.with_file_of(&transfer, from_cache).ok().map(Ok),
+        let outcome =
+            match transfer.operation {
+                Operation::Write { offset, length } => {
+                    let data = chain.readable.part(Transfer::REQUEST_DATA, length);
+                    Some(share.with_file_of(&transfer, |file| {
+                        data.write_to_file(file.as_raw_fd(), offset)
+                    }))
                 }
-            }
-            Operation::Sync { .. } => None,
-        };
+                Operation::Read { offset, length } => {
+                    target = chain.writable.part(Transfer::REPLY_DATA, length);
+                    let is_busy = !queue.is_empty()
+                        || self.0.as_ref().is_some_and(|pool| pool.unfinished() > 0);
+                    let from_cache = |file: &File| {
+                        fill(&target, offset, |part, at| part.fill_from_cache(file.as_raw_fd(), at))
+                    };
+                    match length >= LARGE_BYTES && is_busy {
+                        true => None,
+                        false => share.with_file_of(&transfer, from_cache).ok().map(Ok),
+                    }
+                }
+                Operation::Sync { .. } => None,
+            };
         if let Some(outcome) = outcome {
             reply.send(outcome, queue);
             return true;
@@ -112,7 +112,8 @@ impl Transfers {
 
     /// Answers the requests that have finished.
     pub fn collect(&mut self, queue: &mut Queue) {
-        while let Some((reply, outcome)) = self.0.as_mut().and_then(|pool| pool.next_result(false)) {
+        while let Some((reply, outcome)) = self.0.as_mut().and_then(|pool| pool.next_result(false))
+        {
             reply.send(outcome, queue);
         }
     }

@@ -98,7 +98,10 @@ impl Backend {
     pub fn save(&self) -> SavedDevice {
         SavedDevice {
             name: self.description.name.into(),
-            positions: self.rings.each_ref().map(|ring| (ring.state.next_avail, ring.state.next_used)),
+            positions: self
+                .rings
+                .each_ref()
+                .map(|ring| (ring.state.next_avail, ring.state.next_used)),
             device: lock(&self.device).save(),
         }
     }

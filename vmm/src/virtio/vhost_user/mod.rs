@@ -92,8 +92,8 @@ impl Backends {
         all.iter_mut().for_each(|backend| backend.pause());
         let ram = all.iter().find_map(|backend| backend.ram());
         let paged = ram.map_or(Ok(None), |ram| PagedOut::new(ram.try_clone()?, swap, is_wanted));
-        let paged =
-            paged.inspect_err(|cause| warn(&format!("cannot page out the guest's memory: {cause}")));
+        let paged = paged
+            .inspect_err(|cause| warn(&format!("cannot page out the guest's memory: {cause}")));
         wait();
         if let Ok(Some(paged)) = paged {
             paged.page_in()?;

@@ -117,7 +117,9 @@ impl Document {
         Entry { name, credentials }: &Entry,
         namespace: Option<Value>,
     ) -> Result<()> {
-        self.remove(|entry_name, mark| entry_name == name && (mark.is_of(machine) || mark.is_orphaned()));
+        self.remove(|entry_name, mark| {
+            entry_name == name && (mark.is_of(machine) || mark.is_orphaned())
+        });
         let contents = [
             json!({ "server": credentials.server(), "certificate-authority-data": credentials.authority }),
             json!({ "client-certificate-data": credentials.certificate, "client-key-data": credentials.key }),
@@ -210,8 +212,9 @@ impl Kubeconfig {
         let Some(target) = self.target() else { return Ok(()) };
         let namespaces = Namespaces::of(machine, target);
         edit(target, |document| {
-            if let Some(last) =
-                entries.last().filter(|entry| switch.applies(document.context(&entry.name).is_none()))
+            if let Some(last) = entries
+                .last()
+                .filter(|entry| switch.applies(document.context(&entry.name).is_none()))
             {
                 document.0[CURRENT] = last.name.as_str().into();
             }

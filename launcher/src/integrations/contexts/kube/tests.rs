@@ -30,13 +30,8 @@ fn setting(contents: impl AsRef<[u8]>) -> Setting {
     let root = tempfile::tempdir().unwrap();
     let path = root.path().join("config");
     fs::write(&path, contents).unwrap();
-    let machines = ["default", "b"].map(|name| Machine {
-        profile: name.parse().unwrap(),
-        directory: root.path().join(name),
-        is_sandbox: false,
-        similar_profile: None,
-        is_left_to_sleep: false,
-    });
+    let machines =
+        ["default", "b"].map(|name| Machine::at(name.parse().unwrap(), root.path().join(name)));
     machines.iter().for_each(|machine| fs::create_dir(&machine.directory).unwrap());
     Setting {
         config: Kubeconfig { files: vec![root.path().join("missing"), path.clone()] },

@@ -1,0 +1,271 @@
+//! `status` and `list`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Serialize;
+use slipway_guest::contract::Check;
+use slipway_guest::protocol::{EngineState, Health};
+use slipway_share::Access;
+
+use crate::agent::Agent;
+use crate::cluster;
+use crate::config::shares::Shared;
+use crate::config::values::Name;
+use crate::engine::{self, registry};
+use crate::model::backend::Backend;
+use crate::model::engine::EngineKind;
+use crate::model::error;
+use crate::model::scalar::choice;
+use crate::ops::Slipway;
+use crate::ops::lifecycle::problems;
+use crate::platform::activity::Activity;
+use crate::store::{Machine, Record, check_free_space, last_failure};
+use crate::supervisor::control::{self, Phase};
+use crate::supervisor::{NamesStatus, PortStatus};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const CPU_SAMPLE: Duration = Duration::from_millis(250);
+
+choice!(/// What a machine is doing.
+State, "a state", {
+    Absent = "absent", Stopped = "stopped", Starting = "starting", Running = "running",
+    Failed = "failed", Stopping = "stopping", Suspended = "suspended", Unresponsive = "unresponsive",
+    Asleep = "asleep",
+});
+
+/// A machine as it is now. The JSON form is stable: it only ever gains keys.
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct Status {
+    /// The profile's name.
+    pub profile: Name,
+    /// What the machine is doing.
+    pub state: State,
+    /// The command that is changing the machine.
+    pub activity: Option<Activity>,
+    /// The backend of the latest start.
+    pub backend: Option<Backend>,
+    /// How many times slower the guest's clock runs.
+    pub clock_slowdown: Option<u8>,
+    /// The container engine.
+    pub engine: Option<EngineKind>,
+    /// The number of virtual CPUs.
+    pub cpus: Option<u8>,
+    /// The size of the guest's memory.
+    pub memory_bytes: Option<u64>,
+    /// The size of the data disk.
+    pub disk_bytes: Option<u64>,
+    /// The value for `DOCKER_HOST`. It is not set for containerd, which has no Docker API.
+    pub docker_host: Option<String>,
+    /// The local registry's name and port.
+    pub registry: Option<String>,
+    /// A file with only this machine's clusters.
+    pub kubeconfig: Option<PathBuf>,
+    /// The clusters that Slipway has created.
+    pub clusters: Vec<Name>,
+    /// For each cluster, `Ready` or what it lacks. `list` leaves it empty.
+    pub cluster_health: BTreeMap<Name, String>,
+    /// The ports that are forwarded to the host, or should be.
+    pub ports: Vec<PortStatus>,
+    /// Where containers and Services are reached by name, unless that is turned off.
+    pub names: Option<NamesStatus>,
+    /// The host's directories that the guest has.
+    pub mounts: Vec<Shared>,
+    /// The time since the boot, by the guest's clock.
+    pub uptime_seconds: Option<u64>,
+    /// The current load of all the machine's CPUs together. `list` does not measure it.
+    pub cpu_percent: Option<u64>,
+    /// The memory in use, as the guest counts it.
+    pub memory_used_bytes: Option<u64>,
+    /// The space in use on the data disk, as the guest counts it.
+    pub disk_used_bytes: Option<u64>,
+    /// The space that the sparse data disk takes on the host, including data shared with snapshots.
+    pub disk_stored_bytes: Option<u64>,
+    /// The part of `disk_stored_bytes` that a deleted snapshot has left, until it is merged.
+    pub deleted_snapshot_bytes: Option<u64>,
+    /// How often the engine has died and been started again in this boot. `list` omits this.
+    pub engine_restarts: Option<u32>,
+    /// How often the guest's agent has been restarted in this boot.
+    pub agent_restarts: Option<u32>,
+    /// What the machine is running out of, each with its fix. `list` omits this.
+    #[schemars(with = "Vec<problems::Finding>")]
+    pub problems: Vec<Check>,
+    /// Why the engine or the machine has failed, or cannot go on.
+    pub error: Option<String>,
+}
+
+async fn health(machine: &Machine) -> Option<Health> {
+    tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).health()).await.ok()?.ok()
+}
+
+async fn cpu_percent(machine: &Machine) -> Option<u64> {
+    let earlier = health(machine).await?.cpu_ticks;
+    tokio::time::sleep(CPU_SAMPLE).await;
+    health(machine).await?.cpu_percent_since(earlier)
+}
+
+/// The state of a machine without a supervisor, and why it last failed.
+fn state_at_rest(machine: &Machine, record: Option<&Record>) -> (State, Option<String>) {
+    if record.is_none() {
+        (State::Absent, None)
+    } else if machine.suspension().exists() {
+        (State::Suspended, None)
+    } else {
+        (State::Stopped, last_failure::read(machine).map(|failure| failure.to_string()))
+    }
+}
+
+/// The supervisor knows the machine's phase, and only the guest knows the state of its engine.
+fn state_in(phase: Phase, health: Option<&Health>, machine: &Machine) -> (State, Option<String>) {
+    match (phase, health.map(|health| &health.engine)) {
+        (Phase::Suspended | Phase::Stopping, _) => (State::Stopping, None),
+        (Phase::Asleep | Phase::Waking, _) => (State::Asleep, None),
+        (_, Some(EngineState::Ready)) | (Phase::Saving, None) => (State::Running, None),
+        (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
+        (Phase::Unknown, None) if machine.suspension().exists() => (State::Asleep, None),
+        (_, Some(EngineState::Starting)) | (Phase::Starting | Phase::Unknown, None) => {
+            (State::Starting, None)
+        }
+        (Phase::Running, None) => {
+            (State::Unresponsive, Some(control::unresponsive(machine, "the guest").to_string()))
+        }
+    }
+}
+
+async fn inspect(machine: &Machine, record: Option<&Record>) -> (Status, Option<Health>) {
+    let mut supervisor = control::status(machine).await;
+    let mut guest = None;
+    if matches!(&supervisor, Ok(Some(status)) if !status.phase.is_asleep()) {
+        guest = health(machine).await;
+        // A save, a sleep or a stop that began meanwhile would explain the guest's silence.
+        if guest.is_none() {
+            supervisor = control::status(machine).await;
+        }
+    }
+    let health = guest;
+    let activity = machine.activity();
+    let is_being_started = activity
+        .as_ref()
+        .is_some_and(|activity| activity.starts_the_machine && activity.step.is_some());
+    let (state, error) = match &supervisor {
+        _ if is_being_started => (State::Starting, None),
+        Err(silence) => (State::Unresponsive, Some(silence.to_string())),
+        Ok(None) => state_at_rest(machine, record),
+        Ok(Some(status)) => state_in(status.phase, health.as_ref(), machine),
+    };
+    let supervisor = supervisor.ok().flatten();
+    let full_disk = supervisor.as_ref().and_then(|_| check_free_space(&machine.directory).err());
+    let error = full_disk.map(|cause| format!("the guest's writes wait, since {cause}")).or(error);
+    let spec = record.map(|record| &record.spec);
+    let clusters: Vec<Name> =
+        record.iter().flat_map(|record| record.clusters.keys().cloned()).collect();
+    let stored_disk = machine.stored_disk();
+    let shares = record.into_iter().flat_map(Record::all_shares).flat_map(|shares| &shares.0);
+    let status = Status {
+        profile: machine.profile.clone(),
+        state,
+        activity,
+        clock_slowdown: record.map(|record| record.clock_slowdown.0),
+        backend: record.map(|record| record.backend),
+        engine: spec.map(|spec| spec.engine),
+        cpus: spec.map(|spec| spec.cpus),
+        memory_bytes: spec.map(|spec| spec.memory_bytes),
+        disk_bytes: spec.map(|spec| spec.disk_bytes),
+        docker_host: spec
+            .is_none_or(|spec| engine::of(spec.engine).features().has_docker_api)
+            .then(|| machine.docker_host()),
+        registry: spec.and_then(|spec| spec.registry).map(registry::name),
+        kubeconfig: (!clusters.is_empty()).then(|| machine.kubeconfig()),
+        clusters,
+        cluster_health: BTreeMap::new(),
+        names: supervisor.as_ref().and_then(|supervisor| supervisor.names.clone()),
+        ports: supervisor.map(|supervisor| supervisor.ports).unwrap_or_default(),
+        mounts: shares
+            .filter(|share| !share.is_temporary || share.access != Access::Hidden)
+            .cloned()
+            .collect(),
+        uptime_seconds: health.as_ref().map(|health| health.uptime_seconds),
+        cpu_percent: None,
+        engine_restarts: None,
+        agent_restarts: None,
+        memory_used_bytes: health.as_ref().map(|health| health.memory_used_bytes),
+        disk_used_bytes: health.as_ref().map(|health| health.disk_used_bytes),
+        disk_stored_bytes: stored_disk.as_ref().map(|disk| disk.bytes),
+        deleted_snapshot_bytes: stored_disk.map(|disk| disk.of_deleted_snapshot),
+        problems: Vec::new(),
+        error,
+    };
+    (status, health)
+}
+
+/// The status, without what takes time to measure.
+pub(in crate::ops) async fn glance(machine: &Machine) -> (Status, Option<Health>) {
+    match Record::load(machine) {
+        Ok(record) => inspect(machine, record.as_ref()).await,
+        Err(damage) => {
+            let (status, error) = (inspect(machine, None).await.0, Some(error::describe(&damage)));
+            (Status { state: State::Failed, error, ..status }, None)
+        }
+    }
+}
+
+/// The part of a status for which the guest has to work.
+#[derive(Clone, Default)]
+pub(in crate::ops) struct Findings {
+    problems: Vec<Check>,
+    cluster_health: BTreeMap<Name, String>,
+    restarts: Option<(u32, u32)>,
+}
+
+impl Findings {
+    /// For a guest that answers.
+    pub async fn of(machine: &Machine, record: &Record, state: State) -> Self {
+        let mut findings =
+            Self { problems: problems::find(machine, record).await, ..Self::default() };
+        for name in record.clusters.keys() {
+            findings
+                .cluster_health
+                .insert(name.clone(), cluster::health(machine, record, name).await);
+        }
+        if state == State::Running {
+            let restarts =
+                tokio::time::timeout(ANSWER_TIMEOUT, Agent::of(machine).restarts()).await;
+            findings.restarts = restarts.ok().and_then(Result::ok);
+        }
+        findings
+    }
+
+    pub fn add_to(self, status: &mut Status) {
+        (status.problems, status.cluster_health) = (self.problems, self.cluster_health);
+        (status.engine_restarts, status.agent_restarts) = self.restarts.unzip();
+    }
+}
+
+impl Slipway {
+    /// The machine's state, with what it uses and how its clusters are.
+    pub async fn status(&self) -> Result<Status> {
+        let machine = &self.machine;
+        let record = Record::load(machine)?;
+        let (mut status, health) = inspect(machine, record.as_ref()).await;
+        machine.typo_hint().inspect(|hint| self.reporter.say(hint));
+        if let (Some(_), Some(record)) = (health, record) {
+            if status.state == State::Running {
+                status.cpu_percent = cpu_percent(machine).await;
+            }
+            Findings::of(machine, &record, status.state).await.add_to(&mut status);
+        }
+        Ok(status)
+    }
+
+    /// The machines of all profiles, without what takes time to measure.
+    pub async fn list(&self) -> Result<Vec<Status>> {
+        let mut machines = Vec::new();
+        for machine in Machine::all(&self.paths) {
+            machines.push(glance(&machine).await.0);
+        }
+        Ok(machines)
+    }
+}

@@ -1,0 +1,29 @@
+//! What a sandbox's guest must be told after it was resumed from another machine's memory.
+
+use anyhow::Result;
+use russh::keys::ssh_key::LineEnding;
+use slipway_guest::protocol::Identity;
+
+use crate::agent::Agent;
+use crate::engine::EngineApi;
+use crate::store::{Keys, Machine, Record};
+
+/// The overlay has cached which names the host's directory lacked. Linux drops that at a remount.
+const FORGET_NAMES: [&str; 5] = ["mount", "--options-source", "disable", "-o", "remount"];
+
+/// A fork would otherwise keep its source's machine ID and SSH host key, even after a reboot.
+pub async fn give_identity(machine: &Machine) -> Result<()> {
+    let keys = Keys::of(machine)?;
+    let host_key = keys.host.to_openssh(LineEnding::LF)?.to_string();
+    Agent::of(machine).give_identity(Identity { machine_id: keys.machine_id()?, host_key }).await
+}
+
+/// For a guest that has been resumed. It does nothing unless that is a sandbox's.
+pub async fn settle(machine: &Machine, record: &Record) -> Result<()> {
+    if record.isolation.is_directory_copied {
+        let directory = record.isolation.directory.to_string_lossy();
+        let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
+        agent.run(engine.command(&[&FORGET_NAMES[..], &[&directory]].concat())).await?;
+    }
+    if machine.policy.may_be_a_fork { give_identity(machine).await } else { Ok(()) }
+}

@@ -1,0 +1,132 @@
+//! Ends a machine's supervisor, and with it the guest.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::{Signal, kill};
+use slipway_images::Progress;
+use tokio::time::{sleep, timeout};
+
+use crate::agent::Agent;
+use crate::driver;
+use crate::engine::EngineApi;
+use crate::model::text;
+use crate::platform::reporter::Reporter;
+use crate::store::{Machine, Record, last_failure};
+use crate::supervisor;
+use crate::supervisor::control::{self, Request, Stop};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a supervisor gets to answer, and then to kill its VMM.
+const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(20);
+/// This is a little more than a container gets to stop, by the guest's clock.
+const SLOW_SHUTDOWN: Duration = Duration::from_secs(12);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Returns once no supervisor is left, and whether there was one.
+pub async fn stop(machine: &Machine, force: bool, reporter: &Reporter) -> Result<bool> {
+    if machine.try_supervisor_lock()?.is_some() {
+        return Ok(false);
+    }
+    reporter.step("Stopping the machine");
+    tokio::select! {
+        outcome = halt(machine, force) => outcome?,
+        Some(never) = explain_delay(machine, reporter), if !force => never,
+    }
+    if let Some(failure) = last_failure::read(machine) {
+        reporter.say(&format!("warning: {failure}"));
+        fs::remove_file(machine.failure_file())?;
+    }
+    Ok(true)
+}
+
+/// Keeps saying what a slow shutdown waits for.
+async fn explain_delay(machine: &Machine, reporter: &Reporter) -> Option<()> {
+    let record = Record::load(machine).ok()??;
+    let mut told = String::new();
+    loop {
+        sleep(SLOW_SHUTDOWN * record.clock_slowdown.0.into()).await;
+        let cause = cause_of_delay(machine, &record).await;
+        if std::mem::replace(&mut told, cause) != told {
+            reporter.say(&format!("note: {told}."));
+            reporter.step("Stopping the machine");
+        }
+    }
+}
+
+/// Only a guest that is silent is worth a power cut.
+async fn cause_of_delay(machine: &Machine, record: &Record) -> String {
+    let api = EngineApi::of(machine, record);
+    if timeout(ANSWER_TIMEOUT, api.agent.clock(0)).await.is_err() {
+        return format!("the guest does not answer; {}", machine.hint_for_a_hang());
+    }
+    let jobs =
+        api.agent.run(api.engine.command(&["systemctl", "list-jobs", "--no-legend", "--plain"]));
+    // systemd takes no new client late in a shutdown.
+    let jobs = timeout(ANSWER_TIMEOUT, jobs).await.ok().and_then(Result::ok).unwrap_or_default();
+    let running = jobs.lines().filter(|line| line.trim_end().ends_with("running"));
+    let units: Vec<&str> =
+        running.filter_map(|line| line.split_whitespace().nth(1)).take(3).collect();
+    match &units[..] {
+        [] => "the guest is waiting for its containers to stop".into(),
+        _ => format!("the guest is waiting for {:.300} to stop", units.join(", ")),
+    }
+}
+
+/// The same as [`stop`], without messages.
+pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
+    let how = if force { Stop::AtOnce } else { Stop::Cleanly };
+    let mut last_progress = Instant::now();
+    let mut has_asked = false;
+    let mut has_killed = false;
+    while machine.try_supervisor_lock()?.is_none() {
+        let is_due = !has_asked || last_progress.elapsed() > Duration::from_secs(1);
+        // The supervisor cuts the power of a guest that stalls, so it is enough that it answers.
+        if is_due
+            && control::ask(machine, Request::Stop(how)).await.is_ok()
+            && !(force && has_asked)
+        {
+            has_asked = true;
+            last_progress = Instant::now();
+        }
+        if last_progress.elapsed() > SUPERVISOR_TIMEOUT {
+            match control::supervisor_process(machine).await {
+                Some(_) if !force => {
+                    bail!(control::unresponsive(machine, "the machine's supervisor"))
+                }
+                Some(process) if !has_killed => kill(process, Signal::SIGKILL)?,
+                _ => {
+                    let arguments =
+                        format!("{} {}", supervisor::ARGUMENT, machine.directory.display());
+                    bail!(
+                        "the machine's supervisor does not end; find it with `pgrep -f {}`, and kill it",
+                        text::shell_word(&arguments)
+                    );
+                }
+            }
+            has_killed = true;
+            last_progress = Instant::now();
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// Comes before the guest's power is cut, since what they write outlasts the machine.
+pub async fn stop_writers_of_shares(machine: &Machine, reporter: &Reporter) {
+    // A guest that hangs must not prevent the power cut.
+    if let Ok(Some(record)) = Record::load(machine)
+        && let Ok(Ok(_)) = timeout(ANSWER_TIMEOUT, Agent::of(machine).health()).await
+    {
+        let api = EngineApi::of(machine, &record);
+        if !matches!(
+            timeout(driver::stall_timer(&record).limit, api.stop_writers_of_shares()).await,
+            Ok(Ok(()))
+        ) {
+            reporter.say(
+                "warning: not all containers that write to shared directories could be stopped.",
+            );
+        }
+    }
+}
