@@ -24,7 +24,7 @@ jobs:
       - name: Run the tests, and the end-to-end suite if a guest can run here
         run: |
           status=0
-          tests/macos || status=$?
+          cargo xtask macos || status=$?
           if [ "$status" = 77 ]; then
             echo "::warning::Skipped the end-to-end suite: this runner cannot virtualize."
           else

@@ -10,7 +10,7 @@ use syn::visit::{self, Visit};
 const LAUNCHER: &str = "launcher/src/lib.rs";
 
 /// The root file of each crate, relative to the workspace.
-const CRATES: [&str; 12] = [
+const CRATES: [&str; 13] = [
     "guest/src/agent/main.rs",
     "guest/src/lib.rs",
     "images/src/lib.rs",
@@ -21,6 +21,7 @@ const CRATES: [&str; 12] = [
     "tests/fuzzing/src/lib.rs",
     "tests/harness/lib.rs",
     "tests/probe/src/main.rs",
+    "tests/xtask/src/main.rs",
     "vmm/src/lib.rs",
     "vz/src/lib.rs",
 ];

@@ -1,4 +1,4 @@
-//! Runs one test as a quick seeded one, or under libFuzzer if `tests/fuzz` has built it.
+//! Runs one test as a quick seeded one, or under libFuzzer if `cargo xtask fuzz` has built it.
 //!
 //! cargo-fuzz would need a program for each test, and so could not reach the launcher's parsers.
 
