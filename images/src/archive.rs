@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use tar::{EntryType, Header};
 
 use crate::RecipeFile;
-use crate::debian::deb::{self, Entry};
 
 /// Every new entry belongs to root and dates from 1970.
 pub struct TarWriter(tar::Builder<BufWriter<File>>);
@@ -65,17 +64,6 @@ impl TarWriter {
 
     pub fn recipe_files(&mut self, files: &[RecipeFile]) -> io::Result<()> {
         files.iter().try_for_each(|file| self.file(file.path, file.mode, file.contents.as_bytes()))
-    }
-
-    /// Adds a Debian package's files, without running its scripts.
-    pub fn package(&mut self, package: &Path) -> Result<()> {
-        deb::for_each_file(package, |path, mode, entry| {
-            Ok(match entry {
-                Entry::Directory => self.directory(path, mode),
-                Entry::File { size, contents } => self.stream(path, mode, size, contents),
-                Entry::Symlink { target } => self.symlink(path, &target),
-            }?)
-        })
     }
 
     pub fn finish(self) -> io::Result<()> {

@@ -31,8 +31,12 @@ pub fn events_follow_a_container_and_a_prune_takes_only_what_it_has_listed(rig: 
     hears("events", "default: container watched: running");
     hears("events", "of its CPUs");
     let containers = home.words("slipway ps --json").json();
-    let watched =
-        containers.as_array().unwrap().iter().find(|container| container["name"] == "watched").unwrap();
+    let watched = containers
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|container| container["name"] == "watched")
+        .unwrap();
     assert!(
         watched["memory_bytes"].as_u64() > Some(0) && watched["cpu_percent"].is_u64(),
         "{watched}"
@@ -124,7 +128,9 @@ fn in_browser(home: &Sandbox, script: &str) {
     let dashboard = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("dashboard");
     Command::new(dashboard.join("build")).arg("--check").text();
     let mut node = home.words("node");
-    node.envs(std::env::var_os(SCREENSHOTS_VARIABLE).map(|directory| (SCREENSHOTS_VARIABLE, directory)));
+    node.envs(
+        std::env::var_os(SCREENSHOTS_VARIABLE).map(|directory| (SCREENSHOTS_VARIABLE, directory)),
+    );
     assert!(node.arg(dashboard.join("tests").join(script)).status().unwrap().success());
 }
 

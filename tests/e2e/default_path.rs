@@ -76,11 +76,14 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
         lines.push(line.to_owned());
         if line.contains(" again, after: ") {
             hub.registry.tokens.admit(Access::Anyone);
-        } else if line == "Starting control-plane" {
+        } else if line == "[3/3] Starting control-plane" {
             check_others_are_told_of_the_creation(home);
         }
     });
-    assert!(lines.iter().any(|line| line == "Starting control-plane"));
+    assert!(lines.iter().any(|line| line == "[3/3] Starting control-plane"));
+    // A log gets a step's details only after ten seconds, and on hardware kubeadm may be faster.
+    let names_a_phase = lines.iter().any(|line| line.contains("kubeadm is in its phase "));
+    assert!(names_a_phase || rig.backend != "qemu", "{lines:?}");
     let names_a_slow_clock = lines.iter().any(|line| line.contains("clock runs 4 times slower"));
     assert_eq!(names_a_slow_clock, rig.backend == "qemu");
     assert!(home.words("kubectl get nodes").text().contains("slipway-control-plane   Ready"));

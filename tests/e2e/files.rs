@@ -92,7 +92,8 @@ pub fn a_burst_raises_the_events_that_are_watched(rig: &Rig) {
     let mut watcher = watcher.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let mut events = BufReader::new(watcher.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert_eq!(events.next().unwrap(), "watching");
-    for (number, directory) in (0..FILES).flat_map(|number| [(number, "unseen"), (number, "seen")]) {
+    for (number, directory) in (0..FILES).flat_map(|number| [(number, "unseen"), (number, "seen")])
+    {
         fs::write(home.path(&format!("burst/{directory}/{number}")), "new").unwrap();
     }
     let closed =

@@ -105,7 +105,8 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     // A stranger's project may hold any link.
     std::os::unix::fs::symlink(home.path("project/source"), path("planted")).unwrap();
     sandbox(home, "create copy --workdir copy").text();
-    sandbox(home, "cp planted/file copy:/srv").fails(2, &["is a link in a shared directory"]);
+    sandbox(home, "cp planted/file copy:/srv")
+        .fails(2, &["is a symbolic link in a shared directory"]);
     sandbox(home, "delete copy").text();
 
     // The `provision` scripts looked for this file, and it did not exist then.
@@ -227,7 +228,7 @@ pub fn each_of_two_hundred_forks_works(rig: &Rig) {
     assert!(is_clean(home));
 }
 
-/// `tests/long` builds the example, which forks a cluster and changes the fork.
+/// `cargo xtask long` builds the example, which forks a cluster and changes the fork.
 pub fn the_example_gives_each_test_a_cluster(rig: &Rig) {
     let home = Sandbox::new(&rig.kit);
     fs::create_dir(home.path("project")).unwrap();

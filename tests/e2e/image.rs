@@ -21,7 +21,10 @@ pub fn the_first_up_builds_the_guest_after_an_interruption(rig: &Rig) {
     let mut interrupted = up().stderr(Stdio::piped()).spawn().unwrap();
     let mut progress =
         BufReader::new(interrupted.stderr.take().unwrap()).lines().map_while(Result::ok);
-    assert!(progress.any(|line| line == "Building the guest's image for docker: Installing the base system"));
+    assert!(
+        progress.any(|line| line
+            == "[1/2] Building the guest's image for docker: Installing the base system")
+    );
     interrupted.kill().and_then(|()| interrupted.wait()).unwrap();
 
     assert!(up().status().unwrap().success());

@@ -48,7 +48,9 @@ pub fn debian_12s_runs_a_container_with_a_share_and_a_port(rig: &Rig) {
         command
     };
     home.configure("", "{backend: qemu, idle_sleep: 30s}");
-    assert!(with_old_qemu("qemu-system-x86_64 --version; slipway up").text().contains("version 7.2."));
+    assert!(
+        with_old_qemu("qemu-system-x86_64 --version; slipway up").text().contains("version 7.2.")
+    );
     home.words("docker import").arg(rig.kit.busybox_image()).arg("busybox").text();
 
     // The page comes in by the network, which is the device that this QEMU cannot give MSI-X.

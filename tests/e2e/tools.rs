@@ -79,7 +79,10 @@ pub fn the_engine_builds_from_a_git_url(rig: &Rig) {
 pub fn buildx_builds_for_another_architecture(rig: &Rig) {
     let Customized { home, registry, .. } = rig.customized();
     home.add_docker_plugin("docker-buildx");
-    let other = Architecture::ALL.into_iter().find(|architecture| *architecture != Architecture::HOST).unwrap();
+    let other = Architecture::ALL
+        .into_iter()
+        .find(|architecture| *architecture != Architecture::HOST)
+        .unwrap();
     fs::create_dir(home.path("foreign")).unwrap();
     let lock = slipway_tests::packages_for(other).unwrap().0;
     slipway_tests::extract(&lock, "busybox-static", "usr/bin/busybox", &home.path("foreign/uname"))

@@ -11,8 +11,9 @@ pub const RELEASE_VARIABLE: &str = "SLIPWAY_TEST_RELEASE";
 pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
     let fixtures = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/stored")).unwrap();
     let fixtures = fixtures.map(|entry| entry.unwrap().path());
-    let fixtures: Vec<_> =
-        fixtures.filter(|path| path.extension().is_some_and(|extension| extension == "gz")).collect();
+    let fixtures: Vec<_> = fixtures
+        .filter(|path| path.extension().is_some_and(|extension| extension == "gz"))
+        .collect();
     assert!(!fixtures.is_empty());
     for fixture in fixtures {
         let home = &Sandbox::new(&rig.kit);

@@ -20,7 +20,7 @@ pub fn check_copies(home: &Sandbox) {
     home.words("slipway volume import two one.tgz").fails(1, &["not empty"]);
     home.words("slipway volume export absent one.tgz").fails(1, &["no volume absent"]);
     home.shell(
-        "slipway volume ls | grep -x two; docker volume rm one two; rm -r seed back one.tgz",
+        "slipway volume ls | grep '^two '; slipway volume ls -q | grep -x two; docker volume rm one two; rm -r seed back one.tgz",
     )
     .text();
 }

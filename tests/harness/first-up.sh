@@ -45,16 +45,16 @@ mv slipway-*/slipway /work/bin
 httpd -p 8080 -h /work/mirror
 echo "mirrors: {debian: 'http://server.test:8080'}" >slipway.yaml
 slipway allow
-[ "$system" != alpine ] || expect "doctor names musl" 1 "$(slipway doctor | grep -c '^MISS  glibc-resolver')"
-[ "$system" != zfs ] || expect "doctor names ZFS" 1 "$(slipway doctor | grep -c '^MISS .* is on ZFS')"
-expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c -m 1 '^MISS  \(cgroup-v2\|delegation\)')"
+[ "$system" != alpine ] || expect "doctor names musl" 1 "$(slipway doctor | grep -c '^  - glibc-resolver')"
+[ "$system" != zfs ] || expect "doctor names ZFS" 1 "$(slipway doctor | grep -c '^  - .* is on ZFS')"
+expect "doctor names the cgroups" 1 "$(slipway doctor | grep -c -m 1 '^  - \(cgroup-v2\|delegation\)')"
 # ramfs does not tell where a file's holes are, so a save reads the whole disk.
 slipway up --cpus 2 --memory 5GiB --disk 2GiB
 expect "docker answers" "slipway overlayfs 2" "$(docker info -f '{{.Name}} {{.Driver}} {{.NCPU}}')"
 expect "on KVM" 1 "$(slipway status --json | grep -c '"backend": "kvm"')"
 docker import /work/busybox.tar busybox
 expect "a container runs" hello "$(docker run --rm busybox echo hello)"
-expect "the guest keeps the contract" "" "$(slipway doctor --guest | grep -v '^ok')"
+expect "the guest keeps the contract" "" "$(slipway doctor --guest | grep -v -e '^ok' -e '^The guest has all')"
 
 if [ "$(uname -m)" = aarch64 ]; then
     expect "the guest has SVE" sve "$(slipway ssh -- grep -m 1 -ow sve /proc/cpuinfo)"

@@ -223,7 +223,11 @@ impl Kit {
                 .concat()
         {
             deb::for_each_file(&package, |entry_path, _, entry| {
-                let file = if entry_path == path { Some(name) } else { entry_path.strip_prefix(&libraries) };
+                let file = if entry_path == path {
+                    Some(name)
+                } else {
+                    entry_path.strip_prefix(&libraries)
+                };
                 let wanted = file.filter(|file| !file.contains('/')).map(library);
                 match (entry, wanted.filter(|file| file.symlink_metadata().is_err())) {
                     (Entry::File { contents, .. }, Some(file)) => {

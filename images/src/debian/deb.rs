@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::archive::TarWriter;
 use crate::unpacking::{self, Bounded};
 
 /// Linux's `PATH_MAX`.
@@ -123,4 +124,17 @@ pub(crate) fn decompress(deb: &Path) -> Result<Vec<u8>> {
     })
     .with_context(|| format!("cannot unpack {}", deb.display()))?;
     Ok(plain.into_inner()?)
+}
+
+impl TarWriter {
+    /// Adds a Debian package's files, without running its scripts.
+    pub fn package(&mut self, package: &Path) -> Result<()> {
+        for_each_file(package, |path, mode, entry| {
+            Ok(match entry {
+                Entry::Directory => self.directory(path, mode),
+                Entry::File { size, contents } => self.stream(path, mode, size, contents),
+                Entry::Symlink { target } => self.symlink(path, &target),
+            }?)
+        })
+    }
 }

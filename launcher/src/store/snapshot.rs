@@ -238,8 +238,8 @@ impl Snapshot {
         })
     }
 
-    /// Takes a snapshot of a stopped or suspended machine. The disk is copied, because the
-    /// machine's plain image may be repaired in place.
+    /// Takes a snapshot of a stopped or suspended machine. The disk is copied to a plain image,
+    /// so that the user can repair the snapshot's copy in place.
     pub fn take_at_rest(&self, machine: &Machine) -> Result<()> {
         let staged = self.0.stage()?;
         let suspension = machine.suspension();

@@ -1,6 +1,6 @@
 //! How commands talk to a supervisor, in the framing of the agent's protocol.
 //!
-//! A supervisor outlives an upgrade, so a newer command must be able to read its status and to stop it.
+//! A supervisor outlives an upgrade, so these messages only ever gain fields.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -64,14 +64,52 @@ pub enum Request {
 /// The answer to every other request.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
-    #[serde(default)]
+    #[serde(flatten, with = "phase_fields")]
     pub phase: Phase,
     pub ports: Vec<PortStatus>,
     /// Why the request has failed.
-    pub error: Option<Failure>,
+    pub error: Option<String>,
+    /// The same, with its code and hint.
+    pub failure: Option<Failure>,
     /// A port of a sandbox that another program has held since the ports were last refreshed.
     pub conflict: Option<SocketAddr>,
     pub names: Option<NamesStatus>,
+}
+
+/// A phase as flags, which every release reads and writes.
+mod phase_fields {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Phase;
+
+    #[derive(Default, Serialize, Deserialize)]
+    #[serde(default)]
+    struct Flags {
+        is_stopping: bool,
+        is_asleep: bool,
+        is_saving: bool,
+        has_answered: bool,
+    }
+
+    pub fn serialize<S: Serializer>(phase: &Phase, to: S) -> Result<S::Ok, S::Error> {
+        let flags = Flags {
+            is_stopping: phase.is_stopping(),
+            is_asleep: phase.is_asleep(),
+            is_saving: *phase == Phase::Saving,
+            has_answered: *phase != Phase::Starting,
+        };
+        flags.serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Phase, D::Error> {
+        Ok(match Flags::deserialize(from)? {
+            Flags { is_stopping: true, .. } => Phase::Stopping,
+            Flags { is_asleep: true, .. } => Phase::Asleep,
+            Flags { is_saving: true, .. } => Phase::Saving,
+            Flags { has_answered: true, .. } => Phase::Running,
+            _ => Phase::Starting,
+        })
+    }
 }
 
 /// The machine does not sleep, and a sandbox does not expire, while a command has this.
@@ -165,12 +203,10 @@ pub async fn demand(machine: &Machine, request: Request) -> Result<()> {
         let hint = format!("run `{}`", machine.command("restart"));
         bail!(Failure::new(ErrorCode::NeedsRestart, cause, hint));
     };
-    match status.error {
-        None => Ok(()),
-        Some(failure) => {
-            bail!(Failure { hint: machine.qualify_commands(&failure.hint), ..failure })
-        }
+    if let Some(failure) = status.failure {
+        bail!(Failure { hint: machine.qualify_commands(&failure.hint), ..failure });
     }
+    status.error.map_or(Ok(()), |cause| bail!(cause))
 }
 
 /// The host's address for a TCP address of the guest. `what` names it in an error.
@@ -190,6 +226,8 @@ pub async fn forwarded(machine: &Machine, in_guest: SocketAddr, what: &str) -> R
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -205,11 +243,14 @@ mod tests {
     }
 
     #[test]
-    fn the_status_of_an_older_or_newer_supervisor_is_read() {
-        for text in
-            [r#"{"is_stopping":false,"ports":[],"error":null}"#, r#"{"phase":"new","ports":[]}"#]
-        {
-            assert_eq!(serde_json::from_str::<Status>(text).unwrap().phase, Phase::Unknown);
+    fn a_status_keeps_the_fields_of_earlier_releases() {
+        let earlier =
+            json!({"is_stopping": true, "has_answered": true, "ports": [], "error": "why"});
+        let status: Status = serde_json::from_value(earlier.clone()).unwrap();
+        assert_eq!((status.phase, status.error.as_deref()), (Phase::Stopping, Some("why")));
+        let written = json!(status);
+        for (key, value) in earlier.as_object().unwrap() {
+            assert_eq!(&written[key], value);
         }
     }
 }

@@ -97,10 +97,12 @@ impl ControlServer {
     }
 
     async fn send_status(&self, stream: &mut UnixStream, outcome: Result<()>) -> Result<()> {
+        let failure = outcome.err().map(failure_of);
         let status = Status {
             phase: self.lifecycle.phase(),
             ports: self.ports.status(),
-            error: outcome.err().map(failure_of),
+            error: failure.as_ref().map(Failure::to_string),
+            failure,
             conflict: *self.ports.conflict(),
             names: self.names.as_ref().map(|proxy| proxy.status()),
         };

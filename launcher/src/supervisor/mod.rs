@@ -59,7 +59,7 @@ pub async fn run(machine: &Machine, mut launch: Launch) -> Result<()> {
     }
     if machine.policy.is_temporary {
         // Without the lock, the removal could hit a new sandbox of the same name.
-        let command_lock = match mailbox.command_lock {
+        let command_lock = match mailbox.into_command_lock() {
             Some(lock) => Some(lock),
             None => machine.try_command_lock()?,
         };

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     /// The guest has not answered since it booted or was restored.
@@ -18,10 +18,6 @@ pub enum Phase {
     /// The guest runs again, and clients wait until its clock is set.
     Waking,
     Stopping,
-    /// The supervisor belongs to another release of Slipway.
-    #[default]
-    #[serde(other)]
-    Unknown,
 }
 
 impl Phase {

@@ -73,12 +73,12 @@ impl Storage {
             fs::write(self.place(&format!("repositories/{repository}/{directory}/link"))?, digest)?;
             Ok(digest.into())
         };
-        let own = config["Env"].as_array().into_iter().flatten().cloned();
-        config["Env"] = own.chain([SEARCH_PATH.into()]).collect();
+        let variables = config["Env"].as_array().into_iter().flatten().cloned();
+        config["Env"] = variables.chain([SEARCH_PATH.into()]).collect();
         let diff_ids: Vec<&String> = layers.iter().map(|layer| &layer.diff_id).collect();
         let layers: Vec<&Value> = layers.iter().map(|layer| &layer.descriptor).collect();
         let mut manifests = Vec::new();
-        for architecture in Architecture::ALL.map(|own| own.to_string()) {
+        for architecture in Architecture::ALL.map(|architecture| architecture.to_string()) {
             let config = json!({
                 "architecture": architecture, "os": "linux", "config": config,
                 "rootfs": { "type": "layers", "diff_ids": diff_ids },

@@ -101,8 +101,11 @@ pub fn no_other_cluster_becomes_current_and_a_chosen_one_stays(world: &World) {
 
 pub fn nothing_is_deleted_without_a_yes(world: &World) {
     world.command("slipway up").text();
-    for script in ["echo n | slipway delete", "slipway delete </dev/null"] {
-        shell(world, script).fails(1, &["nothing was deleted", "--force"]);
+    for (script, said) in [
+        ("echo n | slipway delete", "Nothing was deleted."),
+        ("slipway delete </dev/null", "--force"),
+    ] {
+        shell(world, script).fails(1, &[said]);
     }
     assert_eq!(world.command("slipway status --json").json()["state"], "running");
     shell(world, "echo Y | slipway delete").text();

@@ -71,7 +71,10 @@ impl Fault {
             // A real agent is silent from now on. The mock answers until the supervisor has ended it.
             if has_devices && self == Self::KillVmm {
                 world.home.eventually("QEMU ends with its devices", || {
-                    !world.processes("\0-nodefaults\0").iter().any(|process| guests.contains(process))
+                    !world
+                        .processes("\0-nodefaults\0")
+                        .iter()
+                        .any(|process| guests.contains(process))
                 });
             }
             if self == Self::FillDisk {

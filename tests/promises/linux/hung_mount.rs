@@ -62,8 +62,11 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
     let looking = (world.guest == Guest::Real).then(look);
     if looking.is_some() {
         world.home.eventually("the file server waits", || {
-            let threads =
-                world.home.processes().into_iter().flat_map(|process| fs::read_dir(process.join("task")));
+            let threads = world
+                .home
+                .processes()
+                .into_iter()
+                .flat_map(|process| fs::read_dir(process.join("task")));
             threads.flatten().flatten().any(|thread| {
                 let read =
                     |name: &str| fs::read_to_string(thread.path().join(name)).unwrap_or_default();

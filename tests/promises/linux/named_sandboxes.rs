@@ -19,8 +19,12 @@ fn slipway(world: &World, words: &str) -> Command {
 
 fn listed(world: &World) -> Vec<String> {
     let all = slipway(world, "sandbox list --json").json();
-    let mut names: Vec<String> =
-        all.as_array().unwrap().iter().map(|sandbox| sandbox["name"].as_str().unwrap().into()).collect();
+    let mut names: Vec<String> = all
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|sandbox| sandbox["name"].as_str().unwrap().into())
+        .collect();
     names.sort();
     names
 }
@@ -38,7 +42,8 @@ fn are_all_that_is_left(world: &World, names: &[String]) -> bool {
     let entries = places
         .into_iter()
         .flat_map(|place| fs::read_dir(world.home.machine_file("").with_file_name(place)));
-    let mut entries = entries.flatten().flatten().map(|entry| entry.file_name().into_string().unwrap());
+    let mut entries =
+        entries.flatten().flatten().map(|entry| entry.file_name().into_string().unwrap());
     let running = names.iter().filter(|name| stored_state(world, name) == "running");
     // Each has a supervisor, its devices and QEMU.
     world.processes("").len() == 3 * running.count()
@@ -54,7 +59,7 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
     let sandbox = |words: &str| slipway(world, &format!("sandbox {words}"));
     let base = sandbox("create base --json").json();
     sandbox("create base").fails(2, &["already", "slipway sandbox delete base"]);
-    sandbox("fork base one one").fails(2, &["a name of its own"]);
+    sandbox("fork base one one").fails(2, &["a unique name"]);
     let forks = sandbox("fork base two one --json").json();
     assert_eq!([&forks[0]["name"], &forks[1]["name"], &forks[1]["parent"]], ["two", "one", "base"]);
     let lifetime =
@@ -62,8 +67,10 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
     assert_eq!([&base, &forks[0]].map(lifetime), [3600; 2]);
     let of_each = |name: &str| {
         let read = |record: &Value| {
-            fs::read(std::path::Path::new(record["kubeconfig"].as_str().unwrap()).with_file_name(name))
-                .unwrap()
+            fs::read(
+                std::path::Path::new(record["kubeconfig"].as_str().unwrap()).with_file_name(name),
+            )
+            .unwrap()
         };
         std::collections::BTreeSet::from([&base, &forks[0], &forks[1]].map(read)).len()
     };
@@ -80,7 +87,7 @@ pub fn sandboxes_are_forked_and_reset_and_end_in_time(world: &World) {
     });
     let outcome = sandbox("reset brief --json").outcome();
     assert!(
-        outcome.stdout.contains("no_sandbox") && outcome.stderr.contains("its time is over"),
+        outcome.stdout.contains("no_sandbox") && outcome.stderr.contains("it has expired"),
         "{outcome:?}"
     );
     sandbox("delete brief one").fails(1, &["no sandbox brief", "one is deleted"]);

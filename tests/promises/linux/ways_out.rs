@@ -146,7 +146,8 @@ fn process_holds(process: impl std::fmt::Display, text: &str) -> bool {
         let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
         holds(&memory, start..end, text)
     });
-    let descriptors = fs::read_dir(directory.join("fd")).unwrap().flatten().map(|entry| entry.path());
+    let descriptors =
+        fs::read_dir(directory.join("fd")).unwrap().flatten().map(|entry| entry.path());
     let mut shared = descriptors.filter(|descriptor| {
         fs::read_link(descriptor).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"))
     });

@@ -135,8 +135,8 @@ impl Drop for World {
         self.disk.make_room();
         self.command("slipway delete --force").outcome();
         // Kill the supervisors of sandboxes. Their files disappear with the disk.
-        self.processes("\0__supervise\0")
-            .into_iter()
-            .for_each(|supervisor| _ = nix::sys::signal::kill(supervisor, nix::sys::signal::SIGKILL));
+        self.processes("\0__supervise\0").into_iter().for_each(|supervisor| {
+            _ = nix::sys::signal::kill(supervisor, nix::sys::signal::SIGKILL)
+        });
     }
 }

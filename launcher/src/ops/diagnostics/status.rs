@@ -125,10 +125,7 @@ fn state_in(phase: Phase, health: Option<&Health>, machine: &Machine) -> (State,
         (Phase::Asleep | Phase::Waking, _) => (State::Asleep, None),
         (_, Some(EngineState::Ready)) | (Phase::Saving, None) => (State::Running, None),
         (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
-        (Phase::Unknown, None) if machine.suspension().exists() => (State::Asleep, None),
-        (_, Some(EngineState::Starting)) | (Phase::Starting | Phase::Unknown, None) => {
-            (State::Starting, None)
-        }
+        (_, Some(EngineState::Starting)) | (Phase::Starting, None) => (State::Starting, None),
         (Phase::Running, None) => {
             (State::Unresponsive, Some(control::unresponsive(machine, "the guest").to_string()))
         }
@@ -142,7 +139,10 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> (Status, Option<
         guest = health(machine).await;
         // A save, a sleep or a stop that began meanwhile would explain the guest's silence.
         if guest.is_none() {
-            supervisor = control::status(machine).await;
+            let later = control::status(machine).await;
+            if !matches!(&later, Ok(Some(status)) if status.phase == Phase::Running) {
+                supervisor = later;
+            }
         }
     }
     let health = guest;

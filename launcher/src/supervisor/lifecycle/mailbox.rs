@@ -109,7 +109,7 @@ pub struct Mailbox {
     jobs: VecDeque<(Job, Reply)>,
     stop: Option<Stop>,
     /// The command lock of a sandbox that has expired.
-    pub command_lock: Option<File>,
+    command_lock: Option<File>,
 }
 
 impl Mailbox {
@@ -118,6 +118,16 @@ impl Mailbox {
         let phase = watch::Sender::new(Phase::Starting);
         let lifecycle = Lifecycle { messages: sender, phase: phase.subscribe() };
         (Self { messages, phase, jobs: VecDeque::new(), stop: None, command_lock: None }, lifecycle)
+    }
+
+    /// Returns the command lock of a sandbox that has expired, even if its message was not read.
+    pub fn into_command_lock(mut self) -> Option<File> {
+        while let Ok(message) = self.messages.try_recv() {
+            if let Message::Expire(_, command_lock) = message {
+                return command_lock;
+            }
+        }
+        self.command_lock
     }
 
     pub(super) fn phase(&self) -> Phase {

@@ -94,6 +94,8 @@ impl Task<'_> {
                 },
             }
         }
+        // Clients that have waited for the waking are served during a clean shutdown.
+        self.sleep.end();
         let timer = driver::stall_timer(self.record);
         let forced = self.mailbox.until_stop(Stop::AtOnce);
         shutdown::shut_down(self.machine, vmm, timer, unfinished_job, forced).await?;

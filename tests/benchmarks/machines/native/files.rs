@@ -29,7 +29,8 @@ fn submit(share: &mut Device, slot: usize, (opcode, node): (u64, u64), arguments
     let length = 40 + if opcode == LOOKUP { 5 } else { 8 * arguments.len() };
     let whole = length + if opcode == WRITE { MIB } else { 0 };
     let header = [whole as u64 | opcode << 32, 2 * slot as u64 + 2, node, 0, 0];
-    let bytes: Vec<u8> = header.iter().chain(arguments).flat_map(|word| word.to_le_bytes()).collect();
+    let bytes: Vec<u8> =
+        header.iter().chain(arguments).flat_map(|word| word.to_le_bytes()).collect();
     share.put(at, &bytes);
     let (request, reply) = ((at, length, false), (at + REPLY, 256, true));
     let chain: &[_] = match opcode {
