@@ -22,7 +22,7 @@ await withPage(async ({ page, button, sees, go, check }) => {
   await sees("slipway-control-plane");
   await page.getByRole("link", { name: "http://shop.localhost" }).waitFor();
   const pods = await page.getByRole("table").nth(1).locator("th[scope=row]").allTextContents();
-  assert.deepEqual(pods.filter((own) => ["web", "worker", "zoned"].includes(own)).at(-1), "web");
+  assert.deepEqual(pods.filter((name) => ["web", "worker", "zoned"].includes(name)).at(-1), "web");
   await check("cluster");
   assert.match(await sh("slipway cluster show"), /zoned +0 +Unschedulable/);
 

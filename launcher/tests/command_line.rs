@@ -71,7 +71,6 @@ fn a_refused_argument_is_answered_with_what_to_do() {
         ("start --edit", "slipway config template"),
         ("start work --network-address", "slipway forward"),
         ("start --k3s-arg=--disable=traefik", "--kind-config"),
-        ("start --activate=false", "docker context use"),
         ("start --vm-type qemu", "leave out --vm-type"),
         ("start --mount-type sshfs", "leave out --mount-type"),
         ("start --arch riscv64", "docker run --platform"),

@@ -12,6 +12,7 @@ use slipway_tests::hub::{Access, BALANCER_TAG, Hub};
 use slipway_tests::{Run, Sandbox, free_port, tls};
 
 use crate::Rig;
+use crate::names::{curl, listening};
 
 fn user(rig: &Rig) -> (Sandbox, Hub) {
     let home = Sandbox::new(&rig.kit);
@@ -68,6 +69,20 @@ fn check_a_failed_pull_keeps_its_cause(home: &Sandbox) {
     home.words("kubectl delete pod tagged pinned --wait=false").text();
 }
 
+fn check_a_deployment_is_reached_by_its_name(home: &Sandbox) {
+    home.shell(
+        "kubectl create deployment shop --image by-slipway:1 -- \\
+            sh -c 'cd /tmp; echo shop >index.html; exec busybox httpd -f'
+        kubectl rollout status deployment shop",
+    )
+    .text();
+    let (_forward, address) = listening(&mut home.words("slipway forward deploy/shop:80"));
+    home.eventually("the pod answers", || {
+        curl(home, &format!("http://{address}")).outcome().stdout.trim() == "shop"
+    });
+    assert!(home.words("slipway debug deploy/shop -- hostname").text().starts_with("shop-"));
+}
+
 pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
     let (home, hub) = &user(rig);
     let mut lines = Vec::new();
@@ -104,6 +119,7 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
 
     cluster::prove_taking_the_engines_image(home, "busybox");
     check_a_failed_pull_keeps_its_cause(home);
+    check_a_deployment_is_reached_by_its_name(home);
 
     let balancer = format!("docker.io/envoyproxy/envoy:{BALANCER_TAG}");
     home.command(&["grep", "-qF", &balancer]).arg(rig.kit.program("kind")).text();

@@ -186,6 +186,24 @@ pub fn forward_and_proxy_reach_any_port(rig: &Rig) {
     let taken = proxy.rsplit(':').next().unwrap();
     home.words(&format!("slipway proxy --port {taken}")).fails(1, &["another program"]);
     home.words("docker rm -f db shy").text();
+    check_a_compose_service_is_found_and_its_port_is_shown(home);
+}
+
+fn check_a_compose_service_is_found_and_its_port_is_shown(home: &Sandbox) {
+    let port = slipway_tests::free_port();
+    let labels = "-l com.docker.compose.project=shop -l com.docker.compose.service=db";
+    home.words(&format!("docker run -d --name shop-db-1 {labels} -p {port}:5432 busybox sh -c"))
+        .arg("cd /tmp; echo shop >index.html; exec busybox httpd -f -p 5432")
+        .text();
+    let (_forward, address) = listening(&mut home.words("slipway forward db:5432"));
+    home.eventually("the service answers", || {
+        curl(home, &format!("http://{address}")).outcome().stdout.trim() == "shop"
+    });
+    let listed = home.words("slipway ps").text();
+    assert!(listed.contains(&format!("{port}->5432/tcp")), "{listed}");
+    let status = home.words("slipway status").text();
+    assert!(status.contains(&format!(":{port}/tcp (shop-db-1)")), "{status}");
+    home.words("docker rm -f shop-db-1").text();
 }
 
 pub fn rootless_podman_has_names_a_shell_volumes_and_images_for_nodes(rig: &Rig) {

@@ -10,6 +10,7 @@ use slipway_tests::{Run, Sandbox};
 use crate::Rig;
 use crate::customized::Customized;
 use crate::lifecycle::has_processes;
+use crate::terminal::Terminal;
 
 pub fn project(rig: &Rig) -> Sandbox {
     let home = Sandbox::new(&rig.kit);
@@ -61,6 +62,19 @@ pub fn a_command_gets_a_machine_of_its_own(rig: &Rig) {
     assert!(fs::read_to_string(home.path("logs/journal.log")).unwrap().contains("dockerd"));
     assert!(is_clean(home) && !home.path(".docker").exists() && !home.path(".kube").exists());
     assert_eq!(home.words("slipway list --json").text(), "[]");
+    check_no_spinner_erases_a_prompt(home);
+}
+
+fn check_no_spinner_erases_a_prompt(home: &Sandbox) {
+    // A spinner would be drawn ten times during the sleep.
+    let script = "printf 'Your name: '; read name; sleep 1; echo hello $name";
+    let mut terminal = Terminal::run(run(home, "", script));
+    terminal.expect("Your name: ");
+    terminal.type_in("Ada\n");
+    terminal.expect("hello Ada");
+    let seen = terminal.seen_after("Your name: ");
+    assert!(seen.starts_with("Ada\r\nhello Ada"), "{seen:?}");
+    assert_eq!(terminal.exit_code(), Some(0));
 }
 
 pub fn forks_run_side_by_side_and_leave_nothing(rig: &Rig) {

@@ -49,6 +49,11 @@ impl Terminal {
         }
     }
 
+    /// All that has been read since `text` first appeared.
+    pub fn seen_after(&self, text: &str) -> &str {
+        self.seen.split_once(text).unwrap().1
+    }
+
     pub fn type_in(&mut self, keys: &str) {
         self.screen.write_all(keys.as_bytes()).unwrap();
     }

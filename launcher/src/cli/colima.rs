@@ -68,7 +68,7 @@ struct ColimaFlags {
     /// Only the host's architecture
     #[arg(long, short_alias = 'a')]
     arch: Option<String>,
-    /// Only true: starting a machine switches the docker and kubectl contexts
+    /// Switch the docker and kubectl contexts to the machine [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true")]
     activate: Option<Switch>,
@@ -136,18 +136,15 @@ impl ColimaFlags {
                  architectures' images with `docker run --platform`",
             );
         }
-        if self.activate == Some(Switch(false)) {
-            return Some(
-                "starting a machine always switches the docker and kubectl contexts; leave out \
-                 --activate, and switch back with `docker context use` and `kubectl config \
-                 use-context`",
-            );
-        }
         None
     }
 }
 
 impl StartFlags {
+    pub fn switches_contexts(&self) -> bool {
+        self.colima.activate != Some(Switch(false))
+    }
+
     pub fn overrides(&self) -> Result<Overrides> {
         if let Some(objection) = self.colima.objection() {
             return Err(BadInput(objection.into()).into());

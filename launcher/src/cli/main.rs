@@ -94,7 +94,13 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Sandbox(SandboxCommand::Exec { .. }) => Terminal::plain(),
         _ => Terminal::new(),
     };
-    let slipway = &Slipway::new(profile.clone(), std::env::current_exe()?, terminal.clone())?;
+    let mut slipway = Slipway::new(profile.clone(), std::env::current_exe()?, terminal.clone())?;
+    if let Command::Up(flags) | Command::Restart(flags) = &command
+        && !flags.switches_contexts()
+    {
+        slipway = slipway.without_switching_contexts();
+    }
+    let slipway = &slipway;
     match command {
         Command::Up(flags) => up(slipway, &flags.overrides()?).await,
         Command::Restart(flags) => slipway.restart(&flags.overrides()?).await,

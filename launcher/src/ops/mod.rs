@@ -50,6 +50,13 @@ impl Slipway {
         self
     }
 
+    /// `up` and `restart` then add the machine's docker and kubectl contexts, but leave the current
+    /// contexts as they are.
+    pub fn without_switching_contexts(mut self) -> Self {
+        self.machine.policy.switches_contexts = false;
+        self
+    }
+
     /// The name of the guest, and of its contexts.
     pub fn name(&self) -> String {
         self.machine.name()

@@ -12,6 +12,8 @@ pub struct Policy {
     pub may_be_a_fork: bool,
     /// The user's Docker configuration and kubeconfig get the machine's contexts.
     pub has_users_contexts: bool,
+    /// Starting the machine makes its contexts the current ones.
+    pub switches_contexts: bool,
     /// Slipway's own pulls use the user's registry logins.
     pub gets_registry_logins: bool,
     /// The guest's loopback may lead to the host's.
@@ -30,6 +32,7 @@ impl Policy {
         is_temporary: false,
         may_be_a_fork: false,
         has_users_contexts: true,
+        switches_contexts: true,
         gets_registry_logins: true,
         may_reach_hosts_loopback: true,
         serves_sockets_to_host: true,
@@ -42,6 +45,7 @@ impl Policy {
         is_temporary: true,
         may_be_a_fork: true,
         has_users_contexts: false,
+        switches_contexts: false,
         gets_registry_logins: false,
         may_reach_hosts_loopback: false,
         serves_sockets_to_host: false,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use slipway_share::Access;
 
 use super::Machine;
 use super::loaded::Loaded;
@@ -13,9 +14,9 @@ use crate::config::cluster::credentials::Credentials;
 use crate::config::isolation::Isolation;
 use crate::config::shares::Shares;
 use crate::config::values::{Memory, Name};
-use crate::config::{MachineSpec, Project, Settings};
+use crate::config::{MachineSpec, Mount, Project, Settings};
 use crate::model::backend::{Backend, Slowdown};
-use crate::platform::files;
+use crate::platform::{files, paths};
 
 /// The format version of this file, the rest of the directory, and the data disk's layout. A
 /// machine keeps the format that it was created with.
@@ -28,6 +29,8 @@ pub struct Record {
     pub settings: Settings,
     /// The project whose values apply too, until the machine stops.
     pub project: Option<Project>,
+    /// The home directory that the paths in `settings` refer to.
+    home: Option<PathBuf>,
     /// The spec of the latest start.
     pub spec: MachineSpec,
     pub backend: Backend,
@@ -90,6 +93,7 @@ impl Record {
         Self {
             format: FORMAT,
             settings: Settings::default(),
+            home: paths::home().ok(),
             spec,
             backend,
             clock_slowdown: Slowdown::NONE,
@@ -187,7 +191,30 @@ impl Record {
         if let Some(project) = &mut record.project {
             project.settings.memory = projects_memory;
         }
+        if let Ok(home) = paths::home() {
+            record.follow_home(home);
+        }
         Ok(Some(record))
+    }
+
+    /// A machine may move to a host where the home directory has another path. A remembered
+    /// `~/.ssh:off` must then hide the new `~/.ssh`.
+    fn follow_home(&mut self, home: PathBuf) {
+        let old_home = self.home.replace(home.clone()).filter(|old_home| *old_home != home);
+        let (Some(old_home), Some(mounts)) = (old_home, &mut self.settings.mounts) else { return };
+        for mount in std::mem::take(&mut mounts.0) {
+            let below_home = mount.path.strip_prefix(&old_home).ok();
+            let Some(below_home) = below_home.filter(|_| mount.access != Access::Writable) else {
+                mounts.0.push(mount);
+                continue;
+            };
+            let path = home.join(below_home).components().collect();
+            mounts.0.push(Mount { path, ..mount.clone() });
+            // Another share may still contain the old path.
+            if mount.path.exists() {
+                mounts.0.push(mount);
+            }
+        }
     }
 
     pub fn save(&self, machine: &Machine) -> Result<()> {
@@ -216,6 +243,21 @@ mod tests {
         std::fs::create_dir_all(&machine.directory).unwrap();
         std::fs::write(machine.record_file(), stored.to_string()).unwrap();
         assert_eq!(Record::load(&machine).unwrap().unwrap().spec, record.spec);
+    }
+
+    #[test]
+    fn restrictions_follow_the_home_directory_to_another_path() {
+        let mut record = Record::new(Backend::Kvm, Settings::default().spec());
+        let mounts = ["/old:ro", "/old/.ssh:off", "/old/work:rw", "/data:ro"];
+        record.settings.mounts =
+            Some(crate::config::Several(mounts.map(|mount| mount.parse().unwrap()).into()));
+        record.home = Some("/old".into());
+        for _ in 0..2 {
+            record.follow_home("/new".into());
+            let mounts: Vec<String> =
+                record.settings.mount_list().iter().map(Mount::to_string).collect();
+            assert_eq!(mounts, ["/new:ro", "/new/.ssh:off", "/old/work:rw", "/data:ro"]);
+        }
     }
 
     #[test]

@@ -28,6 +28,7 @@ use crate::store::{Machine, Record};
 
 /// For a request that the supervisor answers without the guest.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const SUPERVISOR_IS_GONE: [ErrorKind; 5] = [
     ErrorKind::NotFound,
     ErrorKind::ConnectionRefused,
@@ -141,6 +142,14 @@ impl Phases {
     /// The first call gives the current phase. `None` means that the supervisor is gone.
     pub async fn next(&mut self) -> Option<Phase> {
         read_message(self.0.as_mut()?).await.ok()
+    }
+
+    /// Returns at the next phase, when the supervisor exits, or after `limit`.
+    pub async fn until_change(&mut self, limit: Duration) {
+        // A supervisor that is only starting, or that belongs to an older release, sends no phases.
+        if let Ok(None) = timeout(limit, self.next()).await {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
     }
 }
 

@@ -176,3 +176,11 @@ pub fn a_remembered_setting_has_its_origin_and_can_be_forgotten(world: &World) {
     );
     world.command("slipway up").fails(1, &["forward_agent", "slipway restart"]);
 }
+
+pub fn activate_false_adds_the_contexts_and_switches_to_none(world: &World) {
+    world.command("slipway up --kubernetes --activate=false").text();
+    let [kube, docker] = super::users_files::read(&world.home);
+    assert!(kube["contexts"].to_string().contains("slipway"), "{kube}");
+    assert_eq!(kube["current-context"], "work");
+    assert_eq!(docker["currentContext"], Value::Null);
+}

@@ -143,6 +143,30 @@ pub fn a_boot_that_the_emulator_crashes_is_repeated_once(world: &World) {
     assert_eq!(status(world)["state"], "running");
 }
 
+pub fn a_supervisors_failure_keeps_its_code_and_hint(world: &World) {
+    fs::write(world.home.path(CRASHES_FILE), OOPS.repeat(2)).unwrap();
+    let outcome = world.command("slipway sandbox create crashing --json").outcome();
+    let report: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(report["error"]["code"], "emulator_crashed", "{report}");
+    assert!(report["error"]["hint"].as_str().unwrap().contains("cpus: 1"), "{report}");
+}
+
+pub fn a_machine_keeps_the_port_of_its_names(world: &World) {
+    let port = || status(world)["names"]["port"].as_u64().unwrap() as u16;
+    world.command("slipway up").text();
+    let first = port();
+    world.command("slipway down").text();
+    let other_program = std::net::TcpListener::bind(("127.0.0.1", first));
+    world.command("slipway up").text();
+    let second = port();
+    assert_ne!(second, first);
+    drop(other_program);
+    for line in ["slipway snapshot save", "slipway snapshot restore", "slipway restart"] {
+        world.command(line).text();
+        assert_eq!(port(), second, "{line}");
+    }
+}
+
 pub fn a_build_that_the_emulator_crashes_is_repeated_on_one_processor(world: &World) {
     fs::write(world.home.path(BUILDER_CRASHES_FILE), OOPS.repeat(2)).unwrap();
     world.command("slipway up").text();

@@ -14,13 +14,14 @@ use crate::ops::lifecycle::start;
 use crate::platform::reporter::Reporter;
 use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record, console};
-use crate::supervisor::control::{self, Request};
+use crate::supervisor::control::{self, Phases, Request};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const ENGINE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Waits while the guest boots or shuts down, and returns whether it is then running.
 pub async fn wait_until_settled(machine: &Machine, record: &Record) -> Result<bool> {
     let mut timer = driver::stall_timer(record);
+    let mut phases = Phases::follow(machine).await;
     while machine.try_supervisor_lock()?.is_none() {
         let supervisor = control::status(machine).await.ok().flatten();
         let is_stopping = supervisor.is_none_or(|status| status.phase.is_stopping());
@@ -40,7 +41,8 @@ pub async fn wait_until_settled(machine: &Machine, record: &Record) -> Result<bo
             );
             bail!(Failure::new(ErrorCode::Unresponsive, cause, machine.hint_for_a_hang()));
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        // Only the agent knows when the engine has started, so the wait is short.
+        phases.until_change(ENGINE_CHECK_INTERVAL).await;
     }
     Ok(false)
 }

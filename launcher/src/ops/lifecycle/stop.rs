@@ -15,14 +15,14 @@ use crate::model::text;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record, last_failure};
 use crate::supervisor;
-use crate::supervisor::control::{self, Request, Stop};
+use crate::supervisor::control::{self, Phases, Request, Stop};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a supervisor gets to answer, and then to kill its VMM.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(20);
 /// This is a little more than a container gets to stop, by the guest's clock.
 const SLOW_SHUTDOWN: Duration = Duration::from_secs(12);
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const ASK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Returns once no supervisor is left, and whether there was one.
 pub async fn stop(machine: &Machine, force: bool, reporter: &Reporter) -> Result<bool> {
@@ -80,8 +80,9 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
     let mut last_progress = Instant::now();
     let mut has_asked = false;
     let mut has_killed = false;
+    let mut phases = Phases::follow(machine).await;
     while machine.try_supervisor_lock()?.is_none() {
-        let is_due = !has_asked || last_progress.elapsed() > Duration::from_secs(1);
+        let is_due = !has_asked || last_progress.elapsed() >= ASK_INTERVAL;
         // The supervisor cuts the power of a guest that stalls, so it is enough that it answers.
         if is_due
             && control::ask(machine, Request::Stop(how)).await.is_ok()
@@ -108,7 +109,7 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
             has_killed = true;
             last_progress = Instant::now();
         }
-        sleep(POLL_INTERVAL).await;
+        phases.until_change(ASK_INTERVAL).await;
     }
     Ok(())
 }

@@ -265,6 +265,7 @@ impl Steps<'_> {
 
     fn switch(self, start: Start) -> Switch {
         match (self.occasion, start) {
+            _ if !self.machine.policy.switches_contexts => Switch::Never,
             (Occasion::Replacement, _) => Switch::Never,
             (_, Start::WasRunning) => Switch::IfNew,
             _ => Switch::Always,
