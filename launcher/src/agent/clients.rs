@@ -1,4 +1,4 @@
-//! Asks the agent who is behind a connection that has left the guest.
+//! Asks the agent for the origin of a connection that has left the guest.
 
 use std::net::SocketAddr;
 

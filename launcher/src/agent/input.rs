@@ -1,4 +1,4 @@
-//! Bytes for the guest, whose number is known in advance.
+//! Input for the guest, with a length that is known in advance.
 
 use std::path::Path;
 
@@ -30,7 +30,7 @@ impl<'a> Input<'a> {
         Ok(Self { bytes: file.metadata().await?.len(), given: 0, source: Box::new(file), progress })
     }
 
-    /// The next piece, until all are given.
+    /// Returns the next chunk, or `None` at the end of the input.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         let left = self.bytes - self.given;
         if left == 0 {
@@ -44,7 +44,7 @@ impl<'a> Input<'a> {
         Ok(Some(piece))
     }
 
-    /// It is no error if the guest stops reading: its answer says why.
+    /// It is not an error if the guest stops reading, since its response says why.
     pub async fn send(mut self, guest: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
         while let Some(piece) = self.next().await?
             && guest.write_all(&piece).await.is_ok()

@@ -22,7 +22,7 @@ use crate::model::text;
 use crate::platform::host::IS_MAC;
 use crate::store::Machine;
 
-/// Of each of a command's two outputs, only the last this much is kept.
+/// Long output is truncated from the front. At least this much of stdout and of stderr is kept.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,7 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A program's two outputs, as they come.
+/// A program's stdout and stderr, streamed line by line.
 pub struct OutputLines(BufReader<UnixStream>);
 
 impl OutputLines {
@@ -83,7 +83,8 @@ impl Agent {
         Self { socket: machine.agent_socket() }
     }
 
-    /// A Mac's backlog holds 128, and one more is refused just as if nothing listened.
+    /// Retries on macOS, where a full backlog (128 connections) gives the same error as no
+    /// listener.
     async fn dial(&self) -> std::io::Result<UnixStream> {
         let mut pauses_ms = [1, 4, 16, 64, 256].into_iter().filter(|_| IS_MAC);
         loop {
@@ -98,7 +99,7 @@ impl Agent {
 
     async fn send(&self, request: Request) -> Result<UnixStream> {
         match &request {
-            // The other words may be scripts, or hold secrets.
+            // Only the program is logged, since its arguments may be scripts or contain secrets.
             Request::Exec(command) => {
                 tracing::debug!("runs {:?} in the guest", command.argv.first())
             }
@@ -135,7 +136,8 @@ impl Agent {
         }
     }
 
-    /// Does `work`, and meanwhile keeps showing `watch` the guest's first health and its latest.
+    /// Runs `work`, and meanwhile calls `watch` periodically with the first and the latest health
+    /// report.
     pub async fn watching_health<T>(
         &self,
         work: impl Future<Output = T>,
@@ -156,7 +158,7 @@ impl Agent {
         }
     }
 
-    /// Of the engine, and of the agent.
+    /// Returns the restart counts of the engine and of the agent.
     pub async fn restarts(&self) -> Result<(u32, u32)> {
         match self.ask(Request::Restarts).await?.0 {
             Reply::Restarts { engine, agent } => Ok((engine, agent)),
@@ -171,7 +173,7 @@ impl Agent {
         }
     }
 
-    /// Lets a full data disk have a part of its reserve.
+    /// Releases part of the reserved space if the data disk is full.
     pub async fn release_reserve(&self) -> Result<()> {
         self.ask(Request::ReleaseReserve).await.map(drop)
     }
@@ -194,7 +196,7 @@ impl Agent {
         self.open(Request::Connect(target)).await
     }
 
-    /// For a request after which the stream carries plain bytes.
+    /// Sends a request after which the stream carries raw bytes.
     pub async fn open(&self, request: Request) -> Result<UnixStream> {
         match self.ask(request).await? {
             (Reply::Connected, stream) => Ok(stream),
@@ -202,7 +204,8 @@ impl Agent {
         }
     }
 
-    /// Passes on the guest's listening sockets, now and at each change, until the agent ends.
+    /// Calls `take` with the guest's listening sockets, now and at each change, until the agent
+    /// disconnects.
     pub async fn follow_listeners<F: Future<Output = ()>>(
         &self,
         take: impl Fn(Vec<Listener>) -> F,
@@ -236,7 +239,7 @@ impl Agent {
         self.ask(Request::Shutdown).await.map(drop)
     }
 
-    /// Runs a program to its end, showing `watch` each line of its standard error.
+    /// Runs a program until it exits, and calls `watch` with each line of its standard error.
     pub async fn exec(&self, command: Command, watch: impl FnMut(&str)) -> Result<Output> {
         self.exec_with(command, Input::text(""), watch).await
     }
@@ -274,7 +277,7 @@ impl Agent {
         self.feed(command, Input::text("")).await
     }
 
-    /// The same, with `input` as its standard input.
+    /// Like [`Self::run`], with `input` as the program's standard input.
     pub async fn feed(&self, command: Command, input: Input<'_>) -> Result<String> {
         let is_script = command.argv.iter().any(|word| word.contains(' '));
         let name =

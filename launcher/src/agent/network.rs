@@ -1,4 +1,4 @@
-//! Asks the agent to open ways between the host and the guest.
+//! Agent requests that set up routes and sockets between the host and the guest.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ impl Agent {
         }
     }
 
-    /// Lets the host's clients in by the network device.
+    /// Adds the firewall rules that admit the host's clients through the network device.
     pub async fn admit_clients(&self) -> Result<()> {
         self.have_done(Request::AdmitClients).await
     }
@@ -32,7 +32,7 @@ impl Agent {
         }
     }
 
-    /// Whether the guest would send its answer to a client at this address to the host.
+    /// Whether the guest routes packets for `client` to the host.
     pub async fn leads_to_the_host(&self, client: IpAddr) -> Result<bool> {
         self.is_so(Request::LeadsToTheHost(client)).await
     }

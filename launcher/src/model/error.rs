@@ -1,4 +1,4 @@
-//! How a failure reaches the user.
+//! Error types and codes, and how errors are reported to the user.
 
 use std::fmt;
 use std::io::{self, ErrorKind};
@@ -11,30 +11,30 @@ use super::text;
 pub const FULL_DISK_HINT: &str = "The disk is full. Free some space, or set SLIPWAY_HOME to a \
                                   directory on a larger disk, and run the command again.";
 
-/// The kind of a failure. These codes are stable, and later releases may add more.
+/// The kind of failure. These codes are stable, and later releases may add more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorCode {
-    /// Bad usage or settings. Nothing was changed.
+    /// The arguments or settings are invalid. Nothing was changed.
     BadInput,
     /// The profile has no machine.
     NoMachine,
     /// No sandbox has this name.
     NoSandbox,
-    /// The machine exists, and is not running.
+    /// The machine is not running.
     NotRunning,
-    /// The machine is asleep, and the caller was not to wake it.
+    /// The machine is asleep, and the caller asked not to wake it.
     Asleep,
-    /// A request to the dashboard's server lacks its token, or comes from another site.
+    /// A request to the dashboard's server has no valid token, or comes from another site.
     Forbidden,
-    /// The machine is running, and does not answer.
+    /// The machine is running but does not respond.
     Unresponsive,
-    /// The host cannot run a guest in the way that was asked for.
+    /// The host cannot run a virtual machine with the requested backend.
     NoVirtualization,
-    /// The machine's sockets would have paths that clients cannot use.
+    /// The machine's socket paths are too long, or contain characters that clients cannot use.
     SocketPath,
-    /// A disk of the host is full.
+    /// A disk on the host is full.
     DiskFull,
     /// The machine has no snapshot of this name.
     NoSnapshot,
@@ -46,13 +46,14 @@ pub enum ErrorCode {
     NeedsRestart,
     /// The host cannot listen on a port, usually because another program uses it.
     PortUnavailable,
-    /// The guest or its VMM has crashed.
+    /// The guest or its virtual machine monitor (VMM) crashed.
     GuestCrashed,
-    /// QEMU has crashed the guest by a known fault of its emulator. Another start usually works.
+    /// The guest crashed because of a known bug in QEMU's emulator. Starting it again usually
+    /// works.
     EmulatorCrashed,
-    /// The container engine does not start.
+    /// The container engine failed to start.
     EngineFailed,
-    /// A `provision` script has failed.
+    /// A `provision` script failed.
     ProvisionFailed,
     /// Any other failure.
     #[serde(other)]
@@ -78,7 +79,7 @@ pub struct Failure {
     pub code: ErrorCode,
     /// What is wrong.
     pub cause: String,
-    /// What the user can do about it. It is empty if the cause says that already.
+    /// How to fix the problem. It is empty if the cause already says so.
     pub hint: String,
 }
 
@@ -106,7 +107,7 @@ impl Failure {
     }
 }
 
-/// Parts of a hint may have come from the guest, so it loses its control characters.
+/// Strips control characters from the hint, since parts of it may come from the guest.
 fn hint_of(error: &anyhow::Error) -> Option<String> {
     match error.downcast_ref::<Failure>() {
         Some(failure) if failure.hint.is_empty() => None,
@@ -115,14 +116,14 @@ fn hint_of(error: &anyhow::Error) -> Option<String> {
     }
 }
 
-/// Any error, as it is given in JSON.
+/// An error, as reported in JSON output and API responses.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct ErrorReport {
     /// The kind of failure, for programs.
     pub code: ErrorCode,
-    /// The whole message, with its causes and any hint.
+    /// The full error message, including its causes and any hint.
     pub message: String,
-    /// What the user can do, if the error has a separate hint.
+    /// How to fix the problem, or null if the error has no separate hint.
     pub hint: Option<String>,
 }
 
@@ -132,7 +133,7 @@ impl ErrorReport {
         Self { code: ErrorCode::of(error), message: describe(error), hint: hint_of(error) }
     }
 
-    /// Makes the commands that it suggests act on `profile`.
+    /// Adds `--profile` to the commands that the report suggests.
     pub fn for_profile(self, profile: &str) -> Self {
         let qualify = |text: &str| {
             text::map_commands(text, |subcommand| {
@@ -168,7 +169,7 @@ fn is_of_a_full_disk(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full)
 }
 
-/// The error with its causes, and a hint where that follows from the cause alone.
+/// Formats the error with its causes, and adds a hint if the disk is full.
 pub fn describe(error: &anyhow::Error) -> String {
     let hint = is_of_a_full_disk(error).then_some(FULL_DISK_HINT);
     // Parts of a message may have come from the guest.

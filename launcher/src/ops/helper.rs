@@ -1,4 +1,4 @@
-//! The background processes, each of which is the helper program with a hidden first argument.
+//! Entry points of the background processes. A hidden first argument selects the helper's role.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -18,8 +18,8 @@ use crate::store::Machine;
 use crate::supervisor::control;
 use crate::{driver, supervisor};
 
-/// Does a helper process's whole work, if this process was started as one. A program that is its own
-/// helper calls this first, before it has threads, and goes on if it gets `None`.
+/// Runs this process as a helper, if it was started as one. A program that is its own helper must
+/// call this first, before it starts threads, and continue if it returns `None`.
 pub fn run_helper() -> Option<Result<ExitCode>> {
     host::prepare_process();
     let role = std::env::args_os().nth(1)?.into_string().ok()?;
@@ -28,7 +28,7 @@ pub fn run_helper() -> Option<Result<ExitCode>> {
     {
         host::grow_descriptor_table();
     }
-    // The VMM starts before the runtime, which it would only carry around.
+    // The VMM does not need a Tokio runtime, so none is created for it.
     if [driver::VMM_ARGUMENT, driver::DEVICES_ARGUMENT].contains(&role.as_str()) {
         return Some(Ok(driver::run_guests_process(&role)));
     }
@@ -38,7 +38,7 @@ pub fn run_helper() -> Option<Result<ExitCode>> {
     None
 }
 
-/// Runs operations on a runtime of one thread.
+/// Runs operations on a single-threaded runtime.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
@@ -50,7 +50,8 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 /// Reads the inherited file whose descriptor is `number`, and closes it.
 fn read_launch(number: &str) -> Result<Launch> {
     let descriptor: RawFd = number.parse().context("a supervisor needs a file descriptor")?;
-    // SAFETY: the parent process has left this descriptor open for us, and nothing else here owns it.
+    // SAFETY: the parent process has left this descriptor open for us, and nothing else here owns
+    // it.
     let file = unsafe { File::from_raw_fd(descriptor) };
     Ok(serde_json::from_reader(BufReader::new(file))?)
 }

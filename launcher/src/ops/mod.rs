@@ -1,4 +1,4 @@
-//! All that can be done with a machine, each as a method of [`Slipway`]. None prints or exits.
+//! The operations on a machine, as methods of [`Slipway`]. None of them prints or exits.
 
 pub mod clients;
 pub mod clusters;
@@ -33,7 +33,8 @@ pub struct Slipway {
 
 impl Slipway {
     /// `helper` is the program for the background processes: `slipway` itself, or any program that
-    /// begins with [`run_helper`](crate::run_helper). Operations need a Tokio runtime with I/O and time.
+    /// begins with [`run_helper`](crate::run_helper). Operations need a Tokio runtime with I/O and
+    /// time.
     pub fn new(profile: Name, helper: PathBuf, observer: impl Observer + 'static) -> Result<Self> {
         let paths = Paths::find(helper)?;
         Ok(Self {
@@ -43,15 +44,15 @@ impl Slipway {
         })
     }
 
-    /// Its operations then neither wake a sleeping machine nor keep one awake. Those that need the guest
-    /// fail with [`ErrorCode::Asleep`].
+    /// Makes operations neither wake a sleeping machine nor keep one awake. Operations that need
+    /// the guest fail with [`ErrorCode::Asleep`] while it sleeps.
     pub fn without_waking(mut self) -> Self {
         self.machine.is_left_to_sleep = true;
         self
     }
 
-    /// `up` and `restart` then add the machine's docker and kubectl contexts, but leave the current
-    /// contexts as they are.
+    /// Makes `up` and `restart` add the machine's docker and kubectl contexts without changing the
+    /// current contexts.
     pub fn without_switching_contexts(mut self) -> Self {
         self.machine.policy.switches_contexts = false;
         self
@@ -67,7 +68,8 @@ impl Slipway {
         self.machine.command(subcommand)
     }
 
-    /// For a command that changes the machine, and must not take its sleep for a suspension.
+    /// Takes the command lock and wakes the machine, so that the command does not mistake a
+    /// sleeping machine for a suspended one.
     async fn lock_awake(&self) -> Result<(CommandLock, Awake)> {
         Ok((self.machine.lock(&self.reporter).await?, control::keep_awake(&self.machine).await))
     }

@@ -62,9 +62,9 @@ pub struct Machine {
     pub is_left_to_sleep: bool,
 }
 
-/// Keeps other commands from changing a machine.
+/// Prevents other commands from changing a machine.
 pub struct CommandLock {
-    /// Dropped first, so that the next holder finds it free.
+    /// Dropped before the lock, so that the next lock holder finds the activity file free.
     _activity: Option<Arc<ActivityFile>>,
     _lock: File,
 }
@@ -102,7 +102,7 @@ impl Machine {
         Self { policy: Policy::SANDBOX, ..Self::at(Name("sandbox".into()), directory) }
     }
 
-    /// For a helper process, which is given only the directory.
+    /// Opens a machine by its directory, which is all that a helper process is given.
     pub fn open(directory: PathBuf) -> Result<Self> {
         let profile = Name(directory.file_name().unwrap_or_default().to_string_lossy().into());
         let machine = Self::at(profile, directory);
@@ -110,12 +110,12 @@ impl Machine {
         Ok(if is_sandbox { Self::sandbox_at(machine.directory) } else { machine })
     }
 
-    /// Also those of profiles that have only a settings file.
+    /// Lists all machines, including those of profiles that have only a settings file.
     pub fn all(paths: &Paths) -> Vec<Self> {
         profiles::all(paths).into_iter().map(|name| Self::of_known_profile(paths, name)).collect()
     }
 
-    /// A sentence to follow one that says that there is no such machine.
+    /// Suggests a similar profile, to follow a "no such machine" message.
     pub fn typo_hint(&self) -> Option<String> {
         self.similar_profile.as_ref().map(|name| format!("Did you mean `--profile {name}`?"))
     }
@@ -124,24 +124,25 @@ impl Machine {
         record_file = RECORD_FILE;
         /// The data disk, unless it has layers.
         raw_disk = "data.img";
-        /// The saved guest that the running one has gone on from.
+        /// The saved state from which the running guest was resumed.
         resumed = "resumed";
-        /// The only one that the VMM may write, and empty but during a save.
+        /// The only directory that the VMM may write to. It is empty except during a save.
         saving = "saving";
         snapshots = "snapshots";
         initramfs = "initramfs";
         kubeconfig = "kubeconfig";
-        /// The namespaces that the user had set in our contexts, while those are gone.
+        /// The namespaces that the user had set in our kubectl contexts, kept while those contexts
+        /// are removed.
         namespaces = "namespaces.json";
         console_log = "console.log";
-        /// What a sandbox has been refused.
+        /// The log of a sandbox's egress, such as refused connections.
         egress_log = "egress.log";
         supervisor_log = "supervisor.log";
-        /// What the supervisor has written past its log: a panic, or a device's warning.
+        /// The supervisor's standard error: a panic, or a device's warning.
         supervisor_errors = "supervisor-errors.log";
         /// Why the machine last stopped without being asked to.
         failure_file = "failure.json";
-        /// The port at which the proxy for names last listened.
+        /// The port on which the name proxy last listened.
         names_port_file = "names-port";
     }
 
@@ -175,7 +176,7 @@ impl Machine {
         fs::remove_dir_all(&self.directory).map(|()| socket_links::remove(&self.directory))
     }
 
-    /// For the holder of the supervisor's lock.
+    /// The caller must hold the supervisor's lock.
     pub fn remove_sockets(&self) {
         let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
         for socket in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket())) {
@@ -200,7 +201,7 @@ impl Machine {
         }
     }
 
-    /// Neither part of the name can hold a dot, so no two clusters share one.
+    /// Neither part of the name can contain a dot, so no two clusters share a context name.
     pub fn context_name(&self, cluster: &Name) -> String {
         if cluster.0 == DEFAULT_NAME { self.name() } else { format!("{}.{cluster}", self.name()) }
     }
@@ -218,8 +219,8 @@ impl Machine {
         format!("slipway{profile} {subcommand}")
     }
 
-    /// Makes each `slipway` command that `text` quotes act on this machine. It is for texts of the guest
-    /// and the drivers, which know of no profile.
+    /// Adds this machine's profile to each `slipway` command quoted in `text`. Messages from the
+    /// guest and the drivers need this, since they do not know the profile.
     pub fn qualify_commands(&self, text: &str) -> String {
         text::map_commands(text, |subcommand| self.command(subcommand))
     }
@@ -235,7 +236,8 @@ impl Machine {
         }
     }
 
-    /// Makes the paths of the machine's sockets work. It must follow the creation of the directory.
+    /// Creates the short link to the machine's sockets, if they need one. Call it after the
+    /// directory has been created.
     pub fn link_sockets(&self) -> Result<(), Failure> {
         socket_links::create(&self.directory).map(drop).map_err(|cause| {
             let cause = format!(
@@ -258,12 +260,13 @@ impl Machine {
         files::create_private_directory(&path.with_file_name("")).map(|()| path)
     }
 
-    /// What the command that is changing this machine is doing.
+    /// The progress of the command that is changing this machine, if any.
     pub fn activity(&self) -> Option<Activity> {
         Activity::read(&self.lock_path("activity"))
     }
 
-    /// Waits until no other command is changing this machine, and then shows others the steps of `reporter`.
+    /// Waits until no other command is changing this machine. Then publishes the steps of
+    /// `reporter` to other commands.
     pub async fn lock(&self, reporter: &Reporter) -> Result<CommandLock> {
         let mut awaited = None;
         loop {
@@ -289,20 +292,20 @@ impl Machine {
         files::try_lock(&self.lock_file("command")?)
     }
 
-    /// The lock that a supervisor holds for its whole life. `None` while one does.
+    /// Takes the lock that a supervisor holds for its whole life. Returns `None` if it is held.
     pub fn try_supervisor_lock(&self) -> Result<Option<File>> {
         files::try_lock(&self.lock_file("supervisor")?)
     }
 }
 
-/// On the file system of `path`, if that tells.
+/// The free bytes on the file system of `path`, if it reports them.
 pub fn free_space(path: &Path) -> Option<u64> {
     let space = nix::sys::statvfs::statvfs(path).ok().filter(|space| space.blocks() > 0)?;
     #[allow(clippy::useless_conversion, reason = "macOS counts blocks in 32 bits")]
     Some(u64::from(space.blocks_available()) * space.fragment_size())
 }
 
-/// Fails if the file system of `path` is as good as full.
+/// Fails if the file system of `path` is nearly full.
 pub fn check_free_space(path: &Path) -> Result<()> {
     if let Some(free) = free_space(path).filter(|free| *free < LEAST_FREE_BYTES) {
         let cause = format!("only {} is free at {}", Size(free).roughly(), path.display());

@@ -26,7 +26,7 @@ use crate::model::error::{ErrorCode, Failure};
 use crate::model::ports::Protocol;
 use crate::store::{Machine, Record};
 
-/// For a request that the supervisor answers without the guest.
+/// The timeout for requests that the supervisor answers without the guest.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const SUPERVISOR_IS_GONE: [ErrorKind; 5] = [
@@ -41,28 +41,30 @@ const SUPERVISOR_IS_GONE: [ErrorKind; 5] = [
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Status,
-    /// Brings the forwarded ports up to date first, and tries again those that were taken.
+    /// Updates the port forwards before answering, and retries ports that were in use.
     RefreshPorts,
-    /// The sandbox is a fork, whose source may have the ports of its containers.
+    /// Lets the existing containers' ports move, since the sandbox is a fork and its source may
+    /// hold them.
     InheritPorts,
     Stop(Stop),
-    /// This cluster is running, or with no credentials is gone.
+    /// Reports that a cluster is running or, without credentials, that it is gone.
     Cluster(Name, Option<Credentials>),
-    /// Sets the guest's clock and the ports now, as they may be long out of date after a restore.
+    /// Sets the guest's clock and refreshes the ports now, since both may be stale after a restore.
     CatchUp,
     /// Saves the machine into this snapshot's directory.
     Snapshot(PathBuf),
-    /// A snapshot has been deleted or replaced. It is answered before the layers are merged.
+    /// Starts a merge after a snapshot was deleted or replaced. The response does not wait for the
+    /// merge.
     MergeLayers,
     /// Saves the guest's memory, and stops.
     Suspend,
-    /// Is answered once the machine is awake. It stays awake until the client hangs up.
+    /// The response comes once the machine is awake. It stays awake until the client disconnects.
     KeepAwake,
-    /// Is answered with the [`Phase`], and again at each change.
+    /// The supervisor sends the [`Phase`] now and at each change.
     FollowPhase,
 }
 
-/// The answer to every other request.
+/// The response to every request except [`Request::FollowPhase`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     #[serde(flatten, with = "phase_fields")]
@@ -70,7 +72,7 @@ pub struct Status {
     pub ports: Vec<PortStatus>,
     /// Why the request has failed.
     pub error: Option<String>,
-    /// The same, with its code and hint.
+    /// The same error, with its code and hint.
     pub failure: Option<Failure>,
     /// A port of a sandbox that another program has held since the ports were last refreshed.
     pub conflict: Option<SocketAddr>,
@@ -113,13 +115,14 @@ mod phase_fields {
     }
 }
 
-/// The machine does not sleep, and a sandbox does not expire, while a command has this.
+/// While a command holds this guard, the machine does not sleep and a sandbox does not expire.
 pub struct Awake {
     _connection: Option<UnixStream>,
 }
 
 async fn send(machine: &Machine, request: &Request) -> std::io::Result<UnixStream> {
-    // A cleaner of `/var/tmp` may have removed the link. Without it, the socket's real path is tried.
+    // A cleaner of `/var/tmp` may have removed the link. Without it, the socket's real path is
+    // tried.
     let _ = machine.link_sockets();
     let mut stream = UnixStream::connect(machine.control_socket()).await?;
     stream.write_all(&protocol::encode(request)?).await?;
@@ -162,7 +165,8 @@ pub async fn status(machine: &Machine) -> Result<Option<Status>> {
     }
 }
 
-/// Does nothing for a machine that is not running, or does not answer. What comes next will say so.
+/// Does nothing if the machine is not running or does not respond. The caller's next request
+/// reports that.
 pub async fn keep_awake(machine: &Machine) -> Awake {
     let record = Record::load(machine).ok().flatten();
     let record =
@@ -198,14 +202,15 @@ pub fn unresponsive(machine: &Machine, who: &str) -> Failure {
     Failure::new(ErrorCode::Unresponsive, format!("{who} does not answer"), hint)
 }
 
-/// The process that listens at the control socket. The kernel knows it even if it does not answer.
+/// The ID of the process that listens on the control socket. The kernel reports it even if the
+/// process hangs.
 pub async fn supervisor_process(machine: &Machine) -> Option<Pid> {
     let stream = UnixStream::connect(machine.control_socket()).await.ok()?;
     // The ID is zero for a process in another PID namespace.
     stream.peer_cred().ok()?.pid().filter(|number| *number > 1).map(Pid::from_raw)
 }
 
-/// For a request that can fail, to a supervisor that is running.
+/// Sends a request to a running supervisor, and returns the request's failure as an error.
 pub async fn demand(machine: &Machine, request: Request) -> Result<()> {
     let Ok(status) = ask(machine, request).await else {
         let cause = "the machine has stopped, or is run by an older Slipway";

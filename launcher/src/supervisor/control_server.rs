@@ -63,7 +63,7 @@ impl ControlServer {
             Request::Suspend => {
                 let outcome = self.lifecycle.suspend().await;
                 let has_suspended = outcome.is_ok();
-                // The answer comes first, since the stop ends this process.
+                // The response is sent first, since the stop exits this process.
                 let answered = self.send_status(&mut stream, outcome).await;
                 if has_suspended {
                     self.lifecycle.stop(Stop::AtOnce);

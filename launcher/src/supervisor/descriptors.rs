@@ -21,7 +21,7 @@ pub fn admit<T: AsRawFd>(descriptor: T) -> io::Result<T> {
     })
 }
 
-/// Fails if the next descriptor would be one of the reserve.
+/// Fails if only reserved file descriptors are left.
 pub fn check_room() -> io::Result<()> {
     admit(io::stderr().as_fd().try_clone_to_owned()?).map(drop)
 }

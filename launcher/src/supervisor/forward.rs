@@ -1,4 +1,4 @@
-//! Carries the host's stream connections into the guest.
+//! Forwards the host's stream connections into the guest.
 
 use std::future::poll_fn;
 use std::io;
@@ -20,7 +20,7 @@ use crate::platform::sockets::BUFFER_BYTES;
 
 const DIALS_AT_ONCE: usize = 32;
 
-/// Accepting fails while descriptors are short, which passes.
+/// Retries `attempt` until it succeeds. `accept` fails temporarily when file descriptors run out.
 pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
     mut attempt: impl FnMut() -> F,
 ) -> T {
@@ -34,8 +34,8 @@ pub async fn persistently<T, F: Future<Output = io::Result<T>>>(
     }
 }
 
-/// Dials one socket in the guest. A burst waits its turn here, since vsock resets each stream that
-/// finds the agent's backlog full.
+/// Connects to one socket in the guest. It limits concurrent connects, since vsock resets a stream
+/// when the agent's backlog is full.
 pub struct Dialer {
     agent: Agent,
     target: Target,
@@ -65,7 +65,7 @@ pub async fn serve_unix(listener: UnixListener, agent: Agent, target: Target, sl
     }
 }
 
-/// Drops `work`, and so its client, if the waking takes longer than `wait_limit`.
+/// Runs `work` with a lease. Drops it, and so its client, if waking takes longer than `wait_limit`.
 pub(super) async fn while_awake(
     sleep: Sleep,
     wait_limit: Duration,
@@ -88,7 +88,7 @@ async fn relay(client: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), dialer
 
 pub async fn join(host: (impl AsyncRead + Unpin, impl AsyncWrite + Unpin), guest: UnixStream) {
     let (from_guest, to_guest) = guest.into_split();
-    // A server may answer and stop reading, so neither direction's end cuts the other short.
+    // A server may respond and stop reading, so each direction runs until its own end.
     tokio::join!(pump(host.0, to_guest), pump(from_guest, host.1));
 }
 

@@ -29,8 +29,8 @@ use crate::store::{Machine, Record, last_failure, sandbox};
 
 pub const ARGUMENT: &str = "__supervise";
 
-/// The whole life of `slipway __supervise`, whose standard input is the supervisor's lock. A failure
-/// is left in a file for the next command.
+/// The main function of `slipway __supervise`, whose standard input is the supervisor's lock. A
+/// failure is written to a file for the next command.
 pub async fn run(machine: &Machine, mut launch: Launch) -> Result<()> {
     // On a full disk the machine runs without its log.
     let _ = logging::trace_to_file(machine.supervisor_log());

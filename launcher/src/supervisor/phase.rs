@@ -31,7 +31,7 @@ impl Phase {
     }
 }
 
-/// The later variant is the firmer request.
+/// How to stop the guest. `AtOnce` sorts after `Cleanly`, so the greater request wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {

@@ -1,4 +1,4 @@
-//! Work that the supervisor tries again for as long as it lives.
+//! Retry loops for the supervisor's long-running tasks.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tokio::time::Instant;
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A restored guest answers within moments.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// Work that has lasted this long was succeeding, so its end is a new failure.
+/// Work that ran this long was succeeding, so its backoff is reset.
 const STEADY_TIME: Duration = Duration::from_secs(5);
 
 /// Logs the failures of work that is tried again and again, but not the same one twice in a row.
@@ -22,7 +22,7 @@ impl FailureLog {
         Self { task, last: String::new() }
     }
 
-    /// Returns whether it has failed.
+    /// Returns whether `outcome` is an error.
     pub fn note(&mut self, outcome: Result<()>) -> bool {
         let cause = outcome.err().map(|error| format!("{error:#}"));
         if let Some(cause) = cause.as_ref().filter(|cause| **cause != self.last) {
@@ -51,7 +51,8 @@ impl Backoff {
     }
 }
 
-/// For work that ends whenever the guest, its agent or its engine does. `task` completes "cannot".
+/// Repeats work that stops whenever the guest, its agent or its engine does. Failures are logged as
+/// "cannot `task`".
 pub async fn forever<F: Future<Output = Result<()>>>(
     task: &'static str,
     mut work: impl FnMut() -> F,

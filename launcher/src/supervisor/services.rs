@@ -1,4 +1,4 @@
-//! Starts all that the supervisor does beside the guest.
+//! Starts the supervisor's background tasks and servers.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -48,7 +48,8 @@ async fn inode_of(machine: &Machine, socket: fn(&Machine) -> PathBuf) -> Option<
     tokio::task::spawn_blocking(look).await.ok()?
 }
 
-/// Nothing could stop the machine once its directory, or only its control socket, has been deleted.
+/// Stops the machine if its directory or its control socket is deleted, since no command could stop
+/// it then.
 async fn stop_when_unreachable(machine: Machine, lifecycle: Lifecycle) {
     let control_socket = inode_of(&machine, Machine::control_socket).await;
     while control_socket.is_some()

@@ -1,5 +1,5 @@
-//! The leases of clients that need the machine awake, and the gate at which they wait while it sleeps.
-//! Only the lifecycle task closes and opens the gate.
+//! The leases of clients that need the machine awake, and the gate at which they wait while it
+//! sleeps. Only the lifecycle task closes and opens the gate.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ struct State {
 #[derive(Clone)]
 pub struct Sleep {
     state: watch::Sender<State>,
-    /// Not set if it never sleeps.
+    /// Not set if the machine never sleeps.
     pub idle_limit: Option<Duration>,
 }
 
@@ -93,7 +93,7 @@ impl Sleep {
         self.state.borrow().leases > 0
     }
 
-    /// From now on clients wait. Returns false if one has come meanwhile.
+    /// Closes the gate, so that new clients wait. Returns false if the machine is no longer idle.
     pub fn begin(&self) -> bool {
         let may = self.is_unused() && !self.has_leases();
         self.state.send_modify(|state| state.is_asleep |= may);

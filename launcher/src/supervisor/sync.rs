@@ -1,4 +1,5 @@
-//! Keeps the guest in step with the host: its clock, its time zone, its view of the shares, and the host's sockets.
+//! Keeps the guest in step with the host: its clock, its time zone, its view of the shares, and the
+//! host's sockets.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,10 +22,11 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(10);
 const DRIFTING_CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 /// In microseconds. A smaller error is not worth a jump.
 const CLOCK_TOLERANCE: i64 = 100_000;
-/// Clients of one socket of the host. Further ones wait.
+/// The limit of concurrent clients per host socket. Further clients wait.
 const MAX_CLIENTS: usize = 256;
 
-/// The least by which the guest's clock is behind, given the host's before and after reading it.
+/// The smallest offset by which the guest's clock is behind, given the host's time before and after
+/// reading it.
 fn clock_error(before: i64, guest: i64, after: i64) -> i64 {
     guest.clamp(before, after.max(before)).saturating_sub(guest)
 }
@@ -40,7 +42,7 @@ impl Clock {
         Self { agent: agent.into() }
     }
 
-    /// Returns whether it was wrong.
+    /// Corrects the guest's clock, and returns whether it was wrong.
     pub async fn set(&self) -> Result<bool> {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let agent = self.agent.lock().await;
@@ -64,7 +66,7 @@ impl Clock {
     }
 }
 
-/// `known` is the zone that the guest has, if it is booting with it now.
+/// `known` is the time zone that the guest boots with, or `None` for a resumed guest.
 pub async fn keep_time_zone(
     agent: Agent,
     mut known: Option<Vec<u8>>,
@@ -106,7 +108,7 @@ pub async fn replay_changes(agent: Agent, share: slipway_share::Config) {
     .await;
 }
 
-/// Joins each client for which `request` waits in the guest to the connection that `dial` makes.
+/// Uses `request` to accept clients in the guest, and connects each to a socket from `dial`.
 pub async fn serve_guests_clients<F>(agent: Agent, request: Request, dial: impl Fn() -> F)
 where
     F: Future<Output = Option<UnixStream>> + Send + 'static,

@@ -9,18 +9,21 @@ use super::{CLUSTER_LABEL, EngineApi, docker};
 use crate::engine::http::escaped;
 use crate::model::json::{elements, text};
 
-/// One image, volume, snapshot or the like. The JSON form is stable: it only ever gains keys.
+/// An item that uses disk space, such as an image, a volume or a snapshot. The JSON form is stable:
+/// keys are only ever added.
 #[derive(Debug, PartialEq, Serialize, JsonSchema)]
 pub struct StoredItem {
-    /// Tells it from others of its kind.
+    /// The item's ID, which is unique among items of the same kind.
     pub id: String,
-    /// For people.
+    /// The item's display name.
     pub name: String,
-    /// Of an image, an estimate of what it shares with no other.
+    /// The item's size in bytes. For an image, this is an estimate of the data that it shares with
+    /// no other image.
     pub bytes: u64,
-    /// A prune removes it.
+    /// Whether the item is unused. A prune removes only unused items.
     pub is_unused: bool,
-    /// A prune removes it only with `all`. That holds for named volumes.
+    /// Whether a prune removes the unused item only if `all` is set. This is true for named
+    /// volumes.
     pub needs_all: bool,
 }
 

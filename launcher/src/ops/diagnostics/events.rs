@@ -1,5 +1,5 @@
-//! `events` and `status --watch`: what happens to machines, whichever command causes it. Following it
-//! neither wakes a machine nor keeps one awake.
+//! `events` and `status --watch`: a stream of changes to machines, whichever command causes them.
+//! Following it neither wakes a machine nor keeps one awake.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,35 +29,36 @@ use crate::supervisor::control::Phases;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 const FINDINGS_INTERVAL: Duration = Duration::from_secs(30);
-/// Keeps a burst of the engine's events from being answered with as many lists.
+/// Coalesces a burst of engine events, so that the containers are not listed for each one.
 const CONTAINERS_PAUSE: Duration = Duration::from_millis(500);
 
-/// A stream begins with how things are, and goes on with each change. The JSON form is stable: it only
-/// ever gains keys and types.
+/// An event in the event stream. The stream begins with the current state, and then reports each
+/// change. The JSON form is stable: keys and event types are only ever added.
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
-    /// A machine has changed in more than what it uses. One that has been deleted is `absent`.
+    /// A machine's status changed, other than its resource usage or activity. A deleted machine has
+    /// the state `absent`.
     Status {
         /// The machine's current status.
         status: Box<Status>,
     },
-    /// A command has got further with a machine.
+    /// A command that changes a machine started, made progress or finished.
     Progress {
         /// The machine's profile.
         profile: Name,
-        /// The command's current step, or null once it has ended.
+        /// The command and its current step, or null once it has finished.
         activity: Option<Activity>,
     },
-    /// Every two seconds, for a machine whose guest answers.
+    /// A machine's resource usage. It is sent about every two seconds while the guest responds.
     Usage {
         /// The machine's profile.
         profile: Name,
-        /// The usage since the previous event of this type.
+        /// The resource usage, measured since the previous sample.
         usage: Usage,
     },
-    /// A container has come, changed or gone.
+    /// A container was created or removed, or its name, state or health changed.
     Container {
         /// The machine's profile.
         profile: Name,
@@ -65,19 +66,19 @@ pub enum Event {
         id: String,
         /// The container's name.
         name: String,
-        /// The container's state in the engine's words, or `removed`.
+        /// The container's state as the engine reports it, or `removed`.
         state: String,
-        /// The verdict of its health check.
+        /// The result of the container's health check, or null if there is none.
         health: Option<String>,
     },
-    /// A machine's snapshots have changed.
+    /// The list of a machine's snapshots changed.
     Snapshots {
         /// The machine's profile.
         profile: Name,
         /// All of the machine's snapshots.
         snapshots: Vec<SnapshotSummary>,
     },
-    /// The sandboxes that have names have changed.
+    /// The list of named sandboxes changed.
     Sandboxes {
         /// All named sandboxes.
         sandboxes: Vec<SandboxSummary>,
@@ -114,7 +115,7 @@ struct Watcher {
     machine: Machine,
     events: mpsc::Sender<Event>,
     is_running: watch::Sender<bool>,
-    /// The status may have changed.
+    /// Notified when the status may have changed.
     changed: Notify,
     findings: RefCell<Findings>,
 }
@@ -143,7 +144,7 @@ impl Watcher {
         }
     }
 
-    /// Has the status read again as soon as the supervisor reports another phase, or exits.
+    /// Triggers a status refresh as soon as the supervisor reports a new phase or exits.
     async fn follow_phases(&self) -> Infallible {
         loop {
             let mut phases = Phases::follow(&self.machine).await;
@@ -256,10 +257,10 @@ impl Watcher {
     }
 }
 
-/// Its name, its state and its health.
+/// A container's name, state and health.
 type ContainerState = (String, String, Option<String>);
 
-/// Makes `known` what there is `now`.
+/// Replaces `known` with `now`, and returns the containers that were removed, added or changed.
 fn changes(
     known: &mut BTreeMap<String, ContainerState>,
     now: BTreeMap<String, ContainerState>,
@@ -292,8 +293,8 @@ impl Slipway {
         }
     }
 
-    /// Passes on the events of this machine, or with `of_all` those of every machine and sandbox, until
-    /// `on_event` fails.
+    /// Calls `on_event` for each event of this machine until it fails. With `of_all`, the events
+    /// cover every machine and sandbox.
     pub async fn events(
         &self,
         of_all: bool,

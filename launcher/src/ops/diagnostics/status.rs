@@ -37,63 +37,72 @@ State, "a state", {
     Asleep = "asleep",
 });
 
-/// A machine as it is now. The JSON form is stable: it only ever gains keys.
+/// The current status of a machine. The JSON form is stable: keys are only ever added.
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Status {
     /// The profile's name.
     pub profile: Name,
-    /// What the machine is doing.
+    /// The machine's current state.
     pub state: State,
-    /// The command that is changing the machine.
+    /// The command that is currently changing the machine, or null if there is none.
     pub activity: Option<Activity>,
-    /// The backend of the latest start.
+    /// The backend that the machine was last started with.
     pub backend: Option<Backend>,
-    /// How many times slower the guest's clock runs.
+    /// The factor by which the guest's clock is slowed. 1 means real time.
     pub clock_slowdown: Option<u8>,
     /// The container engine.
     pub engine: Option<EngineKind>,
     /// The number of virtual CPUs.
     pub cpus: Option<u8>,
-    /// The size of the guest's memory.
+    /// The size of the guest's memory, in bytes.
     pub memory_bytes: Option<u64>,
-    /// The size of the data disk.
+    /// The size of the data disk, in bytes.
     pub disk_bytes: Option<u64>,
-    /// The value for `DOCKER_HOST`. It is not set for containerd, which has no Docker API.
+    /// The value for `DOCKER_HOST`. It is null for containerd, which has no Docker API.
     pub docker_host: Option<String>,
-    /// The local registry's name and port.
+    /// The local registry's host name and port, or null if it is disabled.
     pub registry: Option<String>,
-    /// A file with only this machine's clusters.
+    /// The path of a kubeconfig file that contains only this machine's clusters, or null if it has
+    /// none.
     pub kubeconfig: Option<PathBuf>,
-    /// The clusters that Slipway has created.
+    /// The names of the clusters that Slipway has created in this machine.
     pub clusters: Vec<Name>,
-    /// For each cluster, `Ready` or what it lacks. `list` leaves it empty.
+    /// The health of each cluster: `Ready`, or the reason why it is not ready. `list` leaves this
+    /// empty.
     pub cluster_health: BTreeMap<Name, String>,
-    /// The ports that are forwarded to the host, or should be.
+    /// The ports that are forwarded to the host, including those whose forward failed.
     pub ports: Vec<PortStatus>,
-    /// Where containers and Services are reached by name, unless that is turned off.
+    /// The status of the proxy that serves containers and Services by name. It is null if the proxy
+    /// is disabled or the machine is not running.
     pub names: Option<NamesStatus>,
-    /// The host's directories that the guest has.
+    /// The host directories that are shared with the guest.
     pub mounts: Vec<Shared>,
-    /// The time since the boot, by the guest's clock.
+    /// The seconds since the guest booted, by the guest's clock.
     pub uptime_seconds: Option<u64>,
-    /// The current load of all the machine's CPUs together. `list` does not measure it.
+    /// The current CPU usage as a percentage of all the machine's CPUs, from 0 to 100. `list` and
+    /// status events do not measure it.
     pub cpu_percent: Option<u64>,
-    /// The memory in use, as the guest counts it.
+    /// The memory in use, in bytes, as reported by the guest.
     pub memory_used_bytes: Option<u64>,
-    /// The space in use on the data disk, as the guest counts it.
+    /// The space in use on the data disk, in bytes, as reported by the guest.
     pub disk_used_bytes: Option<u64>,
-    /// The space that the sparse data disk takes on the host, including data shared with snapshots.
+    /// The bytes that the sparse data disk occupies on the host, including data shared with
+    /// snapshots.
     pub disk_stored_bytes: Option<u64>,
-    /// The part of `disk_stored_bytes` that a deleted snapshot has left, until it is merged.
+    /// The part of `disk_stored_bytes` that belongs to a deleted snapshot and has not been merged
+    /// yet.
     pub deleted_snapshot_bytes: Option<u64>,
-    /// How often the engine has died and been started again in this boot. `list` omits this.
+    /// The number of times that the engine has died and been restarted since boot. It is null in
+    /// `list`.
     pub engine_restarts: Option<u32>,
-    /// How often the guest's agent has been restarted in this boot.
+    /// The number of times that the guest's agent has been restarted since boot. It is null in
+    /// `list`.
     pub agent_restarts: Option<u32>,
-    /// What the machine is running out of, each with its fix. `list` omits this.
+    /// Problems found in the machine, such as a resource that is running out, each with its fix.
+    /// `list` leaves this empty.
     #[schemars(with = "Vec<problems::Finding>")]
     pub problems: Vec<Check>,
-    /// Why the engine or the machine has failed, or cannot go on.
+    /// Why the engine or the machine failed or is blocked, or null if there is no error.
     pub error: Option<String>,
 }
 
@@ -201,7 +210,7 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> (Status, Option<
     (status, health)
 }
 
-/// The status, without what takes time to measure.
+/// The status, without the fields that are slow to measure.
 pub(in crate::ops) async fn glance(machine: &Machine) -> (Status, Option<Health>) {
     match Record::load(machine) {
         Ok(record) => inspect(machine, record.as_ref()).await,
@@ -212,7 +221,7 @@ pub(in crate::ops) async fn glance(machine: &Machine) -> (Status, Option<Health>
     }
 }
 
-/// The part of a status for which the guest has to work.
+/// The status fields that need extra work in the guest.
 #[derive(Clone, Default)]
 pub(in crate::ops) struct Findings {
     problems: Vec<Check>,
@@ -221,7 +230,7 @@ pub(in crate::ops) struct Findings {
 }
 
 impl Findings {
-    /// For a guest that answers.
+    /// The caller must have checked that the guest responds.
     pub async fn of(machine: &Machine, record: &Record, state: State) -> Self {
         let mut findings =
             Self { problems: problems::find(machine, record).await, ..Self::default() };
@@ -245,7 +254,7 @@ impl Findings {
 }
 
 impl Slipway {
-    /// The machine's state, with what it uses and how its clusters are.
+    /// Returns the machine's state, resource usage and cluster health.
     pub async fn status(&self) -> Result<Status> {
         let machine = &self.machine;
         let record = Record::load(machine)?;
@@ -260,7 +269,7 @@ impl Slipway {
         Ok(status)
     }
 
-    /// The machines of all profiles, without what takes time to measure.
+    /// Returns the status of every profile's machine, without the fields that are slow to measure.
     pub async fn list(&self) -> Result<Vec<Status>> {
         let mut machines = Vec::new();
         for machine in Machine::all(&self.paths) {

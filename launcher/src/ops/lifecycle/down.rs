@@ -22,26 +22,27 @@ fn remove_contexts(machine: &Machine, reporter: &Reporter) -> Result<()> {
     let remove = || cluster::remove_users_contexts(machine, |_| true, reporter);
     let kube = match machine.kubeconfig().exists() {
         true => remove(),
-        // Whether it had a cluster is not known once its directory has been deleted.
+        // The machine's directory is gone, so it is unknown whether it had a cluster.
         false if !machine.record_file().exists() => remove().or(Ok(())),
-        // A machine that never had one has no business in the user's kubeconfig.
+        // The machine never had a cluster, so the user's kubeconfig is left alone.
         false => Ok(()),
     };
     docker.and(kube).context("the machine has stopped, but its contexts are still in place")
 }
 
 impl Slipway {
-    /// Shuts the machine down, or with `force` cuts its power, and removes its contexts.
+    /// Shuts the machine down and removes its contexts. With `force`, it kills the guest instead of
+    /// shutting it down.
     pub async fn down(&self, force: bool) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         if force {
-            // This comes before the lock, which a command that waits for this very guest may hold.
+            // The stop is sent before taking the lock, whose holder may be waiting for this guest.
             let _ = control::ask(machine, Request::Stop(Stop::AtOnce)).await;
         }
         let _lock = machine.lock(reporter).await?;
         let _awake = if force { None } else { Some(control::keep_awake(machine).await) };
         let was_running = stop::stop(machine, force, reporter).await?;
-        // A supervisor that was killed has left its sockets.
+        // A killed supervisor leaves its sockets behind.
         if let Some(_lock) = machine.try_supervisor_lock()? {
             machine.remove_sockets();
         }
@@ -61,7 +62,7 @@ impl Slipway {
         Ok(())
     }
 
-    /// Saves the memory and stops, so that the next `up` goes on from here.
+    /// Saves the guest's memory and stops the machine. The next `up` resumes it.
     pub async fn suspend(&self) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         let _lock = self.lock_awake().await?;
@@ -85,7 +86,7 @@ impl Slipway {
         Ok(())
     }
 
-    /// Removes the machine with all its data. Without `force` it needs the observer's yes.
+    /// Removes the machine and all its data. Without `force`, the observer must confirm.
     pub async fn delete(&self, force: bool) -> Result<()> {
         let Self { machine, reporter, .. } = self;
         let question = format!(

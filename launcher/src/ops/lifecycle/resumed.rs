@@ -1,4 +1,4 @@
-//! What a sandbox's guest must be told after it was resumed from another machine's memory.
+//! Updates a sandbox's guest after it was resumed from another machine's memory.
 
 use anyhow::Result;
 use russh::keys::ssh_key::LineEnding;
@@ -8,7 +8,8 @@ use crate::agent::Agent;
 use crate::engine::EngineApi;
 use crate::store::{Keys, Machine, Record};
 
-/// The overlay has cached which names the host's directory lacked. Linux drops that at a remount.
+/// Overlayfs caches failed lookups in the host's directory. A remount drops those negative
+/// dentries.
 const FORGET_NAMES: [&str; 5] = ["mount", "--options-source", "disable", "-o", "remount"];
 
 /// A fork would otherwise keep its source's machine ID and SSH host key, even after a reboot.
@@ -18,7 +19,7 @@ pub async fn give_identity(machine: &Machine) -> Result<()> {
     Agent::of(machine).give_identity(Identity { machine_id: keys.machine_id()?, host_key }).await
 }
 
-/// For a guest that has been resumed. It does nothing unless that is a sandbox's.
+/// Updates a resumed guest. It does nothing unless the machine is a sandbox.
 pub async fn settle(machine: &Machine, record: &Record) -> Result<()> {
     if record.isolation.is_directory_copied {
         let directory = record.isolation.directory.to_string_lossy();

@@ -1,4 +1,4 @@
-//! Saves a machine into a snapshot, or into its suspension.
+//! Saves a machine's state, for a snapshot or to suspend it.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ pub async fn wait_until_settled(machine: &Machine, record: &Record) -> Result<bo
     Ok(false)
 }
 
-/// The guest syncs first, so that its disk alone holds as much as it can.
+/// Runs `sync` in the guest first, so that the disk is as complete as possible without the memory.
 pub async fn ask_to_save(machine: &Machine, record: &Record, request: Request) -> Result<()> {
     let agent = Agent::of(machine);
     let sync = Command { argv: vec!["sync".into()], ..Command::default() };
@@ -68,7 +68,7 @@ pub async fn save(
     if wait_until_settled(machine, record).await? {
         let saved =
             ask_to_save(machine, record, Request::Snapshot(snapshot.directory().into())).await;
-        // The guest may have begun to shut down meanwhile, by itself or at a signal.
+        // The guest may have begun to shut down meanwhile, by itself or because of a signal.
         if saved.is_ok()
             || wait_until_settled(machine, record).await?
             || machine.failure_file().exists()

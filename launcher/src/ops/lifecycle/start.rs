@@ -38,7 +38,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A supervisor that this process has started. A long-lived program must not leave it a zombie.
+/// A supervisor that this process started. Dropping it reaps the child on a thread, so that a
+/// long-lived program leaves no zombie.
 pub struct Supervisor(Option<Child>);
 
 impl Drop for Supervisor {
@@ -72,7 +73,7 @@ fn prepare(
             driver::of(record.backend).features(),
         )
     };
-    // A saved guest needs its devices, and a temporary directory may not have outlasted the host's boot.
+    // A saved guest needs all its shares, and a host reboot may have removed a temporary directory.
     record
         .temporary_shares
         .directories()
@@ -103,7 +104,7 @@ fn prepare(
             hosts: spec.dns_hosts.iter().map(|(name, to)| (name.0.clone(), to.0.clone())).collect(),
             egress: record.isolation.egress.clone(),
             egress_proxy: record.isolation.restrictions().map(|_| machine.egress_socket()),
-            // The supervisor finds one.
+            // The supervisor chooses the port.
             name_proxy_port: None,
             name_proxy_sockets: Default::default(),
             inbound_socket: driver::of(record.backend)
@@ -138,7 +139,8 @@ pub fn boot(
     let files = [kernel, machine.initramfs(), image.system_disk()];
     let launch = prepare(machine, paths, record, resolved, files, reporter)?;
     machine.suspension().0.clear()?;
-    // In this order, as a disk that has grown would refuse the size in the old record.
+    // The record is saved first, since a grown disk would reject the smaller size in the old
+    // record.
     record.save(machine)?;
     machine.prepare_data_disk(record.spec.disk_bytes, !record.has_booted)?;
     write_initramfs(machine, paths, record, image, &launch)?;
@@ -156,7 +158,7 @@ pub fn resume(
     reporter.step("Resuming the machine");
     let files = saved_boot_files(&machine.resumed());
     let mut launch = prepare(machine, paths, record, resolved, files, reporter)?;
-    // Once the guest has run, this memory no longer fits its disk.
+    // The saved memory is moved away, since it no longer matches the disk once the guest has run.
     machine.suspension().0.take(launch.saved.insert(machine.resumed()))?;
     supervise(machine, paths, &launch).inspect_err(|_| drop(machine.suspend_again()))
 }
@@ -165,7 +167,8 @@ fn saved_boot_files(directory: &Path) -> BootFiles {
     [snapshot::KERNEL, snapshot::INITRAMFS, snapshot::SYSTEM_DISK].map(|name| directory.join(name))
 }
 
-/// Loads a snapshot into a throwaway VMM without running it. Only that shows whether the host takes it.
+/// Loads a snapshot into a throwaway VMM without running it. This is the only way to learn whether
+/// the host can restore it.
 pub fn try_memory(
     snapshot: &Snapshot,
     paths: &Paths,
@@ -191,13 +194,15 @@ pub fn wait_for_the_last_vmm(machine: &Machine) {
 }
 
 fn supervise(machine: &Machine, paths: &Paths, launch: &Launch) -> Result<Supervisor> {
-    // Handed over, so that no command finds the machine stopped while the supervisor is starting.
+    // The lock is passed to the supervisor, so that no command sees the machine as stopped while
+    // the supervisor starts.
     let lock = files::lock_within(&machine.lock_file("supervisor")?, LOCK_TIMEOUT)?;
     let lock = lock.context("the machine has a supervisor already")?;
     wait_for_the_last_vmm(machine);
     let _ = fs::remove_file(machine.failure_file());
 
-    // Any user can read a process's arguments, and their size is limited.
+    // The launch description goes in a file, since any user can read a process's arguments and
+    // their size is limited.
     let mut description = tempfile::tempfile_in(&machine.directory)?;
     description.write_all(&serde_json::to_vec(launch)?)?;
     description.rewind()?;
@@ -227,7 +232,7 @@ fn why_it_stopped(machine: &Machine) -> anyhow::Error {
         return failure.into();
     }
     let advice = "the machine stopped before it was ready; run the command again";
-    // The devices' process writes to this file too, so its text need not be the cause.
+    // The device process also writes to this file, so its text may not be the cause.
     let errors = fs::read_to_string(machine.supervisor_errors()).unwrap_or_default();
     if errors.is_empty() {
         return anyhow!(console::explain(machine, advice));
@@ -291,7 +296,8 @@ pub async fn wait_for_engine(
             } else {
                 "and its agent does not answer"
             };
-            // A machine that was running before may hold work, so it is not for this command to end.
+            // A machine that was already running may have workloads, so this command must not stop
+            // it.
             let hint = if supervisor.is_some() {
                 stop::stop(machine, true, reporter).await?;
                 "It has been stopped; check the host's load and free memory, and run the command \
@@ -307,7 +313,7 @@ pub async fn wait_for_engine(
     }
 }
 
-/// Does `work`, which needs the guest, but ends with the cause if that dies or stops answering.
+/// Runs `work`, which needs the guest. Fails with the cause if the guest dies or stops responding.
 pub async fn while_alive<T>(
     machine: &Machine,
     timer: StallTimer,
@@ -315,7 +321,8 @@ pub async fn while_alive<T>(
 ) -> Result<T> {
     let agent = Agent::of(machine);
     let until_silent = async {
-        // Counted rather than timed: `work` may keep this thread to itself for long.
+        // Silence is summed rather than read from a clock, since `work` may block this thread for a
+        // long time.
         let mut silence = Duration::ZERO;
         while silence <= timer.limit {
             tokio::time::sleep(ANSWER_TIMEOUT).await;
@@ -345,12 +352,12 @@ pub async fn root_cause(machine: &Machine, failure: anyhow::Error) -> anyhow::Er
     if let Err(full_disk) = store::check_free_space(&machine.directory) {
         return full_disk;
     }
-    // The supervisor may know of the end before the agent falls silent.
+    // The supervisor may report the stop before the agent stops responding.
     let has_ended = ErrorCode::of(&failure) == ErrorCode::NotRunning;
     let agent = Agent::of(machine);
     if has_ended || matches!(tokio::time::timeout(ANSWER_TIMEOUT, agent.health()).await, Ok(Err(_)))
     {
-        // The supervisor needs a moment to write down what happened.
+        // The supervisor needs a moment to record the failure.
         let lock = machine
             .lock_file("supervisor")
             .and_then(|lock| files::lock_within(&lock, LAST_WORDS_TIMEOUT));

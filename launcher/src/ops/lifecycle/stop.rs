@@ -1,4 +1,4 @@
-//! Ends a machine's supervisor, and with it the guest.
+//! Stops a machine's supervisor, and with it the guest.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -20,11 +20,11 @@ use crate::supervisor::control::{self, Phases, Request, Stop};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a supervisor gets to answer, and then to kill its VMM.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(20);
-/// This is a little more than a container gets to stop, by the guest's clock.
+/// Slightly longer than a container's stop timeout, by the guest's clock.
 const SLOW_SHUTDOWN: Duration = Duration::from_secs(12);
 const ASK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Returns once no supervisor is left, and whether there was one.
+/// Waits until the supervisor has exited. Returns whether one was running.
 pub async fn stop(machine: &Machine, force: bool, reporter: &Reporter) -> Result<bool> {
     if machine.try_supervisor_lock()?.is_some() {
         return Ok(false);
@@ -41,7 +41,7 @@ pub async fn stop(machine: &Machine, force: bool, reporter: &Reporter) -> Result
     Ok(true)
 }
 
-/// Keeps saying what a slow shutdown waits for.
+/// Periodically reports what a slow shutdown is waiting for.
 async fn explain_delay(machine: &Machine, reporter: &Reporter) -> Option<()> {
     let record = Record::load(machine).ok()??;
     let mut told = String::new();
@@ -55,7 +55,7 @@ async fn explain_delay(machine: &Machine, reporter: &Reporter) -> Option<()> {
     }
 }
 
-/// Only a guest that is silent is worth a power cut.
+/// Suggests a forced stop only if the guest does not respond.
 async fn cause_of_delay(machine: &Machine, record: &Record) -> String {
     let api = EngineApi::of(machine, record);
     if timeout(ANSWER_TIMEOUT, api.agent.clock(0)).await.is_err() {
@@ -63,7 +63,7 @@ async fn cause_of_delay(machine: &Machine, record: &Record) -> String {
     }
     let jobs =
         api.agent.run(api.engine.command(&["systemctl", "list-jobs", "--no-legend", "--plain"]));
-    // systemd takes no new client late in a shutdown.
+    // systemd accepts no new clients late in a shutdown.
     let jobs = timeout(ANSWER_TIMEOUT, jobs).await.ok().and_then(Result::ok).unwrap_or_default();
     let running = jobs.lines().filter(|line| line.trim_end().ends_with("running"));
     let units: Vec<&str> =
@@ -83,7 +83,7 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
     let mut phases = Phases::follow(machine).await;
     while machine.try_supervisor_lock()?.is_none() {
         let is_due = !has_asked || last_progress.elapsed() >= ASK_INTERVAL;
-        // The supervisor cuts the power of a guest that stalls, so it is enough that it answers.
+        // The supervisor kills a stalled guest itself, so any response counts as progress.
         if is_due
             && control::ask(machine, Request::Stop(how)).await.is_ok()
             && !(force && has_asked)
@@ -114,9 +114,10 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
     Ok(())
 }
 
-/// Comes before the guest's power is cut, since what they write outlasts the machine.
+/// Stops the containers that write to shares before a forced stop, since their files outlast the
+/// machine.
 pub async fn stop_writers_of_shares(machine: &Machine, reporter: &Reporter) {
-    // A guest that hangs must not prevent the power cut.
+    // A hung guest must not block the forced stop.
     if let Ok(Some(record)) = Record::load(machine)
         && let Ok(Ok(_)) = timeout(ANSWER_TIMEOUT, Agent::of(machine).health()).await
     {

@@ -25,8 +25,8 @@ use crate::store::{Machine, Record};
 use crate::supervisor::control::{self, Request};
 
 impl Slipway {
-    /// Starts the machine, creating it if need be, and points docker and kubectl at it. Returns when
-    /// the engine and any cluster answer.
+    /// Starts the machine, creating it if need be, and points docker and kubectl at it. Returns
+    /// when the engine and any cluster answer.
     pub async fn up(&self, overrides: &Overrides) -> Result<()> {
         self.start(Occasion::Up, || self.resolve_to_go_on(overrides)).await
     }
@@ -42,7 +42,8 @@ impl Slipway {
         resolve: impl Fn() -> Result<ResolvedConfig>,
     ) -> Result<()> {
         let Self { machine, paths, reporter } = self;
-        // The settings are checked before the lock is written, and again for what changed meanwhile.
+        // The settings are validated before the lock file is created, and again under the lock in
+        // case they changed.
         resolve()?;
         machine.link_sockets()?;
         let _lock = self.lock_awake().await?;
@@ -69,7 +70,8 @@ impl Slipway {
     }
 }
 
-/// A first start gets the guest's image and boots it. It may then provision it, and create clusters.
+/// A first start has two stages: getting the guest image and booting it. Provisioning and creating
+/// clusters each add one.
 fn count_stages(resolved: &ResolvedConfig) -> usize {
     2 + usize::from(resolved.settings.provision.is_some())
         + usize::from(!resolved.clusters.is_empty())
@@ -83,7 +85,7 @@ pub enum Occasion {
     Replacement,
 }
 
-/// Returns when all that the settings ask for answers. The caller holds the machine's lock.
+/// Returns when everything that the settings ask for is ready. The caller holds the command lock.
 pub async fn bring_up(
     machine: &Machine,
     paths: &Paths,
@@ -108,7 +110,7 @@ pub async fn bring_up(
     Ok(record)
 }
 
-/// How the guest has come to be running.
+/// Whether this command found the guest running, resumed it or booted it.
 #[derive(Clone, Copy, PartialEq)]
 enum Start {
     WasRunning,
@@ -129,7 +131,7 @@ impl Steps<'_> {
     /// Returns when the engine answers.
     async fn start_guest(self) -> Result<(Record, Start)> {
         let Self { machine, reporter, .. } = self;
-        // This fails if the supervisor does not answer, since its guest may well be at work.
+        // An unresponsive supervisor is an error, since its guest may still be running workloads.
         let supervisor = control::status(machine).await?;
         let is_running = supervisor.is_some_and(|status| !status.phase.is_stopping());
         let old = match Record::load(machine)? {
@@ -152,7 +154,8 @@ impl Steps<'_> {
         };
         let (mut record, supervisor) = self.boot(old).await?;
         match start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await {
-            // The kernel patches itself most while it boots.
+            // The emulator's bug is triggered by the kernel patching its own code, which happens
+            // mostly during boot.
             Err(cause) if ErrorCode::of(&cause) == ErrorCode::EmulatorCrashed => {
                 reporter.say(&format!("note: {}, so it boots again.", driver::EMULATOR_RACE));
                 let supervisor;
@@ -226,7 +229,7 @@ impl Steps<'_> {
     async fn boot(self, old: Option<Record>) -> Result<(Record, start::Supervisor)> {
         let Self { machine, paths, resolved, reporter, .. } = self;
         let backend = resolved.choose_backend(reporter)?;
-        // A fork boots what its source did, whatever lock file that had.
+        // A fork boots the same image as its source, whichever lock file the source used.
         let forked = old
             .as_ref()
             .filter(|_| machine.policy.may_be_a_fork)
@@ -293,7 +296,7 @@ impl Steps<'_> {
 
     async fn provision(self, record: &mut Record, start: Start) -> Result<()> {
         let Self { machine, reporter, .. } = self;
-        // A fork's snapshot was made with these very scripts.
+        // A fork's snapshot was already provisioned with the same scripts.
         let is_fork = machine.policy.may_be_a_fork && start != Start::Booted;
         let Some(scripts) = self.resolved.settings.provision.as_ref().filter(|_| !is_fork) else {
             return Ok(());
@@ -382,8 +385,8 @@ impl Steps<'_> {
     }
 }
 
-/// Resumes a suspended machine, so that its containers can be stopped and not just dropped. One whose
-/// memory cannot be used is left as it is.
+/// Resumes a suspended machine, so that its containers can be stopped cleanly. If that fails, it
+/// only warns.
 pub async fn wake_to_stop(machine: &Machine, paths: &Paths, reporter: &Reporter) -> Result<()> {
     let mut record = crate::ops::existing(machine)?;
     let wake = async {

@@ -1,4 +1,4 @@
-//! Ends a sandbox whose command has gone, or that nobody has used for its time to live.
+//! Stops a sandbox whose command has exited, or that has been idle for its time to live.
 
 use std::fs::File;
 use std::time::{Duration, Instant, SystemTime};
@@ -15,11 +15,12 @@ use crate::supervisor::blocking;
 use crate::supervisor::phase::Stop;
 use crate::supervisor::sleep::Sleep;
 
-/// A command may change a lifetime, and a timer does not count the time for which the host sleeps.
+/// The lifetime is polled, since a command may change it and timers stop while the host sleeps.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
-/// Directories do not count, since the mount point of a cache is one. A deletion leaves a device file.
+/// Checks the working copy for changes. Directories are ignored, since a cache's mount point is
+/// one. A deletion leaves a whiteout, which is a device file.
 const CHECK_COPY: &str = r#"[[ ! -e $2 ]] || since=(-cnewer "$2")
     changed=$(find "$1" ! -type d "${since[@]}" -print -quit)
     if [[ -z $changed ]]; then echo unchanged; else sync; fi"#;
@@ -82,7 +83,7 @@ async fn may_have_changes(expiry: &Expiry) -> bool {
     !matches!(answer, Ok(Ok(said)) if said.trim() == "unchanged")
 }
 
-/// The write is synced, which may take long on a busy disk.
+/// Runs on a thread, since the write is synced and that can be slow on a busy disk.
 async fn set_lifetime(machine: &Machine, lifetime: Option<Lifetime>) -> Result<()> {
     let machine = machine.clone();
     blocking::run(move || sandbox::set_lifetime(&machine, lifetime.as_ref())).await

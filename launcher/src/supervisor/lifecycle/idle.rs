@@ -26,7 +26,7 @@ pub struct IdleWatch {
 }
 
 impl IdleWatch {
-    /// The command lock counts because the first `up` works without a lease.
+    /// A held command lock counts as busy, because the first `up` works without a lease.
     async fn is_busy(&self) -> Result<bool> {
         if self.machine.try_command_lock()?.is_none() {
             return Ok(true);

@@ -14,7 +14,7 @@ use crate::supervisor::phase::{Phase, Stop};
 pub type LayerChange = Box<dyn FnOnce(&Handle) -> Result<()> + Send>;
 pub type Reply = oneshot::Sender<Result<()>>;
 
-/// Work that needs the guest and its disk to itself. Jobs run one at a time, in order.
+/// Work that needs exclusive use of the guest and its disk. Jobs run one at a time, in order.
 pub enum Job {
     Snapshot(PathBuf),
     Suspend,

@@ -1,4 +1,4 @@
-//! Merges, while the guest runs, the layers that no snapshot needs apart any longer.
+//! Merges the disk layers that no snapshot needs any more, while the guest runs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,8 @@ use crate::store::layers::Switch;
 use crate::supervisor::blocking;
 use crate::supervisor::sleep::Sleep;
 
-/// The guest is paused for the last step of making its disk a raw file, but only if that copies so little.
+/// The last step of flattening the disk to a raw file pauses the guest, so it runs only if it
+/// copies at most this much.
 const MAX_BYTES_WHILE_PAUSED: u64 = 256 << 20;
 /// A guest may write faster than its layers are merged.
 const MAX_ROUNDS: usize = 4;
@@ -26,12 +27,12 @@ pub struct Merger {
     pub machine: Machine,
     pub lifecycle: Lifecycle,
     pub sleep: Sleep,
-    /// Told when a snapshot is gone.
+    /// Notified when a snapshot is deleted or replaced.
     pub wanted: Arc<Notify>,
 }
 
 impl Merger {
-    /// Begins with what an earlier supervisor has left.
+    /// Starts with any layers that an earlier supervisor left unmerged.
     pub async fn run(self) {
         loop {
             if let Err(cause) = self.merge_all().await
@@ -71,7 +72,7 @@ impl Merger {
         self.lifecycle.merge(move |_| work(&machine)).await
     }
 
-    /// The same, while the guest's disk is quiesced.
+    /// Like [`Self::exclusively`], and also quiesces the guest's disk.
     async fn change_disk(&self, change: fn(&Machine, Switch) -> Result<()>) -> Result<()> {
         let _lock = self.command_lock().await?;
         let machine = self.machine.clone();
@@ -83,7 +84,7 @@ impl Merger {
         self.lifecycle.merge(step).await
     }
 
-    /// Returns whether there were any.
+    /// Returns whether any layers were merged.
     async fn merge_read_only_layers(&self) -> Result<bool> {
         let mut has_merged = false;
         while let Some((merge, pair)) =
@@ -117,7 +118,7 @@ impl Merger {
     }
 }
 
-/// A layer that has been removed takes its room for as long as it is open.
+/// Reopens the disk, since a deleted layer uses space for as long as it is open.
 fn reopen(machine: &Machine, switch: Switch) -> Result<()> {
     switch(disk::open_files(&machine.data_disk(), true)?)
 }

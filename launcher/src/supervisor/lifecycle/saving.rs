@@ -1,4 +1,5 @@
-//! Saves the running guest. That is the supervisor's work, so no interrupted command leaves it paused.
+//! Saves the running guest. The supervisor does this, so that an interrupted command cannot leave
+//! the guest paused.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -97,7 +98,8 @@ impl Saver {
             parts::settings(&machine, Some(backend), directory)?;
             parts::boot_files(&machine, &config, directory)?;
             let saved = guest.send(&VmCommand::Save(machine.saving()));
-            // The memory is moved after a failure too, so that its space is freed with the staged snapshot.
+            // The memory is moved after a failure too, so that its space is freed with the staged
+            // snapshot.
             parts::memory(&machine, directory).and(saved)
         }
     }
@@ -108,7 +110,7 @@ impl Saver {
     }
 }
 
-/// For a guest that is quiesced, or saved.
+/// The guest must be quiesced or saved.
 pub fn switch_disk(guest: &Handle, files: Vec<File>) -> Result<()> {
     // After a failure the guest would keep writing to a layer that now belongs to a snapshot.
     guest.send_to_devices(&VmCommand::ReplaceDisk { files }).inspect_err(|_| guest.kill())

@@ -15,7 +15,8 @@ use crate::store::{Machine, console};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// A guest that is out of memory prints and writes without end, so progress counts only this long.
+/// Caps a shutdown at this many stall timeouts, since a guest that is out of memory prints and
+/// writes forever.
 const MAX_STALL_LIMITS: u32 = 5;
 
 /// Starts the shutdown. Returns only if it stalls, with a description of the stall.
@@ -51,7 +52,8 @@ pub async fn shut_down(
 ) -> Result<()> {
     tracing::info!("the machine is to stop");
     let clean_shutdown = async {
-        // A save outlasts a command that is interrupted, and must not catch the guest shutting down.
+        // A save continues after its command is interrupted, and must finish before the shutdown
+        // begins.
         if let Some(job) = unfinished_job {
             let _ = timeout(timer.limit, job).await;
         }

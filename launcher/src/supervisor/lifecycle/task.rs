@@ -29,7 +29,7 @@ const WAKING_PAUSE: Duration = Duration::from_millis(10);
 pub struct Task<'a> {
     pub machine: &'a Machine,
     pub record: &'a Record,
-    /// Its `saved` is set for as long as that memory still fits the disk.
+    /// `launch.saved` is set for as long as the saved memory matches the disk.
     pub launch: &'a mut Launch,
     pub mailbox: &'a mut Mailbox,
     pub sleep: Sleep,
@@ -72,7 +72,7 @@ impl Task<'_> {
 
     async fn keep_running(&mut self, mut vmm: Vmm) -> Result<Next> {
         let mut first_answer = self.await_first_answer();
-        // A job that a stop has overtaken.
+        // The job that was still running when a stop was requested.
         let mut unfinished_job = None;
         while self.mailbox.phase() != Phase::Stopping {
             match self.mailbox.next_job() {
@@ -102,7 +102,7 @@ impl Task<'_> {
         Ok(Next::Exit)
     }
 
-    /// The set has one task, which ends when the guest is fit for clients.
+    /// Returns a set with one task, which finishes when the guest is ready for clients.
     fn await_first_answer(&self) -> JoinSet<()> {
         let mut task = JoinSet::new();
         let agent = Agent::of(self.machine);
@@ -133,7 +133,7 @@ impl Task<'_> {
         Saver::new(self.machine.clone(), self.record.backend, self.launch.config.clone())
     }
 
-    /// Returns the job's task if a stop is wanted before that has finished.
+    /// Returns the job's task if a stop is requested before the job finishes.
     async fn run_job(
         &mut self,
         job: Job,
@@ -162,7 +162,7 @@ impl Task<'_> {
         None
     }
 
-    /// Returns `None` if the same VMM goes on.
+    /// Returns `None` if the same VMM keeps running.
     async fn sleep_until_wanted(&mut self, vmm: &mut Vmm) -> Result<Option<Next>> {
         self.mailbox.enter(Phase::Asleep);
         let mut next = None;
@@ -203,7 +203,7 @@ impl Task<'_> {
         Ok(Next::StartAgain)
     }
 
-    /// The sleep of a guest that cannot be saved.
+    /// Puts a guest that cannot be saved to sleep by pausing it.
     async fn pause_until_wanted(&mut self, guest: Handle) -> Result<()> {
         let (wake, woken) = oneshot::channel::<()>();
         let mut pause = pin!(blocking::run(move || {

@@ -10,7 +10,8 @@ use crate::platform::logging::RotatedLog;
 use crate::store::Machine;
 use crate::supervisor::blocking;
 
-/// It is longer than Apple's framework gets to stop, and shorter than `down` waits for a supervisor.
+/// Longer than the stop timeout for Apple's framework, and shorter than `down` waits for a
+/// supervisor.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(12);
 pub const HUNG_SHARE_HINT: &str = "check the network mounts in the shared directories";
 
@@ -20,12 +21,12 @@ pub struct Vmm {
 }
 
 impl Vmm {
-    /// Starts the VMM on a thread that lives as long as it does.
+    /// Starts the VMM on a thread that lives as long as the VMM.
     pub async fn start(machine: Machine, mut launch: Launch) -> Result<Self> {
         let (started, guest) = oneshot::channel();
         let (ending, ended) = oneshot::channel();
         let mut start = move || {
-            // A save or a merge may have changed which kind of disk it is.
+            // A save or a merge may have switched the data disk between a raw file and layers.
             for disk in launch.config.disks.iter_mut().filter(|disk| !disk.read_only) {
                 disk.path = machine.data_disk();
             }

@@ -1,4 +1,4 @@
-//! Gives each of a cluster's LoadBalancer Services its ports on the host's loopback.
+//! Forwards the ports of a cluster's LoadBalancer Services to the host's loopback.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -26,7 +26,8 @@ pub struct Balancers {
     tasks: tokio::sync::Mutex<BTreeMap<Name, JoinHandle<()>>>,
 }
 
-/// They are reached from inside the node whose first process is `pid`, as any engine allows.
+/// The Service's ports. They are dialled from inside the node whose first process is `pid`, which
+/// works on every engine.
 fn ports_of(service: &Value, pid: u32) -> Vec<Forward> {
     let spec = &service["spec"];
     let port = |port: &Value| {
@@ -130,9 +131,11 @@ impl Balancers {
             let [namespace, service_name] = ["namespace", "name"]
                 .map(|key| http::escaped(metadata[key].as_str().unwrap_or_default()));
             let status = json!({
-                // With this, the patch fails if another controller has been faster.
+                // The version makes the patch fail if another controller has updated the Service
+                // first.
                 "metadata": {"resourceVersion": metadata["resourceVersion"]},
-                // kube-proxy would claim an address in the nodes too.
+                // A host name is used, since kube-proxy would also claim an IP address inside the
+                // nodes.
                 "status": {"loadBalancer": {"ingress": [{"hostname": "localhost"}]}},
             });
             server

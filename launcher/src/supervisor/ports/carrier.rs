@@ -1,4 +1,4 @@
-//! Takes each client of one forwarded port along the port's route.
+//! Connects each client of one forwarded port to the guest, along the port's route.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -22,11 +22,11 @@ use crate::platform::sockets::Peers;
 use crate::supervisor::sleep::Sleep;
 use crate::supervisor::{descriptors, forward};
 
-/// A burst waits its turn, since it would overflow the backlog of the server or of the agent.
+/// Limits concurrent connects, since a burst would overflow the server's or the agent's backlog.
 const DIALS_AT_ONCE: usize = 32;
 /// A dial that a firewall drops must not keep the others waiting.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
-/// As long as Linux repeats a SYN.
+/// The time for which Linux retransmits a SYN.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(127);
 
 pub struct Carrier {

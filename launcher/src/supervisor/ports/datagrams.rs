@@ -1,4 +1,4 @@
-//! Carries UDP into the guest, in one conversation for each sender.
+//! Forwards UDP into the guest, with one conversation for each sender.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -18,22 +18,22 @@ use crate::model::ports::Protocol;
 use crate::platform::sockets::Peers;
 use crate::supervisor::descriptors;
 
-/// For each port. Datagrams from further senders are dropped.
+/// The limit of senders per port. Datagrams from further senders are dropped.
 const MAX_SENDERS: usize = 1024;
-/// For each port, of datagrams that wait for the guest. Further ones are dropped.
+/// The limit per port of data that is queued for the guest. Further datagrams are dropped.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-/// What a datagram counts for besides its length.
+/// Added to each datagram's length when it is counted against the queue's limit.
 const OVERHEAD_BYTES: usize = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const FIRST_ANSWER_WAIT: Duration = Duration::from_secs(1);
 
-/// A datagram, with its room in the queue.
+/// A datagram, with the permit for its space in the queue.
 type Queued = (Vec<u8>, OwnedSemaphorePermit);
 
 struct Conversation {
     socket: Arc<UdpSocket>,
     sender: SocketAddr,
-    /// Is told of each datagram in either direction.
+    /// Notified of each datagram in either direction.
     activity: Notify,
     has_answer: AtomicBool,
 }
@@ -42,10 +42,10 @@ pub async fn serve(socket: UdpSocket, peers: Peers, carrier: Arc<Carrier>) {
     let socket = Arc::new(socket);
     let room = Arc::new(Semaphore::new(MAX_QUEUED_BYTES));
     let mut senders: HashMap<SocketAddr, mpsc::UnboundedSender<Queued>> = HashMap::new();
-    // Ends the conversations with this task, so that the port is free again at once.
+    // Aborting this task aborts the conversations too, so that the port is freed at once.
     let mut conversations = JoinSet::new();
     loop {
-        // A range has thousands of ports, so one that waits holds no buffer.
+        // A range can have thousands of ports, so an idle port holds no buffer.
         let _ = socket.readable().await;
         let mut datagram = Vec::with_capacity(u16::MAX.into());
         let Ok((length, sender)) = socket.try_recv_buf_from(&mut datagram) else { continue };
@@ -70,7 +70,7 @@ pub async fn serve(socket: UdpSocket, peers: Peers, carrier: Arc<Carrier>) {
         {
             let _ = queue.send((datagram, permit));
         }
-        // A flood must leave the supervisor's thread to the others too.
+        // Yields, so that a flood cannot starve the supervisor's other tasks.
         tokio::task::coop::consume_budget().await;
     }
 }

@@ -1,5 +1,5 @@
-//! Gives the host's clients to the guest's network device, so that they keep their addresses, and their
-//! bytes pass neither the supervisor nor the agent.
+//! Passes the host's clients to the guest's network device. They keep their source addresses, and
+//! their data bypasses the supervisor and the agent.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -15,14 +15,15 @@ use crate::agent::Agent;
 use crate::engine::Route;
 use crate::supervisor::retry::FailureLog;
 
-/// A failure, or a client that gets no answer, leads to no second look at the firewall within this time.
+/// The minimum time between firewall checks after a failure or an unanswered client.
 const RECHECK_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Device {
-    /// Where the network stack takes requests.
+    /// The socket on which the network stack accepts dial requests.
     socket: PathBuf,
     agent: Agent,
-    /// When the agent was last asked for the firewall's rules, and whether it has put them in place.
+    /// When the agent was last asked for the firewall's rules, and whether it has put them in
+    /// place.
     last_check: watch::Sender<Option<(Instant, bool)>>,
     /// Locked while the agent is asked.
     failures: Mutex<FailureLog>,
@@ -34,7 +35,7 @@ impl Device {
         Self { socket, agent, last_check: watch::Sender::default(), failures }
     }
 
-    /// For when the guest or its engine may have started again.
+    /// Call this when the guest or its engine may have restarted.
     pub fn forget_rules(&self) {
         self.last_check.send_replace(None);
     }
@@ -59,18 +60,20 @@ impl Device {
         is_ready
     }
 
-    /// It is not if the guest's kernel lacks the firewall, or its agent is from an older snapshot.
+    /// Returns false if the guest's kernel lacks the firewall, or its agent is from an older
+    /// snapshot.
     pub async fn is_ready(&self) -> bool {
         self.check(false).await
     }
 
-    /// For when a client gets no answer. The user may have flushed the rules, or put others before them.
+    /// Call this when a client gets no response. The user may have flushed the rules, or inserted
+    /// others before them.
     pub async fn restore_rules(&self) {
         self.check(true).await;
     }
 
-    /// The address that the guest sees a client come from. It is the gateway's if the guest could not
-    /// answer the client's own.
+    /// The client's source address as the guest sees it. It is the gateway's if the guest could not
+    /// reply to the real one.
     async fn source_of(&self, client: SocketAddr, target: SocketAddr) -> SocketAddr {
         if client.ip().is_loopback() {
             return (HOST_LOOPBACK, 0).into();

@@ -1,4 +1,4 @@
-//! Which of the guest's ports the host gets, and who can reach them there.
+//! Decides which guest ports are forwarded to the host, and who can reach them there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -17,12 +17,13 @@ pub enum Source {
     Listeners,
 }
 
-/// Only those that would be reached from outside the guest, were it the host.
+/// The forwards for a listener in the guest. Only wildcard and loopback listeners are forwarded.
 pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Forward> {
     let port =
         Forward::as_in_the_guest(address, if is_udp { Protocol::Udp } else { Protocol::Tcp });
     match address.ip() {
-        // It takes IPv4 too. The agent dials `::1`, since 127.0.0.1 may be another program's.
+        // A listener on `::` accepts IPv4 too. The agent dials `::1`, since another program may
+        // have 127.0.0.1.
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
             let mut twin = Forward::as_in_the_guest(
                 (Ipv4Addr::UNSPECIFIED, address.port()).into(),
@@ -36,7 +37,8 @@ pub fn of_listener(Listener { address, is_udp }: Listener) -> Vec<Forward> {
     }
 }
 
-/// The engine and the registry listen too, and what they ask for overrides that.
+/// Merges all sources. The engine and the registry also appear as listeners, and their explicit
+/// forwards take precedence.
 pub fn merged(exposure: Exposure, wanted: &BTreeMap<Source, Vec<Forward>>) -> BTreeSet<Forward> {
     let placed = |port: &Forward, is_listener| {
         let exposure = if port.is_slipways { exposure.max(Exposure::Loopback) } else { exposure };
@@ -49,7 +51,7 @@ pub fn merged(exposure: Exposure, wanted: &BTreeMap<Source, Vec<Forward>>) -> BT
     let heard = wanted.get(&Source::Listeners).into_iter().flatten();
     let heard =
         heard.filter(|port| !taken.contains(&key(port))).filter_map(|port| placed(port, true));
-    // Of two listeners that meet at one address, the one of its own family has it.
+    // If two listeners map to one host address, the one with the same address family wins.
     let mut by_address = BTreeMap::new();
     for port in heard {
         let first = by_address.entry((port.on_host, port.protocol)).or_insert(port);

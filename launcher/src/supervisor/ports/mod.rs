@@ -1,4 +1,4 @@
-//! Mirrors on the host the ports of containers, of clusters' Services, and of the guest itself.
+//! Forwards the ports of containers, of clusters' Services and of the guest itself to the host.
 
 pub mod balancers;
 mod carrier;
@@ -40,30 +40,30 @@ use crate::model::ports::{Exposure, Protocol};
 use crate::platform::sockets::{self, BindError, Peers, bind};
 use crate::store::Policy;
 
-/// So that they fit in one message, each with an error.
+/// Keeps a status within one message, even if every port has an error.
 const MAX_PORTS_IN_STATUS: usize = 8192;
-/// The shortest ranges that fill the limit of ports are as many.
+/// The limit of ports divided by the length of the shortest range.
 const MAX_RANGE_ROUTES: usize = 2048;
-/// From here on, Linux and Docker pick ports for programs that leave the choice to them.
+/// The start of the range from which Linux and Docker pick ephemeral ports.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
-/// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on a
-/// handshake after ten seconds, but repeat a read ten times if its connection is closed.
+/// How long a client of an API server waits for the machine to wake. Kubernetes' clients give up on
+/// a handshake after ten seconds, but repeat a read ten times if its connection is closed.
 const API_CLIENT_WAIT_LIMIT: Duration = Duration::from_secs(5);
 
-/// A port that the guest wants on the host.
+/// A port forward from the host to the guest, which is either active or has failed.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PortStatus {
-    /// On the host.
+    /// The address and port on the host.
     pub address: SocketAddr,
-    /// Where the guest has it.
+    /// The address and port in the guest.
     pub guest_address: SocketAddr,
-    /// TCP or UDP.
+    /// The transport protocol, TCP or UDP.
     pub protocol: Protocol,
-    /// Why the host does not have this port.
+    /// Why the port could not be forwarded, or null if the forward is active.
     pub error: Option<String>,
 }
 
-/// Each with the address that the host has given it.
+/// Each forward with its bound host address and its task, or its bind error.
 type Forwards = BTreeMap<Forward, Result<(SocketAddr, JoinHandle<()>), BindError>>;
 
 type Sources = BTreeMap<Source, Vec<Forward>>;
@@ -76,22 +76,23 @@ pub struct Ports {
     forwards: Mutex<Forwards>,
     /// Not set until the engine has answered.
     ranges: watch::Sender<Option<Arc<RangesByContainer>>>,
-    /// Keeps an older list of the engine's from being applied after a newer one.
+    /// Prevents an older container list from being applied after a newer one.
     refreshing: tokio::sync::Mutex<()>,
-    /// In the guest.
+    /// The local registry's address in the guest.
     local_registry: Option<SocketAddr>,
     exposure: Exposure,
     /// Other forks of the same snapshot want the same ports.
     may_be_a_fork: bool,
     sleep: Sleep,
-    /// The first port of a sandbox at which its command would have reached another program.
+    /// The first host port at which a sandbox's command would reach another program.
     conflict: Mutex<Option<SocketAddr>>,
     substitutes: Mutex<Substitutes>,
     has_published: AtomicBool,
     has_routed_ranges: AtomicBool,
 }
 
-/// A port that another program has, where a sandbox's command would expect the sandbox.
+/// Finds a host port that a sandbox's command expects to lead to the sandbox, but that another
+/// program holds.
 fn first_conflict(forwards: &Forwards, sources: &Sources) -> Option<SocketAddr> {
     let is_ours = |address: SocketAddr| forwards.values().flatten().any(|bound| bound.0 == address);
     let is_of = |source: Source, port: &Forward| {
@@ -99,7 +100,8 @@ fn first_conflict(forwards: &Forwards, sources: &Sources) -> Option<SocketAddr> 
             .get(&source)
             .is_some_and(|all| all.iter().any(|forward| forward.in_guest == port.in_guest))
     };
-    // The engine's own listeners have such ports, the same in each fork, and no client on the host.
+    // The engine's internal listeners use ephemeral ports. These are the same in each fork, and
+    // have no client on the host.
     let is_internal = |port: &Forward| {
         port.on_host.port() >= FIRST_EPHEMERAL_PORT
             && is_of(Source::Listeners, port)
@@ -177,7 +179,7 @@ impl Ports {
             .collect()
     }
 
-    /// Goes on through restarts of the engine and of the guest.
+    /// Keeps the forwards up to date, across restarts of the engine and of the guest.
     pub async fn follow(self: Arc<Self>) {
         let changed = Notify::new();
         let is_new_engine = AtomicBool::new(true);
@@ -185,7 +187,7 @@ impl Ports {
             let mut failures = FailureLog::new("list the containers' ports");
             loop {
                 changed.notified().await;
-                // Docker makes a chain for our rules only as it starts.
+                // Docker creates the chain for our firewall rules only when it starts.
                 if is_new_engine.swap(false, Ordering::Relaxed) {
                     self.device.iter().for_each(|device| device.forget_rules());
                 }
@@ -232,7 +234,7 @@ impl Ports {
         Ok(())
     }
 
-    /// A failure leaves the host's clients unharmed, so it is only logged.
+    /// A failure does not affect the host's clients, so it is only logged.
     async fn route_ranges(&self, containers: &[Container]) {
         let routes = containers.iter().flat_map(Container::range_routes);
         let routes: Vec<RangeRoute> = routes.take(MAX_RANGE_ROUTES).collect();
@@ -248,7 +250,7 @@ impl Ports {
         self.has_routed_ranges.load(Ordering::Relaxed)
     }
 
-    /// Whether any container has a port.
+    /// Whether any container publishes a port.
     pub fn has_published(&self) -> bool {
         self.has_published.load(Ordering::Relaxed)
     }
@@ -260,15 +262,17 @@ impl Ports {
         self.ranges.borrow().clone().unwrap_or_default()
     }
 
-    /// The first of a container's ports that the host would not give, and why.
+    /// Describes the first of a container's ports that cannot be bound on the host, and why.
     pub fn blocker(&self, wanted: &[(SocketAddr, Protocol)]) -> Option<String> {
-        // For these the engine is the judge, since the port's container may have ended just now.
+        // The engine checks the ports that we already forward, since their container may have just
+        // exited.
         let ours: BTreeSet<_> = (self.forwards().iter())
             .filter(|(port, outcome)| port.route.process.is_none() && outcome.is_ok())
             .filter(|(port, _)| port.on_host.port() == port.in_guest.port())
             .map(|(port, _)| (port.on_host.port(), port.protocol))
             .collect();
-        // Held to the end, since they must fit within the limit of descriptors all at once.
+        // The trial sockets stay open, since they must all fit within the file descriptor limit at
+        // once.
         let mut trials = Vec::new();
         let mut tried = BTreeSet::new();
         for &(asked, protocol) in wanted {
@@ -285,7 +289,7 @@ impl Ports {
         None
     }
 
-    /// The first of `wanted` at whose port a program of the guest listens.
+    /// The first of `wanted` on which a program in the guest already listens.
     pub async fn first_with_a_listener(
         &self,
         wanted: &[(SocketAddr, Protocol)],
@@ -301,7 +305,7 @@ impl Ports {
         wanted.iter().copied().find(overlaps)
     }
 
-    /// For a forward on the loopback, whose address the setting `ports` does not change.
+    /// Only valid for a loopback forward, whose address the `ports` setting does not change.
     pub fn is_open(&self, port: &Forward) -> bool {
         self.forwards().get(port).is_some_and(Result::is_ok)
     }
@@ -314,7 +318,7 @@ impl Ports {
         self.report_failures(&sources);
     }
 
-    /// Opens and closes the host's sockets, and tries again all that the host would not give.
+    /// Opens and closes the host's sockets, and retries every bind that failed.
     async fn apply(&self, sources: &Sources) {
         let wanted = merged(self.exposure, sources);
         let stale: Vec<_> = self
@@ -332,7 +336,7 @@ impl Ports {
         for port in wanted {
             forwards.entry(port).or_insert_with(|| self.open(port));
         }
-        // The first client need not wait for the firewall.
+        // Sets up the firewall early, so that the first client does not wait for it.
         if let Some(device) = self.device.clone()
             && forwards.keys().any(|forward| forward.route.for_local_clients.is_some())
         {
@@ -342,7 +346,7 @@ impl Ports {
 
     fn report_failures(&self, sources: &Sources) {
         let forwards = self.forwards();
-        // A range would fill the log.
+        // Only the first failure is logged, since a port range would flood the log.
         let mut failed =
             forwards.iter().filter_map(|(port, outcome)| Some((port, outcome.as_ref().err()?)));
         if let Some((port, cause)) = failed.next() {

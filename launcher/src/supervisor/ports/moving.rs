@@ -12,9 +12,10 @@ use crate::model::ports::MAX_PORTS;
 use crate::platform::sockets::BindError;
 
 pub struct MovedPorts {
-    /// By the container's ID, since the engine may give one of them a number within another's range.
+    /// Keyed by container ID, since the engine may assign a port that is within another container's
+    /// range.
     pub of_containers: BTreeMap<String, BTreeMap<GuestPort, u16>>,
-    /// Those of API servers and the registry.
+    /// The moved ports of API servers and the registry.
     pub of_slipway: BTreeMap<GuestPort, u16>,
 }
 
@@ -26,7 +27,7 @@ impl MovedPorts {
 }
 
 impl Ports {
-    /// Each with the number that the host has for it.
+    /// The containers' forwards, with any substitute host ports applied.
     pub(super) fn published_by(&self, containers: &[Container]) -> Vec<Forward> {
         let substitutes = self.substitutes();
         let all = containers
@@ -35,14 +36,15 @@ impl Ports {
         all.take(MAX_PORTS).collect()
     }
 
-    /// Finds another number for each port that is taken and may move. Returns whether there was one.
+    /// Picks a substitute for each host port that is in use and may move. Returns whether any port
+    /// moved.
     pub(super) async fn move_taken_ports(&self, containers: &[Container]) -> bool {
         let is_taken = |outcome: &Result<_, BindError>| matches!(outcome, Err(BindError::Taken));
         let taken: BTreeSet<GuestPort> = (self.forwards().iter())
             .filter(|(forward, outcome)| is_taken(outcome) && forward.route.process.is_none())
             .map(|(forward, _)| guest_port(forward))
             .collect();
-        // Held to the end, so that no number is picked twice.
+        // The sockets stay open, so that no port is picked twice.
         let mut picked = Vec::new();
         for container in containers.iter().filter(|_| !taken.is_empty()) {
             let mut addresses: BTreeMap<GuestPort, Vec<SocketAddr>> = BTreeMap::new();
@@ -74,7 +76,7 @@ impl Ports {
         !picked.is_empty()
     }
 
-    /// For a fork that has just started. The ports of all its containers may move from now on.
+    /// Lets the ports of all existing containers move. It is called when a fork has just started.
     pub async fn inherit(&self) -> Result<()> {
         let containers = self.api.containers().await?;
         self.substitutes().inherited =
@@ -86,7 +88,7 @@ impl Ports {
         self.substitutes().inherited.contains(container)
     }
 
-    /// The host's number of each port that has another in the guest.
+    /// The host port of each forward whose guest port is different.
     pub fn moved(&self) -> MovedPorts {
         let of_containers = self.substitutes().numbers();
         let forwards = self.forwards();

@@ -1,7 +1,8 @@
-//! Gives a published port another number on the host, where its own is taken.
+//! Picks a substitute host port when a published port is in use on the host.
 //!
-//! A port may move if the engine chose its number, since the engine cannot know what the host holds.
-//! So may those of a container that came with a fork, since all forks want the same ports.
+//! A port may move if the engine chose it, since the engine cannot know which host ports are in
+//! use. The ports of a container that a fork inherited may move too, since all forks want the same
+//! ports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -14,7 +15,7 @@ use crate::engine::{Container, Engine, Forward};
 use crate::model::ports::Protocol;
 use crate::platform::sockets::{BindError, bind, free_port};
 
-/// The host picks a port for one address, and another may have it in use.
+/// A port that is free on one address may be in use on another, so several are tried.
 const ATTEMPTS: usize = 16;
 
 /// A port as the guest has published it, on any address.
@@ -32,7 +33,7 @@ pub enum Choice {
 pub struct Substitutes {
     /// The IDs of the containers that came with the fork.
     pub inherited: BTreeSet<String>,
-    /// By the container's ID. An inherited container keeps its numbers through a restart.
+    /// The substitute ports by container ID. An inherited container keeps them across a restart.
     numbers: BTreeMap<String, BTreeMap<GuestPort, u16>>,
 }
 
@@ -41,7 +42,7 @@ pub fn guest_port(forward: &Forward) -> GuestPort {
 }
 
 impl Choice {
-    /// For the number `port`, which the engine has given to a container with this `HostConfig`.
+    /// The choice for `port`, which the engine assigned to a container with this `HostConfig`.
     pub fn of(port: u16, host_config: &Value) -> Self {
         let lists =
             host_config["PortBindings"].as_object().into_iter().flat_map(|all| all.values());
@@ -67,7 +68,7 @@ impl Choice {
             .map_or(Self::Any, Self::Within)
     }
 
-    /// A number that the host has free at each of `addresses`.
+    /// Picks a host port that is free on each of `addresses`.
     pub fn pick(self, addresses: &[SocketAddr], protocol: Protocol) -> Option<u16> {
         let first = addresses.first()?.ip();
         let is_free = |port: &u16| {
@@ -115,7 +116,7 @@ impl Substitutes {
         });
     }
 
-    /// Those of `container`, each with the number that the host has for it.
+    /// The forwards of `container`, with any substitute host ports applied.
     pub fn forwards(
         &self,
         container: &Container,

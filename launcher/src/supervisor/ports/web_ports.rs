@@ -1,4 +1,4 @@
-//! The proxy for names holds ports 80 and 443 only until a container of any machine wants one.
+//! The name proxy holds ports 80 and 443 only until a container of any machine needs one of them.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,11 +10,13 @@ use crate::platform::paths::Paths;
 use crate::store::Machine;
 
 pub const PORTS: [u16; 2] = [80, 443];
-/// Their holder listens here. It lets go of them when it is dialled, and then hangs up.
+/// The supervisor that holds the ports listens here. When a client connects, it releases them and
+/// then disconnects.
 pub const SOCKET: &str = "web.sock";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Comes before `wanted` are bound.
+/// Makes every name proxy release its web ports if `wanted` includes one. Call it before binding
+/// `wanted`.
 pub async fn vacate(wanted: Vec<u16>) {
     let is_wanted = wanted.iter().any(|port| PORTS.contains(port));
     let Some(Ok(paths)) = is_wanted.then(|| Paths::find(PathBuf::new())) else { return };

@@ -18,7 +18,8 @@ use crate::agent::Agent;
 use crate::supervisor::sleep::Sleep;
 use crate::supervisor::{descriptors, forward};
 
-/// For each share. A further socket takes the place of the oldest that the guest has closed, or else of the oldest.
+/// The limit of sockets per share. A new socket evicts the oldest that the guest has closed, or
+/// else the oldest.
 const MAX_SOCKETS: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
 const BACKLOG: i32 = 1024;

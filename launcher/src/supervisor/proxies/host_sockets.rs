@@ -1,4 +1,4 @@
-//! Carries into the guest each Unix socket of the host that a container mounts.
+//! Forwards into the guest each Unix socket of the host that a container mounts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use crate::supervisor::sleep::Sleep;
 use crate::supervisor::{blocking, sync};
 
 const MAX_SOCKETS: usize = 64;
-/// The guest loses a socket when no container has mounted it at two checks in a row.
+/// A socket is revoked when no container mounts it at two consecutive checks.
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Carried {
@@ -61,7 +61,7 @@ impl HostSockets {
         Carried { real, task: tokio::spawn(serve), was_unused: false }
     }
 
-    /// Stores the grants, and has the guest listen for just those.
+    /// Stores the grants, and makes the guest listen on exactly those sockets.
     async fn announce(&self, carried: &BTreeMap<PathBuf, Carried>) -> Result<()> {
         let grants = carried.iter().map(|(path, socket)| (path.clone(), socket.real.clone()));
         let (machine, grants) = (self.machine.clone(), grants.collect());
@@ -69,7 +69,8 @@ impl HostSockets {
         self.api.agent.listen_for_host_sockets(carried.keys().cloned().collect()).await
     }
 
-    /// For a socket that the user's own client has named as `path`. Returns its path in the guest.
+    /// Grants a socket that the user's own client has named as `path`. Returns its path in the
+    /// guest.
     pub async fn grant(&self, path: &Path, real: PathBuf) -> Result<PathBuf> {
         let mut carried = self.carried.lock().await;
         ensure!(
@@ -104,7 +105,8 @@ impl HostSockets {
         if carried.len() == count { Ok(()) } else { self.announce(&carried).await }
     }
 
-    /// Goes on with the sockets of an earlier start, and takes back those that are no longer mounted.
+    /// Restores the grants of an earlier start, and then keeps revoking those that are no longer
+    /// mounted.
     pub async fn keep(self: Arc<Self>, is_allowed: impl Fn(&Path) -> bool) {
         let mut failures = FailureLog::new("carry the host's sockets");
         let stored = socket_grants::read(&self.machine).into_iter();
@@ -116,7 +118,8 @@ impl HostSockets {
         while self.api.agent.clock(0).await.is_err() {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
-        // A restored guest may listen for others, whose clients would wait for ever. An older agent has none.
+        // A restored guest may listen on other sockets, whose clients would wait forever. An older
+        // agent has none, so errors are ignored.
         let _ = self.announce(&*self.carried.lock().await).await;
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;

@@ -14,7 +14,7 @@ use crate::store::binds::{Binds, Source};
 use crate::supervisor::blocking;
 use crate::supervisor::retry::forever;
 
-/// A client that says nothing, or reads nothing, keeps the others waiting no longer.
+/// Limits how long a stalled client can block the others.
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 fn archive(binds: &Binds, path: &Path) -> Result<Vec<u8>> {

@@ -1,4 +1,5 @@
-//! Learns the name that a client of TLS wants, and has a certificate for each that we answer.
+//! Reads a TLS client's server name (SNI), and issues certificates for the names whose TLS we
+//! terminate.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,14 +14,15 @@ use tokio_rustls::TlsAcceptor;
 use crate::platform::tls_provider;
 use crate::store::authority::Authority;
 
-/// A connection of TLS begins with this byte, and no request of HTTP does.
+/// A TLS connection begins with this byte, and no HTTP request does.
 pub const HANDSHAKE: u8 = 22;
 const MAX_HELLO_BYTES: usize = 64 << 10;
 const MAX_KEPT: usize = 256;
-/// Within this time a new authority is taken up.
+/// Cached certificates expire after this time, so that a new CA takes effect.
 const KEEPING_TIME: Duration = Duration::from_secs(600);
 
-/// Adds to `bytes`, which are what has been read so far, until they hold a hello. Returns the name in that.
+/// Reads into `bytes`, which may hold earlier data, until the ClientHello is complete. Returns its
+/// server name.
 pub async fn read_hello(
     client: &mut (impl AsyncRead + Unpin),
     bytes: &mut Vec<u8>,

@@ -1,5 +1,5 @@
-//! The hooks that come before an answer goes to the client. They undo what the proxy has changed in a
-//! request, so that the client finds its own paths and addresses, and the host's ports.
+//! Hooks that run before a response goes to the client. They undo the proxy's changes to requests,
+//! so that the client sees its own paths and addresses, and the host's ports.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,14 +17,14 @@ use crate::supervisor::ports::{GuestPort, MovedPorts};
 /// Docker's and Podman's words for a `--device` that the guest lacks.
 const NO_DEVICE: [&str; 2] = ["error gathering device information", "stat /dev/"];
 
-/// What the host has in place of the guest's paths and ports.
+/// The host's equivalents of the guest's paths and ports.
 struct HostView {
     moved_ports: MovedPorts,
     engine_socket: String,
     host_socket: String,
 }
 
-/// Takes the labels out that give the host's address for a published one, and returns those addresses.
+/// Removes the labels that map a published address to the host's address, and returns that mapping.
 fn take_addresses(labels: Option<&mut Value>) -> BTreeMap<String, IpAddr> {
     let mut addresses = BTreeMap::new();
     if let Some(labels) = labels.and_then(Value::as_object_mut) {
@@ -65,7 +65,7 @@ impl HostView {
         items(mounts).for_each(|mount| self.restore_path(mount.get_mut("Source")));
     }
 
-    /// For the answer to `docker inspect` and `docker port`.
+    /// Corrects the response to `docker inspect` and `docker port`.
     fn correct_details(&self, container: &mut Value) {
         let id = container["Id"].as_str().unwrap_or_default().to_owned();
         port_ranges::restore_in_details(container);
@@ -93,7 +93,7 @@ impl HostView {
         }
     }
 
-    /// For one container of `docker ps`. Podman's own API has other keys.
+    /// Corrects one container in the response to `docker ps`. Podman's own API has other keys.
     fn correct_summary(&self, container: &mut Value) {
         let id = container["Id"].as_str().unwrap_or_default().to_owned();
         self.restore_sources(container.get_mut("Mounts"));
@@ -120,7 +120,7 @@ impl HostView {
     }
 }
 
-/// For a container that cannot be created or started.
+/// Corrects the error for a container that cannot be created or started.
 fn correct_error(error: &mut Value, kernel_hint: Option<String>) {
     let Some(Value::String(message)) = error.get_mut("message") else { return };
     *message = message.replace(&format!("{}/", boot::TEMPORARY), "/");

@@ -1,4 +1,4 @@
-//! A new container's bind mounts name the host's paths, and the engine reads them as the guest's.
+//! Translates a new container's bind mount sources from host paths to guest paths.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -13,15 +13,16 @@ use crate::store::binds::{self, Binds, Source};
 use crate::store::{DOCKER_SOCKET, Machine, Record};
 use crate::supervisor::blocking;
 
-/// For a path of the host's that is copied, and that the guest lacks. The engine wants it to exist.
+/// Creates a placeholder in the guest for a host path that is copied in, since the engine requires
+/// the source to exist.
 const MAKE_PLACEHOLDER: &str = r#"[[ ! -e $1 ]] || exit 0
     mkdir -p "${1%/*}"; if [[ $2 == true ]]; then mkdir "$1"; else touch "$1"; fi"#;
 
-/// Docker's own words, by which VS Code knows that it can do without a mount.
+/// Docker's own message. VS Code matches it to learn that it can continue without a mount.
 const NO_SOURCE: &str = r#"invalid mount config for type "bind": bind source path does not exist"#;
 
 impl DockerProxy {
-    /// Points each at the guest's path for it, or gives the cause and a hint.
+    /// Rewrites each bind mount's source to its guest path, or refuses with the cause and a hint.
     pub(super) async fn settle_binds(&self, description: &mut Value) -> Result<(), Refusal> {
         let Some(host) = member(description, "HostConfig") else {
             // Podman's own API.
@@ -49,7 +50,7 @@ impl DockerProxy {
         Ok(())
     }
 
-    /// The same for a volume that is only a name for a directory.
+    /// Rewrites the source of a volume that is a bind mount of a directory.
     pub(super) async fn settle_volume(&self, description: &mut Value) -> Result<(), Refusal> {
         let Some(options) = member(description, "DriverOpts") else { return Ok(()) };
         if options["o"]
@@ -63,7 +64,7 @@ impl DockerProxy {
     }
 
     async fn settle(&self, source: &str, is_read_only: bool) -> Result<String, Refusal> {
-        // The rest are names of volumes.
+        // A source that is not an absolute path is a volume name.
         let Some(Ok(path)) = source.starts_with('/').then(|| paths::cleaned(source.as_ref()))
         else {
             return Ok(source.into());
@@ -94,7 +95,8 @@ impl DockerProxy {
                 })
             }
             Found::Socket { shared, carried } => {
-                // Another container's socket needs no detour. An older agent can do nothing else.
+                // A socket that the guest has bound needs no forwarding. An older agent cannot
+                // forward at all.
                 if let Some(place) = shared
                     && self.api.agent.has_bound(place.clone()).await.unwrap_or(true)
                 {
@@ -122,7 +124,7 @@ impl DockerProxy {
     }
 }
 
-/// What a path of the host's means to one machine.
+/// Classifies host paths for one machine.
 pub struct HostPaths {
     machine: Machine,
     binds: Binds,
@@ -138,10 +140,10 @@ enum Found {
     Socket {
         /// Where the guest has the file, if it is in a share.
         shared: Option<PathBuf>,
-        /// Its real path, if it may be carried.
+        /// The socket's real path, if it may be forwarded.
         carried: Result<PathBuf, Refusal>,
     },
-    /// At this path of the guest.
+    /// The source is at this path in the guest.
     At(PathBuf),
     OfTheGuest,
     Copied {
@@ -177,7 +179,7 @@ impl HostPaths {
         )
     }
 
-    /// For a Unix socket of the host.
+    /// Why the host's Unix socket at `path` must not be forwarded, if there is a reason.
     pub fn why_not_carried(&self, path: &Path) -> Option<String> {
         if self.binds.is_hidden(path) {
             Some(binds::refusal(&self.machine, path))
@@ -209,7 +211,7 @@ impl HostPaths {
             return Err(self.ssh_agent_refusal().into());
         }
         let source = self.binds.source(path, is_read_only);
-        // The sockets of the engine and of systemd mean the machine's own.
+        // The socket paths of the engine and of systemd refer to the guest's sockets.
         let is_socket = path.metadata().is_ok_and(|file| file.file_type().is_socket());
         if is_socket && !matches!(source, Source::OfTheGuest) {
             let mut obstacle = self.why_not_carried(path).or_else(|| self.why_not_carried(&real));

@@ -1,5 +1,5 @@
-//! Carries Docker's API into the guest, and steps in where the engine would not know of the host. Each
-//! request passes the hooks of `requests.rs`, and each answer those of `answers.rs`.
+//! Proxies Docker's API into the guest, and intervenes where the engine cannot know about the host.
+//! Requests pass through the hooks in `requests.rs`, and responses through those in `answers.rs`.
 
 mod answers;
 mod binds;
@@ -46,7 +46,7 @@ pub struct DockerProxy {
     polls: polls::Polls,
 }
 
-/// The answer to a request that the engine does not get.
+/// An error response to a request that is not sent to the engine.
 struct Refusal {
     status: u16,
     cause: String,
@@ -69,7 +69,7 @@ impl Refusal {
     }
 }
 
-/// The key of a JSON object, which Go reads in any letter case.
+/// Looks up a key of a JSON object case-insensitively, as Go does.
 fn member<'a>(object: &'a mut Value, key: &str) -> Option<&'a mut Value> {
     let mut members = object.as_object_mut()?.iter_mut();
     members.find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value)
@@ -90,7 +90,8 @@ fn response(status: u16, body: &Value) -> Vec<u8> {
     format!("HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}").into()
 }
 
-/// Go's clients drop an answer that comes before their request.
+/// Waits briefly for the request, since Go's clients drop a response that arrives before it is
+/// sent.
 async fn refuse(mut client: UnixStream, cause: String) {
     let _ = tokio::time::timeout(Duration::from_millis(20), client.read(&mut [0; 4096])).await;
     let _ = client.write_all(&Refusal::from(cause).to_bytes()).await;

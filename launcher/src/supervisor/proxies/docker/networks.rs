@@ -1,4 +1,4 @@
-//! A network of the engine must not take the place of the machine's own.
+//! Rejects container networks whose subnet would shadow the machine's own.
 
 use ipnet::Ipv4Net;
 use serde_json::Value;

@@ -1,4 +1,4 @@
-//! Keeps an IDE's polling and its stream of events from keeping the machine awake, or waking it.
+//! Prevents an IDE's polling and its event stream from waking the machine or keeping it awake.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -28,7 +28,7 @@ const MAX_POLLS: usize = 256;
 const MAX_HEAD_BYTES: usize = 4096;
 const MAX_ANSWER_BYTES: u64 = 4 << 20;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
-/// The answers to these may last for any time.
+/// These endpoints stream their responses for an unlimited time.
 const STREAMS: [&str; 7] = ["archive", "events", "export", "get", "logs", "stats", "ws"];
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Polls(Mutex<HashMap<Vec<u8>, Poll>>);
 #[derive(Default)]
 struct Poll {
     count: u32,
-    /// As it was when the machine last fell asleep. Nothing changes while it sleeps.
+    /// The response recorded when the machine last fell asleep. Nothing changes while it sleeps.
     answer: Option<Vec<u8>>,
 }
 
@@ -62,7 +62,7 @@ fn has_parameter(target: &str, name: &str) -> bool {
     })
 }
 
-/// It changes nothing, and its answer has an end.
+/// Whether the request is read-only and has a finite response.
 fn is_query(head: &RequestHead) -> bool {
     let is_plain_get = head.method == "GET" && !STREAMS.contains(&split(&head.target).0);
     (is_plain_get || head.method == "HEAD") && head.body == Body::Bytes(0) && !head.may_hijack
@@ -94,7 +94,8 @@ impl DockerProxy {
         lease
     }
 
-    /// For a poll of a machine that sleeps. It closes the connection.
+    /// The recorded response to a poll, if the machine is asleep. The response closes the
+    /// connection.
     pub(super) fn recorded_answer(&self, head: &RequestHead) -> Option<Vec<u8>> {
         let mut polls = self.polls.all();
         let poll = polls.get_mut(&head.bytes).filter(|_| self.sleep.is_asleep())?;
@@ -117,7 +118,7 @@ impl DockerProxy {
         Ok(answer)
     }
 
-    /// Comes just before the machine falls asleep.
+    /// Records the response to each poll. It is called just before the machine sleeps.
     pub async fn record_polls(self: &Arc<Self>) {
         let is_repeated =
             |(head, poll): (&Vec<u8>, &Poll)| (poll.count >= REPEATS).then(|| head.clone());
@@ -130,7 +131,7 @@ impl DockerProxy {
         *self.polls.all() = recorded;
     }
 
-    /// A stream of events with no end, which must outlast a sleep.
+    /// Whether the request opens an endless event stream, which must survive a sleep.
     pub(super) fn is_subscription(&self, head: &RequestHead) -> bool {
         let is_endless = |target| split(target).0 == "events" && !has_parameter(target, "until");
         self.sleep.idle_limit.is_some() && head.method == "GET" && is_endless(&head.target)
@@ -175,7 +176,7 @@ impl DockerProxy {
         let response =
             Response::builder().status(status).header(header::CONTENT_TYPE, "application/json");
         let response = Mutex::new(Some(response.body(body)?));
-        // It is called once, since the connection is not kept.
+        // The service is called only once, since keep-alive is off.
         let service = service_fn(|_| {
             let response = response.lock().unwrap_or_else(PoisonError::into_inner).take();
             async { response.ok_or("a second request") }

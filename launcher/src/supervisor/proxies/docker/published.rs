@@ -1,4 +1,5 @@
-//! A container's ports are asked of the engine, but it is the host that must have them.
+//! Adapts a container's published ports, which the client requests from the engine but the host
+//! must bind.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -15,7 +16,8 @@ fn is_everyones(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip.is_loopback()
 }
 
-/// An address that only the host has becomes one of the loopback, and a label tells of the first.
+/// Replaces each address that only the host has with a loopback address, and records the original
+/// in a label.
 pub fn settle_addresses(description: &mut Value) {
     let bindings = member(description, "HostConfig").and_then(|host| member(host, "PortBindings"));
     let mut labels = Vec::new();
@@ -50,9 +52,9 @@ pub fn name_all_ports(description: &mut Value, image: &Value) {
     description["HostConfig"]["PortBindings"] = bindings.into();
 }
 
-/// Chooses the ports that are left to the engine, for one that would store its own choice as a fixed port.
+/// Picks the unspecified host ports, for an engine that would store its own choice as a fixed port.
 pub fn pick_ports(description: &mut Value) {
-    // Held to the end, so that no number is picked twice.
+    // The sockets stay open, so that no port is picked twice.
     let mut held = Vec::new();
     let mut pick = |protocol| {
         let (port, socket) = free_port(Ipv4Addr::UNSPECIFIED.into(), protocol)?;
@@ -89,7 +91,7 @@ pub fn has_ports(container: &Value) -> bool {
         || !PortRange::all_in(host).is_empty()
 }
 
-/// Where the host must have the ports for which a container has named a number.
+/// The host addresses of the ports that a container publishes with an explicit number.
 pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
     let on_host = |key: &str, binding: &Value| {
         let port = binding["HostPort"].as_str()?.parse().ok().filter(|port| *port > 0)?;
@@ -108,11 +110,11 @@ pub fn fixed_ports(container: &Value) -> Vec<(SocketAddr, Protocol)> {
     all
 }
 
-/// The same for those that the engine does not know.
+/// The host addresses of the ports in ranges, which the engine does not know about.
 pub fn ports_of_ranges(host_config: &Value) -> Vec<(SocketAddr, Protocol)> {
     let mut all = Vec::new();
     for range in PortRange::all_in(host_config) {
-        // A host may have no IPv6, which is no reason not to start.
+        // The default is IPv4 only, since a host without IPv6 must still start the container.
         let ip = range.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         let Ok(protocol) = range.protocol.parse() else { continue };
         let ports = range.pairs().map(|(port, _)| (SocketAddr::new(ip, port), protocol));

@@ -1,4 +1,5 @@
-//! Takes [ranges of ports](slipway_guest::engine_proxy::port_ranges) out of a new container's bindings.
+//! Takes [ranges of ports](slipway_guest::engine_proxy::port_ranges) out of a new container's
+//! bindings.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +13,7 @@ use crate::engine::http;
 use crate::model::ports::{MAX_PORTS, Protocol};
 use crate::platform::sockets;
 
-/// Shorter ones are left to the engine.
+/// Shorter ranges are left to the engine.
 const SHORTEST_RANGE: u16 = 16;
 /// The engine drops the annotations of an older client.
 pub const FIRST_API_WITH_ANNOTATIONS: u32 = 43;
@@ -74,7 +75,8 @@ fn move_to_annotation(host_config: &mut Value, ranges: &[PortRange]) {
 }
 
 impl DockerProxy {
-    /// Whether each network of a container is a bridge, which the agent reaches and which publishes as usual.
+    /// Whether each network of a container is a bridge, which the agent reaches and which publishes
+    /// as usual.
     async fn has_plain_networks(&self, description: &Value) -> bool {
         let mode = description["HostConfig"]["NetworkMode"].as_str().unwrap_or_default();
         let further = description["NetworkingConfig"]["EndpointsConfig"].as_object();
@@ -92,7 +94,7 @@ impl DockerProxy {
         true
     }
 
-    /// Returns whether there were any.
+    /// Moves long port ranges from the bindings to an annotation. Returns whether it moved any.
     pub(super) async fn take_ranges(&self, description: &mut Value) -> bool {
         let host = &description["HostConfig"];
         let ranges = host["PortBindings"].as_object().map(long_ranges).unwrap_or_default();
@@ -107,7 +109,8 @@ impl DockerProxy {
         can_move
     }
 
-    /// The engine binds no port of a range, so it would not notice a server on the guest's own network.
+    /// The engine binds no port of a range, so it would not notice a server on the guest's own
+    /// network.
     pub(super) async fn listener_in_ranges(&self, container: &Value) -> Option<String> {
         let wanted = published::ports_of_ranges(&container["HostConfig"]);
         let (address, protocol) = self.ports.first_with_a_listener(&wanted).await?;

@@ -1,4 +1,4 @@
-//! The hooks that come before a request goes to the engine.
+//! Hooks that run before a request goes to the engine.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use super::{DockerProxy, Refusal, member, networks, published, ranges, save};
 use crate::supervisor::web_ports;
 
-/// Of a container, a volume or a network.
+/// The size limit for the JSON description of a container, a volume or a network.
 pub(super) const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
 
 pub enum Verdict {
@@ -51,7 +51,8 @@ impl DockerProxy {
     ) -> io::Result<Verdict> {
         let path = request.path();
         if request.method == "DELETE" || path.last() == Some(&"prune") {
-            // A removal needs a little room on the disk. An agent from an older snapshot has no reserve.
+            // A removal needs a little room on the disk. An agent from an older snapshot has no
+            // reserve.
             let _ = self.api.agent.release_reserve().await;
         }
         let mut sequel = Sequel::default();
@@ -90,7 +91,7 @@ impl DockerProxy {
         Ok(Verdict::Pass { rewritten, sequel })
     }
 
-    /// For a request whose JSON the proxy reads, and may change.
+    /// Handles a request whose JSON body the proxy reads and may rewrite.
     async fn before_description(
         &self,
         request: &RequestHead,
@@ -183,7 +184,8 @@ impl DockerProxy {
             obstacle = obstacle.or_else(|| self.ports.blocker(&wanted));
         }
         let Some(cause) = obstacle else { return Ok(published::has_ports(&container)) };
-        // As the engine does when a start fails. `docker run --rm` waits for it.
+        // The engine also removes the container when a start fails, and `docker run --rm` waits for
+        // that.
         if container["HostConfig"]["AutoRemove"] == true {
             let _ = self.api.remove(name).await;
         }

@@ -1,11 +1,12 @@
-//! From containerd's store, `docker save` writes an index of all of an image's platforms, even if
-//! only one was pulled, and `kind load` fails on the others. So such an image is saved as that one.
+//! With containerd's image store, `docker save` writes an index of all of an image's platforms,
+//! even if only one was pulled. `kind load` fails on the missing ones, so the proxy saves only the
+//! pulled platform.
 
 use serde_json::Value;
 
 use crate::engine::{EngineApi, http};
 
-/// The first that can save one platform, and tell which it has.
+/// The first API version that can save a single platform, and report which platforms are present.
 const API: &str = "/v1.48";
 
 /// The query of a request to save images by name, unless it chooses a platform or holds a digest,
@@ -31,7 +32,7 @@ fn only_platform(images: &[Value]) -> Option<&Value> {
     (is_shared && present.len() == images.len() && !absent.is_empty()).then_some(platform)
 }
 
-/// What to ask for in place of `target`, if anything.
+/// The request target to send instead of `target`, if it needs to change.
 pub async fn narrowed(api: &EngineApi, target: &str) -> Option<String> {
     let query = query_of_a_save(target)?;
     let mut images = Vec::new();

@@ -17,7 +17,7 @@ use crate::store::Policy;
 
 #[derive(Default)]
 struct Guest {
-    /// For each path without its version and query. Any other gets `[]`.
+    /// The mock's response for each path, without its version and query. Other paths get `[]`.
     answers: BTreeMap<String, Value>,
     /// Each request's first line with its body, and the agent's own requests.
     heard: Vec<(String, Value)>,
@@ -82,7 +82,7 @@ struct Rig {
 }
 
 impl Rig {
-    /// Its directory `home` is shared, and so is `tmp` as a temporary one.
+    /// The directory `home` is shared, and `tmp` is a temporary share.
     async fn new(settings: &str, is_sandbox: bool) -> Self {
         let root = tempfile::tempdir().unwrap();
         let [home, tmp] =
@@ -161,7 +161,7 @@ impl Rig {
         if head.contains(" 200 ") { Ok(body) } else { Err(body["cause"].as_str().unwrap().into()) }
     }
 
-    /// What the engine gets of a description.
+    /// The description as the engine receives it.
     async fn create(&mut self, what: &str, description: Value) -> Result<Value, String> {
         let request = format!("POST {what}/create");
         self.ask(&request, description).await?;

@@ -7,11 +7,11 @@ use hyper::body::{Body, Bytes, Frame};
 use hyper::header::{HeaderMap, HeaderValue};
 use memchr::memmem;
 
-/// The byte that says whether a message of gRPC is compressed, and its length.
+/// The header of a gRPC message: a compression flag and a four-byte length.
 const GRPC_HEAD_BYTES: usize = 5;
 
-/// Overwrites in `copy` each text that `original` has, also where texts overlap. The length stays as the
-/// headers have announced it.
+/// Masks in `copy` every occurrence of `texts` in `original`, including overlapping ones. The
+/// length is preserved, since the headers have announced it.
 fn mask(original: &[u8], copy: &mut [u8], texts: &[String]) {
     for text in texts {
         let (finder, mut from) = (memmem::Finder::new(text), 0);
@@ -34,7 +34,7 @@ pub fn mask_headers(headers: &mut HeaderMap, texts: &[String]) {
 #[derive(Default)]
 struct Messages {
     head: Vec<u8>,
-    /// Of the message whose head has come.
+    /// The bytes that remain of the current message.
     missing_bytes: usize,
 }
 
@@ -59,13 +59,13 @@ impl Messages {
 
 pub struct Masked<B> {
     body: B,
-    /// They are printable ASCII.
+    /// The texts to mask, which are printable ASCII.
     texts: Vec<String>,
-    /// If the body is gRPC.
+    /// Set if the body is gRPC.
     messages: Option<Messages>,
-    /// The end of what has come, which may be the start of a text.
+    /// The last bytes received, which may be the start of a text.
     tail: Vec<u8>,
-    /// The same, masked. It has not been passed on.
+    /// The masked form of `tail`, which has not been passed on yet.
     held: Vec<u8>,
     /// What follows the data, once that has ended: trailers, or nothing.
     end: Option<Option<Frame<Bytes>>>,

@@ -1,5 +1,6 @@
-//! A sandbox's egress proxy. The guest's network hands it each connection that only a name allows, or
-//! that may need a secret. It is not in the VMM's process, so that has no secret and parses no HTTP.
+//! A sandbox's egress proxy. The network stack hands it each connection that is allowed only by
+//! host name, or that may need a secret. It runs outside the VMM's process, so that the VMM holds
+//! no secrets and parses no HTTP.
 
 mod masking;
 mod protocol;
@@ -36,7 +37,7 @@ use crate::store::authority::Authority;
 use crate::store::{Machine, Record, egress_log};
 use crate::supervisor::{descriptors, forward};
 
-/// For a client that has begun to say what it wants.
+/// The timeout for each step of a client's TLS handshake.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct EgressProxy {
@@ -56,7 +57,7 @@ fn rewound(read: Vec<u8>, stream: impl Duplex) -> Stream {
 }
 
 impl EgressProxy {
-    /// The values of the secrets are this process's variables.
+    /// The secrets' values come from this process's environment.
     pub fn new(
         machine: &Machine,
         record: &Record,
@@ -100,7 +101,8 @@ impl EgressProxy {
                 let unread = self.inspect(stream, server, Upstream::at(address), names).await?;
                 if let Some((mut network, mut server)) = unread {
                     slipway_net::hand_over(&network, &server)?;
-                    // The server's stream is not ended, since the network goes on with it.
+                    // The server's stream is not shut down, since the network stack continues to
+                    // use it.
                     tokio::io::copy(&mut network, &mut server).await?;
                 }
             }
@@ -129,9 +131,9 @@ impl EgressProxy {
         is_admitted
     }
 
-    /// Serves a connection for as long as it has to be read, and gives both ends back if the rest need
-    /// not be. `server` is the first connection to `upstream`. If there are `names`, the client may ask for
-    /// no other site.
+    /// Serves a connection for as long as it must be inspected, and returns both ends if the rest
+    /// needs no inspection. `server` is the first connection to `upstream`. If `names` is set, the
+    /// client may request only those sites.
     async fn inspect<C: Duplex, S: Duplex>(
         self: Arc<Self>,
         mut client: C,

@@ -1,4 +1,4 @@
-//! Tells from a client's first bytes whether it names the site that it wants.
+//! Detects from a client's first bytes whether it speaks TLS or HTTP, which both name the site.
 
 use std::time::Duration;
 
@@ -15,13 +15,13 @@ const PAUSE_WITHIN_A_LINE: Duration = Duration::from_millis(200);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
     Tls,
-    /// Or anything that a lenient server might take for it.
+    /// HTTP, or anything that a lenient server might accept as HTTP.
     Http,
     Other,
 }
 
 impl Protocol {
-    /// `None` until there are enough bytes. On a port that `is_web`, there is no other protocol.
+    /// Returns `None` until there are enough bytes. If `is_web`, anything but TLS counts as HTTP.
     pub fn of(bytes: &[u8], is_web: bool) -> Option<Self> {
         match bytes {
             [] | [HANDSHAKE] => return None,
@@ -51,12 +51,14 @@ impl Protocol {
 pub struct Beginning {
     pub protocol: Protocol,
     pub bytes: Vec<u8>,
-    /// How many the server has had. None acts on a first line of HTTP that has not ended.
+    /// How many bytes were already sent to the server. No server acts on an incomplete HTTP request
+    /// line.
     pub passed: usize,
 }
 
 impl Beginning {
-    /// A server that speaks first is of another protocol, and its greeting is passed on.
+    /// If the server speaks first, the protocol is neither TLS nor HTTP, and its greeting is passed
+    /// on.
     pub async fn read(
         client: &mut impl Duplex,
         server: &mut impl Duplex,

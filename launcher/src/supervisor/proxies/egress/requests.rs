@@ -75,7 +75,7 @@ impl Session {
         Arc::new(Self { proxy, relay, names, port, is_secure })
     }
 
-    /// Gives the request a whole URL, and returns the name in that.
+    /// Checks the request's site, makes its URL absolute, and returns the host name.
     fn admit(&self, request: &mut Request<Incoming>) -> Result<String, Box<Response>> {
         let (site, port) = (site_of(request)?, self.port);
         let destination = Destination::at(site.clone(), port);
@@ -90,7 +90,7 @@ impl Session {
             .map(|path| format!("{scheme}://{destination}{path}"));
         *request.uri_mut() = (url.and_then(|url| url.parse().ok()))
             .ok_or_else(|| refusal(StatusCode::BAD_REQUEST, "a request must name a path"))?;
-        // After a switch to HTTP/2 or to TLS, the client could ask for any site unread.
+        // After an upgrade to HTTP/2 or TLS, the client could request any site without inspection.
         let is_final = |protocol: &HeaderValue| {
             protocol.as_bytes().eq_ignore_ascii_case(b"websocket") || protocol == "SPDY/3.1"
         };
@@ -100,7 +100,7 @@ impl Session {
         Ok(name)
     }
 
-    /// Also returns the texts that the body must not hold.
+    /// Also returns the texts to mask in the response body.
     async fn answer(&self, mut request: Request<Incoming>) -> (Response, Vec<String>) {
         let name = match self.admit(&mut request) {
             Ok(name) => name,
@@ -111,7 +111,7 @@ impl Session {
             sent = self.proxy.secrets.fill_in(request.headers_mut(), &name, self.port);
         }
         if !sent.is_empty() {
-            // A value cannot be found in what is compressed.
+            // A secret cannot be masked in a compressed response.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             request.headers_mut().remove("grpc-accept-encoding");
         }
@@ -136,7 +136,7 @@ impl Session {
 }
 
 impl EgressProxy {
-    /// For a guest that has dialled the user's own proxy, at `address`.
+    /// Serves a guest that has connected to the user's own HTTP proxy at `address`.
     pub(super) async fn serve_client_of_proxy(
         self: Arc<Self>,
         client: impl Duplex,

@@ -15,7 +15,8 @@ struct Entry {
 
 pub struct Secrets(Vec<Entry>);
 
-/// The user's name and password of `Basic`, as git and registries' clients send a token.
+/// Decodes the `user:password` of Basic authentication, in which git and registry clients send
+/// tokens.
 fn basic_credentials(header: &str) -> Option<String> {
     let (scheme, encoded) = header.split_once(' ')?;
     let decoded =
@@ -42,7 +43,8 @@ impl Secrets {
         self.of(name, port).next().is_some()
     }
 
-    /// For a request to this server. Returns each text that now holds a value, and so must not come back.
+    /// Fills in the secrets for this server. Returns each text that contains a secret, to be masked
+    /// in the response.
     pub fn fill_in(&self, headers: &mut HeaderMap, name: &str, port: u16) -> Vec<String> {
         let mut sent = Vec::new();
         for (key, header) in headers.iter_mut() {

@@ -30,9 +30,9 @@ async fn listen<F: Future<Output = ()> + Send + 'static>(
 struct Rig {
     directory: tempfile::TempDir,
     proxy: Arc<EgressProxy>,
-    /// It takes TLS for any name, and plain HTTP, and is a proxy to itself.
+    /// The server accepts plain HTTP and TLS for any name, and also acts as a proxy to itself.
     server: SocketAddr,
-    /// The head of each request that it has had, which is also its answer.
+    /// The head of each request received, which the server also echoes as its response.
     heard: Arc<Mutex<Vec<String>>>,
 }
 

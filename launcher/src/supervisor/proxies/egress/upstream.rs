@@ -23,7 +23,7 @@ use crate::platform::tls_provider;
 #[derive(Clone)]
 pub struct Upstream {
     address: SocketAddr,
-    /// If the address is a proxy's.
+    /// Set if `address` is that of an HTTP proxy.
     tunnel: Option<Tunnel>,
 }
 
@@ -97,7 +97,7 @@ impl Upstream {
     }
 }
 
-/// The authorities of the host and of `ca_certificates`. They are read when they are first needed.
+/// The CA certificates of the host and of `ca_certificates`. They are loaded on first use.
 pub struct Roots {
     files: Vec<PathBuf>,
     store: OnceLock<Arc<RootCertStore>>,
@@ -108,7 +108,7 @@ impl Roots {
         Self { files, store: OnceLock::new() }
     }
 
-    /// Succeeds only if the server proves that it is `name`.
+    /// Starts TLS, and succeeds only if the server's certificate is valid for `name`.
     pub async fn secure(&self, stream: Stream, name: &str, version: Version) -> Result<Stream> {
         let store = self.store.get_or_init(|| {
             let mut store = RootCertStore::empty();

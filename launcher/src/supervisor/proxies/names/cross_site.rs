@@ -1,4 +1,4 @@
-//! Tells the requests that a page of another site has made a browser send.
+//! Detects cross-site requests from browsers.
 
 use std::net::IpAddr;
 
@@ -53,7 +53,7 @@ impl CrossSite {
         Some(Self { origin: page.as_ref().and_then(origin_of) })
     }
 
-    /// `allowed` has origins with commas between them, or `*`.
+    /// `allowed` is a comma-separated list of origins, or `*`.
     pub fn is_allowed_by(&self, allowed: &str) -> bool {
         let mut entries = allowed.split(',').map(|entry| entry.trim().trim_end_matches('/'));
         entries.any(|entry| {

@@ -1,4 +1,5 @@
-//! The proxy on the host's loopback that leads names to containers, Services and ingresses.
+//! The name proxy, which listens on the host's loopback and routes host names to containers,
+//! Services and ingresses.
 
 mod cross_site;
 mod requests;
@@ -29,21 +30,26 @@ use crate::supervisor::{descriptors, forward, web_ports};
 const FIRST_PORT: u16 = 7780;
 const PORT_COUNT: u16 = 100;
 
-/// Where names are served. A container's name goes in front of the URLs' host.
+/// The status of the proxy that serves containers and Services by name. To reach a container,
+/// prefix the host of either URL with the container's name and a dot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct NamesStatus {
-    /// Without a port if the proxy has port 80.
+    /// The base HTTP URL, or null if the proxy is not listening. It has no port if the proxy holds
+    /// port 80.
     pub url: Option<String>,
-    /// Without a port if the proxy has port 443.
+    /// The base HTTPS URL, or null if the proxy is not listening. It has no port if the proxy holds
+    /// port 443.
     pub https_url: Option<String>,
-    /// This one takes both HTTP and HTTPS, for as long as the machine runs.
+    /// The proxy's own port, which accepts both HTTP and HTTPS for as long as the machine runs. It
+    /// is null if the proxy is not listening.
     pub port: Option<u16>,
-    /// Why they are not served.
+    /// Why the proxy could not listen, or null if it is listening.
     pub error: Option<String>,
 }
 
 impl NamesStatus {
-    /// Nothing unless `host`, which may have come from the guest, is a plain name that is served.
+    /// Returns `None` unless `host` is a valid name under `.localhost`, since it may come from the
+    /// guest.
     pub(crate) fn url_of(&self, host: &str) -> Option<String> {
         let Host(host) =
             host.parse().ok().filter(|parsed: &Host| parsed.0.ends_with(".localhost"))?;
@@ -53,12 +59,12 @@ impl NamesStatus {
 
 pub struct NameProxy {
     pub port: Result<u16, String>,
-    /// For each of its ports, where the guest's network passes on the clients in the guest.
+    /// For each port, the Unix socket to which the network stack passes clients in the guest.
     pub guest_sockets: BTreeMap<u16, PathBuf>,
     web_ports: Mutex<Vec<u16>>,
 }
 
-/// Those of one port.
+/// The listeners of one port.
 struct Listeners {
     for_host: Vec<(TcpListener, Peers)>,
     for_guest: UnixListener,
@@ -92,7 +98,7 @@ fn listen_on_loopback(port: u16) -> Result<Vec<(TcpListener, Peers)>, BindError>
     };
     let first = at(Ipv4Addr::LOCALHOST.into())?;
     match at(Ipv6Addr::LOCALHOST.into()) {
-        // Browsers would reach that other program.
+        // Browsers would reach the program that holds the port on `::1`.
         Err(BindError::Taken) => Err(BindError::Taken),
         second => Ok([first].into_iter().chain(second).collect()),
     }

@@ -1,4 +1,4 @@
-//! Answers one client of the proxy for names.
+//! Serves one client of the name proxy.
 
 use std::io::Cursor;
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ use crate::supervisor::forward;
 use crate::supervisor::proxies::tls::{self, Certificates};
 use crate::supervisor::sleep::Sleep;
 
-/// For a client to begin.
+/// The timeout for a client's first bytes, and for each step of its TLS handshake.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Router {
@@ -37,7 +37,7 @@ pub struct Router {
     sleep: Sleep,
 }
 
-/// Any other name is that of a page which has been made to resolve to the loopback.
+/// Accepts only local names. Any other name indicates DNS rebinding.
 fn local_name(text: &str) -> Option<String> {
     let Host(name) = text.trim_matches(['[', ']']).parse().ok()?;
     let is_local =
@@ -45,7 +45,7 @@ fn local_name(text: &str) -> Option<String> {
     is_local.then_some(name)
 }
 
-/// Every name has passed as a [`Host`], and so holds no markup.
+/// Every name has been validated as a [`Host`], so it needs no HTML escaping.
 fn index(
     scheme: &str,
     asked: &str,
@@ -163,8 +163,8 @@ impl Router {
             let client = timeout(SILENCE_LIMIT, handshake).await??;
             return self.serve(client, "https", from_guest).await;
         }
-        // Our authority cannot vouch for this name, so the ingress shows its own certificate. Only
-        // an ingress has such names, and every client may reach that.
+        // Our CA cannot sign for this name, so TLS is passed through to the ingress. Only an
+        // ingress has such names, and every client may reach it.
         let _lease = self.sleep.lease().await;
         let ingress = self.discovery.site(&name, true).await?.context("there is no ingress")?;
         forward::join((reader, writer), self.discovery.connect(ingress.target()).await?).await;
@@ -233,7 +233,7 @@ impl Router {
                 "only names that end in .localhost are served",
             ));
         };
-        // Each request is judged, because a browser shares a connection between pages.
+        // Each request is checked, because a browser shares a connection between pages.
         let cross_site = CrossSite::of(request.method(), request.headers());
         if let Some(cross_site) = cross_site {
             self.check_origin(&name, cross_site).await?;
