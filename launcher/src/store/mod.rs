@@ -232,7 +232,7 @@ impl Machine {
             None if self.policy.is_temporary => {
                 "check the host's load and free memory, and run the command again".into()
             }
-            None => format!("`{}` cuts its power", self.command("down --force")),
+            None => format!("`{}` powers it off at once", self.command("down --force")),
         }
     }
 

@@ -58,11 +58,11 @@ pub fn what_does_not_answer_is_called_that_and_can_be_ended(world: &World) {
         .env("SLIPWAY_STALL_SECONDS", "1")
         .fails(1, &["does not answer", "down --force"]);
     let said = world.command("slipway down").outcome();
-    let note = "note: the guest does not answer; `slipway down --force` cuts its power";
+    let note = "note: the guest does not answer; `slipway down --force` powers it off at once";
     assert!(
         said.code == Some(0)
             && said.stderr.contains(note)
-            && said.stderr.contains("its power was cut"),
+            && said.stderr.contains("powered off by force"),
         "{said:?}"
     );
     world.check_nothing_is_left();

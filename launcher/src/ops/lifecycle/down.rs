@@ -79,7 +79,7 @@ impl Slipway {
         stop::stop(machine, true, reporter).await?;
         remove_contexts(machine, reporter)?;
         reporter.say(&format!(
-            "{} is suspended, and `{}` goes on from here.",
+            "{} is suspended, and `{}` resumes it.",
             machine.name(),
             machine.command("up")
         ));

@@ -101,7 +101,7 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
                     let arguments =
                         format!("{} {}", supervisor::ARGUMENT, machine.directory.display());
                     bail!(
-                        "the machine's supervisor does not end; find it with `pgrep -f {}`, and kill it",
+                        "the machine's supervisor does not exit; find it with `pgrep -f {}`, and kill it",
                         text::shell_word(&arguments)
                     );
                 }

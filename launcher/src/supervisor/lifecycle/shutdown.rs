@@ -66,7 +66,7 @@ pub async fn shut_down(
     };
     vmm.kill_in_time().await?;
     if let Some(stall) = stall {
-        let cause = console::explain(machine, &format!("{stall}, so its power was cut"));
+        let cause = console::explain(machine, &format!("{stall}, so it was powered off by force"));
         bail!(Failure::new(ErrorCode::Unresponsive, cause, ""));
     }
     Ok(())

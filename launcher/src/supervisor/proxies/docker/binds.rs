@@ -109,7 +109,7 @@ impl DockerProxy {
             Found::OfTheGuest => {
                 match self.api.agent.succeeds(engine.command(&["test", "-e", &text])).await {
                     Ok(false) => Err(format!(
-                        "{text} means the machine's own, and it has none; remove that mount"
+                        "{text} refers to the machine's own path, which does not exist; remove that mount"
                     )
                     .into()),
                     _ => Ok(path.into()),
