@@ -129,12 +129,13 @@ pub fn act_runs_a_workflow_with_a_service(rig: &Rig) {
     write(&home, "project/source", "checked out\n");
     let workflow = WORKFLOW.replace("PORT", &free_port().to_string());
     write(&home, "project/.github/workflows/test.yml", workflow);
-    let xtask = std::env::current_exe().unwrap().with_file_name("../xtask");
+    // xtask installs `act` here if it is not on `PATH`.
+    let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/conda-act/bin");
     // Without a route out, `act` finds no address for its cache server.
     let act = r#"eval "$(slipway env)"
-        "$0" with-tool act=0.2.87 -C "$PWD/project" -P ubuntu-latest=alpine --cache-server-addr 127.0.0.1 "$@""#;
+        PATH=$PATH:$0 act -C "$PWD/project" -P ubuntu-latest=alpine --cache-server-addr 127.0.0.1 "$@""#;
     for (flags, writes_the_project) in [(&[][..], false), (&["--bind"], true)] {
-        let log = home.shell(act).arg(&xtask).args(flags).text();
+        let log = home.shell(act).arg(installed).args(flags).text();
         assert!(log.contains("| checked out Welcome to nginx!\n"), "{log}");
         assert!(log.contains("| checked out\n"), "{log}");
         assert_eq!(home.path("project/result").exists(), writes_the_project);

@@ -106,7 +106,9 @@ enum Task {
 }
 
 fn run(task: Task) -> Result<()> {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    // Read at run time, because cargo does not rebuild xtask when a checkout is moved or copied.
+    let package = env::var_os("CARGO_MANIFEST_DIR").context("run this as `cargo xtask`")?;
+    let workspace = Path::new(&package).join("../..");
     env::set_current_dir(workspace).context("cannot enter the workspace")?;
     match task {
         Task::Test { mut arguments } => {

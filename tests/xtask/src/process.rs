@@ -50,8 +50,7 @@ pub fn cargo(subcommand: &str) -> Command {
 /// Runs its further arguments with a toolchain that builds for `target`.
 pub fn with_target(target: &str) -> Command {
     let mut script = command("packaging/with-target");
-    // The script chooses the toolchain, so rustup's choice for xtask must not bind it.
-    script.arg(target).env_remove("RUSTUP_TOOLCHAIN");
+    script.arg(target);
     script
 }
 

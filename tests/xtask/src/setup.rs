@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::{Run, command, is_installed, path_with_sbin};
 
 /// What every test run needs, as `PROGRAM:PACKAGE`.
-const BASICS: [&str; 10] = [
+const BASICS: [&str; 11] = [
     "qemu-system-x86_64:qemu-system-x86",
     "mke2fs:e2fsprogs",
     "ssh:openssh-client",
@@ -20,6 +20,7 @@ const BASICS: [&str; 10] = [
     "sqlite3:sqlite3",
     "curl:curl",
     "git:git",
+    "ip:iproute2",
 ];
 
 const ADD_BACKPORTS: &str = "echo 'deb http://deb.debian.org/debian bookworm-backports main' \

@@ -6,15 +6,23 @@ use crate::process::{Run, cargo, command, path_with_sbin};
 use crate::{listing, setup, with_tool};
 
 pub fn test(arguments: &[String]) -> Result<()> {
-    setup::install(&["ip:iproute2"])?;
+    setup::install(&[])?;
     if arguments.is_empty() {
         cargo("test").run()?;
         return test_changing_networks();
     }
     if let Some(list_arguments) = arguments_to_list(arguments) {
         // Most test programs rightly match nothing, so their lists are judged together.
-        let list = cargo("test").args(list_arguments).env(listing::TOOLS_VARIABLE, "1").text()?;
+        let list = cargo("test").args(&list_arguments).env(listing::TOOLS_VARIABLE, "1").text()?;
         ensure_some_test(&list, arguments)?;
+        if !["--ignored", "--include-ignored"].iter().any(|flag| list_arguments.contains(flag)) {
+            let ignored = cargo("test").args(&list_arguments).arg("--ignored").text()?;
+            ensure!(
+                listing::test_names(&list) != listing::test_names(&ignored),
+                "only long or ignored tests match `{}`. Run them with `cargo xtask long`.",
+                arguments.join(" ")
+            );
+        }
         for tool in listing::tools(&list) {
             provide(tool)?;
         }
