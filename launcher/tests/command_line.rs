@@ -113,7 +113,7 @@ fn doctor_leads_with_the_verdict_and_names_a_missing_client() {
     let verdict = if code == 0 { "Slipway can run" } else { "Slipway cannot run" };
     assert!(report.starts_with(verdict), "{report}");
     // The command is run without a PATH.
-    assert!(report.contains("clients: not on your PATH: docker"), "{report}");
+    assert!(report.contains("clients: not installed, or not on your PATH: docker"), "{report}");
     let avoided = report.split_once("avoids them").map_or("", |(_, section)| section);
     assert!(!avoided.contains("fix:") && !avoided.contains("MISS"), "{report}");
 }

@@ -59,7 +59,7 @@ pub fn a_private_image_is_pulled_with_the_users_login_but_not_for_a_sandbox(rig:
     fs::copy(home.path("office.pem"), home.path("project/office.pem")).unwrap();
     home.configure("project", settings);
     crate::sandboxes::run(home, "--in-guest", "true")
-        .fails(1, &["A sandbox gets none of your logins"]);
+        .fails(1, &["a sandbox gets none of your logins"]);
 }
 
 pub fn the_generic_kernel_has_the_drivers_that_the_usual_one_names_it_for(rig: &Rig) {

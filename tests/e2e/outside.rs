@@ -21,7 +21,7 @@ use crate::conformance::{chosen, documented};
 const BUILD: &str = include_str!("../outside/build.sh");
 const RUN: &str = include_str!("../outside/run.sh");
 const LOCK: &str = include_str!("../fixtures/suites.amd64.lock");
-/// Those of the tests' clients, each with its hash.
+/// The suites' sources, in the versions of the tests' clients, each with its hash.
 const SOURCES: [(&str, &str); 2] = [
     (
         "pool/main/d/docker-compose/docker-compose_2.26.1.orig.tar.xz",
@@ -157,11 +157,11 @@ fn compare(rig: &Rig, suite: &str) {
     fs::write(home.path("run.sh"), RUN).unwrap();
 
     let tests = chosen("");
+    let linux_log = on_linux(&home, &registry, suite, &tests).unwrap();
+    let linux = parse(&fs::read_to_string(&linux_log).unwrap());
     let log = Kit::lasting_cache().unwrap().with_file_name(format!("{suite}-through-slipway.log"));
     File::create(&log).unwrap();
     let mut slipway = through_slipway(&home, suite, &tests, &log);
-    let linux_log = on_linux(&home, &registry, suite, &tests).unwrap();
-    let linux = parse(&fs::read_to_string(&linux_log).unwrap());
     let mut known = documented("docker");
     known.retain(|name| linux.contains_key(name));
     for _ in 1..ATTEMPTS {

@@ -50,11 +50,11 @@ export function PowerButtons({ status: { profile, state } }: { status: Schemas["
       )}
       {["starting", "stopping", "unresponsive"].includes(state) && (
         <Action
-          label="Cut the power"
+          label="Force stop"
           subject={profile}
           kind="danger"
           question={{
-            title: `Cut the power of ${profile}?`,
+            title: `Power off ${profile} by force?`,
             details: "Whatever its containers have not yet written to the disk is lost.",
           }}
           run={() => down(true)}

@@ -85,8 +85,11 @@ function Doctor({ machine: { status } }: { machine: Machine }): JSX.Element {
     api.GET("/v1/machines/{profile}/doctor", { params: { path: { profile } }, signal });
   return (
     <Answer query={useQuery(profile, 0, ask, DOCTOR_PAUSE_MS)}>
-      {({ checks, can_work }) => {
-        const misses = checks.filter((check) => !check.ok && !status.problems.some(({ name }) => name === check.name));
+      {({ checks, can_work, avoided }) => {
+        const relevant = checks.filter((_, index) => !avoided.includes(index));
+        const misses = relevant.filter(
+          (check) => !check.ok && !status.problems.some(({ name }) => name === check.name),
+        );
         return (
           <details class="card" open={!can_work}>
             <summary>

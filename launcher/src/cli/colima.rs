@@ -89,10 +89,17 @@ fn variable(text: &str) -> Result<(Variable, Line), String> {
 
 /// Colima also takes `A=1,B=2`. A comma that is not followed by `NAME=` is part of the value.
 fn variables(text: &str) -> Result<Variables, String> {
-    match text.split(',').map(variable).collect::<Result<Vec<_>, String>>() {
-        Ok(several) => Ok(Variables(several)),
-        Err(_) => Ok(Variables(vec![variable(text)?])),
+    let mut assignments: Vec<String> = Vec::new();
+    for piece in text.split(',') {
+        let name = piece.split_once('=').map(|(name, _)| name);
+        let has_name = name.is_some_and(|name| name.parse::<Variable>().is_ok());
+        match assignments.last_mut() {
+            Some(previous) if !has_name => *previous += &format!(",{piece}"),
+            _ => assignments.push(piece.into()),
+        }
     }
+    let parsed = assignments.iter().map(|assignment| variable(assignment));
+    Ok(Variables(parsed.collect::<Result<_, _>>()?))
 }
 
 /// kind publishes one patch release of each minor version, which is seldom the one that k3s has.
@@ -225,4 +232,15 @@ pub fn explain(error: &clap::Error) -> Option<clap::Error> {
     let (_, advice) = UNSUPPORTED.iter().find(|(flags, _)| flags.contains(&flag.as_str()))?;
     let message = format!("Slipway does not have Colima's {flag}: {advice}\n");
     Some(clap::Error::raw(ErrorKind::UnknownArgument, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_starts_a_variable_only_before_a_name() {
+        let Variables(parsed) = variables("A=1,NO_PROXY=x,y,B=").unwrap();
+        assert_eq!(parsed, ["A=1", "NO_PROXY=x,y", "B="].map(|text| variable(text).unwrap()));
+    }
 }

@@ -198,7 +198,7 @@ mod tests {
             fix: Some(fix.into()),
         };
         let checks = vec![miss("clients", "install"), miss("cgroup-v2", "reboot")];
-        let diagnosis = Diagnosis { checks, can_work: true, avoided: 1..2 };
+        let diagnosis = Diagnosis { checks, can_work: true, avoided: vec![1] };
         let lines = diagnosis_lines(&diagnosis, false);
         assert_eq!(
             lines[..3],

@@ -17,6 +17,7 @@ use crate::config::cluster::topology::Topology;
 use crate::driver::{self, Builder};
 use crate::engine::Container;
 use crate::model::backend::Slowdown;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::size::Size;
 use crate::store::binds::Binds;
 use crate::supervisor::web_ports;
@@ -102,9 +103,11 @@ impl Clusters<'_> {
                 format!("{}\nNo logs were saved: {error:#}", output.stderr)
             });
             self.delete(name).await?;
-            bail!(
-                "kind could not create the cluster {name}, at the step \"{step}\". The partial cluster was removed.\n{report}"
+            let cause = format!(
+                "kind could not create the cluster {name}, at the step \"{step}\". The partial \
+                 cluster was removed.\n{report}"
             );
+            bail!(Failure::new(ErrorCode::ClusterFailed, cause, ""));
         }
         // A local registry has still to be announced in the cluster.
         let settled = if self.record.spec.registry.is_none() { hosts } else { BTreeMap::new() };

@@ -183,6 +183,13 @@ impl Settings {
         self.over(lower)
     }
 
+    /// Like [`over`](Self::over), for flags: `--env` sets one variable, and keeps the others.
+    pub(crate) fn flags_over(&self, mut lower: Self) -> Self {
+        let mut flags = self.clone();
+        flags.env = united(flags.env, lower.env.take());
+        flags.over(lower)
+    }
+
     pub(crate) fn keys_that_are_set(&self) -> Vec<String> {
         let values = json!(self);
         let entries = values.as_object().into_iter().flatten();

@@ -258,13 +258,13 @@ impl Layers {
         let projects_values = project.map(|file| file.settings.clone()).unwrap_or_default();
         let settings = Settings {
             mounts: listed(all),
-            ..self.flags.clone().over(projects_values.extending(lower.clone()))
+            ..self.flags.flags_over(projects_values.extending(lower.clone()))
         };
         // The project's `disk` is remembered too, because a disk cannot shrink.
         let mut to_remember = Settings {
             mounts: listed(chosen),
             disk: settings.disk.clone(),
-            ..self.flags.clone().over(lower)
+            ..self.flags.flags_over(lower)
         };
         // `--ingress=false` leaves `enabled` unset, and that would be read back as true.
         if let Some(Section(kubernetes)) = &mut to_remember.kubernetes {
@@ -352,6 +352,16 @@ mod tests {
         let stored = serde_json::to_string(&layers.resolve().unwrap().to_remember).unwrap();
         let remembered: Settings = serde_json::from_str(&stored).unwrap();
         assert!(!remembered.kubernetes.unwrap().0.is_enabled());
+    }
+
+    #[test]
+    fn a_variable_from_a_flag_keeps_the_other_variables() {
+        let parse = |text: &str| serde_json::from_str::<Settings>(text).unwrap();
+        let mut layers = layers(false, "", (Source::Profile, ""), "");
+        layers.profile = parse(r#"{"env": {"A": "1", "B": "1"}}"#);
+        layers.flags = parse(r#"{"env": {"B": "2"}}"#);
+        let expected = parse(r#"{"env": {"A": "1", "B": "2"}}"#);
+        assert_eq!(layers.resolve().unwrap().settings.env, expected.env);
     }
 
     #[test]

@@ -11,10 +11,11 @@ use super::certificates;
 use super::mount::{Mount, MountRules};
 use super::settings::{DaemonSettings, Environment, RegistryMirrors, Settings};
 use super::table::Table;
-use super::values::{Host, IdleSleep, Kernel, Names, Url};
+use super::values::{DiskSize, Host, IdleSleep, Kernel, Memory, Names, Url};
 use crate::model::backend::{BackendChoice, Slowdown};
 use crate::model::engine::EngineKind;
 use crate::model::ports::Exposure;
+use crate::model::size::Size;
 use crate::platform::host;
 use crate::platform::paths::Paths;
 
@@ -85,8 +86,8 @@ impl Settings {
             memory_bytes: self
                 .memory
                 .as_ref()
-                .map_or(half_the_host.clamp(1 << 30, 4 << 30), |memory| memory.0.0),
-            disk_bytes: self.disk.as_ref().map_or(100 << 30, |disk| disk.0.0),
+                .map_or(half_the_host.clamp(1 << 30, 4 << 30), |Memory(Size(bytes))| *bytes),
+            disk_bytes: self.disk.as_ref().map_or(100 << 30, |DiskSize(Size(bytes))| *bytes),
             backend: self.backend.unwrap_or(BackendChoice::Auto),
             clock_slowdown: self.clock_slowdown.and_then(|choice| choice.0),
             engine: self.engine.unwrap_or(EngineKind::Docker),

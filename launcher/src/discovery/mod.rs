@@ -23,6 +23,7 @@ pub use self::site::Forbidden;
 use self::site::Site;
 use crate::config::values::{Host, Name};
 use crate::engine::{Container, EngineApi};
+use crate::model::error::{ErrorCode, Failure};
 use crate::store::Machine;
 
 /// The container label or Service annotation that names the HTTP port.
@@ -164,7 +165,9 @@ impl Discovery {
                 found.push((full_name, cluster.at((ip, port).into()).await?));
             }
         }
-        the_only(found, host)?
-            .with_context(|| format!("no running container, pod or Service is {host}"))
+        the_only(found, host)?.with_context(|| {
+            let cause = format!("no running container, pod or Service is {host}");
+            Failure::new(ErrorCode::NoContainer, cause, "")
+        })
     }
 }

@@ -8,7 +8,7 @@ use super::{Discovery, the_only};
 use crate::engine::EngineApi;
 use crate::engine::http::escaped;
 use crate::kube_api::items;
-use crate::model::error::bad_input;
+use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::model::json::{elements, text};
 
 /// The oldest process whose cgroup has either of two texts in its path.
@@ -95,7 +95,8 @@ impl Discovery {
         found.retain(|pod| pod.full_name.ends_with(&format!("/{path}")));
         let found = found.into_iter().map(|pod| (pod.full_name.clone(), pod)).collect();
         the_only(found, &format!("pod/{path}"))?.with_context(|| {
-            format!("no running cluster has a pod {path}; see `kubectl get pods --all-namespaces`")
+            let cause = format!("no running cluster has a pod {path}");
+            Failure::new(ErrorCode::NoContainer, cause, "see `kubectl get pods --all-namespaces`")
         })
     }
 }

@@ -8,6 +8,7 @@ use slipway_images::Progress;
 
 use super::{EngineApi, logins};
 use crate::agent::Input;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::size::Size;
 use crate::model::text;
 
@@ -60,9 +61,11 @@ impl EngineApi {
         let look_up = move || if gets_logins { logins::client_settings(&image) } else { Ok(None) };
         let login = tokio::task::spawn_blocking(look_up).await?;
         let hint = match &login {
-            Err(cause) => format!("Your login could not be read: {cause}"),
-            Ok(_) if gets_logins => "If the image is private, run `docker login`.".into(),
-            Ok(_) => "A sandbox gets none of your logins. If the image is private, write it to a file with `docker save`, and list that in `load`.".into(),
+            Err(cause) => format!("your login could not be read: {cause}"),
+            Ok(_) if gets_logins => "if the image is private, run `docker login`".into(),
+            Ok(_) => "a sandbox gets none of your logins. If the image is private, write it to a \
+                      file with `docker save`, and list that file in `load`"
+                .into(),
         };
         let settings =
             login.ok().flatten().map(|settings| settings.to_string()).unwrap_or_default();
@@ -82,8 +85,9 @@ impl EngineApi {
             let Some(pause) = pauses.next().filter(|_| is_transient(&complaint)) else {
                 let is_denied =
                     DENIALS.iter().any(|words| complaint.to_lowercase().contains(words));
-                let hint = if is_denied { format!("\n{hint}") } else { String::new() };
-                bail!("the engine says:\n{complaint}{hint}");
+                let cause = format!("the engine says:\n{}", complaint.trim_end());
+                let hint = if is_denied { hint.as_str() } else { "" };
+                bail!(Failure::new(ErrorCode::PullFailed, cause, hint));
             };
             progress.step(&format!(
                 "{title} again, after: {:.200}",

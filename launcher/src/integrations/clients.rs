@@ -49,16 +49,15 @@ pub fn is_on_the_path(program: &str) -> bool {
     which::which(program).is_ok()
 }
 
+/// Docker's client looks for its plugins in several places, so it is asked.
+pub fn has_docker_plugin(name: &str) -> bool {
+    let output = Command::new("docker").args([name, "version"]).output();
+    output.is_ok_and(|output| output.status.success())
+}
+
 impl Client {
-    /// Docker's client looks for its plugins in several places, so it is asked.
     fn is_present(&self) -> bool {
-        if !self.is_plugin {
-            return is_on_the_path(&self.name);
-        }
-        Command::new("docker")
-            .args([&self.name, "version"])
-            .output()
-            .is_ok_and(|output| output.status.success())
+        if self.is_plugin { has_docker_plugin(&self.name) } else { is_on_the_path(&self.name) }
     }
 
     /// Never replaces a file.

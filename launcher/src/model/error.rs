@@ -42,6 +42,8 @@ pub enum ErrorCode {
     NoCluster,
     /// The machine has no volume of this name.
     NoVolume,
+    /// No container, pod, workload or Service has this name.
+    NoContainer,
     /// The machine must be restarted first, for example to apply changed settings.
     NeedsRestart,
     /// The host cannot listen on a port, usually because another program uses it.
@@ -55,6 +57,10 @@ pub enum ErrorCode {
     EngineFailed,
     /// A `provision` script failed.
     ProvisionFailed,
+    /// The engine could not pull an image.
+    PullFailed,
+    /// kind could not create a cluster.
+    ClusterFailed,
     /// Any other failure.
     #[serde(other)]
     Failed,
@@ -87,6 +93,10 @@ impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.hint.as_str() {
             "" => write!(formatter, "{}", self.cause),
+            // The cause ends with a log, and the hint must not look like part of it.
+            hint if self.cause.contains('\n') => {
+                write!(formatter, "{}\nhint: {hint}", self.cause.trim_end())
+            }
             hint => write!(formatter, "{}; {hint}", self.cause),
         }
     }

@@ -6,7 +6,7 @@ use std::os::fd::{FromRawFd, RawFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::agent::Agent;
 use crate::driver::Launch;
@@ -48,8 +48,15 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Reads the inherited file whose descriptor is `number`, and closes it.
-fn read_launch(number: &str) -> Result<Launch> {
-    let descriptor: RawFd = number.parse().context("a supervisor needs a file descriptor")?;
+fn read_launch(machine: &Machine, number: &str) -> Result<Launch> {
+    let Ok(descriptor) = number.parse::<RawFd>() else {
+        // An earlier release passes the launch itself, and may have set the saved memory aside.
+        let launch: serde_json::Value = serde_json::from_str(number)?;
+        if launch["saved"].is_string() {
+            machine.suspend_again()?;
+        }
+        bail!("Slipway has been upgraded; start `slipway dashboard` or `slipway api` again");
+    };
     // SAFETY: the parent process has left this descriptor open for us, and nothing else here owns
     // it.
     let file = unsafe { File::from_raw_fd(descriptor) };
@@ -66,8 +73,9 @@ async fn serve(role: &str) -> Result<ExitCode> {
         arguments.map(|word| word.into_string().map_err(not_text)).collect::<Result<_, _>>()?;
     match role {
         supervisor::ARGUMENT => {
-            let launch = read_launch(&rest.concat())?;
-            supervisor::run(&Machine::open(path)?, launch).await?
+            let machine = Machine::open(path)?;
+            let launch = read_launch(&machine, &rest.concat())?;
+            supervisor::run(&machine, launch).await?
         }
         ssh::PROXY_ARGUMENT => {
             let _awake =

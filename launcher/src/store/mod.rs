@@ -141,7 +141,7 @@ impl Machine {
         /// The supervisor's standard error: a panic, or a device's warning.
         supervisor_errors = "supervisor-errors.log";
         /// Why the machine last stopped without being asked to.
-        failure_file = "failure.json";
+        failure_file = "failure.txt";
         /// The port on which the name proxy last listened.
         names_port_file = "names-port";
     }

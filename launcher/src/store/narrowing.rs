@@ -133,6 +133,16 @@ impl Record {
                 set(&mut rules, Mount { path: shared.alias.clone(), access, ..shared.entry() });
             }
         }
+        // A snapshot from before the home directory moved knows nothing of the new path.
+        let home_path = home.map(resolved);
+        if home_path.is_some_and(|home| !saved.0.iter().any(|shared| shared.path == home)) {
+            for shared in today.shares.0.iter().filter(|shared| shared.access == Access::ReadOnly) {
+                let is_in_home = home.is_some_and(|home| shared.path.starts_with(resolved(home)));
+                if is_in_home && rules.nearest(&shared.path).is_none() {
+                    set(&mut rules, Mount { path: shared.alias.clone(), ..shared.entry() });
+                }
+            }
+        }
         for closed in
             today.settings.mount_list().iter().filter(|mount| mount.access == Access::Hidden)
         {
@@ -216,6 +226,26 @@ mod tests {
             restored.narrow_to(&record(vec![Mount::new(path, access)]), Some(&home)).unwrap();
             assert_eq!(restored.temporary_shares, Shares::default());
             assert_eq!(restored.settings.mount_list(), [Mount::new(path, access)]);
+        }
+    }
+
+    #[test]
+    fn a_restore_keeps_a_path_read_only_after_the_home_directory_has_moved() {
+        let root = tempfile::tempdir().unwrap();
+        let homes = ["old", "new"].map(|name| root.path().canonicalize().unwrap().join(name));
+        for below_home in ["photos", "."] {
+            let [mut restored, today] = homes.clone().map(|home| {
+                std::fs::create_dir_all(home.join("photos")).unwrap();
+                let path: std::path::PathBuf = home.join(below_home).components().collect();
+                let mounts = Some(Several(vec![Mount::new(&path, Access::ReadOnly)]));
+                let settings = Settings { mounts, ..Settings::default() };
+                let mut record = Record::new(Backend::Kvm, settings.spec());
+                record.shares = Shares::resolve(Some(&home), &record.spec.mounts).unwrap();
+                record.settings = settings;
+                record
+            });
+            restored.narrow_to(&today, Some(&homes[1])).unwrap();
+            assert_eq!(restored.shares.access(&homes[1].join("photos")), Access::ReadOnly);
         }
     }
 

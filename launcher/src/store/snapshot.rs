@@ -206,7 +206,8 @@ impl Snapshot {
     }
 
     pub fn directory(&self) -> &Path {
-        &self.0.0
+        let Self(AtomicDir(directory, _)) = self;
+        directory
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {

@@ -213,7 +213,9 @@ pub async fn supervisor_process(machine: &Machine) -> Option<Pid> {
 /// Sends a request to a running supervisor, and returns the request's failure as an error.
 pub async fn demand(machine: &Machine, request: Request) -> Result<()> {
     let Ok(status) = ask(machine, request).await else {
-        let cause = "the machine has stopped, or is run by an older Slipway";
+        // A supervisor that still answers has not understood the request.
+        ask(machine, Request::Status).await?;
+        let cause = "the machine is run by an older Slipway";
         let hint = format!("run `{}`", machine.command("restart"));
         bail!(Failure::new(ErrorCode::NeedsRestart, cause, hint));
     };

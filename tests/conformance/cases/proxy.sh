@@ -59,7 +59,7 @@ loop_device() {
 }
 loop_mount() {
     truncate -s 8M disk.img
-    script --privileged -v "$PWD:/w" 'mke2fs /w/disk.img >/dev/null && mkdir /m && mount -o loop /w/disk.img /m && echo kept >/m/file &&
+    script --privileged -v "$PWD:/w" 'mke2fs -F /w/disk.img >/dev/null && mkdir /m && mount -o loop /w/disk.img /m && echo kept >/m/file &&
         umount -d /m && mount -o loop,ro /w/disk.img /m && cat /m/file && umount -d /m'
 }
 devices_for_tunnels() { script --cap-add NET_ADMIN --device /dev/net/tun 'exec 3<>/dev/net/tun && ip link add tunnel type wireguard && echo works'; }

@@ -1,4 +1,4 @@
-//! Runs each `slipway` line of the manual's examples, in order.
+//! Runs the `slipway` lines of the manual's examples in order, against the mock guest.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,8 +10,8 @@ use slipway_tests::Run;
 use super::mock::serve;
 use super::world::World;
 
-/// The mock runs no container, and tests cannot download upstream releases. Other tests cover these
-/// commands.
+/// The mock runs no container, and tests cannot download upstream releases. End-to-end tests cover
+/// these commands, except for the downloads of `tools install`.
 const NOT_FOR_THE_MOCK: [&str; 14] = [
     "--in-guest",
     "--ingress",
@@ -58,8 +58,10 @@ pub fn the_manuals_commands_run(world: &World) {
         pages.chain([root.join("README.md")]).filter(|page| page.extension().unwrap() == "md")
     {
         let text = fs::read_to_string(&page).unwrap().replace("cargo run --release --", "slipway");
-        let needs_a_guest =
-            |line: &str| line.split(' ').any(|word| NOT_FOR_THE_MOCK.contains(&word));
+        let needs_a_guest = |line: &str| {
+            let mut words = line.split(' ').take_while(|word| *word != "#");
+            words.any(|word| NOT_FOR_THE_MOCK.contains(&word))
+        };
         let lines: Vec<&str> = text
             .lines()
             .filter(|line| line.starts_with("    slipway ") && !needs_a_guest(line))

@@ -23,7 +23,7 @@ present=$(ctr images list --quiet)
     awk -F '"' '/sandbox_image/ { print $2 }' /etc/containerd/config.toml
 } | while read -r wanted; do
     name=${wanted##*/}
-    own=slipway.local/${name%:*}:node
-    [[ $present != *"$own"* || $own == "$wanted" ]] || ctr images tag --local --force "$own" "$wanted"
+    imported=slipway.local/${name%:*}:node
+    [[ $present != *"$imported"* || $imported == "$wanted" ]] || ctr images tag --local --force "$imported" "$wanted"
 done
 touch /var/lib/containerd/imported

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use slipway_guest::engine_proxy::port_ranges::PortRange;
@@ -60,6 +61,11 @@ impl From<Summary> for Container {
             mount_sources: elements(&summary.mounts)
                 .iter()
                 .filter_map(|mount| mount["Source"].as_str().map(Into::into))
+                .collect(),
+            volumes: elements(&summary.mounts)
+                .iter()
+                .filter(|mount| mount["Type"] == "volume")
+                .filter_map(|mount| mount["Name"].as_str().map(Into::into))
                 .collect(),
             addresses: super::addresses_in(&summary.network_settings),
             port_ranges: PortRange::all_in(&summary.host_config),
@@ -165,7 +171,9 @@ impl EngineApi {
 
     /// Inspects a container. `name` must be URL-safe.
     pub async fn inspect(&self, name: &str) -> Result<Value> {
-        self.get(&format!("/containers/{name}/json"), "find the container").await
+        let response = self.stream(&format!("/containers/{name}/json")).await?;
+        ensure!(response.status != StatusCode::NOT_FOUND, self.no_container(name));
+        Ok(serde_json::from_str(&response.successful("find the container").await?)?)
     }
 
     pub async fn inspect_image(&self, name: &str) -> Result<Value> {

@@ -22,6 +22,7 @@ pub use self::storage::StoredItem;
 use super::Engine;
 use crate::agent::{Agent, Input};
 use crate::engine;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::ports::Protocol;
 use crate::store::{Machine, Record};
 
@@ -62,6 +63,8 @@ pub struct Container {
     pub addresses: Vec<IpAddr>,
     /// The guest's path of each of its mounts. Only Docker's API tells them.
     pub mount_sources: Vec<PathBuf>,
+    /// The names of the volumes that it mounts. Only Docker's API tells them.
+    pub volumes: Vec<String>,
 }
 
 /// The host address for a port that is published at `in_guest`, according to the container's
@@ -141,7 +144,12 @@ impl EngineApi {
         }
         let inspect = self.engine.client_command(&["container", "inspect", "--", name]);
         let list: Vec<Value> = serde_json::from_str(&self.agent.run(inspect).await?)?;
-        list.into_iter().next().with_context(|| format!("there is no container {name}"))
+        list.into_iter().next().with_context(|| self.no_container(name))
+    }
+
+    fn no_container(&self, name: &str) -> Failure {
+        let hint = format!("see `{} ps --all`", self.engine.client());
+        Failure::new(ErrorCode::NoContainer, format!("there is no container {name}"), hint)
     }
 
     /// The process ID, in the guest, of a container's first process.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use crate::config::values::Name;
 use crate::config::{self, Kubernetes, Loadable};
 use crate::driver;
 use crate::engine::{CLUSTER_LABEL, EngineApi};
-use crate::model::error::{ErrorCode, Failure};
+use crate::model::error::{BadInput, ErrorCode, Failure};
 use crate::ops::Slipway;
 
 /// A cluster, created either by Slipway or directly with kind.
@@ -104,10 +104,13 @@ impl Slipway {
                 format!("add one with `{}`", machine.command("cluster create"))
             )
         );
-        let name = name.or(usual).filter(|name| all.contains(name)).with_context(|| {
-            let names: Vec<&str> = all.iter().map(|name| name.0.as_str()).collect();
-            format!("choose a cluster with --name; there are {}", names.join(", "))
-        })?;
+        let names: Vec<&str> = all.iter().map(|name| name.0.as_str()).collect();
+        let hint = format!("choose a cluster with --name; there are {}", names.join(", "));
+        let Some(name) = name.or(usual) else { bail!(BadInput(hint)) };
+        ensure!(
+            all.contains(&name),
+            Failure::new(ErrorCode::NoCluster, format!("there is no cluster {name}"), hint)
+        );
 
         let timer = driver::stall_timer(&record);
         let clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);

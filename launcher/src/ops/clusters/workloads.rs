@@ -274,7 +274,11 @@ pub(in crate::ops) async fn resolve_workload(
     }
     ensure!(
         !full_names.is_empty(),
-        "no running cluster has {target}; see `kubectl get {resource} --all-namespaces`"
+        Failure::new(
+            ErrorCode::NoContainer,
+            format!("no running cluster has {target}"),
+            format!("see `kubectl get {resource} --all-namespaces`")
+        )
     );
     ensure!(
         full_names.len() == 1,

@@ -31,13 +31,8 @@ fn bind_mounts(list: &Value, keys: [&str; 2]) -> Vec<(String, String)> {
 }
 
 async fn of_container(api: &EngineApi, record: &Record, name: &str) -> Result<Subject> {
-    let hint = || {
-        format!(
-            "cannot debug {name}; see `{} ps --all`, or write pod/NAME for a pod",
-            api.engine.client()
-        )
-    };
-    let inspection = api.describe(name).await.with_context(hint)?;
+    let attempt = || format!("cannot debug {name} (for a pod, write pod/NAME)");
+    let inspection = api.describe(name).await.with_context(attempt)?;
     if let Some(pid) = first_process(&inspection) {
         return Ok(Subject::Running(pid));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Serialize;
 use slipway_net::DOMAIN;
@@ -109,8 +109,7 @@ pub(in crate::ops) async fn id_of(api: &EngineApi, name: &str) -> Result<String>
     {
         bad_input!("{name:?} is not a container's name or ID");
     }
-    let hint = || format!("see `{} ps --all`", api.engine.client());
-    Ok(text(&api.describe(name).await.with_context(hint)?["Id"]).into())
+    Ok(text(&api.describe(name).await?["Id"]).into())
 }
 
 impl Slipway {

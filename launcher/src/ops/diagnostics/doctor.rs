@@ -1,14 +1,12 @@
 //! `doctor`: checks the user's host or a running guest against the guest contract.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Serialize;
 use slipway_guest::contract::{self, Check, Host};
 
 use crate::agent::Agent;
-use crate::driver;
+use crate::integrations::clients;
 use crate::model::backend::BackendChoice;
 use crate::model::error::Failure;
 use crate::ops::Slipway;
@@ -16,6 +14,7 @@ use crate::ops::lifecycle::{problems, summary};
 use crate::platform::host::IS_MAC;
 use crate::platform::paths;
 use crate::store::{Machine, Record};
+use crate::{driver, engine};
 
 pub(in crate::ops) fn this_host() -> Result<Host> {
     let uid = nix::unistd::getuid();
@@ -69,12 +68,25 @@ fn requirement_checks(machine: &Machine) -> (Vec<Check>, bool) {
 }
 
 fn clients_check(record: Option<&Record>) -> Check {
-    let missing = summary::missing_clients(record);
+    let mut missing = summary::missing_clients(record);
+    let engine = record.map(|record| engine::of(record.spec.engine));
+    let has_docker = clients::is_on_the_path("docker");
+    match engine.map(|engine| engine.client()) {
+        // Docker's client works with Podman too, and `tools install` provides that one.
+        Some("podman") if !has_docker && !clients::is_on_the_path("podman") => {
+            missing.push("docker")
+        }
+        None | Some("docker") if has_docker => {
+            let plugins = ["buildx", "compose"].into_iter();
+            missing.extend(plugins.filter(|plugin| !clients::has_docker_plugin(plugin)));
+        }
+        _ => {}
+    }
     let ok = missing.is_empty();
     let detail = if ok {
-        "the clients that the machine needs are on your PATH".to_owned()
+        "the clients that the machine needs are installed".to_owned()
     } else {
-        format!("not on your PATH: {}", missing.join(", "))
+        format!("not installed, or not on your PATH: {}", missing.join(", "))
     };
     let fix = if ok { None } else { Some("run `slipway tools install`".to_owned()) };
     Check { name: "clients".into(), ok, detail, fix }
@@ -89,8 +101,8 @@ pub struct Diagnosis {
     /// On the host, whether Slipway can work at all. In the guest, whether every check holds.
     pub can_work: bool,
     /// The indices of the `checks` that matter only to containers that run directly on the host.
-    #[serde(skip)]
-    pub avoided: Range<usize>,
+    /// `up` avoids those problems.
+    pub avoided: Vec<usize>,
 }
 
 impl Slipway {
@@ -99,7 +111,7 @@ impl Slipway {
     pub async fn doctor(&self, guest: bool) -> Result<Diagnosis> {
         let machine = &self.machine;
         let record = Record::load(machine).ok().flatten();
-        let mut avoided = 0..0;
+        let mut avoided = Vec::new();
         let (mut checks, can_work) = if guest {
             let _running = crate::ops::running(machine).await?;
             let checks = Agent::of(machine).contract().await?;
@@ -108,13 +120,12 @@ impl Slipway {
         } else {
             let (mut checks, can_work) = requirement_checks(machine);
             checks.push(clients_check(record.as_ref()));
-            avoided.start = checks.len();
             // A Mac runs no containers itself, so the contract does not apply to it.
             for mut check in if IS_MAC { Vec::new() } else { contract::check(&this_host()?) } {
                 check.fix = check.fix.map(|fix| format!("{fix}. `slipway up` avoids this"));
+                avoided.push(checks.len());
                 checks.push(check);
             }
-            avoided.end = checks.len();
             (checks, can_work)
         };
         if let Some(record) = &record {

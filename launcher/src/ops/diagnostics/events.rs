@@ -229,7 +229,8 @@ impl Watcher {
                 sleep(CONTAINERS_PAUSE).await;
             }
         };
-        tokio::join!(listen, compare).0
+        let (never, _) = tokio::join!(listen, compare);
+        never
     }
 
     async fn follow_guest(&self) -> Infallible {

@@ -128,14 +128,21 @@ fn state_at_rest(machine: &Machine, record: Option<&Record>) -> (State, Option<S
 }
 
 /// The supervisor knows the machine's phase, and only the guest knows the state of its engine.
-fn state_in(phase: Phase, health: Option<&Health>, machine: &Machine) -> (State, Option<String>) {
+fn state_in(
+    phase: Phase,
+    health: Option<&Health>,
+    has_command: bool,
+    machine: &Machine,
+) -> (State, Option<String>) {
     match (phase, health.map(|health| &health.engine)) {
         (Phase::Suspended | Phase::Stopping, _) => (State::Stopping, None),
         (Phase::Asleep | Phase::Waking, _) => (State::Asleep, None),
-        (_, Some(EngineState::Ready)) | (Phase::Saving, None) => (State::Running, None),
+        (_, Some(EngineState::Ready)) => (State::Running, None),
         (_, Some(EngineState::Failed { log })) => (State::Failed, Some(log.clone())),
         (_, Some(EngineState::Starting)) | (Phase::Starting, None) => (State::Starting, None),
-        (Phase::Running, None) => {
+        // A command that saves the guest pauses it, and reports a hang itself.
+        (Phase::Running | Phase::Saving, None) if has_command => (State::Running, None),
+        (Phase::Running | Phase::Saving, None) => {
             (State::Unresponsive, Some(control::unresponsive(machine, "the guest").to_string()))
         }
     }
@@ -163,7 +170,7 @@ async fn inspect(machine: &Machine, record: Option<&Record>) -> (Status, Option<
         _ if is_being_started => (State::Starting, None),
         Err(silence) => (State::Unresponsive, Some(silence.to_string())),
         Ok(None) => state_at_rest(machine, record),
-        Ok(Some(status)) => state_in(status.phase, health.as_ref(), machine),
+        Ok(Some(status)) => state_in(status.phase, health.as_ref(), activity.is_some(), machine),
     };
     let supervisor = supervisor.ok().flatten();
     let full_disk = supervisor.as_ref().and_then(|_| check_free_space(&machine.directory).err());

@@ -300,14 +300,14 @@ pub async fn wait_for_engine(
             // it.
             let hint = if supervisor.is_some() {
                 stop::stop(machine, true, reporter).await?;
-                "It has been stopped; check the host's load and free memory, and run the command \
-                 again"
+                "the machine has been stopped. Check the host's load and free memory, and run the \
+                 command again"
                     .into()
             } else {
                 machine.hint_for_a_hang()
             };
-            let cause = format!("the guest {} {stage}. {hint}", timer.complaint());
-            bail!(Failure::new(ErrorCode::Unresponsive, console::explain(machine, &cause), ""));
+            let cause = format!("the guest {} {stage}", timer.complaint());
+            bail!(Failure::new(ErrorCode::Unresponsive, console::explain(machine, &cause), hint));
         }
         tokio::time::sleep(POLL_INTERVAL.min(began.elapsed() / 8)).await;
     }
@@ -341,7 +341,7 @@ pub async fn while_alive<T>(
         () = until_silent => {
             let problem = format!("the guest {}, and its agent does not answer", timer.complaint());
             let hint = machine.hint_for_a_hang();
-            bail!(Failure::new(ErrorCode::Unresponsive, problem, console::explain(machine, &hint)));
+            bail!(Failure::new(ErrorCode::Unresponsive, console::explain(machine, &problem), hint));
         }
     };
     Err(root_cause(machine, failure).await)

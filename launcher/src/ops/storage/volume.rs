@@ -5,7 +5,7 @@ use std::io::{self, Seek};
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -65,12 +65,10 @@ pub struct VolumeSummary {
     pub used_by: Vec<String>,
 }
 
-/// Docker and Podman both keep a volume's files in `volumes/NAME/_data`.
 fn users_of(volume: &str, containers: &[Container]) -> Vec<String> {
-    let directory = Path::new("volumes").join(volume).join("_data");
     let mut users = Vec::new();
     for container in containers {
-        if container.mount_sources.iter().any(|source| source.ends_with(&directory)) {
+        if container.volumes.iter().any(|name| name == volume) {
             users.push(container.name.clone());
         }
     }
@@ -109,14 +107,13 @@ impl Slipway {
         if may_create && !agent.succeeds(inspect.clone()).await? {
             agent.run(engine.client_command(&["volume", "create", name])).await?;
         }
-        let hint = || {
-            Failure::new(
-                ErrorCode::NoVolume,
-                format!("there is no volume {name}"),
-                format!("see `{}`", self.command("volume ls")),
-            )
-        };
-        let list: Value = serde_json::from_str(&agent.run(inspect).await.with_context(hint)?)?;
+        let inspection = agent.run(inspect).await;
+        // The command also fails while the engine is down, and the volume may then exist.
+        if inspection.is_err() && !self.volumes().await?.iter().any(|known| known == name) {
+            let hint = format!("see `{}`", self.command("volume ls"));
+            bail!(Failure::new(ErrorCode::NoVolume, format!("there is no volume {name}"), hint));
+        }
+        let list: Value = serde_json::from_str(&inspection?)?;
         let volume = &list[0];
         ensure!(
             volume["Options"]["device"].is_null()
@@ -250,20 +247,16 @@ impl Slipway {
 mod tests {
     use super::*;
 
-    fn mounting(name: &str, source: &str) -> Container {
+    fn mounting(name: &str, volume: &str) -> Container {
         let mut container = Container::default();
-        (container.name, container.mount_sources) = (name.into(), vec![source.into()]);
+        (container.name, container.volumes) = (name.into(), vec![volume.into()]);
         container
     }
 
     #[test]
     fn a_volumes_users_are_the_containers_that_mount_it() {
-        let containers = [
-            mounting("web", "/var/lib/docker/volumes/data/_data"),
-            mounting("db", "/var/lib/containers/storage/volumes/data/_data"),
-            mounting("other", "/var/lib/docker/volumes/metadata/_data"),
-            mounting("bind", "/home/me/data"),
-        ];
+        let containers =
+            [mounting("web", "data"), mounting("db", "data"), mounting("other", "metadata")];
         assert_eq!(users_of("data", &containers), ["db", "web"]);
     }
 }

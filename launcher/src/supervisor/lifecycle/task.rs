@@ -241,8 +241,8 @@ impl Task<'_> {
             Ending::EmulatorRace => {
                 let up = machine.command("up");
                 let hint = format!("run `{up}` to start it again. With `cpus: 1` it cannot happen");
-                let hint = console::explain(machine, &hint);
-                bail!(Failure::new(ErrorCode::EmulatorCrashed, driver::EMULATOR_RACE, hint))
+                let cause = console::explain(machine, driver::EMULATOR_RACE);
+                bail!(Failure::new(ErrorCode::EmulatorCrashed, cause, hint))
             }
         }
     }

@@ -26,6 +26,7 @@ use tokio::net::{UnixListener, UnixStream};
 use self::requests::Verdict;
 use super::host_sockets::HostSockets;
 use crate::agent::Agent;
+use crate::config::{DaemonSettings, Table};
 use crate::engine::EngineApi;
 use crate::store::{Machine, Record};
 use crate::supervisor::descriptors;
@@ -106,7 +107,7 @@ impl DockerProxy {
         sleep: Sleep,
     ) -> Arc<Self> {
         let api = EngineApi::of(machine, record);
-        let daemon_keys = &record.spec.docker.0.0;
+        let DaemonSettings(Table(daemon_keys)) = &record.spec.docker;
         let has_default_address =
             ranges::DEFAULT_ADDRESS_KEYS.iter().any(|key| daemon_keys.contains_key(*key));
         Arc::new(Self {
