@@ -148,6 +148,7 @@ mod tests {
     use super::*;
     use crate::agent::read_message;
 
+    #[expect(clippy::print_stderr, reason = "a skipped test says so")]
     #[tokio::test]
     async fn the_time_zone_is_set_again_after_a_reboot() {
         let Some(zone) = host::time_zone() else {

@@ -25,11 +25,26 @@ pub fn range_beside_none(kit: &Kit) -> Result<Vec<Row>> {
     };
     // The first container also loads the engine's programs.
     life("");
-    let round = |_| (life("-p 127.0.0.1:20000-20999:20000-20999 "), life(""));
-    let (with_ports, plain): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
-    let row = |(index, measure)| {
-        let ours = Sample::column("1,000 ports", &with_ports, index);
-        Row::new(measure, "s", ours, Sample::column("no port", &plain, index), Target::AtMost(2.0))
-    };
-    Ok(["A container's start", "A container's removal"].into_iter().enumerate().map(row).collect())
+    // Ranges this short are left to Docker, which shows what the same ports would cost there.
+    let short_range = |first: u16| format!("-p 127.0.0.1:{first}-{0}:{first}-{0} ", first + 9);
+    let short_ranges: String = (0..10).map(|index| short_range(22000 + index * 20)).collect();
+    let [mut long, mut short, mut plain] = [Vec::new(), Vec::new(), Vec::new()];
+    for _ in 0..ROUNDS {
+        long.push(life("-p 127.0.0.1:20000-20999:20000-20999 "));
+        short.push(life(&short_ranges));
+        plain.push(life(""));
+    }
+    let mut rows = Vec::new();
+    for (index, step) in ["start", "removal"].into_iter().enumerate() {
+        for (ports, times, target) in [
+            ("1,000 ports", &long, Target::AtMost(2.0)),
+            ("100 ports that Docker binds", &short, Target::None),
+        ] {
+            let ours = Sample::column(ports, times, index);
+            let baseline = Sample::column("no port", &plain, index);
+            let measure = format!("A container's {step}, with {ports}");
+            rows.push(Row::new(&measure, "s", ours, baseline, target));
+        }
+    }
+    Ok(rows)
 }

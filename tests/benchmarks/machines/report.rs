@@ -23,7 +23,7 @@ pub struct Sample {
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
-    /// The peer is the host itself, and only shows the limit.
+    /// The row only shows a limit, such as the host's own speed.
     None,
 }
 
