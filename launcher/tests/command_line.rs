@@ -50,6 +50,20 @@ fn the_help_says_which_directory_is_shared() {
 }
 
 #[test]
+fn tools_install_replaces_no_file_and_names_the_clients_that_it_knows() {
+    let home = tempfile::tempdir().unwrap();
+    let programs = home.path().join(".local/bin");
+    fs::create_dir_all(&programs).unwrap();
+    fs::write(programs.join("helm"), "the user's").unwrap();
+    let (code, report) = slipway(home.path(), "tools install helm");
+    assert!(code == 0 && report.contains("helm is left as it is"), "{report}");
+    assert_eq!(fs::read_to_string(programs.join("helm")).unwrap(), "the user's");
+
+    let (code, report) = slipway(home.path(), "tools install kubctl");
+    assert!(code == 2 && report.contains("kubectl"), "{report}");
+}
+
+#[test]
 fn version_and_shell_are_commands() {
     let home = tempfile::tempdir().unwrap();
     assert_eq!(slipway(home.path(), "version"), slipway(home.path(), "--version"));

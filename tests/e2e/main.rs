@@ -22,6 +22,7 @@ mod faults;
 mod files;
 mod forks;
 mod grants;
+mod guides;
 mod host_access;
 mod idle;
 mod image;

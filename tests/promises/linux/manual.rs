@@ -11,7 +11,7 @@ use super::mock::serve;
 use super::world::World;
 
 /// The mock runs no container, and tests cannot download upstream releases. End-to-end tests cover
-/// these commands, except for the downloads of `tools install`.
+/// these commands. `launcher/tests` runs `tools install` without a download.
 const NOT_FOR_THE_MOCK: [&str; 14] = [
     "--in-guest",
     "--ingress",
