@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use anyhow::Result;
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
@@ -17,6 +17,8 @@ use crate::model::text;
 const FILTER_VARIABLE: &str = "SLIPWAY_LOG";
 /// At this size a log is renamed to `.log.old`, as it is at each start.
 const MAX_BYTES: usize = 4 << 20;
+/// Further events are dropped while this many wait for a slow disk.
+const MAX_WAITING_EVENTS: usize = 1024;
 
 pub struct RotatedLog {
     path: PathBuf,
@@ -76,8 +78,12 @@ pub fn trace_to_stderr(is_verbose: bool) -> Result<()> {
     trace_to(io::stderr, if is_verbose { LevelFilter::DEBUG } else { LevelFilter::OFF })
 }
 
-pub fn trace_to_file(path: PathBuf) -> Result<()> {
-    trace_to(Mutex::new(RotatedLog::begin(path)?), LevelFilter::INFO)
+/// Writes the log on a thread of its own. Dropping the guard writes the events that still wait.
+pub fn trace_to_file(path: PathBuf) -> Result<WorkerGuard> {
+    let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_EVENTS);
+    let (writer, guard) = builder.finish(RotatedLog::begin(path)?);
+    trace_to(writer, LevelFilter::INFO)?;
+    Ok(guard)
 }
 
 #[cfg(test)]

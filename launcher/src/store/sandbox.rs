@@ -290,10 +290,14 @@ impl Drop for Sandbox {
 /// Takes the command lock as soon as no command has it. `None` if its file cannot be opened.
 pub async fn lock_when_free(machine: &Machine) -> Option<File> {
     loop {
-        if let Ok(Ok(lock)) = machine.lock_file("command").map(File::open) {
-            let _ = tokio::task::spawn_blocking(move || lock.lock()).await;
-        }
-        match machine.try_command_lock() {
+        let machine = machine.clone();
+        let wait_and_try = move || {
+            if let Ok(Ok(lock)) = machine.lock_file("command").map(File::open) {
+                let _ = lock.lock();
+            }
+            machine.try_command_lock()
+        };
+        match tokio::task::spawn_blocking(wait_and_try).await.ok()? {
             Ok(None) => tokio::time::sleep(LOCK_RETRY_PAUSE).await,
             outcome => return outcome.ok().flatten(),
         }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::sync::{Semaphore, oneshot};
 
+use crate::store::Machine;
+
 /// Limits how many threads can be stuck on a hung mount.
 static LOOKUPS: Semaphore = Semaphore::const_new(64);
 pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -25,6 +27,15 @@ pub async fn run<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     on_a_thread(work).await.context("no thread can be started")?
+}
+
+/// Runs work that accesses the machine's own files.
+pub async fn with_machine<T: Send + 'static>(
+    machine: &Machine,
+    work: impl FnOnce(&Machine) -> T + Send + 'static,
+) -> Result<T> {
+    let machine = machine.clone();
+    run(move || Ok(work(&machine))).await
 }
 
 /// Runs work that accesses the user's paths. Returns `None` on a timeout.

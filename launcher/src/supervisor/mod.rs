@@ -33,7 +33,7 @@ pub const ARGUMENT: &str = "__supervise";
 /// failure is written to a file for the next command.
 pub async fn run(machine: &Machine, mut launch: Launch) -> Result<()> {
     // On a full disk the machine runs without its log.
-    let _ = logging::trace_to_file(machine.supervisor_log());
+    let _log = logging::trace_to_file(machine.supervisor_log());
     tracing::info!(
         "Slipway {} supervises a guest on {}",
         env!("CARGO_PKG_VERSION"),

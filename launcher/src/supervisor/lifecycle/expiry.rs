@@ -45,27 +45,32 @@ pub async fn end_when_unused(expiry: Expiry) {
     }
 }
 
-/// Returns the command lock, unless its file cannot be opened.
-async fn until_expired(expiry: &Expiry) -> Option<File> {
-    let machine = &expiry.machine;
-    let mut last_check = Instant::now();
-    let mut time_left = || {
-        let idle_time = expiry.sleep.idle_time();
-        if idle_time <= last_check.elapsed() {
-            sandbox::note_use(machine, SystemTime::now() - idle_time);
+/// Records any use of the sandbox since `last_check`, and returns how long it may still be idle.
+async fn time_left(expiry: &Expiry, last_check: &mut Instant) -> Duration {
+    let idle_time = expiry.sleep.idle_time();
+    let last_use = (idle_time <= last_check.elapsed()).then(|| SystemTime::now() - idle_time);
+    *last_check = Instant::now();
+    let check = move |machine: &Machine| {
+        if let Some(time) = last_use {
+            sandbox::note_use(machine, time);
         }
-        last_check = Instant::now();
         Lifetime::of(machine).map_or(Duration::ZERO, |lifetime| lifetime.time_left())
     };
+    blocking::with_machine(&expiry.machine, check).await.unwrap_or(CHECK_INTERVAL)
+}
+
+/// Returns the command lock, unless its file cannot be opened.
+async fn until_expired(expiry: &Expiry) -> Option<File> {
+    let mut last_check = Instant::now();
     loop {
-        let left = time_left();
+        let left = time_left(expiry, &mut last_check).await;
         if !left.is_zero() {
             tokio::time::sleep(left.min(CHECK_INTERVAL)).await;
             continue;
         }
-        let lock = sandbox::lock_when_free(machine).await;
+        let lock = sandbox::lock_when_free(&expiry.machine).await;
         // The command that had the lock may have used the sandbox, or given it a lifetime.
-        if time_left().is_zero() {
+        if time_left(expiry, &mut last_check).await.is_zero() {
             return lock;
         }
     }
@@ -85,14 +90,15 @@ async fn may_have_changes(expiry: &Expiry) -> bool {
 
 /// Runs on a thread, since the write is synced and that can be slow on a busy disk.
 async fn set_lifetime(machine: &Machine, lifetime: Option<Lifetime>) -> Result<()> {
-    let machine = machine.clone();
-    blocking::run(move || sandbox::set_lifetime(&machine, lifetime.as_ref())).await
+    let write = move |machine: &Machine| sandbox::set_lifetime(machine, lifetime.as_ref());
+    blocking::with_machine(machine, write).await?
 }
 
 /// Suspends a sandbox whose working copy has changes. Returns how the guest is to stop.
 async fn prepare_to_stop(expiry: &Expiry) -> Result<Stop> {
     let machine = &expiry.machine;
-    let Some(lifetime) = Lifetime::of(machine) else { return Ok(Stop::AtOnce) };
+    let lifetime = blocking::with_machine(machine, Lifetime::of).await?;
+    let Some(lifetime) = lifetime else { return Ok(Stop::AtOnce) };
     if lifetime.state == SandboxState::NeedsReset {
         return Ok(Stop::AtOnce);
     }

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::mailbox::Lifecycle;
 use crate::engine::EngineApi;
 use crate::store::Machine;
+use crate::supervisor::blocking;
 use crate::supervisor::proxies::docker::DockerProxy;
 use crate::supervisor::sleep::Sleep;
 
@@ -28,7 +29,8 @@ pub struct IdleWatch {
 impl IdleWatch {
     /// A held command lock counts as busy, because the first `up` works without a lease.
     async fn is_busy(&self) -> Result<bool> {
-        if self.machine.try_command_lock()?.is_none() {
+        let is_locked = |machine: &Machine| machine.try_command_lock().map(|lock| lock.is_none());
+        if blocking::with_machine(&self.machine, is_locked).await?? {
             return Ok(true);
         }
         self.api.runs_any(|container| self.clusters_sleep && container.role().is_some()).await

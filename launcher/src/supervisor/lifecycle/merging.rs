@@ -46,16 +46,10 @@ impl Merger {
         }
     }
 
-    /// Reads the layers' files on another thread.
-    async fn look<T: Send + 'static>(&self, read: fn(&Machine) -> T) -> Result<T> {
-        let machine = self.machine.clone();
-        blocking::run(move || Ok(read(&machine))).await
-    }
-
     /// Waits until no command uses a snapshot.
     async fn command_lock(&self) -> Result<std::fs::File> {
         loop {
-            match self.machine.try_command_lock()? {
+            match blocking::with_machine(&self.machine, Machine::try_command_lock).await?? {
                 Some(lock) => return Ok(lock),
                 None => tokio::time::sleep(LOCK_INTERVAL).await,
             }
@@ -99,13 +93,13 @@ impl Merger {
     }
 
     async fn merge_all(&self) -> Result<()> {
-        if !self.look(Machine::has_layers_to_merge).await? {
+        if !blocking::with_machine(&self.machine, Machine::has_layers_to_merge).await? {
             return Ok(());
         }
         let _awake = self.sleep.lease().await;
         for round in 1..=MAX_ROUNDS {
             let has_merged = self.merge_read_only_layers().await?;
-            match self.look(Machine::bytes_to_flatten).await? {
+            match blocking::with_machine(&self.machine, Machine::bytes_to_flatten).await? {
                 Some(..=MAX_BYTES_WHILE_PAUSED) => {
                     return self.change_disk(Machine::flatten_disk).await;
                 }

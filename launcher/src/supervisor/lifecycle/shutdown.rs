@@ -12,6 +12,7 @@ use crate::agent::Agent;
 use crate::model::error::{ErrorCode, Failure};
 use crate::model::stall_timer::{LIMIT_VARIABLE, StallTimer};
 use crate::store::{Machine, console};
+use crate::supervisor::blocking;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -29,8 +30,11 @@ async fn until_stalled(machine: &Machine, mut timer: StallTimer) -> String {
         }
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
-    let last_write = || fs::metadata(machine.written_disk()).and_then(|disk| disk.modified()).ok();
-    while !timer.has_expired((console::progress(machine), last_write())) {
+    let progress = |machine: &Machine| {
+        let last_write = fs::metadata(machine.written_disk()).and_then(|disk| disk.modified());
+        (console::progress(machine), last_write.ok())
+    };
+    while !timer.has_expired(blocking::with_machine(machine, progress).await.ok()) {
         if began.elapsed() > timer.limit * MAX_STALL_LIMITS {
             let seconds = began.elapsed().as_secs();
             return format!(

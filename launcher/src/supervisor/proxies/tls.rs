@@ -2,17 +2,19 @@
 //! terminate.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::Mutex;
 use tokio_rustls::TlsAcceptor;
 
 use crate::platform::tls_provider;
 use crate::store::authority::Authority;
+use crate::supervisor::blocking;
 
 /// A TLS connection begins with this byte, and no HTTP request does.
 pub const HANDSHAKE: u8 = 22;
@@ -41,23 +43,25 @@ pub async fn read_hello(
 }
 
 pub struct Certificates {
-    open_authority: Box<dyn Fn() -> Result<Authority> + Send + Sync>,
+    open_authority: Arc<dyn Fn() -> Result<Authority> + Send + Sync>,
     kept: Mutex<HashMap<String, (SystemTime, TlsAcceptor)>>,
 }
 
 impl Certificates {
     pub fn new(open_authority: impl Fn() -> Result<Authority> + Send + Sync + 'static) -> Self {
-        Self { open_authority: Box::new(open_authority), kept: Mutex::default() }
+        Self { open_authority: Arc::new(open_authority), kept: Mutex::default() }
     }
 
-    pub fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+    pub async fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
+        let mut kept = self.kept.lock().await;
         let is_full = kept.len() >= MAX_KEPT;
         kept.retain(|_, (made, _)| !is_full && made.elapsed().is_ok_and(|age| age < KEEPING_TIME));
         if let Some((_, acceptor)) = kept.get(host) {
             return Ok(acceptor.clone());
         }
-        let (certificate, key) = (self.open_authority)()?.certify(host)?;
+        let (open_authority, name) = (Arc::clone(&self.open_authority), host.to_owned());
+        let issued = blocking::look_up(move || open_authority()?.certify(&name)).await;
+        let (certificate, key) = issued.context("reading the CA's key has timed out")??;
         let mut config = ServerConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()

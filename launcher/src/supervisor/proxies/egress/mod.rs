@@ -35,6 +35,7 @@ use crate::config::proxy_logins::ProxyLogins;
 use crate::http_relay::{Duplex, Stream};
 use crate::store::authority::Authority;
 use crate::store::{Machine, Record, egress_log};
+use crate::supervisor::blocking;
 use crate::supervisor::{descriptors, forward};
 
 /// The timeout for each step of a client's TLS handshake.
@@ -90,7 +91,7 @@ impl EgressProxy {
 
     async fn take(self: Arc<Self>, mut stream: UnixStream) -> Result<()> {
         match read_message(&mut stream).await? {
-            ProxyMessage::Event(event) => self.log(event),
+            ProxyMessage::Event(event) => self.log(event).await,
             ProxyMessage::Connect(Connection { address, is_proxy: true, .. }) => {
                 descriptors::check_room()?;
                 self.serve_client_of_proxy(stream, address).await;
@@ -110,23 +111,29 @@ impl EgressProxy {
         Ok(())
     }
 
-    fn log(&self, event: Event) {
-        let mut logged = self.logged.lock().unwrap_or_else(PoisonError::into_inner);
-        if logged.len() < MAX_EVENTS && logged.insert(event.clone()) {
-            let written = egress_log::append(&self.machine, &event);
-            let _ =
-                written.inspect_err(|cause| tracing::warn!("the egress log lacks a line: {cause}"));
+    async fn log(&self, event: Event) {
+        let is_new = {
+            let mut logged = self.logged.lock().unwrap_or_else(PoisonError::into_inner);
+            logged.len() < MAX_EVENTS && logged.insert(event.clone())
+        };
+        if !is_new {
+            return;
+        }
+        let append = move |machine: &Machine| anyhow::Ok(egress_log::append(machine, &event)?);
+        if let Err(cause) = blocking::with_machine(&self.machine, append).await.flatten() {
+            tracing::warn!("the egress log lacks a line: {cause}");
         }
     }
 
     /// Whether `site` is one of `names`. If not, that is logged.
-    fn admits(&self, names: &[String], site: Site, port: u16) -> bool {
+    async fn admits(&self, names: &[String], site: Site, port: u16) -> bool {
         let is_admitted = matches!(&site, Site::Name(name) if names.contains(name));
         if !is_admitted {
             self.log(Event {
                 destination: Destination::at(site, port),
                 verdict: Verdict::OtherSite,
-            });
+            })
+            .await;
         }
         is_admitted
     }
@@ -150,14 +157,15 @@ impl EgressProxy {
                     timeout(HANDSHAKE_LIMIT, tls::read_hello(&mut client, &mut bytes)).await??;
                 let site = name.as_deref().and_then(Site::of_host);
                 let asked = site.clone().unwrap_or(upstream.site());
-                let is_admitted =
-                    |names: Vec<String>| self.admits(&names, asked, port) && site.is_some();
-                ensure!(names.is_none_or(is_admitted), "it has asked for another site");
+                if let Some(names) = names {
+                    let is_admitted = self.admits(&names, asked, port).await && site.is_some();
+                    ensure!(is_admitted, "it has asked for another site");
+                }
                 if let Some(Site::Name(name)) = site
                     && self.secrets.are_for(&name, port)
                 {
                     let handshake =
-                        self.certificates.acceptor(&name)?.accept(rewound(bytes, client));
+                        self.certificates.acceptor(&name).await?.accept(rewound(bytes, client));
                     let client = timeout(HANDSHAKE_LIMIT, handshake).await??;
                     let first = (passed == 0).then(|| Box::new(server) as Stream);
                     Session::new(self, first, upstream, vec![name], true).serve(client).await;

@@ -76,10 +76,11 @@ impl Session {
     }
 
     /// Checks the request's site, makes its URL absolute, and returns the host name.
-    fn admit(&self, request: &mut Request<Incoming>) -> Result<String, Box<Response>> {
+    async fn admit(&self, request: &mut Request<Incoming>) -> Result<String, Box<Response>> {
         let (site, port) = (site_of(request)?, self.port);
         let destination = Destination::at(site.clone(), port);
-        let (true, Site::Name(name)) = (self.proxy.admits(&self.names, site.clone(), port), site)
+        let (true, Site::Name(name)) =
+            (self.proxy.admits(&self.names, site.clone(), port).await, site)
         else {
             return Err(forbidden(&Event { destination, verdict: Verdict::OtherSite }).into());
         };
@@ -102,7 +103,7 @@ impl Session {
 
     /// Also returns the texts to mask in the response body.
     async fn answer(&self, mut request: Request<Incoming>) -> (Response, Vec<String>) {
-        let name = match self.admit(&mut request) {
+        let name = match self.admit(&mut request).await {
             Ok(name) => name,
             Err(refusal) => return (*refusal, Vec::new()),
         };
@@ -176,11 +177,11 @@ impl EgressProxy {
         let destination = Destination::at(site.clone(), port);
         if let Some(verdict) = self.restrictions.refusal_by_proxy(&site, port) {
             let event = Event { destination, verdict };
-            self.log(event.clone());
+            self.log(event.clone()).await;
             return Ok(forbidden(&event));
         }
         if self.restrictions.is_recorded {
-            self.log(Event { destination, verdict: Verdict::Used });
+            self.log(Event { destination, verdict: Verdict::Used }).await;
         }
         if let Some(header) = request.headers_mut().get_mut(PROXY_AUTHORIZATION)
             && let Some(login) = self.proxy_logins.real_header(header.to_str().unwrap_or_default())

@@ -43,7 +43,7 @@ async fn serve(client: TcpStream, certificates: Arc<Certificates>, heard: Arc<Mu
     if first == [tls::HANDSHAKE] {
         let mut hello = Vec::new();
         let name = tls::read_hello(&mut client, &mut hello).await.unwrap();
-        let acceptor = certificates.acceptor(&name.unwrap()).unwrap();
+        let acceptor = certificates.acceptor(&name.unwrap()).await.unwrap();
         let Ok(secured) = acceptor.accept(rewound(hello, client)).await else { return };
         client = Box::new(secured);
     }

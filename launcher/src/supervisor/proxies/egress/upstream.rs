@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use http_body_util::Empty;
@@ -14,11 +14,13 @@ use rustls::{ClientConfig, RootCertStore};
 use slipway_net::Site;
 use socket2::SockRef;
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 
 use crate::config::certificates;
 use crate::http_relay::Stream;
 use crate::platform::tls_provider;
+use crate::supervisor::blocking;
 
 #[derive(Clone)]
 pub struct Upstream {
@@ -100,24 +102,30 @@ impl Upstream {
 /// The CA certificates of the host and of `ca_certificates`. They are loaded on first use.
 pub struct Roots {
     files: Vec<PathBuf>,
-    store: OnceLock<Arc<RootCertStore>>,
+    store: OnceCell<Arc<RootCertStore>>,
 }
 
 impl Roots {
     pub fn new(files: Vec<PathBuf>) -> Self {
-        Self { files, store: OnceLock::new() }
+        Self { files, store: OnceCell::new() }
+    }
+
+    async fn load(&self) -> Result<Arc<RootCertStore>> {
+        let files = self.files.clone();
+        let read = move || {
+            let mut store = RootCertStore::empty();
+            let named = certificates::named(&files).into_iter().flatten().map(Into::into);
+            store.add_parsable_certificates(
+                named.chain(rustls_native_certs::load_native_certs().certs),
+            );
+            Arc::new(store)
+        };
+        blocking::look_up(read).await.context("reading the CA certificates has timed out")
     }
 
     /// Starts TLS, and succeeds only if the server's certificate is valid for `name`.
     pub async fn secure(&self, stream: Stream, name: &str, version: Version) -> Result<Stream> {
-        let store = self.store.get_or_init(|| {
-            let mut store = RootCertStore::empty();
-            let named = certificates::named(&self.files).into_iter().flatten().map(Into::into);
-            store.add_parsable_certificates(
-                named.chain(rustls_native_certs::load_native_certs().certs),
-            );
-            store.into()
-        });
+        let store = self.store.get_or_try_init(|| self.load()).await?;
         let mut config = ClientConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(Arc::clone(store))

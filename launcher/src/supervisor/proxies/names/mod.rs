@@ -182,7 +182,7 @@ impl NameProxy {
             // Only now may the guest's network dial these ports itself.
             for port in vacated {
                 if let Some(socket) = holder.guest_sockets.get(&port) {
-                    let _ = fs::remove_file(socket);
+                    let _ = tokio::fs::remove_file(socket).await;
                 }
             }
         });

@@ -159,7 +159,7 @@ impl Router {
             name.as_deref().and_then(local_name).context("it has asked for no name of ours")?;
         if within_domain(&name).is_some() {
             let handshake =
-                self.certificates.acceptor(&name)?.accept(tokio::io::join(reader, writer));
+                self.certificates.acceptor(&name).await?.accept(tokio::io::join(reader, writer));
             let client = timeout(SILENCE_LIMIT, handshake).await??;
             return self.serve(client, "https", from_guest).await;
         }
