@@ -93,7 +93,7 @@ pub fn uninstalling_leaves_no_context_and_no_trust(rig: &Rig) {
 
     let contexts = || home.words("docker context ls --quiet").text();
     assert_eq!(contexts(), "default\nslipway");
-    home.shell("slipway autostart disable; slipway delete --force --profile default").text();
+    home.words("slipway delete --force --profile default").text();
     assert_eq!(contexts(), "default");
     assert!(!home.machine_file("").exists());
 }
