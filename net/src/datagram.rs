@@ -1,8 +1,8 @@
 //! UDP and ping: one connected host socket for each conversation, whichever side started it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use mio::{Interest, Token};
@@ -33,6 +33,14 @@ pub(crate) struct Key {
     pub remote: SocketAddr,
 }
 
+/// The client's address, the guest's port and the guest's address. The guest's address sorts last,
+/// so that a conversation can be found without it.
+type ClientKey = (SocketAddr, u16, IpAddr);
+
+fn client_key(guest: SocketAddr, client: SocketAddr) -> ClientKey {
+    (client, guest.port(), guest.ip())
+}
+
 struct Conversation {
     key: Key,
     socket: Socket,
@@ -48,9 +56,8 @@ pub(crate) struct Datagrams {
     conversations: HashMap<Token, Conversation>,
     /// The conversations that the guest started.
     tokens: HashMap<Key, Token>,
-    /// The conversations that host clients started, keyed by guest port and client address. The key
-    /// omits the guest's address, because a server may reply from any of its addresses.
-    clients: HashMap<(u16, SocketAddr), Token>,
+    /// The conversations that host clients started.
+    clients: BTreeMap<ClientKey, Token>,
     readable: BTreeSet<Token>,
     next_sweep: Option<Instant>,
     buffer: Vec<u8>,
@@ -129,23 +136,33 @@ impl Datagrams {
     /// Adds a host client. `socket` delivers its datagrams and takes the guest's replies.
     pub fn admit(&mut self, key: Key, socket: Socket, watcher: &mut Watcher) {
         if let Ok(token) = self.add(key, socket, watcher) {
-            let earlier = self.clients.insert((key.guest.port(), key.remote), token);
+            let earlier = self.clients.insert(client_key(key.guest, key.remote), token);
             if let Some(earlier) = earlier {
                 self.conversations.remove(&earlier);
             }
         }
     }
 
-    /// Sends a reply to a host client. Returns whether `remote` is a client of the guest's `port`.
-    pub fn answer_client(&mut self, port: u16, remote: SocketAddr, payload: &[u8]) -> bool {
-        let Some(token) = self.clients.get(&(port, remote)) else { return false };
-        let Some(conversation) = self.conversations.get_mut(token) else { return false };
+    /// Finds the conversation that a reply belongs to. A server may reply from another address than
+    /// the client used, so any conversation on its port is the second choice.
+    fn find_client(&self, guest: SocketAddr, client: SocketAddr) -> Option<(ClientKey, Token)> {
+        let exact = self.clients.get_key_value(&client_key(guest, client));
+        let lowest: ClientKey = (client, guest.port(), Ipv4Addr::UNSPECIFIED.into());
+        let (&key, &token) = exact.or_else(|| self.clients.range(lowest..).next())?;
+        let (found_client, found_port, _) = key;
+        (found_client == client && found_port == guest.port()).then_some((key, token))
+    }
+
+    /// Sends a reply to a host client. Returns whether `remote` is a client of `guest`.
+    pub fn answer_client(&mut self, guest: SocketAddr, remote: SocketAddr, payload: &[u8]) -> bool {
+        let Some((key, token)) = self.find_client(guest, remote) else { return false };
+        let Some(conversation) = self.conversations.get_mut(&token) else { return false };
         conversation.last_used = Instant::now();
         let sent = conversation.socket.send(payload);
         let has_ended = sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
         if has_ended {
-            self.conversations.remove(token);
-            self.clients.remove(&(port, remote));
+            self.conversations.remove(&token);
+            self.clients.remove(&key);
         }
         !has_ended
     }
@@ -157,7 +174,7 @@ impl Datagrams {
             if self.tokens.get(&key) == Some(&token) {
                 self.tokens.remove(&key);
             } else {
-                self.clients.remove(&(key.guest.port(), key.remote));
+                self.clients.remove(&client_key(key.guest, key.remote));
             }
         }
     }

@@ -148,7 +148,7 @@ impl Stack {
             _ => return link.refuse(packet, Unreachable::Protocol),
         };
         let guest = SocketAddr::new(from, port);
-        if kind == Kind::Udp && self.datagrams.answer_client(port, remote, payload) {
+        if kind == Kind::Udp && self.datagrams.answer_client(guest, remote, payload) {
             return;
         }
         match (self.filter.route(protocol, remote), kind) {

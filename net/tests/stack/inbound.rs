@@ -103,3 +103,36 @@ fn a_burst_of_datagrams_keeps_its_sender_and_is_answered_where_egress_is_closed(
     stack.receive(&udp_frame(7, b"answer"));
     assert_eq!(client.recv(&mut [0; 9]).unwrap(), 6);
 }
+
+#[test]
+fn a_client_of_one_port_on_two_containers_gets_each_reply_from_the_right_one() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("socket");
+    let mut stack = Stack::new(&Config::default(), false).unwrap();
+    stack.accept_from(listen_for_dials(&socket).unwrap()).unwrap();
+    let containers = [[172, 17, 0, 2], [172, 17, 0, 3]];
+    let conversations = containers.map(|container| {
+        let (conversation, theirs) = UnixDatagram::pair().unwrap();
+        conversation.set_nonblocking(true).unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        let request = DialRequest { source: (GATEWAY, 7).into(), target: (container, 4000).into() };
+        request.send_with(UnixStream::connect(&socket).unwrap(), theirs).unwrap();
+        conversation.send(b"query").unwrap();
+        while stack.take_frame().is_none() {
+            stack.poll().unwrap();
+        }
+        conversation
+    });
+    let mut reply_from = |address: [u8; 4], conversation: &UnixDatagram| {
+        let mut frame = udp_frame(7, &address);
+        frame[26..30].copy_from_slice(&address);
+        stack.receive(&frame);
+        let mut received = [0; 4];
+        conversation.recv(&mut received).unwrap();
+        assert_eq!(received, address);
+    };
+    reply_from(containers[0], &conversations[0]);
+    reply_from(containers[1], &conversations[1]);
+    // A server may reply from an address that the client did not use.
+    reply_from(GUEST.octets(), &conversations[0]);
+}
