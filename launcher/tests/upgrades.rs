@@ -159,3 +159,20 @@ fn a_stored_sandbox_is_listed_while_its_supervisor_lives() {
     assert_eq!([&listed["name"], &listed["directory"]], ["kept", "/tmp/slipway-stored/project"]);
     assert!(listed["expires"].as_u64() >= listed["created"].as_u64().map(|created| created + 7200));
 }
+
+/// A dashboard outlives an upgrade, and then starts the new program as its supervisor.
+#[test]
+fn a_resume_by_an_earlier_releases_dashboard_keeps_the_saved_memory() {
+    let home = tempfile::tempdir().unwrap();
+    let machine = install(&fixtures()[0], home.path());
+    fs::create_dir(machine.join("resumed")).unwrap();
+    fs::write(machine.join("resumed/memory"), "saved").unwrap();
+    let launch = serde_json::json!({ "saved": machine.join("resumed") });
+    let mut supervisor = Command::new(env!("CARGO_BIN_EXE_slipway"));
+    supervisor.arg("__supervise").arg(&machine).arg(launch.to_string());
+    let output = supervisor.env_clear().env("HOME", home.path()).output().unwrap();
+
+    assert!(!output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("has been upgraded"), "{output:?}");
+    assert_eq!(fs::read(machine.join("suspended/memory")).unwrap(), b"saved");
+}

@@ -20,6 +20,8 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
         home.words("tar -x -f").arg(fixture).text();
         // Without its lock file, the machine gets the current system disk.
         fs::remove_file(home.path("home/config/slipway.lock")).unwrap();
+        let has_layers = home.path("home/machines/default/snapshots/layered").exists();
+        let last_snapshot = if has_layers { "layered" } else { "first" };
         let script = format!(
             "export SLIPWAY_HOME=$PWD/home; trap 'slipway delete --force' EXIT
             read_note() {{
@@ -27,10 +29,13 @@ pub fn each_stored_machine_boots_with_all_that_it_had(rig: &Rig) {
                 docker run --rm -v \"$(docker inspect -f '{{{{range .Mounts}}}}{{{{.Name}}}}{{{{end}}}}' reader):/notes\" busybox cat /notes/note
             }}
             slipway up --backend {}; read_note
-            slipway snapshot restore first --cold; read_note",
+            slipway snapshot restore first --cold; read_note
+            slipway snapshot restore {last_snapshot} --cold; read_note",
             rig.backend
         );
-        assert_eq!(home.shell(&script).arg(rig.kit.busybox_image()).text(), "second\nfirst");
+        let notes = home.shell(&script).arg(rig.kit.busybox_image()).text();
+        let last_note = if has_layers { "second" } else { "first" };
+        assert_eq!(notes, format!("second\nfirst\n{last_note}"));
     }
 }
 

@@ -285,3 +285,19 @@ impl Slipway {
         Ok(machines)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_save_that_hangs_is_unresponsive_once_its_command_is_gone() {
+        let directory = tempfile::tempdir().unwrap();
+        let machine = Machine::open(directory.path().join("default")).unwrap();
+        assert_eq!(state_in(Phase::Saving, None, true, &machine), (State::Running, None));
+
+        let (state, error) = state_in(Phase::Saving, None, false, &machine);
+        assert_eq!(state, State::Unresponsive);
+        assert!(error.unwrap().contains("down --force"));
+    }
+}
