@@ -90,7 +90,7 @@ await withPage(async ({ page, server, button, sees, go, confirm, check }) => {
   await sh("docker volume create later");
   await confirm("Prune all");
   await sees("the unused items have changed");
-  await sees("2 unused");
+  await sees("2 unused", page.getByRole("article", { name: "Volumes" }));
   await button("Prune all Volumes").click();
   await confirm("Prune all");
   await sees("3.0MiB is freed");
