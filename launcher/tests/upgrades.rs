@@ -94,6 +94,22 @@ fn a_stored_machine_opens_on_a_smaller_host_and_a_newer_one_is_refused() {
     assert!(slipway(home.path(), "up").1.contains("from a newer Slipway"));
 }
 
+#[test]
+fn a_record_that_cannot_be_opened_has_a_code_and_a_hint() {
+    let home = tempfile::tempdir().unwrap();
+    let path = install(&fixtures()[0], home.path()).join("machine.json");
+    for (record, code, hint) in
+        [(r#"{"format": 3}"#, "newer_format", "upgrade"), ("{", "damaged", "slipway delete")]
+    {
+        fs::write(&path, record).unwrap();
+        let (_, said) = slipway(home.path(), "status --json");
+        let report = serde_json::Deserializer::from_str(&said).into_iter::<Value>().next();
+        let error = &report.unwrap().unwrap()["error"];
+        assert_eq!(error["code"], code, "{said}");
+        assert!(error["hint"].as_str().unwrap().contains(hint), "{said}");
+    }
+}
+
 /// A cluster's disk is too large to store, so this is only the record that the release wrote.
 #[test]
 fn a_stored_cluster_is_known_with_its_settings() {

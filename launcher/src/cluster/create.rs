@@ -129,7 +129,11 @@ impl Clusters<'_> {
         let version = self.api.engine.client_command(&["--version"]);
         ensure!(
             !self.api.engine.features().needs_tools || self.api.agent.succeeds(version).await?,
-            "kind needs nerdctl; remove `containerd_tools` from the settings, or add nerdctl to it"
+            Failure::new(
+                ErrorCode::MissingTool,
+                "kind needs nerdctl",
+                "remove `containerd_tools` from the settings, or add nerdctl to it"
+            )
         );
         Ok(())
     }

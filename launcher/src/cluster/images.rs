@@ -17,6 +17,7 @@ use crate::config::cluster::plan::Plan;
 use crate::config::values::Name;
 use crate::config::{Loadable, MachineSpec};
 use crate::engine::registry;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::text;
 use crate::store::{ClusterRecord, Keys};
 
@@ -113,7 +114,11 @@ impl Clusters<'_> {
             Loadable::Image(image) => {
                 ensure!(
                     self.api.has_image(&image.0).await?,
-                    "the engine has no image {image}, and there is no such file; build or pull it first"
+                    Failure::new(
+                        ErrorCode::NoImage,
+                        format!("the engine has no image {image}, and there is no such file"),
+                        "build or pull it first"
+                    )
                 );
                 (image.0.as_str(), Input::text(""))
             }

@@ -13,6 +13,7 @@ use crate::config::values::Name;
 use crate::discovery::{Discovery, INGRESS_NAMESPACE};
 use crate::driver;
 use crate::kube_api::{ApiServer, items};
+use crate::model::error::{ErrorCode, Failure};
 
 const MANIFEST: &str = include_str!("ingress.yaml");
 const GATEWAY_CLASSES: &str = "/apis/gateway.networking.k8s.io/v1/gatewayclasses";
@@ -108,11 +109,14 @@ impl Clusters<'_> {
             self.reporter.detail(&cause);
             // A pod that keeps failing changes its message all the time, so that is no progress.
             if timer.has_expired(()) {
-                bail!(
-                    "the cluster runs, but its ingress controller {}: {cause}. See `kubectl describe \
-                     pods -n {INGRESS_NAMESPACE}`; `ingress_image` can name another image",
-                    timer.complaint()
+                let complaint = timer.complaint();
+                let cause =
+                    format!("the cluster runs, but its ingress controller {complaint}: {cause}");
+                let hint = format!(
+                    "see `kubectl describe pods -n {INGRESS_NAMESPACE}`, or name another image in \
+                     `ingress_image`"
                 );
+                bail!(Failure::new(ErrorCode::ClusterFailed, cause, hint));
             }
             tokio::time::sleep(Duration::from_secs(2)).await;
         }

@@ -25,6 +25,7 @@ use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
 use crate::integrations::contexts::Switch;
 use crate::integrations::contexts::kube::{Entry, Kubeconfig};
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::reporter::Reporter;
 use crate::store::{ClusterRecord, Machine, Record};
 use crate::supervisor::control::{self, Request};
@@ -279,6 +280,7 @@ impl<'a> Clusters<'a> {
         let name = &plan.name;
         let nodes = self.nodes_of(&plan.name).await?;
         // Published and assembled images both start their tag with the version.
+        let delete = self.machine.command(&format!("cluster delete {name}"));
         let tag = nodes
             .iter()
             .find(|node| node.is_node())
@@ -288,11 +290,10 @@ impl<'a> Clusters<'a> {
             && !node_image::satisfies(tag, wanted)
             && tag.starts_with("v1.")
         {
-            bail!(
-                "the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it; `{}` \
-                 deletes it and its data",
-                self.machine.command(&format!("cluster delete {name}"))
-            );
+            let cause =
+                format!("the cluster {name} runs {tag}, not {wanted}, and kind cannot upgrade it");
+            let hint = format!("`{delete}` deletes it and its data");
+            bail!(Failure::new(ErrorCode::ClusterDiffers, cause, hint));
         }
         let stored = self.record.clusters.get(name).map(|cluster| &cluster.made_from);
         let roles = nodes.iter().filter(|node| node.is_node()).map(Container::role);
@@ -305,12 +306,14 @@ impl<'a> Clusters<'a> {
                 KIND_CONFIGURATION => plan.kind_file.is_some() && (has_changed || has_other_nodes),
                 _ => has_changed,
             };
-            ensure!(
-                !differs,
-                "the cluster {name} was made with another {what}, and kind cannot change that; `{}` \
-                 deletes it and its data, and `up` then recreates it",
-                self.machine.command(&format!("cluster delete {name}"))
-            );
+            if differs {
+                let cause = format!(
+                    "the cluster {name} was made with another {what}, and kind cannot change that"
+                );
+                let hint =
+                    format!("`{delete}` deletes it and its data, and `up` then recreates it");
+                bail!(Failure::new(ErrorCode::ClusterDiffers, cause, hint));
+            }
         }
         if !self.record.clusters.contains_key(name) {
             self.update(name, |cluster| {

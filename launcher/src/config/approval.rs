@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::model::error::Failure;
 use crate::platform::files;
 
 const FORMAT: u32 = 2;
@@ -45,11 +46,7 @@ impl Approval {
             .and_then(|bytes| serde_json::from_slice(&bytes).ok())
             .unwrap_or_default();
         let format = stored["format"].as_u64().unwrap_or_default();
-        ensure!(
-            format <= FORMAT.into(),
-            "{} has format {format}, from a newer Slipway; upgrade Slipway",
-            path.display()
-        );
+        ensure!(format <= FORMAT.into(), Failure::newer_format(path.display(), format));
         Ok(serde_json::from_value(stored).ok())
     }
 

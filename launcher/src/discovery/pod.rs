@@ -58,7 +58,11 @@ impl Pod {
             .and_then(|status| text(&status["containerID"]).split_once("://"))
             .map(|(_, id)| id);
         let id = id.with_context(|| {
-            format!("{} has started no container {name}; see `kubectl describe pod`, or choose one with --container", self.full_name)
+            Failure::new(
+                ErrorCode::NoContainer,
+                format!("{} has started no container {name}", self.full_name),
+                "see `kubectl describe pod`, or choose one with --container",
+            )
         })?;
         Ok((id.into(), oldest_process(api, [id, id]).await?))
     }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use slipway_guest::images::Store;
 
 use super::EngineApi;
+use crate::model::error::{ErrorCode, Failure};
 
 /// The arguments with which `ctr` prints what [`of_snapshot`] reads.
 pub fn snapshot_query<'a>(namespace: &'a str, id: &'a str) -> [&'a str; 7] {
@@ -16,7 +17,11 @@ fn from_the_top(upper: Option<&str>, lower: Option<&str>) -> Result<Vec<String>>
     let all: Vec<String> = all.map(String::from).collect();
     ensure!(
         all.len() > 1,
-        "the container's files are not on an overlay file system; start it first"
+        Failure::new(
+            ErrorCode::Unsupported,
+            "the container's files are not on an overlay file system",
+            "start it first"
+        )
     );
     Ok(all)
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::config::environment::PROXY_VARIABLES;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::scalar::choice;
 use crate::model::text;
 use crate::platform::{files, paths};
@@ -103,10 +104,13 @@ impl ServiceManager {
             ("/sbin/launchd", Self::Launchd),
         ];
         let found = signs.into_iter().find(|(sign, _)| Path::new(sign).exists());
-        found.map(|(_, manager)| manager).context(
-            "neither systemd, OpenRC nor launchd runs this host; name one with --with, or run \
-             `slipway up` from your session's start-up file",
-        )
+        found.map(|(_, manager)| manager).with_context(|| {
+            Failure::new(
+                ErrorCode::Unsupported,
+                "neither systemd, OpenRC nor launchd runs this host",
+                "name one with --with, or run `slipway up` from your session's start-up file",
+            )
+        })
     }
 
     /// The service's file, and the link that enables it if it needs one.
@@ -145,8 +149,11 @@ pub fn set(
     let (file, link) = manager.places(&name)?;
     ensure!(
         files::read(&file)?.is_none_or(|old| String::from_utf8_lossy(&old).contains(MARK)),
-        "Slipway did not write {}; move it away first",
-        file.display()
+        Failure::new(
+            ErrorCode::AlreadyExists,
+            format!("Slipway did not write {}", file.display()),
+            "move it away first"
+        )
     );
     if let Some(link) = &link {
         remove(link)?;

@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::agent::Agent;
-use crate::model::error::OutputClosed;
+use crate::model::error::{ErrorCode, Failure, OutputClosed};
 use crate::model::text;
 use crate::store::{Keys, Machine};
 
@@ -80,10 +80,11 @@ async fn log_in(machine: &Machine) -> Result<client::Handle<PinnedHost>> {
         match client::connect_stream(Arc::default(), connect(&Agent::of(machine)).await?, pinned)
             .await
         {
-            Err(russh::Error::UnknownKey) => bail!(
-                "the guest's SSH host key is not this machine's; run `{}` to restore it",
-                machine.command("restart")
-            ),
+            Err(russh::Error::UnknownKey) => bail!(Failure::new(
+                ErrorCode::NeedsRestart,
+                "the guest's SSH host key is not this machine's",
+                format!("run `{}` to restore it", machine.command("restart"))
+            )),
             other => other.context("cannot start an SSH session")?,
         };
     let login = session
@@ -91,8 +92,11 @@ async fn log_in(machine: &Machine) -> Result<client::Handle<PinnedHost>> {
         .await?;
     ensure!(
         login.success(),
-        "the guest refused this machine's SSH key; run `{}` to restore it",
-        machine.command("restart")
+        Failure::new(
+            ErrorCode::NeedsRestart,
+            "the guest refused this machine's SSH key",
+            format!("run `{}` to restore it", machine.command("restart"))
+        )
     );
     Ok(session)
 }

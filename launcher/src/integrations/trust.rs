@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::clients::is_on_the_path;
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::host::IS_MAC;
 use crate::platform::reporter::Reporter;
 use crate::platform::{files, paths};
@@ -67,10 +68,13 @@ fn set_in_keychain(authority: &Authority, is_trusted: bool) -> Result<()> {
 
 fn set_in_system(authority: &Authority, is_trusted: bool) -> Result<()> {
     let (directory, update) =
-        OF_SYSTEMS.into_iter().find(|(path, _)| Path::new(path).is_dir()).context(
-            "cannot find this system's trust store; add the CA certificate from \
-         `slipway trust --print` by hand",
-        )?;
+        OF_SYSTEMS.into_iter().find(|(path, _)| Path::new(path).is_dir()).with_context(|| {
+            Failure::new(
+                ErrorCode::Unsupported,
+                "cannot find this system's trust store",
+                "add the CA certificate from `slipway trust --print` by hand",
+            )
+        })?;
     let file = Path::new(directory).join(authority.name.replace(' ', "-") + ".crt");
     let change = if is_trusted { r#"install -m 644 "$1" "$2""# } else { r#"rm -f "$2""# };
     let as_root = match nix::unistd::geteuid().is_root() {
@@ -113,10 +117,14 @@ fn databases(may_create: bool) -> Result<Vec<PathBuf>> {
 }
 
 fn set_in_browsers(authority: &Authority, is_trusted: bool) -> Result<()> {
-    which::which("certutil").ok().context(
-        "changing the browsers' trust stores needs certutil; install libnss3-tools or nss-tools, or \
-         import the CA certificate from `slipway trust --print` in the browser's settings",
-    )?;
+    which::which("certutil").ok().with_context(|| {
+        Failure::new(
+            ErrorCode::MissingTool,
+            "changing the browsers' trust stores needs certutil",
+            "install libnss3-tools or nss-tools, or import the CA certificate from `slipway \
+             trust --print` in the browser's settings",
+        )
+    })?;
     for database in databases(is_trusted)? {
         let named = |action: &str| certutil(&database, &[action, "-n", &authority.name]);
         match is_trusted {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,28 @@ pub enum ErrorCode {
     NoVolume,
     /// No container, pod, workload or Service has this name.
     NoContainer,
+    /// The engine has no image of this name.
+    NoImage,
+    /// The name matches several containers, pods or Services.
+    Ambiguous,
+    /// A cluster, context or file of this name exists already.
+    AlreadyExists,
+    /// A container or another program is using the volume or file.
+    InUse,
+    /// The command would delete data, and could not ask for confirmation.
+    NeedsConfirmation,
+    /// The items to prune differ from those that were confirmed. Nothing was removed.
+    ItemsChanged,
+    /// The host, backend or engine does not support this operation.
+    Unsupported,
+    /// A program that the operation needs is not installed.
+    MissingTool,
+    /// A file that Slipway stored is missing or damaged.
+    Damaged,
+    /// A newer Slipway stored the machine, snapshot, sandbox or approval.
+    NewerFormat,
+    /// The cluster was created with other settings, which kind cannot change.
+    ClusterDiffers,
     /// The machine must be restarted first, for example to apply changed settings.
     NeedsRestart,
     /// The host cannot listen on a port, usually because another program uses it.
@@ -59,7 +82,7 @@ pub enum ErrorCode {
     ProvisionFailed,
     /// The engine could not pull an image.
     PullFailed,
-    /// kind could not create a cluster.
+    /// A cluster or its ingress controller could not be created.
     ClusterFailed,
     /// Any other failure.
     #[serde(other)]
@@ -105,6 +128,15 @@ impl fmt::Display for Failure {
 impl Failure {
     pub(crate) fn new(code: ErrorCode, cause: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { code, cause: cause.into(), hint: hint.into() }
+    }
+
+    pub(crate) fn newer_format(what: impl fmt::Display, format: impl fmt::Display) -> Self {
+        let cause = format!("{what} has format {format}, from a newer Slipway");
+        Self::new(ErrorCode::NewerFormat, cause, "upgrade Slipway")
+    }
+
+    pub(crate) fn damaged(file: &Path, hint: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Damaged, format!("{} is damaged", file.display()), hint)
     }
 
     /// Flattens an error and its causes, to send it to another process.

@@ -15,6 +15,7 @@ use slipway_net::DOMAIN;
 
 use crate::config::isolation::Isolation;
 use crate::config::{MachineSpec, certificates};
+use crate::model::error::Failure;
 use crate::platform::files;
 use crate::platform::paths::Paths;
 
@@ -74,7 +75,7 @@ impl Authority {
         let stored = files::read(&key_file)?;
         let key = match &stored {
             Some(pem) => KeyPair::from_pem(&String::from_utf8_lossy(pem)).with_context(|| {
-                format!("{} is damaged; delete it, and run `slipway trust`", key_file.display())
+                Failure::damaged(&key_file, "delete it, and run `slipway trust`")
             })?,
             None => KeyPair::generate()?,
         };

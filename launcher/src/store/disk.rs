@@ -13,7 +13,7 @@ use super::Machine;
 use super::layers::REPLACED;
 use crate::config::DiskSize;
 use crate::model::backend::Features;
-use crate::model::error::bad_input;
+use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::model::size::Size;
 use crate::platform::atomic_dir::AtomicDir;
 
@@ -89,11 +89,11 @@ impl Machine {
     pub fn prepare_data_disk(&self, bytes: u64, is_new: bool) -> Result<()> {
         let path = self.written_disk();
         if !is_new && !path.exists() {
-            bail!(
-                "the data disk {} is missing; put it back, or start afresh with `{}`",
-                path.display(),
-                self.command("delete")
-            );
+            bail!(Failure::new(
+                ErrorCode::Damaged,
+                format!("the data disk {} is missing", path.display()),
+                format!("put it back, or start afresh with `{}`", self.command("delete"))
+            ));
         }
         if !is_new {
             let layers = disk::layers(&self.data_disk())?;

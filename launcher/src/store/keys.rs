@@ -10,6 +10,7 @@ use russh::keys::ssh_key::private::Ed25519Keypair;
 use sha2::{Digest, Sha256};
 
 use super::Machine;
+use crate::model::error::Failure;
 use crate::platform::files;
 
 pub struct Keys {
@@ -19,9 +20,8 @@ pub struct Keys {
 
 fn load_or_create(path: &Path) -> Result<PrivateKey> {
     if let Some(text) = files::read(path)? {
-        return PrivateKey::from_openssh(text).with_context(|| {
-            format!("{} is damaged; delete it, and restart the machine", path.display())
-        });
+        return PrivateKey::from_openssh(text)
+            .with_context(|| Failure::damaged(path, "delete it, and restart the machine"));
     }
     let mut seed = [0; 32];
     getrandom::fill(&mut seed).context("the host has no source of randomness")?;

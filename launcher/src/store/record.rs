@@ -16,6 +16,7 @@ use crate::config::shares::Shares;
 use crate::config::values::{Memory, Name};
 use crate::config::{MachineSpec, Mount, Project, Settings};
 use crate::model::backend::{Backend, Slowdown};
+use crate::model::error::Failure;
 use crate::platform::{files, paths};
 
 /// The format version of this file, the rest of the directory, and the data disk's layout. A
@@ -165,18 +166,11 @@ impl Record {
         let path = machine.record_file();
         let Some(bytes) = files::read(&path)? else { return Ok(None) };
         let damaged = || {
-            format!(
-                "{} is damaged; restore it, or start afresh with `{}`",
-                path.display(),
-                machine.command("delete")
-            )
+            let delete = machine.command("delete");
+            Failure::damaged(&path, format!("restore it, or start afresh with `{delete}`"))
         };
         let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
-        ensure!(
-            format <= FORMAT,
-            "{} has format {format}, from a newer Slipway; upgrade Slipway",
-            path.display()
-        );
+        ensure!(format <= FORMAT, Failure::newer_format(path.display(), format));
         let mut stored: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
         // `memory` is read without validation, because the host may now have less memory than it
         // had.

@@ -17,6 +17,7 @@ use slipway_guest::boot::DATA_DISK;
 use super::snapshot::Snapshot;
 use super::{CommandLock, LOCK_DIRECTORY, Machine};
 use crate::config::values::Name;
+use crate::model::error::Failure;
 use crate::model::text;
 use crate::platform::files;
 use crate::platform::paths::Paths;
@@ -103,10 +104,7 @@ impl Lifetime {
 
     pub fn check_format(&self) -> Result<()> {
         let format = self.format;
-        ensure!(
-            format <= LIFETIME_FORMAT,
-            "the sandbox has format {format}, from a newer Slipway; upgrade Slipway"
-        );
+        ensure!(format <= LIFETIME_FORMAT, Failure::newer_format("the sandbox", format));
         Ok(())
     }
 

@@ -17,6 +17,7 @@ use super::layers::{DISK, LAYERS, Switch, disk_of_snapshot};
 use super::{Keys, Machine, Record};
 use crate::config::values::Name;
 use crate::model::backend::{Backend, Features};
+use crate::model::error::Failure;
 use crate::platform::atomic_dir::{AtomicDir, Durability};
 use crate::platform::files;
 
@@ -221,22 +222,18 @@ impl Snapshot {
 
     pub fn manifest(&self) -> Result<Manifest> {
         let path = self.directory().join(MANIFEST);
-        let damaged = || format!("{} is damaged; delete the snapshot", path.display());
+        let damaged = || Failure::damaged(&path, "delete the snapshot");
         let text = files::read(&path)?.with_context(damaged)?;
         let stored: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
         let format = stored["format"].as_u64().with_context(damaged)?;
-        ensure!(
-            format <= FORMAT.into(),
-            "the snapshot has format {format}, from a newer Slipway; upgrade Slipway"
-        );
+        ensure!(format <= FORMAT.into(), Failure::newer_format("the snapshot", format));
         serde_json::from_value(stored).with_context(damaged)
     }
 
     pub fn record(&self, machine: &Machine) -> Result<Record> {
         let saved = Machine { directory: self.directory().into(), ..machine.clone() };
-        Record::load(&saved)?.with_context(|| {
-            format!("{} is damaged; delete the snapshot", self.directory().display())
-        })
+        Record::load(&saved)?
+            .with_context(|| Failure::damaged(self.directory(), "delete the snapshot"))
     }
 
     /// Takes a snapshot of a stopped or suspended machine. The disk is copied to a plain image,

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{Mark, Switch};
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::{files, paths, yaml};
 use crate::store::Machine;
 
@@ -95,8 +96,11 @@ impl DockerConfig {
         let mark = mark_in(&existing).filter(|mark| mark.is_of(machine) || mark.is_orphaned());
         ensure!(
             mark.is_some() || existing == json!({}),
-            "the Docker context {name} is not this machine's; remove it with `docker context rm \
-             {name}`, or use another profile"
+            Failure::new(
+                ErrorCode::AlreadyExists,
+                format!("the Docker context {name} is not this machine's"),
+                format!("remove it with `docker context rm {name}`, or use another profile")
+            )
         );
         let switches = current != name
             && switch.applies(mark.is_none() || existing.pointer(IS_SWITCHING).is_some());

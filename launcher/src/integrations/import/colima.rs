@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::config::Settings;
 use crate::config::cluster::node_image::NodeSource;
 use crate::config::shares::Shares;
-use crate::model::error::bad_input;
+use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::platform::paths::{self, Paths};
 use crate::platform::{files, yaml};
 use crate::store::Machine;
@@ -297,8 +297,11 @@ pub fn import(
     let contents = yaml::to_string(&settings);
     ensure!(
         force || files::read(&target)?.is_none_or(|old| old == contents.as_bytes()),
-        "{} exists; choose another --profile, or replace it with --force",
-        target.display()
+        Failure::new(
+            ErrorCode::AlreadyExists,
+            format!("{} exists", target.display()),
+            "choose another --profile, or replace it with --force"
+        )
     );
     files::replace(&target, contents.as_bytes())?;
     Ok(ColimaImport {

@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use crate::engine::http::{self, Response, escaped};
 use crate::engine::{self, EngineApi};
-use crate::model::error::bad_input;
+use crate::model::error::{ErrorCode, Failure, bad_input};
 use crate::model::json::elements;
 use crate::model::text;
 use crate::platform::paths;
@@ -213,7 +213,7 @@ impl Import<'_> {
             && volume["Options"].as_object().is_none_or(|options| options.is_empty());
         ensure!(
             !has_own_files || !in_use.contains(name),
-            "a running container uses it; stop that first"
+            Failure::new(ErrorCode::InUse, "a running container uses it", "stop that first")
         );
         let definition = json!({
             "Name": name, "Driver": volume["Driver"], "DriverOpts": volume["Options"], "Labels": volume["Labels"],
@@ -304,7 +304,11 @@ pub async fn import(
     }
     ensure!(
         engine::of(record.spec.engine).features().has_docker_api,
-        "containerd has no Docker API to copy into; use `docker save` and `nerdctl load`"
+        Failure::new(
+            ErrorCode::Unsupported,
+            "containerd has no Docker API to copy into",
+            "use `docker save` and `nerdctl load`"
+        )
     );
     let _lock = machine.lock(reporter).await?;
     let guest = EngineApi::of(machine, record);

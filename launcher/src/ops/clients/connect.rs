@@ -94,7 +94,11 @@ impl Slipway {
         // OpenSSH expands `%` everywhere, and `${` in file names, with no way to escape the latter.
         ensure!(
             !machine.directory.to_string_lossy().contains("${"),
-            "OpenSSH cannot name a path with `${{` in it; set SLIPWAY_HOME to another directory"
+            Failure::new(
+                ErrorCode::SocketPath,
+                "OpenSSH cannot name a path with `${` in it",
+                "set SLIPWAY_HOME to another directory"
+            )
         );
         let literal = |path: &Path| path.to_string_lossy().replace('%', "%%");
         let quoted = |path: &Path| text::double_quoted(&literal(path));

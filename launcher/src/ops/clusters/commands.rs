@@ -46,8 +46,14 @@ impl Slipway {
         let mut clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
         ensure!(
             is_half_made || clusters.nodes_of(name).await?.is_empty(),
-            "there is a cluster {name} already; choose another name, or run `{}`",
-            machine.command(&format!("cluster delete {name}"))
+            Failure::new(
+                ErrorCode::AlreadyExists,
+                format!("there is a cluster {name} already"),
+                format!(
+                    "choose another name, or run `{}`",
+                    machine.command(&format!("cluster delete {name}"))
+                )
+            )
         );
         let creation = clusters.add(&plan, &cache);
         crate::ops::lifecycle::start::while_alive(machine, timer, creation).await?;

@@ -282,10 +282,19 @@ pub(in crate::ops) async fn resolve_workload(
     );
     ensure!(
         full_names.len() == 1,
-        "{target} can mean several things; name one of {}",
-        full_names.join(", ")
+        Failure::new(
+            ErrorCode::Ambiguous,
+            format!("{target} can mean several things"),
+            format!("name one of {}", full_names.join(", "))
+        )
     );
-    found.with_context(|| format!("{target} has no pods; see `kubectl describe {resource} {name}`"))
+    found.with_context(|| {
+        Failure::new(
+            ErrorCode::NoContainer,
+            format!("{target} has no pods"),
+            format!("see `kubectl describe {resource} {name}`"),
+        )
+    })
 }
 
 impl Slipway {

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use slipway_images::Progress;
 
 use crate::integrations::contexts::docker::DockerConfig;
+use crate::model::error::{ErrorCode, Failure};
 use crate::ops::Slipway;
 use crate::ops::lifecycle::{save, stop};
 use crate::platform::reporter::Reporter;
@@ -69,7 +70,11 @@ impl Slipway {
         if !machine.suspension().exists() {
             let record = crate::ops::existing(machine)?;
             if let Some(blocker) = driver::of(record.backend).why_cannot_save() {
-                bail!("{blocker}; stop it with `{}`", machine.command("down"));
+                bail!(Failure::new(
+                    ErrorCode::Unsupported,
+                    blocker,
+                    format!("stop it with `{}`", machine.command("down"))
+                ));
             }
             save::wait_until_settled(machine, &record).await?;
             crate::ops::running(machine).await?;
@@ -95,8 +100,11 @@ impl Slipway {
         );
         ensure!(
             force || !machine.directory.exists() || reporter.confirm(&question)?,
-            "nothing was deleted; answer yes, or run `{}`",
-            machine.command("delete --force")
+            Failure::new(
+                ErrorCode::NeedsConfirmation,
+                "nothing was deleted",
+                format!("answer yes, or run `{}`", machine.command("delete --force"))
+            )
         );
         let _lock = self.lock_awake().await?;
         stop::stop_writers_of_shares(machine, reporter).await;

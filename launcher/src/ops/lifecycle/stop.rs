@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use crate::agent::Agent;
 use crate::driver;
 use crate::engine::EngineApi;
+use crate::model::error::{ErrorCode, Failure};
 use crate::model::text;
 use crate::platform::reporter::Reporter;
 use crate::store::{Machine, Record, last_failure};
@@ -100,10 +101,14 @@ pub async fn halt(machine: &Machine, force: bool) -> Result<()> {
                 _ => {
                     let arguments =
                         format!("{} {}", supervisor::ARGUMENT, machine.directory.display());
-                    bail!(
-                        "the machine's supervisor does not exit; find it with `pgrep -f {}`, and kill it",
-                        text::shell_word(&arguments)
-                    );
+                    bail!(Failure::new(
+                        ErrorCode::Unresponsive,
+                        "the machine's supervisor does not exit",
+                        format!(
+                            "find it with `pgrep -f {}`, and kill it",
+                            text::shell_word(&arguments)
+                        )
+                    ));
                 }
             }
             has_killed = true;

@@ -334,7 +334,11 @@ impl Steps<'_> {
         while Agent::of(machine).connect(Target::Tcp(address)).await.is_err() {
             if timer.has_expired(()) {
                 let log = machine.command("ssh -- sudo journalctl -u slipway-registry");
-                bail!("the registry {}; see `{log}`", timer.complaint());
+                bail!(Failure::new(
+                    ErrorCode::Unresponsive,
+                    format!("the registry {}", timer.complaint()),
+                    format!("see `{log}`")
+                ));
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use crate::config::Settings;
 use crate::config::values::ImageName;
 use crate::engine::EngineApi;
+use crate::model::error::{ErrorCode, Failure};
 use crate::ops::Slipway;
 use crate::ops::lifecycle::up::{self, Occasion};
 use crate::ops::sandbox::run::with_sandbox;
@@ -69,8 +70,12 @@ async fn digest_of(api: &EngineApi, name: &str, reporter: &Reporter) -> Result<I
     let answer = api.agent.run(api.engine.client_command(&inspect)).await?;
     let digest =
         answer.lines().find_map(|line| line.trim().rsplit_once('@')).map(|(_, digest)| digest);
-    let digest = digest.context(
-        "the image is not from a registry; save it as an archive, and list that file instead",
-    )?;
+    let digest = digest.with_context(|| {
+        Failure::new(
+            ErrorCode::Unsupported,
+            "the image is not from a registry",
+            "save it as an archive, and list that file instead",
+        )
+    })?;
     format!("{name}@{digest}").parse().map_err(anyhow::Error::msg)
 }

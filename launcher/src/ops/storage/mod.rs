@@ -15,7 +15,7 @@ use self::cache::Kept;
 use self::workload_images::WorkloadImages;
 use crate::driver;
 use crate::engine::{EngineApi, StoredItem};
-use crate::model::error::{self, bad_input};
+use crate::model::error::{self, ErrorCode, Failure, bad_input};
 use crate::model::scalar::choice;
 use crate::model::size::Size;
 use crate::ops::Slipway;
@@ -117,7 +117,11 @@ impl Slipway {
         let (record, _awake) = crate::ops::running(&self.machine).await?;
         let api = EngineApi::of(&self.machine, &record);
         if !api.engine.features().has_docker_api {
-            bail!("{} does not report its disk usage; see `nerdctl images`", record.spec.engine);
+            bail!(Failure::new(
+                ErrorCode::Unsupported,
+                format!("{} does not report its disk usage", record.spec.engine),
+                "see `nerdctl images`"
+            ));
         }
         let measure = async {
             let stored = api.storage().await?;
@@ -250,13 +254,21 @@ impl Slipway {
                 let bytes = group.unused_bytes.saturating_sub(total_bytes(spared));
                 ensure!(
                     self.reporter.confirm(&question(&doomed, bytes))?,
-                    "nothing was removed; answer yes, or add --force"
+                    Failure::new(
+                        ErrorCode::NeedsConfirmation,
+                        "nothing was removed",
+                        "answer yes, or add --force"
+                    )
                 );
                 self.drop_changed(kind, &mut doomed).await?;
             }
             Approval::Of(fingerprint) => ensure!(
                 fingerprint == group.fingerprint,
-                "nothing was removed, because the unused items have changed; review the new list"
+                Failure::new(
+                    ErrorCode::ItemsChanged,
+                    "nothing was removed, because the unused items have changed",
+                    "review the new list"
+                )
             ),
             Approval::Force => {}
         }

@@ -118,8 +118,11 @@ impl Slipway {
         ensure!(
             volume["Options"]["device"].is_null()
                 && volume["Driver"].as_str().is_none_or(|driver| driver == "local"),
-            "the files of {name} are there only while a container mounts it; use `{} cp` on that",
-            engine.client()
+            Failure::new(
+                ErrorCode::Unsupported,
+                format!("the files of {name} are there only while a container mounts it"),
+                format!("use `{} cp` on that", engine.client())
+            )
         );
         let root =
             volume["Mountpoint"].as_str().context("the engine does not say where the volume is")?;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::files;
 
 /// kubectl's lock files are empty. Ours contain this text and stay locked, so that one left by a
@@ -42,9 +43,11 @@ impl KubeconfigLock {
             remove_if_abandoned(&path);
             ensure!(
                 start.elapsed() < TIMEOUT,
-                "{} is locked; if no kubectl or kind is running, remove {}",
-                kubeconfig.display(),
-                path.display()
+                Failure::new(
+                    ErrorCode::InUse,
+                    format!("{} is locked", kubeconfig.display()),
+                    format!("if no kubectl or kind is running, remove {}", path.display())
+                )
             );
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -13,6 +13,7 @@ use self::lock::KubeconfigLock;
 use self::namespaces::Namespaces;
 use super::{Mark, Switch};
 use crate::config::cluster::credentials::Credentials;
+use crate::model::error::{ErrorCode, Failure};
 use crate::platform::{files, paths, yaml};
 use crate::store::Machine;
 
@@ -127,10 +128,14 @@ impl Document {
         ];
         for ((list, key), mut content) in LISTS.into_iter().zip(contents) {
             if self.entries(list).any(|entry| entry["name"] == *name) {
-                bail!(
-                    "its {key} {name} is not this machine's; remove it with `kubectl config \
-                     delete-{key} {name}`, or use another profile"
-                );
+                bail!(Failure::new(
+                    ErrorCode::AlreadyExists,
+                    format!("its {key} {name} is not this machine's"),
+                    format!(
+                        "remove it with `kubectl config delete-{key} {name}`, or use another \
+                         profile"
+                    )
+                ));
             }
             if let Some(namespace) = namespace.clone().filter(|_| key == "context") {
                 content["namespace"] = namespace;

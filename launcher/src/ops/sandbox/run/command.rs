@@ -18,6 +18,7 @@ use crate::agent::Agent;
 use crate::config::isolation;
 use crate::engine;
 use crate::integrations::ssh;
+use crate::model::error::{ErrorCode, Failure};
 use crate::ops::clients::connect::ClientEnvironment;
 use crate::ops::lifecycle::start;
 use crate::platform::reporter::Reporter;
@@ -130,10 +131,14 @@ pub async fn run(
 /// Fails if the command would reach another program at one of the sandbox's ports.
 async fn check_ports(machine: &Machine, request: Request) -> Result<()> {
     match control::ask(machine, request).await.ok().and_then(|status| status.conflict) {
-        Some(address) => bail!(
-            "the sandbox serves {address}, but another sandbox or program on the host has that \
-             port; publish it with `-p PORT` and ask `docker port`, or use `--in-guest`"
-        ),
+        Some(address) => bail!(Failure::new(
+            ErrorCode::PortUnavailable,
+            format!(
+                "the sandbox serves {address}, but another sandbox or program on the host has \
+                 that port"
+            ),
+            "publish it with `-p PORT` and ask `docker port`, or use `--in-guest`"
+        )),
         None => Ok(()),
     }
 }

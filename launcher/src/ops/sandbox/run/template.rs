@@ -15,6 +15,7 @@ use super::{key, with_sandbox};
 use crate::config::consent::Purpose;
 use crate::driver;
 use crate::engine::EngineApi;
+use crate::model::error::{ErrorCode, Failure};
 use crate::ops::Slipway;
 use crate::ops::lifecycle::up::{self, Occasion};
 use crate::ops::lifecycle::{save, stop};
@@ -91,7 +92,11 @@ impl<'a> Template<'a> {
                 stop::halt(machine, true).await?;
             }
         }
-        bail!("an image keeps changing in its registry; pin it with `slipway lock`")
+        bail!(Failure::new(
+            ErrorCode::PullFailed,
+            "an image keeps changing in its registry",
+            "pin it with `slipway lock`"
+        ))
     }
 
     /// `None` if the snapshot has an image that is out of date.
