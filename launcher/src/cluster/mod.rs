@@ -11,7 +11,7 @@ mod ready;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use slipway_images::{Cache, Progress};
 
 pub use self::health::{api_server, health};
