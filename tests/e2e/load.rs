@@ -138,7 +138,10 @@ pub fn a_load_of_five_gigabytes_beside_a_reader_that_has_stalled(rig: &Rig) {
     assert!(
         most.memory_mib <= before.memory_mib + SLACK_MIB && stalled.try_wait().unwrap().is_none()
     );
-    assert_eq!(home.words("docker image inspect -f {{.Size}} large").text(), "5000000000");
+    // containerd's image store counts the layer's archive, the configuration and the manifest.
+    let size: u64 = home.words("docker image inspect -f {{.Size}} large").text().parse().unwrap();
+    let layer_size = fs::metadata(image.path("layer.tar")).unwrap().len();
+    assert!((layer_size..layer_size + 4096).contains(&size), "{size}");
     stalled.kill().and_then(|()| stalled.wait()).unwrap();
     home.shell("docker rm -f stalled; docker rmi large").text();
     check_returns_to(home, before);
