@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use mio::{Interest, Token};
@@ -148,9 +148,9 @@ impl Datagrams {
     fn find_client(&self, guest: SocketAddr, client: SocketAddr) -> Option<(ClientKey, Token)> {
         let exact = self.clients.get_key_value(&client_key(guest, client));
         let lowest: ClientKey = (client, guest.port(), Ipv4Addr::UNSPECIFIED.into());
-        let (&key, &token) = exact.or_else(|| self.clients.range(lowest..).next())?;
-        let (found_client, found_port, _) = key;
-        (found_client == client && found_port == guest.port()).then_some((key, token))
+        let highest: ClientKey = (client, guest.port(), Ipv6Addr::from_bits(u128::MAX).into());
+        let (&key, &token) = exact.or_else(|| self.clients.range(lowest..=highest).next())?;
+        Some((key, token))
     }
 
     /// Sends a reply to a host client. Returns whether `remote` is a client of `guest`.

@@ -279,8 +279,8 @@ impl<'a> Clusters<'a> {
     async fn adopt(&mut self, plan: &Plan) -> Result<()> {
         let name = &plan.name;
         let nodes = self.nodes_of(&plan.name).await?;
-        // Published and assembled images both start their tag with the version.
         let delete = self.machine.command(&format!("cluster delete {name}"));
+        // Published and assembled images both start their tag with the version.
         let tag = nodes
             .iter()
             .find(|node| node.is_node())

@@ -46,11 +46,7 @@ fn from_process(pid: u32, address: impl Into<SocketAddr>) -> Target {
 fn the_only<T>(mut found: Vec<(String, T)>, asked: &str) -> Result<Option<T>> {
     if found.len() > 1 {
         let names: Vec<&str> = found.iter().map(|(name, _)| name.as_str()).collect();
-        bail!(Failure::new(
-            ErrorCode::Ambiguous,
-            format!("{asked} is ambiguous"),
-            format!("name one of {}", names.join(", "))
-        ));
+        bail!(Failure::ambiguous(format!("{asked} is ambiguous"), &names));
     }
     Ok(found.pop().map(|(_, only)| only))
 }

@@ -1,5 +1,6 @@
 //! Error types and codes, and how errors are reported to the user.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -128,6 +129,10 @@ impl fmt::Display for Failure {
 impl Failure {
     pub(crate) fn new(code: ErrorCode, cause: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { code, cause: cause.into(), hint: hint.into() }
+    }
+
+    pub(crate) fn ambiguous(cause: String, candidates: &[impl Borrow<str>]) -> Self {
+        Self::new(ErrorCode::Ambiguous, cause, format!("name one of {}", candidates.join(", ")))
     }
 
     pub(crate) fn newer_format(what: impl fmt::Display, format: impl fmt::Display) -> Self {

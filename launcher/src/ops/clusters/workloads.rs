@@ -282,11 +282,7 @@ pub(in crate::ops) async fn resolve_workload(
     );
     ensure!(
         full_names.len() == 1,
-        Failure::new(
-            ErrorCode::Ambiguous,
-            format!("{target} can mean several things"),
-            format!("name one of {}", full_names.join(", "))
-        )
+        Failure::ambiguous(format!("{target} can mean several things"), &full_names)
     );
     found.with_context(|| {
         Failure::new(

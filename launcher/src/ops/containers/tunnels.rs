@@ -19,7 +19,7 @@ use crate::config::values::Name;
 use crate::discovery::{Discovery, names_of};
 use crate::engine::{Container, EngineApi};
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
-use crate::model::error::{self, ErrorCode, Failure};
+use crate::model::error::{self, Failure};
 use crate::model::ports::Protocol;
 use crate::ops::Slipway;
 use crate::ops::clusters::workloads;
@@ -65,10 +65,9 @@ fn only_compose_service(containers: &[Container], service: &str) -> Result<Optio
     }
     if full_names.len() > 1 {
         let names: Vec<String> = full_names.into_iter().collect();
-        bail!(Failure::new(
-            ErrorCode::Ambiguous,
+        bail!(Failure::ambiguous(
             format!("several Compose projects have a service {service}"),
-            format!("name one of {}", names.join(", "))
+            &names
         ));
     }
     Ok(full_names.pop_first())
