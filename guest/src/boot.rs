@@ -121,6 +121,9 @@ pub struct BootConfig {
     pub mounts: Vec<Mount>,
     /// The host command that shares a path given as its last argument, for error messages.
     pub sharing_command: String,
+    /// The shares come through the [relay](crate::file_relay), instead of virtio-fs.
+    #[serde(default)]
+    pub relays_shares: bool,
     /// The file server is Apple's, on which changes must not be [replayed](crate::replay).
     pub has_foreign_file_server: bool,
     /// The limit for all shares together, if their server can hold only so many files open.
@@ -139,6 +142,15 @@ pub struct BootConfig {
     /// The host then terminates TLS for some servers, so containers must trust the guest's CA
     /// certificates.
     pub has_secrets: bool,
+}
+
+impl BootConfig {
+    pub fn share_tags(&self) -> Vec<&str> {
+        let mut tags: Vec<&str> = self.mounts.iter().map(|mount| mount.tag.as_str()).collect();
+        tags.sort_unstable();
+        tags.dedup();
+        tags
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ pub mod debug;
 #[cfg(feature = "proxy")]
 pub mod engine_proxy;
 pub mod ext4;
+pub mod file_relay;
 pub mod framing;
 pub mod images;
 pub mod protocol;

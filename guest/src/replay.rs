@@ -81,7 +81,8 @@ pub enum Kind {
     Attributes,
     /// There were too many changes to keep.
     Lost,
-    /// No change: the server has answers for a [`Query`].
+    /// No change. Without a path, the server has answers for a [`Query`]. With one, a program is
+    /// looking up the files of that directory one by one, and a listing would be faster.
     Prompt,
 }
 

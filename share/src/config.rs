@@ -11,10 +11,33 @@ pub enum Access {
     Writable,
 }
 
+/// How a share's requests reach its server.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    /// A virtio-fs device with this many request queues.
+    Virtio { queues: u8 },
+    /// The guest's [relay](crate::relay). The server then uses only the calls that macOS has.
+    Relay,
+}
+
+impl Transport {
+    pub const MAX_QUEUES: u8 = 4;
+}
+
+/// What every machine had before the transport was recorded.
+impl Default for Transport {
+    fn default() -> Self {
+        Self::Virtio { queues: 1 }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
-    /// The virtio-fs tag that the guest mounts, at most 36 bytes long.
+    /// The name under which the guest mounts the share, at most 36 bytes long.
     pub tag: String,
+    #[serde(default)]
+    pub transport: Transport,
     pub root: PathBuf,
     pub access: Access,
     /// Paths below the root whose access differs from their parent's. They contain no symbolic
@@ -37,4 +60,36 @@ pub struct Config {
     /// The file for a [`UseLog`](crate::UseLog), if one is wanted.
     #[serde(default)]
     pub use_log: Option<PathBuf>,
+    /// The file that stores the owners of files that can have no extended attribute. Without it,
+    /// those owners are kept only in memory.
+    #[serde(default)]
+    pub owner_log: Option<PathBuf>,
+    /// On macOS, a sync also flushes the drive's write cache.
+    #[serde(default)]
+    pub full_sync: bool,
+}
+
+impl Config {
+    /// A share with no exceptions, in which the user's files belong to root.
+    pub fn new(tag: &str, root: PathBuf, access: Access, changes_socket: PathBuf) -> Self {
+        Self {
+            tag: tag.into(),
+            transport: Transport::default(),
+            root,
+            access,
+            exceptions: Vec::new(),
+            owner: (0, 0),
+            any_owner: Vec::new(),
+            is_temporary: false,
+            changes_socket,
+            socket_receiver: None,
+            use_log: None,
+            owner_log: None,
+            full_sync: true,
+        }
+    }
+
+    pub(crate) fn is_portable(&self) -> bool {
+        self.transport == Transport::Relay || !cfg!(target_os = "linux")
+    }
 }

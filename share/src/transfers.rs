@@ -1,128 +1,115 @@
-//! The requests that move a file's data. The owner can make their system calls itself: straight on
-//! the guest's buffers, and on another thread if they would block.
+//! The requests that move a file's data. The transport makes their system calls, straight on its
+//! own buffers.
 
-use std::fs::File;
 use std::io;
-use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use fuse_backend_rs::abi::fuse_abi::{
-    FSYNC_FDATASYNC, FsyncIn, InHeader, Opcode, OutHeader, ReadIn, WRITE_CACHE, WRITE_KILL_PRIV,
-    WriteIn, WriteOut,
-};
-use fuse_backend_rs::api::server::MAX_BUFFER_SIZE;
-use rustix::fs::OFlags;
+use fuse_abi::linux::{fuse_in_header, fuse_opcode, fuse_write_in, fuse_write_out};
+use rustix::io::{Errno, Result};
 
-use crate::tree::Tree;
-
-/// No request or reply is longer.
-pub const MAX_MESSAGE_BYTES: usize = MAX_BUFFER_SIZE as usize + 4096;
-const BODY: usize = size_of::<InHeader>();
+use crate::Share;
+use crate::host::{self, Held};
+use crate::protocol::numbers::OpenFlags;
+use crate::protocol::{self, Body, REPLY_HEADER_BYTES, bytes_of};
+use crate::tree::Caller;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
-    /// The data goes to [`Transfer::REPLY_DATA`] of the reply. A short read tells of the file's
-    /// end.
+    /// The data goes to [`Transfer::REPLY_DATA`] of the reply. The guest takes a short read for the
+    /// end of the file.
     Read {
         offset: u64,
         length: usize,
     },
-    /// The data is at [`Transfer::REQUEST_DATA`] of the request.
+    /// The data is at [`Transfer::REQUEST_DATA`] of the request. An append has no offset, and must
+    /// be made in one call.
     Write {
-        offset: u64,
+        offset: Option<u64>,
         length: usize,
     },
-    Sync {
-        only_data: bool,
-    },
+    Sync,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer {
+/// Which of a file's changes a request makes durable.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Durability {
+    None,
+    Data,
+    All,
+}
+
+impl Durability {
+    pub fn of_write(flags: OpenFlags) -> Self {
+        match (flags.syncs_data(), flags.syncs_metadata()) {
+            (false, _) => Self::None,
+            (true, false) => Self::Data,
+            (true, true) => Self::All,
+        }
+    }
+}
+
+pub struct Transfer<'a> {
     pub operation: Operation,
-    unique: u64,
-    node: u64,
-    handle: u64,
-    caller: (u32, u32),
-    drops_privileges: bool,
+    pub(crate) share: &'a Share,
+    pub(crate) header: fuse_in_header,
+    pub(crate) handle: u64,
+    pub(crate) drops_privileges: bool,
+    pub(crate) durability: Durability,
 }
 
-impl Transfer {
-    /// The offset of a write's data, which is also the most that [`Transfer::parse`] reads.
-    pub const REQUEST_DATA: usize = BODY + size_of::<WriteIn>();
-    pub const REPLY_DATA: usize = size_of::<OutHeader>();
+impl Transfer<'_> {
+    pub const REQUEST_DATA: usize = size_of::<fuse_in_header>() + size_of::<fuse_write_in>();
+    pub const REPLY_DATA: usize = REPLY_HEADER_BYTES;
 
-    /// Parses a read, write or sync. Returns `None` for any other request, and for an append, which
-    /// must not be split.
-    pub fn parse(head: &[u8]) -> Option<Self> {
-        let word = |at: usize| Some(u32::from_le_bytes(*head.get(at..)?.first_chunk()?));
-        let long = |at: usize| Some(u64::from_le_bytes(*head.get(at..)?.first_chunk()?));
-        // `WriteIn` has these fields at the same offsets as `ReadIn`.
-        let extent = || {
-            let length = word(BODY + offset_of!(ReadIn, size))? as usize;
-            let offset = long(BODY + offset_of!(ReadIn, offset))?;
-            (length <= MAX_MESSAGE_BYTES && i64::try_from(offset).is_ok())
-                .then_some((offset, length))
-        };
-        let opcode = word(offset_of!(InHeader, opcode))?;
-        let mut drops_privileges = false;
-        let operation = if opcode == Opcode::Read as u32 {
-            extent().map(|(offset, length)| Operation::Read { offset, length })?
-        } else if opcode == Opcode::Write as u32 {
-            let of_fuse = word(BODY + offset_of!(WriteIn, fuse_flags))?;
-            let is_append = word(BODY + offset_of!(WriteIn, flags))? & OFlags::APPEND.bits() != 0;
-            drops_privileges = of_fuse & WRITE_KILL_PRIV != 0;
-            let (offset, length) = extent().filter(|_| !is_append || of_fuse & WRITE_CACHE != 0)?;
-            Operation::Write { offset, length }
-        } else if opcode == Opcode::Fsync as u32 || opcode == Opcode::Fsyncdir as u32 {
-            let flags = word(BODY + offset_of!(FsyncIn, fsync_flags))?;
-            Operation::Sync { only_data: flags & FSYNC_FDATASYNC != 0 }
-        } else {
-            return None;
-        };
-        Some(Self {
-            operation,
-            unique: long(offset_of!(InHeader, unique))?,
-            node: long(offset_of!(InHeader, nodeid))?,
-            handle: long(BODY)?,
-            caller: (word(offset_of!(InHeader, uid))?, word(offset_of!(InHeader, gid))?),
-            drops_privileges,
-        })
+    /// Whether the request that starts with `head` is a write. [`Share::dispatch`] then needs only
+    /// its first [`Transfer::REQUEST_DATA`] bytes.
+    pub fn is_write(head: &[u8]) -> bool {
+        let header: Result<fuse_in_header> = Body(head).take();
+        header.is_ok_and(|header| header.opcode == u32::from(fuse_opcode::FUSE_WRITE))
     }
 
-    /// Returns the reply's header and its total length. `outcome` is the number of bytes
-    /// transferred.
-    pub fn reply(&self, outcome: io::Result<usize>) -> (Vec<u8>, usize) {
-        let (error, body, data) = match (outcome, self.operation) {
-            (Err(cause), _) => (-cause.raw_os_error().unwrap_or(libc::EIO), Vec::new(), 0),
-            (Ok(count), Operation::Read { .. }) => (0, Vec::new(), count),
+    /// Whether this waits for the host's disk.
+    pub fn syncs(&self) -> bool {
+        self.durability != Durability::None
+    }
+
+    /// Has `move_data` read or write the file, and return the number of bytes. Returns the reply
+    /// without a read's data, and the length of that data.
+    pub fn run(self, move_data: impl FnOnce(BorrowedFd) -> io::Result<usize>) -> (Vec<u8>, usize) {
+        let count = self.transfer(move_data);
+        self.share.note_request();
+        let (body, data_bytes) = match (count, self.operation) {
+            (Ok(count), Operation::Read { .. }) => (Ok(Vec::new()), count),
             (Ok(count), Operation::Write { .. }) => {
-                let mut body = (count as u32).to_le_bytes().to_vec();
-                body.resize(size_of::<WriteOut>(), 0);
-                (0, body, 0)
+                (Ok(bytes_of(&fuse_write_out { size: count as u32, padding: 0 })), 0)
             }
-            (Ok(_), Operation::Sync { .. }) => (0, Vec::new(), 0),
+            (outcome, _) => (outcome.map(|_| Vec::new()), 0),
         };
-        let length = Self::REPLY_DATA + body.len() + data;
-        let header = [(length as u32).to_le_bytes(), error.to_le_bytes()];
-        ([header.as_flattened(), &self.unique.to_le_bytes(), &body].concat(), length)
+        (protocol::reply(self.header.unique, body, data_bytes), data_bytes)
     }
-}
 
-impl Tree {
-    pub fn with_file_of<T>(
-        &mut self,
-        transfer: &Transfer,
-        work: impl FnOnce(&File) -> io::Result<T>,
-    ) -> io::Result<T> {
-        self.owners.caller = transfer.caller;
-        let Operation::Write { .. } = transfer.operation else {
-            return work(self.handle(transfer.handle)?);
-        };
-        self.for_the_guest(|tree| {
-            if transfer.drops_privileges {
-                let _ = tree.drop_privileges(transfer.node);
+    fn transfer(&self, move_data: impl FnOnce(BorrowedFd) -> io::Result<usize>) -> Result<usize> {
+        let errno = |error: io::Error| Errno::from_io_error(&error).unwrap_or(Errno::IO);
+        let mut tree = self.share.tree(Caller::of(&self.header));
+        let (file, count): (Held, usize) = match self.operation {
+            Operation::Write { offset, .. } => tree.for_the_guest(|tree| {
+                let file = tree.writable_handle(self.handle, self.drops_privileges)?;
+                let write =
+                    || file.descriptor()?.write_with(offset.is_none(), move_data).map_err(errno);
+                tree.on_host(write).map(|count| (file, count))
+            })?,
+            Operation::Read { .. } => {
+                let file = tree.readable_handle(self.handle)?;
+                drop(tree);
+                return move_data(file.descriptor()?.as_fd()).map_err(errno);
             }
-            work(tree.writable_handle(transfer.handle)?)
-        })
+            Operation::Sync => (tree.handle(self.handle)?, 0),
+        };
+        drop(tree);
+        if self.syncs() {
+            let only_data = self.durability == Durability::Data;
+            host::sync(file.descriptor()?, only_data, self.share.config.full_sync)?;
+        }
+        Ok(count)
     }
 }

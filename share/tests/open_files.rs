@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use libc::{ENFILE, ESTALE, O_RDWR};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::client::*;
+use self::client::*;
 
 const COUNT: usize = 20_000;
 

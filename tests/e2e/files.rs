@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Stdio;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use slipway_tests::Run;
 
@@ -30,6 +30,69 @@ pub fn a_share_behaves_like_a_disk(rig: &Rig) {
     assert_eq!(home.in_shared_home(read_ahead).text(), "1024");
     home.in_shared_home("touch .local/share/slipway/machines/default/machine.json")
         .fails(1, &["No such file"]);
+}
+
+pub fn a_share_has_birth_times_unnamed_files_and_acls(rig: &Rig) {
+    let home = rig.up();
+    let born = home.in_shared_home("mkdir local; cd local; ../probe link-unnamed linked").text();
+    let on_host = fs::metadata(home.path("local/linked")).unwrap().created().unwrap();
+    assert_eq!(born, on_host.duration_since(UNIX_EPOCH).unwrap().as_secs().to_string());
+    assert_eq!(home.shell("ls -A local; cat local/linked").text(), "linked\nunnamed");
+
+    let readers = |name: &str| {
+        let read = format!(
+            "for user in 33 34; do setpriv --reuid $user --regid $user --clear-groups cat {name} >/dev/null 2>&1 && echo $user; done; :"
+        );
+        home.in_shared_home(&format!("cd local; {read}")).text()
+    };
+    let set = "cd local; umask 077; echo a >direct; ../probe let-in access direct 33
+        mkdir inner; ../probe let-in access inner 33; ../probe let-in default inner 33; echo b >inner/new";
+    home.in_shared_home(set).text();
+    assert_eq!(["direct", "inner/new"].map(readers), ["33"; 2]);
+    assert_eq!(fs::metadata(home.path("local/direct")).unwrap().mode() & 0o077, 0);
+    if !home.relays_shares && cfg!(target_os = "linux") {
+        home.shell("cd local; echo c >hosts; ../probe let-in access hosts 34").text();
+        assert_eq!(readers("hosts"), "34");
+    }
+}
+
+pub fn an_overlay_volume_keeps_its_changes_on_a_share(rig: &Rig) {
+    let home = rig.up();
+    // An overlay's options cannot express the home's path.
+    let scratch = tempfile::tempdir_in("/tmp").unwrap();
+    let root = scratch.path().display();
+    let make = format!(
+        "cd {root}; mkdir -p lower/directory upper work; echo a >lower/edited; touch lower/removed lower/directory/old
+        docker volume create -o type=overlay -o device=overlay -o o=lowerdir={root}/lower,upperdir={root}/upper,workdir={root}/work layered"
+    );
+    home.shell(&make).text();
+    let run = |script: &str| {
+        home.words("docker run --rm --network none -v layered:/m -w /m busybox sh -ec")
+            .arg(script)
+            .text()
+    };
+    run("echo more >>edited; busybox rm -r removed directory; busybox mkdir directory");
+    assert_eq!(
+        run("echo $(busybox ls . directory) $(cat edited)"),
+        ".: directory edited directory: a more"
+    );
+    assert_eq!(fs::read(scratch.path().join("upper/edited")).unwrap(), b"a\nmore\n");
+    home.shell(&format!("docker volume rm layered; chmod -R u+rwx {root}")).text();
+}
+
+pub fn a_source_may_be_behind_any_links_but_not_a_pipe(rig: &Rig) {
+    let home = rig.up();
+    let outside = slipway_tests::unshared_directory();
+    home.shell("mkdir linked; echo found >linked/file; mkfifo linked/pipe").text();
+    symlink(home.path("linked"), outside.path().join("back")).unwrap();
+    symlink(outside.path().join("back"), home.path("out-and-back")).unwrap();
+    let read = |source: &str| {
+        home.shell(&format!(
+            "docker run --rm --network none -v \"$PWD/{source}:/m\" busybox cat /m"
+        ))
+    };
+    assert_eq!(read("out-and-back/file").text(), "found");
+    read("linked/pipe").fails(125, &["is a named pipe", "Unix socket"]);
 }
 
 pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {

@@ -18,7 +18,7 @@ use slipway_vmm::virtio::{Device, Fs, Vsock, vhost_user};
 use slipway_vz::description::{Network, Share};
 use slipway_vz::services;
 
-use crate::Rig;
+use crate::{Rig, coherence, files, locks, posix, relay};
 
 const MAX_CACHED_FILES: u64 = 1000;
 
@@ -66,18 +66,12 @@ fn mock(home: &Sandbox, image: &Path) -> Command {
     let vsock = |name| slipway_vmm::Vsock { socket: home.path(name), guest_port: VSOCK_PORT };
     let raw = vsock("raw.sock");
     let share = |tag: &str, root: &str| {
-        let config = slipway_share::Config {
-            tag: tag.into(),
-            root: home.path(root),
-            access: slipway_share::Access::Writable,
-            exceptions: Vec::new(),
-            owner: (0, 0),
-            any_owner: Vec::new(),
-            is_temporary: false,
-            changes_socket: home.path(&format!("{tag}.unheard")),
-            use_log: None,
-            socket_receiver: None,
-        };
+        let config = slipway_share::Config::new(
+            tag,
+            home.path(root),
+            slipway_share::Access::Writable,
+            home.path(&format!("{tag}.unheard")),
+        );
         let chardev = serve_by_vhost_user(&format!("{tag}.vu"), Fs::open(&config).unwrap(), home);
         let device = format!("vhost-user-fs-pci,chardev={tag}.vu,tag={tag},queue-size=512");
         ["-chardev".into(), chardev, "-device".into(), device]
@@ -206,4 +200,24 @@ pub fn a_guest_works_through_the_services_of_the_vz_backend(rig: &Rig) {
         console.lines().map_while(Result::ok).any(|line| line.contains("---[ end Kernel panic"))
     });
     qemu.kill().and_then(|()| qemu.wait()).unwrap();
+}
+
+pub fn the_tests_of_shares_pass_through_the_relay(rig: &Rig) {
+    let rig = &relay::rig_like(rig);
+    for test in [
+        files::a_share_behaves_like_a_disk,
+        files::a_share_has_birth_times_unnamed_files_and_acls,
+        files::an_overlay_volume_keeps_its_changes_on_a_share,
+        files::the_hosts_edits_raise_events_and_show_at_once,
+        files::a_burst_raises_the_events_that_are_watched,
+        coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree,
+        coherence::a_running_process_opens_what_the_host_has_just_written,
+        coherence::appends_and_renames_from_both_sides_lose_nothing,
+        coherence::a_file_that_the_host_keeps_making_and_removing_can_always_be_opened,
+        locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted,
+        locks::sqlite_stays_whole_beside_the_host,
+        posix::the_suite_fails_only_where_the_manual_says,
+    ] {
+        test(rig);
+    }
 }

@@ -45,6 +45,7 @@ mod ports;
 mod posix;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod real_clients;
+mod relay;
 mod rig;
 mod sandboxes;
 mod scheduler;

@@ -128,6 +128,9 @@ const SECTIONS: &[&[Test]] = sections! {
         dashboard::events_follow_a_container_and_a_prune_takes_only_what_it_has_listed: RealHost,
         volumes::files_go_in_and_out_and_an_archive_keeps_owners: RealHost,
         files::a_share_behaves_like_a_disk: AnyBackend + Linux,
+        files::a_share_has_birth_times_unnamed_files_and_acls: AnyBackend + Linux,
+        files::an_overlay_volume_keeps_its_changes_on_a_share: RealHost + Linux,
+        files::a_source_may_be_behind_any_links_but_not_a_pipe: RealHost,
         files::the_hosts_edits_raise_events_and_show_at_once: AnyBackend + Linux,
         files::a_burst_raises_the_events_that_are_watched: RealHost + Linux,
         coherence::a_container_that_starts_after_a_burst_sees_the_hosts_tree: RealHost + Linux,
@@ -136,6 +139,7 @@ const SECTIONS: &[&[Test]] = sections! {
         coherence::a_file_that_the_host_keeps_making_and_removing_can_always_be_opened: RealHost + Linux,
         locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted: AnyBackend + Linux,
         locks::sqlite_stays_whole_beside_the_host: RealHost + Linux,
+        relay::relayed_shares_outlast_the_agent_and_lose_no_request_in_a_restore: RealHost + Linux,
         binds::containers_get_shared_paths_and_are_told_of_others: RealHost,
         binds::a_create_is_checked_in_chunks_and_after_a_detached_exec: RealHost,
         binds::the_rule_holds_for_clients_in_the_guest: RealHost,
@@ -227,6 +231,7 @@ const SECTIONS: &[&[Test]] = sections! {
     #[cfg(target_os = "linux")]
     Long {
         mac_rehearsal::a_guest_works_through_the_services_of_the_vz_backend: RealHost,
+        mac_rehearsal::the_tests_of_shares_pass_through_the_relay: RealHost,
     }
     Long {
         load::a_hundred_containers: RealHost,

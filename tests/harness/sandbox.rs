@@ -15,7 +15,10 @@ pub struct Sandbox {
     links: tempfile::TempDir,
     programs: PathBuf,
     cache: PathBuf,
+    pub relays_shares: bool,
 }
+
+const RELAY_VARIABLE: &str = "SLIPWAY_TEST_RELAY";
 
 #[derive(Debug)]
 pub struct Outcome {
@@ -119,9 +122,22 @@ impl Sandbox {
         let home =
             tempfile::Builder::new().prefix(prefix).tempdir().expect("a temporary directory");
         let links = tempfile::tempdir().expect("a temporary directory");
-        let this = Self { home, links, programs: kit.directory.join("bin"), cache: kit.cache() };
+        let relays_shares = std::env::var_os(RELAY_VARIABLE).is_some();
+        let this = Self {
+            home,
+            links,
+            programs: kit.directory.join("bin"),
+            cache: kit.cache(),
+            relays_shares,
+        };
         symlink(this.machine_file(""), this.links.path().join("machine")).expect("a link");
         this
+    }
+
+    /// The `qemu` backend then serves this home's shares as on a Mac.
+    pub fn with_relayed_shares(mut self) -> Self {
+        self.relays_shares = true;
+        self
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -136,6 +152,7 @@ impl Sandbox {
         let mut command = Command::new(argv[0]);
         command.args(&argv[1..]).current_dir(&self.home).env_clear().env("PATH", search_path);
         command.env("HOME", self.home.path()).env("SLIPWAY_CACHE", &self.cache);
+        command.envs(self.relays_shares.then_some((RELAY_VARIABLE, "1")));
         command
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use slipway_guest::boot::ROSETTA_TAG;
-use slipway_share::Access;
+use slipway_share::{Access, Transport};
 use slipway_vmm::{VmConfig, Vsock};
 
 use crate::Mac;
@@ -23,6 +23,8 @@ pub struct Description {
     pub disks: Vec<Disk>,
     pub network: Option<Network>,
     pub vsock: Option<Vsock>,
+    /// The shares of Slipway's own file server, and those of Apple's.
+    pub relayed_shares: Vec<slipway_share::Config>,
     pub shares: Vec<Share>,
     /// The tag of the share with Rosetta in it.
     pub rosetta: Option<String>,
@@ -91,6 +93,8 @@ impl Description {
                 false => Synchronization::Fsync,
             },
         };
+        let (relayed, foreign): (Vec<_>, Vec<_>) =
+            config.shares.iter().cloned().partition(|share| share.transport == Transport::Relay);
         let mac_address = slipway_net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         Ok(Self {
             cpus,
@@ -101,7 +105,8 @@ impl Description {
             disks: config.disks.iter().map(disk).collect(),
             network: config.network.clone().map(|stack| Network { mac_address, stack }),
             vsock: config.vsock.clone(),
-            shares: config.shares.iter().map(Share::new).collect::<Result<_>>()?,
+            relayed_shares: relayed,
+            shares: foreign.iter().map(Share::new).collect::<Result<_>>()?,
             rosetta: (options.rosetta && mac.has_rosetta).then(|| ROSETTA_TAG.into()),
         })
     }
@@ -132,18 +137,12 @@ mod tests {
 
     fn config() -> VmConfig {
         let disk = |path: &str, read_only| slipway_vmm::Disk { path: path.into(), read_only };
-        let share = slipway_share::Config {
-            tag: "share0".into(),
-            root: "/Users/a".into(),
-            access: Access::ReadOnly,
-            exceptions: Vec::new(),
-            owner: (501, 20),
-            any_owner: Vec::new(),
-            is_temporary: false,
-            changes_socket: "changes".into(),
-            use_log: None,
-            socket_receiver: None,
-        };
+        let share = slipway_share::Config::new(
+            "share0",
+            "/Users/a".into(),
+            Access::ReadOnly,
+            "changes".into(),
+        );
         VmConfig {
             save_directory: None,
             cpus: 8,
@@ -166,6 +165,16 @@ mod tests {
         assert_eq!((data.caching, data.synchronization), (Caching::Cached, Synchronization::Full));
         assert_eq!(machine.memory_bytes, 1 << 30);
         assert_eq!(machine.network.unwrap().mac_address, "02:53:4c:50:00:02");
+    }
+
+    #[test]
+    fn a_relayed_share_keeps_its_rules_and_gets_no_device_of_apples() {
+        let mut config = config();
+        config.shares[0].transport = Transport::Relay;
+        config.shares[0].exceptions.push((".ssh".into(), Access::Hidden));
+        let machine = Description::new(&config, &AIR, ALL).unwrap();
+        assert!(machine.shares.is_empty());
+        assert_eq!(machine.relayed_shares[0].exceptions, config.shares[0].exceptions);
     }
 
     #[test]

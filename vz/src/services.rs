@@ -10,9 +10,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use slipway_guest::file_relay;
 use slipway_guest::framing::{self, Side};
 use slipway_guest::protocol::{self, Hello, Request};
 use slipway_net::enlarge_buffers;
+use slipway_share::relay;
 use slipway_vmm::Vsock;
 use socket2::SockRef;
 
@@ -80,6 +82,17 @@ pub fn vsock<C: AsFd>(
     })
 }
 
+/// Keeps the relayed shares connected, by streams that `connect` opens to a port of the guest.
+pub fn shares<C: AsFd>(
+    servers: &relay::Servers,
+    connect: impl Fn(u32) -> Result<C> + Send + Sync + 'static,
+) -> Result<()> {
+    let connect =
+        move || connect(file_relay::VSOCK_PORT).inspect(|stream| enlarge_buffers(stream)).ok();
+    Ok(servers.connect_with(connect)?)
+}
+
+/// Reports the changes to a share of Apple's file server.
 pub fn changes(share: &Share) -> Result<()> {
     let root = share.root.clone();
     serve_each(&share.changes_socket, move |client| changes::report(&root, client))

@@ -44,7 +44,7 @@ pub fn run() -> Result<Infallible> {
         data_disk::attach(config.data_disk_is_new, has_data_disk)?;
         packages.announce()?;
         shares::make_placeholders();
-        shares::attach_all(&config.mounts, config.copied_directory.as_deref())?;
+        shares::attach_all(&config)?;
         shares::cover(&config.covered)?;
         trust_certificates()?;
         network.join().unwrap_or_else(|_| Err(anyhow!("the network's set-up failed")))

@@ -18,10 +18,7 @@ pub const SOCKET: &str = "/run/slipway/catch-up.sock";
 
 /// When this returns, the guest sees every change that the host has made so far.
 pub fn catch_up(config: &BootConfig) {
-    let mut tags: Vec<&str> = config.mounts.iter().map(|mount| mount.tag.as_str()).collect();
-    tags.sort_unstable();
-    tags.dedup();
-    for tag in tags.into_iter().filter(|_| !config.has_foreign_file_server) {
+    for tag in config.share_tags().into_iter().filter(|_| !config.has_foreign_file_server) {
         run(&Path::new(SHARES).join(tag), Query::StaleOrUnwatched);
     }
 }

@@ -14,6 +14,7 @@ mod emulators;
 mod engine_socket;
 mod entropy;
 mod exec;
+mod file_relay;
 mod firewall;
 mod health;
 mod host_loopback;
@@ -32,6 +33,7 @@ mod memory_limit;
 mod mounting;
 mod node_images;
 mod packages;
+mod prefetch;
 mod relay;
 mod replay;
 mod runtime;
@@ -88,6 +90,10 @@ fn main() -> ExitCode {
             }
             [role] if role == "engine-socket" => {
                 boot_config().and_then(engine_socket::serve).map(|never| match never {})
+            }
+            [role, ..] if role == file_relay::ARGUMENT => {
+                file_relay::run(&Vec::from_iter(std::env::args().skip(2)))
+                    .map(|never| match never {})
             }
             [role] if role == "images" => images::run().map(|never| match never {}),
             [role] if role == "image-origins" => {

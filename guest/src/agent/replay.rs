@@ -21,7 +21,7 @@ use socket2::Socket;
 
 use crate::share_access::{hold, refresh, split, with_intent};
 use crate::watches::Watches;
-use crate::{invalidation, lock_waits};
+use crate::{invalidation, lock_waits, prefetch};
 
 /// A pause of this length ends a burst of changes.
 const QUIET_MILLISECONDS: u16 = 20;
@@ -79,6 +79,7 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
     protocol::write(host, &Reply::Connected)?;
     let mut changes = BufReader::with_capacity(64 << 10, host);
     let mut batch = VecDeque::new();
+    let listings = prefetch::start(root.clone());
     let mut burst_began = None;
     let mut pause = PollTimeout::ZERO;
     loop {
@@ -87,6 +88,10 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
             batch = next;
         }
         if let Some(change) = batch.pop_front() {
+            if change.kind == Kind::Prompt && change.path != Path::new("") {
+                let _ = listings.try_send(change.path);
+                continue;
+            }
             // A change that cannot be replayed has been superseded by a later one.
             let _ = repeat(&root, &change);
             pause = QUIET_MILLISECONDS.into();

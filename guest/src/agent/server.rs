@@ -76,17 +76,11 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
     thread::spawn(move || {
         runtimes.incoming().for_each(|_client| invalidation::catch_up(&agent.config))
     });
-    let listener = Socket::new(Domain::VSOCK, Type::STREAM, None).context("no vsock")?;
-    listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::VSOCK_PORT))?;
-    listener.listen(4096)?;
+    let listener = listen(protocol::VSOCK_PORT)?;
     packages::note_good_boot();
     println!("slipway-agent: listening");
     loop {
-        let served = listener.accept().and_then(|(stream, peer)| {
-            // Containers can reach this port through the loopback transport; only the host may ask.
-            if peer.as_vsock_address().is_none_or(|(cid, _)| cid != libc::VMADDR_CID_HOST) {
-                return Ok(());
-            }
+        let served = accept_the_host(&listener).and_then(|stream| {
             let shared = Arc::clone(&shared);
             let work = move || answer(&stream, &shared);
             thread::Builder::new().stack_size(relay::STACK_BYTES).spawn(work).map(drop)
@@ -94,6 +88,23 @@ pub fn run(config: BootConfig) -> Result<Infallible> {
         if let Err(error) = served {
             eprintln!("slipway-agent: cannot accept a request: {error}");
             thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+pub fn listen(port: u32) -> Result<Socket> {
+    let listener = Socket::new(Domain::VSOCK, Type::STREAM, None).context("no vsock")?;
+    listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, port))?;
+    listener.listen(4096)?;
+    Ok(listener)
+}
+
+/// Containers can reach a port through the loopback transport, and are turned away.
+pub fn accept_the_host(listener: &Socket) -> std::io::Result<Socket> {
+    loop {
+        let (stream, peer) = listener.accept()?;
+        if peer.as_vsock_address().is_some_and(|(cid, _)| cid == libc::VMADDR_CID_HOST) {
+            return Ok(stream);
         }
     }
 }

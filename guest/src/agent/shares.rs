@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use nix::sys::stat::{major, minor};
 use slipway_guest::binds::COPIED;
-use slipway_guest::boot::{DATA_DISK, Mount, SHARES};
+use slipway_guest::boot::{BootConfig, DATA_DISK, Mount, SHARES};
 
+use crate::file_relay;
 use crate::mounting::attach;
 
 /// Monitoring containers mount these. udev and the journal would create them, but neither stores
@@ -51,19 +52,27 @@ fn raise_read_ahead(share: &str) -> std::io::Result<()> {
 }
 
 /// Each share is also mounted whole and writable, so that changes can be replayed anywhere in it.
-pub fn attach_all(mounts: &[Mount], copied: Option<&Path>) -> Result<()> {
+pub fn attach_all(config: &BootConfig) -> Result<()> {
+    let (mounts, copied) = (&config.mounts, config.copied_directory.as_deref());
     DirBuilder::new().recursive(true).mode(0o700).create(SHARES)?;
     // systemd would otherwise mount its own tmpfs over a share in `/run`.
     if mounts.iter().any(|mount| mount.target.starts_with("/run")) {
         attach("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     }
+    if config.relays_shares && !mounts.is_empty() {
+        file_relay::start(&config.share_tags())?;
+    }
+    let mut attached = Vec::new();
     for Mount { tag, source, target, is_read_only } in mounts {
         let whole = format!("{SHARES}/{tag}");
         let is_copied = copied == Some(target);
         let target = target.to_string_lossy();
-        let share = || {
-            if !Path::new(&whole).exists() {
-                attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;
+        let mut share = || {
+            if !attached.contains(&tag) {
+                attached.push(tag);
+                if !config.relays_shares {
+                    attach(tag, &whole, "virtiofs", MsFlags::MS_NODEV, "")?;
+                }
                 if let Err(error) = raise_read_ahead(&whole) {
                     println!("slipway-agent: cannot raise the read-ahead of {target}: {error}");
                 }

@@ -16,6 +16,8 @@ use crate::platform::paths::{self, Paths};
 
 /// Each share takes one of the guest's devices.
 const MAX_SHARES: usize = 16;
+/// Linux follows this many symbolic links in one path.
+const MAX_LINKS: usize = 40;
 /// The guest needs its own copy of these directories, so no share may cover one.
 const ESSENTIAL: [&str; 16] = [
     "/bin",
@@ -149,10 +151,24 @@ impl Shares {
     /// Returns the guest's path for the host's `path`, if that is shared.
     pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
         let real = paths::resolved(path);
-        let is_reached = self.access(path) != Access::Hidden;
+        let is_reached = self.resolves_inside(path, MAX_LINKS);
         let shared = self.nearest(&real).filter(|shared| shared.access != Access::Hidden)?;
         // A symbolic link in a temporary directory would resolve to the guest's own files.
         Some(shared.place_in_guest(if is_reached && !shared.is_temporary { path } else { &real }))
+    }
+
+    /// Whether the guest can follow `path` itself: no symbolic link on the way leaves the shares.
+    fn resolves_inside(&self, path: &Path, links_left: usize) -> bool {
+        if self.access(path) == Access::Hidden {
+            return false;
+        }
+        let ancestors: Vec<&Path> = path.ancestors().collect();
+        let first_link =
+            ancestors.into_iter().rev().find_map(|link| Some((link, link.read_link().ok()?)));
+        let Some((link, target)) = first_link else { return true };
+        let rest = path.strip_prefix(link).unwrap_or(path);
+        let next = paths::cleaned(&link.with_file_name("").join(target).join(rest));
+        links_left > 0 && next.is_ok_and(|next| self.resolves_inside(&next, links_left - 1))
     }
 
     /// If `path` enters a share with at least the access `least`, resolves it up to that point. The
@@ -221,20 +237,10 @@ impl Shares {
         Ok(())
     }
 
-    /// Refuses access rules that the driver cannot enforce.
-    pub fn check(&self, features: Features) -> Result<()> {
-        for shared in self.0.iter().filter(|_| features.has_foreign_file_server) {
-            let root = self.root_of(shared, features);
-            if root.access != shared.access {
-                let inner = shared.alias.display();
-                let outer = root.alias.display();
-                bad_input!(
-                    "macOS cannot give {inner} another access than the rest of {outer}; set {outer} \
-                     to :off, and share only the directories in it that you need"
-                );
-            }
-        }
-        Ok(())
+    /// Whether the driver's file server can enforce every access rule.
+    pub fn can_be_enforced(&self, features: Features) -> bool {
+        let is_uniform = |shared: &Shared| self.root_of(shared, features).access == shared.access;
+        !features.has_foreign_file_server || self.0.iter().all(is_uniform)
     }
 
     pub fn guest_mounts(&self, features: Features) -> Vec<boot::Mount> {
@@ -304,17 +310,13 @@ impl Shares {
                 .chain(self.within(root, features).map(|(path, shared)| (path, shared.access)))
                 .filter(|(path, _)| *path != "" && !features.has_foreign_file_server);
             let owners = self.within(root, features);
+            let changes_socket = socket_directory.join(format!("{tag}.sock"));
             slipway_share::Config {
                 any_owner: owners.map(|(path, shared)| (path.into(), shared.any_owner)).collect(),
                 is_temporary: root.is_temporary,
-                use_log: None,
-                socket_receiver: None,
-                changes_socket: socket_directory.join(format!("{tag}.sock")),
-                tag,
-                root: root.path.clone(),
-                access: root.access,
                 exceptions: exceptions.map(|(path, access)| (path.into(), access)).collect(),
                 owner,
+                ..slipway_share::Config::new(&tag, root.path.clone(), root.access, changes_socket)
             }
         };
         self.roots(features).map(device).collect()
@@ -394,9 +396,9 @@ mod tests {
     }
 
     #[test]
-    fn a_mac_can_widen_a_share_but_not_narrow_it() {
+    fn apples_server_can_widen_a_share_but_not_narrow_it() {
         let widened = ["home:ro", "home/code:rw", "home/secret:ro"];
-        assert!(resolve(&widened).1.unwrap().check(apples()).is_ok());
+        assert!(resolve(&widened).1.unwrap().can_be_enforced(apples()));
         assert_eq!(
             mounted_on(apples(), &widened),
             ["home share0/ true", "home/code share1/ false", "home/secret share0/secret true"]
@@ -405,9 +407,28 @@ mod tests {
             [&["home/secret:off"][..], &["home/code:ro"], &["home:ro", "home/secret:off"]]
         {
             let shares = resolve(narrowed).1.unwrap();
-            assert!(shares.check(Features::default()).is_ok());
-            assert!(shares.check(apples()).unwrap_err().to_string().contains("another access"));
+            assert!(shares.can_be_enforced(Features::default()));
+            assert!(!shares.can_be_enforced(apples()));
         }
+    }
+
+    #[test]
+    fn a_link_that_leaves_the_shares_and_comes_back_is_resolved_on_the_host() {
+        let (root, shares) = resolve(&[]);
+        let path = |name: &str| root.path().join(name);
+        for (link, target) in [
+            ("back", path("home/code")),
+            ("home/far", path("back")),
+            ("home/near", "code".into()),
+            ("home/via", "far/.".into()),
+        ] {
+            std::os::unix::fs::symlink(target, path(link)).unwrap();
+        }
+        let in_guest = |name: &str| shares.as_ref().unwrap().in_guest(&path(name));
+        for name in ["back/new", "home/far/new", "home/via/new"] {
+            assert_eq!(in_guest(name), Some(path("home/code/new")), "{name}");
+        }
+        assert_eq!(in_guest("home/near/new"), Some(path("home/near/new")));
     }
 
     #[test]

@@ -65,7 +65,7 @@ impl Builder<'_> {
                 job.clear_output()?;
                 return self.run_with(1, job, on_line);
             }
-            Ending::EmulatorRace => "its kernel has crashed".into(),
+            Ending::EmulatorRace | Ending::NoRelay => "its kernel has crashed".into(),
             Ending::Stalled => format!("it {}", timer.complaint()),
         };
         bail!(

@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use slipway_guest::boot;
+use slipway_guest::{boot, file_relay};
 
 use crate::model::backend::Backend;
 
@@ -25,6 +25,8 @@ pub enum Ending {
     /// While Linux patches its own code, another of QEMU's CPUs may still execute the temporary
     /// breakpoint. The kernel then panics or hangs.
     EmulatorRace,
+    /// The boot has failed, because the host did not connect to the relay of the shares.
+    NoRelay,
 }
 
 /// What the console shows about why the guest stopped. To a VMM, a panic looks like any other
@@ -32,6 +34,7 @@ pub enum Ending {
 #[derive(Default)]
 pub(super) struct Clues {
     failure: Option<String>,
+    lacks_relay: bool,
     announced_restart: bool,
     last_line: String,
 }
@@ -47,6 +50,7 @@ impl Clues {
             });
         } else if let Some(reason) = line.strip_prefix(boot::FATAL) {
             self.failure = Some(format!("the guest cannot boot: {reason}"));
+            self.lacks_relay = reason.starts_with(file_relay::NO_HOST);
         }
         self.announced_restart |= line.ends_with("reboot: Restarting system");
         line.clone_into(&mut self.last_line);
@@ -71,6 +75,7 @@ impl Clues {
     pub fn ending(self, status: ExitStatus, host_ran_out_of_memory: bool) -> Ending {
         let guest_ended_it = status.success() || status.code() == Some(REBOOT_STATUS.into());
         match self.failure {
+            Some(_) if self.lacks_relay => Ending::NoRelay,
             Some(failure) => Ending::Failed(failure),
             None if guest_ended_it && self.announced_restart => Ending::Rebooted,
             None if status.success() => Ending::PoweredOff,

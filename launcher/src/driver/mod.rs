@@ -21,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use slipway_images::{Cache, Progress};
+use slipway_share::Transport;
 use slipway_vmm::VmConfig;
 pub use slipway_vz::Options as MacOptions;
 
@@ -110,6 +111,27 @@ impl dyn Driver {
             self.console_arguments(),
             clock.unwrap_or_default()
         )
+    }
+}
+
+/// What a machine's backend can do, given how its shares reach the guest.
+pub fn features_of(record: &Record) -> Features {
+    let features = of(record.backend).features();
+    match record.share_transport {
+        Transport::Relay => {
+            Features { has_foreign_file_server: false, max_cached_files: None, ..features }
+        }
+        Transport::Virtio { .. } => features,
+    }
+}
+
+/// The transport that gives a guest Slipway's own file server. `SLIPWAY_TEST_RELAY` makes the `qemu`
+/// backend use that of a Mac.
+pub fn share_transport(backend: Backend, cpus: u8) -> Transport {
+    let is_rehearsal = backend == Backend::Qemu && std::env::var_os("SLIPWAY_TEST_RELAY").is_some();
+    match of(backend).features().has_foreign_file_server || is_rehearsal {
+        true => Transport::Relay,
+        false => Transport::Virtio { queues: cpus.min(Transport::MAX_QUEUES) },
     }
 }
 

@@ -17,7 +17,7 @@ pub struct Features {
     /// Also set if the host is itself a guest of QEMU's emulator.
     pub is_emulated: bool,
     pub can_slow_clock: bool,
-    /// Shares are served by the operating system instead of Slipway's own file server.
+    /// virtio-fs is served by the operating system instead of Slipway's own file server.
     pub has_foreign_file_server: bool,
     /// The limit on cached files across all shares, if their file server has one.
     pub max_cached_files: Option<u64>,

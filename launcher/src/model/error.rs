@@ -77,6 +77,8 @@ pub enum ErrorCode {
     /// The guest crashed because of a known bug in QEMU's emulator. Starting it again usually
     /// works.
     EmulatorCrashed,
+    /// The guest cannot reach the server of its shared files.
+    SharesFailed,
     /// The container engine failed to start.
     EngineFailed,
     /// A `provision` script failed.

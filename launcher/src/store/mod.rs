@@ -26,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use sha2::{Digest, Sha256};
 use slipway_images::Progress;
 
 pub use self::keys::Keys;
@@ -149,6 +150,13 @@ impl Machine {
     /// The host's files that the guest has used on the share with this tag.
     pub fn use_log(&self, tag: &str) -> PathBuf {
         self.directory.join(format!("{tag}.uses"))
+    }
+
+    /// Where the share of `root` stores the owners of symbolic links and pipes. A tag would not do
+    /// as its name, since tags change with `mounts`.
+    pub fn owner_log(&self, root: &Path) -> PathBuf {
+        let digest = Sha256::digest(root.as_os_str().as_encoded_bytes());
+        self.directory.join(format!("{}.owners", hex::encode(&digest[..8])))
     }
 
     /// The machine's directory, by a path that is short enough for its sockets.

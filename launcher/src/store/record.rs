@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use slipway_share::Access;
+use slipway_share::{Access, Transport};
 
 use super::Machine;
 use super::loaded::Loaded;
@@ -38,6 +38,9 @@ pub struct Record {
     /// The slowdown of the latest start.
     #[serde(default)]
     pub clock_slowdown: Slowdown,
+    /// How the shares of the latest start reach the guest. Saved memory depends on it.
+    #[serde(default)]
+    pub share_transport: Transport,
     pub shares: Shares,
     #[serde(default)]
     pub temporary_shares: Shares,
@@ -98,6 +101,7 @@ impl Record {
             spec,
             backend,
             clock_slowdown: Slowdown::NONE,
+            share_transport: Transport::default(),
             shares: Shares::default(),
             temporary_shares: Shares::default(),
             is_sandbox: false,

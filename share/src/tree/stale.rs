@@ -1,19 +1,18 @@
 //! What the guest has cached and the host has since changed. The agent invalidates it in passes,
 //! whose length does not depend on how many events wait to be replayed.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, CString};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{self, FileType};
+use foldhash::HashMap;
+use rustix::fs::FileType;
 use slipway_guest::replay::{Change, Kind, Query};
 
-use super::Tree;
-use crate::nodes::{Stamp, is_settled};
+use super::unwatched::{Files, Probes};
+use super::{ROOT_ID, Tree};
 
-/// How long the guest's one-second cache timeout can last when its clock is slowed.
-const LONGEST_BRIEF_TRUST: Duration = Duration::from_secs(64);
+/// Linux's `PATH_MAX`.
+const MAX_PATH_BYTES: usize = 4096;
 /// This limit is reached only if the agent never queries. The agent then drops all its caches when
 /// it connects.
 const MAX_PENDING: usize = 1 << 20;
@@ -41,6 +40,9 @@ pub struct Stale {
     marks: u64,
     passes_ended: u64,
     pub last_brief_trust: Option<Instant>,
+    /// Events were lost, so the next pass checks every file.
+    pub has_lost_events: bool,
+    pub probes: Probes,
 }
 
 impl Stale {
@@ -64,22 +66,27 @@ impl Stale {
         self.passes_ended + 1 + u64::from(self.pass.is_some())
     }
 
+    pub fn is_misnamed(&self, id: u64) -> bool {
+        self.misnamed.contains_key(&id)
+    }
+
     pub fn has_ended(&self, pass: u64) -> bool {
         self.passes_ended >= pass
     }
 }
 
-impl Tree {
-    pub fn mark_file_stale(&mut self, id: u64) {
+impl Tree<'_> {
+    pub(super) fn mark_file_stale(&mut self, id: u64) {
         if let Ok(node) = self.nodes.get_mut(id) {
             node.has_stale_attributes = true;
             node.cached = None;
+            node.lacks_default_acl = false;
             self.stale.add(Item::File(id));
         }
     }
 
     /// Returns whether the guest knows `name` as another file than the host has there.
-    pub fn check_name(&mut self, parent: u64, name: &CStr) -> bool {
+    pub(super) fn check_name(&mut self, parent: u64, name: &CStr) -> bool {
         let known = self.nodes.child(parent, name);
         let Some(id) = known else { return false };
         if self.is_current(parent, name) == Ok(true) {
@@ -89,35 +96,8 @@ impl Tree {
         true
     }
 
-    /// Finds changes that raised no event by checking the files themselves: either those with a
-    /// short cache timeout, or all.
-    pub fn check_files(&mut self, only_unwatched: bool) {
-        let is_recent = |time: Instant| time.elapsed() < LONGEST_BRIEF_TRUST;
-        if only_unwatched && !self.stale.last_brief_trust.is_some_and(is_recent) {
-            return;
-        }
-        let is_chosen = |id: u64| {
-            let node = self.nodes.get(id);
-            node.is_ok_and(|node| !only_unwatched || node.briefly_trusted_at.is_some_and(is_recent))
-        };
-        let names = self.nodes.iter().flat_map(|(parent, node)| {
-            node.children.iter().map(move |(name, id)| (parent, name, *id))
-        });
-        let chosen = names.filter(|(.., id)| is_chosen(*id));
-        let chosen: Vec<_> = chosen.map(|(parent, name, id)| (parent, name.clone(), id)).collect();
-        for (parent, name, id) in chosen.into_iter().chain([(0, CString::default(), ROOT_ID)]) {
-            let stat =
-                (!self.check_name(parent, &name)).then(|| self.nodes.file(id).and_then(fs::fstat));
-            if let (Some(Ok(stat)), Ok(node)) = (stat, self.nodes.get(id))
-                && (node.told != Some(Stamp::of(&stat)) || !is_settled(&stat))
-            {
-                self.mark_file_stale(id);
-            }
-        }
-    }
-
     /// The misnamed file that is nearest to the root on the way to `id`, with its mark.
-    pub fn first_misnamed(&self, id: u64) -> Option<(u64, u64)> {
+    pub(super) fn first_misnamed(&self, id: u64) -> Option<(u64, u64)> {
         let marked = |id| self.stale.misnamed.get(&id).map(|mark| (id, *mark));
         if self.stale.misnamed.is_empty() {
             return None;
@@ -125,7 +105,7 @@ impl Tree {
         self.nodes.ancestors(id).filter_map(marked).last()
     }
 
-    pub fn has_stale_entries(&self, directory: u64) -> bool {
+    pub(super) fn has_stale_entries(&self, directory: u64) -> bool {
         let in_hand = self.stale.pass.iter().flat_map(|(items, _)| items.keys());
         self.stale.pending.keys().chain(in_hand).any(|item| match item {
             Item::Name(parent, ..) => *parent == directory,
@@ -159,8 +139,7 @@ impl Tree {
                 )
             }
         };
-        let directory = self.nodes.file(parent).and_then(fs::fstat).ok()?;
-        if directory.st_nlink == 0 {
+        if !self.answers(parent) || self.status(parent).ok()?.links == 0 {
             return None;
         }
         Some(Change { kind, path: self.nodes.path(parent, &name)?, ..Change::lost() })
@@ -168,10 +147,14 @@ impl Tree {
 
     fn begin_pass(&mut self, query: Query) -> (HashMap<Item, u64>, Vec<Change>) {
         self.collect_events();
-        if query == Query::StaleOrUnwatched {
-            self.check_files(true);
+        if std::mem::take(&mut self.stale.has_lost_events) {
+            self.check_files(Files::All);
+        } else if query == Query::StaleOrUnwatched {
+            self.check_files(Files::Recent);
         }
         let items = std::mem::take(&mut self.stale.pending);
+        // The pass counts as under way from here, although its changes are not known yet.
+        self.stale.pass = Some((items.clone(), Vec::new()));
         let mut changes: Vec<_> = items.keys().filter_map(|item| self.invalidation(item)).collect();
         // Changes are popped from the end. Sort parents last, so that a path is walked only after
         // the names in it are fixed.
@@ -182,13 +165,14 @@ impl Tree {
     }
 
     /// Answers [`Query::Stale`].
-    pub fn next_stale(&mut self, query: Query) -> Vec<u8> {
+    pub(super) fn next_stale(&mut self, query: Query) -> Vec<u8> {
         let (items, mut changes) = self.stale.pass.take().unwrap_or_else(|| self.begin_pass(query));
+        self.stale.pass = None;
         let mut answer = Vec::new();
-        while answer.len() + libc::PATH_MAX as usize + 4 <= Query::MAX_ANSWER_BYTES
+        while answer.len() + MAX_PATH_BYTES + 4 <= Query::MAX_ANSWER_BYTES
             && let Some(change) = changes.pop()
         {
-            if change.path.as_os_str().len() < libc::PATH_MAX as usize {
+            if change.path.as_os_str().len() < MAX_PATH_BYTES {
                 change.encode(&mut answer);
             }
         }

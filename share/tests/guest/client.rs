@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use slipway_guest::replay::{Change, Intent, Query};
-use slipway_share::{Access, Config, Share};
+use slipway_share::{Access, Config, Share, Transport, relay};
 
 pub const ROOT: u64 = 1;
 pub const LOOKUP: u32 = 1;
+pub const FORGET: u32 = 2;
 pub const GETATTR: u32 = 3;
 pub const SETATTR: u32 = 4;
 pub const SYMLINK: u32 = 6;
@@ -22,11 +23,19 @@ pub const WRITE: u32 = 16;
 pub const RELEASE: u32 = 18;
 pub const SETXATTR: u32 = 21;
 pub const GETXATTR: u32 = 22;
+pub const LISTXATTR: u32 = 23;
+pub const REMOVEXATTR: u32 = 24;
 pub const FLUSH: u32 = 25;
 pub const OPENDIR: u32 = 27;
 pub const SETLK: u32 = 32;
 pub const SETLKW: u32 = 33;
 pub const CREATE: u32 = 35;
+pub const INTERRUPT: u32 = 36;
+pub const BATCH_FORGET: u32 = 42;
+pub const READDIRPLUS: u32 = 44;
+pub const RENAME2: u32 = 45;
+pub const TMPFILE: u32 = 51;
+pub const STATX: u32 = 52;
 
 /// In place of an error number, for a request that has no answer yet.
 pub const WAITS: i32 = 0;
@@ -49,19 +58,21 @@ pub fn number(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap())
 }
 
+/// The same tests are compiled a second time, for the implementation that a Mac uses.
+pub fn is_portable() -> bool {
+    env!("CARGO_CRATE_NAME").starts_with("portable")
+}
+
 fn serve(scratch: &Path, rule: Option<(&str, Access)>) -> Share {
     let rules = [("fixed", Access::ReadOnly), ("secret", Access::Hidden)].into_iter().chain(rule);
     let config = Config {
-        tag: "tag".into(),
-        root: scratch.join("share"),
-        access: Access::Writable,
+        transport: if is_portable() { Transport::Relay } else { Transport::default() },
         exceptions: rules.map(|(name, access)| (name.into(), access)).collect(),
         owner: (1234, 1234),
         any_owner: vec![("anyones".into(), true), ("anyones/usual".into(), false)],
         is_temporary: scratch.join("temporary").exists(),
-        changes_socket: scratch.join("changes"),
-        use_log: None,
-        socket_receiver: None,
+        owner_log: Some(scratch.join("owners")),
+        ..Config::new("tag", scratch.join("share"), Access::Writable, scratch.join("changes"))
     };
     Share::open(&config).unwrap()
 }
@@ -97,6 +108,22 @@ impl Client {
         self.share.restore(saved);
     }
 
+    /// Replaces the server, as a restart of the machine does.
+    pub fn restart(&mut self) {
+        self.share = serve(self.scratch.path(), None);
+    }
+
+    /// Returns when the server has applied the host's changes, and sent what it can.
+    pub fn catch_up(&self) {
+        let lag = if is_portable() { 20 } else { 1 };
+        for _ in 0..lag {
+            while let Some(pause) = self.share.poll() {
+                std::thread::sleep(pause);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }
@@ -122,11 +149,13 @@ impl Client {
             self.thread,
             0,
         ]);
-        let mut reply = vec![0; 16_384];
-        let length = self.share.serve(&mut [header, body].concat(), &mut reply).ok_or(WAITS)?;
-        assert_eq!(number(&reply, 8), 7, "every request with room for an answer gets one");
+        let reply = relay::answer(&self.share, &[header, body].concat()).ok_or(WAITS)?;
+        if [FORGET, INTERRUPT, BATCH_FORGET].contains(&opcode) {
+            return Ok(reply);
+        }
+        assert_eq!((number(&reply, 0) as u32 as usize, number(&reply, 8)), (reply.len(), 7));
         match (number(&reply, 0) >> 32) as i32 {
-            0 => Ok(reply[16..length].to_vec()),
+            0 => Ok(reply[16..].to_vec()),
             error => Err(-error),
         }
     }

@@ -1,16 +1,17 @@
 use slipway_fuzzing::{fields, joined, pieces};
+use slipway_share::{MAX_MESSAGE_BYTES, relay};
 
-use crate::client::*;
-use crate::protected;
+use super::client::*;
+use super::protected;
 
-/// Each piece is an operation, a node, a group, the room for the reply, and then the body.
+/// Each piece is an operation, a node, a group, a user, and then the body.
 #[test]
 fn fuzz_fuse() {
     let request = |opcode: u32, node: u8, fixed: &[u32], names: &str| {
-        [&[opcode as u8, node, 0, 0xff][..], &words(fixed), names.as_bytes()].concat()
+        [&[opcode as u8, node, 0, 0][..], &words(fixed), names.as_bytes()].concat()
     };
     let mut seeds: Vec<_> =
-        (1..50).map(|opcode| request(opcode, 5, &[0; 22], "user.a\0b\0")).collect();
+        (1..53).map(|opcode| request(opcode, 5, &[0; 22], "user.a\0b\0")).collect();
     seeds.push(joined(&[
         request(CREATE, 4, &[2, 0o100_644, 0, 0], "new\0"),
         request(WRITE, 8, &[9, 0, 0, 0, 2, 0, 0, 0, 0, 0], "ab"),
@@ -23,7 +24,6 @@ fn fuzz_fuse() {
         request(UNLINK, 4, &[], "file\0"),
         request(RMDIR, 1, &[], "secret\0"),
     ]));
-    let mut reply = vec![0; 1 << 16];
     slipway_fuzzing::run(&seeds, |input| {
         let mut guest = Client::new();
         let before = protected(&guest);
@@ -31,14 +31,16 @@ fn fuzz_fuse() {
             guest.look_up(path).unwrap();
         }
         for piece in pieces(input) {
-            let ([opcode, node, group, room], body) = fields(piece);
+            let ([opcode, node, group, user], body) = fields(piece);
             let length = 40 + body.len() as u32;
             let group = i32::from(group as i8) as u32;
-            let header = words(&[length, opcode.into(), 7, 0, node.into(), 0, 0, group, 1, 0]);
+            let header =
+                words(&[length, opcode.into(), 7, 0, node.into(), 0, user.into(), group, 1, 0]);
             // With the last operation, the header is the input's too.
-            let mut request = if opcode == 0xff { body.into() } else { [&header, body].concat() };
-            let room = usize::from(room).pow(2);
-            assert!(guest.share.serve(&mut request, &mut reply[..room]) <= Some(room));
+            let request: Vec<u8> =
+                if opcode == 0xff { body.into() } else { [&header, body].concat() };
+            let reply = relay::answer(&guest.share, &request);
+            assert!(reply.is_none_or(|reply| reply.len() <= MAX_MESSAGE_BYTES));
             guest.share.poll();
         }
         assert_eq!(protected(&guest), before);

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use slipway_guest::replay::Query;
 
-use crate::client::*;
+use super::client::*;
 
 /// An open file of the guest. Its process has the number of its handle.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ struct Open {
 /// Connects a reader of the share's changes. Without one, the server trusts nothing that the guest
 /// has cached.
 fn followed() -> (Client, UnixStream) {
-    let mut guest = Client::new();
+    let guest = Client::new();
     let changes = UnixStream::connect(guest.path("changes")).unwrap();
     guest.share.poll();
     (guest, changes)
@@ -30,7 +30,27 @@ fn open(guest: &mut Client, path: &str) -> Open {
     Open { node, handle: number(&guest.open(node, O_RDWR).unwrap(), 0) }
 }
 
+/// With a late watcher, each lock that is granted first waits for a pass of the agent.
 fn lock(
+    guest: &mut Client,
+    opcode: u32,
+    file: Open,
+    kind: i32,
+    range: (u64, u64),
+) -> Result<(), i32> {
+    let outcome = ask_for_lock(guest, opcode, file, kind, range);
+    let is_blocked = String::from_utf8(guest.query(Query::Waits))
+        .unwrap()
+        .lines()
+        .any(|line| line.starts_with(&format!("{} ", file.handle)));
+    if !is_portable() || outcome != Err(WAITS) || is_blocked {
+        return outcome;
+    }
+    guest.invalidate(Query::Stale);
+    ask_for_lock(guest, opcode, file, kind, range)
+}
+
+fn ask_for_lock(
     guest: &mut Client,
     opcode: u32,
     file: Open,
@@ -97,7 +117,7 @@ fn a_lock_is_given_only_once_the_stale_pages_are_gone() {
     let file = open(&mut guest, "free/file");
     fs::write(guest.path("share/free/file"), "new").unwrap();
     for _ in 0..2 {
-        assert_eq!(lock(&mut guest, SETLK, file, F_RDLCK, (0, 0)), Err(WAITS));
+        assert_eq!(ask_for_lock(&mut guest, SETLK, file, F_RDLCK, (0, 0)), Err(WAITS));
     }
     assert_eq!(guest.invalidate(Query::Stale), ["Written free/file"]);
     lock(&mut guest, SETLK, file, F_RDLCK, (0, 0)).unwrap();
@@ -147,8 +167,8 @@ proptest! {
     fn ranges_split_and_conflict_as_on_linux(requests in prop::collection::vec((0..3_usize, 0..3_i32, 0..8_u64, 0..4_u64), 0..30)) {
         let (mut guest, _changes) = followed();
         let peers = [(); 4].map(|()| on_the_host(&guest, "fixed/file"));
-let files = [(); 3].map(|()| open(&mut guest, "free/file"));
-let host = on_the_host(&guest, "free/file");
+        let files = [(); 3].map(|()| open(&mut guest, "free/file"));
+        let host = on_the_host(&guest, "free/file");
         for (owner, kind, first, more) in requests {
             let range = libc::flock { l_type: kind as _, l_whence: 0, l_start: first as _, l_len: more as i64 + 1, l_pid: 0 };
             let expected = fcntl(&peers[owner], FcntlArg::F_OFD_SETLK(&range)).map(drop).map_err(|error| error as i32);

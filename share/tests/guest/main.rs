@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod client;
+mod disk;
 mod fuzzing;
 mod locks;
 mod stale;
@@ -11,15 +12,13 @@ use std::io::BufReader;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
-use libc::{
-    EBUSY, EINVAL, ENOENT, ENOTDIR, ENXIO, EOPNOTSUPP, EPERM, EROFS, ESTALE, EXDEV, O_RDONLY,
-};
+use libc::{EBUSY, EINVAL, ENOENT, ENOTDIR, ENXIO, EOPNOTSUPP, EROFS, ESTALE, EXDEV, O_RDONLY};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use slipway_guest::replay::{Change, Intent, Kind};
 use slipway_share::Access;
 
-use crate::client::*;
+use self::client::*;
 
 /// All that the guest must not be able to change.
 fn protected(guest: &Client) -> Vec<(usize, Vec<u8>, u32, u64)> {
@@ -59,7 +58,7 @@ fn a_directory_that_the_host_swaps_or_takes_away_is_not_followed() {
     let file = guest.look_up("free/file").unwrap();
     fs::rename(guest.path("share/free"), guest.path("taken")).unwrap();
     std::os::unix::fs::symlink(guest.path("outside"), guest.path("share/free")).unwrap();
-    guest.share.poll();
+    guest.catch_up();
     assert_eq!(guest.ask(LOOKUP, directory, &[], &["file"]), Err(ESTALE));
     assert_eq!(guest.open(file, O_RDONLY), Err(ESTALE));
 }
@@ -94,12 +93,10 @@ fn the_guest_makes_nothing_that_the_hosts_kernel_would_honour() {
     assert_eq!(guest.owner(file), (0o6755, 0));
     assert_eq!(guest.path("share/program").metadata().unwrap().mode() & 0o7777, 0o755);
     assert_eq!(guest.owner(ROOT).1, 1234);
-    assert_eq!(
-        guest.ask(MKNOD, ROOT, &words(&[libc::S_IFCHR | 0o666, 0x101, 0, 0]), &["mem"]),
-        Err(EPERM)
-    );
-    for name in
-        ["security.capability", "trusted.x", "system.posix_acl_access", "user.slipway.owner"]
+    let device = guest.ask(MKNOD, ROOT, &words(&[libc::S_IFCHR | 0o666, 0x101, 0, 0]), &["mem"]);
+    assert!(guest.path("share/mem").is_file());
+    assert_eq!(guest.open(number(&device.unwrap(), 0), O_RDONLY), Err(ENXIO));
+    for name in ["security.capability", "system.nfs4_acl", "user.slipway.owner", "user.Slipway.acl"]
     {
         assert_eq!(guest.ask(SETXATTR, file, &[0; 8], &[name]), Err(EOPNOTSUPP));
     }
@@ -141,9 +138,7 @@ fn only_the_hosts_changes_are_passed_on_and_repeating_them_alters_nothing() {
     let file = guest.look_up("free/file").unwrap();
     guest.create(directory, "own", 0o644).unwrap();
     fs::rename(guest.path("share/free/own"), guest.path("share/moved")).unwrap();
-    while let Some(pause) = guest.share.poll() {
-        std::thread::sleep(pause);
-    }
+    guest.catch_up();
     let Change { kind, path, new_path, .. } = Change::read(&mut changes).unwrap();
     assert_eq!((kind, path, new_path), (Kind::Renamed, "free/own".into(), "moved".into()));
 
@@ -174,9 +169,7 @@ fn of_a_temporary_directory_the_guest_hears_only_what_it_knows_until_it_lists_it
     let mut first_report = |guest: &mut Client, names: &[&str]| {
         guest.share.poll();
         names.iter().for_each(|name| fs::remove_file(guest.path("share").join(name)).unwrap());
-        while let Some(pause) = guest.share.poll() {
-            std::thread::sleep(pause);
-        }
+        guest.catch_up();
         let mut reports = std::iter::from_fn(|| Change::read(&mut changes).ok());
         reports.find(|change| change.kind == Kind::Removed).unwrap().path
     };
@@ -199,9 +192,7 @@ fn a_restored_guest_hears_what_has_changed_and_cannot_write_over_it() {
     guest.owner(file);
     guest.restore(None, |host| fs::write(host.path("share/free/file"), "edited").unwrap());
     let mut changes = BufReader::new(UnixStream::connect(guest.path("changes")).unwrap());
-    while let Some(pause) = guest.share.poll() {
-        std::thread::sleep(pause);
-    }
+    guest.catch_up();
     let Change { kind, path, .. } = Change::read(&mut changes).unwrap();
     assert_eq!((kind, path), (Kind::Written, "free/file".into()));
     assert_eq!(guest.write(file, &opened), Err(ESTALE));
@@ -230,7 +221,7 @@ proptest! {
 
     #[test]
     fn no_run_of_requests_touches_what_is_protected(requests in prop::collection::vec((
-        prop_oneof![0..50_u32, prop::sample::select(&[SETATTR, SYMLINK, MKDIR, UNLINK, RMDIR, RENAME, LINK, OPEN, CREATE])],
+        prop_oneof![0..53_u32, prop::sample::select(&[SETATTR, SYMLINK, MKDIR, UNLINK, RMDIR, RENAME, LINK, OPEN, CREATE])],
         0..12_u64,
         prop::collection::vec(prop_oneof![4 => 0..12_u32, 4 => Just(0), 1 => any::<u32>()], 22),
         prop::sample::select(&[0, 2, 4, 10, 22]),

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use libc::{ENOENT, ESTALE, O_RDONLY};
 use slipway_guest::replay::Query;
 
-use crate::client::*;
+use super::client::*;
 
 #[test]
 fn a_name_that_the_host_has_replaced_makes_each_thread_walk_its_path_again() {
@@ -74,7 +74,9 @@ fn a_pass_has_only_what_the_guest_knows_however_much_has_changed() {
             fs::write(guest.path(&format!("share/free/{number}")), "x").unwrap()
         });
         fs::remove_file(guest.path("share/fixed/file")).unwrap();
-        let pass = guest.invalidate(Query::Stale);
+        // A late watcher has not reported the removal yet, but each new process checks the files.
+        let pass =
+            guest.invalidate(if is_portable() { Query::StaleOrUnwatched } else { Query::Stale });
         assert!(pass.len() <= 5 && pass.contains(&"Removed fixed/file".into()), "{pass:?}");
         assert_eq!(guest.invalidate(Query::Stale), [""; 0]);
     }

@@ -3,19 +3,20 @@
 mod disk;
 mod peers;
 
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, UdpSocket};
 use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, bail};
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
 use nix::sys::mman::{self, MapFlags, MsFlags, ProtFlags};
@@ -92,6 +93,31 @@ fn mapping_and_attribute() -> Result<()> {
     Ok(())
 }
 
+/// Writes a file without a name, links it as `name`, and prints its time of birth in seconds.
+fn link_unnamed(name: &str) -> Result<()> {
+    let mut file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(".")?;
+    file.write_all(b"unnamed")?;
+    assert_eq!(file.metadata()?.nlink(), 0);
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    nix::unistd::linkat(AT_FDCWD, path.as_str(), AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?;
+    println!("{}", file.metadata()?.created()?.duration_since(UNIX_EPOCH)?.as_secs());
+    Ok(())
+}
+
+/// Gives a file an ACL that lets its owner and `user` do anything, and nobody else.
+fn let_user_in(attribute: &str, path: &str, user: u32) -> Result<()> {
+    let entries = [(0x01, 7), (0x02, 7), (0x04, 0), (0x10, 7), (0x20, 0)];
+    let words =
+        entries.into_iter().flat_map(|(tag, allowed): (u32, u32)| [tag | allowed << 16, user]);
+    let value: Vec<u8> = [2].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
+    let [path, name] = [path.into(), format!("system.posix_acl_{attribute}")].map(CString::new);
+    // SAFETY: the call only reads the two strings and the value.
+    let result = unsafe {
+        libc::setxattr(path?.as_ptr(), name?.as_ptr(), value.as_ptr().cast(), value.len(), 0)
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
 /// Prints a line when it is ready, and one for each event in the working directory.
 fn watch() -> Result<()> {
     let inotify = Inotify::init(InitFlags::empty())?;
@@ -144,6 +170,8 @@ fn main() -> Result<()> {
         ["files"] => {
             names_and_links().and_then(|()| locks()).and_then(|()| mapping_and_attribute())
         }
+        ["link-unnamed", name] => link_unnamed(name),
+        ["let-in", attribute, path, user] => let_user_in(attribute, path, user.parse()?),
         ["disk", device] => disk::measure(device),
         ["watch"] => watch(),
         ["vsock-shell", port] => vsock_shell(port.parse()?),
@@ -167,7 +195,8 @@ fn main() -> Result<()> {
             Ok(())
         }
         _ => bail!(
-            "usage: slipway-probe files | disk DEVICE | watch | serve ADDRESS | name-clients ADDRESS | \
+            "usage: slipway-probe files | link-unnamed NAME | let-in access|default PATH USER | \
+             disk DEVICE | watch | serve ADDRESS | name-clients ADDRESS | \
              traffic KIND ADDRESS | vsock-shell PORT | ask[-once] ADDRESS | get SOCKET TARGET | \
              greet ADDRESS TEXT | count-datagrams ADDRESS | burst ADDRESS COUNT SIZE"
         ),

@@ -56,7 +56,7 @@ fn find_libfuzzer() -> Result<PathBuf> {
 fn build() -> Result<Vec<String>> {
     let messages = cargo("test")
         .args(["--no-run", "--lib", "--bin", "slipway"])
-        .args(["--test", "devices", "--test", "guest", "--test", "stack"])
+        .args(["--test", "devices", "--test", "guest", "--test", "portable", "--test", "stack"])
         .args(["--message-format", "json-render-diagnostics"])
         .env("RUSTC_WORKSPACE_WRAPPER", env::current_dir()?.join("tests/fuzzing/rustc"))
         .env("SLIPWAY_LIBFUZZER", find_libfuzzer()?)

@@ -34,7 +34,8 @@ const ALLOWED: &[&[libc::c_long]] = &[
         SYS_pwritev2 SYS_fsync SYS_fdatasync SYS_fallocate SYS_ftruncate SYS_getdents64 SYS_fstat
         SYS_newfstatat SYS_statx SYS_fstatfs SYS_faccessat SYS_readlinkat SYS_mkdirat SYS_mknodat
         SYS_symlinkat SYS_linkat SYS_unlinkat SYS_renameat2 SYS_fchmodat SYS_utimensat SYS_getxattr
-        SYS_listxattr SYS_setxattr SYS_removexattr SYS_inotify_add_watch SYS_inotify_rm_watch),
+        SYS_listxattr SYS_setxattr SYS_removexattr SYS_fchmod SYS_fgetxattr
+        SYS_flistxattr SYS_fsetxattr SYS_fremovexattr SYS_copy_file_range SYS_inotify_add_watch SYS_inotify_rm_watch),
     #[cfg(target_arch = "x86_64")]
     calls!(SYS_open SYS_stat SYS_lstat SYS_access SYS_poll SYS_epoll_wait SYS_renameat
         SYS_rename SYS_unlink SYS_readlink SYS_mkdir),

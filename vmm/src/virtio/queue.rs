@@ -1,3 +1,4 @@
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -37,6 +38,17 @@ impl Queue {
             ring.set_ready(false);
         }
         Self { ring, doorbell, memory, interrupt, news: 0 }
+    }
+
+    /// The same queue for another thread. Only one of the two may be used afterwards.
+    pub(super) fn duplicate(&self) -> io::Result<Self> {
+        let ring = self.ring.state().try_into().map_err(io::Error::other)?;
+        Ok(Self::new(ring, self.memory.clone(), Arc::clone(&self.doorbell), self.interrupt.clone()))
+    }
+
+    /// Whether there is a request. If there is none, the driver is asked to ring when there is.
+    pub(super) fn has_request_or_asks_to_ring(&mut self) -> bool {
+        self.ring.ready() && self.ring.enable_notification(&*self.memory).unwrap_or(false)
     }
 
     /// The next request. If there is none, the driver is asked to ring when there is.
@@ -83,7 +95,7 @@ impl Queue {
     /// Unlike `pop`, this does not ask the driver for a notification.
     pub(super) fn is_empty(&self) -> bool {
         let available = self.ring.avail_idx(&*self.memory, Ordering::Acquire);
-        !available.is_ok_and(|index| index.0 != self.ring.next_avail())
+        !(self.ring.ready() && available.is_ok_and(|index| index.0 != self.ring.next_avail()))
     }
 
     /// Takes the requests that are there now, but no more than one ring's worth: a driver that

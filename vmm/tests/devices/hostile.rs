@@ -34,18 +34,12 @@ impl Host {
         let network =
             slipway_net::Config { egress: slipway_net::EgressPolicy::Closed, ..Default::default() };
         let vsock = slipway_vmm::Vsock { socket: self.socket(), guest_port: 1024 };
-        let share = slipway_share::Config {
-            tag: "tag".into(),
-            root: self.directory.path().join("share"),
-            access: slipway_share::Access::Writable,
-            exceptions: Vec::new(),
-            owner: (0, 0),
-            any_owner: Vec::new(),
-            is_temporary: false,
-            changes_socket: self.socket(),
-            use_log: None,
-            socket_receiver: None,
-        };
+        let share = slipway_share::Config::new(
+            "tag",
+            self.directory.path().join("share"),
+            slipway_share::Access::Writable,
+            self.socket(),
+        );
         match kind {
             "block" => Box::new(block::open(&self.disk, false)),
             "block without io_uring" => Box::new(block::open(&self.disk, false).without_io_uring()),

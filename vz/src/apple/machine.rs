@@ -17,6 +17,7 @@ use objc2_virtualization::{
     VZGenericMachineIdentifier, VZNetworkDevice, VZVirtioSocketConnection, VZVirtioSocketDevice,
     VZVirtualMachine, VZVirtualMachineConfiguration, VZVirtualMachineDelegate,
 };
+use slipway_share::relay;
 
 use super::{configuration, failure, inspect, url};
 use crate::{Description, services};
@@ -26,6 +27,8 @@ const IDENTIFIER: &str = "vz-identifier";
 const STATE: &str = "vz-state";
 /// The framework may never answer for a port at which nothing listens yet.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The guest's boot waits for the relay's connection, so an attempt that was too early ends sooner.
+const RELAY_TIMEOUT: Duration = Duration::from_millis(250);
 
 type Observer = Box<dyn Fn(Result<()>) + Send + Sync>;
 
@@ -84,6 +87,7 @@ pub struct Machine {
     queue: DispatchRetained<DispatchQueue>,
     objects: OnQueue<Objects>,
     identifier: Vec<u8>,
+    shares: relay::Servers,
 }
 
 fn on<T: Send>(queue: &DispatchQueue, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
@@ -110,10 +114,11 @@ impl Machine {
         ended: impl Fn(Result<()>) + Send + Sync + 'static,
     ) -> Result<&'static Self> {
         let identifier = saved.map(|directory| fs::read(directory.join(IDENTIFIER))).transpose()?;
+        let shares = relay::Servers::open(&description.relayed_shares, saved)?;
         let queue = DispatchQueue::new("slipway.machine", DispatchQueueAttr::SERIAL);
         let (objects, identifier) =
             on(&queue, || create(description, identifier, &queue, Box::new(ended)))?;
-        let this: &Self = Box::leak(Box::new(Self { queue, objects, identifier }));
+        let this: &Self = Box::leak(Box::new(Self { queue, objects, identifier, shares }));
         match saved {
             Some(directory) => this.restore(directory),
             // SAFETY: this is on the queue.
@@ -122,7 +127,8 @@ impl Machine {
         .context("macOS does not start the machine")?;
         description.shares.iter().try_for_each(services::changes)?;
         if let Some(vsock) = &description.vsock {
-            services::vsock(vsock, |port| this.connect(port))?;
+            services::vsock(vsock, |port| this.connect(port, CONNECT_TIMEOUT))?;
+            services::shares(&this.shares, |port| this.connect(port, RELAY_TIMEOUT))?;
         }
         Ok(this)
     }
@@ -165,6 +171,7 @@ impl Machine {
         self.check_saving()?;
         fs::write(directory.join(IDENTIFIER), &self.identifier)?;
         self.pause()?;
+        self.shares.save(directory).context("cannot save the shares")?;
         // SAFETY: this is on the queue, and this Mac has the method.
         self.call(|machine, done| unsafe {
             machine.saveMachineStateToURL_completionHandler(&url(&directory.join(STATE)), done);
@@ -181,6 +188,7 @@ impl Machine {
     }
 
     pub fn resume(&self) -> Result<()> {
+        self.shares.resume();
         // SAFETY: this is on the queue.
         self.call(|machine, done| unsafe {
             match machine.canResume() {
@@ -197,7 +205,7 @@ impl Machine {
         self.call(|machine, done| unsafe { machine.stopWithCompletionHandler(done) })
     }
 
-    fn connect(&'static self, port: u32) -> Result<Connection> {
+    fn connect(&'static self, port: u32, timeout: Duration) -> Result<Connection> {
         let (sender, completion) = mpsc::channel();
         let done = move |connection: *mut VZVirtioSocketConnection, error: *mut NSError| {
             // SAFETY: the framework calls this on the queue, with a connection or an error.
@@ -214,7 +222,7 @@ impl Machine {
             unsafe { device.connectToPort_completionHandler(port, &RcBlock::new(done)) };
             Ok(())
         })?;
-        completion.recv_timeout(CONNECT_TIMEOUT).context("the guest does not answer")?
+        completion.recv_timeout(timeout).context("the guest does not answer")?
     }
 }
 

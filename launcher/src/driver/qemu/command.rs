@@ -126,8 +126,10 @@ pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -
                 vsock_slot::device().to_string()
             }
             Served::Vsock(_) => format!("vhost-user-vsock-pci,chardev={name}"),
-            Served::Share(_) => {
-                format!("vhost-user-fs-pci,chardev={name},tag={name},queue-size=512")
+            Served::Share(_, queues) => {
+                format!(
+                    "vhost-user-fs-pci,chardev={name},tag={name},queue-size=512,num-request-queues={queues}"
+                )
             }
             Served::Network(_) => {
                 qemu.args(["-netdev", &format!("vhost-user,id={name},chardev={name}")]);

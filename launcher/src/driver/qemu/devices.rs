@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Shutdown;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,7 +11,9 @@ use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow, bail};
-use slipway_vmm::virtio::vhost_user;
+use slipway_guest::file_relay;
+use slipway_share::{Transport, relay};
+use slipway_vmm::virtio::{self, vhost_user};
 use slipway_vmm::{Disk, VmConfig, Vsock, devices};
 use socket2::SockRef;
 
@@ -24,7 +26,8 @@ pub enum Served<'a> {
     Disk(&'a Disk),
     Vsock(&'a Vsock),
     Network(&'a slipway_net::Config),
-    Share(&'a slipway_share::Config),
+    /// With its number of request queues.
+    Share(&'a slipway_share::Config, u8),
 }
 
 /// The devices that we serve, each with its name and socket. A builder has no agent, and gets none.
@@ -37,14 +40,31 @@ pub fn served(config: &VmConfig) -> Vec<(String, PathBuf, Served<'_>)> {
         .chain(config.network.iter().map(|network| ("net".into(), Served::Network(network))))
         .map(|(name, device)| (name.clone(), vsock.socket.with_file_name(name + ".sock"), device));
     let shares = config.shares.iter();
-    all.chain(shares.map(|share| {
-        (share.tag.clone(), share.changes_socket.with_extension("vu"), Served::Share(share))
+    all.chain(shares.filter_map(|share| {
+        let Transport::Virtio { queues } = share.transport else { return None };
+        Some((
+            share.tag.clone(),
+            share.changes_socket.with_extension("vu"),
+            Served::Share(share, queues),
+        ))
     }))
     .collect()
 }
 
+fn vsock_with_relay(vsock: &Vsock, relayed: &relay::Servers) -> Result<Box<dyn virtio::Device>> {
+    let port = Vsock {
+        socket: vsock.socket.with_file_name("relay.sock"),
+        guest_port: file_relay::VSOCK_PORT,
+    };
+    let device = virtio::Vsock::listen(vsock)?.with_port(&port)?;
+    slipway_vz::services::shares(relayed, move |_| Ok(UnixStream::connect(&port.socket)?))?;
+    Ok(Box::new(device))
+}
+
 struct Servers {
     backends: vhost_user::Backends,
+    /// Only tests have these, to rehearse a Mac's shares.
+    relayed: relay::Servers,
     threads: Vec<(Arc<UnixListener>, JoinHandle<()>)>,
     /// A nameless file for the RAM of a guest that is paused.
     swap: File,
@@ -55,13 +75,15 @@ struct Servers {
 impl Servers {
     fn start(config: &VmConfig, saved: Option<&Path>) -> Result<Self> {
         let backends = vhost_user::Backends::default();
+        let relayed = relay::Servers::open(&config.shares, saved)?;
         let mut opened = Vec::new();
         for (_, path, device) in served(config) {
             let device = match device {
                 Served::Disk(disk) => devices::disk(disk)?,
+                Served::Vsock(vsock) if !relayed.is_empty() => vsock_with_relay(vsock, &relayed)?,
                 Served::Vsock(vsock) => devices::vsock(vsock)?,
                 Served::Network(network) => devices::network(network)?,
-                Served::Share(share) => devices::share(share)?,
+                Served::Share(share, _) => devices::share(share)?,
             };
             let _ = fs::remove_file(&path);
             let listener = UnixListener::bind(&path)
@@ -72,8 +94,10 @@ impl Servers {
             config.save_directory.clone().unwrap_or_else(std::env::temp_dir),
         )?;
         let state = saved.map(|directory| fs::read(directory.join(STATE))).transpose();
-        // All files are open by now, and no thread has been started.
-        slipway_vmm::confine(config)?;
+        // All files are open by now, and only relayed shares have started threads.
+        if relayed.is_empty() {
+            slipway_vmm::confine(config)?;
+        }
         let restore = |text: Vec<u8>| backends.restore(serde_json::from_slice(&text)?);
         state
             .and_then(|text| text.map_or(Ok(()), restore))
@@ -89,7 +113,13 @@ impl Servers {
             });
             (listener, thread)
         };
-        Ok(Self { threads: opened.into_iter().map(serve).collect(), backends, swap, paging: None })
+        Ok(Self {
+            threads: opened.into_iter().map(serve).collect(),
+            backends,
+            relayed,
+            swap,
+            paging: None,
+        })
     }
 
     fn pause(&mut self) -> Result<()> {
@@ -107,10 +137,12 @@ impl Servers {
 
     fn save(&self, directory: &Path) -> Result<()> {
         let state = self.backends.save().context("cannot save the devices")?;
+        self.relayed.save(directory).context("cannot save the shares")?;
         Ok(fs::write(directory.join(STATE), serde_json::to_vec(&state)?)?)
     }
 
     fn resume(&mut self) -> Result<()> {
+        self.relayed.resume();
         let Some((sender, thread)) = self.paging.take() else {
             return Ok(self.backends.resume()?);
         };

@@ -211,7 +211,7 @@ impl EngineApi {
 
     /// Stops the containers that can write the host's files, before a forced stop of the guest.
     pub async fn stop_writers_of_shares(&self) -> Result<()> {
-        const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - virtiofs ' /proc/[0-9]*/mountinfo); do
+        const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - (virtiofs|fuse\.slipway) ' /proc/[0-9]*/mountinfo); do
                 read -r group <"${mounts%/*}/cgroup" || continue
                 [[ $group == *conmon* || ! $group =~ [0-9a-f]{64} ]] || echo "$BASH_REMATCH"
             done 2>/dev/null | sort -u | xargs --no-run-if-empty -n 1 -P 16 "$1" stop"#;

@@ -48,7 +48,7 @@ pub fn write_initramfs(
     let keys = Keys::of(machine)?;
     let name = machine.name();
     let variables = environment::variables(&record.spec, |name| std::env::var(name).ok());
-    let features = driver::of(record.backend).features();
+    let features = driver::features_of(record);
     let isolation = &record.isolation;
     let config = BootConfig {
         networks: [
@@ -80,6 +80,7 @@ pub fn write_initramfs(
             .map(|shares| shares.covered_in_guest(&paths.state(), features))
             .concat(),
         sharing_command: machine.command("restart --mount"),
+        relays_shares: record.share_transport == slipway_share::Transport::Relay,
         has_foreign_file_server: features.has_foreign_file_server,
         max_cached_files: features.max_cached_files,
         has_rosetta: launch.has_rosetta,

@@ -115,7 +115,7 @@ impl Slipway {
             ensure!(
                 (record.all_shares().into_iter().zip(saved.all_shares()))
                     .all(|(shares, saved)| shares
-                        .fit_the_memory_of(saved, driver::of(backend).features())),
+                        .fit_the_memory_of(saved, driver::features_of(&record))),
                 cause
             );
             driver::check_memory(&snapshot)?;

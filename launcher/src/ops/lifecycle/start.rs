@@ -70,7 +70,7 @@ fn prepare(
             paths,
             &record.isolation.protected,
             is_rootless,
-            driver::of(record.backend).features(),
+            driver::features_of(record),
         )
     };
     // A saved guest needs all its shares, and a host reboot may have removed a temporary directory.
@@ -80,14 +80,15 @@ fn prepare(
         .iter()
         .try_for_each(|directory| files::create_private_directory(directory))?;
     let mut shares: Vec<_> = record.all_shares().into_iter().flat_map(devices).collect();
-    for share in shares.iter_mut().filter(|_| resolved.logs_file_use) {
-        share.use_log = Some(machine.use_log(&share.tag));
-    }
-    let has_our_server = !driver::of(record.backend).features().has_foreign_file_server;
-    for share in
-        shares.iter_mut().filter(|_| has_our_server && machine.policy.serves_sockets_to_host)
-    {
-        share.socket_receiver = Some(machine.socket(&format!("{}.new", share.tag)));
+    let has_our_server = !driver::features_of(record).has_foreign_file_server;
+    let serves_sockets = has_our_server && machine.policy.serves_sockets_to_host;
+    for share in &mut shares {
+        share.transport = record.share_transport;
+        share.full_sync = spec.full_sync;
+        share.owner_log = Some(machine.owner_log(&share.root));
+        share.use_log = resolved.logs_file_use.then(|| machine.use_log(&share.tag));
+        share.socket_receiver =
+            serves_sockets.then(|| machine.socket(&format!("{}.new", share.tag)));
     }
     let config = VmConfig {
         cpus: spec.cpus,

@@ -5,23 +5,25 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use slipway_guest::protocol::Target;
 use slipway_images::guest::GuestImage;
+use slipway_share::Transport;
 
 use crate::agent::Agent;
 use crate::cluster::Clusters;
 use crate::config::Loadable;
 use crate::config::consent::Purpose;
+use crate::config::shares::Shares;
 use crate::driver;
 use crate::engine::{self, EngineApi, registry, tools};
 use crate::integrations::contexts::Switch;
 use crate::integrations::contexts::docker::DockerConfig;
-use crate::model::backend::{BackendChoice, Slowdown};
+use crate::model::backend::{Backend, BackendChoice, Features, Slowdown};
 use crate::model::error::{ErrorCode, Failure};
 use crate::ops::Slipway;
 use crate::ops::lifecycle::{image, problems, provision, resumed, start, stop, summary};
 use crate::ops::settings::resolve::{Overrides, ResolvedConfig};
 use crate::platform::paths::Paths;
 use crate::platform::reporter::Reporter;
-use crate::store::{Machine, Record};
+use crate::store::{Machine, Policy, Record};
 use crate::supervisor::control::{self, Request};
 
 impl Slipway {
@@ -152,19 +154,36 @@ impl Steps<'_> {
             }
             old => old,
         };
-        let (mut record, supervisor) = self.boot(old).await?;
+        let (mut record, supervisor) = self.boot(old, None).await?;
         match start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await {
             // The emulator's bug is triggered by the kernel patching its own code, which happens
             // mostly during boot.
             Err(cause) if ErrorCode::of(&cause) == ErrorCode::EmulatorCrashed => {
                 reporter.say(&format!("note: {}, so it boots again.", driver::EMULATOR_RACE));
                 let supervisor;
-                (record, supervisor) = self.boot(Some(record)).await?;
+                (record, supervisor) = self.boot(Some(record), None).await?;
+                start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+            }
+            Err(cause)
+                if ErrorCode::of(&cause) == ErrorCode::SharesFailed
+                    && may_fall_back(
+                        &machine.policy,
+                        &record.shares,
+                        driver::of(record.backend).features(),
+                    ) =>
+            {
+                reporter.say(
+                    "warning: the guest cannot reach Slipway's file server, so it boots again with Apple's. \
+                     File locks then do not work between the Mac and the guest, and root in the guest can read \
+                     Slipway's own files.",
+                );
+                let supervisor;
+                (record, supervisor) = self.boot(Some(record), Some(Transport::default())).await?;
                 start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
             }
             outcome => outcome?,
         }
-        if driver::of(record.backend).features().has_foreign_file_server
+        if record.backend == Backend::Vz
             && let Some(problem) = problems::of_rosetta(&problems::usage(machine).await)
         {
             reporter.say(&format!(
@@ -226,7 +245,12 @@ impl Steps<'_> {
         Ok(record)
     }
 
-    async fn boot(self, old: Option<Record>) -> Result<(Record, start::Supervisor)> {
+    /// `transport` overrides how the shares reach the guest.
+    async fn boot(
+        self,
+        old: Option<Record>,
+        transport: Option<Transport>,
+    ) -> Result<(Record, start::Supervisor)> {
         let Self { machine, paths, resolved, reporter, .. } = self;
         let backend = resolved.choose_backend(reporter)?;
         // A fork boots the same image as its source, whichever lock file the source used.
@@ -249,8 +273,9 @@ impl Steps<'_> {
         record.is_sandbox = machine.policy.is_temporary;
         record.isolation = resolved.isolation.clone();
         record.shares = resolved.shares.clone();
-        record.temporary_shares =
-            resolved.temporary_shares.that_fit(driver::of(backend).features());
+        record.share_transport =
+            transport.unwrap_or(driver::share_transport(backend, record.spec.cpus));
+        record.temporary_shares = resolved.temporary_shares.that_fit(driver::features_of(&record));
         record.clock_slowdown = resolved.clock_slowdown(backend, &record);
         if resolved.spec.clock_slowdown.is_none() && record.clock_slowdown > Slowdown::NONE {
             reporter.say(&format!(
@@ -410,4 +435,29 @@ pub async fn wake_to_stop(machine: &Machine, paths: &Paths, reporter: &Reporter)
             .say(&format!("warning: the suspended containers cannot be asked to stop: {cause:#}"));
     }
     Ok(())
+}
+
+/// Whether the operating system's file server may stand in for ours. It cannot close part of a
+/// share, which a sandbox always needs.
+fn may_fall_back(policy: &Policy, shares: &Shares, features: Features) -> bool {
+    features.has_foreign_file_server && !policy.is_temporary && shares.can_be_enforced(features)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_machine_that_has_closed_nothing_falls_back_to_apples_file_server() {
+        let home = tempfile::tempdir().unwrap();
+        let hidden =
+            crate::config::Mount::new(home.path().join(".ssh"), slipway_share::Access::Hidden);
+        let [open, closed] =
+            [&[][..], &[hidden]].map(|mounts| Shares::resolve(Some(home.path()), mounts).unwrap());
+        let apples = Features { has_foreign_file_server: true, ..Features::default() };
+        assert!(may_fall_back(&Policy::MACHINE, &open, apples));
+        assert!(!may_fall_back(&Policy::MACHINE, &closed, apples));
+        assert!(!may_fall_back(&Policy::SANDBOX, &open, apples));
+        assert!(!may_fall_back(&Policy::MACHINE, &open, Features::default()));
+    }
 }

@@ -304,7 +304,6 @@ impl ResolvedConfig {
 
     pub fn choose_backend(&self, reporter: &Reporter) -> Result<Backend> {
         let Selection { backend, slow_because } = driver::select(self.spec.backend)?;
-        self.shares.check(driver::of(backend).features())?;
         if self.spec.kernel.is_some() && !driver::of(backend).features().boots_own_kernel {
             bad_input!("the {backend} backend boots only Debian's kernel; set `kernel: debian`");
         }

@@ -238,6 +238,11 @@ impl Task<'_> {
                 let cause = console::explain(machine, &machine.qualify_commands(&cause));
                 bail!(Failure::new(ErrorCode::GuestCrashed, cause, ""))
             }
+            Ending::NoRelay => {
+                let cause = console::explain(machine, slipway_guest::file_relay::NO_HOST);
+                let hint = "try again, or share nothing with `--mount none`";
+                bail!(Failure::new(ErrorCode::SharesFailed, cause, hint))
+            }
             Ending::EmulatorRace => {
                 let up = machine.command("up");
                 let hint = format!("run `{up}` to start it again. With `cpus: 1` it cannot happen");

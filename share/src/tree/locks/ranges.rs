@@ -1,32 +1,13 @@
 //! The `fcntl` locks on one file. The guest's owners are told apart here, and the host sees their
 //! union, as the locks of one open file description.
 
-use std::os::fd::OwnedFd;
-
-use nix::fcntl::{FcntlArg, fcntl};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-pub const LAST_BYTE: u64 = i64::MAX as u64;
+use crate::host::Held;
+use crate::host::locks::{self, LAST_BYTE, Mode, Range};
+
 const MAX_RANGES: usize = 4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Mode {
-    Unlocked,
-    Shared,
-    Exclusive,
-}
-
-impl Mode {
-    pub fn of_type(number: u32) -> Result<Self> {
-        let all = [Self::Unlocked, Self::Shared, Self::Exclusive];
-        all.into_iter().find(|mode| mode.as_type() == number).ok_or(Errno::INVAL)
-    }
-
-    pub fn as_type(self) -> u32 {
-        [libc::F_UNLCK, libc::F_RDLCK, libc::F_WRLCK][self as usize] as u32
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lock {
@@ -57,30 +38,21 @@ impl Lock {
         self.first <= other.last && other.first <= self.last
     }
 
-    fn for_the_host(&self) -> libc::flock {
-        libc::flock {
-            l_type: self.mode.as_type() as _,
-            l_whence: libc::SEEK_SET as _,
-            l_start: self.first as _,
-            l_len: if self.last == LAST_BYTE { 0 } else { (self.last - self.first + 1) as _ },
-            l_pid: 0,
-        }
+    pub fn is_valid(&self) -> bool {
+        self.first <= self.last && self.last <= LAST_BYTE
     }
 }
 
 /// Finds a lock that conflicts with `wanted` and belongs to an open file description other than
 /// `file`.
-pub fn conflict_on_the_host(file: &OwnedFd, wanted: &Lock) -> Option<Lock> {
-    let mut found = wanted.for_the_host();
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut found)).ok()?;
-    let mode = Mode::of_type(found.l_type as u32).ok().filter(|mode| *mode != Mode::Unlocked)?;
-    let first = found.l_start as u64;
-    let last = if found.l_len == 0 { LAST_BYTE } else { first + found.l_len as u64 - 1 };
-    Some(Lock { last, ..Lock::on_byte(first, mode) })
+pub fn conflict_on_the_host(file: &Held, &Lock { first, last, mode, .. }: &Lock) -> Option<Lock> {
+    let found = locks::conflict(file.descriptor().ok()?, Range { first, last, mode })?;
+    Some(Lock { last: found.last, ..Lock::on_byte(found.first, found.mode) })
 }
 
+#[derive(Clone)]
 pub struct Ranges {
-    pub file: OwnedFd,
+    pub file: Held,
     pub is_writable: bool,
     pub held: Vec<Lock>,
     /// A byte that the host sees locked exclusively, whatever the guest's owners have there.
@@ -151,11 +123,9 @@ impl Ranges {
         edges.dedup();
         edges.windows(2).try_for_each(|pair| {
             let mode = near.iter().filter(|held| held.covers(pair[0])).map(|held| held.mode).max();
-            let part = Lock::on_byte(pair[0], mode.unwrap_or(Mode::Unlocked));
-            let part = Lock { last: pair[1] - 1, ..part }.for_the_host();
-            fcntl(&self.file, FcntlArg::F_OFD_SETLK(&part))
-                .map(drop)
-                .map_err(|error| Errno::from_raw_os_error(error as i32))
+            let part =
+                Range { first: pair[0], last: pair[1] - 1, mode: mode.unwrap_or(Mode::Unlocked) };
+            locks::set(self.file.descriptor()?, part)
         })
     }
 }

@@ -3,13 +3,15 @@
 //! at the database itself, where SQLite reports "database is locked".
 
 use std::ffi::CString;
+use std::sync::Arc;
 
-use rustix::fs::{self, FileType, OFlags};
+use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::ranges::{Lock, Mode, conflict_on_the_host};
+use super::ranges::{Lock, conflict_on_the_host};
 use crate::Access;
-use crate::host::{hold, kind, reopen};
+use crate::host::locks::Mode;
+use crate::host::{hold, reopen};
 use crate::tree::Tree;
 
 const INDEX_SUFFIX: &[u8] = b"-shm";
@@ -18,7 +20,7 @@ const DEAD_MAN_SWITCH: u64 = 128;
 /// An offset in the database. A process locks this byte briefly before it may read.
 const PENDING_BYTE: u64 = 0x4000_0000;
 
-impl Tree {
+impl Tree<'_> {
     fn is_index(&self, id: u64) -> bool {
         self.nodes.get(id).is_ok_and(|node| node.name.to_bytes().ends_with(INDEX_SUFFIX))
     }
@@ -33,17 +35,19 @@ impl Tree {
         let node = self.nodes.get(database).ok()?;
         let name = CString::new([node.name.to_bytes(), INDEX_SUFFIX].concat()).ok()?;
         let (directory, place) = self.locate(node.parent, &name).ok()?;
-        let index = hold(&directory, &name).ok().filter(|_| place.access != Access::Hidden)?;
-        if kind(&fs::fstat(&index).ok()?) != FileType::RegularFile {
-            return None;
-        }
-        let index = reopen(&index, OFlags::RDONLY | OFlags::CLOEXEC).ok()?;
-        conflict_on_the_host(&index, &Lock::on_byte(DEAD_MAN_SWITCH, Mode::Exclusive)).map(drop)
+        self.on_host(|| {
+            let (index, status) = hold(&directory, &name).ok()?;
+            if place.access == Access::Hidden || status.kind != FileType::RegularFile {
+                return None;
+            }
+            let index = reopen(&index, OFlags::RDONLY).ok()?;
+            conflict_on_the_host(&index, &Lock::on_byte(DEAD_MAN_SWITCH, Mode::Exclusive)).map(drop)
+        })
     }
 
     fn reserve(&mut self, id: Option<u64>, byte: Option<u64>) -> Result<()> {
-        let ranges = id.and_then(|id| self.locks.files.get_mut(&id));
-        ranges.filter(|ranges| ranges.is_writable).map_or(Ok(()), |ranges| ranges.reserve(byte))
+        let id = id.filter(|id| self.locks.files.get(id).is_some_and(|ranges| ranges.is_writable));
+        id.map_or(Ok(()), |id| self.change_ranges(id, |ranges| ranges.reserve(byte)))
     }
 
     /// Call before taking `wanted`. Fails if the other side holds the index.
@@ -51,7 +55,8 @@ impl Tree {
         let ranges = self.locks.files.get(&id).ok_or(Errno::BADF)?;
         if self.is_index(id) && wanted.covers(DEAD_MAN_SWITCH) {
             let switch = Lock::on_byte(DEAD_MAN_SWITCH, Mode::Exclusive);
-            if conflict_on_the_host(&ranges.file, &switch).is_some() {
+            let index = Arc::clone(&ranges.file);
+            if self.on_host(move || conflict_on_the_host(&index, &switch)).is_some() {
                 return Err(Errno::AGAIN);
             }
             self.reserve(Some(id), Some(DEAD_MAN_SWITCH))?;

@@ -1,6 +1,7 @@
-//! Lock requests that cannot be answered yet. The device keeps each request and retries it.
+//! Lock requests that cannot be answered yet. The transport keeps each request and retries it.
 
 use std::collections::HashSet;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
@@ -31,20 +32,20 @@ impl Locks {
     /// Defers the current request. A thread has one request at a time.
     pub(super) fn defer(
         &mut self,
-        thread: i32,
+        thread: u32,
         earlier: Option<Wait>,
         awaited: Awaited,
-    ) -> Result<()> {
+    ) -> Result<Poll<()>> {
         let is_over =
             matches!(awaited, Awaited::Pass(_, since) if since.elapsed() > INVALIDATION_TIMEOUT);
         if is_over || self.waits.len() == MAX_WAITS {
             return Err(Errno::NOLCK);
         }
         self.last_wait += u64::from(earlier.is_none());
-        let number = earlier.map_or(self.last_wait, |wait| wait.number);
-        self.waits.insert(thread, Wait { number, awaited, is_interrupted: false });
-        self.is_deferred = true;
-        Ok(())
+        let (number, is_interrupted) =
+            earlier.map_or((self.last_wait, false), |wait| (wait.number, wait.is_interrupted));
+        self.waits.insert(thread, Wait { number, awaited, is_interrupted });
+        Ok(Poll::Pending)
     }
 
     /// Whether `wanted` would wait, by way of other waits, for its own owner.
@@ -84,8 +85,8 @@ impl Locks {
         self.wake();
     }
 
-    /// Makes the device retry the waiting requests at once.
-    pub fn wake(&mut self) {
-        self.has_news = true;
+    /// Makes the transport retry the waiting requests at once.
+    pub fn wake(&self) {
+        self.news.announce();
     }
 }

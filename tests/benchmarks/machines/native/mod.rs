@@ -56,18 +56,12 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         fs::write(home.path(name), vec![1; FILE_BYTES])?;
         File::open(home.path(name))?.sync_all()?;
     }
-    let share = slipway_share::Config {
-        tag: "ours".into(),
-        root: home.path("ours"),
-        access: slipway_share::Access::Writable,
-        exceptions: Vec::new(),
-        owner: (0, 0),
-        any_owner: Vec::new(),
-        is_temporary: false,
-        changes_socket: "ours.sock".into(),
-        use_log: None,
-        socket_receiver: None,
-    };
+    let share = slipway_share::Config::new(
+        "ours",
+        home.path("ours"),
+        slipway_share::Access::Writable,
+        "ours.sock".into(),
+    );
     let config = json!(VmConfig {
         cpus: 1,
         memory_bytes: 0,

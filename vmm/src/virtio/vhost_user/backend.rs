@@ -13,7 +13,7 @@ use vhost::vhost_user::message::{
     VhostUserVringAddrFlags, VhostUserVringState,
 };
 use vhost::vhost_user::{Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
-use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_ids::{VIRTIO_ID_FS, VIRTIO_ID_NET};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
@@ -23,8 +23,11 @@ use crate::virtio::worker::{Halt, SharedDevice, Worker};
 use crate::virtio::{Description, Device, Interrupt, Queue, has_feature};
 use crate::{Memory, lock};
 
-/// The front end keeps any further queue, such as vsock's for events, to itself.
-const RINGS: usize = 2;
+/// The front end keeps vsock's third queue, for events, to itself. A device with one queue is saved
+/// with two.
+fn ring_count(description: &Description) -> usize {
+    if description.kind == VIRTIO_ID_FS { description.queue_sizes.len() } else { 2 }
+}
 
 /// The eventfd that interrupts the guest. The front end may replace it while the device runs.
 #[derive(Default)]
@@ -51,7 +54,7 @@ struct Ring {
 pub struct SavedDevice {
     name: String,
     /// Of each ring, the next available entry and the next used one.
-    positions: [(u16, u16); RINGS],
+    positions: Vec<(u16, u16)>,
     device: serde_json::Value,
 }
 
@@ -61,7 +64,7 @@ pub(super) struct Backend {
     features: u64,
     memory: Option<Memory>,
     layout: Vec<VhostUserMemoryRegion>,
-    rings: [Ring; RINGS],
+    rings: Vec<Ring>,
     worker: Option<Worker>,
     is_paused: bool,
 }
@@ -73,13 +76,14 @@ fn event(file: File) -> EventFd {
 
 impl Backend {
     pub fn new(device: Box<dyn Device>) -> Self {
+        let description = device.describe();
         Self {
-            description: device.describe(),
+            rings: (0..ring_count(&description)).map(|_| Ring::default()).collect(),
+            description,
             device: Arc::new(Mutex::new(device)),
             features: 0,
             memory: None,
             layout: Vec::new(),
-            rings: Default::default(),
             worker: None,
             is_paused: false,
         }
@@ -100,14 +104,15 @@ impl Backend {
             name: self.description.name.into(),
             positions: self
                 .rings
-                .each_ref()
-                .map(|ring| (ring.state.next_avail, ring.state.next_used)),
+                .iter()
+                .map(|ring| (ring.state.next_avail, ring.state.next_used))
+                .collect(),
             device: lock(&self.device).save(),
         }
     }
 
     pub fn restore(&mut self, saved: SavedDevice) -> io::Result<()> {
-        if saved.name != self.description.name {
+        if saved.name != self.description.name || saved.positions.len() != self.rings.len() {
             return Err(io::Error::other("it was saved with different devices"));
         }
         self.pause();
@@ -190,7 +195,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     fn reset_owner(&mut self) -> Result<()> {
         self.halt(Halt::Stop);
-        self.rings = Default::default();
+        self.rings.fill_with(Ring::default);
         Ok(())
     }
 

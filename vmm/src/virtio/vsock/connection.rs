@@ -42,7 +42,7 @@ enum Phase {
 
 pub struct Connection {
     socket: UnixStream,
-    ports: (u32, u32),
+    pub ports: (u32, u32),
     phase: Phase,
     pub readable: bool,
     /// The host's end is closed in both directions.

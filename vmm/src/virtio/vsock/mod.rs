@@ -1,4 +1,4 @@
-//! Streams from the host to one port of the guest. The guest can open none of its own.
+//! Streams from the host to the ports of the guest. The guest can open none of its own.
 
 mod connection;
 mod packet;
@@ -6,7 +6,7 @@ mod packet;
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -22,13 +22,13 @@ use super::{Description, Device, Queue};
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_OWED_RESETS: usize = 1024;
 const TURNS_PER_ROUND: usize = 256;
-/// The listener's epoll token. A connection's token is its host port, which is never this value.
+/// The listeners' epoll token. A connection's token is its host port, which is never this value.
 const LISTENER: u64 = u64::MAX;
 
 pub struct Vsock {
-    listener: UnixListener,
+    /// Each listener, with the guest's port that its clients reach.
+    listeners: Vec<(UnixListener, u32)>,
     has_clients: bool,
-    guest_port: u32,
     epoll: Epoll,
     connections: HashMap<u32, Connection>,
     last_port: u32,
@@ -39,23 +39,42 @@ pub struct Vsock {
 }
 
 impl Vsock {
-    /// Replaces a socket that an earlier machine has left at the path.
     pub fn listen(config: &crate::Vsock) -> io::Result<Self> {
-        let _ = std::fs::remove_file(&config.socket);
-        let listener = UnixListener::bind(&config.socket)?;
-        let epoll = Epoll::new()?;
-        listener.set_nonblocking(true)?;
-        watch(&epoll, listener.as_raw_fd(), EventSet::IN | EventSet::EDGE_TRIGGERED, LISTENER)?;
-        Ok(Self {
-            listener,
+        let device = Self {
+            listeners: Vec::new(),
             has_clients: false,
-            guest_port: config.guest_port,
-            epoll,
+            epoll: Epoll::new()?,
             connections: HashMap::new(),
             last_port: 1023,
             due: VecDeque::new(),
             owed_resets: VecDeque::new(),
-        })
+        };
+        device.with_port(config)
+    }
+
+    /// Adds a port. Replaces a socket that an earlier machine has left at the path.
+    pub fn with_port(mut self, config: &crate::Vsock) -> io::Result<Self> {
+        let _ = std::fs::remove_file(&config.socket);
+        let listener = UnixListener::bind(&config.socket)?;
+        listener.set_nonblocking(true)?;
+        watch(
+            &self.epoll,
+            listener.as_raw_fd(),
+            EventSet::IN | EventSet::EDGE_TRIGGERED,
+            LISTENER,
+        )?;
+        self.listeners.push((listener, config.guest_port));
+        Ok(self)
+    }
+
+    fn accept(&self) -> io::Result<(UnixStream, u32)> {
+        for (listener, guest_port) in &self.listeners {
+            match listener.accept() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                accepted => return Ok((accepted?.0, *guest_port)),
+            }
+        }
+        Err(ErrorKind::WouldBlock.into())
     }
 
     /// Changes a connection, and gives it a turn. Returns whether there is one at `port`.
@@ -87,8 +106,8 @@ impl Vsock {
 
     fn accept_clients(&mut self) {
         while self.has_clients && self.connections.len() < MAX_CONNECTIONS {
-            let socket = match self.listener.accept() {
-                Ok((socket, _)) => socket,
+            let (socket, guest_port) = match self.accept() {
+                Ok(client) => client,
                 // If descriptors ran out, the accept is retried after one is freed.
                 Err(error) => return self.has_clients = error.kind() != ErrorKind::WouldBlock,
             };
@@ -104,7 +123,7 @@ impl Vsock {
                 .and_then(|()| watch(&self.epoll, socket.as_raw_fd(), events, port.into()))
                 .is_ok()
             {
-                self.connections.insert(port, Connection::new(socket, port, self.guest_port));
+                self.connections.insert(port, Connection::new(socket, port, guest_port));
                 self.update(port, |_| {});
             }
         }
@@ -114,7 +133,10 @@ impl Vsock {
         let Some(header) = packet.read_array(0).and_then(Header::from_guest) else { return };
         let payload = packet.part(HEADER_BYTES, header.length as usize);
         let Header { host_port, guest_port, .. } = header;
-        let is_known = guest_port == self.guest_port
+        let is_known = self
+            .connections
+            .get(&host_port)
+            .is_some_and(|connection| connection.ports.1 == guest_port)
             && self.update(host_port, |connection| connection.receive(&header, &payload));
         if !is_known
             && header.operation != packet::RESET
@@ -196,8 +218,11 @@ impl Device for Vsock {
     fn restore(&mut self, saved: Value) -> io::Result<()> {
         let (last_port, open): (u32, Vec<u32>) = serde_json::from_value(saved)?;
         self.last_port = last_port;
-        self.owed_resets =
-            open.into_iter().map(|port| Header::reset(port, self.guest_port)).collect();
+        // The guest ignores the resets for its other ports.
+        let resets = |port: u32| {
+            self.listeners.iter().map(move |(_, guest_port)| Header::reset(port, *guest_port))
+        };
+        self.owed_resets = open.into_iter().flat_map(resets).collect();
         Ok(())
     }
 }

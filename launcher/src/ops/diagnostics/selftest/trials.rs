@@ -131,7 +131,7 @@ impl Trials<'_> {
         file.lock()?;
         if state().await? != "held" {
             let cause = "the container can take a lock that the host holds";
-            if driver::of(existing(self.machine)?.backend).features().has_foreign_file_server {
+            if driver::features_of(&existing(self.machine)?).has_foreign_file_server {
                 bail!(Skipped(format!("{cause}, which Apple's file server does not prevent")));
             }
             bail!(cause);

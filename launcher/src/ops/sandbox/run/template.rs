@@ -65,8 +65,7 @@ impl<'a> Template<'a> {
         let mut preparing = resolved.for_preparing();
         let has_scripts =
             resolved.settings.provision.as_ref().is_some_and(|scripts| !scripts.is_empty());
-        preparing.logs_file_use =
-            has_scripts && !driver::of(backend).features().has_foreign_file_server;
+        preparing.logs_file_use = has_scripts;
         // The key covers these images, so the snapshot already contains them.
         resolved.settings.load = None;
         resolved.clusters.iter_mut().for_each(|plan| plan.load.clear());
@@ -177,7 +176,7 @@ impl<'a> Template<'a> {
                 prepared.snapshot.take_at_rest(machine)?;
             }
             let mut inputs = Inputs::default();
-            let shares = record.shares.roots(driver.features());
+            let shares = record.shares.roots(driver::features_of(&record));
             for (tag, share) in shares.filter(|_| self.preparing.logs_file_use) {
                 inputs.add(&share.path, &machine.use_log(&tag), began)?;
             }

@@ -50,7 +50,25 @@ impl DockerProxy {
         Ok(())
     }
 
-    /// Rewrites the source of a volume that is a bind mount of a directory.
+    /// Rewrites the directories of an overlay's mount options.
+    async fn settle_overlay(&self, options: &str) -> Result<String, Refusal> {
+        let mut settled = Vec::new();
+        for option in options.split(',') {
+            let Some((name @ ("lowerdir" | "upperdir" | "workdir"), list)) = option.split_once('=')
+            else {
+                settled.push(option.into());
+                continue;
+            };
+            let mut directories = Vec::new();
+            for directory in list.split(':') {
+                directories.push(self.settle(directory, name == "lowerdir").await?);
+            }
+            settled.push(format!("{name}={}", directories.join(":")));
+        }
+        Ok(settled.join(","))
+    }
+
+    /// Rewrites the sources of a volume that is a bind mount of a directory, or an overlay.
     pub(super) async fn settle_volume(&self, description: &mut Value) -> Result<(), Refusal> {
         let Some(options) = member(description, "DriverOpts") else { return Ok(()) };
         if options["o"]
@@ -59,6 +77,10 @@ impl DockerProxy {
             && let Some(Value::String(device)) = options.get_mut("device")
         {
             *device = self.settle(device, false).await?;
+        } else if options["type"] == "overlay"
+            && let Some(Value::String(list)) = options.get_mut("o")
+        {
+            *list = self.settle_overlay(list).await?;
         }
         Ok(())
     }
@@ -212,7 +234,8 @@ impl HostPaths {
         }
         let source = self.binds.source(path, is_read_only);
         // The socket paths of the engine and of systemd refer to the guest's sockets.
-        let is_socket = path.metadata().is_ok_and(|file| file.file_type().is_socket());
+        let kind = path.metadata().map(|file| file.file_type()).ok();
+        let is_socket = kind.is_some_and(|kind| kind.is_socket());
         if is_socket && !matches!(source, Source::OfTheGuest) {
             let mut obstacle = self.why_not_carried(path).or_else(|| self.why_not_carried(&real));
             if self.binds.is_by_a_guests_link(path, &real) {
@@ -225,6 +248,15 @@ impl HostPaths {
             return Ok(Found::Socket { shared, carried });
         }
         match source {
+            Source::Shared(_) if kind.is_some_and(|kind| kind.is_fifo()) => Err(format!(
+                "{} is a named pipe, which cannot connect the host with the machine; use a Unix socket, or \
+                 mount its directory if only containers open it",
+                path.display()
+            ).into()),
+            Source::Shared(_) if kind.is_some_and(|kind| kind.is_char_device() || kind.is_block_device()) => Err(format!(
+                "{} is a device of the host, which the machine cannot use; remove that mount",
+                path.display()
+            ).into()),
             Source::Shared(shared) => Ok(Found::At(shared)),
             Source::OfTheGuest => Ok(Found::OfTheGuest),
             Source::Copied if path.exists() => Ok(Found::Copied { is_directory: path.is_dir() }),

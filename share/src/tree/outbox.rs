@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use slipway_guest::replay::{Change, Kind};
@@ -70,8 +70,25 @@ impl Outbox {
 
     /// Prompts the agent to make its queries, ahead of the batch.
     pub fn prompt(&mut self) {
+        self.prompt_to_list(PathBuf::new());
+    }
+
+    /// Asks the agent to list a directory, ahead of the batch.
+    pub fn prompt_to_list(&mut self, path: PathBuf) {
         if self.has_reader() && self.sending.len() < MAX_WAITING_BYTES {
-            Change { kind: Kind::Prompt, ..Change::lost() }.encode(&mut self.sending);
+            Change { kind: Kind::Prompt, path, ..Change::lost() }.encode(&mut self.sending);
+            self.write();
+        }
+    }
+
+    fn write(&mut self) {
+        let Some(mut reader) = self.reader.as_ref().filter(|_| !self.sending.is_empty()) else {
+            return;
+        };
+        match reader.write(&self.sending) {
+            Ok(count) => drop(self.sending.drain(..count)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => (self.reader, self.batch, self.sending) = Default::default(),
         }
     }
 
@@ -90,13 +107,7 @@ impl Outbox {
             self.in_batch.clear();
             self.last_sent = Instant::now();
         }
-        if !self.sending.is_empty() {
-            match self.reader.as_ref()?.write(&self.sending) {
-                Ok(count) => drop(self.sending.drain(..count)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => (self.reader, self.batch, self.sending) = Default::default(),
-            }
-        }
+        self.write();
         (!self.sending.is_empty() || !self.batch.is_empty()).then_some(PAUSE)
     }
 }

@@ -2,8 +2,7 @@
 //! then walks the whole path again, asking for each name. It does so only once, so the thread's
 //! second attempt must get through.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use rustix::io::{Errno, Result};
 
 /// A thread may never retry, so at this limit all entries are dropped.
@@ -20,13 +19,13 @@ struct Retry {
 
 /// Pending retries, keyed by guest thread.
 #[derive(Default)]
-pub struct Retries(HashMap<i32, Retry>);
+pub struct Retries(HashMap<u32, Retry>);
 
 impl Retries {
     /// Fails the thread's first attempt only. A cause that survives the second walk lies above a
     /// mount or the working directory, where the walk cannot fix it. A file that the walk has just
     /// found counts as fresh, or a file that keeps changing could never be opened.
-    pub fn refuse_once(&mut self, thread: i32, id: u64, cause: Option<Cause>) -> Result<()> {
+    pub fn refuse_once(&mut self, thread: u32, id: u64, cause: Option<Cause>) -> Result<()> {
         let is_retry = |cause: &Cause| {
             self.0
                 .get(&thread)
@@ -37,7 +36,7 @@ impl Retries {
         Err(Errno::STALE)
     }
 
-    fn begin(&mut self, thread: i32) -> &mut Retry {
+    fn begin(&mut self, thread: u32) -> &mut Retry {
         if self.0.len() == MAX_THREADS {
             self.0.clear();
         }
@@ -45,18 +44,19 @@ impl Retries {
     }
 
     /// An open that has failed with `ESTALE`, for whatever cause, has used up its one retry.
-    pub fn note_open<T>(&mut self, thread: i32, outcome: &Result<T>) {
+    pub fn note_open<T>(&mut self, thread: u32, outcome: &Result<T>) {
         match outcome {
             Err(Errno::STALE) => _ = self.begin(thread),
             _ => _ = self.0.remove(&thread),
         }
     }
 
-    pub fn is_retrying(&self, thread: i32) -> bool {
+    pub fn is_retrying(&self, thread: u32) -> bool {
         self.0.contains_key(&thread)
     }
 
-    pub fn note_found(&mut self, thread: i32, id: u64) {
-        self.0.entry(thread).and_modify(|retry| retry.last_found = Some(id));
+    /// Returns whether the thread is retrying.
+    pub fn note_found(&mut self, thread: u32, id: u64) -> bool {
+        self.0.get_mut(&thread).map(|retry| retry.last_found = Some(id)).is_some()
     }
 }

@@ -4,18 +4,19 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 
-use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{self, FileType};
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 use slipway_guest::replay::{Change, Kind};
 
+use super::handles::Handle;
+use super::locks::Lock;
+use super::nodes::Stamp;
+use super::{ROOT_ID, Tree};
 use crate::Access;
-use crate::host::{hold, host_flags, kind, reopen};
-use crate::nodes::Stamp;
-use crate::tree::Tree;
-use crate::tree::handles::Handle;
-use crate::tree::locks::{LAST_BYTE, Lock, Mode};
+use crate::host::locks::Mode;
+use crate::host::{hold, reopen};
+use crate::protocol::numbers::{OpenFlags, type_bits};
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
@@ -27,6 +28,8 @@ pub struct Saved {
     /// stale after a restore.
     #[serde(default)]
     open_files: HashMap<u64, OpenFile>,
+    #[serde(default)]
+    has_long_setxattr: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,13 +51,13 @@ struct Known {
     told: Option<Stamp>,
 }
 
-impl Tree {
+impl Tree<'_> {
     pub fn save(&mut self) -> Saved {
         let files = self.nodes.iter().map(|(id, node)| Known {
             id,
             parent: node.parent,
             name: node.name.clone(),
-            kind: node.kind.as_raw_mode(),
+            kind: type_bits(node.kind),
             inode: node.identity.1,
             lookups: node.lookups,
             told: node.told,
@@ -68,23 +71,32 @@ impl Tree {
                 open_files.insert(number, open);
             }
         }
-        Saved { last_id: self.nodes.unused_id(), files, handles, open_files }
+        Saved {
+            last_id: self.nodes.unused_id(),
+            files,
+            handles,
+            open_files,
+            has_long_setxattr: self.has_long_setxattr,
+        }
     }
 
     /// Returns the handle's node ID, its open flags and the state of its file.
     fn save_handle(&mut self, number: u64) -> Result<(u64, u32, OpenFile)> {
         let file = self.handle(number)?;
-        let flags = fs::fcntl_getfl(&file)?.bits();
-        let stamp = Stamp::of(&fs::fstat(&file)?);
-        let Handle { node, flock, .. } = *self.handle_entry(number)?;
+        let stamp = Stamp::of(&self.on_host(|| file.status())?);
+        let Handle { node, flock, access, .. } = *self.handle_entry(number)?;
         let locks = self.locks.held_on(node).iter().filter(|lock| lock.handle == number);
-        Ok((node, flags, OpenFile { stamp, flock, locks: locks.copied().collect() }))
+        Ok((node, access.0, OpenFile { stamp, flock, locks: locks.copied().collect() }))
     }
 
     /// Restores the saved nodes and handles. A file that cannot be found again is stale to the
     /// guest, as if it had been removed.
     pub fn restore(&mut self, mut saved: Saved) {
+        // The guest may have listed the root.
+        self.changes.omits_unknown_names = false;
+        self.has_long_setxattr = saved.has_long_setxattr;
         self.nodes.skip_ids(saved.last_id);
+        let _ = self.describe(ROOT_ID);
         let mut children: HashMap<u64, Vec<&Known>> = HashMap::new();
         saved.files.iter().for_each(|file| children.entry(file.parent).or_default().push(file));
         let mut directories = vec![ROOT_ID];
@@ -118,7 +130,7 @@ impl Tree {
         saved.handles.sort_unstable();
         for (number, id, flags) in saved.handles {
             if self.open_again(number, id, flags, saved.open_files.get(&number)).is_err() {
-                self.close(number);
+                self.release(number);
             }
         }
     }
@@ -126,21 +138,23 @@ impl Tree {
     /// Finds a saved file again, and returns whether it has changed.
     fn find_again(&mut self, known: &Known) -> Result<bool> {
         let (directory, place) = self.locate(known.parent, &known.name)?;
-        let file = hold(&directory, &known.name)?;
-        let stat = fs::fstat(&file)?;
+        let (file, status) = self.on_host(|| hold(&directory, &known.name))?;
+        let is_directory = status.kind == FileType::Directory;
         // The guest's mounts and working directories must outlast a fresh checkout.
-        let is_same = kind(&stat) == FileType::Directory || stat.st_ino == known.inode;
-        if place.access == Access::Hidden || kind(&stat).as_raw_mode() != known.kind || !is_same {
+        let is_same = is_directory || status.identity.1 == known.inode;
+        if place.access == Access::Hidden || type_bits(status.kind) != known.kind || !is_same {
             return Err(Errno::STALE);
         }
-        self.nodes.add_as(known.id, (known.parent, &known.name), &stat, file, place)?;
+        let is_local = is_directory && self.is_local(&file);
+        self.nodes.add(known.id, (known.parent, &known.name), place, (&file, &status), is_local)?;
+        self.nodes.offer(known.id, &file);
         self.nodes.rename(known.parent, &known.name, Some(known.id));
-        // Called for its side effect: it records whether the file has set-ID bits.
+        // Called for its side effect: it records the file's owner.
         self.describe(known.id)?;
         let node = self.nodes.get_mut(known.id)?;
         node.lookups = known.lookups;
         node.told = known.told;
-        Ok(known.told != Some(Stamp::of(&stat)))
+        Ok(known.told != Some(Stamp::of(&status)))
     }
 
     /// Reopens a saved handle. A program that writes or has locked a file assumes that the file is
@@ -153,26 +167,28 @@ impl Tree {
         flags: u32,
         open: Option<&OpenFile>,
     ) -> Result<()> {
-        let file = self.nodes.file(id)?;
-        let flags = host_flags(flags) - fs::OFlags::TRUNC;
+        let file = self.source(id)?;
+        let flags = OpenFlags(flags).only_access();
         let node = self.nodes.get(id)?;
         let may_write = node.place.access == Access::Writable;
         if !matches!(node.kind, FileType::RegularFile | FileType::Directory)
-            || flags.intersects(fs::OFlags::ACCMODE) && !may_write
+            || flags.writes() && !may_write
         {
             return Err(Errno::ACCESS);
         }
         let (flock, locks) =
             open.map_or((Mode::Unlocked, &[][..]), |open| (open.flock, &open.locks));
-        let only_reads =
-            !flags.intersects(fs::OFlags::ACCMODE) && flock == Mode::Unlocked && locks.is_empty();
-        if !only_reads && open.map(|open| open.stamp) != Some(Stamp::of(&fs::fstat(&file)?)) {
+        let only_reads = !flags.writes() && flock == Mode::Unlocked && locks.is_empty();
+        if !only_reads
+            && open.map(|open| open.stamp) != Some(Stamp::of(&self.on_host(|| file.status())?))
+        {
             return Err(Errno::STALE);
         }
         self.make_room_for_a_handle()?;
-        self.add_handle_as(number, id, reopen(&file, flags)?)?;
+        let opened = self.on_host(|| reopen(&file, flags.for_the_host()))?;
+        self.add_handle_as(number, id, opened, flags)?;
         self.try_lock(Lock { handle: number, ..Lock::whole(flock) }, true)?;
-        locks.iter().try_for_each(|lock| match lock.first <= lock.last && lock.last <= LAST_BYTE {
+        locks.iter().try_for_each(|lock| match lock.is_valid() {
             true => self.try_lock(Lock { handle: number, ..*lock }, false),
             false => Err(Errno::INVAL),
         })

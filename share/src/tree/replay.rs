@@ -3,22 +3,23 @@
 use std::ffi::CStr;
 use std::time::Duration;
 
-use fuse_backend_rs::api::filesystem::Entry;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use slipway_guest::replay::{Intent, Query};
 
-use crate::host::{kind, stat_in};
-use crate::tree::{TRUST_IF_FOLLOWED, Tree};
+use super::Tree;
+use super::lookup::TRUST_IF_FOLLOWED;
+use crate::protocol::Entry;
+use crate::protocol::numbers::type_bits;
 
-impl Tree {
+impl Tree<'_> {
     /// Looks up `name` as it was before the change.
     pub fn look_back(&mut self, intent: Intent, parent: u64, name: &CStr) -> Result<Entry> {
         let (directory, _) = self.locate(parent, name)?;
         let known = self.nodes.child(parent, name);
         let file = known.and_then(|id| self.nodes.get(id).ok());
         let is_directory = file.is_some_and(|node| node.kind == FileType::Directory);
-        let mode = match intent {
+        let kind = match intent {
             Intent::Touch => return self.look_up(parent, name),
             // If the lookup of a directory fails, the guest loses its mounts inside it.
             Intent::Create if is_directory && self.is_current(parent, name)? => {
@@ -29,21 +30,24 @@ impl Tree {
             }
             // The file stays known by this name, for the events that are still to be replayed.
             Intent::Create | Intent::Invalidate => return Err(Errno::NOENT),
-            Intent::RemoveFile => libc::S_IFREG,
-            Intent::RemoveDirectory => libc::S_IFDIR,
+            Intent::RemoveFile => FileType::RegularFile,
+            Intent::RemoveDirectory => FileType::Directory,
         };
         if let Some(entry) = known.and_then(|id| self.describe(id).ok()) {
-            self.nodes.count_lookup(entry.inode);
-            return Ok(Entry { entry_timeout: Duration::ZERO, ..entry });
+            self.nodes.count_lookup(entry.id);
+            return Ok(Entry { name_trust: Duration::ZERO, ..entry });
         }
-        if stat_in(&directory, name).is_ok() {
+        if self.on_host(|| directory.status_of(name)).is_ok() {
             return Err(Errno::NOENT);
         }
-        // The file was removed before the guest saw it. A placeholder stands in for one call.
-        let inode = self.nodes.unused_id();
-        let mut entry = Entry { inode, attr_timeout: TRUST_IF_FOLLOWED, ..Entry::default() };
-        entry.attr.st_mode = mode | 0o777;
-        entry.attr.st_nlink = 1;
+        // The file is gone, so a placeholder stands in for one call. It keeps the file's ID if the
+        // guest knows one, so that the file's own watchers are told.
+        let known = known.filter(|id| self.nodes.get(*id).is_ok_and(|node| node.kind == kind));
+        let id = known.unwrap_or_else(|| self.nodes.unused_id());
+        self.nodes.count_lookup(id);
+        let mut entry = Entry { id, attribute_trust: TRUST_IF_FOLLOWED, ..Entry::none() };
+        entry.attributes.mode = type_bits(kind) | 0o777;
+        entry.attributes.nlink = 1;
         Ok(entry)
     }
 
@@ -58,9 +62,9 @@ impl Tree {
         }
     }
 
-    pub fn repeat_creation(&mut self, parent: u64, name: &CStr, mode: u32) -> Result<Entry> {
+    pub fn repeat_creation(&mut self, parent: u64, name: &CStr, kind: FileType) -> Result<Entry> {
         let (directory, _) = self.locate(parent, name)?;
-        if kind(&stat_in(&directory, name)?) != FileType::from_raw_mode(mode) {
+        if self.on_host(|| directory.status_of(name))?.kind != kind {
             return Err(Errno::INVAL);
         }
         self.look_up(parent, name)

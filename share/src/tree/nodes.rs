@@ -3,59 +3,58 @@
 //! A guest may know more files than a process can hold open, so only the latest are held. The
 //! others are found again by name, and must then be the same file.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::{CStr, CString, OsStr};
 use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{self, FileType, Stat, inotify};
+use foldhash::HashMap;
+use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
+use super::ROOT_ID;
+use super::listing::Interest;
 use crate::Access;
-use crate::host::{Identity, hold, identity, kind, path_of};
+use crate::host::{self, Held, Identity, Status};
+use crate::owners::Owner;
 use crate::rules::Place;
+use crate::watch::Watcher;
 
 const MAX_NODES: usize = 4 << 20;
 /// The maximum depth of a path. It also breaks parent cycles, which renames on the host can leave
 /// behind.
-const MAX_DEPTH: usize = 2048;
-/// ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs and overlayfs: inotify reports all their changes.
-const LOCAL_FILE_SYSTEMS: [u32; 8] = [
-    0xef53,
-    0x5846_5342,
-    0x9123_683e,
-    0x2fc1_2fc1,
-    0xf2f5_2010,
-    0xca45_1a4e,
-    0x0102_1994,
-    0x794c_7630,
-];
+pub const MAX_DEPTH: usize = 2048;
 
 /// Changes whenever a file's contents do.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Stamp([i64; 4]);
 
 impl Stamp {
-    pub fn of(stat: &Stat) -> Self {
-        Self([stat.st_size, stat.st_ctime, stat.st_ctime_nsec as i64, stat.st_nlink as i64])
+    pub fn of(status: &Status) -> Self {
+        Self([
+            status.size as i64,
+            status.changed.tv_sec,
+            status.changed.tv_nsec,
+            status.links.into(),
+        ])
     }
 }
 
 /// Whether another change to the file would get a different timestamp from the last change.
-pub fn is_settled(stat: &Stat) -> bool {
+pub fn is_settled(status: &Status) -> bool {
     const COARSEST_STAMP_SECONDS: u64 = 2;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    now.saturating_sub(stat.st_ctime as u64) > COARSEST_STAMP_SECONDS
+    now.saturating_sub(status.changed.tv_sec as u64) > COARSEST_STAMP_SECONDS
 }
 
 pub struct Node {
     pub identity: Identity,
+    /// The type on the host, where a device node is a regular file.
     pub kind: FileType,
     pub place: Place,
     /// The directory and name at which the file was last seen on the host.
@@ -63,24 +62,40 @@ pub struct Node {
     pub name: CString,
     /// The directory's entries, as the guest last knew them.
     pub children: HashMap<CString, u64>,
-    /// inotify reports every change in this directory.
+    /// The directory is on a local file system.
+    pub is_local: bool,
+    /// Every change in this directory is reported at once.
     pub is_followed: bool,
-    pub is_privileged: bool,
+    /// The directory is known to have no default ACL.
+    pub lacks_default_acl: bool,
+    pub interest: Interest,
+    /// The owner that the guest was last told.
+    pub owner: Owner,
     pub open_handles: u32,
+    /// The descriptors of those handles that have one.
+    pub descriptors: Vec<Held>,
     /// The stamp that the guest was last told, and the stamp of its cached contents.
     pub told: Option<Stamp>,
     pub cached: Option<Stamp>,
     /// An event has arrived since the guest last got the attributes.
     pub has_stale_attributes: bool,
-    /// When the guest last got the attributes, for a file whose changes raise no events.
+    /// When the guest last got the attributes, for a file that is not followed.
     pub briefly_trusted_at: Option<Instant>,
     pub lookups: u64,
-    file: Option<Arc<OwnedFd>>,
-    /// While the node is pinned, `file` stays open.
-    pins: u32,
-    /// The node was pinned when its descriptor was due for eviction.
-    is_overdue: bool,
+    file: Option<Held>,
+    /// The file is open and has no name, so `file` must stay.
+    is_pinned: bool,
     watch: Option<i32>,
+}
+
+impl Node {
+    pub fn is(&self, status: &Status) -> bool {
+        (status.identity, status.kind) == (self.identity, self.kind)
+    }
+
+    pub fn held(&self) -> Option<Held> {
+        self.descriptors.last().or(self.file.as_ref()).cloned()
+    }
 }
 
 pub struct Nodes {
@@ -91,34 +106,39 @@ pub struct Nodes {
     /// The nodes that hold a descriptor, oldest first. Some may have been forgotten since.
     held: VecDeque<u64>,
     max_held: usize,
-    watcher: Option<OwnedFd>,
-    max_watches: usize,
+    /// Closing a deleted file frees its blocks, so that is done with the state unlocked.
+    pub to_close: Vec<Held>,
+    watcher: Arc<dyn Watcher>,
     has_warned: bool,
 }
 
 impl Nodes {
-    pub fn new(root: OwnedFd, place: Place, max_held: usize) -> Result<Self> {
-        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
-        let allowed = allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(8192_usize);
+    pub fn new(
+        root: Held,
+        place: Place,
+        max_held: usize,
+        watcher: Arc<dyn Watcher>,
+    ) -> Result<Self> {
         let mut nodes = Self {
-            all: HashMap::new(),
-            by_identity: HashMap::new(),
-            by_watch: HashMap::new(),
-            last_id: ROOT_ID - 1,
+            all: HashMap::default(),
+            by_identity: HashMap::default(),
+            by_watch: HashMap::default(),
+            last_id: ROOT_ID,
             held: VecDeque::new(),
             max_held,
-            watcher: inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)
-                .ok(),
-            // Leave half of the inotify watches to the user's other programs, such as an editor.
-            max_watches: allowed / 2,
+            to_close: Vec::new(),
+            watcher,
             has_warned: false,
         };
-        nodes.add(0, c"", &fs::fstat(&root)?, root, place)?;
+        let is_local = host::is_local(root.descriptor()?);
+        nodes.add(ROOT_ID, (0, c""), place, (&root, &root.status()?), is_local)?;
+        nodes.pin(ROOT_ID, root)?;
         Ok(nodes)
     }
 
-    pub fn watcher(&self) -> Option<BorrowedFd<'_>> {
-        self.watcher.as_ref().map(AsFd::as_fd)
+    /// The directory and name at which a file was last seen.
+    pub fn name_of(&self, id: u64) -> Result<(u64, CString)> {
+        self.get(id).map(|node| (node.parent, node.name.clone()))
     }
 
     pub fn watched(&self, watch: i32) -> Option<u64> {
@@ -154,71 +174,56 @@ impl Nodes {
         self.all.iter().map(|(id, node)| (*id, node))
     }
 
-    pub fn find(&self, stat: &Stat, access: Access) -> Option<u64> {
-        let id = *self.by_identity.get(&(identity(stat), access))?;
-        (self.all.get(&id)?.kind == kind(stat)).then_some(id)
+    pub fn find(&self, status: &Status, access: Access) -> Option<u64> {
+        let id = *self.by_identity.get(&(status.identity, access))?;
+        self.all.get(&id)?.is(status).then_some(id)
     }
 
+    /// Adds a node that holds no descriptor yet.
     pub fn add(
-        &mut self,
-        parent: u64,
-        name: &CStr,
-        stat: &Stat,
-        file: OwnedFd,
-        place: Place,
-    ) -> Result<u64> {
-        let id = self.unused_id();
-        self.add_as(id, (parent, name), stat, file, place).map(|()| id)
-    }
-
-    pub fn add_as(
         &mut self,
         id: u64,
         (parent, name): (u64, &CStr),
-        stat: &Stat,
-        file: OwnedFd,
         place: Place,
+        (file, status): (&Held, &Status),
+        is_local: bool,
     ) -> Result<()> {
         if self.all.len() == MAX_NODES {
             return Err(Errno::NFILE);
         }
-        let watch = if kind(stat) == FileType::Directory { self.watch(id, &file) } else { None };
-        let is_local = |found: fs::StatFs| LOCAL_FILE_SYSTEMS.contains(&(found.f_type as u32));
+        let watch = if status.kind == FileType::Directory { self.watch(id, file) } else { None };
         let node = Node {
-            identity: identity(stat),
-            kind: kind(stat),
+            identity: status.identity,
+            kind: status.kind,
             place,
             parent,
             name: name.into(),
-            children: HashMap::new(),
-            is_followed: watch.is_some() && fs::fstatfs(&file).is_ok_and(is_local),
-            is_privileged: false,
+            children: HashMap::default(),
+            is_local,
+            is_followed: watch.is_some() && is_local,
+            lacks_default_acl: false,
+            interest: Interest::default(),
+            owner: Owner::default(),
             open_handles: 0,
+            descriptors: Vec::new(),
             told: None,
             cached: None,
             has_stale_attributes: false,
             briefly_trusted_at: None,
             lookups: 0,
             file: None,
-            pins: 0,
-            is_overdue: false,
+            is_pinned: false,
             watch,
         };
         self.by_identity.insert((node.identity, place.access), id);
         self.all.insert(id, node);
-        self.keep(id, file).map(drop)
+        Ok(())
     }
 
-    fn watch(&mut self, id: u64, directory: &OwnedFd) -> Option<i32> {
-        use inotify::WatchFlags as Flags;
-        let events = Flags::CREATE | Flags::DELETE | Flags::MOVE | Flags::EXCL_UNLINK;
-        let events = events | Flags::MODIFY | Flags::CLOSE_WRITE | Flags::ATTRIB;
-        let added = match &self.watcher {
-            Some(watcher) if self.by_watch.len() < self.max_watches => {
-                inotify::add_watch(watcher, path_of(directory), events)
-            }
-            _ => Err(Errno::NOSPC),
-        };
+    /// This is done with the state locked, so that no event can come before its watch is known. The
+    /// directory's file system has just answered, so the call does not block.
+    fn watch(&mut self, id: u64, directory: &Held) -> Option<i32> {
+        let added = self.watcher.add(directory.descriptor().ok()?.as_fd())?;
         if added == Err(Errno::NOSPC) && !std::mem::replace(&mut self.has_warned, true) {
             let _ = writeln!(
                 std::io::stderr(),
@@ -230,54 +235,38 @@ impl Nodes {
         (*self.by_watch.entry(watch).or_insert(id) == id).then_some(watch)
     }
 
-    fn keep(&mut self, id: u64, file: OwnedFd) -> Result<Arc<OwnedFd>> {
-        for _ in self.max_held..=self.held.len() {
-            let Some(oldest) = self.held.pop_front() else { break };
-            match self.all.get_mut(&oldest) {
-                Some(_) if oldest == ROOT_ID => {}
-                Some(node) if node.pins > 0 => node.is_overdue = true,
-                Some(node) => node.file = None,
-                None => {}
-            }
+    /// Keeps `file` if the node has none, and it would save finding the file by name.
+    pub fn offer(&mut self, id: u64, file: &Held) {
+        if file.follows_renames() && self.get(id).is_ok_and(|node| node.held().is_none()) {
+            self.keep(id, Arc::clone(file));
         }
-        self.held.push_back(id);
-        Ok(Arc::clone(self.get_mut(id)?.file.insert(Arc::new(file))))
     }
 
-    pub fn pin(&mut self, id: u64) -> Result<()> {
-        self.file(id)?;
-        self.get_mut(id)?.pins += 1;
+    pub fn keep(&mut self, id: u64, file: Held) {
+        for _ in self.max_held..=self.held.len() {
+            let oldest = self.held.pop_front().and_then(|oldest| self.all.get_mut(&oldest));
+            self.to_close
+                .extend(oldest.filter(|node| !node.is_pinned).and_then(|node| node.file.take()));
+        }
+        if let Some(node) = self.all.get_mut(&id).filter(|node| !node.is_pinned) {
+            self.to_close.extend(node.file.replace(file));
+            self.held.push_back(id);
+        }
+    }
+
+    pub fn pin(&mut self, id: u64, file: Held) -> Result<()> {
+        let node = self.get_mut(id)?;
+        node.is_pinned = true;
+        let replaced = node.file.replace(file);
+        self.to_close.extend(replaced);
         Ok(())
     }
 
     pub fn unpin(&mut self, id: u64) {
-        let Some(node) = self.all.get_mut(&id) else { return };
-        node.pins -= 1;
-        if node.pins == 0 && std::mem::take(&mut node.is_overdue) {
-            node.file = None;
+        if let Some(node) = self.all.get_mut(&id).filter(|_| id != ROOT_ID) {
+            node.is_pinned = false;
+            self.to_close.extend(node.file.take());
         }
-    }
-
-    pub fn file(&mut self, id: u64) -> Result<Arc<OwnedFd>> {
-        let mut missing = Vec::new();
-        let mut at = id;
-        let mut file = loop {
-            match self.get(at)? {
-                Node { file: Some(file), .. } => break Arc::clone(file),
-                _ if missing.len() == MAX_DEPTH => return Err(Errno::STALE),
-                node => missing.push(std::mem::replace(&mut at, node.parent)),
-            }
-        };
-        for id in missing.into_iter().rev() {
-            let node = self.get(id)?;
-            let found = hold(&file, &node.name).map_err(|_| Errno::STALE)?;
-            let stat = fs::fstat(&found)?;
-            if (identity(&stat), kind(&stat)) != (node.identity, node.kind) {
-                return Err(Errno::STALE);
-            }
-            file = self.keep(id, found)?;
-        }
-        Ok(file)
     }
 
     /// Yields the file itself first, and the root last.
@@ -350,7 +339,8 @@ impl Nodes {
         if id == ROOT_ID {
             return None;
         }
-        let node = self.all.remove(&id)?;
+        let mut node = self.all.remove(&id)?;
+        self.to_close.extend(node.file.take());
         let key = (node.identity, node.place.access);
         if self.by_identity.get(&key) == Some(&id) {
             self.by_identity.remove(&key);
@@ -360,9 +350,9 @@ impl Nodes {
         {
             parent.children.remove(&node.name);
         }
-        if let (Some(watch), Some(watcher)) = (node.watch, &self.watcher) {
+        if let Some(watch) = node.watch {
             self.by_watch.remove(&watch);
-            let _ = inotify::remove_watch(watcher, watch);
+            self.watcher.remove(watch);
         }
         Some(node)
     }

@@ -1,0 +1,314 @@
+//! How a name becomes a file that the guest knows, and a known file is found again.
+
+use std::ffi::CStr;
+use std::time::{Duration, Instant};
+
+use fuse_abi::linux::fuse_attr;
+use rustix::fs::FileType;
+use rustix::io::{Errno, Result};
+
+use super::nodes::{MAX_DEPTH, Stamp};
+use super::{ROOT_ID, Tree};
+use crate::host::{self, Held, Status, hold};
+use crate::owners::{Ids, Owner};
+use crate::protocol::Entry;
+use crate::protocol::numbers::{join_device, type_bits};
+use crate::rules::Place;
+use crate::{Access, Use};
+
+/// The guest's cache timeouts: long if each change is known at once, and short otherwise.
+pub const TRUST_IF_FOLLOWED: Duration = Duration::from_secs(300);
+const TRUST_OTHERWISE: Duration = Duration::from_secs(1);
+
+/// A file, as it was a moment ago.
+pub struct Found {
+    pub file: Held,
+    pub status: Status,
+    pub owner: Owner,
+}
+
+impl Tree<'_> {
+    /// The file of a node, for its attributes or as a directory.
+    pub(super) fn file(&mut self, id: u64) -> Result<Held> {
+        match self.nodes.get(id)?.held() {
+            Some(file) => Ok(file),
+            None => self.find_by_name(id),
+        }
+    }
+
+    /// The file of a node, to be opened or linked. Some hosts can do that only by its current name.
+    pub(super) fn source(&mut self, id: u64) -> Result<Held> {
+        match self.nodes.get(id)?.held() {
+            Some(file) if file.follows_renames() => Ok(file),
+            held => self.find_by_name(id).or_else(|error| held.ok_or(error)),
+        }
+    }
+
+    fn find_by_name(&mut self, id: u64) -> Result<Held> {
+        let mut missing = vec![id];
+        let mut file = loop {
+            let parent = self.nodes.get(missing[missing.len() - 1])?.parent;
+            match self.nodes.get(parent)?.held() {
+                Some(directory) => break directory,
+                None if missing.len() == MAX_DEPTH => return Err(Errno::STALE),
+                None => missing.push(parent),
+            }
+        };
+        for id in missing.into_iter().rev() {
+            let (_, name) = self.nodes.name_of(id)?;
+            let (found, status) = self.on_host(|| hold(&file, &name)).map_err(|_| Errno::STALE)?;
+            if !self.nodes.get(id)?.is(&status) {
+                return Err(Errno::STALE);
+            }
+            self.nodes.offer(id, &found);
+            file = found;
+        }
+        Ok(file)
+    }
+
+    /// A file that the guest is about to change.
+    pub(super) fn writable(&mut self, id: u64) -> Result<Held> {
+        self.expect_change(id)?;
+        self.file(id)
+    }
+
+    /// The directory `parent`, and the place of `name` in it. Every name from the guest is
+    /// validated here.
+    pub(super) fn locate(&mut self, parent: u64, name: &CStr) -> Result<(Held, Place)> {
+        if matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/') {
+            return Err(Errno::INVAL);
+        }
+        let node = self.nodes.get(parent)?;
+        if node.kind != FileType::Directory {
+            return Err(Errno::NOTDIR);
+        }
+        let around = node.place;
+        let directory = self.file(parent)?;
+        let rules = &self.share.rules;
+        if host::is_placeholder_name(name) {
+            return Ok((directory, Place { access: Access::Hidden, ..around }));
+        } else if !rules.apply_in(around) {
+            return Ok((directory, Place { rule: None, ..around }));
+        }
+        let identify = |name: &CStr| directory.status_of(name).ok().map(|status| status.identity);
+        let is_alias =
+            |other: &CStr| identify(name).is_some_and(|found| Some(found) == identify(other));
+        let place = self.on_host(|| rules.descend(around, name, is_alias));
+        Ok((directory, place))
+    }
+
+    pub fn look_up_for_caller(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
+        self.collect_events();
+        self.check_path(parent)?;
+        let is_cold = self.is_cold(parent, name);
+        let found = self.look_up(parent, name);
+        // A file that is found has its path checked when it is opened.
+        if matches!(found, Err(Errno::NOENT)) && !self.nodes.get(parent)?.is_followed {
+            self.check_whole_path(parent)?;
+        }
+        if matches!(found, Ok(_) | Err(Errno::NOENT)) {
+            self.log_name(Use::LookedUp, parent, name)?;
+        }
+        let entry = found?;
+        self.note_found(entry.id);
+        if is_cold {
+            self.note_cold_lookup(parent, entry.id);
+        }
+        Ok(entry)
+    }
+
+    /// A thread that walks its path again has no further attempt, so the file that it has found
+    /// must outlast its name.
+    pub(super) fn note_found(&mut self, id: u64) {
+        let thread = self.caller.thread;
+        if self.retries.note_found(thread, id)
+            && self
+                .nodes
+                .get(id)
+                .is_ok_and(|node| node.kind == FileType::RegularFile && node.held().is_none())
+            && let Ok(file) = self.file(id)
+            && let Ok(lasting) = self.on_host(|| file.lasting())
+        {
+            self.nodes.keep(id, lasting);
+        }
+    }
+
+    pub(super) fn look_up(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
+        let (directory, place) = self.locate(parent, name)?;
+        if place.access == Access::Hidden {
+            return Err(Errno::NOENT);
+        }
+        let known = self.nodes.child(parent, name).and_then(|id| self.nodes.get(id).ok());
+        let known = known.and_then(|node| Some((node.held()?, node.identity)));
+        let (owners, user) = (&self.share.owners, self.user_in(place));
+        let found = self.on_host(|| {
+            // A file that is held keeps its inode number, so the number alone identifies it.
+            let (file, status) = match known {
+                Some((file, identity)) => match directory.status_of(name)? {
+                    status if status.identity == identity => (file, status),
+                    _ => hold(&directory, name)?,
+                },
+                None => hold(&directory, name)?,
+            };
+            Ok(Found { owner: owners.of(&*file, &status, user), file, status })
+        });
+        let found = found.inspect_err(|_| {
+            self.nodes.rename(parent, name, None);
+        })?;
+        let entry = self.enter((parent, name), place, &found)?;
+        self.nodes.offer(entry.id, &found.file);
+        Ok(entry)
+    }
+
+    /// Lets the guest know a file as `name`.
+    pub(super) fn enter(
+        &mut self,
+        (parent, name): (u64, &CStr),
+        place: Place,
+        found: &Found,
+    ) -> Result<Entry> {
+        let is_new_directory = found.status.kind == FileType::Directory
+            && self.nodes.find(&found.status, place.access).is_none();
+        let is_local = is_new_directory && self.is_local(&found.file);
+        let id = match self.nodes.find(&found.status, place.access) {
+            Some(id) => id,
+            None => {
+                let id = self.nodes.unused_id();
+                self.nodes.add(
+                    id,
+                    (parent, name),
+                    place,
+                    (&found.file, &found.status),
+                    is_local,
+                )?;
+                id
+            }
+        };
+        self.nodes.relocate(id, parent, name);
+        self.nodes.rename(parent, name, Some(id));
+        self.nodes.count_lookup(id);
+        // The directory may have changed before its watch began.
+        match is_new_directory {
+            true => self.examine(found.file.clone(), place).and_then(|again| self.tell(id, &again)),
+            false => self.tell(id, found),
+        }
+    }
+
+    pub(super) fn is_local(&mut self, directory: &Held) -> bool {
+        self.on_host(|| directory.descriptor().is_ok_and(host::is_local))
+    }
+
+    /// Whom the guest sees in place of the host's user.
+    pub(super) fn user_in(&self, place: Place) -> Ids {
+        if place.is_anyones { self.caller.ids } else { self.share.owners.in_guest }
+    }
+
+    pub(super) fn examine(&mut self, file: Held, place: Place) -> Result<Found> {
+        let (owners, user) = (&self.share.owners, self.user_in(place));
+        self.on_host(|| {
+            let status = file.status()?;
+            Ok(Found { owner: owners.of(&*file, &status, user), file, status })
+        })
+    }
+
+    pub(super) fn examine_node(&mut self, id: u64) -> Result<Found> {
+        let file = self.file(id)?;
+        self.examine(file, self.nodes.get(id)?.place)
+    }
+
+    pub(super) fn status(&mut self, id: u64) -> Result<Status> {
+        let file = self.file(id)?;
+        self.on_host(|| file.status())
+    }
+
+    pub fn describe(&mut self, id: u64) -> Result<Entry> {
+        let found = self.examine_node(id)?;
+        self.tell(id, &found)
+    }
+
+    pub fn read_link(&mut self, id: u64) -> Result<Vec<u8>> {
+        self.collect_events();
+        self.check_whole_path(id)?;
+        self.log_file(Use::Read, id)?;
+        let link = self.file(id)?;
+        Ok(self.on_host(|| link.read_link())?.into_bytes())
+    }
+
+    /// Whether the guest knows `name` as the very file that the host has there.
+    pub(super) fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
+        let (directory, place) = self.locate(parent, name)?;
+        let status = self.on_host(|| directory.status_of(name));
+        let found = status.ok().and_then(|status| self.nodes.find(&status, place.access));
+        Ok(found.is_some() && found == self.nodes.child(parent, name))
+    }
+
+    /// The guest sees one device, so files on other host devices get remapped inode numbers.
+    pub(super) fn inode_number(&self, (device, number): host::Identity) -> u64 {
+        let root = self.nodes.get(ROOT_ID).map_or(device, |root| root.identity.0);
+        number ^ (device ^ root).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48 << 48
+    }
+
+    /// Whether each change of this file would reach the guest at once.
+    pub(super) fn is_followed(&self, id: u64, status: &Status) -> bool {
+        let Ok(node) = self.nodes.get(id) else { return false };
+        self.changes.outbox.has_reader()
+            && (id == ROOT_ID || self.nodes.get(node.parent).is_ok_and(|parent| parent.is_followed))
+            && match node.kind {
+                FileType::Directory => node.is_followed,
+                // A write is reported only to the directory through which it went.
+                _ => status.links == 1,
+            }
+    }
+
+    /// Makes the caller walk its path again if a name on the way to `id` is stale.
+    pub(super) fn check_path(&mut self, id: u64) -> Result<()> {
+        let (thread, cause) = (self.caller.thread, self.first_misnamed(id));
+        self.retries.refuse_once(thread, id, cause)
+    }
+
+    /// Like `check_path`, but also asks the host about names whose
+    /// events come late or never.
+    pub(super) fn check_whole_path(&mut self, id: u64) -> Result<()> {
+        self.check_unwatched_names(id);
+        self.check_path(id)
+    }
+
+    pub(super) fn tell(&mut self, id: u64, Found { status, owner, .. }: &Found) -> Result<Entry> {
+        let is_followed = self.is_followed(id, status);
+        // Another thread has applied a change since the file was examined. It may be of this file.
+        let is_in_doubt = self.changes.applied != self.changes_seen;
+        let trust = match is_followed {
+            _ if is_in_doubt => Duration::ZERO,
+            true => TRUST_IF_FOLLOWED,
+            false => TRUST_OTHERWISE,
+        };
+        let attributes = fuse_attr {
+            ino: self.inode_number(status.identity),
+            size: status.size,
+            blocks: status.blocks,
+            atime: status.accessed.tv_sec as u64,
+            mtime: status.modified.tv_sec as u64,
+            ctime: status.changed.tv_sec as u64,
+            atimensec: status.accessed.tv_nsec as u32,
+            mtimensec: status.modified.tv_nsec as u32,
+            ctimensec: status.changed.tv_nsec as u32,
+            mode: owner.device.map_or(type_bits(status.kind), |device| device.kind) | owner.mode,
+            nlink: status.links,
+            uid: owner.uid,
+            gid: owner.gid,
+            rdev: owner.device.map_or(join_device(status.device), |device| device.number),
+            blksize: status.block_size,
+            flags: 0,
+        };
+        let trusted_at = (!is_followed).then(Instant::now);
+        self.stale.last_brief_trust = self.stale.last_brief_trust.max(trusted_at);
+        let node = self.nodes.get_mut(id)?;
+        node.told = Some(Stamp::of(status));
+        node.has_stale_attributes &= is_in_doubt;
+        node.briefly_trusted_at = trusted_at;
+        node.owner = *owner;
+        // Linux checks permissions against the owner that it has cached.
+        let attribute_trust = if node.place.is_anyones { Duration::ZERO } else { trust };
+        Ok(Entry { id, attributes, born: status.born, name_trust: trust, attribute_trust })
+    }
+}
