@@ -20,6 +20,7 @@ fn a_name_that_the_host_has_replaced_makes_each_thread_walk_its_path_again() {
     }
     guest.thread = 3;
     assert_eq!(guest.open(file, O_RDONLY), Err(ESTALE));
+    guest.catch_up();
     assert!(guest.invalidate(Query::Stale).contains(&"Removed free".into()));
     guest.thread = 4;
     assert!(guest.open(file, O_RDONLY).is_ok());

@@ -50,6 +50,8 @@ const PARTS: &[Part] = &[
     ("network", network::beside_passt),
     ("data", shares::data),
     ("files", shares::files),
+    ("npm", shares::npm),
+    ("relay", shares::relay),
     ("burst", shares::burst),
     ("save", machines::saved_by_size),
     ("ports", ports::range_beside_none),

@@ -23,7 +23,7 @@ const JOIN: &str = "mkdir /peer; mount -t virtiofs peer /peer
     ip address add 10.0.3.15/24 dev eth1; ip link set eth1 up mtu 65520";
 pub const PASSTS_GATEWAY: &str = "10.0.3.2";
 /// The guest measures the times, so its clock must not be slowed.
-const SETTINGS: &str = "{clock_slowdown: 1, ports: loopback, cpus: 1, memory: 2GiB}";
+pub const SETTINGS: &str = "{clock_slowdown: 1, ports: loopback, cpus: 1, memory: 2GiB}";
 
 pub const PASSTS_GUEST: &str = "10.0.3.15";
 

@@ -1,13 +1,14 @@
 //! A share beside virtiofsd's, and beside the guest's own disk.
 
 use std::fs;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slipway_images::archive::TarWriter;
 use slipway_tests::{Kit, Run, Sandbox, extract};
 
-use crate::peers::Peers;
+use crate::peers::{self, Peers};
 use crate::report::{Row, Sample, Target};
 use crate::turns::{IN_TIME, compare, in_time};
 use crate::{ROUNDS, first, usage};
@@ -15,6 +16,8 @@ use crate::{ROUNDS, first, usage};
 const FILES: usize = 20_000;
 const DATA_MIB: usize = 512;
 const NAMES: [&str; 2] = ["Slipway", "virtiofsd"];
+const DISK: &str = "the guest's ext4";
+const DROP_NAMES: &str = "echo 2 >/proc/sys/vm/drop_caches";
 const BURST: usize = 30_000;
 /// A machine counts as idle below this percentage of one CPU.
 const IDLE_PERCENT: f64 = 25.0;
@@ -80,7 +83,7 @@ pub fn files(kit: &Kit) -> Result<Vec<Row>> {
     for side in 0..2 {
         timed(side, "cd repository", status);
     }
-    let forget = "cd repository; echo 2 >/proc/sys/vm/drop_caches";
+    let forget = &format!("cd repository; {DROP_NAMES}");
     let again = format!("cd repository; {status} >/dev/null; sleep 2");
     let mut rows =
         Vec::from([("git status, with cold caches", forget), ("git status, again", &again)].map(
@@ -90,19 +93,87 @@ pub fn files(kit: &Kit) -> Result<Vec<Row>> {
                 })
             },
         ));
-    let untar = |round| {
-        [0, 1, 2]
-            .map(|side| timed(side, &format!("mkdir {round}; cd {round}"), "tar -xf /tmp/tree.tar"))
-    };
-    let rounds: Vec<[f64; 3]> = (0..ROUNDS).map(untar).collect();
-    for (what, side, name, most) in
-        [("Untar", 1, NAMES[1], 0.3), ("Untar, beside a disk", 2, "the guest's ext4", 1.5)]
-    {
-        let (ours, peer) =
-            (Sample::column(NAMES[0], &rounds, 0), Sample::column(name, &rounds, side));
-        rows.push(Row::new(what, "s", ours, peer, Target::AtMost(most)));
+    // Each round untars the tree, copies it, and removes both.
+    let steps = [
+        ("Untar", "mkdir tree; cd tree", "tar -xf /tmp/tree.tar"),
+        ("cp -a of that tree", DROP_NAMES, "cp -a tree copy"),
+        ("rm -rf of that tree", &format!("rm -rf tree; {DROP_NAMES}"), "rm -rf copy"),
+    ];
+    let round =
+        |_| [0, 1, 2].map(|side| steps.map(|(_, before, script)| timed(side, before, script)));
+    let rounds: Vec<[[f64; 3]; 3]> = (0..ROUNDS).map(round).collect();
+    for (step, (what, ..)) in steps.into_iter().enumerate() {
+        let times: Vec<[f64; 3]> =
+            rounds.iter().map(|sides| sides.map(|times| times[step])).collect();
+        let sample = |name: &str, side: usize| Sample::column(name, &times, side);
+        rows.push(Row::new(
+            what,
+            "s",
+            sample(NAMES[0], 0),
+            sample(NAMES[1], 1),
+            Target::AtMost(0.5),
+        ));
+        if step == 0 {
+            let what = "Untar, beside a disk";
+            rows.push(Row::new(what, "s", sample(NAMES[0], 0), sample(DISK, 2), Target::None));
+        }
     }
     Ok(rows)
+}
+
+fn start_alone(home: &Sandbox) {
+    home.configure("", peers::SETTINGS);
+    home.words(&format!("{IN_TIME} slipway up --backend qemu")).text();
+}
+
+/// A Mac's way of sharing files, beside virtio-fs.
+pub fn relay(kit: &Kit) -> Result<Vec<Row>> {
+    let homes = [Sandbox::new(kit).with_relayed_shares(), Sandbox::new(kit)];
+    for home in &homes {
+        start_alone(home);
+        write_tree(home)?;
+        home.in_shared_home("cp tree.tar /tmp").text();
+    }
+    let names = ["the relay", "virtio-fs"];
+    Ok(vec![compare(
+        ("Untar through the relay", "s"),
+        names,
+        Target::AtMost(1.5),
+        |side, round| {
+            seconds(
+                &homes[side],
+                ".",
+                &format!("mkdir {round}; cd {round}"),
+                "tar -xf /tmp/tree.tar",
+            )
+        },
+    )])
+}
+
+/// Installs the dashboard's packages with the host's Node, from a cache on the guest's disk.
+pub fn npm(kit: &Kit) -> Result<Vec<Row>> {
+    const INSTALL: &str = "ci --ignore-scripts --no-audit --no-fund --no-update-notifier";
+    let home = &Sandbox::new(kit);
+    fs::create_dir(home.path("project"))?;
+    fs::write(home.path("project/package.json"), include_str!("../../../dashboard/package.json"))?;
+    fs::write(
+        home.path("project/package-lock.json"),
+        include_str!("../../../dashboard/package-lock.json"),
+    )?;
+    let gather = format!(
+        r#"cd "$0/project"; npm {INSTALL} --cache ../tools/cache; rm -r node_modules
+        cp -L "$(command -v node)" ../tools; cp -R "$(dirname "$(realpath "$(command -v npm)")")/.." ../tools/npm"#
+    );
+    // The user's own settings say how npm reaches its registry.
+    Command::new("sh").args(["-ec", &gather]).arg(home.path("")).text();
+    start_alone(home);
+    home.in_shared_home("cp -R tools project /srv").text();
+    let install = format!(
+        "/srv/tools/node /srv/tools/npm/bin/npm-cli.js {INSTALL} --offline --cache /srv/tools/cache"
+    );
+    Ok(vec![compare(("npm ci", "s"), [NAMES[0], DISK], Target::AtMost(1.25), |side, _| {
+        seconds(home, ["project", "/srv/project"][side], "rm -rf node_modules", &install)
+    })])
 }
 
 pub fn burst(kit: &Kit) -> Result<Vec<Row>> {

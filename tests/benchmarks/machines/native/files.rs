@@ -1,12 +1,13 @@
 //! A share, beside virtiofsd's and the host's own calls. The messages are those of `linux/fuse.h`.
 
 use std::fs::File;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use slipway_tests::Sandbox;
 
-use super::frontend::{Device, room};
-use super::{MIB, hosts_own_rate, offset};
+use super::frontend::{Device, EVENT_INDEX, SLOTS, room};
+use super::{MIB, TIME, hosts_own_rate, offset};
 use crate::report::{Row, Target};
 use crate::turns::compare;
 
@@ -23,8 +24,17 @@ const REPLY: u64 = 1024;
 const DATA: u64 = 4096;
 const REPLY_HEADER_BYTES: usize = 16;
 
-fn submit(share: &mut Device, slot: usize, (opcode, node): (u64, u64), arguments: &[u64]) {
-    let at = room(REQUESTS, slot);
+fn submit(share: &mut Device, slot: usize, request: (u64, u64), arguments: &[u64]) {
+    submit_to(share, (REQUESTS, slot), request, arguments);
+}
+
+fn submit_to(
+    share: &mut Device,
+    (queue, slot): (usize, usize),
+    (opcode, node): (u64, u64),
+    arguments: &[u64],
+) {
+    let at = room(queue, slot);
     // A name ends at its zero.
     let length = 40 + if opcode == LOOKUP { 5 } else { 8 * arguments.len() };
     let whole = length + if opcode == WRITE { MIB } else { 0 };
@@ -38,7 +48,7 @@ fn submit(share: &mut Device, slot: usize, (opcode, node): (u64, u64), arguments
         WRITE => &[request, (at + DATA, MIB, false), reply],
         _ => &[request, reply],
     };
-    share.submit(REQUESTS, slot, chain);
+    share.submit(queue, slot, chain);
 }
 
 /// The reply's length, its error, and its first word.
@@ -88,12 +98,40 @@ impl Share {
     }
 }
 
+/// Lookups in a second, with every slot of the first `queues` request queues in use. The driver
+/// shares the cores with the device, so it works in batches.
+fn lookups_on(device: &mut Device, queues: usize) -> f64 {
+    let queues = REQUESTS..REQUESTS + queues;
+    for queue in queues.clone() {
+        (0..SLOTS).for_each(|slot| submit_to(device, (queue, slot), (LOOKUP, ROOT), &[NAME]));
+    }
+    let (start, mut outstanding, mut done) = (Instant::now(), queues.len() * SLOTS, 0);
+    while outstanding > 0 {
+        let goes_on = start.elapsed() < TIME;
+        device.interrupt_after(REQUESTS, SLOTS as u16 / 2);
+        let mut first = device.wait(REQUESTS, 1);
+        for queue in queues.clone() {
+            while let Some((slot, written)) = first.take().or_else(|| device.take(queue)) {
+                assert!(written > REPLY_HEADER_BYTES, "a lookup has failed");
+                done += 1;
+                if goes_on { device.submit_again(queue, slot) } else { outstanding -= 1 }
+            }
+            device.kick(queue);
+        }
+    }
+    done as f64 / start.elapsed().as_secs_f64()
+}
+
 pub fn rows(home: &Sandbox) -> Result<Vec<Row>> {
     let mut shares = [Share::open(home, "ours.vu")?, Share::open(home, "virtiofsd.sock")?];
     let file = File::options().read(true).write(true).open(home.path("peer/data"))?;
     let (names, target) = (["Slipway", "virtiofsd"], Target::AtLeast(1.2));
     let what = ("With no vCPU, lookups on a share", "a second");
     let mut rows = vec![compare(what, names, target, |side, _| shares[side].look_up())];
+    let mut wide = Device::connect(home, "wide.vu", 3, EVENT_INDEX)?;
+    let what = ("With no vCPU, lookups on two queues", "a second");
+    let measure = |side: usize, _| lookups_on(&mut wide, 2 - side);
+    rows.push(compare(what, ["two queues", "one queue"], Target::AtLeast(1.6), measure));
     for (verb, opcode) in [("reads", READ), ("writes", WRITE)] {
         for depth in [1, 4] {
             let what = format!("With no vCPU, 1 MiB {verb} on a share, {depth} at once");

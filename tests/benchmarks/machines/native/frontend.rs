@@ -26,6 +26,7 @@ const QUEUE_BYTES: usize = (SLOTS + 1) * SLOT_BYTES;
 const AVAILABLE: u64 = 0x2000;
 const USED: u64 = 0x4000;
 const VERSION_1: u64 = 1 << 32;
+pub const EVENT_INDEX: u64 = 1 << 29;
 const ANSWER_TIMEOUT_MS: u16 = 60_000;
 
 /// An address, a length, and whether the device writes it.
@@ -112,12 +113,25 @@ impl Device {
             let words = [address, length as u64 | flags << 32 | (index + 1) << 48];
             self.put(rings(queue) + 16 * index, words.map(u64::to_le_bytes).as_flattened());
         }
+        self.submit_again(queue, slot);
+    }
+
+    /// Submits the slot's last request once more.
+    pub fn submit_again(&mut self, queue: usize, slot: usize) {
+        let head = slot * DESCRIPTORS_OF_A_SLOT;
         let position = self.queues[queue].available;
         self.queues[queue].available = position.wrapping_add(1);
         let ring = rings(queue) + AVAILABLE;
         self.put(ring + 4 + 2 * u64::from(position % QUEUE_SIZE), &(head as u16).to_le_bytes());
         fence(Ordering::SeqCst);
         self.put(ring + 2, &position.wrapping_add(1).to_le_bytes());
+    }
+
+    /// With `EVENT_INDEX`, asks for no interrupt until `count` more requests are done.
+    pub fn interrupt_after(&self, queue: usize, count: u16) {
+        let event = self.queues[queue].used.wrapping_add(count - 1);
+        self.put(rings(queue) + AVAILABLE + 4 + 2 * u64::from(QUEUE_SIZE), &event.to_le_bytes());
+        fence(Ordering::SeqCst);
     }
 
     pub fn kick(&self, queue: usize) {

@@ -62,6 +62,12 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         slipway_share::Access::Writable,
         "ours.sock".into(),
     );
+    let wide_share = slipway_share::Config {
+        tag: "wide".into(),
+        transport: slipway_share::Transport::Virtio { queues: 2 },
+        changes_socket: "wide.sock".into(),
+        ..share.clone()
+    };
     let config = json!(VmConfig {
         cpus: 1,
         memory_bytes: 0,
@@ -71,13 +77,13 @@ pub fn with_devices(kit: &Kit, measure: fn(&Sandbox) -> Result<Vec<Row>>) -> Res
         disks: vec![Disk { path: "disk".into(), read_only: false }],
         network: Some(slipway_net::Config::default()),
         vsock: Some(Vsock { socket: "agent.sock".into(), guest_port: 1024 }),
-        shares: vec![share],
+        shares: vec![share, wide_share],
         save_directory: None,
     });
     // Closing this socket would stop the devices.
     let (_commands, input) = UnixStream::pair()?;
     let mut command = home.command(&["slipway", "__devices", &config.to_string()]);
     let _ours = Helper(command.stdin(OwnedFd::from(input)).spawn()?);
-    home.eventually("our devices listen", || home.path("ours.vu").exists());
+    home.eventually("our devices listen", || home.path("wide.vu").exists());
     measure(home)
 }
