@@ -66,6 +66,13 @@ fn add_boot_files(qemu: &mut Command, config: &VmConfig, command_line: &str) -> 
     Ok(())
 }
 
+/// With room for only one CPU, QEMU emulates locked instructions without their memory barrier.
+/// Linux's virtio drivers need that barrier, since our devices run beside the CPU. Without it a
+/// notification is lost now and then, and the device hangs.
+fn processors(cpus: u8) -> String {
+    format!("{cpus},maxcpus={}", cpus.max(2))
+}
+
 /// A saved guest depends on the board, the devices and their order. With `is_saved`, QEMU waits for
 /// the incoming state.
 pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -> Result<Command> {
@@ -85,7 +92,7 @@ pub fn of(config: &VmConfig, version: QemuVersion, ram: &File, is_saved: bool) -
     .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"])
     .args(["-machine", &format!("{},memory-backend=ram", MODELS[0]), "-cpu", MODELS[1]])
     .args(["-accel", &format!("tcg,thread=multi,tb-size={}", translation_cache_mib(config))])
-    .args(["-smp", &config.cpus.to_string(), "-m", &format!("{}B", config.memory_bytes)])
+    .args(["-smp", &processors(config.cpus), "-m", &format!("{}B", config.memory_bytes)])
     .args([
         "-object",
         &format!(
