@@ -216,7 +216,7 @@ pub fn the_tests_of_shares_pass_through_the_relay(rig: &Rig) {
         coherence::a_file_that_the_host_keeps_making_and_removing_can_always_be_opened,
         locks::a_lock_binds_both_sides_and_a_wait_can_be_interrupted,
         locks::sqlite_stays_whole_beside_the_host,
-        posix::the_suite_fails_only_where_the_manual_says,
+        posix::every_case_of_pjdfstest_passes,
     ] {
         test(rig);
     }

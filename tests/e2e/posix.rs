@@ -22,7 +22,7 @@ expected_failures = []
 entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 "#;
 
-pub fn the_suite_fails_only_where_the_manual_says(rig: &Rig) {
+pub fn every_case_of_pjdfstest_passes(rig: &Rig) {
     let suite = Kit::cached(&format!("pjdfstest-{VERSION}"), |directory| {
         let install =
             ["install", "--locked", "--debug", "pjdfstest", "--version", VERSION, "--root"];
@@ -38,13 +38,8 @@ pub fn the_suite_fails_only_where_the_manual_says(rig: &Rig) {
         ./pjdfstest -c suite.toml -p /run/suite -s /var/tmp";
     let report = home.in_shared_home(run).outcome().stdout;
     let failed = report.lines().filter_map(|line| line.strip_suffix("FAILED")).map(str::trim);
-    let (devices, others): (Vec<&str>, _) =
-        failed.partition(|name| name.contains("::block") || name.contains("::char"));
     let summary = report.lines().find(|line| line.starts_with("Summary")).expect(&report);
-    println!("{summary}; {} of the failures are cases for device nodes", devices.len());
-    assert_eq!(others, [""; 0], "{report}");
-    assert!(
-        summary.starts_with("Summary: 86 failed") && summary.contains(" 298 passed"),
-        "{report}"
-    );
+    println!("{summary}");
+    assert_eq!(Vec::from_iter(failed), [""; 0], "{report}");
+    assert!(summary.contains(" 384 passed"), "{report}");
 }

@@ -226,7 +226,7 @@ const SECTIONS: &[&[Test]] = sections! {
         locks::sqlite_stays_whole_for_a_minute_in_each_mode_and_a_dead_guest_holds_no_lock: RealHost + Linux,
         binds::a_container_does_not_come_back_on_a_directory_that_is_closed: RealHost,
         selftest::podman_passes_too: RealHost + Linux,
-        posix::the_suite_fails_only_where_the_manual_says: RealHost,
+        posix::every_case_of_pjdfstest_passes: RealHost,
     }
     #[cfg(target_os = "linux")]
     Long {

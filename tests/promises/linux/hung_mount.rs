@@ -57,7 +57,7 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
     let refusal = std::io::read_to_string(client).unwrap();
     assert!(refusal.contains("hung/in has not answered"), "{refusal}");
 
-    // Now the share's own thread waits too.
+    // Now one of the share's threads waits too, and the others serve every other file.
     let look = || world.command("slipway ssh -- ls hung").stderr(Stdio::null()).spawn().unwrap();
     let looking = (world.guest == Guest::Real).then(look);
     if looking.is_some() {
@@ -74,6 +74,8 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
             })
         });
         assert_eq!(state(), "running");
+        let others = "echo served >beside; ls -d beside; ls | grep -c hung; cat beside";
+        assert_eq!(world.home.in_shared_home(others).text(), "beside\n1\nserved");
     }
     world.command("slipway down --force").text();
     assert_eq!(state(), "stopped");

@@ -161,7 +161,9 @@ impl Requests {
         let operation = transfer.operation;
         if transfer.syncs() {
             step_aside();
-        } else if let Operation::Read { length: LARGE_BYTES.., .. } | Operation::Write { length: LARGE_BYTES.., .. } = operation {
+        } else if let Operation::Read { length: LARGE_BYTES.., .. }
+        | Operation::Write { length: LARGE_BYTES.., .. } = operation
+        {
             let mut state = self.lanes[index].state();
             if !state.queue.is_empty() && state.busy_threads() < self.host_cpus {
                 self.summon(index, &mut state);
