@@ -21,7 +21,7 @@ jobs:
       - run: >-
           cargo run --locked --package slipway-images --bin slipway-lock
           images/recipes/packages.toml tests/fixtures/packages.toml tests/fixtures/oldest-qemu.toml tests/fixtures/stack.toml tests/fixtures/hosts.toml
-          tests/fixtures/suites.toml tests/fixtures/file-servers.toml
+          tests/fixtures/suites.toml tests/fixtures/file-servers.toml tests/fixtures/file-suites.toml
       - name: Propose the change, if a package has changed
         env:
           GH_TOKEN: ${{ github.token }}

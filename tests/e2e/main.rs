@@ -19,6 +19,8 @@ mod docker;
 mod engines;
 mod exhaustion;
 mod faults;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod file_suites;
 mod files;
 mod forks;
 mod grants;

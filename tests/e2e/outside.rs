@@ -38,7 +38,7 @@ const ATTEMPTS: usize = 3;
 /// `PASS`, `FAIL` or `SKIP`, by `PACKAGE/TEST` or `PACKAGE/TEST/SUBTEST`.
 type Verdicts = BTreeMap<String, String>;
 
-fn key_of(inputs: impl std::hash::Hash) -> u64 {
+pub fn key_of(inputs: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(inputs)
 }
 

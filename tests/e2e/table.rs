@@ -66,10 +66,12 @@ pub enum Need {
     Fakeroot,
     Mmdebstrap,
     Npm,
+    /// The headers of zlib, to build git.
+    Zlib,
 }
 
 /// The needs that `cargo xtask` provides, with its names for them.
-pub const TOOLS: [(Need, &str); 7] = [
+pub const TOOLS: [(Need, &str); 8] = [
     (Need::Act, "act"),
     (Need::Certutil, "certutil"),
     (Need::Chromium, "chromium"),
@@ -77,6 +79,7 @@ pub const TOOLS: [(Need, &str); 7] = [
     (Need::Fakeroot, "fakeroot"),
     (Need::Mmdebstrap, "mmdebstrap"),
     (Need::Npm, "npm"),
+    (Need::Zlib, "zlib"),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Test> {
@@ -249,6 +252,9 @@ const SECTIONS: &[&[Test]] = sections! {
         conformance::podman_gives_what_linux_gives: NodeImage,
         outside::composes_suite_passes_where_it_does_on_linux: NodeImage + Mmdebstrap + Fakeroot,
         outside::mobys_suite_passes_where_it_does_on_linux: NodeImage + Mmdebstrap + Fakeroot,
+        file_suites::fsx_finds_no_wrong_byte: NodeImage,
+        file_suites::stress_ngs_file_stressors_pass_where_they_do_on_ext4: NodeImage,
+        file_suites::gits_tests_pass_where_they_do_on_ext4: NodeImage + Zlib,
         real_clients::dev_containers_build_start_and_run_commands: NodeImage + Npm,
         real_clients::testcontainers_for_node_starts_restarts_and_reaps: NodeImage + Npm,
         real_clients::act_runs_a_workflow_with_a_service: NodeImage + Act,

@@ -8,9 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+use std::time::Duration;
 
-use foldhash::HashSet;
-use fuse_abi::linux::fuse_opcode::{FUSE_READ, FUSE_READDIR};
+use fuse_abi::linux::fuse_opcode::{
+    FUSE_GETLK, FUSE_READ, FUSE_READDIR, FUSE_RELEASE, FUSE_RMDIR, FUSE_SETLK,
+};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use slipway_guest::file_relay::{self, ACKNOWLEDGEMENT};
@@ -24,6 +26,8 @@ const MAX_THREADS: usize = 512;
 const MAX_IDLE_THREADS: usize = 4;
 /// A guest that acknowledges its replies never reaches this limit.
 const MAX_KEPT_BYTES: usize = 32 << 20;
+/// A release that takes longer is on a mount that hangs.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
@@ -33,8 +37,8 @@ pub struct Saved {
 
 #[derive(Default)]
 struct Progress {
-    /// The requests that have been read and not yet answered.
-    unanswered: HashSet<u64>,
+    /// The requests that have been read and not yet answered, each with its opcode.
+    unanswered: BTreeMap<u64, u32>,
     /// The replies that the guest has not acknowledged.
     replies: BTreeMap<u64, Vec<u8>>,
     kept_bytes: usize,
@@ -53,6 +57,10 @@ impl Progress {
         {
             self.forget(*oldest);
         }
+    }
+
+    fn has_release_before(&self, id: u64) -> bool {
+        self.unanswered.range(..id).any(|(_, opcode)| *opcode == u32::from(FUSE_RELEASE))
     }
 
     fn forget(&mut self, id: u64) {
@@ -188,7 +196,7 @@ impl Server {
                 progress.forget(id);
             } else if let Some(reply) = progress.replies.get(&id) {
                 return Ok(Next::Answered(reply.clone()));
-            } else if progress.unanswered.insert(id) {
+            } else if progress.unanswered.insert(id, file_relay::opcode(request)).is_none() {
                 return Ok(Next::New);
             }
         }
@@ -198,6 +206,15 @@ impl Server {
         let id = file_relay::id(request);
         let may_be_repeated =
             [FUSE_READ, FUSE_READDIR].map(u32::from).contains(&file_relay::opcode(request));
+        // The guest's `close` does not wait for its release, which ends the file's locks and
+        // removes an unnamed file.
+        if [FUSE_GETLK, FUSE_SETLK, FUSE_RMDIR]
+            .map(u32::from)
+            .contains(&file_relay::opcode(request))
+        {
+            let is_early = |progress: &mut Progress| progress.has_release_before(id);
+            self.progressed.wait_while_for(&mut self.progress.lock(), is_early, RELEASE_TIMEOUT);
+        }
         loop {
             let mut progress = self.progress.lock();
             self.progressed.wait_while(&mut progress, |progress| progress.is_paused);

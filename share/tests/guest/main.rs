@@ -5,7 +5,9 @@ mod client;
 mod disk;
 mod fuzzing;
 mod locks;
+mod relayed;
 mod stale;
+mod threads;
 
 use std::fs;
 use std::io::BufReader;

@@ -97,6 +97,7 @@ fn provide(tool: &str) -> Result<()> {
         "fakeroot" => setup::install(&["fakeroot:fakeroot"]),
         "mmdebstrap" => setup::install(&["mmdebstrap:mmdebstrap"]),
         "npm" => setup::install(&["npm:npm"]),
+        "zlib" => setup::install(&["/usr/include/zlib.h:zlib1g-dev"]),
         _ => bail!("a test needs {tool}, which xtask cannot install"),
     }
 }
