@@ -135,7 +135,12 @@ pub fn the_hosts_edits_raise_events_and_show_at_once(rig: &Rig) {
     fs::write(home.path("saved"), "longer").unwrap();
     fs::rename(home.path("saved"), path("b")).unwrap();
     fs::remove_dir(path("e")).unwrap();
-    expect(&["IN_CREATE own", "IN_MOVED_TO b", "IN_DELETE e"]);
+    expect(&["IN_CREATE own"]);
+    // A Mac's watcher reports `saved` only when it is gone, so the rename looks like a new file.
+    match home.relays_shares {
+        true => expect(&["IN_CREATE b", "IN_MODIFY b", "IN_CLOSE_WRITE b", "IN_DELETE e"]),
+        false => expect(&["IN_MOVED_TO b", "IN_DELETE e"]),
+    }
     assert_eq!(
         home.in_shared_home("cd watched; stat -c %s b; cat b; ls").text(),
         "6\nlongerb\nlink\nown"

@@ -182,9 +182,9 @@ fn events_of(name: &Changed, is_renamed_from: bool, is_renamed_to: bool) -> Vec<
     if is_new {
         events.push(name.event(Happened::Created, is_directory));
     }
-    if now.kind == FileType::RegularFile
-        && (name.hint.may_have_been_written || is_same && name.hint.may_have_changed_name)
-    {
+    // An editor saves by renaming a file that the guest never saw, which must count as a write.
+    let may_be_replaced = name.hint.may_have_changed_name && !is_renamed_to;
+    if now.kind == FileType::RegularFile && (name.hint.may_have_been_written || may_be_replaced) {
         events.extend(
             [Happened::Written, Happened::Closed].map(|happened| name.event(happened, false)),
         );
