@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::{Access, Config};
 
 /// A file's position in the tree of rules, and the settings that apply there.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
     pub access: Access,
     /// The user's files appear to be owned by whoever accesses them.

@@ -76,7 +76,11 @@ impl Mount {
         let mount =
             Arc::new(Self { device, progress: Mutex::default(), sending: Mutex::default() });
         let sender = Arc::clone(&mount);
-        thread::Builder::new().spawn(move || sender.send_requests())?;
+        let tag = tag.to_owned();
+        thread::Builder::new().spawn(move || {
+            sender.send_requests();
+            eprintln!("slipway-agent: {tag} has been unmounted, as by `umount -f`; `slipway restart` mounts it again");
+        })?;
         Ok(mount)
     }
 

@@ -88,15 +88,15 @@ pub fn follow(host: &Socket, tag: &str) -> Result<()> {
             batch = next;
         }
         if let Some(change) = batch.pop_front() {
-            if change.kind == Kind::Prompt && change.path != Path::new("") {
-                let _ = listings.try_send(change.path);
-                continue;
+            let wants_listing = change.kind == Kind::Prompt && change.path != Path::new("");
+            if wants_listing {
+                let _ = listings.try_send(change.path.clone());
             }
             // A change that cannot be replayed has been superseded by a later one.
             let _ = repeat(&root, &change);
             pause = QUIET_MILLISECONDS.into();
             let lag = burst_began.get_or_insert_with(Instant::now).elapsed();
-            if change.kind != Kind::Prompt && lag < LONGEST_LAG {
+            if (wants_listing || change.kind != Kind::Prompt) && lag < LONGEST_LAG {
                 continue;
             }
         }

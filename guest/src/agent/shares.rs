@@ -10,8 +10,8 @@ use nix::sys::stat::{major, minor};
 use slipway_guest::binds::COPIED;
 use slipway_guest::boot::{BootConfig, DATA_DISK, Mount, SHARES};
 
-use crate::file_relay;
 use crate::mounting::attach;
+use crate::{file_relay, packages};
 
 /// Monitoring containers mount these. udev and the journal would create them, but neither stores
 /// anything there in the guest.
@@ -60,7 +60,8 @@ pub fn attach_all(config: &BootConfig) -> Result<()> {
         attach("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755")?;
     }
     if config.relays_shares && !mounts.is_empty() {
-        file_relay::start(&config.share_tags())?;
+        // The user's packages must not be withheld from the next boot for this.
+        file_relay::start(&config.share_tags()).inspect_err(|_| packages::note_good_boot())?;
     }
     let mut attached = Vec::new();
     for Mount { tag, source, target, is_read_only } in mounts {

@@ -104,7 +104,7 @@ impl HostFile for File {
         true
     }
 
-    fn lasting(self: Arc<Self>) -> Result<Held> {
+    fn lasting(self: Arc<Self>, _may_write: bool) -> Result<Held> {
         if !self.is_open {
             return Ok(self);
         }

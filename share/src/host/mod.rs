@@ -79,12 +79,12 @@ pub struct Listed {
 pub struct Descriptor {
     file: OwnedFd,
     /// The guest chooses `O_APPEND` for each write, and it must not apply to another.
-    writing: Mutex<()>,
+    writing: Arc<Mutex<()>>,
 }
 
 impl Descriptor {
     fn new(file: OwnedFd) -> Self {
-        Self { file, writing: Mutex::default() }
+        Self { file, writing: Arc::default() }
     }
 
     /// Runs `write`, whose data goes to the end of the file if `appends` is set.
@@ -121,7 +121,7 @@ pub trait HostFile: Send + Sync {
     fn follows_renames(&self) -> bool;
 
     /// A value whose file stays available after its name is removed.
-    fn lasting(self: Arc<Self>) -> Result<Held>;
+    fn lasting(self: Arc<Self>, may_write: bool) -> Result<Held>;
 
     fn status(&self) -> Result<Status>;
 
@@ -248,16 +248,20 @@ pub fn as_owner<T>(files: &[&dyn HostFile], work: impl Fn() -> Result<T>) -> Res
         let Ok(Status { kind, mode, .. }) = file.status() else { continue };
         let needed = match kind {
             FileType::Directory => 0o700,
-            FileType::RegularFile => 0o600,
+            // Restoring a set-ID bit could arm a file that the guest has rewritten meanwhile.
+            FileType::RegularFile if mode & 0o6000 == 0 => 0o600,
             _ => 0,
         };
         if mode & needed != needed && file.set_mode(mode | needed).is_ok() {
-            widened.push((file, mode));
+            widened.push((file, mode, mode | needed));
         }
     }
     let result = work();
-    for (file, mode) in widened {
-        let _ = file.set_mode(mode);
+    for (file, mode, widened_mode) in widened {
+        // Another request may have set a new mode.
+        if file.status().ok().is_none_or(|status| status.mode == widened_mode) {
+            let _ = file.set_mode(mode);
+        }
     }
     result
 }

@@ -87,8 +87,13 @@ impl File {
     }
 
     fn with_descriptor(&self, descriptor: OwnedFd) -> Held {
+        let mut descriptor = Descriptor::new(descriptor);
+        // A duplicate shares the `O_APPEND` flag.
+        if let Some(original) = &self.descriptor {
+            descriptor.writing = Arc::clone(&original.writing);
+        }
         Arc::new(Self {
-            descriptor: Some(Descriptor::new(descriptor)),
+            descriptor: Some(descriptor),
             entry: self.entry.clone().filter(|_| self.kind != FileType::Directory),
             listing: Mutex::default(),
             ..*self
@@ -188,9 +193,11 @@ impl HostFile for File {
         self.kind == FileType::Directory && self.descriptor.is_some()
     }
 
-    fn lasting(self: Arc<Self>) -> Result<Held> {
+    fn lasting(self: Arc<Self>, may_write: bool) -> Result<Held> {
         if self.follows_renames() {
             return Ok(self);
+        } else if !may_write {
+            return self.reopen(OFlags::RDONLY);
         }
         let open = |flags: OFlags| as_owner(&[&*self], || self.reopen(flags));
         open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY)).or_else(|_| open(OFlags::WRONLY))

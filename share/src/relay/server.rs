@@ -11,14 +11,14 @@ use std::thread;
 use std::time::Duration;
 
 use fuse_abi::linux::fuse_opcode::{
-    FUSE_GETLK, FUSE_READ, FUSE_READDIR, FUSE_RELEASE, FUSE_RMDIR, FUSE_SETLK,
+    FUSE_GETLK, FUSE_READ, FUSE_READDIR, FUSE_READDIRPLUS, FUSE_RELEASE, FUSE_RMDIR, FUSE_SETLK,
 };
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use slipway_guest::file_relay::{self, ACKNOWLEDGEMENT};
 use slipway_guest::protocol;
 
-use crate::{Config, Follower, Operation, Outcome, Share, Transfer};
+use crate::{Config, Follower, MAX_MESSAGE_BYTES, Operation, Outcome, Share, Transfer};
 
 /// Each request that waits, for a lock or for a hung mount, occupies a thread.
 const MAX_THREADS: usize = 512;
@@ -26,6 +26,10 @@ const MAX_THREADS: usize = 512;
 const MAX_IDLE_THREADS: usize = 4;
 /// A guest that acknowledges its replies never reaches this limit.
 const MAX_KEPT_BYTES: usize = 32 << 20;
+/// What a kept reply counts for, apart from its length.
+const ENTRY_BYTES: usize = 512;
+/// No further request is read while those in progress, with their replies, may take this much memory.
+const MAX_BUSY_BYTES: usize = 128 << 20;
 /// A release that takes longer is on a mount that hangs.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -42,6 +46,7 @@ struct Progress {
     /// The replies that the guest has not acknowledged.
     replies: BTreeMap<u64, Vec<u8>>,
     kept_bytes: usize,
+    busy_bytes: usize,
     /// How many requests are being carried out.
     running: usize,
     is_paused: bool,
@@ -50,7 +55,7 @@ struct Progress {
 impl Progress {
     fn keep(&mut self, id: u64, reply: Vec<u8>) {
         self.forget(id);
-        self.kept_bytes += reply.len();
+        self.kept_bytes += ENTRY_BYTES + reply.len();
         self.replies.insert(id, reply);
         while self.kept_bytes > MAX_KEPT_BYTES
             && let Some(oldest) = self.replies.keys().next()
@@ -64,7 +69,7 @@ impl Progress {
     }
 
     fn forget(&mut self, id: u64) {
-        self.kept_bytes -= self.replies.remove(&id).map_or(0, |reply| reply.len());
+        self.kept_bytes -= self.replies.remove(&id).map_or(0, |reply| ENTRY_BYTES + reply.len());
     }
 }
 
@@ -171,6 +176,8 @@ impl Server {
                 // If the stream has broken, the guest asks again on the next.
                 let _ = guest.write_all(&reply);
             }
+            self.progress.lock().busy_bytes -= memory_for(&request);
+            self.progressed.notify_all();
             let stays = |idle: usize| (idle < MAX_IDLE_THREADS).then_some(idle + 1);
             if stream
                 .idle_threads
@@ -192,13 +199,20 @@ impl Server {
             file_relay::read(&mut *requests, request)?;
             let id = file_relay::id(request);
             let mut progress = self.progress.lock();
-            if file_relay::opcode(request) == ACKNOWLEDGEMENT {
+            let next = if file_relay::opcode(request) == ACKNOWLEDGEMENT {
                 progress.forget(id);
+                continue;
             } else if let Some(reply) = progress.replies.get(&id) {
-                return Ok(Next::Answered(reply.clone()));
+                Next::Answered(reply.clone())
             } else if progress.unanswered.insert(id, file_relay::opcode(request)).is_none() {
-                return Ok(Next::New);
-            }
+                Next::New
+            } else {
+                continue;
+            };
+            self.progressed
+                .wait_while(&mut progress, |progress| progress.busy_bytes > MAX_BUSY_BYTES);
+            progress.busy_bytes += memory_for(request);
+            return Ok(next);
         }
     }
 
@@ -238,6 +252,14 @@ impl Server {
             self.share.wait_for_lock_news(news);
         }
     }
+}
+
+/// An upper bound for a request and its reply.
+fn memory_for(request: &[u8]) -> usize {
+    let reads = [FUSE_READ, FUSE_READDIR, FUSE_READDIRPLUS]
+        .map(u32::from)
+        .contains(&file_relay::opcode(request));
+    request.len() + if reads { MAX_MESSAGE_BYTES } else { 64 << 10 }
 }
 
 /// Carries out a request that is wholly in memory. Returns `None` if it is deferred.

@@ -76,6 +76,10 @@ impl Changes {
         })
     }
 
+    pub fn last_ticket(&self) -> u64 {
+        self.last_ticket
+    }
+
     pub fn next_ticket(&mut self) -> u64 {
         self.last_ticket += 1;
         self.last_ticket
@@ -152,9 +156,12 @@ impl Tree<'_> {
         }
         let ended: Vec<_> =
             self.changes.expected.extract_if(.., |expected| is_ours(expected)).collect();
-        for Expected { parent, name, has_changed_name, .. } in ended {
+        for Expected { parent, name, has_changed_name, raises, .. } in ended {
             // The host may have changed this very name at the same moment.
-            if has_changed_name && self.check_name(parent, &name) {
+            let is_in_doubt =
+                has_changed_name || raises == Raises::Any && !self.share.watcher.is_exact();
+            if is_in_doubt && self.check_name(parent, &name) {
+                self.revoke_unwatched_directory(parent, &name);
                 self.mark_stale_unseen(parent);
             }
         }
@@ -290,10 +297,10 @@ impl Tree<'_> {
 
     fn note_move(&mut self, from: Event, to: Option<Event>) {
         let known = self.nodes.child(from.parent, &from.name);
-        let mut access =
-            |event: &Event| self.locate(event.parent, &event.name).ok().map(|(_, at)| at.access);
+        let mut place =
+            |event: &Event| self.locate(event.parent, &event.name).ok().map(|(_, place)| place);
         match to {
-            Some(to) if access(&from) == access(&to) => {
+            Some(to) if place(&from) == place(&to) => {
                 self.report(Kind::Renamed, &from, Some(&to));
                 if let Some(id) = known {
                     self.nodes.relocate(id, to.parent, &to.name);

@@ -203,7 +203,7 @@ impl Tree<'_> {
             return Err(Errno::NFILE);
         }
         let source = self.source(id)?;
-        let lasting = self.on_host(|| source.lasting())?;
+        let lasting = self.lasting(id, source)?;
         if self.nodes.get(id)?.open_handles > 0 {
             self.nodes.pin(id, lasting)?;
             self.handles.unlinked.insert(id);

@@ -79,9 +79,8 @@ impl Tree<'_> {
                 let length = record_bytes(name, is_plus);
                 if records.len() + length > room {
                     return Ok(records);
-                } else if self
-                    .locate(id, name)
-                    .is_ok_and(|(_, place)| place.access == Access::Hidden)
+                } else if !matches!(name.to_bytes(), b"." | b"..")
+                    && self.locate(id, name)?.1.access == Access::Hidden
                 {
                     continue;
                 }

@@ -1,5 +1,6 @@
 //! How a name becomes a file that the guest knows, and a known file is found again.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
@@ -40,7 +41,7 @@ impl Tree<'_> {
     pub(super) fn source(&mut self, id: u64) -> Result<Held> {
         match self.nodes.get(id)?.held() {
             Some(file) if file.follows_renames() => Ok(file),
-            held => self.find_by_name(id).or_else(|error| held.ok_or(error)),
+            _ => self.find_by_name(id).or_else(|error| self.nodes.get(id)?.widest().ok_or(error)),
         }
     }
 
@@ -90,11 +91,20 @@ impl Tree<'_> {
         } else if !rules.apply_in(around) {
             return Ok((directory, Place { rule: None, ..around }));
         }
-        let identify = |name: &CStr| directory.status_of(name).ok().map(|status| status.identity);
+        // If the host cannot say whether the name is an alias, the request must not go on.
+        let failure = Cell::new(None);
+        let identify = |name: &CStr| match directory.status_of(name) {
+            Ok(status) => Some(status.identity),
+            Err(Errno::NOENT) => None,
+            Err(error) => {
+                failure.set(Some(error));
+                None
+            }
+        };
         let is_alias =
             |other: &CStr| identify(name).is_some_and(|found| Some(found) == identify(other));
         let place = self.on_host(|| rules.descend(around, name, is_alias));
-        Ok((directory, place))
+        failure.get().map_or(Ok((directory, place)), Err)
     }
 
     pub fn look_up_for_caller(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
@@ -127,10 +137,15 @@ impl Tree<'_> {
                 .get(id)
                 .is_ok_and(|node| node.kind == FileType::RegularFile && node.held().is_none())
             && let Ok(file) = self.file(id)
-            && let Ok(lasting) = self.on_host(|| file.lasting())
+            && let Ok(lasting) = self.lasting(id, file)
         {
             self.nodes.keep(id, lasting);
         }
+    }
+
+    pub(super) fn lasting(&mut self, id: u64, file: Held) -> Result<Held> {
+        let may_write = self.nodes.get(id)?.place.access == Access::Writable;
+        self.on_host(|| file.lasting(may_write))
     }
 
     pub(super) fn look_up(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
@@ -138,26 +153,56 @@ impl Tree<'_> {
         if place.access == Access::Hidden {
             return Err(Errno::NOENT);
         }
-        let known = self.nodes.child(parent, name).and_then(|id| self.nodes.get(id).ok());
+        let (known, found) = loop {
+            let known = self.nodes.child(parent, name);
+            let found = self.find_in(&directory, name, known, place);
+            // Otherwise another request has renamed or removed the file meanwhile.
+            if self.nodes.child(parent, name) == known {
+                break (known, found);
+            }
+        };
+        let is_same = |id: u64| {
+            found.as_ref().is_ok_and(|(found, _)| self.nodes.find(&found.status, place) == Some(id))
+        };
+        // A request that is renaming the file updates the name itself.
+        let is_leaving = found.is_err() && self.changes.is_changing(parent, name);
+        if !is_leaving && known.is_some_and(|id| !is_same(id)) {
+            if matches!(found, Ok(_) | Err(Errno::NOENT)) {
+                self.revoke_unwatched_directory(parent, name);
+            }
+            self.nodes.rename(parent, name, None);
+        }
+        let (found, is_newly_held) = found?;
+        let entry = self.enter((parent, name), place, &found)?;
+        // A handle's descriptor must be closed with the handle.
+        if is_newly_held {
+            self.nodes.offer(entry.id, &found.file);
+        }
+        Ok(entry)
+    }
+
+    /// Also returns whether the file had to be held anew, because it is not that of `known`.
+    fn find_in(
+        &mut self,
+        directory: &Held,
+        name: &CStr,
+        known: Option<u64>,
+        place: Place,
+    ) -> Result<(Found, bool)> {
+        let known = known.and_then(|id| self.nodes.get(id).ok());
         let known = known.and_then(|node| Some((node.held()?, node.identity)));
         let (owners, user) = (&self.share.owners, self.user_in(place));
-        let found = self.on_host(|| {
+        self.on_host(|| {
+            let mut same = None;
             // A file that is held keeps its inode number, so the number alone identifies it.
-            let (file, status) = match known {
-                Some((file, identity)) => match directory.status_of(name)? {
-                    status if status.identity == identity => (file, status),
-                    _ => hold(&directory, name)?,
-                },
-                None => hold(&directory, name)?,
-            };
-            Ok(Found { owner: owners.of(&*file, &status, user), file, status })
-        });
-        let found = found.inspect_err(|_| {
-            self.nodes.rename(parent, name, None);
-        })?;
-        let entry = self.enter((parent, name), place, &found)?;
-        self.nodes.offer(entry.id, &found.file);
-        Ok(entry)
+            if let Some((file, identity)) = known {
+                let status = directory.status_of(name)?;
+                same = (status.identity == identity).then_some((file, status));
+            }
+            let is_newly_held = same.is_none();
+            let (file, status) = same.map_or_else(|| hold(directory, name), Ok)?;
+            Ok((Found { owner: owners.of(&*file, &status, user), file, status }, is_newly_held))
+        })
     }
 
     /// Lets the guest know a file as `name`.
@@ -168,9 +213,9 @@ impl Tree<'_> {
         found: &Found,
     ) -> Result<Entry> {
         let is_new_directory = found.status.kind == FileType::Directory
-            && self.nodes.find(&found.status, place.access).is_none();
+            && self.nodes.find(&found.status, place).is_none();
         let is_local = is_new_directory && self.is_local(&found.file);
-        let id = match self.nodes.find(&found.status, place.access) {
+        let id = match self.nodes.find(&found.status, place) {
             Some(id) => id,
             None => {
                 let id = self.nodes.unused_id();
@@ -238,7 +283,7 @@ impl Tree<'_> {
     pub(super) fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
         let (directory, place) = self.locate(parent, name)?;
         let status = self.on_host(|| directory.status_of(name));
-        let found = status.ok().and_then(|status| self.nodes.find(&status, place.access));
+        let found = status.ok().and_then(|status| self.nodes.find(&status, place));
         Ok(found.is_some() && found == self.nodes.child(parent, name))
     }
 
@@ -302,11 +347,14 @@ impl Tree<'_> {
         };
         let trusted_at = (!is_followed).then(Instant::now);
         self.stale.last_brief_trust = self.stale.last_brief_trust.max(trusted_at);
+        let ticket = self.ticket;
         let node = self.nodes.get_mut(id)?;
         node.told = Some(Stamp::of(status));
         node.has_stale_attributes &= is_in_doubt;
         node.briefly_trusted_at = trusted_at;
-        node.owner = *owner;
+        if node.permissions_changed_during < ticket {
+            node.owner = *owner;
+        }
         // Linux checks permissions against the owner that it has cached.
         let attribute_trust = if node.place.is_anyones { Duration::ZERO } else { trust };
         Ok(Entry { id, attributes, born: status.born, name_trust: trust, attribute_trust })

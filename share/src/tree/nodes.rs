@@ -19,7 +19,6 @@ use serde::{Deserialize, Serialize};
 
 use super::ROOT_ID;
 use super::listing::Interest;
-use crate::Access;
 use crate::host::{self, Held, Identity, Status};
 use crate::owners::Owner;
 use crate::rules::Place;
@@ -71,6 +70,9 @@ pub struct Node {
     pub interest: Interest,
     /// The owner that the guest was last told.
     pub owner: Owner,
+    /// A request with this ticket or a lower one may have examined the file before the guest last
+    /// changed its owner, mode or ACLs.
+    pub permissions_changed_during: u64,
     pub open_handles: u32,
     /// The descriptors of those handles that have one.
     pub descriptors: Vec<Held>,
@@ -96,11 +98,16 @@ impl Node {
     pub fn held(&self) -> Option<Held> {
         self.descriptors.last().or(self.file.as_ref()).cloned()
     }
+
+    /// Like `held`, but prefers the file that was kept for reopening.
+    pub fn widest(&self) -> Option<Held> {
+        self.file.clone().or_else(|| self.held())
+    }
 }
 
 pub struct Nodes {
     all: HashMap<u64, Node>,
-    by_identity: HashMap<(Identity, Access), u64>,
+    by_identity: HashMap<(Identity, Place), u64>,
     by_watch: HashMap<i32, u64>,
     last_id: u64,
     /// The nodes that hold a descriptor, oldest first. Some may have been forgotten since.
@@ -174,8 +181,8 @@ impl Nodes {
         self.all.iter().map(|(id, node)| (*id, node))
     }
 
-    pub fn find(&self, status: &Status, access: Access) -> Option<u64> {
-        let id = *self.by_identity.get(&(status.identity, access))?;
+    pub fn find(&self, status: &Status, place: Place) -> Option<u64> {
+        let id = *self.by_identity.get(&(status.identity, place))?;
         self.all.get(&id)?.is(status).then_some(id)
     }
 
@@ -204,6 +211,7 @@ impl Nodes {
             lacks_default_acl: false,
             interest: Interest::default(),
             owner: Owner::default(),
+            permissions_changed_during: 0,
             open_handles: 0,
             descriptors: Vec::new(),
             told: None,
@@ -215,7 +223,7 @@ impl Nodes {
             is_pinned: false,
             watch,
         };
-        self.by_identity.insert((node.identity, place.access), id);
+        self.by_identity.insert((node.identity, place), id);
         self.all.insert(id, node);
         Ok(())
     }
@@ -341,7 +349,7 @@ impl Nodes {
         }
         let mut node = self.all.remove(&id)?;
         self.to_close.extend(node.file.take());
-        let key = (node.identity, node.place.access);
+        let key = (node.identity, node.place);
         if self.by_identity.get(&key) == Some(&id) {
             self.by_identity.remove(&key);
         }
@@ -362,7 +370,7 @@ impl Nodes {
         if let Some(node) = self.by_watch.remove(&watch).and_then(|id| self.all.get_mut(&id)) {
             node.watch = None;
             node.is_followed = false;
-            self.by_identity.remove(&(node.identity, node.place.access));
+            self.by_identity.remove(&(node.identity, node.place));
         }
     }
 }

@@ -11,6 +11,7 @@ use rustix::io::{Errno, Result};
 use super::Tree;
 use super::lookup::Found;
 use super::names::NewFile;
+use super::nodes::Node;
 use crate::host::{HostFile, NO_ATTRIBUTE, Status, as_owner};
 use crate::owners::acl::Acl;
 use crate::owners::{Ids, Owner, Owners, has_attributes, privileged_bits};
@@ -129,8 +130,10 @@ impl Tree<'_> {
         let (directory, owners) = (self.file(id)?, &self.share.owners);
         let found = self.on_host(|| AclKind::Default.read(&*directory, owners))?;
         let is_in_doubt = self.changes.applied != self.changes_seen;
+        let ticket = self.ticket;
         let node = self.nodes.get_mut(id)?;
-        node.lacks_default_acl = found.is_none() && node.is_followed && !is_in_doubt;
+        let is_current = !is_in_doubt && node.permissions_changed_during < ticket;
+        node.lacks_default_acl = found.is_none() && node.is_followed && is_current;
         Ok(found)
     }
 
@@ -159,8 +162,7 @@ impl Tree<'_> {
         let mode = acl.as_ref().map(Acl::mode);
         let acl = acl.filter(|acl| kind == AclKind::Default || acl.group_under_mask().is_some());
         let file = self.writable(id)?;
-        let node = self.nodes.get_mut(id)?;
-        node.lacks_default_acl = false;
+        let node = self.nodes.get(id)?;
         let is_stored = kind == AclKind::Default || node.owner.acl_group.is_some();
         if acl.is_some() && !has_attributes(node.kind) {
             return Err(Errno::OPNOTSUPP);
@@ -176,6 +178,7 @@ impl Tree<'_> {
             Ok(has_the_hosts)
         })?;
         if kind == AclKind::Default {
+            self.note_new_permissions(id)?.lacks_default_acl = false;
             return Ok(());
         }
         // If the host has an ACL too, the group bits there are its mask, and follow the guest's.
@@ -200,8 +203,15 @@ impl Tree<'_> {
         let (owners, user, new) =
             (&self.share.owners, self.user_in(self.nodes.get(id)?.place), change(owner));
         self.on_host(|| owners.change((&*file, &status), user, owner, new))?;
-        self.nodes.get_mut(id)?.owner = new;
+        self.note_new_permissions(id)?.owner = new;
         Ok(())
+    }
+
+    fn note_new_permissions(&mut self, id: u64) -> Result<&mut Node> {
+        let ticket = self.changes.last_ticket();
+        let node = self.nodes.get_mut(id)?;
+        node.permissions_changed_during = ticket;
+        Ok(node)
     }
 
     /// Clears a host file's set-user-ID and set-group-ID bits before the guest writes to it.

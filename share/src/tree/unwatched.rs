@@ -1,6 +1,6 @@
 //! Finds changes that no event has reported, by checking the files themselves.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rustix::fs;
 
-use super::nodes::{Stamp, is_settled};
+use super::nodes::{Node, Stamp, is_settled};
 use super::{ROOT_ID, Tree};
 
 /// How long the guest's one-second cache timeout can last when its clock is slowed.
@@ -66,6 +66,21 @@ impl Tree<'_> {
         let probe = if is_late { Probe::Unanswered(done) } else { Probe::Answered(Instant::now()) };
         self.stale.probes.0.insert(device, probe);
         !is_late
+    }
+
+    /// Call when a directory has left its name. If no event has said where it went, it may have left
+    /// the share, and the guest must not see what is put in it from now on.
+    pub(super) fn revoke_unwatched_directory(&mut self, parent: u64, name: &CStr) {
+        let is_unwatched = self.nodes.get(parent).is_ok_and(|node| !node.is_followed);
+        let claims_name = |node: &Node| {
+            node.kind == fs::FileType::Directory && (node.parent, &*node.name) == (parent, name)
+        };
+        if is_unwatched
+            && let Some(id) = self.nodes.child(parent, name)
+            && self.nodes.get(id).is_ok_and(claims_name)
+        {
+            self.nodes.revoke(id);
+        }
     }
 
     /// Checks each name on the way to `id` whose change would not be known yet.

@@ -66,6 +66,31 @@ fn a_directory_that_the_host_swaps_or_takes_away_is_not_followed() {
 }
 
 #[test]
+fn a_directory_that_the_host_takes_away_is_lost_even_if_the_guest_asks_first() {
+    for opcode in [LOOKUP, RMDIR] {
+        let mut guest = Client::new();
+        let directory = guest.look_up("free").unwrap();
+        fs::rename(guest.path("share/free"), guest.path("taken")).unwrap();
+        assert_eq!(guest.ask(opcode, ROOT, &[], &["free"]), Err(ENOENT));
+        guest.catch_up();
+        for _ in 0..2 {
+            assert_eq!(guest.ask(LOOKUP, directory, &[], &["file"]), Err(ESTALE));
+        }
+    }
+}
+
+#[test]
+fn a_directory_that_the_host_moves_under_a_rule_obeys_it() {
+    let mut guest = Client::new();
+    guest.restore(Some(("ruled/file", Access::Hidden)), |_| {});
+    let directory = guest.look_up("free").unwrap();
+    fs::rename(guest.path("share/free"), guest.path("share/ruled")).unwrap();
+    guest.catch_up();
+    assert_eq!(guest.look_up("ruled/file"), Err(ENOENT));
+    assert_eq!(guest.ask(LOOKUP, directory, &[], &["file"]), Err(ESTALE));
+}
+
+#[test]
 fn what_is_read_only_or_hidden_stays_so() {
     let mut guest = Client::new();
     let before = protected(&guest);

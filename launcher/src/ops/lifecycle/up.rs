@@ -154,6 +154,10 @@ impl Steps<'_> {
             }
             old => old,
         };
+        // Once the relay has worked, only the guest can have broken it, to get a laxer server.
+        let has_had_relay = old
+            .as_ref()
+            .is_some_and(|old| old.has_booted && old.share_transport == Transport::Relay);
         let (mut record, supervisor) = self.boot(old, None).await?;
         match start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await {
             // The emulator's bug is triggered by the kernel patching its own code, which happens
@@ -166,6 +170,7 @@ impl Steps<'_> {
             }
             Err(cause)
                 if ErrorCode::of(&cause) == ErrorCode::SharesFailed
+                    && !has_had_relay
                     && may_fall_back(
                         &machine.policy,
                         &record.shares,

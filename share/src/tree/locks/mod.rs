@@ -123,8 +123,10 @@ impl Tree<'_> {
             Mode::Exclusive => FlockOperation::NonBlockingLockExclusive,
         };
         let file = self.handle(handle)?;
-        let outcome = self.on_host(|| fs::flock(file.descriptor()?, operation));
-        // A conversion that fails has given up the old lock.
+        let descriptor = file.descriptor()?;
+        // On Linux, a conversion that fails has given up the old lock. macOS would keep it.
+        let give_up = |_: &Errno| _ = fs::flock(descriptor, FlockOperation::NonBlockingUnlock);
+        let outcome = self.on_host(|| fs::flock(descriptor, operation).inspect_err(give_up));
         self.handle_entry(handle)?.flock = outcome.map_or(Mode::Unlocked, |()| mode);
         outcome
     }

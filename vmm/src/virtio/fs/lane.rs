@@ -89,6 +89,8 @@ impl Lane {
             } else if !state.queue.is_empty()
                 && let Some(chain) = state.queue.pop()
             {
+                // The guest is no longer asked to ring, so the lane must be watched.
+                state.is_asleep = false;
                 break Next::Request(chain);
             } else if !state.has_listener {
                 let chain;

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -44,6 +45,8 @@ pub struct Requests {
     lanes: Vec<Lane>,
     /// Each request, with the time of its last attempt and the share's lock news before that.
     waits: Mutex<VecDeque<(Waiting, Instant, u64)>>,
+    /// This also counts a request that is being tried again.
+    wait_count: AtomicUsize,
     host_cpus: usize,
     last_watch: Mutex<Instant>,
 }
@@ -51,9 +54,11 @@ pub struct Requests {
 impl Requests {
     pub fn start(share: Arc<Share>, lanes: Vec<Lane>, waiting: Vec<Waiting>) -> Arc<Self> {
         let waiting = waiting.into_iter().filter(|waiting| waiting.queue < lanes.len());
-        let waits = waiting.map(|waiting| (waiting, Instant::now(), u64::MAX)).collect();
+        let waits: VecDeque<_> =
+            waiting.map(|waiting| (waiting, Instant::now(), u64::MAX)).collect();
         Arc::new(Self {
             share,
+            wait_count: waits.len().into(),
             waits: Mutex::new(waits),
             lanes,
             host_cpus: thread::available_parallelism().map_or(1, usize::from),
@@ -63,7 +68,7 @@ impl Requests {
 
     /// Adds a thread to each lane that needs one. Returns how soon it must be called again.
     pub fn watch(self: &Arc<Self>) -> Option<Duration> {
-        let has_waits = !lock(&self.waits).is_empty();
+        let has_waits = self.has_waits();
         // Each doorbell also calls this, which is too often to tell that a request is blocked.
         let mut last_watch = lock(&self.last_watch);
         let is_due = last_watch.elapsed() >= WATCH_INTERVAL;
@@ -92,6 +97,10 @@ impl Requests {
         lock(&self.waits).drain(..).map(|(waiting, ..)| waiting).collect()
     }
 
+    fn has_waits(&self) -> bool {
+        self.wait_count.load(Ordering::SeqCst) > 0
+    }
+
     fn summon(self: &Arc<Self>, index: usize, state: &mut State) {
         self.lanes[index].summon(state, || {
             let requests = Arc::clone(self);
@@ -102,7 +111,7 @@ impl Requests {
     fn work(self: &Arc<Self>, index: usize) {
         // With one CPU, the guest could not run while this thread polls.
         let polls = index > 0 && self.host_cpus > 1;
-        let timeout = || (!lock(&self.waits).is_empty()).then_some(LOCK_RETRY_INTERVAL);
+        let timeout = || self.has_waits().then_some(LOCK_RETRY_INTERVAL);
         let mut request = Vec::new();
         let mut was_busy = false;
         loop {
@@ -136,13 +145,15 @@ impl Requests {
             Outcome::Reply(reply) => (reply, 0),
             Outcome::Transfer(transfer) => self.transfer(index, chain, transfer),
             Outcome::Deferred => {
-                let queue = &mut *lock(&self.waits);
                 // Only a driver that submits one descriptor many times can reach this limit.
-                if queue.len() < usize::from(QUEUE_SIZE) {
+                if self.wait_count.load(Ordering::SeqCst) < usize::from(QUEUE_SIZE) {
                     let request = request[..request.len().min(LOCK_MESSAGE_BYTES)].into();
                     let reply_ranges = chain.writable.part(0, LOCK_MESSAGE_BYTES).guest_ranges();
                     let waiting = Waiting { queue: index, head: chain.head, request, reply_ranges };
-                    return queue.push_back((waiting, Instant::now(), news));
+                    self.wait_count.fetch_add(1, Ordering::SeqCst);
+                    lock(&self.waits).push_back((waiting, Instant::now(), news));
+                    // Another thread may be waiting for the guest without a timeout.
+                    return self.lanes[index].state().queue.ring_again();
                 }
                 (failure_reply(request), 0)
             }
@@ -212,6 +223,7 @@ impl Requests {
     }
 
     fn answer_late(&self, waiting: &Waiting, reply: &[u8]) {
+        self.wait_count.fetch_sub(1, Ordering::SeqCst);
         self.complete(waiting.queue, |queue| {
             queue.complete_at(waiting.head, &waiting.reply_ranges, reply)
         });
