@@ -161,7 +161,7 @@ impl Tree<'_> {
             let is_in_doubt =
                 has_changed_name || raises == Raises::Any && !self.share.watcher.is_exact();
             if is_in_doubt && self.check_name(parent, &name) {
-                self.revoke_unwatched_directory(parent, &name);
+                self.revoke_if_moved_unseen(parent, &name);
                 self.mark_stale_unseen(parent);
             }
         }

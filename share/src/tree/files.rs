@@ -154,7 +154,7 @@ impl Tree<'_> {
             if !self.retries.is_retrying(self.caller.thread) {
                 break;
             }
-            match self.look_up(parent, name) {
+            match self.look_up_to_open(parent, name) {
                 Err(Errno::NOENT) => {}
                 found => return self.open_in_place_of_a_new_file(found?, asked),
             }
@@ -170,7 +170,6 @@ impl Tree<'_> {
         asked: &fuse_create_in,
     ) -> Result<(Entry, Opened)> {
         let flags = OpenFlags(asked.flags);
-        self.note_found(found.id);
         let is_regular = kind_of(found.attributes.mode) == FileType::RegularFile;
         let opened = match is_regular && may_open(self.caller, &found.attributes, flags) {
             true => self.open_file(found.id, flags, asked.open_flags & FUSE_OPEN_KILL_SUIDGID != 0),

@@ -39,9 +39,12 @@ impl Tree<'_> {
 
     /// The file of a node, to be opened or linked. Some hosts can do that only by its current name.
     pub(super) fn source(&mut self, id: u64) -> Result<Held> {
-        match self.nodes.get(id)?.held() {
-            Some(file) if file.follows_renames() => Ok(file),
-            _ => self.find_by_name(id).or_else(|error| self.nodes.get(id)?.widest().ok_or(error)),
+        let node = self.nodes.get(id)?;
+        let (held, kept) = (node.held(), node.kept());
+        match (held, kept) {
+            (Some(file), _) if file.follows_renames() => Ok(file),
+            (_, Some(file)) if self.retries.is_retrying(self.caller.thread) => Ok(file),
+            (held, kept) => self.find_by_name(id).or_else(|error| kept.or(held).ok_or(error)),
         }
     }
 
@@ -111,7 +114,7 @@ impl Tree<'_> {
         self.collect_events();
         self.check_path(parent)?;
         let is_cold = self.is_cold(parent, name);
-        let found = self.look_up(parent, name);
+        let found = self.look_up_to_open(parent, name);
         // A file that is found has its path checked when it is opened.
         if matches!(found, Err(Errno::NOENT)) && !self.nodes.get(parent)?.is_followed {
             self.check_whole_path(parent)?;
@@ -120,27 +123,38 @@ impl Tree<'_> {
             self.log_name(Use::LookedUp, parent, name)?;
         }
         let entry = found?;
-        self.note_found(entry.id);
         if is_cold {
             self.note_cold_lookup(parent, entry.id);
         }
         Ok(entry)
     }
 
-    /// A thread that walks its path again has no further attempt, so the file that it has found
-    /// must outlast its name.
-    pub(super) fn note_found(&mut self, id: u64) {
+    /// A thread that walks its path again has no further attempt, so the file that it finds must
+    /// outlast its name.
+    pub(super) fn look_up_to_open(&mut self, parent: u64, name: &CStr) -> Result<Entry> {
+        // Another attempt is needed only if the host removes the file between two calls.
+        const ATTEMPTS: usize = 16;
         let thread = self.caller.thread;
-        if self.retries.note_found(thread, id)
-            && self
-                .nodes
-                .get(id)
-                .is_ok_and(|node| node.kind == FileType::RegularFile && node.held().is_none())
-            && let Ok(file) = self.file(id)
-            && let Ok(lasting) = self.lasting(id, file)
-        {
+        for _ in 0..ATTEMPTS {
+            let entry = self.look_up(parent, name)?;
+            if !self.retries.note_found(thread, entry.id)
+                || self.hold_on_to(entry.id) != Err(Errno::STALE)
+            {
+                return Ok(entry);
+            }
+            self.nodes.forget(entry.id, 1);
+        }
+        Err(Errno::STALE)
+    }
+
+    fn hold_on_to(&mut self, id: u64) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        if node.kind == FileType::RegularFile && node.kept().is_none() {
+            let file = self.source(id)?;
+            let lasting = self.lasting(id, file)?;
             self.nodes.keep(id, lasting);
         }
+        Ok(())
     }
 
     pub(super) fn lasting(&mut self, id: u64, file: Held) -> Result<Held> {
@@ -168,7 +182,7 @@ impl Tree<'_> {
         let is_leaving = found.is_err() && self.changes.is_changing(parent, name);
         if !is_leaving && known.is_some_and(|id| !is_same(id)) {
             if matches!(found, Ok(_) | Err(Errno::NOENT)) {
-                self.revoke_unwatched_directory(parent, name);
+                self.revoke_if_moved_unseen(parent, name);
             }
             self.nodes.rename(parent, name, None);
         }

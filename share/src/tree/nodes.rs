@@ -99,9 +99,9 @@ impl Node {
         self.descriptors.last().or(self.file.as_ref()).cloned()
     }
 
-    /// Like `held`, but prefers the file that was kept for reopening.
-    pub fn widest(&self) -> Option<Held> {
-        self.file.clone().or_else(|| self.held())
+    /// The file as the node itself holds it, apart from any handle.
+    pub fn kept(&self) -> Option<Held> {
+        self.file.clone()
     }
 }
 

@@ -68,16 +68,16 @@ impl Tree<'_> {
         !is_late
     }
 
-    /// Call when a directory has left its name. If no event has said where it went, it may have left
-    /// the share, and the guest must not see what is put in it from now on.
-    pub(super) fn revoke_unwatched_directory(&mut self, parent: u64, name: &CStr) {
-        let is_unwatched = self.nodes.get(parent).is_ok_and(|node| !node.is_followed);
+    /// Call when a name no longer has the file that the guest knows. If that is a directory, and no
+    /// event has said where it went, it may have left the share. The guest must not see what is put
+    /// in it from now on.
+    pub(super) fn revoke_if_moved_unseen(&mut self, parent: u64, name: &CStr) {
         let claims_name = |node: &Node| {
             node.kind == fs::FileType::Directory && (node.parent, &*node.name) == (parent, name)
         };
-        if is_unwatched
-            && let Some(id) = self.nodes.child(parent, name)
+        if let Some(id) = self.nodes.child(parent, name)
             && self.nodes.get(id).is_ok_and(claims_name)
+            && !self.status(id).is_ok_and(|status| status.links == 0)
         {
             self.nodes.revoke(id);
         }
