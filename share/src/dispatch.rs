@@ -157,7 +157,7 @@ fn answer(tree: &mut Tree, opcode: fuse_opcode, id: u64, mut body: Body) -> Resu
             Some(intent) => tree.look_back(intent, id, body.name()?)?.for_lookup(),
             None => tree.look_up_for_caller(id, body.name()?)?.for_lookup(),
         }),
-        FUSE_GETATTR => Ok(tree.describe(id)?.for_getattr()),
+        FUSE_GETATTR => Ok(tree.perhaps_for_an_open(|tree| tree.describe(id))?.for_getattr()),
         FUSE_STATX => Ok(tree.describe(id)?.for_statx()),
         FUSE_SETATTR => {
             let wanted: fuse_setattr_in = body.take()?;
@@ -270,7 +270,7 @@ fn answer(tree: &mut Tree, opcode: fuse_opcode, id: u64, mut body: Body) -> Resu
             let name = body.name()?;
             let value = match intent.and_then(|_| Query::of_name(name.to_str().ok()?)) {
                 Some(query) => tree.answer(query),
-                None => tree.extended_attribute(id, name)?,
+                None => tree.perhaps_for_an_open(|tree| tree.extended_attribute(id, name))?,
             };
             fitted(value, room)
         }

@@ -285,6 +285,18 @@ impl Tree<'_> {
         self.tell(id, &found)
     }
 
+    /// Runs a request that Linux also makes to check an open's permissions.
+    pub fn perhaps_for_an_open<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (thread, outcome) = (self.caller.thread, work(self));
+        if matches!(outcome, Err(Errno::STALE)) {
+            self.retries.note_stale_attributes(thread);
+        }
+        outcome
+    }
+
     pub fn read_link(&mut self, id: u64) -> Result<Vec<u8>> {
         self.collect_events();
         self.check_whole_path(id)?;
