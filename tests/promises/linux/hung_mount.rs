@@ -40,6 +40,7 @@ impl Drop for HungMount {
 pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
     // Create the directory before the boot, or its event would make the guest access it at once.
     fs::create_dir(world.home.path("hung")).unwrap();
+    fs::create_dir(world.home.path("beside")).unwrap();
     world.command("slipway up").text();
     let hung = HungMount::at(world.home.path("hung"));
     let body = serde_json::json!({ "HostConfig": { "Binds": [format!("{}/in:/in", hung.path.display())] } });
@@ -74,8 +75,10 @@ pub fn status_and_down_answer_beside_a_hung_mount(world: &World) {
             })
         });
         assert_eq!(state(), "running");
-        let others = "echo served >beside; ls -d beside; ls | grep -c hung; cat beside";
-        assert_eq!(world.home.in_shared_home(others).text(), "beside\n1\nserved");
+        // The guest's kernel keeps the mount's parent locked against changes during the lookup.
+        let others = "echo served >beside/file; ls | grep -c hung; cat beside/file";
+        let answer = world.command("timeout 120 slipway ssh -- sudo sh -ec").arg(others).text();
+        assert_eq!(answer, "1\nserved");
     }
     world.command("slipway down --force").text();
     assert_eq!(state(), "stopped");
