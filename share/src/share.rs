@@ -8,44 +8,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::owners::Owners;
-use crate::rules::Rules;
+use crate::tree::locks::LockNews;
 use crate::tree::outbox::PAUSE;
-use crate::tree::{Caller, State, Tree};
-use crate::watch::{self, Watcher};
-use crate::{Config, Saved, UseLog};
+use crate::tree::{Caller, Common, Tree};
+use crate::{Config, Saved};
 
 /// The host sends no event when it releases a lock, so deferred requests are retried this often.
 pub const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-#[derive(Default)]
-pub(crate) struct LockNews {
-    count: Mutex<u64>,
-    changed: Condvar,
-}
-
-impl LockNews {
-    pub fn announce(&self) {
-        *self.count.lock() += 1;
-        self.changed.notify_all();
-    }
-}
-
 pub struct Share {
-    pub(crate) config: Config,
-    pub(crate) rules: Rules,
-    pub(crate) owners: Owners,
-    pub(crate) watcher: Arc<dyn Watcher>,
-    pub(crate) use_log: Option<Mutex<UseLog>>,
-    /// What the guest knows. See [`Tree`].
-    pub(crate) state: Mutex<State>,
-    /// Held while events are read and applied, so that a request sees all earlier events.
-    pub(crate) reading_events: Mutex<()>,
+    pub(crate) common: Common,
     lock_news: Arc<LockNews>,
-    /// A duplicate of the socket at which the reader of the changes connects.
     listener: OwnedFd,
     has_had_requests: AtomicBool,
     /// The follower waits for the second socket, and a byte in the first wakes it.
@@ -67,22 +42,14 @@ impl Drop for Follower {
 
 impl Share {
     pub fn open(config: &Config) -> io::Result<Self> {
-        let (rules, place) = Rules::new(config)?;
         let lock_news: Arc<LockNews> = Arc::default();
-        let watcher = watch::start(config)?;
-        let state = State::open(config, place, &watcher, Arc::clone(&lock_news))?;
+        let common = Common::open(config, Arc::clone(&lock_news))?;
         let alarm = UnixStream::pair()?;
         alarm.0.set_nonblocking(true)?;
         alarm.1.set_nonblocking(true)?;
         Ok(Self {
-            config: config.clone(),
-            rules,
-            owners: Owners::open(config)?,
-            watcher,
-            use_log: config.use_log.as_deref().map(UseLog::open).transpose()?.map(Mutex::new),
-            listener: state.changes.outbox.listener().try_clone_to_owned()?,
-            state: Mutex::new(state),
-            reading_events: Mutex::default(),
+            listener: common.listener()?,
+            common,
             lock_news,
             has_had_requests: AtomicBool::new(false),
             alarm,
@@ -90,28 +57,27 @@ impl Share {
     }
 
     pub fn tag(&self) -> &str {
-        &self.config.tag
+        &self.common.config.tag
     }
 
     pub(crate) fn tree(&self, caller: Caller) -> Tree<'_> {
-        Tree::lock(self, caller)
+        Tree::lock(&self.common, caller)
     }
 
     fn own_tree(&self) -> Tree<'_> {
-        self.tree(Caller { ids: self.config.owner, thread: 0 })
+        self.tree(Caller { ids: self.common.config.owner, thread: 0 })
     }
 
     /// This number changes when a deferred request may succeed. An unlock on the host does not
     /// change it.
     pub fn lock_news(&self) -> u64 {
-        *self.lock_news.count.lock()
+        self.lock_news.count()
     }
 
     /// Returns when a deferred request should be tried again. `seen` is the news before its last
     /// attempt.
     pub(crate) fn wait_for_lock_news(&self, seen: u64) {
-        let LockNews { count, changed } = &*self.lock_news;
-        changed.wait_while_for(&mut count.lock(), |count| *count == seen, LOCK_RETRY_INTERVAL);
+        self.lock_news.wait(seen, LOCK_RETRY_INTERVAL);
     }
 
     /// No request may be in progress.
@@ -151,7 +117,7 @@ impl Share {
     fn wait_for_news(&self) {
         let sources = [self.alarm.1.as_fd(), self.listener.as_fd()]
             .into_iter()
-            .chain(self.watcher.descriptor());
+            .chain(self.common.watcher.descriptor());
         let mut sources: Vec<PollFd> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         let _ = poll(&mut sources, None);

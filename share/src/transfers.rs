@@ -108,7 +108,7 @@ impl Transfer<'_> {
         drop(tree);
         if self.syncs() {
             let only_data = self.durability == Durability::Data;
-            host::sync(file.descriptor()?, only_data, self.share.config.full_sync)?;
+            host::sync(file.descriptor()?, only_data, self.share.common.config.full_sync)?;
         }
         Ok(count)
     }

@@ -49,7 +49,7 @@ pub enum Place {
 /// What else a test needs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// Our file server or our VMM, which a Mac does not use.
+    /// Our VMM, or shares with the owners and events that they have on Linux.
     Linux,
     /// The test builds another engine's image, and must not wait for Docker's.
     NoDockerImage,

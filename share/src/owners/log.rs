@@ -21,6 +21,7 @@ const MAX_RECORDS: usize = 1 << 20;
 pub struct Log {
     records: HashMap<u64, (Generation, Record)>,
     file: Option<File>,
+    lacks_header: bool,
 }
 
 fn line(inode: u64, ((seconds, nanoseconds), record): (Generation, Record)) -> String {
@@ -47,18 +48,24 @@ impl Log {
         for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
             log.apply(line);
         }
-        let lines = log.records.iter().map(|(inode, stored)| line(*inode, *stored));
-        let whole: String = std::iter::once(HEADER.into()).chain(lines).collect();
-        if whole.len() != text.len() {
-            let staged = path.with_extension("new");
-            fs::write(&staged, whole)?;
-            if !log.records.is_empty() {
-                File::open(&staged)?.sync_all()?;
-            }
-            fs::rename(staged, path)?;
-        }
-        log.file = Some(File::options().append(true).open(path)?);
+        // On a full disk, the machine must still start. The longer log is as good.
+        let _ = log.compact(path, text.len());
+        let file = File::options().create(true).append(true).open(path)?;
+        log.lacks_header = file.metadata()?.len() == 0;
+        log.file = Some(file);
         Ok(log)
+    }
+
+    fn compact(&self, path: &Path, old_length: usize) -> io::Result<()> {
+        let lines = self.records.iter().map(|(inode, stored)| line(*inode, *stored));
+        let whole: String = std::iter::once(HEADER.into()).chain(lines).collect();
+        if whole.len() >= old_length {
+            return Ok(());
+        }
+        let staged = path.with_extension("new");
+        fs::write(&staged, whole)?;
+        File::open(&staged)?.sync_all()?;
+        fs::rename(staged, path)
     }
 
     fn apply(&mut self, line: &str) -> Option<()> {
@@ -77,7 +84,8 @@ impl Log {
     fn append(&mut self, line: &str) {
         self.apply(line.trim_end());
         if let Some(file) = &mut self.file {
-            let _ = file.write_all(line.as_bytes());
+            let header = if self.lacks_header { HEADER } else { "" };
+            self.lacks_header &= file.write_all([header, line].concat().as_bytes()).is_err();
         }
     }
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 use rustix::io::{Errno, Result};
 use slipway_guest::replay::{Change, Kind};
 
-use super::hints::OwnChanges;
 use super::outbox::{self, Outbox};
 use super::{ROOT_ID, Tree};
 use crate::Access;
@@ -58,7 +57,6 @@ pub struct Changes {
     pub applied: u64,
     /// The first half of a rename.
     moving: Option<Event>,
-    pub of_the_guest: OwnChanges,
     /// In the root directory, report only the names that the guest knows.
     pub omits_unknown_names: bool,
 }
@@ -71,7 +69,6 @@ impl Changes {
             last_ticket: 0,
             applied: 0,
             moving: None,
-            of_the_guest: OwnChanges::default(),
             omits_unknown_names,
         })
     }

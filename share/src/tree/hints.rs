@@ -78,8 +78,8 @@ impl Tree<'_> {
 
     pub(super) fn remember_own_change(&mut self, parent: u64, name: CString) {
         let look = look_of(self.look_at(parent, &name).as_ref());
-        self.changes.of_the_guest.purge();
-        self.changes.of_the_guest.looks.insert((parent, name), (look, Instant::now()));
+        self.own_changes.purge();
+        self.own_changes.looks.insert((parent, name), (look, Instant::now()));
     }
 
     /// The host reports a name as it is stored, and the guest may know it in another spelling.
@@ -111,13 +111,13 @@ impl Tree<'_> {
         }
         let now = self.look_at(parent, &name);
         let key = (parent, name);
-        let left_by_the_guest = self.changes.of_the_guest.looks.get(&key).map(|(look, _)| *look);
+        let left_by_the_guest = self.own_changes.looks.get(&key).map(|(look, _)| *look);
         if self.changes.is_changing(parent, &key.1)
             || left_by_the_guest == Some(look_of(now.as_ref()))
         {
             return None;
         }
-        self.changes.of_the_guest.looks.remove(&key);
+        self.own_changes.looks.remove(&key);
         let known = self.nodes.child(parent, &key.1).and_then(|id| self.nodes.get(id).ok());
         let before = known.map(|node| (node.identity, node.kind == FileType::Directory));
         Some(Changed { hint, parent, name: key.1, before, now })

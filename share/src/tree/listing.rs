@@ -1,7 +1,7 @@
 //! Lists directories, and has the agent list those whose files a program looks up one by one.
 
 use std::ffi::CStr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fuse_abi::linux::{FOPEN_CACHE_DIR, fuse_dirent, fuse_entry_out};
 use rustix::fs::{FileType, OFlags};
@@ -19,19 +19,6 @@ use crate::{Access, Use};
 const LOOKUPS_BEFORE_LISTING: u8 = 4;
 /// A file that was looked up or listed longer ago than this counts as cold.
 const WARM_TIME: Duration = Duration::from_secs(5);
-
-/// The guest's use of a directory.
-#[derive(Default)]
-pub struct Interest {
-    cold_lookups: u8,
-    listed_at: Option<Instant>,
-}
-
-impl Interest {
-    fn note_listing(&mut self) {
-        *self = Self { cold_lookups: 0, listed_at: Some(Instant::now()) };
-    }
-}
 
 fn record_bytes(name: &CStr, is_plus: bool) -> usize {
     let entry = if is_plus { size_of::<fuse_entry_out>() } else { 0 };

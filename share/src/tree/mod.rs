@@ -2,6 +2,7 @@
 
 mod attributes;
 mod changes;
+mod describe;
 pub mod files;
 mod handles;
 mod hints;
@@ -22,29 +23,31 @@ mod unwatched;
 use std::ffi::CStr;
 use std::io;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use fuse_abi::linux::{FUSE_ROOT_ID as ROOT_ID, fuse_in_header};
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
 use self::changes::Changes;
 use self::handles::Handles;
-use self::locks::Locks;
+use self::hints::OwnChanges;
+use self::locks::{LockNews, Locks};
 use self::nodes::Nodes;
 use self::retries::Retries;
 use self::stale::Stale;
-use crate::owners::Ids;
-use crate::rules::Place;
-use crate::share::LockNews;
-use crate::watch::Watcher;
-use crate::{Config, Share, Use, host};
+use crate::owners::{Ids, Owners};
+use crate::rules::Rules;
+use crate::watch::{self, Watcher};
+use crate::{Config, Use, UseLog, host};
 
 pub struct State {
     nodes: Nodes,
-    pub changes: Changes,
+    changes: Changes,
+    own_changes: OwnChanges,
     stale: Stale,
     retries: Retries,
     locks: Locks,
@@ -53,26 +56,50 @@ pub struct State {
     pub has_long_setxattr: bool,
 }
 
-impl State {
-    pub fn open(
-        config: &Config,
-        place: Place,
-        watcher: &Arc<dyn Watcher>,
-        lock_news: Arc<LockNews>,
-    ) -> io::Result<Self> {
-        // The process also needs descriptors for other shares and the network.
+/// What all requests to a share have in common.
+pub struct Common {
+    pub config: Config,
+    pub watcher: Arc<dyn Watcher>,
+    rules: Rules,
+    owners: Owners,
+    use_log: Option<Mutex<UseLog>>,
+    state: Mutex<State>,
+    /// Held while events are read and applied, so that a request sees all earlier events.
+    reading_events: Mutex<()>,
+}
+
+impl Common {
+    pub fn open(config: &Config, lock_news: Arc<LockNews>) -> io::Result<Self> {
+        let (rules, place) = Rules::new(config)?;
+        let watcher = watch::start(config)?;
         // macOS may report no limit, and then allows at least this many.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(10_240) as usize;
+        // The process also needs descriptors for other shares and the network.
         let max_held = (descriptors / 32).clamp(16, 1 << 16);
-        Ok(Self {
-            nodes: Nodes::new(host::open_root(config)?, place, max_held, Arc::clone(watcher))?,
+        let state = State {
+            nodes: Nodes::new(host::open_root(config)?, place, max_held, Arc::clone(&watcher))?,
             changes: Changes::listen(&config.changes_socket, config.is_temporary)?,
+            own_changes: OwnChanges::default(),
             stale: Stale::default(),
             retries: Retries::default(),
             locks: Locks::new(lock_news),
             handles: Handles::new(descriptors / 8),
             has_long_setxattr: false,
+        };
+        Ok(Self {
+            config: config.clone(),
+            watcher,
+            rules,
+            owners: Owners::open(config)?,
+            use_log: config.use_log.as_deref().map(UseLog::open).transpose()?.map(Mutex::new),
+            state: Mutex::new(state),
+            reading_events: Mutex::default(),
         })
+    }
+
+    /// A duplicate of the socket at which the reader of the changes connects.
+    pub fn listener(&self) -> io::Result<OwnedFd> {
+        self.state.lock().changes.outbox.listener().try_clone_to_owned()
     }
 }
 
@@ -94,7 +121,7 @@ impl Caller {
 /// [`Tree::on_host`]. Other requests run meanwhile, so a node or a handle may be gone afterwards.
 /// The borrow checker lets no reference to one outlive such a call.
 pub struct Tree<'a> {
-    share: &'a Share,
+    share: &'a Common,
     state: MutexGuard<'a, State>,
     pub caller: Caller,
     /// Identifies this request among those in progress.
@@ -126,7 +153,7 @@ impl Drop for Tree<'_> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn lock(share: &'a Share, caller: Caller) -> Self {
+    pub fn lock(share: &'a Common, caller: Caller) -> Self {
         let mut state = share.state.lock();
         let ticket = state.changes.next_ticket();
         let changes_seen = state.changes.applied;

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 
 use super::Tree;
 use super::changes::Raises;
-use super::lookup::Found;
+use super::describe::Found;
 use crate::host::{Held, Status, as_owner, hold};
 use crate::owners::{Device, STAND_IN_MODE};
 use crate::protocol::Entry;

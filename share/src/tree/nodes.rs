@@ -18,7 +18,6 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ROOT_ID;
-use super::listing::Interest;
 use crate::host::{self, Held, Identity, Status};
 use crate::owners::Owner;
 use crate::rules::Place;
@@ -49,6 +48,19 @@ pub fn is_settled(status: &Status) -> bool {
     const COARSEST_STAMP_SECONDS: u64 = 2;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     now.saturating_sub(status.changed.tv_sec as u64) > COARSEST_STAMP_SECONDS
+}
+
+/// The guest's use of a directory.
+#[derive(Default)]
+pub struct Interest {
+    pub cold_lookups: u8,
+    pub listed_at: Option<Instant>,
+}
+
+impl Interest {
+    pub fn note_listing(&mut self) {
+        *self = Self { cold_lookups: 0, listed_at: Some(Instant::now()) };
+    }
 }
 
 pub struct Node {

@@ -9,7 +9,7 @@ use rustix::fs::{FileType, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use super::Tree;
-use super::lookup::Found;
+use super::describe::Found;
 use super::names::NewFile;
 use super::nodes::Node;
 use crate::host::{HostFile, NO_ATTRIBUTE, Status, as_owner};

@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 use slipway_guest::replay::{Intent, Query};
 
 use super::Tree;
-use super::lookup::TRUST_IF_FOLLOWED;
+use super::describe::TRUST_IF_FOLLOWED;
 use crate::protocol::Entry;
 use crate::protocol::numbers::type_bits;
 

@@ -17,6 +17,7 @@ use rustix::io::{Errno, Result};
 
 pub use self::ranges::Lock;
 use self::ranges::{Ranges, conflict_on_the_host};
+pub use self::waits::LockNews;
 use self::waits::{Awaited, Wait};
 use super::Tree;
 use super::handles::Handle;
@@ -24,7 +25,6 @@ use super::nodes::Stamp;
 use super::unwatched::Files;
 use crate::host::locks::Mode;
 use crate::host::reopen;
-use crate::share::LockNews;
 
 pub struct LockRequest {
     pub lock: Lock,

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
 use super::Locks;
@@ -13,6 +14,24 @@ use super::ranges::Lock;
 const MAX_WAITS: usize = 384;
 /// Limits the wait for an agent that has died and does not restart.
 const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Counts the events after which a waiting request may succeed.
+#[derive(Default)]
+pub struct LockNews {
+    count: Mutex<u64>,
+    changed: Condvar,
+}
+
+impl LockNews {
+    pub fn count(&self) -> u64 {
+        *self.count.lock()
+    }
+
+    /// Returns when the count is no longer `seen`, or after `timeout`.
+    pub fn wait(&self, seen: u64, timeout: Duration) {
+        self.changed.wait_while_for(&mut self.count.lock(), |count| *count == seen, timeout);
+    }
+}
 
 pub(super) enum Awaited {
     /// Waits for a lock: the file, and the byte-range lock (`None` for `flock`).
@@ -87,6 +106,7 @@ impl Locks {
 
     /// Makes the transport retry the waiting requests at once.
     pub fn wake(&self) {
-        self.news.announce();
+        *self.news.count.lock() += 1;
+        self.news.changed.notify_all();
     }
 }
