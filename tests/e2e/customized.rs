@@ -120,14 +120,15 @@ pub fn narrowed_shares_hold_against_the_guests_root(rig: &Rig) {
     home.in_guest("echo reached >\"$0/file\"").arg(extra.path()).text();
     assert_eq!(fs::read(extra.path().join("file")).unwrap(), b"reached\n");
 
-    let attempts = "umount parent/fixed
+    let attempts = "umount parent/fixed; mknod device c 1 3
         for attempt in 'cat secret/key' 'mv secret open' 'touch parent/fixed/file' 'rm parent/fixed/file' \
-            'mv parent other' 'ln parent/fixed/file link' 'mknod device c 1 1'; do
+            'mv parent other' 'ln parent/fixed/file link' 'cat device'; do
             ! $attempt 2>/dev/null || echo $attempt
         done
         ! ls \"/host_mnt$PWD\" 2>/dev/null || echo by the temporary directory
         ls | grep secret || cat parent/fixed/file";
     assert_eq!(home.in_shared_home(attempts).text(), "x");
+    assert!(home.path("device").is_file(), "the host gets no device node");
 }
 
 pub fn a_corporate_proxy_and_authority_reach_downloads_and_the_engine(rig: &Rig) {
