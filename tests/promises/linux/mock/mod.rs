@@ -72,7 +72,11 @@ fn be_a_builder(directory: &Path) -> Result<()> {
     let output = File::options()
         .write(true)
         .open(paths("if=none,id=disk1", "file=").first().context("no disk")?)?;
-    if std::env::args().skip_while(|word| word != "-smp").nth(1).is_some_and(|cpus| cpus != "1") {
+    if std::env::args()
+        .skip_while(|word| word != "-smp")
+        .nth(1)
+        .is_some_and(|cpus| !cpus.starts_with("1,"))
+    {
         crash_if_due(&directory.join(BUILDER_CRASHES_FILE))?;
     }
     thread::sleep(Duration::from_millis(10));
