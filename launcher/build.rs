@@ -68,7 +68,7 @@ fn ensure_target(target: &str) -> Result<(), String> {
 
 fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
     let workspace = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("..");
-    for input in ["guest/src", "guest/Cargo.toml", "Cargo.toml", "Cargo.lock"] {
+    for input in ["guest", "share/src", "share/Cargo.toml", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     // The agent is built beside the profiles' directories, so that tests, clippy and releases share
@@ -93,7 +93,7 @@ fn build_agent(target: &str, output: &Path) -> Result<PathBuf, String> {
             "--locked",
             "--ignore-rust-version",
             "--package",
-            "slipway-guest",
+            "slipway-agent",
         ])
         .args(["--profile", "agent", "--target", target, "--target-dir"])
         .arg(&directory)

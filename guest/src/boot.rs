@@ -67,6 +67,8 @@ pub const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
 /// The mount point of the data disk, and the directory in which each share is mounted by its tag.
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";
+/// Where a copied directory's overlay is mounted if it has `any-owner`.
+pub const ANYONES_OVERLAY: &str = "/.slipway/shares/anyones-server/overlay";
 /// The guest's directories for the host's temporary directories and for the host's sockets.
 pub const TEMPORARY: &str = "/host_mnt";
 const HOST_SOCKETS: &str = "/run/host-services/sockets";
@@ -137,6 +139,9 @@ pub struct BootConfig {
     pub covered: Vec<PathBuf>,
     /// The target of a read-only mount, whose changes are kept on the data disk.
     pub copied_directory: Option<PathBuf>,
+    /// The copy's files appear to be owned by whoever accesses them.
+    #[serde(default)]
+    pub is_copy_anyones: bool,
     /// Guest directories that containers may mount.
     pub caches: Vec<PathBuf>,
     /// The host then terminates TLS for some servers, so containers must trust the guest's CA

@@ -11,7 +11,7 @@ const LAUNCHER: &str = "launcher/src/lib.rs";
 
 /// The root file of each crate, relative to the workspace.
 const CRATES: [&str; 13] = [
-    "guest/src/agent/main.rs",
+    "guest/agent/src/main.rs",
     "guest/src/lib.rs",
     "images/src/lib.rs",
     "launcher/src/cli/main.rs",

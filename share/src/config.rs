@@ -67,6 +67,9 @@ pub struct Config {
     /// On macOS, a sync also flushes the drive's write cache.
     #[serde(default)]
     pub full_sync: bool,
+    /// The files can change without an event, as on a network file system.
+    #[serde(default)]
+    pub has_silent_changes: bool,
 }
 
 impl Config {
@@ -86,6 +89,7 @@ impl Config {
             use_log: None,
             owner_log: None,
             full_sync: true,
+            has_silent_changes: false,
         }
     }
 

@@ -5,18 +5,17 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use fuse_abi::linux::{fuse_in_header, fuse_opcode, fuse_write_in, fuse_write_out};
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 
 use crate::Share;
-use crate::host::{self, Held};
+use crate::host::{self, Held, errno_of};
 use crate::protocol::numbers::OpenFlags;
 use crate::protocol::{self, Body, REPLY_HEADER_BYTES, bytes_of};
 use crate::tree::Caller;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
-    /// The data goes to [`Transfer::REPLY_DATA`] of the reply. The guest takes a short read for the
-    /// end of the file.
+    /// The data goes to [`Transfer::REPLY_DATA`] of the reply.
     Read {
         offset: u64,
         length: usize,
@@ -73,9 +72,18 @@ impl Transfer<'_> {
         self.durability != Durability::None
     }
 
-    /// Has `move_data` read or write the file, and return the number of bytes. Returns the reply
-    /// without a read's data, and the length of that data.
-    pub fn run(self, move_data: impl FnOnce(BorrowedFd) -> io::Result<usize>) -> (Vec<u8>, usize) {
+    /// The ID by which the guest knows the file.
+    pub fn node(&self) -> u64 {
+        self.header.nodeid
+    }
+
+    /// Has `move_data` read or write the file once, and return the number of bytes. It is given
+    /// the number of bytes that earlier calls have read. Returns the reply without a read's data,
+    /// and the length of that data.
+    pub fn run(
+        self,
+        move_data: impl FnMut(BorrowedFd, usize) -> io::Result<usize>,
+    ) -> (Vec<u8>, usize) {
         let count = self.transfer(move_data);
         self.share.note_request();
         let (body, data_bytes) = match (count, self.operation) {
@@ -88,20 +96,31 @@ impl Transfer<'_> {
         (protocol::reply(self.header.unique, body, data_bytes), data_bytes)
     }
 
-    fn transfer(&self, move_data: impl FnOnce(BorrowedFd) -> io::Result<usize>) -> Result<usize> {
-        let errno = |error: io::Error| Errno::from_io_error(&error).unwrap_or(Errno::IO);
+    fn transfer(
+        &self,
+        mut move_data: impl FnMut(BorrowedFd, usize) -> io::Result<usize>,
+    ) -> Result<usize> {
         let mut tree = self.share.tree(Caller::of(&self.header));
         let (file, count): (Held, usize) = match self.operation {
             Operation::Write { offset, .. } => tree.for_the_guest(|tree| {
                 let file = tree.writable_handle(self.handle, self.drops_privileges)?;
+                let write_all = |file: BorrowedFd| move_data(file, 0);
                 let write =
-                    || file.descriptor()?.write_with(offset.is_none(), move_data).map_err(errno);
+                    || file.descriptor()?.write_with(offset.is_none(), write_all).map_err(errno_of);
                 tree.on_host(write).map(|count| (file, count))
             })?,
-            Operation::Read { .. } => {
+            Operation::Read { length, .. } => {
                 let file = tree.readable_handle(self.handle)?;
                 drop(tree);
-                return move_data(file.descriptor()?.as_fd()).map_err(errno);
+                // The guest takes a short read for the end of the file.
+                let mut done = 0;
+                while done < length {
+                    match move_data(file.descriptor()?.as_fd(), done).map_err(errno_of)? {
+                        0 => break,
+                        count => done += count,
+                    }
+                }
+                return Ok(done);
             }
             Operation::Sync => (tree.handle(self.handle)?, 0),
         };

@@ -120,6 +120,33 @@ pub fn a_copy_gives_back_only_its_outputs_and_a_cache_lasts(rig: &Rig) {
     assert!(is_clean(home) && home.words("slipway image list").text().contains("cache-"));
 }
 
+pub fn with_any_owner_each_user_owns_a_copys_files(rig: &Rig) {
+    let home = &project(rig);
+    let path = |name: &str| home.path("project").join(name);
+    fs::create_dir_all(path("out/deep")).unwrap();
+    for name in ["out/file", "out/deep/file", "out/deleted"] {
+        fs::write(path(name), "old\n").unwrap();
+    }
+    let script = r#"as() { docker run --rm --network none -u "$1" -v "$PWD/out:/out" -w /out/deep busybox sh -ec "$2"; }
+        as 1000 'stat -c %u . file; echo first >>file; chmod 755 file; echo new >new; rm ../deleted'
+        as 2000 'stat -c %u . file new; echo second >>new; busybox flock new busybox true; mv ../file ../moved; pwd'"#;
+    let mut command =
+        run(home, "--in-guest --workdir copy --mount .:any-owner --output out", script);
+    assert_eq!(command.text(), "1000\n1000\n2000\n2000\n2000\n/out/deep");
+    let files = home.shell("cd project/out; test -x deep/file; grep -r . | LC_ALL=C sort").text();
+    assert_eq!(files, "deep/file:first\ndeep/file:old\ndeep/new:new\ndeep/new:second\nmoved:old");
+
+    // A fork sees what the user has changed since its source looked.
+    sandbox(home, "create base --workdir copy --mount .:any-owner").text();
+    let look = "cd out; cat moved added 2>/dev/null || :; ls";
+    assert_eq!(exec(home, "base", look), "old\ndeep\nmoved");
+    home.shell("cd project/out; echo replaced >new; mv new moved; echo added >added; rm -r deep")
+        .text();
+    sandbox(home, "fork base fork").text();
+    assert_eq!(exec(home, "fork", look), "replaced\nadded\nadded\nmoved");
+    sandbox(home, "delete fork base").text();
+}
+
 pub fn an_output_applies_the_changes_of_the_run_and_keeps_the_users(rig: &Rig) {
     let home = &project(rig);
     let path = |name: &str| home.path("project/src").join(name);

@@ -217,6 +217,7 @@ const SECTIONS: &[&[Test]] = sections! {
         forks::a_fork_has_all_but_the_identity_of_its_source_and_can_be_reset: AnyBackend,
         forks::a_copy_gives_back_only_its_outputs_and_a_cache_lasts: AnyBackend,
         forks::an_output_applies_the_changes_of_the_run_and_keeps_the_users: AnyBackend,
+        forks::with_any_owner_each_user_owns_a_copys_files: RealHost,
         forks::the_changes_of_an_expired_copy_can_be_fetched: AnyBackend,
         forks::what_provision_wrote_is_no_unsaved_work_and_replaces_no_later_edit: RealHost,
         host_access::a_mounted_socket_outlasts_a_restart_and_goes_with_its_container: RealHost,

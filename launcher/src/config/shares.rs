@@ -144,6 +144,10 @@ impl Shares {
         self.nearest(path).map_or(Access::Hidden, |shared| shared.access)
     }
 
+    pub fn has_any_owner(&self, path: &Path) -> bool {
+        self.nearest(path).is_some_and(|shared| shared.any_owner)
+    }
+
     fn nearest(&self, path: &Path) -> Option<&Shared> {
         self.0.iter().rfind(|shared| path.starts_with(&shared.path))
     }

@@ -125,6 +125,12 @@ impl Record {
         [&self.shares, &self.temporary_shares]
     }
 
+    /// Whether the user's files at `path` appear to be owned by whoever accesses them. Projects
+    /// that were developed on a Mac expect that everywhere, as Apple's file server behaves so.
+    pub fn is_anyones(&self, path: &Path) -> bool {
+        self.backend == Backend::Vz || self.shares.has_any_owner(path)
+    }
+
     /// Returns the guest's path for the host's `path`, if that is shared.
     pub fn in_guest(&self, path: &Path) -> Option<PathBuf> {
         self.all_shares().into_iter().find_map(|shares| shares.in_guest(path))

@@ -25,7 +25,7 @@ use self::darwin as system;
 #[cfg(target_os = "linux")]
 use self::linux as system;
 pub use self::portable::is_placeholder_name;
-pub use self::system::{NO_ATTRIBUTE, is_local, sync};
+pub use self::system::{NO_ATTRIBUTE, sync};
 use crate::Config;
 
 /// Linux's limit for the value of an extended attribute, and for a list of their names.
@@ -223,6 +223,11 @@ pub fn open_root(config: &Config) -> Result<Held> {
     portable::open_root(&config.root)
 }
 
+/// Whether the watcher sees every change in a directory.
+pub fn reports_changes(config: &Config, directory: &Held) -> bool {
+    !config.has_silent_changes && directory.descriptor().is_ok_and(system::is_local)
+}
+
 /// Finds `name` in a directory, whatever the directory's mode.
 pub fn hold(directory: &Held, name: &CStr) -> Result<(Held, Status)> {
     as_owner(&[&**directory], || Arc::clone(directory).child(name))
@@ -272,5 +277,9 @@ fn host_mode(mode: u32) -> Mode {
 
 /// The error of a call that was made through the C library.
 fn last_error() -> Errno {
-    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+    errno_of(io::Error::last_os_error())
+}
+
+pub fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -334,10 +334,9 @@ impl HostFile for File {
     /// socket is bound in `scratch`, and then moved.
     fn bind(&self, name: &CStr, mode: u32, scratch: &Path) -> Result<Option<OwnedFd>> {
         let path = scratch.join(format!("{:06x}", fastrand::u32(..1 << 24)));
-        let errno =
-            |error: std::io::Error| Errno::from_io_error(&error).unwrap_or(Errno::NAMETOOLONG);
-        let socket = UnixListener::bind(&path).map_err(errno)?;
-        socket.set_nonblocking(true).map_err(errno)?;
+        let address = SocketAddr::from_pathname(&path).map_err(|_| Errno::NAMETOOLONG)?;
+        let socket = UnixListener::bind_addr(&address).map_err(super::errno_of)?;
+        socket.set_nonblocking(true).map_err(super::errno_of)?;
         let moved = fs::chmod(&path, host_mode(mode)).and_then(|()| {
             fs::renameat_with(fs::CWD, &path, self.descriptor()?, name, RenameFlags::NOREPLACE)
         });

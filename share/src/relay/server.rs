@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Write};
 use std::net::Shutdown;
-use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -271,10 +270,10 @@ pub fn answer(share: &Share, request: &[u8]) -> Option<Vec<u8>> {
     };
     let mut data = Vec::new();
     let operation = transfer.operation;
-    let (mut reply, data_bytes) = transfer.run(|file| match operation {
+    let (mut reply, data_bytes) = transfer.run(|file, done| match operation {
         Operation::Read { offset, length } => {
             data.resize(length, 0);
-            fill(file, &mut data, offset)
+            Ok(rustix::io::pread(file, &mut data[done..], offset + done as u64)?)
         }
         Operation::Write { offset, length } => {
             let rest = request.get(Transfer::REQUEST_DATA..).unwrap_or_default();
@@ -288,16 +287,4 @@ pub fn answer(share: &Share, request: &[u8]) -> Option<Vec<u8>> {
     });
     reply.extend(&data[..data_bytes]);
     Some(reply)
-}
-
-/// Reads until `data` is full or the file has ended.
-fn fill(file: BorrowedFd, data: &mut [u8], offset: u64) -> io::Result<usize> {
-    let mut done = 0;
-    while done < data.len() {
-        match rustix::io::pread(file, &mut data[done..], offset + done as u64)? {
-            0 => break,
-            count => done += count,
-        }
-    }
-    Ok(done)
 }

@@ -240,7 +240,8 @@ impl Tree<'_> {
     }
 
     pub(super) fn is_local(&mut self, directory: &Held) -> bool {
-        self.on_host(|| directory.descriptor().is_ok_and(host::is_local))
+        let config = &self.share.config;
+        self.on_host(|| host::reports_changes(config, directory))
     }
 
     /// Runs a request that Linux also makes to check an open's permissions.

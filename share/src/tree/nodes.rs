@@ -18,7 +18,7 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ROOT_ID;
-use crate::host::{self, Held, Identity, Status};
+use crate::host::{Held, Identity, Status};
 use crate::owners::Owner;
 use crate::rules::Place;
 use crate::watch::Watcher;
@@ -134,6 +134,7 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(
         root: Held,
+        is_local: bool,
         place: Place,
         max_held: usize,
         watcher: Arc<dyn Watcher>,
@@ -149,7 +150,6 @@ impl Nodes {
             watcher,
             has_warned: false,
         };
-        let is_local = host::is_local(root.descriptor()?);
         nodes.add(ROOT_ID, (0, c""), place, (&root, &root.status()?), is_local)?;
         nodes.pin(ROOT_ID, root)?;
         Ok(nodes)

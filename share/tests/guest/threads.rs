@@ -30,7 +30,7 @@ fn a_write_that_blocks_holds_up_no_other_request() {
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let Outcome::Transfer(transfer) = share.dispatch(&write) else { panic!("no transfer") };
-            transfer.run(|_| {
+            transfer.run(|_, _| {
                 has_begun.send(()).map(|()| released.recv().unwrap()).map_err(std::io::Error::other)
             })
         });

@@ -30,7 +30,7 @@ fn run_clippy(processor: &str) -> Result<()> {
     for library in ["lzma", "zstd", "ring_core_0_17_14_"] {
         clippy.arg("--config").arg(format!("target.{target}.{library}.rustc-link-lib=[]"));
     }
-    clippy.args(["--workspace", "--exclude", "slipway-guest", "--exclude", "slipway-probe"]);
+    clippy.args(["--workspace", "--exclude", "slipway-agent", "--exclude", "slipway-probe"]);
     clippy.args(["--all-targets", "--", "-D", "warnings"]);
     // Any file can stand in for the agent.
     clippy.env("SLIPWAY_AGENT", env::current_dir()?.join("LICENSE")).run()
@@ -41,7 +41,7 @@ fn link_agent() -> Result<()> {
     setup::install(&["musl-gcc:musl-tools"])?;
     let target = format!("{}-unknown-linux-musl", env::consts::ARCH);
     let mut agent = with_target(&target);
-    agent.args(["cargo", "run", "--locked", "--ignore-rust-version", "--package", "slipway-guest"]);
+    agent.args(["cargo", "run", "--locked", "--ignore-rust-version", "--package", "slipway-agent"]);
     agent.args(["--profile", "agent", "--target", target.as_str()]);
     agent.env("RUSTFLAGS", "-Ctarget-feature=+crt-static -Clinker=rust-lld");
     // The agent fails outside a guest, so only its message shows that it has started.

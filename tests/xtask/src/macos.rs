@@ -50,7 +50,7 @@ fn with_short_tmpdir(program: &str) -> Command {
 fn cargo_for_host(subcommand: &str) -> Command {
     let mut cargo = with_short_tmpdir("cargo");
     cargo.args([subcommand, "--locked", "--workspace"]);
-    cargo.args(["--exclude", "slipway-guest", "--exclude", "slipway-probe"]);
+    cargo.args(["--exclude", "slipway-agent", "--exclude", "slipway-probe"]);
     cargo
 }
 

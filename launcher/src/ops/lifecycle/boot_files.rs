@@ -87,6 +87,7 @@ pub fn write_initramfs(
         forwards_ssh_agent: record.spec.forward_agent,
         environment: variables.clone(),
         copied_directory: isolation.is_directory_copied.then(|| isolation.directory.clone()),
+        is_copy_anyones: isolation.is_directory_copied && record.is_anyones(&isolation.directory),
         caches: record.spec.caches.clone(),
         has_secrets: !isolation.secrets.0.is_empty(),
     };

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use russh::keys::ssh_key::LineEnding;
+use slipway_guest::boot::ANYONES_OVERLAY;
 use slipway_guest::protocol::Identity;
 
 use crate::agent::Agent;
@@ -22,9 +23,13 @@ pub async fn give_identity(machine: &Machine) -> Result<()> {
 /// Updates a resumed guest. It does nothing unless the machine is a sandbox.
 pub async fn settle(machine: &Machine, record: &Record) -> Result<()> {
     if record.isolation.is_directory_copied {
-        let directory = record.isolation.directory.to_string_lossy();
+        let directory = &record.isolation.directory;
+        let overlay = match record.is_anyones(directory) {
+            true => ANYONES_OVERLAY.into(),
+            false => directory.to_string_lossy(),
+        };
         let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
-        agent.run(engine.command(&[&FORGET_NAMES[..], &[&directory]].concat())).await?;
+        agent.run(engine.command(&[&FORGET_NAMES[..], &[&overlay]].concat())).await?;
     }
     if machine.policy.may_be_a_fork { give_identity(machine).await } else { Ok(()) }
 }

@@ -18,7 +18,6 @@ use slipway_vmm::{Disk, VmConfig, Vsock};
 use crate::agent::Agent;
 use crate::config::shares::Shares;
 use crate::driver::{self, Launch, MacOptions};
-use crate::model::backend::Backend;
 use crate::model::error::{ErrorCode, Failure};
 use crate::model::stall_timer::StallTimer;
 use crate::model::text;
@@ -86,9 +85,12 @@ fn prepare(
     for share in &mut shares {
         share.transport = record.share_transport;
         share.full_sync = spec.full_sync;
-        // Projects that were developed on a Mac expect this, as Apple's file server behaves so.
-        if record.backend == Backend::Vz {
-            share.any_owner = vec![(PathBuf::new(), true)];
+        for (relative, is_anyones) in &mut share.any_owner {
+            let path = share.root.join(&relative);
+            // The guest applies `any-owner` to a copy itself, above an overlay that needs one owner.
+            let is_copied =
+                record.isolation.is_directory_copied && path == record.isolation.directory;
+            *is_anyones = !is_copied && (*is_anyones || record.is_anyones(&path));
         }
         share.owner_log = Some(machine.owner_log(&share.root));
         share.use_log = resolved.logs_file_use.then(|| machine.use_log(&share.tag));

@@ -164,9 +164,7 @@ impl Steps<'_> {
             // mostly during boot.
             Err(cause) if ErrorCode::of(&cause) == ErrorCode::EmulatorCrashed => {
                 reporter.say(&format!("note: {}, so it boots again.", driver::EMULATOR_RACE));
-                let supervisor;
-                (record, supervisor) = self.boot(Some(record), None).await?;
-                start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+                record = self.boot_again(record, None).await?;
             }
             Err(cause)
                 if ErrorCode::of(&cause) == ErrorCode::SharesFailed
@@ -182,9 +180,7 @@ impl Steps<'_> {
                      File locks then do not work between the Mac and the guest, and root in the guest can read \
                      Slipway's own files.",
                 );
-                let supervisor;
-                (record, supervisor) = self.boot(Some(record), Some(Transport::default())).await?;
-                start::wait_for_engine(machine, &mut record, Some(supervisor), reporter).await?;
+                record = self.boot_again(record, Some(Transport::default())).await?;
             }
             outcome => outcome?,
         }
@@ -198,6 +194,13 @@ impl Steps<'_> {
             ));
         }
         Ok((record, Start::Booted))
+    }
+
+    /// Returns when the engine answers.
+    async fn boot_again(self, old: Record, transport: Option<Transport>) -> Result<Record> {
+        let (mut record, supervisor) = self.boot(Some(old), transport).await?;
+        start::wait_for_engine(self.machine, &mut record, Some(supervisor), self.reporter).await?;
+        Ok(record)
     }
 
     fn check_matches(self, state: &str, record: &Record) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,7 +18,6 @@ use super::lane::{Lane, Next, State};
 use super::{QUEUE_SIZE, WATCH_INTERVAL};
 use crate::lock;
 use crate::virtio::Queue;
-use crate::virtio::buffers::Buffers;
 use crate::virtio::queue::Chain;
 
 /// Copying this many bytes takes longer than waking another thread.
@@ -49,6 +48,8 @@ pub struct Requests {
     wait_count: AtomicUsize,
     host_cpus: usize,
     last_watch: Mutex<Instant>,
+    /// The file of the latest large write.
+    last_written: AtomicU64,
 }
 
 impl Requests {
@@ -63,6 +64,7 @@ impl Requests {
             lanes,
             host_cpus: thread::available_parallelism().map_or(1, usize::from),
             last_watch: Mutex::new(Instant::now()),
+            last_written: AtomicU64::new(0),
         })
     }
 
@@ -162,6 +164,17 @@ impl Requests {
         self.complete(index, |queue| queue.complete(chain.head, written));
     }
 
+    /// Writes to one file take turns on the host, so a run of them is best left to one thread.
+    fn gains_from_another_thread(&self, transfer: &Transfer) -> bool {
+        match transfer.operation {
+            Operation::Read { length: LARGE_BYTES.., .. } => true,
+            Operation::Write { length: LARGE_BYTES.., .. } => {
+                self.last_written.swap(transfer.node(), Ordering::Relaxed) != transfer.node()
+            }
+            _ => false,
+        }
+    }
+
     fn transfer(
         self: &Arc<Self>,
         index: usize,
@@ -172,24 +185,22 @@ impl Requests {
         let operation = transfer.operation;
         if transfer.syncs() {
             step_aside();
-        } else if let Operation::Read { length: LARGE_BYTES.., .. }
-        | Operation::Write { length: LARGE_BYTES.., .. } = operation
-        {
+        } else if self.gains_from_another_thread(&transfer) {
             let mut state = self.lanes[index].state();
             if !state.queue.is_empty() && state.busy_threads() < self.host_cpus {
                 self.summon(index, &mut state);
             }
         }
-        transfer.run(|file: BorrowedFd| match operation {
+        transfer.run(|file: BorrowedFd, done: usize| match operation {
             Operation::Read { offset, length } => {
-                let target = chain.writable.part(Transfer::REPLY_DATA, length);
-                fill(&target, offset, |part, at| part.fill_from_cache(file.as_raw_fd(), at))
-                    .or_else(|error| {
-                        if error.kind() == io::ErrorKind::WouldBlock {
-                            step_aside();
-                        }
-                        fill(&target, offset, |part, at| part.fill_from(file.as_raw_fd(), Some(at)))
-                    })
+                let rest = chain.writable.part(Transfer::REPLY_DATA + done, length - done);
+                let position = offset + done as u64;
+                rest.fill_from_cache(file.as_raw_fd(), position).or_else(|error| {
+                    if error.kind() == io::ErrorKind::WouldBlock {
+                        step_aside();
+                    }
+                    rest.fill_from(file.as_raw_fd(), Some(position))
+                })
             }
             Operation::Write { offset, length } => {
                 // A descriptor that appends ignores the offset on Linux.
@@ -228,20 +239,4 @@ impl Requests {
             queue.complete_at(waiting.head, &waiting.reply_ranges, reply)
         });
     }
-}
-
-/// Reads until `buffers` are full or the file has ended.
-fn fill(
-    buffers: &Buffers,
-    offset: u64,
-    read: impl Fn(&Buffers, u64) -> io::Result<usize>,
-) -> io::Result<usize> {
-    let mut done = 0;
-    while done < buffers.len() {
-        match read(&buffers.part(done, usize::MAX), offset + done as u64)? {
-            0 => break,
-            count => done += count,
-        }
-    }
-    Ok(done)
 }

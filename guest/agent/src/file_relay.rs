@@ -40,14 +40,33 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn start(tags: &[&str]) -> Result<()> {
     // vsock's drivers are otherwise loaded beside this, with the other modules.
     tool::run(&["modprobe", "--all", "fuse", "vmw_vsock_virtio_transport"])?;
+    start_process(ARGUMENT, tags)
+}
+
+/// Starts the agent in a role that serves mounts, and waits for its [`report`].
+pub fn start_process(role: &str, arguments: &[&str]) -> Result<()> {
     let mut relay = Command::new(format!("/{AGENT_PATH}"));
     // At shutdown, systemd spares a program whose name starts with `@` until it has unmounted all.
-    relay.arg0("@slipway-file-relay").arg(ARGUMENT).args(tags).stdout(Stdio::piped());
+    relay.arg0(format!("@slipway-{role}")).arg(role).args(arguments).stdout(Stdio::piped());
     let output = relay.spawn()?.stdout.context("the relay has no output")?;
     let report = BufReader::new(output).lines().next().transpose()?;
     let report = report.context("the relay of the shared files has crashed")?;
     ensure!(report == READY, report);
     Ok(())
+}
+
+/// Tells [`start_process`] whether the mounts are ready.
+pub fn report<T>(outcome: Result<T>) -> Result<T> {
+    match &outcome {
+        Ok(_) => println!("{READY}"),
+        Err(error) => println!("{error:#}"),
+    }
+    outcome
+}
+
+/// The kernel may need this process to write pages out.
+pub fn be_spared_when_memory_is_short() -> std::io::Result<()> {
+    fs::write("/proc/self/oom_score_adj", "-1000")
 }
 
 #[derive(Default)]
@@ -58,7 +77,7 @@ struct Progress {
     acknowledgements: Vec<u8>,
 }
 
-struct Mount {
+pub struct Mount {
     device: File,
     progress: Mutex<Progress>,
     /// Held while writing to the host, which may block.
@@ -66,7 +85,7 @@ struct Mount {
 }
 
 impl Mount {
-    fn attach(tag: &str) -> Result<Arc<Self>> {
+    pub fn attach(tag: &str) -> Result<Arc<Self>> {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
         let options = format!(
             "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions",
@@ -127,7 +146,7 @@ impl Mount {
     }
 
     /// Replaces the stream to the host.
-    fn connect(self: &Arc<Self>, host: Socket) -> Result<()> {
+    pub fn connect(self: &Arc<Self>, host: Socket) -> Result<()> {
         // This also ends a write that waits for the old stream.
         if let Some(old) = lock(&self.progress).host.take() {
             let _ = old.shutdown(Shutdown::Both);
@@ -157,8 +176,7 @@ fn accept(listener: &Socket) -> std::io::Result<(String, Socket)> {
 }
 
 fn mount_all(tags: &[String]) -> Result<(Socket, BTreeMap<String, Arc<Mount>>)> {
-    // The kernel may need this process to write pages out when memory is short.
-    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    be_spared_when_memory_is_short()?;
     let listener = server::listen(VSOCK_PORT)?;
     listener.set_read_timeout(Some(CONNECT_TIMEOUT))?;
     let mut mounts: BTreeMap<String, Arc<Mount>> = BTreeMap::new();
@@ -175,8 +193,7 @@ fn mount_all(tags: &[String]) -> Result<(Socket, BTreeMap<String, Arc<Mount>>)> 
 }
 
 pub fn run(tags: &[String]) -> Result<Infallible> {
-    let (listener, mounts) = mount_all(tags).inspect_err(|error| println!("{error:#}"))?;
-    println!("{READY}");
+    let (listener, mounts) = report(mount_all(tags))?;
     loop {
         match accept(&listener) {
             Ok((tag, host)) => drop(mounts.get(&tag).map(|mount| mount.connect(host))),

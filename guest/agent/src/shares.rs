@@ -8,10 +8,10 @@ use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use nix::sys::stat::{major, minor};
 use slipway_guest::binds::COPIED;
-use slipway_guest::boot::{BootConfig, DATA_DISK, Mount, SHARES};
+use slipway_guest::boot::{ANYONES_OVERLAY, BootConfig, DATA_DISK, Mount, SHARES};
 
 use crate::mounting::attach;
-use crate::{file_relay, packages};
+use crate::{anyones_copy, file_relay, packages};
 
 /// Monitoring containers mount these. udev and the journal would create them, but neither stores
 /// anything there in the guest.
@@ -39,8 +39,16 @@ fn attach_copy(source: &Path, target: &str) -> Result<()> {
     let root = fs::metadata(&lower)?;
     std::os::unix::fs::chown(&upper, Some(root.uid()), Some(root.gid()))?;
     fs::set_permissions(&upper, root.permissions())?;
-    let layers = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on");
+    // `xino` keeps inode numbers constant, by which the file server recognizes a directory.
+    let layers =
+        format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on,xino=on");
     attach("copy", target, "overlay", MsFlags::MS_NODEV, &layers)
+}
+
+fn attach_anyones_copy(source: &Path, target: &str) -> Result<()> {
+    attach_copy(source, ANYONES_OVERLAY)?;
+    anyones_copy::start()?;
+    attach(&format!("{SHARES}/{}", anyones_copy::TAG), target, "", MsFlags::MS_BIND, "")
 }
 
 /// Linux reads only 128 KiB ahead on FUSE, and each request is a round trip to the host.
@@ -79,7 +87,9 @@ pub fn attach_all(config: &BootConfig) -> Result<()> {
                 }
             }
             let source = Path::new(&whole).join(source);
-            if is_copied {
+            if is_copied && config.is_copy_anyones {
+                return attach_anyones_copy(&source, &target);
+            } else if is_copied {
                 return attach_copy(&source, &target);
             }
             attach(&source.to_string_lossy(), &target, "", MsFlags::MS_BIND, "")?;

@@ -2,6 +2,7 @@
 //! serve the host.
 
 mod amd64_probe;
+mod anyones_copy;
 mod bpf;
 mod clock;
 mod clusters;
@@ -94,6 +95,9 @@ fn main() -> ExitCode {
             [role, ..] if role == file_relay::ARGUMENT => {
                 file_relay::run(&Vec::from_iter(std::env::args().skip(2)))
                     .map(|never| match never {})
+            }
+            [role] if role == anyones_copy::ARGUMENT => {
+                anyones_copy::run().map(|never| match never {})
             }
             [role] if role == "images" => images::run().map(|never| match never {}),
             [role] if role == "image-origins" => {
