@@ -68,7 +68,7 @@ pub const ADDRESS_FOR_NODES: Ipv4Addr = Ipv4Addr::new(192, 168, 211, 3);
 pub const DATA_DISK: &str = "/.slipway/data";
 pub const SHARES: &str = "/.slipway/shares";
 /// Where a copied directory's overlay is mounted if it has `any-owner`.
-pub const ANYONES_OVERLAY: &str = "/.slipway/shares/anyones-server/overlay";
+pub const ANYONES_OVERLAY: &str = "/.slipway/shares/anyones-overlay";
 /// The guest's directories for the host's temporary directories and for the host's sockets.
 pub const TEMPORARY: &str = "/host_mnt";
 const HOST_SOCKETS: &str = "/run/host-services/sockets";

@@ -67,9 +67,10 @@ pub struct Config {
     /// On macOS, a sync also flushes the drive's write cache.
     #[serde(default)]
     pub full_sync: bool,
-    /// The files can change without an event, as on a network file system.
+    /// The server runs in the guest, on an overlay of another share. Files then change without an
+    /// event, inode numbers do not identify them, and nobody else takes locks.
     #[serde(default)]
-    pub has_silent_changes: bool,
+    pub is_overlay: bool,
 }
 
 impl Config {
@@ -89,7 +90,7 @@ impl Config {
             use_log: None,
             owner_log: None,
             full_sync: true,
-            has_silent_changes: false,
+            is_overlay: false,
         }
     }
 

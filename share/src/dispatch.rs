@@ -305,12 +305,15 @@ fn start(tree: &mut Tree, mut body: Body) -> Result<Vec<u8>> {
         return Err(Errno::INVAL);
     }
     tree.unmount();
+    tree.skip_ids_of_earlier_boots();
+    // Without these flags, the guest's kernel keeps the locks itself.
+    let unwanted = if tree.is_overlay() { FUSE_POSIX_LOCKS | FUSE_FLOCK_LOCKS } else { 0 };
     tree.has_long_setxattr = offered & FUSE_SETXATTR_EXT != 0;
     Ok(bytes_of(&fuse_init_out {
         major,
         minor: FUSE_KERNEL_MINOR_VERSION,
         max_readahead,
-        flags: offered & WANTED_FLAGS,
+        flags: offered & WANTED_FLAGS & !unwanted,
         flags2: offered_high & WANTED_HIGH_FLAGS,
         max_background: MAX_BACKGROUND,
         congestion_threshold: MAX_BACKGROUND / 4 * 3,

@@ -127,23 +127,29 @@ pub fn with_any_owner_each_user_owns_a_copys_files(rig: &Rig) {
     for name in ["out/file", "out/deep/file", "out/deleted"] {
         fs::write(path(name), "old\n").unwrap();
     }
-    let script = r#"as() { docker run --rm --network none -u "$1" -v "$PWD/out:/out" -w /out/deep busybox sh -ec "$2"; }
+    fs::hard_link(path("out/deleted"), path("out/linked")).unwrap();
+    fs::hard_link(path("out/deleted"), path("out/other")).unwrap();
+    let script = r#"ls -l out >/dev/null; flock out/linked sh -c 'echo linked >out/linked'
+        as() { docker run --rm --network none -u "$1" -v "$PWD/out:/out" -w /out/deep busybox sh -ec "$2"; }
         as 1000 'stat -c %u . file; echo first >>file; chmod 755 file; echo new >new; rm ../deleted'
-        as 2000 'stat -c %u . file new; echo second >>new; busybox flock new busybox true; mv ../file ../moved; pwd'"#;
+        as 2000 'stat -c %u . file new; echo second >>new; mv ../file ../moved; pwd'"#;
     let mut command =
         run(home, "--in-guest --workdir copy --mount .:any-owner --output out", script);
     assert_eq!(command.text(), "1000\n1000\n2000\n2000\n2000\n/out/deep");
     let files = home.shell("cd project/out; test -x deep/file; grep -r . | LC_ALL=C sort").text();
-    assert_eq!(files, "deep/file:first\ndeep/file:old\ndeep/new:new\ndeep/new:second\nmoved:old");
+    assert_eq!(
+        files,
+        "deep/file:first\ndeep/file:old\ndeep/new:new\ndeep/new:second\nlinked:linked\nmoved:old\nother:old"
+    );
 
     // A fork sees what the user has changed since its source looked.
     sandbox(home, "create base --workdir copy --mount .:any-owner").text();
-    let look = "cd out; cat moved added 2>/dev/null || :; ls";
-    assert_eq!(exec(home, "base", look), "old\ndeep\nmoved");
+    let look = "touch out/own; cd out; cat moved added 2>/dev/null || :; ls";
+    assert_eq!(exec(home, "base", look), "old\ndeep\nlinked\nmoved\nother\nown");
     home.shell("cd project/out; echo replaced >new; mv new moved; echo added >added; rm -r deep")
         .text();
     sandbox(home, "fork base fork").text();
-    assert_eq!(exec(home, "fork", look), "replaced\nadded\nadded\nmoved");
+    assert_eq!(exec(home, "fork", look), "replaced\nadded\nadded\nlinked\nmoved\nother\nown");
     sandbox(home, "delete fork base").text();
 }
 

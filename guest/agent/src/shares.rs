@@ -39,9 +39,7 @@ fn attach_copy(source: &Path, target: &str) -> Result<()> {
     let root = fs::metadata(&lower)?;
     std::os::unix::fs::chown(&upper, Some(root.uid()), Some(root.gid()))?;
     fs::set_permissions(&upper, root.permissions())?;
-    // `xino` keeps inode numbers constant, by which the file server recognizes a directory.
-    let layers =
-        format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on,xino=on");
+    let layers = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on");
     attach("copy", target, "overlay", MsFlags::MS_NODEV, &layers)
 }
 

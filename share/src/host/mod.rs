@@ -225,7 +225,7 @@ pub fn open_root(config: &Config) -> Result<Held> {
 
 /// Whether the watcher sees every change in a directory.
 pub fn reports_changes(config: &Config, directory: &Held) -> bool {
-    !config.has_silent_changes && directory.descriptor().is_ok_and(system::is_local)
+    !config.is_overlay && directory.descriptor().is_ok_and(system::is_local)
 }
 
 /// Finds `name` in a directory, whatever the directory's mode.

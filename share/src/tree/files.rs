@@ -63,7 +63,9 @@ impl Tree<'_> {
 
     /// Whether the guest's cached contents of a file are still right.
     pub(super) fn cache_option(&mut self, id: u64, status: &Status) -> Result<u32> {
-        let stamp = is_settled(status).then(|| Stamp::of(status));
+        // An overlay's directory has only the times of its upper layer.
+        let is_merged = self.share.config.is_overlay && status.kind == FileType::Directory;
+        let stamp = (is_settled(status) && !is_merged).then(|| Stamp::of(status));
         let before = std::mem::replace(&mut self.nodes.get_mut(id)?.cached, stamp);
         Ok(if stamp.is_some() && before == stamp { FOPEN_KEEP_CACHE } else { 0 })
     }

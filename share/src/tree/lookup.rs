@@ -162,7 +162,9 @@ impl Tree<'_> {
             }
         };
         let is_same = |id: u64| {
-            found.as_ref().is_ok_and(|(found, _)| self.nodes.find(&found.status, place) == Some(id))
+            found.as_ref().is_ok_and(|(found, _)| {
+                self.nodes.find((parent, name), &found.status, place) == Some(id)
+            })
         };
         // A request that is renaming the file updates the name itself.
         let is_leaving = found.is_err() && self.changes.is_changing(parent, name);
@@ -213,9 +215,9 @@ impl Tree<'_> {
         found: &Found,
     ) -> Result<Entry> {
         let is_new_directory = found.status.kind == FileType::Directory
-            && self.nodes.find(&found.status, place).is_none();
+            && self.nodes.find((parent, name), &found.status, place).is_none();
         let is_local = is_new_directory && self.is_local(&found.file);
-        let id = match self.nodes.find(&found.status, place) {
+        let id = match self.nodes.find((parent, name), &found.status, place) {
             Some(id) => id,
             None => {
                 let id = self.nodes.unused_id();
@@ -237,6 +239,10 @@ impl Tree<'_> {
             true => self.examine(found.file.clone(), place).and_then(|again| self.tell(id, &again)),
             false => self.tell(id, found),
         }
+    }
+
+    pub fn is_overlay(&self) -> bool {
+        self.share.config.is_overlay
     }
 
     pub(super) fn is_local(&mut self, directory: &Held) -> bool {
@@ -268,7 +274,7 @@ impl Tree<'_> {
     pub(super) fn is_current(&mut self, parent: u64, name: &CStr) -> Result<bool> {
         let (directory, place) = self.locate(parent, name)?;
         let status = self.on_host(|| directory.status_of(name));
-        let found = status.ok().and_then(|status| self.nodes.find(&status, place));
+        let found = status.ok().and_then(|status| self.nodes.find((parent, name), &status, place));
         Ok(found.is_some() && found == self.nodes.child(parent, name))
     }
 

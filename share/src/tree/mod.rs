@@ -42,7 +42,7 @@ use self::stale::Stale;
 use crate::owners::{Ids, Owners};
 use crate::rules::Rules;
 use crate::watch::{self, Watcher};
-use crate::{Config, Use, UseLog, host};
+use crate::{Config, Use, UseLog};
 
 pub struct State {
     nodes: Nodes,
@@ -76,10 +76,8 @@ impl Common {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(10_240) as usize;
         // The process also needs descriptors for other shares and the network.
         let max_held = (descriptors / 32).clamp(16, 1 << 16);
-        let root = host::open_root(config)?;
-        let is_local = host::reports_changes(config, &root);
         let state = State {
-            nodes: Nodes::new(root, is_local, place, max_held, Arc::clone(&watcher))?,
+            nodes: Nodes::new(config, place, max_held, Arc::clone(&watcher))?,
             changes: Changes::listen(&config.changes_socket, config.is_temporary)?,
             own_changes: OwnChanges::default(),
             stale: Stale::default(),

@@ -18,7 +18,8 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ROOT_ID;
-use crate::host::{Held, Identity, Status};
+use crate::Config;
+use crate::host::{self, Held, Identity, Status};
 use crate::owners::Owner;
 use crate::rules::Place;
 use crate::watch::Watcher;
@@ -99,12 +100,13 @@ pub struct Node {
     file: Option<Held>,
     /// The file is open and has no name, so `file` must stay.
     is_pinned: bool,
+    is_known_by_name: bool,
     watch: Option<i32>,
 }
 
 impl Node {
     pub fn is(&self, status: &Status) -> bool {
-        (status.identity, status.kind) == (self.identity, self.kind)
+        status.kind == self.kind && (self.is_known_by_name || status.identity == self.identity)
     }
 
     pub fn held(&self) -> Option<Held> {
@@ -129,12 +131,14 @@ pub struct Nodes {
     pub to_close: Vec<Held>,
     watcher: Arc<dyn Watcher>,
     has_warned: bool,
+    /// A node stands for whatever has its name, and holds no descriptor that it can do without. An
+    /// overlay renumbers directories, breaks hard links, and keeps what is held even if it is stale.
+    are_known_by_name: bool,
 }
 
 impl Nodes {
     pub fn new(
-        root: Held,
-        is_local: bool,
+        config: &Config,
         place: Place,
         max_held: usize,
         watcher: Arc<dyn Watcher>,
@@ -149,7 +153,10 @@ impl Nodes {
             to_close: Vec::new(),
             watcher,
             has_warned: false,
+            are_known_by_name: config.is_overlay,
         };
+        let root = host::open_root(config)?;
+        let is_local = host::reports_changes(config, &root);
         nodes.add(ROOT_ID, (0, c""), place, (&root, &root.status()?), is_local)?;
         nodes.pin(ROOT_ID, root)?;
         Ok(nodes)
@@ -193,8 +200,12 @@ impl Nodes {
         self.all.iter().map(|(id, node)| (*id, node))
     }
 
-    pub fn find(&self, status: &Status, place: Place) -> Option<u64> {
-        let id = *self.by_identity.get(&(status.identity, place))?;
+    /// The node of the file that was found as `name`.
+    pub fn find(&self, (parent, name): (u64, &CStr), status: &Status, place: Place) -> Option<u64> {
+        let id = match self.are_known_by_name {
+            true => self.child(parent, name)?,
+            false => *self.by_identity.get(&(status.identity, place))?,
+        };
         self.all.get(&id)?.is(status).then_some(id)
     }
 
@@ -233,6 +244,7 @@ impl Nodes {
             lookups: 0,
             file: None,
             is_pinned: false,
+            is_known_by_name: self.are_known_by_name,
             watch,
         };
         self.by_identity.insert((node.identity, place), id);
@@ -257,7 +269,10 @@ impl Nodes {
 
     /// Keeps `file` if the node has none, and it would save finding the file by name.
     pub fn offer(&mut self, id: u64, file: &Held) {
-        if file.follows_renames() && self.get(id).is_ok_and(|node| node.held().is_none()) {
+        if file.follows_renames()
+            && !self.are_known_by_name
+            && self.get(id).is_ok_and(|node| node.held().is_none())
+        {
             self.keep(id, Arc::clone(file));
         }
     }

@@ -52,6 +52,13 @@ struct Known {
 }
 
 impl Tree<'_> {
+    /// An overlay in the guest stores the IDs of the files that it has copied. After a reboot, they
+    /// must not name other files.
+    pub fn skip_ids_of_earlier_boots(&mut self) {
+        let microseconds = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        self.nodes.skip_ids(microseconds as u64);
+    }
+
     pub fn save(&mut self) -> Saved {
         let files = self.nodes.iter().map(|(id, node)| Known {
             id,

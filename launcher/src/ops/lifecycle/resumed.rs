@@ -10,8 +10,9 @@ use crate::engine::EngineApi;
 use crate::store::{Keys, Machine, Record};
 
 /// Overlayfs caches failed lookups in the host's directory. A remount drops those negative
-/// dentries.
-const FORGET_NAMES: [&str; 5] = ["mount", "--options-source", "disable", "-o", "remount"];
+/// dentries. The overlay is at $1 if that exists, and else at $2.
+const FORGET_NAMES: &str =
+    r#"[[ -d $1 ]] || shift; mount --options-source disable -o remount "$1""#;
 
 /// A fork would otherwise keep its source's machine ID and SSH host key, even after a reboot.
 pub async fn give_identity(machine: &Machine) -> Result<()> {
@@ -23,13 +24,9 @@ pub async fn give_identity(machine: &Machine) -> Result<()> {
 /// Updates a resumed guest. It does nothing unless the machine is a sandbox.
 pub async fn settle(machine: &Machine, record: &Record) -> Result<()> {
     if record.isolation.is_directory_copied {
-        let directory = &record.isolation.directory;
-        let overlay = match record.is_anyones(directory) {
-            true => ANYONES_OVERLAY.into(),
-            false => directory.to_string_lossy(),
-        };
+        let directory = record.isolation.directory.to_string_lossy();
         let EngineApi { agent, engine, .. } = EngineApi::of(machine, record);
-        agent.run(engine.command(&[&FORGET_NAMES[..], &[&overlay]].concat())).await?;
+        agent.run(engine.script(FORGET_NAMES, &[ANYONES_OVERLAY, &directory])).await?;
     }
     if machine.policy.may_be_a_fork { give_identity(machine).await } else { Ok(()) }
 }

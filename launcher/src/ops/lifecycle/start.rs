@@ -88,8 +88,10 @@ fn prepare(
         for (relative, is_anyones) in &mut share.any_owner {
             let path = share.root.join(&relative);
             // The guest applies `any-owner` to a copy itself, above an overlay that needs one owner.
-            let is_copied =
-                record.isolation.is_directory_copied && path == record.isolation.directory;
+            let copied = &record.isolation.directory;
+            let is_copied = record.isolation.is_directory_copied
+                && path.starts_with(copied)
+                && (path == *copied || !path.is_dir());
             *is_anyones = !is_copied && (*is_anyones || record.is_anyones(&path));
         }
         share.owner_log = Some(machine.owner_log(&share.root));
