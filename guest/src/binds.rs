@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// These paths include everything below them. `/var/run` and `/lib` are symbolic links into `/run`
 /// and `/usr/lib`.
-const OF_THE_GUEST: [&str; 34] = [
+const OF_THE_GUEST: [&str; 35] = [
     "/dev",
     "/proc",
     "/sys",
@@ -13,6 +13,7 @@ const OF_THE_GUEST: [&str; 34] = [
     "/etc/machine-id",
     "/etc/resolv.conf",
     "/etc/slipway/certificates.pem",
+    "/etc/slipway/node-limits.conf",
     "/home/slipway/.local/share/containers",
     "/var/lib/buildkit",
     "/var/lib/containerd",

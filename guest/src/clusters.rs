@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// With this argument, the agent reads [`Wanted`] from its standard input.
 pub const ARGUMENT: &str = "clusters";
+/// On the data disk, the agent's records of each node.
+pub const NODE_RECORDS: &str = "nodes";
 /// The error that the agent of any release prints for an unknown argument.
 pub const UNKNOWN_ARGUMENT: &str = "it runs only inside a Slipway guest";
 

@@ -36,6 +36,7 @@ pub const BOOT_FILES: &[RecipeFile] = recipe_files! { "guest":
     "limits.conf" => "etc/security/limits.d/slipway.conf", 0o644;
     "modules.conf" => "etc/modules-load.d/slipway.conf", 0o644;
     "no-watchdog.conf" => "etc/systemd/system/service.d/slipway.conf", 0o644;
+    "node-limits.conf" => "etc/slipway/node-limits.conf", 0o644;
     "own-home.conf" => "etc/systemd/system/podman.service.d/home.conf", 0o644;
     "own-home.conf" => "etc/systemd/system/podman-restart.service.d/home.conf", 0o644;
     "podman.conf" => "etc/systemd/system/podman.service.d/slipway.conf", 0o644;

@@ -144,10 +144,11 @@ fn read_settings(file: &Path) {
 fn merge_kubeconfig(file: &Path) {
     let before = fs::read(file).unwrap();
     let machine = machine_beside(file);
-    let entry = Entry {
-        name: machine.name(),
-        credentials: Credentials::from_guest(GUESTS_KUBECONFIG).unwrap(),
-    };
+    let entry = Entry::of(
+        &machine,
+        &"slipway".parse().unwrap(),
+        Credentials::from_guest(GUESTS_KUBECONFIG).unwrap(),
+    );
     let config = Kubeconfig { files: vec![file.into()] };
     match config.add(&machine, &[entry], crate::integrations::contexts::Switch::Always) {
         Ok(()) => config.remove(&machine, &|_| true).unwrap(),

@@ -48,6 +48,7 @@ mod posix;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod real_clients;
 mod relay;
+mod resets;
 mod rig;
 mod sandboxes;
 mod scheduler;

@@ -63,7 +63,7 @@ fn check_names(home: &Sandbox) {
     let page = curl(home, &format!("--write-out %{{http_code}} {}", at("http", "other"))).text();
     assert!(page.contains(&at("http", "web")) && page.ends_with("404"), "{page}");
     let rebound = curl(home, &format!("--header Host:example.com {}", at("http", "web"))).text();
-    assert_eq!(rebound, "Slipway: only names that end in .localhost are served");
+    assert!(rebound.starts_with("Slipway: a name must end in .localhost"), "{rebound}");
     home.words("docker rm -f web").text();
 }
 

@@ -201,6 +201,7 @@ const SECTIONS: &[&[Test]] = sections! {
         guides::uninstalling_leaves_no_context_and_no_trust: RealHost + Linux,
         debug::installed_packages_outlast_a_restart: RealHost,
         workday::from_a_build_to_the_ingress_and_through_a_sleep: NodeImage,
+        resets::a_cluster_is_usable_at_once_after_a_restart_and_a_reset: NodeImage,
         docker::a_large_image_is_saved_and_loaded: Kvm,
         tools::the_engine_builds_from_a_git_url: RealHost,
         tools::buildx_builds_for_another_architecture: RealHost,

@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use slipway_images::debian::Lock;
 use slipway_tests::cluster::{self, expect_in_pod, kind_config};
 use slipway_tests::hub::{Access, Hub};
 use slipway_tests::{Run, Sandbox};
@@ -188,6 +189,22 @@ fn check_each_layer_is_pulled_once_with_the_pods_secret(home: &Sandbox, hub: &Hu
     hub.registry.tokens.admit(Access::Anyone);
 }
 
+/// Nothing in the Tiltfile is for Slipway. Tilt runs the host's kind, as it does on plain Linux.
+fn check_tilt_deploys_a_build(rig: &Rig, home: &Sandbox) {
+    let hash = "9752cb2a435ceb90faacfb22c6cfd54d9450758fecd3c2f9c336e9c7a00a297d";
+    let tilt = conda_program("tilt", "linux-64/tilt-0.36.3-hffe08d1_0.conda", hash, 33_179_233);
+    fs::copy(tilt, rig.kit.program("tilt")).unwrap();
+    rig.kit.add_program(&Lock::built_in().unwrap(), "kind", "kind").unwrap();
+    let pod = cluster::pod("tilted", "tilted", "sleep 1d");
+    fs::write(home.path("tilted.yaml"), pod.to_string()).unwrap();
+    fs::write(home.path("Tiltfile"), "docker_build('tilted', 'app')\nk8s_yaml('tilted.yaml')\n")
+        .unwrap();
+    let log = home.shell("echo tilted >app/index.html; tilt ci --port 0").text();
+    assert!(log.contains("Loading image to KIND"), "{log}");
+    assert_eq!(home.words("kubectl exec tilted -- busybox cat /site/index.html").text(), "tilted");
+    home.shell("tilt down; eval \"$(slipway env)\"; kind load docker-image shop:dev").text();
+}
+
 fn check_other_ways_in(home: &Sandbox, port: u64) {
     assert_eq!(
         curl(home, &format!("http://shop.default.slipway.slipway.localhost:{port}")).text(),
@@ -285,6 +302,7 @@ pub fn from_a_build_to_the_ingress_and_through_a_sleep(rig: &Rig) {
     check_the_policy_never_gets_the_build(home, "second");
     check_the_later_of_an_archive_and_a_tag_wins(home);
     check_other_ways_in(home, port);
+    check_tilt_deploys_a_build(rig, home);
 
     // With no registry in reach, as in a sandbox without a network, the engine's pulled image serves.
     drop(hub);

@@ -243,6 +243,24 @@ fn clusters(api: &mut Api) {
         },
     );
     api.change(
+        Method::POST,
+        [
+            "/v1/machines/{profile}/clusters/{name}/save",
+            "saveCluster",
+            "Saves a cluster's state for later resets.",
+        ],
+        async |slipway: Slipway, Named { name }| slipway.save_cluster(Some(name)).await,
+    );
+    api.change(
+        Method::POST,
+        [
+            "/v1/machines/{profile}/clusters/{name}/reset",
+            "resetCluster",
+            "Returns a cluster and its volumes to their saved state.",
+        ],
+        async |slipway: Slipway, Named { name }| slipway.reset_cluster(Some(name), true).await,
+    );
+    api.change(
         Method::DELETE,
         [CLUSTER, "deleteCluster", "Deletes a cluster and everything in it."],
         async |slipway: Slipway, Named { name }| slipway.delete_cluster(&name).await,

@@ -280,6 +280,19 @@ pub enum ClusterCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Put a cluster and its PersistentVolumes back to their first or last saved state
+    Reset {
+        /// [default: the only one, else that of --kubernetes]
+        name: Option<Name>,
+        /// Do not ask for confirmation
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Save a cluster's present state, for `cluster reset`
+    Save {
+        /// [default: the only one, else that of --kubernetes]
+        name: Option<Name>,
+    },
     /// Remove a cluster with all that is in it
     Delete { name: Name },
     /// Load the engine's images, or archives of images, into every node of a cluster

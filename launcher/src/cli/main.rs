@@ -169,7 +169,10 @@ async fn run(Cli { profile, verbose, command }: Cli) -> Result<ExitCode> {
         Command::Doctor { guest, format, .. } => {
             return reports::print_diagnosis(&slipway.doctor(guest).await?, guest, format.json);
         }
-        Command::Cluster(command) => cluster(slipway, command).await,
+        Command::Cluster(command) => {
+            let outcome = cluster(slipway, command).await;
+            return unless_declined(outcome, &terminal, "Nothing was reset.");
+        }
         Command::Image(command) => image(slipway, command).await,
         Command::Snapshot(command) => snapshot(slipway, command).await,
         Command::Run(flags) => return sandboxes::run(slipway, flags).await,
@@ -219,6 +222,8 @@ async fn cluster(slipway: &Slipway, command: ClusterCommand) -> Result<()> {
         ClusterCommand::Show { name, format } => {
             inventory::print_cluster(&slipway.cluster_details(&name).await?, format.json)
         }
+        ClusterCommand::Reset { name, force } => slipway.reset_cluster(name, force).await,
+        ClusterCommand::Save { name } => slipway.save_cluster(name).await,
         ClusterCommand::Delete { name } => slipway.delete_cluster(&name).await,
         ClusterCommand::Load { images, name } => slipway.load_into_cluster(images, name).await,
     }

@@ -26,6 +26,7 @@ impl Clusters<'_> {
     pub(super) async fn create(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
         let name = &plan.name;
         let mut config = plan.config.clone();
+        plan.check_mounts(self.machine, &Binds::of(self.record))?;
         self.check_client().await?;
         self.check_room(plan).await?;
         web_ports::vacate(config.host_ports()).await;
@@ -111,8 +112,11 @@ impl Clusters<'_> {
         }
         // A local registry has still to be announced in the cluster.
         let settled = if self.record.spec.registry.is_none() { hosts } else { BTreeMap::new() };
+        // A sandbox is reset as a whole.
+        let awaits_first_save = !self.machine.policy.is_temporary;
         self.update(name, |cluster| {
             cluster.is_complete = true;
+            cluster.awaits_first_save = awaits_first_save;
             cluster.registry_hosts = settled;
         })
     }

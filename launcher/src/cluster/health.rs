@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
+use super::probes;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::{Container, EngineApi};
@@ -93,7 +94,11 @@ pub async fn health(machine: &Machine, record: &Record, name: &Name) -> String {
         let count = nodes.iter().filter(|node| node.is_node()).count();
         let expected = Expected { nodes: count, boot_id: boot_id(&api).await?, ready: true };
         let server = api_server(machine, &api, name, &nodes).await?;
-        anyhow::Ok(expected.check(&server).await.err().unwrap_or_else(|| "Ready".into()))
+        if let Err(shortfall) = expected.check(&server).await {
+            return Ok(shortfall);
+        }
+        let silent = probes::silent_service(&api, &server, &nodes).await?;
+        anyhow::Ok(silent.unwrap_or_else(|| "Ready".into()))
     };
     match tokio::time::timeout(ANSWER_TIMEOUT * record.clock_slowdown.0.into(), ask).await {
         Ok(Ok(health)) => health,

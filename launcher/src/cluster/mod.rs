@@ -1,14 +1,19 @@
 //! Kubernetes clusters, made by kind inside the guest.
 
+mod addons;
 mod create;
 mod diagnosis;
 mod health;
 mod images;
-mod ingress;
 mod mounts;
 mod nodes;
+mod probes;
 mod ready;
+mod reset;
+mod restarted;
+mod usable;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -16,6 +21,7 @@ use slipway_images::{Cache, Progress};
 
 pub use self::health::{api_server, health};
 pub use self::mounts::pack as pack_mount;
+use self::restarted::Starts;
 use crate::agent::Input;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::cluster::node_image;
@@ -25,6 +31,7 @@ use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, Container, EngineApi};
 use crate::integrations::contexts::Switch;
 use crate::integrations::contexts::kube::{Entry, Kubeconfig};
+use crate::kube_api::ApiServer;
 use crate::model::error::{ErrorCode, Failure};
 use crate::platform::reporter::Reporter;
 use crate::store::{ClusterRecord, Machine, Record};
@@ -94,6 +101,10 @@ pub struct Clusters<'a> {
     /// The program that runs the VMM of a builder.
     helper: &'a Path,
     reporter: &'a Reporter,
+    /// Whether this command has booted the machine, which restarts every existing node.
+    has_booted: bool,
+    /// The clusters whose pods are still coming back from a restart of their nodes.
+    restarted: BTreeMap<Name, Starts>,
 }
 
 impl<'a> Clusters<'a> {
@@ -103,7 +114,24 @@ impl<'a> Clusters<'a> {
         helper: &'a Path,
         reporter: &'a Reporter,
     ) -> Self {
-        Self { api: EngineApi::of(machine, record), machine, record, helper, reporter }
+        let api = EngineApi::of(machine, record);
+        Self {
+            api,
+            machine,
+            record,
+            helper,
+            reporter,
+            has_booted: false,
+            restarted: BTreeMap::new(),
+        }
+    }
+
+    async fn server_of(&self, name: &Name) -> Result<ApiServer> {
+        api_server(self.machine, &self.api, name, &self.nodes_of(name).await?).await
+    }
+
+    fn has_default_network(&self, name: &Name) -> bool {
+        self.record.clusters.get(name).is_some_and(|cluster| cluster.has_default_network)
     }
 
     pub async fn nodes_of(&self, name: &Name) -> Result<Vec<Container>> {
@@ -131,7 +159,11 @@ impl<'a> Clusters<'a> {
     /// Starts every cluster's nodes after a boot, including clusters that the user created directly
     /// with kind. Docker does that itself. A node that fails to start is reported by the wait for
     /// its cluster.
-    pub async fn wake_nodes(&self) -> Result<()> {
+    pub async fn wake_nodes(&mut self) -> Result<()> {
+        self.has_booted = true;
+        if self.api.engine.features().restarts_nodes {
+            return Ok(());
+        }
         let containers = self.api.containers().await?;
         let stopped = containers.iter().filter(|node| !node.is_running && node.role().is_some());
         let start: Vec<&str> =
@@ -170,7 +202,12 @@ impl<'a> Clusters<'a> {
         }
         for plan in plans {
             self.load_planned(plan).await?;
-            self.settle_ingress(plan, cache).await?;
+            self.settle_planned_addons(plan, cache).await?;
+        }
+        for name in self.in_order_of_contexts(plans) {
+            self.notice_gateway_api(&name, cache).await?;
+            self.wait_until_usable(&name).await?;
+            self.save_if_new(&name).await?;
         }
         Ok(())
     }
@@ -195,7 +232,7 @@ impl<'a> Clusters<'a> {
             };
             let Ok(credentials) = forwarded(self.machine, known).await else { return Ok(false) };
             self.announce(name, Some(credentials.clone())).await;
-            entries.push(Entry { name: self.machine.context_name(name), credentials });
+            entries.push(Entry::of(self.machine, name, credentials));
         }
         self.hand_over(&entries, Switch::Always)?;
         Ok(true)
@@ -208,7 +245,9 @@ impl<'a> Clusters<'a> {
         let entry = self.start(&plan.name).await?;
         self.hand_over(&[entry], Switch::Always)?;
         self.load_planned(plan).await?;
-        self.settle_ingress(plan, cache).await
+        self.settle_planned_addons(plan, cache).await?;
+        self.wait_until_usable(&plan.name).await?;
+        self.save_if_new(&plan.name).await
     }
 
     /// Deletes a cluster that is partly created or has lost its nodes. Returns whether it did.
@@ -237,13 +276,12 @@ impl<'a> Clusters<'a> {
     }
 
     async fn start(&mut self, name: &Name) -> Result<Entry> {
-        let has_default_network =
-            self.record.clusters.get(name).is_some_and(|cluster| cluster.has_default_network);
-        let credentials = self.start_and_wait(name, has_default_network).await?;
+        self.finish_reset(name).await?;
+        let credentials = self.start_and_wait(name).await?;
         self.configure_registries(name).await?;
         self.equip_nodes(name).await?;
         self.announce(name, Some(credentials.clone())).await;
-        Ok(Entry { name: self.machine.context_name(name), credentials })
+        Ok(Entry::of(self.machine, name, credentials))
     }
 
     fn hand_over(&self, entries: &[Entry], switch: Switch) -> Result<()> {
@@ -334,6 +372,7 @@ impl<'a> Clusters<'a> {
         self.reporter.step(&format!("Removing the cluster {name}"));
         self.api.agent.run(self.api.engine.kind(&["delete", "cluster", "--name", &name.0])).await?;
         self.announce(name, None).await;
+        self.delete_saved_state(name).await?;
         self.record.clusters.remove(name);
         self.record.save(self.machine)?;
         let context = self.machine.context_name(name);

@@ -19,8 +19,11 @@ use crate::config::cluster::plan::Plan;
 use crate::model::error::bad_input;
 use crate::platform::copies::{self, Selection};
 use crate::platform::paths::cleaned;
+use crate::store::Machine;
 use crate::store::binds::{self, Binds, Source};
 
+/// The kubelet needs the statistics of a local file system there.
+const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
 /// The copy keeps its inode, which running nodes have mounted.
 const UNPACK: &str = r#"fresh=$(mktemp -d -p /var/tmp); trap 'rm -rf "$fresh"' EXIT
     tar -xp --no-same-owner -C "$fresh"; chown -hR "$2:$2" "$fresh"
@@ -40,7 +43,47 @@ pub fn pack(source: &Path, binds: &Binds, archive: &File) -> Result<()> {
         .with_context(|| format!("cannot copy {} for `extraMounts`", source.display()))
 }
 
+/// The guest's path for the source of a mount.
+fn settled_source(
+    machine: &Machine,
+    binds: &Binds,
+    path: &Path,
+    is_read_only: bool,
+) -> Result<PathBuf> {
+    let path = cleaned(path)?;
+    match binds.source(&path, is_read_only) {
+        Source::Shared(shared) => Ok(shared),
+        Source::OfTheGuest | Source::Copied => Ok(path),
+        Source::Unshared if is_read_only => Ok(copy_of(&path)),
+        Source::Unshared if path.is_file() => bad_input!(
+            "in `extraMounts`: {} is not shared with the machine; add `readOnly: true`, and the node \
+             gets a copy of it",
+            path.display()
+        ),
+        Source::Unshared | Source::Hidden => {
+            bad_input!("in `extraMounts`: {}", binds::refusal(machine, &path))
+        }
+    }
+}
+
 impl Plan {
+    /// Refuses a mount that the nodes cannot have.
+    pub fn check_mounts(&self, machine: &Machine, binds: &Binds) -> Result<()> {
+        for source in self.config.sources_of(KUBELET_DIRECTORY.as_ref()) {
+            if !matches!(binds.source(&cleaned(source)?, false), Source::OfTheGuest) {
+                bad_input!(
+                    "in `extraMounts`: the kubelet cannot keep {KUBELET_DIRECTORY} in {}, which is the \
+                     host's; remove that entry, and the node keeps the directory on the machine's disk",
+                    source.display()
+                );
+            }
+        }
+        let mut mounts = self.config.mounts();
+        mounts.try_for_each(|(path, is_read_only)| {
+            settled_source(machine, binds, path, is_read_only).map(drop)
+        })
+    }
+
     /// The host's paths of which the nodes get copies.
     pub fn copied_mounts(&self, binds: &Binds) -> BTreeSet<PathBuf> {
         let read_only = self.config.mounts().filter(|(_, is_read_only)| *is_read_only);
@@ -54,15 +97,7 @@ impl Clusters<'_> {
     pub(super) fn settle_mounts(&self, config: &mut KindConfig) -> Result<()> {
         let binds = Binds::of(self.record);
         config.map_mounts(|path, is_read_only| {
-            let path = cleaned(path)?;
-            match binds.source(&path, is_read_only) {
-                Source::Shared(shared) => Ok(shared),
-                Source::OfTheGuest | Source::Copied => Ok(path),
-                Source::Unshared if is_read_only => Ok(copy_of(&path)),
-                Source::Unshared | Source::Hidden => {
-                    bad_input!("in `extraMounts`: {}", binds::refusal(self.machine, &path))
-                }
-            }
+            settled_source(self.machine, &binds, path, is_read_only)
         })
     }
 

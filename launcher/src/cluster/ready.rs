@@ -1,4 +1,4 @@
-//! Starts a cluster's nodes, and waits until the host can use it.
+//! Starts a cluster's nodes, and waits until they are Ready.
 
 use std::time::{Duration, Instant};
 
@@ -7,6 +7,7 @@ use slipway_images::Progress;
 
 use super::Clusters;
 use super::health::{Expected, boot_id};
+use super::restarted::Starts;
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::driver;
@@ -29,7 +30,7 @@ impl Clusters<'_> {
         Ok(credentials)
     }
 
-    async fn check_nodes_run(&self, name: &Name) -> Result<()> {
+    pub(super) async fn check_nodes_run(&self, name: &Name) -> Result<()> {
         if let Some(node) = self.nodes_of(name).await?.iter().find(|node| !node.is_running) {
             let report = self.diagnose(name, "").await?;
             bail!("{} of the cluster {name} has stopped.\n{report}", node.name);
@@ -37,11 +38,7 @@ impl Clusters<'_> {
         Ok(())
     }
 
-    pub(super) async fn start_and_wait(
-        &mut self,
-        name: &Name,
-        has_default_network: bool,
-    ) -> Result<Credentials> {
+    pub(super) async fn start_and_wait(&mut self, name: &Name) -> Result<Credentials> {
         let engine = self.api.engine;
         let agent = self.api.agent.clone();
         let nodes = self.nodes_of(name).await?;
@@ -62,7 +59,7 @@ impl Clusters<'_> {
         let expected = Expected {
             nodes: nodes.iter().filter(|node| node.is_node()).count(),
             boot_id: boot_id(&self.api).await?,
-            ready: has_default_network,
+            ready: self.has_default_network(name),
         };
         let server =
             ApiServer::new(&credentials).context("the cluster's certificates cannot be used")?;
@@ -85,6 +82,12 @@ impl Clusters<'_> {
                 );
             }
             tokio::time::sleep(Duration::from_secs(1).max(began.elapsed() / 50)).await;
+        }
+        if self.has_booted || !stopped.is_empty() {
+            let starts = Starts::of(&self.api, &nodes).await?;
+            // If this fails, the leases expire by themselves.
+            let _ = starts.release_dead_leases(&server).await;
+            self.restarted.insert(name.clone(), starts);
         }
         Ok(credentials)
     }

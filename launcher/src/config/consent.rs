@@ -166,6 +166,8 @@ impl Consent<'_> {
         let images = self.clusters().flat_map(|cluster| &cluster.node_image);
         let controllers: Vec<_> =
             self.clusters().flat_map(|cluster| &cluster.ingress_image).collect();
+        let metrics_servers: Vec<_> =
+            self.clusters().flat_map(|cluster| &cluster.metrics_image).collect();
         let images: Vec<_> =
             images.filter(|name| !name.0.eq_ignore_ascii_case("assembled")).collect();
         match purpose {
@@ -183,6 +185,7 @@ impl Consent<'_> {
                 ("docker", json!(docker)),
                 ("node_image", json!(images)),
                 ("ingress_image", json!(controllers)),
+                ("metrics_image", json!(metrics_servers)),
                 ports,
                 ("names", json!(names.filter(opens_names))),
             ]),

@@ -142,6 +142,9 @@
 #  # Installs Traefik, for Ingress and the Gateway API. ingress_image replaces the pinned image.
 #  ingress: true
 #  ingress_image: traefik:v3.7.1
+#  # Installs metrics-server, for `kubectl top` and autoscalers. metrics_image replaces the pinned image.
+#  metrics: true
+#  metrics_image: registry.k8s.io/metrics-server/metrics-server:v0.8.0
 
 # Additional clusters, by name. Each takes the same keys as `kubernetes`.
 #clusters:

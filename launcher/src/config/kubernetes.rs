@@ -41,6 +41,10 @@ pub struct Kubernetes {
     pub ingress: Option<Switch>,
     /// An image of Traefik, in place of the pinned one.
     pub ingress_image: Option<ImageName>,
+    /// Whether to install metrics-server, for `kubectl top` and autoscalers.
+    pub metrics: Option<Switch>,
+    /// An image of metrics-server, in place of the pinned one.
+    pub metrics_image: Option<ImageName>,
 }
 
 /// What can be loaded into a cluster's nodes.

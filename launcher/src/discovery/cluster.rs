@@ -9,7 +9,7 @@ use slipway_guest::protocol::Target;
 use slipway_net::DOMAIN;
 
 use super::site::{Owner, Site};
-use super::{Discovery, ORIGINS_LABEL, PORT_LABEL, from_process};
+use super::{Discovery, ORIGINS_LABEL, PORT_LABEL, from_process, is_local_name};
 use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::http::escaped;
@@ -51,6 +51,17 @@ pub fn site_of(service: &Value, cluster: &Name) -> Option<String> {
 fn full_name(service: &Value, cluster: &Name) -> String {
     let [name, namespace] = ["name", "namespace"].map(|key| text(&service["metadata"][key]));
     format!("{name}.{namespace}.{cluster}")
+}
+
+/// Whether `short` is `SERVICE.NAMESPACE.CLUSTER` without its namespace, its cluster or both.
+fn is_short_for(short: &str, full_name: &str) -> bool {
+    let [service, namespace, cluster] = full_name.split('.').collect::<Vec<_>>()[..] else {
+        return false;
+    };
+    match short.split_once('.') {
+        Some((first, rest)) => first == service && [namespace, cluster].contains(&rest),
+        None => short == service,
+    }
 }
 
 /// The Ingresses, and the routes of the Gateway API.
@@ -267,8 +278,24 @@ impl Cluster {
         }))
     }
 
+    /// A wildcard counts only for a local name. Anyone can point a name below a domain such as
+    /// `nip.io` at the host's loopback.
     pub(super) async fn routes(&self, host: &str) -> Result<bool> {
-        Ok(routed_hosts(&self.server).await?.iter().any(|rule| covers(rule, host)))
+        let names_it =
+            |rule: &String| if is_local_name(host) { covers(rule, host) } else { rule == host };
+        Ok(routed_hosts(&self.server).await?.iter().any(names_it))
+    }
+
+    /// The Services that a short name can mean, each with its host name.
+    pub(super) async fn services_called(&self, short: &str) -> Result<Vec<(String, Value)>> {
+        let name = escaped(short.split('.').next().unwrap_or_default());
+        let path = format!("/api/v1/services?fieldSelector=metadata.name%3D{name}");
+        let list = self.server.get(&path).await?;
+        let services =
+            items(&list).iter().filter(|service| is_short_for(short, &self.name_of(service)));
+        Ok(services
+            .map(|service| (format!("{}.{DOMAIN}", self.name_of(service)), service.clone()))
+            .collect())
     }
 
     pub(super) async fn allowed_origins(&self, host: &str) -> Result<String> {
@@ -315,6 +342,16 @@ mod tests {
             assert_eq!(ServiceName::parse(name), Some(expected));
         }
         assert_eq!(ServiceName::parse("a.b.c.d"), None);
+    }
+
+    #[test]
+    fn a_short_name_leaves_out_the_namespace_the_cluster_or_both() {
+        for short in ["db", "db.shop", "db.dev"] {
+            assert!(is_short_for(short, "db.shop.dev"), "{short}");
+        }
+        for other in ["shop", "db.other", "db.dev.shop", "d", ""] {
+            assert!(!is_short_for(other, "db.shop.dev"), "{other}");
+        }
     }
 
     #[test]

@@ -38,8 +38,25 @@ pub struct Discovery {
 }
 
 /// The agent dials from a process's network namespace, since only that works with every engine.
-fn from_process(pid: u32, address: impl Into<SocketAddr>) -> Target {
+pub fn from_process(pid: u32, address: impl Into<SocketAddr>) -> Target {
     Target::FromProcess(pid, Target::Tcp(address.into()).into())
+}
+
+/// Whether only the host's loopback can have this name. A page may use any other for DNS rebinding.
+pub fn is_local_name(name: &str) -> bool {
+    ["localhost", "127.0.0.1", "::1"].contains(&name) || name.ends_with(".localhost")
+}
+
+async fn service_by_short_name(clusters: &[Cluster], short: &str) -> Result<Option<Site>> {
+    let mut found = Vec::new();
+    for cluster in clusters {
+        let services = cluster.services_called(short).await?.into_iter();
+        found.extend(services.map(|(host, service)| (host, (cluster, service))));
+    }
+    match the_only(found, &format!("{short}.{DOMAIN}"))? {
+        Some((cluster, service)) => cluster.site(&service).await.map(Some),
+        None => Ok(None),
+    }
 }
 
 /// Fails if a name is ambiguous, so that a client never connects to the wrong database.
@@ -108,8 +125,8 @@ impl Discovery {
             return cluster.site(&service).await.map(Some);
         }
         let port = if is_tls { 443 } else { 80 };
-        // An ingress also gets the names that no rule has, and can answer with its default.
-        let takes_any = name.is_none();
+        // An ingress also gets the local names that no rule has, and can answer with its default.
+        let takes_any = name.is_none() && is_local_name(host);
         let needs_no_rule = takes_any && clusters.len() == 1;
         let mut otherwise = Ok(None);
         for cluster in &clusters {
@@ -130,7 +147,10 @@ impl Discovery {
                 }
             }
         }
-        otherwise
+        match (otherwise, name.filter(|short| !short.is_empty())) {
+            (Ok(None), Some(short)) => service_by_short_name(&clusters, short).await,
+            (outcome, _) => outcome,
+        }
     }
 
     /// `host` is an address, a site's name with or without the domain, a name of a cluster's DNS,

@@ -38,6 +38,11 @@ impl Binds {
         Self { shares: vec![shares.clone()], rules, caches: Vec::new(), state: state_directories() }
     }
 
+    pub fn with_temporary_shares(mut self, shares: &Shares) -> Self {
+        self.shares.push(shares.clone());
+        self
+    }
+
     pub fn of(record: &Record) -> Self {
         let shares = record.all_shares().map(Shares::clone).into();
         Self {

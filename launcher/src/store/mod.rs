@@ -31,7 +31,7 @@ use slipway_images::Progress;
 
 pub use self::keys::Keys;
 pub use self::policy::Policy;
-pub use self::record::{ClusterRecord, Record};
+pub use self::record::{Addons, ClusterRecord, Record, SavedCluster};
 use crate::config::cluster::plan::DEFAULT_NAME;
 use crate::config::values::Name;
 use crate::model::error::{ErrorCode, FULL_DISK_HINT, Failure};

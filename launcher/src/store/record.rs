@@ -75,8 +75,8 @@ pub struct ClusterRecord {
     pub configured_hosts: BTreeMap<String, String>,
     pub has_engine_images: bool,
     pub has_image_cache: bool,
-    /// The ingress controller's image, if the controller is installed.
-    pub ingress_image: Option<String>,
+    #[serde(flatten)]
+    pub addons: Addons,
     /// The `hosts.toml` that the nodes have been given for each registry.
     pub registry_hosts: BTreeMap<String, String>,
     /// The images that the `load` setting has put into the nodes.
@@ -90,6 +90,32 @@ pub struct ClusterRecord {
     /// cluster cannot have been replaced since.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
+    /// The cluster is new, and is saved as soon as it can be used.
+    pub awaits_first_save: bool,
+    pub saved: Option<SavedCluster>,
+    /// True while the nodes' files are being restored, or if that was interrupted.
+    pub is_being_reset: bool,
+}
+
+/// What Slipway has installed in a cluster.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Addons {
+    /// The ingress controller's image, if the controller is installed.
+    pub ingress_image: Option<String>,
+    /// The controller was installed without its support for the Gateway API.
+    pub lacks_gateway: bool,
+    /// metrics-server's image, if it is installed.
+    pub metrics_image: Option<String>,
+}
+
+/// What a [`ClusterRecord`] said when the cluster was saved.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedCluster {
+    /// The IDs of the nodes' containers.
+    pub nodes: BTreeSet<String>,
+    pub addons: Addons,
+    pub registry_hosts: BTreeMap<String, String>,
 }
 
 impl Record {
@@ -123,6 +149,12 @@ impl Record {
 
     pub fn all_shares(&self) -> [&Shares; 2] {
         [&self.shares, &self.temporary_shares]
+    }
+
+    /// The cluster that a command means if it names none: the only one, else the main one.
+    pub fn usual_cluster(&self) -> Option<&Name> {
+        let is_alone = self.clusters.len() == 1;
+        self.clusters.iter().find(|(_, cluster)| is_alone || cluster.is_main).map(|(name, _)| name)
     }
 
     /// Whether the user's files at `path` appear to be owned by whoever accesses them. Projects

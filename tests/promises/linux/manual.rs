@@ -12,11 +12,12 @@ use super::world::World;
 
 /// The mock runs no container, and tests cannot download upstream releases. End-to-end tests cover
 /// these commands. `launcher/tests` runs `tools install` without a download.
-const NOT_FOR_THE_MOCK: [&str; 14] = [
+const NOT_FOR_THE_MOCK: [&str; 15] = [
     "--in-guest",
     "--ingress",
     "--selftest",
     "api",
+    "cluster reset",
     "cp",
     "dashboard",
     "exec",
@@ -59,8 +60,8 @@ pub fn the_manuals_commands_run(world: &World) {
     {
         let text = fs::read_to_string(&page).unwrap().replace("cargo run --release --", "slipway");
         let needs_a_guest = |line: &str| {
-            let mut words = line.split(' ').take_while(|word| *word != "#");
-            words.any(|word| NOT_FOR_THE_MOCK.contains(&word))
+            let command = format!("{} ", line.split(" # ").next().unwrap());
+            NOT_FOR_THE_MOCK.iter().any(|words| command.contains(&format!(" {words} ")))
         };
         let lines: Vec<&str> = text
             .lines()

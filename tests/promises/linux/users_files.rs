@@ -42,7 +42,10 @@ pub fn read(home: &Sandbox) -> [Value; 2] {
 pub fn check_whole(home: &Sandbox) {
     let [mut kube, docker] = read(home);
     for list in ["clusters", "contexts", "users"] {
-        kube[list].as_array_mut().unwrap().retain(|entry| entry["name"] != "slipway");
+        kube[list]
+            .as_array_mut()
+            .unwrap()
+            .retain(|entry| entry["name"] != "slipway" && entry["name"] != "kind-slipway");
     }
     if kube["current-context"] == "slipway" || kube["current-context"] == "" {
         kube["current-context"] = "work".into();

@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use slipway_guest::boot::{AGENT_PATH, DATA_DISK};
-use slipway_guest::clusters::Wanted;
+use slipway_guest::clusters::{NODE_RECORDS, Wanted};
 
 use self::ranges::Range;
 use crate::{host_route, images};
@@ -25,7 +25,7 @@ const RANGES: &str = "ranges";
 const IMAGE_SERVICE: &str = "image-service";
 
 fn directory() -> PathBuf {
-    Path::new(DATA_DISK).join("nodes")
+    Path::new(DATA_DISK).join(NODE_RECORDS)
 }
 
 fn known_nodes() -> Vec<String> {

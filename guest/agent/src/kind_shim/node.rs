@@ -4,6 +4,10 @@ use std::net::SocketAddr;
 
 use slipway_guest::boot::{CERTIFICATES_PATH, LISTEN_LABEL, loopback_for};
 
+/// Pods inherit the limits of the node's containerd. Stored nodes depend on the source's path.
+const LIMITS: &str = "--volume=/etc/slipway/node-limits.conf:\
+    /etc/systemd/system/containerd.service.d/slipway-limits.conf:ro";
+
 pub struct Node {
     pub arguments: Vec<String>,
     pub is_balancer: bool,
@@ -28,8 +32,10 @@ impl Node {
     /// `given` is what kind puts after `run`.
     pub fn of(given: &[&str], balancer_image: Option<&str>) -> Self {
         let is_balancer = given.iter().any(|word| word.ends_with("role=external-load-balancer"));
-        let mut arguments =
-            vec![format!("--volume=/{CERTIFICATES_PATH}:/etc/ssl/certs/slipway.pem:ro")];
+        let mut arguments = vec![
+            format!("--volume=/{CERTIFICATES_PATH}:/etc/ssl/certs/slipway.pem:ro"),
+            LIMITS.into(),
+        ];
         if is_balancer {
             // The balancer's PID 1 is a shell that ignores every other signal.
             arguments.push("--stop-signal=KILL".into());
@@ -56,7 +62,7 @@ mod tests {
     use super::*;
 
     fn changed(given: &str, balancer_image: Option<&str>) -> String {
-        Node::of(&given.split(' ').collect::<Vec<_>>(), balancer_image).arguments[1..].join(" ")
+        Node::of(&given.split(' ').collect::<Vec<_>>(), balancer_image).arguments[2..].join(" ")
     }
 
     #[test]

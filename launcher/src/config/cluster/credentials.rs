@@ -43,12 +43,14 @@ impl Credentials {
         read().context("the cluster's kubeconfig has no address, certificates and key")
     }
 
-    /// Reads the cluster and the user called `name` from a kubeconfig that Slipway has written.
+    /// Reads the context `name` from a kubeconfig that Slipway has written.
     pub fn stored(path: &Path, name: &str) -> Option<Self> {
         let config: Value = yaml::read_file(path).ok()??;
-        let entry =
-            |list: &str| config[list].as_array()?.iter().find(|entry| entry["name"] == name);
-        Self::of(entry("clusters")?, entry("users")?)
+        let entry = |list: &str, name: &str| {
+            config[list].as_array()?.iter().find(|entry| entry["name"] == name)
+        };
+        let cluster = entry("contexts", name)?["context"]["cluster"].as_str()?;
+        Self::of(entry("clusters", cluster)?, entry("users", name)?)
     }
 
     pub fn server(&self) -> String {

@@ -174,10 +174,21 @@ impl KindConfig {
 
     /// The source of each of the nodes' mounts, and whether that is read-only.
     pub fn mounts(&self) -> impl Iterator<Item = (&Path, bool)> {
-        let all = elements(&self.0["nodes"]).iter().flat_map(|node| elements(&node["extraMounts"]));
-        all.filter_map(|mount| {
+        self.extra_mounts().filter_map(|mount| {
             Some((Path::new(mount["hostPath"].as_str()?), is_true(&mount["readOnly"])))
         })
+    }
+
+    /// The source of each mount that holds `directory` of a node.
+    pub fn sources_of(&self, directory: &Path) -> impl Iterator<Item = &Path> {
+        self.extra_mounts().filter_map(move |mount| {
+            let holds_it = directory.starts_with(mount["containerPath"].as_str()?);
+            holds_it.then_some(Path::new(mount["hostPath"].as_str()?))
+        })
+    }
+
+    fn extra_mounts(&self) -> impl Iterator<Item = &Value> {
+        elements(&self.0["nodes"]).iter().flat_map(|node| elements(&node["extraMounts"]))
     }
 
     /// Replaces the source of each mount with the result of `map`.

@@ -19,6 +19,7 @@ pub const DEFAULT_NAME: &str = "slipway";
 const BALANCER_IMAGE: &str = "docker.io/envoyproxy/envoy:v1.36.2";
 
 const INGRESS_IMAGE: &str = "docker.io/library/traefik:v3.7.1@sha256:6b9cbca6fac42ab0075f5437d8dc1685cfd188626d8d515839ea94f8b6271c42";
+const METRICS_IMAGE: &str = "registry.k8s.io/metrics-server/metrics-server:v0.8.0@sha256:89258156d0e9af60403eafd44da9676fd66f600c7934d468ccc17e42b199aee2";
 
 pub const KIND_CONFIGURATION: &str = "kind configuration";
 
@@ -36,11 +37,13 @@ pub struct Plan {
     /// The digest of the configuration as it was read, without its comments and layout.
     pub config_digest: String,
     pub load: Vec<Loadable>,
-    /// If one of these three is unset, an existing cluster keeps its current value.
+    /// If one of these four is unset, an existing cluster keeps its current value.
     pub engine_images: Option<bool>,
     pub image_cache: Option<bool>,
     pub ingress: Option<bool>,
+    pub metrics: Option<bool>,
     pub ingress_image: String,
+    pub metrics_image: String,
 }
 
 impl Plan {
@@ -69,6 +72,12 @@ impl Plan {
             engine_images: settings.engine_images.as_ref().map(|switch| switch.0),
             image_cache: settings.image_cache.as_ref().map(|switch| switch.0),
             ingress: settings.ingress.as_ref().map(|switch| switch.0),
+            metrics: settings.metrics.as_ref().map(|switch| switch.0),
+            metrics_image: settings
+                .metrics_image
+                .as_ref()
+                .map_or(METRICS_IMAGE, |image| &image.0)
+                .into(),
             ingress_image: settings
                 .ingress_image
                 .as_ref()

@@ -209,9 +209,24 @@ impl EngineApi {
         Ok((output.code == 0).then_some(output.stdout))
     }
 
+    /// Stops containers at once, in such a way that their restart policy does not start them again.
+    pub async fn kill_until_started(&self, containers: &[Container]) -> Result<()> {
+        if !self.engine.features().has_docker_api {
+            // containerd restarts a container that `nerdctl stop` has killed, until the next start.
+            for Container { id, .. } in containers {
+                let label =
+                    ["ctr", "containers", "label", id, "containerd.io/restart.status=stopped"];
+                self.agent.run(self.engine.command(&label)).await?;
+            }
+        }
+        let mut stop = vec!["stop", "-t", "0"];
+        stop.extend(containers.iter().map(|container| container.name.as_str()));
+        self.agent.run(self.engine.client_command(&stop)).await.map(drop)
+    }
+
     /// Stops the containers that can write the host's files, before a forced stop of the guest.
     pub async fn stop_writers_of_shares(&self) -> Result<()> {
-        const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - (virtiofs|fuse\.slipway) ' /proc/[0-9]*/mountinfo); do
+        const STOP: &str = r#"for mounts in $(grep -slE '^(\S+ ){5}rw.* - (virtiofs|fuse\.slipway) (share|temp)' /proc/[0-9]*/mountinfo); do
                 read -r group <"${mounts%/*}/cgroup" || continue
                 [[ $group == *conmon* || ! $group =~ [0-9a-f]{64} ]] || echo "$BASH_REMATCH"
             done 2>/dev/null | sort -u | xargs --no-run-if-empty -n 1 -P 16 "$1" stop"#;

@@ -267,6 +267,9 @@ pub fn translate(file: &Path) -> Result<Translation> {
     translation.section("", &keys);
     if let Some(cluster) = translation.settings.get_mut("kubernetes") {
         cluster["enabled"] = (cluster["enabled"] == true).into();
+        // k3s installs metrics-server unless it is told not to.
+        let arguments = member(member(&keys.clone().into(), "kubernetes"), "k3sArgs").to_string();
+        cluster["metrics"] = (!arguments.contains("metrics-server")).into();
     }
     // Every colima.yaml names a version, even if the user has never enabled Kubernetes.
     if translation.settings["kubernetes"]["enabled"] != true {

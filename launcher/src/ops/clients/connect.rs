@@ -43,6 +43,7 @@ impl ClientEnvironment {
         if !record.clusters.is_empty() {
             set.push(("KUBECONFIG", machine.kubeconfig().display().to_string()));
         }
+        set.extend(record.usual_cluster().map(|name| ("KIND_CLUSTER_NAME", name.0.clone())));
         let programs = if engine.features().needs_tools {
             Some(crate::ops::clients::nerdctl::write_script(machine, helper)?)
         } else {

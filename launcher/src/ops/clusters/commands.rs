@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -14,6 +14,8 @@ use crate::driver;
 use crate::engine::{CLUSTER_LABEL, EngineApi};
 use crate::model::error::{BadInput, ErrorCode, Failure};
 use crate::ops::Slipway;
+use crate::ops::lifecycle::start::while_alive;
+use crate::store::Record;
 
 /// A cluster, created either by Slipway or directly with kind.
 #[derive(Default, Serialize, JsonSchema)]
@@ -56,7 +58,7 @@ impl Slipway {
             )
         );
         let creation = clusters.add(&plan, &cache);
-        crate::ops::lifecycle::start::while_alive(machine, timer, creation).await?;
+        while_alive(machine, timer, creation).await?;
         reporter.say(&format!(
             "The cluster is ready, and kubectl points to it as {}.",
             machine.context_name(name)
@@ -88,6 +90,64 @@ impl Slipway {
         );
         clusters.delete(name).await?;
         reporter.say(&format!("The cluster {name} is deleted."));
+        Ok(())
+    }
+
+    /// The cluster that a command names, else the only one, else the main one.
+    fn chosen_cluster(&self, record: &Record, name: Option<Name>) -> Result<Name> {
+        name.or_else(|| record.usual_cluster().cloned()).with_context(|| {
+            let (cause, hint) = match record.clusters.is_empty() {
+                true => ("there is no cluster", "cluster create"),
+                false => ("there are several clusters; name one", "cluster list"),
+            };
+            Failure::new(
+                ErrorCode::NoCluster,
+                cause,
+                format!("see `{}`", self.machine.command(hint)),
+            )
+        })
+    }
+
+    /// Saves a cluster's present state, in place of the one that a reset would return to.
+    pub async fn save_cluster(&self, name: Option<Name>) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        let _lock = machine.lock(reporter).await?;
+        let (mut record, _awake) = crate::ops::running(machine).await?;
+        let name = self.chosen_cluster(&record, name)?;
+        let timer = driver::stall_timer(&record);
+        let mut clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
+        while_alive(machine, timer, clusters.save(&name)).await?;
+        reporter.say(&format!("The cluster {name} is saved."));
+        Ok(())
+    }
+
+    /// Puts a cluster and its volumes back to their saved state. Asks first, unless `force` is set.
+    pub async fn reset_cluster(&self, name: Option<Name>, force: bool) -> Result<()> {
+        let Self { machine, paths, reporter } = self;
+        // The question is asked without the lock, which would hold up other commands.
+        let (mut record, _awake) = crate::ops::running(machine).await?;
+        let name = self.chosen_cluster(&record, name)?;
+        Clusters::new(machine, &mut record, &paths.helper, reporter).saved_state(&name).await?;
+        let question = format!(
+            "Reset the cluster {name}? All changes to its objects and PersistentVolumes since it was saved \
+             will be lost."
+        );
+        ensure!(
+            force || reporter.confirm(&question)?,
+            Failure::new(
+                ErrorCode::NeedsConfirmation,
+                "nothing was reset",
+                "answer yes, or add --force"
+            )
+        );
+
+        let _lock = machine.lock(reporter).await?;
+        let (mut record, _awake) = crate::ops::running(machine).await?;
+        let cache = record.running_settings().cache(paths)?;
+        let timer = driver::stall_timer(&record);
+        let mut clusters = Clusters::new(machine, &mut record, &paths.helper, reporter);
+        while_alive(machine, timer, clusters.reset(&name, &cache)).await?;
+        reporter.say(&format!("The cluster {name} is reset."));
         Ok(())
     }
 
@@ -123,8 +183,7 @@ impl Slipway {
         for image in images {
             let path = config::anchored(image.to_string().as_ref(), &std::env::current_dir()?)?;
             let image = if path.is_file() { Loadable::Archive(path) } else { image };
-            crate::ops::lifecycle::start::while_alive(machine, timer, clusters.load(&name, &image))
-                .await?;
+            while_alive(machine, timer, clusters.load(&name, &image)).await?;
         }
         reporter.say(&format!("The nodes of the cluster {name} have the images."));
         Ok(())

@@ -17,6 +17,7 @@ use crate::model::error::{ErrorCode, Failure};
 use crate::model::json::{elements, text};
 use crate::ops::Slipway;
 use crate::store::Record;
+use crate::supervisor::PortStatus;
 use crate::supervisor::control::{self, Awake, Request};
 use crate::{cluster, discovery};
 
@@ -70,7 +71,8 @@ pub struct ServiceSummary {
     pub name: String,
     /// Such as `ClusterIP`.
     pub kind: String,
-    /// Each with its port: those in the cluster, and those of a load balancer.
+    /// Each with its port: those in the cluster, and those of a load balancer, including
+    /// `localhost` on the host.
     pub addresses: Vec<String>,
     /// Its URL for a browser on the host.
     pub url: Option<String>,
@@ -174,7 +176,17 @@ fn pods(list: &Value) -> Vec<PodSummary> {
     pods
 }
 
-fn service(object: &Value, url: Option<String>) -> ServiceSummary {
+/// The addresses on the host at which `ports` forward to the Service.
+fn forwarded_addresses(object: &Value, ports: &[PortStatus]) -> Vec<String> {
+    let cluster_ip = text(&object["spec"]["clusterIP"]).parse();
+    let is_open =
+        |port: &&PortStatus| port.error.is_none() && Ok(port.guest_address.ip()) == cluster_ip;
+    let address =
+        |port: &PortStatus| format!("localhost:{}/{}", port.address.port(), port.protocol);
+    ports.iter().filter(is_open).map(address).collect()
+}
+
+fn service(object: &Value, url: Option<String>, ports: &[PortStatus]) -> ServiceSummary {
     let balancers = elements(&object["status"]["loadBalancer"]["ingress"])
         .iter()
         .map(|balancer| &balancer["ip"]);
@@ -186,11 +198,12 @@ fn service(object: &Value, url: Option<String>) -> ServiceSummary {
             Some(format!("{address}/{}", text(&port["protocol"]).to_lowercase()))
         })
     };
+    let in_cluster = ips.flat_map(|ip| text(ip).parse()).flat_map(with_ports);
     ServiceSummary {
         namespace: text(&object["metadata"]["namespace"]).into(),
         name: text(&object["metadata"]["name"]).into(),
         kind: text(&object["spec"]["type"]).into(),
-        addresses: ips.flat_map(|ip| text(ip).parse()).flat_map(with_ports).take(64).collect(),
+        addresses: in_cluster.chain(forwarded_addresses(object, ports)).take(64).collect(),
         url,
     }
 }
@@ -335,7 +348,9 @@ impl Slipway {
             pods: pods(&all_pods),
             services: items(&services)
                 .iter()
-                .map(|object| service(object, site(object).and_then(|host| url(&host))))
+                .map(|object| {
+                    service(object, site(object).and_then(|host| url(&host)), &status.ports)
+                })
                 .collect(),
             ingress_hosts: hosts.map(|host| IngressHost { url: url(&host), host }).collect(),
         })

@@ -119,7 +119,8 @@ pub async fn announce(machine: &Machine, record: &Record, reporter: &Reporter) {
         .ok()
         .and_then(|status| status.names)
         .unwrap_or_default();
-    let has_ingress = record.clusters.values().any(|cluster| cluster.ingress_image.is_some());
+    let has_ingress =
+        record.clusters.values().any(|cluster| cluster.addons.ingress_image.is_some());
     match (names.url, names.error) {
         (Some(url), _) => {
             reporter.say(&format!("Containers are at {}.", url.replacen("//", "//NAME.", 1)));

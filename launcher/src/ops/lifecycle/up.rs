@@ -397,7 +397,6 @@ impl Steps<'_> {
 
     async fn start_clusters(self, record: &mut Record, start: Start) -> Result<()> {
         self.reporter.next_stage();
-        let restarts_nodes = engine::of(record.spec.engine).features().restarts_nodes;
         let mut clusters = Clusters::new(self.machine, record, &self.paths.helper, self.reporter);
         if start == Start::Resumed
             && self.machine.policy.may_be_a_fork
@@ -405,7 +404,7 @@ impl Steps<'_> {
         {
             return Ok(());
         }
-        if start == Start::Booted && !restarts_nodes {
+        if start == Start::Booted {
             clusters.wake_nodes().await?;
         }
         clusters.bring_up(&self.resolved.clusters, &self.resolved.cache, self.switch(start)).await

@@ -6,16 +6,21 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::config::consent::{self, Purpose};
-use crate::config::{self, Origins};
+use crate::config::{self, MountRules, Origins};
 use crate::model::error::bad_input;
 use crate::model::size::Size;
 use crate::ops::Slipway;
 use crate::ops::settings::resolve::{Overrides, ResolvedConfig};
+use crate::store::binds::Binds;
 
 impl Slipway {
     /// Checks the settings that `up` would use, and returns their file if there is one.
     pub fn check_settings(&self, overrides: &Overrides) -> Result<Option<PathBuf>> {
-        Ok(self.resolve_unasked(overrides, false)?.file)
+        let resolved = self.resolve_unasked(overrides, false)?;
+        let binds = Binds::new(&resolved.shares, MountRules::of(&resolved.spec.mounts))
+            .with_temporary_shares(&resolved.temporary_shares);
+        resolved.clusters.iter().try_for_each(|plan| plan.check_mounts(&self.machine, &binds))?;
+        Ok(resolved.file)
     }
 
     /// The settings that `up` would use, with every default filled in. Without `sizes_in_bytes`

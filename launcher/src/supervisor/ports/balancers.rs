@@ -15,10 +15,11 @@ use crate::config::cluster::credentials::Credentials;
 use crate::config::values::Name;
 use crate::engine::{CLUSTER_LABEL, EngineApi, Forward, Route, http};
 use crate::kube_api::{ApiServer, items};
-use crate::supervisor::retry::FailureLog;
+use crate::supervisor::retry::{self, Backoff, FailureLog};
 
 const SERVICES: &str = "/api/v1/services?fieldSelector=spec.type%3DLoadBalancer";
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// How long [`Balancers::set`] waits for a cluster that does not answer.
+const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Balancers {
     api: EngineApi,
@@ -64,40 +65,41 @@ impl Balancers {
         Self { api, ports, tasks: Default::default() }
     }
 
-    /// With no credentials, the cluster is gone.
+    /// Returns when the cluster's present ports are forwarded. With no credentials, the cluster is
+    /// gone.
     pub async fn set(self: &Arc<Self>, name: Name, credentials: Option<Credentials>) {
         let mut tasks = self.tasks.lock().await;
         tasks.remove(&name).inspect(|task| task.abort());
         match credentials.and_then(|credentials| ApiServer::new(&credentials).ok()) {
             Some(server) => {
-                let task = tokio::spawn(Arc::clone(self).serve(name.clone(), server));
-                tasks.insert(name, task);
+                let applied: Arc<Notify> = Arc::default();
+                let serving = Arc::clone(self).serve(name.clone(), server, Arc::clone(&applied));
+                tasks.insert(name, tokio::spawn(serving));
+                drop(tasks);
+                let _ = tokio::time::timeout(FIRST_ATTEMPT_TIMEOUT, applied.notified()).await;
             }
             None => self.ports.set(Source::Cluster(name), Vec::new()).await,
         }
     }
 
-    async fn serve(self: Arc<Self>, name: Name, server: ApiServer) {
+    async fn serve(self: Arc<Self>, name: Name, server: ApiServer, applied: Arc<Notify>) {
         let server = server.within(&self.api, &self.api.containers().await.unwrap_or_default());
         let moved = self.ports.moved().of_slipway;
         let in_guest =
             |port| moved.iter().find(|(_, on_host)| **on_host == port).map(|(key, _)| key.0);
         let server = server.within_moved(&self.api, in_guest);
         let changed = Notify::new();
-        let listen = async {
-            let mut failures = FailureLog::new("watch a cluster's Services");
-            loop {
-                failures.note(server.watch(SERVICES, &changed).await);
-                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-            }
-        };
+        let listen =
+            retry::forever("watch a cluster's Services", || server.watch(SERVICES, &changed));
         let apply = async {
             let mut failures = FailureLog::new("serve a cluster's LoadBalancer Services");
             loop {
                 changed.notified().await;
+                let mut backoff = Backoff::default();
                 while failures.note(self.apply(&name, &server).await) {
-                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                    backoff.pause().await;
                 }
+                applied.notify_one();
             }
         };
         tokio::join!(listen, apply);

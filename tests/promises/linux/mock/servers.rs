@@ -15,7 +15,14 @@ use super::{DEAD_NODE_FILE, FIRST_CLUSTER, Mock, hold_open};
 pub const BOOT_ID: &str = "this-boot";
 
 /// Responds with `document`, unless the request watches for changes. Returns whether it does.
-pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
+pub fn serve(stream: impl Read + Write, document: &Value) -> Result<bool> {
+    serve_by_path(stream, |_| document.clone())
+}
+
+fn serve_by_path(
+    mut stream: impl Read + Write,
+    document_at: impl Fn(&str) -> Value,
+) -> Result<bool> {
     let mut request = BufReader::new(&mut stream);
     let lines = request.by_ref().lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
@@ -24,7 +31,7 @@ pub fn serve(mut stream: impl Read + Write, document: &Value) -> Result<bool> {
     std::io::copy(&mut request.take(length.unwrap_or(0)), &mut std::io::sink())?;
     let head = head.concat();
     let follows = head.contains("/events") || head.contains("watch=1");
-    let rest = match document.to_string() {
+    let rest = match document_at(head.split(' ').nth(1).unwrap_or_default()).to_string() {
         _ if follows => "\r\n".into(),
         body => format!("Content-Length: {}\r\n\r\n{body}", body.len()),
     };
@@ -52,17 +59,24 @@ impl Mock {
         };
         let containers: Value =
             self.clusters.lock().expect("no panic").iter().map(|name| node(name)).collect();
-        if serve(host, &containers)? { hold_open(host) } else { Ok(()) }
+        let document_at = |path: &str| match path.ends_with("-control-plane/json") {
+            true => json!({
+                "State": { "Running": true, "Pid": 1 },
+                "Mounts": [{ "Type": "volume", "Source": "/volume", "Destination": "/var" }],
+            }),
+            false => containers.clone(),
+        };
+        if serve_by_path(host, document_at)? { hold_open(host) } else { Ok(()) }
     }
 
     pub fn be_the_api_server(&self, host: &UnixStream) -> Result<()> {
         let status = json!({ "nodeInfo": { "bootID": BOOT_ID }, "conditions": [{ "type": "Ready", "status": "True" }] });
         let stream = StreamOwned::new(ServerConnection::new(tls::server(&self.directory)?)?, host);
-        if serve(stream, &json!({ "items": [{ "status": status }] }))? {
-            hold_open(host)
-        } else {
-            Ok(())
-        }
+        let document_at = |path: &str| match path {
+            "/api/v1/nodes" => json!({ "items": [{ "status": status }] }),
+            _ => json!({ "items": [] }),
+        };
+        if serve_by_path(stream, document_at)? { hold_open(host) } else { Ok(()) }
     }
 
     pub fn kubeconfig(&self) -> Result<String> {

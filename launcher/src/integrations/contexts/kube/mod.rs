@@ -13,6 +13,7 @@ use self::lock::KubeconfigLock;
 use self::namespaces::Namespaces;
 use super::{Mark, Switch};
 use crate::config::cluster::credentials::Credentials;
+use crate::config::values::Name;
 use crate::model::error::{ErrorCode, Failure};
 use crate::platform::{files, paths, yaml};
 use crate::store::Machine;
@@ -23,10 +24,32 @@ const CURRENT: &str = "current-context";
 const LISTS: [(&str, &str); 3] =
     [("clusters", "cluster"), ("users", "user"), ("contexts", "context")];
 
-/// A cluster, under the name of its context.
+/// kind gives its entries this prefix. Tilt takes it as the sign of a local cluster, and passes the
+/// rest to `kind load`.
+const KIND_PREFIX: &str = "kind-";
+
+/// A cluster's context, with its user and its server.
 pub struct Entry {
-    pub name: String,
-    pub credentials: Credentials,
+    /// The name of the context and of the user.
+    name: String,
+    /// The name of the cluster's entry, unless another cluster has it.
+    name_by_kind: String,
+    credentials: Credentials,
+}
+
+impl Entry {
+    pub fn of(machine: &Machine, cluster: &Name, credentials: Credentials) -> Self {
+        let name_by_kind = format!("{KIND_PREFIX}{cluster}");
+        Self { name: machine.context_name(cluster), name_by_kind, credentials }
+    }
+}
+
+/// The context that one of the machine's entries belongs to.
+fn context_of(machine: &Machine, entry_name: &str) -> String {
+    match entry_name.strip_prefix(KIND_PREFIX) {
+        Some(cluster) => machine.context_name(&Name(cluster.into())),
+        None => entry_name.into(),
+    }
 }
 
 /// One kubeconfig file, with everything in it kept, known or not.
@@ -112,21 +135,33 @@ impl Document {
         }
     }
 
+    /// Whether a cluster's entry of this name belongs to someone else.
+    fn has_foreign_cluster(&self, machine: &Machine, name: &str) -> bool {
+        let is_free = |mark: Mark| mark.is_of(machine) || mark.is_orphaned();
+        let mut entries = self.entries("clusters");
+        entries
+            .any(|entry| entry["name"] == name && !mark_of(entry, "cluster").is_some_and(is_free))
+    }
+
     fn add(
         &mut self,
         machine: &Machine,
-        Entry { name, credentials }: &Entry,
+        entry: &Entry,
+        cluster_name: &String,
         namespace: Option<Value>,
     ) -> Result<()> {
+        let Entry { name, name_by_kind, credentials } = entry;
         self.remove(|entry_name, mark| {
-            entry_name == name && (mark.is_of(machine) || mark.is_orphaned())
+            (entry_name == name || entry_name == name_by_kind)
+                && (mark.is_of(machine) || mark.is_orphaned())
         });
         let contents = [
             json!({ "server": credentials.server(), "certificate-authority-data": credentials.authority }),
             json!({ "client-certificate-data": credentials.certificate, "client-key-data": credentials.key }),
-            json!({ "cluster": name, "user": name }),
+            json!({ "cluster": cluster_name, "user": name }),
         ];
         for ((list, key), mut content) in LISTS.into_iter().zip(contents) {
+            let name = if key == "cluster" { cluster_name } else { name };
             if self.entries(list).any(|entry| entry["name"] == *name) {
                 bail!(Failure::new(
                     ErrorCode::AlreadyExists,
@@ -152,13 +187,17 @@ impl Document {
     }
 
     /// Whether adding the entry would change nothing but what the user may have set, its namespace.
-    fn has(&self, machine: &Machine, Entry { name, credentials }: &Entry) -> bool {
+    fn has(&self, machine: &Machine, entry: &Entry, cluster_name: &String) -> bool {
+        let credentials = &entry.credentials;
         let marked_contents = |(list, key): (&str, &str)| {
+            let name = if key == "cluster" { cluster_name } else { &entry.name };
             let entry = self.entries(list).find(|entry| entry["name"] == *name)?;
             mark_of(entry, key).is_some_and(|mark| mark.is_of(machine)).then(|| &entry[key])
         };
-        matches!(LISTS.map(marked_contents), [Some(cluster), Some(user), Some(_)]
-            if cluster["server"] == credentials.server() && user["client-key-data"] == credentials.key)
+        matches!(LISTS.map(marked_contents), [Some(cluster), Some(user), Some(context)]
+            if context["cluster"] == *cluster_name
+                && cluster["server"] == credentials.server()
+                && user["client-key-data"] == credentials.key)
     }
 }
 
@@ -216,6 +255,8 @@ impl Kubeconfig {
     pub fn add(&self, machine: &Machine, entries: &[Entry], switch: Switch) -> Result<()> {
         let Some(target) = self.target() else { return Ok(()) };
         let namespaces = Namespaces::of(machine, target);
+        let others = self.files.iter().filter(|file| *file != target);
+        let others: Vec<Document> = others.flat_map(|file| Document::read(file)).collect();
         edit(target, |document| {
             if let Some(last) = entries
                 .last()
@@ -228,8 +269,12 @@ impl Kubeconfig {
                     Some(old) => old["context"].get("namespace").cloned(),
                     None => namespaces.get(&entry.name),
                 };
-                if !document.has(machine, entry) {
-                    document.add(machine, entry, namespace)?;
+                let has_name =
+                    |file: &Document| file.has_foreign_cluster(machine, &entry.name_by_kind);
+                let is_taken = has_name(document) || others.iter().any(has_name);
+                let cluster_name = if is_taken { &entry.name } else { &entry.name_by_kind };
+                if !document.has(machine, entry, cluster_name) {
+                    document.add(machine, entry, cluster_name, namespace)?;
                 }
             }
             Ok(())
@@ -246,7 +291,9 @@ impl Kubeconfig {
             edit(file, |document| {
                 let before = document.clone();
                 let current = document.current();
-                document.remove(|name, mark| mark.is_of(machine) && is_gone(name));
+                document.remove(|name, mark| {
+                    mark.is_of(machine) && is_gone(&context_of(machine, name))
+                });
                 let is_removed =
                     |name: &str| before.context(name).is_some() && document.context(name).is_none();
                 let removed = before

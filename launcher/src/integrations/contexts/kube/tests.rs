@@ -59,7 +59,7 @@ impl Setting {
         };
         self.config.add(
             &self.machines[index],
-            &[Entry { name: self.machines[index].name(), credentials }],
+            &[Entry::of(&self.machines[index], &Name("slipway".into()), credentials)],
             switch,
         )
     }
@@ -90,6 +90,35 @@ fn the_users_entries_stay_and_none_of_them_becomes_current() {
             "{text}"
         );
     }
+}
+
+#[test]
+fn a_clusters_entry_has_kinds_name_unless_another_cluster_has_it() {
+    let setting = setting("");
+    let clusters = || {
+        let contexts = setting.contents()["contexts"].as_array().unwrap().clone();
+        contexts.iter().map(|entry| entry["context"]["cluster"].clone()).collect::<Vec<_>>()
+    };
+    [0, 1].into_iter().for_each(|index| setting.add(index).unwrap());
+    assert_eq!(clusters(), ["kind-slipway", &setting.machines[1].name()]);
+    assert!(Credentials::stored(&setting.path, &setting.machines[1].name()).is_some());
+
+    setting.config.remove(&setting.machines[0], &|context| context != "slipway").unwrap();
+    assert!(Credentials::stored(&setting.path, "slipway").is_some());
+    setting.config.remove(&setting.machines[0], &|context| context == "slipway").unwrap();
+    setting.add(1).unwrap();
+    assert_eq!(clusters(), ["kind-slipway"]);
+    assert_eq!(setting.contents()["clusters"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_cluster_of_kinds_in_a_later_file_is_not_shadowed() {
+    let mut setting = setting("");
+    let later = setting.path.with_file_name("later");
+    fs::write(&later, "clusters: [{name: kind-slipway, cluster: {}}]").unwrap();
+    setting.config.files.push(later);
+    setting.add(0).unwrap();
+    assert_eq!(setting.contents()["clusters"][0]["name"], "slipway");
 }
 
 #[test]
@@ -176,7 +205,7 @@ fn an_entry_that_is_right_is_not_written_again_and_only_its_own_name_is_replaced
     assert_eq!(setting.contents(), contents);
 
     let credentials = Credentials::stored(&setting.path, "slipway").unwrap();
-    let second = Entry { name: "slipway.second".into(), credentials };
+    let second = Entry::of(&setting.machines[0], &Name("second".into()), credentials);
     setting.config.add(&setting.machines[0], std::slice::from_ref(&second), Switch::Never).unwrap();
     assert_eq!(setting.contents()["clusters"][0], contents["clusters"][0]);
     assert!(setting.config.add(&setting.machines[1], &[second], Switch::Never).is_err());

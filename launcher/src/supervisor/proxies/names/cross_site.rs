@@ -39,9 +39,13 @@ impl CrossSite {
                     && header(headers, "sec-fetch-dest") == Some("document");
                 !(only_reads && is_top_level)
             }
-            // Older browsers send no Fetch Metadata, nor do some for a WebSocket. A link has no
-            // `Origin`.
-            None => headers.contains_key(ORIGIN) || (!only_reads && headers.contains_key(REFERER)),
+            // No browser sends Fetch Metadata over plain HTTP to a name outside `.localhost`, and
+            // some send none for a WebSocket. A link has no `Origin`, and asks for a page.
+            None => {
+                let accepted = header(headers, "accept").unwrap_or("text/html");
+                let may_be_a_link = only_reads && accepted.contains("text/html");
+                headers.contains_key(ORIGIN) || (!may_be_a_link && headers.contains_key(REFERER))
+            }
         };
         // Images and scripts are fetched without `Origin`. The origin `null` has no scheme.
         let page = headers.get(ORIGIN).or(headers.get(REFERER));

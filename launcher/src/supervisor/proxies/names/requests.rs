@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use super::cross_site::CrossSite;
 use crate::agent::read_message;
 use crate::config::values::Host;
-use crate::discovery::{Client, Discovery, Forbidden, ORIGINS_LABEL};
+use crate::discovery::{Client, Discovery, Forbidden, ORIGINS_LABEL, is_local_name};
 use crate::http_relay::{self, HttpRelay, Response, Unreachable, refusal};
 use crate::model::error;
 use crate::store;
@@ -37,12 +37,15 @@ pub struct Router {
     sleep: Sleep,
 }
 
-/// Accepts only local names. Any other name indicates DNS rebinding.
-fn local_name(text: &str) -> Option<String> {
+fn host_name(text: &str) -> Option<String> {
     let Host(name) = text.trim_matches(['[', ']']).parse().ok()?;
-    let is_local =
-        ["localhost", "127.0.0.1", "::1"].contains(&name.as_str()) || name.ends_with(".localhost");
-    is_local.then_some(name)
+    Some(name)
+}
+
+fn misdirected() -> Response {
+    let reason =
+        "a name must end in .localhost, or be the exact host of an Ingress or an HTTPRoute";
+    refusal(StatusCode::MISDIRECTED_REQUEST, reason)
 }
 
 /// Every name has been validated as a [`Host`], so it needs no HTML escaping.
@@ -100,7 +103,7 @@ impl Session {
         let relay = HttpRelay::new(move |uri: Uri| {
             let (discovery, client) = (discovery.clone(), Arc::clone(&for_dials));
             async move {
-                let name = uri.host().and_then(local_name).unwrap_or_default();
+                let name = uri.host().and_then(host_name).unwrap_or_default();
                 let site = discovery.site(&name, false).await.map_err(unreachable_because)?;
                 let site = site.ok_or(Unreachable::Unknown)?;
                 discovery.connect_for(&client, &name, &site).await.map_err(unreachable_because)
@@ -155,8 +158,7 @@ impl Router {
         let mut hello = Vec::new();
         let name = timeout(SILENCE_LIMIT, tls::read_hello(&mut reader, &mut hello)).await??;
         let reader = Cursor::new(hello).chain(reader);
-        let name =
-            name.as_deref().and_then(local_name).context("it has asked for no name of ours")?;
+        let name = name.as_deref().and_then(host_name).context("it has asked for no name")?;
         if within_domain(&name).is_some() {
             let handshake =
                 self.certificates.acceptor(&name).await?.accept(tokio::io::join(reader, writer));
@@ -201,8 +203,21 @@ impl Router {
         Ok(())
     }
 
+    /// Whether `name` and the page that asks for it are both hosts of an ingress, outside
+    /// `.localhost`. Browsers send such a host no Fetch Metadata over plain HTTP.
+    async fn is_from_the_ingress(&self, name: &str, request: &CrossSite) -> Result<bool> {
+        let page = request.origin.as_deref().and_then(|origin| Uri::try_from(origin).ok());
+        match page.as_ref().and_then(Uri::host).and_then(host_name) {
+            _ if is_local_name(name) => Ok(false),
+            Some(page) => Ok(page == name || self.discovery.site(&page, false).await?.is_some()),
+            None => Ok(false),
+        }
+    }
+
     async fn check_origin(&self, name: &str, request: CrossSite) -> Result<()> {
-        if request.is_allowed_by(&self.discovery.allowed_origins(name).await?) {
+        if self.is_from_the_ingress(name, &request).await?
+            || request.is_allowed_by(&self.discovery.allowed_origins(name).await?)
+        {
             return Ok(());
         }
         let origin = request.origin.as_deref().unwrap_or("*");
@@ -226,12 +241,9 @@ impl Router {
             .and_then(|header| Authority::try_from(header.as_bytes()).ok());
         let authority = request.uri().authority().cloned().or(of_header);
         let Some((name, authority)) =
-            authority.and_then(|authority| Some((local_name(authority.host())?, authority)))
+            authority.and_then(|authority| Some((host_name(authority.host())?, authority)))
         else {
-            return Ok(refusal(
-                StatusCode::MISDIRECTED_REQUEST,
-                "only names that end in .localhost are served",
-            ));
+            return Ok(misdirected());
         };
         // Each request is checked, because a browser shares a connection between pages.
         let cross_site = CrossSite::of(request.method(), request.headers());
@@ -252,6 +264,7 @@ impl Router {
             .insert("x-forwarded-for", HeaderValue::from_str(&session.client.address.to_string())?);
         Ok(match session.relay.pass(request, held).await {
             Ok(response) => response,
+            Err(Unreachable::Unknown) if !is_local_name(&name) => misdirected(),
             // The list would show a container the names on other networks.
             Err(Unreachable::Unknown) if session.client.is_on_host() => {
                 let text = index(
@@ -274,6 +287,7 @@ mod tests {
 
     #[test]
     fn only_plain_names_of_the_loopback_are_taken() {
+        let local_name = |text: &str| host_name(text).filter(|name| is_local_name(name));
         assert_eq!(local_name("Web.Slipway.Localhost.").unwrap(), "web.slipway.localhost");
         assert_eq!(local_name("[::1]").unwrap(), "::1");
         for other in [

@@ -33,18 +33,6 @@ metadata:
   annotations: {ingressclass.kubernetes.io/is-default-class: "true"}
 spec: {controller: traefik.io/ingress-controller}
 ---
-apiVersion: gateway.networking.k8s.io/v1
-kind: GatewayClass
-metadata: {name: slipway}
-spec: {controllerName: traefik.io/gateway-controller}
----
-apiVersion: gateway.networking.k8s.io/v1
-kind: Gateway
-metadata: {name: slipway, namespace: slipway-ingress}
-spec:
-  gatewayClassName: slipway
-  listeners: [{name: web, port: 80, protocol: HTTP, allowedRoutes: {namespaces: {from: All}}}]
----
 apiVersion: v1
 kind: Service
 metadata: {name: traefik, namespace: slipway-ingress}
@@ -77,7 +65,7 @@ spec:
             - --entrypoints.websecure.address=:443
             - --entrypoints.websecure.http.tls
             - --providers.kubernetesingress.ingressendpoint.hostname=localhost
-            - --providers.kubernetesgateway.statusaddress.hostname=localhost
+            # GATEWAY PROVIDER
           readinessProbe: {httpGet: {path: /ping, port: 8080}, periodSeconds: 2, timeoutSeconds: 5}
           securityContext:
             allowPrivilegeEscalation: false
