@@ -5,6 +5,7 @@
 //!
 //! To add a test, write a function that takes a `Rig`, and declare it in `table.rs`.
 
+mod base_layer;
 mod binds;
 mod clusters;
 mod coherence;

@@ -274,6 +274,7 @@ const SECTIONS: &[&[Test]] = sections! {
     WithCluster {
         clusters::a_declared_cluster_has_its_ports_mounts_images_and_volumes: RealHost,
         clusters::the_hosts_own_kind_makes_a_cluster_beside_an_ipv6_one: RealHost,
+        base_layer::two_clusters_from_one_base_share_no_key: RealHost,
         clusters::each_sandbox_gets_a_fresh_cluster: RealHost,
         dashboard::pods_in_trouble_come_first: RealHost + Chromium + Npm,
         forks::the_example_gives_each_test_a_cluster: RealHost + Examples,

@@ -161,6 +161,15 @@ impl Clusters<'_> {
         )
     }
 
+    /// Gives the engine the image of the nodes that have none in the kind configuration.
+    pub async fn provide_node_image(&mut self, plan: &Plan, cache: &Cache) -> Result<()> {
+        match &plan.source {
+            Some(NodeSource::Named(name)) => self.pull_node_image(name).await,
+            Some(assembled) => self.provide_image(assembled, cache).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
     /// Returns the image's name, once the engine has it.
     async fn provide_image(&self, source: &NodeSource, cache: &Cache) -> Result<String> {
         match source {

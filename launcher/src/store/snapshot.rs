@@ -216,7 +216,7 @@ impl Snapshot {
     }
 
     /// A raw file, or a directory of layers.
-    fn disk(&self) -> PathBuf {
+    pub fn disk(&self) -> PathBuf {
         disk_of_snapshot(self.directory())
     }
 

@@ -90,6 +90,7 @@ impl ControlServer {
                 tokio::try_join!(self.clock.set(), self.ports.refresh())?;
             }
             Request::Snapshot(directory) => self.lifecycle.snapshot(directory).await?,
+            Request::SnapshotDisk(directory) => self.lifecycle.snapshot_disk(directory).await?,
             Request::MergeLayers => self.merge_wanted.notify_one(),
             Request::Status | Request::KeepAwake | Request::FollowPhase | Request::Suspend => {}
         }

@@ -1,11 +1,10 @@
-//! What is done only once: a host's first `up`, and a new machine's cluster.
+//! What is done only once: a host's first `up`.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use slipway_tests::stock::{Flavor, Stock};
 use slipway_tests::{Kit, Run, Sandbox};
 
 use crate::ROUNDS;
@@ -15,7 +14,6 @@ use crate::turns::IN_TIME;
 
 /// Names the `slipway` of an earlier release.
 const RELEASE_VARIABLE: &str = "SLIPWAY_TEST_RELEASE";
-const MEMORY: &str = "4G";
 
 pub fn earlier_release() -> Result<PathBuf> {
     let program = env::var_os(RELEASE_VARIABLE).with_context(|| {
@@ -63,40 +61,4 @@ pub fn up_beside_a_release(kit: &Kit) -> Result<Vec<Row>> {
     };
     let measures = ["The first `up`, with a release's guest", "The first `up`, building the guest"];
     Ok(measures.into_iter().enumerate().map(row).collect())
-}
-
-/// Both machines are new, and load the same node image from the host.
-pub fn cluster_beside_stock(kit: &Kit) -> Result<Vec<Row>> {
-    let home = Sandbox::new(kit);
-    let built = home.words("slipway image build --node-image assembled").text();
-    let archive = built.lines().last().context("no node image was built")?;
-    let mut rounds: Vec<[f64; 2]> = Vec::new();
-    for round in 1..=ROUNDS {
-        let flags = format!("--cpus {} --memory {MEMORY} --node-image assembled", cpus());
-        let start = Instant::now();
-        home.words(&format!("{IN_TIME} slipway up --kubernetes {flags}")).text();
-        let ours = start.elapsed().as_secs_f64();
-        home.words("slipway delete --force").text();
-
-        Stock::prepare(&kit.directory, Flavor::Peer)?;
-        let start = Instant::now();
-        let stock = Stock::start(kit, cpus(), MEMORY)?;
-        let mut load = home.words(&format!("{IN_TIME} docker load -q -i"));
-        let loaded = load.arg(archive).env("DOCKER_HOST", stock.docker_host()).text();
-        let image = loaded.rsplit(' ').next().unwrap_or_default();
-        let said = stock.run(&format!("kind create cluster --wait 15m --image {image}"))?;
-        ensure!(said.contains("Ready after"), "the stock guest's kind has failed:\n{said}");
-        let stocks = start.elapsed().as_secs_f64();
-        eprintln!("Round {round}: Slipway {ours:.0} s, the stock guest {stocks:.0} s");
-        rounds.push([ours, stocks]);
-    }
-    let [ours, peer] = [("Slipway", 0), ("stock guest", 1)]
-        .map(|(name, index)| Sample::column(name, &rounds, index));
-    Ok(vec![Row::new(
-        "A new machine, until its node is Ready",
-        "s",
-        ours,
-        peer,
-        Target::AtMost(0.7),
-    )])
 }

@@ -2,6 +2,7 @@
 //! `bench.md` and `bench.svg`. Without hardware virtualization some parts run in the emulated host.
 
 mod chart;
+mod clusters;
 mod egress;
 mod first;
 mod machines;
@@ -45,7 +46,7 @@ const PARTS: &[Part] = &[
     #[cfg(target_os = "linux")]
     ("native-tcp", |kit| native::with_devices(kit, native::tcp::rows)),
     ("up", machines::beside_stock),
-    ("kubernetes", first::cluster_beside_stock),
+    ("kubernetes", clusters::beside_stock),
     ("first-up", first::up_beside_a_release),
     ("network", network::beside_passt),
     ("data", shares::data),

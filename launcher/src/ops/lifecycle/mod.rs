@@ -1,5 +1,6 @@
 //! Starts, stops, saves and restores a machine.
 
+pub mod base;
 pub mod boot_files;
 pub mod down;
 pub mod image;

@@ -19,6 +19,7 @@ use crate::integrations::contexts::docker::DockerConfig;
 use crate::model::backend::{Backend, BackendChoice, Features, Slowdown};
 use crate::model::error::{ErrorCode, Failure};
 use crate::ops::Slipway;
+use crate::ops::lifecycle::base::Base;
 use crate::ops::lifecycle::{image, problems, provision, resumed, start, stop, summary};
 use crate::ops::settings::resolve::{Overrides, ResolvedConfig};
 use crate::platform::paths::Paths;
@@ -97,10 +98,14 @@ pub async fn bring_up(
 ) -> Result<Record> {
     reporter.note_machine_start();
     let steps = Steps { machine, paths, resolved, occasion, reporter };
+    let has_no_disk = steps.has_no_disk();
     let (mut record, start) = steps.start_guest().await?;
     steps.point_docker(&record, start);
-    steps.provision(&mut record, start).await?;
     let timer = driver::stall_timer(&record);
+    if has_no_disk {
+        start::while_alive(machine, timer, steps.base().create(&mut record)).await?;
+    }
+    steps.provision(&mut record, start).await?;
     let in_the_guest = async {
         steps.install_tools(&record).await?;
         steps.wait_for_registry(&record).await?;
@@ -129,7 +134,16 @@ struct Steps<'a> {
     reporter: &'a Reporter,
 }
 
-impl Steps<'_> {
+impl<'a> Steps<'a> {
+    fn has_no_disk(self) -> bool {
+        !self.machine.written_disk().exists()
+    }
+
+    fn base(self) -> Base<'a> {
+        let Self { machine, paths, resolved, reporter, .. } = self;
+        Base { machine, paths, resolved, reporter }
+    }
+
     /// Returns when the engine answers.
     async fn start_guest(self) -> Result<(Record, Start)> {
         let Self { machine, reporter, .. } = self;
@@ -295,6 +309,9 @@ impl Steps<'_> {
         record.image = image.directory().into();
         record.project.clone_from(&resolved.project);
         record.remember(&resolved.to_remember, false);
+        if !record.has_booted && self.has_no_disk() {
+            self.base().install(&record).await?;
+        }
         let supervisor = start::boot(machine, paths, &record, resolved, &image, reporter)?;
         Ok((record, supervisor))
     }

@@ -10,6 +10,7 @@ use slipway_images::{Cache, Mirrors};
 use crate::config::values::Name;
 use crate::engine::StoredItem;
 use crate::ops::Slipway;
+use crate::ops::lifecycle::base;
 use crate::platform::footprint::Footprint;
 use crate::platform::paths::Paths;
 use crate::store::sandbox::{self, Prepared};
@@ -73,7 +74,7 @@ fn kept(counted: &mut Footprint, path: PathBuf, name: String, is_unused: bool) -
 }
 
 fn prepared_name(key: &str) -> String {
-    format!("sandbox-{key}")
+    if key.starts_with(base::KEY_PREFIX) { key.into() } else { format!("sandbox-{key}") }
 }
 
 /// The space that removing the unused entries would free now.

@@ -17,6 +17,7 @@ pub type Reply = oneshot::Sender<Result<()>>;
 /// Work that needs exclusive use of the guest and its disk. Jobs run one at a time, in order.
 pub enum Job {
     Snapshot(PathBuf),
+    SnapshotDisk(PathBuf),
     Suspend,
     Merge(LayerChange),
     Sleep,
@@ -75,6 +76,10 @@ impl Lifecycle {
     /// The guest keeps running afterwards.
     pub async fn snapshot(&self, directory: PathBuf) -> Result<()> {
         self.run(Job::Snapshot(directory)).await
+    }
+
+    pub async fn snapshot_disk(&self, directory: PathBuf) -> Result<()> {
+        self.run(Job::SnapshotDisk(directory)).await
     }
 
     /// Unless this fails, the caller must stop the machine next.

@@ -16,6 +16,12 @@ use crate::model::backend::Backend;
 use crate::store::snapshot::{Snapshot, parts};
 use crate::store::{Machine, check_free_space};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    All,
+    Disk,
+}
+
 pub struct Saver {
     machine: Machine,
     backend: Backend,
@@ -28,7 +34,7 @@ impl Saver {
     }
 
     /// The guest keeps running afterwards.
-    pub async fn snapshot(&self, guest: Handle, target: PathBuf) -> Result<()> {
+    pub async fn snapshot(&self, guest: Handle, target: PathBuf, contents: Contents) -> Result<()> {
         let target = Snapshot::at(target).0;
         let machine = self.machine.clone();
         self.check_free_space().await?;
@@ -41,9 +47,11 @@ impl Saver {
             true => parts::shared_disk(&machine, directory, &|files| switch_disk(guest, files)),
             false => parts::copied_disk(&machine, directory),
         };
-        let outcome = if driver.why_cannot_save().is_some() {
-            let (machine, staging) = (self.machine.clone(), directory.clone());
-            spawn_blocking(move || parts::settings(&machine, None, &staging)).await??;
+        let outcome = if contents == Contents::Disk || driver.why_cannot_save().is_some() {
+            if contents == Contents::All {
+                let (machine, staging) = (self.machine.clone(), directory.clone());
+                spawn_blocking(move || parts::settings(&machine, None, &staging)).await??;
+            }
             self.freeze_disk("--freeze").await?;
             let save = move || match takes_layers {
                 true => while_quiesced(&guest, || save_disk(&guest, &directory)),

@@ -10,7 +10,7 @@ use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
 use super::mailbox::{Job, Mailbox, Reply};
-use super::saving::Saver;
+use super::saving::{Contents, Saver};
 use super::shutdown;
 use super::vmm::{HUNG_SHARE_HINT, KILL_TIMEOUT, Vmm};
 use crate::agent::Agent;
@@ -146,7 +146,10 @@ impl Task<'_> {
         let mut task = tokio::spawn(async move {
             let suspends = matches!(job, Job::Suspend);
             let outcome = match job {
-                Job::Snapshot(directory) => saver.snapshot(guest, directory).await,
+                Job::Snapshot(directory) => saver.snapshot(guest, directory, Contents::All).await,
+                Job::SnapshotDisk(directory) => {
+                    saver.snapshot(guest, directory, Contents::Disk).await
+                }
                 Job::Suspend | Job::Sleep => saver.suspend(guest).await,
                 Job::Merge(change) => blocking::run(move || change(&guest)).await,
             };
