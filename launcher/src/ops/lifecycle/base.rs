@@ -90,6 +90,12 @@ impl Base<'_> {
     pub async fn create(&self, record: &mut Record) -> Result<()> {
         let Self { machine, paths, resolved, reporter } = self;
         let Some((key, plan)) = self.key(record)?.zip(self.plan()) else { return Ok(()) };
+        // A script may set up the way to the registry, and `load` may bring the image itself.
+        let has_earlier_steps =
+            resolved.settings.provision.is_some() || resolved.settings.load.is_some();
+        if has_earlier_steps && matches!(plan.source, Some(NodeSource::Named(_))) {
+            return Ok(());
+        }
         let api = EngineApi::of(machine, record);
         if Prepared::peek(paths, &key).exists() || !api.containers().await?.is_empty() {
             return Ok(());
