@@ -13,7 +13,7 @@ mod reset;
 mod restarted;
 mod usable;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -101,8 +101,8 @@ pub struct Clusters<'a> {
     /// The program that runs the VMM of a builder.
     helper: &'a Path,
     reporter: &'a Reporter,
-    /// Whether this command has booted the machine, which restarts every existing node.
-    has_booted: bool,
+    /// The clusters that existed when this command booted the machine.
+    rebooted: BTreeSet<Name>,
     /// The clusters whose pods are still coming back from a restart of their nodes.
     restarted: BTreeMap<Name, Starts>,
 }
@@ -121,7 +121,7 @@ impl<'a> Clusters<'a> {
             record,
             helper,
             reporter,
-            has_booted: false,
+            rebooted: BTreeSet::new(),
             restarted: BTreeMap::new(),
         }
     }
@@ -160,7 +160,7 @@ impl<'a> Clusters<'a> {
     /// with kind. Docker does that itself. A node that fails to start is reported by the wait for
     /// its cluster.
     pub async fn wake_nodes(&mut self) -> Result<()> {
-        self.has_booted = true;
+        self.rebooted = self.record.clusters.keys().cloned().collect();
         if self.api.engine.features().restarts_nodes {
             return Ok(());
         }

@@ -83,7 +83,7 @@ impl Clusters<'_> {
             }
             tokio::time::sleep(Duration::from_secs(1).max(began.elapsed() / 50)).await;
         }
-        if self.has_booted || !stopped.is_empty() {
+        if self.rebooted.contains(name) || !stopped.is_empty() {
             let starts = Starts::of(&self.api, &nodes).await?;
             // If this fails, the leases expire by themselves.
             let _ = starts.release_dead_leases(&server).await;

@@ -118,8 +118,8 @@ impl Clusters<'_> {
         let release = match cache.fetch(&[gateway_api()], self.reporter) {
             Ok(files) => fs::read_to_string(&files[0])?,
             Err(cause) => {
-                let cause = cause.root_cause().to_string().replace('\n', " ");
-                return Ok(Some(format!("the Gateway API cannot be downloaded ({cause})")));
+                self.reporter.say(&format!("warning: {cause:#}"));
+                return Ok(Some("the cluster has no Gateway API".into()));
             }
         };
         self.reporter.step("Installing the Gateway API");
