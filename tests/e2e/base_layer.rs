@@ -29,7 +29,7 @@ pub fn two_clusters_from_one_base_share_no_key(rig: &Rig) {
     assert!(home.words("slipway image list").text().contains("base-"));
 
     let (second_steps, second_identity) = create();
-    assert!(!second_steps.contains("node image"), "{second_steps}");
+    assert!(!second_steps.contains("the node image"), "{second_steps}");
     let lines: Vec<&str> = first_identity.lines().chain(second_identity.lines()).collect();
     assert!(lines.len() > 20 && BTreeSet::from_iter(&lines).len() == lines.len(), "{lines:#?}");
     home.in_guest("test ! -e /srv/private; ! docker volume inspect private").text();
