@@ -139,7 +139,7 @@ impl Machine {
         Ok(())
     }
 
-    fn copy_disk_from(&self, source: &Path, progress: &dyn Progress) -> Result<()> {
+    pub fn copy_disk_from(&self, source: &Path, progress: &dyn Progress) -> Result<()> {
         progress.step("Copying the disk");
         let staged = self.layers().stage()?;
         let copy = staged.path().join("copy");

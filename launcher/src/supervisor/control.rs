@@ -53,8 +53,9 @@ pub enum Request {
     CatchUp,
     /// Saves the machine into this snapshot's directory.
     Snapshot(PathBuf),
-    /// Saves only the disk, without the machine's memory, settings and keys.
-    SnapshotDisk(PathBuf),
+    /// Saves only the disk, without the machine's memory, settings and keys. Fails if a client may
+    /// have changed anything in the engine.
+    SnapshotUnusedDisk(PathBuf),
     /// Starts a merge after a snapshot was deleted or replaced. The response does not wait for the
     /// merge.
     MergeLayers,

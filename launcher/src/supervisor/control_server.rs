@@ -90,7 +90,13 @@ impl ControlServer {
                 tokio::try_join!(self.clock.set(), self.ports.refresh())?;
             }
             Request::Snapshot(directory) => self.lifecycle.snapshot(directory).await?,
-            Request::SnapshotDisk(directory) => self.lifecycle.snapshot_disk(directory).await?,
+            Request::SnapshotUnusedDisk(directory) => {
+                self.lifecycle.snapshot_disk(directory).await?;
+                anyhow::ensure!(
+                    !self.sleep.has_had_engine_client(),
+                    "a client has used the engine meanwhile"
+                );
+            }
             Request::MergeLayers => self.merge_wanted.notify_one(),
             Request::Status | Request::KeepAwake | Request::FollowPhase | Request::Suspend => {}
         }

@@ -9,6 +9,7 @@ struct State {
     leases: usize,
     last_use: Instant,
     is_asleep: bool,
+    has_had_engine_client: bool,
 }
 
 #[derive(Clone)]
@@ -39,7 +40,12 @@ impl Drop for Lease {
 
 impl Sleep {
     pub fn new(idle_limit: Option<Duration>) -> Self {
-        let state = State { leases: 0, last_use: Instant::now(), is_asleep: false };
+        let state = State {
+            leases: 0,
+            last_use: Instant::now(),
+            is_asleep: false,
+            has_had_engine_client: false,
+        };
         Self { state: watch::Sender::new(state), idle_limit }
     }
 
@@ -61,6 +67,19 @@ impl Sleep {
     /// Wakes the machine, and returns when it answers.
     pub async fn lease(&self) -> Lease {
         self.take_lease(false).await
+    }
+
+    /// For a request that may change something in the engine.
+    pub async fn lease_for_the_engine(&self) -> Lease {
+        self.state.send_if_modified(|state| {
+            state.has_had_engine_client = true;
+            false
+        });
+        self.lease().await
+    }
+
+    pub fn has_had_engine_client(&self) -> bool {
+        self.state.borrow().has_had_engine_client
     }
 
     pub async fn lease_for_a_poll(&self) -> Lease {

@@ -35,13 +35,6 @@ pub struct EngineStorage {
     pub build_cache: Vec<StoredItem>,
 }
 
-impl EngineStorage {
-    pub fn has_only_one_image(&self) -> bool {
-        let others = [&self.containers, &self.volumes, &self.build_cache];
-        elements(&self.usage["Images"]).len() == 1 && others.iter().all(|items| items.is_empty())
-    }
-}
-
 const ANONYMOUS_LABEL: &str = "com.docker.volume.anonymous";
 
 /// The engine gives -1 for what it has not measured.

@@ -3,8 +3,9 @@
 //!
 //! The first machine that needs the image leaves the base behind, before it has run anything.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use slipway_guest::boot::DATA_DISK;
+use slipway_guest::protocol::Command;
 use slipway_images::node::{Binaries, NodeImage};
 use slipway_images::{Progress, sha256_of_bytes};
 
@@ -12,12 +13,13 @@ use super::save;
 use crate::cluster::Clusters;
 use crate::config::cluster::node_image::NodeSource;
 use crate::config::cluster::plan::Plan;
-use crate::driver::{self, Builder};
+use crate::driver::Builder;
 use crate::engine::{self, EngineApi};
 use crate::ops::settings::resolve::ResolvedConfig;
 use crate::platform::paths::Paths;
-use crate::platform::reporter::Reporter;
+use crate::platform::reporter::{Observer, Reporter};
 use crate::store::sandbox::Prepared;
+use crate::store::snapshot::Snapshot;
 use crate::store::{Machine, Record};
 use crate::supervisor::control::Request;
 
@@ -34,6 +36,17 @@ pub struct Base<'a> {
     pub reporter: &'a Reporter,
 }
 
+fn script(api: &EngineApi, action: &str) -> Command {
+    api.engine.script(SCRIPT, &[action, DATA_DISK])
+}
+
+/// The command's own reporter would publish its later steps under this lock, and not the machine's.
+async fn hold(paths: &Paths, key: &str) -> Result<Prepared> {
+    struct Nobody;
+    impl Observer for Nobody {}
+    Prepared::hold(paths, key, &Reporter::new(Box::new(Nobody))).await
+}
+
 impl Base<'_> {
     /// The first cluster whose node image is public and cannot change.
     fn plan(&self) -> Option<&Plan> {
@@ -41,7 +54,14 @@ impl Base<'_> {
         let restrictions = resolved.isolation.restrictions();
         // A record of a sandbox's egress must include the pull.
         let is_recorded = restrictions.is_some_and(|restrictions| restrictions.is_recorded);
-        if is_recorded || !engine::of(resolved.spec.engine).features().has_docker_api {
+        // These can name programs, whose contents the key would not cover.
+        let project = resolved.project.as_ref().map(|project| &project.settings);
+        let runs_own_code = resolved.spec.kernel.is_some()
+            || project.is_some_and(|settings| settings.env.is_some() || settings.docker.is_some());
+        if is_recorded
+            || runs_own_code
+            || !engine::of(resolved.spec.engine).features().has_docker_api
+        {
             return None;
         }
         resolved.clusters.iter().find(|plan| {
@@ -50,8 +70,7 @@ impl Base<'_> {
         })
     }
 
-    /// The key covers each setting that can run code in the guest before the base is saved, so that
-    /// one project cannot prepare a disk for another.
+    /// The key covers the guest, so that one project's lock file cannot prepare a disk for another.
     fn key(&self, record: &Record) -> Result<Option<String>> {
         let Self { paths, resolved, reporter, .. } = self;
         let image = match self.plan().and_then(|plan| plan.source.as_ref()) {
@@ -64,7 +83,7 @@ impl Base<'_> {
             }
         };
         let spec = &record.spec;
-        let guest = (record.image.file_name(), &spec.kernel, spec.engine, &spec.docker, &spec.env);
+        let guest = (record.image.file_name(), spec.engine, &spec.docker, &spec.env);
         let disk = (spec.disk_bytes, record.has_containerd_image_store());
         let inputs = format!("{:?}", (REVISION, image, guest, disk));
         Ok(Some(format!("{KEY_PREFIX}{:.16}", sha256_of_bytes(inputs.as_bytes()))))
@@ -77,10 +96,9 @@ impl Base<'_> {
         if !Prepared::peek(paths, &key).exists() {
             return Ok(());
         }
-        let prepared = Prepared::hold(paths, &key, reporter).await?;
+        let prepared = hold(paths, &key).await?;
         if prepared.snapshot.exists() {
-            let features = driver::of(record.backend).features();
-            machine.replace_disk(&prepared.snapshot.disk(), features, *reporter)?;
+            machine.copy_disk_from(&prepared.snapshot.disk(), *reporter)?;
         }
         Ok(())
     }
@@ -100,33 +118,35 @@ impl Base<'_> {
         if Prepared::peek(paths, &key).exists() || !api.containers().await?.is_empty() {
             return Ok(());
         }
-        let script = |action: &str| api.engine.script(SCRIPT, &[action, DATA_DISK]);
-        api.agent.run(script("begin")).await?;
         let mut clusters = Clusters::new(machine, record, &paths.helper, reporter);
         clusters.provide_node_image(plan, &resolved.cache).await?;
 
-        let prepared = Prepared::hold(paths, &key, reporter).await?;
-        let is_clean = async || -> Result<bool> {
-            Ok(api.storage().await?.has_only_one_image()
-                && api.agent.succeeds(script("check")).await?)
-        };
-        if prepared.snapshot.exists() || !is_clean().await? {
-            return Ok(());
-        }
         reporter.step("Keeping the node image for later machines");
-        api.agent.run(script("hide-identity")).await?;
-        let request = Request::SnapshotDisk(prepared.snapshot.directory().into());
-        let saved = save::ask_to_save(machine, record, request).await;
-        api.agent.run(script("restore-identity")).await?;
-        match saved {
-            Ok(()) if is_clean().await? => Ok(()),
-            Ok(()) => prepared.snapshot.0.clear(),
-            Err(cause) => {
-                reporter.say(&format!(
-                    "warning: cannot keep the node image for later machines: {cause:#}"
-                ));
-                Ok(())
-            }
+        if let Err(cause) = self.publish(&api, record, &key).await {
+            reporter
+                .say(&format!("note: the node image is not kept for later machines: {cause:#}"));
         }
+        self.discard_candidate()
+    }
+
+    fn candidate(&self) -> Snapshot {
+        Snapshot::at(self.machine.directory.join("base-candidate"))
+    }
+
+    /// An interrupted first start may also have left one.
+    pub fn discard_candidate(&self) -> Result<()> {
+        self.candidate().0.clear()
+    }
+
+    /// Others see the disk only once it is known to hold nothing of the user's.
+    async fn publish(&self, api: &EngineApi, record: &Record, key: &str) -> Result<()> {
+        let candidate = self.candidate();
+        api.agent.run(script(api, "hide-identity")).await?;
+        let request = Request::SnapshotUnusedDisk(candidate.directory().into());
+        let saved = save::ask_to_save(self.machine, record, request).await;
+        api.agent.run(script(api, "restore-identity")).await?;
+        saved?;
+        ensure!(api.agent.succeeds(script(api, "check")).await?, "the machine was used meanwhile");
+        candidate.share_with(&hold(self.paths, key).await?.snapshot)
     }
 }

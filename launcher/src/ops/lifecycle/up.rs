@@ -100,11 +100,14 @@ pub async fn bring_up(
     let steps = Steps { machine, paths, resolved, occasion, reporter };
     let has_no_disk = steps.has_no_disk();
     let (mut record, start) = steps.start_guest().await?;
-    steps.point_docker(&record, start);
     let timer = driver::stall_timer(&record);
-    if has_no_disk {
-        start::while_alive(machine, timer, steps.base().create(&mut record)).await?;
-    }
+    let based = match has_no_disk {
+        true => start::while_alive(machine, timer, steps.base().create(&mut record)).await,
+        false => steps.base().discard_candidate(),
+    };
+    // Docker's clients come only now, since the base must hold nothing of theirs.
+    steps.point_docker(&record, start);
+    based?;
     steps.provision(&mut record, start).await?;
     let in_the_guest = async {
         steps.install_tools(&record).await?;

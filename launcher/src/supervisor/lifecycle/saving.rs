@@ -42,7 +42,8 @@ impl Saver {
         let staged = staged?;
         let directory = staged.path().to_owned();
         let driver = driver::of(self.backend);
-        let takes_layers = driver.features().takes_layers;
+        // Layers that another machine shares could never be merged.
+        let takes_layers = driver.features().takes_layers && contents == Contents::All;
         let save_disk = move |guest: &Handle, directory: &Path| match takes_layers {
             true => parts::shared_disk(&machine, directory, &|files| switch_disk(guest, files)),
             false => parts::copied_disk(&machine, directory),

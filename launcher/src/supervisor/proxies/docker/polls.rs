@@ -78,7 +78,7 @@ fn resumed_at(target: &str, time: Duration) -> String {
 impl DockerProxy {
     pub(super) async fn lease_for(&self, head: &RequestHead) -> Lease {
         if !is_query(head) {
-            return self.sleep.lease().await;
+            return self.sleep.lease_for_the_engine().await;
         }
         let lease = self.sleep.lease_for_a_poll().await;
         let mut polls = self.polls.all();
