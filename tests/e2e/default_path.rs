@@ -96,6 +96,7 @@ pub fn the_readmes_first_command_gives_a_working_cluster(rig: &Rig) {
         }
     });
     assert!(lines.iter().any(|line| line == "[3/3] Starting control-plane"));
+    assert!(home.words("slipway image list").text().contains("base-"), "{lines:?}");
     // A log gets a step's details only after ten seconds, and on hardware kubeadm may be faster.
     let names_a_phase = lines.iter().any(|line| line.contains("kubeadm is in its phase "));
     assert!(names_a_phase || rig.backend != "qemu", "{lines:?}");
