@@ -63,7 +63,7 @@ fn each_of_colimas_settings_is_carried_or_listed() {
         .unwrap()
         .iter()
         .for_each(|(key, value)| assert_eq!(settings[key], *value, "{key}"));
-    assert_eq!(settings["kubernetes"]["metrics"], true);
+    assert_eq!(settings["kubernetes"]["metrics"], "true");
     assert_eq!(
         (&settings["kubernetes"]["enabled"], &settings["kubernetes"]["version"]),
         (&json!(true), &json!("v1.31"))
