@@ -63,7 +63,10 @@ fn check_names(home: &Sandbox) {
     let page = curl(home, &format!("--write-out %{{http_code}} {}", at("http", "other"))).text();
     assert!(page.contains(&at("http", "web")) && page.ends_with("404"), "{page}");
     let rebound = curl(home, &format!("--header Host:example.com {}", at("http", "web"))).text();
-    assert!(rebound.starts_with("Slipway: a name must end in .localhost"), "{rebound}");
+    assert_eq!(
+        rebound,
+        "Slipway: a name must end in .localhost, or be the exact host of an Ingress or an HTTPRoute"
+    );
     home.words("docker rm -f web").text();
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use slipway_images::Progress;
 
 use super::restarted::Starts;
-use super::{Clusters, probes};
+use super::{Clusters, api_server, probes};
 use crate::config::values::Name;
 use crate::driver;
 use crate::engine::Container;
@@ -52,7 +52,7 @@ impl Clusters<'_> {
     /// to mend that, so the wait ends with a warning and not an error.
     pub(super) async fn wait_until_usable(&mut self, name: &Name) -> Result<()> {
         let nodes = self.nodes_of(name).await?;
-        let server = self.server_of(name).await?;
+        let server = api_server(self.machine, &self.api, name, &nodes).await?;
         let starts = self.restarted.remove(name);
         let mut timer = driver::stall_timer(self.record);
         timer.limit /= 2;
